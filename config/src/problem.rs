@@ -1,0 +1,50 @@
+//! Something an operator should fix, as listed by `tagway problems`.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Problem {
+    /// A stable word to script against, such as `bad-tag`.
+    pub kind: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instance: Option<String>,
+    /// The cause, and what to do about it.
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(kind: &'static str, message: impl Into<String>) -> Self {
+        Self {
+            kind: kind.to_owned(),
+            service: None,
+            instance: None,
+            message: message.into(),
+        }
+    }
+
+    pub fn in_service(mut self, service: &str) -> Self {
+        self.service = Some(service.to_owned());
+        self
+    }
+
+    pub fn on_instance(mut self, instance: &str) -> Self {
+        self.instance = Some(instance.to_owned());
+        self
+    }
+}
+
+/// One line, with control characters escaped: names and tags are users' text.
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = self.service.iter().chain(&self.instance);
+        let line: Vec<_> = parts.chain([&self.message]).map(String::as_str).collect();
+        line.join(": ").chars().try_for_each(|c| match c {
+            c if c.is_control() => write!(f, "{}", c.escape_default()),
+            c => write!(f, "{c}"),
+        })
+    }
+}

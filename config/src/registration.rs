@@ -1,0 +1,141 @@
+//! An instance of the built-in registry, as a `PUT` body or a `[[service]]` table gives it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Address;
+
+const MAX_NAME_LEN: usize = 128;
+const MAX_TAGS: usize = 256;
+const MAX_CHECKS: usize = 8;
+const MIN_PERIOD: Duration = Duration::from_millis(50);
+const MAX_PERIOD: Duration = Duration::from_secs(30 * 24 * 3600);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Registration {
+    pub address: Address,
+    #[serde(default)]
+    pub tags: Vec<String>,
+    #[serde(default = "default_weight")]
+    pub weight: u32,
+    #[serde(default)]
+    pub checks: Vec<Check>,
+    /// The registration is removed unless it is `PUT` again within this time.
+    #[serde(default, with = "humantime_serde")]
+    pub ttl: Option<Duration>,
+}
+
+pub(crate) fn default_weight() -> u32 {
+    1
+}
+
+impl Registration {
+    /// Checks the limits that the types do not express.
+    pub fn validate(&self) -> Result<(), String> {
+        if self.tags.len() > MAX_TAGS {
+            return Err(format!("an instance may have at most {MAX_TAGS} tags"));
+        }
+        if self.checks.len() > MAX_CHECKS {
+            return Err(format!("an instance may have at most {MAX_CHECKS} checks"));
+        }
+        self.ttl.map_or(Ok(()), |ttl| check_period("ttl", ttl))
+    }
+}
+
+/// Service names and instance ids of the built-in registry end up in URLs and file keys.
+pub fn check_name(name: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.:".contains(c);
+    let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_');
+    if starts_well && name.len() <= MAX_NAME_LEN && name.chars().all(allowed) {
+        return Ok(());
+    }
+    Err(format!(
+        "{name:?} is not a name: use up to {MAX_NAME_LEN} letters, digits and the marks - _ . :"
+    ))
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "WrittenCheck", into = "WrittenCheck")]
+pub struct Check {
+    pub probe: Probe,
+    pub interval: Duration,
+    pub timeout: Duration,
+}
+
+/// How the instance's own address is probed.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Probe {
+    /// A `GET` of this path answers 2xx.
+    Http(String),
+    /// A connection is accepted.
+    Tcp,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenCheck {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    http: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    tcp: bool,
+    #[serde(default, with = "humantime_serde")]
+    interval: Option<Duration>,
+    #[serde(default, with = "humantime_serde")]
+    timeout: Option<Duration>,
+}
+
+impl TryFrom<WrittenCheck> for Check {
+    type Error = String;
+
+    fn try_from(written: WrittenCheck) -> Result<Self, String> {
+        let probe = match (written.http, written.tcp) {
+            (Some(path), false) => Probe::http(&path)?,
+            (None, true) => Probe::Tcp,
+            _ => return Err("a check has either `http` (a path) or `tcp` (true)".into()),
+        };
+        let interval = written.interval.unwrap_or(Duration::from_secs(5));
+        let timeout = written.timeout.unwrap_or(Duration::from_secs(2));
+        check_period("interval", interval)?;
+        check_period("timeout", timeout)?;
+        Ok(Self {
+            probe,
+            interval,
+            timeout,
+        })
+    }
+}
+
+impl From<Check> for WrittenCheck {
+    fn from(check: Check) -> Self {
+        Self {
+            tcp: check.probe == Probe::Tcp,
+            http: match check.probe {
+                Probe::Http(path) => Some(path),
+                Probe::Tcp => None,
+            },
+            interval: Some(check.interval),
+            timeout: Some(check.timeout),
+        }
+    }
+}
+
+impl Probe {
+    pub(crate) fn http(path: &str) -> Result<Self, String> {
+        let path = path.trim();
+        if path.starts_with('/') && path.parse::<http::uri::PathAndQuery>().is_ok() {
+            return Ok(Self::Http(path.to_owned()));
+        }
+        Err(format!(
+            "{path:?} is not a path on the instance: write it like \"/health\""
+        ))
+    }
+}
+
+pub(crate) fn check_period(name: &str, period: Duration) -> Result<(), String> {
+    if (MIN_PERIOD..=MAX_PERIOD).contains(&period) {
+        return Ok(());
+    }
+    Err(format!("`{name}` must be between 50ms and 30 days"))
+}

@@ -1,0 +1,78 @@
+//! One registered instance of a service, whatever source it came from.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use tagway_config::Address;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Source {
+    Registry,
+    Consul,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Registry => "registry",
+            Self::Consul => "consul",
+        }
+    }
+}
+
+/// Ordered from best to worst, so the health of several checks is their maximum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Passing,
+    Warning,
+    Critical,
+    Maintenance,
+}
+
+impl Health {
+    pub fn serves(self) -> bool {
+        self <= Self::Warning
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Instance {
+    pub source: Source,
+    /// The service's name in the letter case it was registered with.
+    pub service: String,
+    pub id: String,
+    pub node: String,
+    pub datacenter: String,
+    pub address: Address,
+    /// Where to connect. `None` while a host name has never resolved.
+    pub socket: Option<SocketAddr>,
+    pub tags: Vec<String>,
+    /// The source's weight for the instance in its present health.
+    pub weight: u32,
+    pub health: Health,
+    /// Rises with the order of registration within one source, and is the same on every replica.
+    pub registered: u64,
+}
+
+impl Instance {
+    /// A passing instance of weight 1, with no tags.
+    pub fn new(source: Source, service: &str, id: &str, address: Address) -> Self {
+        Self {
+            source,
+            service: service.to_owned(),
+            id: id.to_owned(),
+            node: String::new(),
+            datacenter: String::new(),
+            socket: address.literal(),
+            address,
+            tags: Vec::new(),
+            weight: 1,
+            health: Health::Passing,
+            registered: 0,
+        }
+    }
+}

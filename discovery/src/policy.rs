@@ -1,0 +1,25 @@
+//! A service's traffic policy as it is stored: plain keys and values, parsed by the consumer.
+
+use std::collections::BTreeMap;
+
+/// The keys under `<prefix><service>/` that hold policy. Stores ignore all others.
+pub const POLICY_KEYS: [&str; 4] = [
+    "color-live-pool",
+    "color-last-pool",
+    "color-stage-pool",
+    "split",
+];
+
+/// One service's policy, by key. Empty when it has none.
+pub type PolicyKeys = BTreeMap<String, String>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum WriteError {
+    /// The caller's edit declined to make the change.
+    #[error("{0}")]
+    Refused(String),
+    /// The store could not be read or written, or other writers kept winning.
+    #[error("{0}")]
+    Store(String),
+}

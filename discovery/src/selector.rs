@@ -1,0 +1,22 @@
+//! Which of a catalog's services are worth following.
+
+use std::collections::BTreeSet;
+
+/// All entries are in lower case.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Selector {
+    pub names: BTreeSet<String>,
+    pub tags: BTreeSet<String>,
+    pub tag_prefixes: BTreeSet<String>,
+}
+
+impl Selector {
+    /// `tags` are those of all the service's instances together.
+    pub fn selects(&self, service: &str, tags: &[String]) -> bool {
+        self.names.contains(service)
+            || tags.iter().any(|tag| {
+                let tag = tag.trim().to_ascii_lowercase();
+                self.tags.contains(&tag) || self.tag_prefixes.iter().any(|p| tag.starts_with(p))
+            })
+    }
+}
