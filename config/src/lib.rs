@@ -3,9 +3,32 @@
 //! Everything here is parsing and validation. Nothing here touches the network.
 
 mod address;
+mod file;
+mod networks;
+mod path;
+mod policy;
+mod pool;
 mod problem;
 mod registration;
+mod route;
+mod settings;
+mod tags;
+mod words;
 
 pub use address::Address;
+pub use file::ConfigError;
+pub use networks::Networks;
+pub use path::{BadPath, normalize_path, strip_path_prefix};
+pub use policy::{Policy, Split};
+pub use pool::{Colors, Percent, PoolName, PoolRef, Role};
 pub use problem::Problem;
 pub use registration::{Check, Probe, Registration, check_name};
+pub use route::{
+    Action, Condition, Forwarding, HostPattern, MAX_PATH_SEGMENTS, Matcher, RouteSpec,
+};
+pub use settings::{
+    ClashRule, Config, ConfigRoute, Listener, Overrides, RoutingSettings, Secret, StartupSettings,
+    Switch, TrafficSettings, Vocabulary,
+};
+pub use tags::{InstanceTags, Sticky, TAG_PREFIX, TagError};
+pub use words::parse_duration;

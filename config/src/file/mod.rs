@@ -1,0 +1,194 @@
+//! The TOML file as written, and its merging with flags into a [`Config`].
+
+mod error;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::io::Read;
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+pub use error::ConfigError;
+use error::Fault;
+use tables::{ClashTable, RouteTable, ServiceTable};
+use values::{List, Span};
+
+use crate::{
+    Colors, Config, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
+    StartupSettings, Switch, TrafficSettings, Vocabulary,
+};
+
+const MAX_FILE_LEN: u64 = 16 << 20;
+
+/// A key that is also a flag may be spelled as the flag is.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    listen: List<Listener>,
+    private_listeners: Vec<Spanned<String>>,
+    admin: Option<Spanned<String>>,
+    admin_token: Option<Secret>,
+    consul: Option<Switch>,
+    consul_connections: Option<Spanned<usize>>,
+    #[serde(alias = "kv-prefix")]
+    kv_prefix: Option<String>,
+    #[serde(alias = "color-routes")]
+    color_routes: bool,
+    #[serde(alias = "state-dir")]
+    state_dir: Option<PathBuf>,
+    threads: Option<NonZeroUsize>,
+    #[serde(alias = "shutdown-delay")]
+    shutdown_delay: Option<Span>,
+    #[serde(alias = "drain-timeout")]
+    drain_timeout: Option<Span>,
+    colors: Colors,
+    canary_percent: Percent,
+    trusted_proxies: Networks,
+    pool_header_from: Networks,
+    merge_slashes: Option<bool>,
+    timeout: Option<Span>,
+    route: Vec<Spanned<RouteTable>>,
+    clash: Vec<ClashTable>,
+    service: Vec<ServiceTable>,
+}
+
+impl Config {
+    pub fn load(path: Option<&Path>, flags: &Overrides) -> Result<Self, ConfigError> {
+        let Some(path) = path else {
+            return Self::parse("", "", flags);
+        };
+        let name = path.display().to_string();
+        let mut text = String::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_string(&mut text))
+            .map_err(|cause| ConfigError::new(format!("cannot read {name}: {cause}")))?;
+        if text.len() as u64 > MAX_FILE_LEN {
+            return Err(ConfigError::new(format!(
+                "{name} is larger than the limit of 16 MiB"
+            )));
+        }
+        Self::parse(&name, &text, flags)
+    }
+
+    /// `name` is what errors call the text.
+    pub fn parse(name: &str, text: &str, flags: &Overrides) -> Result<Self, ConfigError> {
+        (toml::from_str::<File>(text).map_err(Fault::from))
+            .and_then(|file| file.merge(flags.clone()))
+            .map_err(|fault| fault.locate(name, text))
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::parse("", "", &Overrides::default()).expect("the defaults are valid")
+    }
+}
+
+impl File {
+    fn merge(self, flags: Overrides) -> Result<Config, Fault> {
+        let startup = self.startup(&flags)?;
+        let routing = self.routing(&flags, &startup.listeners)?;
+        let seconds =
+            |span: Option<Span>, default| span.map_or(Duration::from_secs(default), |s| s.0);
+        Ok(Config {
+            traffic: TrafficSettings {
+                trusted_proxies: self.trusted_proxies,
+                pool_header_from: self.pool_header_from,
+                merge_slashes: self.merge_slashes.unwrap_or(true),
+                timeout: seconds(self.timeout, 60),
+                shutdown_delay: (flags.shutdown_delay).unwrap_or(seconds(self.shutdown_delay, 0)),
+                drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),
+            },
+            admin_token: flags.admin_token.or(self.admin_token),
+            instances: tables::instances(self.service, &routing.known)?,
+            startup,
+            routing,
+        })
+    }
+
+    fn startup(&self, flags: &Overrides) -> Result<StartupSettings, Fault> {
+        let admin = match &self.admin {
+            Some(text) => {
+                Listener::parse_address(text.get_ref()).map_err(|e| Fault::at(text, e))?
+            }
+            None => SocketAddr::from(([127, 0, 0, 1], 9900)),
+        };
+        let consul_connections = match &self.consul_connections {
+            Some(count) if *count.get_ref() < 16 => {
+                return Err(Fault::at(count, "at least 16 connections are needed"));
+            }
+            Some(count) => *count.get_ref(),
+            None => 64,
+        };
+        let listen = if flags.listen.is_empty() {
+            &self.listen.0
+        } else {
+            &flags.listen
+        };
+        let kv_prefix = flags.kv_prefix.as_ref().or(self.kv_prefix.as_ref());
+        Ok(StartupSettings {
+            listeners: name_listeners(listen.clone())?,
+            admin: flags.admin.unwrap_or(admin),
+            consul: (flags.consul.clone().or(self.consul.clone())).unwrap_or(Switch::Off),
+            consul_connections,
+            kv_prefix: kv_prefix
+                .map_or("tagway/", |prefix| prefix.trim())
+                .to_owned(),
+            state_dir: flags.state_dir.clone().or(self.state_dir.clone()),
+            threads: flags.threads.or(self.threads),
+        })
+    }
+
+    fn routing(&self, flags: &Overrides, listeners: &[Listener]) -> Result<RoutingSettings, Fault> {
+        let mut default_listeners: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
+        let known = Vocabulary {
+            colors: self.colors.clone(),
+            listeners: Some(default_listeners.clone()),
+        };
+        for name in &self.private_listeners {
+            let private = known
+                .listener(name.get_ref())
+                .map_err(|e| Fault::at(name, e))?;
+            default_listeners.retain(|name| *name != private);
+        }
+        Ok(RoutingSettings {
+            default_listeners,
+            color_routes: flags.color_routes.unwrap_or(self.color_routes),
+            canary_percent: self.canary_percent,
+            routes: tables::routes(&self.route, &known)?,
+            clashes: self
+                .clash
+                .iter()
+                .map(ClashTable::validate)
+                .collect::<Result<_, _>>()?,
+            known,
+        })
+    }
+}
+
+/// Unnamed listeners become `web`, `web2` and so on.
+fn name_listeners(mut listeners: Vec<Listener>) -> Result<Vec<Listener>, String> {
+    if listeners.is_empty() {
+        listeners.push("0.0.0.0:8080".parse()?);
+    }
+    let taken: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
+    let numbered = (2..).map(|number| format!("web{number}"));
+    let free = std::iter::once("web".to_owned()).chain(numbered);
+    let unnamed = listeners.iter_mut().filter(|l| l.name.is_empty());
+    for (listener, name) in unnamed.zip(free.filter(|name| !taken.contains(name))) {
+        listener.name = name;
+    }
+    for (index, listener) in listeners.iter().enumerate() {
+        if listeners[..index].iter().any(|l| l.name == listener.name) {
+            return Err(format!("two listeners are named {:?}", listener.name));
+        }
+    }
+    Ok(listeners)
+}

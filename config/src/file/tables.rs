@@ -1,0 +1,194 @@
+//! The file's `[[route]]`, `[[clash]]` and `[[service]]` tables.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use toml::{Spanned, Value};
+
+use super::error::Fault;
+use crate::registration::default_weight;
+use crate::words::{canonical, closest, unknown};
+use crate::{
+    Action, Address, Check, ClashRule, ConfigRoute, InstanceTags, Matcher, Registration, RouteSpec,
+    Vocabulary, check_name,
+};
+
+/// Its keys are `match`, `service` or `services`, and the options of a route tag.
+pub(super) type RouteTable = BTreeMap<Spanned<String>, Spanned<Value>>;
+
+pub(super) fn routes(
+    tables: &[Spanned<RouteTable>],
+    known: &Vocabulary,
+) -> Result<BTreeMap<String, Vec<ConfigRoute>>, Fault> {
+    let mut routes = BTreeMap::<String, Vec<ConfigRoute>>::new();
+    let mut seen = BTreeSet::new();
+    for table in tables {
+        let (spec, services) = route(table, known)?;
+        if !seen.insert((spec.matcher.clone(), spec.listeners.clone())) {
+            let cause = "an earlier [[route]] matches the same requests: list `services` in one";
+            return Err(Fault::at(table, cause));
+        }
+        for (service, weight) in services {
+            let spec = spec.clone();
+            routes
+                .entry(service)
+                .or_default()
+                .push(ConfigRoute { spec, weight });
+        }
+    }
+    Ok(routes)
+}
+
+fn route(
+    table: &Spanned<RouteTable>,
+    known: &Vocabulary,
+) -> Result<(RouteSpec, Vec<(String, f64)>), Fault> {
+    const OWN_KEYS: [&str; 3] = ["match", "service", "services"];
+    let mut spec = RouteSpec::default();
+    let (mut target, mut services) = (None, Vec::new());
+    for (key, value) in table.get_ref() {
+        let name = canonical(key.get_ref());
+        let result = match (name.as_str(), value.get_ref()) {
+            ("match", Value::String(text)) => Matcher::parse(text).map(|m| target = Some(m)),
+            ("match", _) => Err("write match = \"HOST/PATH\"".into()),
+            ("service" | "services", _) if !services.is_empty() => {
+                Err("give `service` or `services`, not both".into())
+            }
+            ("service" | "services", value) => weighted_services(value).map(|s| services = s),
+            ("path", _) => Err("the path is part of match = \"HOST/PATH\"".into()),
+            (name, _) if closest(name, &OWN_KEYS).is_some() => Err(unknown("key", name, &OWN_KEYS)),
+            (name, value) => set_option(&mut spec, name, value, known),
+        };
+        result.map_err(|cause| Fault::at(key, cause))?;
+    }
+    let target = target.ok_or_else(|| Fault::at(table, "a route needs match = \"HOST/PATH\""))?;
+    (spec.matcher.host, spec.matcher.path) = (target.host, target.path);
+    spec.origin = format!("[[route]] {}", spec.matcher);
+    if services.is_empty() {
+        if spec.action == Action::Forward {
+            let cause = "a route needs `service`, `services`, `redirect` or `respond`";
+            return Err(Fault::at(table, cause));
+        }
+        services.push((String::new(), 1.0));
+    }
+    Ok((spec, services))
+}
+
+/// A list repeats the option, except for methods, of which any one may match.
+fn set_option(
+    spec: &mut RouteSpec,
+    name: &str,
+    value: &Value,
+    known: &Vocabulary,
+) -> Result<(), String> {
+    let text = |value: &Value| match value {
+        Value::String(text) => Ok(text.clone()),
+        Value::Integer(number) => Ok(number.to_string()),
+        _ => Err(format!("`{name}` takes text in quotes")),
+    };
+    let items = value
+        .as_array()
+        .map_or(std::slice::from_ref(value), Vec::as_slice);
+    let items: Vec<String> = items.iter().map(text).collect::<Result<_, _>>()?;
+    match name {
+        "if-header" | "if-cookie" => items
+            .iter()
+            .try_for_each(|item| spec.set(name, item, known)),
+        _ => spec.set(name, &items.join(","), known),
+    }
+}
+
+fn weighted_services(value: &Value) -> Result<Vec<(String, f64)>, String> {
+    let weighted = |name: &str, weight: &Value| {
+        let weight = (weight.as_float())
+            .or(weight.as_integer().map(|whole| whole as f64))
+            .filter(|weight| (0.0..=1e6).contains(weight))
+            .ok_or_else(|| format!("the weight of {name:?} must be from 0 to 1000000"))?;
+        Ok((service_name(name)?, weight))
+    };
+    let services: Vec<_> = match value {
+        Value::String(name) => vec![(service_name(name)?, 1.0)],
+        Value::Table(weights) => (weights.iter())
+            .map(|(name, weight)| weighted(name, weight))
+            .collect::<Result<_, String>>()?,
+        _ => return Err("write service = \"shop\" or services = { shop = 90, new = 10 }".into()),
+    };
+    if services.iter().all(|(_, weight)| *weight == 0.0) {
+        return Err("one service needs a weight above 0".into());
+    }
+    Ok(services)
+}
+
+fn service_name(name: &str) -> Result<String, String> {
+    let name = name.trim().to_ascii_lowercase();
+    check_name(&name).map(|()| name)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ClashTable {
+    #[serde(rename = "match")]
+    target: Spanned<String>,
+    owner: Option<String>,
+    #[serde(default)]
+    share: bool,
+}
+
+impl ClashTable {
+    pub fn validate(&self) -> Result<(Matcher, ClashRule), Fault> {
+        let rule = match (&self.owner, self.share) {
+            (Some(owner), false) => service_name(owner).map(ClashRule::Owner),
+            (None, true) => Ok(ClashRule::Share),
+            _ => Err("a clash has either an `owner` or `share = true`".into()),
+        };
+        rule.and_then(|rule| Ok((Matcher::parse(self.target.get_ref())?, rule)))
+            .map_err(|cause| Fault::at(&self.target, cause))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ServiceTable {
+    name: Spanned<String>,
+    id: Option<String>,
+    address: Address,
+    #[serde(default)]
+    tags: Vec<Spanned<String>>,
+    #[serde(default = "default_weight")]
+    weight: u32,
+    #[serde(default)]
+    checks: Vec<Check>,
+}
+
+pub(super) fn instances(
+    tables: Vec<ServiceTable>,
+    known: &Vocabulary,
+) -> Result<Vec<(String, String, Registration)>, Fault> {
+    let mut seen = BTreeSet::new();
+    let instance = |table: ServiceTable| {
+        let fault = |cause| Fault::at(&table.name, cause);
+        for tag in &table.tags {
+            let parsed = InstanceTags::parse(std::slice::from_ref(tag.get_ref()), known);
+            if let Some(error) = parsed.errors.first() {
+                return Err(Fault::at(tag, error.to_string()));
+            }
+        }
+        let name = table.name.get_ref().trim().to_owned();
+        let address = table.address.to_string().replace(['[', ']'], "");
+        let id = table.id.unwrap_or_else(|| format!("{name}-{address}"));
+        check_name(&id).map_err(fault)?;
+        if !seen.insert((service_name(&name).map_err(fault)?, id.clone())) {
+            return Err(fault(format!("{name} already has an instance {id:?}")));
+        }
+        let registration = Registration {
+            address: table.address,
+            tags: table.tags.into_iter().map(Spanned::into_inner).collect(),
+            weight: table.weight,
+            checks: table.checks,
+            ttl: None,
+        };
+        registration.validate().map_err(fault)?;
+        Ok((name, id, registration))
+    };
+    tables.into_iter().map(instance).collect()
+}

@@ -1,0 +1,74 @@
+use super::*;
+
+fn parse(text: &str) -> Result<Config, ConfigError> {
+    Config::parse("t.toml", text, &Overrides::default())
+}
+
+#[test]
+fn errors_point_at_the_line_and_name_the_cause() {
+    for (text, expected) in [
+        (
+            "\nlissten = ':80'",
+            "t.toml:2:1: unknown key \"lissten\": did you mean `listen`?",
+        ),
+        ("Drain-Timeout = '1s'", "did you mean `drain_timeout`?"),
+        ("\n\ntimeout = 5", "t.toml:3:11: write a duration in quotes"),
+        ("listen = [':80', 'nowhere']", "not an address to listen on"),
+        (
+            "private_listeners = ['wbe']",
+            "t.toml:1:22: unknown listener \"wbe\"",
+        ),
+        (
+            "[[route]]\nmatch = '/'\nservce = 'a'",
+            "t.toml:3:1: unknown key \"servce\"",
+        ),
+        (
+            "[[route]]\nmatch = '/'\nservice = 'a'\nstirp = '/'",
+            "t.toml:4:1: unknown route option",
+        ),
+        ("[[route]]\nmatch = '/'", "needs `service`"),
+        (
+            "[[service]]\nname = 'a'\nadress = 'a:1'",
+            "did you mean `address`?",
+        ),
+        (
+            "[[service]]\nname = 'a'\naddress = 'a:1'\ntags = ['tagway.weight=x']",
+            "t.toml:4:9: tag",
+        ),
+        ("[[clash]]\nmatch = '/'", "either an `owner`"),
+    ] {
+        let error = parse(text).unwrap_err().to_string();
+        assert!(error.contains(expected), "{text}: {error}");
+    }
+}
+
+#[test]
+fn an_error_never_shows_the_token() {
+    for text in [
+        "admin_token = 987654",
+        "admin_token = s987654",
+        "admin_tokn = '987654'",
+    ] {
+        let error = format!("{:#}", parse(text).unwrap_err());
+        assert!(!error.contains("987654"), "{error}");
+    }
+}
+
+#[test]
+fn a_file_saved_on_windows_reads_like_a_clean_one() {
+    let clean = "listen = ':80'\n[[route]]\nmatch = 'a.com/x'\nservices = { a = 9, b = 1 }\n";
+    let windows = format!("\u{feff}{}", clean.replace('\n', " \r\n"));
+    assert_eq!(parse(&windows).unwrap(), parse(clean).unwrap());
+}
+
+#[test]
+fn flags_beat_the_file() {
+    let flags = Overrides {
+        listen: vec![":1".parse().unwrap(), ":2".parse().unwrap()],
+        color_routes: Some(false),
+        ..Overrides::default()
+    };
+    let config = Config::parse("", "listen = ':3'\ncolor-routes = true", &flags).unwrap();
+    assert_eq!(config.routing.default_listeners, ["web", "web2"]);
+    assert!(!config.routing.color_routes);
+}

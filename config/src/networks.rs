@@ -1,0 +1,36 @@
+//! A list of networks, for deciding whom to trust.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct Networks(Vec<IpNet>);
+
+impl Networks {
+    pub(crate) fn parse<'a>(items: impl Iterator<Item = &'a str>) -> Result<Self, String> {
+        let network = |item: &str| {
+            let item = item.trim();
+            (item.parse::<IpNet>())
+                .or_else(|_| item.parse::<IpAddr>().map(IpNet::from))
+                .map_err(|_| format!("{item:?} is not a network: write it like 10.0.0.0/8 or ::1"))
+        };
+        items.map(network).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn contains(&self, ip: IpAddr) -> bool {
+        // A dual-stack listener reports IPv4 clients as ::ffff:a.b.c.d.
+        let ip = ip.to_canonical();
+        self.0.iter().any(|network| network.contains(&ip))
+    }
+}
+
+impl TryFrom<Vec<String>> for Networks {
+    type Error = String;
+
+    fn try_from(items: Vec<String>) -> Result<Self, String> {
+        Self::parse(items.iter().map(String::as_str))
+    }
+}

@@ -1,0 +1,157 @@
+//! A service's traffic policy: which color has which role, and how traffic is split.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::words::split_words;
+use crate::{Colors, PoolName, Role};
+
+const MAX_VALUE_LEN: usize = 1024;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Policy {
+    pub colors: BTreeMap<Role, PoolName>,
+    pub split: Option<Split>,
+}
+
+impl Policy {
+    /// Reads stored keys. One that cannot be read keeps its `previous` value, and gives an error.
+    pub fn read(
+        keys: &BTreeMap<String, String>,
+        previous: &Self,
+        colors: &Colors,
+    ) -> (Self, Vec<String>) {
+        let mut errors = Vec::new();
+        let mut policy = Self::default();
+        for role in Role::ALL {
+            let pool = read_key(keys, role.key(), |text| colors.base_pool(text));
+            let pool = pool.unwrap_or_else(|error| {
+                errors.push(error);
+                previous.colors.get(&role).cloned()
+            });
+            policy.colors.extend(pool.map(|pool| (role, pool)));
+        }
+        let split = read_key(keys, Split::KEY, |text| Split::parse(text, colors));
+        policy.split = split.unwrap_or_else(|error| {
+            errors.push(error);
+            previous.split.clone()
+        });
+        (policy, errors)
+    }
+}
+
+fn read_key<T>(
+    keys: &BTreeMap<String, String>,
+    key: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
+    let blank = |c: char| c.is_whitespace() || c == '"' || c == '\u{feff}';
+    let parsed = match keys.get(key).map_or("", |value| value.trim_matches(blank)) {
+        "" => return Ok(None),
+        value if value.len() > MAX_VALUE_LEN => Err(format!("longer than {MAX_VALUE_LEN} bytes")),
+        value => parse(value),
+    };
+    (parsed.map(Some)).map_err(|cause| format!("{key} keeps its last good value: {cause}"))
+}
+
+/// Relative weights of pools, at least one of them above zero.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Split(BTreeMap<PoolName, f64>);
+
+impl Split {
+    pub const KEY: &str = "split";
+
+    /// Reads `blue=90 green=10`.
+    pub fn parse(text: &str, colors: &Colors) -> Result<Self, String> {
+        let mut weights = BTreeMap::new();
+        for word in split_words(&text.replace([',', ';'], " "))? {
+            let (pool, weight) = (word.split_once('='))
+                .ok_or_else(|| format!("{word:?} is not POOL=WEIGHT, as in blue=90 green=10"))?;
+            let weight = (weight.trim_end_matches('%').parse::<f64>().ok())
+                .filter(|weight| (0.0..=1e6).contains(weight))
+                .ok_or_else(|| format!("{weight:?} is not a weight from 0 to 1000000"))?;
+            if weights.insert(colors.pool(pool)?, weight).is_some() {
+                return Err(format!("the pool {pool:?} is named twice"));
+            }
+        }
+        if weights.values().all(|weight| *weight == 0.0) {
+            return Err("a split needs a pool with a weight above 0".into());
+        }
+        Ok(Self(weights))
+    }
+
+    pub fn weights(&self) -> &BTreeMap<PoolName, f64> {
+        &self.0
+    }
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pairs = self
+            .0
+            .iter()
+            .map(|(pool, weight)| format!("{pool}={weight}"));
+        f.write_str(&pairs.collect::<Vec<_>>().join(" "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(pairs: &[(&str, &str)], previous: &Policy) -> (Policy, Vec<String>) {
+        let keys = pairs.iter().map(|(k, v)| (k.to_string(), v.to_string()));
+        Policy::read(&keys.collect(), previous, &Colors::default())
+    }
+
+    #[test]
+    fn values_as_people_type_them_read_like_clean_ones() {
+        let none = Policy::default();
+        let clean = read(
+            &[("color-live-pool", "blue"), ("split", "blue=90 green=10")],
+            &none,
+        );
+        for split in [
+            "Blue = 90\r\nGREEN=10\n",
+            "green=10%, blue=90%",
+            "\u{feff}blue=90,green=10",
+        ] {
+            assert_eq!(
+                read(
+                    &[("color-live-pool", " \"Blue\"\r\n"), ("split", split)],
+                    &none
+                ),
+                clean
+            );
+        }
+        assert_eq!(clean.0.split.unwrap().to_string(), "blue=90 green=10");
+    }
+
+    #[test]
+    fn a_bad_value_keeps_the_last_good_one_and_a_missing_one_does_not() {
+        let good = [("color-live-pool", "blue"), ("split", "blue=1")];
+        let (before, _) = read(&good, &Policy::default());
+        let (after, errors) = read(&[("color-live-pool", "gren")], &before);
+        assert_eq!(after.colors, before.colors);
+        assert_eq!(after.split, None);
+        assert!(errors[0].contains("did you mean `green`"), "{errors:?}");
+    }
+
+    #[test]
+    fn bad_splits_name_their_cause() {
+        for (text, cause) in [
+            ("blue", "POOL=WEIGHT"),
+            ("blue=-1", "not a weight"),
+            ("blue=NaN", "not a weight"),
+            ("blue=0 green=0", "above 0"),
+            ("blue=1 Blue=2", "twice"),
+            ("red=1", "unknown pool"),
+        ] {
+            let error = Split::parse(text, &Colors::default()).unwrap_err();
+            assert!(error.contains(cause), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The one route model. Tags, the config file and color routes all compile to it.
+
+mod matcher;
+mod options;
+
+use std::time::Duration;
+
+use http::{HeaderValue, StatusCode};
+
+pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
+pub(crate) use options::is_guard;
+
+use crate::{PoolRef, Role};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct RouteSpec {
+    /// The text that declared the route, for operators.
+    pub origin: String,
+    pub matcher: Matcher,
+    /// Empty for the default listeners.
+    pub listeners: Vec<String>,
+    pub pool: Option<PoolRef>,
+    pub action: Action,
+    pub forwarding: Forwarding,
+    /// With nothing to send to, answer 502 as nginx does, in place of 503.
+    pub bad_gateway_when_empty: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Action {
+    #[default]
+    Forward,
+    Respond(StatusCode),
+    /// The location may hold `$host` and `$path`.
+    Redirect(StatusCode, String),
+    /// The route has a guard that cannot be understood, so nobody passes.
+    Shut,
+}
+
+/// How a request is passed on. This follows the instance that was picked.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Forwarding {
+    /// Path prefixes with no trailing slash; empty for none.
+    pub strip: String,
+    pub prepend: String,
+    pub host: Option<HeaderValue>,
+    pub timeout: Option<Duration>,
+}
+
+impl RouteSpec {
+    /// `/<service>/`, `/last-<service>/` and `/stage-<service>/`.
+    pub fn color_routes(service: &str) -> Result<Vec<Self>, String> {
+        let route = |role: Role| {
+            let path = match role {
+                Role::Live => format!("/{service}"),
+                _ => format!("/{}-{service}", role.name()),
+            };
+            let matcher = Matcher::parse(&path)?;
+            Ok(Self {
+                origin: "--color-routes".into(),
+                forwarding: Forwarding {
+                    strip: matcher.path.clone(),
+                    ..Forwarding::default()
+                },
+                matcher,
+                pool: Some(PoolRef::Role(role)),
+                bad_gateway_when_empty: true,
+                ..Self::default()
+            })
+        };
+        Role::ALL.into_iter().map(route).collect()
+    }
+}

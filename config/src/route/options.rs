@@ -1,0 +1,126 @@
+//! A route's options: one vocabulary for tags and for `[[route]]` tables.
+
+use http::uri::Authority;
+use http::{HeaderValue, StatusCode};
+
+use super::matcher::parse_path_prefix;
+use super::{Action, Condition, RouteSpec};
+use crate::Vocabulary;
+use crate::words::{closest, parse_duration, split_list, unknown};
+
+const OPTIONS: [&str; 15] = [
+    "strip",
+    "prepend",
+    "pool",
+    "listener",
+    "host",
+    "proto",
+    "timeout",
+    "if-header",
+    "if-cookie",
+    "if-method",
+    "allow",
+    "deny",
+    "redirect",
+    "respond",
+    "use",
+];
+
+/// Whether `name` is, or looks meant to be, an option that keeps someone out.
+pub(crate) fn is_guard(name: &str) -> bool {
+    let hints = ["allow", "deny", "auth", "whitelist", "blacklist"];
+    hints.iter().any(|hint| name.contains(hint))
+        || closest(name, &["allow", "deny", "use"]).is_some()
+}
+
+impl RouteSpec {
+    /// Applies one option. `name` is in its canonical spelling.
+    pub(crate) fn set(
+        &mut self,
+        name: &str,
+        value: &str,
+        known: &Vocabulary,
+    ) -> Result<(), String> {
+        if !OPTIONS.contains(&name) {
+            return Err(unknown("route option", name, &OPTIONS));
+        }
+        let value = value.trim();
+        if split_list(value).next().is_none() {
+            return Err(format!("{name}= needs a value"));
+        }
+        let conditions = &mut self.matcher.conditions;
+        match name {
+            "strip" => self.forwarding.strip = parse_path_prefix(value)?,
+            "prepend" => self.forwarding.prepend = parse_path_prefix(value)?,
+            "host" => self.forwarding.host = Some(host_header(value)?),
+            "timeout" => self.forwarding.timeout = Some(timeout(value)?),
+            "proto" => proto(value)?,
+            "pool" => self.pool = Some(known.colors.pool_or_role(value)?),
+            "listener" => {
+                for listener in split_list(value) {
+                    self.listeners.push(known.listener(listener)?);
+                }
+            }
+            "if-header" => drop(conditions.insert(Condition::header(value)?)),
+            "if-cookie" => drop(conditions.insert(Condition::cookie(value)?)),
+            "if-method" => drop(conditions.insert(Condition::method(value)?)),
+            "redirect" | "respond" if self.action != Action::Forward => {
+                return Err("a route takes one redirect= or respond=".into());
+            }
+            "redirect" => self.action = redirect(value)?,
+            "respond" => self.action = Action::Respond(status(value, 200..=599)?),
+            _ => return Err(format!("this version does not support {name}=")),
+        }
+        Ok(())
+    }
+}
+
+fn proto(value: &str) -> Result<(), String> {
+    let known = ["http", "https", "h2c", "grpc", "grpcs", "tcp"];
+    match value.to_ascii_lowercase().as_str() {
+        "http" => Ok(()),
+        proto if known.contains(&proto) => {
+            Err(format!("this version does not support proto={proto}"))
+        }
+        _ => Err(unknown("proto", value, &known)),
+    }
+}
+
+fn timeout(value: &str) -> Result<std::time::Duration, String> {
+    let timeout = parse_duration(value)?;
+    if timeout.is_zero() {
+        return Err("timeout= must be above 0".into());
+    }
+    Ok(timeout)
+}
+
+fn host_header(value: &str) -> Result<HeaderValue, String> {
+    (value.parse::<Authority>().ok())
+        .filter(|_| !value.contains('@'))
+        .and_then(|host| HeaderValue::from_str(host.as_str()).ok())
+        .ok_or_else(|| format!("host={value:?} is not a host name"))
+}
+
+fn status(text: &str, allowed: std::ops::RangeInclusive<u16>) -> Result<StatusCode, String> {
+    let (low, high) = (allowed.start(), allowed.end());
+    (text.trim().parse::<StatusCode>().ok())
+        .filter(|status| allowed.contains(&status.as_u16()))
+        .ok_or_else(|| format!("{text:?} is not a status code from {low} to {high}"))
+}
+
+fn redirect(value: &str) -> Result<Action, String> {
+    let (code, url) = (value.split_once(','))
+        .ok_or("write redirect=CODE,URL, as in redirect=301,https://example.com$path")?;
+    // `$path` brings its own slash, and a location starting `//` would name a host.
+    let url = url.trim().replace("/$path", "$path");
+    let lower = url.to_ascii_lowercase();
+    let absolute = ["http://", "https://", "/"]
+        .iter()
+        .any(|start| lower.starts_with(start));
+    if !absolute || !url.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(format!(
+            "{url:?} is not a URL starting with http://, https:// or /"
+        ));
+    }
+    Ok(Action::Redirect(status(code, 300..=399)?, url))
+}

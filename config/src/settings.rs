@@ -1,0 +1,224 @@
+//! The validated configuration: flags, variables and the file, merged.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::words::unknown;
+use crate::{Colors, Matcher, Networks, Percent, Registration, RouteSpec, check_name};
+
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    pub startup: StartupSettings,
+    pub routing: RoutingSettings,
+    pub traffic: TrafficSettings,
+    pub admin_token: Option<Secret>,
+    /// The `[[service]]` tables: service, instance id and definition.
+    pub instances: Vec<(String, String, Registration)>,
+}
+
+/// Settings that only a restart changes.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct StartupSettings {
+    pub listeners: Vec<Listener>,
+    pub admin: SocketAddr,
+    pub consul: Switch,
+    pub consul_connections: usize,
+    pub kv_prefix: String,
+    pub state_dir: Option<PathBuf>,
+    pub threads: Option<NonZeroUsize>,
+}
+
+/// Settings that shape the routing table.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct RoutingSettings {
+    pub known: Vocabulary,
+    /// Where a route with no `listener=` is served.
+    pub default_listeners: Vec<String>,
+    pub color_routes: bool,
+    pub canary_percent: Percent,
+    /// The `[[route]]` tables by service. Those that need no service are under the empty name.
+    pub routes: BTreeMap<String, Vec<ConfigRoute>>,
+    pub clashes: BTreeMap<Matcher, ClashRule>,
+}
+
+/// Settings read while serving a request.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct TrafficSettings {
+    pub trusted_proxies: Networks,
+    pub pool_header_from: Networks,
+    pub merge_slashes: bool,
+    pub timeout: Duration,
+    pub shutdown_delay: Duration,
+    pub drain_timeout: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct ConfigRoute {
+    pub spec: RouteSpec,
+    /// Against the route's other services.
+    pub weight: f64,
+}
+
+/// Who gets a route that several services declare.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ClashRule {
+    Owner(String),
+    Share,
+}
+
+/// The names that tags may refer to.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Vocabulary {
+    pub colors: Colors,
+    /// `None` accepts any name, for checking a tag away from its config.
+    pub listeners: Option<Vec<String>>,
+}
+
+impl Vocabulary {
+    pub(crate) fn listener(&self, name: &str) -> Result<String, String> {
+        let name = name.trim().to_ascii_lowercase();
+        match &self.listeners {
+            Some(known) if !known.contains(&name) => {
+                let known: Vec<_> = known.iter().map(String::as_str).collect();
+                Err(unknown("listener", &name, &known))
+            }
+            _ => Ok(name),
+        }
+    }
+}
+
+/// What flags and variables say. It beats the file.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Overrides {
+    pub listen: Vec<Listener>,
+    pub admin: Option<SocketAddr>,
+    pub admin_token: Option<Secret>,
+    pub consul: Option<Switch>,
+    pub kv_prefix: Option<String>,
+    pub color_routes: Option<bool>,
+    pub state_dir: Option<PathBuf>,
+    pub threads: Option<NonZeroUsize>,
+    pub shutdown_delay: Option<Duration>,
+    pub drain_timeout: Option<Duration>,
+}
+
+/// `[NAME=]ADDR`. Loading the config names those that have no name.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+#[non_exhaustive]
+pub struct Listener {
+    pub name: String,
+    pub address: SocketAddr,
+}
+
+impl Listener {
+    /// Reads `IP:PORT`, `localhost:PORT`, or `:PORT` for every interface.
+    pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+        let text = text.trim();
+        let address = match text.to_ascii_lowercase().rsplit_once(':') {
+            Some(("", port)) => format!("{}:{port}", Ipv4Addr::UNSPECIFIED),
+            Some(("localhost", port)) => format!("{}:{port}", Ipv4Addr::LOCALHOST),
+            _ => text.to_owned(),
+        };
+        address.parse().map_err(|_| {
+            format!("{text:?} is not an address to listen on: write IP:PORT, as in 0.0.0.0:8080")
+        })
+    }
+}
+
+impl FromStr for Listener {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, address) = text.split_once('=').unwrap_or(("", text));
+        let name = name.trim().to_ascii_lowercase();
+        if !name.is_empty() {
+            check_name(&name)?;
+        }
+        let address = Self::parse_address(address)?;
+        Ok(Self { name, address })
+    }
+}
+
+impl TryFrom<String> for Listener {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+/// A source: off, on at the address that its usual variables give, or on at a URL.
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub enum Switch {
+    Off,
+    On(Option<String>),
+}
+
+impl From<&str> for Switch {
+    fn from(text: &str) -> Self {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "false" | "off" | "no" | "0" => Self::Off,
+            "" | "true" | "on" | "yes" | "1" => Self::On(None),
+            _ => Self::On(Some(text.trim().to_owned())),
+        }
+    }
+}
+
+impl TryFrom<toml::Value> for Switch {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        match value {
+            toml::Value::Boolean(on) => Ok(if on { Self::On(None) } else { Self::Off }),
+            toml::Value::String(text) => Ok(text.as_str().into()),
+            _ => Err("expected true, false or a URL in quotes"),
+        }
+    }
+}
+
+/// Text that must stay out of logs and replies.
+#[derive(Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "toml::Value")]
+pub struct Secret(String);
+
+impl Secret {
+    /// `None` for blank text, which must never pass as a token.
+    pub fn new(text: &str) -> Option<Self> {
+        Some(Self(text.trim().to_owned())).filter(|secret| !secret.0.is_empty())
+    }
+
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
+/// By way of `Value`, since serde's own type error would quote the secret.
+impl TryFrom<toml::Value> for Secret {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        (value.as_str().and_then(Self::new)).ok_or("expected text in quotes, not empty")
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}

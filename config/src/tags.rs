@@ -1,0 +1,259 @@
+//! One instance's tags. A bad tag gives an error and leaves the others standing.
+
+use http::HeaderName;
+
+use crate::route::is_guard;
+use crate::words::{as_option, canonical, split_words, unknown};
+use crate::{Action, Matcher, Percent, PoolName, RouteSpec, Vocabulary};
+
+pub const TAG_PREFIX: &str = "tagway.";
+const NAMES: [&str; 6] = ["route", "weight", "canary", "sticky", "check", "rollout"];
+const MAX_TAG_LEN: usize = 2048;
+const MAX_ROUTES: usize = 256;
+const MAX_WEIGHT: u32 = 1_000_000;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct InstanceTags {
+    pub pool: PoolName,
+    pub routes: Vec<RouteSpec>,
+    pub weight: Option<u32>,
+    pub canary_percent: Option<Percent>,
+    pub sticky: Option<Sticky>,
+    /// Tagged `http`, which asks for color routes.
+    pub http: bool,
+    pub errors: Vec<TagError>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("tag {tag:?}: {cause}")]
+pub struct TagError {
+    tag: String,
+    cause: String,
+}
+
+/// What identifies a user, so that they keep their pool.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Sticky {
+    Cookie(String),
+    Header(HeaderName),
+    Ip,
+}
+
+impl InstanceTags {
+    pub fn parse(tags: &[String], known: &Vocabulary) -> Self {
+        let mut parsed = Self::default();
+        for tag in tags.iter().map(|tag| tag.trim()) {
+            if let Err(cause) = parsed.read(tag, known) {
+                let tag = tag.chars().take(200).collect();
+                parsed.errors.push(TagError { tag, cause });
+            }
+        }
+        parsed
+    }
+
+    fn read(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {
+        let (key, value) = tag.split_once('=').unzip();
+        let key = canonical(key.unwrap_or(tag));
+        let Some(name) = key.strip_prefix(TAG_PREFIX) else {
+            return self.read_plain(tag, known);
+        };
+        if !NAMES.contains(&name) {
+            return Err(unknown("tag", name, &NAMES));
+        }
+        let value = value.ok_or_else(|| format!("write {key}=VALUE"))?.trim();
+        match name {
+            "route" => return self.read_route(tag, value, known),
+            "weight" => self.weight = Some(weight(value)?),
+            "sticky" => self.sticky = Some(sticky(value)?),
+            "canary" => {
+                let percents = self.canary_percent.into_iter().chain([value.parse()?]);
+                self.canary_percent = percents.min();
+            }
+            _ => return Err(format!("this version does not support {key}")),
+        }
+        Ok(())
+    }
+
+    fn read_plain(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {
+        if tag.eq_ignore_ascii_case("canary") {
+            self.pool = self.pool.with_canary(true);
+        } else if tag.eq_ignore_ascii_case("http") {
+            self.http = true;
+        } else if let Some(color) = known.colors.color(tag) {
+            let first = self.pool.with_canary(false);
+            if first.has_color() && first != color {
+                return Err(format!(
+                    "an instance has one color, and this one stays {first}"
+                ));
+            }
+            self.pool = color.with_canary(self.pool.is_canary());
+        }
+        Ok(())
+    }
+
+    fn read_route(&mut self, tag: &str, value: &str, known: &Vocabulary) -> Result<(), String> {
+        if self.routes.len() >= MAX_ROUTES {
+            return Err(format!(
+                "an instance may declare at most {MAX_ROUTES} routes"
+            ));
+        }
+        let mut errors = Vec::new();
+        if tag.len() > MAX_TAG_LEN {
+            errors.push(format!("a tag may be at most {MAX_TAG_LEN} bytes long"));
+        }
+        // Even a tag that will be refused is read through, to learn whether it has a guard.
+        let words = split_words(value).unwrap_or_else(|cause| {
+            errors.push(cause);
+            value.split_whitespace().map(String::from).collect()
+        });
+        let (target, options) = match words.split_first() {
+            Some((target, options)) if as_option(target).is_none() => (target.as_str(), options),
+            _ => ("", words.as_slice()),
+        };
+        let mut route = RouteSpec {
+            origin: tag.chars().take(MAX_TAG_LEN).collect(),
+            matcher: Matcher::parse(target)?,
+            ..RouteSpec::default()
+        };
+        let mut guarded = false;
+        for word in options {
+            let option = as_option(word);
+            guarded |= is_guard(
+                &option
+                    .as_ref()
+                    .map_or_else(|| canonical(word), |o| o.0.clone()),
+            );
+            errors.extend(match option {
+                Some((name, value)) => route.set(&name, value, known).err(),
+                None => Some(format!("{word:?} is not OPTION=VALUE")),
+            });
+        }
+        let Some(cause) = errors.into_iter().next() else {
+            self.routes.push(route);
+            return Ok(());
+        };
+        if !guarded {
+            return Err(format!("{cause} (the route is refused)"));
+        }
+        // Dropping it would hand its requests to a broader route, past the guard.
+        route.action = Action::Shut;
+        self.routes.push(route);
+        Err(format!(
+            "{cause} (the route is refused, and stays shut since it has a guard)"
+        ))
+    }
+}
+
+fn weight(value: &str) -> Result<u32, String> {
+    (value.parse().ok().filter(|weight| *weight <= MAX_WEIGHT))
+        .ok_or_else(|| format!("the weight must be a whole number from 0 to {MAX_WEIGHT}"))
+}
+
+fn sticky(value: &str) -> Result<Sticky, String> {
+    let (kind, name) = value.split_once(':').unwrap_or((value, ""));
+    let name = name.trim();
+    match (canonical(kind).as_str(), name.parse::<HeaderName>()) {
+        ("ip", _) if name.is_empty() => Ok(Sticky::Ip),
+        ("cookie", Ok(_)) => Ok(Sticky::Cookie(name.to_owned())),
+        ("header", Ok(name)) => Ok(Sticky::Header(name)),
+        _ => Err("write cookie:NAME, header:NAME or ip".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn parse(tags: &[&str]) -> InstanceTags {
+        let tags: Vec<String> = tags.iter().map(|tag| tag.to_string()).collect();
+        let mut parsed = InstanceTags::parse(&tags, &crate::Config::default().routing.known);
+        parsed
+            .routes
+            .iter_mut()
+            .for_each(|route| route.origin.clear());
+        parsed
+    }
+
+    #[test]
+    fn tags_as_people_type_them_read_like_clean_ones() {
+        let clean = parse(&[
+            "blue",
+            "canary",
+            "tagway.canary=10",
+            "tagway.route=shop.example.com/api strip=/api if-method=GET,HEAD listener=web",
+        ]);
+        let typed = parse(&[
+            "Canary ",
+            " BLUE\r\n",
+            "tagway.canary = 10 %",
+            "Tagway.Route = Shop.Example.com.:8080/api/  Strip = /api/ if_method=head, get listener=Web\n",
+        ]);
+        assert_eq!(clean.errors, []);
+        assert_eq!(clean.pool.to_string(), "blue-canary");
+        assert_eq!(typed, clean);
+    }
+
+    #[test]
+    fn a_bad_tag_names_its_cause_and_spares_the_others() {
+        for (tag, cause) in [
+            ("tagway.rout=a.com", "did you mean `route`"),
+            ("tagway.route", "tagway.route=VALUE"),
+            ("tagway.route=https://a.com", "without its scheme"),
+            ("tagway.route=a.*.com", "not a host"),
+            ("tagway.route=a.com/api/*", "plain prefix"),
+            ("tagway.route=a.com stirp=/a", "did you mean `strip`"),
+            ("tagway.route=a.com strip=a", "does not start with /"),
+            ("tagway.route=a.com pool=stag", "did you mean `stage`"),
+            ("tagway.route=a.com listener=intern", "unknown listener"),
+            ("tagway.route=a.com timeout=5", "not a duration"),
+            ("tagway.route=a.com redirect=200,/x", "300 to 399"),
+            ("tagway.weight=-1", "whole number"),
+            ("tagway.canary=101", "0 to 100"),
+            ("tagway.sticky=cookie", "cookie:NAME"),
+        ] {
+            let parsed = parse(&[tag, "tagway.route=/good"]);
+            assert!(
+                parsed.errors[0].to_string().contains(cause),
+                "{:?}",
+                parsed.errors
+            );
+            assert_eq!(
+                parsed.routes,
+                parse(&["tagway.route=/good"]).routes,
+                "{tag}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_guard_that_cannot_be_understood_shuts_its_route() {
+        for options in [
+            "alow=10.0.0.0/8",
+            "allow=office",
+            "use=nothing",
+            "auth=x",
+            "deny",
+            "allow=\"::1",
+        ] {
+            let parsed = parse(&[&format!("tagway.route=/admin {options}")]);
+            assert_eq!(parsed.routes[0].action, Action::Shut, "{options}");
+            assert_eq!(parsed.errors.len(), 1);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_route_tag_is_never_silently_dropped(
+            value in "(strip|pool|redirect|if-header|allow|[ =,:/\"*.%é]|a|301){0,12}",
+        ) {
+            let parsed = parse(&[&format!("tagway.route={value}")]);
+            prop_assert!(parsed.routes.len() + parsed.errors.len() > 0);
+        }
+    }
+}
