@@ -1,0 +1,87 @@
+//! Health checks, and telling from the list of all of them which services have changed.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use serde::Deserialize;
+
+use super::client::or_default;
+use crate::Health;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct Check {
+    #[serde(deserialize_with = "or_default")]
+    node: String,
+    #[serde(rename = "CheckID", deserialize_with = "or_default")]
+    id: String,
+    #[serde(deserialize_with = "or_default")]
+    status: String,
+    /// Empty for a node's own check.
+    #[serde(deserialize_with = "or_default")]
+    service_name: String,
+    #[serde(deserialize_with = "or_default")]
+    service_tags: Vec<String>,
+}
+
+impl Check {
+    pub fn health(&self) -> Health {
+        let maintenance =
+            self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:");
+        match self.status.as_str() {
+            _ if maintenance => Health::Maintenance,
+            "passing" => Health::Passing,
+            "warning" => Health::Warning,
+            "maintenance" => Health::Maintenance,
+            _ => Health::Critical,
+        }
+    }
+
+    fn digest(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (&self.node, &self.id, &self.status, &self.service_tags).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+/// The checks that a service had when it was last read. Digests add up, so order does not matter.
+#[derive(Debug, Default)]
+pub(super) struct Fingerprint {
+    /// One for each instance.
+    nodes: Vec<String>,
+    digest: u64,
+}
+
+impl Fingerprint {
+    pub fn add_instance(&mut self, node: &str, checks: &[Check]) {
+        self.nodes.push(node.to_lowercase());
+        self.digest = (checks.iter().map(Check::digest)).fold(self.digest, u64::wrapping_add);
+    }
+}
+
+/// Every check in the datacenter, digested by service key and by node.
+#[derive(Debug, Default)]
+pub(super) struct AllChecks {
+    services: HashMap<String, u64>,
+    nodes: HashMap<String, u64>,
+}
+
+impl AllChecks {
+    pub fn new(checks: &[Check], service_key: impl Fn(&str) -> String) -> Self {
+        let mut all = Self::default();
+        for check in checks {
+            let sum = match check.service_name.as_str() {
+                "" => all.nodes.entry(check.node.to_lowercase()).or_default(),
+                name => all.services.entry(service_key(name)).or_default(),
+            };
+            *sum = sum.wrapping_add(check.digest());
+        }
+        all
+    }
+
+    pub fn agree_with(&self, service: &str, fingerprint: &Fingerprint) -> bool {
+        let of_nodes = (fingerprint.nodes.iter()).filter_map(|node| self.nodes.get(node));
+        let digests = of_nodes.chain(self.services.get(service));
+        digests.copied().fold(0, u64::wrapping_add) == fingerprint.digest
+    }
+}

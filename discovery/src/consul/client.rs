@@ -1,0 +1,219 @@
+//! One request to Consul's HTTP API.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use reqwest::header::{CONNECTION, HeaderValue};
+use reqwest::{RequestBuilder, StatusCode, Url, Version};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+
+use super::connections::Connections;
+use super::settings::{ConsulError, ConsulSettings, non_blank, refuse};
+
+/// Longer than the 7 s for which Consul holds a request while it looks for a leader.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub(super) enum Error {
+    #[error("cannot reach Consul at {address}: {cause}")]
+    Unreachable { address: String, cause: String },
+    #[error("Consul answered {status}: {message}")]
+    Refused { status: StatusCode, message: String },
+    #[error("the answer is not one of Consul's: {0}")]
+    Garbled(String),
+}
+
+impl Error {
+    pub fn is(&self, wanted: StatusCode) -> bool {
+        matches!(self, Self::Refused { status, .. } if *status == wanted)
+    }
+}
+
+pub(super) struct Reply {
+    index: Option<u64>,
+    /// `None` for the 404 with which Consul says that there is no such key.
+    body: Option<Vec<u8>>,
+}
+
+impl Reply {
+    pub fn index(&self) -> Result<u64, Error> {
+        // Index 0 would not block.
+        let index = self.index.map(|index| index.max(1));
+        index.ok_or_else(|| Error::Garbled("it has no X-Consul-Index".to_owned()))
+    }
+
+    pub fn json<T: DeserializeOwned + Default>(&self) -> Result<T, Error> {
+        let parsed = serde_json::from_slice::<Option<T>>(self.body.as_deref().unwrap_or(b"null"));
+        (parsed.map(Option::unwrap_or_default)).map_err(|error| Error::Garbled(error.to_string()))
+    }
+}
+
+pub(super) struct Client {
+    settings: ConsulSettings,
+    base: Url,
+    connections: Connections,
+    fetches: Semaphore,
+    /// Whether the last fetch was answered over HTTP/2.
+    multiplexed: AtomicBool,
+    token: Mutex<Option<String>>,
+}
+
+impl Client {
+    pub fn new(settings: ConsulSettings) -> Result<Self, ConsulError> {
+        let mut base = settings.url.clone();
+        if let Some(name) = &settings.tls.server_name {
+            // An IP address in the URL would be dialled as it stands.
+            let valid = base.set_host(Some(name)).is_ok()
+                && (base.domain().is_some() || base == settings.url);
+            if !valid {
+                return refuse("CONSUL_TLS_SERVER_NAME must be a host name");
+            }
+        }
+        let connections = Connections::new(&settings)?;
+        Ok(Self {
+            base,
+            fetches: Semaphore::new(connections.budget.fetches),
+            connections,
+            multiplexed: AtomicBool::new(false),
+            token: Mutex::new(settings.token.clone()),
+            settings,
+        })
+    }
+
+    pub fn fetch_slots(&self) -> usize {
+        self.connections.budget.fetches
+    }
+
+    pub fn watch_slots(&self) -> usize {
+        (self.connections.budget).watches(self.multiplexed.load(Ordering::Relaxed))
+    }
+
+    /// The name by which the rest of tagway knows a service.
+    pub fn service_key(&self, name: &str) -> String {
+        match &self.settings.namespace {
+            Some(namespace) => format!("{name}.{namespace}").to_lowercase(),
+            None => name.to_lowercase(),
+        }
+    }
+
+    /// The URL of `/v1/<segments>`, each of them escaped.
+    pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
+        let mut url = self.base.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().push("v1").extend(segments);
+        }
+        let settings = &self.settings;
+        for (name, scope) in [
+            ("ns", &settings.namespace),
+            ("partition", &settings.partition),
+        ] {
+            if let Some(scope) = scope {
+                url.query_pairs_mut().append_pair(name, scope);
+            }
+        }
+        url
+    }
+
+    /// Reads from the leader, so that an answer is never older than the one before it.
+    pub async fn fetch(&self, url: Url) -> Result<Reply, Error> {
+        self.send_pooled(self.connections.pooled.get(url)).await
+    }
+
+    pub async fn transact(&self, operations: &impl Serialize) -> Result<Reply, Error> {
+        let request = self.connections.pooled.put(self.url(["txn"]));
+        self.send_pooled(request.json(operations)).await
+    }
+
+    /// A blocking query. The caller keeps their number within the budget.
+    pub async fn watch(&self, mut url: Url, index: u64, wait: Duration) -> Result<Reply, Error> {
+        url.query_pairs_mut()
+            .append_pair("index", &index.to_string())
+            .append_pair("wait", &format!("{}s", wait.as_secs()));
+        let stream;
+        let request = if self.multiplexed.load(Ordering::Relaxed) {
+            stream = (self.connections.stream(&self.settings)).map_err(|e| self.unreachable(&e))?;
+            stream.get(url)
+        } else {
+            (self.connections.single_use.get(url)).header(CONNECTION, "close")
+        };
+        // Consul adds up to a sixteenth to the wait.
+        let request = request.timeout(wait + wait / 16 + ANSWER_TIMEOUT);
+        self.read(self.send(request).await?).await
+    }
+
+    async fn send_pooled(&self, request: RequestBuilder) -> Result<Reply, Error> {
+        let exchange = async {
+            let _slot = self.fetches.acquire().await;
+            let response = self.send(request).await?;
+            let multiplexed = response.version() == Version::HTTP_2;
+            self.multiplexed.store(multiplexed, Ordering::Relaxed);
+            self.read(response).await
+        };
+        let outcome = tokio::time::timeout(ANSWER_TIMEOUT, exchange).await;
+        outcome.map_err(|elapsed| self.unreachable(&elapsed))?
+    }
+
+    async fn send(&self, mut request: RequestBuilder) -> Result<reqwest::Response, Error> {
+        if let Some(mut token) = self.token().await {
+            token.set_sensitive(true);
+            request = request.header("X-Consul-Token", token);
+        }
+        if let Some(auth) = &self.settings.basic_auth {
+            let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
+            request = request.basic_auth(user, Some(password));
+        }
+        request.send().await.map_err(|e| self.unreachable(&e))
+    }
+
+    async fn read(&self, response: reqwest::Response) -> Result<Reply, Error> {
+        let status = response.status();
+        let index = (response.headers().get("X-Consul-Index"))
+            .and_then(|index| index.to_str().ok()?.parse().ok());
+        let body = response.bytes().await.map_err(|e| self.unreachable(&e))?;
+        let body = match status {
+            StatusCode::OK => Some(body.into()),
+            StatusCode::NOT_FOUND if index.is_some() => None,
+            _ => {
+                let text = String::from_utf8_lossy(&body);
+                let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
+                let message = words.chars().take(300).collect();
+                return Err(Error::Refused { status, message });
+            }
+        };
+        Ok(Reply { index, body })
+    }
+
+    /// A token file that is missing or empty is being replaced, so the last token stands.
+    async fn token(&self) -> Option<HeaderValue> {
+        if let Some(path) = &self.settings.token_file
+            && let Ok(text) = tokio::fs::read_to_string(path).await
+            && let Some(token) = non_blank(&text).filter(|t| !t.contains(char::is_control))
+        {
+            *self.token.lock() = Some(token);
+        }
+        HeaderValue::from_str(self.token.lock().as_ref()?).ok()
+    }
+
+    fn unreachable(&self, error: &dyn std::error::Error) -> Error {
+        Error::Unreachable {
+            address: self.settings.address(),
+            cause: root_cause(error),
+        }
+    }
+}
+
+pub(super) fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+/// For `deserialize_with`: Go writes an empty list or map as `null`.
+pub(super) fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: serde::Deserialize<'de> + Default,
+{
+    serde::Deserialize::deserialize(deserializer).map(Option::unwrap_or_default)
+}

@@ -1,0 +1,81 @@
+//! Following one endpoint with blocking queries.
+
+use std::time::Duration;
+
+use reqwest::Url;
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+use super::client::{Client, Error, Reply};
+use crate::backoff::{self, Pace};
+
+pub(super) struct Cursor {
+    url: Url,
+    index: Option<u64>,
+    pace: Pace,
+    failures: u32,
+    retry_at: Instant,
+}
+
+impl Cursor {
+    pub fn new(url: Url, pace: Pace) -> Self {
+        Self {
+            url,
+            index: None,
+            pace,
+            failures: 0,
+            retry_at: Instant::now(),
+        }
+    }
+
+    /// The index of the last answer. `None` after an error.
+    pub fn index(&self) -> Option<u64> {
+        self.index
+    }
+
+    /// How many reads in a row have failed.
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    /// Makes the next read return at once.
+    pub fn rewind(&mut self) {
+        self.index = None;
+    }
+
+    /// The endpoint's state when it next changes, or after `wait`.
+    pub async fn next<T>(&mut self, client: &Client, wait: Duration) -> Result<T, Error>
+    where
+        T: DeserializeOwned + Default + Send + 'static,
+    {
+        let now = Instant::now();
+        backoff::wait(self.pace.spend(1, now).max(self.retry_at - now)).await;
+        // An error leaves no index: Consul may be back with a lower one, and a query with the old
+        // one would sleep through changes.
+        let reply = match self.index.take() {
+            Some(index) => client.watch(self.url.clone(), index, wait).await,
+            None => client.fetch(self.url.clone()).await,
+        };
+        match decode(reply).await {
+            Ok((index, value)) => {
+                (self.index, self.failures) = (Some(index), 0);
+                Ok(value)
+            }
+            Err(error) => {
+                self.failures = self.failures.saturating_add(1);
+                self.retry_at = Instant::now() + backoff::pause_after(self.failures);
+                Err(error)
+            }
+        }
+    }
+}
+
+/// Decodes off the runtime's threads, since a large catalog's checks run to megabytes.
+async fn decode<T>(reply: Result<Reply, Error>) -> Result<(u64, T), Error>
+where
+    T: DeserializeOwned + Default + Send + 'static,
+{
+    let reply = reply?;
+    let decoded = tokio::task::spawn_blocking(move || Ok((reply.index()?, reply.json()?))).await;
+    decoded.unwrap_or_else(|error| Err(Error::Garbled(error.to_string())))
+}

@@ -1,0 +1,208 @@
+//! Follows the store's policy keys.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::StatusCode;
+use serde::de::IgnoredAny;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::ledger::Listing;
+use super::{Pair, Store};
+use crate::backoff::{self, Pace};
+use crate::consul::client::Error;
+use crate::consul::cursor::Cursor;
+
+/// Nothing wakes a watch when its token gains or loses rights, so this is how long that can take.
+const WAIT: Duration = Duration::from_secs(10);
+const STEP: Duration = Duration::from_millis(25);
+const BURST: u32 = 8;
+/// In a shared store, reading this many keys is paced like one more request.
+const KEYS_PER_STEP: usize = 64;
+
+/// The services whose policy is needed.
+#[derive(Default)]
+struct Wanted {
+    services: BTreeSet<String>,
+    /// Counts the additions.
+    request: u64,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(in crate::consul) struct Progress {
+    /// The last request whose policy is published, or denied.
+    pub answered: Option<u64>,
+    pub failure: Option<String>,
+}
+
+/// How the publisher of instances asks for policy and learns that it is out.
+pub(in crate::consul) struct PolicyLink {
+    wanted: watch::Sender<Wanted>,
+    progress: watch::Receiver<Progress>,
+}
+
+impl PolicyLink {
+    /// Returns the number that [`Progress::answered`] reaches when these services' policy is out.
+    pub fn request(&self, services: &[String]) -> u64 {
+        if !services.is_empty() {
+            self.wanted.send_modify(|wanted| {
+                wanted.services.extend(services.iter().cloned());
+                wanted.request += 1;
+            });
+        }
+        self.wanted.borrow().request
+    }
+
+    pub fn withdraw(&self, service: &str) {
+        self.wanted.send_if_modified(|wanted| {
+            wanted.services.remove(service);
+            false
+        });
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.progress.borrow().clone()
+    }
+
+    pub async fn changed(&mut self) {
+        if self.progress.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+impl Store {
+    pub fn follow(self: Arc<Self>) -> PolicyLink {
+        let (wanted, requests) = watch::channel(Wanted::default());
+        let (report, progress) = watch::channel(Progress::default());
+        match self.is_shared() {
+            true => tokio::spawn(self.follow_shared(requests, report)),
+            false => tokio::spawn(self.follow_prefix(report)),
+        };
+        PolicyLink { wanted, progress }
+    }
+
+    /// One watch brings every service's policy.
+    async fn follow_prefix(self: Arc<Self>, report: watch::Sender<Progress>) {
+        let url = self.url(&self.prefix, &[("recurse", "")]);
+        let mut cursor = Cursor::new(url, Pace::new(STEP, BURST));
+        let (mut after_outage, mut failures) = (false, 0);
+        loop {
+            let read = async {
+                let pairs: Vec<Pair> = cursor.next(&self.client, WAIT).await?;
+                self.settle(Listing {
+                    index: cursor.index().unwrap_or_default(),
+                    keys: self.policy_in(pairs),
+                    after_outage,
+                })
+                .await
+            };
+            let outcome = read.await;
+            after_outage = outcome.as_ref().is_err_and(is_outage);
+            failures = if outcome.is_ok() { 0 } else { failures + 1 };
+            self.report(&report, u64::MAX, outcome);
+            if failures > 0 && cursor.failures() == 0 {
+                cursor.rewind();
+                backoff::wait(backoff::pause_after(failures)).await;
+            }
+        }
+    }
+
+    /// A watch on the top folders says that something changed, and only policy keys are then read.
+    async fn follow_shared(
+        self: Arc<Self>,
+        mut requests: watch::Receiver<Wanted>,
+        report: watch::Sender<Progress>,
+    ) {
+        let (wake, mut outages) = watch::channel(0);
+        tokio::spawn(self.clone().signal_changes(wake));
+        let mut pace = Pace::new(STEP, BURST);
+        let (mut outages_settled, mut failures) = (0, 0);
+        loop {
+            let outages_seen = *outages.borrow_and_update();
+            let (mut services, request) = {
+                let wanted = requests.borrow_and_update();
+                (wanted.services.clone(), wanted.request)
+            };
+            // Policy outlives a service's instances.
+            services.extend(self.ledger.lock().services().cloned());
+            let read = async {
+                let (index, keys) = self.read(|service| services.contains(service)).await?;
+                let steps = u32::try_from(1 + keys.len() / KEYS_PER_STEP).unwrap_or(BURST);
+                let listing = Listing {
+                    index,
+                    keys,
+                    after_outage: outages_seen != outages_settled,
+                };
+                self.settle(listing).await.map(|()| steps)
+            };
+            let outcome = read.await;
+            self.report(&report, request, outcome.clone().map(drop));
+            let Ok(steps) = outcome else {
+                failures += 1;
+                backoff::wait(backoff::pause_after(failures)).await;
+                continue;
+            };
+            (outages_settled, failures) = (outages_seen, 0);
+            backoff::wait(pace.spend(steps, Instant::now())).await;
+            tokio::select! {
+                Ok(()) = outages.changed() => {}
+                Ok(()) = requests.changed() => {}
+                else => return,
+            }
+        }
+    }
+
+    /// Wakes its reader with every answer, and counts the outages for it.
+    async fn signal_changes(self: Arc<Self>, wake: watch::Sender<u64>) {
+        let mut cursor = Cursor::new(self.folders_url(), Pace::new(STEP, BURST));
+        loop {
+            let before = cursor.index();
+            let answer = cursor.next::<IgnoredAny>(&self.client, WAIT).await;
+            let outage = before.is_some() && answer.as_ref().is_err_and(is_outage);
+            wake.send_modify(|outages| *outages += u64::from(outage));
+        }
+    }
+
+    /// Finds out why keys have vanished, and then publishes.
+    async fn settle(&self, listing: Listing) -> Result<(), Error> {
+        let vanished = self.ledger.lock().vanished(&listing);
+        let mut denied = BTreeSet::new();
+        for path in vanished {
+            if self.is_denied(&path).await? {
+                denied.insert(path);
+            }
+        }
+        // Nothing to see may mean no right to see it. A shared store is often granted only in part.
+        let prefix = &self.prefix;
+        let blind = listing.keys.is_empty() && !self.is_shared() && self.is_denied(prefix).await?;
+        let cause = format!("the token lacks key_prefix {prefix:?} {{ policy = \"read\" }}");
+        let mut ledger = self.ledger.lock();
+        ledger.set_denied(blind.then_some(cause));
+        ledger.apply(listing, &denied);
+        Ok(())
+    }
+
+    fn report(&self, report: &watch::Sender<Progress>, request: u64, outcome: Result<(), Error>) {
+        let failure = match outcome {
+            Err(error) if is_outage(&error) => Some(error.to_string()),
+            Err(denial) => {
+                self.ledger.lock().set_denied(Some(denial.to_string()));
+                None
+            }
+            Ok(()) => None,
+        };
+        report.send_modify(|progress| {
+            if failure.is_none() {
+                progress.answered = Some(request);
+            }
+            progress.failure = failure;
+        });
+    }
+}
+
+fn is_outage(error: &Error) -> bool {
+    !error.is(StatusCode::FORBIDDEN)
+}

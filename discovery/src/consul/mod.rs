@@ -1,0 +1,59 @@
+//! Consul as a source of instances, and its KV store as the home of traffic policy.
+//!
+//! The [`follower`] decides which services to read and when; [`kv`] follows and writes policy.
+//! Both go through one [`client`], whose [`connections`] stay within a budget.
+
+mod checks;
+mod client;
+mod connections;
+mod cursor;
+mod entries;
+mod follower;
+mod kv;
+mod publisher;
+mod service;
+mod settings;
+mod slots;
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+pub use settings::{ConsulError, ConsulSettings};
+
+use crate::{Feed, PolicyKeys, Selector, Source, Usage, WriteError};
+
+/// A running Consul source.
+#[derive(Clone)]
+pub struct Consul {
+    store: Arc<kv::Store>,
+}
+
+impl Consul {
+    /// Follows the services that `selector` selects, for as long as the current runtime runs.
+    /// Consul need not be reachable yet.
+    pub fn start(
+        settings: ConsulSettings,
+        feed: &Feed,
+        selector: watch::Receiver<Selector>,
+        usage: Usage,
+    ) -> Result<Self, ConsulError> {
+        let prefix = settings.kv_prefix.clone();
+        let client = Arc::new(client::Client::new(settings)?);
+        feed.expect(Source::Consul);
+        let store = Arc::new(kv::Store::new(client.clone(), &prefix, feed.clone()));
+        let publisher = publisher::Publisher::new(feed.clone(), store.clone().follow());
+        tokio::spawn(follower::Follower::new(client, publisher, selector, usage).run());
+        Ok(Self { store })
+    }
+
+    /// Applies `edit` to a service's policy in one transaction, and returns the result.
+    /// `edit` runs again if another writer got in between.
+    pub async fn update_policy(
+        &self,
+        service: &str,
+        edit: impl Fn(&mut PolicyKeys) -> Result<(), String> + Send + Sync,
+    ) -> Result<PolicyKeys, WriteError> {
+        self.store.update(&service.to_lowercase(), edit).await
+    }
+}
