@@ -3,13 +3,14 @@
 //! A source that fails writes nothing, so the last good state stands: "empty" and "unknown" differ.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tagway_config::Problem;
 use tokio::sync::Notify;
 
+use crate::resolver::{Answer, Resolver};
 use crate::{Instance, PolicyKeys, Source};
 
 /// What changed since the consumer last looked. Service names are in lower case, and are
@@ -47,6 +48,7 @@ struct State {
     pending: Changes,
     sources: BTreeMap<Source, SourceState>,
     problems: BTreeMap<String, Problem>,
+    resolver: Resolver,
 }
 
 #[derive(Debug, Default)]
@@ -61,7 +63,8 @@ impl Feed {
         self.0.changed.notified().await;
         let mut state = self.0.state.lock();
         let mut changes = std::mem::take(&mut state.pending);
-        changes.loaded = state.sources.values().all(|source| source.loaded);
+        let sources_loaded = state.sources.values().all(|source| source.loaded);
+        changes.loaded = sources_loaded && state.resolver.has_first_answers();
         changes
     }
 
@@ -75,7 +78,9 @@ impl Feed {
     }
 
     pub fn problems(&self) -> Vec<Problem> {
-        self.0.state.lock().problems.values().cloned().collect()
+        let state = self.0.state.lock();
+        let listed = state.problems.values().cloned();
+        listed.chain(state.resolver.problems()).collect()
     }
 
     /// Lists `problem` under `key`, or with `None` withdraws it. Logs each new one once.
@@ -108,14 +113,21 @@ impl Feed {
         *failure = cause.map(|cause| (cause, since));
     }
 
-    /// The consumer sees all of `services` in one batch.
+    /// The consumer sees all of `services` in one batch, and again as their host names resolve.
     pub(crate) fn publish(
         &self,
         source: Source,
         services: impl IntoIterator<Item = (String, Vec<Instance>)>,
     ) {
-        let keyed = (services.into_iter()).map(|(name, instances)| ((name, source), instances));
-        self.change(|state| state.pending.instances.extend(keyed));
+        let feed = self.downgrade();
+        self.change(|state| {
+            let loaded = state.sources.get(&source).is_some_and(|s| s.loaded);
+            for (name, mut instances) in services {
+                let key = (name, source);
+                state.resolver.track(&feed, &key, &mut instances, loaded);
+                state.pending.instances.insert(key, instances);
+            }
+        });
     }
 
     /// The consumer sees all of `policies` in one batch.
@@ -126,8 +138,31 @@ impl Feed {
         self.change(|state| state.pending.policies.extend(policies));
     }
 
+    pub(crate) fn downgrade(&self) -> WeakFeed {
+        WeakFeed(Arc::downgrade(&self.0))
+    }
+
     fn change(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.0.state.lock());
         self.0.changed.notify_one();
+    }
+}
+
+/// How the resolver's tasks, which the feed owns, report back to it.
+#[derive(Clone)]
+pub(crate) struct WeakFeed(Weak<Shared>);
+
+impl WeakFeed {
+    pub(crate) fn resolved(&self, host: &str, answer: Answer) {
+        let Some(shared) = self.0.upgrade() else {
+            return;
+        };
+        let mut state = shared.state.lock();
+        let was_awaited = !state.resolver.has_first_answers();
+        let changed = state.resolver.answer(host, answer);
+        if was_awaited || !changed.is_empty() {
+            state.pending.instances.extend(changed);
+            shared.changed.notify_one();
+        }
     }
 }

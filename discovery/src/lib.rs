@@ -5,14 +5,24 @@
 mod backoff;
 mod consul;
 mod feed;
+mod file_watch;
 mod instance;
+mod local_policy;
 mod policy;
+mod registry;
+mod resolver;
 mod selector;
+mod state_file;
+#[cfg(test)]
+mod testing;
 mod usage;
 
 pub use consul::{Consul, ConsulError, ConsulSettings};
 pub use feed::{Changes, Feed, SourceStatus};
+pub use file_watch::{FileWatch, watch_file};
 pub use instance::{Health, Instance, Source};
+pub use local_policy::LocalPolicy;
 pub use policy::{POLICY_KEYS, PolicyKeys, WriteError};
+pub use registry::{Registry, RegistryError};
 pub use selector::Selector;
 pub use usage::{Usage, UseMarker};
