@@ -1,0 +1,152 @@
+//! Traffic that keeps count of who answered and what failed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use reqwest::RequestBuilder;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Reply, eventually};
+
+const CONNECTIONS: usize = 4;
+const MAX_REQUESTS_EACH: usize = 50_000;
+/// Leaves a small machine some time for the tests that run alongside.
+const PAUSE: Duration = Duration::from_millis(1);
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// Replies with a 2xx status, by backend.
+    pub answers: BTreeMap<String, usize>,
+    pub failures: Vec<String>,
+}
+
+impl Tally {
+    pub fn total(&self) -> usize {
+        self.answers.values().sum::<usize>() + self.failures.len()
+    }
+
+    /// The answers from backends whose names start with `prefix`.
+    pub fn count(&self, prefix: &str) -> usize {
+        let matching = self
+            .answers
+            .iter()
+            .filter(|(name, _)| name.starts_with(prefix));
+        matching.map(|(_, count)| count).sum()
+    }
+
+    /// In alphabetical order.
+    pub fn backends(&self) -> Vec<&str> {
+        self.answers.keys().map(String::as_str).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_no_failures(&self) {
+        if let Some(first) = self.failures.first() {
+            panic!(
+                "{} of {} failed, first: {first}",
+                self.failures.len(),
+                self.total()
+            );
+        }
+    }
+
+    /// Allows five standard deviations, which chance exceeds less than once in a million runs.
+    #[track_caller]
+    pub fn assert_share(&self, prefix: &str, percent: f64) {
+        self.assert_no_failures();
+        let (total, share) = (self.total() as f64, percent / 100.0);
+        let allowed = 5.0 * (total * share * (1.0 - share)).sqrt();
+        let off = (self.count(prefix) as f64 - total * share).abs();
+        assert!(
+            off <= allowed,
+            "{prefix} should have {percent}%: {:?}",
+            self.answers
+        );
+    }
+
+    fn record(&mut self, outcome: reqwest::Result<Reply>) {
+        match outcome {
+            Ok(reply) if (200..300).contains(&reply.status) => {
+                *self.answers.entry(reply.answerer()).or_default() += 1;
+            }
+            failure => self.failures.push(format!("{failure:?}")),
+        }
+    }
+}
+
+/// Repeats one request over a few connections, in the background.
+pub struct Load {
+    tally: Arc<Mutex<Tally>>,
+    stop: CancellationToken,
+    workers: Vec<AbortOnDropHandle<()>>,
+}
+
+impl Load {
+    pub fn start(request: RequestBuilder) -> Self {
+        Self::bounded(request, MAX_REQUESTS_EACH)
+    }
+
+    /// Sends `request` about `count` times: the count is rounded up to suit the connections.
+    pub async fn sample(request: RequestBuilder, count: usize) -> Tally {
+        Self::bounded(request, count.div_ceil(CONNECTIONS))
+            .join()
+            .await
+    }
+
+    /// Waits until `count` more requests have ended.
+    pub async fn advance(&self, count: usize) {
+        let target = self.tally.lock().total() + count;
+        eventually("the load to advance", async || {
+            self.tally.lock().total() >= target
+        })
+        .await;
+    }
+
+    /// Waits for one more answer from a backend whose name starts with `prefix`.
+    pub async fn reaches(&self, prefix: &str) {
+        let before = self.tally.lock().count(prefix);
+        let what = format!("the load to reach {prefix}");
+        eventually(&what, async || self.tally.lock().count(prefix) > before).await;
+    }
+
+    /// Lets the requests in flight end, and counts them too.
+    pub async fn finish(self) -> Tally {
+        let ran_out = self.workers.iter().any(AbortOnDropHandle::is_finished);
+        assert!(!ran_out, "the load reached its bound before the test ended");
+        self.stop.cancel();
+        self.join().await
+    }
+
+    fn bounded(request: RequestBuilder, requests_each: usize) -> Self {
+        let (tally, stop) = (
+            Arc::new(Mutex::new(Tally::default())),
+            CancellationToken::new(),
+        );
+        let worker = |_| {
+            let (request, tally, stop) =
+                (request.try_clone().unwrap(), tally.clone(), stop.clone());
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                for _ in (0..requests_each).take_while(|_| !stop.is_cancelled()) {
+                    let outcome = Reply::to(request.try_clone().unwrap()).await;
+                    tally.lock().record(outcome);
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }))
+        };
+        let workers = (0..CONNECTIONS).map(worker).collect();
+        Self {
+            tally,
+            stop,
+            workers,
+        }
+    }
+
+    async fn join(self) -> Tally {
+        try_join_all(self.workers).await.unwrap();
+        std::mem::take(&mut self.tally.lock())
+    }
+}

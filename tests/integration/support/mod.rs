@@ -1,0 +1,28 @@
+//! What tests are built from. Everything here listens on loopback and stops when it is dropped.
+
+#![allow(
+    dead_code,
+    unused_imports,
+    reason = "a toolkit, of which each test needs a part"
+)]
+
+mod backend;
+mod consul;
+mod http;
+mod load;
+mod port;
+mod process;
+mod service;
+mod tagway;
+mod wait;
+
+pub use backend::Backend;
+pub use consul::{Consul, ConsulOptions};
+pub use http::{Reply, Request, client};
+pub use load::{Load, Tally};
+pub use nix::sys::signal::Signal;
+pub use port::Port;
+pub use process::{Process, tool};
+pub use service::Service;
+pub use tagway::{Launch, Outcome, Tagway, run_tagway};
+pub use wait::{eventually, eventually_eq, eventually_some, in_time};

@@ -1,0 +1,42 @@
+//! Ports for programs that cannot be told "any port", or must return on the same one.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::ops::Range;
+
+/// Below the ephemeral ranges of Linux and macOS, so the kernel gives none to an outgoing connection.
+const RANGE: Range<u16> = 24_000..32_000;
+
+/// A loopback port that nothing listens on, and that no other test takes while this lives.
+///
+/// Only even ports are handed out. Holding the odd one above is the claim: that is atomic, works
+/// across processes, and ends with the process.
+#[derive(Debug)]
+pub struct Port {
+    number: u16,
+    _claim: TcpListener,
+}
+
+impl Port {
+    pub fn reserve() -> Self {
+        let bind = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok();
+        let claim = |_| {
+            let number = fastrand::u16(RANGE) & !1;
+            let _claim = bind(number + 1)?;
+            // A listener bound just to try the port could linger in a child that another test is
+            // forking at that moment. A socket that never listens blocks nobody.
+            let trial = tokio::net::TcpSocket::new_v4().ok()?;
+            trial.set_reuseaddr(true).ok()?;
+            trial.bind((Ipv4Addr::LOCALHOST, number).into()).ok()?;
+            Some(Self { number, _claim })
+        };
+        (0..1000).find_map(claim).expect("no free port")
+    }
+
+    pub fn number(&self) -> u16 {
+        self.number
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        (Ipv4Addr::LOCALHOST, self.number).into()
+    }
+}
