@@ -1,0 +1,28 @@
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint bench build-tools test-tools
+
+# The proxy with sample apps. Needs no Consul.
+demo: build-tools
+	cargo run --locked -- demo
+
+# Every test, the integration tests against a real Consul included.
+test: build-tools test-tools
+	cargo test --locked
+
+lint: build-tools
+	@scripts/install-packages shellcheck
+	cargo fmt --all --check
+	cargo clippy --locked --all-targets -- -D warnings
+	shellcheck scripts/* .ci/run
+
+bench: build-tools test-tools
+	cargo bench --locked
+
+# Pingora builds C libraries, one of them with cmake.
+build-tools:
+	@command -v cargo >/dev/null || { echo "tagway needs Rust: see https://rustup.rs" >&2; exit 1; }
+	@scripts/install-packages cc c++ cmake
+
+test-tools:
+	@scripts/install-test-tools
