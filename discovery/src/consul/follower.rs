@@ -17,6 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use super::checks::{AllChecks, Check};
 use super::client::{Client, Error};
 use super::cursor::Cursor;
+use super::diagnosis;
 use super::entries::Reading;
 use super::publisher::Publisher;
 use super::service::{Activity, Service};
@@ -27,13 +28,8 @@ use crate::{Selector, Usage};
 const WAIT: Duration = Duration::from_secs(30);
 /// For the catalog, whose silence shows that Consul hangs, and for watches that others queue for.
 const SHORT_WAIT: Duration = Duration::from_secs(10);
-/// The sweep reads 25 services a second at most, and each every ten seconds at most.
-const SWEEP_STEP: Duration = Duration::from_millis(40);
-const SWEEP_ROUND: Duration = Duration::from_secs(10);
 const USAGE_STEP: Duration = Duration::from_millis(25);
 const DIAGNOSIS_STEP: Duration = Duration::from_millis(500);
-/// How long a service may be listed yet empty before that is more than two answers crossing.
-const EMPTY_TOO_LONG: Duration = Duration::from_secs(2);
 const FAILURES_TO_LIST: u32 = 3;
 
 /// Tags by service name.
@@ -104,7 +100,7 @@ impl Follower {
                 }
                 () = sleep_until(next_sweep), if crowded => {
                     self.sweep();
-                    next_sweep = (next_sweep + SWEEP_STEP).max(Instant::now());
+                    next_sweep = (next_sweep + self.slots().sweep_step()).max(Instant::now());
                 }
                 () = sleep_until(next_diagnosis) => {
                     self.diagnose();
@@ -246,7 +242,7 @@ impl Follower {
     fn sweep(&mut self) {
         let resting = (self.services.values_mut()).filter(|s| s.is_idle() && !s.stale);
         if let Some(oldest) = resting.min_by_key(|service| service.read_at) {
-            oldest.stale = oldest.read_at.elapsed() >= SWEEP_ROUND;
+            oldest.stale = true;
         }
     }
 
@@ -323,30 +319,8 @@ impl Follower {
     }
 
     fn diagnose(&self) {
-        let hidden = self.services.iter().find(|(_, service)| {
-            let overdue = |since: Instant| since.elapsed() >= EMPTY_TOO_LONG;
-            service.tags.is_some() && service.empty_since.is_some_and(overdue)
-        });
-        let hidden = hidden.filter(|_| self.failure.is_none()).map(|(key, _)| {
-            format!(
-                "Consul lists services such as {key} but shows no instance of them: the token \
-                 probably lacks node:read; add node_prefix \"\" {{ policy = \"read\" }} to its policy"
-            )
-        });
+        let hidden = diagnosis::hidden_instances(&self.services).filter(|_| self.failure.is_none());
         self.publisher.set_problem("consul-no-instances", hidden);
-
-        let slots = self.slots();
-        let slower = slots.crowded().then(|| {
-            // Rounded up, so that the message does not change with every new service.
-            let steps = u32::try_from(slots.services.next_multiple_of(250)).unwrap_or(u32::MAX);
-            format!(
-                "there are too many services for {} watches, so those not in use follow more slowly: \
-                 health within about 2 s, other changes within about {} s. To watch them all, reach \
-                 Consul over HTTPS or allow tagway more connections",
-                slots.total,
-                (SWEEP_STEP * steps).max(SWEEP_ROUND).as_secs(),
-            )
-        });
-        self.publisher.set_problem("consul-slower", slower);
+        (self.publisher).set_problem("consul-slower", diagnosis::slower(self.slots()));
     }
 }

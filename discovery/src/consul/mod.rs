@@ -7,6 +7,7 @@ mod checks;
 mod client;
 mod connections;
 mod cursor;
+mod diagnosis;
 mod entries;
 mod follower;
 mod kv;

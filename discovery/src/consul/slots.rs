@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+const FASTEST_SWEEP_STEP: Duration = Duration::from_millis(40);
+const FASTEST_SWEEP_ROUND: Duration = Duration::from_secs(10);
 const HALF_LIFE: Duration = Duration::from_secs(15);
 /// What is left of a single use after a minute.
 const IN_USE: f64 = 1.0 / 16.0;
@@ -45,6 +47,16 @@ impl Slots {
     /// Whether some services must go without a watch.
     pub fn crowded(self) -> bool {
         self.services > self.total - self.spares()
+    }
+
+    /// The time between two reads of the sweep.
+    pub fn sweep_step(self) -> Duration {
+        FASTEST_SWEEP_STEP.max(FASTEST_SWEEP_ROUND.div_f64(self.services.max(1) as f64))
+    }
+
+    /// How long the sweep takes to read every service.
+    pub fn sweep_round(self) -> Duration {
+        self.sweep_step().mul_f64(self.services as f64)
     }
 
     /// Whether a service this hot may start a watch while `taken` are running.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::StatusCode;
-use serde::de::IgnoredAny;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -155,14 +154,18 @@ impl Store {
         }
     }
 
-    /// Wakes its reader with every answer, and counts the outages for it.
+    /// Wakes its reader when the store or our view of it changes, and counts the outages for it.
     async fn signal_changes(self: Arc<Self>, wake: watch::Sender<u64>) {
         let mut cursor = Cursor::new(self.folders_url(), Pace::new(STEP, BURST));
+        let mut last = None;
         loop {
-            let before = cursor.index();
-            let answer = cursor.next::<IgnoredAny>(&self.client, WAIT).await;
-            let outage = before.is_some() && answer.as_ref().is_err_and(is_outage);
-            wake.send_modify(|outages| *outages += u64::from(outage));
+            let answer = cursor.next::<Vec<String>>(&self.client, WAIT).await;
+            let outage = answer.as_ref().is_err_and(is_outage);
+            let seen = cursor.index().zip(answer.ok());
+            if seen != last {
+                last = seen;
+                wake.send_modify(|outages| *outages += u64::from(outage));
+            }
         }
     }
 

@@ -1,0 +1,38 @@
+//! Conditions that no answer from Consul states, put in words for the operator.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::service::Service;
+use super::slots::Slots;
+
+/// How long a service may be listed yet empty before that is more than two answers crossing.
+const EMPTY_TOO_LONG: Duration = Duration::from_secs(2);
+
+/// Without `node:read`, Consul lists a service and answers 200 with no instances.
+pub(super) fn hidden_instances(services: &BTreeMap<String, Service>) -> Option<String> {
+    let overdue = |since: Instant| since.elapsed() >= EMPTY_TOO_LONG;
+    let is_hidden = |s: &Service| s.tags.is_some() && s.empty_since.is_some_and(overdue);
+    let (key, _) = services.iter().find(|(_, service)| is_hidden(service))?;
+    Some(format!(
+        "Consul lists services such as {key} but shows no instance of them: the token probably \
+         lacks node:read; add node_prefix \"\" {{ policy = \"read\" }} to its policy"
+    ))
+}
+
+pub(super) fn slower(slots: Slots) -> Option<String> {
+    // Rounded up, so that the message does not change with every new service.
+    let services = slots.services.next_multiple_of(250);
+    let round = Slots { services, ..slots }.sweep_round();
+    slots.crowded().then(|| {
+        format!(
+            "there are too many services for {} watches, so those not in use follow more slowly: \
+             health within about 2 s, other changes within about {:.0} s. To watch them all, reach \
+             Consul over HTTPS or allow tagway more connections",
+            slots.total,
+            round.as_secs_f64(),
+        )
+    })
+}
