@@ -65,15 +65,31 @@ impl Split {
     pub const KEY: &str = "split";
 
     /// Reads `blue=90 green=10`.
-    pub fn parse(text: &str, colors: &Colors) -> Result<Self, String> {
+    fn parse(text: &str, colors: &Colors) -> Result<Self, String> {
+        let pair = |word: &String| {
+            (word.split_once('='))
+                .and_then(|(pool, weight)| {
+                    Some((pool.to_owned(), weight.trim_end_matches('%').parse().ok()?))
+                })
+                .ok_or_else(|| format!("{word:?} is not POOL=WEIGHT, as in blue=90 green=10"))
+        };
+        let words = split_words(&text.replace([',', ';'], " "))?;
+        Self::new(
+            words.iter().map(pair).collect::<Result<Vec<_>, _>>()?,
+            colors,
+        )
+    }
+
+    pub fn new(
+        pairs: impl IntoIterator<Item = (String, f64)>,
+        colors: &Colors,
+    ) -> Result<Self, String> {
         let mut weights = BTreeMap::new();
-        for word in split_words(&text.replace([',', ';'], " "))? {
-            let (pool, weight) = (word.split_once('='))
-                .ok_or_else(|| format!("{word:?} is not POOL=WEIGHT, as in blue=90 green=10"))?;
-            let weight = (weight.trim_end_matches('%').parse::<f64>().ok())
-                .filter(|weight| (0.0..=1e6).contains(weight))
-                .ok_or_else(|| format!("{weight:?} is not a weight from 0 to 1000000"))?;
-            if weights.insert(colors.pool(pool)?, weight).is_some() {
+        for (pool, weight) in pairs {
+            if !(0.0..=1e6).contains(&weight) {
+                return Err(format!("{weight} is not a weight from 0 to 1000000"));
+            }
+            if weights.insert(colors.pool(&pool)?, weight).is_some() {
                 return Err(format!("the pool {pool:?} is named twice"));
             }
         }

@@ -21,7 +21,7 @@ pub struct InstanceTags {
     pub canary_percent: Option<Percent>,
     pub sticky: Option<Sticky>,
     /// Tagged `http`, which asks for color routes.
-    pub http: bool,
+    http: bool,
     pub errors: Vec<TagError>,
 }
 
@@ -50,6 +50,18 @@ impl InstanceTags {
             }
         }
         parsed
+    }
+
+    /// Adds the routes of `--color-routes`, if the instance asks for them.
+    pub fn add_color_routes(&mut self, service: &str) {
+        match self.http.then(|| RouteSpec::color_routes(service)) {
+            Some(Ok(routes)) => self.routes.extend(routes),
+            Some(Err(cause)) => self.errors.push(TagError {
+                tag: "http".into(),
+                cause,
+            }),
+            None => {}
+        }
     }
 
     fn read(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {

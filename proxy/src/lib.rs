@@ -1,1 +1,15 @@
+//! What happens to traffic.
+//!
+//! To follow a request, read `http/proxy.rs`, then `routing/`. To follow a catalog change, read
+//! `control/reconciler.rs`, then `control/model.rs`.
 
+mod admin;
+mod cli;
+mod control;
+mod http;
+mod routing;
+mod server;
+mod telemetry;
+mod upstream;
+
+pub use cli::main;

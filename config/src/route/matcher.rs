@@ -48,6 +48,13 @@ impl Matcher {
             conditions: BTreeSet::new(),
         })
     }
+
+    pub fn without_conditions(&self) -> Self {
+        Self {
+            conditions: BTreeSet::new(),
+            ..self.clone()
+        }
+    }
 }
 
 pub(super) fn parse_path_prefix(text: &str) -> Result<String, String> {

@@ -51,7 +51,7 @@ pub struct Forwarding {
 
 impl RouteSpec {
     /// `/<service>/`, `/last-<service>/` and `/stage-<service>/`.
-    pub fn color_routes(service: &str) -> Result<Vec<Self>, String> {
+    pub(crate) fn color_routes(service: &str) -> Result<Vec<Self>, String> {
         let route = |role: Role| {
             let path = match role {
                 Role::Live => format!("/{service}"),

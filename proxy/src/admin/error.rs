@@ -1,0 +1,58 @@
+//! Errors as `application/problem+json` (RFC 9457).
+
+use axum::body::{Bytes, to_bytes};
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+
+pub struct ApiError(StatusCode, String);
+
+impl ApiError {
+    pub fn new(status: StatusCode, detail: impl Into<String>) -> Self {
+        Self(status, detail.into())
+    }
+
+    pub fn invalid(detail: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, detail)
+    }
+
+    pub fn not_found(detail: impl Into<String>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, detail)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.0, self.1).into_response()
+    }
+}
+
+/// Ignores `Content-Type`, so that a plain `curl -d` works.
+pub fn parse_body<T: DeserializeOwned>(body: &Bytes) -> Result<T, ApiError> {
+    serde_json::from_slice(body)
+        .map_err(|cause| ApiError::invalid(format!("bad JSON body: {cause}")))
+}
+
+/// Wraps the plain text of every error, whether ours or axum's.
+pub async fn as_problem_json(response: Response) -> Response {
+    if response.status().as_u16() < 400 {
+        return response;
+    }
+    let (mut head, body) = response.into_parts();
+    let detail = to_bytes(body, usize::MAX).await.unwrap_or_default();
+    let problem = serde_json::json!({
+        "title": head.status.canonical_reason(),
+        "status": head.status.as_u16(),
+        "detail": String::from_utf8_lossy(&detail),
+    });
+    head.headers.remove(header::CONTENT_LENGTH);
+    head.headers.insert(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("application/problem+json"),
+    );
+    if head.status == StatusCode::UNAUTHORIZED {
+        head.headers
+            .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    Response::from_parts(head, problem.to_string().into())
+}

@@ -1,0 +1,94 @@
+//! The `/v1` reads.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, State};
+use tagway_config::Problem;
+
+use super::views::{ListenerView, RouteView, ServiceView, StatusView};
+use super::{Admin, ApiError, Shared};
+use crate::control::Service;
+
+pub async fn status(State(admin): Shared) -> Json<StatusView> {
+    let snapshot = admin.published.load();
+    let listeners = admin.listeners.iter().map(|listener| ListenerView {
+        name: listener.name.clone(),
+        address: listener.address,
+    });
+    Json(StatusView {
+        version: env!("CARGO_PKG_VERSION").into(),
+        ready: admin.is_ready(),
+        uptime_seconds: admin.started.elapsed().as_secs(),
+        generation: snapshot.generation,
+        listeners: listeners.collect(),
+        sources: admin.feed.sources().into_iter().map(Into::into).collect(),
+        services: snapshot
+            .services
+            .keys()
+            .filter(|name| !name.is_empty())
+            .count(),
+        routes: snapshot.table.route_count(),
+        problems: admin.problems(&snapshot).len(),
+    })
+}
+
+/// In order of precedence. A route that is the same on several listeners is shown once.
+pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
+    let snapshot = admin.published.load();
+    let mut routes: Vec<_> = snapshot.table.routes().collect();
+    routes.sort_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
+    let mut views: Vec<_> = routes
+        .into_iter()
+        .map(|route| RouteView::from(&**route))
+        .collect();
+    views.dedup_by(|next, kept| {
+        let same =
+            (&next.route, &next.origin, &next.pools) == (&kept.route, &kept.origin, &kept.pools);
+        if same {
+            kept.listeners.append(&mut next.listeners);
+        }
+        same
+    });
+    Json(views)
+}
+
+pub async fn services(State(admin): Shared) -> Json<Vec<ServiceView>> {
+    let snapshot = admin.published.load();
+    let services = snapshot
+        .services
+        .values()
+        .filter(|service| !service.name.is_empty());
+    Json(
+        services
+            .map(|service| ServiceView::from(&**service))
+            .collect(),
+    )
+}
+
+pub async fn service(
+    State(admin): Shared,
+    Path(name): Path<String>,
+) -> Result<Json<ServiceView>, ApiError> {
+    Ok(Json(ServiceView::from(&*admin.service(&name)?)))
+}
+
+pub async fn problems(State(admin): Shared) -> Json<Vec<Problem>> {
+    Json(admin.problems(&admin.published.load()))
+}
+
+impl Admin {
+    pub(super) fn service(&self, name: &str) -> Result<Arc<Service>, ApiError> {
+        let found = self
+            .published
+            .load()
+            .services
+            .get(&*name.trim().to_lowercase())
+            .cloned();
+        found.ok_or_else(|| {
+            ApiError::not_found(format!(
+                "no service {name:?} is known; `tagway pools` lists them"
+            ))
+        })
+    }
+}

@@ -1,0 +1,218 @@
+//! The API's documents. The command line reads them back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use tagway_config::{Action, Policy, PoolName, Role};
+use tagway_discovery::{Health, Source, SourceStatus};
+
+use crate::control::{Member, Service};
+use crate::routing::Route;
+
+#[derive(Serialize, Deserialize)]
+pub struct StatusView {
+    pub version: String,
+    pub ready: bool,
+    pub uptime_seconds: u64,
+    pub generation: u64,
+    pub listeners: Vec<ListenerView>,
+    pub sources: Vec<SourceView>,
+    pub services: usize,
+    pub routes: usize,
+    pub problems: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListenerView {
+    pub name: String,
+    pub address: SocketAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SourceView {
+    pub name: String,
+    pub loaded: bool,
+    pub healthy: bool,
+    /// For how long the source has been out of reach.
+    pub stale_seconds: f64,
+    pub error: Option<String>,
+}
+
+impl From<SourceStatus> for SourceView {
+    fn from(status: SourceStatus) -> Self {
+        let (error, age) = status.failure.unzip();
+        Self {
+            name: status.source.name().into(),
+            loaded: status.loaded,
+            healthy: error.is_none(),
+            stale_seconds: age.unwrap_or_default().as_secs_f64(),
+            error,
+        }
+    }
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct RouteView {
+    pub route: String,
+    pub host: String,
+    pub path: String,
+    pub listeners: Vec<String>,
+    /// `forward`, `shut`, `respond CODE` or `redirect CODE URL`.
+    pub action: String,
+    /// The tag or table that declared the route.
+    pub origin: String,
+    pub pools: Vec<ShareView>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub struct ShareView {
+    pub service: String,
+    pub name: String,
+    pub percent: f64,
+    pub serving: usize,
+}
+
+impl From<&Route> for RouteView {
+    fn from(route: &Route) -> Self {
+        let (matcher, spec) = (&route.key.matcher, &route.targets[0].spec);
+        let any_serves = route
+            .targets
+            .iter()
+            .any(|t| t.weight > 0.0 && t.can_serve());
+        let weights = route.targets.iter().map(|t| {
+            if any_serves && !t.can_serve() {
+                0.0
+            } else {
+                t.weight
+            }
+        });
+        let total: f64 = weights.clone().sum();
+        let pools = route
+            .targets
+            .iter()
+            .zip(weights)
+            .flat_map(|(target, weight)| {
+                target.shares.iter().map(move |share| ShareView {
+                    service: target.service.to_string(),
+                    name: share.pool.name.to_string(),
+                    percent: percent(share.fraction * weight / total),
+                    serving: share.pool.backends().len(),
+                })
+            });
+        Self {
+            route: matcher.to_string(),
+            host: matcher.host.to_string(),
+            path: format!("/{}", matcher.path.trim_start_matches('/')),
+            listeners: vec![route.key.listener.to_string()],
+            action: match &spec.action {
+                Action::Forward => "forward".into(),
+                Action::Shut => "shut".into(),
+                Action::Respond(status) => format!("respond {}", status.as_u16()),
+                Action::Redirect(status, url) => format!("redirect {} {url}", status.as_u16()),
+            },
+            origin: spec.origin.clone(),
+            pools: pools.filter(|_| spec.action == Action::Forward).collect(),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ServiceView {
+    pub name: String,
+    pub policy: PolicyView,
+    pub pools: Vec<PoolView>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PolicyView {
+    #[serde(flatten)]
+    pub colors: ColorsView,
+    pub split: Option<BTreeMap<String, f64>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ColorsView {
+    pub live: Option<String>,
+    pub last: Option<String>,
+    pub stage: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PoolView {
+    pub name: String,
+    /// Of the traffic on routes that have no `pool=`.
+    pub percent: f64,
+    pub serving: usize,
+    pub instances: Vec<InstanceView>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct InstanceView {
+    pub id: String,
+    pub source: Source,
+    pub node: String,
+    pub datacenter: String,
+    pub address: String,
+    pub health: Health,
+    pub weight: u32,
+    pub serving: bool,
+    pub in_flight: usize,
+}
+
+impl From<&Service> for ServiceView {
+    fn from(service: &Service) -> Self {
+        let of_members = service.members.iter().map(|member| &member.pool);
+        let names: BTreeSet<&PoolName> = of_members.chain(service.shares.keys()).collect();
+        let pool = |name: &PoolName| {
+            let members = service.members.iter().filter(|member| member.pool == *name);
+            PoolView {
+                name: name.to_string(),
+                percent: percent(service.shares.get(name).copied().unwrap_or(0.0)),
+                serving: members.clone().filter(|member| member.serves()).count(),
+                instances: members.map(InstanceView::from).collect(),
+            }
+        };
+        Self {
+            name: service.name.to_string(),
+            policy: PolicyView::from(&*service.policy),
+            pools: names.into_iter().map(pool).collect(),
+        }
+    }
+}
+
+impl From<&Policy> for PolicyView {
+    fn from(policy: &Policy) -> Self {
+        let [live, last, stage] =
+            Role::ALL.map(|role| policy.colors.get(&role).map(PoolName::to_string));
+        let named = |(pool, weight): (&PoolName, &f64)| (pool.to_string(), *weight);
+        Self {
+            colors: ColorsView { live, last, stage },
+            split: (policy.split.as_ref()).map(|split| split.weights().iter().map(named).collect()),
+        }
+    }
+}
+
+impl From<&Member> for InstanceView {
+    fn from(member: &Member) -> Self {
+        let instance = &member.instance;
+        Self {
+            id: instance.id.clone(),
+            source: instance.source,
+            node: instance.node.clone(),
+            datacenter: instance.datacenter.clone(),
+            address: instance.address.to_string(),
+            health: instance.health,
+            weight: member.weight,
+            serving: member.serves(),
+            in_flight: member
+                .endpoint
+                .as_ref()
+                .map_or(0, |endpoint| endpoint.in_flight()),
+        }
+    }
+}
+
+fn percent(fraction: f64) -> f64 {
+    (fraction * 10_000.0).round() / 100.0
+}

@@ -1,0 +1,95 @@
+//! The commands that change a service's traffic policy.
+
+use std::collections::BTreeMap;
+
+use clap::Args;
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::client::ClientArgs;
+use super::show;
+
+#[derive(Args)]
+pub struct PolicyArgs {
+    service: String,
+    /// Go ahead even if that sends traffic to a pool with no healthy instance
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(Args)]
+pub struct SplitArgs {
+    #[command(flatten)]
+    policy: PolicyArgs,
+    #[arg(value_name = "POOL=WEIGHT", required_unless_present = "clear", value_parser = pool_weight)]
+    weights: Vec<(String, f64)>,
+    /// Remove the split, so that the live color has the traffic
+    #[arg(long, conflicts_with = "weights")]
+    clear: bool,
+}
+
+#[derive(Args)]
+pub struct ColorsArgs {
+    #[command(flatten)]
+    policy: PolicyArgs,
+    /// The color that has the traffic
+    #[arg(long, value_name = "COLOR")]
+    live: Option<String>,
+    /// The color that a rollback returns to
+    #[arg(long, value_name = "COLOR")]
+    last: Option<String>,
+    /// The color that a promotion makes live
+    #[arg(long, value_name = "COLOR")]
+    stage: Option<String>,
+}
+
+fn pool_weight(text: &str) -> Result<(String, f64), &'static str> {
+    (text.split_once('='))
+        .and_then(|(pool, weight)| {
+            Some((
+                pool.to_owned(),
+                weight.trim_end_matches(['%', ',']).parse().ok()?,
+            ))
+        })
+        .ok_or("write POOL=WEIGHT, as in blue=90")
+}
+
+impl PolicyArgs {
+    pub async fn rotate(&self, how: &str) -> anyhow::Result<()> {
+        self.write(Method::POST, how, Value::Null).await
+    }
+
+    async fn write(&self, method: Method, what: &str, body: Value) -> anyhow::Result<()> {
+        let request = self
+            .client
+            .request(method, &["v1", "services", &self.service, what])?;
+        self.client
+            .print(
+                request.query(&[("force", self.force)]).json(&body),
+                show::service,
+            )
+            .await
+    }
+}
+
+impl SplitArgs {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let method = if self.clear {
+            Method::DELETE
+        } else {
+            Method::PUT
+        };
+        let weights = BTreeMap::from_iter(self.weights.iter().cloned());
+        anyhow::ensure!(weights.len() == self.weights.len(), "a pool is named twice");
+        self.policy.write(method, "split", json!(weights)).await
+    }
+}
+
+impl ColorsArgs {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let colors = json!({ "live": self.live, "last": self.last, "stage": self.stage });
+        self.policy.write(Method::PUT, "colors", colors).await
+    }
+}

@@ -1,0 +1,99 @@
+//! `tagway run`.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::BoolishValueParser;
+use tagway_config::{Listener, Overrides, Secret, Switch, parse_duration};
+
+use crate::server::{self, ConfigSource, Server};
+use crate::telemetry;
+
+/// A flag beats its variable, which beats the config file.
+#[derive(Args)]
+pub struct RunArgs {
+    /// A TOML config file, reloaded on SIGHUP and when it changes
+    #[arg(long, env = "TAGWAY_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to accept HTTP; may repeat [default: web=0.0.0.0:8080]
+    #[arg(
+        long,
+        env = "TAGWAY_LISTEN",
+        value_name = "[NAME=]ADDR",
+        value_delimiter = ','
+    )]
+    listen: Vec<Listener>,
+    /// Where to serve the admin API and metrics [default: 127.0.0.1:9900]
+    #[arg(long, env = "TAGWAY_ADMIN", value_name = "ADDR", value_parser = admin_address)]
+    admin: Option<SocketAddr>,
+    /// Discover services in Consul, at URL or where the CONSUL_* variables say
+    #[arg(long, env = "TAGWAY_CONSUL", hide_env_values = true, value_name = "URL", num_args = 0..=1, default_missing_value = "true")]
+    consul: Option<Switch>,
+    /// Where traffic policy lives in Consul KV; may be empty [default: tagway/]
+    #[arg(long, env = "TAGWAY_KV_PREFIX", value_name = "P")]
+    kv_prefix: Option<String>,
+    /// Route /NAME/, /last-NAME/ and /stage-NAME/ to the colors of each service tagged `http`
+    #[arg(long, env = "TAGWAY_COLOR_ROUTES", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
+    color_routes: Option<bool>,
+    /// Where to keep state across restarts [default: the platform's state folder]
+    #[arg(long, env = "TAGWAY_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Threads that serve requests [default: the cores available]
+    #[arg(long, env = "TAGWAY_THREADS", value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// How long to keep accepting after a stop signal [default: 0s]
+    #[arg(long, env = "TAGWAY_SHUTDOWN_DELAY", value_name = "D", value_parser = parse_duration)]
+    shutdown_delay: Option<Duration>,
+    /// How long requests in flight get to finish [default: 30s]
+    #[arg(long, env = "TAGWAY_DRAIN_TIMEOUT", value_name = "D", value_parser = parse_duration)]
+    drain_timeout: Option<Duration>,
+}
+
+/// The client commands read the same variable, so it may hold a URL.
+fn admin_address(text: &str) -> Result<SocketAddr, String> {
+    Listener::parse_address(
+        text.trim()
+            .trim_start_matches("http://")
+            .trim_end_matches('/'),
+    )
+}
+
+impl RunArgs {
+    pub fn into_source(self, default_state_dir: Option<PathBuf>) -> ConfigSource {
+        let mut flags = Overrides::default();
+        flags.listen = self.listen;
+        flags.admin = self.admin;
+        flags.consul = self.consul;
+        flags.kv_prefix = self.kv_prefix;
+        flags.color_routes = self.color_routes;
+        flags.state_dir = self.state_dir;
+        flags.threads = self.threads;
+        flags.shutdown_delay = self.shutdown_delay;
+        flags.drain_timeout = self.drain_timeout;
+        // The token has no flag, since any user of the host can read a command line.
+        flags.admin_token = std::env::var("TAGWAY_ADMIN_TOKEN")
+            .ok()
+            .and_then(|token| Secret::new(&token));
+        ConfigSource {
+            file: self.config,
+            flags,
+            default_state_dir,
+        }
+    }
+}
+
+pub fn run(args: RunArgs) -> anyhow::Result<()> {
+    let folders = directories::ProjectDirs::from("", "", "tagway");
+    let state_dir = folders.map(|f| f.state_dir().unwrap_or(f.data_local_dir()).to_owned());
+    let source = args.into_source(state_dir);
+    let config = source.load()?;
+    telemetry::start_logging();
+    server::with_runtimes(&config.clone(), async |data_plane| {
+        Server::start(config, source, &data_plane)?
+            .run_until_stopped()
+            .await
+    })
+}

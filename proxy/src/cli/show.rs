@@ -1,0 +1,155 @@
+//! The API's documents as tables for people.
+
+use std::io::{ErrorKind, Write};
+use std::time::Duration;
+
+use comfy_table::{Table, presets};
+use reqwest::Method;
+use tagway_config::Problem;
+
+use super::client::ClientArgs;
+use crate::admin::views::{PolicyView, RouteView, ServiceView, StatusView};
+
+/// Unlike `println!`, it does not panic when the reader, such as `head`, has gone.
+pub fn print(text: String) -> anyhow::Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Control characters in names and tags must not reach the terminal.
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header);
+    table.add_rows(rows.map(|row| row.map(|cell| cell.replace(char::is_control, "\u{fffd}"))));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+pub async fn ready(client: &ClientArgs) -> anyhow::Result<()> {
+    client
+        .send(client.request(Method::GET, &["readyz"])?)
+        .await?;
+    print("ready".into())
+}
+
+pub fn status(status: StatusView) -> String {
+    let seconds = |seconds| humantime::format_duration(Duration::from_secs(seconds));
+    let listeners = status
+        .listeners
+        .iter()
+        .map(|l| ["listener".into(), l.name.clone(), l.address.to_string()]);
+    let sources = status.sources.iter().map(|source| {
+        let state = match &source.error {
+            Some(error) => format!(
+                "out of reach for {}: {error}",
+                seconds(source.stale_seconds as u64)
+            ),
+            None if source.loaded => "ok".into(),
+            None => "loading".into(),
+        };
+        ["source".into(), source.name.clone(), state]
+    });
+    format!(
+        "tagway {}: {}, up {}\nservices: {}, routes: {}, problems: {}\n\n{}",
+        status.version,
+        if status.ready { "ready" } else { "not ready" },
+        seconds(status.uptime_seconds),
+        status.services,
+        status.routes,
+        status.problems,
+        table(["PART", "NAME", "STATE"], listeners.chain(sources))
+    )
+}
+
+pub fn routes(routes: Vec<RouteView>) -> String {
+    let row = |route: RouteView| {
+        let pools = route.pools.iter().filter(|pool| pool.percent > 0.0);
+        let pools = pools.map(|p| {
+            format!(
+                "{}/{} {}% ({} serving)",
+                p.service, p.name, p.percent, p.serving
+            )
+        });
+        let goes_to = match (route.action.as_str(), pools.collect::<Vec<_>>().join(", ")) {
+            ("forward", pools) if pools.is_empty() => "nothing".into(),
+            ("forward", pools) => pools,
+            _ => route.action,
+        };
+        [route.route, route.listeners.join(","), goes_to]
+    };
+    table(
+        ["ROUTE", "LISTENERS", "GOES TO"],
+        routes.into_iter().map(row),
+    )
+}
+
+pub fn pools(services: Vec<ServiceView>) -> String {
+    let rows = services.iter().flat_map(|service| {
+        service.pools.iter().map(|pool| {
+            [
+                service.name.clone(),
+                pool.name.clone(),
+                roles(&service.policy, &pool.name),
+                format!("{}%", pool.percent),
+                format!("{} of {}", pool.serving, pool.instances.len()),
+            ]
+        })
+    });
+    table(["SERVICE", "POOL", "ROLE", "SHARE", "SERVING"], rows)
+}
+
+pub fn service(service: ServiceView) -> String {
+    let rows = service.pools.iter().flat_map(|pool| {
+        pool.instances.iter().map(|instance| {
+            [
+                instance.id.clone(),
+                pool.name.clone(),
+                instance.address.clone(),
+                format!("{:?}", instance.health).to_lowercase(),
+                instance.weight.to_string(),
+                instance.in_flight.to_string(),
+            ]
+        })
+    });
+    let instances = table(
+        [
+            "INSTANCE",
+            "POOL",
+            "ADDRESS",
+            "HEALTH",
+            "WEIGHT",
+            "IN FLIGHT",
+        ],
+        rows,
+    );
+    format!("{}\n\n{instances}", pools(vec![service]))
+}
+
+fn roles(policy: &PolicyView, pool: &str) -> String {
+    let colors = &policy.colors;
+    let roles = [
+        ("live", &colors.live),
+        ("last", &colors.last),
+        ("stage", &colors.stage),
+    ];
+    let held = roles
+        .into_iter()
+        .filter(|(_, color)| color.as_deref() == Some(pool));
+    held.map(|(role, _)| role).collect::<Vec<_>>().join(",")
+}
+
+pub fn problems(problems: Vec<Problem>) -> String {
+    if problems.is_empty() {
+        return "No problems.".into();
+    }
+    table(
+        ["KIND", "PROBLEM"],
+        problems
+            .iter()
+            .map(|problem| [problem.kind.clone(), problem.to_string()]),
+    )
+}

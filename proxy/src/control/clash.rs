@@ -1,0 +1,72 @@
+//! Who gets a route that several services claim.
+
+use std::sync::Arc;
+
+use tagway_config::{Action, ClashRule, Problem};
+
+use super::declarations::Author;
+use crate::routing::{Route, RouteKey, Target};
+
+#[derive(Debug, Clone)]
+pub struct Claim {
+    /// The service has no instance left.
+    pub vacant: bool,
+    pub author: Author,
+    pub target: Arc<Target>,
+}
+
+/// The result depends on the claims alone, not on the order in which they arrived.
+pub fn settle(
+    key: &RouteKey,
+    mut claims: Vec<&Claim>,
+    rule: Option<&ClashRule>,
+) -> Option<(Route, Option<Problem>)> {
+    claims.sort_by_key(|claim| (claim.vacant, claim.author, &claim.target.service));
+    let first = *claims.first()?;
+    let owner = claims.iter().find(|claim| {
+        matches!(rule, Some(ClashRule::Owner(owner)) if *claim.target.service == **owner)
+            && claim.vacant == first.vacant
+    });
+    let wins = |claim: &&Claim| match (first.author, rule, owner) {
+        (Author::Config, ..) => claim.author == Author::Config,
+        (_, Some(ClashRule::Share), _) => true,
+        (.., Some(owner)) => std::ptr::eq(*claim, *owner),
+        _ => std::ptr::eq(*claim, first),
+    };
+    let (mut winners, mut losers): (Vec<&Claim>, Vec<&Claim>) =
+        claims.iter().copied().partition(wins);
+    // One service's guard holds for everyone who shares the route.
+    if let Some(shut) = winners
+        .iter()
+        .find(|claim| claim.target.spec.action == Action::Shut)
+    {
+        winners = vec![shut];
+    }
+    losers.retain(|claim| !claim.vacant && owner.is_none());
+    let route = Route {
+        key: key.clone(),
+        targets: winners.iter().map(|claim| claim.target.clone()).collect(),
+    };
+    Some((
+        route,
+        losers
+            .first()
+            .map(|loser| clash(key, first, &losers).in_service(&loser.target.service)),
+    ))
+}
+
+fn clash(key: &RouteKey, winner: &Claim, losers: &[&Claim]) -> Problem {
+    let losers: Vec<&str> = losers.iter().map(|claim| &*claim.target.service).collect();
+    let keeper = match winner.author {
+        Author::Config => "the config file's [[route]] keeps it".into(),
+        Author::Instance(_) => format!(
+            "{} keeps it while it has the oldest instance; settle this with a [[clash]] table",
+            winner.target.service
+        ),
+    };
+    let (route, losers) = (&key.matcher, losers.join(", "));
+    Problem::new(
+        "route-clash",
+        format!("the route {route} is also declared by {losers}, but {keeper}"),
+    )
+}

@@ -1,0 +1,155 @@
+//! Which routes a service has, and which of its instances declare each.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tagway_config::{Action, ConfigRoute, PoolName, RouteSpec, RoutingSettings};
+
+use super::Member;
+use super::member::Seniority;
+use crate::routing::RouteKey;
+
+/// How long a route outlives the instances that declared it.
+const LINGER: Duration = Duration::from_secs(60);
+
+/// Who stands behind a route. In a clash the least wins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Author {
+    Config,
+    Instance(Seniority),
+}
+
+/// A route as the service as a whole declares it.
+#[derive(Debug, Clone)]
+pub struct Declaration {
+    /// Decides what instances cannot decide singly: the action and the `pool=`.
+    pub spec: Arc<RouteSpec>,
+    pub author: Author,
+    pub weight: f64,
+    pub only_canaries: bool,
+    /// Positions in the member list, each with that member's own version of the route.
+    pub members: BTreeMap<usize, Arc<RouteSpec>>,
+    /// Set once the instances that declared it have gone.
+    pub expires: Option<Instant>,
+}
+
+pub type Declarations = BTreeMap<RouteKey, Declaration>;
+
+pub fn declare(
+    members: &[Member],
+    configured: &[ConfigRoute],
+    incumbent: &PoolName,
+    settings: &RoutingSettings,
+) -> Declarations {
+    let mut by_key = BTreeMap::<RouteKey, BTreeMap<usize, Arc<RouteSpec>>>::new();
+    for (position, member) in members.iter().enumerate() {
+        for spec in member.routes.iter() {
+            for key in keys(spec, settings) {
+                let own = by_key
+                    .entry(key)
+                    .or_default()
+                    .entry(position)
+                    .or_insert(spec.clone());
+                if spec.action == Action::Shut {
+                    *own = spec.clone();
+                }
+            }
+        }
+    }
+    let mut declared: Declarations = (by_key.into_iter())
+        .filter_map(|(key, specs)| Some((key, from_tags(specs, members, incumbent)?)))
+        .collect();
+    for route in configured {
+        let spec = Arc::new(route.spec.clone());
+        for key in keys(&spec, settings) {
+            let shut = |tags: &Declaration| !tags.only_canaries && tags.spec.action == Action::Shut;
+            let guard = declared.remove(&key).filter(shut).map(|tags| tags.spec);
+            let declaration = Declaration {
+                spec: guard.unwrap_or(spec.clone()),
+                author: Author::Config,
+                weight: route.weight,
+                only_canaries: false,
+                members: (0..members.len())
+                    .map(|position| (position, spec.clone()))
+                    .collect(),
+                expires: None,
+            };
+            declared.insert(key, declaration);
+        }
+    }
+    declared
+}
+
+fn keys<'a>(spec: &'a RouteSpec, settings: &'a RoutingSettings) -> impl Iterator<Item = RouteKey> {
+    let listeners = if spec.listeners.is_empty() {
+        &settings.default_listeners
+    } else {
+        &spec.listeners
+    };
+    listeners.iter().map(|listener| RouteKey {
+        matcher: spec.matcher.clone(),
+        listener: listener.as_str().into(),
+    })
+}
+
+/// Where instances disagree, canaries have no say, a guard applies to all, and after that the
+/// oldest instance of the pool that serves decides.
+fn from_tags(
+    specs: BTreeMap<usize, Arc<RouteSpec>>,
+    members: &[Member],
+    incumbent: &PoolName,
+) -> Option<Declaration> {
+    let (leader, spec) = specs.iter().min_by_key(|(position, spec)| {
+        let member = &members[**position];
+        (
+            member.is_canary(),
+            spec.action != Action::Shut,
+            member.pool != *incumbent,
+        )
+    })?;
+    let oldest = &members[*specs.keys().next()?];
+    Some(Declaration {
+        spec: spec.clone(),
+        author: Author::Instance(oldest.seniority()),
+        weight: 1.0,
+        only_canaries: members[*leader].is_canary(),
+        members: specs,
+        expires: None,
+    })
+}
+
+/// Keeps a route for a while after its instances have left, so that its requests reach neither a
+/// broader route nor, unasked, the canaries. A route that the remaining instances have merely
+/// stopped declaring goes at once.
+pub fn keep_lingering(
+    declared: &mut Declarations,
+    previous: Declarations,
+    members: &[Member],
+    now: Instant,
+) {
+    let has_members = |pool: PoolName| members.iter().any(|member| member.pool == pool);
+    let orphaned = |m: &Member| m.pool.has_color() && !has_members(m.pool.with_canary(false));
+    let mid_promotion = members.iter().all(Member::is_canary)
+        || members
+            .iter()
+            .any(|member| member.is_canary() && orphaned(member));
+    for (key, old) in previous {
+        let lingers = match declared.get(&key) {
+            _ if old.author == Author::Config => false,
+            Some(current) => current.only_canaries && !old.only_canaries,
+            None if old.only_canaries => members.is_empty(),
+            None => mid_promotion,
+        };
+        let expires = old.expires.unwrap_or(now + LINGER);
+        if lingers && now < expires {
+            let canaries = declared.remove(&key).map(|current| current.members);
+            let kept = Declaration {
+                members: canaries.unwrap_or_default(),
+                expires: Some(expires),
+                ..old
+            };
+            declared.insert(key, kept);
+        }
+    }
+}

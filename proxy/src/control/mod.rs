@@ -1,0 +1,18 @@
+//! The control plane: from what the sources report to the one snapshot that requests read.
+
+mod clash;
+mod declarations;
+mod member;
+mod model;
+mod policy_store;
+mod reconciler;
+mod service;
+mod snapshot;
+mod targets;
+#[cfg(test)]
+mod tests;
+
+pub use member::Member;
+pub use policy_store::PolicyStore;
+pub use reconciler::Reconciler;
+pub use snapshot::{Published, Service, Snapshot};

@@ -1,0 +1,149 @@
+//! Applies changes to the snapshot, at a cost in proportion to the change. It is handed the time.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use tagway_config::{Config, Problem};
+use tagway_discovery::{Changes, Usage};
+
+use super::Snapshot;
+use super::clash::settle;
+use super::service::ServiceState;
+use crate::routing::RouteKey;
+
+pub struct Model {
+    snapshot: Snapshot,
+    pub(super) services: HashMap<Arc<str>, ServiceState>,
+    claimants: HashMap<RouteKey, BTreeSet<Arc<str>>>,
+    deadlines: BTreeSet<(Instant, Arc<str>)>,
+    dirty: BTreeSet<Arc<str>>,
+    usage: Usage,
+}
+
+impl Model {
+    pub fn new(config: Arc<Config>, usage: Usage) -> Self {
+        let mut model = Self {
+            snapshot: Snapshot::empty(config.clone()),
+            services: HashMap::new(),
+            claimants: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            dirty: BTreeSet::new(),
+            usage,
+        };
+        model.configure(config);
+        model
+    }
+
+    pub fn configure(&mut self, config: Arc<Config>) {
+        self.dirty.extend(self.services.keys().cloned());
+        for service in config.routing.routes.keys() {
+            self.touch(service);
+        }
+        self.snapshot.config = config;
+    }
+
+    pub fn apply(&mut self, changes: Changes) {
+        for ((service, source), instances) in changes.instances {
+            let instances = instances.into_iter().map(Arc::new).collect();
+            self.touch(&service).instances.insert(source, instances);
+        }
+        for (service, keys) in changes.policies {
+            self.touch(&service).policy_keys = keys;
+        }
+        self.snapshot.loaded |= changes.loaded;
+    }
+
+    /// When `rebuild` should run even if nothing changes.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    /// The next snapshot, and the problems that are new in it.
+    pub fn rebuild(&mut self, now: Instant) -> (Snapshot, Vec<Problem>) {
+        let due = self
+            .deadlines
+            .iter()
+            .take_while(|(deadline, _)| *deadline <= now);
+        self.dirty.extend(due.map(|(_, service)| service.clone()));
+        let (mut routes, mut problems) = (BTreeSet::new(), Vec::new());
+        for service in std::mem::take(&mut self.dirty) {
+            self.compile(service, now, &mut routes, &mut problems);
+        }
+        problems.extend(routes.iter().filter_map(|key| self.settle(key)));
+        self.snapshot.generation += 1;
+        (self.snapshot.clone(), problems)
+    }
+
+    fn touch(&mut self, service: &str) -> &mut ServiceState {
+        let name = Arc::<str>::from(service);
+        self.dirty.insert(name.clone());
+        let new = |name: &Arc<str>| ServiceState::new(name.clone(), self.usage.marker(name));
+        self.services.entry(name).or_insert_with_key(new)
+    }
+
+    fn compile(
+        &mut self,
+        name: Arc<str>,
+        now: Instant,
+        routes: &mut BTreeSet<RouteKey>,
+        problems: &mut Vec<Problem>,
+    ) {
+        let Some(state) = self.services.get_mut(&name) else {
+            return;
+        };
+        if let Some(deadline) = state.next_deadline() {
+            self.deadlines.remove(&(deadline, name.clone()));
+        }
+        for key in state.claims.keys() {
+            self.claimants.entry(key.clone()).or_default().remove(&name);
+            routes.insert(key.clone());
+        }
+        state.compile(&self.snapshot.config.routing, now);
+        for key in state.claims.keys() {
+            self.claimants
+                .entry(key.clone())
+                .or_default()
+                .insert(name.clone());
+            routes.insert(key.clone());
+        }
+        self.deadlines.extend(
+            state
+                .next_deadline()
+                .map(|deadline| (deadline, name.clone())),
+        );
+
+        let old = self.snapshot.services.remove(&name);
+        if state.is_present() {
+            let known: BTreeSet<_> = old.iter().flat_map(|old| &old.problems).collect();
+            problems.extend(
+                state
+                    .compiled
+                    .problems
+                    .iter()
+                    .filter(|p| !known.contains(p))
+                    .cloned(),
+            );
+            self.snapshot.services.insert(name, state.compiled.clone());
+        } else if state.policy_keys.is_empty() {
+            self.services.remove(&name);
+        }
+    }
+
+    /// Returns the route's clash if it is a new one.
+    fn settle(&mut self, key: &RouteKey) -> Option<Problem> {
+        let claimants = self.claimants.get(key).into_iter().flatten();
+        let claims = claimants.filter_map(|name| self.services.get(name)?.claims.get(key));
+        let rules = &self.snapshot.config.routing.clashes;
+        let rule = rules.get(&key.matcher.without_conditions());
+        let (route, clash) = settle(key, claims.collect(), rule).unzip();
+        if route.is_none() {
+            self.claimants.remove(key);
+        }
+        self.snapshot.table.set(key, route);
+        let old = self.snapshot.clashes.remove(key);
+        let clash = clash.flatten()?;
+        self.snapshot.clashes.insert(key.clone(), clash.clone());
+        (old.as_ref() != Some(&clash)).then_some(clash)
+    }
+}

@@ -1,0 +1,23 @@
+//! Where traffic policy is written.
+
+use tagway_discovery::{Consul, LocalPolicy, PolicyKeys, WriteError};
+
+#[derive(Clone)]
+pub enum PolicyStore {
+    Consul(Consul),
+    Local(LocalPolicy),
+}
+
+impl PolicyStore {
+    /// Applies `edit` to the stored keys as one transaction. It runs again if another writer won.
+    pub async fn update(
+        &self,
+        service: &str,
+        edit: impl Fn(&mut PolicyKeys) -> Result<(), String> + Send + Sync,
+    ) -> Result<PolicyKeys, WriteError> {
+        match self {
+            Self::Consul(consul) => consul.update_policy(service, edit).await,
+            Self::Local(local) => local.update_policy(service, edit).await,
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Everything known of one service, and its compilation into claims on routes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tagway_config::{Action, Policy, PoolName, Problem, Role, RoutingSettings};
+use tagway_discovery::{Instance, PolicyKeys, Source, UseMarker};
+
+use super::clash::Claim;
+use super::declarations::{Author, Declarations, declare, keep_lingering};
+use super::targets::{TargetBuilder, may_overlap};
+use super::{Member, Service};
+use crate::routing::RouteKey;
+
+/// A promotion arrives as separate updates, in any order, so requests wait out a short gap.
+const WAIT_FOR_INSTANCE: Duration = Duration::from_secs(2);
+
+pub struct ServiceState {
+    pub instances: BTreeMap<Source, Vec<Arc<Instance>>>,
+    pub policy_keys: PolicyKeys,
+    /// The base pool that last had the traffic.
+    pub incumbent: Option<PoolName>,
+    pub claims: BTreeMap<RouteKey, Claim>,
+    pub compiled: Arc<Service>,
+    declared: Declarations,
+    in_use: UseMarker,
+}
+
+impl ServiceState {
+    pub fn new(name: Arc<str>, in_use: UseMarker) -> Self {
+        Self {
+            instances: BTreeMap::new(),
+            policy_keys: PolicyKeys::new(),
+            incumbent: None,
+            claims: BTreeMap::new(),
+            compiled: Arc::new(Service {
+                name,
+                members: Vec::new(),
+                policy: Arc::default(),
+                shares: BTreeMap::new(),
+                counters: BTreeMap::new(),
+                problems: Vec::new(),
+            }),
+            declared: Declarations::new(),
+            in_use,
+        }
+    }
+
+    /// Whether there is anything to serve or show. A policy alone is not.
+    pub fn is_present(&self) -> bool {
+        !self.claims.is_empty() || !self.compiled.members.is_empty()
+    }
+
+    /// When the passing of time alone next changes the result of `compile`.
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.declared
+            .values()
+            .filter_map(|route| route.expires)
+            .min()
+    }
+
+    pub fn compile(&mut self, settings: &RoutingSettings, now: Instant) {
+        let old = self.compiled.clone();
+        let members = Member::read_all(self.instances.values().flatten(), &old.members, settings);
+        let (policy, policy_errors) =
+            Policy::read(&self.policy_keys, &old.policy, &settings.known.colors);
+        let policy = Arc::new(policy);
+        let succession = succession(&members, &policy, self.incumbent.take());
+
+        let configured = settings
+            .routes
+            .get(&*old.name)
+            .map_or(&[][..], Vec::as_slice);
+        let mut declared = declare(&members, configured, &succession[0], settings);
+        keep_lingering(
+            &mut declared,
+            std::mem::take(&mut self.declared),
+            &members,
+            now,
+        );
+
+        // Counters retire with their service.
+        let mut counters = if declared.is_empty() {
+            BTreeMap::new()
+        } else {
+            old.counters.clone()
+        };
+        let asked = members
+            .iter()
+            .filter_map(|member| member.tags.canary_percent);
+        let mut builder = TargetBuilder {
+            service: &old.name,
+            members: &members,
+            policy: &policy,
+            succession: &succession,
+            canary_percent: asked.min().unwrap_or(settings.canary_percent),
+            sticky: members
+                .iter()
+                .find_map(|member| member.tags.sticky.as_ref()),
+            in_use: &self.in_use,
+            counters: &mut counters,
+        };
+        self.claims = claims(&declared, &mut builder, &self.claims, now);
+        let shares = builder.service_shares();
+
+        let problems = (members.iter().flat_map(Member::problems))
+            .chain(
+                policy_errors
+                    .into_iter()
+                    .map(|error| Problem::new("bad-policy", error)),
+            )
+            .chain(undecided(&declared, &members, &policy, &succession))
+            .map(|problem| problem.in_service(&old.name))
+            .collect();
+        self.incumbent = succession
+            .into_iter()
+            .next()
+            .filter(|_| !members.is_empty());
+        self.declared = declared;
+        self.compiled = Arc::new(Service {
+            name: old.name.clone(),
+            members,
+            policy,
+            shares,
+            counters,
+            problems,
+        });
+    }
+}
+
+/// The base pools: the one that has the traffic, then the others by their first registration.
+fn succession(members: &[Member], policy: &Policy, incumbent: Option<PoolName>) -> Vec<PoolName> {
+    let weights = policy.split.iter().flat_map(|split| split.weights());
+    let heaviest = weights
+        .filter(|(pool, _)| !pool.is_canary())
+        .max_by(|a, b| a.1.total_cmp(b.1));
+    let chosen = heaviest
+        .map(|(pool, _)| pool)
+        .or(policy.colors.get(&Role::Live));
+    let registered = || {
+        members
+            .iter()
+            .map(|member| &member.pool)
+            .filter(|pool| !pool.is_canary())
+    };
+    let mut pools = Vec::new();
+    for pool in chosen.into_iter().chain(&incumbent).chain(registered()) {
+        if !pools.contains(pool) && registered().any(|has_members| has_members == pool) {
+            pools.push(pool.clone());
+        }
+    }
+    if pools.is_empty() {
+        pools.push(incumbent.unwrap_or_default());
+    }
+    pools
+}
+
+fn claims<'a>(
+    declared: &'a Declarations,
+    builder: &mut TargetBuilder<'a>,
+    previous: &BTreeMap<RouteKey, Claim>,
+    now: Instant,
+) -> BTreeMap<RouteKey, Claim> {
+    let mut routes: Vec<_> = declared.iter().collect();
+    // Canary-only routes come last, since they refer to the others.
+    routes.sort_by_cached_key(|(key, route)| (route.only_canaries, key.precedence()));
+    let mut claims = BTreeMap::<RouteKey, Claim>::new();
+    for (key, route) in &routes {
+        let mut target = builder.target(route);
+        target.wait_until = match previous.get(key).map(|claim| &claim.target) {
+            Some(_) if target.is_supplied() => None,
+            Some(old) if old.is_supplied() => Some(now + WAIT_FOR_INSTANCE),
+            old => old.and_then(|old| old.wait_until),
+        };
+        let shared = routes
+            .iter()
+            .take_while(|(_, other)| route.only_canaries && !other.only_canaries);
+        for (other_key, other) in shared {
+            if other_key.listener == key.listener && may_overlap(&other_key.matcher, &key.matcher) {
+                let overlap = builder.overlap(route, other, claims[other_key].target.wait_until);
+                target
+                    .overlaps
+                    .push((other_key.matcher.clone(), Arc::new(overlap)));
+            }
+        }
+        let needs_no_instance =
+            route.author == Author::Config && route.spec.action != Action::Forward;
+        let claim = Claim {
+            vacant: builder.members.is_empty() && !needs_no_instance,
+            author: route.author,
+            target: Arc::new(target),
+        };
+        claims.insert((*key).clone(), claim);
+    }
+    claims
+}
+
+/// Several base pools share a route, and nothing says which should have its traffic.
+fn undecided(
+    declared: &Declarations,
+    members: &[Member],
+    policy: &Policy,
+    succession: &[PoolName],
+) -> Option<Problem> {
+    if policy.split.is_some() || policy.colors.contains_key(&Role::Live) {
+        return None;
+    }
+    let unpinned = declared.values().filter(|route| route.spec.pool.is_none());
+    let rivals = unpinned.map(|route| {
+        let on_route = |pool: &&PoolName| route.members.keys().any(|p| members[*p].pool == **pool);
+        succession
+            .iter()
+            .filter(on_route)
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+    });
+    let rivals = rivals
+        .max_by_key(Vec::len)
+        .filter(|pools| pools.len() > 1)?;
+    let message = format!(
+        "the pools {} share a route and no live color is set, so {} keeps the traffic; choose with `tagway colors`",
+        rivals.join(", "),
+        rivals[0]
+    );
+    Some(Problem::new("no-live-color", message))
+}

@@ -1,0 +1,101 @@
+//! Routes, pools, policy and settings, which change together or not at all.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use arc_swap::{ArcSwap, Guard};
+use imbl::OrdMap;
+use tagway_config::{Config, Policy, PoolName, Problem};
+use tokio::sync::watch;
+
+use super::Member;
+use crate::routing::{RouteKey, Table};
+use crate::telemetry::Counters;
+
+#[derive(Debug, Clone)]
+pub struct Snapshot {
+    /// Rises with every swap.
+    pub generation: u64,
+    /// Until every source has reported, a missing route may only be late.
+    pub loaded: bool,
+    pub config: Arc<Config>,
+    pub table: Table,
+    pub services: OrdMap<Arc<str>, Arc<Service>>,
+    pub clashes: OrdMap<RouteKey, Problem>,
+}
+
+/// A service as operators see it.
+#[derive(Debug)]
+pub struct Service {
+    pub name: Arc<str>,
+    /// In order of registration.
+    pub members: Vec<Member>,
+    pub policy: Arc<Policy>,
+    /// How the traffic of a route with no `pool=` is shared.
+    pub shares: BTreeMap<PoolName, f64>,
+    /// By pool. `None` counts the requests that reached no pool.
+    pub counters: BTreeMap<Option<PoolName>, Arc<Counters>>,
+    pub problems: Vec<Problem>,
+}
+
+impl Snapshot {
+    pub(super) fn empty(config: Arc<Config>) -> Self {
+        Self {
+            generation: 0,
+            loaded: false,
+            config,
+            table: Table::default(),
+            services: OrdMap::new(),
+            clashes: OrdMap::new(),
+        }
+    }
+
+    pub fn in_flight(&self) -> usize {
+        let members = self.services.values().flat_map(|service| &service.members);
+        members
+            .filter_map(|member| member.endpoint.as_ref())
+            .map(|endpoint| endpoint.in_flight())
+            .sum()
+    }
+
+    pub fn problems(&self) -> impl Iterator<Item = &Problem> {
+        let of_services = self.services.values().flat_map(|service| &service.problems);
+        of_services.chain(self.clashes.values())
+    }
+}
+
+/// The newest snapshot. Reading it takes no lock.
+#[derive(Debug)]
+pub struct Published {
+    current: ArcSwap<Snapshot>,
+    generation: watch::Sender<u64>,
+}
+
+impl Published {
+    pub(super) fn new(first: Snapshot) -> Self {
+        Self {
+            generation: watch::Sender::new(first.generation),
+            current: ArcSwap::from_pointee(first),
+        }
+    }
+
+    /// Do not hold the guard across an `await`: it would pin an old table.
+    pub fn load(&self) -> Guard<Arc<Snapshot>> {
+        self.current.load()
+    }
+
+    pub(super) fn store(&self, snapshot: Snapshot) {
+        let generation = snapshot.generation;
+        self.current.store(Arc::new(snapshot));
+        self.generation.send_replace(generation);
+    }
+
+    /// Waits for a snapshot newer than `seen`. False if `deadline` comes first.
+    pub async fn newer_than(&self, seen: u64, deadline: Instant) -> bool {
+        let mut generation = self.generation.subscribe();
+        let newer = async { generation.wait_for(|now| *now > seen).await.is_ok() };
+        Instant::now() < deadline
+            && tokio::time::timeout_at(deadline.into(), newer).await == Ok(true)
+    }
+}

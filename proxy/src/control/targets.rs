@@ -1,0 +1,176 @@
+//! Turns a service's declared routes into targets: pools of instances, each with its share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tagway_config::{
+    Action, Matcher, Percent, Policy, PoolName, RouteSpec, Sticky, strip_path_prefix,
+};
+use tagway_discovery::UseMarker;
+
+use super::Member;
+use super::declarations::Declaration;
+use crate::routing::{Rules, Salt, Share, Target, shares};
+use crate::telemetry::Counters;
+use crate::upstream::{Backend, Pool};
+
+pub struct TargetBuilder<'a> {
+    pub service: &'a Arc<str>,
+    pub members: &'a [Member],
+    pub policy: &'a Arc<Policy>,
+    /// Base pools, in the order in which they serve when the policy names none. Never empty.
+    pub succession: &'a [PoolName],
+    pub canary_percent: Percent,
+    pub sticky: Option<&'a Sticky>,
+    pub in_use: &'a UseMarker,
+    pub counters: &'a mut BTreeMap<Option<PoolName>, Arc<Counters>>,
+}
+
+type Reached<'a> = Vec<(&'a Member, &'a Arc<RouteSpec>)>;
+
+impl<'a> TargetBuilder<'a> {
+    pub fn target(&mut self, route: &'a Declaration) -> Target {
+        let mut reached = self.declarers(route);
+        if !route.only_canaries {
+            reached.extend(self.heirs(route));
+        }
+        self.build(route, &route.spec, reached)
+    }
+
+    /// The target for URLs that both a canary-only route and a route of the others cover.
+    pub fn overlap(
+        &mut self,
+        canaries: &'a Declaration,
+        others: &'a Declaration,
+        wait_until: Option<Instant>,
+    ) -> Target {
+        let own = self.declarers(canaries);
+        let mut reached = [self.declarers(others), self.heirs(others)].concat();
+        let declares = |member: &Member| {
+            (canaries.members.keys()).any(|p| std::ptr::eq(&self.members[*p], member))
+        };
+        reached.retain(|(member, _)| !declares(member));
+        reached.extend(own);
+        // A canary that asks for a pool gets it, but never past the others' guard.
+        let overrides = canaries.spec.pool.is_some() && others.spec.action != Action::Shut;
+        let spec = if overrides {
+            &canaries.spec
+        } else {
+            &others.spec
+        };
+        Target {
+            wait_until,
+            ..self.build(others, spec, reached)
+        }
+    }
+
+    /// The shares of a route that every instance declares and that has no `pool=`.
+    pub fn service_shares(&self) -> BTreeMap<PoolName, f64> {
+        let serving = self.members.iter().filter(|member| member.serves());
+        shares(&Rules {
+            pin: None,
+            policy: self.policy,
+            incumbent: &self.succession[0],
+            canary_percent: self.canary_percent,
+            serving: &serving
+                .map(|member| member.pool.clone())
+                .collect::<Vec<_>>(),
+        })
+    }
+
+    fn declarers(&self, route: &'a Declaration) -> Reached<'a> {
+        let open = route
+            .members
+            .iter()
+            .filter(|(_, spec)| spec.action != Action::Shut);
+        open.map(|(position, spec)| (&self.members[*position], spec))
+            .collect()
+    }
+
+    /// Nomad's `canary_tags` replace `tags`, so canaries take the routes that they do not declare.
+    fn heirs(&self, route: &'a Declaration) -> Reached<'a> {
+        let declarers = self.declarers(route);
+        let inherited = |canary: &Member| {
+            let base = canary.pool.with_canary(false);
+            let of_base = declarers.iter().find(|(member, _)| member.pool == base);
+            of_base.map_or(&route.spec, |(_, spec)| spec)
+        };
+        (self.members.iter().enumerate())
+            .filter(|(position, member)| {
+                member.is_canary() && !route.members.contains_key(position)
+            })
+            .map(|(_, canary)| (canary, inherited(canary)))
+            .collect()
+    }
+
+    fn build(
+        &mut self,
+        route: &Declaration,
+        spec: &Arc<RouteSpec>,
+        reached: Reached<'_>,
+    ) -> Target {
+        let mut pools = BTreeMap::<PoolName, Vec<Backend>>::new();
+        for (member, spec) in reached {
+            pools
+                .entry(member.pool.clone())
+                .or_default()
+                .extend(member.backend(spec));
+        }
+        let fractions = self.fractions(route, spec, &pools);
+        for pool in fractions.keys() {
+            pools.entry(pool.clone()).or_default();
+        }
+        let share = |(name, backends): (PoolName, Vec<Backend>)| Share {
+            salt: Salt::of(&format!("{}/{name}", self.service)),
+            fraction: fractions.get(&name).copied().unwrap_or(0.0),
+            pool: Pool::new(
+                name.clone(),
+                backends,
+                self.counters.entry(Some(name)).or_default().clone(),
+            ),
+        };
+        Target {
+            shares: pools.into_iter().map(share).collect(),
+            service: self.service.clone(),
+            salt: Salt::of(self.service),
+            weight: route.weight,
+            spec: spec.clone(),
+            policy: self.policy.clone(),
+            sticky: self.sticky.cloned(),
+            wait_until: None,
+            overlaps: Vec::new(),
+            counters: self.counters.entry(None).or_default().clone(),
+            in_use: self.in_use.clone(),
+        }
+    }
+
+    fn fractions(
+        &self,
+        route: &Declaration,
+        spec: &RouteSpec,
+        pools: &BTreeMap<PoolName, Vec<Backend>>,
+    ) -> BTreeMap<PoolName, f64> {
+        let serving = pools.iter().filter(|(_, backends)| !backends.is_empty());
+        let serving: Vec<_> = serving.map(|(name, _)| name.clone()).collect();
+        if route.only_canaries && spec.pool.is_none() {
+            let even = 1.0 / serving.len() as f64;
+            return serving.into_iter().map(|pool| (pool, even)).collect();
+        }
+        let on_route = self.succession.iter().find(|pool| pools.contains_key(pool));
+        shares(&Rules {
+            pin: spec.pool.as_ref(),
+            policy: self.policy,
+            incumbent: on_route.unwrap_or(&self.succession[0]),
+            canary_percent: self.canary_percent,
+            serving: &serving,
+        })
+    }
+}
+
+/// Whether some URL could match both. Conditions are left to the request.
+pub fn may_overlap(a: &Matcher, b: &Matcher) -> bool {
+    let covers_host = |a: &Matcher, b: &Matcher| a.host.matches(b.host.suffix());
+    let covers_path = |a: &Matcher, b: &Matcher| strip_path_prefix(&b.path, &a.path).is_some();
+    (covers_host(a, b) || covers_host(b, a)) && (covers_path(a, b) || covers_path(b, a))
+}

@@ -1,0 +1,121 @@
+//! The replies that tagway writes itself.
+
+use bytes::Bytes;
+use http::{HeaderValue, Method, StatusCode, header};
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::{Error, ErrorSource, ErrorType, Result};
+use pingora_http::ResponseHeader;
+
+use super::headers::REQUEST_ID;
+
+/// Why a request was not served: a status, an RFC 9209 error type, and words for people.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Refusal(u16, &'static str, &'static str);
+
+impl Refusal {
+    pub const BAD_HOST: Self = Self(
+        400,
+        "http_request_error",
+        "the host is missing or malformed",
+    );
+    pub const BAD_PATH: Self = Self(400, "http_request_error", "the path is malformed");
+    pub const BAD_POOL: Self = Self(400, "http_request_error", "Tagway-Pool names no pool");
+    pub const NO_ROUTE: Self = Self(404, "destination_not_found", "no route matches");
+    pub const EMPTY_COLOR: Self = Self(502, "destination_unavailable", "no healthy instance");
+    pub const EMPTY: Self = Self(503, "destination_unavailable", "no healthy instance");
+    pub const LOADING: Self = Self(503, "destination_unavailable", "routes are still loading");
+    pub const SHUT: Self = Self(503, "proxy_configuration_error", "this route is shut");
+
+    /// `None` when the client has gone, and nobody is left to tell.
+    pub fn of(error: &Error) -> Option<Self> {
+        use ErrorSource::{Downstream, Upstream};
+        use ErrorType::*;
+        Some(match (error.esource(), error.etype()) {
+            (Upstream, ConnectTimedout) => Self(
+                504,
+                "connection_timeout",
+                "the backend did not accept in time",
+            ),
+            (Upstream, ReadTimedout | WriteTimedout) => Self(
+                504,
+                "http_response_timeout",
+                "the backend did not answer in time",
+            ),
+            (Upstream, ConnectRefused) => Self(
+                502,
+                "connection_refused",
+                "the backend refused the connection",
+            ),
+            (Upstream, ConnectNoRoute | ConnectError) => Self(
+                502,
+                "destination_ip_unroutable",
+                "the backend cannot be reached",
+            ),
+            (Upstream, ConnectionClosed | ReadError | WriteError) => Self(
+                502,
+                "connection_terminated",
+                "the backend closed the connection",
+            ),
+            (Upstream, _) => Self(
+                502,
+                "http_protocol_error",
+                "the exchange with the backend failed",
+            ),
+            (Downstream, ConnectionClosed | ReadError | WriteError | WriteTimedout | H2Error) => {
+                return None;
+            }
+            (Downstream, ReadTimedout) => {
+                Self(408, "http_request_error", "the request came too slowly")
+            }
+            (Downstream, _) => Self(400, "http_request_error", "the request is malformed"),
+            _ => Self(500, "proxy_internal_error", "the proxy failed"),
+        })
+    }
+}
+
+#[derive(Debug)]
+pub enum Reply {
+    Refusal(Refusal),
+    Fixed(StatusCode),
+    Redirect(StatusCode, String),
+}
+
+impl From<Refusal> for Reply {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refusal(refusal)
+    }
+}
+
+impl Reply {
+    pub async fn send(self, session: &mut ServerSession, request_id: &HeaderValue) -> Result<()> {
+        let (mut head, body) = self.render()?;
+        head.insert_header(REQUEST_ID, request_id)?;
+        let bodiless = body.is_empty() || session.req_header().method == Method::HEAD;
+        session.write_response_header(Box::new(head)).await?;
+        session
+            .write_response_body(if bodiless { Bytes::new() } else { body }, true)
+            .await
+    }
+
+    fn render(self) -> Result<(ResponseHeader, Bytes)> {
+        let (mut head, body) = match self {
+            Self::Fixed(status) => (ResponseHeader::build(status, None)?, String::new()),
+            Self::Redirect(status, location) => {
+                let mut head = ResponseHeader::build(status, None)?;
+                head.insert_header(header::LOCATION, location)?;
+                (head, String::new())
+            }
+            Self::Refusal(Refusal(status, error, text)) => {
+                let mut head = ResponseHeader::build(status, None)?;
+                head.insert_header("Proxy-Status", format!("tagway; error={error}"))?;
+                head.insert_header(header::CONTENT_TYPE, "text/plain; charset=utf-8")?;
+                head.insert_header(header::CACHE_CONTROL, "no-store")?;
+                (head, format!("tagway: {text}\n"))
+            }
+        };
+        if !matches!(head.status.as_u16(), 204 | 304) {
+            head.insert_header(header::CONTENT_LENGTH, body.len())?;
+        }
+        Ok((head, body.into()))
+    }
+}

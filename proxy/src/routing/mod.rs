@@ -1,0 +1,15 @@
+//! From a request to a route, and from a route to a pool. No I/O happens here.
+
+mod dispatch;
+mod request;
+mod route;
+mod shares;
+mod table;
+mod ticket;
+
+pub use dispatch::{Dispatch, dispatch};
+pub use request::{Request, normalize_host};
+pub use route::{Route, RouteKey, Share, Target};
+pub use shares::{Rules, shares};
+pub use table::Table;
+pub use ticket::{Salt, Ticket};

@@ -1,0 +1,56 @@
+//! Starts the sources that the config asks for.
+
+use anyhow::Context;
+use tagway_config::{Config, Switch, TAG_PREFIX};
+use tagway_discovery::{Consul, ConsulSettings, Feed, LocalPolicy, Registry, Selector, Usage};
+use tokio::sync::watch;
+
+use crate::control::PolicyStore;
+
+pub struct Sources {
+    pub registry: Registry,
+    pub policy: PolicyStore,
+    selector: watch::Sender<Selector>,
+}
+
+impl Sources {
+    pub fn start(config: &Config, feed: &Feed, usage: &Usage) -> anyhow::Result<Self> {
+        let startup = &config.startup;
+        let state_dir = startup.state_dir.as_deref();
+        let selector = watch::Sender::new(selector(config));
+        let policy = match &startup.consul {
+            Switch::Off => PolicyStore::Local(LocalPolicy::start(feed, state_dir)),
+            Switch::On(url) => {
+                let mut settings =
+                    ConsulSettings::from_env(url.as_deref()).context("cannot use Consul")?;
+                settings.kv_prefix = startup.kv_prefix.clone();
+                settings.max_connections = startup.consul_connections;
+                let consul = Consul::start(settings, feed, selector.subscribe(), usage.clone());
+                PolicyStore::Consul(consul.context("cannot use Consul")?)
+            }
+        };
+        Ok(Self {
+            registry: Registry::start(feed, state_dir, config.instances.clone()),
+            policy,
+            selector,
+        })
+    }
+
+    pub fn configure(&self, config: &Config) {
+        self.registry.set_fixed(config.instances.clone());
+        self.selector.send_replace(selector(config));
+    }
+}
+
+fn selector(config: &Config) -> Selector {
+    let routing = &config.routing;
+    Selector {
+        names: routing.routes.keys().cloned().collect(),
+        tags: routing
+            .color_routes
+            .then(|| "http".to_owned())
+            .into_iter()
+            .collect(),
+        tag_prefixes: [TAG_PREFIX.to_owned()].into(),
+    }
+}

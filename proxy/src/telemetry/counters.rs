@@ -1,0 +1,28 @@
+//! One pool's request counts. A request reaches them through its route, with no label look-up.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+#[derive(Debug, Default)]
+pub struct Counters {
+    /// By status code. Each hundred is allocated when first seen.
+    requests: [OnceLock<Box<[AtomicU64; 100]>>; 10],
+}
+
+impl Counters {
+    pub fn count(&self, status: u16) {
+        let status = usize::from(status.min(999));
+        let zeros = || Box::new([const { AtomicU64::new(0) }; 100]);
+        self.requests[status / 100].get_or_init(zeros)[status % 100]
+            .fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// The status codes seen, each with its count.
+    pub fn requests(&self) -> impl Iterator<Item = (usize, u64)> {
+        let hundreds = self.requests.iter().enumerate();
+        (hundreds.filter_map(|(hundred, counts)| Some((hundred * 100..).zip(counts.get()?.iter()))))
+            .flatten()
+            .map(|(status, count)| (status, count.load(Ordering::Relaxed)))
+            .filter(|(_, count)| *count > 0)
+    }
+}

@@ -1,0 +1,55 @@
+//! A scrape, built afresh from the snapshot each time: series retire with their service.
+
+use prometheus::TextEncoder;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+
+#[derive(Default)]
+pub struct Exposition(Vec<MetricFamily>);
+
+/// The samples of one metric.
+pub struct Family<'a>(&'a mut MetricFamily);
+
+impl Exposition {
+    pub fn counter(&mut self, name: &str, help: &str) -> Family<'_> {
+        self.family(name, help, MetricType::COUNTER)
+    }
+
+    pub fn gauge(&mut self, name: &str, help: &str) -> Family<'_> {
+        self.family(name, help, MetricType::GAUGE)
+    }
+
+    fn family(&mut self, name: &str, help: &str, kind: MetricType) -> Family<'_> {
+        let mut family = MetricFamily::default();
+        family.set_name(format!("tagway_{name}"));
+        family.set_help(help.to_owned());
+        family.set_field_type(kind);
+        Family(self.0.push_mut(family))
+    }
+
+    pub fn render(mut self) -> prometheus::Result<String> {
+        self.0.retain(|family| !family.get_metric().is_empty());
+        TextEncoder::new().encode_to_string(&self.0)
+    }
+}
+
+impl Family<'_> {
+    pub fn add(&mut self, labels: &[(&str, &str)], value: f64) {
+        let pair = |(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name((*name).to_owned());
+            pair.set_value((*value).to_owned());
+            pair
+        };
+        let mut metric = Metric::from_label(labels.iter().map(pair).collect());
+        if self.0.get_field_type() == MetricType::COUNTER {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
+        }
+        self.0.mut_metric().push(metric);
+    }
+}
