@@ -8,21 +8,25 @@
 
 mod backend;
 mod consul;
+mod fleet;
 mod http;
 mod load;
 mod port;
 mod process;
+mod relay;
 mod service;
 mod tagway;
 mod wait;
 
 pub use backend::Backend;
 pub use consul::{Consul, ConsulOptions};
+pub use fleet::Fleet;
 pub use http::{Reply, Request, client};
 pub use load::{Load, Tally};
 pub use nix::sys::signal::Signal;
 pub use port::Port;
 pub use process::{Process, tool};
+pub use relay::Relay;
 pub use service::Service;
 pub use tagway::{Launch, Outcome, Tagway, run_tagway};
 pub use wait::{eventually, eventually_eq, eventually_some, in_time};

@@ -1,0 +1,76 @@
+//! How fast a large catalog, and a change to it, reach traffic: `cargo bench --bench discovery`.
+//!
+//! A real Consul agent on plain HTTP, the real binary with default settings, and loopback backends.
+
+#[path = "../tests/integration/support/mod.rs"]
+mod support;
+
+use std::time::{Duration, Instant};
+
+use support::{Backend, Consul, Fleet, Tagway, in_time};
+
+const FLEET: Fleet = Fleet {
+    services: 1000,
+    instances: 5,
+    checked: |_| true,
+};
+const STARTS: usize = 5;
+const SERVICES_IN_USE: usize = 20;
+const CHANGES: usize = 200;
+const BETWEEN_CHANGES: Duration = Duration::from_millis(100);
+
+#[tokio::main]
+async fn main() {
+    let consul = Consul::start().await;
+    let backends = ["first", "second"].map(Backend::start);
+    FLEET.register(&consul, &backends[0]).await;
+    println!(
+        "{} services of {} instances",
+        FLEET.services, FLEET.instances
+    );
+
+    let mut starts = Vec::new();
+    for _ in 0..STARTS {
+        starts.push(time_start(&consul, &backends[0]).await);
+    }
+    report("start until every route has answered", starts);
+
+    let tagway = Tagway::run().consul(&consul).start().await;
+    let changes = time_changes(&consul, &tagway, &backends).await;
+    report("change sent to Consul until traffic follows", changes);
+}
+
+/// Includes one request to each route, in turn.
+async fn time_start(consul: &Consul, backend: &Backend) -> Duration {
+    let started = Instant::now();
+    let tagway = Tagway::run().consul(consul).start().await;
+    for service in 0..FLEET.services {
+        assert_eq!(tagway.answerer(&Fleet::host(service)).await, backend.name());
+    }
+    started.elapsed()
+}
+
+/// Moves the services in use from one backend to the other, one at a time.
+async fn time_changes(consul: &Consul, tagway: &Tagway, backends: &[Backend; 2]) -> Vec<Duration> {
+    let in_use = (0..FLEET.services).step_by(FLEET.services / SERVICES_IN_USE);
+    for service in in_use.clone() {
+        tagway.answerer(&Fleet::host(service)).await;
+    }
+    let mut times = Vec::new();
+    for (change, service) in in_use.cycle().take(CHANGES).enumerate() {
+        tokio::time::sleep(BETWEEN_CHANGES).await;
+        let target = &backends[(change / SERVICES_IN_USE + 1) % 2];
+        let (host, sent) = (Fleet::host(service), Instant::now());
+        FLEET.move_to(consul, service, target).await;
+        let followed = async { while tagway.answerer(&host).await != target.name() {} };
+        in_time("traffic to follow", followed).await;
+        times.push(sent.elapsed());
+    }
+    times
+}
+
+fn report(what: &str, mut times: Vec<Duration>) {
+    times.sort();
+    let (runs, median, max) = (times.len(), times[times.len() / 2], times[times.len() - 1]);
+    println!("{what}: median {median:.1?}, max {max:.1?} ({runs} runs)");
+}
