@@ -319,6 +319,9 @@ impl Follower {
     }
 
     fn diagnose(&self) {
+        if !self.slots().crowded() {
+            self.publisher.set_problem("consul-checks", None);
+        }
         let hidden = diagnosis::hidden_instances(&self.services).filter(|_| self.failure.is_none());
         self.publisher.set_problem("consul-no-instances", hidden);
         (self.publisher).set_problem("consul-slower", diagnosis::slower(self.slots()));
