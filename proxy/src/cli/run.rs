@@ -74,9 +74,8 @@ impl RunArgs {
         flags.shutdown_delay = self.shutdown_delay;
         flags.drain_timeout = self.drain_timeout;
         // The token has no flag, since any user of the host can read a command line.
-        flags.admin_token = std::env::var("TAGWAY_ADMIN_TOKEN")
-            .ok()
-            .and_then(|token| Secret::new(&token));
+        let token = |name| Secret::new(&std::env::var(name).ok()?);
+        flags.admin_token = token("TAGWAY_ADMIN_TOKEN").or(token("TAGWAY_TOKEN"));
         ConfigSource {
             file: self.config,
             flags,

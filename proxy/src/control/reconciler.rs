@@ -30,7 +30,10 @@ impl Reconciler {
     pub async fn run(mut self, feed: Feed) {
         loop {
             let deadline = self.model.next_deadline();
-            let due = async { tokio::time::sleep_until(deadline?.into()).await.into() };
+            let due = async {
+                tokio::time::sleep_until(deadline?.into()).await;
+                Some(())
+            };
             tokio::select! {
                 changes = feed.changes() => self.model.apply(changes),
                 Ok(()) = self.config.changed() => self.model.configure(self.config.borrow().clone()),

@@ -113,10 +113,7 @@ impl ServiceState {
             .chain(undecided(&declared, &members, &policy, &succession))
             .map(|problem| problem.in_service(&old.name))
             .collect();
-        self.incumbent = succession
-            .into_iter()
-            .next()
-            .filter(|_| !members.is_empty());
+        self.incumbent = succession.into_iter().next();
         self.declared = declared;
         self.compiled = Arc::new(Service {
             name: old.name.clone(),
@@ -151,7 +148,12 @@ fn succession(members: &[Member], policy: &Policy, incumbent: Option<PoolName>) 
         }
     }
     if pools.is_empty() {
-        pools.push(incumbent.unwrap_or_default());
+        pools.push(
+            members
+                .first()
+                .map(|canary| canary.pool.with_canary(false))
+                .unwrap_or_default(),
+        );
     }
     pools
 }

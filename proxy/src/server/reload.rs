@@ -66,7 +66,10 @@ impl Reloader {
 
     pub async fn run(mut self) {
         loop {
-            let changed = async { self.file.as_mut()?.changed().await.into() };
+            let changed = async {
+                self.file.as_mut()?.changed().await;
+                Some(())
+            };
             let asked = tokio::select! {
                 _ = self.hangup.recv() => true,
                 Some(()) = changed => false,
