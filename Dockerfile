@@ -22,7 +22,7 @@ USER 65532:65532
 ENV TAGWAY_STATE_DIR=/var/lib/tagway
 VOLUME /var/lib/tagway
 # The admin listener stays on the container's loopback. To reach it from outside, set
-# TAGWAY_ADMIN=0.0.0.0:9900 and TAGWAY_TOKEN; the health check reads the same variables.
+# TAGWAY_ADMIN=0.0.0.0:9900 and TAGWAY_ADMIN_TOKEN. The health check follows TAGWAY_ADMIN.
 EXPOSE 8080
 HEALTHCHECK --interval=10s --timeout=3s --start-period=10s \
     CMD ["/usr/local/bin/tagway", "status", "--ready"]

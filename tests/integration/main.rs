@@ -1,8 +1,15 @@
 //! The real binary, against real Consul and real sockets. One test binary, so that it links once.
 
+mod admin;
+mod config;
 mod consul_access;
 mod consul_health;
 mod consul_policy;
 mod consul_scale;
 mod harness;
+mod pools;
+mod proxying;
+mod registry;
+mod situations;
+mod streaming;
 mod support;

@@ -7,9 +7,11 @@
 )]
 
 mod backend;
+mod command;
 mod consul;
 mod fleet;
 mod http;
+mod launch;
 mod load;
 mod port;
 mod process;
@@ -19,14 +21,16 @@ mod tagway;
 mod wait;
 
 pub use backend::Backend;
+pub use command::{Outcome, run_tagway};
 pub use consul::{Consul, ConsulOptions};
 pub use fleet::Fleet;
 pub use http::{Reply, Request, client};
+pub use launch::Launch;
 pub use load::{Load, Tally};
 pub use nix::sys::signal::Signal;
 pub use port::Port;
 pub use process::{Process, tool};
 pub use relay::Relay;
 pub use service::Service;
-pub use tagway::{Launch, Outcome, Tagway, run_tagway};
+pub use tagway::Tagway;
 pub use wait::{eventually, eventually_eq, eventually_some, in_time};

@@ -1,102 +1,15 @@
-//! The tagway binary: as a running proxy, and as a command.
+//! A running proxy.
 
 use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::process::Command;
 
 use reqwest::{Client, Method, RequestBuilder};
 use serde_json::Value;
-use tempfile::TempDir;
 
-use super::{Consul, Process, Reply, Request, Service, client};
-use super::{eventually, eventually_eq, eventually_some, in_time};
-
-/// How to start a proxy. It gets free ports, a state folder of its own and an empty environment.
-#[derive(Debug)]
-pub struct Launch {
-    subcommand: &'static str,
-    listen: Option<String>,
-    admin: String,
-    args: Vec<String>,
-    env: Vec<(String, String)>,
-    folder: TempDir,
-}
-
-impl Launch {
-    pub fn consul(self, consul: &Consul) -> Self {
-        self.args(&["--consul", &consul.url()])
-    }
-
-    pub fn config(self, text: &str) -> Self {
-        let path = self.config_file();
-        fs::write(&path, text).unwrap();
-        self.args(&["--config", path.to_str().unwrap()])
-    }
-
-    /// Replaces the `--listen` flag. With `None`, the config or a variable must give the address.
-    pub fn listen(mut self, listen: Option<&str>) -> Self {
-        self.listen = listen.map(str::to_owned);
-        self
-    }
-
-    pub fn admin(mut self, address: &str) -> Self {
-        self.admin = address.to_owned();
-        self
-    }
-
-    pub fn args(mut self, args: &[&str]) -> Self {
-        self.args.extend(args.iter().map(|&arg| arg.to_owned()));
-        self
-    }
-
-    pub fn env(mut self, name: &str, value: &str) -> Self {
-        self.env.push((name.to_owned(), value.to_owned()));
-        self
-    }
-
-    pub fn state_dir(&self) -> PathBuf {
-        self.folder.path().join("state")
-    }
-
-    /// Starts the proxy and waits until it is ready.
-    pub async fn start(self) -> Tagway {
-        let tagway = self.start_unready().await;
-        tagway.wait_until_ready().await;
-        tagway
-    }
-
-    /// Starts the proxy and waits only until its admin listener answers.
-    pub async fn start_unready(self) -> Tagway {
-        let mut tagway = Tagway {
-            process: Process::spawn(self.command()),
-            admin: ([127, 0, 0, 1], 0).into(),
-            listeners: Vec::new(),
-            client: client(),
-            launch: self,
-        };
-        tagway.find_listeners().await;
-        tagway
-    }
-
-    /// For a start that should end by itself.
-    pub async fn outcome(self) -> Outcome {
-        Outcome::of(self.command()).await
-    }
-
-    fn config_file(&self) -> PathBuf {
-        self.folder.path().join("tagway.toml")
-    }
-
-    fn command(&self) -> Command {
-        let mut command = binary();
-        command.args([self.subcommand, "--admin", &self.admin]);
-        command.args(self.listen.iter().flat_map(|listen| ["--listen", listen]));
-        command.arg("--state-dir").arg(self.state_dir());
-        command.args(&self.args).envs(self.env.iter().cloned());
-        command
-    }
-}
+use super::command::binary;
+use super::{Backend, Launch, Outcome, Process, Request, Service, client};
+use super::{eventually, eventually_eq, eventually_some};
 
 #[derive(Debug)]
 pub struct Tagway {
@@ -110,22 +23,24 @@ pub struct Tagway {
 impl Tagway {
     /// `tagway run`
     pub fn run() -> Launch {
-        Launch {
-            subcommand: "run",
-            listen: Some("127.0.0.1:0".into()),
-            admin: "127.0.0.1:0".into(),
-            args: Vec::new(),
-            env: Vec::new(),
-            folder: tempfile::tempdir().unwrap(),
-        }
+        Launch::new("run")
     }
 
     /// `tagway demo`
     pub fn demo() -> Launch {
-        Launch {
-            subcommand: "demo",
-            ..Self::run()
-        }
+        Launch::new("demo")
+    }
+
+    pub(super) async fn spawn(launch: Launch) -> Self {
+        let mut tagway = Self {
+            process: Process::spawn(launch.command()),
+            admin: ([127, 0, 0, 1], 0).into(),
+            listeners: Vec::new(),
+            client: client(),
+            launch,
+        };
+        tagway.find_listeners().await;
+        tagway
     }
 
     /// Kills the proxy, and starts it on new ports with the same state folder.
@@ -152,6 +67,13 @@ impl Tagway {
 
     pub fn config_file(&self) -> PathBuf {
         self.launch.config_file()
+    }
+
+    /// Renames a new config file over the old one, as editors and deploy tools do.
+    pub fn replace_config(&self, text: &str) {
+        let draft = self.config_file().with_extension("draft");
+        fs::write(&draft, text).unwrap();
+        fs::rename(draft, self.config_file()).unwrap();
     }
 
     /// The first listener.
@@ -193,12 +115,12 @@ impl Tagway {
         eventually_eq(url, async || self.answerer(url).await, expected).await;
     }
 
-    /// A request to the admin listener, with the `TAGWAY_TOKEN` that the proxy was given, if any.
+    /// A request to the admin listener, with the token that the proxy was given, if any.
     pub fn admin(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self
             .client
             .request(method, format!("http://{}{path}", self.admin));
-        match self.token() {
+        match self.launch.token() {
             Some(token) => request.bearer_auth(token),
             None => request,
         }
@@ -222,6 +144,40 @@ impl Tagway {
         serde_json::from_value(self.read("/v1/problems").await).unwrap()
     }
 
+    /// Empty for an unknown service.
+    pub async fn instances(&self, service: &str) -> Vec<Value> {
+        let reply = self
+            .admin(Method::GET, &format!("/v1/services/{service}"))
+            .reply()
+            .await;
+        if reply.status == 404 {
+            return Vec::new();
+        }
+        let service = reply.success().json();
+        let pools = service["pools"].as_array().unwrap().iter();
+        pools
+            .flat_map(|pool| pool["instances"].as_array().unwrap().clone())
+            .collect()
+    }
+
+    pub async fn wait_for_instances(&self, service: &str, count: usize) {
+        let listed = async || self.instances(service).await.len();
+        eventually_eq("the number of instances", listed, count).await;
+    }
+
+    /// The pools that get traffic, as in `{"blue": 90.0, "green": 10.0}`.
+    pub async fn shares(&self, service: &str) -> Value {
+        let service = self.read(&format!("/v1/services/{service}")).await;
+        let share =
+            |pool: &Value| Some((pool["name"].as_str()?.to_owned(), pool["percent"].as_f64()?));
+        let shares = service["pools"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter_map(share);
+        shares.filter(|(_, percent)| *percent > 0.0).collect()
+    }
+
     pub async fn wait_for_log(&self, text: &str) {
         let what = format!("{text:?} in the log");
         eventually(&what, async || self.process.log().contains(text)).await;
@@ -232,6 +188,19 @@ impl Tagway {
         let path = format!("/v1/registry/{}/{}", service.name, service.id);
         let request = self.admin(Method::PUT, &path).json(&service.for_registry());
         request.reply().await.success();
+    }
+
+    /// Registers `backend` as an instance of `service`, and waits until the routes include it.
+    pub async fn publish(&self, service: &str, backend: &Backend, tags: &[&str]) {
+        self.register(&Service::on(service, backend).tags(tags))
+            .await;
+        let listed = async || {
+            self.instances(service)
+                .await
+                .iter()
+                .any(|i| i["id"] == backend.name())
+        };
+        eventually("the instance to be listed", listed).await;
     }
 
     pub async fn deregister(&self, service: &str, id: &str) {
@@ -245,17 +214,8 @@ impl Tagway {
         command
             .args(args)
             .env("TAGWAY_ADMIN", self.admin.to_string());
-        command.envs(self.token().map(|token| ("TAGWAY_TOKEN", token)));
+        command.envs(self.launch.token().map(|token| ("TAGWAY_TOKEN", token)));
         Outcome::of(command).await
-    }
-
-    fn token(&self) -> Option<&str> {
-        let found = self
-            .launch
-            .env
-            .iter()
-            .find(|(name, _)| name == "TAGWAY_TOKEN");
-        found.map(|(_, token)| token.as_str())
     }
 
     async fn find_listeners(&mut self) {
@@ -278,55 +238,4 @@ impl Tagway {
             .map(listener)
             .collect();
     }
-}
-
-/// Runs a command that needs no proxy, such as `["check", file]`.
-pub async fn run_tagway(args: &[&str]) -> Outcome {
-    let mut command = binary();
-    command.args(args);
-    Outcome::of(command).await
-}
-
-#[derive(Debug)]
-pub struct Outcome {
-    pub code: Option<i32>,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Outcome {
-    async fn of(command: Command) -> Self {
-        let mut command = tokio::process::Command::from(command);
-        let output = in_time("tagway to exit", command.kill_on_drop(true).output())
-            .await
-            .unwrap();
-        Self {
-            code: output.status.code(),
-            stdout: String::from_utf8(output.stdout).unwrap(),
-            stderr: String::from_utf8(output.stderr).unwrap(),
-        }
-    }
-
-    /// Asserts exit code 0, and returns standard output.
-    #[track_caller]
-    pub fn success(self) -> String {
-        assert_eq!(self.code, Some(0), "{self:?}");
-        self.stdout
-    }
-
-    /// Asserts exit code 1, with output that mentions all of `words`.
-    #[track_caller]
-    pub fn assert_failure(&self, words: &[&str]) {
-        let mentions = |word: &&str| self.stderr.contains(word) || self.stdout.contains(word);
-        assert!(
-            self.code == Some(1) && words.iter().all(mentions),
-            "{words:?}: {self:?}"
-        );
-    }
-}
-
-fn binary() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_tagway"));
-    command.env_clear();
-    command
 }
