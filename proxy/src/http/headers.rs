@@ -102,14 +102,24 @@ pub fn apply_forwarding(request: &mut RequestHeader, forwarding: &Forwarding) ->
     }
 }
 
+/// Pingora misses a `close` that is not on the first `Connection` line (RFC 9112, section 9.6).
+pub fn asks_to_close(headers: &HeaderMap) -> bool {
+    connection_options(headers).any(|option| option.eq_ignore_ascii_case(b"close"))
+}
+
+fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    (headers.get_all(header::CONNECTION).iter())
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b','))
+        .map(<[u8]>::trim_ascii)
+}
+
 /// Pingora does this for requests, but not for responses (RFC 9110, section 7.6.1).
 pub fn remove_hop_by_hop(response: &mut ResponseHeader, client_version: Version) {
     if response.status == StatusCode::SWITCHING_PROTOCOLS {
         return;
     }
-    let nominated: Vec<HeaderName> = (response.headers.get_all(header::CONNECTION).iter())
-        .flat_map(|line| line.as_bytes().split(|byte| *byte == b','))
-        .filter_map(|name| HeaderName::from_bytes(name.trim_ascii()).ok())
+    let nominated: Vec<HeaderName> = connection_options(&response.headers)
+        .filter_map(|name| HeaderName::from_bytes(name).ok())
         .filter(|name| name != header::CONTENT_LENGTH && name != header::TRANSFER_ENCODING)
         .collect();
     let always = [

@@ -66,6 +66,9 @@ impl ProxyHttp for Proxy {
     fn init_downstream_modules(&self, _: &mut HttpModules) {}
 
     async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
+        if headers::asks_to_close(&session.req_header().headers) {
+            session.set_keepalive(None);
+        }
         let peer = session.client_addr().and_then(|address| address.as_inet());
         let peer = peer.map_or(exchange.client.peer, |address| address.ip());
         let request = session.req_header_mut();
