@@ -33,21 +33,24 @@ async fn main() {
     for _ in 0..STARTS {
         starts.push(time_start(&consul, &backends[0]).await);
     }
-    report("start until every route has answered", starts);
+    let (ready, answered) = starts.into_iter().unzip();
+    report("start until all routes are live", ready);
+    report("start until each has answered a request", answered);
 
     let tagway = Tagway::run().consul(&consul).start().await;
     let changes = time_changes(&consul, &tagway, &backends).await;
     report("change sent to Consul until traffic follows", changes);
 }
 
-/// Includes one request to each route, in turn.
-async fn time_start(consul: &Consul, backend: &Backend) -> Duration {
+/// Until `/readyz`, and until one request to each route in turn has shown that it was right.
+async fn time_start(consul: &Consul, backend: &Backend) -> (Duration, Duration) {
     let started = Instant::now();
     let tagway = Tagway::run().consul(consul).start().await;
+    let ready = started.elapsed();
     for service in 0..FLEET.services {
         assert_eq!(tagway.answerer(&Fleet::host(service)).await, backend.name());
     }
-    started.elapsed()
+    (ready, started.elapsed())
 }
 
 /// Moves the services in use from one backend to the other, one at a time.
