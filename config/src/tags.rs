@@ -2,7 +2,7 @@
 
 use http::HeaderName;
 
-use crate::route::is_guard;
+use crate::route::{is_guard, is_option};
 use crate::words::{as_option, canonical, split_words, unknown};
 use crate::{Action, Matcher, Percent, PoolName, RouteSpec, Vocabulary};
 
@@ -123,12 +123,26 @@ impl InstanceTags {
             Some((target, options)) if as_option(target).is_none() => (target.as_str(), options),
             _ => ("", words.as_slice()),
         };
+        let mut guarded = false;
+        for name in words.iter().flat_map(|word| glued_options(word)) {
+            guarded |= is_guard(&name);
+            errors.push(format!("put a space before {name}=, and no , or ;"));
+        }
+        if target.ends_with([',', ';']) {
+            errors.push(format!("remove the mark at the end of {target:?}"));
+        }
+        let matcher = match Matcher::parse(target) {
+            Ok(matcher) if !guarded && !target.ends_with([',', ';']) => matcher,
+            parsed => {
+                errors.extend(parsed.err());
+                Matcher::nearest(target).ok_or_else(|| errors.join("; "))?
+            }
+        };
         let mut route = RouteSpec {
             origin: tag.chars().take(MAX_TAG_LEN).collect(),
-            matcher: Matcher::parse(target)?,
+            matcher,
             ..RouteSpec::default()
         };
-        let mut guarded = false;
         for word in options {
             let option = as_option(word);
             guarded |= is_guard(
@@ -155,6 +169,13 @@ impl InstanceTags {
             "{cause} (the route is refused, and stays shut since it has a guard)"
         ))
     }
+}
+
+/// Options that hide inside a word, as in `strip=/a,allow=::1`, and would pass as part of it.
+fn glued_options(word: &str) -> impl Iterator<Item = String> {
+    (word.split([',', ';']).skip(1))
+        .filter_map(|piece| Some(as_option(piece)?.0))
+        .filter(|name| is_option(name))
 }
 
 fn weight(value: &str) -> Result<u32, String> {
@@ -223,6 +244,8 @@ mod tests {
             ("tagway.route=a.com listener=intern", "unknown listener"),
             ("tagway.route=a.com timeout=5", "not a duration"),
             ("tagway.route=a.com redirect=200,/x", "300 to 399"),
+            ("tagway.route=a.com/a,strip=/a", "space before strip="),
+            ("tagway.route=a.com/a, strip=/a", "remove the mark"),
             ("tagway.weight=-1", "whole number"),
             ("tagway.canary=101", "0 to 100"),
             ("tagway.sticky=cookie", "cookie:NAME"),
@@ -254,6 +277,22 @@ mod tests {
             let parsed = parse(&[&format!("tagway.route=/admin {options}")]);
             assert_eq!(parsed.routes[0].action, Action::Shut, "{options}");
             assert_eq!(parsed.errors.len(), 1);
+        }
+    }
+
+    #[test]
+    fn a_slip_beside_a_guard_shuts_the_route_that_was_meant() {
+        for route in [
+            "a.com/admin/* allow=::1",
+            "a.com/admin/{id}/edit allow=::1",
+            "https://a.com/admin allow=::1",
+            "a.com/admin, allow=::1",
+            "a.com/admin;allow=::1",
+            "a.com/admin strip=/admin,allow=::1",
+        ] {
+            let parsed = parse(&[&format!("tagway.route={route}")]);
+            assert_eq!(parsed.routes[0].action, Action::Shut, "{route}");
+            assert_eq!(parsed.routes[0].matcher.to_string(), "a.com/admin");
         }
     }
 

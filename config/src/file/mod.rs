@@ -53,7 +53,7 @@ struct File {
     trusted_proxies: Networks,
     pool_header_from: Networks,
     merge_slashes: Option<bool>,
-    timeout: Option<Span>,
+    timeout: Option<Spanned<Span>>,
     route: Vec<Spanned<RouteTable>>,
     clash: Vec<ClashTable>,
     service: Vec<ServiceTable>,
@@ -95,6 +95,9 @@ impl File {
     fn merge(self, flags: Overrides) -> Result<Config, Fault> {
         let startup = self.startup(&flags)?;
         let routing = self.routing(&flags, &startup.listeners)?;
+        if let Some(zero) = self.timeout.as_ref().filter(|t| t.get_ref().0.is_zero()) {
+            return Err(Fault::at(zero, "the timeout must be above 0"));
+        }
         let seconds =
             |span: Option<Span>, default| span.map_or(Duration::from_secs(default), |s| s.0);
         Ok(Config {
@@ -102,7 +105,7 @@ impl File {
                 trusted_proxies: self.trusted_proxies,
                 pool_header_from: self.pool_header_from,
                 merge_slashes: self.merge_slashes.unwrap_or(true),
-                timeout: seconds(self.timeout, 60),
+                timeout: seconds(self.timeout.map(Spanned::into_inner), 60),
                 shutdown_delay: (flags.shutdown_delay).unwrap_or(seconds(self.shutdown_delay, 0)),
                 drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),
             },
@@ -159,10 +162,10 @@ impl File {
             default_listeners.retain(|name| *name != private);
         }
         Ok(RoutingSettings {
-            default_listeners,
             color_routes: flags.color_routes.unwrap_or(self.color_routes),
             canary_percent: self.canary_percent,
-            routes: tables::routes(&self.route, &known)?,
+            routes: tables::routes(&self.route, &known, &default_listeners)?,
+            default_listeners,
             clashes: self
                 .clash
                 .iter()

@@ -19,14 +19,19 @@ pub(super) type RouteTable = BTreeMap<Spanned<String>, Spanned<Value>>;
 pub(super) fn routes(
     tables: &[Spanned<RouteTable>],
     known: &Vocabulary,
+    default_listeners: &[String],
 ) -> Result<BTreeMap<String, Vec<ConfigRoute>>, Fault> {
     let mut routes = BTreeMap::<String, Vec<ConfigRoute>>::new();
     let mut seen = BTreeSet::new();
     for table in tables {
         let (spec, services) = route(table, known)?;
-        if !seen.insert((spec.matcher.clone(), spec.listeners.clone())) {
-            let cause = "an earlier [[route]] matches the same requests: list `services` in one";
-            return Err(Fault::at(table, cause));
+        for listener in BTreeSet::from_iter(spec.listeners_or(default_listeners)) {
+            if !seen.insert((spec.matcher.clone(), listener.clone())) {
+                let cause = format!(
+                    "an earlier [[route]] matches the same requests on the listener {listener}: list `services` in one, or give each its own `listener`"
+                );
+                return Err(Fault::at(table, cause));
+            }
         }
         for (service, weight) in services {
             let spec = spec.clone();

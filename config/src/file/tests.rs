@@ -72,3 +72,16 @@ fn flags_beat_the_file() {
     assert_eq!(config.routing.default_listeners, ["web", "web2"]);
     assert!(!config.routing.color_routes);
 }
+
+#[test]
+fn settings_that_would_misroute_or_fail_every_request_are_refused() {
+    let overlap = "[[route]]\nmatch = '/a'\nservice = 'a'\n\
+        [[route]]\nmatch = '/a'\nlistener = 'web'\nrespond = 403";
+    for (text, cause) in [
+        (overlap, "on the listener web"),
+        ("timeout = '0s'", "above 0"),
+    ] {
+        let error = Config::parse("", text, &Overrides::default()).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}

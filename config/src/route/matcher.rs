@@ -49,6 +49,15 @@ impl Matcher {
         })
     }
 
+    /// What a faulty `text` most likely meant: it without its scheme, and up to its first pattern.
+    pub(crate) fn nearest(text: &str) -> Option<Self> {
+        let text = text.split_once("://").map_or(text, |(_, rest)| rest);
+        let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
+        let host = host.split([',', ';']).next()?;
+        let path = path.split(['*', '?', '#', '{', ',', ';']).next()?;
+        Self::parse(&format!("{host}{path}")).ok()
+    }
+
     pub fn without_conditions(&self) -> Self {
         Self {
             conditions: BTreeSet::new(),

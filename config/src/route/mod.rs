@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
-pub(crate) use options::is_guard;
+pub(crate) use options::{is_guard, is_option};
 
 use crate::{PoolRef, Role};
 
@@ -50,6 +50,15 @@ pub struct Forwarding {
 }
 
 impl RouteSpec {
+    /// The listeners that serve the route.
+    pub fn listeners_or<'a>(&'a self, default: &'a [String]) -> &'a [String] {
+        if self.listeners.is_empty() {
+            default
+        } else {
+            &self.listeners
+        }
+    }
+
     /// `/<service>/`, `/last-<service>/` and `/stage-<service>/`.
     pub(crate) fn color_routes(service: &str) -> Result<Vec<Self>, String> {
         let route = |role: Role| {

@@ -26,6 +26,10 @@ const OPTIONS: [&str; 15] = [
     "use",
 ];
 
+pub(crate) fn is_option(name: &str) -> bool {
+    OPTIONS.contains(&name)
+}
+
 /// Whether `name` is, or looks meant to be, an option that keeps someone out.
 pub(crate) fn is_guard(name: &str) -> bool {
     let hints = ["allow", "deny", "auth", "whitelist", "blacklist"];
@@ -41,7 +45,7 @@ impl RouteSpec {
         value: &str,
         known: &Vocabulary,
     ) -> Result<(), String> {
-        if !OPTIONS.contains(&name) {
+        if !is_option(name) {
             return Err(unknown("route option", name, &OPTIONS));
         }
         let value = value.trim();

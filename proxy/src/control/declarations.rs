@@ -82,11 +82,7 @@ pub fn declare(
 }
 
 fn keys<'a>(spec: &'a RouteSpec, settings: &'a RoutingSettings) -> impl Iterator<Item = RouteKey> {
-    let listeners = if spec.listeners.is_empty() {
-        &settings.default_listeners
-    } else {
-        &spec.listeners
-    };
+    let listeners = spec.listeners_or(&settings.default_listeners);
     listeners.iter().map(|listener| RouteKey {
         matcher: spec.matcher.clone(),
         listener: listener.as_str().into(),
