@@ -141,10 +141,20 @@ impl Edit {
                     .for_each(|(role, pool)| drop(set(*role, Some(pool))));
                 return Ok(colors.get(&Role::Live).cloned().into_iter().collect());
             }
-            Self::Split(split) => {
-                let weights = split.iter().flat_map(Split::weights);
+            Self::Split(None) => (
+                None,
+                stored
+                    .split
+                    .as_ref()
+                    .and(live)
+                    .cloned()
+                    .into_iter()
+                    .collect(),
+            ),
+            Self::Split(Some(split)) => {
+                let weights = split.weights().iter();
                 (
-                    split.as_ref(),
+                    Some(split),
                     weights
                         .filter(|(_, w)| **w > 0.0)
                         .map(|(p, _)| p.clone())
@@ -179,5 +189,22 @@ impl From<WriteError> for ApiError {
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clearing_a_split_sends_the_traffic_to_the_live_color() {
+        let mut keys = PolicyKeys::from([
+            (Role::Live.key().into(), "blue".into()),
+            (Split::KEY.into(), "green=1".into()),
+        ]);
+        let stored = Policy::read(&keys, &Policy::default(), &Colors::default()).0;
+        let gaining = Edit::Split(None).apply(&stored, &mut keys).unwrap();
+        assert_eq!(gaining, [stored.colors[&Role::Live].clone()]);
+        assert!(!keys.contains_key(Split::KEY));
     }
 }
