@@ -18,7 +18,7 @@ mod words;
 pub use address::Address;
 pub use file::ConfigError;
 pub use networks::Networks;
-pub use path::{BadPath, normalize_path, strip_path_prefix};
+pub use path::{BadPath, normalize_path, strip_path_prefix, upper_case_escapes};
 pub use policy::{Policy, Split};
 pub use pool::{Colors, Percent, PoolName, PoolRef, Role};
 pub use problem::Problem;

@@ -55,9 +55,23 @@ fn decode_unreserved(path: &str) -> Result<String, BadPath> {
     Ok(decoded)
 }
 
-/// What follows `prefix`, if that ends on a segment boundary. `prefix` has no trailing slash.
+/// The spelling by which paths are compared: clients differ on `%c3` and `%C3`.
+pub fn upper_case_escapes(path: &str) -> Cow<'_, str> {
+    let mut folded = Cow::Borrowed(path);
+    for (percent, _) in path.match_indices('%') {
+        if let Some(hex) = folded.to_mut().get_mut(percent + 1..percent + 3) {
+            hex.make_ascii_uppercase();
+        }
+    }
+    folded
+}
+
+/// What follows `prefix`, if that ends on a segment boundary. `prefix` has no trailing slash, and
+/// its escapes are in upper case.
 pub fn strip_path_prefix<'a>(path: &'a str, prefix: &str) -> Option<&'a str> {
-    (path.strip_prefix(prefix)).filter(|rest| rest.is_empty() || rest.starts_with('/'))
+    let (head, rest) = path.split_at_checked(prefix.len())?;
+    let on_boundary = rest.is_empty() || rest.starts_with('/');
+    (on_boundary && upper_case_escapes(head) == prefix).then_some(rest)
 }
 
 #[cfg(test)]
@@ -84,6 +98,12 @@ mod tests {
         ] {
             assert_eq!(normalize_path(written, true).unwrap(), normal, "{written}");
         }
+    }
+
+    #[test]
+    fn a_prefix_ignores_the_case_of_escapes_only() {
+        assert_eq!(strip_path_prefix("/a%c3/%c3", "/a%C3"), Some("/%c3"));
+        assert_eq!(strip_path_prefix("/A%c3", "/a%C3"), None);
     }
 
     #[test]

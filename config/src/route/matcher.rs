@@ -7,8 +7,8 @@ use std::net::Ipv6Addr;
 use http::{HeaderName, Method};
 
 use crate::address::is_host_name;
-use crate::normalize_path;
 use crate::words::split_list;
+use crate::{normalize_path, upper_case_escapes};
 
 /// Bounds the look-ups that one request can cause.
 pub const MAX_PATH_SEGMENTS: usize = 32;
@@ -83,7 +83,7 @@ pub(super) fn parse_path_prefix(text: &str) -> Result<String, String> {
             "a path may have at most {MAX_PATH_SEGMENTS} segments"
         ));
     }
-    Ok(path.to_owned())
+    Ok(upper_case_escapes(path).into_owned())
 }
 
 impl HostPattern {

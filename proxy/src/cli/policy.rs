@@ -50,7 +50,8 @@ fn pool_weight(text: &str) -> Result<(String, f64), &'static str> {
         .and_then(|(pool, weight)| {
             Some((
                 pool.to_owned(),
-                weight.trim_end_matches(['%', ',']).parse().ok()?,
+                (weight.trim_end_matches(['%', ',']).parse().ok())
+                    .filter(|w: &f64| w.is_finite())?,
             ))
         })
         .ok_or("write POOL=WEIGHT, as in blue=90")

@@ -138,6 +138,7 @@ fn the_most_specific_route_wins() {
         "x.a.com/api",
         "x.a.com/api if-method=GET",
         "x.a.com/api/v1",
+        "/caf%C3%a9",
     ];
     for (id, route) in routes.iter().enumerate() {
         world.set(&format!("s{id}"), &[format!("{id} route={route}")]);
@@ -150,6 +151,7 @@ fn the_most_specific_route_wins() {
         ("y.x.a.com/api", "#3"),
         ("x.a.com/api/", "#5"),
         ("x.a.com/api/v1/x", "#6"),
+        ("org/caf%c3%A9", "#7"),
     ] {
         assert_eq!(world.answers(url), answer, "{url}");
     }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use imbl::HashMap;
-use tagway_config::MAX_PATH_SEGMENTS;
+use tagway_config::{MAX_PATH_SEGMENTS, upper_case_escapes};
 
 use super::{Request, Route, RouteKey};
 
@@ -20,9 +20,10 @@ type Paths = HashMap<String, Vec<Arc<Route>>>;
 impl Table {
     /// Exact host, then longest wildcard, then no host; within a host, the longest path.
     pub fn find(&self, request: &Request<'_>) -> Option<&Arc<Route>> {
+        let path = upper_case_escapes(request.path);
         host_suffixes(request.host)
             .filter_map(|suffix| self.hosts.get(suffix))
-            .flat_map(|paths| path_prefixes(request.path).filter_map(|prefix| paths.get(prefix)))
+            .flat_map(|paths| path_prefixes(&path).filter_map(|prefix| paths.get(prefix)))
             .flatten()
             .find(|route| {
                 *route.key.listener == *request.listener
