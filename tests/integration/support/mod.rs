@@ -3,7 +3,7 @@
 #![allow(
     dead_code,
     unused_imports,
-    reason = "a toolkit, of which each test needs a part"
+    reason = "the tests and the benchmarks each use a part"
 )]
 
 mod backend;
