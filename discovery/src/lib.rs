@@ -3,6 +3,7 @@
 //! Sources write to one [`Feed`]; one consumer reads it with [`Feed::changes`].
 
 mod backoff;
+mod cause;
 mod consul;
 mod feed;
 mod file_watch;

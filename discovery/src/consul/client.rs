@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 
 use super::connections::Connections;
 use super::settings::{ConsulError, ConsulSettings, non_blank, refuse};
+use crate::cause::root_cause;
 
 /// Longer than the 7 s for which Consul holds a request while it looks for a leader.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -203,10 +204,6 @@ impl Client {
             cause: root_cause(error),
         }
     }
-}
-
-pub(super) fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// For `deserialize_with`: Go writes an empty list or map as `null`.

@@ -66,7 +66,7 @@ impl Connections {
         let budget = Budget::new(settings.max_connections)?;
         let build = |idle| {
             (builder(settings).pool_max_idle_per_host(idle).build()).or_else(|error| {
-                let cause = super::client::root_cause(&error);
+                let cause = crate::cause::root_cause(&error);
                 refuse(format!("cannot set up TLS for Consul: {cause}"))
             })
         };

@@ -1,7 +1,5 @@
 //! The registry's HTTP and TCP checks.
 
-use std::error::Error;
-
 use reqwest::{Client, redirect};
 use tagway_config::{Address, Check, Probe};
 use tokio::net::TcpStream;
@@ -10,6 +8,7 @@ use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::EntryHandle;
+use crate::cause::root_cause;
 
 /// A client that talks to the instance itself and nothing else, on a new connection each time.
 pub(super) fn client() -> Client {
@@ -109,8 +108,4 @@ async fn probe(client: &Client, address: &Address, probe: &Probe) -> Result<(), 
             Err(error) => Err(root_cause(&error.without_url())),
         },
     }
-}
-
-fn root_cause(error: &dyn Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }
