@@ -18,15 +18,23 @@ pub async fn guard(
     next: Next,
 ) -> Result<Response, ApiError> {
     let config = admin.published.load().config.clone();
-    match &config.admin_token {
-        Some(token) => check_token(request.headers(), token)?,
-        None if admin.address.ip().is_loopback() => check_local(request.headers())?,
+    admit(
+        request.headers(),
+        config.admin_token.as_ref(),
+        admin.address.ip(),
+    )?;
+    Ok(next.run(request).await)
+}
+
+fn admit(headers: &HeaderMap, token: Option<&Secret>, bound_to: IpAddr) -> Result<(), ApiError> {
+    match token {
+        Some(token) => check_token(headers, token),
+        None if bound_to.is_loopback() => check_local(headers),
         None => {
             let cause = "off loopback, /v1 needs a token: start tagway with TAGWAY_ADMIN_TOKEN set";
-            return Err(ApiError::new(StatusCode::UNAUTHORIZED, cause));
+            Err(ApiError::new(StatusCode::UNAUTHORIZED, cause))
         }
     }
-    Ok(next.run(request).await)
 }
 
 fn text(headers: &HeaderMap, name: header::HeaderName) -> Option<&str> {
@@ -61,4 +69,23 @@ fn check_local(headers: &HeaderMap) -> Result<(), ApiError> {
         return Ok(());
     };
     Err(ApiError::new(StatusCode::FORBIDDEN, cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn off_loopback_only_a_token_admits() {
+        let headers = HeaderMap::from_iter([
+            (header::HOST, "localhost".parse().unwrap()),
+            (header::AUTHORIZATION, "Bearer right".parse().unwrap()),
+        ]);
+        let admits =
+            |token, ip: [u8; 4]| admit(&headers, Secret::new(token).as_ref(), ip.into()).is_ok();
+        assert!(admits("", [127, 0, 0, 1]));
+        assert!(!admits("", [0, 0, 0, 0]));
+        assert!(!admits("other", [0, 0, 0, 0]));
+        assert!(admits("right", [0, 0, 0, 0]));
+    }
 }

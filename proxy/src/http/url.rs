@@ -17,7 +17,7 @@ pub fn normalize(request: &mut RequestHeader, merge_slashes: bool) -> Result<(),
     // Only HTTP/1.0 may leave the host out (RFC 9112, section 3.2).
     match request.headers.get(HOST) {
         None if request.version <= http::Version::HTTP_10 => {}
-        Some(host) if host.is_empty() || Authority::try_from(host.as_bytes()).is_ok() => {}
+        Some(host) if host.is_empty() || is_authority(host.as_bytes()) => {}
         _ => return Err(Refusal::BAD_HOST),
     }
     if !request.raw_path_is_utf8() {
@@ -32,6 +32,13 @@ pub fn normalize(request: &mut RequestHeader, merge_slashes: bool) -> Result<(),
             .map_err(|_| Refusal::BAD_PATH)?;
     }
     Ok(())
+}
+
+fn is_authority(text: &[u8]) -> bool {
+    Authority::try_from(text).is_ok_and(|authority| {
+        let port = authority.as_str().strip_prefix(authority.host());
+        port.is_some_and(|port| port.bytes().skip(1).all(|byte| byte.is_ascii_digit()))
+    })
 }
 
 pub fn host(request: &RequestHeader) -> &str {

@@ -65,22 +65,22 @@ impl Reloader {
     }
 
     pub async fn run(mut self) {
+        // The first round catches an edit made between the first load and the start of the watch.
+        let mut asked = false;
         loop {
+            let problem = self.reload(asked).unwrap_or_else(|cause| {
+                let message = format!("the old config stays in force: {cause}");
+                Some(Problem::new("bad-config", message))
+            });
+            self.feed.set_problem("config", problem);
             let changed = async {
                 self.file.as_mut()?.changed().await;
                 Some(())
             };
-            let asked = tokio::select! {
+            asked = tokio::select! {
                 _ = self.hangup.recv() => true,
                 Some(()) = changed => false,
             };
-            let problem = self.reload(asked).unwrap_or_else(|cause| {
-                Some(Problem::new(
-                    "bad-config",
-                    format!("the old config stays in force: {cause}"),
-                ))
-            });
-            self.feed.set_problem("config", problem);
         }
     }
 
