@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::words::unknown;
-use crate::{Colors, Matcher, Networks, Percent, Registration, RouteSpec, check_name};
+use crate::{Colors, Limits, UpstreamSettings, Matcher, Networks, Percent, Registration, RouteSpec, check_name};
 
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -19,6 +19,8 @@ pub struct Config {
     pub startup: StartupSettings,
     pub routing: RoutingSettings,
     pub traffic: TrafficSettings,
+    pub limits: Limits,
+    pub upstream: UpstreamSettings,
     pub admin_token: Option<Secret>,
     /// The `[[service]]` tables: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
@@ -35,6 +37,12 @@ pub struct StartupSettings {
     pub kv_prefix: String,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
+    /// Lets another process listen on the same ports.
+    pub reuse_port: bool,
+    /// The service name under which tagway registers itself in Consul.
+    pub register_as: Option<String>,
+    /// How long instances are held after vanishing from a catalog that cannot be trusted.
+    pub hold_grace: Duration,
 }
 
 /// Settings that shape the routing table.
@@ -112,6 +120,8 @@ pub struct Overrides {
     pub color_routes: Option<bool>,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
+    pub reuse_port: Option<bool>,
+    pub register_as: Option<String>,
     pub shutdown_delay: Option<Duration>,
     pub drain_timeout: Option<Duration>,
 }

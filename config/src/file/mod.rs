@@ -4,7 +4,7 @@ mod error;
 mod tables;
 #[cfg(test)]
 mod tests;
-mod values;
+pub(crate) mod values;
 
 use std::io::Read;
 use std::net::SocketAddr;
@@ -21,8 +21,8 @@ use tables::{ClashTable, RouteTable, ServiceTable};
 use values::{List, Span};
 
 use crate::{
-    Colors, Config, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
-    StartupSettings, Switch, TrafficSettings, Vocabulary,
+    Colors, Config, Limits, UpstreamSettings, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
+    StartupSettings, Switch, TrafficSettings, Vocabulary, check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -54,6 +54,13 @@ struct File {
     pool_header_from: Networks,
     merge_slashes: Option<bool>,
     timeout: Option<Spanned<Span>>,
+    #[serde(alias = "reuse-port")]
+    reuse_port: bool,
+    #[serde(alias = "register-as")]
+    register_as: Option<String>,
+    hold_grace: Option<Span>,
+    limits: Limits,
+    upstream: UpstreamSettings,
     route: Vec<Spanned<RouteTable>>,
     clash: Vec<ClashTable>,
     service: Vec<ServiceTable>,
@@ -109,6 +116,8 @@ impl File {
                 shutdown_delay: (flags.shutdown_delay).unwrap_or(seconds(self.shutdown_delay, 0)),
                 drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),
             },
+            limits: self.limits,
+            upstream: self.upstream,
             admin_token: flags.admin_token.or(self.admin_token),
             instances: tables::instances(self.service, &routing.known)?,
             startup,
@@ -136,6 +145,9 @@ impl File {
             &flags.listen
         };
         let kv_prefix = flags.kv_prefix.as_ref().or(self.kv_prefix.as_ref());
+        let register_as = flags.register_as.as_ref().or(self.register_as.as_ref());
+        let register_as = register_as.map(|name| name.trim().to_owned());
+        register_as.as_deref().map(check_name).transpose()?;
         Ok(StartupSettings {
             listeners: name_listeners(listen.clone())?,
             admin: flags.admin.unwrap_or(admin),
@@ -146,6 +158,9 @@ impl File {
                 .to_owned(),
             state_dir: flags.state_dir.clone().or(self.state_dir.clone()),
             threads: flags.threads.or(self.threads),
+            reuse_port: flags.reuse_port.unwrap_or(self.reuse_port),
+            register_as,
+            hold_grace: self.hold_grace.map_or(Duration::from_secs(120), |span| span.0),
         })
     }
 

@@ -24,6 +24,25 @@ impl TryFrom<toml::Value> for Span {
     }
 }
 
+pub(crate) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    Span::deserialize(from).map(|span| span.0)
+}
+
+pub(crate) fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    let timeout = Some(duration(from)?).filter(|timeout| !timeout.is_zero());
+    timeout.ok_or_else(|| de::Error::custom("the timeout must be above 0"))
+}
+
+/// A number of bytes, or text such as `"64 KiB"`.
+pub(crate) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    let size = match toml::Value::deserialize(from)? {
+        toml::Value::Integer(bytes) => u64::try_from(bytes).ok(),
+        toml::Value::String(text) => parse_size::parse_size(text.trim()).ok(),
+        _ => None,
+    };
+    (size.filter(|size| *size > 0)).ok_or_else(|| de::Error::custom("write a size above 0, like \"64 KiB\""))
+}
+
 /// A list, which may be written as its only item.
 pub(super) struct List<T>(pub Vec<T>);
 

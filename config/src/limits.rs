@@ -1,0 +1,83 @@
+//! The `[limits]` and `[upstream]` tables.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::file::values::{duration, size, timeout};
+
+/// What a client may do.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Over all listeners.
+    pub connections: NonZeroUsize,
+    /// The request line and headers together.
+    #[serde(deserialize_with = "size")]
+    pub header_size: u64,
+    #[serde(deserialize_with = "size")]
+    pub body_size: u64,
+    /// From a request's first byte to the end of its headers.
+    #[serde(deserialize_with = "timeout")]
+    pub header_timeout: Duration,
+    /// Between requests.
+    #[serde(deserialize_with = "timeout")]
+    pub idle_timeout: Duration,
+    /// The longest silence within a request body.
+    #[serde(deserialize_with = "timeout")]
+    pub read_timeout: Duration,
+    /// The longest that a client may leave a response unread.
+    #[serde(deserialize_with = "timeout")]
+    pub write_timeout: Duration,
+    /// The longest silence on a WebSocket or an event stream.
+    #[serde(deserialize_with = "timeout")]
+    pub stream_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: const { NonZeroUsize::new(100_000).unwrap() },
+            header_size: 64 << 10,
+            body_size: 16 << 30,
+            header_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(90),
+            read_timeout: Duration::from_secs(60),
+            write_timeout: Duration::from_secs(60),
+            stream_timeout: Duration::from_secs(3600),
+        }
+    }
+}
+
+/// How instances are treated.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct UpstreamSettings {
+    /// In flight to one instance, open streams included.
+    pub max_requests: NonZeroUsize,
+    #[serde(deserialize_with = "timeout")]
+    pub connect_timeout: Duration,
+    /// Below the 2 s after which the most impatient common servers close an idle connection.
+    #[serde(deserialize_with = "timeout")]
+    pub idle_timeout: Duration,
+    /// How long a new instance takes to reach its full weight.
+    #[serde(deserialize_with = "duration")]
+    pub slow_start: Duration,
+    /// Send to critical instances when a route has no others.
+    pub fail_open: bool,
+}
+
+impl Default for UpstreamSettings {
+    fn default() -> Self {
+        Self {
+            max_requests: const { NonZeroUsize::new(20_000).unwrap() },
+            connect_timeout: Duration::from_secs(2),
+            idle_timeout: Duration::from_millis(1500),
+            slow_start: Duration::from_secs(10),
+            fail_open: false,
+        }
+    }
+}
