@@ -3,6 +3,8 @@
 //! A source that fails writes nothing, so the last good state stands: "empty" and "unknown" differ.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -41,6 +43,7 @@ pub struct Feed(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     changed: Notify,
+    saving_stopped: AtomicBool,
 }
 
 #[derive(Debug, Default)]
@@ -94,6 +97,20 @@ impl Feed {
             Some(_) => {}
             None => drop(problems.remove(key)),
         }
+    }
+
+    /// Reports a refused connect, which ends a hold on the instance at `socket`.
+    pub fn refused(&self, service: &str, socket: SocketAddr) {
+        tracing::debug!(service, %socket, "an instance refused a connection");
+    }
+
+    /// Leaves the state folder to the process that has taken over: nothing more is written to it.
+    pub fn stop_saving(&self) {
+        self.0.saving_stopped.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn may_save(&self) -> bool {
+        !self.0.saving_stopped.load(Ordering::Relaxed)
     }
 
     /// Declares a source that has yet to load.

@@ -56,6 +56,9 @@ pub struct Instance {
     pub health: Health,
     /// Rises with the order of registration within one source, and is the same on every replica.
     pub registered: u64,
+    /// Its source no longer vouches for it, but cannot be trusted just now, so it still serves.
+    #[serde(skip)]
+    pub held: bool,
 }
 
 impl Instance {
@@ -73,6 +76,7 @@ impl Instance {
             weight: 1,
             health: Health::Passing,
             registered: 0,
+            held: false,
         }
     }
 }

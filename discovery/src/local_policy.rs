@@ -101,6 +101,9 @@ impl Store {
         if let Some(file) = &self.file
             && written.services != self.published
         {
+            if !self.feed.may_save() {
+                return Err(file.error("belongs to the process that has taken over".to_owned()));
+            }
             file.write(&written)?;
         }
         self.publish(written.services);

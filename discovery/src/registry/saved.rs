@@ -51,7 +51,7 @@ impl SavedRegistrations {
     /// True if `instances` are now on disk.
     pub async fn store(&mut self, instances: Vec<Definition>) -> bool {
         self.unreadable = self.unreadable && tokio::fs::metadata(self.file.path()).await.is_ok();
-        if self.unreadable {
+        if self.unreadable || !self.feed.may_save() {
             return false;
         }
         let file = self.file.clone();
