@@ -11,7 +11,10 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::words::unknown;
-use crate::{Colors, Limits, UpstreamSettings, Matcher, Networks, Percent, Registration, RouteSpec, check_name};
+use crate::{
+    Colors, Limits, Matcher, Networks, Percent, Registration, RouteSpec, UpstreamSettings,
+    check_name,
+};
 
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]

@@ -21,8 +21,8 @@ use tables::{ClashTable, RouteTable, ServiceTable};
 use values::{List, Span};
 
 use crate::{
-    Colors, Config, Limits, UpstreamSettings, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
-    StartupSettings, Switch, TrafficSettings, Vocabulary, check_name,
+    Colors, Config, Limits, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
+    StartupSettings, Switch, TrafficSettings, UpstreamSettings, Vocabulary, check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -160,7 +160,9 @@ impl File {
             threads: flags.threads.or(self.threads),
             reuse_port: flags.reuse_port.unwrap_or(self.reuse_port),
             register_as,
-            hold_grace: self.hold_grace.map_or(Duration::from_secs(120), |span| span.0),
+            hold_grace: self
+                .hold_grace
+                .map_or(Duration::from_secs(120), |span| span.0),
         })
     }
 

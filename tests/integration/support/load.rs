@@ -6,22 +6,27 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use parking_lot::Mutex;
-use reqwest::RequestBuilder;
+use reqwest::{Method, RequestBuilder};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::app::{DELAY_HEADER, POST_ID_HEADER};
 use super::{Reply, eventually};
 
 const CONNECTIONS: usize = 4;
 const MAX_REQUESTS_EACH: usize = 50_000;
 /// Leaves a small machine some time for the tests that run alongside.
 const PAUSE: Duration = Duration::from_millis(1);
+const SLOW_MILLISECONDS: u64 = 400;
 
 #[derive(Debug, Default)]
 pub struct Tally {
     /// Replies with a 2xx status, by backend.
     pub answers: BTreeMap<String, usize>,
+    /// Each starts with the request's method.
     pub failures: Vec<String>,
+    /// The ids of the POSTs that succeeded.
+    pub posts: Vec<String>,
 }
 
 impl Tally {
@@ -68,17 +73,51 @@ impl Tally {
         );
     }
 
-    fn record(&mut self, outcome: reqwest::Result<Reply>) {
+    /// Sends `request`, and records what came of it.
+    pub async fn send(tally: &Mutex<Self>, request: RequestBuilder) {
+        let head = request.try_clone().unwrap().build().unwrap();
+        let outcome = Reply::to(request).await;
+        let mut tally = tally.lock();
         match outcome {
             Ok(reply) if (200..300).contains(&reply.status) => {
-                *self.answers.entry(reply.answerer()).or_default() += 1;
+                *tally.answers.entry(reply.answerer()).or_default() += 1;
+                let id = head.headers().get(POST_ID_HEADER);
+                tally.posts.extend(id.map(|id| id.to_str().unwrap().into()));
             }
-            failure => self.failures.push(format!("{failure:?}")),
+            failure => (tally.failures).push(format!("{} {failure:?}", head.method())),
         }
     }
 }
 
-/// Repeats one request over a few connections, in the background.
+/// What to make of a request to an `App`.
+#[derive(Debug, Clone, Copy)]
+pub enum Kind {
+    Plain,
+    Slow,
+    Post,
+    SlowPost,
+}
+
+impl Kind {
+    pub fn of(self, request: &RequestBuilder) -> RequestBuilder {
+        let request = request.try_clone().unwrap();
+        match self {
+            Self::Plain => request,
+            Self::Slow => request.header(DELAY_HEADER, SLOW_MILLISECONDS),
+            Self::Post => {
+                let (client, request) = request.build_split();
+                let mut request = request.unwrap();
+                *request.method_mut() = Method::POST;
+                RequestBuilder::from_parts(client, request)
+                    .header(POST_ID_HEADER, format!("{:032x}", fastrand::u128(..)))
+                    .body("an order")
+            }
+            Self::SlowPost => Self::Slow.of(&Self::Post.of(&request)),
+        }
+    }
+}
+
+/// Repeats requests over a few connections, in the background.
 pub struct Load {
     tally: Arc<Mutex<Tally>>,
     stop: CancellationToken,
@@ -87,14 +126,38 @@ pub struct Load {
 
 impl Load {
     pub fn start(request: RequestBuilder) -> Self {
-        Self::bounded(request, MAX_REQUESTS_EACH)
+        Self::of(request, &[Kind::Plain; CONNECTIONS])
+    }
+
+    /// Short and slow GETs and POSTs, all made from the GET `request`.
+    pub fn mixed(request: RequestBuilder) -> Self {
+        use Kind::{Plain, Post, Slow, SlowPost};
+        Self::of(
+            request,
+            &[Plain, Plain, Slow, Slow, Slow, Post, SlowPost, SlowPost],
+        )
+    }
+
+    /// Short and slow GETs: what can be retried when an app dies in the middle of it.
+    pub fn mixed_gets(request: RequestBuilder) -> Self {
+        use Kind::{Plain, Slow};
+        Self::of(request, &[Plain, Plain, Slow, Slow, Slow, Slow, Slow, Slow])
+    }
+
+    /// One connection for each of `kinds`.
+    pub fn of(request: RequestBuilder, kinds: &[Kind]) -> Self {
+        Self::bounded(request, kinds, MAX_REQUESTS_EACH)
     }
 
     /// Sends `request` about `count` times: the count is rounded up to suit the connections.
     pub async fn sample(request: RequestBuilder, count: usize) -> Tally {
-        Self::bounded(request, count.div_ceil(CONNECTIONS))
-            .join()
-            .await
+        Self::bounded(
+            request,
+            &[Kind::Plain; CONNECTIONS],
+            count.div_ceil(CONNECTIONS),
+        )
+        .join()
+        .await
     }
 
     /// Waits until `count` more requests have ended.
@@ -121,23 +184,22 @@ impl Load {
         self.join().await
     }
 
-    fn bounded(request: RequestBuilder, requests_each: usize) -> Self {
+    fn bounded(request: RequestBuilder, kinds: &[Kind], requests_each: usize) -> Self {
         let (tally, stop) = (
             Arc::new(Mutex::new(Tally::default())),
             CancellationToken::new(),
         );
-        let worker = |_| {
+        let worker = |&kind: &Kind| {
             let (request, tally, stop) =
                 (request.try_clone().unwrap(), tally.clone(), stop.clone());
             AbortOnDropHandle::new(tokio::spawn(async move {
                 for _ in (0..requests_each).take_while(|_| !stop.is_cancelled()) {
-                    let outcome = Reply::to(request.try_clone().unwrap()).await;
-                    tally.lock().record(outcome);
+                    Tally::send(&tally, kind.of(&request)).await;
                     tokio::time::sleep(PAUSE).await;
                 }
             }))
         };
-        let workers = (0..CONNECTIONS).map(worker).collect();
+        let workers = kinds.iter().map(worker).collect();
         Self {
             tally,
             stop,

@@ -6,6 +6,7 @@
     reason = "the tests and the benchmarks each use a part"
 )]
 
+mod app;
 mod backend;
 mod command;
 mod consul;
@@ -20,13 +21,14 @@ mod service;
 mod tagway;
 mod wait;
 
+pub use app::{App, DELAY_HEADER, PostLog};
 pub use backend::Backend;
 pub use command::{Outcome, run_tagway};
 pub use consul::{Consul, ConsulOptions};
 pub use fleet::Fleet;
 pub use http::{Reply, Request, client};
 pub use launch::Launch;
-pub use load::{Load, Tally};
+pub use load::{Kind, Load, Tally};
 pub use nix::sys::signal::Signal;
 pub use port::Port;
 pub use process::{Process, tool};
