@@ -1,10 +1,13 @@
 //! One instance's tags. A bad tag gives an error and leaves the others standing.
 
+use std::time::Duration;
+
 use http::HeaderName;
 
+use crate::registration::check_period;
 use crate::route::{is_guard, is_option};
-use crate::words::{as_option, canonical, split_words, unknown};
-use crate::{Action, Matcher, Percent, PoolName, RouteSpec, Vocabulary};
+use crate::words::{as_option, canonical, parse_duration, split_words, unknown};
+use crate::{Action, Check, Matcher, Percent, PoolName, Probe, RouteSpec, Vocabulary};
 
 pub const TAG_PREFIX: &str = "tagway.";
 const NAMES: [&str; 6] = ["route", "weight", "canary", "sticky", "check", "rollout"];
@@ -20,6 +23,7 @@ pub struct InstanceTags {
     pub weight: Option<u32>,
     pub canary_percent: Option<Percent>,
     pub sticky: Option<Sticky>,
+    pub check: Option<Check>,
     /// Tagged `http`, which asks for color routes.
     http: bool,
     pub errors: Vec<TagError>,
@@ -78,6 +82,7 @@ impl InstanceTags {
             "route" => return self.read_route(tag, value, known),
             "weight" => self.weight = Some(weight(value)?),
             "sticky" => self.sticky = Some(sticky(value)?),
+            "check" => self.check = Some(check(value)?),
             "canary" => {
                 let percents = self.canary_percent.into_iter().chain([value.parse()?]);
                 self.canary_percent = percents.min();
@@ -183,6 +188,28 @@ fn weight(value: &str) -> Result<u32, String> {
         .ok_or_else(|| format!("the weight must be a whole number from 0 to {MAX_WEIGHT}"))
 }
 
+fn check(value: &str) -> Result<Check, String> {
+    let words = split_words(value)?;
+    let (path, options) = words.split_first().ok_or("write tagway.check=/PATH")?;
+    let mut check = Check {
+        probe: Probe::http(path)?,
+        interval: Duration::from_secs(2),
+        timeout: Duration::from_secs(2),
+    };
+    for word in options {
+        let (name, value) =
+            as_option(word).ok_or_else(|| format!("{word:?} is not OPTION=VALUE"))?;
+        let setting = match name.as_str() {
+            "interval" => &mut check.interval,
+            "timeout" => &mut check.timeout,
+            _ => return Err(unknown("option", &name, &["interval", "timeout"])),
+        };
+        *setting = parse_duration(value)?;
+        check_period(&name, *setting)?;
+    }
+    Ok(check)
+}
+
 fn sticky(value: &str) -> Result<Sticky, String> {
     let (kind, name) = value.split_once(':').unwrap_or((value, ""));
     let name = name.trim();
@@ -246,6 +273,8 @@ mod tests {
             ("tagway.route=a.com redirect=200,/x", "300 to 399"),
             ("tagway.route=a.com/a,strip=/a", "space before strip="),
             ("tagway.route=a.com/a, strip=/a", "remove the mark"),
+            ("tagway.check=health", "not a path"),
+            ("tagway.check=/ intervall=1s", "did you mean `interval`"),
             ("tagway.weight=-1", "whole number"),
             ("tagway.canary=101", "0 to 100"),
             ("tagway.sticky=cookie", "cookie:NAME"),

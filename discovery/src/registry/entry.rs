@@ -63,7 +63,7 @@ impl Entry {
             // A new interval or timeout is no reason to take a healthy instance out.
             let retimed = old_checks.iter().find(|old| old.check.probe == check.probe);
             let passing = retimed.and_then(RunningCheck::passing);
-            RunningCheck::start(&registry.0.client, address, check, passing, handle.clone())
+            RunningCheck::start(&registry.0.prober, address, check, passing, handle.clone())
         });
         let checks = checks.collect();
         let expiry = ttl.filter(|_| !definition.is_fixed()).map(|ttl| {

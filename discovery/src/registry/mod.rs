@@ -18,7 +18,7 @@ use tokio::task::JoinHandle;
 
 use self::entry::{Definition, Entry};
 use self::saved::SavedRegistrations;
-use crate::{Feed, Source};
+use crate::{Feed, Prober, Source};
 
 const MAX_INSTANCES: usize = 10_000;
 /// How long readiness waits for the first probes after a start.
@@ -44,7 +44,7 @@ struct Shared {
     feed: Feed,
     state: Mutex<State>,
     saved: Option<tokio::sync::Mutex<SavedRegistrations>>,
-    client: reqwest::Client,
+    prober: Prober,
 }
 
 /// A service's name in lower case, and an instance id.
@@ -76,7 +76,7 @@ impl Registry {
                 unsaved: false,
             }),
             saved: saved.map(tokio::sync::Mutex::new),
-            client: probe::client(),
+            prober: Prober::default(),
         }));
         registry.restore(restored.unwrap_or_default());
         registry.set_fixed(fixed);

@@ -1,31 +1,12 @@
 //! The registry's HTTP and TCP checks.
 
-use reqwest::{Client, redirect};
-use tagway_config::{Address, Check, Probe};
-use tokio::net::TcpStream;
+use tagway_config::{Address, Check};
 use tokio::sync::watch;
-use tokio::time::{MissedTickBehavior, interval, timeout};
+use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::EntryHandle;
-use crate::cause::root_cause;
-
-/// A client that talks to the instance itself and nothing else, on a new connection each time.
-pub(super) fn client() -> Client {
-    // reqwest wants a provider even for plain HTTP. An error means that one is installed already.
-    #[allow(deprecated, reason = "ring is the provider that Pingora uses")]
-    rustls::crypto::ring::default_provider()
-        .install_default()
-        .ok();
-    Client::builder()
-        .no_proxy()
-        .redirect(redirect::Policy::none())
-        .pool_max_idle_per_host(0)
-        .tls_certs_only([])
-        .user_agent("tagway-check")
-        .build()
-        .expect("these settings depend on nothing outside the program")
-}
+use crate::Prober;
 
 /// Probes at once and then at each interval, until dropped.
 #[derive(Debug)]
@@ -37,7 +18,7 @@ pub(super) struct RunningCheck {
 
 impl RunningCheck {
     pub fn start(
-        client: &Client,
+        prober: &Prober,
         address: &Address,
         check: &Check,
         passing: Option<bool>,
@@ -45,7 +26,7 @@ impl RunningCheck {
     ) -> Self {
         let (results, passing) = watch::channel(passing);
         let task = run(
-            client.clone(),
+            prober.clone(),
             address.clone(),
             check.clone(),
             results,
@@ -71,7 +52,7 @@ impl RunningCheck {
 }
 
 async fn run(
-    client: Client,
+    prober: Prober,
     address: Address,
     check: Check,
     results: watch::Sender<Option<bool>>,
@@ -82,8 +63,7 @@ async fn run(
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let outcome = timeout(check.timeout, probe(&client, &address, &check.probe)).await;
-        let outcome = outcome.unwrap_or_else(|_| Err(format!("no answer in {:?}", check.timeout)));
+        let outcome = prober.probe(&address, &check).await;
         let passing = Some(outcome.is_ok());
         if results.send_replace(passing) != passing {
             match outcome {
@@ -92,20 +72,5 @@ async fn run(
             }
             entry.health_changed();
         }
-    }
-}
-
-async fn probe(client: &Client, address: &Address, probe: &Probe) -> Result<(), String> {
-    match probe {
-        Probe::Tcp => match TcpStream::connect((address.host(), address.port())).await {
-            Ok(_) => Ok(()),
-            Err(error) => Err(error.to_string()),
-        },
-        Probe::Http(path) => match client.get(format!("http://{address}{path}")).send().await {
-            Ok(response) if response.status().is_success() => Ok(()),
-            Ok(response) => Err(format!("answered {}", response.status())),
-            // Without the URL, whose query may hold a secret.
-            Err(error) => Err(root_cause(&error.without_url())),
-        },
     }
 }

@@ -1,5 +1,7 @@
 //! What `/metrics` reports.
 
+use std::collections::BTreeMap;
+
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
@@ -13,7 +15,7 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
     let snapshot = admin.published.load();
     let mut out = Exposition::default();
     of_traffic(&mut out, &admin, &snapshot);
-    of_pools(&mut out, &snapshot);
+    of_pools(&mut out, &admin.service_views(&snapshot));
     of_control_plane(&mut out, &admin, &snapshot);
     let text = out
         .render()
@@ -51,46 +53,80 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
             );
         }
     }
+    let mut per_pool = |name, help, count: fn(&Counters) -> u64| {
+        let mut family = out.counter(name, help);
+        for (service, pool, counters) in pools.iter().filter(|(_, pool, _)| !pool.is_empty()) {
+            family.add(
+                &[("service", service), ("pool", pool)],
+                count(counters) as f64,
+            );
+        }
+    };
+    per_pool(
+        "retries_total",
+        "Attempts that failed here and were made again.",
+        |c| c.retries.get(),
+    );
+    per_pool(
+        "ejections_total",
+        "Times that an instance was ejected.",
+        |c| c.ejections.get(),
+    );
 }
 
-fn of_pools(out: &mut Exposition, snapshot: &Snapshot) {
-    let services = snapshot
-        .services
-        .values()
-        .filter(|service| !service.name.is_empty());
-    let services: Vec<_> = services
-        .map(|service| ServiceView::from(&**service))
-        .collect();
-    let pools = || {
-        services
-            .iter()
-            .flat_map(|s| s.pools.iter().map(|pool| (s.name.as_str(), pool)))
-    };
-    let mut instances = out.gauge(
-        "instances",
-        "Registered instances, by whether they take traffic.",
-    );
-    for (service, pool) in pools() {
+#[derive(Default)]
+struct PoolState {
+    share: f64,
+    serving: usize,
+    out: usize,
+    draining: usize,
+    draining_requests: usize,
+}
+
+fn of_pools(out: &mut Exposition, services: &[ServiceView]) {
+    let mut pools = BTreeMap::<(&str, &str), PoolState>::new();
+    for service in services {
+        for pool in &service.pools {
+            let state = pools.entry((&service.name, &pool.name)).or_default();
+            state.share = pool.percent / 100.0;
+            state.serving = pool.serving;
+            state.out = pool.instances.len() - pool.serving;
+        }
+        for drain in &service.draining {
+            let state = pools.entry((&service.name, &drain.pool)).or_default();
+            state.draining += 1;
+            state.draining_requests += drain.in_flight;
+        }
+    }
+    let mut instances = out.gauge("instances", "Instances, by whether they take traffic.");
+    for ((service, pool), of) in &pools {
         for (state, count) in [
-            ("serving", pool.serving),
-            ("out", pool.instances.len() - pool.serving),
+            ("serving", of.serving),
+            ("out", of.out),
+            ("draining", of.draining),
         ] {
             instances.add(
-                &[("service", service), ("pool", &pool.name), ("state", state)],
+                &[("service", service), ("pool", pool), ("state", state)],
                 count as f64,
             );
         }
     }
-    let mut shares = out.gauge(
+    let mut per_pool = |name, help, value: fn(&PoolState) -> f64| {
+        let mut family = out.gauge(name, help);
+        for ((service, pool), state) in &pools {
+            family.add(&[("service", service), ("pool", pool)], value(state));
+        }
+    };
+    per_pool(
         "pool_share_ratio",
         "A pool's part of its service's shared traffic.",
+        |p| p.share,
     );
-    for (service, pool) in pools() {
-        shares.add(
-            &[("service", service), ("pool", &pool.name)],
-            pool.percent / 100.0,
-        );
-    }
+    per_pool(
+        "draining_requests",
+        "Requests in flight to instances that have left.",
+        |p| p.draining_requests as f64,
+    );
 }
 
 fn of_control_plane(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {

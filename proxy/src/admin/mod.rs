@@ -49,6 +49,7 @@ impl Admin {
     fn problems(&self, snapshot: &Snapshot) -> Vec<Problem> {
         let mut problems = self.feed.problems();
         problems.extend(snapshot.problems().cloned());
+        problems.extend(self.published.drains.problems(Instant::now()));
         problems.sort();
         // A clash is found once on each listener.
         problems.dedup();

@@ -120,7 +120,7 @@ impl Admin {
             let service = self.service(name)?;
             if *service.policy == written || !self.published.newer_than(generation, deadline).await
             {
-                return Ok(Json(ServiceView::from(&*service)));
+                return Ok(Json(self.service_view(&service)));
             }
         }
     }

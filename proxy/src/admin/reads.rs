@@ -8,7 +8,7 @@ use tagway_config::Problem;
 
 use super::views::{ListenerView, RouteView, ServiceView, StatusView};
 use super::{Admin, ApiError, Shared};
-use crate::control::Service;
+use crate::control::{Service, Snapshot};
 
 pub async fn status(State(admin): Shared) -> Json<StatusView> {
     let snapshot = admin.published.load();
@@ -54,23 +54,14 @@ pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
 }
 
 pub async fn services(State(admin): Shared) -> Json<Vec<ServiceView>> {
-    let snapshot = admin.published.load();
-    let services = snapshot
-        .services
-        .values()
-        .filter(|service| !service.name.is_empty());
-    Json(
-        services
-            .map(|service| ServiceView::from(&**service))
-            .collect(),
-    )
+    Json(admin.service_views(&admin.published.load()))
 }
 
 pub async fn service(
     State(admin): Shared,
     Path(name): Path<String>,
 ) -> Result<Json<ServiceView>, ApiError> {
-    Ok(Json(ServiceView::from(&*admin.service(&name)?)))
+    Ok(Json(admin.service_view(&*admin.service(&name)?)))
 }
 
 pub async fn problems(State(admin): Shared) -> Json<Vec<Problem>> {
@@ -78,6 +69,16 @@ pub async fn problems(State(admin): Shared) -> Json<Vec<Problem>> {
 }
 
 impl Admin {
+    pub(super) fn service_views(&self, snapshot: &Snapshot) -> Vec<ServiceView> {
+        let drains = self.published.drains.list();
+        let services = snapshot.services.values().filter(|s| !s.name.is_empty());
+        services.map(|s| ServiceView::new(s, &drains)).collect()
+    }
+
+    pub(super) fn service_view(&self, service: &Service) -> ServiceView {
+        ServiceView::new(service, &self.published.drains.list())
+    }
+
     pub(super) fn service(&self, name: &str) -> Result<Arc<Service>, ApiError> {
         let found = self
             .published

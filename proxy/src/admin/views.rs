@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tagway_config::{Action, Policy, PoolName, Role};
 use tagway_discovery::{Health, Source, SourceStatus};
 
-use crate::control::{Member, Service};
+use crate::control::{Draining, Member, Service};
 use crate::routing::Route;
 
 #[derive(Serialize, Deserialize)]
@@ -122,6 +122,17 @@ pub struct ServiceView {
     pub name: String,
     pub policy: PolicyView,
     pub pools: Vec<PoolView>,
+    pub draining: Vec<DrainView>,
+}
+
+/// An instance that has left, and still has requests.
+#[derive(Serialize, Deserialize)]
+pub struct DrainView {
+    pub id: String,
+    pub pool: String,
+    pub address: SocketAddr,
+    pub in_flight: usize,
+    pub seconds: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -157,11 +168,28 @@ pub struct InstanceView {
     pub health: Health,
     pub weight: u32,
     pub serving: bool,
+    pub ejected: bool,
+    /// Gone from a catalog that cannot be trusted just now.
+    pub held: bool,
     pub in_flight: usize,
 }
 
-impl From<&Service> for ServiceView {
-    fn from(service: &Service) -> Self {
+impl From<&Draining> for DrainView {
+    fn from(drain: &Draining) -> Self {
+        Self {
+            id: drain.endpoint.key.id.clone(),
+            pool: drain.pool.to_string(),
+            address: drain.endpoint.key.address,
+            in_flight: drain.endpoint.in_flight(),
+            seconds: drain.since.elapsed().as_secs_f64(),
+        }
+    }
+}
+
+impl ServiceView {
+    /// `drains` may be those of every service.
+    pub fn new(service: &Service, drains: &[Draining]) -> Self {
+        let draining = drains.iter().filter(|drain| drain.service == service.name);
         let of_members = service.members.iter().map(|member| &member.pool);
         let names: BTreeSet<&PoolName> = of_members.chain(service.shares.keys()).collect();
         let pool = |name: &PoolName| {
@@ -177,6 +205,7 @@ impl From<&Service> for ServiceView {
             name: service.name.to_string(),
             policy: PolicyView::from(&*service.policy),
             pools: names.into_iter().map(pool).collect(),
+            draining: draining.map(DrainView::from).collect(),
         }
     }
 }
@@ -205,6 +234,8 @@ impl From<&Member> for InstanceView {
             health: instance.health,
             weight: member.weight,
             serving: member.serves(),
+            ejected: (member.endpoint.as_ref()).is_some_and(|e| e.ejection.is_ejected()),
+            held: instance.held,
             in_flight: member
                 .endpoint
                 .as_ref()

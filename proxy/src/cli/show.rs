@@ -8,7 +8,7 @@ use reqwest::Method;
 use tagway_config::Problem;
 
 use super::client::ClientArgs;
-use crate::admin::views::{PolicyView, RouteView, ServiceView, StatusView};
+use crate::admin::views::{InstanceView, PolicyView, RouteView, ServiceView, StatusView};
 
 /// Unlike `println!`, it does not panic when the reader, such as `head`, has gone.
 pub fn print(text: String) -> anyhow::Result<()> {
@@ -109,12 +109,23 @@ pub fn service(service: ServiceView) -> String {
                 instance.id.clone(),
                 pool.name.clone(),
                 instance.address.clone(),
-                format!("{:?}", instance.health).to_lowercase(),
+                health(instance),
                 instance.weight.to_string(),
                 instance.in_flight.to_string(),
             ]
         })
     });
+    let draining = service.draining.iter().map(|drain| {
+        [
+            drain.id.clone(),
+            drain.pool.clone(),
+            drain.address.to_string(),
+            format!("draining for {:.0}s", drain.seconds),
+            String::new(),
+            drain.in_flight.to_string(),
+        ]
+    });
+    let rows = rows.chain(draining);
     let instances = table(
         [
             "INSTANCE",
@@ -127,6 +138,17 @@ pub fn service(service: ServiceView) -> String {
         rows,
     );
     format!("{}\n\n{instances}", pools(vec![service]))
+}
+
+fn health(instance: &InstanceView) -> String {
+    let health = format!("{:?}", instance.health).to_lowercase();
+    let not_serving = instance.health.serves() && !instance.serving;
+    let notes = [
+        (not_serving, ", not serving"),
+        (instance.ejected, ", ejected"),
+        (instance.held, ", held"),
+    ];
+    (notes.iter().filter(|(applies, _)| *applies)).fold(health, |text, (_, note)| text + note)
 }
 
 fn roles(policy: &PolicyView, pool: &str) -> String {

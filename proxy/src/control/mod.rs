@@ -2,9 +2,11 @@
 
 mod clash;
 mod declarations;
+mod drains;
 mod member;
 mod model;
 mod policy_store;
+mod probes;
 mod reconciler;
 mod service;
 mod snapshot;
@@ -12,6 +14,7 @@ mod targets;
 #[cfg(test)]
 mod tests;
 
+pub use drains::Draining;
 pub use member::Member;
 pub use policy_store::PolicyStore;
 pub use reconciler::Reconciler;

@@ -21,6 +21,13 @@ pub struct Model {
     usage: Usage,
 }
 
+pub struct Rebuilt {
+    pub snapshot: Snapshot,
+    /// Those that were compiled again, or have gone.
+    pub services: BTreeSet<Arc<str>>,
+    pub new_problems: Vec<Problem>,
+}
+
 impl Model {
     pub fn new(config: Arc<Config>, usage: Usage) -> Self {
         let mut model = Self {
@@ -54,25 +61,34 @@ impl Model {
         self.snapshot.loaded |= changes.loaded;
     }
 
+    /// Notes that the live state of one of the service's instances has changed.
+    pub fn refresh(&mut self, service: Arc<str>) {
+        self.dirty.insert(service);
+    }
+
     /// When `rebuild` should run even if nothing changes.
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }
 
-    /// The next snapshot, and the problems that are new in it.
-    pub fn rebuild(&mut self, now: Instant) -> (Snapshot, Vec<Problem>) {
+    pub fn rebuild(&mut self, now: Instant) -> Rebuilt {
         let due = self
             .deadlines
             .iter()
             .take_while(|(deadline, _)| *deadline <= now);
         self.dirty.extend(due.map(|(_, service)| service.clone()));
         let (mut routes, mut problems) = (BTreeSet::new(), Vec::new());
-        for service in std::mem::take(&mut self.dirty) {
-            self.compile(service, now, &mut routes, &mut problems);
+        let services = std::mem::take(&mut self.dirty);
+        for service in &services {
+            self.compile(service.clone(), now, &mut routes, &mut problems);
         }
         problems.extend(routes.iter().filter_map(|key| self.settle(key)));
         self.snapshot.generation += 1;
-        (self.snapshot.clone(), problems)
+        Rebuilt {
+            snapshot: self.snapshot.clone(),
+            services,
+            new_problems: problems,
+        }
     }
 
     fn touch(&mut self, service: &str) -> &mut ServiceState {
@@ -99,7 +115,7 @@ impl Model {
             self.claimants.entry(key.clone()).or_default().remove(&name);
             routes.insert(key.clone());
         }
-        state.compile(&self.snapshot.config.routing, now);
+        state.compile(&self.snapshot.config, now);
         for key in state.claims.keys() {
             self.claimants
                 .entry(key.clone())

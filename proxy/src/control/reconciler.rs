@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use tagway_config::Config;
 use tagway_discovery::{Feed, Usage};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::Published;
 use super::model::Model;
+use super::probes::Probes;
 
 pub struct Reconciler {
     model: Model,
@@ -19,7 +20,7 @@ pub struct Reconciler {
 impl Reconciler {
     pub fn new(mut config: watch::Receiver<Arc<Config>>, usage: Usage) -> Self {
         let mut model = Model::new(config.borrow_and_update().clone(), usage);
-        let (first, _) = model.rebuild(Instant::now());
+        let first = model.rebuild(Instant::now()).snapshot;
         Self {
             model,
             config,
@@ -28,22 +29,45 @@ impl Reconciler {
     }
 
     pub async fn run(mut self, feed: Feed) {
+        let (verdict_changed, mut verdicts) = mpsc::unbounded_channel();
+        let mut probes = Probes::new(verdict_changed);
         loop {
-            let deadline = self.model.next_deadline();
-            let due = async {
-                tokio::time::sleep_until(deadline?.into()).await;
-                Some(())
-            };
+            let next_drain = self
+                .published
+                .drains
+                .advance(&self.published.load(), Instant::now());
             tokio::select! {
                 changes = feed.changes() => self.model.apply(changes),
                 Ok(()) = self.config.changed() => self.model.configure(self.config.borrow().clone()),
-                Some(()) = due => {}
+                Some(service) = verdicts.recv() => self.model.refresh(service),
+                () = at(self.model.next_deadline()) => {}
+                () = at(next_drain) => continue,
             }
-            let (snapshot, new_problems) = self.model.rebuild(Instant::now());
-            self.published.store(snapshot);
-            for problem in new_problems {
-                tracing::warn!(kind = problem.kind, "{problem}");
-            }
+            self.publish(&mut probes);
         }
+    }
+
+    fn publish(&mut self, probes: &mut Probes) {
+        let now = Instant::now();
+        let rebuilt = self.model.rebuild(now);
+        let old = self.published.swap(rebuilt.snapshot);
+        let new = self.published.load();
+        for name in &rebuilt.services {
+            let service = new.services.get(name).map(AsRef::as_ref);
+            if let Some(old) = old.services.get(name) {
+                self.published.drains.begin(old, service, now);
+            }
+            probes.follow(name, service);
+        }
+        for problem in rebuilt.new_problems {
+            tracing::warn!(kind = problem.kind, "{problem}");
+        }
+    }
+}
+
+async fn at(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tagway_config::{Action, Policy, PoolName, Problem, Role, RoutingSettings};
+use tagway_config::{Action, Config, Policy, PoolName, Problem, Role};
 use tagway_discovery::{Instance, PolicyKeys, Source, UseMarker};
 
 use super::clash::Claim;
@@ -12,6 +12,7 @@ use super::declarations::{Author, Declarations, declare, keep_lingering};
 use super::targets::{TargetBuilder, may_overlap};
 use super::{Member, Service};
 use crate::routing::RouteKey;
+use crate::upstream::RetryBudget;
 
 /// A promotion arrives as separate updates, in any order, so requests wait out a short gap.
 const WAIT_FOR_INSTANCE: Duration = Duration::from_secs(2);
@@ -24,6 +25,7 @@ pub struct ServiceState {
     pub claims: BTreeMap<RouteKey, Claim>,
     pub compiled: Arc<Service>,
     declared: Declarations,
+    retry_budget: Arc<RetryBudget>,
     in_use: UseMarker,
 }
 
@@ -43,6 +45,7 @@ impl ServiceState {
                 problems: Vec::new(),
             }),
             declared: Declarations::new(),
+            retry_budget: Arc::default(),
             in_use,
         }
     }
@@ -60,9 +63,11 @@ impl ServiceState {
             .min()
     }
 
-    pub fn compile(&mut self, settings: &RoutingSettings, now: Instant) {
+    pub fn compile(&mut self, config: &Config, now: Instant) {
+        let settings = &config.routing;
         let old = self.compiled.clone();
-        let members = Member::read_all(self.instances.values().flatten(), &old.members, settings);
+        let members =
+            Member::read_all(self.instances.values().flatten(), &old.members, config, now);
         let (policy, policy_errors) =
             Policy::read(&self.policy_keys, &old.policy, &settings.known.colors);
         let policy = Arc::new(policy);
@@ -98,6 +103,7 @@ impl ServiceState {
             sticky: members
                 .iter()
                 .find_map(|member| member.tags.sticky.as_ref()),
+            retry_budget: &self.retry_budget,
             in_use: &self.in_use,
             counters: &mut counters,
         };

@@ -10,8 +10,10 @@ use tagway_config::{Config, Policy, PoolName, Problem};
 use tokio::sync::watch;
 
 use super::Member;
+use super::drains::Drains;
 use crate::routing::{RouteKey, Table};
 use crate::telemetry::Counters;
+use crate::upstream::Endpoint;
 
 #[derive(Debug, Clone)]
 pub struct Snapshot {
@@ -37,6 +39,12 @@ pub struct Service {
     /// By pool. `None` counts the requests that reached no pool.
     pub counters: BTreeMap<Option<PoolName>, Arc<Counters>>,
     pub problems: Vec<Problem>,
+}
+
+impl Service {
+    pub fn endpoints(&self) -> impl Iterator<Item = (&Member, &Arc<Endpoint>)> {
+        (self.members.iter()).filter_map(|member| Some((member, member.endpoint.as_ref()?)))
+    }
 }
 
 impl Snapshot {
@@ -70,12 +78,15 @@ impl Snapshot {
 pub struct Published {
     current: ArcSwap<Snapshot>,
     generation: watch::Sender<u64>,
+    /// The instances that are in no snapshot any more, but still have requests.
+    pub drains: Drains,
 }
 
 impl Published {
     pub(super) fn new(first: Snapshot) -> Self {
         Self {
             generation: watch::Sender::new(first.generation),
+            drains: Drains::default(),
             current: ArcSwap::from_pointee(first),
         }
     }
@@ -85,10 +96,11 @@ impl Published {
         self.current.load()
     }
 
-    pub(super) fn store(&self, snapshot: Snapshot) {
+    pub(super) fn swap(&self, snapshot: Snapshot) -> Arc<Snapshot> {
         let generation = snapshot.generation;
-        self.current.store(Arc::new(snapshot));
+        let old = self.current.swap(Arc::new(snapshot));
         self.generation.send_replace(generation);
+        old
     }
 
     /// Waits for a snapshot newer than `seen`. False if `deadline` comes first.

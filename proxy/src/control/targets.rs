@@ -11,9 +11,10 @@ use tagway_discovery::UseMarker;
 
 use super::Member;
 use super::declarations::Declaration;
+use super::member::Standing;
 use crate::routing::{Rules, Salt, Share, Target, shares};
 use crate::telemetry::Counters;
-use crate::upstream::{Backend, Pool};
+use crate::upstream::{Backend, Pool, RetryBudget};
 
 pub struct TargetBuilder<'a> {
     pub service: &'a Arc<str>,
@@ -23,6 +24,7 @@ pub struct TargetBuilder<'a> {
     pub succession: &'a [PoolName],
     pub canary_percent: Percent,
     pub sticky: Option<&'a Sticky>,
+    pub retry_budget: &'a Arc<RetryBudget>,
     pub in_use: &'a UseMarker,
     pub counters: &'a mut BTreeMap<Option<PoolName>, Arc<Counters>>,
 }
@@ -111,13 +113,30 @@ impl<'a> TargetBuilder<'a> {
         reached: Reached<'_>,
     ) -> Target {
         let mut pools = BTreeMap::<PoolName, Vec<Backend>>::new();
-        for (member, spec) in reached {
-            pools
-                .entry(member.pool.clone())
-                .or_default()
-                .extend(member.backend(spec));
+        let mut fractions = BTreeMap::new();
+        for standing in [Standing::Serving, Standing::Reserve, Standing::FailOpen] {
+            let filled = |pool: &PoolName| pools.get(pool).is_some_and(|b| !b.is_empty());
+            if !fractions.is_empty() && fractions.keys().all(filled) {
+                break;
+            }
+            // A canary in doubt hands its share back.
+            let fits = |member: &Member| {
+                member.standing == standing
+                    && (member.serves() || !member.is_canary() || route.only_canaries)
+            };
+            let unfilled: Vec<_> = reached
+                .iter()
+                .filter(|(member, _)| !filled(&member.pool))
+                .collect();
+            for (member, spec) in unfilled {
+                let backend = fits(member).then(|| member.backend(spec)).flatten();
+                pools
+                    .entry(member.pool.clone())
+                    .or_default()
+                    .extend(backend);
+            }
+            fractions = self.fractions(route, spec, &pools);
         }
-        let fractions = self.fractions(route, spec, &pools);
         for pool in fractions.keys() {
             pools.entry(pool.clone()).or_default();
         }
@@ -141,6 +160,7 @@ impl<'a> TargetBuilder<'a> {
             wait_until: None,
             overlaps: Vec::new(),
             counters: self.counters.entry(None).or_default().clone(),
+            retry_budget: self.retry_budget.clone(),
             in_use: self.in_use.clone(),
         }
     }

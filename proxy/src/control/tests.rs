@@ -13,6 +13,7 @@ use super::Snapshot;
 use super::model::Model;
 use crate::admin::views::RouteView;
 use crate::routing::{Dispatch, Request, Ticket, dispatch};
+use crate::upstream::{Attempts, Picker};
 
 struct World {
     model: Model,
@@ -44,7 +45,7 @@ impl World {
         let config = Config::parse("", config, &Overrides::default()).unwrap();
         let mut model = Model::new(Arc::new(config), Usage::default());
         let now = Instant::now();
-        let (snapshot, _) = model.rebuild(now);
+        let snapshot = model.rebuild(now).snapshot;
         Self {
             model,
             snapshot,
@@ -79,7 +80,7 @@ impl World {
 
     fn wait(&mut self, seconds: u64) {
         self.now += Duration::from_secs(seconds);
-        self.snapshot = self.model.rebuild(self.now).0;
+        self.snapshot = self.model.rebuild(self.now).snapshot;
     }
 
     fn send(&self, url: &str, ticket: u64) -> Option<Dispatch> {
@@ -92,8 +93,13 @@ impl World {
             headers: &http::HeaderMap::new(),
             client: [127, 0, 0, 1].into(),
         };
-        let rng = &mut fastrand::Rng::with_seed(ticket);
-        dispatch(&self.snapshot.table, &request, None, Ticket(ticket), rng)
+        let picker = &mut Picker {
+            attempts: &Attempts::default(),
+            settings: &self.snapshot.config.upstream,
+            now: self.now,
+            rng: fastrand::Rng::with_seed(ticket),
+        };
+        dispatch(&self.snapshot.table, &request, None, Ticket(ticket), picker)
     }
 
     /// Who answers, each with a percentage to the nearest ten unless it is everything.
@@ -103,7 +109,7 @@ impl World {
             let answer = match self.send(url, ticket) {
                 None => "404".into(),
                 Some(Dispatch {
-                    instance: Some(picked),
+                    instance: Ok(picked),
                     ..
                 }) => format!("#{}", picked.lease.endpoint().key.id),
                 Some(sent) if sent.target.spec.action == Action::Shut => "shut".into(),
@@ -231,6 +237,23 @@ fn with_no_policy_the_pool_that_serves_keeps_the_traffic() {
         (world.answers("/").as_str(), world.problems()),
         ("#2", vec![])
     );
+}
+
+#[test]
+fn fail_open_uses_critical_instances_only_when_a_route_has_no_others() {
+    let mut world = World::new("upstream.fail_open = true");
+    world.policy("shop", "split", "blue=1 green=1");
+    world.set("shop", &["1 blue;route=/;down", "2 green;route=/"]);
+    assert_eq!(world.answers("/"), "#2");
+    world.set(
+        "shop",
+        &[
+            "1 blue;route=/;down",
+            "2 yellow;route=/",
+            "3 canary;canary=50;down",
+        ],
+    );
+    assert_eq!(world.answers("/"), "#1");
 }
 
 #[test]

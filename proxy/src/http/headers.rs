@@ -40,6 +40,7 @@ pub fn add_forwarded(request: &mut RequestHeader, client: &Client, port: u16) ->
         request.remove_header(&name);
     }
     request.remove_header(POOL);
+    request.append_header("Via", HeaderValue::from_static("1.1 tagway"))?;
 
     let peer = client.peer.to_string();
     let hops = request

@@ -1,46 +1,45 @@
 //! One request's way through Pingora's hooks, in the order in which they run.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use http::HeaderValue;
+use bytes::Bytes;
 use pingora_core::modules::http::HttpModules;
+use pingora_core::protocols::Digest;
 use pingora_core::upstreams::peer::HttpPeer;
-use pingora_core::{Error, ErrorType, OkOrErr, Result};
+use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, Result};
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
-use tagway_config::{Action, Config, Listener, PoolRef};
+use tagway_config::Listener;
+use tagway_discovery::Feed;
 
 use super::client::Client;
+use super::exchange::Exchange;
 use super::reply::{Refusal, Reply};
+use super::screen::screen;
 use super::{headers, url};
 use crate::control::Published;
-use crate::routing::{Dispatch, Request, Ticket, dispatch, normalize_host};
 use crate::telemetry::Counters;
+use crate::upstream::{Failure, Outcome};
 
-const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const UPSTREAM_IDLE_TIMEOUT: Duration = Duration::from_millis(1500);
-const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// nginx's code for a client that left before its answer.
 const CLIENT_LEFT: u16 = 499;
+/// We closed a pooled connection, as its instance left, just when a request took it.
+const CLOSED_BY_US: ErrorType = ErrorType::Custom("closed by us");
 
 /// The proxy of one listener.
 pub struct Proxy {
     pub listener: Listener,
     pub published: Arc<Published>,
+    pub feed: Feed,
     pub unrouted: Arc<Counters>,
 }
 
-/// What is known of one request.
-pub struct Exchange {
-    config: Arc<Config>,
-    client: Client,
-    id: HeaderValue,
-    ticket: Ticket,
-    dispatch: Option<Dispatch>,
+impl Proxy {
+    /// Only a backstop for Pingora's loop: `Attempts` decides when to stop.
+    pub const MAX_ATTEMPTS: usize = 1024;
 }
 
 #[async_trait]
@@ -48,70 +47,123 @@ impl ProxyHttp for Proxy {
     type CTX = Exchange;
 
     fn new_ctx(&self) -> Exchange {
-        let nobody = IpAddr::from(Ipv4Addr::UNSPECIFIED);
-        Exchange {
-            config: self.published.load().config.clone(),
-            client: Client {
-                peer: nobody,
-                via_trusted_proxy: false,
-                address: nobody,
-            },
-            id: HeaderValue::from_static(""),
-            ticket: Ticket(fastrand::u64(..)),
-            dispatch: None,
-        }
+        Exchange::new(self.published.load().config.clone())
     }
 
     /// The default installs a compression module, which costs even when it is off.
     fn init_downstream_modules(&self, _: &mut HttpModules) {}
 
     async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
-        if headers::asks_to_close(&session.req_header().headers) {
-            session.set_keepalive(None);
-        }
         let peer = session.client_addr().and_then(|address| address.as_inet());
         let peer = peer.map_or(exchange.client.peer, |address| address.ip());
-        let request = session.req_header_mut();
-        exchange.client = Client::identify(
-            peer,
-            &request.headers,
-            &exchange.config.traffic.trusted_proxies,
-        );
-        exchange.id = headers::request_id(&request.headers, &exchange.client);
-        match self.route(request, exchange).await {
+        let (received, traffic) = (&session.req_header().headers, &exchange.config.traffic);
+        exchange.client = Client::identify(peer, received, &traffic.trusted_proxies);
+        exchange.id = headers::request_id(received, &exchange.client);
+        if headers::asks_to_close(received) {
+            session.set_keepalive(None);
+        }
+        let accepted = screen(session, &exchange.config.limits)
+            .and_then(|()| url::normalize(session.req_header_mut(), traffic.merge_slashes));
+        let routed = match accepted {
+            Ok(()) => exchange.route(self, session.req_header()).await,
+            Err(refusal) => {
+                session.set_keepalive(None);
+                Err(refusal.into())
+            }
+        };
+        match routed {
             Ok(()) => Ok(false),
             Err(reply) => reply.send(session, &exchange.id).await.map(|()| true),
         }
     }
 
+    /// Runs again for each retry.
     async fn upstream_peer(
         &self,
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<Box<HttpPeer>> {
-        let picked = exchange.dispatch.as_ref().and_then(|d| d.instance.as_ref());
-        let picked = picked.or_err(ErrorType::InternalError, "no instance was picked")?;
-        let endpoint = picked.lease.endpoint();
-        let mut timeout = picked
-            .spec
-            .forwarding
-            .timeout
-            .unwrap_or(exchange.config.traffic.timeout);
+        if exchange.refusal.is_some() {
+            let failed = exchange
+                .dispatch
+                .as_ref()
+                .map(|failed| failed.counters.clone());
+            if exchange.route(self, session.req_header()).await.is_err() {
+                return Error::e_explain(
+                    ErrorType::InternalError,
+                    "no further attempt is possible",
+                );
+            }
+            exchange.refusal = None;
+            failed.inspect(|counters| counters.retries.add(1));
+        }
+        let (config, mut timeout) = (exchange.config.clone(), exchange.timeout());
         if session.is_upgrade_req()
             || session
                 .get_header_bytes("accept")
                 .starts_with(b"text/event-stream")
         {
-            timeout = timeout.max(STREAM_IDLE_TIMEOUT);
+            timeout = timeout.max(config.limits.stream_timeout);
             session.set_read_timeout(Some(timeout));
         }
+        let picked = exchange
+            .picked()
+            .or_err(ErrorType::InternalError, "no instance was picked")?;
+        let endpoint = picked.lease.endpoint();
         let mut peer = HttpPeer::new(endpoint.key.address, false, String::new());
-        peer.group_key = endpoint.incarnation;
-        peer.options.connection_timeout = Some(CONNECT_TIMEOUT);
-        peer.options.idle_timeout = Some(UPSTREAM_IDLE_TIMEOUT);
+        let idle_timeout = endpoint
+            .connections
+            .idle_timeout(config.upstream.idle_timeout, Instant::now());
+        // Nomad gives an address to one allocation after another, so the address alone is no key.
+        (peer.group_key, peer.options.idle_timeout) =
+            match exchange.attempts.needs_new_connection(endpoint) {
+                true => (fastrand::u64(..), Some(Duration::ZERO)),
+                false => (endpoint.incarnation, Some(idle_timeout)),
+            };
+        peer.options.custom_l4 = Some(Arc::new(endpoint.connections.clone()));
+        peer.options.total_connection_timeout = Some(config.upstream.connect_timeout);
         peer.options.read_timeout = Some(timeout);
         peer.options.write_timeout = Some(timeout);
         Ok(Box::new(peer))
+    }
+
+    fn fail_to_connect(
+        &self,
+        _: &mut Session,
+        peer: &HttpPeer,
+        exchange: &mut Exchange,
+        mut error: Box<Error>,
+    ) -> Box<Error> {
+        exchange.refusal = Refusal::of(&error);
+        let our_fault = error.etype == ErrorType::SocketError;
+        if !our_fault
+            && exchange.record(Outcome::Unreachable)
+            && error.etype == ErrorType::ConnectRefused
+            && let (Some(dispatch), Some(address)) = (&exchange.dispatch, peer._address.as_inet())
+        {
+            self.feed.refused(&dispatch.target.service, *address);
+        }
+        error.set_retry(!our_fault && exchange.may_retry(Failure::Unreachable, true));
+        error
+    }
+
+    async fn connected_to_upstream(
+        &self,
+        _: &mut Session,
+        _: bool,
+        peer: &HttpPeer,
+        fd: RawFd,
+        _: Option<&Digest>,
+        exchange: &mut Exchange,
+    ) -> Result<()> {
+        let idle_timeout = peer.options.idle_timeout.unwrap_or_default();
+        match exchange
+            .picked_mut()
+            .is_some_and(|picked| picked.lease.use_connection(fd, idle_timeout))
+        {
+            true => Ok(()),
+            false => Err(Error::new_up(CLOSED_BY_US)),
+        }
     }
 
     /// Runs after Pingora has removed hop-by-hop headers, so a client cannot nominate ours away.
@@ -123,10 +175,26 @@ impl ProxyHttp for Proxy {
     ) -> Result<()> {
         headers::add_forwarded(request, &exchange.client, self.listener.address.port())?;
         request.insert_header(headers::REQUEST_ID, &exchange.id)?;
-        let picked = exchange.dispatch.as_ref().and_then(|d| d.instance.as_ref());
-        picked.map_or(Ok(()), |picked| {
+        exchange.picked().map_or(Ok(()), |picked| {
             headers::apply_forwarding(request, &picked.spec.forwarding)
         })
+    }
+
+    /// The session's count, unlike one of ours, does not grow when a retry replays the body.
+    async fn request_body_filter(
+        &self,
+        session: &mut Session,
+        _: &mut Option<Bytes>,
+        _: bool,
+        exchange: &mut Exchange,
+    ) -> Result<()> {
+        if session.body_bytes_read() as u64 > exchange.config.limits.body_size
+            && !session.was_upgraded()
+        {
+            exchange.refusal = Some(Refusal::BODY_TOO_LARGE);
+            return Err(Error::new_down(ErrorType::HTTPStatus(413)));
+        }
+        Ok(())
     }
 
     async fn response_filter(
@@ -135,8 +203,43 @@ impl ProxyHttp for Proxy {
         response: &mut ResponseHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
+        match response.status.as_u16() {
+            100 | 102..200 => {}
+            500.. => drop(exchange.record(Outcome::Failed)),
+            _ => drop(exchange.record(Outcome::Served)),
+        }
         headers::remove_hop_by_hop(response, session.req_header().version);
         response.insert_header(headers::REQUEST_ID, &exchange.id)
+    }
+
+    /// Pingora's loop checks neither that the body is still at hand nor that no reply has begun.
+    fn error_while_proxy(
+        &self,
+        _: &HttpPeer,
+        session: &mut Session,
+        mut error: Box<Error>,
+        exchange: &mut Exchange,
+        reused: bool,
+    ) -> Box<Error> {
+        use ErrorType::{ConnectionClosed, ReadError, WriteError};
+        let mut retry = error.etype == CLOSED_BY_US;
+        if error.esource == ErrorSource::Upstream {
+            exchange.refusal = Refusal::of(&error);
+            if !retry {
+                exchange.record(Outcome::Failed);
+            }
+            if matches!(error.etype, ConnectionClosed | ReadError | WriteError) {
+                exchange
+                    .picked()
+                    .inspect(|picked| picked.lease.endpoint().note_break(Instant::now()));
+                let replayable = session.req_header().method.is_idempotent()
+                    && !session.retry_buffer_truncated()
+                    && final_status(session).is_none();
+                retry = exchange.may_retry(Failure::Broken { reused }, replayable);
+            }
+        }
+        error.set_retry(retry);
+        error
     }
 
     async fn fail_to_proxy(
@@ -145,7 +248,8 @@ impl ProxyHttp for Proxy {
         error: &Error,
         exchange: &mut Exchange,
     ) -> FailToProxy {
-        if let Some(refusal) = Refusal::of(error).filter(|_| final_status(session).is_none()) {
+        let refusal = exchange.refusal.or_else(|| Refusal::of(error));
+        if let Some(refusal) = refusal.filter(|_| final_status(session).is_none()) {
             session.set_keepalive(None);
             // If this fails too, the client has gone.
             let _ = Reply::from(refusal).send(session, &exchange.id).await;
@@ -182,79 +286,6 @@ impl ProxyHttp for Proxy {
     ) -> bool {
         true
     }
-}
-
-impl Proxy {
-    /// Picks an instance into `exchange`, or says what to answer instead.
-    async fn route(&self, head: &mut RequestHeader, exchange: &mut Exchange) -> Result<(), Reply> {
-        url::normalize(head, exchange.config.traffic.merge_slashes)?;
-        let wanted = wanted_pool(head, exchange)?;
-        let host = normalize_host(url::host(head));
-        let request = Request {
-            listener: &self.listener.name,
-            host: &host,
-            path: head.uri.path(),
-            method: &head.method,
-            headers: &head.headers,
-            client: exchange.client.address,
-        };
-        let mut first_table_due = None;
-        loop {
-            let snapshot = self.published.load();
-            let (generation, loaded) = (snapshot.generation, snapshot.loaded);
-            let rng = &mut fastrand::Rng::new();
-            exchange.dispatch = dispatch(
-                &snapshot.table,
-                &request,
-                wanted.as_ref(),
-                exchange.ticket,
-                rng,
-            );
-            drop(snapshot);
-            let (refusal, wait_until) = match &exchange.dispatch {
-                Some(Dispatch {
-                    instance: Some(_), ..
-                }) => return Ok(()),
-                Some(Dispatch { target, .. }) => match &target.spec.action {
-                    Action::Shut => return Err(Refusal::SHUT.into()),
-                    Action::Respond(status) => return Err(Reply::Fixed(*status)),
-                    Action::Redirect(status, template) => {
-                        let location = url::location(template, head, &target.spec.forwarding);
-                        return Err(Reply::Redirect(*status, location));
-                    }
-                    Action::Forward if target.spec.bad_gateway_when_empty => {
-                        (Refusal::EMPTY_COLOR, target.wait_until)
-                    }
-                    Action::Forward => (Refusal::EMPTY, target.wait_until),
-                },
-                None if loaded => (Refusal::NO_ROUTE, None),
-                None => (Refusal::LOADING, None),
-            };
-            let loading = (!loaded)
-                .then(|| *first_table_due.get_or_insert(Instant::now() + WAIT_FOR_FIRST_TABLE));
-            match wait_until.or(loading) {
-                Some(deadline) if self.published.newer_than(generation, deadline).await => {}
-                _ => return Err(refusal.into()),
-            }
-        }
-    }
-}
-
-fn wanted_pool(head: &RequestHeader, exchange: &Exchange) -> Result<Option<PoolRef>, Refusal> {
-    let config = &exchange.config;
-    let trusted = config
-        .traffic
-        .pool_header_from
-        .contains(exchange.client.address);
-    let Some(name) = trusted.then(|| head.headers.get(headers::POOL)).flatten() else {
-        return Ok(None);
-    };
-    let pool = config
-        .routing
-        .known
-        .colors
-        .pool_or_role(name.to_str().unwrap_or_default());
-    pool.map(Some).map_err(|_| Refusal::BAD_POOL)
 }
 
 /// The status that the client has been sent, not counting interim ones such as 100.

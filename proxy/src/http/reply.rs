@@ -1,5 +1,7 @@
 //! The replies that tagway writes itself.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode, header};
 use pingora_core::protocols::http::ServerSession;
@@ -7,6 +9,8 @@ use pingora_core::{Error, ErrorSource, ErrorType, Result};
 use pingora_http::ResponseHeader;
 
 use super::headers::REQUEST_ID;
+
+const LINGER: Duration = Duration::from_secs(2);
 
 /// Why a request was not served: a status, an RFC 9209 error type, and words for people.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,6 +24,27 @@ impl Refusal {
     );
     pub const BAD_PATH: Self = Self(400, "http_request_error", "the path is malformed");
     pub const BAD_POOL: Self = Self(400, "http_request_error", "Tagway-Pool names no pool");
+    pub const AMBIGUOUS_FRAMING: Self = Self(
+        400,
+        "http_request_error",
+        "the body has both a length and chunks",
+    );
+    pub const BODY_TOO_LARGE: Self = Self(413, "http_request_error", "the body is too large");
+    pub const UNKNOWN_CODING: Self = Self(
+        501,
+        "http_request_error",
+        "the only transfer coding known is chunked",
+    );
+    pub const OVERLOADED: Self = Self(
+        503,
+        "connection_limit_reached",
+        "every instance is at its limit",
+    );
+    pub const LOOP: Self = Self(
+        508,
+        "proxy_loop_detected",
+        "the route leads back to the proxy",
+    );
     pub const NO_ROUTE: Self = Self(404, "destination_not_found", "no route matches");
     pub const EMPTY_COLOR: Self = Self(502, "destination_unavailable", "no healthy instance");
     pub const EMPTY: Self = Self(503, "destination_unavailable", "no healthy instance");
@@ -31,6 +56,7 @@ impl Refusal {
         use ErrorSource::{Downstream, Upstream};
         use ErrorType::*;
         Some(match (error.esource(), error.etype()) {
+            (_, SocketError) => Self(503, "proxy_internal_error", "the proxy is out of sockets"),
             (Upstream, ConnectTimedout) => Self(
                 504,
                 "connection_timeout",
@@ -92,9 +118,12 @@ impl Reply {
         head.insert_header(REQUEST_ID, request_id)?;
         let bodiless = body.is_empty() || session.req_header().method == Method::HEAD;
         session.write_response_header(Box::new(head)).await?;
-        session
-            .write_response_body(if bodiless { Bytes::new() } else { body }, true)
-            .await
+        let body = if bodiless { Bytes::new() } else { body };
+        session.write_response_body(body, true).await?;
+        // Closing on an unread body resets the connection, which can destroy the reply.
+        session.set_total_drain_timeout(Some(LINGER));
+        let _ = session.drain_request_body().await;
+        Ok(())
     }
 
     fn render(self) -> Result<(ResponseHeader, Bytes)> {

@@ -1,21 +1,19 @@
-//! The whole decision for one request: route, service, pool, instance.
+//! The whole decision for one attempt: route, service, pool, instance.
 
 use std::sync::Arc;
 
-use fastrand::Rng;
 use tagway_config::{Action, PoolRef, RouteSpec};
 
-use super::{Request, Table, Target, Ticket};
+use super::{Request, Route, Table, Target, Ticket};
 use crate::telemetry::Counters;
-use crate::upstream::Lease;
+use crate::upstream::{Backend, Lease, Picker, Pool};
 
 /// It holds no part of the table but its own target, so a long request pins no old snapshot.
 pub struct Dispatch {
     pub target: Arc<Target>,
     /// Of the pool that was picked, else of the service.
     pub counters: Arc<Counters>,
-    /// `None` if the route does not forward, or has nothing to send to.
-    pub instance: Option<Picked>,
+    pub instance: Result<Picked, NoInstance>,
 }
 
 pub struct Picked {
@@ -24,28 +22,70 @@ pub struct Picked {
     pub spec: Arc<RouteSpec>,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NoInstance {
+    /// The pool is empty, or the route does not forward.
+    Empty,
+    /// Every instance is at its limit, or has been tried.
+    Exhausted,
+}
+
 /// `wanted` is a pool that a trusted client asked for. `None` if no route matches.
 pub fn dispatch(
     table: &Table,
     request: &Request<'_>,
     wanted: Option<&PoolRef>,
     ticket: Ticket,
-    rng: &mut Rng,
+    picker: &mut Picker<'_>,
 ) -> Option<Dispatch> {
-    let target = table.find(request)?.target(request, ticket);
+    let route = table.find(request)?;
+    let target = route.target(request, ticket);
     target.in_use.mark();
     let pool = match wanted {
         _ if target.spec.action != Action::Forward => None,
         Some(wanted) => target.named_pool(wanted),
         None => target.pool(request, ticket),
     };
-    let instance = pool.and_then(|pool| pool.pick(rng)).map(|backend| Picked {
-        lease: backend.endpoint.lease(),
-        spec: backend.spec.clone(),
-    });
-    Some(Dispatch {
-        target: target.clone(),
-        counters: pool.map_or(&target.counters, |pool| &pool.counters).clone(),
-        instance,
+    let mut choice = pool.and_then(|pool| Some((target, pool, picker.pick(pool)?)));
+    if pool.is_some() && wanted.is_none() && picker.attempts.is_retry() {
+        let others: Vec<_> = fallbacks(route, target, picker).collect();
+        choice = choice
+            .into_iter()
+            .chain(others)
+            .min_by_key(|(.., backend)| picker.doubt(backend));
+    }
+    Some(match choice {
+        Some((target, pool, backend)) => Dispatch {
+            target: target.clone(),
+            counters: pool.counters.clone(),
+            instance: Ok(Picked {
+                lease: backend.endpoint.lease(picker.now),
+                spec: backend.spec.clone(),
+            }),
+        },
+        None => Dispatch {
+            target: target.clone(),
+            counters: pool.map_or(&target.counters, |pool| &pool.counters).clone(),
+            instance: Err(match pool {
+                Some(pool) if !pool.is_empty() => NoInstance::Exhausted,
+                _ => NoInstance::Empty,
+            }),
+        },
     })
+}
+
+/// Where a retry may go when its own pool has nothing sound left: to the pools that have weight on
+/// the route. Never to a canary, which gets no more than its share.
+fn fallbacks<'r>(
+    route: &'r Route,
+    chosen: &'r Arc<Target>,
+    picker: &mut Picker<'_>,
+) -> impl Iterator<Item = (&'r Arc<Target>, &'r Pool, &'r Backend)> {
+    let others = (route.targets.iter())
+        .filter(|other| other.service != chosen.service && other.weight > 0.0);
+    std::iter::once(chosen)
+        .chain(others)
+        .flat_map(|target| target.weighted().map(move |share| (target, &share.pool)))
+        .filter(|(_, pool)| !pool.name.is_canary())
+        .filter_map(|(target, pool)| Some((target, pool, picker.pick(pool)?)))
 }

@@ -7,7 +7,7 @@ mod shares;
 mod table;
 mod ticket;
 
-pub use dispatch::{Dispatch, dispatch};
+pub use dispatch::{Dispatch, NoInstance, Picked, dispatch};
 pub use request::{Request, normalize_host};
 pub use route::{Route, RouteKey, Share, Target};
 pub use shares::{Rules, shares};

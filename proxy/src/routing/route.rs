@@ -8,7 +8,7 @@ use tagway_discovery::UseMarker;
 
 use super::{Request, Salt, Ticket};
 use crate::telemetry::Counters;
-use crate::upstream::Pool;
+use crate::upstream::{Pool, RetryBudget};
 
 /// A route on several listeners has one key for each.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,6 +43,7 @@ pub struct Target {
     pub overlaps: Vec<(Matcher, Arc<Target>)>,
     /// Counts the requests that reach no pool.
     pub counters: Arc<Counters>,
+    pub retry_budget: Arc<RetryBudget>,
     pub in_use: UseMarker,
 }
 

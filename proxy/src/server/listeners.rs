@@ -59,6 +59,7 @@ pub async fn serve(socket: TcpListener, proxy: Proxy, stop: ShutdownWatch) {
         proxy.listener.address.to_string(),
     );
     let settings = Arc::new(ServerConf {
+        max_retries: Proxy::MAX_ATTEMPTS,
         upstream_keepalive_pool_size: IDLE_UPSTREAM_CONNECTIONS,
         ..ServerConf::default()
     });

@@ -99,6 +99,7 @@ impl Server {
             let proxy = Proxy {
                 listener,
                 published: admin.published.clone(),
+                feed: admin.feed.clone(),
                 unrouted: admin.unrouted.clone(),
             };
             tasks.spawn_on(

@@ -7,6 +7,22 @@ use std::sync::atomic::{AtomicU64, Ordering};
 pub struct Counters {
     /// By status code. Each hundred is allocated when first seen.
     requests: [OnceLock<Box<[AtomicU64; 100]>>; 10],
+    /// Attempts that failed here and were made again.
+    pub retries: Count,
+    pub ejections: Count,
+}
+
+#[derive(Debug, Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Ordering::Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
 }
 
 impl Counters {

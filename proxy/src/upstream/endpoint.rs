@@ -1,10 +1,16 @@
 //! An instance's live state, which outlives table swaps.
 
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tagway_discovery::{Instance, Source};
+
+use super::connections::{Connections, InUse};
+use super::ejection::{Admission, Ejection, Outcome};
 
 /// What makes an instance the same one. Tags, weight and health may all change under it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -32,9 +38,14 @@ impl EndpointKey {
 #[derive(Debug)]
 pub struct Endpoint {
     pub key: EndpointKey,
-    /// Keeps this endpoint's connections apart from those of an earlier one at its address.
+    /// Tells this endpoint from an earlier one at its address.
     pub incarnation: u64,
+    pub ejection: Ejection,
+    pub connections: Connections,
+    /// The verdict of `tagway.check`, once there is one.
+    pub passes_check: Mutex<Option<bool>>,
     in_flight: AtomicUsize,
+    last_break: Mutex<Option<Instant>>,
 }
 
 impl Endpoint {
@@ -42,32 +53,73 @@ impl Endpoint {
         Self {
             key,
             incarnation: fastrand::u64(..),
+            ejection: Ejection::default(),
+            connections: Connections::default(),
+            passes_check: Mutex::new(None),
             in_flight: AtomicUsize::new(0),
+            last_break: Mutex::new(None),
         }
     }
 
-    pub fn in_flight(&self) -> usize {
-        self.in_flight.load(Ordering::Relaxed)
+    #[cfg(test)]
+    pub fn sample(id: usize) -> Arc<Self> {
+        let address = "127.0.0.1:1".parse().unwrap();
+        let instance = Instance::new(Source::Registry, "s", &id.to_string(), address);
+        Arc::new(Self::new(EndpointKey::of(&instance).unwrap()))
     }
 
-    pub fn lease(self: &Arc<Self>) -> Lease {
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Ordering::Acquire)
+    }
+
+    pub fn lease(self: &Arc<Self>, now: Instant) -> Lease {
         self.in_flight.fetch_add(1, Ordering::Relaxed);
-        Lease(self.clone())
+        Lease {
+            endpoint: self.clone(),
+            admission: Some(self.ejection.admit(now)),
+            connection: None,
+        }
+    }
+
+    /// Notes that a connection broke with a request on it.
+    pub fn note_break(&self, now: Instant) {
+        *self.last_break.lock() = Some(now);
+    }
+
+    pub fn take_last_break(&self) -> Option<Instant> {
+        self.last_break.lock().take()
     }
 }
 
-/// One request in flight to an endpoint.
+/// One attempt in flight to an endpoint.
 #[derive(Debug)]
-pub struct Lease(Arc<Endpoint>);
+pub struct Lease {
+    endpoint: Arc<Endpoint>,
+    /// Taken when the outcome is recorded.
+    admission: Option<Admission>,
+    connection: Option<InUse>,
+}
 
 impl Lease {
     pub fn endpoint(&self) -> &Arc<Endpoint> {
-        &self.0
+        &self.endpoint
+    }
+
+    /// Keeps the connection from being closed as idle. False if that has just happened.
+    pub fn use_connection(&mut self, fd: RawFd, idle_timeout: Duration) -> bool {
+        self.connection = self.endpoint.connections.take(fd, idle_timeout);
+        self.connection.is_some()
+    }
+
+    /// Only the first outcome counts. Returns whether it ejects the endpoint.
+    pub fn record(&mut self, outcome: Outcome, now: Instant) -> bool {
+        (self.admission.take())
+            .is_some_and(|admission| self.endpoint.ejection.record(outcome, admission, now))
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.0.in_flight.fetch_sub(1, Ordering::Relaxed);
+        self.endpoint.in_flight.fetch_sub(1, Ordering::Release);
     }
 }

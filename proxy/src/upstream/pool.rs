@@ -1,18 +1,23 @@
-//! The instances of one pool that can serve one route.
+//! The instances of one pool that can serve one route, and the choice between them.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use fastrand::Rng;
-use tagway_config::{PoolName, RouteSpec};
+use tagway_config::{PoolName, RouteSpec, UpstreamSettings};
 
-use super::Endpoint;
+use super::{Attempts, Endpoint};
 use crate::telemetry::Counters;
+
+/// A new instance starts at this part of its weight.
+const COLDEST: f64 = 0.1;
 
 #[derive(Debug, Clone)]
 pub struct Backend {
     pub endpoint: Arc<Endpoint>,
     /// Above zero.
     pub weight: u32,
+    pub serving_since: Instant,
     /// The route as this instance declares it.
     pub spec: Arc<RouteSpec>,
 }
@@ -47,10 +52,21 @@ impl Pool {
     pub fn is_empty(&self) -> bool {
         self.backends.is_empty()
     }
+}
 
+/// Chooses an instance for one attempt of one request.
+pub struct Picker<'a> {
+    pub attempts: &'a Attempts,
+    pub settings: &'a UpstreamSettings,
+    pub now: Instant,
+    pub rng: Rng,
+}
+
+impl Picker<'_> {
     /// The less loaded of two weighted random backends.
-    pub fn pick(&self, rng: &mut Rng) -> Option<&Backend> {
-        let (first, second) = (self.draw(rng)?, self.draw(rng)?);
+    pub fn pick<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
+        let first = self.draw(pool)?;
+        let second = self.draw(pool).unwrap_or(first);
         // Requests per unit of weight, cross-multiplied.
         let load = |of: &Backend, other: &Backend| {
             of.endpoint.in_flight() as u64 * u64::from(other.weight)
@@ -62,51 +78,122 @@ impl Pool {
         })
     }
 
-    fn draw(&self, rng: &mut Rng) -> Option<&Backend> {
-        let point = rng.u64(..*self.running_totals.last()?);
-        self.backends
-            .get(self.running_totals.partition_point(|total| *total <= point))
+    /// Zero for a backend with nothing against it. Ejection only ranks a backend lower, which is why
+    /// a whole pool is never ejected.
+    pub fn doubt(&self, backend: &Backend) -> u8 {
+        let endpoint = &backend.endpoint;
+        // A retry is no time for a trial.
+        let avoided = match self.attempts.is_retry() {
+            true => endpoint.ejection.is_ejected(),
+            false => endpoint.ejection.is_avoided(self.now),
+        };
+        2 * u8::from(avoided) + u8::from(self.attempts.broke_on(endpoint))
+    }
+
+    fn draw<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
+        let point = self.rng.u64(..*pool.running_totals.last()?);
+        let drawn = &pool.backends[pool.running_totals.partition_point(|total| *total <= point)];
+        if self.allows(drawn) && self.doubt(drawn) == 0 && self.rng.f64() < self.warmth(drawn) {
+            return Some(drawn);
+        }
+        self.scan(pool)
+    }
+
+    /// The slow way, for when the quick draw hit an unfit or cold backend. The odds are the same.
+    fn scan<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
+        let (mut chosen, mut least_doubt, mut total) = (None, u8::MAX, 0.0);
+        for backend in &pool.backends {
+            let doubt = self.doubt(backend);
+            if !self.allows(backend) || doubt > least_doubt {
+                continue;
+            }
+            if doubt < least_doubt {
+                (least_doubt, total) = (doubt, 0.0);
+            }
+            let weight = f64::from(backend.weight) * self.warmth(backend);
+            total += weight;
+            if self.rng.f64() * total < weight {
+                chosen = Some(backend);
+            }
+        }
+        chosen
+    }
+
+    fn allows(&self, backend: &Backend) -> bool {
+        backend.endpoint.in_flight() < self.settings.max_requests.get()
+            && !self.attempts.rules_out(&backend.endpoint)
+    }
+
+    fn warmth(&self, backend: &Backend) -> f64 {
+        match self.now.saturating_duration_since(backend.serving_since) {
+            age if age >= self.settings.slow_start => 1.0,
+            age => age.div_duration_f64(self.settings.slow_start).max(COLDEST),
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use tagway_discovery::{Instance, Source};
+    use std::time::Duration;
 
     use super::*;
-    use crate::upstream::EndpointKey;
+    use crate::upstream::Outcome;
 
-    fn pool(weights: &[u32]) -> Pool {
-        let backend = |(index, weight): (usize, &u32)| {
-            let address = "127.0.0.1:1".parse().unwrap();
-            let instance = Instance::new(Source::Registry, "s", &index.to_string(), address);
-            Backend {
-                endpoint: Arc::new(Endpoint::new(EndpointKey::of(&instance).unwrap())),
-                weight: *weight,
-                spec: Arc::default(),
-            }
+    /// Each backend has a weight and an age in seconds at the time returned.
+    fn pool(backends: &[(u32, u64)]) -> (Pool, Instant) {
+        let now = Instant::now() + Duration::from_secs(100);
+        let backend = |(id, (weight, age)): (usize, &(u32, u64))| Backend {
+            endpoint: Endpoint::sample(id),
+            weight: *weight,
+            serving_since: now - Duration::from_secs(*age),
+            spec: Arc::default(),
         };
-        let backends = weights.iter().enumerate().map(backend).collect();
-        Pool::new(PoolName::default(), backends, Arc::default())
+        let backends = backends.iter().enumerate().map(backend).collect();
+        (
+            Pool::new(PoolName::default(), backends, Arc::default()),
+            now,
+        )
     }
 
-    fn share_of_first(pool: &Pool) -> f64 {
-        let mut rng = Rng::with_seed(1);
-        let picks = (0..10_000).filter(|_| pool.pick(&mut rng).unwrap().endpoint.key.id == "0");
-        picks.count() as f64 / 10_000.0
+    #[track_caller]
+    fn assert_first_gets(share: f64, (pool, now): &(Pool, Instant)) {
+        let mut picker = Picker {
+            attempts: &Attempts::default(),
+            settings: &UpstreamSettings::default(),
+            now: *now,
+            rng: Rng::with_seed(1),
+        };
+        let picks = (0..10_000).filter(|_| picker.pick(pool).unwrap().endpoint.key.id == "0");
+        let got = picks.count() as f64 / 10_000.0;
+        assert!((got - share).abs() < 0.02, "{got}");
     }
 
     #[test]
-    fn idle_backends_are_picked_by_weight() {
-        assert!((share_of_first(&pool(&[3, 1])) - 0.75).abs() < 0.02);
+    fn idle_backends_are_picked_by_weight_and_warmth() {
+        assert_first_gets(0.75, &pool(&[(3, 60), (1, 60)]));
+        assert_first_gets(0.75, &pool(&[(3, 0), (1, 0)]));
+        assert_first_gets(1.0 / 11.0, &pool(&[(1, 0), (1, 60)]));
+        assert_first_gets(1.0 / 3.0, &pool(&[(1, 5), (1, 60)]));
     }
 
     #[test]
     fn a_busy_backend_is_picked_only_when_drawn_twice() {
-        let pool = pool(&[1, 1]);
-        let lease = pool.backends[0].endpoint.lease();
-        assert!((share_of_first(&pool) - 0.25).abs() < 0.02);
+        let pool = pool(&[(1, 60), (1, 60)]);
+        let lease = pool.0.backends[0].endpoint.lease(pool.1);
+        assert_first_gets(0.25, &pool);
         drop(lease);
-        assert!((share_of_first(&pool) - 0.5).abs() < 0.02);
+        assert_first_gets(0.5, &pool);
+    }
+
+    #[test]
+    fn an_ejected_backend_is_avoided_unless_all_are() {
+        let pool = pool(&[(1, 60), (1, 60)]);
+        for (backend, share) in pool.0.backends.iter().zip([0.0, 0.5]) {
+            backend
+                .endpoint
+                .lease(pool.1)
+                .record(Outcome::Unreachable, pool.1);
+            assert_first_gets(share, &pool);
+        }
     }
 }

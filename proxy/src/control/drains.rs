@@ -1,0 +1,120 @@
+//! Instances that have left the catalog, until their last request has ended.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tagway_config::{PoolName, Problem};
+
+use super::{Service, Snapshot};
+use crate::upstream::{Endpoint, EndpointKey};
+
+const STEP: Duration = Duration::from_millis(50);
+/// With no `shutdown_delay`, an instance dies just before its deregistration reaches us.
+const NOTICE_LAG: Duration = Duration::from_secs(1);
+const LIST_FOR: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Clone)]
+pub struct Draining {
+    pub service: Arc<str>,
+    pub pool: PoolName,
+    pub endpoint: Arc<Endpoint>,
+    pub since: Instant,
+}
+
+#[derive(Debug, Default)]
+pub struct Drains(Mutex<State>);
+
+#[derive(Debug, Default)]
+struct State {
+    draining: Vec<Draining>,
+    /// The latest instance of each service to die too soon, and when.
+    too_soon: BTreeMap<Arc<str>, (Problem, Instant)>,
+}
+
+impl Drains {
+    pub fn list(&self) -> Vec<Draining> {
+        self.0.lock().draining.clone()
+    }
+
+    pub fn problems(&self, now: Instant) -> Vec<Problem> {
+        let state = self.0.lock();
+        let recent = state
+            .too_soon
+            .values()
+            .filter(|(_, seen)| now < *seen + LIST_FOR);
+        recent.map(|(problem, _)| problem.clone()).collect()
+    }
+
+    /// Starts draining the instances that `old` had and `new` lacks.
+    pub(super) fn begin(&self, old: &Service, new: Option<&Service>, now: Instant) {
+        let staying: HashSet<&EndpointKey> = new
+            .into_iter()
+            .flat_map(Service::endpoints)
+            .map(|(_, e)| &e.key)
+            .collect();
+        for (member, endpoint) in old.endpoints().filter(|(_, e)| !staying.contains(&e.key)) {
+            endpoint.connections.retire();
+            self.0.lock().draining.push(Draining {
+                service: old.name.clone(),
+                pool: member.pool.clone(),
+                endpoint: endpoint.clone(),
+                since: now,
+            });
+        }
+    }
+
+    /// Ends the drains that are done or overdue, and says when to look again.
+    pub(super) fn advance(&self, snapshot: &Snapshot, now: Instant) -> Option<Instant> {
+        let State { draining, too_soon } = &mut *self.0.lock();
+        let timeout = snapshot.config.traffic.drain_timeout;
+        draining.retain(|drain| {
+            // Read first: a request reports a break before it stops counting as in flight.
+            let in_flight = drain.endpoint.in_flight();
+            if let Some(problem) = drain.died_too_soon() {
+                tracing::warn!(kind = problem.kind, "{problem}");
+                too_soon.retain(|_, (_, seen)| now < *seen + LIST_FOR);
+                too_soon.insert(drain.service.clone(), (problem, now));
+            }
+            let overdue = now >= drain.since + timeout;
+            if in_flight > 0 && overdue && !drain.is_back(snapshot) {
+                let (service, instance) = (&*drain.service, &drain.endpoint.key.id);
+                tracing::warn!(
+                    service,
+                    instance,
+                    in_flight,
+                    "the drain timeout cuts requests off"
+                );
+                drain.endpoint.connections.cut();
+            }
+            in_flight > 0 && !overdue
+        });
+        (!draining.is_empty()).then(|| now + STEP)
+    }
+}
+
+impl Draining {
+    fn died_too_soon(&self) -> Option<Problem> {
+        let died = self
+            .endpoint
+            .take_last_break()
+            .filter(|at| *at + NOTICE_LAG >= self.since)?;
+        let message = format!(
+            "it died {:.1}s after leaving the catalog, with requests in flight: its shutdown_delay is too short, and must outlast its longest request",
+            died.saturating_duration_since(self.since).as_secs_f64()
+        );
+        let problem = Problem::new("short-shutdown-delay", message);
+        Some(
+            problem
+                .in_service(&self.service)
+                .on_instance(&self.endpoint.key.id),
+        )
+    }
+
+    /// An instance that has registered again keeps its streams.
+    fn is_back(&self, snapshot: &Snapshot) -> bool {
+        let service = snapshot.services.get(&self.service);
+        service.is_some_and(|service| service.endpoints().any(|(_, e)| e.key == self.endpoint.key))
+    }
+}

@@ -1,0 +1,185 @@
+//! What is known of one request, and the decisions about it.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::HeaderValue;
+use pingora_http::RequestHeader;
+use tagway_config::{Action, Config, PoolRef};
+
+use super::client::Client;
+use super::reply::{Refusal, Reply};
+use super::{Proxy, headers, url};
+use crate::routing::{Dispatch, NoInstance, Picked, Request, Ticket, dispatch, normalize_host};
+use crate::upstream::{Attempts, Failure, Outcome, Picker};
+
+const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
+
+pub struct Exchange {
+    pub config: Arc<Config>,
+    pub client: Client,
+    pub id: HeaderValue,
+    pub started: Instant,
+    pub dispatch: Option<Dispatch>,
+    pub attempts: Attempts,
+    /// What to answer if the attempt that has just failed stays the last.
+    pub refusal: Option<Refusal>,
+    ticket: Ticket,
+}
+
+impl Exchange {
+    pub fn new(config: Arc<Config>) -> Self {
+        let nobody = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+        Self {
+            config,
+            client: Client {
+                peer: nobody,
+                via_trusted_proxy: false,
+                address: nobody,
+            },
+            id: HeaderValue::from_static(""),
+            started: Instant::now(),
+            dispatch: None,
+            attempts: Attempts::default(),
+            refusal: None,
+            ticket: Ticket(fastrand::u64(..)),
+        }
+    }
+
+    pub fn picked(&self) -> Option<&Picked> {
+        self.dispatch.as_ref()?.instance.as_ref().ok()
+    }
+
+    pub fn picked_mut(&mut self) -> Option<&mut Picked> {
+        self.dispatch.as_mut()?.instance.as_mut().ok()
+    }
+
+    /// The longest silence allowed from the picked instance.
+    pub fn timeout(&self) -> Duration {
+        let of_route = self
+            .picked()
+            .and_then(|picked| picked.spec.forwarding.timeout);
+        of_route.unwrap_or(self.config.traffic.timeout)
+    }
+
+    /// Picks an instance from the newest table, or says what to answer instead.
+    pub async fn route(&mut self, proxy: &Proxy, head: &RequestHeader) -> Result<(), Reply> {
+        let wanted = self.wanted_pool(head)?;
+        let host = normalize_host(url::host(head));
+        let request = Request {
+            listener: &proxy.listener.name,
+            host: &host,
+            path: head.uri.path(),
+            method: &head.method,
+            headers: &head.headers,
+            client: self.client.address,
+        };
+        loop {
+            let (snapshot, now) = (proxy.published.load(), Instant::now());
+            let (generation, loaded) = (snapshot.generation, snapshot.loaded);
+            let picker = &mut Picker {
+                attempts: &self.attempts,
+                settings: &self.config.upstream,
+                now,
+                rng: fastrand::Rng::new(),
+            };
+            // The last attempt's lease must not count against the instance's limit.
+            self.dispatch = None;
+            self.dispatch = dispatch(
+                &snapshot.table,
+                &request,
+                wanted.as_ref(),
+                self.ticket,
+                picker,
+            );
+            drop(snapshot);
+            let (refusal, wait_until) = match &self.dispatch {
+                Some(Dispatch {
+                    instance: Ok(picked),
+                    target,
+                    ..
+                }) => {
+                    let allowed =
+                        self.attempts
+                            .may_go_to(picked.lease.endpoint(), &target.retry_budget, now);
+                    return allowed.then_some(()).ok_or(Refusal::EMPTY.into());
+                }
+                Some(Dispatch {
+                    instance: Err(NoInstance::Exhausted),
+                    ..
+                }) => (Refusal::OVERLOADED, None),
+                Some(Dispatch { target, .. }) => match &target.spec.action {
+                    Action::Shut => return Err(Refusal::SHUT.into()),
+                    Action::Respond(status) => return Err(Reply::Fixed(*status)),
+                    Action::Redirect(status, template) => {
+                        let location = url::location(template, head, &target.spec.forwarding);
+                        return Err(Reply::Redirect(*status, location));
+                    }
+                    Action::Forward if target.spec.bad_gateway_when_empty => {
+                        (Refusal::EMPTY_COLOR, target.wait_until)
+                    }
+                    Action::Forward => (Refusal::EMPTY, target.wait_until),
+                },
+                None if loaded => (Refusal::NO_ROUTE, None),
+                None => (Refusal::LOADING, None),
+            };
+            match wait_until.or((!loaded).then(|| self.started + WAIT_FOR_FIRST_TABLE)) {
+                Some(deadline) if proxy.published.newer_than(generation, deadline).await => {}
+                _ => return Err(refusal.into()),
+            }
+        }
+    }
+
+    /// Tells the picked instance's endpoint how the attempt went. Only the first word counts.
+    pub fn record(&mut self, outcome: Outcome) -> bool {
+        let Some(Dispatch {
+            instance: Ok(picked),
+            counters,
+            target,
+        }) = &mut self.dispatch
+        else {
+            return false;
+        };
+        let ejected = picked.lease.record(outcome, Instant::now());
+        if ejected {
+            counters.ejections.add(1);
+            let (service, instance) = (&*target.service, &picked.lease.endpoint().key.id);
+            tracing::warn!(service, instance, ?outcome, "instance ejected");
+        }
+        ejected
+    }
+
+    /// Whether another attempt may follow this failure.
+    pub fn may_retry(&mut self, failure: Failure, replayable: bool) -> bool {
+        let in_time = failure != Failure::Unreachable || self.started.elapsed() < self.timeout();
+        let Some(Dispatch {
+            instance: Ok(picked),
+            ..
+        }) = &self.dispatch
+        else {
+            return false;
+        };
+        self.attempts
+            .failed(picked.lease.endpoint(), failure, replayable)
+            && in_time
+    }
+
+    fn wanted_pool(&self, head: &RequestHeader) -> Result<Option<PoolRef>, Refusal> {
+        let trusted = self
+            .config
+            .traffic
+            .pool_header_from
+            .contains(self.client.address);
+        let Some(name) = trusted.then(|| head.headers.get(headers::POOL)).flatten() else {
+            return Ok(None);
+        };
+        let pool = self
+            .config
+            .routing
+            .known
+            .colors
+            .pool_or_role(name.to_str().unwrap_or_default());
+        pool.map(Some).map_err(|_| Refusal::BAD_POOL)
+    }
+}
