@@ -19,7 +19,7 @@ mod state_file;
 mod testing;
 mod usage;
 
-pub use consul::{Consul, ConsulError, ConsulSettings};
+pub use consul::{Consul, ConsulError, ConsulSettings, SelfRegistration};
 pub use feed::{Changes, Feed, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
 pub use instance::{Health, Instance, Source};

@@ -124,8 +124,16 @@ impl Client {
     }
 
     pub async fn transact(&self, operations: &impl Serialize) -> Result<Reply, Error> {
-        let request = self.connections.pooled.put(self.url(["txn"]));
-        self.send_pooled(request.json(operations)).await
+        self.put(["txn"], operations).await
+    }
+
+    pub async fn put<'a>(
+        &self,
+        path: impl IntoIterator<Item = &'a str>,
+        body: &impl Serialize,
+    ) -> Result<Reply, Error> {
+        let request = self.connections.pooled.put(self.url(path));
+        self.send_pooled(request.json(body)).await
     }
 
     /// A blocking query. The caller keeps their number within the budget.

@@ -11,15 +11,18 @@ mod diagnosis;
 mod entries;
 mod follower;
 mod kv;
+mod own_service;
 mod publisher;
 mod service;
 mod settings;
 mod slots;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tokio::sync::watch;
 
+pub use own_service::SelfRegistration;
 pub use settings::{ConsulError, ConsulSettings};
 
 use crate::{Feed, PolicyKeys, Selector, Source, Usage, WriteError};
@@ -27,6 +30,8 @@ use crate::{Feed, PolicyKeys, Selector, Source, Usage, WriteError};
 /// A running Consul source.
 #[derive(Clone)]
 pub struct Consul {
+    client: Arc<client::Client>,
+    feed: Feed,
     store: Arc<kv::Store>,
 }
 
@@ -44,8 +49,18 @@ impl Consul {
         feed.expect(Source::Consul);
         let store = Arc::new(kv::Store::new(client.clone(), &prefix, feed.clone()));
         let publisher = publisher::Publisher::new(feed.clone(), store.clone().follow());
-        tokio::spawn(follower::Follower::new(client, publisher, selector, usage).run());
-        Ok(Self { store })
+        tokio::spawn(follower::Follower::new(client.clone(), publisher, selector, usage).run());
+        Ok(Self {
+            client,
+            feed: feed.clone(),
+            store,
+        })
+    }
+
+    /// Registers this process as an instance of `name` that listens at `address`. A failure is
+    /// listed as a problem, and tried again.
+    pub async fn register_self(&self, name: &str, address: SocketAddr) -> SelfRegistration {
+        SelfRegistration::start(self.client.clone(), self.feed.clone(), name, address).await
     }
 
     /// Applies `edit` to a service's policy in one transaction, and returns the result.
