@@ -14,6 +14,7 @@ use crate::telemetry::{Counters, Exposition};
 pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError> {
     let snapshot = admin.published.load();
     let mut out = Exposition::default();
+    of_connections(&mut out, &admin);
     of_traffic(&mut out, &admin, &snapshot);
     of_pools(&mut out, &admin.service_views(&snapshot));
     of_control_plane(&mut out, &admin, &snapshot);
@@ -21,6 +22,18 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
         .render()
         .map_err(|e| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, e.to_string()))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
+}
+
+fn of_connections(out: &mut Exposition, admin: &Admin) {
+    out.gauge("connections", "Client connections open.")
+        .add(&[], admin.gate.open() as f64);
+    let mut refused = out.counter(
+        "connections_refused_total",
+        "Connections closed before a request could be read.",
+    );
+    for (reason, count) in admin.gate.refused() {
+        refused.add(&[("reason", reason)], count as f64);
+    }
 }
 
 fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {

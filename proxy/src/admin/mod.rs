@@ -21,6 +21,7 @@ use tagway_config::{Listener, Problem};
 use tagway_discovery::{Feed, Registry};
 
 use crate::control::{PolicyStore, Published, Snapshot};
+use crate::http::Gate;
 use crate::telemetry::Counters;
 use error::ApiError;
 
@@ -36,7 +37,8 @@ pub struct Admin {
     pub registry: Registry,
     pub policy: PolicyStore,
     pub unrouted: Arc<Counters>,
-    pub leaving: AtomicBool,
+    pub gate: Arc<Gate>,
+    pub leaving: Arc<AtomicBool>,
 }
 
 type Shared = State<Arc<Admin>>;

@@ -35,7 +35,7 @@ pub fn run(args: RunArgs) -> anyhow::Result<()> {
     let config = source.load()?;
     telemetry::start_logging();
     server::with_runtimes(&config.clone(), async |data_plane| {
-        let server = Server::start(config, source, &data_plane)?;
+        let server = Server::start(config, source, false, &data_plane).await?;
         start_apps(&server.admin).await?;
         print_tour(&server.admin)?;
         server.run_until_stopped().await

@@ -44,6 +44,15 @@ pub struct RunArgs {
     /// Threads that serve requests [default: the cores available]
     #[arg(long, env = "TAGWAY_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
+    /// Let another process listen on the same ports
+    #[arg(long, env = "TAGWAY_REUSE_PORT", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
+    reuse_port: Option<bool>,
+    /// Register in Consul as this service once ready, and deregister before stopping
+    #[arg(long, env = "TAGWAY_REGISTER_AS", value_name = "NAME")]
+    register_as: Option<String>,
+    /// Take the ports over from the process that uses the same state folder, which then drains
+    #[arg(long, env = "TAGWAY_UPGRADE", value_parser = BoolishValueParser::new())]
+    upgrade: bool,
     /// How long to keep accepting after a stop signal [default: 0s]
     #[arg(long, env = "TAGWAY_SHUTDOWN_DELAY", value_name = "D", value_parser = parse_duration)]
     shutdown_delay: Option<Duration>,
@@ -71,6 +80,8 @@ impl RunArgs {
         flags.color_routes = self.color_routes;
         flags.state_dir = self.state_dir;
         flags.threads = self.threads;
+        flags.reuse_port = self.reuse_port;
+        flags.register_as = self.register_as;
         flags.shutdown_delay = self.shutdown_delay;
         flags.drain_timeout = self.drain_timeout;
         // The token has no flag, since any user of the host can read a command line.
@@ -87,12 +98,12 @@ impl RunArgs {
 pub fn run(args: RunArgs) -> anyhow::Result<()> {
     let folders = directories::ProjectDirs::from("", "", "tagway");
     let state_dir = folders.map(|f| f.state_dir().unwrap_or(f.data_local_dir()).to_owned());
+    let upgrade = args.upgrade;
     let source = args.into_source(state_dir);
     let config = source.load()?;
     telemetry::start_logging();
     server::with_runtimes(&config.clone(), async |data_plane| {
-        Server::start(config, source, &data_plane)?
-            .run_until_stopped()
-            .await
+        let server = Server::start(config, source, upgrade, &data_plane).await?;
+        server.run_until_stopped().await
     })
 }

@@ -59,14 +59,6 @@ impl Snapshot {
         }
     }
 
-    pub fn in_flight(&self) -> usize {
-        let members = self.services.values().flat_map(|service| &service.members);
-        members
-            .filter_map(|member| member.endpoint.as_ref())
-            .map(|endpoint| endpoint.in_flight())
-            .sum()
-    }
-
     pub fn problems(&self) -> impl Iterator<Item = &Problem> {
         let of_services = self.services.values().flat_map(|service| &service.problems);
         of_services.chain(self.clashes.values())

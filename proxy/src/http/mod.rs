@@ -1,12 +1,15 @@
 //! The HTTP data plane, on Pingora.
 
 mod client;
+mod connection;
 mod connector;
 mod exchange;
+mod head;
 mod headers;
 mod proxy;
 mod reply;
 mod screen;
 mod url;
 
+pub use connection::{Connection, Gate};
 pub use proxy::Proxy;

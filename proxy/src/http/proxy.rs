@@ -2,6 +2,7 @@
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -35,11 +36,19 @@ pub struct Proxy {
     pub published: Arc<Published>,
     pub feed: Feed,
     pub unrouted: Arc<Counters>,
+    pub leaving: Arc<AtomicBool>,
 }
 
 impl Proxy {
     /// Only a backstop for Pingora's loop: `Attempts` decides when to stop.
     pub const MAX_ATTEMPTS: usize = 1024;
+
+    /// Call just before a response is written: shutdown may have begun since its request came.
+    fn close_if_leaving(&self, session: &mut Session) {
+        if self.leaving.load(Ordering::Relaxed) {
+            session.set_keepalive(None);
+        }
+    }
 }
 
 #[async_trait]
@@ -73,7 +82,10 @@ impl ProxyHttp for Proxy {
         };
         match routed {
             Ok(()) => Ok(false),
-            Err(reply) => reply.send(session, &exchange.id).await.map(|()| true),
+            Err(reply) => {
+                self.close_if_leaving(session);
+                reply.send(session, &exchange.id).await.map(|()| true)
+            }
         }
     }
 
@@ -208,6 +220,7 @@ impl ProxyHttp for Proxy {
             500.. => drop(exchange.record(Outcome::Failed)),
             _ => drop(exchange.record(Outcome::Served)),
         }
+        self.close_if_leaving(session);
         headers::remove_hop_by_hop(response, session.req_header().version);
         response.insert_header(headers::REQUEST_ID, &exchange.id)
     }

@@ -22,6 +22,11 @@ impl Refusal {
         "http_request_error",
         "the host is missing or malformed",
     );
+    pub const NOT_HTTP: Self = Self(400, "http_request_error", "this port speaks plain HTTP");
+    pub const HEAD_TOO_SLOW: Self = Self(408, "http_request_error", "the headers came too slowly");
+    pub const HEAD_TOO_LARGE: Self = Self(431, "http_request_error", "the headers are too large");
+    pub const TOO_MANY_CONNECTIONS: Self =
+        Self(503, "connection_limit_reached", "too many clients");
     pub const BAD_PATH: Self = Self(400, "http_request_error", "the path is malformed");
     pub const BAD_POOL: Self = Self(400, "http_request_error", "Tagway-Pool names no pool");
     pub const AMBIGUOUS_FRAMING: Self = Self(
@@ -126,7 +131,7 @@ impl Reply {
         Ok(())
     }
 
-    fn render(self) -> Result<(ResponseHeader, Bytes)> {
+    pub(super) fn render(self) -> Result<(ResponseHeader, Bytes)> {
         let (mut head, body) = match self {
             Self::Fixed(status) => (ResponseHeader::build(status, None)?, String::new()),
             Self::Redirect(status, location) => {

@@ -1,75 +1,121 @@
-//! The listening sockets. They are bound here, since Pingora would not stop on a port in use.
+//! Accepting connections, and ceasing to without losing any.
 
-use std::net::{SocketAddr, TcpListener};
-use std::os::fd::IntoRawFd;
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Context;
+use pingora_core::apps::ServerApp;
 use pingora_core::listeners::{L4BufferSettings, ListenerConfig};
+use pingora_core::protocols::l4::stream::Stream;
+use pingora_core::protocols::{GetSocketDigest, SocketDigest};
 use pingora_core::server::configuration::ServerConf;
 use pingora_core::server::{Fds, ShutdownWatch};
 use pingora_core::services::Service as _;
 use pingora_core::services::listening::Service;
-use socket2::{Domain, Socket, Type};
-use tagway_config::{Listener, StartupSettings};
+use tagway_config::Config;
+use tokio::sync::watch;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use crate::http::Proxy;
+use super::sockets::{self, BACKLOG, Sockets};
+use crate::http::{Connection, Gate, Proxy};
 
-const BACKLOG: i32 = 65_535;
 /// Over all backends. Pingora's 128 would make a large catalog reconnect all the time.
 const IDLE_UPSTREAM_CONNECTIONS: usize = 16_384;
+/// A round trip to most clients.
+const HANDSHAKE_TIME: Duration = Duration::from_millis(200);
 
-pub struct Sockets {
-    /// Each listener has the address that was really bound.
-    pub data: Vec<(Listener, TcpListener)>,
-    pub admin: TcpListener,
+/// The accept loop of one listener.
+pub struct Acceptor {
+    name: String,
+    socket: TcpListener,
+    /// Pingora closes the copy that it is given; `socket` keeps the queue alive after that.
+    copy: TcpListener,
+    address: String,
+    connection: Connection,
 }
 
-impl Sockets {
-    pub fn bind(settings: &StartupSettings) -> anyhow::Result<Self> {
-        let mut data = Vec::new();
-        for mut listener in settings.listeners.iter().cloned() {
-            let (name, address) = (&listener.name, listener.address);
-            let socket = bind(address).with_context(|| {
-                format!("cannot listen on {address} for `{name}` (see --listen)")
-            })?;
-            listener.address = socket.local_addr()?;
-            data.push((listener, socket));
+impl Acceptor {
+    pub fn new(
+        socket: &TcpListener,
+        proxy: Proxy,
+        gate: Arc<Gate>,
+        alive: TaskTrackerToken,
+    ) -> io::Result<Self> {
+        let settings = Arc::new(ServerConf {
+            max_retries: Proxy::MAX_ATTEMPTS,
+            upstream_keepalive_pool_size: IDLE_UPSTREAM_CONNECTIONS,
+            ..ServerConf::default()
+        });
+        Ok(Self {
+            name: proxy.listener.name.clone(),
+            address: proxy.listener.address.to_string(),
+            socket: socket.try_clone()?,
+            copy: socket.try_clone()?,
+            connection: Connection {
+                published: proxy.published.clone(),
+                http: Arc::new(pingora_proxy::http_proxy(&settings, proxy)),
+                gate,
+                _alive: alive,
+            },
+        })
+    }
+
+    /// Runs Pingora's accept loop until `stop` says so, then serves what is still in the queue.
+    pub async fn run(self, config: watch::Receiver<Arc<Config>>, stop: ShutdownWatch) {
+        let mut service = Service::new(self.name, self.connection.clone());
+        // The HTTP parser brings its own buffer; a second would cost 64 KiB for each idle client.
+        let buffers = L4BufferSettings::default().read(0);
+        service.add_listener(ListenerConfig::tcp(&self.address).l4_buffer(buffers));
+        let mut table = Fds::new();
+        table.add(self.address, self.copy.into_raw_fd());
+        tokio::select! {
+            biased;
+            () = follow_write_timeout(&self.socket, config) => {}
+            () = service.start_service(Some(Arc::new(table.into())), stop.clone(), 1) => {}
         }
-        let admin = settings.admin;
-        let admin = bind(admin)
-            .with_context(|| format!("cannot listen on {admin} for the admin API (see --admin)"))?;
-        Ok(Self { data, admin })
+
+        let connection = Arc::new(self.connection);
+        let queued = self.socket.incoming().take(BACKLOG.into());
+        for stream in queued.map_while(Result::ok).flat_map(adopt) {
+            let (connection, stop) = (connection.clone(), stop.clone());
+            tokio::spawn(async move { connection.process_new(Box::new(stream), &stop).await });
+        }
     }
 }
 
-fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    Ok(socket.into())
+async fn follow_write_timeout(socket: &TcpListener, mut config: watch::Receiver<Arc<Config>>) {
+    loop {
+        let limit = config.borrow_and_update().limits.write_timeout;
+        if let Err(cause) = sockets::limit_unread_time(socket, limit) {
+            tracing::warn!(%cause, "the kernel does not take the write timeout");
+        }
+        if config.changed().await.is_err() {
+            return;
+        }
+    }
 }
 
-/// Runs Pingora's accept loop on our socket, until `stop` says so.
-pub async fn serve(socket: TcpListener, proxy: Proxy, stop: ShutdownWatch) {
-    let (name, address) = (
-        proxy.listener.name.clone(),
-        proxy.listener.address.to_string(),
-    );
-    let settings = Arc::new(ServerConf {
-        max_retries: Proxy::MAX_ATTEMPTS,
-        upstream_keepalive_pool_size: IDLE_UPSTREAM_CONNECTIONS,
-        ..ServerConf::default()
-    });
-    let mut service = Service::new(name, pingora_proxy::http_proxy(&settings, proxy));
-    // The HTTP parser brings its own buffer; a second would cost 64 KiB for each idle client.
-    service
-        .add_listener(ListenerConfig::tcp(&address).l4_buffer(L4BufferSettings::default().read(0)));
-    let mut sockets = Fds::new();
-    sockets.add(address, socket.into_raw_fd());
-    service
-        .start_service(Some(Arc::new(sockets.into())), stop, 1)
-        .await;
+fn adopt(stream: std::net::TcpStream) -> io::Result<Stream> {
+    stream.set_nonblocking(true)?;
+    stream.set_nodelay(true)?;
+    let mut stream = Stream::from(tokio::net::TcpStream::from_std(stream)?);
+    stream.set_socket_digest(SocketDigest::from_raw_fd(stream.as_raw_fd()));
+    Ok(stream)
+}
+
+/// Closing a socket resets the connections in its queue, so first let no more in. This must never
+/// be done to sockets that another process holds too.
+pub async fn seal(sockets: &Sockets, port_is_shared: bool) {
+    let mut data = sockets.data.iter();
+    match data.try_for_each(|(_, socket)| sockets::ignore_new_connections(socket)) {
+        // Where nobody else will take the port's clients, a prompt refusal serves them better.
+        _ if !port_is_shared => {}
+        Ok(()) => tokio::time::sleep(HANDSHAKE_TIME).await,
+        Err(cause) => tracing::warn!(
+            %cause,
+            "a connection that arrives as the port closes may be reset: set net.ipv4.tcp_migrate_req=1"
+        ),
+    }
 }

@@ -1,39 +1,60 @@
-//! Starts the parts, joins them, and stops them.
+//! Starts the parts and joins them.
 //!
 //! Requests run on a runtime of their own, so that no catalog, scrape or reload can delay them.
 
+mod handover;
 mod listeners;
+mod presence;
 mod reload;
+mod shutdown;
+mod signals;
+mod sockets;
 mod sources;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use tagway_config::Config;
+use anyhow::{Context, bail, ensure};
+use tagway_config::{Config, StartupSettings, Switch};
 use tagway_discovery::{Feed, Usage};
 use tokio::runtime::{Builder, Handle};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 pub use pingora_core::tls::install_default_crypto_provider;
 pub use reload::ConfigSource;
 
 use crate::admin::{self, Admin};
-use crate::control::Reconciler;
-use crate::http::Proxy;
-use listeners::Sockets;
+use crate::control::{Published, Reconciler};
+use crate::http::{Gate, Proxy};
+use handover::{Handover, Predecessor};
+use listeners::Acceptor;
+use presence::Presence;
 use reload::Reloader;
+use signals::StopSignals;
+use sockets::Sockets;
 use sources::Sources;
+
+/// For a process that starts beside another, and would do worse than it without a table.
+const WAIT_FOR_TABLE: Duration = Duration::from_secs(10);
 
 pub struct Server {
     pub admin: Arc<Admin>,
     /// None of these ends while all is well.
     tasks: JoinSet<()>,
-    stop_signals: [Signal; 2],
+    signals: StopSignals,
+    sockets: Sockets,
+    handover: Handover,
+    presence: Option<Presence>,
     stop_accepting: watch::Sender<bool>,
+    /// Empty once the accept loops and all their connections have ended.
+    connections: TaskTracker,
+    stop_admin: CancellationToken,
+    /// Likewise for the admin listener.
+    admin_connections: TaskTracker,
 }
 
 /// Runs `main` on the control plane's runtime, and hands it the data plane's.
@@ -60,94 +81,143 @@ pub fn with_runtimes(
 }
 
 impl Server {
-    pub fn start(
+    /// With `upgrade`, takes the place of the process that uses the same state folder, if any.
+    pub async fn start(
         config: Config,
         source: ConfigSource,
+        upgrade: bool,
         data_plane: &Handle,
     ) -> anyhow::Result<Self> {
-        let stop_signals = [
-            signal(SignalKind::terminate())?,
-            signal(SignalKind::interrupt())?,
-        ];
-        let sockets = Sockets::bind(&config.startup)?;
+        let startup = config.startup.clone();
+        ensure!(
+            startup.register_as.is_none() || startup.consul != Switch::Off,
+            "--register-as needs --consul"
+        );
+        let mut signals = StopSignals::new()?;
+        let gate = Arc::new(Gate::new(sockets::make_room_for_clients(&config)?));
         let (feed, usage) = (Feed::default(), Usage::default());
         let sources = Sources::start(&config, &feed, &usage)?;
-        let config = watch::Sender::new(Arc::new(config));
-        let reconciler = Reconciler::new(config.subscribe(), usage);
+        let (registry, policy) = (sources.registry.clone(), sources.policy.clone());
+        let (reconfigure, config) = watch::channel(Arc::new(config));
+        let reconciler = Reconciler::new(config.clone(), usage);
+        let published = reconciler.published.clone();
+        let mut tasks = JoinSet::new();
+        tasks.spawn(Reloader::new(source, reconfigure, sources, feed.clone())?.run());
+        tasks.spawn(reconciler.run(feed.clone()));
+
+        let (sockets, predecessor) = tokio::select! {
+            biased;
+            opened = open_sockets(&startup, upgrade, &published) => opened?,
+            () = signals.reach(1) => bail!("stopped before it began to listen"),
+        };
+        let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
         let admin = Arc::new(Admin {
             address: sockets.admin.local_addr()?,
-            listeners: sockets
-                .data
-                .iter()
-                .map(|(listener, _)| listener.clone())
-                .collect(),
+            listeners: listeners.collect(),
             started: Instant::now(),
-            published: reconciler.published.clone(),
+            published,
             feed: feed.clone(),
-            registry: sources.registry.clone(),
-            policy: sources.policy.clone(),
+            registry,
+            policy,
             unrouted: Arc::default(),
-            leaving: AtomicBool::new(false),
+            gate,
+            leaving: Arc::default(),
         });
+        let mut server = Self {
+            admin,
+            tasks,
+            signals,
+            sockets,
+            handover: Handover::new(startup.state_dir.as_deref(), feed),
+            presence: None,
+            stop_accepting: watch::Sender::new(false),
+            connections: TaskTracker::new(),
+            stop_admin: CancellationToken::new(),
+            admin_connections: TaskTracker::new(),
+        };
+        server.serve_clients(&config, data_plane)?;
+        server.serve_admin()?;
+        server.presence = Presence::start(&server.admin, &config.borrow());
+        if let Some(predecessor) = predecessor {
+            // The old process is about to deregister, and the service must never be empty.
+            if let Some(presence) = &server.presence {
+                presence.announced().await;
+            }
+            predecessor.relieve().await;
+            tracing::info!("took over from the old process");
+        }
+        server.handover.claim().await;
+        Ok(server)
+    }
 
-        let mut tasks = JoinSet::new();
-        tasks.spawn(Reloader::new(source, config, sources, feed.clone())?.run());
-        tasks.spawn(reconciler.run(feed));
-        let stop_accepting = watch::Sender::new(false);
-        for (listener, socket) in sockets.data {
-            tracing::info!(name = listener.name, address = %listener.address, "listening");
+    fn serve_clients(
+        &mut self,
+        config: &watch::Receiver<Arc<Config>>,
+        data_plane: &Handle,
+    ) -> std::io::Result<()> {
+        let admin = &self.admin;
+        for (listener, socket) in &self.sockets.data {
             let proxy = Proxy {
-                listener,
+                listener: listener.clone(),
                 published: admin.published.clone(),
                 feed: admin.feed.clone(),
                 unrouted: admin.unrouted.clone(),
+                leaving: admin.leaving.clone(),
             };
-            tasks.spawn_on(
-                listeners::serve(socket, proxy, stop_accepting.subscribe()),
-                data_plane,
-            );
-        }
-        let api = axum::serve(
-            tokio::net::TcpListener::from_std(sockets.admin)?,
-            admin::router(admin.clone()),
-        );
-        tasks.spawn(async { drop(api.await) });
-        tracing::info!(address = %admin.address, "admin listening");
-        Ok(Self {
-            admin,
-            tasks,
-            stop_signals,
-            stop_accepting,
-        })
-    }
-
-    pub async fn run_until_stopped(mut self) -> anyhow::Result<()> {
-        let [terminate, interrupt] = &mut self.stop_signals;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            // Serving on with a frozen table would hide the fault; exiting gets us restarted.
-            Some(ended) = self.tasks.join_next() => {
-                ended.context("a vital task failed")?;
-                anyhow::bail!("a vital task ended");
-            }
-        }
-        tracing::info!("shutting down");
-        self.admin.leaving.store(true, Ordering::Relaxed);
-        let traffic = self.admin.published.load().config.traffic.clone();
-        tokio::time::sleep(traffic.shutdown_delay).await;
-        self.stop_accepting.send_replace(true);
-        let finished = async {
-            while self.admin.published.load().in_flight() > 0 {
-                tokio::time::sleep(std::time::Duration::from_millis(20)).await;
-            }
-        };
-        if tokio::time::timeout(traffic.drain_timeout, finished)
-            .await
-            .is_err()
-        {
-            tracing::warn!("the drain timeout passed with requests still in flight");
+            let alive = self.connections.token();
+            let acceptor = Acceptor::new(socket, proxy, admin.gate.clone(), alive)?;
+            let accepting = acceptor.run(config.clone(), self.stop_accepting.subscribe());
+            self.tasks.spawn_on(accepting, data_plane);
+            tracing::info!(name = listener.name, address = %listener.address, "listening");
         }
         Ok(())
+    }
+
+    fn serve_admin(&mut self) -> std::io::Result<()> {
+        let socket = tokio::net::TcpListener::from_std(self.sockets.admin.try_clone()?)?;
+        let api = axum::serve(socket, admin::router(self.admin.clone()))
+            .with_graceful_shutdown(self.stop_admin.clone().cancelled_owned());
+        let api = async { drop(api.await) };
+        self.tasks.spawn(self.admin_connections.track_future(api));
+        tracing::info!(address = %self.admin.address, "admin listening");
+        Ok(())
+    }
+}
+
+async fn open_sockets(
+    startup: &StartupSettings,
+    upgrade: bool,
+    published: &Published,
+) -> anyhow::Result<(Sockets, Option<Predecessor>)> {
+    let table_in_time = || async {
+        timeout(WAIT_FOR_TABLE, table_loaded(published))
+            .await
+            .is_ok()
+    };
+    if let Some(state_dir) = startup.state_dir.as_deref().filter(|_| upgrade)
+        && Predecessor::exists(state_dir).await
+    {
+        ensure!(
+            table_in_time().await,
+            "the routes did not load, so the old process stays"
+        );
+        let (predecessor, inherited) = Predecessor::ask_for_sockets(state_dir)
+            .await
+            .context("the old process did not hand over")?;
+        return Ok((Sockets::open(startup, inherited)?, Some(predecessor)));
+    }
+    if startup.reuse_port && !table_in_time().await {
+        tracing::warn!("listening although the routes have not loaded");
+    }
+    Ok((Sockets::open(startup, Vec::new())?, None))
+}
+
+async fn table_loaded(published: &Published) {
+    loop {
+        let generation = published.load().generation;
+        if published.load().loaded {
+            return;
+        }
+        (published.newer_than(generation, Instant::now() + WAIT_FOR_TABLE)).await;
     }
 }

@@ -20,6 +20,7 @@ mod relay;
 mod service;
 mod tagway;
 mod wait;
+mod wire;
 
 pub use app::{App, DELAY_HEADER, PostLog};
 pub use backend::Backend;
@@ -36,3 +37,4 @@ pub use relay::Relay;
 pub use service::Service;
 pub use tagway::Tagway;
 pub use wait::{eventually, eventually_eq, eventually_some, in_time};
+pub use wire::Wire;

@@ -49,6 +49,14 @@ impl Process {
         self.child.id()
     }
 
+    /// The most memory that it has had resident.
+    pub fn peak_memory(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let (_, rest) = status.split_once("VmHWM:").unwrap();
+        let kibibytes: usize = rest.split_whitespace().next().unwrap().parse().unwrap();
+        kibibytes << 10
+    }
+
     /// Standard output and standard error so far.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).unwrap()).into_owned()

@@ -3,6 +3,7 @@
 use std::fs;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::Command;
 
 use reqwest::{Client, Method, RequestBuilder};
 use serde_json::Value;
@@ -50,8 +51,46 @@ impl Tagway {
     }
 
     pub async fn restart_unready(&mut self) {
+        self.restart_as(self.launch.command()).await;
+    }
+
+    /// Restarts under a soft and a hard limit on open files.
+    pub async fn restart_with_open_files(&mut self, soft: usize, hard: usize) {
+        let (tagway, mut shell) = (self.launch.command(), Command::new("/bin/sh"));
+        let script = format!("ulimit -Sn {soft} && ulimit -Hn {hard} && exec \"$@\"");
+        shell.env_clear().args(["-c", &script, "sh"]);
+        shell.arg(tagway.get_program()).args(tagway.get_args());
+        self.restart_as(shell).await;
+        self.wait_until_ready().await;
+    }
+
+    /// Starts the same command again with `--upgrade` and `args`, and does not wait for it.
+    pub fn spawn_successor(&self, args: &[&str]) -> Process {
+        let mut command = self.launch.command();
+        command.arg("--upgrade").args(args);
+        Process::spawn(command)
+    }
+
+    /// Has a successor take over, and returns the old process.
+    pub async fn upgrade(&mut self, args: &[&str]) -> Process {
+        let successor = self.spawn_successor(args);
+        let old = std::mem::replace(&mut self.process, successor);
+        self.wait_for_log("took over").await;
+        self.client = client();
+        self.find_listeners().await;
+        old
+    }
+
+    /// The value of a series, as in `tagway_ready` or `tagway_source_up{source="consul"}`.
+    pub async fn series(&self, series: &str) -> Option<f64> {
+        let text = self.admin(Method::GET, "/metrics").reply().await.body;
+        let value = |line: &str| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok();
+        text.lines().find_map(value)
+    }
+
+    async fn restart_as(&mut self, command: Command) {
         self.process.kill();
-        self.process = Process::spawn(self.launch.command());
+        self.process = Process::spawn(command);
         self.client = client();
         self.find_listeners().await;
     }

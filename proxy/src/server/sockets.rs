@@ -1,0 +1,134 @@
+//! The listening sockets. They are bound here, since Pingora would not stop on a port in use.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
+
+use anyhow::Context;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tagway_config::{Config, Listener, StartupSettings};
+
+pub const BACKLOG: u16 = 65_535;
+/// No listener can have this name.
+const ADMIN: &str = "(admin)";
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(60))
+    .with_interval(Duration::from_secs(10));
+/// For listeners, admin clients, probes, state files and clients that are being refused.
+const SPARE_FILES: usize = 256;
+
+/// Sockets on their way between processes, each with its listener's name.
+pub type NamedSockets = Vec<(String, TcpListener)>;
+
+pub struct Sockets {
+    /// Each listener has the address that was really bound.
+    pub data: Vec<(Listener, TcpListener)>,
+    pub admin: TcpListener,
+}
+
+impl Sockets {
+    /// Takes what it can from `inherited`, binds the rest, and closes what is left over.
+    pub fn open(settings: &StartupSettings, mut inherited: NamedSockets) -> anyhow::Result<Self> {
+        let mut open = |name: &str, address: SocketAddr| {
+            let fits = |(old_name, socket): &(String, TcpListener)| {
+                socket.local_addr().is_ok_and(|bound| match address.port() {
+                    0 => old_name == name && bound.ip() == address.ip(),
+                    _ => bound == address,
+                })
+            };
+            match inherited.iter().position(fits) {
+                Some(found) => Ok(inherited.swap_remove(found).1),
+                None => bind(address, settings.reuse_port),
+            }
+        };
+        let mut data = Vec::new();
+        for mut listener in settings.listeners.iter().cloned() {
+            let (name, address) = (&listener.name, listener.address);
+            let socket = open(name, address).with_context(|| {
+                format!("cannot listen on {address} for `{name}` (see --listen)")
+            })?;
+            listener.address = socket.local_addr()?;
+            data.push((listener, socket));
+        }
+        let admin = settings.admin;
+        let admin = open(ADMIN, admin)
+            .with_context(|| format!("cannot listen on {admin} for the admin API (see --admin)"))?;
+        Ok(Self { data, admin })
+    }
+
+    pub fn duplicate(&self) -> io::Result<NamedSockets> {
+        let data = self.data.iter();
+        data.map(|(listener, socket)| (listener.name.as_str(), socket))
+            .chain([(ADMIN, &self.admin)])
+            .map(|(name, socket)| Ok((name.to_owned(), socket.try_clone()?)))
+            .collect()
+    }
+}
+
+fn bind(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_reuse_port(shared)?;
+    socket.set_nonblocking(true)?;
+    // Accepted connections inherit this, and so find out about clients that vanish.
+    socket.set_tcp_keepalive(&KEEPALIVE)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG.into())?;
+    Ok(socket.into())
+}
+
+/// Has the kernel end new connections whose clients stop reading, since Pingora's write timeout
+/// does not cover every flush.
+#[cfg(target_os = "linux")]
+pub fn limit_unread_time(socket: &TcpListener, limit: Duration) -> io::Result<()> {
+    SockRef::from(socket).set_tcp_user_timeout(Some(limit))
+}
+
+/// Drops the first packet of new connections, and lets handshakes under way finish. The client
+/// sends that packet again, and then reaches another process or is refused before it sends a request.
+#[cfg(target_os = "linux")]
+pub fn ignore_new_connections(socket: &TcpListener) -> io::Result<()> {
+    use nix::libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
+
+    const TCP_FLAGS_OFFSET: u32 = 13;
+    const SYN: u32 = 0x02;
+    const ACK: u32 = 0x10;
+    let step =
+        |code: u32, skip_if_false, k| socket2::SockFilter::new(code as u16, 0, skip_if_false, k);
+    SockRef::from(socket).attach_filter(&[
+        step(BPF_LD | BPF_B | BPF_ABS, 0, TCP_FLAGS_OFFSET),
+        step(BPF_ALU | BPF_AND, 0, SYN | ACK),
+        step(BPF_JMP | BPF_JEQ, 1, SYN),
+        // The result is the number of bytes to keep.
+        step(BPF_RET, 0, 0),
+        step(BPF_RET, 0, u32::MAX),
+    ])
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn limit_unread_time(_: &TcpListener, _: Duration) -> io::Result<()> {
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn ignore_new_connections(_: &TcpListener) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// Raises the limit on open files, and returns how many clients fit in it, each with a backend.
+pub fn make_room_for_clients(config: &Config) -> io::Result<usize> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
+    let files = usize::try_from(files).unwrap_or(usize::MAX);
+    let spare = SPARE_FILES.saturating_add(config.startup.consul_connections);
+    let connections = (files - spare.min(files / 2)) / 2;
+    if connections < config.limits.connections.get() {
+        tracing::info!(
+            files,
+            connections,
+            "the limit on open files caps connections"
+        );
+    }
+    Ok(connections)
+}
