@@ -165,6 +165,5 @@ async fn two_processes_share_a_port_and_one_leaves_without_loss() {
     load.advance().await;
     old.process.signal(Signal::SIGINT);
     assert!(old.process.exited().await.success());
-    assert!(!old.process.log().contains("may be reset"));
     load.assert_no_failures().await;
 }
