@@ -1,16 +1,21 @@
 //! The real binary, against real Consul and real sockets. One test binary, so that it links once.
 
 mod admin;
+mod churn;
 mod config;
 mod consul_access;
 mod consul_health;
 mod consul_policy;
 mod consul_scale;
+mod draining;
+mod ejection;
 mod harness;
 mod limits;
 mod pools;
 mod proxying;
+mod refusals;
 mod registry;
+mod retries;
 mod shutdown;
 mod situations;
 mod streaming;

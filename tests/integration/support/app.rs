@@ -11,7 +11,7 @@
 //! | `APP_HEALTH_STATUS` | The status of `/health`. |
 //! | `APP_FAIL_PERCENT` | The share of other requests that get 500. |
 //!
-//! It has no graceful shutdown: a signal ends it with its requests in flight.
+//! `/chat` is a WebSocket that echoes. The app has no graceful shutdown: a signal ends it with its requests in flight.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -23,15 +23,20 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Bytes;
+use axum::extract::Request;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use axum::routing::get;
+use futures::StreamExt;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tempfile::NamedTempFile;
 use tokio::net::TcpListener;
 use tokio::time::sleep;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::backend::NAME_HEADER;
 use super::{Load, Port, Process, Reply, Service, Tally, client, eventually};
@@ -157,6 +162,7 @@ async fn serve(name: String) {
     let health = variable("APP_HEALTH_STATUS").unwrap_or(StatusCode::OK);
     let routes = Router::new()
         .route("/health", get(health))
+        .route("/chat", get(chat))
         .fallback(async move |headers: HeaderMap, _: Bytes| work(name, headers).await);
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
@@ -169,8 +175,13 @@ async fn serve(name: String) {
     loop {
         let (stream, _) = listener.accept().await.unwrap();
         stream.set_nodelay(true).ok();
-        let service = TowerToHyperService::new(routes.clone());
-        tokio::spawn(http.serve_connection(TokioIo::new(stream), service));
+        let (http, service) = (http.clone(), TowerToHyperService::new(routes.clone()));
+        tokio::spawn(async move {
+            // The idle timeout is for the time between requests, not before the first.
+            stream.readable().await.ok();
+            let connection = http.serve_connection(TokioIo::new(stream), service);
+            connection.with_upgrades().await
+        });
     }
 }
 
@@ -189,6 +200,20 @@ async fn work(name: String, headers: HeaderMap) -> impl IntoResponse {
         false => StatusCode::OK,
     };
     (status, [(NAME_HEADER, name.clone())], name)
+}
+
+/// A WebSocket that echoes.
+async fn chat(request: Request) -> impl IntoResponse {
+    let key = derive_accept_key(request.headers()["sec-websocket-key"].as_bytes());
+    tokio::spawn(async {
+        let stream = TokioIo::new(hyper::upgrade::on(request).await.unwrap());
+        let socket = WebSocketStream::from_raw_socket(stream, Role::Server, None).await;
+        let (replies, messages) = socket.split();
+        messages.forward(replies).await
+    });
+    let upgrade = [("connection", "upgrade"), ("upgrade", "websocket")];
+    let accept = [("sec-websocket-accept", key)];
+    (StatusCode::SWITCHING_PROTOCOLS, upgrade, accept)
 }
 
 fn variable<T: FromStr>(name: &str) -> Option<T> {

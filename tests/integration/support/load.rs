@@ -176,6 +176,11 @@ impl Load {
         eventually(&what, async || self.tally.lock().count(prefix) > before).await;
     }
 
+    #[track_caller]
+    pub fn assert_no_failures(&self) {
+        self.tally.lock().assert_no_failures();
+    }
+
     /// Lets the requests in flight end, and counts them too.
     pub async fn finish(self) -> Tally {
         let ran_out = self.workers.iter().any(AbortOnDropHandle::is_finished);

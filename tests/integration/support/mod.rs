@@ -8,6 +8,7 @@
 
 mod app;
 mod backend;
+mod chat;
 mod command;
 mod consul;
 mod fleet;
@@ -16,6 +17,7 @@ mod launch;
 mod load;
 mod port;
 mod process;
+mod puppet;
 mod relay;
 mod service;
 mod tagway;
@@ -24,6 +26,7 @@ mod wire;
 
 pub use app::{App, DELAY_HEADER, PostLog};
 pub use backend::Backend;
+pub use chat::Chat;
 pub use command::{Outcome, run_tagway};
 pub use consul::{Consul, ConsulOptions};
 pub use fleet::Fleet;
@@ -33,6 +36,7 @@ pub use load::{Kind, Load, Tally};
 pub use nix::sys::signal::Signal;
 pub use port::Port;
 pub use process::{Process, tool};
+pub use puppet::{Breaker, Connection, Puppet};
 pub use relay::Relay;
 pub use service::Service;
 pub use tagway::Tagway;

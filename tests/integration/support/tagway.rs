@@ -217,6 +217,18 @@ impl Tagway {
         shares.filter(|(_, percent)| *percent > 0.0).collect()
     }
 
+    /// The sum of the series of `tagway_NAME` that have all of `labels`, such as `pool="blue"`.
+    pub async fn metric_sum(&self, name: &str, labels: &[&str]) -> f64 {
+        let scrape = self.admin(Method::GET, "/metrics").reply().await.body;
+        let value = |line: &str| {
+            let (series, value) = line.rsplit_once(' ')?;
+            let wanted = series.split('{').next()?.strip_prefix("tagway_")? == name
+                && labels.iter().all(|label| series.contains(label));
+            wanted.then(|| value.parse::<f64>().unwrap())
+        };
+        scrape.lines().filter_map(value).sum()
+    }
+
     pub async fn wait_for_log(&self, text: &str) {
         let what = format!("{text:?} in the log");
         eventually(&what, async || self.process.log().contains(text)).await;

@@ -1,0 +1,32 @@
+//! A WebSocket to an `App`, which echoes every message.
+
+use std::net::SocketAddr;
+
+use futures::{SinkExt, StreamExt};
+use tokio::net::TcpStream;
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async};
+
+use super::in_time;
+
+pub struct Chat(WebSocketStream<MaybeTlsStream<TcpStream>>);
+
+impl Chat {
+    pub async fn open(address: SocketAddr) -> Self {
+        let connect = connect_async(format!("ws://{address}/chat"));
+        Self(in_time("a WebSocket", connect).await.unwrap().0)
+    }
+
+    pub async fn assert_echo(&mut self) {
+        let message = Message::text(fastrand::u64(..).to_string());
+        self.0.send(message.clone()).await.unwrap();
+        let echo = in_time("an echo", self.0.next()).await;
+        assert_eq!(echo.expect("an open WebSocket").unwrap(), message);
+    }
+
+    /// Waits, in silence, for the other side to end the connection.
+    pub async fn closed(mut self) {
+        let next = in_time("the WebSocket to close", self.0.next()).await;
+        assert!(!matches!(next, Some(Ok(Message::Text(_)))), "{next:?}");
+    }
+}
