@@ -82,7 +82,8 @@ fn fallbacks<'r>(
     picker: &mut Picker<'_>,
 ) -> impl Iterator<Item = (&'r Arc<Target>, &'r Pool, &'r Backend)> {
     let others = (route.targets.iter())
-        .filter(|other| other.service != chosen.service && other.weight > 0.0);
+        .filter(|other| other.service != chosen.service && other.weight > 0.0)
+        .filter(|other| other.spec.action == Action::Forward);
     std::iter::once(chosen)
         .chain(others)
         .flat_map(|target| target.weighted().map(move |share| (target, &share.pool)))
