@@ -110,11 +110,7 @@ impl ProxyHttp for Proxy {
             failed.inspect(|counters| counters.retries.add(1));
         }
         let (config, mut timeout) = (exchange.config.clone(), exchange.timeout());
-        if session.is_upgrade_req()
-            || session
-                .get_header_bytes("accept")
-                .starts_with(b"text/event-stream")
-        {
+        if session.is_upgrade_req() || accepts_events(session.req_header()) {
             timeout = timeout.max(config.limits.stream_timeout);
             session.set_read_timeout(Some(timeout));
         }
@@ -127,11 +123,11 @@ impl ProxyHttp for Proxy {
             .connections
             .idle_timeout(config.upstream.idle_timeout, Instant::now());
         // Nomad gives an address to one allocation after another, so the address alone is no key.
-        (peer.group_key, peer.options.idle_timeout) =
-            match exchange.attempts.needs_new_connection(endpoint) {
-                true => (fastrand::u64(..), Some(Duration::ZERO)),
-                false => (endpoint.incarnation, Some(idle_timeout)),
-            };
+        (peer.group_key, peer.options.idle_timeout) = match exchange.attempts.needs_new_connection()
+        {
+            true => (fastrand::u64(..), Some(Duration::ZERO)),
+            false => (endpoint.incarnation, Some(idle_timeout)),
+        };
         peer.options.custom_l4 = Some(Arc::new(endpoint.connections.clone()));
         peer.options.total_connection_timeout = Some(config.upstream.connect_timeout);
         peer.options.read_timeout = Some(timeout);
@@ -305,4 +301,27 @@ impl ProxyHttp for Proxy {
 fn final_status(session: &Session) -> Option<u16> {
     let status = session.response_written()?.status.as_u16();
     (status >= 200 || status == 101).then_some(status)
+}
+
+fn accepts_events(request: &RequestHeader) -> bool {
+    (request.headers.get_all(http::header::ACCEPT).iter())
+        .flat_map(|line| line.as_bytes().split(|byte| b",;".contains(byte)))
+        .any(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_may_stand_anywhere_among_the_accepted_types() {
+        let accepts = |types: &str| {
+            let mut request = RequestHeader::build("GET", b"/", None).unwrap();
+            request.insert_header("accept", types).unwrap();
+            accepts_events(&request)
+        };
+        assert!(accepts("text/event-stream"));
+        assert!(accepts("application/json, Text/Event-Stream;q=0.9"));
+        assert!(!accepts("text/html, */*"));
+    }
 }

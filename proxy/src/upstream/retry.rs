@@ -67,9 +67,9 @@ impl Attempts {
         self.broken.contains(&endpoint.incarnation)
     }
 
-    /// After one kept connection has broken, the next may be just as stale.
-    pub fn needs_new_connection(&self, next: &Endpoint) -> bool {
-        self.broke_on(next)
+    /// After one kept connection has broken, the next may be just as stale, on any instance.
+    pub fn needs_new_connection(&self) -> bool {
+        !self.broken.is_empty()
     }
 
     /// Moving from a dead instance to a live one is no storm, so it is free: however much of a pool
@@ -136,6 +136,15 @@ mod tests {
             [(); 3].map(|()| attempts.failed(&endpoint, broken, true)),
             [true, true, false]
         );
+    }
+
+    #[test]
+    fn a_replay_never_takes_a_kept_connection() {
+        let mut attempts = Attempts::default();
+        attempts.failed(&Endpoint::sample(0), Failure::Unreachable, true);
+        assert!(!attempts.needs_new_connection());
+        attempts.failed(&Endpoint::sample(1), Failure::Broken { reused: true }, true);
+        assert!(attempts.needs_new_connection());
     }
 
     #[test]
