@@ -13,7 +13,7 @@ pub const BACKLOG: u16 = 65_535;
 /// No listener can have this name.
 const ADMIN: &str = "(admin)";
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
-    .with_time(Duration::from_secs(60))
+    .with_time(Duration::from_secs(15))
     .with_interval(Duration::from_secs(10));
 /// For listeners, admin clients, probes, state files and clients that are being refused.
 const SPARE_FILES: usize = 256;
