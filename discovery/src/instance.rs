@@ -57,8 +57,11 @@ pub struct Instance {
     /// Rises with the order of registration within one source, and is the same on every replica.
     pub registered: u64,
     /// Its source no longer vouches for it, but cannot be trusted just now, so it still serves.
-    #[serde(skip)]
+    #[serde(default)]
     pub held: bool,
+    /// It is critical only because of checks that have yet to run for the first time.
+    #[serde(skip)]
+    pub(crate) unchecked: bool,
 }
 
 impl Instance {
@@ -77,6 +80,7 @@ impl Instance {
             health: Health::Passing,
             registered: 0,
             held: false,
+            unchecked: false,
         }
     }
 }

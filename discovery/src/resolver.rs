@@ -15,8 +15,8 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::feed::WeakFeed;
-use crate::{Instance, Source};
+use crate::Instance;
+use crate::feed::{ServiceKey, WeakFeed};
 
 const REFRESH: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
@@ -25,7 +25,6 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// Each lookup occupies a blocking thread, and a dead name server must not take them all.
 const MAX_LOOKUPS: usize = 64;
 
-type ServiceKey = (String, Source);
 pub(crate) type Answer = io::Result<Vec<IpAddr>>;
 
 #[derive(Debug)]
@@ -140,12 +139,18 @@ impl Resolver {
         problems
     }
 
+    pub(crate) fn socket_of(&self, instance: &Instance) -> Option<SocketAddr> {
+        match self.names.get(instance.address.host()) {
+            Some(name) => name
+                .ip
+                .map(|ip| SocketAddr::new(ip, instance.address.port())),
+            None => instance.socket,
+        }
+    }
+
     fn fill(&self, instances: &mut [Instance]) {
         for instance in instances {
-            if let Some(name) = self.names.get(instance.address.host()) {
-                let port = instance.address.port();
-                instance.socket = name.ip.map(|ip| SocketAddr::new(ip, port));
-            }
+            instance.socket = self.socket_of(instance);
         }
     }
 
@@ -200,8 +205,8 @@ async fn look_up(host: &str, lookups: &Semaphore) -> Answer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Feed;
     use crate::testing::once_loaded;
+    use crate::{Feed, Source};
 
     fn publish(feed: &Feed, address: &str) {
         let instance = Instance::new(Source::Registry, "shop", "a", address.parse().unwrap());

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -91,8 +92,26 @@ impl StateFile {
             Syntax::Toml => toml::to_string(&versioned).map_err(io::Error::other),
         };
         self.create_folder()?;
-        text.and_then(|text| self.replace(&text))
-            .map_err(|error| self.error(format!("cannot be written: {error}")))
+        text.and_then(|text| self.replace(&text)).map_err(|error| {
+            // The temporary file's random name would make each failure look like a new one.
+            let error = error.to_string();
+            let cause = error.split(" at path ").next().unwrap_or_default();
+            self.error(format!("cannot be written: {cause}"))
+        })
+    }
+
+    pub(crate) fn modified(&self) -> Option<SystemTime> {
+        fs::metadata(&self.path)
+            .and_then(|file| file.modified())
+            .ok()
+    }
+
+    /// Returns the time that the file then has, which its file system may have rounded.
+    pub(crate) fn set_modified(&self, time: SystemTime) -> Option<SystemTime> {
+        File::open(&self.path)
+            .and_then(|file| file.set_modified(time))
+            .ok();
+        self.modified()
     }
 
     pub(crate) fn create_folder(&self) -> Result<(), StateError> {

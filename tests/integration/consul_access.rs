@@ -128,9 +128,7 @@ async fn consul_is_reached_over_a_unix_socket() {
     let (consul, _app) = consul_with_shop(options).await;
     let tagway = Tagway::run().args(&["--consul", &socket]).start().await;
     assert_eq!(tagway.answerer("shop.test").await, "app");
-    consul
-        .register(&shop(&Backend::start("app")).check("critical"))
-        .await;
+    consul.deregister("app").await;
     tagway.wait_for_answerer("shop.test", "503").await;
 }
 

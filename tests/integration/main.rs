@@ -11,6 +11,7 @@ mod draining;
 mod ejection;
 mod harness;
 mod limits;
+mod outages;
 mod pools;
 mod proxying;
 mod refusals;

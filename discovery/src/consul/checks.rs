@@ -1,12 +1,15 @@
 //! Health checks, and telling from the list of all of them which services have changed.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::Deserialize;
 
 use super::client::or_default;
 use crate::Health;
+
+/// The checks, by node and id, that have been seen with a result.
+pub(super) type Proven = HashSet<(String, String)>;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -17,6 +20,8 @@ pub(super) struct Check {
     id: String,
     #[serde(deserialize_with = "or_default")]
     status: String,
+    #[serde(deserialize_with = "or_default")]
+    output: String,
     /// Empty for a node's own check.
     #[serde(deserialize_with = "or_default")]
     service_name: String,
@@ -37,9 +42,20 @@ impl Check {
         }
     }
 
+    /// Whether it looks as every check does until it first runs.
+    pub fn is_blank(&self) -> bool {
+        self.health() == Health::Critical && self.output.is_empty()
+    }
+
+    pub fn key(&self) -> (String, String) {
+        (self.node.clone(), self.id.clone())
+    }
+
     fn digest(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
         (&self.node, &self.id, &self.status, &self.service_tags).hash(&mut hasher);
+        // A first run that fails changes only the output.
+        self.is_blank().hash(&mut hasher);
         hasher.finish()
     }
 }

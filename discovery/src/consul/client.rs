@@ -8,7 +8,7 @@ use reqwest::header::{CONNECTION, HeaderValue};
 use reqwest::{RequestBuilder, StatusCode, Url, Version};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::connections::Connections;
 use super::settings::{ConsulError, ConsulSettings, non_blank, refuse};
@@ -60,6 +60,8 @@ pub(super) struct Client {
     /// Whether the last fetch was answered over HTTP/2.
     multiplexed: AtomicBool,
     token: Mutex<Option<String>>,
+    /// Counts the times that all reading has started over.
+    era: watch::Sender<u64>,
 }
 
 impl Client {
@@ -80,8 +82,24 @@ impl Client {
             connections,
             multiplexed: AtomicBool::new(false),
             token: Mutex::new(settings.token.clone()),
+            era: watch::Sender::new(0),
             settings,
         })
+    }
+
+    /// Has every cursor drop its request and its index, and read again at once.
+    pub fn start_over(&self) {
+        self.connections.renew(&self.settings);
+        self.era.send_modify(|era| *era += 1);
+    }
+
+    pub fn era(&self) -> u64 {
+        *self.era.borrow()
+    }
+
+    /// Returns when `era` is over.
+    pub async fn ended(&self, era: u64) {
+        self.era.subscribe().wait_for(|now| *now != era).await.ok();
     }
 
     pub fn fetch_slots(&self) -> usize {
@@ -120,7 +138,13 @@ impl Client {
 
     /// Reads from the leader, so that an answer is never older than the one before it.
     pub async fn fetch(&self, url: Url) -> Result<Reply, Error> {
-        self.send_pooled(self.connections.pooled.get(url)).await
+        self.send_pooled(self.connections.pooled().get(url)).await
+    }
+
+    /// Like [`Self::fetch`], for when the pooled connections may all be dead.
+    pub async fn fetch_anew(&self, url: Url) -> Result<Reply, Error> {
+        let request = self.connections.single_use.get(url).timeout(ANSWER_TIMEOUT);
+        self.read(self.send(request).await?).await
     }
 
     pub async fn transact(&self, operations: &impl Serialize) -> Result<Reply, Error> {
@@ -132,7 +156,7 @@ impl Client {
         path: impl IntoIterator<Item = &'a str>,
         body: &impl Serialize,
     ) -> Result<Reply, Error> {
-        let request = self.connections.pooled.put(self.url(path));
+        let request = self.connections.pooled().put(self.url(path));
         self.send_pooled(request.json(body)).await
     }
 

@@ -1,7 +1,7 @@
 //! The sockets at Consul, and how the budget for them is divided.
 //!
 //! Consul locks out a whole host that holds too many, and counts an abandoned blocking query until
-//! its wait ends. So no watch is ever cancelled: it keeps its place until Consul answers it.
+//! its wait ends. So a watch keeps its place until Consul answers it, except after an outage.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -54,7 +54,7 @@ impl Budget {
 pub(super) struct Connections {
     pub budget: Budget,
     /// Keeps sockets between requests, and negotiates the HTTP version.
-    pub pooled: reqwest::Client,
+    pooled: Mutex<reqwest::Client>,
     /// Closes each socket with its answer, so that an ended watch holds none.
     pub single_use: reqwest::Client,
     /// One HTTP/2 connection each. Every clone of an `Arc` stands for a stream.
@@ -72,10 +72,23 @@ impl Connections {
         };
         Ok(Self {
             budget,
-            pooled: build(budget.fetches)?,
+            pooled: Mutex::new(build(budget.fetches)?),
             single_use: build(0)?,
             multiplexed: Mutex::default(),
         })
+    }
+
+    pub fn pooled(&self) -> reqwest::Client {
+        self.pooled.lock().clone()
+    }
+
+    /// Gives up the kept connections, whose far end may have gone without a word.
+    pub fn renew(&self, settings: &ConsulSettings) {
+        self.multiplexed.lock().clear();
+        let pooled = builder(settings).pool_max_idle_per_host(self.budget.fetches);
+        if let Ok(pooled) = pooled.build() {
+            *self.pooled.lock() = pooled;
+        }
     }
 
     /// An HTTP/2 connection with room for one more stream, which is taken until the `Arc` drops.

@@ -12,6 +12,8 @@ use crate::backoff::{self, Pace};
 pub(super) struct Cursor {
     url: Url,
     index: Option<u64>,
+    /// The client's era when the last read began.
+    era: u64,
     pace: Pace,
     failures: u32,
     retry_at: Instant,
@@ -22,6 +24,7 @@ impl Cursor {
         Self {
             url,
             index: None,
+            era: 0,
             pace,
             failures: 0,
             retry_at: Instant::now(),
@@ -31,6 +34,10 @@ impl Cursor {
     /// The index of the last answer. `None` after an error.
     pub fn index(&self) -> Option<u64> {
         self.index
+    }
+
+    pub fn era(&self) -> u64 {
+        self.era
     }
 
     /// How many reads in a row have failed.
@@ -45,6 +52,23 @@ impl Cursor {
 
     /// The endpoint's state when it next changes, or after `wait`.
     pub async fn next<T>(&mut self, client: &Client, wait: Duration) -> Result<T, Error>
+    where
+        T: DeserializeOwned + Default + Send + 'static,
+    {
+        loop {
+            let era = client.era();
+            if std::mem::replace(&mut self.era, era) != era {
+                (self.index, self.retry_at) = (None, Instant::now());
+            }
+            tokio::select! {
+                biased;
+                () = client.ended(era) => {}
+                state = self.read(client, wait) => return state,
+            }
+        }
+    }
+
+    async fn read<T>(&mut self, client: &Client, wait: Duration) -> Result<T, Error>
     where
         T: DeserializeOwned + Default + Send + 'static,
     {
@@ -71,7 +95,7 @@ impl Cursor {
 }
 
 /// Decodes off the runtime's threads, since a large catalog's checks run to megabytes.
-async fn decode<T>(reply: Result<Reply, Error>) -> Result<(u64, T), Error>
+pub(super) async fn decode<T>(reply: Result<Reply, Error>) -> Result<(u64, T), Error>
 where
     T: DeserializeOwned + Default + Send + 'static,
 {

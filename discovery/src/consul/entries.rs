@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use tagway_config::Address;
 
-use super::checks::{Check, Fingerprint};
+use super::checks::{Check, Fingerprint, Proven};
 use super::client::or_default;
 use crate::{Health, Instance, Source};
 
@@ -54,16 +54,26 @@ pub(super) struct Reading {
     /// The ids of entries that cannot be connected to, each with the cause.
     pub unusable: Vec<(String, String)>,
     pub fingerprint: Fingerprint,
+    pub proven: Proven,
 }
 
 impl Reading {
-    pub fn new(entries: Vec<Entry>) -> Self {
+    /// `proven` is that of the service's last reading.
+    pub fn new(entries: Vec<Entry>, proven: &Proven) -> Self {
         let mut reading = Self::default();
         for entry in entries {
             let node = entry.node.node.as_deref().unwrap_or_default();
             reading.fingerprint.add_instance(node, &entry.checks);
+            let has_run = |check: &&Check| !check.is_blank() || proven.contains(&check.key());
+            let results = || entry.checks.iter().filter(has_run);
+            reading.proven.extend(results().map(Check::key));
+            let unchecked = results().count() < entry.checks.len()
+                && results().all(|check| check.health().serves());
             match entry.address() {
-                Ok(address) => reading.instances.push(entry.into_instance(address)),
+                Ok(address) => reading.instances.push(Instance {
+                    unchecked,
+                    ..entry.into_instance(address)
+                }),
                 Err(cause) => {
                     (reading.unusable).push((entry.service.id.unwrap_or_default(), cause))
                 }
@@ -136,7 +146,7 @@ mod tests {
             {"Node": {"Address": "::1"}, "Checks": [{"Status": "passing", "ServiceTags": null}],
              "Service": {"ID": "good", "Address": "", "Port": 80, "Tags": null, "Weights": null}},
         ]);
-        let reading = Reading::new(serde_json::from_value(entries).unwrap());
+        let reading = Reading::new(serde_json::from_value(entries).unwrap(), &Proven::new());
         let unusable: Vec<_> = reading.unusable.iter().map(|(id, _)| id).collect();
         assert_eq!(unusable, ["", "far", "url"]);
         let [good] = &reading.instances[..] else {

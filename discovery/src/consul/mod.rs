@@ -3,6 +3,7 @@
 //! The [`follower`] decides which services to read and when; [`kv`] follows and writes policy.
 //! Both go through one [`client`], whose [`connections`] stay within a budget.
 
+mod audit;
 mod checks;
 mod client;
 mod connections;
@@ -25,6 +26,7 @@ use tokio::sync::watch;
 pub use own_service::SelfRegistration;
 pub use settings::{ConsulError, ConsulSettings};
 
+use crate::feed::Origin;
 use crate::{Feed, PolicyKeys, Selector, Source, Usage, WriteError};
 
 /// A running Consul source.
@@ -44,12 +46,17 @@ impl Consul {
         selector: watch::Receiver<Selector>,
         usage: Usage,
     ) -> Result<Self, ConsulError> {
-        let prefix = settings.kv_prefix.clone();
+        let prefix = kv::folder(&settings.kv_prefix);
+        let origin = Origin {
+            address: settings.scope(),
+            policy_prefix: Some(prefix.clone()),
+        };
         let client = Arc::new(client::Client::new(settings)?);
-        feed.expect(Source::Consul);
-        let store = Arc::new(kv::Store::new(client.clone(), &prefix, feed.clone()));
+        let saved = feed.expect_saved(Source::Consul, origin);
+        let store = Arc::new(kv::Store::new(client.clone(), prefix, feed.clone(), &saved));
         let publisher = publisher::Publisher::new(feed.clone(), store.clone().follow());
-        tokio::spawn(follower::Follower::new(client.clone(), publisher, selector, usage).run());
+        let follower = follower::Follower::new(client.clone(), publisher, &saved, selector, usage);
+        tokio::spawn(follower.run());
         Ok(Self {
             client,
             feed: feed.clone(),

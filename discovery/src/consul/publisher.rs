@@ -1,15 +1,18 @@
 //! The one way from Consul's answers into the feed.
 //!
-//! It passes on only real changes, and holds a service's instances back until its policy is out:
-//! without that, the wrong color would serve.
+//! It keeps a service's instances back until its policy is out: without that, the wrong color
+//! would serve.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tagway_config::Problem;
 
+use super::audit::History;
 use super::entries::Reading;
 use super::kv::PolicyLink;
 use crate::{Feed, Instance, Source};
+
+pub(super) const BOOKMARK: &str = "catalog";
 
 pub(super) struct Publisher {
     feed: Feed,
@@ -23,9 +26,11 @@ pub(super) struct Publisher {
 
 #[derive(Default)]
 struct Published {
-    instances: Vec<Instance>,
+    /// Whether the saved catalog has it, and so has its policy.
+    saved: bool,
     /// The request for policy that first named this service.
     policy_request: u64,
+    read: bool,
     problems: usize,
 }
 
@@ -45,13 +50,47 @@ impl Publisher {
         self.loaded
     }
 
+    pub fn expect_saved(&mut self, services: Vec<String>) {
+        let policy_request = self.policy.request(&services);
+        for service in services {
+            let published = self.services.entry(service).or_default();
+            (published.saved, published.policy_request) = (true, policy_request);
+        }
+    }
+
     /// Announces the services that a catalog has added, if any.
     pub fn expect(&mut self, services: Vec<String>) {
         let policy_request = self.policy.request(&services);
-        self.unread
-            .get_or_insert_with(|| services.iter().cloned().collect());
         for service in services {
             self.services.entry(service).or_default().policy_request = policy_request;
+        }
+        // A saved service may have been read before the catalog was.
+        let unread = self
+            .services
+            .iter()
+            .filter(|(_, published)| !published.read);
+        self.unread
+            .get_or_insert_with(|| unread.map(|(service, _)| service.clone()).collect());
+    }
+
+    /// Has whatever the next readings lack held.
+    pub fn distrust(&mut self) {
+        self.pending.clear();
+        self.feed.distrust(Source::Consul);
+    }
+
+    pub fn doubt(&self, service: &str) {
+        self.feed.doubt(Source::Consul, service);
+    }
+
+    pub fn bookmark(&self, history: &History) {
+        self.feed.set_bookmark(Source::Consul, BOOKMARK, history);
+    }
+
+    /// Notes that Consul answers, so that what is published is current.
+    pub fn heard(&self) {
+        if self.loaded && self.policy.progress().failure.is_none() {
+            self.feed.set_current(Source::Consul);
         }
     }
 
@@ -64,12 +103,7 @@ impl Publisher {
         let problem =
             |(id, cause): (String, String)| Problem::new("bad-instance", cause).on_instance(&id);
         self.conclude(service, reading.unusable.into_iter().map(problem).collect());
-        if let Some(published) = self.services.get_mut(service)
-            && published.instances != reading.instances
-        {
-            published.instances.clone_from(&reading.instances);
-            self.pending.insert(service.to_owned(), reading.instances);
-        }
+        self.pending.insert(service.to_owned(), reading.instances);
     }
 
     /// Lists a service that keeps failing, and lets the first load go on without it.
@@ -84,6 +118,7 @@ impl Publisher {
         let Some(published) = self.services.get_mut(service) else {
             return;
         };
+        published.read = true;
         let before = std::mem::replace(&mut published.problems, problems.len());
         let mut problems = problems.into_iter().map(|p| p.in_service(service));
         for place in 0..before.max(published.problems) {
@@ -107,21 +142,26 @@ impl Publisher {
     pub fn flush(&mut self, catalog_failure: Option<String>) {
         let progress = self.policy.progress();
         let complete = catalog_failure.is_none();
+        let policy_fails = progress.failure.is_some();
         (self.feed).set_failure(Source::Consul, catalog_failure.or(progress.failure));
-        let Some(answered) = progress.answered else {
-            return;
-        };
-        let has_policy = |service: &Published| service.policy_request <= answered;
+        let has_policy = |service: &Published| Some(service.policy_request) <= progress.answered;
         let all_read = complete && self.unread.as_ref().is_some_and(BTreeSet::is_empty);
-        if !(self.loaded || all_read && self.services.values().all(has_policy)) {
+        let all_ready =
+            all_read && progress.answered.is_some() && self.services.values().all(has_policy);
+        let load = self.loaded || all_ready;
+        // Fresh instances with the saved policy are better than saved instances with it.
+        let is_ready = |key: &String, _: &mut _| match self.services.get(key) {
+            Some(service) => load && has_policy(service) || policy_fails && service.saved,
+            None => load || policy_fails,
+        };
+        if !load && !policy_fails {
             return;
         }
-        let is_ready = |key: &String, _: &mut _| self.services.get(key).is_none_or(has_policy);
         let ready: Vec<_> = self.pending.extract_if(.., is_ready).collect();
         if !ready.is_empty() {
             self.feed.publish(Source::Consul, ready);
         }
-        if !std::mem::replace(&mut self.loaded, true) {
+        if load && !std::mem::replace(&mut self.loaded, true) {
             self.feed.set_loaded(Source::Consul);
         }
     }

@@ -1,13 +1,16 @@
 //! What the follower knows of one service.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::checks::Fingerprint;
+use super::checks::{Fingerprint, Proven};
 use super::client::Client;
 use super::cursor::Cursor;
+use super::entries::Reading;
 use super::slots::Heat;
+use crate::Instance;
 use crate::backoff::Pace;
 
 /// A service has one read under way at most, so its answers cannot overtake each other.
@@ -15,6 +18,8 @@ pub(super) enum Activity {
     Idle(Box<Cursor>),
     Fetching,
     Watching,
+    /// Its answer waits for an audit.
+    Parked,
 }
 
 pub(super) struct Service {
@@ -25,6 +30,13 @@ pub(super) struct Service {
     pub stale: bool,
     pub heat: Heat,
     pub fingerprint: Fingerprint,
+    pub proven: Proven,
+    /// The index of the last reading.
+    pub index: u64,
+    /// The node and id of each instance in the last reading.
+    members: BTreeSet<(String, String)>,
+    /// Whether its last answer was empty although the catalog listed it.
+    pub seemed_hidden: bool,
     pub read_at: Instant,
     /// Since when Consul has shown no instance of it.
     pub empty_since: Option<Instant>,
@@ -41,9 +53,51 @@ impl Service {
             stale: true,
             heat: Heat::default(),
             fingerprint: Fingerprint::default(),
+            proven: Proven::new(),
+            index: 0,
+            members: BTreeSet::new(),
+            seemed_hidden: false,
             read_at: Instant::now(),
             empty_since: None,
         }
+    }
+
+    /// A service that the saved catalog has.
+    pub fn saved(client: &Client, instances: &[Instance]) -> Option<Self> {
+        Some(Self {
+            members: members(instances),
+            ..Self::new(client, &instances.first()?.service)
+        })
+    }
+
+    pub fn note(&mut self, reading: &mut Reading, index: u64) {
+        self.read_at = Instant::now();
+        let empty_since = self.empty_since.unwrap_or(self.read_at);
+        self.empty_since = reading.is_empty().then_some(empty_since);
+        self.fingerprint = std::mem::take(&mut reading.fingerprint);
+        self.proven = std::mem::take(&mut reading.proven);
+        self.members = members(&reading.instances);
+        (self.index, self.seemed_hidden) = (index, false);
+    }
+
+    /// After a reset indexes start over, and so do checks.
+    pub fn forget_history(&mut self) {
+        self.index = 0;
+        self.proven.clear();
+    }
+
+    pub fn loses_instances(&self, reading: &Reading) -> bool {
+        !self.members.is_subset(&members(&reading.instances))
+    }
+
+    pub fn an_instance_id(&self) -> Option<&str> {
+        self.members.first().map(|(_, id)| id.as_str())
+    }
+
+    /// Whether a reading may come of Consul's trouble rather than of a change to the service.
+    pub fn needs_audit(&self, reading: &Reading, index: u64) -> bool {
+        let ordinary_loss = self.is_watched() && index > self.index && !reading.is_empty();
+        index < self.index || !ordinary_loss && self.loses_instances(reading)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -74,4 +128,11 @@ impl Service {
             }
         }
     }
+}
+
+fn members(instances: &[Instance]) -> BTreeSet<(String, String)> {
+    (instances
+        .iter()
+        .map(|instance| (instance.node.clone(), instance.id.clone())))
+    .collect()
 }

@@ -78,6 +78,17 @@ impl ConsulSettings {
         Ok(settings)
     }
 
+    /// Which catalog these settings read.
+    pub(super) fn scope(&self) -> String {
+        let scopes = [
+            ("namespace", &self.namespace),
+            ("partition", &self.partition),
+        ];
+        let named = (scopes.into_iter())
+            .filter_map(|(kind, name)| Some(format!(" {kind}={}", name.as_ref()?)));
+        self.address() + &named.collect::<String>()
+    }
+
     /// Where Consul is, for messages.
     pub(super) fn address(&self) -> String {
         match &self.unix_socket {

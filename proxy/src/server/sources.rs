@@ -17,6 +17,7 @@ impl Sources {
     pub fn start(config: &Config, feed: &Feed, usage: &Usage) -> anyhow::Result<Self> {
         let startup = &config.startup;
         let state_dir = startup.state_dir.as_deref();
+        feed.prepare_for_outages(startup.hold_grace, state_dir);
         let selector = watch::Sender::new(selector(config));
         let policy = match &startup.consul {
             Switch::Off => PolicyStore::Local(LocalPolicy::start(feed, state_dir)),

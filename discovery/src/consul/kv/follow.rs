@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::ledger::Listing;
 use super::{Pair, Store};
 use crate::backoff::{self, Pace};
+use crate::consul::audit::Servers;
 use crate::consul::client::Error;
 use crate::consul::cursor::Cursor;
 
@@ -87,19 +88,22 @@ impl Store {
     async fn follow_prefix(self: Arc<Self>, report: watch::Sender<Progress>) {
         let url = self.url(&self.prefix, &[("recurse", "")]);
         let mut cursor = Cursor::new(url, Pace::new(STEP, BURST));
-        let (mut after_outage, mut failures) = (false, 0);
+        let (mut after_outage, mut failures) = (true, 0);
         loop {
             let read = async {
+                let era = cursor.era();
                 let pairs: Vec<Pair> = cursor.next(&self.client, WAIT).await?;
                 self.settle(Listing {
                     index: cursor.index().unwrap_or_default(),
                     keys: self.policy_in(pairs),
-                    after_outage,
+                    after_outage: self.servers_if(after_outage || cursor.era() != era).await?,
                 })
                 .await
             };
             let outcome = read.await;
-            after_outage = outcome.as_ref().is_err_and(is_outage);
+            after_outage = outcome
+                .as_ref()
+                .is_err_and(|error| after_outage || is_outage(error));
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
             self.report(&report, u64::MAX, outcome);
             if failures > 0 && cursor.failures() == 0 {
@@ -118,7 +122,7 @@ impl Store {
         let (wake, mut outages) = watch::channel(0);
         tokio::spawn(self.clone().signal_changes(wake));
         let mut pace = Pace::new(STEP, BURST);
-        let (mut outages_settled, mut failures) = (0, 0);
+        let (mut outages_settled, mut failures) = (None, 0);
         loop {
             let outages_seen = *outages.borrow_and_update();
             let (mut services, request) = {
@@ -133,7 +137,9 @@ impl Store {
                 let listing = Listing {
                     index,
                     keys,
-                    after_outage: outages_seen != outages_settled,
+                    after_outage: self
+                        .servers_if(Some(outages_seen) != outages_settled)
+                        .await?,
                 };
                 self.settle(listing).await.map(|()| steps)
             };
@@ -144,7 +150,7 @@ impl Store {
                 backoff::wait(backoff::pause_after(failures)).await;
                 continue;
             };
-            (outages_settled, failures) = (outages_seen, 0);
+            (outages_settled, failures) = (Some(outages_seen), 0);
             backoff::wait(pace.spend(steps, Instant::now())).await;
             tokio::select! {
                 Ok(()) = outages.changed() => {}
@@ -159,13 +165,21 @@ impl Store {
         let mut cursor = Cursor::new(self.folders_url(), Pace::new(STEP, BURST));
         let mut last = None;
         loop {
+            let era = cursor.era();
             let answer = cursor.next::<Vec<String>>(&self.client, WAIT).await;
-            let outage = answer.as_ref().is_err_and(is_outage);
+            let outage = answer.as_ref().is_err_and(is_outage) || cursor.era() != era;
             let seen = cursor.index().zip(answer.ok());
-            if seen != last {
+            if seen != last || cursor.era() != era {
                 last = seen;
                 wake.send_modify(|outages| *outages += u64::from(outage));
             }
+        }
+    }
+
+    async fn servers_if(&self, after_outage: bool) -> Result<Option<Servers>, Error> {
+        match after_outage {
+            true => Servers::read(&self.client).await.map(Some),
+            false => Ok(None),
         }
     }
 

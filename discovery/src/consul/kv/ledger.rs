@@ -2,10 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
 use tagway_config::Problem;
 
 use super::Stored;
-use crate::{Feed, PolicyKeys};
+use crate::consul::audit::Servers;
+use crate::feed::Saved;
+use crate::{Feed, POLICY_KEYS, PolicyKeys, Source};
+
+const BOOKMARK: &str = "policy";
 
 /// Why a key that Consul no longer shows still counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,24 +27,62 @@ pub(super) struct Ledger {
     feed: Feed,
     keys: Keys,
     index: u64,
+    servers: Servers,
     published: BTreeMap<String, PolicyKeys>,
+}
+
+/// What a restart needs to know beside the policy itself.
+#[derive(Default, Serialize, Deserialize)]
+struct Bookmark {
+    /// When the newest key was written. Unlike the store's index, other writes do not move it.
+    index: u64,
+    servers: Servers,
+    /// By service and name.
+    lost: BTreeSet<(String, String)>,
 }
 
 /// One read of the store.
 pub(super) struct Listing {
     pub index: u64,
     pub keys: Vec<Stored>,
-    /// Whether Consul was out of reach since the last one.
-    pub after_outage: bool,
+    /// Who answers now, if Consul was out of reach since the last one, or this is the first.
+    pub after_outage: Option<Servers>,
 }
 
 impl Ledger {
-    pub fn new(feed: Feed) -> Self {
+    pub fn new(feed: Feed, prefix: &str, saved: &Saved) -> Self {
+        let Bookmark {
+            index,
+            servers,
+            lost,
+        } = saved.bookmark(BOOKMARK);
+        let mut keys = Keys::new();
+        for (service, policy) in &saved.policies {
+            for name in POLICY_KEYS {
+                let Some(value) = policy.get(name) else {
+                    continue;
+                };
+                let key = Stored {
+                    service: service.clone(),
+                    name,
+                    path: format!("{prefix}{service}/{name}"),
+                    value: value.clone(),
+                    created: 0,
+                    modified: 0,
+                };
+                let is_lost = lost.contains(&(service.clone(), name.to_owned()));
+                keys.insert(
+                    (service.clone(), name),
+                    (key, is_lost.then_some(Hold::Lost)),
+                );
+            }
+        }
         Self {
             feed,
-            keys: Keys::new(),
-            index: 0,
-            published: BTreeMap::new(),
+            keys,
+            index,
+            servers,
+            published: saved.policies.clone(),
         }
     }
 
@@ -58,12 +101,20 @@ impl Ledger {
 
     pub fn apply(&mut self, listing: Listing, denied: &BTreeSet<String>) {
         // A rebuilt store may have passed the old index by the time we are back, but then it
-        // has none of the old keys.
+        // has other servers, and none of the old keys.
         let survived = |key: &Stored| {
             let known = self.keys.get(&(key.service.clone(), key.name));
             known.is_some_and(|(known, _)| known.created == key.created)
         };
-        let rebuilt = listing.after_outage && !listing.keys.iter().any(survived);
+        let same_servers = |servers: &Servers| self.servers.matches(servers);
+        let rebuilt = match listing.after_outage.as_ref().map(same_servers) {
+            None | Some(Some(true)) => false,
+            Some(Some(false)) => true,
+            Some(None) => !listing.keys.iter().any(survived),
+        };
+        if let Some(servers) = listing.after_outage {
+            self.servers = servers;
+        }
         let index_fell = listing.index < std::mem::replace(&mut self.index, listing.index);
         self.keys.retain(|_, (key, hold)| {
             *hold = match *hold {
@@ -103,6 +154,22 @@ impl Ledger {
         self.feed.set_problem("consul/policy", problem);
     }
 
+    fn bookmark(&self) -> Bookmark {
+        let keys = || self.keys.values();
+        let stored = keys().filter(|(_, hold)| *hold != Some(Hold::Lost));
+        let lost = keys().filter(|(_, hold)| *hold == Some(Hold::Lost));
+        Bookmark {
+            index: stored
+                .map(|(key, _)| key.modified)
+                .max()
+                .unwrap_or_default(),
+            servers: self.servers.clone(),
+            lost: lost
+                .map(|(key, _)| (key.service.clone(), key.name.to_owned()))
+                .collect(),
+        }
+    }
+
     fn publish(&mut self) {
         let mut policies = BTreeMap::<String, PolicyKeys>::new();
         let mut holds = BTreeMap::<&String, (Hold, Vec<&str>)>::new();
@@ -126,6 +193,7 @@ impl Ledger {
             }
         }
         self.published = policies;
+        (self.feed).set_bookmark(Source::Consul, BOOKMARK, &self.bookmark());
         if !changed.is_empty() {
             self.feed.publish_policies(changed);
         }

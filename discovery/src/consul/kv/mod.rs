@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 pub(super) use follow::PolicyLink;
 
 use super::client::{Client, Error, or_default};
+use crate::feed::Saved;
 use crate::{Feed, POLICY_KEYS};
 
 /// The most operations that Consul takes in a transaction.
@@ -60,16 +61,20 @@ struct OperationResult {
     pair: Pair,
 }
 
+/// A prefix as typed, made empty or to end with a slash.
+pub(super) fn folder(prefix: &str) -> String {
+    match prefix.trim().trim_matches('/') {
+        "" => String::new(),
+        folder => format!("{folder}/"),
+    }
+}
+
 impl Store {
-    pub fn new(client: Arc<Client>, prefix: &str, feed: Feed) -> Self {
-        let prefix = match prefix.trim().trim_matches('/') {
-            "" => String::new(),
-            folder => format!("{folder}/"),
-        };
+    pub fn new(client: Arc<Client>, prefix: String, feed: Feed, saved: &Saved) -> Self {
         Self {
             client,
+            ledger: Mutex::new(ledger::Ledger::new(feed, &prefix, saved)),
             prefix,
-            ledger: Mutex::new(ledger::Ledger::new(feed)),
         }
     }
 

@@ -4,7 +4,9 @@
 //! and after each batch of answers [`Follower::schedule`] starts the reads that are due.
 //!
 //! The catalog and the list of all checks only hint at what changed. Instances always come from
-//! a service's own health endpoint.
+//! a service's own health endpoint. Answers that drop instances may first need an audit: see [`trust`].
+
+mod trust;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,31 +16,32 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
+use self::trust::{Auditing, Parked};
+use super::audit::{Audit, Catalog};
 use super::checks::{AllChecks, Check};
 use super::client::{Client, Error};
 use super::cursor::Cursor;
 use super::diagnosis;
-use super::entries::Reading;
-use super::publisher::Publisher;
+use super::entries::{Entry, Reading};
+use super::publisher::{BOOKMARK, Publisher};
 use super::service::{Activity, Service};
 use super::slots::Slots;
 use crate::backoff::Pace;
+use crate::feed::Saved;
 use crate::{Selector, Usage};
 
 const WAIT: Duration = Duration::from_secs(30);
-/// For the catalog, whose silence shows that Consul hangs, and for watches that others queue for.
+/// For the catalog, whose index shows a reset, and for watches that others queue for.
 const SHORT_WAIT: Duration = Duration::from_secs(10);
 const USAGE_STEP: Duration = Duration::from_millis(25);
 const DIAGNOSIS_STEP: Duration = Duration::from_millis(500);
 const FAILURES_TO_LIST: u32 = 3;
 
-/// Tags by service name.
-type Catalog = BTreeMap<String, Option<Vec<String>>>;
-
 enum Answer {
     Catalog(Box<Cursor>, Result<Catalog, Error>),
     Checks(Box<Cursor>, Result<AllChecks, Error>),
-    Service(String, Box<Cursor>, Result<Reading, Error>),
+    Service(String, Box<Cursor>, Result<Vec<Entry>, Error>),
+    Audit(Result<Audit, Error>),
 }
 
 pub(super) struct Follower {
@@ -49,7 +52,9 @@ pub(super) struct Follower {
     reads: JoinSet<Answer>,
     services: BTreeMap<String, Service>,
     catalog: Option<Catalog>,
-    catalog_index: Option<u64>,
+    auditing: Auditing,
+    /// Whether an audit has passed yet. Services are read only after that.
+    audited: bool,
     /// While the catalog cannot be read, nothing else is tried.
     failure: Option<Error>,
     /// `None` while a read has it.
@@ -59,21 +64,27 @@ pub(super) struct Follower {
 impl Follower {
     pub fn new(
         client: Arc<Client>,
-        publisher: Publisher,
+        mut publisher: Publisher,
+        saved: &Saved,
         selector: watch::Receiver<Selector>,
         usage: Usage,
     ) -> Self {
         let checks = client.url(["health", "state", "any"]);
         let checks = Cursor::new(checks, Pace::new(Duration::from_secs(1), 2));
+        let services: BTreeMap<_, _> = (saved.services.iter())
+            .filter_map(|(key, instances)| Some((key.clone(), Service::saved(&client, instances)?)))
+            .collect();
+        publisher.expect_saved(services.keys().cloned().collect());
         Self {
             client,
             publisher,
             selector,
             usage,
             reads: JoinSet::new(),
-            services: BTreeMap::new(),
+            services,
             catalog: None,
-            catalog_index: None,
+            auditing: Auditing::new(saved.bookmark(BOOKMARK)),
+            audited: false,
             failure: None,
             checks: Some(Box::new(checks)),
         }
@@ -90,10 +101,12 @@ impl Follower {
                 sleep_until(next_usage).await;
                 self.usage.marked().await;
             };
+            let audit_due = self.auditing.due();
             tokio::select! {
                 Some(Ok(answer)) = self.reads.join_next() => self.accept(answer),
                 Ok(()) = self.selector.changed() => self.apply_catalog(),
                 () = self.publisher.policy_progress() => {}
+                () = sleep_until(audit_due.unwrap_or(next_diagnosis)), if audit_due.is_some() => {}
                 () = used, if crowded => {
                     self.note_usage();
                     next_usage = Instant::now() + USAGE_STEP;
@@ -110,8 +123,12 @@ impl Follower {
             while let Some(Ok(answer)) = self.reads.try_join_next() {
                 self.accept(answer);
             }
-            (self.publisher).flush(self.failure.as_ref().map(Error::to_string));
-            if self.failure.is_none() {
+            if self.auditing.due().is_some_and(|due| due <= Instant::now()) {
+                self.begin_audit();
+            }
+            let failure = self.failure.as_ref().map(Error::to_string);
+            (self.publisher).flush(failure.or_else(|| self.auditing.silence()));
+            if self.failure.is_none() && self.audited {
                 self.schedule();
             }
         }
@@ -120,39 +137,32 @@ impl Follower {
     fn accept(&mut self, answer: Answer) {
         match answer {
             Answer::Catalog(cursor, catalog) => {
-                self.accept_catalog(cursor.index(), catalog);
+                if cursor.era() == self.client.era() {
+                    self.accept_catalog(cursor.index().unwrap_or_default(), catalog);
+                }
                 self.read_catalog(cursor);
             }
             Answer::Checks(cursor, checks) => {
                 self.accept_checks(&cursor, checks);
                 self.checks = Some(cursor);
             }
-            Answer::Service(key, cursor, reading) => self.accept_service(&key, cursor, reading),
+            Answer::Service(key, cursor, entries) => self.accept_service(key, cursor, entries),
+            Answer::Audit(audit) => self.accept_audit(audit),
         }
     }
 
-    fn accept_catalog(&mut self, index: Option<u64>, catalog: Result<Catalog, Error>) {
-        let index_fell = index < std::mem::replace(&mut self.catalog_index, index);
-        match catalog {
-            Ok(catalog) => {
-                let recovered = self.failure.take().is_some();
-                if recovered {
-                    tracing::info!("Consul answers again");
-                }
-                if recovered || index_fell {
-                    (self.services.values_mut()).for_each(|service| service.stale = true);
-                }
-                if self.catalog.as_ref() != Some(&catalog) {
-                    self.catalog = Some(catalog);
-                    self.apply_catalog();
-                }
-            }
-            Err(error) => {
-                if self.failure.is_none() {
-                    tracing::warn!("{error}; the last good state stands");
-                }
-                self.failure = Some(error);
-            }
+    fn accept_catalog(&mut self, index: u64, catalog: Result<Catalog, Error>) {
+        let catalog = match catalog {
+            Ok(catalog) => catalog,
+            Err(error) => return self.fail(error),
+        };
+        match index < self.auditing.history.index {
+            true => self.auditing.request(),
+            false => self.auditing.history.index = index,
+        }
+        if self.catalog.as_ref() != Some(&catalog) {
+            self.catalog = Some(catalog);
+            self.apply_catalog();
         }
     }
 
@@ -200,26 +210,49 @@ impl Follower {
         }
     }
 
-    fn accept_service(&mut self, key: &str, cursor: Box<Cursor>, reading: Result<Reading, Error>) {
+    fn accept_service(
+        &mut self,
+        key: String,
+        cursor: Box<Cursor>,
+        entries: Result<Vec<Entry>, Error>,
+    ) {
+        let Some(service) = self.services.get_mut(&key) else {
+            return;
+        };
+        match entries {
+            Ok(_) if self.failure.is_some() => self.read_again(&key, cursor),
+            Ok(entries) => {
+                let reading = Reading::new(entries, &service.proven);
+                if service.needs_audit(&reading, cursor.index().unwrap_or_default()) {
+                    service.activity = Activity::Parked;
+                    self.auditing.parked.push(Parked {
+                        key,
+                        cursor,
+                        reading,
+                    });
+                } else {
+                    self.accept_reading(&key, cursor, reading);
+                }
+            }
+            Err(error) => {
+                if cursor.failures() >= FAILURES_TO_LIST {
+                    self.publisher.unreadable(&key, error.to_string());
+                }
+                self.read_again(&key, cursor);
+            }
+        }
+    }
+
+    fn accept_reading(&mut self, key: &str, cursor: Box<Cursor>, mut reading: Reading) {
+        if cursor.era() != self.client.era() {
+            return self.read_again(key, cursor);
+        }
         let Some(service) = self.services.get_mut(key) else {
             return;
         };
-        match reading {
-            Ok(mut reading) => {
-                service.read_at = Instant::now();
-                let empty_since = service.empty_since.unwrap_or(service.read_at);
-                service.empty_since = reading.is_empty().then_some(empty_since);
-                service.fingerprint = std::mem::take(&mut reading.fingerprint);
-                self.publisher.read(key, reading);
-            }
-            Err(error) => {
-                service.stale = true;
-                if cursor.failures() >= FAILURES_TO_LIST {
-                    self.publisher.unreadable(key, error.to_string());
-                }
-            }
-        }
+        service.note(&mut reading, cursor.index().unwrap_or_default());
         service.activity = Activity::Idle(cursor);
+        self.publisher.read(key, reading);
         if service.is_gone() {
             self.services.remove(key);
             self.publisher.forget(key);
@@ -261,6 +294,7 @@ impl Follower {
             match service.activity {
                 Activity::Fetching => fetching += 1,
                 Activity::Watching => watching += 1,
+                Activity::Parked => {}
                 Activity::Idle(_) => {
                     let heat = service.heat.at(now);
                     if service.stale || slots.admit(heat, 0) {
@@ -287,8 +321,8 @@ impl Follower {
             }
             let (client, key) = (self.client.clone(), key.clone());
             self.reads.spawn(async move {
-                let reading = cursor.next(&client, wait).await.map(Reading::new);
-                Answer::Service(key, cursor, reading)
+                let entries = cursor.next(&client, wait).await;
+                Answer::Service(key, cursor, entries)
             });
         }
         if slots.crowded() && self.publisher.is_loaded() {

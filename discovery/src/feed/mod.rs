@@ -1,0 +1,340 @@
+//! Where the sources' updates meet: a latest-wins map, read by one consumer.
+//!
+//! A source that fails writes nothing, so the last good state stands: "empty" and "unknown" differ.
+//! Instances pass through the [`holds`] and then the resolver; [`saved`] keeps them over a restart.
+
+mod holds;
+mod saved;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tagway_config::Problem;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use self::holds::Holds;
+pub(crate) use self::saved::{Origin, Saved};
+use crate::resolver::{Answer, Resolver};
+use crate::{Instance, PolicyKeys, Source};
+
+pub(crate) type ServiceKey = (String, Source);
+
+/// What changed since the consumer last looked. Service names are in lower case, and are
+/// `name.namespace` outside the default namespace.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Changes {
+    /// A source's whole instance list for a service. Empty when the service has gone.
+    pub instances: BTreeMap<(String, Source), Vec<Instance>>,
+    pub policies: BTreeMap<String, PolicyKeys>,
+    /// With these changes applied, every source has delivered a full state, fresh or saved.
+    pub loaded: bool,
+}
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct SourceStatus {
+    pub source: Source,
+    pub loaded: bool,
+    /// Why the source cannot be read, and the age of what is known of it.
+    pub failure: Option<(String, Duration)>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Feed(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Notify,
+    saving_stopped: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    pending: Changes,
+    sources: BTreeMap<Source, SourceState>,
+    problems: BTreeMap<String, Problem>,
+    holds: Holds,
+    resolver: Resolver,
+    policies: BTreeMap<String, PolicyKeys>,
+    state_dir: Option<PathBuf>,
+    /// Rises with every change that is worth saving.
+    revision: u64,
+}
+
+#[derive(Debug, Default)]
+struct SourceState {
+    standing: Standing,
+    failure: Option<(String, SystemTime)>,
+    /// When what is known of the source was last seen to be current.
+    current_at: Option<SystemTime>,
+    bookmarks: BTreeMap<String, serde_json::Value>,
+}
+
+/// What the consumer has of a source.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Standing {
+    #[default]
+    Nothing,
+    /// Nothing yet: a fresh catalog is better than the saved one, and may be moments away.
+    SavedInReserve,
+    Saved,
+    Fresh,
+}
+
+impl SourceState {
+    fn is_loaded(&self) -> bool {
+        matches!(self.standing, Standing::Saved | Standing::Fresh)
+    }
+
+    fn staleness(&self) -> Option<(String, Duration)> {
+        let (cause, since) = match (&self.failure, self.standing) {
+            (Some((cause, since)), Standing::Saved) => {
+                (format!("{cause}; serving the saved catalog"), *since)
+            }
+            (Some(failure), _) => failure.clone(),
+            (None, Standing::Saved) => (
+                "still loading; serving the saved catalog".into(),
+                self.current_at?,
+            ),
+            (None, _) => return None,
+        };
+        Some((
+            cause,
+            self.current_at
+                .unwrap_or(since)
+                .elapsed()
+                .unwrap_or_default(),
+        ))
+    }
+}
+
+impl Feed {
+    /// Call it before starting any source. Without `state_dir`, no catalog is saved.
+    pub fn prepare_for_outages(&self, hold_grace: Duration, state_dir: Option<&Path>) {
+        let mut state = self.0.state.lock();
+        state.holds.set_grace(hold_grace);
+        state.state_dir = state_dir.map(Path::to_owned);
+    }
+
+    /// Waits for the next changes. Start every source first, so that `loaded` counts them all.
+    pub async fn changes(&self) -> Changes {
+        let expiry = self.0.state.lock().holds.next_expiry();
+        match expiry {
+            Some(expiry) => drop(timeout_at(expiry, self.0.changed.notified()).await),
+            None => self.0.changed.notified().await,
+        }
+        let mut state = self.0.state.lock();
+        let expired = state.holds.expire(Instant::now());
+        self.pass_on(&mut state, expired);
+        let mut changes = std::mem::take(&mut state.pending);
+        let sources_loaded = state.sources.values().all(SourceState::is_loaded);
+        changes.loaded = sources_loaded && state.resolver.has_first_answers();
+        changes
+    }
+
+    pub fn sources(&self) -> Vec<SourceStatus> {
+        let status = |(source, state): (&Source, &SourceState)| SourceStatus {
+            source: *source,
+            loaded: state.is_loaded(),
+            failure: state.staleness(),
+        };
+        self.0.state.lock().sources.iter().map(status).collect()
+    }
+
+    pub fn problems(&self) -> Vec<Problem> {
+        let state = self.0.state.lock();
+        let listed = state.problems.values().cloned();
+        (listed.chain(state.holds.problems()))
+            .chain(state.resolver.problems())
+            .collect()
+    }
+
+    /// Lists `problem` under `key`, or with `None` withdraws it. Logs each new one once.
+    pub fn set_problem(&self, key: &str, problem: Option<Problem>) {
+        let problems = &mut self.0.state.lock().problems;
+        match problem {
+            Some(problem) if problems.get(key) != Some(&problem) => {
+                tracing::warn!(kind = problem.kind, "{problem}");
+                problems.insert(key.to_owned(), problem);
+            }
+            Some(_) => {}
+            None => drop(problems.remove(key)),
+        }
+    }
+
+    /// Reports a refused connect, which ends a hold on the instance at `socket`.
+    pub fn refused(&self, service: &str, socket: SocketAddr) {
+        let mut state = self.0.state.lock();
+        let State {
+            holds, resolver, ..
+        } = &mut *state;
+        let released = holds.refused(service, |held| resolver.socket_of(held) == Some(socket));
+        self.pass_on(&mut state, released);
+    }
+
+    /// Leaves the state folder to the process that has taken over: nothing more is written to it.
+    pub fn stop_saving(&self) {
+        self.0.saving_stopped.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn may_save(&self) -> bool {
+        !self.0.saving_stopped.load(Ordering::Relaxed)
+    }
+
+    /// Declares a source that has yet to load.
+    pub(crate) fn expect(&self, source: Source) {
+        self.0.state.lock().sources.entry(source).or_default();
+    }
+
+    pub(crate) fn set_loaded(&self, source: Source) {
+        let mut state = self.0.state.lock();
+        state.sources.entry(source).or_default().current_at = Some(SystemTime::now());
+        self.advance(&mut state, source, Standing::Fresh);
+    }
+
+    /// Records that all a source has published is current. Its age in an outage counts from here.
+    pub(crate) fn set_current(&self, source: Source) {
+        self.0
+            .state
+            .lock()
+            .sources
+            .entry(source)
+            .or_default()
+            .current_at = Some(SystemTime::now());
+    }
+
+    /// Records why a source cannot be read, or with `None` that it can again.
+    pub(crate) fn set_failure(&self, source: Source, cause: Option<String>) {
+        if cause.is_some() {
+            self.serve_saved(source);
+        }
+        let mut state = self.0.state.lock();
+        let failure = &mut state.sources.entry(source).or_default().failure;
+        let since = failure
+            .take()
+            .map_or_else(SystemTime::now, |(_, since)| since);
+        *failure = cause.map(|cause| (cause, since));
+    }
+
+    /// Says that a source's view was reset: whatever each service's next list lacks is held. The
+    /// source must then publish every service again, and nothing that it read before.
+    pub(crate) fn distrust(&self, source: Source) {
+        let holds = &mut self.0.state.lock().holds;
+        for key in holds.services_of(source) {
+            holds.doubt(key);
+        }
+    }
+
+    /// Like [`Self::distrust`], for one service.
+    pub(crate) fn doubt(&self, source: Source, service: &str) {
+        self.0
+            .state
+            .lock()
+            .holds
+            .doubt((service.to_owned(), source));
+    }
+
+    /// The consumer sees those of `services` that changed in one batch, and again as their host
+    /// names resolve.
+    pub(crate) fn publish(
+        &self,
+        source: Source,
+        services: impl IntoIterator<Item = (String, Vec<Instance>)>,
+    ) {
+        let (mut state, now) = (self.0.state.lock(), Instant::now());
+        for (name, instances) in services {
+            let changed = state.holds.update((name, source), instances, now);
+            self.pass_on(&mut state, changed);
+        }
+    }
+
+    /// The consumer sees all of `policies` in one batch.
+    pub(crate) fn publish_policies(
+        &self,
+        policies: impl IntoIterator<Item = (String, PolicyKeys)>,
+    ) {
+        let mut state = self.0.state.lock();
+        for (service, keys) in policies {
+            match keys.is_empty() {
+                true => state.policies.remove(&service),
+                false => state.policies.insert(service.clone(), keys.clone()),
+            };
+            state.pending.policies.insert(service, keys);
+        }
+        state.revision += 1;
+        self.0.changed.notify_one();
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakFeed {
+        WeakFeed(Arc::downgrade(&self.0))
+    }
+
+    fn serve_saved(&self, source: Source) {
+        let mut state = self.0.state.lock();
+        if state
+            .sources
+            .get(&source)
+            .is_some_and(|s| s.standing == Standing::SavedInReserve)
+        {
+            tracing::warn!(source = source.name(), "starting from the saved catalog");
+            self.advance(&mut state, source, Standing::Saved);
+        }
+    }
+
+    fn advance(&self, state: &mut State, source: Source, standing: Standing) {
+        let before = &mut state.sources.entry(source).or_default().standing;
+        // Passed on while the source counts as unloaded, so that readiness waits for host names.
+        if std::mem::take(before) == Standing::SavedInReserve {
+            let services = state.holds.services_of(source);
+            self.pass_on(state, services);
+        }
+        state.sources.entry(source).or_default().standing = standing;
+        self.0.changed.notify_one();
+    }
+
+    fn pass_on(&self, state: &mut State, services: impl IntoIterator<Item = ServiceKey>) {
+        for key in services {
+            let source = state.sources.get(&key.1);
+            if source.is_some_and(|source| source.standing == Standing::SavedInReserve) {
+                continue;
+            }
+            let loaded = source.is_some_and(SourceState::is_loaded);
+            let mut instances = state.holds.served(&key);
+            (state.resolver).track(&self.downgrade(), &key, &mut instances, loaded);
+            state.pending.instances.insert(key, instances);
+            state.revision += 1;
+            self.0.changed.notify_one();
+        }
+    }
+}
+
+/// How the feed's own tasks reach it without keeping it alive.
+#[derive(Clone)]
+pub(crate) struct WeakFeed(Weak<Shared>);
+
+impl WeakFeed {
+    fn upgrade(&self) -> Option<Feed> {
+        self.0.upgrade().map(Feed)
+    }
+
+    pub(crate) fn resolved(&self, host: &str, answer: Answer) {
+        let Some(shared) = self.0.upgrade() else {
+            return;
+        };
+        let mut state = shared.state.lock();
+        let was_awaited = !state.resolver.has_first_answers();
+        let changed = state.resolver.answer(host, answer);
+        if was_awaited || !changed.is_empty() {
+            state.pending.instances.extend(changed);
+            shared.changed.notify_one();
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Keeps a source's last good catalog and policy in the state folder, and starts from them.
+//!
+//! The file's modification time is when its content was last known to be current.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use super::{Feed, Standing, State, WeakFeed};
+use crate::state_file::{StateError, StateFile, Syntax};
+use crate::{Instance, PolicyKeys, Source};
+
+/// How long a start waits for a source that has neither loaded nor failed.
+const HEAD_START: Duration = Duration::from_secs(1);
+const LOOK_STEP: Duration = Duration::from_millis(100);
+const WRITE_STEP: Duration = Duration::from_secs(1);
+/// How often an unchanged file's time is brought up to date.
+const STAMP_STEP: Duration = Duration::from_secs(2);
+
+/// Where a catalog comes from. One that was saved from elsewhere is never used.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub address: String,
+    /// Set for the source that is also the store of policy.
+    pub policy_prefix: Option<String>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Saved {
+    origin: Origin,
+    pub services: BTreeMap<String, Vec<Instance>>,
+    pub policies: BTreeMap<String, PolicyKeys>,
+    bookmarks: BTreeMap<String, Value>,
+}
+
+impl Saved {
+    /// What the source gave [`Feed::set_bookmark`].
+    pub fn bookmark<T: DeserializeOwned + Default>(&self, name: &str) -> T {
+        let value = self.bookmarks.get(name);
+        (value.and_then(|value| T::deserialize(value).ok())).unwrap_or_default()
+    }
+}
+
+impl Feed {
+    /// Declares a source whose catalog is saved, and returns what was saved before. That is served
+    /// if the source is slow to load, so its first load must publish each of those services again.
+    pub(crate) fn expect_saved(&self, source: Source, origin: Origin) -> Saved {
+        self.expect(source);
+        let Some(folder) = self.0.state.lock().state_dir.clone() else {
+            return Saved::default();
+        };
+        let saver = Saver::new(self, source, origin, &folder);
+        let saved = saver.read().unwrap_or_else(|error| {
+            let problem = error.problem("it is replaced once the catalog has been read");
+            self.set_problem(&saver.problem_key(), Some(problem));
+            None
+        });
+        if let Some(saved) = &saved {
+            self.restore(source, saved, saver.file.modified());
+        }
+        tokio::spawn(saver.run());
+        saved.unwrap_or_default()
+    }
+
+    /// Saves `value` with the catalog, so that after a restart the source can tell whether it has
+    /// found the same history again.
+    pub(crate) fn set_bookmark(&self, source: Source, name: &str, value: &impl Serialize) {
+        let value = serde_json::to_value(value).unwrap_or_default();
+        let mut state = self.0.state.lock();
+        let source = state.sources.entry(source).or_default();
+        if source.bookmarks.get(name) != Some(&value) {
+            source.bookmarks.insert(name.to_owned(), value);
+            state.revision += 1;
+        }
+    }
+
+    fn restore(&self, source: Source, saved: &Saved, current_at: Option<SystemTime>) {
+        self.publish_policies(saved.policies.clone());
+        let mut state = self.0.state.lock();
+        let status = state.sources.entry(source).or_default();
+        (status.standing, status.current_at) = (Standing::SavedInReserve, current_at);
+        status.bookmarks.clone_from(&saved.bookmarks);
+        for (name, instances) in &saved.services {
+            let key = (name.clone(), source);
+            let unheld = |instance: &Instance| Instance {
+                held: false,
+                ..instance.clone()
+            };
+            let list = instances.iter().map(unheld).collect();
+            state.holds.update(key, list, Instant::now());
+        }
+        // A hold outlives the restart: the source has not vouched for those instances since.
+        for (name, instances) in &saved.services {
+            if instances.iter().any(|instance| instance.held) {
+                state.holds.doubt((name.clone(), source));
+            }
+        }
+    }
+}
+
+struct Saver {
+    feed: WeakFeed,
+    source: Source,
+    origin: Origin,
+    file: StateFile,
+}
+
+/// What the saver last left on disk.
+#[derive(Clone, Copy)]
+struct OnDisk {
+    revision: u64,
+    modified: Option<SystemTime>,
+}
+
+impl Saver {
+    fn new(feed: &Feed, source: Source, origin: Origin, folder: &Path) -> Self {
+        let name = format!("catalog-{}.json", source.name());
+        Self {
+            feed: feed.downgrade(),
+            source,
+            origin,
+            file: StateFile::new(folder, &name, Syntax::Json, 1),
+        }
+    }
+
+    fn problem_key(&self) -> String {
+        format!("{}/file", self.source.name())
+    }
+
+    fn read(&self) -> Result<Option<Saved>, StateError> {
+        let saved: Saved = self.file.read()?;
+        Ok((saved.origin == self.origin).then_some(saved))
+    }
+
+    async fn run(self) {
+        let (started, mut on_disk) = (Instant::now(), None::<OnDisk>);
+        let mut next_stamp = started;
+        while let Some(feed) = self.feed.upgrade() {
+            if started.elapsed() >= HEAD_START {
+                feed.serve_saved(self.source);
+            }
+            let mut pause = LOOK_STEP;
+            if let Some((revision, current_at)) = self.progress(&feed) {
+                let unchanged = on_disk.filter(|on_disk| on_disk.revision == revision);
+                if unchanged.is_none() {
+                    on_disk = self.write(&feed, current_at).await;
+                    pause = WRITE_STEP;
+                } else if Instant::now() >= next_stamp {
+                    on_disk = self.stamp(unchanged, current_at).await;
+                    next_stamp = Instant::now() + STAMP_STEP;
+                }
+            }
+            drop(feed);
+            sleep(pause).await;
+        }
+    }
+
+    /// `None` while there is nothing fresh to save.
+    fn progress(&self, feed: &Feed) -> Option<(u64, SystemTime)> {
+        let state = feed.0.state.lock();
+        let source = state.sources.get(&self.source)?;
+        let fresh = source.standing == Standing::Fresh && feed.may_save();
+        fresh.then_some((state.revision, source.current_at?))
+    }
+
+    fn content(&self, state: &State) -> Saved {
+        let served = |key: (String, Source)| (key.0.clone(), state.holds.served(&key));
+        let policies = (self.origin.policy_prefix.as_ref()).map(|_| state.policies.clone());
+        let source = state.sources.get(&self.source);
+        Saved {
+            origin: self.origin.clone(),
+            services: (state.holds.services_of(self.source).into_iter().map(served)).collect(),
+            policies: policies.unwrap_or_default(),
+            bookmarks: source
+                .map(|source| source.bookmarks.clone())
+                .unwrap_or_default(),
+        }
+    }
+
+    async fn write(&self, feed: &Feed, current_at: SystemTime) -> Option<OnDisk> {
+        let (revision, content) = {
+            let state = feed.0.state.lock();
+            (state.revision, self.content(&state))
+        };
+        let file = self.file.clone();
+        let write = move || file.write(&content).map(|()| file.set_modified(current_at));
+        let written = tokio::task::spawn_blocking(write).await.ok()?;
+        let consequence = "a start during an outage would not have the latest catalog";
+        let problem = (written.as_ref().err()).map(|error| error.problem(consequence));
+        feed.set_problem(&self.problem_key(), problem);
+        written.ok().map(|modified| OnDisk { revision, modified })
+    }
+
+    /// `None` if someone else has changed or removed the file, which is then written again.
+    async fn stamp(&self, on_disk: Option<OnDisk>, current_at: SystemTime) -> Option<OnDisk> {
+        let (file, on_disk) = (self.file.clone(), on_disk?);
+        let stamp = move || {
+            let untouched = file.modified() == on_disk.modified;
+            untouched.then(|| OnDisk {
+                modified: file.set_modified(current_at),
+                ..on_disk
+            })
+        };
+        tokio::task::spawn_blocking(stamp).await.ok()?
+    }
+}
