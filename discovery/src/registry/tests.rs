@@ -53,7 +53,9 @@ async fn a_check_starts_critical_and_keeps_its_state_while_it_probes_the_same_th
 
     registration.weight = 2;
     assert_eq!(health_after(&registration), Health::Passing);
+    // With a new weight as well, since an instance that looks the same is not passed on.
     registration.checks[0].interval *= 2;
+    registration.weight = 3;
     assert_eq!(health_after(&registration), Health::Passing);
     let (_other, moved) = checked().await;
     registration.address = moved.address;
