@@ -240,3 +240,14 @@ async fn a_hundred_websockets_outlive_a_thousand_table_swaps() {
     }
     assert_eq!(tagway.get("/").reply().await.answerer(), "a");
 }
+
+/// The race that this guards against needs a reply within microseconds, so it takes many tries.
+#[tokio::test]
+async fn a_websocket_survives_a_handshake_that_is_answered_at_once() {
+    let (tagway, app) = (Tagway::run().start().await, App::start("a", &[]).await);
+    tagway.register(&app.instance_of("shop").tags(ROUTE)).await;
+    tagway.wait_for_instances("shop", 1).await;
+    for _ in 0..1000 {
+        Chat::open(tagway.address()).await.assert_echo().await;
+    }
+}

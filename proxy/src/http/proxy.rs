@@ -122,13 +122,16 @@ impl ProxyHttp for Proxy {
         let idle_timeout = endpoint
             .connections
             .idle_timeout(config.upstream.idle_timeout, Instant::now());
+        let unpooled = session.is_upgrade_req() || exchange.attempts.needs_new_connection();
         // Nomad gives an address to one allocation after another, so the address alone is no key.
-        (peer.group_key, peer.options.idle_timeout) = match exchange.attempts.needs_new_connection()
-        {
+        (peer.group_key, peer.options.idle_timeout) = match unpooled {
             true => (fastrand::u64(..), Some(Duration::ZERO)),
             false => (endpoint.incarnation, Some(idle_timeout)),
         };
         peer.options.custom_l4 = Some(Arc::new(endpoint.connections.clone()));
+        if let Some(picked) = exchange.picked_mut().filter(|_| session.is_upgrade_req()) {
+            peer.options.custom_l4 = Some(picked.lease.handshake());
+        }
         peer.options.total_connection_timeout = Some(config.upstream.connect_timeout);
         peer.options.read_timeout = Some(timeout);
         peer.options.write_timeout = Some(timeout);

@@ -4,6 +4,7 @@
 mod connections;
 mod ejection;
 mod endpoint;
+mod handshake;
 mod pool;
 mod retry;
 
