@@ -1,6 +1,7 @@
 //! The real binary, against real Consul and real sockets. One test binary, so that it links once.
 
 mod admin;
+mod chaos;
 mod churn;
 mod config;
 mod consul_access;
