@@ -140,7 +140,7 @@ async fn a_reused_connection_that_breaks_is_retried_for_a_get_but_not_for_a_post
         .start()
         .await;
     add(&tagway, [puppet.address()], &[ROUTE]).await;
-    let break_reused_connection = async |method| {
+    let send_on_reused_connection = async |method| {
         let first = tokio::spawn(tagway.get("/").send());
         let mut connection = puppet.accept().await;
         connection.answer().await;
@@ -149,12 +149,14 @@ async fn a_reused_connection_that_breaks_is_retried_for_a_get_but_not_for_a_post
         eventually_eq("the requests in flight", in_flight, 0).await;
         let second = tokio::spawn(tagway.request(method, "/").send());
         assert!(connection.next_request().await.is_some());
-        second
+        (second, connection)
     };
 
-    let post = break_reused_connection(Method::POST).await;
+    let (post, connection) = send_on_reused_connection(Method::POST).await;
+    drop(connection);
     assert_eq!(post.await.unwrap().unwrap().status(), 502);
-    let get = break_reused_connection(Method::GET).await;
+    let (get, connection) = send_on_reused_connection(Method::GET).await;
+    drop(connection);
     puppet.accept().await.answer().await;
     assert_eq!(get.await.unwrap().unwrap().status(), 200);
     assert_eq!(retries(&tagway).await, 1.0);
