@@ -37,6 +37,13 @@ pub struct StartupSettings {
     pub admin: SocketAddr,
     pub consul: Switch,
     pub consul_connections: usize,
+    pub nomad: Switch,
+    /// Empty for the one that `NOMAD_NAMESPACE` gives. `*` stands for all.
+    pub nomad_namespaces: Vec<String>,
+    /// The local datacenter, if it was named.
+    pub datacenter: Option<String>,
+    /// Other datacenters, in the order in which they are used.
+    pub failover: Vec<String>,
     pub kv_prefix: String,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
@@ -119,6 +126,10 @@ pub struct Overrides {
     pub admin: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
     pub consul: Option<Switch>,
+    pub nomad: Option<Switch>,
+    pub nomad_namespaces: Vec<String>,
+    pub datacenter: Option<String>,
+    pub failover: Vec<String>,
     pub kv_prefix: Option<String>,
     pub color_routes: Option<bool>,
     pub state_dir: Option<PathBuf>,

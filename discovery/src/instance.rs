@@ -11,6 +11,7 @@ use tagway_config::Address;
 pub enum Source {
     Registry,
     Consul,
+    Nomad,
 }
 
 impl Source {
@@ -18,6 +19,7 @@ impl Source {
         match self {
             Self::Registry => "registry",
             Self::Consul => "consul",
+            Self::Nomad => "nomad",
         }
     }
 }
@@ -36,6 +38,18 @@ impl Health {
     pub fn serves(self) -> bool {
         self <= Self::Warning
     }
+}
+
+/// What Nomad says of the allocation that an instance runs in.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Placement {
+    /// Not a canary, or not Nomad's at all.
+    #[default]
+    Regular,
+    Canary,
+    /// Nomad's, but not yet known to be either.
+    Unclassified,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +73,11 @@ pub struct Instance {
     /// Its source no longer vouches for it, but cannot be trusted just now, so it still serves.
     #[serde(default)]
     pub held: bool,
+    #[serde(default)]
+    pub placement: Placement,
+    /// Nomad means to stop it, though it may run and stay registered for a while yet.
+    #[serde(default)]
+    pub stopping: bool,
     /// It is critical only because of checks that have yet to run for the first time.
     #[serde(skip)]
     pub(crate) unchecked: bool,
@@ -80,6 +99,8 @@ impl Instance {
             health: Health::Passing,
             registered: 0,
             held: false,
+            placement: Placement::Regular,
+            stopping: false,
             unchecked: false,
         }
     }

@@ -22,7 +22,7 @@ mod usage;
 pub use consul::{Consul, ConsulError, ConsulSettings, SelfRegistration};
 pub use feed::{Changes, Feed, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
-pub use instance::{Health, Instance, Source};
+pub use instance::{Health, Instance, Placement, Source};
 pub use local_policy::LocalPolicy;
 pub use policy::{POLICY_KEYS, PolicyKeys, WriteError};
 pub use prober::Prober;

@@ -20,6 +20,7 @@ use error::Fault;
 use tables::{ClashTable, RouteTable, ServiceTable};
 use values::{List, Span};
 
+use crate::words::split_list;
 use crate::{
     Colors, Config, Limits, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
     StartupSettings, Switch, TrafficSettings, UpstreamSettings, Vocabulary, check_name,
@@ -36,6 +37,11 @@ struct File {
     admin: Option<Spanned<String>>,
     admin_token: Option<Secret>,
     consul: Option<Switch>,
+    nomad: Option<Switch>,
+    #[serde(alias = "nomad-namespaces")]
+    nomad_namespaces: List<String>,
+    datacenter: Option<String>,
+    failover: List<String>,
     consul_connections: Option<Spanned<usize>>,
     #[serde(alias = "kv-prefix")]
     kv_prefix: Option<String>,
@@ -153,6 +159,10 @@ impl File {
             admin: flags.admin.unwrap_or(admin),
             consul: (flags.consul.clone().or(self.consul.clone())).unwrap_or(Switch::Off),
             consul_connections,
+            nomad: (flags.nomad.clone().or(self.nomad.clone())).unwrap_or(Switch::Off),
+            nomad_namespaces: names(&flags.nomad_namespaces, &self.nomad_namespaces.0),
+            datacenter: names(flags.datacenter.as_slice(), self.datacenter.as_slice()).pop(),
+            failover: names(&flags.failover, &self.failover.0),
             kv_prefix: kv_prefix
                 .map_or("tagway/", |prefix| prefix.trim())
                 .to_owned(),
@@ -191,6 +201,18 @@ impl File {
             known,
         })
     }
+}
+
+/// The flag's list if it has one, else the file's; without blanks or repeats.
+fn names(flag: &[String], file: &[String]) -> Vec<String> {
+    let given = if flag.is_empty() { file } else { flag };
+    let mut names = Vec::<String>::new();
+    for name in given.iter().flat_map(|item| split_list(item)) {
+        if !names.iter().any(|known| known == name) {
+            names.push(name.to_owned());
+        }
+    }
+    names
 }
 
 /// Unnamed listeners become `web`, `web2` and so on.

@@ -31,6 +31,7 @@ pub fn run(args: RunArgs) -> anyhow::Result<()> {
     // The demo leaves nothing behind, and never writes its policy to somebody's Consul.
     let mut source = args.into_source(None);
     source.flags.consul = Some(Switch::Off);
+    source.flags.nomad = Some(Switch::Off);
     source.flags.state_dir = None;
     let config = source.load()?;
     telemetry::start_logging();

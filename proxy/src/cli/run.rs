@@ -32,6 +32,18 @@ pub struct RunArgs {
     /// Discover services in Consul, at URL or where the CONSUL_* variables say
     #[arg(long, env = "TAGWAY_CONSUL", hide_env_values = true, value_name = "URL", num_args = 0..=1, default_missing_value = "true")]
     consul: Option<Switch>,
+    /// Discover services and allocations in Nomad, at URL or where the NOMAD_* variables say
+    #[arg(long, env = "TAGWAY_NOMAD", hide_env_values = true, value_name = "URL", num_args = 0..=1, default_missing_value = "true")]
+    nomad: Option<Switch>,
+    /// The Nomad namespaces to read, or * for all [default: NOMAD_NAMESPACE, else default]
+    #[arg(long, env = "TAGWAY_NOMAD_NAMESPACES", value_name = "LIST")]
+    nomad_namespaces: Vec<String>,
+    /// The local datacenter [default: the Consul agent's; for Nomad, NOMAD_DC]
+    #[arg(long, env = "TAGWAY_DATACENTER", value_name = "NAME")]
+    datacenter: Option<String>,
+    /// Other datacenters, in the order in which a pool falls back on them
+    #[arg(long, env = "TAGWAY_FAILOVER", value_name = "LIST")]
+    failover: Vec<String>,
     /// Where traffic policy lives in Consul KV; may be empty [default: tagway/]
     #[arg(long, env = "TAGWAY_KV_PREFIX", value_name = "P")]
     kv_prefix: Option<String>,
@@ -76,6 +88,10 @@ impl RunArgs {
         flags.listen = self.listen;
         flags.admin = self.admin;
         flags.consul = self.consul;
+        flags.nomad = self.nomad;
+        flags.nomad_namespaces = self.nomad_namespaces;
+        flags.datacenter = self.datacenter;
+        flags.failover = self.failover;
         flags.kv_prefix = self.kv_prefix;
         flags.color_routes = self.color_routes;
         flags.state_dir = self.state_dir;
