@@ -5,6 +5,7 @@
 mod backoff;
 mod cause;
 mod consul;
+mod endpoint;
 mod feed;
 mod file_watch;
 mod instance;
@@ -19,7 +20,8 @@ mod state_file;
 mod testing;
 mod usage;
 
-pub use consul::{Consul, ConsulError, ConsulSettings, SelfRegistration};
+pub use consul::{Consul, ConsulSettings, SelfRegistration};
+pub use endpoint::SettingError;
 pub use feed::{Changes, Feed, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
 pub use instance::{Health, Instance, Placement, Source};

@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::Deserialize;
 
-use super::client::or_default;
 use crate::Health;
+use crate::endpoint::or_default;
 
 /// The checks, by node and id, that have been seen with a result.
 pub(super) type Proven = HashSet<(String, String)>;

@@ -3,16 +3,16 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-use reqwest::header::{CONNECTION, HeaderValue};
+use reqwest::header::CONNECTION;
 use reqwest::{RequestBuilder, StatusCode, Url, Version};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Semaphore, watch};
 
 use super::connections::Connections;
-use super::settings::{ConsulError, ConsulSettings, non_blank, refuse};
-use crate::cause::root_cause;
+use super::settings::ConsulSettings;
+use crate::cause::{excerpt, root_cause};
+use crate::endpoint::SettingError;
 
 /// Longer than the 7 s for which Consul holds a request while it looks for a leader.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -54,34 +54,21 @@ impl Reply {
 
 pub(super) struct Client {
     settings: ConsulSettings,
-    base: Url,
     connections: Connections,
     fetches: Semaphore,
     /// Whether the last fetch was answered over HTTP/2.
     multiplexed: AtomicBool,
-    token: Mutex<Option<String>>,
     /// Counts the times that all reading has started over.
     era: watch::Sender<u64>,
 }
 
 impl Client {
-    pub fn new(settings: ConsulSettings) -> Result<Self, ConsulError> {
-        let mut base = settings.url.clone();
-        if let Some(name) = &settings.tls.server_name {
-            // An IP address in the URL would be dialled as it stands.
-            let valid = base.set_host(Some(name)).is_ok()
-                && (base.domain().is_some() || base == settings.url);
-            if !valid {
-                return refuse("CONSUL_TLS_SERVER_NAME must be a host name");
-            }
-        }
+    pub fn new(settings: ConsulSettings) -> Result<Self, SettingError> {
         let connections = Connections::new(&settings)?;
         Ok(Self {
-            base,
             fetches: Semaphore::new(connections.budget.fetches),
             connections,
             multiplexed: AtomicBool::new(false),
-            token: Mutex::new(settings.token.clone()),
             era: watch::Sender::new(0),
             settings,
         })
@@ -120,11 +107,8 @@ impl Client {
 
     /// The URL of `/v1/<segments>`, each of them escaped.
     pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
-        let mut url = self.base.clone();
-        if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().push("v1").extend(segments);
-        }
         let settings = &self.settings;
+        let mut url = settings.endpoint.url(segments);
         for (name, scope) in [
             ("ns", &settings.namespace),
             ("partition", &settings.partition),
@@ -189,15 +173,8 @@ impl Client {
         outcome.map_err(|elapsed| self.unreachable(&elapsed))?
     }
 
-    async fn send(&self, mut request: RequestBuilder) -> Result<reqwest::Response, Error> {
-        if let Some(mut token) = self.token().await {
-            token.set_sensitive(true);
-            request = request.header("X-Consul-Token", token);
-        }
-        if let Some(auth) = &self.settings.basic_auth {
-            let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
-            request = request.basic_auth(user, Some(password));
-        }
+    async fn send(&self, request: RequestBuilder) -> Result<reqwest::Response, Error> {
+        let request = self.settings.credentials.add_to(request).await;
         request.send().await.map_err(|e| self.unreachable(&e))
     }
 
@@ -210,24 +187,11 @@ impl Client {
             StatusCode::OK => Some(body.into()),
             StatusCode::NOT_FOUND if index.is_some() => None,
             _ => {
-                let text = String::from_utf8_lossy(&body);
-                let words = text.split_whitespace().collect::<Vec<_>>().join(" ");
-                let message = words.chars().take(300).collect();
+                let message = excerpt(&body);
                 return Err(Error::Refused { status, message });
             }
         };
         Ok(Reply { index, body })
-    }
-
-    /// A token file that is missing or empty is being replaced, so the last token stands.
-    async fn token(&self) -> Option<HeaderValue> {
-        if let Some(path) = &self.settings.token_file
-            && let Ok(text) = tokio::fs::read_to_string(path).await
-            && let Some(token) = non_blank(&text).filter(|t| !t.contains(char::is_control))
-        {
-            *self.token.lock() = Some(token);
-        }
-        HeaderValue::from_str(self.token.lock().as_ref()?).ok()
     }
 
     fn unreachable(&self, error: &dyn std::error::Error) -> Error {
@@ -236,13 +200,4 @@ impl Client {
             cause: root_cause(error),
         }
     }
-}
-
-/// For `deserialize_with`: Go writes an empty list or map as `null`.
-pub(super) fn or_default<'de, D, T>(deserializer: D) -> Result<T, D::Error>
-where
-    D: serde::Deserializer<'de>,
-    T: serde::Deserialize<'de> + Default,
-{
-    serde::Deserialize::deserialize(deserializer).map(Option::unwrap_or_default)
 }

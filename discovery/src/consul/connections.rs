@@ -4,13 +4,11 @@
 //! its wait ends. So a watch keeps its place until Consul answers it, except after an outage.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{ClientBuilder, redirect};
 
-use super::settings::{ConsulError, ConsulSettings, refuse};
+use super::settings::ConsulSettings;
+use crate::endpoint::{SettingError, refuse};
 
 /// Consul allows 250, but a proxy in front of it may allow only the 100 that RFC 9113 recommends.
 const STREAMS_PER_CONNECTION: usize = 100;
@@ -26,7 +24,7 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    fn new(max_connections: usize) -> Result<Self, ConsulError> {
+    fn new(max_connections: usize) -> Result<Self, SettingError> {
         if max_connections < FEWEST_CONNECTIONS {
             return refuse(format!(
                 "tagway needs at least {FEWEST_CONNECTIONS} connections to Consul, not {max_connections}"
@@ -62,18 +60,12 @@ pub(super) struct Connections {
 }
 
 impl Connections {
-    pub fn new(settings: &ConsulSettings) -> Result<Self, ConsulError> {
+    pub fn new(settings: &ConsulSettings) -> Result<Self, SettingError> {
         let budget = Budget::new(settings.max_connections)?;
-        let build = |idle| {
-            (builder(settings).pool_max_idle_per_host(idle).build()).or_else(|error| {
-                let cause = crate::cause::root_cause(&error);
-                refuse(format!("cannot set up TLS for Consul: {cause}"))
-            })
-        };
         Ok(Self {
             budget,
-            pooled: Mutex::new(build(budget.fetches)?),
-            single_use: build(0)?,
+            pooled: Mutex::new(settings.endpoint.client(budget.fetches)?),
+            single_use: settings.endpoint.client(0)?,
             multiplexed: Mutex::default(),
         })
     }
@@ -85,8 +77,7 @@ impl Connections {
     /// Gives up the kept connections, whose far end may have gone without a word.
     pub fn renew(&self, settings: &ConsulSettings) {
         self.multiplexed.lock().clear();
-        let pooled = builder(settings).pool_max_idle_per_host(self.budget.fetches);
-        if let Ok(pooled) = pooled.build() {
+        if let Ok(pooled) = settings.endpoint.client(self.budget.fetches) {
             *self.pooled.lock() = pooled;
         }
     }
@@ -99,44 +90,14 @@ impl Connections {
             return Ok(client.clone());
         }
         // Without prior knowledge, every request that finds no connection dials its own.
-        let client = Arc::new(builder(settings).http2_prior_knowledge().build()?);
+        let client = Arc::new(
+            settings
+                .endpoint
+                .builder()
+                .http2_prior_knowledge()
+                .build()?,
+        );
         connections.push(client.clone());
         Ok(client)
-    }
-}
-
-fn builder(settings: &ConsulSettings) -> ClientBuilder {
-    let tls = &settings.tls;
-    let mut builder = reqwest::Client::builder()
-        .user_agent(concat!("tagway/", env!("CARGO_PKG_VERSION")))
-        .no_proxy()
-        .redirect(redirect::Policy::none())
-        .connect_timeout(Duration::from_secs(3))
-        .http2_keep_alive_interval(Duration::from_secs(5))
-        .http2_keep_alive_timeout(Duration::from_secs(10))
-        .tls_danger_accept_invalid_certs(tls.skip_verify);
-    // Plain HTTP must work on a host that has no system roots.
-    if !tls.roots.is_empty() || settings.url.scheme() == "http" {
-        builder = builder.tls_certs_only(tls.roots.clone());
-    }
-    if let Some(identity) = &tls.identity {
-        builder = builder.identity(identity.clone());
-    }
-    if let (Some(_), Some(host)) = (&tls.server_name, settings.url.host_str()) {
-        builder = builder.dns_resolver(DialInstead(host.to_owned()));
-    }
-    if let Some(path) = &settings.unix_socket {
-        builder = builder.unix_socket(path.clone());
-    }
-    builder
-}
-
-/// Dials Consul's real host while the URL carries the name that its certificate must have.
-struct DialInstead(String);
-
-impl Resolve for DialInstead {
-    fn resolve(&self, _: Name) -> Resolving {
-        let host = format!("{}:0", self.0);
-        Box::pin(async move { Ok(Box::new(tokio::net::lookup_host(host).await?) as Addrs) })
     }
 }

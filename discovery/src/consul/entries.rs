@@ -4,7 +4,7 @@ use serde::Deserialize;
 use tagway_config::Address;
 
 use super::checks::{Check, Fingerprint, Proven};
-use super::client::or_default;
+use crate::endpoint::or_default;
 use crate::{Health, Instance, Source};
 
 #[derive(Debug, Default, Deserialize)]

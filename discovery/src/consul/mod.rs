@@ -24,10 +24,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use own_service::SelfRegistration;
-pub use settings::{ConsulError, ConsulSettings};
+pub use settings::ConsulSettings;
 
 use crate::feed::Origin;
-use crate::{Feed, PolicyKeys, Selector, Source, Usage, WriteError};
+use crate::{Feed, PolicyKeys, Selector, SettingError, Source, Usage, WriteError};
 
 /// A running Consul source.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl Consul {
         feed: &Feed,
         selector: watch::Receiver<Selector>,
         usage: Usage,
-    ) -> Result<Self, ConsulError> {
+    ) -> Result<Self, SettingError> {
         let prefix = kv::folder(&settings.kv_prefix);
         let origin = Origin {
             address: settings.scope(),

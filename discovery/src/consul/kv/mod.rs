@@ -14,7 +14,8 @@ use serde_json::{Value, json};
 
 pub(super) use follow::PolicyLink;
 
-use super::client::{Client, Error, or_default};
+use super::client::{Client, Error};
+use crate::endpoint::or_default;
 use crate::feed::Saved;
 use crate::{Feed, POLICY_KEYS};
 

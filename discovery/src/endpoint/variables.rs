@@ -1,0 +1,38 @@
+//! Environment variables, read as Consul's and Nomad's own CLIs read them.
+
+/// A setting that cannot work. The message names it, and holds no secret.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct SettingError(String);
+
+pub(crate) struct Variables<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    pub fn text(&self, name: &str) -> Option<String> {
+        non_blank(&self.0(name)?)
+    }
+
+    pub fn flag(&self, name: &str) -> Result<Option<bool>, SettingError> {
+        let parse = |text: String| match text.to_ascii_lowercase().as_str() {
+            "1" | "t" | "true" => Ok(true),
+            "0" | "f" | "false" => Ok(false),
+            _ => refuse(format!("{name} must be true or false, not {text:?}")),
+        };
+        self.text(name).map(parse).transpose()
+    }
+
+    pub fn file(&self, name: &str) -> Result<Option<Vec<u8>>, SettingError> {
+        let read = |path: String| {
+            std::fs::read(&path).or_else(|e| refuse(format!("{name}: cannot read {path}: {e}")))
+        };
+        self.text(name).map(read).transpose()
+    }
+}
+
+pub(crate) fn non_blank(text: &str) -> Option<String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+pub(crate) fn refuse<T>(message: impl Into<String>) -> Result<T, SettingError> {
+    Err(SettingError(message.into()))
+}
