@@ -5,6 +5,7 @@
 mod address;
 mod file;
 mod limits;
+mod locality;
 mod networks;
 mod path;
 mod policy;
@@ -19,6 +20,7 @@ mod words;
 pub use address::Address;
 pub use file::ConfigError;
 pub use limits::{Limits, UpstreamSettings};
+pub use locality::Locality;
 pub use networks::Networks;
 pub use path::{BadPath, normalize_path, strip_path_prefix, upper_case_escapes};
 pub use policy::{Policy, Split};

@@ -42,6 +42,8 @@ pub struct StartupSettings {
     pub nomad_namespaces: Vec<String>,
     /// The local datacenter, if it was named.
     pub datacenter: Option<String>,
+    /// Where Nomad runs tagway itself. Nomad's datacenters need not have the names of Consul's.
+    pub nomad_datacenter: Option<String>,
     /// Other datacenters, in the order in which they are used.
     pub failover: Vec<String>,
     pub kv_prefix: String,
@@ -129,6 +131,7 @@ pub struct Overrides {
     pub nomad: Option<Switch>,
     pub nomad_namespaces: Vec<String>,
     pub datacenter: Option<String>,
+    pub nomad_datacenter: Option<String>,
     pub failover: Vec<String>,
     pub kv_prefix: Option<String>,
     pub color_routes: Option<bool>,

@@ -84,6 +84,11 @@ pub struct Instance {
 }
 
 impl Instance {
+    /// The id of its allocation, if Nomad registered it.
+    pub(crate) fn allocation(&self) -> Option<&str> {
+        allocation_in(&self.id)
+    }
+
     /// A passing instance of weight 1, with no tags.
     pub fn new(source: Source, service: &str, id: &str, address: Address) -> Self {
         Self {
@@ -104,4 +109,10 @@ impl Instance {
             unchecked: false,
         }
     }
+}
+
+/// Nomad's service ids are `_nomad-task-<allocation>-...`, whichever provider holds them.
+pub(crate) fn allocation_in(service_id: &str) -> Option<&str> {
+    const UUID_LEN: usize = 36;
+    service_id.strip_prefix("_nomad-task-")?.get(..UUID_LEN)
 }

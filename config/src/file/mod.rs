@@ -162,6 +162,7 @@ impl File {
             nomad: (flags.nomad.clone().or(self.nomad.clone())).unwrap_or(Switch::Off),
             nomad_namespaces: names(&flags.nomad_namespaces, &self.nomad_namespaces.0),
             datacenter: names(flags.datacenter.as_slice(), self.datacenter.as_slice()).pop(),
+            nomad_datacenter: names(flags.nomad_datacenter.as_slice(), &[]).pop(),
             failover: names(&flags.failover, &self.failover.0),
             kv_prefix: kv_prefix
                 .map_or("tagway/", |prefix| prefix.trim())

@@ -21,6 +21,8 @@ pub struct RouteSpec {
     /// Empty for the default listeners.
     pub listeners: Vec<String>,
     pub pool: Option<PoolRef>,
+    /// Only instances there serve the route.
+    pub datacenter: Option<String>,
     pub action: Action,
     pub forwarding: Forwarding,
     /// With nothing to send to, answer 502 as nginx does, in place of 503.

@@ -5,13 +5,14 @@ use http::{HeaderValue, StatusCode};
 
 use super::matcher::parse_path_prefix;
 use super::{Action, Condition, RouteSpec};
-use crate::Vocabulary;
 use crate::words::{closest, parse_duration, split_list, unknown};
+use crate::{Vocabulary, check_name};
 
-const OPTIONS: [&str; 15] = [
+const OPTIONS: [&str; 16] = [
     "strip",
     "prepend",
     "pool",
+    "dc",
     "listener",
     "host",
     "proto",
@@ -60,6 +61,7 @@ impl RouteSpec {
             "timeout" => self.forwarding.timeout = Some(timeout(value)?),
             "proto" => proto(value)?,
             "pool" => self.pool = Some(known.colors.pool_or_role(value)?),
+            "dc" => self.datacenter = Some(check_name(value).map(|()| value.to_owned())?),
             "listener" => {
                 for listener in split_list(value) {
                     self.listeners.push(known.listener(listener)?);

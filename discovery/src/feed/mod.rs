@@ -1,8 +1,10 @@
 //! Where the sources' updates meet: a latest-wins map, read by one consumer.
 //!
 //! A source that fails writes nothing, so the last good state stands: "empty" and "unknown" differ.
-//! Instances pass through the [`holds`] and then the resolver; [`saved`] keeps them over a restart.
+//! Instances pass through the [`holds`], the [`allocations`] and the resolver;
+//! [`saved`] keeps them over a restart.
 
+mod allocations;
 mod holds;
 mod saved;
 
@@ -18,6 +20,8 @@ use tagway_config::Problem;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+pub(crate) use self::allocations::Allocation;
+use self::allocations::Allocations;
 use self::holds::Holds;
 pub(crate) use self::saved::{Origin, Saved};
 use crate::resolver::{Answer, Resolver};
@@ -53,6 +57,7 @@ pub struct Feed(Arc<Shared>);
 struct Shared {
     state: Mutex<State>,
     changed: Notify,
+    released: Notify,
     saving_stopped: AtomicBool,
 }
 
@@ -62,6 +67,9 @@ struct State {
     sources: BTreeMap<Source, SourceState>,
     problems: BTreeMap<String, Problem>,
     holds: Holds,
+    allocations: Allocations,
+    /// What the consumer should not go without, each with the time until which it waits.
+    awaited: BTreeMap<&'static str, Instant>,
     resolver: Resolver,
     policies: BTreeMap<String, PolicyKeys>,
     state_dir: Option<PathBuf>,
@@ -126,6 +134,9 @@ impl Feed {
 
     /// Waits for the next changes. Start every source first, so that `loaded` counts them all.
     pub async fn changes(&self) -> Changes {
+        while let Some(deadline) = self.held_back_until() {
+            let _ = timeout_at(deadline, self.0.released.notified()).await;
+        }
         let expiry = self.0.state.lock().holds.next_expiry();
         match expiry {
             Some(expiry) => drop(timeout_at(expiry, self.0.changed.notified()).await),
@@ -189,6 +200,26 @@ impl Feed {
         !self.0.saving_stopped.load(Ordering::Relaxed)
     }
 
+    /// Keeps all changes from the consumer until `what` is released, or for at most `limit`.
+    pub(crate) fn hold_back(&self, what: &'static str, limit: Duration) {
+        self.0
+            .state
+            .lock()
+            .awaited
+            .insert(what, Instant::now() + limit);
+    }
+
+    pub(crate) fn release(&self, what: &'static str) {
+        if self.0.state.lock().awaited.remove(what).is_some() {
+            self.0.released.notify_one();
+        }
+    }
+
+    fn held_back_until(&self) -> Option<Instant> {
+        let latest = self.0.state.lock().awaited.values().max().copied();
+        latest.filter(|deadline| Instant::now() < *deadline)
+    }
+
     /// Declares a source that has yet to load.
     pub(crate) fn expect(&self, source: Source) {
         self.0.state.lock().sources.entry(source).or_default();
@@ -215,6 +246,9 @@ impl Feed {
     pub(crate) fn set_failure(&self, source: Source, cause: Option<String>) {
         if cause.is_some() {
             self.serve_saved(source);
+            if source == Source::Nomad {
+                self.release(allocations::FIRST_LIST);
+            }
         }
         let mut state = self.0.state.lock();
         let failure = &mut state.sources.entry(source).or_default().failure;
@@ -307,7 +341,8 @@ impl Feed {
                 continue;
             }
             let loaded = source.is_some_and(SourceState::is_loaded);
-            let mut instances = state.holds.served(&key);
+            let mut instances = state.allocations.annotate(state.holds.served(&key));
+            state.allocations.track(&key, &instances);
             (state.resolver).track(&self.downgrade(), &key, &mut instances, loaded);
             state.pending.instances.insert(key, instances);
             state.revision += 1;

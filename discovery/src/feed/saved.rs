@@ -91,6 +91,7 @@ impl Feed {
                 held: false,
                 ..instance.clone()
             };
+            state.allocations.restore(instances);
             let list = instances.iter().map(unheld).collect();
             state.holds.update(key, list, Instant::now());
         }
@@ -169,7 +170,12 @@ impl Saver {
     }
 
     fn content(&self, state: &State) -> Saved {
-        let served = |key: (String, Source)| (key.0.clone(), state.holds.served(&key));
+        let served = |key: (String, Source)| {
+            (
+                key.0.clone(),
+                state.allocations.annotate(state.holds.served(&key)),
+            )
+        };
         let policies = (self.origin.policy_prefix.as_ref()).map(|_| state.policies.clone());
         let source = state.sources.get(&self.source);
         Saved {

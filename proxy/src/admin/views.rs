@@ -171,6 +171,8 @@ pub struct InstanceView {
     pub ejected: bool,
     /// Gone from a catalog that cannot be trusted just now.
     pub held: bool,
+    /// Nomad means to stop it.
+    pub stopping: bool,
     pub in_flight: usize,
 }
 
@@ -236,6 +238,7 @@ impl From<&Member> for InstanceView {
             serving: member.serves(),
             ejected: (member.endpoint.as_ref()).is_some_and(|e| e.ejection.is_ejected()),
             held: instance.held,
+            stopping: instance.stopping,
             in_flight: member
                 .endpoint
                 .as_ref()

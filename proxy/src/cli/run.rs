@@ -91,6 +91,7 @@ impl RunArgs {
         flags.nomad = self.nomad;
         flags.nomad_namespaces = self.nomad_namespaces;
         flags.datacenter = self.datacenter;
+        flags.nomad_datacenter = std::env::var("NOMAD_DC").ok();
         flags.failover = self.failover;
         flags.kv_prefix = self.kv_prefix;
         flags.color_routes = self.color_routes;

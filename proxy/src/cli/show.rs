@@ -145,6 +145,7 @@ fn health(instance: &InstanceView) -> String {
     let not_serving = instance.health.serves() && !instance.serving;
     let notes = [
         (not_serving, ", not serving"),
+        (instance.stopping, ", stopping"),
         (instance.ejected, ", ejected"),
         (instance.held, ", held"),
     ];

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tagway_config::{Action, ConfigRoute, PoolName, RouteSpec, RoutingSettings};
 
 use super::Member;
-use super::member::Seniority;
+use super::member::{Seniority, Standing};
 use crate::routing::RouteKey;
 
 /// How long a route outlives the instances that declared it.
@@ -28,6 +28,8 @@ pub struct Declaration {
     pub author: Author,
     pub weight: f64,
     pub only_canaries: bool,
+    /// Declared only by instances that may yet turn out to be canaries.
+    provisional: bool,
     /// Positions in the member list, each with that member's own version of the route.
     pub members: BTreeMap<usize, Arc<RouteSpec>>,
     /// Set once the instances that declared it have gone.
@@ -42,9 +44,16 @@ pub fn declare(
     incumbent: &PoolName,
     settings: &RoutingSettings,
 ) -> Declarations {
+    let any_serves = members
+        .iter()
+        .any(|member| member.standing <= Standing::Reserve);
     let mut by_key = BTreeMap::<RouteKey, BTreeMap<usize, Arc<RouteSpec>>>::new();
     for (position, member) in members.iter().enumerate() {
-        for spec in member.routes.iter() {
+        // Its routes may be a canary's, and must not displace those of the instances that serve.
+        let is_sidelined = member.is_unclassified() && member.standing == Standing::Out;
+        let keeps =
+            |spec: &&Arc<RouteSpec>| !is_sidelined || !any_serves || spec.action == Action::Shut;
+        for spec in member.routes.iter().filter(keeps) {
             for key in keys(spec, settings) {
                 let own = by_key
                     .entry(key)
@@ -70,6 +79,7 @@ pub fn declare(
                 author: Author::Config,
                 weight: route.weight,
                 only_canaries: false,
+                provisional: false,
                 members: (0..members.len())
                     .map(|position| (position, spec.clone()))
                     .collect(),
@@ -101,6 +111,7 @@ fn from_tags(
         (
             member.is_canary(),
             spec.action != Action::Shut,
+            member.is_unclassified(),
             member.pool != *incumbent,
         )
     })?;
@@ -110,6 +121,7 @@ fn from_tags(
         author: Author::Instance(oldest.seniority()),
         weight: 1.0,
         only_canaries: members[*leader].is_canary(),
+        provisional: members[*leader].is_unclassified(),
         members: specs,
         expires: None,
     })
@@ -126,14 +138,15 @@ pub fn keep_lingering(
 ) {
     let has_members = |pool: PoolName| members.iter().any(|member| member.pool == pool);
     let orphaned = |m: &Member| m.pool.has_color() && !has_members(m.pool.with_canary(false));
-    let mid_promotion = members.iter().all(Member::is_canary)
+    let may_be_canary = |member: &Member| member.is_canary() || member.is_unclassified();
+    let mid_promotion = members.iter().all(may_be_canary)
         || members
             .iter()
             .any(|member| member.is_canary() && orphaned(member));
     for (key, old) in previous {
         let lingers = match declared.get(&key) {
             _ if old.author == Author::Config => false,
-            Some(current) => current.only_canaries && !old.only_canaries,
+            Some(current) => current.only_canaries && !old.only_canaries && !old.provisional,
             None if old.only_canaries => members.is_empty(),
             None => mid_promotion,
         };

@@ -1,6 +1,6 @@
 //! Instances that have left the catalog, until their last request has ended.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -47,21 +47,29 @@ impl Drains {
         recent.map(|(problem, _)| problem.clone()).collect()
     }
 
-    /// Starts draining the instances that `old` had and `new` lacks.
+    /// Starts draining the instances of `old` that have left `new`, or that Nomad is stopping.
     pub(super) fn begin(&self, old: &Service, new: Option<&Service>, now: Instant) {
-        let staying: HashSet<&EndpointKey> = new
-            .into_iter()
-            .flat_map(Service::endpoints)
-            .map(|(_, e)| &e.key)
+        let listed: HashMap<&EndpointKey, bool> = (new.into_iter().flat_map(Service::endpoints))
+            .map(|(member, endpoint)| (&endpoint.key, member.instance.stopping))
             .collect();
-        for (member, endpoint) in old.endpoints().filter(|(_, e)| !staying.contains(&e.key)) {
-            endpoint.connections.retire();
-            self.0.lock().draining.push(Draining {
-                service: old.name.clone(),
-                pool: member.pool.clone(),
-                endpoint: endpoint.clone(),
-                since: now,
-            });
+        let draining = &mut self.0.lock().draining;
+        for (member, endpoint) in old.endpoints() {
+            let leaves = listed
+                .get(&endpoint.key)
+                .is_none_or(|stopping| *stopping && !member.instance.stopping);
+            if leaves
+                && !draining
+                    .iter()
+                    .any(|drain| Arc::ptr_eq(&drain.endpoint, endpoint))
+            {
+                endpoint.connections.retire();
+                draining.push(Draining {
+                    service: old.name.clone(),
+                    pool: member.pool.clone(),
+                    endpoint: endpoint.clone(),
+                    since: now,
+                });
+            }
         }
     }
 
@@ -78,7 +86,7 @@ impl Drains {
                 too_soon.insert(drain.service.clone(), (problem, now));
             }
             let overdue = now >= drain.since + timeout;
-            if in_flight > 0 && overdue && !drain.is_back(snapshot) {
+            if in_flight > 0 && overdue && !drain.is_listed(snapshot) {
                 let (service, instance) = (&*drain.service, &drain.endpoint.key.id);
                 tracing::warn!(
                     service,
@@ -101,7 +109,7 @@ impl Draining {
             .take_last_break()
             .filter(|at| *at + NOTICE_LAG >= self.since)?;
         let message = format!(
-            "it died {:.1}s after leaving the catalog, with requests in flight: its shutdown_delay is too short, and must outlast its longest request",
+            "it died {:.1}s after it began to drain, with requests in flight: its shutdown_delay is too short, and must outlast its longest request",
             died.saturating_duration_since(self.since).as_secs_f64()
         );
         let problem = Problem::new("short-shutdown-delay", message);
@@ -112,8 +120,8 @@ impl Draining {
         )
     }
 
-    /// An instance that has registered again keeps its streams.
-    fn is_back(&self, snapshot: &Snapshot) -> bool {
+    /// An instance that is still registered, or is again, keeps its streams.
+    fn is_listed(&self, snapshot: &Snapshot) -> bool {
         let service = snapshot.services.get(&self.service);
         service.is_some_and(|service| service.endpoints().any(|(_, e)| e.key == self.endpoint.key))
     }

@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use tagway_config::{Config, InstanceTags, PoolName, Problem, RouteSpec, RoutingSettings};
-use tagway_discovery::{Health, Instance, Source};
+use tagway_config::{
+    Config, InstanceTags, Locality, PoolName, Problem, RouteSpec, RoutingSettings, StartupSettings,
+};
+use tagway_discovery::{Health, Instance, Placement, Source};
 
 use crate::upstream::{Backend, Endpoint, EndpointKey};
 
@@ -21,13 +23,18 @@ pub struct Member {
     pub standing: Standing,
     /// When it last came into service, for slow start.
     serving_since: Instant,
+    first_seen: Instant,
+    distance: usize,
 }
+
+/// Nomad classifies an allocation within moments, unless something is wrong.
+const UNCLASSIFIED_TOO_LONG: Duration = Duration::from_secs(10);
 
 /// A route uses the next standing only for traffic that would otherwise have nowhere to go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Standing {
     Serving,
-    /// Probably able to serve, but not known to be.
+    /// Able to serve for now, or probably so: told to stop, or not yet probed or classified.
     Reserve,
     /// Failing its checks, with `fail_open` set.
     FailOpen,
@@ -60,13 +67,17 @@ impl Member {
             let known = before.and_then(|before| before.endpoint.clone());
             let mut member = Self {
                 instance: instance.clone(),
-                pool: tags.pool.clone(),
+                pool: tags
+                    .pool
+                    .with_canary(tags.pool.is_canary() || instance.placement == Placement::Canary),
                 weight: tags.weight.unwrap_or(instance.weight),
                 endpoint: known.or_else(|| Some(Arc::new(Endpoint::new(key?)))),
                 tags,
                 routes,
                 standing: Standing::Out,
                 serving_since: now,
+                first_seen: before.map_or(now, |before| before.first_seen),
+                distance: distance(instance, &config.startup),
             };
             member.standing = member.judge(config.upstream.fail_open);
             match (before, &member.endpoint) {
@@ -82,7 +93,24 @@ impl Member {
         let mut members: Vec<_> = instances.map(member).collect();
         members
             .sort_by(|a, b| (a.seniority(), &a.instance.id).cmp(&(b.seniority(), &b.instance.id)));
+        let is_healthy =
+            |member: &Self| !member.is_unclassified() && member.standing <= Standing::Reserve;
+        if members.iter().any(is_healthy) {
+            let unclassified = members.iter_mut().filter(|member| member.is_unclassified());
+            unclassified.for_each(|member| member.standing = Standing::Out);
+        }
         members
+    }
+
+    /// It may yet turn out to be a canary, so it must not count as stable.
+    pub(super) fn is_unclassified(&self) -> bool {
+        self.instance.placement == Placement::Unclassified && !self.is_canary()
+    }
+
+    /// When being unclassified becomes a problem.
+    pub(super) fn overdue_at(&self) -> Option<Instant> {
+        let resolved = self.endpoint.is_some();
+        (self.is_unclassified() && resolved).then(|| self.first_seen + UNCLASSIFIED_TOO_LONG)
     }
 
     pub(super) fn seniority(&self) -> Seniority {
@@ -106,6 +134,7 @@ impl Member {
             (Health::Maintenance, _) => Standing::Out,
             (Health::Critical, _) | (_, Some(false)) if fail_open => Standing::FailOpen,
             (Health::Critical, _) | (_, Some(false)) => Standing::Out,
+            _ if self.instance.stopping || self.is_unclassified() => Standing::Reserve,
             (_, None) => Standing::Reserve,
             (_, Some(true)) => Standing::Serving,
         }
@@ -120,18 +149,38 @@ impl Member {
             endpoint: self.endpoint.clone()?,
             weight: self.weight,
             serving_since: self.serving_since,
+            distance: self.distance,
             spec: spec.clone(),
         })
     }
 
-    pub(super) fn problems(&self) -> impl Iterator<Item = Problem> {
-        let problem = |error| Problem::new("bad-tag", error).on_instance(&self.instance.id);
-        self.tags
-            .errors
-            .iter()
-            .map(ToString::to_string)
-            .map(problem)
+    pub(super) fn problems(&self, now: Instant) -> impl Iterator<Item = Problem> {
+        let bad_tags =
+            (self.tags.errors.iter()).map(|error| Problem::new("bad-tag", error.to_string()));
+        let overdue = self.overdue_at().filter(|overdue| *overdue <= now).map(|_| {
+            let message = "Nomad has not said whether its allocation is a canary, so it serves only if no other instance can; check that tagway reaches Nomad and reads this job's namespace";
+            Problem::new("unclassified", message)
+        });
+        bad_tags
+            .chain(overdue)
+            .map(|problem| problem.on_instance(&self.instance.id))
     }
+}
+
+fn distance(instance: &Instance, settings: &StartupSettings) -> usize {
+    let of_nomad = settings
+        .nomad_datacenter
+        .as_ref()
+        .filter(|_| instance.source == Source::Nomad);
+    let locality = Locality {
+        local: settings
+            .datacenter
+            .as_ref()
+            .or(of_nomad)
+            .map(String::as_str),
+        failover: &settings.failover,
+    };
+    locality.distance(&instance.datacenter)
 }
 
 fn read_tags(

@@ -25,6 +25,7 @@ pub struct ServiceState {
     pub claims: BTreeMap<RouteKey, Claim>,
     pub compiled: Arc<Service>,
     declared: Declarations,
+    next_deadline: Option<Instant>,
     retry_budget: Arc<RetryBudget>,
     in_use: UseMarker,
 }
@@ -45,6 +46,7 @@ impl ServiceState {
                 problems: Vec::new(),
             }),
             declared: Declarations::new(),
+            next_deadline: None,
             retry_budget: Arc::default(),
             in_use,
         }
@@ -57,10 +59,7 @@ impl ServiceState {
 
     /// When the passing of time alone next changes the result of `compile`.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.declared
-            .values()
-            .filter_map(|route| route.expires)
-            .min()
+        self.next_deadline
     }
 
     pub fn compile(&mut self, config: &Config, now: Instant) {
@@ -110,7 +109,7 @@ impl ServiceState {
         self.claims = claims(&declared, &mut builder, &self.claims, now);
         let shares = builder.service_shares();
 
-        let problems = (members.iter().flat_map(Member::problems))
+        let problems = (members.iter().flat_map(|member| member.problems(now)))
             .chain(
                 policy_errors
                     .into_iter()
@@ -120,6 +119,15 @@ impl ServiceState {
             .map(|problem| problem.in_service(&old.name))
             .collect();
         self.incumbent = succession.into_iter().next();
+        let overdue = members
+            .iter()
+            .filter_map(Member::overdue_at)
+            .filter(|at| *at > now);
+        self.next_deadline = declared
+            .values()
+            .filter_map(|route| route.expires)
+            .chain(overdue)
+            .min();
         self.declared = declared;
         self.compiled = Arc::new(Service {
             name: old.name.clone(),
@@ -152,6 +160,18 @@ fn succession(members: &[Member], policy: &Policy, incumbent: Option<PoolName>) 
         if !pools.contains(pool) && registered().any(|has_members| has_members == pool) {
             pools.push(pool.clone());
         }
+    }
+    // A pool that Nomad is stopping altogether has left, as soon as another can take over.
+    let stopping = |pool: &PoolName| {
+        members
+            .iter()
+            .all(|m| m.pool != *pool || m.instance.stopping)
+    };
+    if members
+        .iter()
+        .any(|member| member.serves() && !member.is_canary())
+    {
+        pools.sort_by_key(stopping);
     }
     if pools.is_empty() {
         pools.push(

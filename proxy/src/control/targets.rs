@@ -112,6 +112,10 @@ impl<'a> TargetBuilder<'a> {
         spec: &Arc<RouteSpec>,
         reached: Reached<'_>,
     ) -> Target {
+        let is_there = |member: &Member| {
+            (spec.datacenter.as_ref())
+                .is_none_or(|dc| dc.eq_ignore_ascii_case(&member.instance.datacenter))
+        };
         let mut pools = BTreeMap::<PoolName, Vec<Backend>>::new();
         let mut fractions = BTreeMap::new();
         for standing in [Standing::Serving, Standing::Reserve, Standing::FailOpen] {
@@ -122,6 +126,7 @@ impl<'a> TargetBuilder<'a> {
             // A canary in doubt hands its share back.
             let fits = |member: &Member| {
                 member.standing == standing
+                    && is_there(member)
                     && (member.serves() || !member.is_canary() || route.only_canaries)
             };
             let unfilled: Vec<_> = reached

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tagway_config::{Action, Config, Overrides};
-use tagway_discovery::{Changes, Health, Instance, Source, Usage};
+use tagway_discovery::{Changes, Health, Instance, Placement, Source, Usage};
 
 use super::Snapshot;
 use super::model::Model;
@@ -22,6 +22,7 @@ struct World {
 }
 
 /// `"7 blue;route=a.com"` is the instance registered seventh; a tag `down` makes it critical.
+/// Other tags stand for what Nomad says (`marked`, `unknown`, `stopping`) and for datacenters.
 fn instance(service: &str, text: &str) -> Instance {
     let (id, tags) = text.split_once(' ').unwrap();
     let mut instance = Instance::new(Source::Consul, service, id, "127.0.0.1:1".parse().unwrap());
@@ -37,6 +38,17 @@ fn instance(service: &str, text: &str) -> Instance {
     if tags.contains("down") {
         instance.health = Health::Critical;
     }
+    instance.stopping = tags.contains("stopping");
+    instance.datacenter = ["east", "west"]
+        .into_iter()
+        .find(|dc| tags.ends_with(dc))
+        .unwrap_or("home")
+        .into();
+    instance.placement = match tags {
+        _ if tags.contains("marked") => Placement::Canary,
+        _ if tags.contains("unknown") => Placement::Unclassified,
+        _ => Placement::Regular,
+    };
     instance
 }
 
@@ -254,6 +266,72 @@ fn fail_open_uses_critical_instances_only_when_a_route_has_no_others() {
         ],
     );
     assert_eq!(world.answers("/"), "#1");
+}
+
+#[test]
+fn an_unclassified_instance_serves_only_alone_and_is_listed_if_that_lasts() {
+    let mut world = World::new("");
+    world.set("shop", &["1 route=/", "2 route=/;route=/new;unknown"]);
+    assert_eq!([world.answers("/"), world.answers("/new")], ["#1", "#1"]);
+    assert!(world.problems().is_empty());
+    world.wait(10);
+    assert_eq!(world.problems(), ["unclassified"]);
+    world.set("shop", &["1 route=/;down", "2 route=/;unknown"]);
+    assert_eq!(world.answers("/"), "#2");
+}
+
+#[test]
+fn a_canary_that_was_unclassified_at_first_gets_its_own_host_at_once() {
+    let mut world = World::new("");
+    world.set(
+        "shop",
+        &["1 route=a.com;unknown", "2 route=new.a.com;unknown"],
+    );
+    world.set("shop", &["1 route=a.com", "2 route=new.a.com;marked"]);
+    assert_eq!(
+        [world.answers("a.com/"), world.answers("new.a.com/")],
+        ["#1", "#2"]
+    );
+}
+
+#[test]
+fn a_stopping_instance_serves_only_until_a_replacement_is_ready() {
+    let mut world = World::new("");
+    for (next, answer) in [
+        ("down", "#1"),
+        ("marked", "#1"),
+        ("unknown", "#1"),
+        ("green;down", "#1"),
+        ("z", "#2"),
+        ("green", "#2"),
+    ] {
+        world.remove("shop");
+        world.set(
+            "shop",
+            &["1 route=/;stopping".to_owned(), format!("2 route=/;{next}")],
+        );
+        assert_eq!(world.answers("/"), answer, "{next}");
+    }
+}
+
+#[test]
+fn the_pool_is_chosen_first_and_then_the_nearest_datacenter() {
+    let mut world = World::new("failover = 'west, east'");
+    let others = [
+        "2 route=/;east",
+        "3 route=/;route=/pinned dc=West;west",
+        "4 marked;canary=10;east",
+    ];
+    for (local, answer) in [
+        ("1 route=/", "#1:90 #4:10"),
+        ("1 route=/;down", "#3:90 #4:10"),
+    ] {
+        world.set("shop", &[&[local], &others[..]].concat());
+        assert_eq!(
+            [world.answers("/"), world.answers("/pinned")],
+            [answer, "#3"]
+        );
+    }
 }
 
 #[test]

@@ -18,6 +18,8 @@ pub struct Backend {
     /// Above zero.
     pub weight: u32,
     pub serving_since: Instant,
+    /// Of its datacenter. In a pool, the nearest backends are at zero.
+    pub distance: usize,
     /// The route as this instance declares it.
     pub spec: Arc<RouteSpec>,
 }
@@ -27,12 +29,18 @@ pub struct Pool {
     pub name: PoolName,
     pub counters: Arc<Counters>,
     backends: Vec<Backend>,
-    /// The sum of the weights up to and including each backend.
+    /// The sum of the weights up to and including each of the nearest backends, which come first.
     running_totals: Vec<u64>,
 }
 
 impl Pool {
-    pub fn new(name: PoolName, backends: Vec<Backend>, counters: Arc<Counters>) -> Self {
+    pub fn new(name: PoolName, mut backends: Vec<Backend>, counters: Arc<Counters>) -> Self {
+        backends.sort_by_key(|backend| backend.distance);
+        let least = backends.first().map_or(0, |nearest| nearest.distance);
+        backends
+            .iter_mut()
+            .for_each(|backend| backend.distance -= least);
+        let nearest = backends.iter().take_while(|backend| backend.distance == 0);
         let add = |total: &mut u64, backend: &Backend| {
             *total += u64::from(backend.weight);
             Some(*total)
@@ -40,7 +48,7 @@ impl Pool {
         Self {
             name,
             counters,
-            running_totals: backends.iter().scan(0, add).collect(),
+            running_totals: nearest.scan(0, add).collect(),
             backends,
         }
     }
@@ -52,6 +60,14 @@ impl Pool {
     pub fn is_empty(&self) -> bool {
         self.backends.is_empty()
     }
+}
+
+/// What speaks against a backend, the weightiest first. The least is preferred.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Doubt {
+    ejected: bool,
+    broke_this_request: bool,
+    distance: usize,
 }
 
 /// Chooses an instance for one attempt of one request.
@@ -78,22 +94,28 @@ impl Picker<'_> {
         })
     }
 
-    /// Zero for a backend with nothing against it. Ejection only ranks a backend lower, which is why
-    /// a whole pool is never ejected.
-    pub fn doubt(&self, backend: &Backend) -> u8 {
+    /// Ejection only ranks a backend lower, which is why a whole pool is never ejected.
+    pub fn doubt(&self, backend: &Backend) -> Doubt {
         let endpoint = &backend.endpoint;
         // A retry is no time for a trial.
-        let avoided = match self.attempts.is_retry() {
+        let ejected = match self.attempts.is_retry() {
             true => endpoint.ejection.is_ejected(),
             false => endpoint.ejection.is_avoided(self.now),
         };
-        2 * u8::from(avoided) + u8::from(self.attempts.broke_on(endpoint))
+        Doubt {
+            ejected,
+            broke_this_request: self.attempts.broke_on(endpoint),
+            distance: backend.distance,
+        }
     }
 
     fn draw<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
         let point = self.rng.u64(..*pool.running_totals.last()?);
         let drawn = &pool.backends[pool.running_totals.partition_point(|total| *total <= point)];
-        if self.allows(drawn) && self.doubt(drawn) == 0 && self.rng.f64() < self.warmth(drawn) {
+        if self.allows(drawn)
+            && self.doubt(drawn) == Doubt::default()
+            && self.rng.f64() < self.warmth(drawn)
+        {
             return Some(drawn);
         }
         self.scan(pool)
@@ -101,14 +123,14 @@ impl Picker<'_> {
 
     /// The slow way, for when the quick draw hit an unfit or cold backend. The odds are the same.
     fn scan<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
-        let (mut chosen, mut least_doubt, mut total) = (None, u8::MAX, 0.0);
+        let (mut chosen, mut least_doubt, mut total) = (None, None, 0.0);
         for backend in &pool.backends {
             let doubt = self.doubt(backend);
-            if !self.allows(backend) || doubt > least_doubt {
+            if !self.allows(backend) || least_doubt.is_some_and(|least| doubt > least) {
                 continue;
             }
-            if doubt < least_doubt {
-                (least_doubt, total) = (doubt, 0.0);
+            if least_doubt != Some(doubt) {
+                (least_doubt, total) = (Some(doubt), 0.0);
             }
             let weight = f64::from(backend.weight) * self.warmth(backend);
             total += weight;
@@ -146,6 +168,7 @@ mod tests {
             endpoint: Endpoint::sample(id),
             weight: *weight,
             serving_since: now - Duration::from_secs(*age),
+            distance: 0,
             spec: Arc::default(),
         };
         let backends = backends.iter().enumerate().map(backend).collect();
