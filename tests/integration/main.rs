@@ -12,6 +12,7 @@ mod draining;
 mod ejection;
 mod harness;
 mod limits;
+mod nomad;
 mod outages;
 mod pools;
 mod proxying;

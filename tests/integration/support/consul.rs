@@ -257,7 +257,7 @@ fn version() -> (u32, u32) {
     numbers.next().zip(numbers.next()).expect("a version")
 }
 
-fn write_certificates(folder: &Path) {
+pub(super) fn write_certificates(folder: &Path) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority

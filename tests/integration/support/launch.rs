@@ -7,7 +7,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::command::binary;
-use super::{Consul, Outcome, Tagway};
+use super::{Consul, Nomad, Outcome, Tagway};
 
 /// How to start a proxy. It gets free ports, a state folder of its own and an empty environment.
 #[derive(Debug)]
@@ -34,6 +34,10 @@ impl Launch {
 
     pub fn consul(self, consul: &Consul) -> Self {
         self.args(&["--consul", &consul.url()])
+    }
+
+    pub fn nomad(self, nomad: &Nomad) -> Self {
+        self.args(&["--nomad", &nomad.url()])
     }
 
     pub fn config(self, text: &str) -> Self {

@@ -40,3 +40,28 @@ impl Port {
         (Ipv4Addr::LOCALHOST, self.number).into()
     }
 }
+
+/// Ports for a program that picks its own, which no other test takes while this lives.
+///
+/// Holding the port just below the range is the claim.
+#[derive(Debug)]
+pub struct PortRange(TcpListener);
+
+impl PortRange {
+    const SIZE: u16 = 100;
+    const COUNT: u16 = 40;
+
+    pub fn reserve() -> Self {
+        let claim = |_| {
+            let below = RANGE.start - Self::SIZE * fastrand::u16(1..=Self::COUNT);
+            TcpListener::bind((Ipv4Addr::LOCALHOST, below)).ok()
+        };
+        Self((0..1000).find_map(claim).expect("no free range of ports"))
+    }
+
+    /// The first and the last.
+    pub fn bounds(&self) -> (u16, u16) {
+        let below = self.0.local_addr().unwrap().port();
+        (below + 1, below + Self::SIZE - 1)
+    }
+}

@@ -1,0 +1,3 @@
+//! Against real Nomad.
+
+mod agent;
