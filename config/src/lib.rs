@@ -4,6 +4,7 @@
 
 mod address;
 mod file;
+mod job;
 mod limits;
 mod locality;
 mod networks;
@@ -19,6 +20,7 @@ mod words;
 
 pub use address::Address;
 pub use file::ConfigError;
+pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;
 pub use networks::Networks;

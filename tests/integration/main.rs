@@ -11,6 +11,7 @@ mod consul_scale;
 mod draining;
 mod ejection;
 mod harness;
+mod job_check;
 mod limits;
 mod nomad;
 mod outages;

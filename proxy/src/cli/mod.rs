@@ -22,7 +22,7 @@ enum Command {
     Run(run::RunArgs),
     /// Run the proxy with sample blue, green, yellow and canary apps
     Demo(run::RunArgs),
-    /// Validate a config file or tags, offline
+    /// Validate a config file, tags or a Nomad job, offline
     #[command(
         after_help = "Example:\n  tagway check --tag 'tagway.route=shop.example.com/api strip=/api'"
     )]

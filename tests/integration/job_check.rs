@@ -1,0 +1,68 @@
+//! `tagway check --job`, on what the real `nomad job run -output` prints.
+
+use std::fs;
+use std::process::Command;
+
+use crate::support::{Outcome, run_tagway, tool};
+
+const DELAY: &str = r#"shutdown_delay = "5s""#;
+const CHECK: &str = "check {\n type = \"tcp\"\n interval = \"1s\"\n timeout = \"1s\"\n}";
+
+fn service(tag: &str, more: &str) -> String {
+    format!("service {{\n name = \"shop\"\n tags = [\"{tag}\"]\n {more}\n}}")
+}
+
+async fn check(in_group: &[&str], in_task: &[&str]) -> Outcome {
+    let (in_group, in_task) = (in_group.join("\n"), in_task.join("\n"));
+    let job = format!(
+        "job \"j\" {{\n group \"g\" {{\n {in_group}\n task \"t\" {{\n driver = \"raw_exec\"\n {in_task}\n}}\n}}\n}}\n"
+    );
+    let folder = tempfile::tempdir().unwrap();
+    let [hcl, json] = ["job.hcl", "job.json"].map(|name| folder.path().join(name));
+    fs::write(&hcl, job).unwrap();
+    let converted = Command::new(tool("nomad"))
+        .args(["job", "run", "-output"])
+        .arg(hcl)
+        .output()
+        .unwrap();
+    assert!(converted.status.success(), "{converted:?}");
+    fs::write(&json, converted.stdout).unwrap();
+    run_tagway(&["check", "--job", json.to_str().unwrap()]).await
+}
+
+#[tokio::test]
+async fn each_placement_of_the_delay_is_judged() {
+    let shop = &*service("tagway.route=/", CHECK);
+    for (in_group, in_task, warning) in [
+        (&[shop, DELAY][..], &[][..], None),
+        (&[shop], &[DELAY], None),
+        (&[], &[shop, DELAY], None),
+        (
+            &[DELAY],
+            &[shop],
+            Some("on the group but the service is in a task"),
+        ),
+        (&[shop], &[], Some("no shutdown_delay")),
+        (&[], &[shop], Some("no shutdown_delay")),
+    ] {
+        let output = check(in_group, in_task).await.success();
+        assert_eq!(
+            output.matches("warning:").count(),
+            warning.iter().count(),
+            "{output}"
+        );
+        assert!(output.contains(warning.unwrap_or("ok")), "{output}");
+    }
+}
+
+#[tokio::test]
+async fn a_missing_check_warns_and_a_bad_tag_fails() {
+    let unchecked = check(&[&service("tagway.route=/", ""), DELAY], &[]).await;
+    assert!(unchecked.success().contains("no check"));
+    let not_ours = check(&[&service("database", "")], &[]).await;
+    assert!(!not_ours.success().contains("no check"));
+    let typo = service("tagway.route=/", r#"canary_tags = ["tagway.canery=10"]"#);
+    (check(&[&typo], &[]).await).assert_failure(&["shop", "did you mean `canary`"]);
+    let not_json = run_tagway(&["check", "--job", "Cargo.toml"]).await;
+    not_json.assert_failure(&["nomad job run -output"]);
+}
