@@ -254,7 +254,7 @@ impl Nomad {
     }
 }
 
-/// Tasks, their executors and their mounts are built to outlive the agent.
+/// Tasks, their executors, mounts and cgroups are built to outlive the agent.
 impl Drop for Nomad {
     fn drop(&mut self) {
         self.stop();
@@ -269,6 +269,12 @@ impl Drop for Nomad {
         let points = mounts.lines().filter_map(|line| line.split(' ').nth(1));
         for point in points.filter(|point| Path::new(point).starts_with(&folder)) {
             Command::new("umount").args(["-l", point]).status().ok();
+        }
+        let allocations = fs::read_dir(folder.join("data/alloc"));
+        for allocation in allocations.into_iter().flatten().flatten() {
+            let name = format!("{}.*", allocation.file_name().display());
+            let cgroups = ["/sys/fs/cgroup", "-type", "d", "-name", &name, "-delete"];
+            Command::new("find").args(cgroups).output().ok();
         }
     }
 }
@@ -367,6 +373,9 @@ plugin "docker" {{ config {{ endpoint = "unix://{path}/no-docker.sock" }} }}
             "client {\n",
             "client {\n  preferred_address_family = \"ipv4\"\n",
         );
+    } else {
+        // It would give them random names, which cannot be told from another agent's.
+        config = config.replace("config { enabled", "config { no_cgroups = true, enabled");
     }
     fs::write(folder.join("agent.hcl"), config).unwrap();
     fs::write(folder.join("more.hcl"), &options.hcl).unwrap();
