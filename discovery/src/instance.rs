@@ -5,24 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 use tagway_config::Address;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Source {
-    Registry,
-    Consul,
-    Nomad,
-}
-
-impl Source {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Registry => "registry",
-            Self::Consul => "consul",
-            Self::Nomad => "nomad",
-        }
-    }
-}
+use crate::Source;
 
 /// Ordered from best to worst, so the health of several checks is their maximum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

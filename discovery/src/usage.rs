@@ -7,12 +7,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-#[derive(Debug, Clone, Default)]
-pub struct Usage(Arc<Shared>);
+#[derive(Debug, Clone)]
+pub struct Usage {
+    shared: Arc<Mutex<Shared>>,
+    reader: Arc<Reader>,
+}
 
 #[derive(Debug, Default)]
 struct Shared {
-    marked: Mutex<Vec<Arc<Mark>>>,
+    marked: Vec<Arc<Mark>>,
+    readers: Vec<Arc<Reader>>,
+}
+
+#[derive(Debug, Default)]
+struct Reader {
+    unread: Mutex<HashSet<String>>,
     woken: Notify,
 }
 
@@ -22,7 +31,24 @@ struct Mark {
     set: AtomicBool,
 }
 
+impl Default for Usage {
+    fn default() -> Self {
+        Self::reading(Arc::default())
+    }
+}
+
 impl Usage {
+    /// Unlike a clone, it learns of every use whatever other readers take.
+    pub(crate) fn another_reader(&self) -> Self {
+        Self::reading(self.shared.clone())
+    }
+
+    fn reading(shared: Arc<Mutex<Shared>>) -> Self {
+        let reader = Arc::<Reader>::default();
+        shared.lock().readers.push(reader.clone());
+        Self { shared, reader }
+    }
+
     pub fn marker(&self, service: &str) -> UseMarker {
         UseMarker {
             usage: self.clone(),
@@ -35,17 +61,19 @@ impl Usage {
 
     /// Waits until some service is used. Returns at once if one was since the last `take`.
     pub async fn marked(&self) {
-        self.0.woken.notified().await;
+        self.reader.woken.notified().await;
     }
 
     /// The services used since the last call. Each call costs a busy service one short lock.
     pub fn take(&self) -> HashSet<String> {
-        let marks = std::mem::take(&mut *self.0.marked.lock());
-        let clear = |mark: &Arc<Mark>| {
+        let mut shared = self.shared.lock();
+        for mark in std::mem::take(&mut shared.marked) {
             mark.set.store(false, Ordering::Relaxed);
-            mark.service.clone()
-        };
-        marks.iter().map(clear).collect()
+            for reader in &shared.readers {
+                reader.unread.lock().insert(mark.service.clone());
+            }
+        }
+        std::mem::take(&mut self.reader.unread.lock())
     }
 }
 
@@ -61,13 +89,30 @@ impl UseMarker {
     pub fn mark(&self) {
         let set = &self.mark.set;
         if !set.load(Ordering::Relaxed) && !set.swap(true, Ordering::Relaxed) {
-            let mut marked = self.usage.0.marked.lock();
+            let Shared { marked, readers } = &mut *self.usage.shared.lock();
             // With no source reading the marks, those of forgotten services would pile up.
             if marked.len() == marked.capacity() {
                 marked.retain(|mark| Arc::strong_count(mark) > 1);
             }
             marked.push(self.mark.clone());
-            self.usage.0.woken.notify_one();
+            readers.iter().for_each(|reader| reader.woken.notify_one());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn every_reader_learns_of_a_use_once() {
+        let first = Usage::default();
+        let second = first.another_reader();
+        first.marker("shop").mark();
+        for reader in [first, second] {
+            reader.marked().await;
+            assert_eq!(reader.take(), ["shop".to_owned()].into());
+            assert!(reader.take().is_empty());
         }
     }
 }

@@ -8,6 +8,7 @@ mod consul_access;
 mod consul_health;
 mod consul_policy;
 mod consul_scale;
+mod datacenters;
 mod draining;
 mod ejection;
 mod harness;

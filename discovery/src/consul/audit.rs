@@ -66,6 +66,10 @@ pub(super) struct Audit {
 impl Audit {
     /// Consul may return on new connections while the old ones stay silent for good.
     pub async fn run(client: &Client, thorough: bool) -> Result<Self, Error> {
+        // The agent holds a request for a hung datacenter open, so knocks would use up its limit.
+        if client.is_remote() {
+            return Self::read(client, thorough, false).await;
+        }
         let knock = async {
             sleep(KNOCK_STEP).await;
             loop {

@@ -11,6 +11,7 @@ use tokio::sync::{Semaphore, watch};
 
 use super::connections::Connections;
 use super::settings::ConsulSettings;
+use crate::Source;
 use crate::cause::{excerpt, root_cause};
 use crate::endpoint::SettingError;
 
@@ -55,6 +56,7 @@ impl Reply {
 pub(super) struct Client {
     settings: ConsulSettings,
     connections: Connections,
+    source: Source,
     fetches: Semaphore,
     /// Whether the last fetch was answered over HTTP/2.
     multiplexed: AtomicBool,
@@ -63,11 +65,12 @@ pub(super) struct Client {
 }
 
 impl Client {
-    pub fn new(settings: ConsulSettings) -> Result<Self, SettingError> {
+    pub fn new(settings: ConsulSettings, source: Source) -> Result<Self, SettingError> {
         let connections = Connections::new(&settings)?;
         Ok(Self {
             fetches: Semaphore::new(connections.budget.fetches),
             connections,
+            source,
             multiplexed: AtomicBool::new(false),
             era: watch::Sender::new(0),
             settings,
@@ -87,6 +90,10 @@ impl Client {
     /// Returns when `era` is over.
     pub async fn ended(&self, era: u64) {
         self.era.subscribe().wait_for(|now| *now != era).await.ok();
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.source.remote_datacenter().is_some()
     }
 
     pub fn fetch_slots(&self) -> usize {
@@ -110,8 +117,9 @@ impl Client {
         let settings = &self.settings;
         let mut url = settings.endpoint.url(segments);
         for (name, scope) in [
-            ("ns", &settings.namespace),
-            ("partition", &settings.partition),
+            ("dc", self.source.remote_datacenter()),
+            ("ns", settings.namespace.as_deref()),
+            ("partition", settings.partition.as_deref()),
         ] {
             if let Some(scope) = scope {
                 url.query_pairs_mut().append_pair(name, scope);

@@ -16,6 +16,18 @@ const STREAMS_PER_CONNECTION: usize = 100;
 const SHARED_WATCHES: usize = 3;
 const FEWEST_CONNECTIONS: usize = 8;
 
+/// Each datacenter's part of the budget. None can borrow, so one that hangs starves no other.
+pub(super) fn share(total: usize, datacenters: usize) -> Result<usize, SettingError> {
+    let needed = FEWEST_CONNECTIONS * datacenters;
+    if total < needed {
+        return refuse(format!(
+            "consul_connections is {total}, but {datacenters} datacenters need at least {needed}: \
+             raise it, or name fewer in --failover"
+        ));
+    }
+    Ok(total / datacenters)
+}
+
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Budget {
     /// How many requests that do not block may run at once.
@@ -24,20 +36,15 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    fn new(max_connections: usize) -> Result<Self, SettingError> {
-        if max_connections < FEWEST_CONNECTIONS {
-            return refuse(format!(
-                "tagway needs at least {FEWEST_CONNECTIONS} connections to Consul, not {max_connections}"
-            ));
-        }
+    fn new(max_connections: usize) -> Self {
         let fetches = (max_connections / 8).min(6);
         // A fetch may dial just as the last one's socket returns to the pool, so it counts twice.
         // One more is left for a socket that is still closing.
         let watch_connections = max_connections - SHARED_WATCHES - 2 * fetches - 1;
-        Ok(Self {
+        Self {
             fetches,
             watch_connections,
-        })
+        }
     }
 
     /// How many services can have a watch of their own.
@@ -61,7 +68,7 @@ pub(super) struct Connections {
 
 impl Connections {
     pub fn new(settings: &ConsulSettings) -> Result<Self, SettingError> {
-        let budget = Budget::new(settings.max_connections)?;
+        let budget = Budget::new(settings.max_connections);
         Ok(Self {
             budget,
             pooled: Mutex::new(settings.endpoint.client(budget.fetches)?),

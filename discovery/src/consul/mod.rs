@@ -2,6 +2,7 @@
 //!
 //! The [`follower`] decides which services to read and when; [`kv`] follows and writes policy.
 //! Both go through one [`client`], whose [`connections`] stay within a budget.
+//! Each of the [`remotes`] has a follower and a client of its own.
 
 mod audit;
 mod checks;
@@ -14,6 +15,7 @@ mod follower;
 mod kv;
 mod own_service;
 mod publisher;
+mod remotes;
 mod service;
 mod settings;
 mod slots;
@@ -41,20 +43,28 @@ impl Consul {
     /// Follows the services that `selector` selects, for as long as the current runtime runs.
     /// Consul need not be reachable yet.
     pub fn start(
-        settings: ConsulSettings,
+        mut settings: ConsulSettings,
         feed: &Feed,
         selector: watch::Receiver<Selector>,
         usage: Usage,
     ) -> Result<Self, SettingError> {
+        let sources = remotes::sources(&settings.failover)?;
+        settings.max_connections = connections::share(settings.max_connections, 1 + sources.len())?;
         let prefix = kv::folder(&settings.kv_prefix);
         let origin = Origin {
             address: settings.scope(),
             policy_prefix: Some(prefix.clone()),
         };
-        let client = Arc::new(client::Client::new(settings)?);
+        let client = Arc::new(client::Client::new(settings.clone(), Source::Consul)?);
         let saved = feed.expect_saved(Source::Consul, origin);
         let store = Arc::new(kv::Store::new(client.clone(), prefix, feed.clone(), &saved));
-        let publisher = publisher::Publisher::new(feed.clone(), store.clone().follow());
+        let policy = store.clone().follow();
+        let mut remotes = remotes::Remotes::new(feed.clone());
+        for source in sources {
+            remotes.add(source, &settings, &policy, &selector, &usage)?;
+        }
+        remotes.start(client.clone());
+        let publisher = publisher::Publisher::new(feed.clone(), Source::Consul, policy);
         let follower = follower::Follower::new(client.clone(), publisher, &saved, selector, usage);
         tokio::spawn(follower.run());
         Ok(Self {

@@ -16,6 +16,7 @@ pub(super) const BOOKMARK: &str = "catalog";
 
 pub(super) struct Publisher {
     feed: Feed,
+    source: Source,
     policy: PolicyLink,
     services: HashMap<String, Published>,
     /// The services that the first load still waits for. `None` before the first catalog.
@@ -35,9 +36,10 @@ struct Published {
 }
 
 impl Publisher {
-    pub fn new(feed: Feed, policy: PolicyLink) -> Self {
+    pub fn new(feed: Feed, source: Source, policy: PolicyLink) -> Self {
         Self {
             feed,
+            source,
             policy,
             services: HashMap::new(),
             unread: None,
@@ -76,21 +78,21 @@ impl Publisher {
     /// Has whatever the next readings lack held.
     pub fn distrust(&mut self) {
         self.pending.clear();
-        self.feed.distrust(Source::Consul);
+        self.feed.distrust(self.source);
     }
 
     pub fn doubt(&self, service: &str) {
-        self.feed.doubt(Source::Consul, service);
+        self.feed.doubt(self.source, service);
     }
 
     pub fn bookmark(&self, history: &History) {
-        self.feed.set_bookmark(Source::Consul, BOOKMARK, history);
+        self.feed.set_bookmark(self.source, BOOKMARK, history);
     }
 
     /// Notes that Consul answers, so that what is published is current.
     pub fn heard(&self) {
         if self.loaded && self.policy.progress().failure.is_none() {
-            self.feed.set_current(Source::Consul);
+            self.feed.set_current(self.source);
         }
     }
 
@@ -99,16 +101,22 @@ impl Publisher {
         self.policy.withdraw(service);
     }
 
-    pub fn read(&mut self, service: &str, reading: Reading) {
+    pub fn read(&mut self, service: &str, mut reading: Reading) {
+        if let Some(datacenter) = self.source.remote_datacenter() {
+            for instance in &mut reading.instances {
+                (instance.source, instance.datacenter) = (self.source, datacenter.to_owned());
+            }
+        }
         let problem =
-            |(id, cause): (String, String)| Problem::new("bad-instance", cause).on_instance(&id);
-        self.conclude(service, reading.unusable.into_iter().map(problem).collect());
+            |(id, cause): (String, String)| self.problem("bad-instance", cause).on_instance(&id);
+        let problems = reading.unusable.into_iter().map(problem).collect();
+        self.conclude(service, problems);
         self.pending.insert(service.to_owned(), reading.instances);
     }
 
     /// Lists a service that keeps failing, and lets the first load go on without it.
     pub fn unreadable(&mut self, service: &str, cause: String) {
-        self.conclude(service, vec![Problem::new("consul-unreadable", cause)]);
+        self.conclude(service, vec![self.problem("consul-unreadable", cause)]);
     }
 
     fn conclude(&mut self, service: &str, problems: Vec<Problem>) {
@@ -123,14 +131,22 @@ impl Publisher {
         let mut problems = problems.into_iter().map(|p| p.in_service(service));
         for place in 0..before.max(published.problems) {
             (self.feed).set_problem(
-                &format!("consul/service/{service}/{place}"),
+                &format!("{}/service/{service}/{place}", self.source.name()),
                 problems.next(),
             );
         }
     }
 
     pub fn set_problem(&self, kind: &'static str, message: Option<String>) {
-        (self.feed).set_problem(kind, message.map(|message| Problem::new(kind, message)));
+        let problem = message.map(|message| self.problem(kind, message));
+        (self.feed).set_problem(&format!("{}/{kind}", self.source.name()), problem);
+    }
+
+    fn problem(&self, kind: &'static str, message: String) -> Problem {
+        match self.source.remote_datacenter() {
+            Some(datacenter) => Problem::new(kind, format!("in {datacenter}: {message}")),
+            None => Problem::new(kind, message),
+        }
     }
 
     /// Returns when policy has been read again, or has failed to be.
@@ -143,7 +159,14 @@ impl Publisher {
         let progress = self.policy.progress();
         let complete = catalog_failure.is_none();
         let policy_fails = progress.failure.is_some();
-        (self.feed).set_failure(Source::Consul, catalog_failure.or(progress.failure));
+        let remote = self.source.remote_datacenter().is_some();
+        if remote {
+            self.set_problem("datacenter-unreachable", catalog_failure.clone());
+        }
+        (self.feed).set_failure(self.source, catalog_failure.or(progress.failure));
+        if remote && !complete {
+            self.feed.excuse(self.source);
+        }
         let has_policy = |service: &Published| Some(service.policy_request) <= progress.answered;
         let all_read = complete && self.unread.as_ref().is_some_and(BTreeSet::is_empty);
         let all_ready =
@@ -159,10 +182,10 @@ impl Publisher {
         }
         let ready: Vec<_> = self.pending.extract_if(.., is_ready).collect();
         if !ready.is_empty() {
-            self.feed.publish(Source::Consul, ready);
+            self.feed.publish(self.source, ready);
         }
         if load && !std::mem::replace(&mut self.loaded, true) {
-            self.feed.set_loaded(Source::Consul);
+            self.feed.set_loaded(self.source);
         }
     }
 }

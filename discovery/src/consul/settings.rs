@@ -10,6 +10,8 @@ pub struct ConsulSettings {
     pub kv_prefix: String,
     /// The most sockets to hold at Consul.
     pub max_connections: usize,
+    /// The datacenters to follow besides the agent's own.
+    pub failover: Vec<String>,
     pub(super) endpoint: Endpoint,
     pub(super) credentials: Credentials,
     /// `None` for the default one, which is all that the community edition has.
@@ -38,6 +40,7 @@ impl ConsulSettings {
         let settings = Self {
             kv_prefix: "tagway/".to_owned(),
             max_connections: 64,
+            failover: Vec::new(),
             endpoint: Endpoint::new("Consul", &address, tls, skip_verify, variables)?,
             credentials: Credentials::new("Consul", token, token_file, variables)?,
             namespace: scope("CONSUL_NAMESPACE"),

@@ -23,7 +23,7 @@ use tokio::time::{Instant, timeout_at};
 pub(crate) use self::allocations::Allocation;
 use self::allocations::Allocations;
 use self::holds::Holds;
-pub(crate) use self::saved::{Origin, Saved};
+pub(crate) use self::saved::{HEAD_START, Origin, Saved};
 use crate::resolver::{Answer, Resolver};
 use crate::{Instance, PolicyKeys, Source};
 
@@ -84,6 +84,8 @@ struct SourceState {
     /// When what is known of the source was last seen to be current.
     current_at: Option<SystemTime>,
     bookmarks: BTreeMap<String, serde_json::Value>,
+    /// Whether readiness has stopped waiting for it.
+    excused: bool,
 }
 
 /// What the consumer has of a source.
@@ -146,7 +148,7 @@ impl Feed {
         let expired = state.holds.expire(Instant::now());
         self.pass_on(&mut state, expired);
         let mut changes = std::mem::take(&mut state.pending);
-        let sources_loaded = state.sources.values().all(SourceState::is_loaded);
+        let sources_loaded = state.sources.values().all(|s| s.is_loaded() || s.excused);
         changes.loaded = sources_loaded && state.resolver.has_first_answers();
         changes
     }
@@ -223,6 +225,27 @@ impl Feed {
     /// Declares a source that has yet to load.
     pub(crate) fn expect(&self, source: Source) {
         self.0.state.lock().sources.entry(source).or_default();
+    }
+
+    /// Lets the consumer go ahead with what was saved of a source, or else without it.
+    pub(crate) fn excuse(&self, source: Source) {
+        self.serve_saved(source);
+        if let Some(source) = self.0.state.lock().sources.get_mut(&source)
+            && !std::mem::replace(&mut source.excused, true)
+        {
+            self.0.changed.notify_one();
+        }
+    }
+
+    /// Takes back [`Self::expect`], and whatever was saved of the source.
+    pub(crate) fn dismiss(&self, source: Source) {
+        let mut state = self.0.state.lock();
+        state.sources.remove(&source);
+        for key in state.holds.services_of(source) {
+            let changed = state.holds.update(key, Vec::new(), Instant::now());
+            self.pass_on(&mut state, changed);
+        }
+        self.0.changed.notify_one();
     }
 
     pub(crate) fn set_loaded(&self, source: Source) {

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::{Feed, Standing, State, WeakFeed};
+use super::{Feed, SourceState, Standing, State, WeakFeed};
 use crate::state_file::{StateError, StateFile, Syntax};
 use crate::{Instance, PolicyKeys, Source};
 
 /// How long a start waits for a source that has neither loaded nor failed.
-const HEAD_START: Duration = Duration::from_secs(1);
+pub(crate) const HEAD_START: Duration = Duration::from_secs(1);
 const LOOK_STEP: Duration = Duration::from_millis(100);
 const WRITE_STEP: Duration = Duration::from_secs(1);
 /// How often an unchanged file's time is brought up to date.
@@ -60,6 +60,11 @@ impl Feed {
             self.set_problem(&saver.problem_key(), Some(problem));
             None
         });
+        // The policy for another datacenter's instances is saved with the local catalog.
+        let has_policy = |local: &SourceState| local.standing != Standing::Nothing;
+        let usable = source.remote_datacenter().is_none()
+            || (self.0.state.lock().sources.get(&Source::Consul)).is_some_and(has_policy);
+        let saved = saved.filter(|_| usable);
         if let Some(saved) = &saved {
             self.restore(source, saved, saver.file.modified());
         }
@@ -120,7 +125,7 @@ struct OnDisk {
 
 impl Saver {
     fn new(feed: &Feed, source: Source, origin: Origin, folder: &Path) -> Self {
-        let name = format!("catalog-{}.json", source.name());
+        let name = format!("catalog-{}.json", source.name().replace(':', "-"));
         Self {
             feed: feed.downgrade(),
             source,

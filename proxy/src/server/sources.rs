@@ -26,6 +26,7 @@ impl Sources {
                     ConsulSettings::from_env(url.as_deref()).context("cannot use Consul")?;
                 settings.kv_prefix = startup.kv_prefix.clone();
                 settings.max_connections = startup.consul_connections;
+                settings.failover = startup.failover.clone();
                 let consul = Consul::start(settings, feed, selector.subscribe(), usage.clone());
                 PolicyStore::Consul(consul.context("cannot use Consul")?)
             }

@@ -22,6 +22,8 @@ pub struct ConsulOptions {
     pub tls: bool,
     /// Keeps its data over a restart, but takes seconds to start. Otherwise it comes back empty.
     pub persistent: bool,
+    /// Names its datacenter, and opens the WAN port for `Consul::join`.
+    pub datacenter: Option<&'static str>,
     /// More agent configuration, as HCL.
     pub hcl: String,
 }
@@ -39,11 +41,29 @@ struct Ports {
     https: Port,
     server: Port,
     serf_lan: Port,
+    serf_wan: Port,
 }
 
 impl Consul {
     pub async fn start() -> Self {
         Self::start_with(ConsulOptions::default()).await
+    }
+
+    pub async fn start_in(datacenter: &'static str) -> Self {
+        Self::start_with(ConsulOptions {
+            datacenter: Some(datacenter),
+            ..ConsulOptions::default()
+        })
+        .await
+    }
+
+    /// Joins `other` over the WAN, and waits until requests reach it.
+    pub async fn join(&mut self, other: &Self) {
+        let path = format!("/v1/agent/join/{}?wan=1", other.ports.serf_wan.address());
+        self.put(&path, &Value::Null).await;
+        let datacenter = other.options.datacenter.expect("a datacenter");
+        self.wait_for(&format!("/v1/catalog/service/consul?dc={datacenter}"), NODE)
+            .await;
     }
 
     pub async fn start_with(options: ConsulOptions) -> Self {
@@ -53,6 +73,7 @@ impl Consul {
             https: Port::reserve(),
             server: Port::reserve(),
             serf_lan: Port::reserve(),
+            serf_wan: Port::reserve(),
         };
         configure(folder.path(), &ports, &options);
         let process = spawn(folder.path(), &options);
@@ -228,6 +249,10 @@ fn configure(folder: &Path, ports: &Ports, options: &ConsulOptions) {
     // Later versions listen on one more port by default, whose key earlier ones refuse.
     if version() >= (1, 14) {
         config["ports"]["grpc_tls"] = json!(-1);
+    }
+    if let Some(datacenter) = options.datacenter {
+        config["datacenter"] = json!(datacenter);
+        config["ports"]["serf_wan"] = json!(ports.serf_wan.number());
     }
     if options.acl {
         let tokens = json!({"master": MANAGEMENT_TOKEN, "agent": MANAGEMENT_TOKEN});

@@ -117,6 +117,10 @@ impl Follower {
                 }
                 () = sleep_until(next_diagnosis) => {
                     self.diagnose();
+                    if !self.slots().crowded() {
+                        // Uses that other datacenters' followers pass on would pile up.
+                        self.note_usage();
+                    }
                     next_diagnosis = Instant::now() + DIAGNOSIS_STEP;
                 }
             }

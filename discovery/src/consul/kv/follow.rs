@@ -1,6 +1,6 @@
 //! Follows the store's policy keys.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ const KEYS_PER_STEP: usize = 64;
 /// The services whose policy is needed.
 #[derive(Default)]
 struct Wanted {
-    services: BTreeSet<String>,
+    /// With the number of datacenters that have each.
+    services: BTreeMap<String, usize>,
     /// Counts the additions.
     request: u64,
 }
@@ -38,6 +39,7 @@ pub(in crate::consul) struct Progress {
 }
 
 /// How the publisher of instances asks for policy and learns that it is out.
+#[derive(Clone)]
 pub(in crate::consul) struct PolicyLink {
     wanted: watch::Sender<Wanted>,
     progress: watch::Receiver<Progress>,
@@ -48,7 +50,9 @@ impl PolicyLink {
     pub fn request(&self, services: &[String]) -> u64 {
         if !services.is_empty() {
             self.wanted.send_modify(|wanted| {
-                wanted.services.extend(services.iter().cloned());
+                for service in services {
+                    *wanted.services.entry(service.clone()).or_default() += 1;
+                }
                 wanted.request += 1;
             });
         }
@@ -57,7 +61,10 @@ impl PolicyLink {
 
     pub fn withdraw(&self, service: &str) {
         self.wanted.send_if_modified(|wanted| {
-            wanted.services.remove(service);
+            match wanted.services.get_mut(service) {
+                Some(count @ 2..) => *count -= 1,
+                _ => drop(wanted.services.remove(service)),
+            }
             false
         });
     }
@@ -127,7 +134,8 @@ impl Store {
             let outages_seen = *outages.borrow_and_update();
             let (mut services, request) = {
                 let wanted = requests.borrow_and_update();
-                (wanted.services.clone(), wanted.request)
+                let services: BTreeSet<_> = wanted.services.keys().cloned().collect();
+                (services, wanted.request)
             };
             // Policy outlives a service's instances.
             services.extend(self.ledger.lock().services().cloned());
