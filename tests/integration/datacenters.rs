@@ -168,7 +168,7 @@ async fn a_hung_or_dead_datacenter_stalls_nothing_and_keeps_its_last_state() {
     dc2.stop();
     wait_for_sources(&tagway, json!({"consul": true, "consul:dc2": false})).await;
     dc1.deregister("blog").await;
-    tagway.wait_for_answerer("/blog", "far").await;
+    tagway.wait_for_instances("blog", 0).await;
 
     dc1.stop();
     tagway.restart().await;
@@ -182,11 +182,26 @@ async fn a_hung_or_dead_datacenter_stalls_nothing_and_keeps_its_last_state() {
 }
 
 #[tokio::test]
+async fn a_datacenter_that_comes_back_empty_has_only_its_own_instances_held() {
+    let (mut dc1, mut dc2) = two_datacenters().await;
+    let _near = add(&dc1, "shop", "near", &[ROUTE]).await;
+    let _far = add(&dc2, "shop", "far", &[ROUTE]).await;
+    let tagway = with_failover(&dc1, "dc2").start().await;
+    tagway.wait_for_instances("shop", 2).await;
+    dc2.restart().await;
+    dc1.join(&dc2).await;
+    (tagway.wait_for_problem(&["instance-held", "consul:dc2", "far"])).await;
+    dc1.deregister("near").await;
+    tagway.wait_for_answerer("/", "far").await;
+}
+
+#[tokio::test]
 async fn the_own_datacenter_is_followed_once_and_an_unknown_one_is_listed() {
     let ((dc1, dc2), alone) = tokio::join!(two_datacenters(), Consul::start());
     let _near = add(&dc1, "shop", "near", &[ROUTE]).await;
     let _far = add(&dc2, "shop", "far", &[ROUTE]).await;
-    let tagway = with_failover(&dc2, "dc1, DC2,mars").start().await;
+    let launch = with_failover(&dc2, "dc1, DC2,mars").args(&["--datacenter", "dc2"]);
+    let tagway = launch.start().await;
     let sources = json!({"consul": true, "consul:dc1": true, "consul:mars": false});
     wait_for_sources(&tagway, sources).await;
     (tagway.wait_for_problem(&["datacenter-unreachable", "mars"])).await;
@@ -199,7 +214,6 @@ async fn the_own_datacenter_is_followed_once_and_an_unknown_one_is_listed() {
         };
         assert_eq!(instance["datacenter"], datacenter);
     }
-    // Being named in the list does not make the agent's datacenter any less local.
     assert_share(&tagway, 40, "far", 100.0).await;
 
     let tagway = with_failover(&alone, "dc1").start().await;
