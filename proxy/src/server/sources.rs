@@ -2,7 +2,9 @@
 
 use anyhow::Context;
 use tagway_config::{Config, Switch, TAG_PREFIX};
-use tagway_discovery::{Consul, ConsulSettings, Feed, LocalPolicy, Registry, Selector, Usage};
+use tagway_discovery::{
+    Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector, Usage,
+};
 use tokio::sync::watch;
 
 use crate::control::PolicyStore;
@@ -19,6 +21,12 @@ impl Sources {
         let state_dir = startup.state_dir.as_deref();
         feed.prepare_for_outages(startup.hold_grace, state_dir);
         let selector = watch::Sender::new(selector(config));
+        if let Switch::On(url) = &startup.nomad {
+            let mut settings =
+                NomadSettings::from_env(url.as_deref()).context("cannot use Nomad")?;
+            settings.namespaces = startup.nomad_namespaces.clone();
+            Nomad::start(settings, feed, selector.subscribe()).context("cannot use Nomad")?;
+        }
         let policy = match &startup.consul {
             Switch::Off => PolicyStore::Local(LocalPolicy::start(feed, state_dir)),
             Switch::On(url) => {

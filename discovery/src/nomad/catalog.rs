@@ -1,0 +1,298 @@
+//! What Nomad has: one full list, kept current by the events that came after it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Deserialize;
+
+use super::client::{Client, Error, Reply};
+use super::events::{Change, Event};
+use super::records::{Allocation, Registration, service_key};
+use super::settings::Namespaces;
+use crate::Selector;
+use crate::endpoint::or_default;
+
+const READS_AT_ONCE: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Catalog {
+    /// Those that have not ended.
+    pub allocations: HashMap<String, Allocation>,
+    /// The index of the latest change to any registration.
+    pub index: u64,
+    services: BTreeMap<String, Service>,
+    /// By the `?namespace=` that was listed.
+    listed_at: HashMap<String, ListIndexes>,
+    /// The keys of the services that each allocation has registered.
+    keys: HashMap<String, BTreeSet<String>>,
+}
+
+struct ListIndexes {
+    allocations: u64,
+    services: u64,
+}
+
+/// A namespace and a name. Names that differ only in letter case are one service to tagway.
+type Name = (String, String);
+
+#[derive(Default)]
+struct Service {
+    followed: bool,
+    /// The names that were listed and have yet to be read, with their tags.
+    unread: BTreeMap<Name, Vec<String>>,
+    read_at: BTreeMap<Name, u64>,
+    registrations: BTreeMap<String, Registration>,
+}
+
+/// What a batch of events changed.
+#[derive(Default)]
+pub(super) struct Touched {
+    pub services: BTreeSet<String>,
+    pub allocations: BTreeSet<String>,
+    /// Registrations that went, even if they came back within the batch.
+    pub deregistered: Vec<Registration>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct ListedNamespace {
+    namespace: String,
+    #[serde(deserialize_with = "or_default")]
+    services: Vec<ListedService>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct ListedService {
+    service_name: String,
+    #[serde(deserialize_with = "or_default")]
+    tags: Vec<String>,
+}
+
+impl Catalog {
+    /// Also returns the id of every allocation that Nomad remembers, ended or not.
+    pub async fn list(
+        client: &Client,
+        namespaces: &Namespaces,
+    ) -> Result<(Self, HashSet<String>), Error> {
+        let (mut catalog, mut remembered) = (Self::default(), HashSet::new());
+        for scope in namespaces.names() {
+            let (allocations, services) = tokio::try_join!(
+                get(client, &["allocations"], &scope),
+                get(client, &["services"], &scope),
+            )?;
+            for allocation in allocations.json::<Vec<Allocation>>()? {
+                remembered.insert(allocation.id.clone());
+                catalog.set_allocation(allocation);
+            }
+            for ListedNamespace {
+                namespace,
+                services,
+            } in services.json::<Vec<_>>()?
+            {
+                for ListedService { service_name, tags } in services {
+                    let service = catalog
+                        .services
+                        .entry(service_key(&namespace, &service_name));
+                    (service.or_default().unread).insert((namespace.clone(), service_name), tags);
+                }
+            }
+            let indexes = ListIndexes {
+                allocations: allocations.index()?,
+                services: services.index()?,
+            };
+            catalog.index = catalog.index.max(indexes.services);
+            catalog.listed_at.insert(scope, indexes);
+        }
+        Ok((catalog, remembered))
+    }
+
+    pub fn service_keys(&self) -> BTreeSet<String> {
+        self.services.keys().cloned().collect()
+    }
+
+    /// Starts to follow those of `keys` that are selected, or that `was_followed`. A service stays
+    /// followed while it is registered, since a canary or a new version may lack the tags.
+    pub async fn follow(
+        &mut self,
+        client: &Client,
+        keys: &BTreeSet<String>,
+        selector: &Selector,
+        was_followed: impl Fn(&str) -> bool,
+    ) -> Result<(), Error> {
+        let mut unread = Vec::new();
+        for key in keys {
+            let Some(service) = self.services.get_mut(key) else {
+                continue;
+            };
+            let registered = service.registrations.values().map(|r| &r.tags);
+            let mut tags = service.unread.values().chain(registered);
+            service.followed = service.followed
+                || was_followed(key)
+                || tags.any(|tags| selector.selects(key, tags));
+            if service.followed {
+                unread.extend(service.unread.keys().cloned());
+            }
+        }
+        let reads = unread.into_iter().map(|name| async move {
+            let reply = get(client, &["service", &name.1], &name.0).await?;
+            Ok::<_, Error>((name, reply.index()?, reply.json::<Vec<Registration>>()?))
+        });
+        let mut reads = stream::iter(reads).buffer_unordered(READS_AT_ONCE);
+        while let Some((name, index, registrations)) = reads.try_next().await? {
+            let service = self
+                .services
+                .entry(service_key(&name.0, &name.1))
+                .or_default();
+            service
+                .registrations
+                .retain(|_, old| old.service_name != name.1);
+            service.unread.remove(&name);
+            service.read_at.insert(name, index);
+            registrations.into_iter().for_each(|new| self.register(new));
+        }
+        Ok(())
+    }
+
+    /// Events that a list or a read has overtaken are dropped.
+    pub fn apply(&mut self, events: Vec<Event>, namespaces: &Namespaces) -> Touched {
+        let mut touched = Touched::default();
+        for Event { index, change } in events {
+            match change {
+                Change::Allocation(allocation) => {
+                    let listed = self.listed_at(&allocation.namespace, namespaces);
+                    if listed.is_some_and(|listed| index > listed.allocations) {
+                        touched
+                            .services
+                            .extend(self.services_of(&allocation.id).cloned());
+                        touched.allocations.insert(allocation.id.clone());
+                        self.set_allocation(allocation);
+                    }
+                }
+                Change::Registered(new) if self.is_news(&new, index, namespaces) => {
+                    self.index = self.index.max(index);
+                    touched.services.insert(new.key());
+                    self.register(new);
+                }
+                Change::Deregistered(old) if self.is_news(&old, index, namespaces) => {
+                    self.index = self.index.max(index);
+                    touched.services.insert(old.key());
+                    self.deregister(&old);
+                    touched.deregistered.push(old);
+                }
+                Change::Registered(_) | Change::Deregistered(_) => {}
+            }
+        }
+        touched
+    }
+
+    /// Empty unless the service is followed.
+    pub fn registrations(&self, key: &str) -> impl Iterator<Item = &Registration> {
+        let followed = self.services.get(key).filter(|service| service.followed);
+        followed
+            .into_iter()
+            .flat_map(|service| service.registrations.values())
+    }
+
+    pub fn services_of(&self, allocation: &str) -> impl Iterator<Item = &String> {
+        self.keys.get(allocation).into_iter().flatten()
+    }
+
+    /// An allocation's registrations in the services that are followed.
+    pub fn registrations_of(&self, allocation: &str) -> impl Iterator<Item = &Registration> {
+        (self
+            .services_of(allocation)
+            .flat_map(|key| self.registrations(key)))
+        .filter(move |registration| registration.allocation == allocation)
+    }
+
+    fn listed_at(&self, namespace: &str, namespaces: &Namespaces) -> Option<&ListIndexes> {
+        self.listed_at.get(match namespaces {
+            Namespaces::All => Namespaces::WILDCARD,
+            Namespaces::Named(_) => namespace,
+        })
+    }
+
+    fn is_news(&self, registration: &Registration, index: u64, namespaces: &Namespaces) -> bool {
+        let name = (
+            registration.namespace.clone(),
+            registration.service_name.clone(),
+        );
+        let read_at = (self.services.get(&registration.key())).and_then(|s| s.read_at.get(&name));
+        let listed = self.listed_at(&name.0, namespaces);
+        listed.is_some_and(|listed| index > *read_at.unwrap_or(&listed.services))
+    }
+
+    fn set_allocation(&mut self, allocation: Allocation) {
+        match allocation.has_ended() {
+            true => self.allocations.remove(&allocation.id),
+            false => self.allocations.insert(allocation.id.clone(), allocation),
+        };
+    }
+
+    fn register(&mut self, new: Registration) {
+        self.keys
+            .entry(new.allocation.clone())
+            .or_default()
+            .insert(new.key());
+        let service = self.services.entry(new.key()).or_default();
+        service.registrations.insert(new.id.clone(), new);
+    }
+
+    fn deregister(&mut self, old: &Registration) {
+        let key = old.key();
+        let Some(service) = self.services.get_mut(&key) else {
+            return;
+        };
+        service.registrations.remove(&old.id);
+        let has_more = (service.registrations.values()).any(|r| r.allocation == old.allocation);
+        if !has_more && let Some(keys) = self.keys.get_mut(&old.allocation) {
+            keys.remove(&key);
+            if keys.is_empty() {
+                self.keys.remove(&old.allocation);
+            }
+        }
+        if service.registrations.is_empty() && service.unread.is_empty() {
+            self.services.remove(&key);
+        }
+    }
+}
+
+async fn get(client: &Client, path: &[&str], namespace: &str) -> Result<Reply, Error> {
+    let url = client.url(path.iter().copied(), &[("namespace", namespace)]);
+    (client.get(url).await).map_err(|error| error.needing("read-job", namespace))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_events_after_the_list_and_in_its_namespaces_count() {
+        let mut catalog = Catalog::default();
+        let indexes = ListIndexes {
+            allocations: 20,
+            services: 10,
+        };
+        catalog.listed_at.insert("default".into(), indexes);
+        let namespaces = Namespaces::Named(["default".to_owned()].into());
+        let events = [
+            (10, "default"),
+            (11, "default"),
+            (21, "default"),
+            (22, "other"),
+        ]
+        .map(|(index, namespace)| {
+            let id = index.to_string();
+            let record = json!({"ID": id, "ServiceName": id, "Namespace": namespace});
+            let service = Change::Registered(Registration::deserialize(&record).unwrap());
+            let allocation = Change::Allocation(Allocation::deserialize(&record).unwrap());
+            [service, allocation].map(|change| Event { index, change })
+        });
+        let touched = catalog.apply(events.into_iter().flatten().collect(), &namespaces);
+        assert_eq!(Vec::from_iter(touched.services), ["11", "21"]);
+        assert_eq!(Vec::from_iter(touched.allocations), ["21"]);
+    }
+}

@@ -1,0 +1,266 @@
+//! When to ask for each allocation's checks. The endpoint neither blocks nor sends events.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::StatusCode;
+use tagway_config::Problem;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
+
+use super::checks::Report;
+use super::client::{Client, Error};
+use super::records::Allocation;
+
+/// For an allocation with an instance that is new, or has begun to fail.
+const EAGER: Rate = Rate {
+    step: Duration::from_millis(150),
+    per_second: 100,
+};
+const SETTLED: Rate = Rate {
+    step: Duration::from_secs(1),
+    per_second: 50,
+};
+const EAGER_FOR: Duration = Duration::from_secs(30);
+const AT_ONCE: usize = 8;
+/// A node that hangs cannot take every turn, and nor can all such nodes together.
+const AT_ONCE_PER_NODE: usize = 2;
+const AT_ONCE_AFTER_ERRORS: usize = AT_ONCE / 2;
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// How many polls in a row fail before that is a problem.
+const PATIENCE: u32 = 3;
+
+/// Each allocation is asked every `step`, or less often if all together would pass `per_second`.
+struct Rate {
+    step: Duration,
+    per_second: u32,
+}
+
+impl Rate {
+    fn step_among(&self, allocations: usize) -> Duration {
+        (self.step).max(Duration::from_secs_f64(allocations as f64) / self.per_second)
+    }
+}
+
+struct Target {
+    namespace: String,
+    node: String,
+    with_tasks: bool,
+    /// `None` while it is being asked.
+    due: Option<Instant>,
+    /// An answer to a question from before this is no use.
+    not_before: Instant,
+    unsettled_since: Option<Instant>,
+}
+
+pub(super) struct Polls {
+    client: Arc<Client>,
+    targets: HashMap<String, Target>,
+    queue: BTreeSet<(Instant, String)>,
+    eager: HashSet<String>,
+    never_answered: HashSet<String>,
+    /// How many polls in a row have failed, and the last one's error.
+    errors: BTreeMap<String, (u32, Error)>,
+    /// The node of each allocation that is being asked.
+    asking: HashMap<String, String>,
+    running: JoinSet<(String, Instant, Result<Report, Error>)>,
+}
+
+impl Polls {
+    pub fn new(client: Arc<Client>) -> Self {
+        Self {
+            client,
+            targets: HashMap::new(),
+            queue: BTreeSet::new(),
+            eager: HashSet::new(),
+            never_answered: HashSet::new(),
+            errors: BTreeMap::new(),
+            asking: HashMap::new(),
+            running: JoinSet::new(),
+        }
+    }
+
+    /// Has `allocation` asked after `delay`, and eagerly from then on until it has settled.
+    pub fn hurry(&mut self, allocation: &Allocation, with_tasks: bool, delay: Duration) {
+        let (id, due) = (&allocation.id, Instant::now() + delay);
+        let target = Target {
+            namespace: allocation.namespace.clone(),
+            node: allocation.node.clone(),
+            with_tasks,
+            due: None,
+            not_before: due,
+            unsettled_since: None,
+        };
+        self.unqueue(id);
+        self.targets.insert(id.clone(), target);
+        self.never_answered.insert(id.clone());
+        if !self.asking.contains_key(id) {
+            self.schedule(id, due);
+        }
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        self.targets.contains_key(id)
+    }
+
+    pub fn forget(&mut self, id: &str) {
+        self.unqueue(id);
+        self.targets.remove(id);
+        self.eager.remove(id);
+        self.never_answered.remove(id);
+        self.errors.remove(id);
+    }
+
+    /// Whether every allocation has been asked at least once, with success or not.
+    pub fn has_tried_all(&self) -> bool {
+        self.never_answered.is_empty()
+    }
+
+    /// The next answer, or `None` for a poll that failed. After an answer, call [`Self::again`].
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Option<(String, Report)> {
+        loop {
+            let wake = self.start_due();
+            tokio::select! {
+                Some(Ok((id, asked, outcome))) = self.running.join_next() => return self.finish(id, asked, outcome),
+                () = sleep_until(wake) => {}
+            }
+        }
+    }
+
+    /// Plans the next poll. An allocation is `settled` when all its instances pass.
+    pub fn again(&mut self, id: &str, settled: bool) {
+        let now = Instant::now();
+        let Some(target) = self.targets.get_mut(id) else {
+            return;
+        };
+        target.unsettled_since = (!settled).then(|| target.unsettled_since.unwrap_or(now));
+        let step = if (target.unsettled_since).is_some_and(|since| now - since < EAGER_FOR) {
+            self.eager.insert(id.to_owned());
+            EAGER.step_among(self.eager.len())
+        } else {
+            self.eager.remove(id);
+            // Spreads out allocations that were first asked together.
+            (SETTLED.step_among(self.targets.len())).mul_f64(0.8 + 0.4 * fastrand::f64())
+        };
+        self.schedule(id, now + step);
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        let (id, (_, error)) = (self.errors.iter())
+            .find(|(_, (count, error))| *count >= PATIENCE || error.is(StatusCode::FORBIDDEN))?;
+        let message = format!(
+            "cannot read the checks of allocation {id}, so its instances keep their last health, \
+             and new ones do not serve: {error}"
+        );
+        Some(Problem::new("nomad-checks", message))
+    }
+
+    /// Returns when to look again, unless an answer comes first.
+    fn start_due(&mut self) -> Instant {
+        let now = Instant::now();
+        while let Some(id) = self.next_due(now) {
+            self.unqueue(&id);
+            let Some(target) = self.targets.get(&id) else {
+                break;
+            };
+            self.asking.insert(id.clone(), target.node.clone());
+            let (client, namespace) = (self.client.clone(), target.namespace.clone());
+            let with_tasks = target.with_tasks;
+            self.running.spawn(async move {
+                let read = Report::read(&client, &id, &namespace, with_tasks);
+                let outcome = client.within(TIMEOUT, read).await;
+                (
+                    id,
+                    now,
+                    outcome.map_err(|e| e.needing("read-job", &namespace)),
+                )
+            });
+        }
+        let later = self.queue.range((now, String::new())..).next();
+        later.map_or(now + EAGER_FOR, |(due, _)| *due)
+    }
+
+    fn next_due(&self, now: Instant) -> Option<String> {
+        if self.asking.len() >= AT_ONCE {
+            return None;
+        }
+        let retries = (self.asking.keys())
+            .filter(|id| self.errors.contains_key(*id))
+            .count();
+        let has_turn = |id: &&String| {
+            let node = self.targets.get(*id).map(|target| &target.node);
+            self.asking
+                .values()
+                .filter(|busy| Some(*busy) == node)
+                .count()
+                < AT_ONCE_PER_NODE
+                && (retries < AT_ONCE_AFTER_ERRORS || !self.errors.contains_key(*id))
+        };
+        let due = self.queue.iter().take_while(|(due, _)| *due <= now);
+        due.map(|(_, id)| id).find(has_turn).cloned()
+    }
+
+    fn finish(
+        &mut self,
+        id: String,
+        asked: Instant,
+        outcome: Result<Report, Error>,
+    ) -> Option<(String, Report)> {
+        self.asking.remove(&id);
+        let target = self.targets.get_mut(&id)?;
+        let not_before = target.not_before;
+        if asked < not_before {
+            self.schedule(&id, not_before);
+            return None;
+        }
+        self.never_answered.remove(&id);
+        match outcome {
+            Ok(report) => {
+                target.with_tasks = false;
+                self.errors.remove(&id);
+                Some((id, report))
+            }
+            Err(error) => {
+                let count = self
+                    .errors
+                    .get(&id)
+                    .map_or(1, |(count, _)| count.saturating_add(1));
+                self.errors.insert(id.clone(), (count, error));
+                let rate = if count < PATIENCE { EAGER } else { SETTLED };
+                self.schedule(&id, Instant::now() + rate.step_among(self.errors.len()));
+                None
+            }
+        }
+    }
+
+    fn schedule(&mut self, id: &str, due: Instant) {
+        self.unqueue(id);
+        if let Some(target) = self.targets.get_mut(id) {
+            target.due = Some(due);
+            self.queue.insert((due, id.to_owned()));
+        }
+    }
+
+    fn unqueue(&mut self, id: &str) {
+        if let Some(due) = self
+            .targets
+            .get_mut(id)
+            .and_then(|target| target.due.take())
+        {
+            self.queue.remove(&(due, id.to_owned()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_allocations_stretch_the_step_to_keep_the_budget() {
+        let steps = [1, 50, 1000].map(|allocations| SETTLED.step_among(allocations).as_secs());
+        assert_eq!(steps, [1, 1, 20]);
+    }
+}
