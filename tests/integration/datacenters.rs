@@ -200,7 +200,7 @@ async fn the_own_datacenter_is_followed_once_and_an_unknown_one_is_listed() {
     let ((dc1, dc2), alone) = tokio::join!(two_datacenters(), Consul::start());
     let _near = add(&dc1, "shop", "near", &[ROUTE]).await;
     let _far = add(&dc2, "shop", "far", &[ROUTE]).await;
-    let launch = with_failover(&dc2, "dc1, DC2,mars").args(&["--datacenter", "dc2"]);
+    let launch = with_failover(&dc2, "dc1, DC2,mars");
     let tagway = launch.start().await;
     let sources = json!({"consul": true, "consul:dc1": true, "consul:mars": false});
     wait_for_sources(&tagway, sources).await;

@@ -13,6 +13,7 @@ mod polls;
 mod publisher;
 mod records;
 mod settings;
+mod variables;
 
 use std::sync::Arc;
 
@@ -21,13 +22,12 @@ use tokio::sync::watch;
 pub use settings::NomadSettings;
 
 use crate::feed::Origin;
-use crate::{Feed, Selector, SettingError, Source};
+use crate::{Feed, PolicyKeys, Selector, SettingError, Source, WriteError};
 
 /// A running Nomad source.
 #[derive(Clone)]
 pub struct Nomad {
-    client: Arc<client::Client>,
-    namespaces: settings::Namespaces,
+    policy: Option<Arc<variables::Store>>,
 }
 
 impl Nomad {
@@ -40,8 +40,9 @@ impl Nomad {
     ) -> Result<Self, SettingError> {
         let origin = Origin {
             address: settings.scope(),
-            policy_prefix: None,
+            policy_prefix: settings.policy_prefix.clone(),
         };
+        let prefix = settings.policy_prefix.clone();
         let namespaces = settings.watched();
         let client = Arc::new(client::Client::new(settings)?);
         feed.expect_allocations();
@@ -49,6 +50,20 @@ impl Nomad {
         let follower =
             follower::Follower::new(client.clone(), namespaces.clone(), feed, &saved, selector);
         tokio::spawn(follower.run());
-        Ok(Self { client, namespaces })
+        let policy =
+            prefix.map(|prefix| variables::Store::start(client, namespaces, &prefix, feed, &saved));
+        Ok(Self { policy })
+    }
+
+    /// Applies `edit` to a service's policy with check-and-set, and returns the result.
+    /// `edit` runs again if another writer got in between.
+    pub async fn update_policy(
+        &self,
+        service: &str,
+        edit: impl Fn(&mut PolicyKeys) -> Result<(), String> + Send + Sync,
+    ) -> Result<PolicyKeys, WriteError> {
+        let not_here = || WriteError::Refused("policy is not kept in Nomad".into());
+        let store = self.policy.as_ref().ok_or_else(not_here)?;
+        store.update(&service.to_lowercase(), edit).await
     }
 }

@@ -10,6 +10,8 @@ use crate::endpoint::{Credentials, Endpoint, SettingError, Variables, non_blank}
 pub struct NomadSettings {
     /// The namespaces to read. `*` stands for all, and none for the one that the variables give.
     pub namespaces: Vec<String>,
+    /// Where in Nomad's Variables traffic policy is kept. `None` if it is kept elsewhere.
+    pub policy_prefix: Option<String>,
     pub(super) own_namespace: String,
     pub(super) region: Option<String>,
     pub(super) endpoint: Endpoint,
@@ -38,6 +40,7 @@ impl NomadSettings {
             .filter(|_| token.as_ref().is_none_or(|token| token.contains('.')));
         Ok(Self {
             namespaces: Vec::new(),
+            policy_prefix: None,
             own_namespace: (variables.text("NOMAD_NAMESPACE")).unwrap_or_else(|| "default".into()),
             region: variables.text("NOMAD_REGION"),
             through_task_api: task_api.is_some() && address == task_api.as_ref(),

@@ -168,6 +168,9 @@ impl Member {
 }
 
 fn distance(instance: &Instance, settings: &StartupSettings) -> usize {
+    if instance.source == Source::Consul && settings.datacenter.is_none() {
+        return 0;
+    }
     let of_nomad = settings
         .nomad_datacenter
         .as_ref()

@@ -1,10 +1,11 @@
 //! Where traffic policy is written.
 
-use tagway_discovery::{Consul, LocalPolicy, PolicyKeys, WriteError};
+use tagway_discovery::{Consul, LocalPolicy, Nomad, PolicyKeys, WriteError};
 
 #[derive(Clone)]
 pub enum PolicyStore {
     Consul(Consul),
+    Nomad(Nomad),
     Local(LocalPolicy),
 }
 
@@ -17,6 +18,7 @@ impl PolicyStore {
     ) -> Result<PolicyKeys, WriteError> {
         match self {
             Self::Consul(consul) => consul.update_policy(service, edit).await,
+            Self::Nomad(nomad) => nomad.update_policy(service, edit).await,
             Self::Local(local) => local.update_policy(service, edit).await,
         }
     }

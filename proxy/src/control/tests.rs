@@ -316,7 +316,7 @@ fn a_stopping_instance_serves_only_until_a_replacement_is_ready() {
 
 #[test]
 fn the_pool_is_chosen_first_and_then_the_nearest_datacenter() {
-    let mut world = World::new("failover = 'west, east'");
+    let mut world = World::new("datacenter = 'home'\nfailover = 'west, east'");
     let others = [
         "2 route=/;east",
         "3 route=/;route=/pinned dc=West;west",

@@ -21,14 +21,25 @@ impl Sources {
         let state_dir = startup.state_dir.as_deref();
         feed.prepare_for_outages(startup.hold_grace, state_dir);
         let selector = watch::Sender::new(selector(config));
-        if let Switch::On(url) = &startup.nomad {
-            let mut settings =
-                NomadSettings::from_env(url.as_deref()).context("cannot use Nomad")?;
-            settings.namespaces = startup.nomad_namespaces.clone();
-            Nomad::start(settings, feed, selector.subscribe()).context("cannot use Nomad")?;
-        }
+        let nomad = match &startup.nomad {
+            Switch::Off => None,
+            Switch::On(url) => {
+                let mut settings =
+                    NomadSettings::from_env(url.as_deref()).context("cannot use Nomad")?;
+                settings.namespaces = startup.nomad_namespaces.clone();
+                settings.policy_prefix =
+                    (startup.consul == Switch::Off).then(|| startup.kv_prefix.clone());
+                Some(
+                    Nomad::start(settings, feed, selector.subscribe())
+                        .context("cannot use Nomad")?,
+                )
+            }
+        };
         let policy = match &startup.consul {
-            Switch::Off => PolicyStore::Local(LocalPolicy::start(feed, state_dir)),
+            Switch::Off => match nomad {
+                Some(nomad) => PolicyStore::Nomad(nomad),
+                None => PolicyStore::Local(LocalPolicy::start(feed, state_dir)),
+            },
             Switch::On(url) => {
                 let mut settings =
                     ConsulSettings::from_env(url.as_deref()).context("cannot use Consul")?;

@@ -1,3 +1,4 @@
 //! Against real Nomad.
 
 mod agent;
+mod policy;

@@ -1,0 +1,106 @@
+//! The policy that tagway acts on: the Variables that exist, and those that vanished undeleted.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tagway_config::Problem;
+
+use crate::feed::Saved;
+use crate::{Feed, POLICY_KEYS, PolicyKeys, Source};
+
+const BOOKMARK: &str = "variables";
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct Variable {
+    pub namespace: String,
+    pub path: String,
+    /// Zero for one that does not exist, which is also what check-and-set takes for that.
+    pub modify_index: u64,
+    pub items: BTreeMap<String, String>,
+}
+
+/// Why a Variable that Nomad no longer lists still counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Hold {
+    /// Until it can be read again.
+    Denied,
+    /// Until it is written again.
+    Lost,
+}
+
+/// It has policy items only: the others may be secrets, and the ledger is saved to disk.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub variable: Variable,
+    pub hold: Option<Hold>,
+}
+
+pub(super) struct Ledger {
+    feed: Feed,
+    /// By service.
+    pub entries: BTreeMap<String, Entry>,
+}
+
+/// The policy key that an item's name stands for, however it was typed.
+pub(super) fn policy_key(item: &str) -> Option<&'static str> {
+    let item = item.trim().replace('_', "-");
+    POLICY_KEYS
+        .into_iter()
+        .find(|key| key.eq_ignore_ascii_case(&item))
+}
+
+impl Variable {
+    pub fn policy(&self) -> PolicyKeys {
+        let items = self.items.iter();
+        items
+            .filter_map(|(name, value)| Some((policy_key(name)?.to_owned(), value.clone())))
+            .collect()
+    }
+}
+
+impl Entry {
+    pub fn new(mut variable: Variable) -> Self {
+        variable.items = variable.policy();
+        Self {
+            variable,
+            hold: None,
+        }
+    }
+}
+
+impl Ledger {
+    pub fn new(feed: Feed, saved: &Saved) -> Self {
+        Self {
+            feed,
+            entries: saved.bookmark(BOOKMARK),
+        }
+    }
+
+    /// `None` is a deletion. All the changes reach the consumer together.
+    pub fn apply(&mut self, changes: Vec<(String, Option<Entry>)>) {
+        let mut policies = Vec::new();
+        for (service, entry) in changes {
+            let held = entry.as_ref().and_then(|entry| entry.hold).map(|hold| {
+                let message = match hold {
+                    Hold::Denied => "its Variable can no longer be read, so its last policy stands",
+                    Hold::Lost => "Nomad has lost its Variable, so its last policy stands until it is written again",
+                };
+                Problem::new("policy-held", message).in_service(&service)
+            });
+            self.feed
+                .set_problem(&format!("nomad/policy/{service}"), held);
+            let policy = entry.as_ref().map(|entry| entry.variable.items.clone());
+            policies.push((service.clone(), policy.unwrap_or_default()));
+            match entry {
+                Some(entry) => self.entries.insert(service, entry),
+                None => self.entries.remove(&service),
+            };
+        }
+        if !policies.is_empty() {
+            self.feed
+                .set_bookmark(Source::Nomad, BOOKMARK, &self.entries);
+            self.feed.publish_policies(policies);
+        }
+    }
+}
