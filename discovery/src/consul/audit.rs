@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{Client, Error, Reply};
 use super::cursor::decode;
+use crate::instance::allocation_in;
 
 /// While an audit goes unanswered, this often a new connection tries whether Consul is back.
 const KNOCK_STEP: Duration = Duration::from_secs(1);
@@ -18,8 +19,6 @@ const KNOCK_STEP: Duration = Duration::from_secs(1);
 const BLIND_FOR: Duration = Duration::from_secs(60);
 /// This many unrelated services do not leave in the same instant by design.
 const SEVERAL: usize = 3;
-const NOMAD_PREFIX: &str = "_nomad-task-";
-const UUID_LENGTH: usize = 36;
 
 /// Tags by service name.
 pub(super) type Catalog = BTreeMap<String, Option<Vec<String>>>;
@@ -157,15 +156,8 @@ impl History {
 /// Whether too much of the catalog went at once to be deregistrations. `gone` has an
 /// instance id of each service that went, and `total` counts those that had instances.
 pub(super) fn is_exodus(gone: &[&str], total: usize) -> bool {
-    let allocation = |id: &'_ str| {
-        Some(
-            id.strip_prefix(NOMAD_PREFIX)?
-                .get(..UUID_LENGTH)?
-                .to_owned(),
-        )
-    };
-    let allocations: BTreeSet<_> = gone.iter().filter_map(|id| allocation(id)).collect();
-    let others = gone.iter().filter(|id| allocation(id).is_none()).count();
+    let allocations: BTreeSet<_> = gone.iter().filter_map(|id| allocation_in(id)).collect();
+    let others = gone.iter().filter(|id| allocation_in(id).is_none()).count();
     // An allocation's services leave together, and a job may well have three groups.
     let jobs = allocations.len().div_ceil(SEVERAL);
     let unrelated = others + jobs >= SEVERAL || allocations.len() > SEVERAL;
@@ -206,7 +198,7 @@ mod tests {
 
     #[test]
     fn a_stopped_job_is_no_exodus() {
-        let ids = [1, 2, 3, 4].map(|n| format!("{NOMAD_PREFIX}{n:036}-group-web"));
+        let ids = [1, 2, 3, 4].map(|n| format!("_nomad-task-{n:036}-group-web"));
         let groups = ids.each_ref().map(String::as_str);
         assert!(!is_exodus(&[groups[0]; 6], 6));
         assert!(!is_exodus(&groups[..3], 3));

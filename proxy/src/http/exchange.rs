@@ -9,6 +9,7 @@ use pingora_http::RequestHeader;
 use tagway_config::{Action, Config, PoolRef};
 
 use super::client::Client;
+use super::handshake::Handshake;
 use super::reply::{Refusal, Reply};
 use super::{Proxy, headers, url};
 use crate::routing::{Dispatch, NoInstance, Picked, Request, Ticket, dispatch, normalize_host};
@@ -25,6 +26,8 @@ pub struct Exchange {
     pub attempts: Attempts,
     /// What to answer if the attempt that has just failed stays the last.
     pub refusal: Option<Refusal>,
+    /// The connector of an attempt that asks for an upgrade.
+    pub handshake: Option<Arc<Handshake>>,
     ticket: Ticket,
 }
 
@@ -43,6 +46,7 @@ impl Exchange {
             dispatch: None,
             attempts: Attempts::default(),
             refusal: None,
+            handshake: None,
             ticket: Ticket(fastrand::u64(..)),
         }
     }

@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -109,33 +109,14 @@ impl ProxyHttp for Proxy {
             exchange.refusal = None;
             failed.inspect(|counters| counters.retries.add(1));
         }
-        let (config, mut timeout) = (exchange.config.clone(), exchange.timeout());
+        let mut timeout = exchange.timeout();
         if session.is_upgrade_req() || accepts_events(session.req_header()) {
-            timeout = timeout.max(config.limits.stream_timeout);
+            timeout = timeout.max(exchange.config.limits.stream_timeout);
             session.set_read_timeout(Some(timeout));
         }
-        let picked = exchange
-            .picked()
-            .or_err(ErrorType::InternalError, "no instance was picked")?;
-        let endpoint = picked.lease.endpoint();
-        let mut peer = HttpPeer::new(endpoint.key.address, false, String::new());
-        let idle_timeout = endpoint
-            .connections
-            .idle_timeout(config.upstream.idle_timeout, Instant::now());
-        let unpooled = session.is_upgrade_req() || exchange.attempts.needs_new_connection();
-        // Nomad gives an address to one allocation after another, so the address alone is no key.
-        (peer.group_key, peer.options.idle_timeout) = match unpooled {
-            true => (fastrand::u64(..), Some(Duration::ZERO)),
-            false => (endpoint.incarnation, Some(idle_timeout)),
-        };
-        peer.options.custom_l4 = Some(Arc::new(endpoint.connections.clone()));
-        if let Some(picked) = exchange.picked_mut().filter(|_| session.is_upgrade_req()) {
-            peer.options.custom_l4 = Some(picked.lease.handshake());
-        }
-        peer.options.total_connection_timeout = Some(config.upstream.connect_timeout);
-        peer.options.read_timeout = Some(timeout);
-        peer.options.write_timeout = Some(timeout);
-        Ok(Box::new(peer))
+        let peer = exchange.peer(timeout, session.is_upgrade_req());
+        peer.map(Box::new)
+            .or_err(ErrorType::InternalError, "no instance was picked")
     }
 
     fn fail_to_connect(
@@ -167,11 +148,7 @@ impl ProxyHttp for Proxy {
         _: Option<&Digest>,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        let idle_timeout = peer.options.idle_timeout.unwrap_or_default();
-        match exchange
-            .picked_mut()
-            .is_some_and(|picked| picked.lease.use_connection(fd, idle_timeout))
-        {
+        match exchange.use_connection(peer, fd) {
             true => Ok(()),
             false => Err(Error::new_up(CLOSED_BY_US)),
         }

@@ -11,7 +11,6 @@ use tagway_discovery::{Instance, Source};
 
 use super::connections::{Connections, InUse};
 use super::ejection::{Admission, Ejection, Outcome};
-use super::handshake::Handshake;
 
 /// What makes an instance the same one. Tags, weight and health may all change under it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -79,7 +78,6 @@ impl Endpoint {
             endpoint: self.clone(),
             admission: Some(self.ejection.admit(now)),
             connection: None,
-            handshake: None,
         }
     }
 
@@ -100,7 +98,6 @@ pub struct Lease {
     /// Taken when the outcome is recorded.
     admission: Option<Admission>,
     connection: Option<InUse>,
-    handshake: Option<Arc<Handshake>>,
 }
 
 impl Lease {
@@ -110,16 +107,8 @@ impl Lease {
 
     /// Keeps the connection from being closed as idle. False if that has just happened.
     pub fn use_connection(&mut self, fd: RawFd, idle_timeout: Duration) -> bool {
-        let of_handshake = self.handshake.as_ref().and_then(|made| made.fd.get());
-        let fd = of_handshake.copied().unwrap_or(fd);
         self.connection = self.endpoint.connections.take(fd, idle_timeout);
         self.connection.is_some()
-    }
-
-    /// The connector for a request that asks for an upgrade.
-    pub fn handshake(&mut self) -> Arc<Handshake> {
-        let handshake = Handshake::new(self.endpoint.connections.clone());
-        self.handshake.insert(Arc::new(handshake)).clone()
     }
 
     /// Only the first outcome counts. Returns whether it ejects the endpoint.

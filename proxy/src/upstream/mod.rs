@@ -4,7 +4,6 @@
 mod connections;
 mod ejection;
 mod endpoint;
-mod handshake;
 mod pool;
 mod retry;
 

@@ -17,18 +17,18 @@ use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::protocols::l4::virt::{VirtualSockOpt, VirtualSocket, VirtualSocketStream};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::Connections;
+use crate::upstream::Connections;
 
 /// Makes one connection, which must not be pooled.
 #[derive(Debug)]
 pub struct Handshake {
     connections: Connections,
     /// Pingora does not know the descriptor behind a virtual socket.
-    pub(super) fd: OnceLock<RawFd>,
+    pub fd: OnceLock<RawFd>,
 }
 
 impl Handshake {
-    pub(super) fn new(connections: Connections) -> Self {
+    pub fn new(connections: Connections) -> Self {
         let fd = OnceLock::new();
         Self { connections, fd }
     }
