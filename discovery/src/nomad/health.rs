@@ -73,7 +73,6 @@ impl Verdicts {
             .cloned()
             .collect();
         for id in ids {
-            self.polls.forget(&id);
             self.review(catalog, &id, Duration::ZERO);
         }
         self.saved = HashMap::new();
