@@ -140,6 +140,7 @@ pub fn keep_lingering(
     let orphaned = |m: &Member| m.pool.has_color() && !has_members(m.pool.with_canary(false));
     let may_be_canary = |member: &Member| member.is_canary() || member.is_unclassified();
     let mid_promotion = members.iter().all(may_be_canary)
+        || members.iter().any(|m| m.awaits_tags_until.is_some())
         || members
             .iter()
             .any(|member| member.is_canary() && orphaned(member));

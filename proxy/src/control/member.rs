@@ -24,11 +24,15 @@ pub struct Member {
     /// When it last came into service, for slow start.
     serving_since: Instant,
     first_seen: Instant,
+    /// Nomad has promoted it, and until then its tags may still be its `canary_tags`.
+    pub(super) awaits_tags_until: Option<Instant>,
     distance: usize,
 }
 
 /// Nomad classifies an allocation within moments, unless something is wrong.
 const UNCLASSIFIED_TOO_LONG: Duration = Duration::from_secs(10);
+/// Shorter than a request's wait for an instance, so a route that the new version drops fails none.
+const RETAGGING: Duration = Duration::from_millis(1500);
 
 /// A route uses the next standing only for traffic that would otherwise have nowhere to go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,8 +81,10 @@ impl Member {
                 standing: Standing::Out,
                 serving_since: now,
                 first_seen: before.map_or(now, |before| before.first_seen),
+                awaits_tags_until: None,
                 distance: distance(instance, &config.startup),
             };
+            member.awaits_tags_until = before.and_then(|before| member.awaits_tags(before, now));
             member.standing = member.judge(config.upstream.fail_open);
             match (before, &member.endpoint) {
                 (Some(before), _) if before.standing <= Standing::Reserve => {
@@ -105,6 +111,12 @@ impl Member {
     /// It may yet turn out to be a canary, so it must not count as stable.
     pub(super) fn is_unclassified(&self) -> bool {
         self.instance.placement == Placement::Unclassified && !self.is_canary()
+    }
+
+    fn awaits_tags(&self, before: &Self, now: Instant) -> Option<Instant> {
+        let promoted = before.is_canary() && !self.is_canary();
+        let until = (promoted.then(|| now + RETAGGING)).or(before.awaits_tags_until);
+        until.filter(|until| now < *until && self.instance.tags == before.instance.tags)
     }
 
     /// When being unclassified becomes a problem.

@@ -127,6 +127,7 @@ impl ServiceState {
             .values()
             .filter_map(|route| route.expires)
             .chain(overdue)
+            .chain(members.iter().filter_map(|member| member.awaits_tags_until))
             .min();
         self.declared = declared;
         self.compiled = Arc::new(Service {

@@ -295,6 +295,33 @@ fn a_canary_that_was_unclassified_at_first_gets_its_own_host_at_once() {
 }
 
 #[test]
+fn a_route_waits_briefly_for_the_tags_of_a_promoted_canary() {
+    for retagged in [true, false] {
+        let mut world = World::new("");
+        let mut set = |others: &[&str], placement| {
+            let mut canary = instance("shop", "2 route=new.a.com");
+            canary.placement = placement;
+            let others = others.iter().map(|text| instance("shop", text));
+            let (key, mut changes) = (("shop".into(), Source::Consul), Changes::default());
+            (changes.instances).insert(key, others.chain([canary]).collect());
+            world.model.apply(changes);
+            world.wait(0);
+            world.answers("a.com/")
+        };
+        assert_eq!(set(&["1 route=a.com"], Placement::Canary), "#1");
+        assert_eq!(set(&["1 route=a.com;stopping"], Placement::Regular), "#1");
+        assert_eq!(set(&[], Placement::Regular), "wait");
+        if retagged {
+            world.set("shop", &["2 route=a.com"]);
+            assert_eq!(world.answers("a.com/"), "#2");
+        } else {
+            world.wait(2);
+            assert_eq!(world.answers("a.com/"), "404");
+        }
+    }
+}
+
+#[test]
 fn a_stopping_instance_serves_only_until_a_replacement_is_ready() {
     let mut world = World::new("");
     for (next, answer) in [
