@@ -1,5 +1,6 @@
 //! Against real Nomad.
 
 mod agent;
+mod deploys;
 mod policy;
 mod source;

@@ -3,18 +3,21 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use reqwest::{Certificate, Client, Method, RequestBuilder};
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use tokio::time::sleep;
 
 use super::consul::write_certificates;
 use super::port::PortRange;
 use super::{Consul, Job, Port, Process, Reply, Request, Signal};
 use super::{client, eventually, eventually_eq, eventually_some, tool};
 
+const POLL_PAUSE: Duration = Duration::from_millis(100);
 const MANAGEMENT_TOKEN: &str = "9b1d6c0e-52a7-4f38-8c14-7e3a5d20f6b9";
 
 #[derive(Debug, Clone, Default)]
@@ -147,6 +150,12 @@ impl Nomad {
         reply.success().json()
     }
 
+    /// `get` for a loop. Nomad's replies are large, and a tight loop would starve its tasks.
+    pub async fn poll(&self, path: &str) -> Value {
+        sleep(POLL_PAUSE).await;
+        self.get(path).await
+    }
+
     pub async fn post(&self, path: &str, body: &Value) -> Reply {
         let request = self.request(Method::POST, path).json(body);
         request.reply().await.success()
@@ -171,7 +180,7 @@ impl Nomad {
         let submitted = self.post("/v1/jobs", &json!({"Job": job.json()})).await;
         let index = submitted.json()["JobModifyIndex"].as_u64().unwrap();
         eventually_some("a deployment to start", async || {
-            let latest = self.get(&job.path("/deployment")).await;
+            let latest = self.poll(&job.path("/deployment")).await;
             let id = latest["ID"].as_str()?.to_owned();
             (latest["JobSpecModifyIndex"] == index).then_some(id)
         })
@@ -218,7 +227,7 @@ impl Nomad {
 
     /// Ended ones too.
     pub async fn allocations(&self, job: &Job) -> Vec<Value> {
-        serde_json::from_value(self.get(&job.path("/allocations")).await).unwrap()
+        serde_json::from_value(self.poll(&job.path("/allocations")).await).unwrap()
     }
 
     /// The ids of the job's allocations that run.
@@ -235,7 +244,7 @@ impl Nomad {
     }
 
     async fn deployment(&self, id: &str) -> Value {
-        self.get(&format!("/v1/deployment/{id}")).await
+        self.poll(&format!("/v1/deployment/{id}")).await
     }
 
     async fn wait_until_ready(&mut self) {
