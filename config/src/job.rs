@@ -28,6 +28,7 @@ struct Part {
     name: Option<String>,
     /// In nanoseconds.
     shutdown_delay: Option<i64>,
+    lifecycle: Option<Value>,
     services: Option<Vec<Service>>,
     tasks: Option<Vec<Part>>,
 }
@@ -67,7 +68,9 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
             format!("group {:?}", group.name()),
             group.tasks.iter().flatten(),
         );
-        let delayed = group.has_delay() || tasks.clone().any(Part::has_delay);
+        // A sidecar's delay does not keep the main task alive.
+        let mut main_tasks = tasks.clone().filter(|task| task.lifecycle.is_none());
+        let delayed = group.has_delay() || main_tasks.any(Part::has_delay);
         report.check(group, &place, (!delayed).then_some(NO_DELAY), settings);
         for task in tasks {
             let fault = if group.has_delay() {

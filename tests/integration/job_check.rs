@@ -7,6 +7,14 @@ use crate::support::{Outcome, run_tagway, tool};
 
 const DELAY: &str = r#"shutdown_delay = "5s""#;
 const CHECK: &str = "check {\n type = \"tcp\"\n interval = \"1s\"\n timeout = \"1s\"\n}";
+const DELAYED_SIDECAR: &str = r#"task "logs" {
+    driver = "raw_exec"
+    shutdown_delay = "5s"
+    lifecycle {
+        hook = "prestart"
+        sidecar = true
+    }
+}"#;
 
 fn service(tag: &str, more: &str) -> String {
     format!("service {{\n name = \"shop\"\n tags = [\"{tag}\"]\n {more}\n}}")
@@ -43,6 +51,7 @@ async fn each_placement_of_the_delay_is_judged() {
             Some("on the group but the service is in a task"),
         ),
         (&[shop], &[], Some("no shutdown_delay")),
+        (&[shop, DELAYED_SIDECAR], &[], Some("no shutdown_delay")),
         (&[], &[shop], Some("no shutdown_delay")),
     ] {
         let output = check(in_group, in_task).await.success();
