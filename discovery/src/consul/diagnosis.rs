@@ -5,11 +5,21 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::audit::Catalog;
 use super::service::Service;
 use super::slots::Slots;
 
 /// How long a service may be listed yet empty before that is more than two answers crossing.
 const EMPTY_TOO_LONG: Duration = Duration::from_secs(2);
+
+/// Without `service:read`, Consul answers 200 with no services, not even its own.
+pub(super) fn hidden_services(catalog: &Catalog) -> Option<String> {
+    catalog.is_empty().then(|| {
+        "Consul lists no service at all: the token is probably missing or lacks service:read; \
+         add service_prefix \"\" { policy = \"read\" } to its policy"
+            .to_owned()
+    })
+}
 
 /// Without `node:read`, Consul lists a service and answers 200 with no instances.
 pub(super) fn hidden_instances(services: &BTreeMap<String, Service>) -> Option<String> {

@@ -360,6 +360,9 @@ impl Follower {
         if !self.slots().crowded() {
             self.publisher.set_problem("consul-checks", None);
         }
+        let catalog = self.catalog.as_ref().filter(|_| self.failure.is_none());
+        let hidden = catalog.and_then(diagnosis::hidden_services);
+        self.publisher.set_problem("consul-no-services", hidden);
         let hidden = diagnosis::hidden_instances(&self.services).filter(|_| self.failure.is_none());
         self.publisher.set_problem("consul-no-instances", hidden);
         (self.publisher).set_problem("consul-slower", diagnosis::slower(self.slots()));
