@@ -19,7 +19,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub(super) async fn of(command: Command) -> Self {
+    pub async fn of(command: Command) -> Self {
         let mut command = tokio::process::Command::from(command);
         let output = in_time("tagway to exit", command.kill_on_drop(true).output())
             .await
