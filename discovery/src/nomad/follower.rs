@@ -203,7 +203,10 @@ impl Follower {
 
 /// Those of the `wanted` that exist and that the token sees. While a request goes unanswered,
 /// others follow it, since Nomad may return on new connections while the old ones stay silent.
-async fn visible_namespaces(client: &Client, wanted: &Namespaces) -> Result<Vec<String>, Error> {
+pub(super) async fn visible_namespaces(
+    client: &Client,
+    wanted: &Namespaces,
+) -> Result<Vec<String>, Error> {
     #[derive(Deserialize)]
     struct Namespace {
         #[serde(rename = "Name")]

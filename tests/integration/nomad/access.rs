@@ -100,16 +100,24 @@ async fn a_missing_nomad_right_is_diagnosed() {
 
     let policy = edited(NOMAD_READ, "read-job", "list-jobs");
     let tagway = on_nomad(&nomad, &policy).await.start_unready().await;
-    wait_for_status(&tagway, "403").await;
+    wait_for_status(&tagway, "needs read-job").await;
 
     // Nomad leaves what a token may not read out of a listing, with no error.
-    for policy in [
-        edited(NOMAD_READ, "tagway/*", "other/*"),
-        edited(NOMAD_READ, r#"["read"]"#, r#"["list"]"#),
-    ] {
-        let tagway = on_nomad(&nomad, &policy).await.start_unready().await;
-        tagway.wait_for_problem(&["policy-denied", "tagway/"]).await;
+    let policy = edited(NOMAD_READ, "tagway/*", "other/*");
+    for namespaces in ["default", "*"] {
+        let launch = on_nomad(&nomad, &policy).await;
+        let tagway = launch
+            .args(&["--nomad-namespaces", namespaces])
+            .start()
+            .await;
+        tagway
+            .wait_for_problem(&["policy-denied", "tagway/*"])
+            .await;
     }
+
+    let policy = edited(NOMAD_READ, r#"["read"]"#, r#"["list"]"#);
+    let tagway = on_nomad(&nomad, &policy).await.start().await;
+    tagway.wait_for_problem(&["policy-held", "shop"]).await;
 }
 
 #[tokio::test]

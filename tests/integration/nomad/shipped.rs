@@ -169,6 +169,7 @@ async fn the_job_gets_its_rights_from_its_workload_identity() {
     let split = |method| edge.admin(method, "/v1/services/shop/split");
     let request = split(Method::PUT).json(&json!({"canary": 1}));
     request.reply().await.success();
+    assert_eq!(edge.read("/v1/problems").await, json!([]));
     assert_eq!(Load::sample(edge.shop(), 50).await.backends(), ["v2"]);
     let stored = cli(&nomad, &["var", "get", "-item=split", "tagway/shop"]).await;
     assert_eq!(stored.trim(), "canary=1");

@@ -13,12 +13,15 @@ use super::ledger::{Entry, Hold, Variable};
 use super::{Error, Namespaces, Store};
 use crate::Feed;
 use crate::backoff::{self, Pace};
+use crate::nomad::follower::visible_namespaces;
 use crate::nomad::records::service_key;
 
 const FIRST_READ: &str = "policy";
 /// Short, since a token that gains or loses a right wakes no query.
 const WAIT: Duration = Duration::from_secs(10);
 const READS_AT_ONCE: usize = 4;
+/// A name to try the right to read on. It need not exist.
+const PROBE: &str = "tagway";
 
 /// Keeps instances from serving before their policy is known, until every clone has been dropped.
 struct FirstRead(Feed);
@@ -45,25 +48,26 @@ impl Store {
         loop {
             // An error leaves no index: Nomad may be back with a lower one.
             let outcome = self.read_changes(&namespace, index.take()).await;
-            let denied = outcome
-                .as_ref()
-                .err()
-                .filter(|error| error.is(StatusCode::FORBIDDEN));
+            let denied = match &outcome {
+                Ok(_) => self.silent_denial(&namespace).await,
+                Err(error) => error.is(StatusCode::FORBIDDEN).then(|| error.clone()),
+            };
+            let is_denied = denied.is_some();
             let problem = denied.map(|error| {
-                let error = error
-                    .clone()
-                    .needing("the rights to list and read Variables", &namespace);
+                let right = format!("the right to read the Variables {}*", self.prefix);
+                let error = error.needing(&right, &namespace);
                 Problem::new("policy-denied", format!("the last policy stands: {error}"))
             });
             // One failure may be a blip, which must not let the wrong color serve.
-            if outcome.is_ok() || problem.is_some() || failures > 0 {
+            if outcome.is_ok() || is_denied || failures > 0 {
                 drop(first_read.take());
             }
             self.feed
                 .set_problem(&format!("nomad/variables/{namespace}"), problem);
             (index, failures) = match outcome {
-                Ok(index) => (Some(index), 0),
-                Err(_) => (None, failures + 1),
+                // A blocking query keeps the rights that it began with, so it would miss a grant.
+                Ok(index) if !is_denied => (Some(index), 0),
+                _ => (None, failures + 1),
             };
             let pause = if failures > 0 {
                 backoff::pause_after(failures)
@@ -72,6 +76,30 @@ impl Store {
             };
             backoff::wait(pause.max(pace.spend(1, Instant::now()))).await;
         }
+    }
+
+    /// A denied listing is an empty one, but a denied read is 403 even where there is no Variable.
+    async fn silent_denial(&self, namespace: &str) -> Option<Error> {
+        if (self.ledger.lock().entries.values()).any(|entry| entry.is_in(namespace)) {
+            return None;
+        }
+        let candidates = match namespace {
+            Namespaces::WILDCARD => visible_namespaces(&self.client, &Namespaces::All)
+                .await
+                .ok()?,
+            named => vec![named.to_owned()],
+        };
+        let mut denial = None;
+        for namespace in candidates {
+            let place = Variable {
+                namespace,
+                path: format!("{}{PROBE}", self.prefix),
+                ..Variable::default()
+            };
+            let refusal = self.read(&place).await.err();
+            denial = Some(refusal.filter(|error| error.is(StatusCode::FORBIDDEN))?);
+        }
+        denial
     }
 
     /// Returns the index to wait on next.
@@ -92,11 +120,8 @@ impl Store {
             .filter_map(|v| Some((self.service_of(&v)?, v)))
             .collect();
 
-        let is_here = |entry: &Entry| {
-            namespace == Namespaces::WILDCARD || entry.variable.namespace == namespace
-        };
         let mut known = self.ledger.lock().entries.clone();
-        known.retain(|_, entry| is_here(entry));
+        known.retain(|_, entry| entry.is_in(namespace));
         let mut to_read = Vec::new();
         for (service, variable) in listed {
             let before = known.remove(&service);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tagway_config::Problem;
 
+use super::Namespaces;
 use crate::feed::Saved;
 use crate::{Feed, POLICY_KEYS, PolicyKeys, Source};
 
@@ -66,6 +67,10 @@ impl Entry {
             variable,
             hold: None,
         }
+    }
+
+    pub fn is_in(&self, namespace: &str) -> bool {
+        namespace == Namespaces::WILDCARD || self.variable.namespace == namespace
     }
 }
 
