@@ -57,11 +57,9 @@ impl Drains {
             let leaves = listed
                 .get(&endpoint.key)
                 .is_none_or(|stopping| *stopping && !member.instance.stopping);
-            if leaves
-                && !draining
-                    .iter()
-                    .any(|drain| Arc::ptr_eq(&drain.endpoint, endpoint))
-            {
+            if leaves {
+                // A stopping instance may have served until now, so its time starts afresh.
+                draining.retain(|drain| !Arc::ptr_eq(&drain.endpoint, endpoint));
                 endpoint.connections.retire();
                 draining.push(Draining {
                     service: old.name.clone(),

@@ -1,6 +1,6 @@
 //! An instance, with its tags read and its live state attached.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -99,11 +99,15 @@ impl Member {
         let mut members: Vec<_> = instances.map(member).collect();
         members
             .sort_by(|a, b| (a.seniority(), &a.instance.id).cmp(&(b.seniority(), &b.instance.id)));
-        let is_healthy =
-            |member: &Self| !member.is_unclassified() && member.standing <= Standing::Reserve;
-        if members.iter().any(is_healthy) {
-            let unclassified = members.iter_mut().filter(|member| member.is_unclassified());
-            unclassified.for_each(|member| member.standing = Standing::Out);
+        // By source, since another Consul datacenter may belong to a Nomad that we never hear from.
+        let classified = members
+            .iter()
+            .filter(|m| !m.is_unclassified() && m.standing <= Standing::Reserve);
+        let supplied: HashSet<Source> = classified.map(|member| member.instance.source).collect();
+        for member in members.iter_mut().filter(|member| member.is_unclassified()) {
+            if supplied.contains(&member.instance.source) {
+                member.standing = Standing::Out;
+            }
         }
         members
     }

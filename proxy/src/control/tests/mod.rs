@@ -1,0 +1,147 @@
+//! The control plane from changes to routing decisions, with no network and a clock of our own.
+
+mod history;
+mod nomad;
+mod routes;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tagway_config::{Action, Config, Overrides};
+use tagway_discovery::{Changes, Health, Instance, Placement, Source, Usage};
+
+use super::Snapshot;
+use super::model::Model;
+use crate::routing::{Dispatch, Request, Ticket, dispatch};
+use crate::upstream::{Attempts, Picker};
+
+struct World {
+    model: Model,
+    snapshot: Snapshot,
+    now: Instant,
+}
+
+/// `"7 blue;route=a.com"` is the instance registered seventh; a tag `down` makes it critical.
+/// Other tags stand for what Nomad says (`marked`, `unknown`, `stopping`) and for datacenters.
+fn instance(service: &str, text: &str) -> Instance {
+    let (id, tags) = text.split_once(' ').unwrap();
+    let mut instance = Instance::new(Source::Consul, service, id, "127.0.0.1:1".parse().unwrap());
+    let tag = |tag: &str| {
+        if tag.contains('=') {
+            format!("tagway.{tag}")
+        } else {
+            tag.into()
+        }
+    };
+    instance.tags = tags.split(';').map(tag).collect();
+    instance.registered = id.parse().unwrap();
+    if tags.contains("down") {
+        instance.health = Health::Critical;
+    }
+    instance.stopping = tags.contains("stopping");
+    instance.datacenter = ["east", "west"]
+        .into_iter()
+        .find(|dc| tags.ends_with(dc))
+        .unwrap_or("home")
+        .into();
+    instance.placement = match tags {
+        _ if tags.contains("marked") => Placement::Canary,
+        _ if tags.contains("unknown") => Placement::Unclassified,
+        _ => Placement::Regular,
+    };
+    instance
+}
+
+impl World {
+    fn new(config: &str) -> Self {
+        let config = Config::parse("", config, &Overrides::default()).unwrap();
+        let mut model = Model::new(Arc::new(config), Usage::default());
+        let now = Instant::now();
+        let snapshot = model.rebuild(now).snapshot;
+        Self {
+            model,
+            snapshot,
+            now,
+        }
+    }
+
+    fn set(&mut self, service: &str, instances: &[impl AsRef<str>]) {
+        let mut changes = Changes::default();
+        let instances = instances
+            .iter()
+            .map(|text| instance(service, text.as_ref()));
+        changes
+            .instances
+            .insert((service.into(), Source::Consul), instances.collect());
+        self.model.apply(changes);
+        self.wait(0);
+    }
+
+    fn remove(&mut self, service: &str) {
+        self.set(service, &[""; 0]);
+    }
+
+    fn policy(&mut self, service: &str, key: &str, value: &str) {
+        let mut changes = Changes::default();
+        changes
+            .policies
+            .insert(service.into(), [(key.into(), value.into())].into());
+        self.model.apply(changes);
+        self.wait(0);
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.snapshot = self.model.rebuild(self.now).snapshot;
+    }
+
+    fn send(&self, url: &str, ticket: u64) -> Option<Dispatch> {
+        let (host, path) = url.split_at(url.find('/').unwrap());
+        let request = Request {
+            listener: "web",
+            host,
+            path,
+            method: &http::Method::GET,
+            headers: &http::HeaderMap::new(),
+            client: [127, 0, 0, 1].into(),
+        };
+        let picker = &mut Picker {
+            attempts: &Attempts::default(),
+            settings: &self.snapshot.config.upstream,
+            now: self.now,
+            rng: fastrand::Rng::with_seed(ticket),
+        };
+        dispatch(&self.snapshot.table, &request, None, Ticket(ticket), picker)
+    }
+
+    /// Who answers, each with a percentage to the nearest ten unless it is everything.
+    fn answers(&self, url: &str) -> String {
+        let mut counts = BTreeMap::<String, u32>::new();
+        for ticket in 0..1000 {
+            let answer = match self.send(url, ticket) {
+                None => "404".into(),
+                Some(Dispatch {
+                    instance: Ok(picked),
+                    ..
+                }) => format!("#{}", picked.lease.endpoint().key.id),
+                Some(sent) if sent.target.spec.action == Action::Shut => "shut".into(),
+                Some(sent) if sent.target.wait_until > Some(self.now) => "wait".into(),
+                Some(_) => "503".into(),
+            };
+            *counts.entry(answer).or_default() += 1;
+        }
+        let show = |(answer, count): (String, u32)| match count {
+            1000 => answer,
+            _ => format!("{answer}:{}", (count + 50) / 100 * 10),
+        };
+        counts.into_iter().map(show).collect::<Vec<_>>().join(" ")
+    }
+
+    fn problems(&self) -> Vec<&str> {
+        self.snapshot
+            .problems()
+            .map(|problem| problem.kind.as_str())
+            .collect()
+    }
+}
