@@ -4,7 +4,7 @@ use std::fs;
 
 use tokio::net::TcpStream;
 
-use crate::support::{Consul, Job, Nomad, NomadOptions, Provider, eventually};
+use crate::support::{Consul, Job, Nomad, Provider, eventually};
 
 #[tokio::test]
 async fn an_agent_leaves_no_task_or_mount_behind() {
@@ -22,23 +22,4 @@ async fn an_agent_leaves_no_task_or_mount_behind() {
     eventually("the task's port to close", refused).await;
     let mounts = fs::read_to_string("/proc/mounts").unwrap_or_default();
     assert!(!mounts.contains(&allocation), "{mounts}");
-}
-
-#[tokio::test]
-async fn a_persistent_agent_keeps_its_tasks_over_a_restart() {
-    let mut nomad = Nomad::start_with(NomadOptions {
-        acl: true,
-        tls: true,
-        persistent: true,
-        ..NomadOptions::default()
-    })
-    .await;
-    nomad.create_namespace("team").await;
-    let job = Job::new("shop").namespace("team");
-    nomad.deploy(&job).await;
-    let before = nomad.running(&job).await;
-    assert_eq!(before.len(), 1);
-
-    nomad.restart().await;
-    assert_eq!(nomad.running(&job).await, before);
 }

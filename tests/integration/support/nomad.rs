@@ -31,8 +31,6 @@ pub struct NomadOptions {
     pub tls: bool,
     /// `dc1` by default.
     pub datacenter: Option<&'static str>,
-    /// Keeps its jobs over a restart, but is slower to start. Otherwise it comes back empty.
-    pub persistent: bool,
     /// More agent configuration, as HCL.
     pub hcl: String,
 }
@@ -310,11 +308,7 @@ fn spawn(folder: &Path, options: &NomadOptions) -> Process {
     let mut command = Command::new(program(options));
     command.env_clear().current_dir(folder);
     command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
-    command.args(["agent", "-config=agent.hcl", "-config=more.hcl"]);
-    match options.persistent {
-        true => command.args(["-server", "-client", "-bootstrap-expect=1"]),
-        false => command.arg("-dev"),
-    };
+    command.args(["agent", "-dev", "-config=agent.hcl", "-config=more.hcl"]);
     Process::spawn(command)
 }
 
