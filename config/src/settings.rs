@@ -78,6 +78,8 @@ pub struct TrafficSettings {
     pub trusted_proxies: Networks,
     pub pool_header_from: Networks,
     pub merge_slashes: bool,
+    /// Whether listeners without TLS take HTTP/2 too.
+    pub h2c: bool,
     pub timeout: Duration,
     pub shutdown_delay: Duration,
     pub drain_timeout: Duration,

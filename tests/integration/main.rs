@@ -12,6 +12,7 @@ mod datacenters;
 mod draining;
 mod ejection;
 mod harness;
+mod http2;
 mod job_check;
 mod limits;
 mod nomad;

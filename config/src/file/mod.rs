@@ -59,6 +59,7 @@ struct File {
     trusted_proxies: Networks,
     pool_header_from: Networks,
     merge_slashes: Option<bool>,
+    h2c: bool,
     timeout: Option<Spanned<Span>>,
     #[serde(alias = "reuse-port")]
     reuse_port: bool,
@@ -118,6 +119,7 @@ impl File {
                 trusted_proxies: self.trusted_proxies,
                 pool_header_from: self.pool_header_from,
                 merge_slashes: self.merge_slashes.unwrap_or(true),
+                h2c: self.h2c,
                 timeout: seconds(self.timeout.map(Spanned::into_inner), 60),
                 shutdown_delay: (flags.shutdown_delay).unwrap_or(seconds(self.shutdown_delay, 0)),
                 drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),

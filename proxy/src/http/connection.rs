@@ -10,15 +10,18 @@ use pingora_core::apps::{HttpServerApp, ServerApp};
 use pingora_core::protocols::Stream;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v1::server::HttpSession;
+use pingora_core::protocols::l4::stream::Stream as Socket;
 use pingora_core::server::ShutdownWatch;
 use pingora_proxy::HttpProxy;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Proxy;
 use super::head::{self, HeadLimits, NoHead};
+use super::http2::PREFACE_HEAD;
 use super::reply::{Refusal, Reply};
 use crate::control::Published;
 
@@ -137,6 +140,8 @@ pub struct Connection {
     pub http: Arc<HttpProxy<Proxy>>,
     pub published: Arc<Published>,
     pub gate: Arc<Gate>,
+    /// Cancelled by the stop signal, which may come well before accepting stops.
+    pub parting: CancellationToken,
     /// A connection's task shares this from the moment of `accept`, before it can count itself.
     /// So once every token is gone, so is every connection.
     pub _alive: TaskTrackerToken,
@@ -159,15 +164,18 @@ impl ServerApp for Connection {
     }
 }
 
+/// Ends the wait for a request, once accepting has stopped.
+pub(super) async fn dismissed(stopped: &mut ShutdownWatch, idle_since: Instant) {
+    let _ = stopped.wait_for(|stopped| *stopped).await;
+    sleep_until(idle_since + PARTING_GRACE).await;
+}
+
 impl Connection {
     async fn serve_http1(&self, mut stream: Stream, mut stopped: ShutdownWatch) {
+        let mut may_be_http2 = self.published.load().config.traffic.h2c;
         let reason = loop {
             let limits = HeadLimits::from(&self.published.load().config.limits);
-            let idle_since = Instant::now();
-            let dismissed = async {
-                let _ = stopped.wait_for(|stopped| *stopped).await;
-                sleep_until(idle_since + PARTING_GRACE).await;
-            };
+            let dismissed = dismissed(&mut stopped, Instant::now());
             let head = match head::read(&mut stream, limits, dismissed).await {
                 Ok(head) => head,
                 Err(NoHead::Absent) => return,
@@ -175,6 +183,14 @@ impl Connection {
                 Err(NoHead::TooLarge) => break Reason::HeaderSize,
                 Err(NoHead::NotHttp) => break Reason::NotHttp,
             };
+            if std::mem::take(&mut may_be_http2) && head.starts_with(PREFACE_HEAD) {
+                // Over TLS, only ALPN chooses HTTP/2.
+                let Ok(mut socket) = stream.into_any().downcast::<Socket>() else {
+                    return;
+                };
+                socket.rewind(&head);
+                return Box::pin(self.serve_http2(socket, &stopped)).await;
+            }
             let exchange = self
                 .http
                 .process_new_http(self.session(stream, head), &stopped);

@@ -7,6 +7,7 @@ mod exchange;
 mod handshake;
 mod head;
 mod headers;
+mod http2;
 mod peer;
 mod proxy;
 mod reply;

@@ -173,9 +173,10 @@ impl ProxyHttp for Proxy {
         &self,
         session: &mut Session,
         _: &mut Option<Bytes>,
-        _: bool,
+        ended: bool,
         exchange: &mut Exchange,
     ) -> Result<()> {
+        super::http2::note_body(session.req_header(), ended);
         if session.body_bytes_read() as u64 > exchange.config.limits.body_size
             && !session.was_upgraded()
         {

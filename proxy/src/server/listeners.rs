@@ -16,6 +16,7 @@ use pingora_core::services::Service as _;
 use pingora_core::services::listening::Service;
 use tagway_config::Config;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::sockets::{self, BACKLOG, Sockets};
@@ -41,6 +42,7 @@ impl Acceptor {
         socket: &TcpListener,
         proxy: Proxy,
         gate: Arc<Gate>,
+        parting: CancellationToken,
         alive: TaskTrackerToken,
     ) -> io::Result<Self> {
         let settings = Arc::new(ServerConf {
@@ -57,6 +59,7 @@ impl Acceptor {
                 published: proxy.published.clone(),
                 http: Arc::new(pingora_proxy::http_proxy(&settings, proxy)),
                 gate,
+                parting,
                 _alive: alive,
             },
         })

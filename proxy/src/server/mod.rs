@@ -49,6 +49,8 @@ pub struct Server {
     sockets: Sockets,
     handover: Handover,
     presence: Option<Presence>,
+    /// Has HTTP/2 clients told to go elsewhere.
+    parting: CancellationToken,
     stop_accepting: watch::Sender<bool>,
     /// Empty once the accept loops and all their connections have ended.
     connections: TaskTracker,
@@ -130,6 +132,7 @@ impl Server {
             sockets,
             handover: Handover::new(startup.state_dir.as_deref(), feed),
             presence: None,
+            parting: CancellationToken::new(),
             stop_accepting: watch::Sender::new(false),
             connections: TaskTracker::new(),
             stop_admin: CancellationToken::new(),
@@ -165,7 +168,13 @@ impl Server {
                 leaving: admin.leaving.clone(),
             };
             let alive = self.connections.token();
-            let acceptor = Acceptor::new(socket, proxy, admin.gate.clone(), alive)?;
+            let acceptor = Acceptor::new(
+                socket,
+                proxy,
+                admin.gate.clone(),
+                self.parting.clone(),
+                alive,
+            )?;
             let accepting = acceptor.run(config.clone(), self.stop_accepting.subscribe());
             self.tasks.spawn_on(accepting, data_plane);
             tracing::info!(name = listener.name, address = %listener.address, "listening");

@@ -30,6 +30,7 @@ impl Server {
         let config = admin.published.load().config.clone();
         let deregistered = OptionFuture::from(self.presence.map(Presence::withdraw));
         let leave = async {
+            self.parting.cancel();
             match cause {
                 Cause::Signal => {
                     admin.leaving.store(true, Ordering::Relaxed);

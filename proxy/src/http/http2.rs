@@ -1,0 +1,162 @@
+//! One client's HTTP/2 connection. Pingora's loop for this has no deadlines, and is private.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::{CONTENT_TYPE, COOKIE, HeaderValue};
+use pingora_core::apps::HttpServerApp;
+use pingora_core::protocols::http::ServerSession;
+use pingora_core::protocols::http::v2::server::{self, H2Accept, HttpSession};
+use pingora_core::protocols::{Digest, Stream};
+use pingora_core::server::ShutdownWatch;
+use pingora_http::RequestHeader;
+use tagway_config::Limits;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::connection::{Connection, dismissed};
+
+/// The part of the client's preface that looks like an HTTP/1 head (RFC 9113, section 3.4).
+pub const PREFACE_HEAD: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
+/// The protocol's 64 KiB would hold an upload to that much for each round trip.
+const STREAM_WINDOW: u32 = 256 << 10;
+const CONNECTION_WINDOW: u32 = 1 << 20;
+const MAX_MALFORMED_REQUESTS: usize = 32;
+/// For a client with no request under way to acknowledge a GOAWAY.
+const GOAWAY_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Connection {
+    pub(super) async fn serve_http2(&self, stream: Stream, stopped: &ShutdownWatch) {
+        let digest = Arc::new(Digest {
+            ssl_digest: stream.get_ssl_digest(),
+            socket_digest: stream.get_socket_digest(),
+            ..Digest::default()
+        });
+        let config = self.published.load().config.clone();
+        let limits = &config.limits;
+        let handshake = server::handshake(stream, Some(options(limits)));
+        let Ok(Ok(mut connection)) = timeout(limits.header_timeout, handshake).await else {
+            return;
+        };
+        let mut requests = JoinSet::new();
+        let (mut used, mut going_away, mut malformed) = (false, false, 0);
+        let mut idle_since = Instant::now();
+        let mut look_at = idle_since + limits.idle_timeout;
+        while malformed < MAX_MALFORMED_REQUESTS {
+            // A client that has only just connected gets to send a request first.
+            let parting = async {
+                match used {
+                    true => self.parting.cancelled().await,
+                    false => dismissed(&mut stopped.clone(), idle_since).await,
+                }
+            };
+            tokio::select! {
+                biased;
+                () = parting, if !going_away => {}
+                Some(_) = requests.join_next() => {
+                    idle_since = Instant::now();
+                    look_at = idle_since + if going_away { GOAWAY_PATIENCE } else { limits.idle_timeout };
+                    continue;
+                }
+                accepted = HttpSession::from_h2_conn(&mut connection, digest.clone()) => {
+                    match accepted {
+                        Ok(Some(H2Accept::Session(session))) => {
+                            used = true;
+                            requests.spawn(self.serve_stream(session, stopped.clone()));
+                        }
+                        Ok(Some(H2Accept::Rejected)) => malformed += 1,
+                        Ok(None) | Err(_) => break,
+                    }
+                    continue;
+                }
+                () = sleep_until(look_at), if requests.is_empty() => {
+                    // A response may still be queued after its request's task has ended.
+                    let sending = connection.has_streams() && idle_since.elapsed() < limits.write_timeout;
+                    if going_away && !sending {
+                        break;
+                    }
+                }
+            }
+            connection.graceful_shutdown();
+            going_away = true;
+            look_at = Instant::now() + GOAWAY_PATIENCE;
+        }
+        // The requests that are left now fail, and are counted as any others are.
+        drop(connection);
+        while requests.join_next().await.is_some() {}
+    }
+
+    fn serve_stream(
+        &self,
+        mut session: HttpSession,
+        stopped: ShutdownWatch,
+    ) -> impl Future<Output = ()> + use<> {
+        let limits = &self.published.load().config.limits;
+        session.set_write_timeout(Some(limits.write_timeout));
+        session.set_total_drain_timeout(Some(limits.read_timeout));
+        join_cookies(session.req_header_mut());
+        let silence = match is_grpc(session.req_header()) {
+            true => limits.read_timeout.max(limits.stream_timeout),
+            false => limits.read_timeout,
+        };
+        let (progress, body_ended) = watch::channel(session.is_body_done());
+        (session.req_header_mut().extensions_mut()).insert(BodyProgress(progress));
+        let http = self.http.clone();
+        async move {
+            tokio::select! {
+                biased;
+                _ = http.process_new_http(ServerSession::new_http2(session), &stopped) => {}
+                // Dropping the session resets its stream.
+                () = stalled(body_ended, silence) => {}
+            }
+        }
+    }
+}
+
+fn options(limits: &Limits) -> server::H2Options {
+    let mut options = server::default_h2_options();
+    options
+        .max_header_list_size(limits.header_size.try_into().unwrap_or(u32::MAX))
+        .initial_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
+    options
+}
+
+/// Stands in for the read timeout, which Pingora ignores on HTTP/2. True once the body has ended.
+#[derive(Clone)]
+struct BodyProgress(watch::Sender<bool>);
+
+/// Call for each piece of a request's body.
+pub fn note_body(request: &RequestHeader, ended: bool) {
+    if let Some(BodyProgress(progress)) = request.extensions.get() {
+        progress.send_replace(ended);
+    }
+}
+
+async fn stalled(mut body_ended: watch::Receiver<bool>, silence: Duration) {
+    while !*body_ended.borrow_and_update() {
+        match timeout(silence, body_ended.changed()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(_)) => break,
+            Err(_) => return,
+        }
+    }
+    std::future::pending().await
+}
+
+fn is_grpc(request: &RequestHeader) -> bool {
+    let kind = request.headers.get(CONTENT_TYPE);
+    kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+/// HTTP/2 lets clients split the header, and HTTP/1 does not (RFC 9113, section 8.2.3).
+fn join_cookies(request: &mut RequestHeader) {
+    let crumbs = request.headers.get_all(COOKIE);
+    if crumbs.iter().nth(1).is_some() {
+        let crumbs: Vec<_> = crumbs.iter().map(HeaderValue::as_bytes).collect();
+        let joined = crumbs.join(&b"; "[..]);
+        // Valid values stay valid when they are joined.
+        let _ = request.insert_header(COOKIE, joined);
+    }
+}
