@@ -9,6 +9,7 @@ mod limits;
 mod locality;
 mod networks;
 mod path;
+mod pem;
 mod policy;
 mod pool;
 mod problem;
@@ -25,12 +26,13 @@ pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;
 pub use networks::Networks;
 pub use path::{BadPath, normalize_path, strip_path_prefix, upper_case_escapes};
+pub use pem::{CertificateFile, KeyFile};
 pub use policy::{Policy, Split};
 pub use pool::{Colors, Percent, PoolName, PoolRef, Role};
 pub use problem::Problem;
 pub use registration::{Check, Probe, Registration, check_name};
 pub use route::{
-    Action, Condition, Forwarding, HostPattern, MAX_PATH_SEGMENTS, Matcher, RouteSpec,
+    Action, Condition, Forwarding, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol, RouteSpec,
 };
 pub use settings::{
     ClashRule, Config, ConfigRoute, Listener, Overrides, RoutingSettings, Secret, StartupSettings,

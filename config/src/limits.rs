@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::file::values::{duration, size, timeout};
+use crate::{CertificateFile, KeyFile};
 
 /// What a client may do.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -31,7 +32,7 @@ pub struct Limits {
     /// The longest that a client may leave a response unread.
     #[serde(deserialize_with = "timeout")]
     pub write_timeout: Duration,
-    /// The longest silence on a WebSocket or an event stream.
+    /// The longest silence on a WebSocket, an event stream or a gRPC call.
     #[serde(deserialize_with = "timeout")]
     pub stream_timeout: Duration,
 }
@@ -68,6 +69,24 @@ pub struct UpstreamSettings {
     pub slow_start: Duration,
     /// Send to critical instances when a route has no others.
     pub fail_open: bool,
+    /// Trusted in place of the system's roots.
+    pub ca: Option<CertificateFile>,
+    /// Shown to instances that ask for one.
+    pub client_cert: Option<CertificateFile>,
+    pub client_key: Option<KeyFile>,
+}
+
+impl UpstreamSettings {
+    pub(crate) fn checked(self) -> Result<Self, String> {
+        match (&self.client_cert, &self.client_key) {
+            (None, None) => {}
+            (Some(chain), Some(key)) => chain.check_key(key).map_err(|cause| {
+                format!("upstream.client_key does not fit upstream.client_cert: {cause}")
+            })?,
+            _ => return Err("set both upstream.client_cert and upstream.client_key".into()),
+        }
+        Ok(self)
+    }
 }
 
 impl Default for UpstreamSettings {
@@ -78,6 +97,9 @@ impl Default for UpstreamSettings {
             idle_timeout: Duration::from_millis(1500),
             slow_start: Duration::from_secs(10),
             fail_open: false,
+            ca: None,
+            client_cert: None,
+            client_key: None,
         }
     }
 }

@@ -125,7 +125,7 @@ impl File {
                 drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),
             },
             limits: self.limits,
-            upstream: self.upstream,
+            upstream: self.upstream.checked()?,
             admin_token: flags.admin_token.or(self.admin_token),
             instances: tables::instances(self.service, &routing.known)?,
             startup,

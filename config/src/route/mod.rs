@@ -2,6 +2,7 @@
 
 mod matcher;
 mod options;
+mod protocol;
 
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use http::{HeaderValue, StatusCode};
 
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
 pub(crate) use options::{is_guard, is_option};
+pub use protocol::Protocol;
 
 use crate::{PoolRef, Role};
 
@@ -49,6 +51,9 @@ pub struct Forwarding {
     pub prepend: String,
     pub host: Option<HeaderValue>,
     pub timeout: Option<Duration>,
+    pub protocol: Protocol,
+    /// `tls-verify=false`
+    pub trust_any_certificate: bool,
 }
 
 impl RouteSpec {

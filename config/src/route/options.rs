@@ -8,7 +8,7 @@ use super::{Action, Condition, RouteSpec};
 use crate::words::{closest, parse_duration, split_list, unknown};
 use crate::{Vocabulary, check_name};
 
-const OPTIONS: [&str; 16] = [
+const OPTIONS: [&str; 17] = [
     "strip",
     "prepend",
     "pool",
@@ -16,6 +16,7 @@ const OPTIONS: [&str; 16] = [
     "listener",
     "host",
     "proto",
+    "tls-verify",
     "timeout",
     "if-header",
     "if-cookie",
@@ -59,7 +60,8 @@ impl RouteSpec {
             "prepend" => self.forwarding.prepend = parse_path_prefix(value)?,
             "host" => self.forwarding.host = Some(host_header(value)?),
             "timeout" => self.forwarding.timeout = Some(timeout(value)?),
-            "proto" => proto(value)?,
+            "proto" => self.forwarding.protocol = value.parse()?,
+            "tls-verify" => self.forwarding.trust_any_certificate = !tls_verify(value)?,
             "pool" => self.pool = Some(known.colors.pool_or_role(value)?),
             "dc" => self.datacenter = Some(check_name(value).map(|()| value.to_owned())?),
             "listener" => {
@@ -81,15 +83,9 @@ impl RouteSpec {
     }
 }
 
-fn proto(value: &str) -> Result<(), String> {
-    let known = ["http", "https", "h2c", "grpc", "grpcs", "tcp"];
-    match value.to_ascii_lowercase().as_str() {
-        "http" => Ok(()),
-        proto if known.contains(&proto) => {
-            Err(format!("this version does not support proto={proto}"))
-        }
-        _ => Err(unknown("proto", value, &known)),
-    }
+fn tls_verify(value: &str) -> Result<bool, String> {
+    (value.to_ascii_lowercase().parse())
+        .map_err(|_| format!("tls-verify= is true or false, not {value:?}"))
 }
 
 fn timeout(value: &str) -> Result<std::time::Duration, String> {

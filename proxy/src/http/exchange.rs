@@ -64,7 +64,10 @@ impl Exchange {
         let of_route = self
             .picked()
             .and_then(|picked| picked.spec.forwarding.timeout);
-        of_route.unwrap_or(self.config.traffic.timeout)
+        of_route.unwrap_or(match self.protocol().is_grpc() {
+            true => self.config.limits.stream_timeout,
+            false => self.config.traffic.timeout,
+        })
     }
 
     /// Picks an instance from the newest table, or says what to answer instead.

@@ -2,7 +2,7 @@
 //!
 //! Having sent the head, Pingora queues the end of the request's empty body, and selects between that
 //! and the reply. If the 101 wins, the queued end is taken for the end of the tunnel, which closes at
-//! once. So this connection's first read is never ready.
+//! once. So on this connection the read that follows the head is never ready.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -18,6 +18,9 @@ use pingora_core::protocols::l4::virt::{VirtualSockOpt, VirtualSocket, VirtualSo
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::upstream::Connections;
+
+/// The head is the first thing written, or follows the few flights of a TLS handshake.
+const LATE_READS: u8 = 8;
 
 /// Makes one connection, which must not be pooled.
 #[derive(Debug)]
@@ -42,7 +45,8 @@ impl L4Connect for Handshake {
         self.fd.get_or_init(|| stream.as_raw_fd());
         let socket = LateReader {
             stream,
-            has_yielded: false,
+            has_written: false,
+            late_reads: LATE_READS,
         };
         Ok(VirtualSocketStream::new(Box::new(socket)).into())
     }
@@ -51,7 +55,8 @@ impl L4Connect for Handshake {
 #[derive(Debug)]
 struct LateReader {
     stream: Stream,
-    has_yielded: bool,
+    has_written: bool,
+    late_reads: u8,
 }
 
 impl VirtualSocket for LateReader {
@@ -67,7 +72,8 @@ impl AsyncRead for LateReader {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if !std::mem::replace(&mut self.has_yielded, true) {
+        if std::mem::take(&mut self.has_written) && self.late_reads > 0 {
+            self.late_reads -= 1;
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
@@ -81,6 +87,7 @@ impl AsyncWrite for LateReader {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.has_written = true;
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 

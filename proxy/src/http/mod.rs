@@ -3,7 +3,9 @@
 mod client;
 mod connection;
 mod connector;
+mod credentials;
 mod exchange;
+mod grpc;
 mod handshake;
 mod head;
 mod headers;
@@ -15,4 +17,5 @@ mod screen;
 mod url;
 
 pub use connection::{Connection, Gate};
+pub use credentials::Credentials;
 pub use proxy::Proxy;

@@ -4,18 +4,56 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use http::header::{HOST, TE};
+use http::uri::Authority;
 use pingora_core::upstreams::peer::HttpPeer;
+use pingora_core::{Error, Result};
+use pingora_http::RequestHeader;
+use tagway_config::Protocol;
 
+use super::Credentials;
 use super::exchange::Exchange;
 use super::handshake::Handshake;
+use crate::routing::Picked;
+
+/// On one connection. RFC 9113 asks servers to allow this many, and a lower limit of theirs is kept.
+const MAX_STREAMS: usize = 100;
+/// A client that stops reading holds this much of its connection's window.
+const STREAM_WINDOW: u32 = 512 << 10;
 
 impl Exchange {
+    /// What the picked instance speaks.
+    pub fn protocol(&self) -> Protocol {
+        self.picked()
+            .map_or(Protocol::Http, |picked| picked.spec.forwarding.protocol)
+    }
+
     /// `timeout` is the longest silence allowed. `None` if no instance was picked.
-    pub fn peer(&mut self, timeout: Duration, upgrade: bool) -> Option<HttpPeer> {
-        let (endpoint, settings) = (self.picked()?.lease.endpoint(), &self.config.upstream);
+    pub fn peer(
+        &mut self,
+        timeout: Duration,
+        upgrade: bool,
+        credentials: &Credentials,
+    ) -> Option<HttpPeer> {
+        let (picked, protocol) = (self.picked()?, self.protocol());
+        let (endpoint, settings) = (picked.lease.endpoint(), &self.config.upstream);
+        let upgrade = upgrade && !protocol.is_http2();
         let connections = endpoint.connections.clone();
-        let mut peer = HttpPeer::new(endpoint.key.address, false, String::new());
+        let name = protocol.is_tls().then(|| server_name(picked));
+        let mut peer = HttpPeer::new(
+            endpoint.key.address,
+            name.is_some(),
+            name.unwrap_or_default(),
+        );
         let options = &mut peer.options;
+        options.verify_cert = !picked.spec.forwarding.trust_any_certificate;
+        if protocol.is_http2() {
+            options.set_http_version(2, 2);
+            options.max_h2_streams = MAX_STREAMS;
+            // Room for every stream, so that one that stalls holds up no other.
+            options.h2_stream_window_size = Some(STREAM_WINDOW);
+            options.h2_connection_window_size = Some(STREAM_WINDOW * MAX_STREAMS as u32);
+        }
         options.total_connection_timeout = Some(settings.connect_timeout);
         options.read_timeout = Some(timeout);
         options.write_timeout = Some(timeout);
@@ -34,6 +72,9 @@ impl Exchange {
             Some(handshake) => handshake.clone(),
             None => Arc::new(connections),
         });
+        if protocol.is_tls() {
+            credentials.apply(&self.config, &mut peer);
+        }
         Some(peer)
     }
 
@@ -43,11 +84,51 @@ impl Exchange {
             .handshake
             .as_ref()
             .and_then(|made| made.fd.get().copied());
-        let idle_timeout = peer.options.idle_timeout.unwrap_or_default();
+        // HTTP/2 announces its close, so an early one is no reason to shorten the idle time.
+        let idle_timeout = (peer.options.idle_timeout)
+            .filter(|_| !self.protocol().is_http2())
+            .unwrap_or_default();
         (self.picked_mut()).is_some_and(|picked| {
             picked
                 .lease
                 .use_connection(of_handshake.unwrap_or(fd), idle_timeout)
         })
     }
+}
+
+/// What the instance's certificate must name. Never empty, which Pingora takes for "do not verify".
+fn server_name(picked: &Picked) -> String {
+    let host = picked.spec.forwarding.host.as_ref();
+    let authority = host.and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let key = &picked.lease.endpoint().key;
+    let of_route = authority
+        .as_ref()
+        .map(|authority| authority.host().trim_matches(['[', ']']));
+    let name = of_route
+        .into_iter()
+        .chain([&*key.host])
+        .find(|name| !name.is_empty());
+    name.map_or_else(|| key.address.ip().to_string(), str::to_owned)
+}
+
+/// Adds what an HTTP/1 client may have left out. Pingora turns `Host` into `:authority`.
+pub fn complete_for_http2(request: &mut RequestHeader, picked: &Picked) -> Result<()> {
+    let protocol = picked.spec.forwarding.protocol;
+    if protocol.is_http2() && request.headers.get(HOST).is_none_or(|host| host.is_empty()) {
+        request.insert_header(HOST, picked.lease.endpoint().key.address.to_string())?;
+    }
+    if protocol.is_grpc() {
+        request.insert_header(TE, "trailers")?;
+    }
+    Ok(())
+}
+
+/// Whether the instance vouches that it did nothing with the request (RFC 9113, section 8.7).
+/// Only streams past a GOAWAY's last one fail with that GOAWAY.
+pub fn was_not_processed(error: &Error) -> bool {
+    let cause = error.root_cause().downcast_ref::<h2::Error>();
+    cause.is_some_and(|cause| {
+        cause.is_remote()
+            && (cause.is_go_away() || cause.reason() == Some(h2::Reason::REFUSED_STREAM))
+    })
 }

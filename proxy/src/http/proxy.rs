@@ -20,7 +20,7 @@ use super::client::Client;
 use super::exchange::Exchange;
 use super::reply::{Refusal, Reply};
 use super::screen::screen;
-use super::{headers, url};
+use super::{Credentials, grpc, headers, peer, url};
 use crate::control::Published;
 use crate::telemetry::Counters;
 use crate::upstream::{Failure, Outcome};
@@ -37,6 +37,7 @@ pub struct Proxy {
     pub feed: Feed,
     pub unrouted: Arc<Counters>,
     pub leaving: Arc<AtomicBool>,
+    pub credentials: Credentials,
 }
 
 impl Proxy {
@@ -114,7 +115,7 @@ impl ProxyHttp for Proxy {
             timeout = timeout.max(exchange.config.limits.stream_timeout);
             session.set_read_timeout(Some(timeout));
         }
-        let peer = exchange.peer(timeout, session.is_upgrade_req());
+        let peer = exchange.peer(timeout, session.is_upgrade_req(), &self.credentials);
         peer.map(Box::new)
             .or_err(ErrorType::InternalError, "no instance was picked")
     }
@@ -164,7 +165,8 @@ impl ProxyHttp for Proxy {
         headers::add_forwarded(request, &exchange.client, self.listener.address.port())?;
         request.insert_header(headers::REQUEST_ID, &exchange.id)?;
         exchange.picked().map_or(Ok(()), |picked| {
-            headers::apply_forwarding(request, &picked.spec.forwarding)
+            headers::apply_forwarding(request, &picked.spec.forwarding)?;
+            peer::complete_for_http2(request, picked)
         })
     }
 
@@ -215,6 +217,12 @@ impl ProxyHttp for Proxy {
         let mut retry = error.etype == CLOSED_BY_US;
         if error.esource == ErrorSource::Upstream {
             exchange.refusal = Refusal::of(&error);
+            if peer::was_not_processed(&error) && final_status(session).is_none() {
+                // Counted as a stale connection: the same instance may well take it on a new one.
+                let at_hand = !session.retry_buffer_truncated();
+                error.set_retry(exchange.may_retry(Failure::Broken { reused: true }, at_hand));
+                return error;
+            }
             if !retry {
                 exchange.record(Outcome::Failed);
             }
@@ -243,6 +251,10 @@ impl ProxyHttp for Proxy {
             session.set_keepalive(None);
             // If this fails too, the client has gone.
             let _ = Reply::from(refusal).send(session, &exchange.id).await;
+        } else if grpc::is_call(session.req_header())
+            && let Some(Ok((head, text))) = refusal.map(|refusal| Reply::from(refusal).render())
+        {
+            let _ = grpc::abort(session, &head, &text).await;
         }
         FailToProxy {
             error_code: final_status(session).unwrap_or(0),
@@ -280,7 +292,7 @@ impl ProxyHttp for Proxy {
 
 /// The status that the client has been sent, not counting interim ones such as 100.
 fn final_status(session: &Session) -> Option<u16> {
-    let status = session.response_written()?.status.as_u16();
+    let status = grpc::meant_status(session.response_written()?).as_u16();
     (status >= 200 || status == 101).then_some(status)
 }
 

@@ -8,6 +8,7 @@ use pingora_core::protocols::http::ServerSession;
 use pingora_core::{Error, ErrorSource, ErrorType, Result};
 use pingora_http::ResponseHeader;
 
+use super::grpc;
 use super::headers::REQUEST_ID;
 
 const LINGER: Duration = Duration::from_secs(2);
@@ -87,6 +88,19 @@ impl Refusal {
                 "connection_terminated",
                 "the backend closed the connection",
             ),
+            // Pingora keeps only the text of rustls's error.
+            (Upstream, TLSHandshakeFailure) if error.to_string().contains("peer certificate") => {
+                Self(
+                    502,
+                    "tls_certificate_error",
+                    "the backend's certificate is not trusted for its name",
+                )
+            }
+            (Upstream, TLSHandshakeFailure | InvalidCert) => Self(
+                502,
+                "tls_protocol_error",
+                "the TLS handshake with the backend failed",
+            ),
             (Upstream, _) => Self(
                 502,
                 "http_protocol_error",
@@ -121,6 +135,9 @@ impl Reply {
     pub async fn send(self, session: &mut ServerSession, request_id: &HeaderValue) -> Result<()> {
         let (mut head, body) = self.render()?;
         head.insert_header(REQUEST_ID, request_id)?;
+        if grpc::is_call(session.req_header()) {
+            return grpc::refuse(session, &head, &body).await;
+        }
         let bodiless = body.is_empty() || session.req_header().method == Method::HEAD;
         session.write_response_header(Box::new(head)).await?;
         let body = if bodiless { Bytes::new() } else { body };

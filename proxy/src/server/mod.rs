@@ -161,6 +161,7 @@ impl Server {
         let admin = &self.admin;
         for (listener, socket) in &self.sockets.data {
             let proxy = Proxy {
+                credentials: Default::default(),
                 listener: listener.clone(),
                 published: admin.published.clone(),
                 feed: admin.feed.clone(),

@@ -19,6 +19,8 @@ pub struct EndpointKey {
     datacenter: String,
     node: String,
     pub id: String,
+    /// The name or IP address that it registered with.
+    pub host: String,
     pub address: SocketAddr,
 }
 
@@ -29,6 +31,7 @@ impl EndpointKey {
             source: instance.source,
             datacenter: instance.datacenter.clone(),
             node: instance.node.clone(),
+            host: instance.address.host().to_owned(),
             id: instance.id.clone(),
             address: instance.socket?,
         })

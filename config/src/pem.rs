@@ -1,0 +1,92 @@
+//! Keys of the config file that name a PEM file, which is read and checked as the config is.
+
+use std::fmt;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use rustls::RootCertStore;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use serde::Deserialize;
+
+const MAX_FILE_LEN: u64 = 4 << 20;
+
+/// One or more well-formed certificates, in DER.
+#[derive(Debug, Clone, PartialEq, Hash, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub struct CertificateFile(Vec<Vec<u8>>);
+
+impl CertificateFile {
+    pub fn der(&self) -> &[Vec<u8>] {
+        &self.0
+    }
+
+    pub(crate) fn check_key(&self, key: &KeyFile) -> Result<(), String> {
+        let chain = self.0.iter().cloned().map(CertificateDer::from).collect();
+        let key = PrivateKeyDer::try_from(key.0.clone())?;
+        #[allow(deprecated, reason = "ring is the provider that Pingora uses")]
+        let provider = rustls::crypto::ring::default_provider();
+        CertifiedKey::from_der(chain, key, &provider)
+            .map(drop)
+            .map_err(|cause| cause.to_string())
+    }
+}
+
+impl TryFrom<PathBuf> for CertificateFile {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        let is_sound = |der: &CertificateDer| {
+            RootCertStore::empty().add(der.clone()).is_ok()
+                && x509_parser::parse_x509_certificate(der).is_ok()
+        };
+        let certificates = CertificateDer::pem_slice_iter(&read(&path)?)
+            .map(|der| der.ok().filter(is_sound).map(|der| der.to_vec()))
+            .collect::<Option<Vec<_>>>()
+            .ok_or_else(|| format!("{} holds a damaged certificate", path.display()))?;
+        if certificates.is_empty() {
+            return Err(format!("{} holds no PEM certificate", path.display()));
+        }
+        Ok(Self(certificates))
+    }
+}
+
+/// A private key, in DER.
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub struct KeyFile(Vec<u8>);
+
+impl KeyFile {
+    pub fn der(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl TryFrom<PathBuf> for KeyFile {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        // The parser's own message may quote a line of the key.
+        PrivateKeyDer::from_pem_slice(&read(&path)?)
+            .map(|key| Self(key.secret_der().to_vec()))
+            .map_err(|_| format!("{} holds no unencrypted PEM private key", path.display()))
+    }
+}
+
+impl fmt::Debug for KeyFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("KeyFile(..)")
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, String> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))
+        .map_err(|cause| format!("cannot read {name}: {cause}"))?;
+    if bytes.len() as u64 > MAX_FILE_LEN {
+        return Err(format!("{name} is larger than the limit of 4 MiB"));
+    }
+    Ok(bytes)
+}
