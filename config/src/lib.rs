@@ -4,6 +4,7 @@
 
 mod address;
 mod file;
+mod filter;
 mod job;
 mod limits;
 mod locality;
@@ -21,6 +22,7 @@ mod words;
 
 pub use address::Address;
 pub use file::ConfigError;
+pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, Pattern};
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;

@@ -12,8 +12,8 @@ use serde::Deserialize;
 
 use crate::words::unknown;
 use crate::{
-    Colors, Limits, Matcher, Networks, Percent, Registration, RouteSpec, UpstreamSettings,
-    check_name,
+    Colors, FilterRef, FilterSpec, Limits, Matcher, Networks, Percent, Registration, RouteSpec,
+    UpstreamSettings, check_name,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -24,6 +24,9 @@ pub struct Config {
     pub traffic: TrafficSettings,
     pub limits: Limits,
     pub upstream: UpstreamSettings,
+    pub filters: BTreeMap<String, FilterSpec>,
+    /// By listener. They run before a route's own.
+    pub listener_filters: BTreeMap<String, Vec<FilterRef>>,
     pub admin_token: Option<Secret>,
     /// The `[[service]]` tables: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
@@ -107,9 +110,32 @@ pub struct Vocabulary {
     pub colors: Colors,
     /// `None` accepts any name, for checking a tag away from its config.
     pub listeners: Option<Vec<String>>,
+    /// Whether each filter is a guard. `None` accepts any name, as for listeners.
+    pub filters: Option<BTreeMap<String, bool>>,
 }
 
 impl Vocabulary {
+    pub(crate) fn filter(&self, name: &str) -> Result<FilterRef, String> {
+        let name = name.trim().to_ascii_lowercase();
+        let is_guard = match &self.filters {
+            Some(known) if known.is_empty() => {
+                return Err(format!(
+                    "the config file has no [filter.{}]",
+                    name.escape_debug()
+                ));
+            }
+            Some(known) => *known.get(&name).ok_or_else(|| {
+                let known: Vec<_> = known.keys().map(String::as_str).collect();
+                unknown("filter", &name, &known)
+            })?,
+            None => true,
+        };
+        Ok(FilterRef::Named {
+            name: name.into(),
+            is_guard,
+        })
+    }
+
     pub(crate) fn listener(&self, name: &str) -> Result<String, String> {
         let name = name.trim().to_ascii_lowercase();
         match &self.listeners {

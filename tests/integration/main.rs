@@ -11,6 +11,7 @@ mod consul_scale;
 mod datacenters;
 mod draining;
 mod ejection;
+mod filters;
 mod grpc;
 mod harness;
 mod http2;

@@ -17,7 +17,7 @@ use toml::Spanned;
 
 pub use error::ConfigError;
 use error::Fault;
-use tables::{ClashTable, RouteTable, ServiceTable};
+use tables::{ClashTable, FilterTables, ListenerFilters, RouteTable, ServiceTable};
 use values::{List, Span};
 
 use crate::words::split_list;
@@ -68,6 +68,8 @@ struct File {
     hold_grace: Option<Span>,
     limits: Limits,
     upstream: UpstreamSettings,
+    filter: FilterTables,
+    listener_filters: ListenerFilters,
     route: Vec<Spanned<RouteTable>>,
     clash: Vec<ClashTable>,
     service: Vec<ServiceTable>,
@@ -126,6 +128,8 @@ impl File {
             },
             limits: self.limits,
             upstream: self.upstream.checked()?,
+            filters: tables::filters(&self.filter, &routing.known.colors)?,
+            listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
             admin_token: flags.admin_token.or(self.admin_token),
             instances: tables::instances(self.service, &routing.known)?,
             startup,
@@ -181,7 +185,13 @@ impl File {
 
     fn routing(&self, flags: &Overrides, listeners: &[Listener]) -> Result<RoutingSettings, Fault> {
         let mut default_listeners: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
+        let filters = tables::filters(&self.filter, &self.colors)?.into_iter();
         let known = Vocabulary {
+            filters: Some(
+                filters
+                    .map(|(name, spec)| (name, spec.is_guard()))
+                    .collect(),
+            ),
             colors: self.colors.clone(),
             listeners: Some(default_listeners.clone()),
         };

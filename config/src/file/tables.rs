@@ -1,4 +1,4 @@
-//! The file's `[[route]]`, `[[clash]]` and `[[service]]` tables.
+//! The file's `[[route]]`, `[[clash]]`, `[filter.NAME]` and `[[service]]` tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,8 +9,8 @@ use super::error::Fault;
 use crate::registration::default_weight;
 use crate::words::{canonical, closest, unknown};
 use crate::{
-    Action, Address, Check, ClashRule, ConfigRoute, InstanceTags, Matcher, Registration, RouteSpec,
-    Vocabulary, check_name,
+    Action, Address, Check, ClashRule, Colors, ConfigRoute, FilterRef, FilterSpec, InstanceTags,
+    Matcher, Registration, RouteSpec, Vocabulary, check_name,
 };
 
 /// Its keys are `match`, `service` or `services`, and the options of a route tag.
@@ -110,10 +110,10 @@ fn weighted_services(value: &Value) -> Result<Vec<(String, f64)>, String> {
             .or(weight.as_integer().map(|whole| whole as f64))
             .filter(|weight| (0.0..=1e6).contains(weight))
             .ok_or_else(|| format!("the weight of {name:?} must be from 0 to 1000000"))?;
-        Ok((service_name(name)?, weight))
+        Ok((lower_case_name(name)?, weight))
     };
     let services: Vec<_> = match value {
-        Value::String(name) => vec![(service_name(name)?, 1.0)],
+        Value::String(name) => vec![(lower_case_name(name)?, 1.0)],
         Value::Table(weights) => (weights.iter())
             .map(|(name, weight)| weighted(name, weight))
             .collect::<Result<_, String>>()?,
@@ -125,7 +125,7 @@ fn weighted_services(value: &Value) -> Result<Vec<(String, f64)>, String> {
     Ok(services)
 }
 
-fn service_name(name: &str) -> Result<String, String> {
+fn lower_case_name(name: &str) -> Result<String, String> {
     let name = name.trim().to_ascii_lowercase();
     check_name(&name).map(|()| name)
 }
@@ -143,7 +143,7 @@ pub(super) struct ClashTable {
 impl ClashTable {
     pub fn validate(&self) -> Result<(Matcher, ClashRule), Fault> {
         let rule = match (&self.owner, self.share) {
-            (Some(owner), false) => service_name(owner).map(ClashRule::Owner),
+            (Some(owner), false) => lower_case_name(owner).map(ClashRule::Owner),
             (None, true) => Ok(ClashRule::Share),
             _ => Err("a clash has either an `owner` or `share = true`".into()),
         };
@@ -183,7 +183,7 @@ pub(super) fn instances(
         let address = table.address.to_string().replace(['[', ']'], "");
         let id = table.id.unwrap_or_else(|| format!("{name}-{address}"));
         check_name(&id).map_err(fault)?;
-        if !seen.insert((service_name(&name).map_err(fault)?, id.clone())) {
+        if !seen.insert((lower_case_name(&name).map_err(fault)?, id.clone())) {
             return Err(fault(format!("{name} already has an instance {id:?}")));
         }
         let registration = Registration {
@@ -197,4 +197,47 @@ pub(super) fn instances(
         Ok((name, id, registration))
     };
     tables.into_iter().map(instance).collect()
+}
+
+pub(super) type FilterTables = BTreeMap<Spanned<String>, FilterSpec>;
+pub(super) type ListenerFilters = BTreeMap<Spanned<String>, Vec<Spanned<String>>>;
+
+pub(super) fn filters(
+    tables: &FilterTables,
+    colors: &Colors,
+) -> Result<BTreeMap<String, FilterSpec>, Fault> {
+    let mut filters = BTreeMap::new();
+    for (key, spec) in tables {
+        let name =
+            lower_case_name(key.get_ref()).and_then(|name| spec.validate(colors).map(|()| name));
+        if filters
+            .insert(name.map_err(|cause| Fault::at(key, cause))?, spec.clone())
+            .is_some()
+        {
+            return Err(Fault::at(
+                key,
+                "another filter has this name, in another letter case",
+            ));
+        }
+    }
+    Ok(filters)
+}
+
+pub(super) fn listener_filters(
+    table: &ListenerFilters,
+    known: &Vocabulary,
+) -> Result<BTreeMap<String, Vec<FilterRef>>, Fault> {
+    let mut filters = BTreeMap::<String, Vec<FilterRef>>::new();
+    for (key, names) in table {
+        let listener = known
+            .listener(key.get_ref())
+            .map_err(|cause| Fault::at(key, cause))?;
+        for name in names {
+            let filter = known
+                .filter(name.get_ref())
+                .map_err(|cause| Fault::at(name, cause))?;
+            filters.entry(listener.clone()).or_default().push(filter);
+        }
+    }
+    Ok(filters)
 }

@@ -12,7 +12,7 @@ pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
 pub(crate) use options::{is_guard, is_option};
 pub use protocol::Protocol;
 
-use crate::{PoolRef, Role};
+use crate::{FilterRef, PoolRef, Role};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -25,6 +25,8 @@ pub struct RouteSpec {
     pub pool: Option<PoolRef>,
     /// Only instances there serve the route.
     pub datacenter: Option<String>,
+    /// In the order in which they run.
+    pub filters: Vec<FilterRef>,
     pub action: Action,
     pub forwarding: Forwarding,
     /// With nothing to send to, answer 502 as nginx does, in place of 503.

@@ -6,7 +6,7 @@ use http::{HeaderValue, StatusCode};
 use super::matcher::parse_path_prefix;
 use super::{Action, Condition, RouteSpec};
 use crate::words::{closest, parse_duration, split_list, unknown};
-use crate::{Vocabulary, check_name};
+use crate::{FilterRef, Networks, Vocabulary, check_name};
 
 const OPTIONS: [&str; 17] = [
     "strip",
@@ -67,6 +67,17 @@ impl RouteSpec {
             "listener" => {
                 for listener in split_list(value) {
                     self.listeners.push(known.listener(listener)?);
+                }
+            }
+            "allow" => self
+                .filters
+                .push(FilterRef::Allow(Networks::parse(split_list(value))?)),
+            "deny" => self
+                .filters
+                .push(FilterRef::Deny(Networks::parse(split_list(value))?)),
+            "use" => {
+                for filter in split_list(value) {
+                    self.filters.push(known.filter(filter)?);
                 }
             }
             "if-header" => drop(conditions.insert(Condition::header(value)?)),

@@ -29,7 +29,7 @@ pub fn run(args: CheckArgs) -> anyhow::Result<()> {
     let mut settings = Config::load(args.file.as_deref(), &Overrides::default())?.routing;
     match &args.file {
         Some(file) => print(format!("{}: ok", file.display()))?,
-        None => settings.known.listeners = None,
+        None => (settings.known.listeners, settings.known.filters) = (None, None),
     }
     let mut errors = Vec::new();
     if !args.tags.is_empty() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tagway_config::{Action, ConfigRoute, PoolName, RouteSpec, RoutingSettings};
+use tagway_config::{Action, ConfigRoute, FilterRef, PoolName, RouteSpec, RoutingSettings};
 
 use super::Member;
 use super::member::{Seniority, Standing};
@@ -25,6 +25,8 @@ pub enum Author {
 pub struct Declaration {
     /// Decides what instances cannot decide singly: the action and the `pool=`.
     pub spec: Arc<RouteSpec>,
+    /// Those of all its instances but canaries, unless there are only canaries.
+    pub guards: Vec<FilterRef>,
     pub author: Author,
     pub weight: f64,
     pub only_canaries: bool,
@@ -69,13 +71,29 @@ pub fn declare(
     let mut declared: Declarations = (by_key.into_iter())
         .filter_map(|(key, specs)| Some((key, from_tags(specs, members, incumbent)?)))
         .collect();
+    for (key, route) in &mut declared {
+        // From the members' whole lists, since one may declare a route twice.
+        let declarers = route.members.keys().map(|position| &members[*position]);
+        let specs = declarers
+            .filter(|m| m.is_canary() == route.only_canaries)
+            .flat_map(|m| m.routes.iter());
+        let guarded = specs.filter(|spec| !spec.filters.is_empty() && spec.matcher == key.matcher);
+        for spec in guarded.filter(|spec| keys(spec, settings).any(|own| own == *key)) {
+            add_guards(&mut route.guards, spec);
+        }
+    }
     for route in configured {
         let spec = Arc::new(route.spec.clone());
         for key in keys(&spec, settings) {
-            let shut = |tags: &Declaration| !tags.only_canaries && tags.spec.action == Action::Shut;
-            let guard = declared.remove(&key).filter(shut).map(|tags| tags.spec);
+            let tags = declared.remove(&key).filter(|tags| !tags.only_canaries);
+            let (of_tags, guards) = tags.map(|tags| (tags.spec, tags.guards)).unzip();
+            let mut guards = guards.unwrap_or_default();
+            add_guards(&mut guards, &spec);
             let declaration = Declaration {
-                spec: guard.unwrap_or(spec.clone()),
+                spec: of_tags
+                    .filter(|tags| tags.action == Action::Shut)
+                    .unwrap_or(spec.clone()),
+                guards,
                 author: Author::Config,
                 weight: route.weight,
                 only_canaries: false,
@@ -89,6 +107,14 @@ pub fn declare(
         }
     }
     declared
+}
+
+fn add_guards(guards: &mut Vec<FilterRef>, spec: &RouteSpec) {
+    for guard in spec.filters.iter().filter(|filter| filter.is_guard()) {
+        if !guards.contains(guard) {
+            guards.push(guard.clone());
+        }
+    }
 }
 
 fn keys<'a>(spec: &'a RouteSpec, settings: &'a RoutingSettings) -> impl Iterator<Item = RouteKey> {
@@ -118,6 +144,7 @@ fn from_tags(
     let oldest = &members[*specs.keys().next()?];
     Some(Declaration {
         spec: spec.clone(),
+        guards: Vec::new(),
         author: Author::Instance(oldest.seniority()),
         weight: 1.0,
         only_canaries: members[*leader].is_canary(),

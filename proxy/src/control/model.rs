@@ -47,6 +47,7 @@ impl Model {
         for service in config.routing.routes.keys() {
             self.touch(service);
         }
+        self.snapshot.filters = Arc::new(self.snapshot.filters.reconfigured(&config));
         self.snapshot.config = config;
     }
 

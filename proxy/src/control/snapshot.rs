@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use super::Member;
 use super::drains::Drains;
+use crate::http::Filters;
 use crate::routing::{RouteKey, Table};
 use crate::telemetry::Counters;
 use crate::upstream::Endpoint;
@@ -22,6 +23,7 @@ pub struct Snapshot {
     /// Until every source has reported, a missing route may only be late.
     pub loaded: bool,
     pub config: Arc<Config>,
+    pub filters: Arc<Filters>,
     pub table: Table,
     pub services: OrdMap<Arc<str>, Arc<Service>>,
     pub clashes: OrdMap<RouteKey, Problem>,
@@ -53,6 +55,7 @@ impl Snapshot {
             generation: 0,
             loaded: false,
             config,
+            filters: Arc::default(),
             table: Table::default(),
             services: OrdMap::new(),
             clashes: OrdMap::new(),

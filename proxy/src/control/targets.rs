@@ -159,6 +159,7 @@ impl<'a> TargetBuilder<'a> {
             service: self.service.clone(),
             salt: Salt::of(self.service),
             weight: route.weight,
+            guards: route.guards.clone(),
             spec: spec.clone(),
             policy: self.policy.clone(),
             sticky: self.sticky.cloned(),

@@ -9,10 +9,13 @@ use pingora_http::RequestHeader;
 use tagway_config::{Action, Config, PoolRef};
 
 use super::client::Client;
+use super::filters::Chain;
 use super::handshake::Handshake;
 use super::reply::{Refusal, Reply};
 use super::{Proxy, headers, url};
-use crate::routing::{Dispatch, NoInstance, Picked, Request, Ticket, dispatch, normalize_host};
+use crate::routing::{
+    Dispatch, NoInstance, Picked, Request, Ticket, dispatch, evades_a_guard, normalize_host,
+};
 use crate::upstream::{Attempts, Failure, Outcome, Picker};
 
 const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
@@ -24,6 +27,7 @@ pub struct Exchange {
     pub started: Instant,
     pub dispatch: Option<Dispatch>,
     pub attempts: Attempts,
+    pub filters: Chain,
     /// What to answer if the attempt that has just failed stays the last.
     pub refusal: Option<Refusal>,
     /// The connector of an attempt that asks for an upgrade.
@@ -45,6 +49,7 @@ impl Exchange {
             started: Instant::now(),
             dispatch: None,
             attempts: Attempts::default(),
+            filters: Chain::default(),
             refusal: None,
             handshake: None,
             ticket: Ticket(fastrand::u64(..)),
@@ -85,6 +90,9 @@ impl Exchange {
         loop {
             let (snapshot, now) = (proxy.published.load(), Instant::now());
             let (generation, loaded) = (snapshot.generation, snapshot.loaded);
+            if evades_a_guard(&snapshot.table, &request) {
+                return Err(Refusal::AMBIGUOUS_PATH.into());
+            }
             let picker = &mut Picker {
                 attempts: &self.attempts,
                 settings: &self.config.upstream,
@@ -144,6 +152,7 @@ impl Exchange {
             instance: Ok(picked),
             counters,
             target,
+            ..
         }) = &mut self.dispatch
         else {
             return false;

@@ -11,6 +11,14 @@ use super::url;
 
 pub const POOL: &str = "tagway-pool";
 pub const REQUEST_ID: &str = "X-Request-Id";
+const HOP_BY_HOP: [&str; 6] = [
+    "connection",
+    "keep-alive",
+    "proxy-connection",
+    "proxy-authenticate",
+    "te",
+    "upgrade",
+];
 const MAX_REQUEST_ID_LEN: usize = 128;
 
 pub fn request_id(headers: &HeaderMap, client: &Client) -> HeaderValue {
@@ -114,6 +122,27 @@ fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
         .map(<[u8]>::trim_ascii)
 }
 
+/// A copy of the request for a filter to send elsewhere, over a connection of its own.
+pub fn without_hop_by_hop(request: &RequestHeader) -> RequestHeader {
+    let mut copy = request.clone();
+    let nominated =
+        connection_options(&request.headers).filter_map(|name| std::str::from_utf8(name).ok());
+    let of_the_body = [
+        "content-length",
+        "transfer-encoding",
+        "expect",
+        "proxy-authorization",
+    ];
+    for name in nominated
+        .filter(|name| !name.eq_ignore_ascii_case("host"))
+        .chain(HOP_BY_HOP)
+        .chain(of_the_body)
+    {
+        copy.remove_header(name);
+    }
+    copy
+}
+
 /// Pingora does this for requests, but not for responses (RFC 9110, section 7.6.1).
 pub fn remove_hop_by_hop(response: &mut ResponseHeader, client_version: Version) {
     if response.status == StatusCode::SWITCHING_PROTOCOLS {
@@ -123,15 +152,7 @@ pub fn remove_hop_by_hop(response: &mut ResponseHeader, client_version: Version)
         .filter_map(|name| HeaderName::from_bytes(name).ok())
         .filter(|name| name != header::CONTENT_LENGTH && name != header::TRANSFER_ENCODING)
         .collect();
-    let always = [
-        "connection",
-        "keep-alive",
-        "proxy-connection",
-        "proxy-authenticate",
-        "te",
-        "upgrade",
-    ];
-    for name in nominated.iter().map(HeaderName::as_str).chain(always) {
+    for name in nominated.iter().map(HeaderName::as_str).chain(HOP_BY_HOP) {
         response.remove_header(name);
     }
     if client_version != Version::HTTP_2 {

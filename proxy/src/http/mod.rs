@@ -5,6 +5,7 @@ mod connection;
 mod connector;
 mod credentials;
 mod exchange;
+mod filters;
 mod grpc;
 mod handshake;
 mod head;
@@ -18,4 +19,5 @@ mod url;
 
 pub use connection::{Connection, Gate};
 pub use credentials::Credentials;
+pub use filters::Filters;
 pub use proxy::Proxy;

@@ -13,11 +13,12 @@ use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, Result};
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
-use tagway_config::Listener;
+use tagway_config::{Forwarding, Listener};
 use tagway_discovery::Feed;
 
 use super::client::Client;
 use super::exchange::Exchange;
+use super::filters::Chain;
 use super::reply::{Refusal, Reply};
 use super::screen::screen;
 use super::{Credentials, grpc, headers, peer, url};
@@ -43,6 +44,26 @@ pub struct Proxy {
 impl Proxy {
     /// Only a backstop for Pingora's loop: `Attempts` decides when to stop.
     pub const MAX_ATTEMPTS: usize = 1024;
+
+    pub(super) fn describe_client(
+        &self,
+        request: &mut RequestHeader,
+        exchange: &Exchange,
+    ) -> Result<()> {
+        headers::add_forwarded(request, &exchange.client, self.listener.address.port())?;
+        request.insert_header(headers::REQUEST_ID, &exchange.id)
+    }
+
+    pub(super) fn prepare_for_instance(
+        &self,
+        request: &mut RequestHeader,
+        exchange: &Exchange,
+        forwarding: &Forwarding,
+    ) -> Result<()> {
+        self.describe_client(request, exchange)?;
+        headers::apply_forwarding(request, forwarding)?;
+        exchange.filters.on_forward(request)
+    }
 
     /// Call just before a response is written: shutdown may have begun since its request came.
     fn close_if_leaving(&self, session: &mut Session) {
@@ -75,7 +96,11 @@ impl ProxyHttp for Proxy {
         let accepted = screen(session, &exchange.config.limits)
             .and_then(|()| url::normalize(session.req_header_mut(), traffic.merge_slashes));
         let routed = match accepted {
-            Ok(()) => exchange.route(self, session.req_header()).await,
+            Ok(()) => {
+                let routed = exchange.route(self, session.req_header()).await;
+                // A guard comes first, even where the route has only a refusal or a redirect to give.
+                Chain::enter(self, session, exchange).await.and(routed)
+            }
             Err(refusal) => {
                 session.set_keepalive(None);
                 Err(refusal.into())
@@ -85,6 +110,9 @@ impl ProxyHttp for Proxy {
             Ok(()) => Ok(false),
             Err(reply) => {
                 self.close_if_leaving(session);
+                let reply = exchange
+                    .filters
+                    .on_reply(session.req_header(), exchange, reply);
                 reply.send(session, &exchange.id).await.map(|()| true)
             }
         }
@@ -101,7 +129,13 @@ impl ProxyHttp for Proxy {
                 .dispatch
                 .as_ref()
                 .map(|failed| failed.counters.clone());
-            if exchange.route(self, session.req_header()).await.is_err() {
+            let routed = exchange.route(self, session.req_header()).await.is_ok();
+            if !routed
+                || !exchange
+                    .dispatch
+                    .iter()
+                    .all(|next| exchange.filters.has_met_guards_of(next))
+            {
                 return Error::e_explain(
                     ErrorType::InternalError,
                     "no further attempt is possible",
@@ -162,12 +196,11 @@ impl ProxyHttp for Proxy {
         request: &mut RequestHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        headers::add_forwarded(request, &exchange.client, self.listener.address.port())?;
-        request.insert_header(headers::REQUEST_ID, &exchange.id)?;
-        exchange.picked().map_or(Ok(()), |picked| {
-            headers::apply_forwarding(request, &picked.spec.forwarding)?;
-            peer::complete_for_http2(request, picked)
-        })
+        let picked = exchange
+            .picked()
+            .or_err(ErrorType::InternalError, "no instance was picked")?;
+        self.prepare_for_instance(request, exchange, &picked.spec.forwarding)?;
+        peer::complete_for_http2(request, picked)
     }
 
     /// The session's count, unlike one of ours, does not grow when a retry replays the body.
@@ -201,6 +234,9 @@ impl ProxyHttp for Proxy {
         }
         self.close_if_leaving(session);
         headers::remove_hop_by_hop(response, session.req_header().version);
+        exchange
+            .filters
+            .on_response(session.req_header(), exchange, response)?;
         response.insert_header(headers::REQUEST_ID, &exchange.id)
     }
 
@@ -250,7 +286,11 @@ impl ProxyHttp for Proxy {
         if let Some(refusal) = refusal.filter(|_| final_status(session).is_none()) {
             session.set_keepalive(None);
             // If this fails too, the client has gone.
-            let _ = Reply::from(refusal).send(session, &exchange.id).await;
+            let reply =
+                exchange
+                    .filters
+                    .on_reply(session.req_header(), exchange, Reply::from(refusal));
+            let _ = reply.send(session, &exchange.id).await;
         } else if grpc::is_call(session.req_header())
             && let Some(Ok((head, text))) = refusal.map(|refusal| Reply::from(refusal).render())
         {
@@ -269,6 +309,13 @@ impl ProxyHttp for Proxy {
             .as_ref()
             .map_or(&self.unrouted, |d| &d.counters);
         counters.count(status);
+        if error.is_none()
+            && exchange
+                .picked()
+                .is_some_and(|picked| picked.lease.has_outcome())
+        {
+            exchange.filters.on_served(self, session, exchange);
+        }
         if let Some(error) = error {
             tracing::debug!(id = ?exchange.id, status, cause = error.etype().as_str(), "request failed");
         }
@@ -296,7 +343,7 @@ fn final_status(session: &Session) -> Option<u16> {
     (status >= 200 || status == 101).then_some(status)
 }
 
-fn accepts_events(request: &RequestHeader) -> bool {
+pub(super) fn accepts_events(request: &RequestHeader) -> bool {
     (request.headers.get_all(http::header::ACCEPT).iter())
         .flat_map(|line| line.as_bytes().split(|byte| b",;".contains(byte)))
         .any(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))

@@ -51,6 +51,19 @@ impl Refusal {
         "proxy_loop_detected",
         "the route leads back to the proxy",
     );
+    pub const AMBIGUOUS_PATH: Self = Self(
+        400,
+        "http_request_denied",
+        "the path can be read as that of a guarded route",
+    );
+    pub const UNAUTHORIZED: Self = Self(401, "http_request_denied", "log in first");
+    pub const FORBIDDEN: Self = Self(403, "http_request_denied", "not from your network");
+    pub const TOO_MANY_REQUESTS: Self = Self(429, "http_request_denied", "too many requests");
+    pub const NO_VERDICT: Self = Self(
+        502,
+        "proxy_internal_error",
+        "the authentication service gave no usable answer",
+    );
     pub const NO_ROUTE: Self = Self(404, "destination_not_found", "no route matches");
     pub const EMPTY_COLOR: Self = Self(502, "destination_unavailable", "no healthy instance");
     pub const EMPTY: Self = Self(503, "destination_unavailable", "no healthy instance");
@@ -123,6 +136,7 @@ pub enum Reply {
     Refusal(Refusal),
     Fixed(StatusCode),
     Redirect(StatusCode, String),
+    Whole(Box<ResponseHeader>, Bytes),
 }
 
 impl From<Refusal> for Reply {
@@ -132,6 +146,17 @@ impl From<Refusal> for Reply {
 }
 
 impl Reply {
+    pub fn with_header(self, name: &'static str, value: &str) -> Self {
+        self.edited(|head| head.insert_header(name, value))
+    }
+
+    pub fn edited(self, edit: impl FnOnce(&mut ResponseHeader) -> Result<()>) -> Self {
+        let edited = self.render().and_then(|(mut head, body)| {
+            edit(&mut head).map(|()| Self::Whole(Box::new(head), body))
+        });
+        edited.unwrap_or(Self::Fixed(StatusCode::INTERNAL_SERVER_ERROR))
+    }
+
     pub async fn send(self, session: &mut ServerSession, request_id: &HeaderValue) -> Result<()> {
         let (mut head, body) = self.render()?;
         head.insert_header(REQUEST_ID, request_id)?;
@@ -150,23 +175,24 @@ impl Reply {
 
     pub(super) fn render(self) -> Result<(ResponseHeader, Bytes)> {
         let (mut head, body) = match self {
-            Self::Fixed(status) => (ResponseHeader::build(status, None)?, String::new()),
+            Self::Whole(head, body) => (*head, body),
+            Self::Fixed(status) => (ResponseHeader::build(status, None)?, Bytes::new()),
             Self::Redirect(status, location) => {
                 let mut head = ResponseHeader::build(status, None)?;
                 head.insert_header(header::LOCATION, location)?;
-                (head, String::new())
+                (head, Bytes::new())
             }
             Self::Refusal(Refusal(status, error, text)) => {
                 let mut head = ResponseHeader::build(status, None)?;
                 head.insert_header("Proxy-Status", format!("tagway; error={error}"))?;
                 head.insert_header(header::CONTENT_TYPE, "text/plain; charset=utf-8")?;
                 head.insert_header(header::CACHE_CONTROL, "no-store")?;
-                (head, format!("tagway: {text}\n"))
+                (head, format!("tagway: {text}\n").into())
             }
         };
         if !matches!(head.status.as_u16(), 204 | 304) {
             head.insert_header(header::CONTENT_LENGTH, body.len())?;
         }
-        Ok((head, body.into()))
+        Ok((head, body))
     }
 }

@@ -71,7 +71,7 @@ pub fn location(template: &str, request: &RequestHeader, forwarding: &Forwarding
     pieces.collect::<Vec<_>>().join(path)
 }
 
-fn with_query(path: &str, request: &RequestHeader) -> String {
+pub fn with_query(path: &str, request: &RequestHeader) -> String {
     match request.uri.query() {
         Some(query) => format!("{path}?{query}"),
         None => path.to_owned(),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tagway_config::{Action, PoolRef, RouteSpec};
+use tagway_config::{Action, FilterRef, PoolRef, RouteSpec};
 
 use super::{Request, Route, Table, Target, Ticket};
 use crate::telemetry::Counters;
@@ -10,10 +10,27 @@ use crate::upstream::{Backend, Lease, Picker, Pool};
 
 /// It holds no part of the table but its own target, so a long request pins no old snapshot.
 pub struct Dispatch {
+    /// Set if several services share the route: each one's guards hold for all.
+    shared: Option<Arc<Route>>,
     pub target: Arc<Target>,
     /// Of the pool that was picked, else of the service.
     pub counters: Arc<Counters>,
     pub instance: Result<Picked, NoInstance>,
+}
+
+impl Dispatch {
+    /// The picked instance's own, then the guards of the whole route. Some may repeat.
+    pub fn filters(&self) -> impl Iterator<Item = &FilterRef> {
+        let spec = self
+            .instance
+            .as_ref()
+            .map_or(&self.target.spec, |picked| &picked.spec);
+        let sharers = self.shared.iter().flat_map(|route| &route.targets);
+        let guards = std::iter::once(&self.target)
+            .chain(sharers)
+            .flat_map(|target| &target.guards);
+        spec.filters.iter().chain(guards)
+    }
 }
 
 pub struct Picked {
@@ -54,8 +71,10 @@ pub fn dispatch(
             .chain(others)
             .min_by_key(|(.., backend)| picker.doubt(backend));
     }
+    let shared = (route.targets.len() > 1).then(|| route.clone());
     Some(match choice {
         Some((target, pool, backend)) => Dispatch {
+            shared,
             target: target.clone(),
             counters: pool.counters.clone(),
             instance: Ok(Picked {
@@ -64,6 +83,7 @@ pub fn dispatch(
             }),
         },
         None => Dispatch {
+            shared,
             target: target.clone(),
             counters: pool.map_or(&target.counters, |pool| &pool.counters).clone(),
             instance: Err(match pool {

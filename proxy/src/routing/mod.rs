@@ -1,6 +1,7 @@
 //! From a request to a route, and from a route to a pool. No I/O happens here.
 
 mod dispatch;
+mod evasion;
 mod request;
 mod route;
 mod shares;
@@ -8,7 +9,8 @@ mod table;
 mod ticket;
 
 pub use dispatch::{Dispatch, NoInstance, Picked, dispatch};
-pub use request::{Request, normalize_host};
+pub use evasion::evades_a_guard;
+pub use request::{Request, cookie, normalize_host};
 pub use route::{Route, RouteKey, Share, Target};
 pub use shares::{Rules, shares};
 pub use table::Table;

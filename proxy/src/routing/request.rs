@@ -34,22 +34,24 @@ impl Request<'_> {
         };
         matcher.conditions.iter().all(|condition| match condition {
             Condition::Method(methods) => methods.contains(self.method.as_str()),
-            Condition::Cookie(name, wanted) => self.cookie(name).is_some_and(|v| is(wanted, v)),
+            Condition::Cookie(name, wanted) => {
+                cookie(self.headers, name).is_some_and(|v| is(wanted, v))
+            }
             Condition::Header(name, wanted) => {
                 (self.headers.get_all(name).iter()).any(|value| is(wanted, value.as_bytes()))
             }
         })
     }
+}
 
-    pub fn cookie(&self, name: &str) -> Option<&[u8]> {
-        (self.headers.get_all(COOKIE).iter())
-            .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'))
-            .find_map(|pair| {
-                pair.trim_ascii()
-                    .strip_prefix(name.as_bytes())?
-                    .strip_prefix(b"=")
-            })
-    }
+pub fn cookie<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
+    (headers.get_all(COOKIE).iter())
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'))
+        .find_map(|pair| {
+            pair.trim_ascii()
+                .strip_prefix(name.as_bytes())?
+                .strip_prefix(b"=")
+        })
 }
 
 /// Lower case, with no port and no trailing dot.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tagway_config::{Matcher, Policy, PoolRef, RouteSpec, Sticky};
+use tagway_config::{FilterRef, Matcher, Policy, PoolRef, RouteSpec, Sticky};
 use tagway_discovery::UseMarker;
 
 use super::{Request, Salt, Ticket};
@@ -32,6 +32,8 @@ pub struct Target {
     /// Against the route's other services.
     pub weight: f64,
     pub spec: Arc<RouteSpec>,
+    /// They hold whichever instance is picked.
+    pub guards: Vec<FilterRef>,
     /// Every pool on the route, including those with no share.
     pub shares: Vec<Share>,
     pub policy: Arc<Policy>,

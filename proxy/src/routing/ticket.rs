@@ -6,7 +6,7 @@
 use tagway_config::Sticky;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::Request;
+use super::{Request, cookie};
 
 /// Drawn once for a request, so that waiting or retrying is no second chance at a canary.
 #[derive(Debug, Clone, Copy)]
@@ -27,7 +27,7 @@ impl Ticket {
     pub fn for_user(self, sticky: Option<&Sticky>, request: &Request<'_>) -> Self {
         let hash = |key: &[u8]| (!key.is_empty()).then(|| xxh3_64(key));
         let user = sticky.and_then(|sticky| match (sticky, request.client) {
-            (Sticky::Cookie(name), _) => hash(request.cookie(name)?),
+            (Sticky::Cookie(name), _) => hash(cookie(request.headers, name)?),
             (Sticky::Header(name), _) => hash(request.headers.get(name)?.as_bytes()),
             (Sticky::Ip, std::net::IpAddr::V4(ip)) => hash(&ip.octets()),
             (Sticky::Ip, std::net::IpAddr::V6(ip)) => hash(&ip.octets()),

@@ -114,6 +114,11 @@ impl Lease {
         self.connection.is_some()
     }
 
+    /// False if the request never went to the instance, or is still unanswered.
+    pub fn has_outcome(&self) -> bool {
+        self.admission.is_none()
+    }
+
     /// Only the first outcome counts. Returns whether it ejects the endpoint.
     pub fn record(&mut self, outcome: Outcome, now: Instant) -> bool {
         (self.admission.take())

@@ -1,0 +1,244 @@
+//! The `[filter.NAME]` tables, and how a route refers to them.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderName, HeaderValue, StatusCode, Uri};
+use regex::{Regex, RegexBuilder};
+use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::file::values::{duration, timeout};
+use crate::{Networks, Percent, Secret};
+
+const MAX_PATTERN_SIZE: usize = 1 << 20;
+
+/// One filter on a route.
+#[derive(Debug, Clone, PartialEq)]
+pub enum FilterRef {
+    Allow(Networks),
+    Deny(Networks),
+    Named { name: Arc<str>, is_guard: bool },
+}
+
+impl FilterRef {
+    /// A guard keeps someone out, so it holds for the whole route, whichever instance declares it.
+    pub fn is_guard(&self) -> bool {
+        !matches!(
+            self,
+            Self::Named {
+                is_guard: false,
+                ..
+            }
+        )
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+pub enum FilterSpec {
+    Allow {
+        networks: Networks,
+    },
+    Deny {
+        networks: Networks,
+    },
+    BasicAuth {
+        #[serde(rename = "file")]
+        users: Htpasswd,
+    },
+    ForwardAuth {
+        #[serde(deserialize_with = "http_url")]
+        url: Uri,
+        /// From the verdict to the instance.
+        #[serde(default, deserialize_with = "header_names")]
+        copy_headers: Vec<HeaderName>,
+        #[serde(default = "seconds::<5>", deserialize_with = "timeout")]
+        timeout: Duration,
+    },
+    RateLimit {
+        requests: NonZeroU32,
+        #[serde(default = "seconds::<1>", deserialize_with = "timeout")]
+        per: Duration,
+        burst: Option<NonZeroU32>,
+    },
+    Headers {
+        #[serde(default)]
+        request: HeaderEdits,
+        #[serde(default)]
+        response: HeaderEdits,
+    },
+    Cors {
+        origins: Vec<String>,
+        #[serde(default)]
+        credentials: bool,
+        #[serde(default, deserialize_with = "header_names")]
+        expose: Vec<HeaderName>,
+        #[serde(default = "seconds::<600>", deserialize_with = "duration")]
+        max_age: Duration,
+    },
+    Redirect {
+        from: Pattern,
+        to: String,
+        #[serde(default = "found", deserialize_with = "redirect_code")]
+        code: StatusCode,
+    },
+    Rewrite {
+        from: Pattern,
+        to: String,
+    },
+    Compress {},
+    Sticky {
+        cookie: String,
+    },
+    Mirror {
+        pool: String,
+        percent: Option<Percent>,
+    },
+}
+
+impl FilterSpec {
+    pub(crate) fn is_guard(&self) -> bool {
+        use FilterSpec::{Allow, BasicAuth, Deny, ForwardAuth, RateLimit};
+        matches!(
+            self,
+            Allow { .. } | Deny { .. } | BasicAuth { .. } | ForwardAuth { .. } | RateLimit { .. }
+        )
+    }
+
+    /// Checks what the types do not express.
+    pub(crate) fn validate(&self, colors: &crate::Colors) -> Result<(), String> {
+        match self {
+            Self::Cors {
+                origins,
+                credentials: true,
+                ..
+            } if origins.iter().any(|o| o.trim() == "*") => Err(
+                "with credentials, name the origins: `*` would let any site act for your users"
+                    .into(),
+            ),
+            Self::Rewrite { to, .. } if !to.starts_with('/') => {
+                Err("`to` must start with /".into())
+            }
+            Self::Sticky { cookie } if cookie.parse::<HeaderName>().is_err() => {
+                Err(format!("{cookie:?} cannot name a cookie"))
+            }
+            Self::Mirror { pool, .. } => colors.pool_or_role(pool).map(drop),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn seconds<const N: u64>() -> Duration {
+    Duration::from_secs(N)
+}
+
+fn found() -> StatusCode {
+    StatusCode::FOUND
+}
+
+fn redirect_code<'de, D: Deserializer<'de>>(from: D) -> Result<StatusCode, D::Error> {
+    (StatusCode::from_u16(u16::deserialize(from)?).ok())
+        .filter(StatusCode::is_redirection)
+        .ok_or_else(|| D::Error::custom("the code must be from 300 to 399"))
+}
+
+fn http_url<'de, D: Deserializer<'de>>(from: D) -> Result<Uri, D::Error> {
+    (String::deserialize(from)?.trim().parse::<Uri>().ok())
+        .filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
+        .ok_or_else(|| D::Error::custom("the URL must start with http:// or https://"))
+}
+
+fn header_name(name: &str) -> Result<HeaderName, String> {
+    match name.trim().parse::<HeaderName>() {
+        Ok(name)
+            if ["content-length", "transfer-encoding", "connection"].contains(&name.as_str()) =>
+        {
+            Err(format!(
+                "{name} belongs to the connection, and cannot be changed"
+            ))
+        }
+        parsed => parsed.map_err(|_| format!("{name:?} is not a header name")),
+    }
+}
+
+fn header_names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<HeaderName>, D::Error> {
+    let names = Vec::<String>::deserialize(from)?;
+    names
+        .iter()
+        .map(|name| header_name(name).map_err(D::Error::custom))
+        .collect()
+}
+
+/// Headers to set, or with no value to remove.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(try_from = "BTreeMap<String, String>")]
+pub struct HeaderEdits(pub Vec<(HeaderName, Option<HeaderValue>)>);
+
+impl TryFrom<BTreeMap<String, String>> for HeaderEdits {
+    type Error = String;
+
+    fn try_from(table: BTreeMap<String, String>) -> Result<Self, String> {
+        let edit = |(name, value): (&String, &String)| {
+            let mut value = HeaderValue::from_str(value.trim())
+                .map_err(|_| format!("the value of {name:?} cannot go in a header"))?;
+            value.set_sensitive(true);
+            Ok((
+                header_name(name)?,
+                Some(value).filter(|value| !value.is_empty()),
+            ))
+        };
+        table.iter().map(edit).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(pub Regex);
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = regex::Error;
+
+    fn try_from(text: String) -> Result<Self, regex::Error> {
+        RegexBuilder::new(&text)
+            .size_limit(MAX_PATTERN_SIZE)
+            .build()
+            .map(Self)
+    }
+}
+
+/// The bcrypt hash of each user's password.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub struct Htpasswd(pub BTreeMap<String, Secret>);
+
+impl TryFrom<PathBuf> for Htpasswd {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        let name = path.display();
+        let text = std::fs::read_to_string(&path)
+            .map_err(|cause| format!("cannot read {name}: {cause}"))?;
+        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+        let user = |(number, line): (usize, &str)| {
+            (line
+                .split_once(':')
+                .map(|(user, hash)| (user.trim(), hash.trim())))
+            .filter(|(_, hash)| hash.starts_with("$2") && hash.len() == 60)
+            .and_then(|(user, hash)| Some((user.to_owned(), Secret::new(hash)?)))
+            .ok_or_else(|| {
+                format!("{name}:{number} is not USER:HASH with bcrypt; write it with `htpasswd -B`")
+            })
+        };
+        let entries = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+        entries.map(user).collect::<Result<_, _>>().map(Self)
+    }
+}

@@ -1,0 +1,87 @@
+//! Cross-origin resource sharing. An origin that is allowed may use any method and header.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::header::*;
+use http::{Method, StatusCode};
+use pingora_http::{RequestHeader, ResponseHeader};
+use pingora_proxy::Session;
+
+use super::{Exchange, Filter, Proxy, Reply};
+
+pub struct Cors {
+    pub origins: Vec<String>,
+    pub credentials: bool,
+    pub expose: Vec<HeaderName>,
+    pub max_age: Duration,
+}
+
+fn is_preflight(request: &RequestHeader) -> bool {
+    let has = |name| request.headers.contains_key(name);
+    request.method == Method::OPTIONS && has(ORIGIN) && has(ACCESS_CONTROL_REQUEST_METHOD)
+}
+
+impl Cors {
+    fn allows(&self, origin: &HeaderValue) -> bool {
+        let mut allowed = self
+            .origins
+            .iter()
+            .map(|allowed| allowed.trim().trim_end_matches('/'));
+        allowed.any(|allowed| {
+            allowed == "*" || allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes())
+        })
+    }
+}
+
+#[async_trait]
+impl Filter for Cors {
+    async fn on_request(
+        &self,
+        _: &Proxy,
+        session: &mut Session,
+        _: &mut Exchange,
+    ) -> Result<(), Reply> {
+        match is_preflight(session.req_header()) {
+            true => Err(Reply::Fixed(StatusCode::NO_CONTENT)),
+            false => Ok(()),
+        }
+    }
+
+    fn on_response(
+        &self,
+        request: &RequestHeader,
+        _: &Exchange,
+        response: &mut ResponseHeader,
+    ) -> pingora_core::Result<()> {
+        response.append_header(VARY, "Origin")?;
+        response.remove_header(&ACCESS_CONTROL_ALLOW_ORIGIN);
+        response.remove_header(&ACCESS_CONTROL_ALLOW_CREDENTIALS);
+        let Some(origin) = request
+            .headers
+            .get(ORIGIN)
+            .filter(|origin| self.allows(origin))
+        else {
+            return Ok(());
+        };
+        response.insert_header(ACCESS_CONTROL_ALLOW_ORIGIN, origin)?;
+        if self.credentials {
+            response.insert_header(ACCESS_CONTROL_ALLOW_CREDENTIALS, "true")?;
+        }
+        for name in &self.expose {
+            response.append_header(ACCESS_CONTROL_EXPOSE_HEADERS, name.as_str())?;
+        }
+        if is_preflight(request) {
+            response.insert_header(ACCESS_CONTROL_MAX_AGE, self.max_age.as_secs())?;
+            for (asked, granted) in [
+                (ACCESS_CONTROL_REQUEST_METHOD, ACCESS_CONTROL_ALLOW_METHODS),
+                (ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_ALLOW_HEADERS),
+            ] {
+                for value in request.headers.get_all(asked) {
+                    response.append_header(&granted, value)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
