@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use pingora_proxy::Session;
 
 use super::{Exchange, Filter, Proxy, Reply};
+use crate::http::grpc;
 use crate::http::proxy::accepts_events;
 
 /// Near the knee of speed against size for all three.
@@ -22,9 +23,7 @@ impl Filter for Compress {
         // A compressor holds bytes back, which would stall a stream.
         let streams = session.is_upgrade_req()
             || accepts_events(session.req_header())
-            || session
-                .get_header_bytes("content-type")
-                .starts_with(b"application/grpc");
+            || grpc::is_call(session.req_header());
         if !streams && session.get_header("range").is_none() {
             session.upstream_compression.adjust_level(LEVEL);
         }

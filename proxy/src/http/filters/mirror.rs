@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pingora_proxy::Session;
-use tagway_config::Percent;
+use tagway_config::{Percent, Protocol};
 use tokio::sync::Semaphore;
 
 use super::{Exchange, Filter, Proxy, http_client};
@@ -54,7 +54,9 @@ impl Mirror {
             now,
             rng: fastrand::Rng::new(),
         };
-        let backend = picker.pick(pool)?;
+        let backend = picker
+            .pick(pool)
+            .filter(|b| b.spec.forwarding.protocol == Protocol::Http)?;
         let mut copy = headers::without_hop_by_hop(session.req_header());
         proxy
             .prepare_for_instance(&mut copy, exchange, &backend.spec.forwarding)
