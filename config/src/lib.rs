@@ -18,6 +18,7 @@ mod registration;
 mod route;
 mod settings;
 mod tags;
+mod tls;
 mod words;
 
 pub use address::Address;
@@ -41,4 +42,5 @@ pub use settings::{
     Switch, TrafficSettings, Vocabulary,
 };
 pub use tags::{InstanceTags, Sticky, TAG_PREFIX, TagError};
+pub use tls::{ClientAuth, TlsSettings};
 pub use words::parse_duration;

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use crate::words::unknown;
 use crate::{
     Colors, FilterRef, FilterSpec, Limits, Matcher, Networks, Percent, Registration, RouteSpec,
-    UpstreamSettings, check_name,
+    TlsSettings, UpstreamSettings, check_name,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -23,6 +23,7 @@ pub struct Config {
     pub routing: RoutingSettings,
     pub traffic: TrafficSettings,
     pub limits: Limits,
+    pub tls: TlsSettings,
     pub upstream: UpstreamSettings,
     pub filters: BTreeMap<String, FilterSpec>,
     /// By listener. They run before a route's own.
@@ -153,6 +154,8 @@ impl Vocabulary {
 #[non_exhaustive]
 pub struct Overrides {
     pub listen: Vec<Listener>,
+    pub listen_tls: Option<Vec<Listener>>,
+    pub cert_dir: Option<PathBuf>,
     pub admin: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
     pub consul: Option<Switch>,
@@ -178,6 +181,7 @@ pub struct Overrides {
 pub struct Listener {
     pub name: String,
     pub address: SocketAddr,
+    pub tls: bool,
 }
 
 impl Listener {
@@ -205,7 +209,11 @@ impl FromStr for Listener {
             check_name(&name)?;
         }
         let address = Self::parse_address(address)?;
-        Ok(Self { name, address })
+        Ok(Self {
+            name,
+            address,
+            tls: false,
+        })
     }
 }
 

@@ -10,6 +10,7 @@ mod http;
 mod routing;
 mod server;
 mod telemetry;
+mod tls;
 mod upstream;
 
 pub use cli::main;

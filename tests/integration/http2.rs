@@ -9,7 +9,7 @@ use reqwest::{Body, Client, Version};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::support::{Backend, Reply, Request, Signal, Tagway, client, in_time};
+use crate::support::{Backend, Reply, Request, Signal, Tagway, client, eventually, in_time};
 
 /// With an empty SETTINGS frame.
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
@@ -97,4 +97,21 @@ async fn goaway_comes_with_the_stop_signal_and_new_clients_are_still_served() {
     wait_for_frame(&mut socket, GOAWAY).await;
     let late = client.get(format!("http://{}/", tagway.address()));
     assert_eq!(late.reply().await.answerer(), "app");
+}
+
+#[tokio::test]
+async fn a_request_in_flight_outlasts_the_listener() {
+    let (mut tagway, _backend, client) = start("").await;
+    let (finish, finished) = tokio::sync::oneshot::channel::<&str>();
+    let upload = client.post(format!("http://{}/length", tagway.address()));
+    let upload = upload.body(Body::wrap_stream(stream::once(finished)));
+    let upload = tokio::spawn(Reply::to(upload));
+    let in_flight = async || tagway.instances("app").await[0]["in_flight"] == 1;
+    eventually("the request to reach the app", in_flight).await;
+    tagway.process.signal(Signal::SIGTERM);
+    tagway.wait_for_log("draining connections=").await;
+    finish.send("end").unwrap();
+    assert_eq!(upload.await.unwrap().unwrap().body, "3");
+    assert!(tagway.process.exited().await.success());
+    assert!(!tagway.process.log().contains("the drain timeout passed"));
 }

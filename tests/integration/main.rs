@@ -28,5 +28,6 @@ mod shutdown;
 mod situations;
 mod streaming;
 mod support;
+mod tls;
 mod upgrade;
 mod upstream_tls;

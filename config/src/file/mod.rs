@@ -23,7 +23,8 @@ use values::{List, Span};
 use crate::words::split_list;
 use crate::{
     Colors, Config, Limits, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
-    StartupSettings, Switch, TrafficSettings, UpstreamSettings, Vocabulary, check_name,
+    StartupSettings, Switch, TlsSettings, TrafficSettings, UpstreamSettings, Vocabulary,
+    check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -33,6 +34,11 @@ const MAX_FILE_LEN: u64 = 16 << 20;
 #[serde(default, deny_unknown_fields)]
 struct File {
     listen: List<Listener>,
+    #[serde(alias = "listen-tls")]
+    listen_tls: List<Listener>,
+    #[serde(alias = "cert-dir")]
+    cert_dir: Option<PathBuf>,
+    tls: TlsSettings,
     private_listeners: Vec<Spanned<String>>,
     admin: Option<Spanned<String>>,
     admin_token: Option<Secret>,
@@ -127,6 +133,7 @@ impl File {
                 drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),
             },
             limits: self.limits,
+            tls: self.tls.validated(flags.cert_dir.or(self.cert_dir))?,
             upstream: self.upstream.checked()?,
             filters: tables::filters(&self.filter, &routing.known.colors)?,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
@@ -156,12 +163,13 @@ impl File {
         } else {
             &flags.listen
         };
+        let listen_tls = flags.listen_tls.as_ref().unwrap_or(&self.listen_tls.0);
         let kv_prefix = flags.kv_prefix.as_ref().or(self.kv_prefix.as_ref());
         let register_as = flags.register_as.as_ref().or(self.register_as.as_ref());
         let register_as = register_as.map(|name| name.trim().to_owned());
         register_as.as_deref().map(check_name).transpose()?;
         Ok(StartupSettings {
-            listeners: name_listeners(listen.clone())?,
+            listeners: name_listeners(listen.clone(), listen_tls)?,
             admin: flags.admin.unwrap_or(admin),
             consul: (flags.consul.clone().or(self.consul.clone())).unwrap_or(Switch::Off),
             consul_connections,
@@ -228,17 +236,28 @@ fn names(flag: &[String], file: &[String]) -> Vec<String> {
     names
 }
 
-/// Unnamed listeners become `web`, `web2` and so on.
-fn name_listeners(mut listeners: Vec<Listener>) -> Result<Vec<Listener>, String> {
+/// Unnamed listeners become `web`, `web2` and so on, or with TLS `websecure`, `websecure2`.
+fn name_listeners(
+    mut listeners: Vec<Listener>,
+    secure: &[Listener],
+) -> Result<Vec<Listener>, String> {
     if listeners.is_empty() {
         listeners.push("0.0.0.0:8080".parse()?);
     }
+    listeners.extend(secure.iter().map(|l| Listener {
+        tls: true,
+        ..l.clone()
+    }));
     let taken: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
-    let numbered = (2..).map(|number| format!("web{number}"));
-    let free = std::iter::once("web".to_owned()).chain(numbered);
-    let unnamed = listeners.iter_mut().filter(|l| l.name.is_empty());
-    for (listener, name) in unnamed.zip(free.filter(|name| !taken.contains(name))) {
-        listener.name = name;
+    for (tls, stem) in [(false, "web"), (true, "websecure")] {
+        let numbered = (2..).map(|number| format!("{stem}{number}"));
+        let free = std::iter::once(stem.to_owned()).chain(numbered);
+        let unnamed = listeners
+            .iter_mut()
+            .filter(|l| l.name.is_empty() && l.tls == tls);
+        for (listener, name) in unnamed.zip(free.filter(|name| !taken.contains(name))) {
+            listener.name = name;
+        }
     }
     for (index, listener) in listeners.iter().enumerate() {
         if listeners[..index].iter().any(|l| l.name == listener.name) {

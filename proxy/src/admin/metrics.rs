@@ -34,6 +34,13 @@ fn of_connections(out: &mut Exposition, admin: &Admin) {
     for (reason, count) in admin.gate.refused() {
         refused.add(&[("reason", reason)], count as f64);
     }
+    let mut expiry = out.gauge(
+        "certificate_expiry_timestamp_seconds",
+        "When a certificate in use expires.",
+    );
+    for (name, time) in admin.tls.expiries() {
+        expiry.add(&[("name", &name)], time as f64);
+    }
 }
 
 fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {

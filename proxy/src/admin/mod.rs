@@ -23,6 +23,7 @@ use tagway_discovery::{Feed, Registry};
 use crate::control::{PolicyStore, Published, Snapshot};
 use crate::http::Gate;
 use crate::telemetry::Counters;
+use crate::tls::Tls;
 use error::ApiError;
 
 const MAX_BODY_LEN: usize = 64 << 10;
@@ -38,6 +39,7 @@ pub struct Admin {
     pub policy: PolicyStore,
     pub unrouted: Arc<Counters>,
     pub gate: Arc<Gate>,
+    pub tls: Arc<Tls>,
     pub leaving: Arc<AtomicBool>,
 }
 

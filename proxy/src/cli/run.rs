@@ -26,6 +26,17 @@ pub struct RunArgs {
         value_delimiter = ','
     )]
     listen: Vec<Listener>,
+    /// Where to accept HTTPS; may repeat. The first is named websecure
+    #[arg(
+        long,
+        env = "TAGWAY_LISTEN_TLS",
+        value_name = "[NAME=]ADDR",
+        value_delimiter = ','
+    )]
+    listen_tls: Option<Vec<Listener>>,
+    /// The certificates: NAME.crt with NAME.key, combined .pem files, or certbot's folders
+    #[arg(long, env = "TAGWAY_CERT_DIR", value_name = "DIR")]
+    cert_dir: Option<PathBuf>,
     /// Where to serve the admin API and metrics [default: 127.0.0.1:9900]
     #[arg(long, env = "TAGWAY_ADMIN", value_name = "ADDR", value_parser = admin_address)]
     admin: Option<SocketAddr>,
@@ -86,6 +97,8 @@ impl RunArgs {
     pub fn into_source(self, default_state_dir: Option<PathBuf>) -> ConfigSource {
         let mut flags = Overrides::default();
         flags.listen = self.listen;
+        flags.listen_tls = self.listen_tls;
+        flags.cert_dir = self.cert_dir;
         flags.admin = self.admin;
         flags.consul = self.consul;
         flags.nomad = self.nomad;

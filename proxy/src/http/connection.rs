@@ -1,4 +1,4 @@
-//! One client's connection: whether it is let in, and the loop over its HTTP/1 requests.
+//! One client's connection: whether it is let in, its protocol, and the loop over HTTP/1 requests.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -7,10 +7,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::BytesMut;
 use pingora_core::apps::{HttpServerApp, ServerApp};
-use pingora_core::protocols::Stream;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v1::server::HttpSession;
 use pingora_core::protocols::l4::stream::Stream as Socket;
+use pingora_core::protocols::{ALPN, Stream};
 use pingora_core::server::ShutdownWatch;
 use pingora_proxy::HttpProxy;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -24,6 +24,7 @@ use super::head::{self, HeadLimits, NoHead};
 use super::http2::PREFACE_HEAD;
 use super::reply::{Refusal, Reply};
 use crate::control::Published;
+use crate::tls::Tls;
 
 /// When accepting stops, a client that has been idle for less may be about to send a request.
 const PARTING_GRACE: Duration = Duration::from_millis(500);
@@ -38,14 +39,16 @@ enum Reason {
     HeaderSize,
     HeaderTimeout,
     NotHttp,
+    TlsHandshake,
 }
 
 impl Reason {
-    const ALL: [Self; 4] = [
+    const ALL: [Self; 5] = [
         Self::Connections,
         Self::HeaderSize,
         Self::HeaderTimeout,
         Self::NotHttp,
+        Self::TlsHandshake,
     ];
 
     fn label(self) -> &'static str {
@@ -54,6 +57,7 @@ impl Reason {
             Self::HeaderSize => "header_size",
             Self::HeaderTimeout => "header_timeout",
             Self::NotHttp => "not_http",
+            Self::TlsHandshake => "tls_handshake",
         }
     }
 
@@ -62,7 +66,7 @@ impl Reason {
             Self::Connections => Refusal::TOO_MANY_CONNECTIONS,
             Self::HeaderSize => Refusal::HEAD_TOO_LARGE,
             Self::HeaderTimeout => Refusal::HEAD_TOO_SLOW,
-            Self::NotHttp => Refusal::NOT_HTTP,
+            Self::NotHttp | Self::TlsHandshake => Refusal::NOT_HTTP,
         }
     }
 }
@@ -111,8 +115,12 @@ impl Gate {
         (before < limit.min(self.capacity)).then_some(admitted)
     }
 
-    async fn refuse(&self, mut stream: Stream, reason: Reason) {
+    fn count(&self, reason: Reason) {
         self.refused[reason as usize].fetch_add(1, Ordering::Relaxed);
+    }
+
+    async fn refuse(&self, mut stream: Stream, reason: Reason) {
+        self.count(reason);
         let answer = async {
             let lingering = self.lingering.try_acquire().ok();
             // Clients take a reply that comes before their request for a broken connection.
@@ -140,6 +148,7 @@ pub struct Connection {
     pub http: Arc<HttpProxy<Proxy>>,
     pub published: Arc<Published>,
     pub gate: Arc<Gate>,
+    pub tls: Option<Arc<Tls>>,
     /// Cancelled by the stop signal, which may come well before accepting stops.
     pub parting: CancellationToken,
     /// A connection's task shares this from the moment of `accept`, before it can count itself.
@@ -156,9 +165,12 @@ impl ServerApp for Connection {
         stopped: &ShutdownWatch,
     ) -> Option<Stream> {
         let limit = self.published.load().config.limits.connections;
-        match self.gate.admit(limit.get()) {
-            Some(_admitted) => self.serve_http1(stream, stopped.clone()).await,
-            None => self.gate.refuse(stream, Reason::Connections).await,
+        match (self.gate.admit(limit.get()), &self.tls) {
+            (Some(_admitted), None) => self.serve_http1(stream, stopped.clone()).await,
+            (Some(_admitted), Some(tls)) => Box::pin(self.serve_tls(tls, stream, stopped)).await,
+            (None, None) => self.gate.refuse(stream, Reason::Connections).await,
+            // An answer would cost a handshake, just when there is no room for one.
+            (None, Some(_)) => self.gate.count(Reason::Connections),
         }
         None
     }
@@ -171,6 +183,17 @@ pub(super) async fn dismissed(stopped: &mut ShutdownWatch, idle_since: Instant) 
 }
 
 impl Connection {
+    async fn serve_tls(&self, tls: &Tls, stream: Stream, stopped: &ShutdownWatch) {
+        let deadline = self.published.load().config.limits.header_timeout;
+        let Ok(Some(stream)) = timeout(deadline, Box::pin(tls.handshake(stream))).await else {
+            return self.gate.count(Reason::TlsHandshake);
+        };
+        match stream.selected_alpn_proto() {
+            Some(ALPN::H2) => Box::pin(self.serve_http2(stream, stopped)).await,
+            _ => self.serve_http1(stream, stopped.clone()).await,
+        }
+    }
+
     async fn serve_http1(&self, mut stream: Stream, mut stopped: ShutdownWatch) {
         let mut may_be_http2 = self.published.load().config.traffic.h2c;
         let reason = loop {

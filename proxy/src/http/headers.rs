@@ -4,7 +4,7 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{StatusCode, Version};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
-use tagway_config::{Forwarding, strip_path_prefix};
+use tagway_config::{Forwarding, Listener, strip_path_prefix};
 
 use super::client::Client;
 use super::url;
@@ -35,8 +35,12 @@ pub fn request_id(headers: &HeaderMap, client: &Client) -> HeaderValue {
         })
 }
 
-/// Tells the backend who asked, and for what. `port` is the listener's.
-pub fn add_forwarded(request: &mut RequestHeader, client: &Client, port: u16) -> Result<()> {
+/// Tells the backend who asked, and for what.
+pub fn add_forwarded(
+    request: &mut RequestHeader,
+    client: &Client,
+    listener: &Listener,
+) -> Result<()> {
     let forged = |name: &&HeaderName| !client.via_trusted_proxy && speaks_for_a_proxy(name);
     for name in request
         .headers
@@ -65,9 +69,11 @@ pub fn add_forwarded(request: &mut RequestHeader, client: &Client, port: u16) ->
         insert_if_absent(request, "X-Forwarded-Host", || host)?;
     }
     insert_if_absent(request, "X-Forwarded-Proto", || {
-        HeaderValue::from_static("http")
+        HeaderValue::from_static(if listener.tls { "https" } else { "http" })
     })?;
-    insert_if_absent(request, "X-Forwarded-Port", || HeaderValue::from(port))?;
+    insert_if_absent(request, "X-Forwarded-Port", || {
+        HeaderValue::from(listener.address.port())
+    })?;
     request.insert_header("X-Real-Ip", client.address.to_string())
 }
 

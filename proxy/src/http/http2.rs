@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::header::{CONTENT_TYPE, COOKIE, HeaderValue};
+use http::header::{COOKIE, HeaderValue};
 use pingora_core::apps::HttpServerApp;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v2::server::{self, H2Accept, HttpSession};
@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::connection::{Connection, dismissed};
+use super::grpc;
 
 /// The part of the client's preface that looks like an HTTP/1 head (RFC 9113, section 3.4).
 pub const PREFACE_HEAD: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
@@ -96,7 +97,7 @@ impl Connection {
         session.set_write_timeout(Some(limits.write_timeout));
         session.set_total_drain_timeout(Some(limits.read_timeout));
         join_cookies(session.req_header_mut());
-        let silence = match is_grpc(session.req_header()) {
+        let silence = match grpc::is_call(session.req_header()) {
             true => limits.read_timeout.max(limits.stream_timeout),
             false => limits.read_timeout,
         };
@@ -143,11 +144,6 @@ async fn stalled(mut body_ended: watch::Receiver<bool>, silence: Duration) {
         }
     }
     std::future::pending().await
-}
-
-fn is_grpc(request: &RequestHeader) -> bool {
-    let kind = request.headers.get(CONTENT_TYPE);
-    kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
 /// HTTP/2 lets clients split the header, and HTTP/1 does not (RFC 9113, section 8.2.3).

@@ -11,6 +11,7 @@ mod handshake;
 mod head;
 mod headers;
 mod http2;
+mod https;
 mod peer;
 mod proxy;
 mod reply;

@@ -21,7 +21,7 @@ use super::exchange::Exchange;
 use super::filters::Chain;
 use super::reply::{Refusal, Reply};
 use super::screen::screen;
-use super::{Credentials, grpc, headers, peer, url};
+use super::{Credentials, grpc, headers, https, peer, url};
 use crate::control::Published;
 use crate::telemetry::Counters;
 use crate::upstream::{Failure, Outcome};
@@ -34,6 +34,7 @@ const CLOSED_BY_US: ErrorType = ErrorType::Custom("closed by us");
 /// The proxy of one listener.
 pub struct Proxy {
     pub listener: Listener,
+    pub tls_listeners: Vec<Listener>,
     pub published: Arc<Published>,
     pub feed: Feed,
     pub unrouted: Arc<Counters>,
@@ -50,7 +51,7 @@ impl Proxy {
         request: &mut RequestHeader,
         exchange: &Exchange,
     ) -> Result<()> {
-        headers::add_forwarded(request, &exchange.client, self.listener.address.port())?;
+        headers::add_forwarded(request, &exchange.client, &self.listener)?;
         request.insert_header(headers::REQUEST_ID, &exchange.id)
     }
 
@@ -96,6 +97,9 @@ impl ProxyHttp for Proxy {
         let accepted = screen(session, &exchange.config.limits)
             .and_then(|()| url::normalize(session.req_header_mut(), traffic.merge_slashes));
         let routed = match accepted {
+            Ok(()) if let Some(reply) = https::redirect(self, exchange, session.req_header()) => {
+                Err(reply)
+            }
             Ok(()) => {
                 let routed = exchange.route(self, session.req_header()).await;
                 // A guard comes first, even where the route has only a refusal or a redirect to give.
@@ -192,7 +196,7 @@ impl ProxyHttp for Proxy {
     /// Runs after Pingora has removed hop-by-hop headers, so a client cannot nominate ours away.
     async fn upstream_request_filter(
         &self,
-        _: &mut Session,
+        session: &mut Session,
         request: &mut RequestHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
@@ -200,6 +204,7 @@ impl ProxyHttp for Proxy {
             .picked()
             .or_err(ErrorType::InternalError, "no instance was picked")?;
         self.prepare_for_instance(request, exchange, &picked.spec.forwarding)?;
+        https::add_client_certificate(request, session)?;
         peer::complete_for_http2(request, picked)
     }
 
@@ -233,6 +238,9 @@ impl ProxyHttp for Proxy {
             _ => drop(exchange.record(Outcome::Served)),
         }
         self.close_if_leaving(session);
+        if self.listener.tls {
+            https::add_hsts(response, &exchange.config.tls)?;
+        }
         headers::remove_hop_by_hop(response, session.req_header().version);
         exchange
             .filters

@@ -21,6 +21,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::sockets::{self, BACKLOG, Sockets};
 use crate::http::{Connection, Gate, Proxy};
+use crate::tls::Tls;
 
 /// Over all backends. Pingora's 128 would make a large catalog reconnect all the time.
 const IDLE_UPSTREAM_CONNECTIONS: usize = 16_384;
@@ -42,6 +43,7 @@ impl Acceptor {
         socket: &TcpListener,
         proxy: Proxy,
         gate: Arc<Gate>,
+        tls: &Arc<Tls>,
         parting: CancellationToken,
         alive: TaskTrackerToken,
     ) -> io::Result<Self> {
@@ -56,6 +58,7 @@ impl Acceptor {
             socket: socket.try_clone()?,
             copy: socket.try_clone()?,
             connection: Connection {
+                tls: proxy.listener.tls.then(|| tls.clone()),
                 published: proxy.published.clone(),
                 http: Arc::new(pingora_proxy::http_proxy(&settings, proxy)),
                 gate,

@@ -30,6 +30,7 @@ pub use reload::ConfigSource;
 use crate::admin::{self, Admin};
 use crate::control::{Published, Reconciler};
 use crate::http::{Gate, Proxy};
+use crate::tls::{Keeper, Tls};
 use handover::{Handover, Predecessor};
 use listeners::Acceptor;
 use presence::Presence;
@@ -106,10 +107,15 @@ impl Server {
         let mut tasks = JoinSet::new();
         tasks.spawn(Reloader::new(source, reconfigure, sources, feed.clone())?.run());
         tasks.spawn(reconciler.run(feed.clone()));
+        let tls = Arc::<Tls>::default();
+        if startup.listeners.iter().any(|listener| listener.tls) {
+            let settings = config.borrow().tls.clone();
+            tasks.spawn(Keeper::start(tls.clone(), &settings, feed.clone())?.run(config.clone()));
+        }
 
         let (sockets, predecessor) = tokio::select! {
             biased;
-            opened = open_sockets(&startup, upgrade, &published) => opened?,
+            opened = open_sockets(&startup, upgrade, &published, &tls) => opened?,
             () = signals.reach(1) => bail!("stopped before it began to listen"),
         };
         let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
@@ -123,6 +129,7 @@ impl Server {
             policy,
             unrouted: Arc::default(),
             gate,
+            tls,
             leaving: Arc::default(),
         });
         let mut server = Self {
@@ -163,6 +170,7 @@ impl Server {
             let proxy = Proxy {
                 credentials: Default::default(),
                 listener: listener.clone(),
+                tls_listeners: admin.listeners.iter().filter(|l| l.tls).cloned().collect(),
                 published: admin.published.clone(),
                 feed: admin.feed.clone(),
                 unrouted: admin.unrouted.clone(),
@@ -173,6 +181,7 @@ impl Server {
                 socket,
                 proxy,
                 admin.gate.clone(),
+                &admin.tls,
                 self.parting.clone(),
                 alive,
             )?;
@@ -198,6 +207,7 @@ async fn open_sockets(
     startup: &StartupSettings,
     upgrade: bool,
     published: &Published,
+    tls: &Tls,
 ) -> anyhow::Result<(Sockets, Option<Predecessor>)> {
     let table_in_time = || async {
         timeout(WAIT_FOR_TABLE, table_loaded(published))
@@ -210,6 +220,10 @@ async fn open_sockets(
         ensure!(
             table_in_time().await,
             "the routes did not load, so the old process stays"
+        );
+        ensure!(
+            !startup.listeners.iter().any(|l| l.tls) || !tls.expiries().is_empty(),
+            "no certificate loaded, so the old process stays"
         );
         let (predecessor, inherited) = Predecessor::ask_for_sockets(state_dir)
             .await

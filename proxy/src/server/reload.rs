@@ -100,7 +100,9 @@ impl Reloader {
         if needs_restart {
             // Routes must go on referring to the listeners that exist.
             let mut pinned = self.source.clone();
-            pinned.flags.listen = running.startup.listeners.clone();
+            let listeners = running.startup.listeners.iter().cloned();
+            let (secure, plain) = listeners.partition(|listener| listener.tls);
+            (pinned.flags.listen, pinned.flags.listen_tls) = (plain, Some(secure));
             config = pinned.load()?;
             config.startup = running.startup.clone();
         }

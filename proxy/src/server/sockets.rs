@@ -45,9 +45,13 @@ impl Sockets {
         let mut data = Vec::new();
         for mut listener in settings.listeners.iter().cloned() {
             let (name, address) = (&listener.name, listener.address);
-            let socket = open(name, address).with_context(|| {
-                format!("cannot listen on {address} for `{name}` (see --listen)")
-            })?;
+            let flag = if listener.tls {
+                "--listen-tls"
+            } else {
+                "--listen"
+            };
+            let socket = open(name, address)
+                .with_context(|| format!("cannot listen on {address} for `{name}` (see {flag})"))?;
             listener.address = socket.local_addr()?;
             data.push((listener, socket));
         }
