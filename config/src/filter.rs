@@ -173,9 +173,17 @@ fn header_names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<HeaderName>, D
 }
 
 /// Headers to set, or with no value to remove.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
-#[serde(try_from = "BTreeMap<String, String>")]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct HeaderEdits(pub Vec<(HeaderName, Option<HeaderValue>)>);
+
+impl<'de> Deserialize<'de> for HeaderEdits {
+    /// Serde's own message quotes what it found, which may be a key for the instance.
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let table = BTreeMap::<String, String>::deserialize(from)
+            .map_err(|_| D::Error::custom("write headers as { Name = \"value\" }"))?;
+        Self::try_from(table).map_err(D::Error::custom)
+    }
+}
 
 impl TryFrom<BTreeMap<String, String>> for HeaderEdits {
     type Error = String;

@@ -62,30 +62,24 @@ pub fn declare(
                     .or_default()
                     .entry(position)
                     .or_insert(spec.clone());
-                if spec.action == Action::Shut {
-                    *own = spec.clone();
-                }
+                *own = guarded_by(own, spec);
             }
         }
     }
     let mut declared: Declarations = (by_key.into_iter())
         .filter_map(|(key, specs)| Some((key, from_tags(specs, members, incumbent)?)))
         .collect();
-    for (key, route) in &mut declared {
-        // From the members' whole lists, since one may declare a route twice.
-        let declarers = route.members.keys().map(|position| &members[*position]);
-        let specs = declarers
-            .filter(|m| m.is_canary() == route.only_canaries)
-            .flat_map(|m| m.routes.iter());
-        let guarded = specs.filter(|spec| !spec.filters.is_empty() && spec.matcher == key.matcher);
-        for spec in guarded.filter(|spec| keys(spec, settings).any(|own| own == *key)) {
-            add_guards(&mut route.guards, spec);
-        }
-    }
     for route in configured {
         let spec = Arc::new(route.spec.clone());
         for key in keys(&spec, settings) {
-            let tags = declared.remove(&key).filter(|tags| !tags.only_canaries);
+            let tags = declared.remove(&key);
+            let version = |position: usize| {
+                let own = tags.as_ref().and_then(|tags| tags.members.get(&position));
+                own.filter(|_| members[position].is_canary())
+                    .map_or(spec.clone(), |own| guarded_by(&spec, own))
+            };
+            let versions = (0..members.len()).map(|p| (p, version(p))).collect();
+            let tags = tags.filter(|tags| !tags.only_canaries);
             let (of_tags, guards) = tags.map(|tags| (tags.spec, tags.guards)).unzip();
             let mut guards = guards.unwrap_or_default();
             add_guards(&mut guards, &spec);
@@ -98,15 +92,25 @@ pub fn declare(
                 weight: route.weight,
                 only_canaries: false,
                 provisional: false,
-                members: (0..members.len())
-                    .map(|position| (position, spec.clone()))
-                    .collect(),
+                members: versions,
                 expires: None,
             };
             declared.insert(key, declaration);
         }
     }
     declared
+}
+
+/// `spec`, with the guards that another version of the route has.
+fn guarded_by(spec: &Arc<RouteSpec>, other: &Arc<RouteSpec>) -> Arc<RouteSpec> {
+    if other.action == Action::Shut {
+        return other.clone();
+    }
+    let mut spec = spec.clone();
+    if (other.filters.iter()).any(|filter| filter.is_guard() && !spec.filters.contains(filter)) {
+        add_guards(&mut Arc::make_mut(&mut spec).filters, other);
+    }
+    spec
 }
 
 fn add_guards(guards: &mut Vec<FilterRef>, spec: &RouteSpec) {
@@ -142,9 +146,15 @@ fn from_tags(
         )
     })?;
     let oldest = &members[*specs.keys().next()?];
+    let mut guards = Vec::new();
+    for (position, spec) in &specs {
+        if members[*position].is_canary() == members[*leader].is_canary() {
+            add_guards(&mut guards, spec);
+        }
+    }
     Some(Declaration {
         spec: spec.clone(),
-        guards: Vec::new(),
+        guards,
         author: Author::Instance(oldest.seniority()),
         weight: 1.0,
         only_canaries: members[*leader].is_canary(),

@@ -61,9 +61,14 @@ impl<'a> TargetBuilder<'a> {
         } else {
             &others.spec
         };
+        let mut target = self.build(others, spec, reached);
+        if overrides {
+            // The pool that the canaries ask for need not be their own.
+            target.guards.extend_from_slice(&canaries.guards);
+        }
         Target {
             wait_until,
-            ..self.build(others, spec, reached)
+            ..target
         }
     }
 

@@ -3,9 +3,26 @@
 //! `/admin%2fusers` is one segment to us, so it misses a guarded `/admin` and takes the route `/`.
 //! Many servers would then serve `/admin/users`.
 
-use tagway_config::{Action, normalize_path};
+use std::sync::Arc;
 
-use super::{Request, Route, Table};
+use tagway_config::{Action, FilterRef, normalize_path};
+
+use super::{Request, Table, Target};
+
+/// A path with more is refused, since the work doubles with each oddity in it.
+const MAX_READINGS: usize = 32;
+
+/// What a server may or may not do to a path. Some come twice, as servers differ on the order too.
+const HABITS: [fn(&str) -> String; 8] = [
+    without_parameters,
+    |path| path.replace("%2f", "/").replace("%2F", "/"),
+    |path| path.replace("%5c", "/").replace("%5C", "/"),
+    |path| path.replace('\\', "/"),
+    without_parameters,
+    with_merged_slashes,
+    |path| normalize_path(path, false).unwrap_or_default().into_owned(),
+    with_merged_slashes,
+];
 
 /// Whether another plausible reading of the path leads to a guarded route other than its own.
 pub fn evades_a_guard(table: &Table, request: &Request<'_>) -> bool {
@@ -13,43 +30,57 @@ pub fn evades_a_guard(table: &Table, request: &Request<'_>) -> bool {
     if !path.contains(['%', '\\', ';']) && !path.contains("//") {
         return false;
     }
-    let own = table.find(request).map(|route| &route.key);
-    let separators = ["%2f", "%2F", "%5c", "%5C", "\\"];
-    let separated = separators.iter().fold(path.to_owned(), |path, separator| {
-        path.replace(separator, "/")
-    });
-    [path, &separated]
-        .into_iter()
-        .flat_map(readings)
-        .any(|path| {
-            let other = table.find(&Request {
-                path: &path,
-                ..*request
-            });
-            other.is_some_and(|other| Some(&other.key) != own && is_guarded(other))
-        })
+    let Some(readings) = readings(path) else {
+        return true;
+    };
+    let own = targets(table, request);
+    readings.iter().any(|path| {
+        let others = targets(table, &Request { path, ..*request });
+        (others.into_iter())
+            .any(|other| !own.iter().any(|own| Arc::ptr_eq(own, other)) && is_guarded(other))
+    })
 }
 
-/// With and without `;` parameters, merged slashes and resolved dots.
-fn readings(path: &str) -> Vec<String> {
-    let bare = path
-        .split('/')
-        .map(|segment| segment.split(';').next().unwrap_or_default());
-    let mut readings = vec![path.to_owned(), bare.collect::<Vec<_>>().join("/")];
-    for path in readings.clone() {
-        let segments = path.split('/').filter(|segment| !segment.is_empty());
-        readings.push(segments.flat_map(|segment| ["/", segment]).collect());
-        readings.extend([true, false].map(|merge| {
-            normalize_path(&path, merge)
-                .unwrap_or_default()
-                .into_owned()
-        }));
+/// Where canaries' routes overlap others, one route has different guards for different paths.
+fn targets<'t>(table: &'t Table, request: &Request<'_>) -> Vec<&'t Arc<Target>> {
+    let of_route = table.find(request).into_iter().flat_map(|r| &r.targets);
+    of_route.map(|target| target.for_request(request)).collect()
+}
+
+/// The path under each combination of habits. `None` if there are too many.
+fn readings(path: &str) -> Option<Vec<String>> {
+    let mut readings = vec![path.to_owned()];
+    for habit in HABITS {
+        for position in 0..readings.len() {
+            let reading = habit(&readings[position]);
+            if !readings.contains(&reading) {
+                readings.push(reading);
+            }
+            if readings.len() > MAX_READINGS {
+                return None;
+            }
+        }
     }
-    readings
+    Some(readings)
 }
 
-fn is_guarded(route: &Route) -> bool {
-    (route.targets.iter()).any(|target| !target.guards.is_empty() || refuses(&target.spec.action))
+fn without_parameters(path: &str) -> String {
+    let bare = (path.split('/')).map(|segment| segment.split(';').next().unwrap_or_default());
+    bare.collect::<Vec<_>>().join("/")
+}
+
+fn with_merged_slashes(path: &str) -> String {
+    let mut merged = path.as_bytes().to_vec();
+    merged.dedup_by(|a, b| [*a, *b] == *b"//");
+    String::from_utf8_lossy(&merged).into_owned()
+}
+
+/// A canary's own guard counts, since the path may reach that canary by the other route.
+fn is_guarded(target: &Target) -> bool {
+    let backends = target.shares.iter().flat_map(|share| share.pool.backends());
+    !target.guards.is_empty()
+        || refuses(&target.spec.action)
+        || (backends.flat_map(|backend| &backend.spec.filters)).any(FilterRef::is_guard)
 }
 
 fn refuses(action: &Action) -> bool {

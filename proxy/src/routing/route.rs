@@ -72,15 +72,17 @@ impl Route {
                 chosen.or_else(last_to_empty).unwrap_or(&targets[0])
             }
         };
-        let overlap = target
-            .overlaps
-            .iter()
-            .find(|(matcher, _)| request.matches(matcher));
-        overlap.map_or(target, |(_, shared)| shared)
+        target.for_request(request)
     }
 }
 
 impl Target {
+    /// The overlap that covers the request, or else this target.
+    pub(super) fn for_request<'t>(self: &'t Arc<Self>, request: &Request<'_>) -> &'t Arc<Self> {
+        let overlap = (self.overlaps.iter()).find(|(matcher, _)| request.matches(matcher));
+        overlap.map_or(self, |(_, shared)| shared)
+    }
+
     /// The pool may be empty. `None` for a role that is not set.
     pub fn pool(&self, request: &Request<'_>, ticket: Ticket) -> Option<&Pool> {
         let options = self

@@ -78,11 +78,36 @@ async fn no_spelling_of_a_path_gets_round_a_guard() {
         "/x/..%5cadmin",
         "/admin;a",
         "/x/..;/admin",
+        "/x%5cy/..%2fadmin",
+        "/x%2fy/..%5cadmin",
+        "/x;a%2fy/..%2fadmin",
     ] {
         assert_eq!(status(path).await, 400, "{path}");
     }
     assert_eq!(backend.replies(), 0);
     assert_eq!(status("/projects/a%2Fb;v=1").await, 200);
+}
+
+#[tokio::test]
+async fn a_canarys_narrower_route_hides_no_guard_from_an_odd_path() {
+    let tagway = Tagway::run().start().await;
+    let (app, canary) = (Backend::start("app"), Backend::start("canary"));
+    let tags = ["tagway.route=/", "tagway.route=/admin allow=10.0.0.1"];
+    tagway.publish("shop", &app, &tags).await;
+    let tags = ["canary", "tagway.route=/admin/new"];
+    tagway.publish("shop", &canary, &tags).await;
+    assert_eq!(tagway.answerer("/admin/new").await, "403");
+    assert_eq!(tagway.answerer("/admin%2fnew").await, "400");
+}
+
+#[tokio::test]
+async fn a_canary_keeps_its_guard_on_a_configured_route() {
+    let config = "[[route]]\nmatch = '/'\nservice = 'shop'\npool = 'canary'";
+    let (tagway, _app) = proxy(config, "").await;
+    let canary = Backend::start("canary");
+    let tags = ["canary", "tagway.route=/", "tagway.route=/ allow=10.0.0.1"];
+    tagway.publish("shop", &canary, &tags).await;
+    assert_eq!(tagway.answerer("/").await, "403");
 }
 
 #[tokio::test]

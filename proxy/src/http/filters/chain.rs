@@ -64,9 +64,11 @@ impl Chain {
 
     /// A retry may come to another instance or a newer route, but never past a guard that it has not met.
     pub fn has_met_guards_of(&self, dispatch: &Dispatch) -> bool {
-        dispatch
-            .filters()
-            .all(|filter| !filter.is_guard() || self.has(filter))
+        self.has_met_guards(dispatch.filters())
+    }
+
+    pub(super) fn has_met_guards<'f>(&self, of: impl IntoIterator<Item = &'f FilterRef>) -> bool {
+        (of.into_iter()).all(|filter| !filter.is_guard() || self.has(filter))
     }
 
     pub fn on_forward(&self, request: &mut RequestHeader) -> Result<()> {

@@ -8,10 +8,12 @@ use pingora_http::ResponseHeader;
 use pingora_proxy::Session;
 
 use super::{Exchange, Filter, Proxy, Reply, http_client};
-use crate::http::headers;
 use crate::http::reply::Refusal;
+use crate::http::{headers, url};
 
 const MAX_VERDICT_LEN: usize = 64 << 10;
+/// nginx's way to describe the request, which some authentication services read in place of ours.
+const RIVAL_CLAIMS: [&str; 3] = ["x-original-url", "x-original-uri", "x-original-method"];
 
 pub struct ForwardAuth {
     /// `None` if TLS cannot be set up. Then nobody passes.
@@ -49,7 +51,14 @@ impl ForwardAuth {
         question
             .insert_header("X-Forwarded-Uri", original.raw_path())
             .ok()?;
+        // The verdict must be on what was routed, even if a trusted proxy passed on another claim.
         question.remove_header(&header::HOST);
+        question
+            .insert_header("X-Forwarded-Host", url::host(original))
+            .ok()?;
+        for name in RIVAL_CLAIMS {
+            question.remove_header(name);
+        }
         let request = self
             .client
             .as_ref()?

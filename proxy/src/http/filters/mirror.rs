@@ -57,6 +57,10 @@ impl Mirror {
         let backend = picker
             .pick(pool)
             .filter(|b| b.spec.forwarding.protocol == Protocol::Http)?;
+        // A canary may have a guard of its own.
+        if !exchange.filters.has_met_guards(&backend.spec.filters) {
+            return None;
+        }
         let mut copy = headers::without_hop_by_hop(session.req_header());
         proxy
             .prepare_for_instance(&mut copy, exchange, &backend.spec.forwarding)
