@@ -74,6 +74,10 @@ async fn time_changes(consul: &Consul, tagway: &Tagway, backends: &[Backend; 2])
 
 fn report(what: &str, mut times: Vec<Duration>) {
     times.sort();
-    let (runs, median, max) = (times.len(), times[times.len() / 2], times[times.len() - 1]);
-    println!("{what}: median {median:.1?}, max {max:.1?} ({runs} runs)");
+    let runs = times.len();
+    let [median, p95, p99, max] =
+        [50, 95, 99, 100].map(|percent| times[(runs * percent).div_ceil(100) - 1]);
+    println!(
+        "{what}: median {median:.1?}, p95 {p95:.1?}, p99 {p99:.1?}, max {max:.1?} ({runs} runs)"
+    );
 }
