@@ -6,6 +6,7 @@ mod tables;
 mod tests;
 pub(crate) mod values;
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -22,8 +23,8 @@ use values::{List, Span};
 
 use crate::words::split_list;
 use crate::{
-    Colors, Config, Limits, Listener, Networks, Overrides, Percent, RoutingSettings, Secret,
-    StartupSettings, Switch, TlsSettings, TrafficSettings, UpstreamSettings, Vocabulary,
+    Colors, Config, FilterSpec, Limits, Listener, Networks, Overrides, Percent, RoutingSettings,
+    Secret, StartupSettings, Switch, TlsSettings, TrafficSettings, UpstreamSettings, Vocabulary,
     check_name,
 };
 
@@ -116,7 +117,8 @@ impl Default for Config {
 impl File {
     fn merge(self, flags: Overrides) -> Result<Config, Fault> {
         let startup = self.startup(&flags)?;
-        let routing = self.routing(&flags, &startup.listeners)?;
+        let filters = tables::filters(&self.filter, &self.colors)?;
+        let routing = self.routing(&flags, &startup.listeners, &filters)?;
         if let Some(zero) = self.timeout.as_ref().filter(|t| t.get_ref().0.is_zero()) {
             return Err(Fault::at(zero, "the timeout must be above 0"));
         }
@@ -135,7 +137,7 @@ impl File {
             limits: self.limits,
             tls: self.tls.validated(flags.cert_dir.or(self.cert_dir))?,
             upstream: self.upstream.checked()?,
-            filters: tables::filters(&self.filter, &routing.known.colors)?,
+            filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
             admin_token: flags.admin_token.or(self.admin_token),
             instances: tables::instances(self.service, &routing.known)?,
@@ -191,15 +193,16 @@ impl File {
         })
     }
 
-    fn routing(&self, flags: &Overrides, listeners: &[Listener]) -> Result<RoutingSettings, Fault> {
+    fn routing(
+        &self,
+        flags: &Overrides,
+        listeners: &[Listener],
+        filters: &BTreeMap<String, FilterSpec>,
+    ) -> Result<RoutingSettings, Fault> {
         let mut default_listeners: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
-        let filters = tables::filters(&self.filter, &self.colors)?.into_iter();
+        let guards = (filters.iter()).map(|(name, spec)| (name.clone(), spec.is_guard()));
         let known = Vocabulary {
-            filters: Some(
-                filters
-                    .map(|(name, spec)| (name, spec.is_guard()))
-                    .collect(),
-            ),
+            filters: Some(guards.collect()),
             colors: self.colors.clone(),
             listeners: Some(default_listeners.clone()),
         };
