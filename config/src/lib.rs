@@ -2,6 +2,7 @@
 //!
 //! Everything here is parsing and validation. Nothing here touches the network.
 
+mod acme;
 mod address;
 mod file;
 mod filter;
@@ -21,6 +22,7 @@ mod tags;
 mod tls;
 mod words;
 
+pub use acme::AcmeSettings;
 pub use address::Address;
 pub use file::ConfigError;
 pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, Pattern};

@@ -12,8 +12,8 @@ use serde::Deserialize;
 
 use crate::words::unknown;
 use crate::{
-    Colors, FilterRef, FilterSpec, Limits, Matcher, Networks, Percent, Registration, RouteSpec,
-    TlsSettings, UpstreamSettings, check_name,
+    AcmeSettings, Colors, FilterRef, FilterSpec, Limits, Matcher, Networks, Percent, Registration,
+    RouteSpec, TlsSettings, UpstreamSettings, check_name,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -24,6 +24,7 @@ pub struct Config {
     pub traffic: TrafficSettings,
     pub limits: Limits,
     pub tls: TlsSettings,
+    pub acme: Option<AcmeSettings>,
     pub upstream: UpstreamSettings,
     pub filters: BTreeMap<String, FilterSpec>,
     /// By listener. They run before a route's own.
@@ -51,6 +52,8 @@ pub struct StartupSettings {
     /// Other datacenters, in the order in which they are used.
     pub failover: Vec<String>,
     pub kv_prefix: String,
+    /// Where private keys are stored. It ends with a slash, and is never empty.
+    pub secret_prefix: String,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     /// Lets another process listen on the same ports.
@@ -165,6 +168,7 @@ pub struct Overrides {
     pub nomad_datacenter: Option<String>,
     pub failover: Vec<String>,
     pub kv_prefix: Option<String>,
+    pub secret_prefix: Option<String>,
     pub color_routes: Option<bool>,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,

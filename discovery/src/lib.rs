@@ -16,6 +16,7 @@ mod prober;
 mod registry;
 mod resolver;
 mod selector;
+mod shared;
 mod source;
 mod state_file;
 #[cfg(test)]
@@ -33,5 +34,6 @@ pub use policy::{POLICY_KEYS, PolicyKeys, WriteError};
 pub use prober::Prober;
 pub use registry::{Registry, RegistryError};
 pub use selector::Selector;
+pub use shared::{Lock, Record, SharedStore, StoreError, Version};
 pub use source::{Remote, Source};
 pub use usage::{Usage, UseMarker};

@@ -3,6 +3,7 @@
 //! To follow a request, read `http/proxy.rs`, then `routing/`. To follow a catalog change, read
 //! `control/reconciler.rs`, then `control/model.rs`.
 
+mod acme;
 mod admin;
 mod cli;
 mod control;

@@ -23,9 +23,9 @@ use values::{List, Span};
 
 use crate::words::split_list;
 use crate::{
-    Colors, Config, FilterSpec, Limits, Listener, Networks, Overrides, Percent, RoutingSettings,
-    Secret, StartupSettings, Switch, TlsSettings, TrafficSettings, UpstreamSettings, Vocabulary,
-    check_name,
+    AcmeSettings, Colors, Config, FilterSpec, Limits, Listener, Networks, Overrides, Percent,
+    RoutingSettings, Secret, StartupSettings, Switch, TlsSettings, TrafficSettings,
+    UpstreamSettings, Vocabulary, acme, check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -40,6 +40,7 @@ struct File {
     #[serde(alias = "cert-dir")]
     cert_dir: Option<PathBuf>,
     tls: TlsSettings,
+    acme: Option<AcmeSettings>,
     private_listeners: Vec<Spanned<String>>,
     admin: Option<Spanned<String>>,
     admin_token: Option<Secret>,
@@ -52,6 +53,8 @@ struct File {
     consul_connections: Option<Spanned<usize>>,
     #[serde(alias = "kv-prefix")]
     kv_prefix: Option<String>,
+    #[serde(alias = "secret-prefix")]
+    secret_prefix: Option<String>,
     #[serde(alias = "color-routes")]
     color_routes: bool,
     #[serde(alias = "state-dir")]
@@ -136,6 +139,7 @@ impl File {
             },
             limits: self.limits,
             tls: self.tls.validated(flags.cert_dir.or(self.cert_dir))?,
+            acme: self.acme,
             upstream: self.upstream.checked()?,
             filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
@@ -167,6 +171,8 @@ impl File {
         };
         let listen_tls = flags.listen_tls.as_ref().unwrap_or(&self.listen_tls.0);
         let kv_prefix = flags.kv_prefix.as_ref().or(self.kv_prefix.as_ref());
+        let kv_prefix = kv_prefix.map_or("tagway/", |prefix| prefix.trim());
+        let secret_prefix = (flags.secret_prefix.as_deref()).or(self.secret_prefix.as_deref());
         let register_as = flags.register_as.as_ref().or(self.register_as.as_ref());
         let register_as = register_as.map(|name| name.trim().to_owned());
         register_as.as_deref().map(check_name).transpose()?;
@@ -180,9 +186,8 @@ impl File {
             datacenter: names(flags.datacenter.as_slice(), self.datacenter.as_slice()).pop(),
             nomad_datacenter: names(flags.nomad_datacenter.as_slice(), &[]).pop(),
             failover: names(&flags.failover, &self.failover.0),
-            kv_prefix: kv_prefix
-                .map_or("tagway/", |prefix| prefix.trim())
-                .to_owned(),
+            kv_prefix: kv_prefix.to_owned(),
+            secret_prefix: acme::secret_prefix(secret_prefix, kv_prefix)?,
             state_dir: flags.state_dir.clone().or(self.state_dir.clone()),
             threads: flags.threads.or(self.threads),
             reuse_port: flags.reuse_port.unwrap_or(self.reuse_port),

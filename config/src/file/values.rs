@@ -11,7 +11,7 @@ use crate::parse_duration;
 
 #[derive(Clone, Copy, serde::Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub(super) struct Span(pub Duration);
+pub(crate) struct Span(pub Duration);
 
 impl TryFrom<toml::Value> for Span {
     type Error = String;
@@ -45,7 +45,7 @@ pub(crate) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> 
 }
 
 /// A list, which may be written as its only item.
-pub(super) struct List<T>(pub Vec<T>);
+pub(crate) struct List<T>(pub Vec<T>);
 
 impl<T> Default for List<T> {
     fn default() -> Self {

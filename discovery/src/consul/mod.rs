@@ -15,6 +15,7 @@ mod follower;
 mod kv;
 mod own_service;
 mod publisher;
+mod records;
 mod remotes;
 mod service;
 mod settings;
@@ -26,9 +27,11 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use own_service::SelfRegistration;
+pub(crate) use records::{Lease, Records};
 pub use settings::ConsulSettings;
 
 use crate::feed::Origin;
+use crate::shared::{Backend, SharedStore};
 use crate::{Feed, PolicyKeys, Selector, SettingError, Source, Usage, WriteError};
 
 /// A running Consul source.
@@ -78,6 +81,11 @@ impl Consul {
     /// listed as a problem, and tried again.
     pub async fn register_self(&self, name: &str, address: SocketAddr) -> SelfRegistration {
         SelfRegistration::start(self.client.clone(), self.feed.clone(), name, address).await
+    }
+
+    /// The records under `prefix` in the KV store.
+    pub fn shared_store(&self, prefix: &str) -> SharedStore {
+        SharedStore::new(Backend::Consul(Records(self.client.clone())), prefix)
     }
 
     /// Applies `edit` to a service's policy in one transaction, and returns the result.

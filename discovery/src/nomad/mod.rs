@@ -13,6 +13,7 @@ mod polls;
 mod publisher;
 mod records;
 mod settings;
+mod shared;
 mod variables;
 
 use std::sync::Arc;
@@ -20,14 +21,17 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use settings::NomadSettings;
+pub(crate) use shared::{Lease, Records};
 
 use crate::feed::Origin;
+use crate::shared::{Backend, SharedStore};
 use crate::{Feed, PolicyKeys, Selector, SettingError, Source, WriteError};
 
 /// A running Nomad source.
 #[derive(Clone)]
 pub struct Nomad {
     policy: Option<Arc<variables::Store>>,
+    records: Records,
 }
 
 impl Nomad {
@@ -44,7 +48,12 @@ impl Nomad {
         };
         let prefix = settings.policy_prefix.clone();
         let namespaces = settings.watched();
+        let namespace = settings.own_namespace.clone();
         let client = Arc::new(client::Client::new(settings)?);
+        let records = Records {
+            client: client.clone(),
+            namespace,
+        };
         feed.expect_allocations();
         let saved = feed.expect_saved(Source::Nomad, origin);
         let follower =
@@ -52,7 +61,12 @@ impl Nomad {
         tokio::spawn(follower.run());
         let policy =
             prefix.map(|prefix| variables::Store::start(client, namespaces, &prefix, feed, &saved));
-        Ok(Self { policy })
+        Ok(Self { policy, records })
+    }
+
+    /// The records under `prefix` in the Variables of tagway's own namespace.
+    pub fn shared_store(&self, prefix: &str) -> SharedStore {
+        SharedStore::new(Backend::Nomad(self.records.clone()), prefix)
     }
 
     /// Applies `edit` to a service's policy with check-and-set, and returns the result.

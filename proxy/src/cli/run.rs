@@ -58,6 +58,9 @@ pub struct RunArgs {
     /// Where traffic policy lives in Consul KV; may be empty [default: tagway/]
     #[arg(long, env = "TAGWAY_KV_PREFIX", value_name = "P")]
     kv_prefix: Option<String>,
+    /// Where ACME's private keys live, apart from the policy [default: tagway-secrets/]
+    #[arg(long, env = "TAGWAY_SECRET_PREFIX", value_name = "P")]
+    secret_prefix: Option<String>,
     /// Route /NAME/, /last-NAME/ and /stage-NAME/ to the colors of each service tagged `http`
     #[arg(long, env = "TAGWAY_COLOR_ROUTES", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
     color_routes: Option<bool>,
@@ -107,6 +110,7 @@ impl RunArgs {
         flags.nomad_datacenter = std::env::var("NOMAD_DC").ok();
         flags.failover = self.failover;
         flags.kv_prefix = self.kv_prefix;
+        flags.secret_prefix = self.secret_prefix;
         flags.color_routes = self.color_routes;
         flags.state_dir = self.state_dir;
         flags.threads = self.threads;

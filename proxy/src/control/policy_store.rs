@@ -1,6 +1,6 @@
 //! Where traffic policy is written.
 
-use tagway_discovery::{Consul, LocalPolicy, Nomad, PolicyKeys, WriteError};
+use tagway_discovery::{Consul, LocalPolicy, Nomad, PolicyKeys, SharedStore, WriteError};
 
 #[derive(Clone)]
 pub enum PolicyStore {
@@ -10,6 +10,15 @@ pub enum PolicyStore {
 }
 
 impl PolicyStore {
+    /// The records under `prefix` in the same cluster. `None` where policy is local.
+    pub fn shared_store(&self, prefix: &str) -> Option<SharedStore> {
+        match self {
+            Self::Consul(consul) => Some(consul.shared_store(prefix)),
+            Self::Nomad(nomad) => Some(nomad.shared_store(prefix)),
+            Self::Local(_) => None,
+        }
+    }
+
     /// Applies `edit` to the stored keys as one transaction. It runs again if another writer won.
     pub async fn update(
         &self,

@@ -1,5 +1,6 @@
 //! The HTTP data plane, on Pingora.
 
+mod acme;
 mod client;
 mod connection;
 mod connector;

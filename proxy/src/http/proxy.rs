@@ -21,7 +21,8 @@ use super::exchange::Exchange;
 use super::filters::Chain;
 use super::reply::{Refusal, Reply};
 use super::screen::screen;
-use super::{Credentials, grpc, headers, https, peer, url};
+use super::{Credentials, acme, grpc, headers, https, peer, url};
+use crate::acme::Challenges;
 use crate::control::Published;
 use crate::telemetry::Counters;
 use crate::upstream::{Failure, Outcome};
@@ -40,6 +41,7 @@ pub struct Proxy {
     pub unrouted: Arc<Counters>,
     pub leaving: Arc<AtomicBool>,
     pub credentials: Credentials,
+    pub challenges: Arc<Challenges>,
 }
 
 impl Proxy {
@@ -97,6 +99,12 @@ impl ProxyHttp for Proxy {
         let accepted = screen(session, &exchange.config.limits)
             .and_then(|()| url::normalize(session.req_header_mut(), traffic.merge_slashes));
         let routed = match accepted {
+            Ok(())
+                if let Some(reply) =
+                    acme::answer(self, &exchange.config, session.req_header()).await =>
+            {
+                Err(reply)
+            }
             Ok(()) if let Some(reply) = https::redirect(self, exchange, session.req_header()) => {
                 Err(reply)
             }

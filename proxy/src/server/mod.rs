@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use tagway_config::{Config, StartupSettings, Switch};
-use tagway_discovery::{Feed, Usage};
+use tagway_discovery::{Feed, SharedStore, Usage};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -27,6 +27,7 @@ use tokio_util::task::TaskTracker;
 pub use pingora_core::tls::install_default_crypto_provider;
 pub use reload::ConfigSource;
 
+use crate::acme::{Challenges, Manager};
 use crate::admin::{self, Admin};
 use crate::control::{Published, Reconciler};
 use crate::http::{Gate, Proxy};
@@ -108,9 +109,19 @@ impl Server {
         tasks.spawn(Reloader::new(source, reconfigure, sources, feed.clone())?.run());
         tasks.spawn(reconciler.run(feed.clone()));
         let tls = Arc::<Tls>::default();
+        let local = SharedStore::local(startup.state_dir.as_deref(), &startup.secret_prefix);
+        let (secrets, copy) = match policy.shared_store(&startup.secret_prefix) {
+            Some(shared) => (shared, startup.state_dir.is_some().then_some(local)),
+            None => (local, None),
+        };
+        let challenges = Arc::<Challenges>::default();
+        tasks.spawn(challenges.clone().follow(secrets.clone(), config.clone()));
+        let mut acme = None;
         if startup.listeners.iter().any(|listener| listener.tls) {
-            let settings = config.borrow().tls.clone();
-            tasks.spawn(Keeper::start(tls.clone(), &settings, feed.clone())?.run(config.clone()));
+            let keeper = Keeper::start(tls.clone(), &config.borrow(), feed.clone())?;
+            tasks.spawn(keeper.run(config.clone()));
+            let (published, tls) = (published.clone(), tls.clone());
+            acme = Some(Manager::start(secrets, copy, published, tls, feed.clone()).await);
         }
 
         let (sockets, predecessor) = tokio::select! {
@@ -145,7 +156,11 @@ impl Server {
             stop_admin: CancellationToken::new(),
             admin_connections: TaskTracker::new(),
         };
-        server.serve_clients(&config, data_plane)?;
+        server.serve_clients(&config, &challenges, data_plane)?;
+        // Only now can a challenge be answered.
+        if let Some(acme) = acme {
+            server.tasks.spawn(acme.run());
+        }
         server.serve_admin()?;
         server.presence = Presence::start(&server.admin, &config.borrow());
         if let Some(predecessor) = predecessor {
@@ -163,12 +178,14 @@ impl Server {
     fn serve_clients(
         &mut self,
         config: &watch::Receiver<Arc<Config>>,
+        challenges: &Arc<Challenges>,
         data_plane: &Handle,
     ) -> std::io::Result<()> {
         let admin = &self.admin;
         for (listener, socket) in &self.sockets.data {
             let proxy = Proxy {
                 credentials: Default::default(),
+                challenges: challenges.clone(),
                 listener: listener.clone(),
                 tls_listeners: admin.listeners.iter().filter(|l| l.tls).cloned().collect(),
                 published: admin.published.clone(),
@@ -222,7 +239,9 @@ async fn open_sockets(
             "the routes did not load, so the old process stays"
         );
         ensure!(
-            !startup.listeners.iter().any(|l| l.tls) || !tls.expiries().is_empty(),
+            !startup.listeners.iter().any(|l| l.tls)
+                || !tls.expiries().is_empty()
+                || published.load().config.acme.is_some(),
             "no certificate loaded, so the old process stays"
         );
         let (predecessor, inherited) = Predecessor::ask_for_sockets(state_dir)

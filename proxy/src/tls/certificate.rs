@@ -15,11 +15,12 @@ const MAX_FILE_LEN: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Certificate {
-    /// Its name in the folder.
+    /// Its name in the folder, or `acme/HOST`.
     pub name: String,
     /// In lower case. Some may begin with `*.`.
     pub hosts: Vec<String>,
     /// In Unix time.
+    pub begins: i64,
     pub expires: i64,
     pub key: Arc<CertifiedKey>,
 }
@@ -27,8 +28,24 @@ pub struct Certificate {
 impl Certificate {
     pub fn load(name: &str, chain_file: &Path, key_file: &Path) -> anyhow::Result<Self> {
         let chain = read_certificates(chain_file)?;
-        let (chain_name, key_name) = (chain_file.display(), key_file.display());
-        let key = PrivateKeyDer::from_pem_slice(&read(key_file)?)
+        let origin = [chain_file, key_file].map(|file| file.display().to_string());
+        Self::new(name, chain, &read(key_file)?, origin)
+    }
+
+    pub fn from_pem(name: &str, chain: &str, key: &str) -> anyhow::Result<Self> {
+        let chain = parse_certificates(chain.as_bytes()).context("the chain is not in PEM")?;
+        let origin = ["the chain", "the record"].map(str::to_owned);
+        Self::new(name, chain, key.as_bytes(), origin)
+    }
+
+    /// `chain` is not empty. The last two names are for errors.
+    fn new(
+        name: &str,
+        chain: Vec<CertificateDer<'static>>,
+        key: &[u8],
+        [chain_name, key_name]: [String; 2],
+    ) -> anyhow::Result<Self> {
+        let key = PrivateKeyDer::from_pem_slice(key)
             .map_err(|_| anyhow!("{key_name} holds no whole, unencrypted key in PEM"))?;
         let malformed = || anyhow!("the first certificate in {chain_name} is malformed");
         let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0]).map_err(|_| malformed())?;
@@ -39,6 +56,7 @@ impl Certificate {
                 _ => None,
             })
             .collect();
+        let begins = leaf.validity().not_before.timestamp();
         let expires = leaf.validity().not_after.timestamp();
         let key = CertifiedKey::from_der(chain, key, &super::provider());
         let key = key.map_err(|cause| match cause {
@@ -52,6 +70,7 @@ impl Certificate {
         Ok(Self {
             name: name.to_owned(),
             hosts,
+            begins,
             expires,
             key: Arc::new(key),
         })
@@ -60,13 +79,17 @@ impl Certificate {
 
 /// At least one.
 pub fn read_certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(file)?).collect();
-    (all.ok().filter(|all| !all.is_empty())).with_context(|| {
+    parse_certificates(&read(file)?).with_context(|| {
         format!(
             "{} is cut short, or holds no certificate in PEM",
             file.display()
         )
     })
+}
+
+fn parse_certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
+    let all: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
+    all.ok().filter(|all| !all.is_empty())
 }
 
 fn read(file: &Path) -> anyhow::Result<Vec<u8>> {

@@ -5,42 +5,40 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tagway_config::{Config, Problem, TlsSettings};
 use tagway_discovery::Feed;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
-use super::Tls;
 use super::clients::Clients;
 use super::folder::{Folder, Stamp};
 use super::names::Names;
+use super::{Listed, Tls};
 
 const SCAN_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Keeper {
     tls: Arc<Tls>,
-    feed: Feed,
     folder: Folder,
     /// What the acceptor was built from.
     clients: Option<(Clients, Option<Stamp>)>,
-    listed: Vec<String>,
+    problems: Listed,
 }
 
 impl Keeper {
     /// Fails on settings that cannot work. A bad certificate is only listed.
-    pub fn start(tls: Arc<Tls>, settings: &TlsSettings, feed: Feed) -> anyhow::Result<Self> {
+    pub fn start(tls: Arc<Tls>, config: &Config, feed: Feed) -> anyhow::Result<Self> {
         let mut keeper = Self {
             tls,
-            feed,
             folder: Folder::default(),
             clients: None,
-            listed: Vec::new(),
+            problems: Listed::new(feed, "tls"),
         };
-        keeper.load_certificates(settings)?;
-        keeper.load_clients(settings)?;
-        keeper.list_problems(Vec::new());
+        keeper.load_certificates(config)?;
+        keeper.load_clients(&config.tls)?;
+        keeper.list_problems(config, Vec::new());
         Ok(keeper)
     }
 
@@ -50,22 +48,31 @@ impl Keeper {
             let config = config.borrow().clone();
             block_in_place(|| {
                 let loaded = [
-                    self.load_certificates(&config.tls),
+                    self.load_certificates(&config),
                     self.load_clients(&config.tls),
                 ];
                 let faults = loaded.into_iter().filter_map(Result::err);
-                self.list_problems(faults.map(|cause| format!("{cause:#}")).collect());
+                self.list_problems(&config, faults.map(|cause| format!("{cause:#}")).collect());
             });
         }
     }
 
-    fn load_certificates(&mut self, settings: &TlsSettings) -> anyhow::Result<()> {
-        let folder = (settings.cert_dir.as_ref()).context("--listen-tls needs --cert-dir")?;
+    fn load_certificates(&mut self, config: &Config) -> anyhow::Result<()> {
+        let settings = &config.tls;
+        let Some(folder) = &settings.cert_dir else {
+            ensure!(
+                config.acme.is_some(),
+                "--listen-tls needs --cert-dir, or an [acme] table"
+            );
+            self.folder = Folder::default();
+            self.tls.resolver.files.store(Arc::default());
+            return Ok(());
+        };
         let changed = (self.folder.scan(folder, settings.client_ca.as_deref()))
             .with_context(|| format!("cannot read the certificates in {}", folder.display()))?;
         if changed {
             let names = Names::new(self.folder.certificates().cloned().collect());
-            self.tls.resolver.0.store(names.into());
+            self.tls.resolver.files.store(names.into());
         }
         Ok(())
     }
@@ -95,7 +102,7 @@ impl Keeper {
         }
     }
 
-    fn list_problems(&mut self, mut faults: Vec<String>) {
+    fn list_problems(&mut self, config: &Config, mut faults: Vec<String>) {
         faults.extend(self.folder.faults().cloned());
         let now = SystemTime::now()
             .duration_since(UNIX_EPOCH)
@@ -103,19 +110,12 @@ impl Keeper {
         let expired =
             (self.folder.certificates()).filter(|c| c.expires < now.as_secs().cast_signed());
         faults.extend(expired.map(|c| format!("certificate {:?} has expired", c.name)));
-        if self.folder.certificates().next().is_none() {
+        if config.acme.is_none() && self.folder.certificates().next().is_none() {
             faults.push(
                 "--cert-dir holds no certificate to use, so every TLS handshake fails".to_owned(),
             );
         }
-        for mended in self.listed.iter().filter(|old| !faults.contains(old)) {
-            self.feed.set_problem(&format!("tls/{mended}"), None);
-        }
-        for fault in &faults {
-            let problem = Problem::new("bad-certificate", fault);
-            self.feed
-                .set_problem(&format!("tls/{fault}"), Some(problem));
-        }
-        self.listed = faults;
+        let problem = |fault| Problem::new("bad-certificate", fault);
+        self.problems.replace(faults.into_iter().map(problem));
     }
 }

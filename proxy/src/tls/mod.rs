@@ -4,8 +4,10 @@ mod certificate;
 mod clients;
 mod folder;
 mod keeper;
+mod listed;
 mod names;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -16,7 +18,9 @@ use rustls::crypto::CryptoProvider;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
+pub use certificate::Certificate;
 pub use keeper::Keeper;
+pub use listed::Listed;
 use names::Names;
 
 /// What all TLS listeners share. A `Keeper` fills it.
@@ -40,10 +44,21 @@ impl Tls {
         }
     }
 
-    /// Each certificate in use: its name in the folder, and when it expires, in Unix time.
+    /// Each certificate in use: its name, and when it expires, in Unix time.
     pub fn expiries(&self) -> Vec<(String, i64)> {
-        let names = self.resolver.0.load();
-        (names.all.iter().map(|c| (c.name.clone(), c.expires))).collect()
+        let (files, ordered) = (self.resolver.files.load(), self.resolver.ordered.load());
+        let renewed = ordered.values().filter(|ordered| ordered.is_renewed);
+        let all = (files.all.iter()).chain(renewed.map(|ordered| &ordered.certificate));
+        all.map(|c| (c.name.clone(), c.expires)).collect()
+    }
+
+    pub fn has_file_for(&self, host: &str) -> bool {
+        self.resolver.files.load().matching(host).next().is_some()
+    }
+
+    /// Replaces the certificates from ACME, by host.
+    pub fn set_ordered(&self, ordered: impl IntoIterator<Item = (String, Ordered)>) {
+        (self.resolver.ordered).store(Arc::new(ordered.into_iter().collect()));
     }
 }
 
@@ -53,10 +68,31 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 #[derive(Debug, Default)]
-struct Resolver(ArcSwap<Names>);
+struct Resolver {
+    files: ArcSwap<Names>,
+    ordered: ArcSwap<HashMap<String, Ordered>>,
+}
+
+#[derive(Debug)]
+pub struct Ordered {
+    pub certificate: Arc<Certificate>,
+    /// One that is left to expire must raise no alert.
+    pub is_renewed: bool,
+}
 
 impl ResolvesServerCert for Resolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        (self.0.load()).choose(hello.server_name(), hello.signature_schemes())
+        // rustls gives the name in lower case.
+        let host = hello
+            .server_name()
+            .unwrap_or_default()
+            .trim_end_matches('.');
+        let (files, ordered) = (self.files.load(), self.ordered.load());
+        let schemes = hello.signature_schemes();
+        (files.matching(host))
+            .chain(ordered.get(host).map(|ordered| &ordered.certificate))
+            .chain(files.all.first())
+            .find(|certificate| certificate.key.key.choose_scheme(schemes).is_some())
+            .map(|certificate| certificate.key.clone())
     }
 }

@@ -4,9 +4,6 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use rustls::SignatureScheme;
-use rustls::sign::CertifiedKey;
-
 use super::certificate::Certificate;
 
 const DEFAULT: &str = "default";
@@ -35,20 +32,10 @@ impl Names {
         Self { all, by_host }
     }
 
-    /// `host` is in lower case, as rustls gives it.
-    pub fn choose(
-        &self,
-        host: Option<&str>,
-        schemes: &[SignatureScheme],
-    ) -> Option<Arc<CertifiedKey>> {
-        let host = host.unwrap_or_default().trim_end_matches('.');
-        let wildcard = host
-            .split_once('.')
-            .map(|(_, parent)| format!("*.{parent}"));
-        let named = [Some(host), wildcard.as_deref()].into_iter().flatten();
-        (named.filter_map(|name| self.by_host.get(name)).flatten())
-            .chain(self.all.first())
-            .find(|certificate| certificate.key.key.choose_scheme(schemes).is_some())
-            .map(|certificate| certificate.key.clone())
+    /// The certificates that name `host`, and then those with a wildcard for it.
+    pub fn matching(&self, host: &str) -> impl Iterator<Item = &Arc<Certificate>> + use<'_> {
+        let parent = host.split_once('.').map(|(_, parent)| parent);
+        let wildcard = parent.and_then(|parent| self.by_host.get(&format!("*.{parent}")));
+        self.by_host.get(host).into_iter().chain(wildcard).flatten()
     }
 }

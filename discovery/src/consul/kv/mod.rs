@@ -13,6 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub(super) use follow::PolicyLink;
+pub(super) use write::is_lost_race;
 
 use super::client::{Client, Error};
 use crate::endpoint::or_default;

@@ -75,6 +75,6 @@ impl Store {
 }
 
 /// Consul answers 409 for a missing right as well.
-fn is_lost_race(error: &Error) -> bool {
+pub(in crate::consul) fn is_lost_race(error: &Error) -> bool {
     error.is(StatusCode::CONFLICT) && !error.to_string().contains("Permission denied")
 }

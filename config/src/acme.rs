@@ -1,0 +1,162 @@
+//! The `[acme]` table, and the prefix under which its keys are stored.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::CertificateFile;
+use crate::address::is_host_name;
+use crate::file::values::{List, Span};
+use crate::words::split_list;
+
+const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "Table")]
+#[non_exhaustive]
+pub struct AcmeSettings {
+    pub directory: String,
+    pub email: Option<String>,
+    /// The authorities that sign the directory's own certificate. The system's, if left out.
+    pub ca: Option<CertificateFile>,
+    pub renew_before: Option<Duration>,
+    domains: Vec<String>,
+}
+
+impl AcmeSettings {
+    /// Whether `host`, in lower case, is one of the domains or lies under one.
+    pub fn allows(&self, host: &str) -> bool {
+        let mut rests = (self.domains.iter()).filter_map(|domain| host.strip_suffix(domain));
+        rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Table {
+    directory: Option<String>,
+    email: Option<String>,
+    domains: List<String>,
+    accept_terms: bool,
+    ca: Option<CertificateFile>,
+    renew_before: Option<Span>,
+}
+
+impl TryFrom<Table> for AcmeSettings {
+    type Error = String;
+
+    fn try_from(table: Table) -> Result<Self, String> {
+        let directory = table.directory.as_deref().map_or(LETS_ENCRYPT, str::trim);
+        let url = directory.parse::<http::Uri>();
+        if !url.is_ok_and(|url| url.scheme_str() == Some("https")) {
+            return Err("in [acme], directory must be an https:// URL".into());
+        }
+        let domains = table.domains.0.iter().flat_map(|item| split_list(item));
+        let domains: Vec<_> = domains.map(domain).collect::<Result<_, _>>()?;
+        if domains.is_empty() {
+            return Err("[acme] needs domains, as in domains = [\"example.com\"]".into());
+        }
+        if !table.accept_terms {
+            return Err("[acme] needs accept_terms = true, to agree to the CA's terms".into());
+        }
+        let email = table.email.map(|email| email.trim().to_owned());
+        if let Some(email) = &email
+            && !(email.split_once('@')).is_some_and(|(_, host)| is_host_name(host))
+        {
+            return Err(format!("in [acme], {email:?} is not an email address"));
+        }
+        let renew_before = table.renew_before.map(|span| span.0);
+        if renew_before.is_some_and(|span| span.is_zero()) {
+            return Err("in [acme], renew_before must be above 0".into());
+        }
+        Ok(Self {
+            directory: directory.to_owned(),
+            email,
+            ca: table.ca,
+            renew_before,
+            domains,
+        })
+    }
+}
+
+fn domain(text: &str) -> Result<String, String> {
+    match is_host_name(text) {
+        true => Ok(text.trim_end_matches('.').to_ascii_lowercase()),
+        false => Err(format!(
+            "in [acme], {text:?} is not a domain: write one such as example.com, which covers its subdomains"
+        )),
+    }
+}
+
+/// The prefix as typed, made to end with a slash. It must be out of the policy reader's reach.
+pub(crate) fn secret_prefix(typed: Option<&str>, kv_prefix: &str) -> Result<String, String> {
+    let folder = |text: &str| format!("{}/", text.trim().trim_matches('/'));
+    let (secret, policy) = (folder(typed.unwrap_or("tagway-secrets")), folder(kv_prefix));
+    // What Nomad allows in the path of a Variable.
+    let fits = |c: char| c.is_ascii_alphanumeric() || "-_~".contains(c);
+    let mut parts = secret.split_terminator('/');
+    if secret.len() > 40 || !parts.all(|part| !part.is_empty() && part.chars().all(fits)) {
+        return Err(
+            "--secret-prefix must be 1 to 40 letters, digits, -, _ and ~, in folders set apart by /"
+                .into(),
+        );
+    }
+    let overlaps = match (policy.as_str(), secret.split_once('/')) {
+        // With no prefix, all that begins like a policy key is read from each top folder.
+        ("/", Some((_, rest))) => rest.starts_with("color-") || rest.starts_with("split"),
+        _ => secret.starts_with(&policy) || policy.starts_with(&secret),
+    };
+    match overlaps {
+        true => Err(format!(
+            "--secret-prefix {secret:?} overlaps the policy under --kv-prefix {kv_prefix:?}, whose readers would get private keys"
+        )),
+        false => Ok(secret),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_domain_covers_itself_and_its_subdomains() {
+        let table = "accept_terms = true\ndomains = ' Example.COM. , b.org'";
+        let settings: AcmeSettings = toml::from_str(table).unwrap();
+        for host in ["example.com", "a.b.example.com", "b.org"] {
+            assert!(settings.allows(host), "{host}");
+        }
+        for host in ["badexample.com", "example.com.evil.org", "com", ""] {
+            assert!(!settings.allows(host), "{host}");
+        }
+    }
+
+    #[test]
+    fn a_bad_table_names_the_cause() {
+        for (table, cause) in [
+            ("accept_terms = true", "needs domains"),
+            ("domains = 'a.com'", "accept_terms"),
+            ("domains = '*.a.com'", "covers its subdomains"),
+            ("directory = 'http://ca.test'", "https://"),
+        ] {
+            let error = toml::from_str::<AcmeSettings>(table).unwrap_err();
+            assert!(error.message().contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn secrets_stay_apart_from_policy() {
+        assert_eq!(secret_prefix(None, "tagway").unwrap(), "tagway-secrets/");
+        assert_eq!(secret_prefix(Some(" /a/b "), "").unwrap(), "a/b/");
+        for (secret, policy) in [
+            ("", "tagway/"),
+            (" / ", ""),
+            ("a/../tagway", "tagway/"),
+            ("tagway", "tagway/"),
+            ("tagway/keys", "/tagway"),
+            ("keys", "keys/acme"),
+            ("keys/split", ""),
+        ] {
+            assert!(secret_prefix(Some(secret), policy).is_err(), "{secret}");
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The connection to the CA, and the account that all replicas have there.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use instant_acme::{
+    Account, AccountCredentials, BodyWrapper, BytesResponse, Error, HttpClient, NewAccount,
+};
+use serde::{Deserialize, Serialize};
+use tagway_config::AcmeSettings;
+use tagway_discovery::{Record, SharedStore, Version};
+
+use super::Keys;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+struct StoredAccount {
+    credentials: AccountCredentials,
+    email: Option<String>,
+}
+
+impl Record for StoredAccount {
+    const FORMAT: u32 = 1;
+}
+
+/// Opens the stored account, or creates one. Call it with the lock held.
+pub async fn account(store: &SharedStore, settings: &AcmeSettings) -> anyhow::Result<Account> {
+    let key = Keys::of(settings).account();
+    let builder = Account::builder_with_http(Box::new(Https::new(settings)?));
+    let email = settings.email.clone();
+    let contact = email.as_ref().map(|email| format!("mailto:{email}"));
+    let contact = contact.as_deref();
+    let Some((stored, version)) = store.get::<StoredAccount>(&key).await? else {
+        let new = NewAccount {
+            contact: contact.as_slice(),
+            terms_of_service_agreed: true,
+            only_return_existing: false,
+        };
+        let created = builder.create(&new, settings.directory.clone(), None).await;
+        let (account, credentials) = created.context("cannot create an account")?;
+        let stored = StoredAccount { credentials, email };
+        let written = store.put(&key, &stored, Version::ABSENT).await?;
+        ensure!(written.is_some(), "another replica created an account too");
+        return Ok(account);
+    };
+    let account = builder.from_credentials(stored.credentials).await?;
+    if stored.email != email {
+        let updated = account.update_contacts(contact.as_slice()).await;
+        updated.context("cannot change the account's email")?;
+        // Opening the account used up the credentials that were read.
+        if let Some((stored, _)) = store.get(&key).await? {
+            let stored = StoredAccount { email, ..stored };
+            store.put(&key, &stored, version).await?;
+        }
+    }
+    Ok(account)
+}
+
+/// If `failure` says that the CA does not know the account, has the next order create another.
+pub async fn forget_if_unknown(store: &SharedStore, keys: &Keys, failure: &anyhow::Error) {
+    if let Some(Error::Api(problem)) = failure.downcast_ref()
+        && problem.r#type.as_deref() == Some("urn:ietf:params:acme:error:accountDoesNotExist")
+        && let Ok(Some((_, version))) = store.get::<StoredAccount>(&keys.account()).await
+    {
+        store.delete(&keys.account(), version).await.ok();
+    }
+}
+
+/// The library's own client has no timeout, and takes only one private root.
+struct Https(reqwest::Client);
+
+impl Https {
+    fn new(settings: &AcmeSettings) -> reqwest::Result<Self> {
+        let mut builder = (reqwest::Client::builder().https_only(true)).timeout(ANSWER_TIMEOUT);
+        if let Some(ca) = &settings.ca {
+            let roots = (ca.der().iter()).map(|der| reqwest::Certificate::from_der(der));
+            builder = builder.tls_certs_only(roots.collect::<Result<Vec<_>, _>>()?);
+        }
+        builder.build().map(Self)
+    }
+}
+
+impl HttpClient for Https {
+    fn request(
+        &self,
+        request: http::Request<BodyWrapper<Bytes>>,
+    ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, Error>> + Send>> {
+        let client = self.0.clone();
+        Box::pin(async move {
+            let request = request.map(reqwest::Body::wrap);
+            let response = async { client.execute(request.try_into()?).await };
+            let response = response.await.map_err(|e| Error::Other(e.into()))?;
+            Ok(http::Response::<reqwest::Body>::from(response).into())
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! One order for one host (RFC 8555, section 7.4).
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use instant_acme::{
+    AuthorizationStatus, ChallengeType, Identifier, NewOrder, Order, OrderStatus, RetryPolicy,
+};
+use tagway_config::AcmeSettings;
+use tagway_discovery::SharedStore;
+
+use super::challenge::Challenge;
+use super::host::Pair;
+use super::{Keys, authority};
+
+const POLLING: RetryPolicy = (RetryPolicy::new().backoff(1.5)).timeout(Duration::from_secs(60));
+
+/// Call it with the lock held.
+pub async fn place(
+    store: &SharedStore,
+    settings: &AcmeSettings,
+    host: &str,
+) -> anyhow::Result<Pair> {
+    let account = authority::account(store, settings).await?;
+    let names = [Identifier::Dns(host.to_owned())];
+    let mut order = account.new_order(&NewOrder::new(&names)).await?;
+    let mut authorizations = order.authorizations();
+    while let Some(authorization) = authorizations.next().await {
+        let mut authorization = authorization?;
+        if authorization.status == AuthorizationStatus::Valid {
+            continue;
+        }
+        let offered = authorization.challenge(ChallengeType::Http01);
+        let mut offered = offered.context("the CA offers no HTTP-01 challenge")?;
+        let challenge = Challenge {
+            host: host.to_owned(),
+            token: offered.token.clone(),
+            answer: offered.key_authorization().as_str().to_owned(),
+        };
+        challenge.publish(store, &Keys::of(settings)).await?;
+        offered.set_ready().await?;
+    }
+    let status = order.poll_ready(&POLLING).await;
+    if !matches!(status, Ok(OrderStatus::Ready)) {
+        match why_not_validated(&mut order).await {
+            Some(reason) => bail!("the CA could not validate it: {reason}"),
+            None => bail!("the order is {:?}", status?),
+        }
+    }
+    let key = order.finalize().await?;
+    let chain = order.poll_certificate(&POLLING).await?;
+    Ok(Pair { chain, key })
+}
+
+async fn why_not_validated(order: &mut Order) -> Option<String> {
+    let mut authorizations = order.authorizations();
+    let mut authorization = authorizations.next().await?.ok()?;
+    let challenges = &authorization.refresh().await.ok()?.challenges;
+    (challenges.iter()).find_map(|challenge| challenge.error.as_ref()?.detail.clone())
+}
