@@ -108,6 +108,14 @@ impl FilterSpec {
         )
     }
 
+    /// The others judge a client by its address, so they serve TCP routes too.
+    pub(crate) fn needs_request(&self) -> bool {
+        !matches!(
+            self,
+            Self::Allow { .. } | Self::Deny { .. } | Self::RateLimit { .. }
+        )
+    }
+
     /// Checks what the types do not express.
     pub(crate) fn validate(&self, colors: &crate::Colors) -> Result<(), String> {
         match self {

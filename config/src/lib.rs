@@ -37,7 +37,8 @@ pub use pool::{Colors, Percent, PoolName, PoolRef, Role};
 pub use problem::Problem;
 pub use registration::{Check, Probe, Registration, check_name};
 pub use route::{
-    Action, Condition, Forwarding, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol, RouteSpec,
+    Action, Condition, Forwarding, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol,
+    ProxyProtocol, RouteSpec,
 };
 pub use settings::{
     ClashRule, Config, ConfigRoute, Listener, Overrides, RoutingSettings, Secret, StartupSettings,

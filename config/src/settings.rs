@@ -1,6 +1,6 @@
 //! The validated configuration: flags, variables and the file, merged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroUsize;
@@ -29,6 +29,8 @@ pub struct Config {
     pub filters: BTreeMap<String, FilterSpec>,
     /// By listener. They run before a route's own.
     pub listener_filters: BTreeMap<String, Vec<FilterRef>>,
+    /// By listener, the networks whose connections begin with a PROXY header.
+    pub proxy_protocol: BTreeMap<String, Networks>,
     pub admin_token: Option<Secret>,
     /// The `[[service]]` tables: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
@@ -116,6 +118,11 @@ pub struct Vocabulary {
     pub listeners: Option<Vec<String>>,
     /// Whether each filter is a guard. `None` accepts any name, as for listeners.
     pub filters: Option<BTreeMap<String, bool>>,
+    /// The listeners again, with their kinds and ports.
+    pub(crate) sockets: Vec<Listener>,
+    pub(crate) private: BTreeSet<String>,
+    /// The filters that need a request to work on.
+    pub(crate) request_filters: BTreeSet<String>,
 }
 
 impl Vocabulary {
@@ -158,6 +165,7 @@ impl Vocabulary {
 pub struct Overrides {
     pub listen: Vec<Listener>,
     pub listen_tls: Option<Vec<Listener>>,
+    pub listen_tcp: Option<Vec<Listener>>,
     pub cert_dir: Option<PathBuf>,
     pub admin: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
@@ -186,9 +194,20 @@ pub struct Listener {
     pub name: String,
     pub address: SocketAddr,
     pub tls: bool,
+    /// It takes TCP routes only.
+    pub tcp: bool,
 }
 
 impl Listener {
+    /// The flag that declares a listener of this kind.
+    pub fn flag(&self) -> &'static str {
+        match (self.tls, self.tcp) {
+            (true, _) => "--listen-tls",
+            (_, true) => "--listen-tcp",
+            _ => "--listen",
+        }
+    }
+
     /// Reads `IP:PORT`, `localhost:PORT`, or `:PORT` for every interface.
     pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
         let text = text.trim();
@@ -217,6 +236,7 @@ impl FromStr for Listener {
             name,
             address,
             tls: false,
+            tcp: false,
         })
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::HeaderName;
 
 use crate::registration::check_period;
-use crate::route::{is_guard, is_option};
+use crate::route::{is_guard, is_option, port_of};
 use crate::words::{as_option, canonical, parse_duration, split_words, unknown};
 use crate::{Action, Check, Matcher, Percent, PoolName, Probe, RouteSpec, Vocabulary};
 
@@ -160,11 +160,12 @@ impl InstanceTags {
                 None => Some(format!("{word:?} is not OPTION=VALUE")),
             });
         }
+        errors.extend(route.complete(port_of(target), known).err());
         let Some(cause) = errors.into_iter().next() else {
             self.routes.push(route);
             return Ok(());
         };
-        if !guarded {
+        if !guarded || (route.matcher.tcp && route.listeners.is_empty()) {
             return Err(format!("{cause} (the route is refused)"));
         }
         // Dropping it would hand its requests to a broader route, past the guard.

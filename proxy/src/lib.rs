@@ -10,6 +10,7 @@ mod control;
 mod http;
 mod routing;
 mod server;
+mod tcp;
 mod telemetry;
 mod tls;
 mod upstream;

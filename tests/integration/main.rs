@@ -28,6 +28,7 @@ mod shutdown;
 mod situations;
 mod streaming;
 mod support;
+mod tcp;
 mod tls;
 mod upgrade;
 mod upstream_tls;

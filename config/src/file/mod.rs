@@ -18,7 +18,9 @@ use toml::Spanned;
 
 pub use error::ConfigError;
 use error::Fault;
-use tables::{ClashTable, FilterTables, ListenerFilters, RouteTable, ServiceTable};
+use tables::{
+    ClashTable, FilterTables, ListenerFilters, ProxyProtocolTable, RouteTable, ServiceTable,
+};
 use values::{List, Span};
 
 use crate::words::split_list;
@@ -37,6 +39,9 @@ struct File {
     listen: List<Listener>,
     #[serde(alias = "listen-tls")]
     listen_tls: List<Listener>,
+    #[serde(alias = "listen-tcp")]
+    listen_tcp: List<Listener>,
+    proxy_protocol: ProxyProtocolTable,
     #[serde(alias = "cert-dir")]
     cert_dir: Option<PathBuf>,
     tls: TlsSettings,
@@ -143,6 +148,7 @@ impl File {
             upstream: self.upstream.checked()?,
             filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
+            proxy_protocol: tables::proxy_protocol(self.proxy_protocol, &routing.known)?,
             admin_token: flags.admin_token.or(self.admin_token),
             instances: tables::instances(self.service, &routing.known)?,
             startup,
@@ -170,6 +176,7 @@ impl File {
             &flags.listen
         };
         let listen_tls = flags.listen_tls.as_ref().unwrap_or(&self.listen_tls.0);
+        let listen_tcp = flags.listen_tcp.as_ref().unwrap_or(&self.listen_tcp.0);
         let kv_prefix = flags.kv_prefix.as_ref().or(self.kv_prefix.as_ref());
         let kv_prefix = kv_prefix.map_or("tagway/", |prefix| prefix.trim());
         let secret_prefix = (flags.secret_prefix.as_deref()).or(self.secret_prefix.as_deref());
@@ -177,7 +184,7 @@ impl File {
         let register_as = register_as.map(|name| name.trim().to_owned());
         register_as.as_deref().map(check_name).transpose()?;
         Ok(StartupSettings {
-            listeners: name_listeners(listen.clone(), listen_tls)?,
+            listeners: name_listeners(listen.clone(), listen_tls, listen_tcp)?,
             admin: flags.admin.unwrap_or(admin),
             consul: (flags.consul.clone().or(self.consul.clone())).unwrap_or(Switch::Off),
             consul_connections,
@@ -204,19 +211,22 @@ impl File {
         listeners: &[Listener],
         filters: &BTreeMap<String, FilterSpec>,
     ) -> Result<RoutingSettings, Fault> {
-        let mut default_listeners: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
         let guards = (filters.iter()).map(|(name, spec)| (name.clone(), spec.is_guard()));
-        let known = Vocabulary {
+        let request_filters = filters.iter().filter(|(_, spec)| spec.needs_request());
+        let mut known = Vocabulary {
             filters: Some(guards.collect()),
+            request_filters: request_filters.map(|(name, _)| name.clone()).collect(),
             colors: self.colors.clone(),
-            listeners: Some(default_listeners.clone()),
+            listeners: Some(listeners.iter().map(|l| l.name.clone()).collect()),
+            sockets: listeners.to_vec(),
+            private: Default::default(),
         };
         for name in &self.private_listeners {
-            let private = known
-                .listener(name.get_ref())
-                .map_err(|e| Fault::at(name, e))?;
-            default_listeners.retain(|name| *name != private);
+            let private = known.listener(name.get_ref());
+            (known.private).insert(private.map_err(|e| Fault::at(name, e))?);
         }
+        let public = (listeners.iter()).filter(|l| !l.tcp && !known.private.contains(&l.name));
+        let default_listeners: Vec<_> = public.map(|l| l.name.clone()).collect();
         Ok(RoutingSettings {
             color_routes: flags.color_routes.unwrap_or(self.color_routes),
             canary_percent: self.canary_percent,
@@ -244,10 +254,11 @@ fn names(flag: &[String], file: &[String]) -> Vec<String> {
     names
 }
 
-/// Unnamed listeners become `web`, `web2` and so on, or with TLS `websecure`, `websecure2`.
+/// Unnamed listeners become `web`, `web2` and so on, or by their kind `websecure` or `tcp`.
 fn name_listeners(
     mut listeners: Vec<Listener>,
     secure: &[Listener],
+    tcp: &[Listener],
 ) -> Result<Vec<Listener>, String> {
     if listeners.is_empty() {
         listeners.push("0.0.0.0:8080".parse()?);
@@ -256,13 +267,21 @@ fn name_listeners(
         tls: true,
         ..l.clone()
     }));
+    listeners.extend(tcp.iter().map(|l| Listener {
+        tcp: true,
+        ..l.clone()
+    }));
     let taken: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
-    for (tls, stem) in [(false, "web"), (true, "websecure")] {
+    for (flag, stem) in [
+        ("--listen", "web"),
+        ("--listen-tls", "websecure"),
+        ("--listen-tcp", "tcp"),
+    ] {
         let numbered = (2..).map(|number| format!("{stem}{number}"));
         let free = std::iter::once(stem.to_owned()).chain(numbered);
         let unnamed = listeners
             .iter_mut()
-            .filter(|l| l.name.is_empty() && l.tls == tls);
+            .filter(|l| l.name.is_empty() && l.flag() == flag);
         for (listener, name) in unnamed.zip(free.filter(|name| !taken.contains(name))) {
             listener.name = name;
         }

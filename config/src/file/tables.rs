@@ -7,10 +7,11 @@ use toml::{Spanned, Value};
 
 use super::error::Fault;
 use crate::registration::default_weight;
+use crate::route::port_of;
 use crate::words::{canonical, closest, unknown};
 use crate::{
     Action, Address, Check, ClashRule, Colors, ConfigRoute, FilterRef, FilterSpec, InstanceTags,
-    Matcher, Registration, RouteSpec, Vocabulary, check_name,
+    Matcher, Networks, Registration, RouteSpec, Vocabulary, check_name,
 };
 
 /// Its keys are `match`, `service` or `services`, and the options of a route tag.
@@ -54,7 +55,9 @@ fn route(
     for (key, value) in table.get_ref() {
         let name = canonical(key.get_ref());
         let result = match (name.as_str(), value.get_ref()) {
-            ("match", Value::String(text)) => Matcher::parse(text).map(|m| target = Some(m)),
+            ("match", Value::String(text)) => {
+                Matcher::parse(text).map(|matcher| target = Some((matcher, port_of(text))))
+            }
             ("match", _) => Err("write match = \"HOST/PATH\"".into()),
             ("service" | "services", _) if !services.is_empty() => {
                 Err("give `service` or `services`, not both".into())
@@ -66,8 +69,11 @@ fn route(
         };
         result.map_err(|cause| Fault::at(key, cause))?;
     }
-    let target = target.ok_or_else(|| Fault::at(table, "a route needs match = \"HOST/PATH\""))?;
+    let (target, port) =
+        target.ok_or_else(|| Fault::at(table, "a route needs match = \"HOST/PATH\""))?;
     (spec.matcher.host, spec.matcher.path) = (target.host, target.path);
+    spec.matcher.tcp = target.tcp;
+    (spec.complete(port, known)).map_err(|cause| Fault::at(table, cause))?;
     spec.origin = format!("[[route]] {}", spec.matcher);
     if services.is_empty() {
         if spec.action == Action::Forward {
@@ -147,8 +153,13 @@ impl ClashTable {
             (None, true) => Ok(ClashRule::Share),
             _ => Err("a clash has either an `owner` or `share = true`".into()),
         };
-        rule.and_then(|rule| Ok((Matcher::parse(self.target.get_ref())?, rule)))
-            .map_err(|cause| Fault::at(&self.target, cause))
+        rule.and_then(|rule| {
+            Ok((
+                Matcher::parse(self.target.get_ref())?.without_conditions(),
+                rule,
+            ))
+        })
+        .map_err(|cause| Fault::at(&self.target, cause))
     }
 }
 
@@ -240,4 +251,17 @@ pub(super) fn listener_filters(
         }
     }
     Ok(filters)
+}
+
+pub(super) type ProxyProtocolTable = BTreeMap<Spanned<String>, Networks>;
+
+pub(super) fn proxy_protocol(
+    table: ProxyProtocolTable,
+    known: &Vocabulary,
+) -> Result<BTreeMap<String, Networks>, Fault> {
+    let entry = |(key, senders): (Spanned<String>, Networks)| {
+        let listener = known.listener(key.get_ref());
+        Ok((listener.map_err(|cause| Fault::at(&key, cause))?, senders))
+    };
+    table.into_iter().map(entry).collect()
 }

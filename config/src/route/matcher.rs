@@ -20,6 +20,8 @@ pub struct Matcher {
     /// Normalised, with no trailing slash: the root is the empty string.
     pub path: String,
     pub conditions: BTreeSet<Condition>,
+    /// For whole connections, whose host is the name that a TLS client asks for.
+    pub tcp: bool,
 }
 
 /// Held as the text that a host must end in: `a.com` exactly, `.a.com` for `*.a.com`, or nothing.
@@ -35,15 +37,17 @@ pub enum Condition {
 }
 
 impl Matcher {
-    /// Reads `[HOST][/PATH]`.
+    /// Reads `[HOST][/PATH]`, or the `:PORT` of a TCP route.
     pub fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim();
         if text.contains("://") {
             return Err(format!("write {text:?} without its scheme, as HOST/PATH"));
         }
         let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
+        let tcp = (host.strip_prefix(':')).is_some_and(|port| port.parse::<u16>().is_ok());
         Ok(Self {
-            host: HostPattern::parse(host)?,
+            tcp,
+            host: HostPattern::parse(if tcp { "" } else { host })?,
             path: parse_path_prefix(path)?,
             conditions: BTreeSet::new(),
         })
@@ -61,6 +65,7 @@ impl Matcher {
     pub fn without_conditions(&self) -> Self {
         Self {
             conditions: BTreeSet::new(),
+            tcp: false,
             ..self.clone()
         }
     }
@@ -181,6 +186,10 @@ impl fmt::Display for Condition {
 
 impl fmt::Display for Matcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.tcp {
+            let any = if self.host.0.is_empty() { "*" } else { "" };
+            return write!(f, "{any}{} proto=tcp", self.host);
+        }
         let path = if self.path.is_empty() {
             "/"
         } else {

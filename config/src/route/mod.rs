@@ -3,6 +3,7 @@
 mod matcher;
 mod options;
 mod protocol;
+mod tcp;
 
 use std::time::Duration;
 
@@ -11,6 +12,8 @@ use http::{HeaderValue, StatusCode};
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
 pub(crate) use options::{is_guard, is_option};
 pub use protocol::Protocol;
+pub use tcp::ProxyProtocol;
+pub(crate) use tcp::port_of;
 
 use crate::{FilterRef, PoolRef, Role};
 
@@ -56,6 +59,7 @@ pub struct Forwarding {
     pub protocol: Protocol,
     /// `tls-verify=false`
     pub trust_any_certificate: bool,
+    pub proxy_protocol: Option<ProxyProtocol>,
 }
 
 impl RouteSpec {

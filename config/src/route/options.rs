@@ -8,7 +8,7 @@ use super::{Action, Condition, RouteSpec};
 use crate::words::{closest, parse_duration, split_list, unknown};
 use crate::{FilterRef, Networks, Vocabulary, check_name};
 
-const OPTIONS: [&str; 17] = [
+const OPTIONS: [&str; 18] = [
     "strip",
     "prepend",
     "pool",
@@ -17,6 +17,7 @@ const OPTIONS: [&str; 17] = [
     "host",
     "proto",
     "tls-verify",
+    "proxy-protocol",
     "timeout",
     "if-header",
     "if-cookie",
@@ -47,11 +48,8 @@ impl RouteSpec {
         value: &str,
         known: &Vocabulary,
     ) -> Result<(), String> {
-        if !is_option(name) {
-            return Err(unknown("route option", name, &OPTIONS));
-        }
         let value = value.trim();
-        if split_list(value).next().is_none() {
+        if is_option(name) && split_list(value).next().is_none() {
             return Err(format!("{name}= needs a value"));
         }
         let conditions = &mut self.matcher.conditions;
@@ -62,6 +60,7 @@ impl RouteSpec {
             "timeout" => self.forwarding.timeout = Some(timeout(value)?),
             "proto" => self.forwarding.protocol = value.parse()?,
             "tls-verify" => self.forwarding.trust_any_certificate = !tls_verify(value)?,
+            "proxy-protocol" => self.forwarding.proxy_protocol = Some(value.parse()?),
             "pool" => self.pool = Some(known.colors.pool_or_role(value)?),
             "dc" => self.datacenter = Some(check_name(value).map(|()| value.to_owned())?),
             "listener" => {
@@ -88,7 +87,7 @@ impl RouteSpec {
             }
             "redirect" => self.action = redirect(value)?,
             "respond" => self.action = Action::Respond(status(value, 200..=599)?),
-            _ => return Err(format!("this version does not support {name}=")),
+            _ => return Err(unknown("route option", name, &OPTIONS)),
         }
         Ok(())
     }

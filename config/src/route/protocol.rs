@@ -13,6 +13,7 @@ pub enum Protocol {
     H2c,
     Grpc,
     Grpcs,
+    Tcp,
 }
 
 impl Protocol {
@@ -33,14 +34,14 @@ impl FromStr for Protocol {
     type Err = String;
 
     fn from_str(value: &str) -> Result<Self, String> {
-        let known = ["http", "https", "h2c", "grpc", "grpcs"];
+        let known = ["http", "https", "h2c", "grpc", "grpcs", "tcp"];
         match value.to_ascii_lowercase().as_str() {
             "http" => Ok(Self::Http),
             "https" => Ok(Self::Https),
             "h2c" => Ok(Self::H2c),
             "grpc" => Ok(Self::Grpc),
             "grpcs" => Ok(Self::Grpcs),
-            "tcp" => Err("this version does not support proto=tcp".into()),
+            "tcp" => Ok(Self::Tcp),
             _ => Err(unknown("proto", value, &known)),
         }
     }

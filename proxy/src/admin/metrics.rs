@@ -73,6 +73,14 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
             );
         }
     }
+    let mut tcp = out.counter("tcp_connections_total", "Connections to TCP routes.");
+    for (service, pool, of) in &pools {
+        let outcomes = [("relayed", &of.tcp_relayed), ("refused", &of.tcp_refused)];
+        for (outcome, count) in outcomes.into_iter().filter(|(_, count)| count.get() > 0) {
+            let labels = [("service", *service), ("pool", pool), ("outcome", outcome)];
+            tcp.add(&labels, count.get() as f64);
+        }
+    }
     let mut per_pool = |name, help, count: fn(&Counters) -> u64| {
         let mut family = out.counter(name, help);
         for (service, pool, counters) in pools.iter().filter(|(_, pool, _)| !pool.is_empty()) {

@@ -34,6 +34,14 @@ pub struct RunArgs {
         value_delimiter = ','
     )]
     listen_tls: Option<Vec<Listener>>,
+    /// Where to accept connections for routes with proto=tcp; may repeat. The first is named tcp
+    #[arg(
+        long,
+        env = "TAGWAY_LISTEN_TCP",
+        value_name = "[NAME=]ADDR",
+        value_delimiter = ','
+    )]
+    listen_tcp: Option<Vec<Listener>>,
     /// The certificates: NAME.crt with NAME.key, combined .pem files, or certbot's folders
     #[arg(long, env = "TAGWAY_CERT_DIR", value_name = "DIR")]
     cert_dir: Option<PathBuf>,
@@ -101,6 +109,7 @@ impl RunArgs {
         let mut flags = Overrides::default();
         flags.listen = self.listen;
         flags.listen_tls = self.listen_tls;
+        flags.listen_tcp = self.listen_tcp;
         flags.cert_dir = self.cert_dir;
         flags.admin = self.admin;
         flags.consul = self.consul;

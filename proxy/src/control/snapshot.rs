@@ -98,6 +98,12 @@ impl Published {
         old
     }
 
+    /// Waits until every source has reported.
+    pub async fn loaded(&self) {
+        let mut swaps = self.generation.subscribe();
+        while !self.load().loaded && swaps.changed().await.is_ok() {}
+    }
+
     /// Waits for a snapshot newer than `seen`. False if `deadline` comes first.
     pub async fn newer_than(&self, seen: u64, deadline: Instant) -> bool {
         let mut generation = self.generation.subscribe();

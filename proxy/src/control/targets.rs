@@ -203,5 +203,7 @@ impl<'a> TargetBuilder<'a> {
 pub fn may_overlap(a: &Matcher, b: &Matcher) -> bool {
     let covers_host = |a: &Matcher, b: &Matcher| a.host.matches(b.host.suffix());
     let covers_path = |a: &Matcher, b: &Matcher| strip_path_prefix(&b.path, &a.path).is_some();
-    (covers_host(a, b) || covers_host(b, a)) && (covers_path(a, b) || covers_path(b, a))
+    a.tcp == b.tcp
+        && (covers_host(a, b) || covers_host(b, a))
+        && (covers_path(a, b) || covers_path(b, a))
 }

@@ -24,6 +24,7 @@ use super::head::{self, HeadLimits, NoHead};
 use super::http2::PREFACE_HEAD;
 use super::reply::{Refusal, Reply};
 use crate::control::Published;
+use crate::tcp::{Door, Passage};
 use crate::tls::Tls;
 
 /// When accepting stops, a client that has been idle for less may be about to send a request.
@@ -40,15 +41,17 @@ enum Reason {
     HeaderTimeout,
     NotHttp,
     TlsHandshake,
+    ProxyProtocol,
 }
 
 impl Reason {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::Connections,
         Self::HeaderSize,
         Self::HeaderTimeout,
         Self::NotHttp,
         Self::TlsHandshake,
+        Self::ProxyProtocol,
     ];
 
     fn label(self) -> &'static str {
@@ -58,6 +61,7 @@ impl Reason {
             Self::HeaderTimeout => "header_timeout",
             Self::NotHttp => "not_http",
             Self::TlsHandshake => "tls_handshake",
+            Self::ProxyProtocol => "proxy_protocol",
         }
     }
 
@@ -66,7 +70,7 @@ impl Reason {
             Self::Connections => Refusal::TOO_MANY_CONNECTIONS,
             Self::HeaderSize => Refusal::HEAD_TOO_LARGE,
             Self::HeaderTimeout => Refusal::HEAD_TOO_SLOW,
-            Self::NotHttp | Self::TlsHandshake => Refusal::NOT_HTTP,
+            Self::NotHttp | Self::TlsHandshake | Self::ProxyProtocol => Refusal::NOT_HTTP,
         }
     }
 }
@@ -146,6 +150,7 @@ impl Gate {
 #[derive(Clone)]
 pub struct Connection {
     pub http: Arc<HttpProxy<Proxy>>,
+    pub door: Door,
     pub published: Arc<Published>,
     pub gate: Arc<Gate>,
     pub tls: Option<Arc<Tls>>,
@@ -165,12 +170,13 @@ impl ServerApp for Connection {
         stopped: &ShutdownWatch,
     ) -> Option<Stream> {
         let limit = self.published.load().config.limits.connections;
-        match (self.gate.admit(limit.get()), &self.tls) {
-            (Some(_admitted), None) => self.serve_http1(stream, stopped.clone()).await,
-            (Some(_admitted), Some(tls)) => Box::pin(self.serve_tls(tls, stream, stopped)).await,
-            (None, None) => self.gate.refuse(stream, Reason::Connections).await,
+        match self.gate.admit(limit.get()) {
+            Some(_admitted) => self.serve(stream, stopped).await,
             // An answer would cost a handshake, just when there is no room for one.
-            (None, Some(_)) => self.gate.count(Reason::Connections),
+            None if self.tls.is_some() || self.door.listener.tcp => {
+                self.gate.count(Reason::Connections);
+            }
+            None => self.gate.refuse(stream, Reason::Connections).await,
         }
         None
     }
@@ -183,6 +189,23 @@ pub(super) async fn dismissed(stopped: &mut ShutdownWatch, idle_since: Instant) 
 }
 
 impl Connection {
+    async fn serve(&self, mut stream: Stream, stopped: &ShutdownWatch) {
+        if self.door.has_work() {
+            let Ok(socket) = stream.into_any().downcast::<Socket>() else {
+                return;
+            };
+            stream = match Box::pin(self.door.enter(socket)).await {
+                Passage::Http(socket) => socket,
+                Passage::Done => return,
+                Passage::BadProxyHeader => return self.gate.count(Reason::ProxyProtocol),
+            };
+        }
+        match &self.tls {
+            Some(tls) => Box::pin(self.serve_tls(tls, stream, stopped)).await,
+            None => self.serve_http1(stream, stopped.clone()).await,
+        }
+    }
+
     async fn serve_tls(&self, tls: &Tls, stream: Stream, stopped: &ShutdownWatch) {
         let deadline = self.published.load().config.limits.header_timeout;
         let Ok(Some(stream)) = timeout(deadline, Box::pin(tls.handshake(stream))).await else {

@@ -13,6 +13,7 @@ use super::filters::Chain;
 use super::handshake::Handshake;
 use super::reply::{Refusal, Reply};
 use super::{Proxy, headers, url};
+use crate::control::Published;
 use crate::routing::{
     Dispatch, NoInstance, Picked, Request, Ticket, dispatch, evades_a_guard, normalize_host,
 };
@@ -81,17 +82,40 @@ impl Exchange {
         let host = normalize_host(url::host(head));
         let request = Request {
             listener: &proxy.listener.name,
+            tcp: false,
             host: &host,
             path: head.uri.path(),
             method: &head.method,
             headers: &head.headers,
             client: self.client.address,
         };
+        let Err(refusal) = self.seek(&proxy.published, &request, wanted.as_ref()).await else {
+            return Ok(());
+        };
+        let spec = self.dispatch.as_ref().map(|found| &found.target.spec);
+        Err(match spec.map(|spec| (&spec.action, &spec.forwarding)) {
+            Some((Action::Respond(status), _)) => Reply::Fixed(*status),
+            Some((Action::Redirect(status, template), forwarding)) => {
+                Reply::Redirect(*status, url::location(template, head, forwarding))
+            }
+            _ => refusal.into(),
+        })
+    }
+
+    /// Fills `dispatch`, after a short wait if the route is about to get an instance.
+    pub async fn seek(
+        &mut self,
+        published: &Published,
+        request: &Request<'_>,
+        wanted: Option<&PoolRef>,
+    ) -> Result<(), Refusal> {
         loop {
-            let (snapshot, now) = (proxy.published.load(), Instant::now());
+            let (snapshot, now) = (published.load(), Instant::now());
             let (generation, loaded) = (snapshot.generation, snapshot.loaded);
-            if evades_a_guard(&snapshot.table, &request) {
-                return Err(Refusal::AMBIGUOUS_PATH.into());
+            // The last attempt's lease must not count against the instance's limit.
+            self.dispatch = None;
+            if evades_a_guard(&snapshot.table, request) {
+                return Err(Refusal::AMBIGUOUS_PATH);
             }
             let picker = &mut Picker {
                 attempts: &self.attempts,
@@ -99,15 +123,7 @@ impl Exchange {
                 now,
                 rng: fastrand::Rng::new(),
             };
-            // The last attempt's lease must not count against the instance's limit.
-            self.dispatch = None;
-            self.dispatch = dispatch(
-                &snapshot.table,
-                &request,
-                wanted.as_ref(),
-                self.ticket,
-                picker,
-            );
+            self.dispatch = dispatch(&snapshot.table, request, wanted, self.ticket, picker);
             drop(snapshot);
             let (refusal, wait_until) = match &self.dispatch {
                 Some(Dispatch {
@@ -118,30 +134,25 @@ impl Exchange {
                     let allowed =
                         self.attempts
                             .may_go_to(picked.lease.endpoint(), &target.retry_budget, now);
-                    return allowed.then_some(()).ok_or(Refusal::EMPTY.into());
+                    return allowed.then_some(()).ok_or(Refusal::EMPTY);
                 }
                 Some(Dispatch {
                     instance: Err(NoInstance::Exhausted),
                     ..
                 }) => (Refusal::OVERLOADED, None),
                 Some(Dispatch { target, .. }) => match &target.spec.action {
-                    Action::Shut => return Err(Refusal::SHUT.into()),
-                    Action::Respond(status) => return Err(Reply::Fixed(*status)),
-                    Action::Redirect(status, template) => {
-                        let location = url::location(template, head, &target.spec.forwarding);
-                        return Err(Reply::Redirect(*status, location));
-                    }
                     Action::Forward if target.spec.bad_gateway_when_empty => {
                         (Refusal::EMPTY_COLOR, target.wait_until)
                     }
                     Action::Forward => (Refusal::EMPTY, target.wait_until),
+                    _ => return Err(Refusal::SHUT),
                 },
                 None if loaded => (Refusal::NO_ROUTE, None),
                 None => (Refusal::LOADING, None),
             };
             match wait_until.or((!loaded).then(|| self.started + WAIT_FOR_FIRST_TABLE)) {
-                Some(deadline) if proxy.published.newer_than(generation, deadline).await => {}
-                _ => return Err(refusal.into()),
+                Some(deadline) if published.newer_than(generation, deadline).await => {}
+                _ => return Err(refusal),
             }
         }
     }

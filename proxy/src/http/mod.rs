@@ -21,5 +21,6 @@ mod url;
 
 pub use connection::{Connection, Gate};
 pub use credentials::Credentials;
+pub use exchange::Exchange;
 pub use filters::Filters;
 pub use proxy::Proxy;

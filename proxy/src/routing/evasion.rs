@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use tagway_config::{Action, FilterRef, normalize_path};
 
-use super::{Request, Table, Target};
+use super::{Request, Route, Table, Target};
 
 /// A path with more is refused, since the work doubles with each oddity in it.
 const MAX_READINGS: usize = 32;
@@ -27,7 +27,7 @@ const HABITS: [fn(&str) -> String; 8] = [
 /// Whether another plausible reading of the path leads to a guarded route other than its own.
 pub fn evades_a_guard(table: &Table, request: &Request<'_>) -> bool {
     let path = request.path;
-    if !path.contains(['%', '\\', ';']) && !path.contains("//") {
+    if !table.has_guards() || !(path.contains(['%', '\\', ';']) || path.contains("//")) {
         return false;
     }
     let Some(readings) = readings(path) else {
@@ -37,7 +37,7 @@ pub fn evades_a_guard(table: &Table, request: &Request<'_>) -> bool {
     readings.iter().any(|path| {
         let others = targets(table, &Request { path, ..*request });
         (others.into_iter())
-            .any(|other| !own.iter().any(|own| Arc::ptr_eq(own, other)) && is_guarded(other))
+            .any(|other| !own.iter().any(|own| Arc::ptr_eq(own, other)) && has_guard(other))
     })
 }
 
@@ -75,8 +75,17 @@ fn with_merged_slashes(path: &str) -> String {
     String::from_utf8_lossy(&merged).into_owned()
 }
 
+pub(super) fn is_guarded(route: &Route) -> bool {
+    let overlaps = route.targets.iter().flat_map(|target| &target.overlaps);
+    (route
+        .targets
+        .iter()
+        .chain(overlaps.map(|(_, target)| target)))
+    .any(|t| has_guard(t))
+}
+
 /// A canary's own guard counts, since the path may reach that canary by the other route.
-fn is_guarded(target: &Target) -> bool {
+fn has_guard(target: &Target) -> bool {
     let backends = target.shares.iter().flat_map(|share| share.pool.backends());
     !target.guards.is_empty()
         || refuses(&target.spec.action)

@@ -10,6 +10,8 @@ use tagway_config::{Condition, Matcher, strip_path_prefix};
 #[derive(Debug, Clone, Copy)]
 pub struct Request<'a> {
     pub listener: &'a str,
+    /// A whole connection, which has only a host and a client.
+    pub tcp: bool,
     /// As [`normalize_host`] gives it.
     pub host: &'a str,
     /// Normalised, and without the query.

@@ -6,12 +6,17 @@ use std::sync::Arc;
 use imbl::HashMap;
 use tagway_config::{MAX_PATH_SEGMENTS, upper_case_escapes};
 
+use super::evasion::is_guarded;
 use super::{Request, Route, RouteKey};
 
 #[derive(Debug, Clone, Default)]
 pub struct Table {
     /// By host suffix: `a.com`, `.a.com` for a wildcard, and the empty string for any host.
     hosts: HashMap<String, Paths>,
+    /// The TCP routes, by listener and then by host suffix.
+    tcp: HashMap<Arc<str>, HashMap<String, Arc<Route>>>,
+    /// How many routes keep someone out.
+    guarded: usize,
 }
 
 /// The routes at each path, those with the most conditions first.
@@ -20,6 +25,10 @@ type Paths = HashMap<String, Vec<Arc<Route>>>;
 impl Table {
     /// Exact host, then longest wildcard, then no host; within a host, the longest path.
     pub fn find(&self, request: &Request<'_>) -> Option<&Arc<Route>> {
+        if request.tcp {
+            let routes = self.tcp.get(request.listener)?;
+            return host_suffixes(request.host).find_map(|suffix| routes.get(suffix));
+        }
         let path = upper_case_escapes(request.path);
         host_suffixes(request.host)
             .filter_map(|suffix| self.hosts.get(suffix))
@@ -31,28 +40,66 @@ impl Table {
             })
     }
 
+    pub fn has_guards(&self) -> bool {
+        self.guarded > 0
+    }
+
+    pub fn has_tcp(&self, listener: &str) -> bool {
+        self.tcp.contains_key(listener)
+    }
+
+    /// Whether the choice between the listener's TCP routes depends on SNI.
+    pub fn has_tcp_names(&self, listener: &str) -> bool {
+        (self.tcp.get(listener)).is_some_and(|routes| routes.keys().any(|host| !host.is_empty()))
+    }
+
+    /// On a TLS listener, a TCP route takes a name only if no HTTP route names it as closely.
+    pub fn passes_through(&self, listener: &str, host: &str) -> bool {
+        let has_http = |suffix: &str| {
+            let paths = self.hosts.get(suffix).into_iter().flat_map(Paths::values);
+            paths
+                .flatten()
+                .any(|route| *route.key.listener == *listener)
+        };
+        self.tcp.get(listener).is_some_and(|routes| {
+            let mut unclaimed = host_suffixes(host).take_while(|suffix| !has_http(suffix));
+            unclaimed.any(|suffix| routes.contains_key(suffix))
+        })
+    }
+
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        self.hosts.values().flat_map(Paths::values).flatten()
+        let http = self.hosts.values().flat_map(Paths::values).flatten();
+        http.chain(self.tcp.values().flat_map(HashMap::values))
     }
 
     /// A route on several listeners counts once.
     pub fn route_count(&self) -> usize {
-        let at_each_path = self.hosts.values().flat_map(Paths::values);
-        at_each_path
-            .map(|routes| {
-                routes
-                    .chunk_by(|a, b| a.key.matcher == b.key.matcher)
-                    .count()
-            })
-            .sum()
+        let distinct = self.routes().map(|route| {
+            let matcher = &route.key.matcher;
+            // Each port has a route of its own.
+            let is_port = matcher.tcp && matcher.host.suffix().is_empty();
+            (matcher, is_port.then_some(&route.key.listener))
+        });
+        distinct.collect::<std::collections::HashSet<_>>().len()
     }
 
     /// Replaces the route at `key`, or with `None` removes it.
     pub fn set(&mut self, key: &RouteKey, route: Option<Route>) {
         let (host, path) = (key.matcher.host.suffix(), &key.matcher.path);
+        if key.matcher.tcp {
+            let routes = self.tcp.entry(key.listener.clone()).or_default();
+            routes.remove(host);
+            routes.extend(route.map(|route| (host.to_owned(), Arc::new(route))));
+            if routes.is_empty() {
+                self.tcp.remove(&key.listener);
+            }
+            return;
+        }
         let paths = self.hosts.entry(host.to_owned()).or_default();
         let mut routes = paths.remove(path).unwrap_or_default();
-        routes.retain(|route| route.key != *key);
+        let old = routes.extract_if(.., |route| route.key == *key).next();
+        self.guarded -= usize::from(old.is_some_and(|old| is_guarded(&old)));
+        self.guarded += usize::from(route.as_ref().is_some_and(is_guarded));
         routes.extend(route.map(Arc::new));
         routes.sort_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
         if !routes.is_empty() {

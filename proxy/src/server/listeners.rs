@@ -21,6 +21,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::sockets::{self, BACKLOG, Sockets};
 use crate::http::{Connection, Gate, Proxy};
+use crate::tcp::Door;
 use crate::tls::Tls;
 
 /// Over all backends. Pingora's 128 would make a large catalog reconnect all the time.
@@ -59,6 +60,12 @@ impl Acceptor {
             copy: socket.try_clone()?,
             connection: Connection {
                 tls: proxy.listener.tls.then(|| tls.clone()),
+                door: Door {
+                    listener: proxy.listener.clone(),
+                    published: proxy.published.clone(),
+                    feed: proxy.feed.clone(),
+                    unrouted: proxy.unrouted.clone(),
+                },
                 published: proxy.published.clone(),
                 http: Arc::new(pingora_proxy::http_proxy(&settings, proxy)),
                 gate,

@@ -226,11 +226,7 @@ async fn open_sockets(
     published: &Published,
     tls: &Tls,
 ) -> anyhow::Result<(Sockets, Option<Predecessor>)> {
-    let table_in_time = || async {
-        timeout(WAIT_FOR_TABLE, table_loaded(published))
-            .await
-            .is_ok()
-    };
+    let table_in_time = async || timeout(WAIT_FOR_TABLE, published.loaded()).await.is_ok();
     if let Some(state_dir) = startup.state_dir.as_deref().filter(|_| upgrade)
         && Predecessor::exists(state_dir).await
     {
@@ -253,14 +249,4 @@ async fn open_sockets(
         tracing::warn!("listening although the routes have not loaded");
     }
     Ok((Sockets::open(startup, Vec::new())?, None))
-}
-
-async fn table_loaded(published: &Published) {
-    loop {
-        let generation = published.load().generation;
-        if published.load().loaded {
-            return;
-        }
-        (published.newer_than(generation, Instant::now() + WAIT_FOR_TABLE)).await;
-    }
 }

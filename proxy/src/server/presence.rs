@@ -6,7 +6,6 @@ use tagway_config::Config;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::table_loaded;
 use crate::admin::Admin;
 use crate::control::PolicyStore;
 
@@ -29,7 +28,7 @@ impl Presence {
         let (announced, leaving) = (CancellationToken::new(), CancellationToken::new());
         let (admin, announcing, left) = (admin.clone(), announced.clone(), leaving.clone());
         let task = tokio::spawn(async move {
-            let ready = left.run_until_cancelled(table_loaded(&admin.published));
+            let ready = left.run_until_cancelled(admin.published.loaded());
             if ready.await.is_some() {
                 let registration = consul.register_self(&name, address).await;
                 announcing.cancel();

@@ -100,9 +100,13 @@ impl Reloader {
         if needs_restart {
             // Routes must go on referring to the listeners that exist.
             let mut pinned = self.source.clone();
-            let listeners = running.startup.listeners.iter().cloned();
-            let (secure, plain) = listeners.partition(|listener| listener.tls);
-            (pinned.flags.listen, pinned.flags.listen_tls) = (plain, Some(secure));
+            let given_by = |flag| {
+                let listeners = running.startup.listeners.iter();
+                listeners.filter(|l| l.flag() == flag).cloned().collect()
+            };
+            pinned.flags.listen = given_by("--listen");
+            pinned.flags.listen_tls = Some(given_by("--listen-tls"));
+            pinned.flags.listen_tcp = Some(given_by("--listen-tcp"));
             config = pinned.load()?;
             config.startup = running.startup.clone();
         }

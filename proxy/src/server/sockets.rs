@@ -44,12 +44,7 @@ impl Sockets {
         };
         let mut data = Vec::new();
         for mut listener in settings.listeners.iter().cloned() {
-            let (name, address) = (&listener.name, listener.address);
-            let flag = if listener.tls {
-                "--listen-tls"
-            } else {
-                "--listen"
-            };
+            let (name, address, flag) = (&listener.name, listener.address, listener.flag());
             let socket = open(name, address)
                 .with_context(|| format!("cannot listen on {address} for `{name}` (see {flag})"))?;
             listener.address = socket.local_addr()?;

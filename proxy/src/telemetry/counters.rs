@@ -10,6 +10,8 @@ pub struct Counters {
     /// Attempts that failed here and were made again.
     pub retries: Count,
     pub ejections: Count,
+    pub tcp_relayed: Count,
+    pub tcp_refused: Count,
 }
 
 #[derive(Debug, Default)]

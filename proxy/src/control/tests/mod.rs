@@ -99,6 +99,7 @@ impl World {
     fn send(&self, url: &str, ticket: u64) -> Option<Dispatch> {
         let (host, path) = url.split_at(url.find('/').unwrap());
         let request = Request {
+            tcp: false,
             listener: "web",
             host,
             path,

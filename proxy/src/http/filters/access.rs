@@ -1,5 +1,7 @@
 //! Allow and deny by network.
 
+use std::net::IpAddr;
+
 use async_trait::async_trait;
 use pingora_proxy::Session;
 use tagway_config::Networks;
@@ -20,13 +22,16 @@ impl Filter for Access {
         _: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<(), Reply> {
-        let client = exchange.client.address;
-        let admitted = match self {
+        let admitted = self.admits(exchange.client.address);
+        admitted.then_some(()).ok_or(Refusal::FORBIDDEN.into())
+    }
+
+    fn admits(&self, client: IpAddr) -> bool {
+        match self {
             // A client whose address could not be read may be anyone.
             _ if client.is_unspecified() => false,
             Self::Allow(networks) => networks.contains(client),
             Self::Deny(networks) => !networks.contains(client),
-        };
-        admitted.then_some(()).ok_or(Refusal::FORBIDDEN.into())
+        }
     }
 }

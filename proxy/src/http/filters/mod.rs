@@ -14,13 +14,14 @@ mod sticky;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::Session;
-use tagway_config::{Config, FilterSpec};
+use tagway_config::{Config, FilterRef, FilterSpec};
 
 pub use chain::Chain;
 
@@ -33,6 +34,11 @@ trait Filter: Send + Sync {
     /// An error is the reply to send in place of forwarding.
     async fn on_request(&self, _: &Proxy, _: &mut Session, _: &mut Exchange) -> Result<(), Reply> {
         Ok(())
+    }
+
+    /// A guard's word on a TCP connection. One that needs a request lets nobody in.
+    fn admits(&self, _client: IpAddr) -> bool {
+        false
     }
 
     /// Runs for each attempt, on the copy that goes to the instance.
@@ -63,6 +69,17 @@ impl Filters {
             (name.as_str().into(), (spec.clone(), filter))
         };
         Self(config.filters.iter().map(filter).collect())
+    }
+
+    /// Whether a guard lets a TCP connection in.
+    pub fn admits(&self, guard: &FilterRef, client: IpAddr) -> bool {
+        match guard {
+            FilterRef::Allow(networks) => access::Access::Allow(networks.clone()).admits(client),
+            FilterRef::Deny(networks) => access::Access::Deny(networks.clone()).admits(client),
+            FilterRef::Named { name, .. } => {
+                (self.0.get(name)).is_some_and(|(_, f)| f.admits(client))
+            }
+        }
     }
 }
 

@@ -58,6 +58,10 @@ impl RateLimit {
 
 #[async_trait]
 impl Filter for RateLimit {
+    fn admits(&self, client: IpAddr) -> bool {
+        self.admit(client, Instant::now()).is_ok()
+    }
+
     async fn on_request(
         &self,
         _: &Proxy,

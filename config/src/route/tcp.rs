@@ -1,0 +1,161 @@
+//! Routes for whole connections: `:5432 proto=tcp` by port, `db.example.com proto=tcp` by SNI.
+
+use std::str::FromStr;
+
+use super::{Action, Protocol, RouteSpec};
+use crate::{FilterRef, Listener, Vocabulary};
+
+/// The version of the PROXY protocol in which an instance is told who the client is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ProxyProtocol {
+    V1,
+    V2,
+}
+
+impl FromStr for ProxyProtocol {
+    type Err = String;
+
+    fn from_str(value: &str) -> Result<Self, String> {
+        match value.to_ascii_lowercase().as_str() {
+            "v1" | "1" => Ok(Self::V1),
+            "v2" | "2" => Ok(Self::V2),
+            _ => Err(format!("proxy-protocol= is v1 or v2, not {value:?}")),
+        }
+    }
+}
+
+/// The port in `[HOST]:PORT[/PATH]`.
+pub(crate) fn port_of(target: &str) -> Option<u16> {
+    let authority = target.trim().split('/').next()?;
+    authority.rsplit_once(':')?.1.parse().ok()
+}
+
+impl RouteSpec {
+    /// Once all options are set: finds a TCP route's listeners, and checks that the parts agree.
+    pub(crate) fn complete(&mut self, port: Option<u16>, known: &Vocabulary) -> Result<(), String> {
+        self.matcher.tcp |= self.forwarding.protocol == Protocol::Tcp;
+        if self.matcher.tcp {
+            self.choose_listeners(port, known)?;
+            return self.check_tcp_options(known);
+        }
+        if self.forwarding.proxy_protocol.is_some() {
+            return Err("proxy-protocol= needs proto=tcp".into());
+        }
+        match (known.sockets.iter()).find(|l| l.tcp && self.listeners.contains(&l.name)) {
+            Some(listener) => Err(format!(
+                "the listener {} takes only proto=tcp",
+                listener.name
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn choose_listeners(&mut self, port: Option<u16>, known: &Vocabulary) -> Result<(), String> {
+        let named = std::mem::take(&mut self.listeners);
+        if port.is_none() && named.is_empty() && self.matcher.host.suffix().is_empty() {
+            return Err("a TCP route needs a :PORT, a host name or listener=".into());
+        }
+        if known.listeners.is_none() {
+            self.listeners = named;
+            return Ok(());
+        }
+        let asked = |listener: &&Listener| match port {
+            Some(port) if listener.address.port() != port => false,
+            None if named.is_empty() => listener.tls && !known.private.contains(&listener.name),
+            _ => named.is_empty() || named.contains(&listener.name),
+        };
+        let (fit, plain): (Vec<_>, Vec<_>) =
+            (known.sockets.iter().filter(asked)).partition(|l| l.tls || l.tcp);
+        self.listeners = fit.iter().map(|listener| listener.name.clone()).collect();
+        match (plain.first(), port) {
+            (Some(listener), _) => Err(format!(
+                "the listener {} takes only HTTP: use one from --listen-tcp or --listen-tls",
+                listener.name
+            )),
+            _ if !fit.is_empty() => Ok(()),
+            (_, Some(port)) => Err(format!(
+                "no listener for it is on port {port}: start tagway with --listen-tcp :{port}"
+            )),
+            _ => Err("a route by SNI needs --listen-tls, or listener=".into()),
+        }
+    }
+
+    fn check_tcp_options(&self, known: &Vocabulary) -> Result<(), String> {
+        let (matcher, forwarding) = (&self.matcher, &self.forwarding);
+        if forwarding.protocol != Protocol::Tcp {
+            return Err("a route to a port needs proto=tcp".into());
+        }
+        let reads_requests = |filter: &FilterRef| match filter {
+            FilterRef::Named { name, .. } => known.request_filters.contains(&**name),
+            _ => false,
+        };
+        let unfit = [
+            (!matcher.path.is_empty(), "a path"),
+            (!matcher.conditions.is_empty(), "an if- condition"),
+            (!forwarding.strip.is_empty(), "strip="),
+            (!forwarding.prepend.is_empty(), "prepend="),
+            (forwarding.host.is_some(), "host="),
+            (self.action != Action::Forward, "redirect= or respond="),
+            (
+                self.filters.iter().any(reads_requests),
+                "a filter other than allow, deny and rate_limit",
+            ),
+        ];
+        match unfit.into_iter().find(|(present, _)| *present) {
+            Some((_, what)) => Err(format!("{what} has no meaning with proto=tcp")),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Action, Config, InstanceTags};
+
+    fn parse(route: &str) -> InstanceTags {
+        let file = "listen_tls = ':443'\nlisten_tcp = 'db=:5432'\ncert_dir = '/'\n[filter.zip]\ntype = 'compress'";
+        let config = Config::parse("", file, &Default::default()).unwrap();
+        InstanceTags::parse(&[format!("tagway.route={route}")], &config.routing.known)
+    }
+
+    #[test]
+    fn a_tcp_route_finds_its_listener() {
+        for (route, listener) in [
+            (":5432 proto=tcp", "db"),
+            ("proto=TCP listener=db", "db"),
+            ("a.com proto=tcp", "websecure"),
+            ("a.com:5432 proto=tcp", "db"),
+            (":443 proto=tcp", "websecure"),
+        ] {
+            let tags = parse(route);
+            assert_eq!(tags.errors, []);
+            assert_eq!(tags.routes[0].listeners, [listener], "{route}");
+        }
+    }
+
+    #[test]
+    fn a_tcp_route_that_cannot_work_says_why() {
+        for (route, cause) in [
+            (":5432", "needs proto=tcp"),
+            (":6379 proto=tcp allow=::1", "--listen-tcp :6379"),
+            (":8080 proto=tcp", "takes only HTTP"),
+            ("proto=tcp", "needs a :PORT"),
+            ("a.com/x proto=tcp", "a path has no meaning"),
+            ("a.com listener=db", "takes only proto=tcp"),
+            ("a.com proxy-protocol=v2", "needs proto=tcp"),
+        ] {
+            let tags = parse(route);
+            assert_eq!(tags.routes, [], "{route}");
+            assert!(tags.errors[0].to_string().contains(cause), "{tags:?}");
+        }
+    }
+
+    #[test]
+    fn a_faulty_guard_shuts_only_the_tcp_route() {
+        for route in [":5432 proto=tcp use=zip", ":5432 proto=tpc allow=::1"] {
+            let shut = parse(route).routes.remove(0);
+            assert!(shut.matcher.tcp && shut.action == Action::Shut, "{route}");
+            assert_eq!(shut.listeners, ["db"]);
+        }
+    }
+}

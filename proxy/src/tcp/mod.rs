@@ -1,0 +1,86 @@
+//! What happens to a connection before it is read as HTTP: the PROXY header, and TCP routes.
+
+mod hello;
+mod proxy_protocol;
+mod relay;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pingora_core::protocols::GetSocketDigest;
+use pingora_core::protocols::l4::stream::Stream as Socket;
+use tagway_config::Listener;
+use tagway_discovery::Feed;
+use tokio::time::timeout;
+
+use crate::control::Published;
+use crate::telemetry::Counters;
+
+/// A TLS connection that came sooner could be ended here although its name is to be passed through.
+const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
+
+/// The TCP side of one listener.
+#[derive(Clone)]
+pub struct Door {
+    pub listener: Listener,
+    pub published: Arc<Published>,
+    pub feed: Feed,
+    pub unrouted: Arc<Counters>,
+}
+
+pub enum Passage {
+    /// It is for the HTTP side.
+    Http(Box<Socket>),
+    /// It has been relayed to its end, or closed.
+    Done,
+    BadProxyHeader,
+}
+
+impl Door {
+    /// False for a connection that the HTTP side can take at once.
+    pub fn has_work(&self) -> bool {
+        let (snapshot, listener) = (self.published.load(), &self.listener);
+        listener.tcp
+            || snapshot.config.proxy_protocol.contains_key(&listener.name)
+            || (listener.tls && (!snapshot.loaded || snapshot.table.has_tcp(&listener.name)))
+    }
+
+    pub async fn enter(&self, mut socket: Box<Socket>) -> Passage {
+        let (config, name) = (self.published.load().config.clone(), &self.listener.name);
+        let deadline = config.limits.header_timeout;
+        let senders = config.proxy_protocol.get(name);
+        let peer = addresses(&socket).map(|(peer, _)| peer.ip().to_canonical());
+        if senders
+            .zip(peer)
+            .is_some_and(|(from, peer)| from.contains(peer))
+            && timeout(deadline, proxy_protocol::accept(&mut socket)).await != Ok(Some(()))
+        {
+            return Passage::BadProxyHeader;
+        }
+        if !self.listener.tcp && !self.listener.tls {
+            return Passage::Http(socket);
+        }
+        let _ = timeout(WAIT_FOR_FIRST_TABLE, self.published.loaded()).await;
+        // With no name to look for there is no wait, since in some protocols the server speaks first.
+        let by_name = self.listener.tls || self.published.load().table.has_tcp_names(name);
+        let host = match by_name {
+            true => hello::server_name(&mut socket, deadline).await,
+            false => None,
+        };
+        let host = host.unwrap_or_default();
+        if self.listener.tls && !self.published.load().table.passes_through(name, &host) {
+            return Passage::Http(socket);
+        }
+        self.relay(*socket, &host).await;
+        Passage::Done
+    }
+}
+
+/// The client's address and the one that it called.
+fn addresses(socket: &Socket) -> Option<(std::net::SocketAddr, std::net::SocketAddr)> {
+    let digest = socket.get_socket_digest()?;
+    Some((
+        *digest.peer_addr()?.as_inet()?,
+        *digest.local_addr()?.as_inet()?,
+    ))
+}

@@ -1,0 +1,138 @@
+//! The PROXY protocol, versions 1 and 2: a header in which one proxy tells the next who the client is.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
+
+use pingora_core::protocols::l4::stream::Stream as Socket;
+use pingora_core::protocols::{GetSocketDigest, SocketDigest};
+use ppp::{v1, v2};
+use tagway_config::ProxyProtocol;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+const MAX_V1_LEN: usize = 107;
+const V2_FIXED_LEN: usize = 16;
+
+/// The client's address and the one that it called.
+type Addresses = (SocketAddr, SocketAddr);
+
+/// Takes the header off the socket, which from then on reports the addresses that it named.
+pub async fn accept(socket: &mut Socket) -> Option<()> {
+    let (header, rest) = read(socket).await?;
+    socket.rewind(&rest);
+    // A header without addresses is the sender's own health check.
+    if let Some((client, server)) = parse(&header)? {
+        let digest = SocketDigest::from_raw_fd(socket.as_raw_fd());
+        digest.peer_addr.set(Some(client.into())).ok()?;
+        digest.local_addr.set(Some(server.into())).ok()?;
+        socket.set_socket_digest(digest);
+    }
+    Some(())
+}
+
+/// The header, and whatever came with it.
+async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Option<(Vec<u8>, Vec<u8>)> {
+    let mut bytes = Vec::new();
+    loop {
+        bytes.reserve(512);
+        let len = stream.read_buf(&mut bytes).await;
+        len.ok().filter(|len| *len > 0)?;
+        let begins = |prefix: &[u8]| bytes.iter().zip(prefix).all(|(a, b)| a == b);
+        let end = if begins(v2::PROTOCOL_PREFIX) {
+            let len = bytes.get(V2_FIXED_LEN - 2..V2_FIXED_LEN);
+            len.map(|len| V2_FIXED_LEN + usize::from(u16::from_be_bytes([len[0], len[1]])))
+        } else if begins(v1::PROTOCOL_PREFIX.as_bytes()) {
+            let line_end = bytes.iter().position(|byte| *byte == b'\n');
+            Some(line_end.map_or(MAX_V1_LEN, |at| at + 1))
+        } else {
+            return None;
+        };
+        if let Some(end) = end.filter(|end| *end <= bytes.len()) {
+            let rest = bytes.split_off(end);
+            return Some((bytes, rest));
+        }
+    }
+}
+
+/// `None` for a malformed header.
+fn parse(header: &[u8]) -> Option<Option<Addresses>> {
+    macro_rules! both {
+        ($of:expr) => {
+            Some((
+                ($of.source_address, $of.source_port).into(),
+                ($of.destination_address, $of.destination_port).into(),
+            ))
+        };
+    }
+    if !header.starts_with(v2::PROTOCOL_PREFIX) {
+        return Some(match v1::Header::try_from(header).ok()?.addresses {
+            v1::Addresses::Tcp4(of) => both!(of),
+            v1::Addresses::Tcp6(of) => both!(of),
+            v1::Addresses::Unknown => None,
+        });
+    }
+    let header = v2::Header::try_from(header).ok()?;
+    Some(match (header.command, header.addresses) {
+        (v2::Command::Proxy, v2::Addresses::IPv4(of)) => both!(of),
+        (v2::Command::Proxy, v2::Addresses::IPv6(of)) => both!(of),
+        _ => None,
+    })
+}
+
+pub fn header(version: ProxyProtocol, addresses: Addresses) -> io::Result<Vec<u8>> {
+    let addresses = in_one_family(addresses);
+    match version {
+        ProxyProtocol::V1 => Ok(v1::Addresses::from(addresses).to_string().into_bytes()),
+        ProxyProtocol::V2 => {
+            let command = v2::Version::Two | v2::Command::Proxy;
+            v2::Builder::with_addresses(command, v2::Protocol::Stream, addresses).build()
+        }
+    }
+}
+
+/// IPv4 where both allow it: a dual-stack listener shows its IPv4 clients as IPv6.
+fn in_one_family((client, server): Addresses) -> Addresses {
+    let both_v4 = [client, server].map(|a| a.ip().to_canonical().is_ipv4()) == [true; 2];
+    let convert = |address: SocketAddr| match address.ip().to_canonical() {
+        IpAddr::V4(ip) if !both_v4 => (ip.to_ipv6_mapped(), address.port()).into(),
+        ip => (ip, address.port()).into(),
+    };
+    (convert(client), convert(server))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_header_is_read_whole_however_it_arrives() {
+        let addresses = (
+            "192.0.2.1:1".parse().unwrap(),
+            "192.0.2.2:2".parse().unwrap(),
+        );
+        for version in [ProxyProtocol::V1, ProxyProtocol::V2] {
+            let sent = header(version, addresses).unwrap();
+            for cut in 0..sent.len() {
+                let tail = [&sent[cut..], b"GET"].concat();
+                let mut stream = AsyncReadExt::chain(&sent[..cut], &tail[..]);
+                let (header, rest) = read(&mut stream).await.unwrap();
+                assert_eq!(parse(&header), Some(Some(addresses)));
+                assert_eq!(rest, b"GET");
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn anything_else_is_refused() {
+        let endless = format!("PROXY {}", "é".repeat(200));
+        for text in [
+            "GET / HTTP/1.1\r\n",
+            "PROXY TCP4 a b 1 2\r\n",
+            "PROXY\ré\n",
+            &endless,
+        ] {
+            let header = read(&mut text.as_bytes()).await;
+            assert_eq!(header.and_then(|(header, _)| parse(&header)), None);
+        }
+    }
+}

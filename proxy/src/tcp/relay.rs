@@ -1,0 +1,109 @@
+//! One connection on a TCP route. The choice of an instance, retries and draining are HTTP's own.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use http::{HeaderMap, Method};
+use pingora_core::ErrorType;
+use pingora_core::connectors::L4Connect;
+use pingora_core::protocols::l4::stream::Stream as Socket;
+use tokio::io::{AsyncWriteExt, copy_bidirectional};
+use tokio::sync::Notify;
+use tokio::time::timeout;
+use tokio_util::io::InspectReader;
+
+use super::{Door, addresses, proxy_protocol};
+use crate::http::Exchange;
+use crate::routing::Request;
+use crate::upstream::{Failure, Outcome};
+
+impl Door {
+    pub(super) async fn relay(&self, client: Socket, host: &str) {
+        let Some(addresses) = addresses(&client) else {
+            return;
+        };
+        let mut exchange = Exchange::new(self.published.load().config.clone());
+        let peer = addresses.0.ip().to_canonical();
+        let instance = self.connect(&mut exchange, host, peer).await;
+        let counters = (exchange.dispatch.as_ref()).map_or(&self.unrouted, |d| &d.counters);
+        let Some((mut instance, picked)) = instance.zip(exchange.picked()) else {
+            return counters.tcp_refused.add(1);
+        };
+        counters.tcp_relayed.add(1);
+        let forwarding = &picked.spec.forwarding;
+        let relayed = async {
+            if let Some(version) = forwarding.proxy_protocol {
+                let header = proxy_protocol::header(version, addresses)?;
+                instance.write_all(&header).await?;
+                instance.flush().await?;
+            }
+            let idle = (forwarding.timeout).unwrap_or(exchange.config.limits.stream_timeout);
+            copy_until_idle(client, instance, idle).await
+        };
+        if let Err(cause) = relayed.await {
+            tracing::debug!(%cause, "a TCP connection broke");
+        }
+    }
+
+    /// `None` if there is no route, a guard refuses the client, or no instance can be reached.
+    async fn connect(&self, exchange: &mut Exchange, host: &str, client: IpAddr) -> Option<Socket> {
+        let request = Request {
+            listener: &self.listener.name,
+            tcp: true,
+            host,
+            path: "",
+            method: &Method::CONNECT,
+            headers: &HeaderMap::new(),
+            client,
+        };
+        let mut met = Vec::new();
+        loop {
+            exchange.seek(&self.published, &request, None).await.ok()?;
+            let dispatch = exchange.dispatch.as_ref()?;
+            let of_listener = exchange.config.listener_filters.get(request.listener);
+            for guard in of_listener.into_iter().flatten().chain(dispatch.filters()) {
+                if guard.is_guard() && !met.contains(guard) {
+                    (self.published.load().filters.admits(guard, client)).then_some(())?;
+                    met.push(guard.clone());
+                }
+            }
+            let (service, counters) = (dispatch.target.service.clone(), dispatch.counters.clone());
+            let endpoint = exchange.picked()?.lease.endpoint().clone();
+            let address = endpoint.key.address.into();
+            let connecting = endpoint.connections.connect(&address);
+            let failure = match timeout(exchange.config.upstream.connect_timeout, connecting).await
+            {
+                Ok(Ok(mut socket)) => {
+                    socket.set_nodelay().ok()?;
+                    let lease = &mut exchange.picked_mut()?.lease;
+                    lease.use_connection(socket.as_raw_fd(), Duration::ZERO);
+                    exchange.record(Outcome::Served);
+                    return Some(socket);
+                }
+                Ok(Err(error)) => error.etype,
+                Err(_) => ErrorType::ConnectTimedout,
+            };
+            // Our own shortage of descriptors is no fault of the instance.
+            (failure != ErrorType::SocketError).then_some(())?;
+            if exchange.record(Outcome::Unreachable) && failure == ErrorType::ConnectRefused {
+                self.feed.refused(&service, endpoint.key.address);
+            }
+            (exchange.may_retry(Failure::Unreachable, true)).then_some(())?;
+            counters.retries.add(1);
+        }
+    }
+}
+
+/// Passes a half-close on, and ends when both sides have closed or neither has spoken for `idle`.
+async fn copy_until_idle(client: Socket, instance: Socket, idle: Duration) -> io::Result<()> {
+    let activity = Notify::new();
+    let watched = |socket| InspectReader::new(socket, |_| activity.notify_one());
+    let (mut client, mut instance) = (watched(client), watched(instance));
+    let silence = async { while timeout(idle, activity.notified()).await.is_ok() {} };
+    tokio::select! {
+        copied = copy_bidirectional(&mut client, &mut instance) => copied.map(drop),
+        () = silence => Err(io::ErrorKind::TimedOut.into()),
+    }
+}
