@@ -14,6 +14,8 @@ use crate::file::values::{duration, timeout};
 use crate::{Networks, Percent, Secret};
 
 const MAX_PATTERN_SIZE: usize = 1 << 20;
+/// What `htpasswd` writes with `-B`, `-m` and `-s`.
+const PASSWORD_HASH: &str = r"^(\$2[abxy]\$(0[4-9]|[12][0-9]|3[01])\$[./0-9A-Za-z]{53}|\$apr1\$[!-#%-~]{0,8}\$[./0-9A-Za-z]{22}|\{SHA\}[+/0-9A-Za-z]{27}=)$";
 
 /// One filter on a route.
 #[derive(Debug, Clone, PartialEq)]
@@ -231,7 +233,7 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-/// The bcrypt hash of each user's password.
+/// The hash of each user's password.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(try_from = "PathBuf")]
 pub struct Htpasswd(pub BTreeMap<String, Secret>);
@@ -244,14 +246,15 @@ impl TryFrom<PathBuf> for Htpasswd {
         let text = std::fs::read_to_string(&path)
             .map_err(|cause| format!("cannot read {name}: {cause}"))?;
         let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+        let known = Regex::new(PASSWORD_HASH).expect("a valid pattern");
         let user = |(number, line): (usize, &str)| {
-            (line
-                .split_once(':')
-                .map(|(user, hash)| (user.trim(), hash.trim())))
-            .filter(|(_, hash)| hash.starts_with("$2") && hash.len() == 60)
+            // A third field is a comment.
+            let mut fields = line.split(':').map(str::trim);
+            (fields.next().zip(fields.next()))
+            .filter(|(_, hash)| known.is_match(hash))
             .and_then(|(user, hash)| Some((user.to_owned(), Secret::new(hash)?)))
             .ok_or_else(|| {
-                format!("{name}:{number} is not USER:HASH with bcrypt; write it with `htpasswd -B`")
+                format!("{name}:{number} is not USER:HASH with bcrypt, $apr1$ or {{SHA}}; write it with `htpasswd -B`")
             })
         };
         let entries = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tagway_config::{Address, Check};
+use tagway_config::{Action, Address, Check, Config, Forwarding, Probe, RouteSpec};
 use tagway_discovery::Prober;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Service;
+use super::{Published, Service};
+use crate::http::{GRPC_HEALTH, RouteProber};
 use crate::upstream::Endpoint;
 
 /// One lost probe is no reason to take an instance out.
@@ -18,19 +20,79 @@ const FAILURES_TO_FAIL: u32 = 2;
 const WHILE_FAILING: Duration = Duration::from_millis(500);
 
 /// By endpoint incarnation.
-type Running = HashMap<u64, (Check, AbortOnDropHandle<()>)>;
+type Running = HashMap<u64, (Plan, AbortOnDropHandle<()>)>;
+
+#[derive(Clone, PartialEq)]
+struct Plan {
+    check: Check,
+    /// The route whose protocol the probe speaks, unless that is plain HTTP/1.
+    route: Option<Forwarding>,
+}
+
+impl Plan {
+    /// One port may take both gRPC and other requests, but hardly both TLS and plain ones.
+    fn new<'r>(check: &Check, routes: impl Iterator<Item = &'r RouteSpec>) -> Self {
+        let is_call = matches!(&check.probe, Probe::Http(path) if path == GRPC_HEALTH);
+        let route = routes
+            .filter(|route| route.action == Action::Forward)
+            .map(|route| &route.forwarding)
+            .min_by_key(|route| {
+                (
+                    !route.protocol.is_tls(),
+                    route.protocol.is_grpc() != is_call,
+                )
+            })
+            .filter(|route| route.protocol.is_tls() || route.protocol.is_http2());
+        Self {
+            check: check.clone(),
+            route: route.cloned(),
+        }
+    }
+}
+
+struct Probers {
+    plain: Prober,
+    by_route: RouteProber,
+    /// For the newest `[upstream]` certificates.
+    published: Arc<Published>,
+}
+
+impl Probers {
+    fn config(&self) -> Arc<Config> {
+        self.published.load().config.clone()
+    }
+
+    async fn probe(&self, endpoint: &Endpoint, plan: &Plan) -> Result<(), String> {
+        let Plan { check, route } = plan;
+        let (Some(route), Probe::Http(path)) = (route, &check.probe) else {
+            let socket = endpoint.key.address;
+            let address = Address::new(&socket.ip().to_string(), socket.port());
+            return self.plain.probe(&address, check).await;
+        };
+        let config = self.config();
+        let probe = self.by_route.probe(&endpoint.key, route, path, &config);
+        match timeout(check.timeout, Box::pin(probe)).await {
+            Ok(outcome) => outcome.map_err(|cause| cause.to_string()),
+            Err(_) => Err(format!("no answer in {:?}", check.timeout)),
+        }
+    }
+}
 
 pub struct Probes {
-    prober: Prober,
+    probers: Arc<Probers>,
     running: HashMap<Arc<str>, Running>,
     /// Names the service of an instance whose verdict has changed.
     changed: mpsc::UnboundedSender<Arc<str>>,
 }
 
 impl Probes {
-    pub fn new(changed: mpsc::UnboundedSender<Arc<str>>) -> Self {
+    pub fn new(changed: mpsc::UnboundedSender<Arc<str>>, published: Arc<Published>) -> Self {
         Self {
-            prober: Prober::default(),
+            probers: Arc::new(Probers {
+                plain: Prober::default(),
+                by_route: RouteProber::default(),
+                published,
+            }),
             running: HashMap::new(),
             changed,
         }
@@ -39,22 +101,26 @@ impl Probes {
     /// Starts and stops probes to match the service as it now is.
     pub fn follow(&mut self, name: &Arc<str>, service: Option<&Service>) {
         let mut before = self.running.remove(name).unwrap_or_default();
+        let config = self.probers.config();
         for (member, endpoint) in service.into_iter().flat_map(Service::endpoints) {
             let Some(check) = &member.tags.check else {
                 continue;
             };
+            let configured = config.routing.routes.get(&**name).into_iter().flatten();
+            let tagged = member.routes.iter().map(AsRef::as_ref);
+            let plan = Plan::new(check, tagged.chain(configured.map(|route| &route.spec)));
             let unchanged = before
                 .remove(&endpoint.incarnation)
-                .filter(|(old, _)| old == check);
+                .filter(|(old, _)| *old == plan);
             let probe = unchanged.unwrap_or_else(|| {
                 let task = run(
-                    self.prober.clone(),
-                    check.clone(),
+                    self.probers.clone(),
+                    plan.clone(),
                     endpoint.clone(),
                     name.clone(),
                     self.changed.clone(),
                 );
-                (check.clone(), AbortOnDropHandle::new(tokio::spawn(task)))
+                (plan, AbortOnDropHandle::new(tokio::spawn(task)))
             });
             self.running
                 .entry(name.clone())
@@ -65,17 +131,16 @@ impl Probes {
 }
 
 async fn run(
-    prober: Prober,
-    check: Check,
+    probers: Arc<Probers>,
+    plan: Plan,
     endpoint: Arc<Endpoint>,
     service: Arc<str>,
     changed: mpsc::UnboundedSender<Arc<str>>,
 ) {
-    let socket = endpoint.key.address;
-    let address = Address::new(&socket.ip().to_string(), socket.port());
+    let check = &plan.check;
     let mut failures = 0u32;
     loop {
-        let result = prober.probe(&address, &check).await;
+        let result = probers.probe(&endpoint, &plan).await;
         failures = if result.is_ok() {
             0
         } else {

@@ -30,7 +30,7 @@ impl Reconciler {
 
     pub async fn run(mut self, feed: Feed) {
         let (verdict_changed, mut verdicts) = mpsc::unbounded_channel();
-        let mut probes = Probes::new(verdict_changed);
+        let mut probes = Probes::new(verdict_changed, self.published.clone());
         loop {
             let next_drain = self
                 .published

@@ -24,6 +24,8 @@ const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
 pub struct Exchange {
     pub config: Arc<Config>,
     pub client: Client,
+    /// Whether the client spoke TLS, to us or to a trusted proxy.
+    pub by_https: bool,
     pub id: HeaderValue,
     pub started: Instant,
     pub dispatch: Option<Dispatch>,
@@ -46,6 +48,7 @@ impl Exchange {
                 via_trusted_proxy: false,
                 address: nobody,
             },
+            by_https: false,
             id: HeaderValue::from_static(""),
             started: Instant::now(),
             dispatch: None,

@@ -24,6 +24,9 @@ pub const PREFACE_HEAD: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
 const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = 1 << 20;
 const MAX_MALFORMED_REQUESTS: usize = 32;
+/// A reset frees one of the client's 100 streams at once, but its request may be waiting for a guard
+/// or a connection, and does not notice until then.
+const MAX_UNFINISHED_REQUESTS: usize = 400;
 /// For a client with no request under way to acknowledge a GOAWAY.
 const GOAWAY_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -62,6 +65,10 @@ impl Connection {
                 }
                 accepted = HttpSession::from_h2_conn(&mut connection, digest.clone()) => {
                     match accepted {
+                        // Dropping the session resets its stream.
+                        Ok(Some(H2Accept::Session(_))) if requests.len() >= MAX_UNFINISHED_REQUESTS => {
+                            malformed += 1;
+                        }
                         Ok(Some(H2Accept::Session(session))) => {
                             used = true;
                             requests.spawn(self.serve_stream(session, stopped.clone()));
@@ -132,6 +139,13 @@ struct BodyProgress(watch::Sender<bool>);
 pub fn note_body(request: &RequestHeader, ended: bool) {
     if let Some(BodyProgress(progress)) = request.extensions.get() {
         progress.send_replace(ended);
+    }
+}
+
+/// Call for each piece of a gRPC reply. A client that watches for changes has nothing more to send.
+pub fn note_message(request: &RequestHeader) {
+    if let Some(BodyProgress(progress)) = request.extensions.get() {
+        progress.send_modify(|_| {});
     }
 }
 

@@ -5,8 +5,9 @@ use http::header::STRICT_TRANSPORT_SECURITY;
 use pingora_core::Result;
 use pingora_core::protocols::http::ServerSession;
 use pingora_http::{RequestHeader, ResponseHeader};
-use tagway_config::TlsSettings;
+use tagway_config::{Listener, TlsSettings};
 
+use super::client::Client;
 use super::exchange::Exchange;
 use super::reply::{Refusal, Reply};
 use super::{Proxy, url};
@@ -19,7 +20,7 @@ pub fn redirect(proxy: &Proxy, exchange: &Exchange, request: &RequestHeader) -> 
     if !config.tls.redirect || proxy.listener.tls || !public.contains(&proxy.listener.name) {
         return None;
     }
-    if exchange.client.via_trusted_proxy && came_by_https(request) {
+    if exchange.by_https {
         return None;
     }
     let listener = proxy
@@ -41,10 +42,14 @@ pub fn redirect(proxy: &Proxy, exchange: &Exchange, request: &RequestHeader) -> 
     Some(Reply::Redirect(StatusCode::PERMANENT_REDIRECT, location))
 }
 
-fn came_by_https(request: &RequestHeader) -> bool {
+/// A trusted proxy's word counts before the kind of listener.
+pub fn was_used(listener: &Listener, client: &Client, request: &RequestHeader) -> bool {
     (request.headers.get("x-forwarded-proto"))
+        .filter(|_| client.via_trusted_proxy)
         .and_then(|line| line.as_bytes().split(|byte| *byte == b',').next())
-        .is_some_and(|first| first.trim_ascii().eq_ignore_ascii_case(b"https"))
+        .map_or(listener.tls, |first| {
+            first.trim_ascii().eq_ignore_ascii_case(b"https")
+        })
 }
 
 /// Leaves an instance's own policy alone.

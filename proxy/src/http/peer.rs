@@ -9,12 +9,13 @@ use http::uri::Authority;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, Result};
 use pingora_http::RequestHeader;
-use tagway_config::Protocol;
+use tagway_config::{Forwarding, Protocol};
 
 use super::Credentials;
 use super::exchange::Exchange;
 use super::handshake::Handshake;
 use crate::routing::Picked;
+use crate::upstream::EndpointKey;
 
 /// On one connection. RFC 9113 asks servers to allow this many, and a lower limit of theirs is kept.
 const MAX_STREAMS: usize = 100;
@@ -39,16 +40,9 @@ impl Exchange {
         let (endpoint, settings) = (picked.lease.endpoint(), &self.config.upstream);
         let upgrade = upgrade && !protocol.is_http2();
         let connections = endpoint.connections.clone();
-        let name = protocol.is_tls().then(|| server_name(picked));
-        let mut peer = HttpPeer::new(
-            endpoint.key.address,
-            name.is_some(),
-            name.unwrap_or_default(),
-        );
+        let mut peer = peer_of(&endpoint.key, &picked.spec.forwarding);
         let options = &mut peer.options;
-        options.verify_cert = !picked.spec.forwarding.trust_any_certificate;
         if protocol.is_http2() {
-            options.set_http_version(2, 2);
             options.max_h2_streams = MAX_STREAMS;
             // Room for every stream, so that one that stalls holds up no other.
             options.h2_stream_window_size = Some(STREAM_WINDOW);
@@ -96,11 +90,21 @@ impl Exchange {
     }
 }
 
-/// What the instance's certificate must name. Never empty, which Pingora takes for "do not verify".
-fn server_name(picked: &Picked) -> String {
-    let host = picked.spec.forwarding.host.as_ref();
+/// An instance's address and protocol, and what its certificate must name.
+pub fn peer_of(key: &EndpointKey, forwarding: &Forwarding) -> HttpPeer {
+    let name = (forwarding.protocol.is_tls()).then(|| server_name(key, forwarding));
+    let mut peer = HttpPeer::new(key.address, name.is_some(), name.unwrap_or_default());
+    peer.options.verify_cert = !forwarding.trust_any_certificate;
+    if forwarding.protocol.is_http2() {
+        peer.options.set_http_version(2, 2);
+    }
+    peer
+}
+
+/// Never empty, which Pingora takes for "do not verify".
+fn server_name(key: &EndpointKey, forwarding: &Forwarding) -> String {
+    let host = forwarding.host.as_ref();
     let authority = host.and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let key = &picked.lease.endpoint().key;
     let of_route = authority
         .as_ref()
         .map(|authority| authority.host().trim_matches(['[', ']']));

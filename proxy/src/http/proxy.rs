@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -68,6 +68,16 @@ impl Proxy {
         exchange.filters.on_forward(request)
     }
 
+    /// Sends a reply of our own, with what is added to an instance's too.
+    async fn answer(&self, session: &mut Session, exchange: &Exchange, reply: Reply) -> Result<()> {
+        let reply = match self.listener.tls {
+            true => reply.edited(|head| https::add_hsts(head, &exchange.config.tls)),
+            false => reply,
+        };
+        let reply = (exchange.filters).on_reply(session.req_header(), exchange, reply);
+        reply.send(session, &exchange.id).await
+    }
+
     /// Call just before a response is written: shutdown may have begun since its request came.
     fn close_if_leaving(&self, session: &mut Session) {
         if self.leaving.load(Ordering::Relaxed) {
@@ -93,6 +103,7 @@ impl ProxyHttp for Proxy {
         let (received, traffic) = (&session.req_header().headers, &exchange.config.traffic);
         exchange.client = Client::identify(peer, received, &traffic.trusted_proxies);
         exchange.id = headers::request_id(received, &exchange.client);
+        exchange.by_https = https::was_used(&self.listener, &exchange.client, session.req_header());
         if headers::asks_to_close(received) {
             session.set_keepalive(None);
         }
@@ -106,12 +117,16 @@ impl ProxyHttp for Proxy {
                 Err(reply)
             }
             Ok(()) if let Some(reply) = https::redirect(self, exchange, session.req_header()) => {
-                Err(reply)
+                Chain::enter(self, session, exchange, true)
+                    .await
+                    .and(Err(reply))
             }
             Ok(()) => {
                 let routed = exchange.route(self, session.req_header()).await;
                 // A guard comes first, even where the route has only a refusal or a redirect to give.
-                Chain::enter(self, session, exchange).await.and(routed)
+                Chain::enter(self, session, exchange, false)
+                    .await
+                    .and(routed)
             }
             Err(refusal) => {
                 session.set_keepalive(None);
@@ -122,10 +137,7 @@ impl ProxyHttp for Proxy {
             Ok(()) => Ok(false),
             Err(reply) => {
                 self.close_if_leaving(session);
-                let reply = exchange
-                    .filters
-                    .on_reply(session.req_header(), exchange, reply);
-                reply.send(session, &exchange.id).await.map(|()| true)
+                self.answer(session, exchange, reply).await.map(|()| true)
             }
         }
     }
@@ -256,6 +268,19 @@ impl ProxyHttp for Proxy {
         response.insert_header(headers::REQUEST_ID, &exchange.id)
     }
 
+    fn response_body_filter(
+        &self,
+        session: &mut Session,
+        _: &mut Option<Bytes>,
+        _: bool,
+        exchange: &mut Exchange,
+    ) -> Result<Option<Duration>> {
+        if exchange.protocol().is_grpc() {
+            super::http2::note_message(session.req_header());
+        }
+        Ok(None)
+    }
+
     /// Pingora's loop checks neither that the body is still at hand nor that no reply has begun.
     fn error_while_proxy(
         &self,
@@ -302,11 +327,7 @@ impl ProxyHttp for Proxy {
         if let Some(refusal) = refusal.filter(|_| final_status(session).is_none()) {
             session.set_keepalive(None);
             // If this fails too, the client has gone.
-            let reply =
-                exchange
-                    .filters
-                    .on_reply(session.req_header(), exchange, Reply::from(refusal));
-            let _ = reply.send(session, &exchange.id).await;
+            let _ = self.answer(session, exchange, refusal.into()).await;
         } else if grpc::is_call(session.req_header())
             && let Some(Ok((head, text))) = refusal.map(|refusal| Reply::from(refusal).render())
         {

@@ -59,6 +59,11 @@ impl Refusal {
     pub const UNAUTHORIZED: Self = Self(401, "http_request_denied", "log in first");
     pub const FORBIDDEN: Self = Self(403, "http_request_denied", "not from your network");
     pub const TOO_MANY_REQUESTS: Self = Self(429, "http_request_denied", "too many requests");
+    pub const TOO_MANY_LOGINS: Self = Self(
+        503,
+        "proxy_internal_response",
+        "too many passwords are waiting to be checked",
+    );
     pub const NO_VERDICT: Self = Self(
         502,
         "proxy_internal_error",

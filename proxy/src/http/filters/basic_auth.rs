@@ -12,17 +12,22 @@ use pingora_proxy::Session;
 use tagway_config::Htpasswd;
 use tokio::sync::Semaphore;
 
-use super::{Exchange, Filter, Proxy, Reply};
+use super::{Exchange, Filter, Proxy, Reply, password};
 use crate::http::reply::Refusal;
 
 /// Wrong passwords must not take the cores from other requests.
 const HASHES_AT_ONCE: usize = 1;
+/// More than a browser asks for at once, before its password is remembered.
+const MAX_WAITING: usize = 128;
+/// The cost of `$apr1$` grows with the password.
+const MAX_PASSWORD_LEN: usize = 1024;
 
 pub struct BasicAuth {
     challenge: String,
     users: Htpasswd,
     hashing: Arc<Semaphore>,
-    /// A keyed digest of each user's verified password, since bcrypt is slow by design.
+    waiting: Semaphore,
+    /// A keyed digest of each user's verified password, since hashing is slow by design.
     verified: Mutex<HashMap<String, u64>>,
     key: RandomState,
 }
@@ -33,27 +38,38 @@ impl BasicAuth {
             challenge: format!("Basic realm=\"{realm}\", charset=\"UTF-8\""),
             users,
             hashing: Arc::new(Semaphore::new(HASHES_AT_ONCE)),
+            waiting: Semaphore::new(MAX_WAITING),
             verified: Mutex::default(),
             key: RandomState::new(),
         }
     }
 
-    async fn verify(&self, user: &str, password: String) -> Option<()> {
+    async fn admits(&self, user: &str, password: String) -> Result<bool, Refusal> {
         let digest = self.key.hash_one(&password);
-        if self.verified.lock().get(user) == Some(&digest) {
-            return Some(());
+        let is_remembered = || self.verified.lock().get(user) == Some(&digest);
+        if is_remembered() {
+            return Ok(true);
         }
         // An unknown user takes as long as a known one.
         let known = self.users.0.get(user);
-        let hash = known.or(self.users.0.values().next())?.clone();
-        let turn = self.hashing.clone().acquire_owned().await.ok()?;
-        let check = move || {
-            let _turn = turn;
-            bcrypt::verify(password, hash.reveal()).unwrap_or(false)
+        let hash = known.or(self.users.0.values().next()).cloned();
+        let Some(hash) = hash.filter(|_| password.len() <= MAX_PASSWORD_LEN) else {
+            return Ok(false);
         };
-        let matches = tokio::task::spawn_blocking(check).await.ok()?;
-        (matches && known.is_some())
-            .then(|| _ = self.verified.lock().insert(user.to_owned(), digest))
+        let _place = (self.waiting.try_acquire()).map_err(|_| Refusal::TOO_MANY_LOGINS)?;
+        let turn = self.hashing.clone().acquire_owned().await;
+        // A request ahead of this one may have had the same password.
+        if is_remembered() {
+            return Ok(true);
+        }
+        let check = move || (password::matches(&password, hash.reveal()), turn);
+        match tokio::task::spawn_blocking(check).await {
+            Ok((true, _turn)) if known.is_some() => {
+                self.verified.lock().insert(user.to_owned(), digest);
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
     }
 }
 
@@ -68,6 +84,10 @@ fn credentials(authorization: &HeaderValue) -> Option<(String, String)> {
 
 #[async_trait]
 impl Filter for BasicAuth {
+    fn asks_for_credentials(&self) -> bool {
+        true
+    }
+
     async fn on_request(
         &self,
         _: &Proxy,
@@ -77,19 +97,45 @@ impl Filter for BasicAuth {
         if let Some((user, password)) = session
             .get_header(header::AUTHORIZATION)
             .and_then(credentials)
-            && self.verify(&user, password).await.is_some()
+            && self.admits(&user, password).await?
         {
             let user = (
                 header::HeaderName::from_static("x-forwarded-user"),
-                user.parse().ok(),
+                Vec::from_iter(user.parse().ok()),
             );
             exchange
                 .filters
                 .identity
-                .0
-                .extend([user, (header::AUTHORIZATION, None)]);
+                .extend([user, (header::AUTHORIZATION, Vec::new())]);
             return Ok(());
         }
         Err(Reply::from(Refusal::UNAUTHORIZED).with_header("WWW-Authenticate", &self.challenge))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use futures::future::join_all;
+    use tagway_config::Secret;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_full_queue_refuses_at_once_but_not_a_remembered_user() {
+        let hash = Secret::new(&bcrypt::hash("right", 4).unwrap()).unwrap();
+        let users = ["ann", "bob"].map(|user| (user.to_owned(), hash.clone()));
+        let auth = BasicAuth::new("staff", Htpasswd(users.into()));
+        let log_in = |user| Box::pin(auth.admits(user, "right".into()));
+        assert_eq!(log_in("ann").await, Ok(true));
+
+        let busy = auth.hashing.try_acquire().unwrap();
+        let mut queue: Vec<_> = (0..MAX_WAITING).map(|_| log_in("bob")).collect();
+        assert!(queue.iter_mut().all(|login| login.now_or_never().is_none()));
+        let refused = log_in("bob").now_or_never();
+        assert_eq!(refused, Some(Err(Refusal::TOO_MANY_LOGINS)));
+        assert_eq!(log_in("ann").now_or_never(), Some(Ok(true)));
+        drop(busy);
+        assert_eq!(join_all(queue).await, [Ok(true); MAX_WAITING]);
     }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use http::{HeaderName, HeaderValue};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::Session;
-use tagway_config::{FilterRef, HeaderEdits};
+use tagway_config::FilterRef;
 
 use super::access::Access;
 use super::{Filter, set_headers};
@@ -20,15 +21,17 @@ pub struct Chain {
     /// Those that have seen the request.
     entered: Vec<(FilterRef, Arc<dyn Filter>)>,
     /// What guards have learnt of the client, for the instance.
-    pub(super) identity: HeaderEdits,
+    pub(super) identity: Vec<(HeaderName, Vec<HeaderValue>)>,
 }
 
 impl Chain {
     /// Runs the listener's filters, then the route's, until one answers.
+    /// `redirecting` says that the request is about to be sent on to HTTPS.
     pub async fn enter(
         proxy: &Proxy,
         session: &mut Session,
         exchange: &mut Exchange,
+        redirecting: bool,
     ) -> Result<(), Reply> {
         let of_listener = exchange.config.listener_filters.get(&proxy.listener.name);
         let of_route = exchange.dispatch.iter().flat_map(Dispatch::filters);
@@ -56,6 +59,9 @@ impl Chain {
                     .1
                     .clone(),
             };
+            if redirecting && filter.asks_for_credentials() {
+                continue;
+            }
             exchange.filters.entered.push((wanted, filter.clone()));
             filter.on_request(proxy, session, exchange).await?;
         }
@@ -72,7 +78,9 @@ impl Chain {
     }
 
     pub fn on_forward(&self, request: &mut RequestHeader) -> Result<()> {
-        set_headers::edit_request(request, &self.identity)?;
+        for (name, values) in &self.identity {
+            set_headers::replace(request, name, values)?;
+        }
         self.filters()
             .try_for_each(|filter| filter.on_forward(request))
     }

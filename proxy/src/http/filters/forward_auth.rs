@@ -87,6 +87,10 @@ async fn relay(mut verdict: reqwest::Response) -> Option<Reply> {
 
 #[async_trait]
 impl Filter for ForwardAuth {
+    fn asks_for_credentials(&self) -> bool {
+        true
+    }
+
     async fn on_request(
         &self,
         proxy: &Proxy,
@@ -101,11 +105,9 @@ impl Filter for ForwardAuth {
             return Err(relay(verdict).await.ok_or(Refusal::NO_VERDICT)?);
         }
         // One that the verdict lacks is removed, or the client could supply it.
-        let copied = self
-            .copy_headers
-            .iter()
-            .map(|name| (name.clone(), verdict.headers().get(name).cloned()));
-        exchange.filters.identity.0.extend(copied);
+        let values = |name| verdict.headers().get_all(name).iter().cloned().collect();
+        let copied = (self.copy_headers.iter()).map(|name| (name.clone(), values(name)));
+        exchange.filters.identity.extend(copied);
         Ok(())
     }
 }

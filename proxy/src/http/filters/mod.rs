@@ -7,6 +7,7 @@ mod compress;
 mod cors;
 mod forward_auth;
 mod mirror;
+mod password;
 mod rate_limit;
 mod rewrite;
 mod set_headers;
@@ -38,6 +39,11 @@ trait Filter: Send + Sync {
 
     /// A guard's word on a TCP connection. One that needs a request lets nobody in.
     fn admits(&self, _client: IpAddr) -> bool {
+        false
+    }
+
+    /// Such a filter waits for the redirect to HTTPS, or a password would travel in the clear.
+    fn asks_for_credentials(&self) -> bool {
         false
     }
 

@@ -1,5 +1,6 @@
 //! Sets and removes request and response headers.
 
+use http::{HeaderName, HeaderValue};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use tagway_config::HeaderEdits;
@@ -11,27 +12,26 @@ pub struct SetHeaders {
     pub response: HeaderEdits,
 }
 
-pub fn edit_request(request: &mut RequestHeader, edits: &HeaderEdits) -> Result<()> {
-    for (name, value) in &edits.0 {
-        // CGI-style servers read `x_user` as `x-user`, so the client must not get to send that either.
-        let spelling = name.as_str().replace('_', "-");
-        let sent = request
-            .headers
-            .keys()
-            .filter(|sent| sent.as_str().replace('_', "-") == spelling);
-        for sent in sent.cloned().collect::<Vec<_>>() {
-            request.remove_header(&sent);
-        }
-        if let Some(value) = value {
-            request.insert_header(name, value)?;
-        }
+/// With no values, removes the header.
+pub fn replace(
+    request: &mut RequestHeader,
+    name: &HeaderName,
+    values: &[HeaderValue],
+) -> Result<()> {
+    // CGI-style servers read `x_user` as `x-user`, so the client must not get to send that either.
+    let is_alike =
+        |sent: &&HeaderName| (sent.as_str().split(['-', '_'])).eq(name.as_str().split(['-', '_']));
+    let sent: Vec<_> = request.headers.keys().filter(is_alike).cloned().collect();
+    for sent in sent {
+        request.remove_header(&sent);
     }
-    Ok(())
+    (values.iter()).try_for_each(|value| request.append_header(name, value).map(drop))
 }
 
 impl Filter for SetHeaders {
     fn on_forward(&self, request: &mut RequestHeader) -> Result<()> {
-        edit_request(request, &self.request)
+        (self.request.0.iter())
+            .try_for_each(|(name, value)| replace(request, name, value.as_slice()))
     }
 
     fn on_response(

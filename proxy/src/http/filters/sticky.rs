@@ -73,8 +73,9 @@ impl Filter for Sticky {
             .picked()
             .map(|picked| token(picked.lease.endpoint()));
         if let Some(token) = served_by.filter(|token| self.sent(request) != Some(*token)) {
+            let secure = if exchange.by_https { "; Secure" } else { "" };
             let cookie = format!(
-                "{}={token:016x}; Path=/; HttpOnly; SameSite=Lax",
+                "{}={token:016x}; Path=/; HttpOnly; SameSite=Lax{secure}",
                 self.cookie
             );
             response.append_header("Set-Cookie", cookie)?;
