@@ -7,7 +7,7 @@ use axum::routing::{get, post};
 use futures::{StreamExt, stream};
 use reqwest::{Body, Client, Version};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::support::{Backend, Reply, Request, Signal, Tagway, client, eventually, in_time};
 
@@ -114,4 +114,32 @@ async fn a_request_in_flight_outlasts_the_listener() {
     assert_eq!(upload.await.unwrap().unwrap().body, "3");
     assert!(tagway.process.exited().await.success());
     assert!(!tagway.process.log().contains("the drain timeout passed"));
+}
+
+#[tokio::test]
+async fn resetting_streams_does_not_pile_up_requests() {
+    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let config = format!(
+        "listener_filters.web = ['sso']
+        filter.sso = {{ type = 'forward_auth', url = 'http://{}/', timeout = '10m' }}",
+        silent.local_addr().unwrap()
+    );
+    let (tagway, _backend, _) = start(&config).await;
+    let socket = TcpStream::connect(tagway.address()).await.unwrap();
+    socket.set_nodelay(true).unwrap();
+    let (mut sender, mut connection) = h2::client::handshake(socket).await.unwrap();
+    let mut pings = connection.ping_pong().unwrap();
+    tokio::spawn(connection);
+    let mut ask = || {
+        let request = http::Request::get("http://a/").body(()).unwrap();
+        sender.send_request(request, true).unwrap()
+    };
+    for _ in 0..400 {
+        let (_reply, mut stream) = ask();
+        // The request must leave before its reset, or neither is sent.
+        pings.ping(h2::Ping::opaque()).await.unwrap();
+        stream.send_reset(h2::Reason::CANCEL);
+    }
+    let refused = in_time("a reset", ask().0).await.unwrap_err();
+    assert!(refused.is_reset() && refused.is_remote(), "{refused}");
 }

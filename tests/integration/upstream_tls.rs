@@ -86,7 +86,7 @@ impl Authority {
 }
 
 /// Answers with the SNI and the path that it was sent.
-async fn serve(acceptor: TlsAcceptor) -> SocketAddr {
+pub async fn serve(acceptor: TlsAcceptor) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     tokio::spawn(async move {

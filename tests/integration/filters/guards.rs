@@ -2,7 +2,7 @@
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::IntoResponse;
+use axum::response::{AppendHeaders, IntoResponse};
 use axum::routing::get;
 
 use super::proxy;
@@ -164,7 +164,15 @@ async fn basic_auth_admits_only_the_right_password_and_keeps_it_from_the_instanc
 #[tokio::test]
 async fn forward_auth_passes_on_its_verdict_and_fails_shut() {
     let verdict = async |headers: HeaderMap| match headers.contains_key("cookie") {
-        true => [("x-user", headers["x-forwarded-uri"].clone())].into_response(),
+        true => {
+            let user = [("x-user", headers["x-forwarded-uri"].clone())];
+            (
+                user,
+                AppendHeaders([("x-group", "a"), ("x-group", "b")]),
+                (),
+            )
+                .into_response()
+        }
         false => (StatusCode::FOUND, [("location", "/login")], "log in").into_response(),
     };
     let port = Port::reserve();
@@ -174,7 +182,7 @@ async fn forward_auth_passes_on_its_verdict_and_fails_shut() {
         Router::new().route("/verify", get(verdict)),
     );
     let config = format!(
-        "[filter.sso]\ntype = 'forward_auth'\nurl = 'http://{}/verify'\ncopy_headers = ['X-User', 'X-Role']",
+        "[filter.sso]\ntype = 'forward_auth'\nurl = 'http://{}/verify'\ncopy_headers = ['X-User', 'X-Role', 'X-Group']",
         port.address()
     );
     let (tagway, backend) = proxy(&config, "use=sso").await;
@@ -196,7 +204,7 @@ async fn forward_auth_passes_on_its_verdict_and_fails_shut() {
     };
     let seen = request().reply().await.json()["headers"].take();
     assert!(
-        seen["x-user"] == "/a?b" && seen["x-role"].is_null(),
+        seen["x-user"] == "/a?b" && seen["x-role"].is_null() && seen["x-group"] == "a, b",
         "{seen}"
     );
     drop(auth);
@@ -229,4 +237,24 @@ async fn a_rate_limit_counts_a_request_once_however_often_it_is_retried() {
             .unwrap()
             <= 1800
     );
+}
+
+#[tokio::test]
+async fn a_hash_that_cannot_be_checked_stops_the_start_and_is_not_quoted() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let config = format!(
+        "filter.staff = {{ type = 'basic_auth', file = {:?} }}",
+        file.path()
+    );
+    for hash in [
+        "hunter2",
+        "$apr1$salt$short",
+        "{SHA}short=",
+        "$6$salt$unknown",
+    ] {
+        std::fs::write(&file, format!("# staff\nann:{hash}\n")).unwrap();
+        let outcome = Tagway::run().config(&config).outcome().await;
+        outcome.assert_failure(&[":2 is not USER:HASH"]);
+        assert!(!outcome.stderr.contains(hash), "{outcome:?}");
+    }
 }

@@ -1,6 +1,6 @@
 //! Instances that speak HTTP/2, and gRPC on top of it.
 
-mod peers;
+pub mod peers;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -21,7 +21,7 @@ async fn start(config: &str) -> (Tagway, Channel) {
     (tagway, channel)
 }
 
-async fn publish(tagway: &Tagway, service: &str, id: &str, address: SocketAddr, route: &str) {
+pub async fn publish(tagway: &Tagway, service: &str, id: &str, address: SocketAddr, route: &str) {
     let known = tagway.instances(service).await.len();
     let instance = Service::at(service, id, address).tags(&[&format!("tagway.route={route}")]);
     tagway.register(&instance).await;
@@ -176,5 +176,90 @@ async fn silence_is_bounded_by_the_stream_timeout_or_the_route() {
         let (tagway, channel) = start(config).await;
         publish(&tagway, "rpc", "a", serve("a", None).await.0, route).await;
         assert_eq!(channel.open("/Echo").await.rest().await, silent);
+    }
+}
+
+#[tokio::test]
+async fn a_stream_outlives_the_handover_to_a_new_proxy() {
+    let (address, _) = serve("a", None).await;
+    let service =
+        format!("[[service]]\nname = 'rpc'\naddress = '{address}'\ntags = ['tagway.route={GRPC}']");
+    let (mut tagway, channel) = start(&service).await;
+    let mut stream = channel.open("/Echo").await;
+    let mut old = tagway.upgrade(&[]).await;
+    eventually("a GOAWAY", async || channel.is_going_away().await).await;
+    let fresh = Channel::to(&tagway).await.call("/Echo", &["a"]).await;
+    assert_eq!(fresh.rest().await, ["a", "0", "done"]);
+    stream.assert_echo().await;
+    assert_eq!(stream.close().rest().await, ["0", "done"]);
+    assert!(old.exited().await.success());
+}
+
+#[tokio::test]
+async fn a_silent_client_keeps_its_stream_while_the_instance_talks() {
+    let (tagway, channel) = start("[limits]\nread_timeout = '2s'\nstream_timeout = '2s'").await;
+    publish(
+        &tagway,
+        "rpc",
+        "a",
+        serve("a", None).await.0,
+        "/ proto=grpc timeout=1m",
+    )
+    .await;
+    let watched = channel.open("/Watch").await.rest().await;
+    assert_eq!(watched[watched.len() - 2..], ["0", "done"]);
+}
+
+#[tokio::test]
+async fn checks_speak_the_protocol_of_the_route() {
+    let ca = Authority::new();
+    let (tagway, _) = start(&ca.trusted()).await;
+    let secure = || Some(ca.acceptor("inner", false));
+    let https = crate::upstream_tls::serve(ca.acceptor("inner", false)).await;
+    let health = "/grpc.health.v1.Health/Check";
+    for (name, address, options, path, status) in [
+        ("https", https, "proto=https host=inner", "/up", "200"),
+        ("misnamed", https, "proto=https host=other", "/up", "503"),
+        ("h2c", serve("a", None).await.0, "proto=h2c", "/up", "200"),
+        (
+            "grpc",
+            serve("a", None).await.0,
+            "proto=grpc",
+            health,
+            "200",
+        ),
+        (
+            "grpcs",
+            serve("a", secure()).await.0,
+            "proto=grpcs host=inner",
+            health,
+            "200",
+        ),
+        (
+            "sick",
+            serve("sick", None).await.0,
+            "proto=grpc",
+            health,
+            "503",
+        ),
+    ] {
+        let tags = [
+            format!("tagway.route={name}/ {options}"),
+            format!("tagway.check={path}"),
+        ];
+        tagway
+            .register(&Service::at(name, name, address).tags(&[&tags[0], &tags[1]]))
+            .await;
+        if status == "200" {
+            let serving = async || {
+                tagway
+                    .instances(name)
+                    .await
+                    .pop()
+                    .map(|mut one| one["serving"].take())
+            };
+            eventually_eq(name, serving, Some(true.into())).await;
+        }
+        tagway.wait_for_answerer(name, status).await;
     }
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
@@ -11,6 +12,7 @@ use h2::{Reason, RecvStream, SendStream};
 use http::{HeaderMap, Request, Response};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 
 use crate::support::{Tagway, in_time};
@@ -105,12 +107,26 @@ async fn answer(
     }
     let mut out = respond.send_response(reply.body(()).unwrap(), false).ok()?;
     let mut joined = String::new();
-    while let Some(message) = inbox.next().await {
+    if method == "Watch" {
+        for _ in 0..30 {
+            sleep(Duration::from_millis(100)).await;
+            out.send_data(frame("news"), false).ok()?;
+        }
+    }
+    while method != "Watch"
+        && let Some(message) = inbox.next().await
+    {
         match method {
             "Join" => joined += &message,
             "Split" => (message.split(' '))
                 .try_for_each(|word| out.send_data(frame(word), false))
                 .ok()?,
+            "Twice" => (0..2)
+                .try_for_each(|_| out.send_data(frame(&message), false))
+                .ok()?,
+            // NOT_SERVING and SERVING, in gRPC's health protocol.
+            "Check" if name == "sick" => out.send_data(frame("\x08\x02"), false).ok()?,
+            "Check" => out.send_data(frame("\x08\x01"), false).ok()?,
             "Crash" => return None,
             _ => out.send_data(frame(&message), false).ok()?,
         }
@@ -167,6 +183,10 @@ impl Channel {
         sender
             .send_request(request.body(()).unwrap(), false)
             .unwrap()
+    }
+
+    pub async fn is_going_away(&self) -> bool {
+        (self.0.clone().ready().await).is_err_and(|error| error.is_go_away())
     }
 
     /// A call whose request stays open.

@@ -1,5 +1,8 @@
 //! TLS from clients, as curl sees it.
 
+mod clients;
+mod settings;
+
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
@@ -46,9 +49,13 @@ impl Site {
 
     /// A certificate whose subject is `label`, and its key.
     fn issue(&self, label: &str, host: &str) -> [String; 2] {
+        self.issue_until(2100, label, host)
+    }
+
+    fn issue_until(&self, year: i32, label: &str, host: &str) -> [String; 2] {
         let mut params = CertificateParams::new([host.to_owned()]).unwrap();
         params.distinguished_name.push(DnType::CommonName, label);
-        params.not_after = rcgen::date_time_ymd(2100, 1, 1);
+        params.not_after = rcgen::date_time_ymd(year, 1, 1);
         let key = KeyPair::generate().unwrap();
         let certificate = params.signed_by(&key, &self.authority).unwrap();
         [certificate.pem(), key.serialize_pem()]
