@@ -10,8 +10,8 @@ use crate::upstream::{Backend, Lease, Picker, Pool};
 
 /// It holds no part of the table but its own target, so a long request pins no old snapshot.
 pub struct Dispatch {
-    /// Set if several services share the route: each one's guards hold for all.
-    shared: Option<Arc<Route>>,
+    /// The services that share the route and have guards: each one's guards hold for all.
+    sharers: Vec<Arc<Target>>,
     pub target: Arc<Target>,
     /// Of the pool that was picked, else of the service.
     pub counters: Arc<Counters>,
@@ -25,9 +25,8 @@ impl Dispatch {
             .instance
             .as_ref()
             .map_or(&self.target.spec, |picked| &picked.spec);
-        let sharers = self.shared.iter().flat_map(|route| &route.targets);
         let guards = std::iter::once(&self.target)
-            .chain(sharers)
+            .chain(&self.sharers)
             .flat_map(|target| &target.guards);
         spec.filters.iter().chain(guards)
     }
@@ -65,16 +64,19 @@ pub fn dispatch(
     };
     let mut choice = pool.and_then(|pool| Some((target, pool, picker.pick(pool)?)));
     if pool.is_some() && wanted.is_none() && picker.attempts.is_retry() {
-        let others: Vec<_> = fallbacks(route, target, picker).collect();
+        let others: Vec<_> = fallbacks(route, request, target, picker).collect();
         choice = choice
             .into_iter()
             .chain(others)
             .min_by_key(|(.., backend)| picker.doubt(backend));
     }
-    let shared = (route.targets.len() > 1).then(|| route.clone());
+    let sharers = (route.targets.iter().map(|other| other.for_request(request)))
+        .filter(|other| !Arc::ptr_eq(other, target) && !other.guards.is_empty())
+        .cloned()
+        .collect();
     Some(match choice {
         Some((target, pool, backend)) => Dispatch {
-            shared,
+            sharers,
             target: target.clone(),
             counters: pool.counters.clone(),
             instance: Ok(Picked {
@@ -83,7 +85,7 @@ pub fn dispatch(
             }),
         },
         None => Dispatch {
-            shared,
+            sharers,
             target: target.clone(),
             counters: pool.map_or(&target.counters, |pool| &pool.counters).clone(),
             instance: Err(match pool {
@@ -98,10 +100,11 @@ pub fn dispatch(
 /// the route. Never to a canary, which gets no more than its share.
 fn fallbacks<'r>(
     route: &'r Route,
+    request: &Request<'_>,
     chosen: &'r Arc<Target>,
     picker: &mut Picker<'_>,
 ) -> impl Iterator<Item = (&'r Arc<Target>, &'r Pool, &'r Backend)> {
-    let others = (route.targets.iter())
+    let others = (route.targets.iter().map(|other| other.for_request(request)))
         .filter(|other| other.service != chosen.service && other.weight > 0.0)
         .filter(|other| other.spec.action == Action::Forward);
     std::iter::once(chosen)

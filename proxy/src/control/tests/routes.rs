@@ -187,3 +187,13 @@ fn a_change_leaves_other_services_and_live_state_alone() {
     drop(b);
     assert_eq!(again.lease.endpoint().in_flight(), 1);
 }
+
+#[test]
+fn a_guard_that_covers_a_canarys_route_binds_those_who_share_it() {
+    let mut world = World::new("[[clash]]\nmatch = '/a'\nshare = true");
+    world.set("a", &["1 route=/ allow=::1", "2 canary;route=/a"]);
+    world.set("b", &["3 route=/a"]);
+    for ticket in 0..20 {
+        assert_ne!(world.send("/a", ticket).unwrap().filters().count(), 0);
+    }
+}
