@@ -15,6 +15,7 @@ use pingora_core::listeners::tls::Acceptor;
 use pingora_core::protocols::Stream;
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use rustls::crypto::CryptoProvider;
+use rustls::pki_types::UnixTime;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
@@ -89,10 +90,13 @@ impl ResolvesServerCert for Resolver {
             .trim_end_matches('.');
         let (files, ordered) = (self.files.load(), self.ordered.load());
         let schemes = hello.signature_schemes();
-        (files.matching(host))
-            .chain(ordered.get(host).map(|ordered| &ordered.certificate))
-            .chain(files.all.first())
-            .find(|certificate| certificate.key.key.choose_scheme(schemes).is_some())
+        let usable = |c: &&Arc<Certificate>| c.key.key.choose_scheme(schemes).is_some();
+        let named = (files.matching(host)).chain(ordered.get(host).map(|o| &o.certificate));
+        let now = UnixTime::now().as_secs().cast_signed();
+        // Of equals the first is taken, so one that is out of date serves only as a last resort.
+        (named.filter(usable))
+            .min_by_key(|c| !(c.begins..=c.expires).contains(&now))
+            .or_else(|| files.all.iter().find(usable))
             .map(|certificate| certificate.key.clone())
     }
 }

@@ -96,3 +96,16 @@ async fn an_expired_certificate_is_served_and_listed_until_it_is_deleted() {
     let expiry = r#"tagway_certificate_expiry_timestamp_seconds{name="worn"}"#;
     assert_eq!(tagway.series(expiry).await, None);
 }
+
+#[tokio::test]
+async fn a_valid_wildcard_beats_an_expired_certificate_for_the_name() {
+    let site = Site::new();
+    let worn = site.issue_until(2001, "worn", "a.worn.test");
+    site.write("certs/worn.pem", &worn.concat());
+    site.write(
+        "certs/wild.pem",
+        &site.issue("wild", "*.worn.test").concat(),
+    );
+    let tagway = site.start("").await;
+    assert_eq!(site.shown(&tagway, "a.worn.test").await, "wild");
+}
