@@ -1,5 +1,6 @@
 //! The real binary, against real Consul and real sockets. One test binary, so that it links once.
 
+mod acme;
 mod admin;
 mod chaos;
 mod churn;

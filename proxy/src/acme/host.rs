@@ -12,6 +12,8 @@ use crate::tls::Certificate;
 /// In seconds. Doubling from here keeps within Let's Encrypt's five failures an hour.
 const FIRST_PAUSE: i64 = 120;
 const LONGEST_PAUSE: i64 = 6 * 3600;
+/// An order with no outcome after this long ended with its process.
+const LONGEST_ORDER: i64 = 600;
 const KEPT_UNUSED: i64 = 7 * 24 * 3600;
 
 /// In PEM.
@@ -27,6 +29,8 @@ pub struct HostRecord {
     pub pair: Option<Pair>,
     /// Orders begun since the last good one.
     pub attempts: u32,
+    /// When the last one began, in Unix time.
+    pub began: i64,
     /// In Unix time. No order begins before it.
     pub retry_at: i64,
     /// Why the last order failed. `None` while one is in progress.
@@ -92,7 +96,14 @@ impl Host {
         let record = &mut self.record;
         record.retry_at = now + (FIRST_PAUSE << record.attempts.min(16)).min(LONGEST_PAUSE);
         record.attempts = record.attempts.saturating_add(1);
-        record.failure = None;
+        (record.began, record.failure) = (now, None);
+    }
+
+    /// For a host that is due. `None` while its order is in progress, or yet to begin.
+    pub fn failure(&self, now: i64) -> Option<&str> {
+        let record = &self.record;
+        let was_cut_off = record.attempts > 0 && record.began < now - LONGEST_ORDER;
+        (record.failure.as_deref()).or(was_cut_off.then_some("its replica stopped"))
     }
 
     /// Whether it has long been of no use to any replica.
@@ -117,6 +128,14 @@ mod tests {
     fn renewal_is_neither_late_nor_endless() {
         let at = |ahead: Option<u64>| renewal_time(100, 190, ahead.map(Duration::from_secs));
         assert_eq!([None, Some(10), Some(500)].map(at), [160, 180, 130]);
+    }
+
+    #[test]
+    fn an_order_without_an_outcome_fails_in_the_end() {
+        let mut host = Host::named("shop.test");
+        host.begin_attempt(0);
+        assert!(host.failure(LONGEST_ORDER).is_none());
+        assert!(host.failure(LONGEST_ORDER + 1).is_some());
     }
 
     #[test]

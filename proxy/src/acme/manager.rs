@@ -102,10 +102,11 @@ impl Manager {
 
         let errors = [shared, copied].into_iter().filter_map(Result::err);
         let failed = self.due(&stock, settings).filter_map(|name| {
-            let record = &stock.host(name)?.record;
-            let retry_at = Duration::from_secs(record.retry_at.clamp(0, 1 << 36).cast_unsigned());
+            let host = stock.host(name)?;
+            let retry_at =
+                Duration::from_secs(host.record.retry_at.clamp(0, 1 << 36).cast_unsigned());
             let retry_at = humantime::format_rfc3339_seconds(UNIX_EPOCH + retry_at);
-            let failure = record.failure.as_ref()?;
+            let failure = host.failure(now())?;
             Some(format!(
                 "the order for {name} failed, and is tried again at {retry_at}: {failure}"
             ))
@@ -123,7 +124,7 @@ impl Manager {
     async fn share(&mut self, stock: &mut Stock, settings: &AcmeSettings) -> anyhow::Result<()> {
         let is_in_progress = |name: &String| {
             let host = stock.host(name);
-            host.is_some_and(|host| host.record.failure.is_none())
+            host.is_some_and(|host| host.failure(now()).is_none())
         };
         if Instant::now() < self.next_read
             && self.next_to_order(stock, settings).is_none()

@@ -234,10 +234,10 @@ async fn open_sockets(
             table_in_time().await,
             "the routes did not load, so the old process stays"
         );
+        // ACME alone has no certificate until a route needs one.
+        let expects_files = published.load().config.tls.cert_dir.is_some();
         ensure!(
-            !startup.listeners.iter().any(|l| l.tls)
-                || !tls.expiries().is_empty()
-                || published.load().config.acme.is_some(),
+            !startup.listeners.iter().any(|l| l.tls) || !expects_files || tls.has_certificates(),
             "no certificate loaded, so the old process stays"
         );
         let (predecessor, inherited) = Predecessor::ask_for_sockets(state_dir)

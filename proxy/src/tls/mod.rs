@@ -53,6 +53,10 @@ impl Tls {
         all.map(|c| (c.name.clone(), c.expires)).collect()
     }
 
+    pub fn has_certificates(&self) -> bool {
+        !self.resolver.files.load().all.is_empty() || !self.resolver.ordered.load().is_empty()
+    }
+
     pub fn has_file_for(&self, host: &str) -> bool {
         self.resolver.files.load().matching(host).next().is_some()
     }
