@@ -138,10 +138,12 @@ async fn only_the_hosts_that_need_one_get_a_certificate() {
         "tagway.route=*.shop.test/",
         "tagway.route=a.own.shop.test/",
         "tagway.route=plain.shop.test/ listener=web",
+        "tagway.route=tcp.shop.test proto=tcp",
         "tagway.route=www.shop.test/",
     ];
     tagway.publish("app", &app, &tags).await;
     let certificate = pebble.certificate(&tagway, "www.shop.test").await;
+    assert_eq!(tagway.problems().await, [] as [Value; 0]);
     let series = "tagway_certificate_expiry_timestamp_seconds{name=\"acme/www.shop.test\"}";
     assert!(tagway.series(series).await.is_some());
     let unknown = "www.shop.test/.well-known/acme-challenge/other";
