@@ -144,20 +144,26 @@ async fn the_drain_timeout_cuts_a_connection_and_shutdown_waits_for_one() {
     let launch = Tagway::run().args(ON_TCP).config(&config("200ms"));
     let mut tagway = launch.start().await;
     let app = Greeter::start("app").await;
-    let connect = async |tagway: &Tagway| {
+    // Neither it nor its client closes after the cut, and shutdown must not wait for them.
+    let mute = Greeter::serve("app", |mut socket| async move {
+        socket.write_all(b"app\n").await?;
+        std::future::pending().await
+    })
+    .await;
+    let connect = async |tagway: &Tagway, app: &Greeter| {
         tagway.register(&app.of("db", &[ROUTE])).await;
         wait_for_greeting(tagway, "app").await;
         let mut line = Line::open(tagway).await;
         assert_eq!(line.hear().await, "app");
         line
     };
-    let mut cut = connect(&tagway).await;
+    let mut cut = connect(&tagway, &mute).await;
     tagway.deregister("db", "app").await;
     assert_eq!(cut.hear().await, "");
 
     tagway.replace_config(&config("5m"));
     tagway.wait_for_log("config reloaded").await;
-    let mut held = connect(&tagway).await;
+    let mut held = connect(&tagway, &app).await;
     tagway.process.signal(Signal::SIGTERM);
     tagway.wait_for_log("draining").await;
     assert_eq!(held.echo("still here").await, "still here");

@@ -24,16 +24,18 @@ impl FromStr for ProxyProtocol {
     }
 }
 
-/// The port in `[HOST]:PORT[/PATH]`.
+/// The port in `[HOST]:PORT[/PATH]`. A faulty target has one too, so that its guard shuts the right route.
 pub(crate) fn port_of(target: &str) -> Option<u16> {
-    let authority = target.trim().split('/').next()?;
+    let target = target.split_once("://").map_or(target, |(_, rest)| rest);
+    let authority = target.trim().split(['/', ',', ';']).next()?;
     authority.rsplit_once(':')?.1.parse().ok()
 }
 
 impl RouteSpec {
     /// Once all options are set: finds a TCP route's listeners, and checks that the parts agree.
     pub(crate) fn complete(&mut self, port: Option<u16>, known: &Vocabulary) -> Result<(), String> {
-        self.matcher.tcp |= self.forwarding.protocol == Protocol::Tcp;
+        self.matcher.tcp |=
+            self.forwarding.protocol == Protocol::Tcp || self.names_only_tcp_listeners(port, known);
         if self.matcher.tcp {
             self.choose_listeners(port, known)?;
             return self.check_tcp_options(known);
@@ -50,10 +52,28 @@ impl RouteSpec {
         }
     }
 
+    /// Such a route is meant for TCP. Read as HTTP, it would publish its instance on the web port.
+    fn names_only_tcp_listeners(&self, port: Option<u16>, known: &Vocabulary) -> bool {
+        let named = |listener: &&Listener| match self.listeners.is_empty() {
+            true => Some(listener.address.port()) == port,
+            false => self.listeners.contains(&listener.name),
+        };
+        let mut named = known.sockets.iter().filter(named).peekable();
+        named.peek().is_some() && named.all(|listener| listener.tcp)
+    }
+
     fn choose_listeners(&mut self, port: Option<u16>, known: &Vocabulary) -> Result<(), String> {
         let named = std::mem::take(&mut self.listeners);
         if port.is_none() && named.is_empty() && self.matcher.host.suffix().is_empty() {
             return Err("a TCP route needs a :PORT, a host name or listener=".into());
+        }
+        // TLS never names an address, and no domain ends in a number.
+        let last_label = self.matcher.host.suffix().rsplit('.').next();
+        if last_label.is_some_and(|label| label.ends_with(']') || label.parse::<u32>().is_ok()) {
+            let host = &self.matcher.host;
+            return Err(format!(
+                "{host} is no name that a TLS client can ask for: write :PORT for a whole port"
+            ));
         }
         if known.listeners.is_none() {
             self.listeners = named;
@@ -73,8 +93,12 @@ impl RouteSpec {
                 listener.name
             )),
             _ if !fit.is_empty() => Ok(()),
+            (_, Some(port)) if !named.is_empty() => Err(format!(
+                "the listener {} is not on port {port}",
+                named.join(" or ")
+            )),
             (_, Some(port)) => Err(format!(
-                "no listener for it is on port {port}: start tagway with --listen-tcp :{port}"
+                "no listener is on port {port}: start tagway with --listen-tcp :{port}"
             )),
             _ => Err("a route by SNI needs --listen-tls, or listener=".into()),
         }
@@ -83,7 +107,7 @@ impl RouteSpec {
     fn check_tcp_options(&self, known: &Vocabulary) -> Result<(), String> {
         let (matcher, forwarding) = (&self.matcher, &self.forwarding);
         if forwarding.protocol != Protocol::Tcp {
-            return Err("a route to a port needs proto=tcp".into());
+            return Err("a route to a TCP port needs proto=tcp".into());
         }
         let reads_requests = |filter: &FilterRef| match filter {
             FilterRef::Named { name, .. } => known.request_filters.contains(&**name),
@@ -95,6 +119,7 @@ impl RouteSpec {
             (!forwarding.strip.is_empty(), "strip="),
             (!forwarding.prepend.is_empty(), "prepend="),
             (forwarding.host.is_some(), "host="),
+            (forwarding.trust_any_certificate, "tls-verify="),
             (self.action != Action::Forward, "redirect= or respond="),
             (
                 self.filters.iter().any(reads_requests),
@@ -141,7 +166,14 @@ mod tests {
             (":8080 proto=tcp", "takes only HTTP"),
             ("proto=tcp", "needs a :PORT"),
             ("a.com/x proto=tcp", "a path has no meaning"),
-            ("a.com listener=db", "takes only proto=tcp"),
+            ("a.com listener=db,web", "takes only proto=tcp"),
+            ("a.com listener=db", "needs proto=tcp"),
+            ("a.com:5432", "needs proto=tcp"),
+            ("5432 proto=tcp", "write :PORT"),
+            ("0.0.0.0:5432 proto=tcp", "write :PORT"),
+            ("[::]:5432 proto=tcp", "write :PORT"),
+            (":443 proto=tcp listener=db", "db is not on port 443"),
+            (":5432 proto=tcp tls-verify=false", "has no meaning"),
             ("a.com proxy-protocol=v2", "needs proto=tcp"),
         ] {
             let tags = parse(route);
@@ -152,7 +184,14 @@ mod tests {
 
     #[test]
     fn a_faulty_guard_shuts_only_the_tcp_route() {
-        for route in [":5432 proto=tcp use=zip", ":5432 proto=tpc allow=::1"] {
+        for route in [
+            ":5432 proto=tcp use=zip",
+            ":5432 proto=tpc allow=::1",
+            "a.com:5432 proto=tpc allow=::1",
+            "a.com listener=db allow=::1",
+            "a.com:5432, proto=tcp allow=::1",
+            "tcp://a.com:5432 proto=tcp allow=::1",
+        ] {
             let shut = parse(route).routes.remove(0);
             assert!(shut.matcher.tcp && shut.action == Action::Shut, "{route}");
             assert_eq!(shut.listeners, ["db"]);

@@ -54,17 +54,18 @@ impl Table {
     }
 
     /// On a TLS listener, a TCP route takes a name only if no HTTP route names it as closely.
-    pub fn passes_through(&self, listener: &str, host: &str) -> bool {
+    /// `None` if no route of either kind covers the name.
+    pub fn passes_through(&self, listener: &str, host: &str) -> Option<bool> {
         let has_http = |suffix: &str| {
             let paths = self.hosts.get(suffix).into_iter().flat_map(Paths::values);
             paths
                 .flatten()
                 .any(|route| *route.key.listener == *listener)
         };
-        self.tcp.get(listener).is_some_and(|routes| {
-            let mut unclaimed = host_suffixes(host).take_while(|suffix| !has_http(suffix));
-            unclaimed.any(|suffix| routes.contains_key(suffix))
-        })
+        let tcp = self.tcp.get(listener);
+        let has_tcp = |suffix: &str| tcp.is_some_and(|routes| routes.contains_key(suffix));
+        let closest = host_suffixes(host).find(|suffix| has_http(suffix) || has_tcp(suffix))?;
+        Some(!has_http(closest))
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {

@@ -5,7 +5,7 @@ mod proxy_protocol;
 mod relay;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pingora_core::protocols::GetSocketDigest;
 use pingora_core::protocols::l4::stream::Stream as Socket;
@@ -14,9 +14,10 @@ use tagway_discovery::Feed;
 use tokio::time::timeout;
 
 use crate::control::Published;
+use crate::routing::Table;
 use crate::telemetry::Counters;
 
-/// A TLS connection that came sooner could be ended here although its name is to be passed through.
+/// How long a connection with no route waits for sources that have yet to report.
 const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
 
 /// The TCP side of one listener.
@@ -60,7 +61,11 @@ impl Door {
         if !self.listener.tcp && !self.listener.tls {
             return Passage::Http(socket);
         }
-        let _ = timeout(WAIT_FOR_FIRST_TABLE, self.published.loaded()).await;
+        // Its routes decide whether a name must be read.
+        if self.listener.tcp && !self.table_comes_to(|table| table.has_tcp(name)).await {
+            self.unrouted.tcp_refused.add(1);
+            return Passage::Done;
+        }
         // With no name to look for there is no wait, since in some protocols the server speaks first.
         let by_name = self.listener.tls || self.published.load().table.has_tcp_names(name);
         let host = match by_name {
@@ -68,11 +73,31 @@ impl Door {
             false => None,
         };
         let host = host.unwrap_or_default();
-        if self.listener.tls && !self.published.load().table.passes_through(name, &host) {
-            return Passage::Http(socket);
+        if self.listener.tls {
+            let passes = |table: &Table| table.passes_through(name, &host);
+            self.table_comes_to(|table| passes(table).is_some()).await;
+            if passes(&self.published.load().table) != Some(true) {
+                return Passage::Http(socket);
+            }
         }
         self.relay(*socket, &host).await;
         Passage::Done
+    }
+
+    /// Waits only if the table is not `enough`, and a source may still add to it.
+    async fn table_comes_to(&self, enough: impl Fn(&Table) -> bool) -> bool {
+        let deadline = Instant::now() + WAIT_FOR_FIRST_TABLE;
+        loop {
+            let snapshot = self.published.load();
+            if enough(&snapshot.table) {
+                return true;
+            }
+            let (generation, loaded) = (snapshot.generation, snapshot.loaded);
+            drop(snapshot);
+            if loaded || !self.published.newer_than(generation, deadline).await {
+                return false;
+            }
+        }
     }
 }
 

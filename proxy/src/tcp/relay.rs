@@ -28,19 +28,22 @@ impl Door {
         let peer = addresses.0.ip().to_canonical();
         let instance = self.connect(&mut exchange, host, peer).await;
         let counters = (exchange.dispatch.as_ref()).map_or(&self.unrouted, |d| &d.counters);
-        let Some((mut instance, picked)) = instance.zip(exchange.picked()) else {
+        let (counters, stream_timeout) = (counters.clone(), exchange.config.limits.stream_timeout);
+        let Some((mut instance, picked)) = instance.zip(exchange.picked_mut()) else {
             return counters.tcp_refused.add(1);
         };
         counters.tcp_relayed.add(1);
-        let forwarding = &picked.spec.forwarding;
+        let (forwarding, lease) = (&picked.spec.forwarding, &mut picked.lease);
         let relayed = async {
             if let Some(version) = forwarding.proxy_protocol {
                 let header = proxy_protocol::header(version, addresses)?;
                 instance.write_all(&header).await?;
                 instance.flush().await?;
             }
-            let idle = (forwarding.timeout).unwrap_or(exchange.config.limits.stream_timeout);
-            copy_until_idle(client, instance, idle).await
+            let idle = (forwarding.timeout).unwrap_or(stream_timeout);
+            let fd = instance.as_raw_fd();
+            let is_cut = || !lease.use_connection(fd, Duration::ZERO);
+            copy_both_ways(client, instance, idle, is_cut).await
         };
         if let Err(cause) = relayed.await {
             tracing::debug!(%cause, "a TCP connection broke");
@@ -97,12 +100,28 @@ impl Door {
 }
 
 /// Passes a half-close on, and ends when both sides have closed or neither has spoken for `idle`.
-async fn copy_until_idle(client: Socket, instance: Socket, idle: Duration) -> io::Result<()> {
-    let activity = Notify::new();
-    let watched = |socket| InspectReader::new(socket, |_| activity.notify_one());
+/// The cut at the end of a drain reads like a half-close, and `is_cut` tells them apart.
+async fn copy_both_ways(
+    client: Socket,
+    instance: Socket,
+    idle: Duration,
+    mut is_cut: impl FnMut() -> bool,
+) -> io::Result<()> {
+    let (activity, closing) = (Notify::new(), Notify::new());
+    let on_read = |bytes: &[u8]| match bytes {
+        [] => closing.notify_one(),
+        _ => activity.notify_one(),
+    };
+    let watched = |socket| InspectReader::new(socket, on_read);
     let (mut client, mut instance) = (watched(client), watched(instance));
     let silence = async { while timeout(idle, activity.notified()).await.is_ok() {} };
+    let cut = async {
+        while !is_cut() {
+            closing.notified().await;
+        }
+    };
     tokio::select! {
+        () = cut => Err(io::ErrorKind::ConnectionAborted.into()),
         copied = copy_bidirectional(&mut client, &mut instance) => copied.map(drop),
         () = silence => Err(io::ErrorKind::TimedOut.into()),
     }
