@@ -153,13 +153,8 @@ impl ClashTable {
             (None, true) => Ok(ClashRule::Share),
             _ => Err("a clash has either an `owner` or `share = true`".into()),
         };
-        rule.and_then(|rule| {
-            Ok((
-                Matcher::parse(self.target.get_ref())?.without_conditions(),
-                rule,
-            ))
-        })
-        .map_err(|cause| Fault::at(&self.target, cause))
+        rule.and_then(|rule| Ok((Matcher::parse(self.target.get_ref())?, rule)))
+            .map_err(|cause| Fault::at(&self.target, cause))
     }
 }
 

@@ -62,10 +62,11 @@ impl Matcher {
         Self::parse(&format!("{host}{path}")).ok()
     }
 
+    /// What a `[[clash]]` table knows the route by. A port's route is not that of `/`.
     pub fn without_conditions(&self) -> Self {
         Self {
             conditions: BTreeSet::new(),
-            tcp: false,
+            tcp: self.tcp && self.host.0.is_empty(),
             ..self.clone()
         }
     }
