@@ -1,9 +1,12 @@
 //! The `[filter.NAME]` tables, and how a route refers to them.
 
+use std::any::Any;
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, StatusCode, Uri};
@@ -23,18 +26,46 @@ pub enum FilterRef {
     Allow(Networks),
     Deny(Networks),
     Named { name: Arc<str>, is_guard: bool },
+    Inline(Arc<InlineFilter>),
 }
 
 impl FilterRef {
     /// A guard keeps someone out, so it holds for the whole route, whichever instance declares it.
     pub fn is_guard(&self) -> bool {
-        !matches!(
-            self,
-            Self::Named {
-                is_guard: false,
-                ..
-            }
-        )
+        match self {
+            Self::Allow(_) | Self::Deny(_) => true,
+            Self::Named { is_guard, .. } => *is_guard,
+            Self::Inline(filter) => filter.spec.is_guard(),
+        }
+    }
+
+    pub(crate) fn inline(name: &str, spec: FilterSpec) -> Self {
+        Self::Inline(Arc::new(InlineFilter {
+            name: name.to_owned(),
+            spec,
+            running: OnceLock::new(),
+        }))
+    }
+}
+
+/// A filter that a tag defines.
+#[derive(Debug)]
+pub struct InlineFilter {
+    pub name: String,
+    pub spec: FilterSpec,
+    running: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+impl InlineFilter {
+    /// Keeps the running filter with its route, so that no swap of tables can part the two.
+    pub fn running<T: Any + Send + Sync>(&self, start: impl FnOnce() -> T) -> Option<&T> {
+        (self.running.get_or_init(|| Box::new(start()))).downcast_ref()
+    }
+}
+
+impl PartialEq for InlineFilter {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other) || (&self.name, &self.spec) == (&other.name, &other.spec)
     }
 }
 
@@ -219,6 +250,26 @@ pub struct Pattern(pub Regex);
 impl PartialEq for Pattern {
     fn eq(&self, other: &Self) -> bool {
         self.0.as_str() == other.0.as_str()
+    }
+}
+
+impl Eq for Pattern {}
+
+impl Ord for Pattern {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.as_str().cmp(other.0.as_str())
+    }
+}
+
+impl PartialOrd for Pattern {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Hash for Pattern {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.as_str().hash(hasher);
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod acme;
 mod address;
+mod dialect;
 mod file;
 mod filter;
 mod job;
@@ -24,8 +25,11 @@ mod words;
 
 pub use acme::AcmeSettings;
 pub use address::Address;
+pub use dialect::{
+    Context, Definitions, Dialect, FabioCommands, FabioSettings, Note, TraefikSettings,
+};
 pub use file::ConfigError;
-pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, Pattern};
+pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter, Pattern};
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;
@@ -37,8 +41,8 @@ pub use pool::{Colors, Percent, PoolName, PoolRef, Role};
 pub use problem::Problem;
 pub use registration::{Check, Probe, Registration, check_name};
 pub use route::{
-    Action, Condition, Forwarding, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol,
-    ProxyProtocol, RouteSpec,
+    Action, Condition, Forwarding, HealthRule, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol,
+    ProxyProtocol, Ranked, RouteSpec, Rule, Sharing, Text, Weight,
 };
 pub use settings::{
     ClashRule, Config, ConfigRoute, Listener, Overrides, RoutingSettings, Secret, StartupSettings,

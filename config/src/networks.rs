@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 /// A clone shares the list, since a request keeps those of its route.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Networks(Arc<[IpNet]>);
 

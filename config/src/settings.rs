@@ -12,8 +12,8 @@ use serde::Deserialize;
 
 use crate::words::unknown;
 use crate::{
-    AcmeSettings, Colors, FilterRef, FilterSpec, Limits, Matcher, Networks, Percent, Registration,
-    RouteSpec, TlsSettings, UpstreamSettings, check_name,
+    AcmeSettings, Colors, Dialect, FabioSettings, FilterRef, FilterSpec, Limits, Matcher, Networks,
+    Percent, Registration, RouteSpec, TlsSettings, TraefikSettings, UpstreamSettings, check_name,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -74,6 +74,10 @@ pub struct RoutingSettings {
     /// Where a route with no `listener=` is served.
     pub default_listeners: Vec<String>,
     pub color_routes: bool,
+    /// Whose tags are read beside tagway's own.
+    pub dialects: Vec<Dialect>,
+    pub fabio: FabioSettings,
+    pub traefik: TraefikSettings,
     pub canary_percent: Percent,
     /// The `[[route]]` tables by service. Those that need no service are under the empty name.
     pub routes: BTreeMap<String, Vec<ConfigRoute>>,
@@ -178,6 +182,7 @@ pub struct Overrides {
     pub kv_prefix: Option<String>,
     pub secret_prefix: Option<String>,
     pub color_routes: Option<bool>,
+    pub tags: Vec<String>,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     pub reuse_port: Option<bool>,

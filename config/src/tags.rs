@@ -1,5 +1,6 @@
 //! One instance's tags. A bad tag gives an error and leaves the others standing.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use http::HeaderName;
@@ -7,13 +8,13 @@ use http::HeaderName;
 use crate::registration::check_period;
 use crate::route::{is_guard, is_option, port_of};
 use crate::words::{as_option, canonical, parse_duration, split_words, unknown};
-use crate::{Action, Check, Matcher, Percent, PoolName, Probe, RouteSpec, Vocabulary};
+use crate::{Action, Check, Matcher, Note, Percent, PoolName, Probe, RouteSpec, Vocabulary};
 
 pub const TAG_PREFIX: &str = "tagway.";
 const NAMES: [&str; 6] = ["route", "weight", "canary", "sticky", "check", "rollout"];
-const MAX_TAG_LEN: usize = 2048;
-const MAX_ROUTES: usize = 256;
-const MAX_WEIGHT: u32 = 1_000_000;
+pub(crate) const MAX_TAG_LEN: usize = 2048;
+pub(crate) const MAX_ROUTES: usize = 256;
+pub(crate) const MAX_WEIGHT: u32 = 1_000_000;
 
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -27,6 +28,11 @@ pub struct InstanceTags {
     /// Tagged `http`, which asks for color routes.
     http: bool,
     pub errors: Vec<TagError>,
+    pub notes: BTreeSet<Note>,
+    /// What it defines for other services.
+    pub exports: BTreeMap<String, Vec<String>>,
+    /// The keys of the definitions that it looked for, whether or not it found them.
+    pub imports: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -49,8 +55,7 @@ impl InstanceTags {
         let mut parsed = Self::default();
         for tag in tags.iter().map(|tag| tag.trim()) {
             if let Err(cause) = parsed.read(tag, known) {
-                let tag = tag.chars().take(200).collect();
-                parsed.errors.push(TagError { tag, cause });
+                parsed.refuse(tag, cause);
             }
         }
         parsed
@@ -60,12 +65,15 @@ impl InstanceTags {
     pub fn add_color_routes(&mut self, service: &str) {
         match self.http.then(|| RouteSpec::color_routes(service)) {
             Some(Ok(routes)) => self.routes.extend(routes),
-            Some(Err(cause)) => self.errors.push(TagError {
-                tag: "http".into(),
-                cause,
-            }),
+            Some(Err(cause)) => self.refuse("http", cause),
             None => {}
         }
+    }
+
+    /// `tag` is shown to operators.
+    pub(crate) fn refuse(&mut self, tag: &str, cause: String) {
+        let tag = shortened(tag);
+        self.errors.push(TagError { tag, cause });
     }
 
     fn read(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {
@@ -175,6 +183,10 @@ impl InstanceTags {
             "{cause} (the route is refused, and stays shut since it has a guard)"
         ))
     }
+}
+
+pub(crate) fn shortened(tag: &str) -> String {
+    tag.chars().take(200).collect()
 }
 
 /// Options that hide inside a word, as in `strip=/a,allow=::1`, and would pass as part of it.

@@ -23,6 +23,15 @@ impl Health {
     }
 }
 
+/// What an instance's own checks say, leaving aside its node's, unless the node is dead.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OwnChecks {
+    Absent,
+    NonePasses,
+    OnePasses,
+}
+
 /// What Nomad says of the allocation that an instance runs in.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -51,6 +60,9 @@ pub struct Instance {
     /// The source's weight for the instance in its present health.
     pub weight: u32,
     pub health: Health,
+    /// `None` if the source does not tell checks apart.
+    #[serde(default)]
+    pub own_checks: Option<OwnChecks>,
     /// Rises with the order of registration within one source, and is the same on every replica.
     pub registered: u64,
     /// Its source no longer vouches for it, but cannot be trusted just now, so it still serves.
@@ -85,6 +97,7 @@ impl Instance {
             tags: Vec::new(),
             weight: 1,
             health: Health::Passing,
+            own_checks: None,
             registered: 0,
             held: false,
             placement: Placement::Regular,

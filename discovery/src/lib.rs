@@ -27,7 +27,7 @@ pub use consul::{Consul, ConsulSettings, SelfRegistration};
 pub use endpoint::SettingError;
 pub use feed::{Changes, Feed, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
-pub use instance::{Health, Instance, Placement};
+pub use instance::{Health, Instance, OwnChecks, Placement};
 pub use local_policy::LocalPolicy;
 pub use nomad::{Nomad, NomadSettings};
 pub use policy::{POLICY_KEYS, PolicyKeys, WriteError};

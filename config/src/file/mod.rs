@@ -25,9 +25,9 @@ use values::{List, Span};
 
 use crate::words::split_list;
 use crate::{
-    AcmeSettings, Colors, Config, FilterSpec, Limits, Listener, Networks, Overrides, Percent,
-    RoutingSettings, Secret, StartupSettings, Switch, TlsSettings, TrafficSettings,
-    UpstreamSettings, Vocabulary, acme, check_name,
+    AcmeSettings, Colors, Config, Dialect, FabioSettings, FilterSpec, Limits, Listener, Networks,
+    Overrides, Percent, RoutingSettings, Secret, StartupSettings, Switch, TlsSettings,
+    TraefikSettings, TrafficSettings, UpstreamSettings, Vocabulary, acme, check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -62,6 +62,9 @@ struct File {
     secret_prefix: Option<String>,
     #[serde(alias = "color-routes")]
     color_routes: bool,
+    tags: List<String>,
+    fabio: FabioSettings,
+    traefik: TraefikSettings,
     #[serde(alias = "state-dir")]
     state_dir: Option<PathBuf>,
     threads: Option<NonZeroUsize>,
@@ -229,6 +232,9 @@ impl File {
         let default_listeners: Vec<_> = public.map(|l| l.name.clone()).collect();
         Ok(RoutingSettings {
             color_routes: flags.color_routes.unwrap_or(self.color_routes),
+            dialects: Dialect::list(&names(&flags.tags, &self.tags.0))?,
+            fabio: self.fabio.clone(),
+            traefik: self.traefik.clone(),
             canary_percent: self.canary_percent,
             routes: tables::routes(&self.route, &known, &default_listeners)?,
             default_listeners,

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::Ipv6Addr;
+use std::sync::Arc;
 
 use http::{HeaderName, Method};
 
+use super::Ranked;
 use crate::address::is_host_name;
 use crate::words::split_list;
 use crate::{normalize_path, upper_case_escapes};
@@ -22,6 +24,8 @@ pub struct Matcher {
     pub conditions: BTreeSet<Condition>,
     /// For whole connections, whose host is the name that a TLS client asks for.
     pub tcp: bool,
+    /// A further test, which also decides precedence. The path is then empty.
+    pub ranked: Option<Arc<Ranked>>,
 }
 
 /// Held as the text that a host must end in: `a.com` exactly, `.a.com` for `*.a.com`, or nothing.
@@ -49,7 +53,7 @@ impl Matcher {
             tcp,
             host: HostPattern::parse(if tcp { "" } else { host })?,
             path: parse_path_prefix(path)?,
-            conditions: BTreeSet::new(),
+            ..Self::default()
         })
     }
 
@@ -66,6 +70,7 @@ impl Matcher {
     pub fn without_conditions(&self) -> Self {
         Self {
             conditions: BTreeSet::new(),
+            ranked: None,
             tcp: self.tcp && self.host.0.is_empty(),
             ..self.clone()
         }
@@ -93,7 +98,7 @@ pub(super) fn parse_path_prefix(text: &str) -> Result<String, String> {
 }
 
 impl HostPattern {
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let lower = text.to_ascii_lowercase();
         let host = match lower.rsplit_once(':') {
             Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => host,
@@ -187,6 +192,9 @@ impl fmt::Display for Condition {
 
 impl fmt::Display for Matcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(ranked) = &self.ranked {
+            return f.write_str(&ranked.text);
+        }
         if self.tcp {
             let any = if self.host.0.is_empty() { "*" } else { "" };
             return write!(f, "{any}{} proto=tcp", self.host);

@@ -3,6 +3,8 @@
 mod matcher;
 mod options;
 mod protocol;
+mod rule;
+mod sharing;
 mod tcp;
 
 use std::time::Duration;
@@ -12,6 +14,8 @@ use http::{HeaderValue, StatusCode};
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
 pub(crate) use options::{is_guard, is_option};
 pub use protocol::Protocol;
+pub use rule::{Ranked, Rule, Text};
+pub use sharing::{HealthRule, Sharing, Weight};
 pub use tcp::ProxyProtocol;
 pub(crate) use tcp::port_of;
 
@@ -34,6 +38,8 @@ pub struct RouteSpec {
     pub forwarding: Forwarding,
     /// With nothing to send to, answer 502 as nginx does, in place of 503.
     pub bad_gateway_when_empty: bool,
+    /// `None` for tagway's own way, by pools.
+    pub sharing: Option<Sharing>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -55,6 +61,12 @@ pub struct Forwarding {
     pub strip: String,
     pub prepend: String,
     pub host: Option<HeaderValue>,
+    /// The instance gets its own address as `Host`.
+    pub own_host: bool,
+    /// In place of the one that the instance registered.
+    pub port: Option<u16>,
+    /// On a TCP route, tagway ends TLS itself.
+    pub ends_tls: bool,
     pub timeout: Option<Duration>,
     pub protocol: Protocol,
     /// `tls-verify=false`

@@ -63,6 +63,9 @@ pub struct RunArgs {
     /// Other datacenters, in the order in which a pool falls back on them
     #[arg(long, env = "TAGWAY_FAILOVER", value_name = "LIST")]
     failover: Vec<String>,
+    /// Read these proxies' tags too: fabio, traefik or both
+    #[arg(long, env = "TAGWAY_TAGS", value_name = "LIST")]
+    tags: Vec<String>,
     /// Where traffic policy lives in Consul KV; may be empty [default: tagway/]
     #[arg(long, env = "TAGWAY_KV_PREFIX", value_name = "P")]
     kv_prefix: Option<String>,
@@ -121,6 +124,7 @@ impl RunArgs {
         flags.kv_prefix = self.kv_prefix;
         flags.secret_prefix = self.secret_prefix;
         flags.color_routes = self.color_routes;
+        flags.tags = self.tags;
         flags.state_dir = self.state_dir;
         flags.threads = self.threads;
         flags.reuse_port = self.reuse_port;

@@ -48,6 +48,7 @@ impl Chain {
             let filter: Arc<dyn Filter> = match &wanted {
                 FilterRef::Allow(networks) => Arc::new(Access::Allow(networks.clone())),
                 FilterRef::Deny(networks) => Arc::new(Access::Deny(networks.clone())),
+                FilterRef::Inline(_) => return Err(Refusal::SHUT.into()),
                 // A reload may have just removed it.
                 FilterRef::Named { name, .. } => proxy
                     .published

@@ -82,6 +82,7 @@ impl Filters {
         match guard {
             FilterRef::Allow(networks) => access::Access::Allow(networks.clone()).admits(client),
             FilterRef::Deny(networks) => access::Access::Deny(networks.clone()).admits(client),
+            FilterRef::Inline(_) => false,
             FilterRef::Named { name, .. } => {
                 (self.0.get(name)).is_some_and(|(_, f)| f.admits(client))
             }

@@ -1,0 +1,118 @@
+//! Other proxies' tags. Each dialect is a front end that compiles to the one route model.
+
+mod definitions;
+mod fabio;
+mod traefik;
+
+use std::fmt;
+use std::str::FromStr;
+
+pub use definitions::Definitions;
+pub use fabio::{FabioCommands, FabioSettings};
+pub use traefik::TraefikSettings;
+
+use crate::words::unknown;
+use crate::{InstanceTags, RoutingSettings};
+
+/// Where routes of two dialects are equally specific, the first here wins.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Dialect {
+    Fabio,
+    Traefik,
+}
+
+impl Dialect {
+    pub const ALL: [Self; 2] = [Self::Fabio, Self::Traefik];
+
+    /// Reads the items of `--tags`. tagway's own tags are always read, so naming them adds nothing.
+    pub(crate) fn list(names: &[String]) -> Result<Vec<Self>, String> {
+        let foreign = (names.iter()).filter(|name| !name.eq_ignore_ascii_case("tagway"));
+        let mut dialects: Vec<Self> = foreign.map(|name| name.parse()).collect::<Result<_, _>>()?;
+        dialects.sort();
+        dialects.dedup();
+        Ok(dialects)
+    }
+
+    /// What its tags begin with, in lower case.
+    pub fn prefix(self, settings: &RoutingSettings) -> String {
+        match self {
+            Self::Fabio => settings.fabio.prefix.to_ascii_lowercase(),
+            Self::Traefik => format!("{}.", settings.traefik.prefix.to_ascii_lowercase()),
+        }
+    }
+}
+
+impl FromStr for Dialect {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let named = |dialect: &Self| dialect.to_string().eq_ignore_ascii_case(name.trim());
+        (Self::ALL.into_iter().find(named))
+            .ok_or_else(|| unknown("kind of tags", name, &["tagway", "fabio", "traefik"]))
+    }
+}
+
+impl fmt::Display for Dialect {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Fabio => "fabio",
+            Self::Traefik => "traefik",
+        })
+    }
+}
+
+/// What an instance's tags are read against.
+#[derive(Debug, Clone, Copy)]
+pub struct Context<'a> {
+    /// In the letter case that it was registered with.
+    pub service: &'a str,
+    pub datacenter: &'a str,
+    pub settings: &'a RoutingSettings,
+    pub definitions: &'a Definitions,
+}
+
+/// A remark on a tag that was understood.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Note {
+    /// No more of the tag than is safe to show.
+    pub tag: String,
+    pub text: String,
+    /// It has no effect, which is a problem. Otherwise its effect only differs from its own proxy's.
+    pub unsupported: bool,
+}
+
+impl InstanceTags {
+    /// Reads tagway's own tags, and those of every dialect that is on.
+    pub fn read_all(tags: &[String], context: &Context<'_>) -> Self {
+        let settings = context.settings;
+        let mut read = Self::parse(tags, &settings.known);
+        if settings.color_routes {
+            read.add_color_routes(context.service);
+        }
+        for dialect in &settings.dialects {
+            match dialect {
+                Dialect::Fabio => fabio::read(tags, context, &mut read),
+                Dialect::Traefik => traefik::read(tags, context, &mut read),
+            }
+        }
+        read
+    }
+
+    fn note_unsupported(&mut self, tag: &str, text: impl Into<String>) {
+        self.note(tag, text.into(), true);
+    }
+
+    fn note_difference(&mut self, tag: &str, text: impl Into<String>) {
+        self.note(tag, text.into(), false);
+    }
+
+    fn note(&mut self, tag: &str, text: String, unsupported: bool) {
+        self.notes.insert(Note {
+            tag: crate::tags::shortened(tag),
+            text,
+            unsupported,
+        });
+    }
+}

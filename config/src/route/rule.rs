@@ -1,0 +1,100 @@
+//! Routes that are chosen by a rule and a priority, as other proxies' tags ask.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{HostPattern, Matcher};
+use crate::{Dialect, Networks, Pattern};
+
+/// The fields are in order of significance: of two that match, the greater wins.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct Ranked {
+    /// Priorities are compared only within one dialect.
+    pub dialect: Dialect,
+    pub priority: i64,
+    /// As operators know the rule.
+    pub text: String,
+    pub rule: Rule,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Rule {
+    All(Vec<Rule>),
+    Any(Vec<Rule>),
+    Not(Box<Rule>),
+    /// In lower case, with no port or trailing dot.
+    Host(Text),
+    /// The host, with its port unless that is the scheme's own.
+    Authority(Text),
+    /// Normalised, with its escapes in upper case.
+    Path(Text),
+    Method(String),
+    /// By its name in lower case. Any one line may match.
+    Header(String, Text),
+    /// Decoded. Any one value may match.
+    Query(String, Text),
+    Client(Networks),
+    Https,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Text {
+    Is(String),
+    StartsWith(String),
+    Matches(Pattern),
+}
+
+impl Text {
+    pub fn accepts(&self, text: &str) -> bool {
+        match self {
+            Self::Is(wanted) => text == wanted,
+            Self::StartsWith(prefix) => text.starts_with(prefix),
+            Self::Matches(pattern) => pattern.0.is_match(text),
+        }
+    }
+}
+
+impl Rule {
+    /// The hosts that it names outright, if it matches no others.
+    fn hosts(&self) -> Option<BTreeSet<&str>> {
+        match self {
+            Self::Host(Text::Is(host)) => Some([host.as_str()].into()),
+            Self::All(parts) => parts.iter().filter_map(Self::hosts).reduce(|a, b| &a & &b),
+            Self::Any(parts) => (parts.iter())
+                .try_fold(BTreeSet::new(), |hosts, part| Some(&hosts | &part.hosts()?)),
+            _ => None,
+        }
+    }
+
+    /// How many bytes of the path it spells out, at the least.
+    pub fn path_len(&self) -> usize {
+        match self {
+            Self::Path(Text::Is(path) | Text::StartsWith(path)) => path.trim_end_matches('/').len(),
+            Self::All(parts) => parts.iter().map(Self::path_len).max().unwrap_or(0),
+            Self::Any(parts) => parts.iter().map(Self::path_len).min().unwrap_or(0),
+            _ => 0,
+        }
+    }
+}
+
+impl Ranked {
+    /// One for each host that the rule names, so that the table finds it by host like any route.
+    pub(crate) fn matchers(self) -> Vec<Matcher> {
+        let named = self.rule.hosts().map(|hosts| {
+            let exact = |host| HostPattern::parse(host).ok().filter(|p| p.suffix() == host);
+            let hosts = hosts.into_iter().map(exact);
+            hosts.collect::<Option<Vec<_>>>()
+        });
+        let hosts = named.flatten().unwrap_or(vec![HostPattern::default()]);
+        let ranked = Arc::new(self);
+        let matcher = |host| Matcher {
+            host,
+            ranked: Some(ranked.clone()),
+            ..Matcher::default()
+        };
+        hosts.into_iter().map(matcher).collect()
+    }
+}
