@@ -29,7 +29,7 @@ pub use dialect::{
     Context, Definitions, Dialect, FabioCommands, FabioSettings, Note, TraefikSettings,
 };
 pub use file::ConfigError;
-pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter, Pattern};
+pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter, PathEdit, Pattern};
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;

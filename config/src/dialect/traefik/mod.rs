@@ -1,5 +1,7 @@
 //! Traefik's tags, of versions 1, 2 and 3.
 
+mod middlewares;
+
 use serde::Deserialize;
 
 use super::Context;

@@ -130,6 +130,9 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
         }),
         FilterSpec::Redirect { from, to, code } => Arc::new(rewrite::Redirect { from, to, code }),
         FilterSpec::Rewrite { from, to } => Arc::new(rewrite::Rewrite { from, to }),
+        FilterSpec::EditPath(_) | FilterSpec::EveryHop { .. } => {
+            Arc::new(access::Access::Allow(Default::default()))
+        }
         FilterSpec::Compress {} => Arc::new(compress::Compress),
         FilterSpec::Sticky { cookie } => Arc::new(sticky::Sticky { cookie }),
         FilterSpec::Mirror { pool, percent } => Arc::new(mirror::Mirror::new(pool, percent)),

@@ -1,5 +1,7 @@
 //! The `[filter.NAME]` tables, and how a route refers to them.
 
+mod path;
+
 use std::any::Any;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -12,6 +14,8 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue, StatusCode, Uri};
 use regex::{Regex, RegexBuilder};
 use serde::{Deserialize, Deserializer, de::Error};
+
+pub use path::PathEdit;
 
 use crate::file::values::{duration, timeout};
 use crate::{Networks, Percent, Secret};
@@ -130,6 +134,14 @@ pub enum FilterSpec {
         pool: String,
         percent: Option<Percent>,
     },
+    #[serde(skip)]
+    EditPath(PathEdit),
+    /// Judges the peer and every address in `X-Forwarded-For`.
+    #[serde(skip)]
+    EveryHop {
+        networks: Networks,
+        allow: bool,
+    },
 }
 
 impl FilterSpec {
@@ -137,7 +149,12 @@ impl FilterSpec {
         use FilterSpec::{Allow, BasicAuth, Deny, ForwardAuth, RateLimit};
         matches!(
             self,
-            Allow { .. } | Deny { .. } | BasicAuth { .. } | ForwardAuth { .. } | RateLimit { .. }
+            Allow { .. }
+                | Deny { .. }
+                | BasicAuth { .. }
+                | ForwardAuth { .. }
+                | RateLimit { .. }
+                | Self::EveryHop { .. }
         )
     }
 
@@ -145,7 +162,7 @@ impl FilterSpec {
     pub(crate) fn needs_request(&self) -> bool {
         !matches!(
             self,
-            Self::Allow { .. } | Self::Deny { .. } | Self::RateLimit { .. }
+            Self::Allow { .. } | Self::Deny { .. } | Self::RateLimit { .. } | Self::EveryHop { .. }
         )
     }
 

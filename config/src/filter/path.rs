@@ -1,0 +1,14 @@
+//! Changes to a request's path.
+
+use super::Pattern;
+
+/// Prefixes are plain text, not whole segments. What a strip cuts is sent in `X-Forwarded-Prefix`.
+#[derive(Debug, Clone, PartialEq)]
+pub enum PathEdit {
+    /// Cuts the first that fits.
+    StripPrefix(Vec<String>),
+    StripPattern(Vec<Pattern>),
+    Prepend(String),
+    /// Replaces every match, and sends the old path in `X-Replaced-Path`.
+    Replace(Pattern, String),
+}
