@@ -2,6 +2,8 @@
 
 mod middlewares;
 
+mod rule;
+
 use serde::Deserialize;
 
 use super::Context;

@@ -1,0 +1,251 @@
+//! Go's regular expressions, respelled for the regex crate. Groups keep their numbers and names.
+//!
+//! In Go `\d`, `\w`, `\s` and `\b` are ASCII, `\Q..\E` quotes, a `{` that starts no count is
+//! itself, and classes have no nesting or operators.
+
+use std::fmt::Write;
+
+use crate::Pattern;
+
+const MAX_LEN: usize = 1024;
+const MAX_COUNT: u32 = 1000;
+
+/// What an expression is matched against.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Subject {
+    Text,
+    /// Traefik decodes a path before it matches, and tagway does not.
+    Path,
+}
+
+pub(super) fn pattern(go: &str, subject: Subject) -> Result<Pattern, String> {
+    build(translate(go, subject)?)
+}
+
+pub(super) fn build(translated: String) -> Result<Pattern, String> {
+    Pattern::try_from(translated).map_err(|error| match error {
+        regex::Error::CompiledTooBig(_) => "a regular expression is too large once compiled".into(),
+        // The earlier lines quote the translation, which the user never wrote.
+        other => {
+            let message = other.to_string();
+            let cause = message.lines().last().unwrap_or_default();
+            invalid(cause.trim_start_matches("error: "))
+        }
+    })
+}
+
+pub(super) fn translate(go: &str, subject: Subject) -> Result<String, String> {
+    if go.len() > MAX_LEN {
+        return Err(format!(
+            "a regular expression may be at most {MAX_LEN} bytes long"
+        ));
+    }
+    let mut reader = Reader(go);
+    let mut translated = String::new();
+    let mut repeated = false;
+    while !reader.0.is_empty() {
+        let repetition = reader.repetition()?;
+        translated += &match repetition {
+            Some(_) if repeated => return Err(invalid("a repetition is repeated")),
+            Some(repetition) => repetition.to_owned(),
+            None => reader.atom(subject)?,
+        };
+        repeated = repetition.is_some();
+    }
+    Ok(translated)
+}
+
+/// An expression that matches just `text`.
+pub(super) fn quote(text: &str, subject: Subject) -> String {
+    let quote_one = |c: char| {
+        let plain = c.to_string();
+        match encode_path(&plain) {
+            encoded if subject == Subject::Path && encoded != plain => {
+                format!("(?:{}|{encoded})", regex::escape(&plain))
+            }
+            _ => regex::escape(&plain),
+        }
+    };
+    text.chars().map(quote_one).collect()
+}
+
+/// Escapes what Traefik would have decoded: all but RFC 3986's reserved and unreserved characters.
+pub(super) fn encode_path(path: &str) -> String {
+    let mut encoded = String::new();
+    for byte in path.bytes() {
+        if byte.is_ascii_graphic() && !br#""<>\^`{|}"#.contains(&byte) {
+            encoded.push(byte.into());
+        } else {
+            write!(encoded, "%{byte:02X}").ok();
+        }
+    }
+    encoded
+}
+
+fn invalid(cause: &str) -> String {
+    format!("a regular expression is not valid: {cause}")
+}
+
+enum Item {
+    Char(char),
+    /// Already translated.
+    Class(String),
+}
+
+struct Reader<'a>(&'a str);
+
+impl<'a> Reader<'a> {
+    fn atom(&mut self, subject: Subject) -> Result<String, String> {
+        if self.take(r"\Q") {
+            let (quoted, rest) = self.0.split_once(r"\E").unwrap_or((self.0, ""));
+            self.0 = rest;
+            return Ok(quote(quoted, subject));
+        }
+        if self.take("(?") {
+            return self.group_options();
+        }
+        if self.take("[") {
+            return self.class();
+        }
+        let mut boundaries = [r"\b", r"\B", r"\A", r"\z"].into_iter();
+        if let Some(boundary) = boundaries.find(|boundary| self.take(boundary)) {
+            return Ok(format!("(?-u:{boundary})"));
+        }
+        if self.0.starts_with(['(', ')', '|', '^', '$', '.']) {
+            return Ok(self.advance(1).into());
+        }
+        Ok(match self.item()? {
+            Item::Char(c) => quote(&c.to_string(), subject),
+            Item::Class(class) => class,
+        })
+    }
+
+    fn repetition(&mut self) -> Result<Option<&'a str>, String> {
+        let mut len = 1;
+        if !self.0.starts_with(['*', '+', '?']) {
+            let braced = self.0.strip_prefix('{').and_then(|r| r.split_once('}'));
+            let counts = braced.map_or("", |(counts, _)| counts);
+            let (least, most) = counts.split_once(',').unwrap_or((counts, ""));
+            let is_count = |n: &str| {
+                n == "0" || (!n.starts_with('0') && n.bytes().all(|b| b.is_ascii_digit()))
+            };
+            if least.is_empty() || !is_count(least) || !is_count(most) {
+                return Ok(None);
+            }
+            let fits = |n: &str| n.is_empty() || n.parse().is_ok_and(|n: u32| n <= MAX_COUNT);
+            if !fits(least) || !fits(most) {
+                return Err(invalid(&format!("a count is above {MAX_COUNT}")));
+            }
+            len = counts.len() + 2;
+        }
+        let lazy = self.0[len..].starts_with('?');
+        Ok(Some(self.advance(len + usize::from(lazy))))
+    }
+
+    /// What follows `(?`: a name, or flags.
+    fn group_options(&mut self) -> Result<String, String> {
+        let named = self.take("P<") || self.take("<");
+        let is_part = |c: char| match named {
+            true => c.is_ascii_alphanumeric() || c == '_',
+            false => "imsU-".contains(c),
+        };
+        let word = self.advance(self.0.len() - self.0.trim_start_matches(is_part).len());
+        match (named, self.next()) {
+            (true, Some('>')) => Ok(format!("(?P<{word}>")),
+            (false, Some(end @ (':' | ')'))) => Ok(format!("(?{word}{end}")),
+            _ => Err(invalid("Go has no look-around, and only the flags imsU")),
+        }
+    }
+
+    /// What follows `[`.
+    fn class(&mut self) -> Result<String, String> {
+        let spell = |c: char| regex::escape(&c.to_string());
+        let negation = if self.take("^") { "^" } else { "" };
+        let mut members = String::new();
+        while members.is_empty() || !self.take("]") {
+            let posix = self.0.strip_prefix("[:").and_then(|rest| rest.find(":]"));
+            if let Some(name_len) = posix {
+                members += self.advance(name_len + 4);
+                continue;
+            }
+            members += &match self.item()? {
+                Item::Class(class) => class,
+                Item::Char(low) if !self.0.starts_with("-]") && self.take("-") => {
+                    let Item::Char(high) = self.item()? else {
+                        return Err(invalid("a range ends in a class"));
+                    };
+                    format!("{}-{}", spell(low), spell(high))
+                }
+                // The regex crate would take `[:alpha:]` on its own for a named class.
+                Item::Char(':') => r"\:".into(),
+                Item::Char(c) => spell(c),
+            };
+        }
+        Ok(format!("[{negation}{members}]"))
+    }
+
+    fn item(&mut self) -> Result<Item, String> {
+        match self.next() {
+            Some('\\') => (self.escape()).ok_or_else(|| invalid("Go knows no such escape")),
+            Some(c) => Ok(Item::Char(c)),
+            None => Err(invalid("a [ is not closed")),
+        }
+    }
+
+    /// What follows a backslash.
+    fn escape(&mut self) -> Option<Item> {
+        let coded = |digits, radix| char::from_u32(u32::from_str_radix(digits, radix).ok()?);
+        let octal = (self.0.bytes().take(3)).take_while(|digit| (b'0'..=b'7').contains(digit));
+        let octal = octal.count();
+        // A lone digit would be a back-reference.
+        if octal > 1 || self.0.starts_with('0') {
+            return coded(self.advance(octal), 8).map(Item::Char);
+        }
+        let kind = self.next()?;
+        let negated = kind.is_ascii_uppercase();
+        let class = |members: &str, negated| {
+            Item::Class(format!("[{}{members}]", if negated { "^" } else { "" }))
+        };
+        Some(match kind {
+            'd' | 'D' => class("0-9", negated),
+            'w' | 'W' => class("0-9A-Za-z_", negated),
+            's' | 'S' => class(r"\t\n\f\r ", negated),
+            'p' | 'P' => {
+                let name = self.argument(1)?;
+                let members = format!(r"\p{{{}}}", name.trim_start_matches('^'));
+                class(&members, negated != name.starts_with('^'))
+            }
+            'x' => Item::Char(coded(self.argument(2)?, 16)?),
+            c if c.is_ascii() && !c.is_ascii_alphanumeric() => Item::Char(c),
+            c => Item::Char(b"\x07\x0c\n\r\t\x0b"["afnrtv".find(c)?].into()),
+        })
+    }
+
+    /// What is in braces, or else the next `len` bytes.
+    fn argument(&mut self, len: usize) -> Option<&'a str> {
+        let (argument, rest) = match self.take("{") {
+            true => self.0.split_once('}')?,
+            false => self.0.split_at_checked(len)?,
+        };
+        self.0 = rest;
+        Some(argument)
+    }
+
+    fn next(&mut self) -> Option<char> {
+        let c = self.0.chars().next()?;
+        self.advance(c.len_utf8());
+        Some(c)
+    }
+
+    fn take(&mut self, token: &str) -> bool {
+        let found = self.0.starts_with(token);
+        self.advance(if found { token.len() } else { 0 });
+        found
+    }
+
+    fn advance(&mut self, len: usize) -> &'a str {
+        let (taken, rest) = self.0.split_at(len);
+        self.0 = rest;
+        taken
+    }
+}

@@ -1,0 +1,77 @@
+//! Traefik's rules: those of v2 and v3, of TCP routers, and v1's `frontend.rule`.
+
+mod expression;
+mod go_regex;
+mod matchers;
+mod tcp;
+mod template;
+mod v1;
+
+use expression::{Call, Expression};
+pub(super) use tcp::parse_tcp;
+pub(super) use v1::parse_v1;
+
+use crate::Rule;
+
+/// Bounds the work that one rule asks of each request.
+const MAX_VALUES: usize = 128;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Syntax {
+    Either,
+    V2,
+    V3,
+}
+
+pub(super) fn parse(text: &str, syntax: Syntax) -> Result<Rule, String> {
+    let expression = Expression::parse(text, matchers::NAMES)?;
+    let syntax = match syntax {
+        Syntax::Either => syntax_of(&expression.calls())?,
+        stated => stated,
+    };
+    compile(&expression, syntax)
+}
+
+/// A rule is written for one version, so a sign in any matcher settles how all are read.
+fn syntax_of(calls: &[&Call]) -> Result<Syntax, String> {
+    let needing = |syntax| calls.iter().find(|call| matchers::needs(call) == syntax);
+    match (needing(Syntax::V2), needing(Syntax::V3)) {
+        (Some(old), Some(new)) => Err(format!(
+            "the rule mixes two syntaxes: {} is written for Traefik v2, and {} for v3",
+            old.name, new.name
+        )),
+        (Some(_), None) => Ok(Syntax::V2),
+        (None, None) if calls.iter().copied().any(matchers::looks_like_v2) => Ok(Syntax::V2),
+        (None, _) => Ok(Syntax::V3),
+    }
+}
+
+fn compile(expression: &Expression, syntax: Syntax) -> Result<Rule, String> {
+    let part = |part| compile(part, syntax);
+    match expression {
+        Expression::All(parts) => all(parts.iter().map(part)),
+        Expression::Any(parts) => any(parts.iter().map(part)),
+        Expression::Not(inner) => Ok(Rule::Not(Box::new(part(inner)?))),
+        Expression::Call(call) => matchers::compile(call, syntax),
+    }
+}
+
+fn all(parts: impl Iterator<Item = Result<Rule, String>>) -> Result<Rule, String> {
+    Ok(joined(parts.collect::<Result<_, _>>()?, Rule::All))
+}
+
+fn any(parts: impl Iterator<Item = Result<Rule, String>>) -> Result<Rule, String> {
+    Ok(joined(parts.collect::<Result<_, _>>()?, Rule::Any))
+}
+
+/// A single part stands for itself.
+fn joined<T>(parts: Vec<T>, join: fn(Vec<T>) -> T) -> T {
+    <[T; 1]>::try_from(parts).map_or_else(join, |[only]| only)
+}
+
+fn check_value_count(count: usize) -> Result<(), String> {
+    if count > MAX_VALUES {
+        return Err(format!("a rule may hold at most {MAX_VALUES} values"));
+    }
+    Ok(())
+}
