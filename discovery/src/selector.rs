@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 pub struct Selector {
     pub names: BTreeSet<String>,
     pub tags: BTreeSet<String>,
+    /// The empty one selects every service, even one with no tags.
     pub tag_prefixes: BTreeSet<String>,
 }
 
@@ -14,6 +15,7 @@ impl Selector {
     /// `tags` are those of all the service's instances together.
     pub fn selects(&self, service: &str, tags: &[String]) -> bool {
         self.names.contains(service)
+            || self.tag_prefixes.contains("")
             || tags.iter().any(|tag| {
                 let tag = tag.trim().to_ascii_lowercase();
                 self.tags.contains(&tag) || self.tag_prefixes.iter().any(|p| tag.starts_with(p))

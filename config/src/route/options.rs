@@ -8,7 +8,7 @@ use super::{Action, Condition, RouteSpec};
 use crate::words::{closest, parse_duration, split_list, unknown};
 use crate::{FilterRef, Networks, Vocabulary, check_name};
 
-const OPTIONS: [&str; 18] = [
+const OPTIONS: [&str; 19] = [
     "strip",
     "prepend",
     "pool",
@@ -18,6 +18,7 @@ const OPTIONS: [&str; 18] = [
     "proto",
     "tls-verify",
     "proxy-protocol",
+    "end-tls",
     "timeout",
     "if-header",
     "if-cookie",
@@ -59,7 +60,8 @@ impl RouteSpec {
             "host" => self.forwarding.host = Some(host_header(value)?),
             "timeout" => self.forwarding.timeout = Some(timeout(value)?),
             "proto" => self.forwarding.protocol = value.parse()?,
-            "tls-verify" => self.forwarding.trust_any_certificate = !tls_verify(value)?,
+            "tls-verify" => self.forwarding.trust_any_certificate = !boolean(name, value)?,
+            "end-tls" => self.forwarding.ends_tls = boolean(name, value)?,
             "proxy-protocol" => self.forwarding.proxy_protocol = Some(value.parse()?),
             "pool" => self.pool = Some(known.colors.pool_or_role(value)?),
             "dc" => self.datacenter = Some(check_name(value).map(|()| value.to_owned())?),
@@ -93,9 +95,9 @@ impl RouteSpec {
     }
 }
 
-fn tls_verify(value: &str) -> Result<bool, String> {
+fn boolean(name: &str, value: &str) -> Result<bool, String> {
     (value.to_ascii_lowercase().parse())
-        .map_err(|_| format!("tls-verify= is true or false, not {value:?}"))
+        .map_err(|_| format!("{name}= is true or false, not {value:?}"))
 }
 
 fn timeout(value: &str) -> Result<std::time::Duration, String> {

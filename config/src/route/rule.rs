@@ -6,12 +6,11 @@ use std::sync::Arc;
 use super::{HostPattern, Matcher};
 use crate::{Dialect, Networks, Pattern};
 
-/// The fields are in order of significance: of two that match, the greater wins.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Ranked {
-    /// Priorities are compared only within one dialect.
     pub dialect: Dialect,
+    /// The highest wins, within one dialect.
     pub priority: i64,
     /// As operators know the rule.
     pub text: String,
@@ -19,7 +18,6 @@ pub struct Ranked {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
 pub enum Rule {
     All(Vec<Rule>),
     Any(Vec<Rule>),

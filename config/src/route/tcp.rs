@@ -43,6 +43,9 @@ impl RouteSpec {
         if self.forwarding.proxy_protocol.is_some() {
             return Err("proxy-protocol= needs proto=tcp".into());
         }
+        if self.forwarding.ends_tls {
+            return Err("end-tls= needs proto=tcp".into());
+        }
         match (known.sockets.iter()).find(|l| l.tcp && self.listeners.contains(&l.name)) {
             Some(listener) => Err(format!(
                 "the listener {} takes only proto=tcp",

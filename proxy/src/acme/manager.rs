@@ -240,8 +240,11 @@ fn wanted_hosts(snapshot: &Snapshot, settings: &AcmeSettings, tls: &Tls) -> BTre
     let listeners = &snapshot.config.startup.listeners;
     let is_secure = |name: &str| listeners.iter().any(|l| l.tls && l.name == name);
     (snapshot.table.routes())
-        .filter(|route| !route.key.matcher.tcp)
-        .filter(|route| route.key.matcher.host.is_exact() && is_secure(&route.key.listener))
+        .filter(|route| match route.key.matcher.tcp {
+            true => route.targets.iter().any(|t| t.spec.forwarding.ends_tls),
+            false => is_secure(&route.key.listener),
+        })
+        .filter(|route| route.key.matcher.host.is_exact())
         .map(|route| route.key.matcher.host.suffix())
         .filter(|host| settings.allows(host) && !tls.has_file_for(host))
         .map(str::to_owned)

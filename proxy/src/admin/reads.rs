@@ -43,8 +43,8 @@ pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
         .map(|route| RouteView::from(&**route))
         .collect();
     views.dedup_by(|next, kept| {
-        let same =
-            (&next.route, &next.origin, &next.pools) == (&kept.route, &kept.origin, &kept.pools);
+        let same = (&next.route, &next.host, &next.origin, &next.pools)
+            == (&kept.route, &kept.host, &kept.origin, &kept.pools);
         if same {
             kept.listeners.append(&mut next.listeners);
         }

@@ -81,10 +81,10 @@ pub fn routes(routes: Vec<RouteView>) -> String {
         };
         [route.route, route.listeners.join(","), goes_to]
     };
-    table(
-        ["ROUTE", "LISTENERS", "GOES TO"],
-        routes.into_iter().map(row),
-    )
+    let mut rows: Vec<_> = routes.into_iter().map(row).collect();
+    // A rule that names several hosts is a route for each.
+    rows.dedup();
+    table(["ROUTE", "LISTENERS", "GOES TO"], rows.into_iter())
 }
 
 pub fn pools(services: Vec<ServiceView>) -> String {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tagway_config::{Action, ClashRule, Problem};
 
+use super::balance::balance;
 use super::declarations::Author;
 use crate::routing::{Route, RouteKey, Target};
 
@@ -13,6 +14,12 @@ pub struct Claim {
     pub vacant: bool,
     pub author: Author,
     pub target: Arc<Target>,
+}
+
+impl Claim {
+    fn group(&self) -> Option<&str> {
+        Some(&self.target.spec.sharing.as_ref()?.group)
+    }
 }
 
 /// The result depends on the claims alone, not on the order in which they arrived.
@@ -31,6 +38,9 @@ pub fn settle(
         (Author::Config, ..) => claim.author == Author::Config,
         (_, Some(ClashRule::Share), _) => true,
         (.., Some(owner)) => std::ptr::eq(*claim, *owner),
+        _ if first.group().is_some() => {
+            (claim.group(), claim.vacant) == (first.group(), first.vacant)
+        }
         _ => std::ptr::eq(*claim, first),
     };
     let (mut winners, mut losers): (Vec<&Claim>, Vec<&Claim>) =
@@ -43,9 +53,13 @@ pub fn settle(
         winners = vec![shut];
     }
     losers.retain(|claim| !claim.vacant && owner.is_none());
+    let mut targets: Vec<_> = winners.iter().map(|claim| claim.target.clone()).collect();
+    if winners.iter().all(|claim| claim.group().is_some()) {
+        targets = balance(&targets);
+    }
     let route = Route {
         key: key.clone(),
-        targets: winners.iter().map(|claim| claim.target.clone()).collect(),
+        targets,
     };
     Some((
         route,

@@ -78,7 +78,8 @@ pub fn declare(
                 own.filter(|_| members[position].is_canary())
                     .map_or(spec.clone(), |own| guarded_by(&spec, own))
             };
-            let versions = (0..members.len()).map(|p| (p, version(p))).collect();
+            let registered = (0..members.len()).filter(|p| !members[*p].is_extra_port);
+            let versions = registered.map(|p| (p, version(p))).collect();
             let tags = tags.filter(|tags| !tags.only_canaries);
             let (of_tags, guards) = tags.map(|tags| (tags.spec, tags.guards)).unzip();
             let mut guards = guards.unwrap_or_default();

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tagway_config::{
-    Config, InstanceTags, Locality, PoolName, Problem, RouteSpec, RoutingSettings, StartupSettings,
+    Check, Config, HealthRule, InstanceTags, Locality, Note, PoolName, Problem, RouteSpec,
+    StartupSettings, Weight,
 };
-use tagway_discovery::{Health, Instance, Placement, Source};
+use tagway_discovery::{Health, Instance, OwnChecks, Placement, Source};
 
+use super::readings::Port;
 use crate::upstream::{Backend, Endpoint, EndpointKey};
 
 #[derive(Debug, Clone)]
@@ -27,6 +29,9 @@ pub struct Member {
     /// Nomad has promoted it, and until then its tags may still be its `canary_tags`.
     pub(super) awaits_tags_until: Option<Instant>,
     distance: usize,
+    /// See [`Port`].
+    pub(super) is_extra_port: bool,
+    lacks_check: bool,
 }
 
 /// Nomad classifies an allocation within moments, unless something is wrong.
@@ -50,8 +55,8 @@ pub type Seniority = (Source, u64);
 
 impl Member {
     /// In order of registration. Instances that were among `previous` keep their endpoint.
-    pub(super) fn read_all<'a>(
-        instances: impl Iterator<Item = &'a Arc<Instance>>,
+    pub(super) fn all(
+        ports: impl Iterator<Item = Port>,
         previous: &[Self],
         config: &Config,
         now: Instant,
@@ -59,13 +64,15 @@ impl Member {
         let previous: HashMap<_, _> = (previous.iter())
             .filter_map(|member| Some((&member.endpoint.as_ref()?.key, member)))
             .collect();
-        // The instances of a job have the same tags, so most are read only once.
-        let mut read = HashMap::new();
-        let member = |instance: &'a Arc<Instance>| {
-            let entry = read.entry((&instance.service, &instance.tags));
-            let (tags, routes) = entry
-                .or_insert_with(|| read_tags(instance, &config.routing))
-                .clone();
+        let member = |port: Port| {
+            let Port {
+                instance,
+                tags,
+                routes,
+                ..
+            } = &port;
+            // Other proxies ignore the weight that the source gives.
+            let is_foreign = !routes.is_empty() && routes.iter().all(|r| r.sharing.is_some());
             let key = EndpointKey::of(instance);
             let before = key.as_ref().and_then(|key| previous.get(key));
             let known = before.and_then(|before| before.endpoint.clone());
@@ -74,10 +81,12 @@ impl Member {
                 pool: tags
                     .pool
                     .with_canary(tags.pool.is_canary() || instance.placement == Placement::Canary),
-                weight: tags.weight.unwrap_or(instance.weight),
+                weight: (tags.weight).unwrap_or(if is_foreign { 1 } else { instance.weight }),
                 endpoint: known.or_else(|| Some(Arc::new(Endpoint::new(key?)))),
-                tags,
-                routes,
+                tags: tags.clone(),
+                routes: routes.clone(),
+                is_extra_port: port.is_extra,
+                lacks_check: port.lacks_check,
                 standing: Standing::Out,
                 serving_since: now,
                 first_seen: before.map_or(now, |before| before.first_seen),
@@ -96,7 +105,7 @@ impl Member {
             }
             member
         };
-        let mut members: Vec<_> = instances.map(member).collect();
+        let mut members: Vec<_> = ports.map(member).collect();
         members
             .sort_by(|a, b| (a.seniority(), &a.instance.id).cmp(&(b.seniority(), &b.instance.id)));
         // By source, since another Consul datacenter may belong to a Nomad that we never hear from.
@@ -137,16 +146,31 @@ impl Member {
         self.pool.is_canary()
     }
 
+    /// What tagway probes it with.
+    pub fn check(&self) -> Option<&Check> {
+        self.tags.check.as_ref().filter(|_| !self.is_extra_port)
+    }
+
+    /// By the rule of the proxy whose tags it has, or by tagway's own if its routes disagree.
+    fn health(&self) -> Health {
+        let rule = |spec: &Arc<RouteSpec>| spec.sharing.as_ref().map(|sharing| sharing.health);
+        let first = self.routes.first().and_then(rule);
+        let agreed = first.filter(|_| self.routes.iter().all(|spec| rule(spec) == first));
+        match (self.instance.health, agreed, self.instance.own_checks) {
+            (Health::Maintenance, ..) => Health::Maintenance,
+            (_, Some(HealthRule::OnePassing), Some(OwnChecks::OnePasses)) => Health::Passing,
+            (_, Some(HealthRule::OnePassing), Some(_)) => Health::Critical,
+            (Health::Warning, Some(HealthRule::AllPassing), _) => Health::Critical,
+            (health, ..) => health,
+        }
+    }
+
     fn judge(&self, fail_open: bool) -> Standing {
         let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.weight > 0) else {
             return Standing::Out;
         };
-        let passes_check = self
-            .tags
-            .check
-            .as_ref()
-            .map_or(Some(true), |_| *endpoint.passes_check.lock());
-        match (self.instance.health, passes_check) {
+        let passes_check = (self.check()).map_or(Some(true), |_| *endpoint.passes_check.lock());
+        match (self.health(), passes_check) {
             (Health::Maintenance, _) => Standing::Out,
             (Health::Critical, _) | (_, Some(false)) if fail_open => Standing::FailOpen,
             (Health::Critical, _) | (_, Some(false)) => Standing::Out,
@@ -161,9 +185,14 @@ impl Member {
     }
 
     pub(super) fn backend(&self, spec: &Arc<RouteSpec>) -> Option<Backend> {
+        let weight = match spec.sharing.as_ref().map(|sharing| sharing.weight) {
+            Some(Weight::Relative(0)) => return None,
+            Some(Weight::Relative(factor)) => self.weight.saturating_mul(factor),
+            _ => self.weight,
+        };
         Some(Backend {
             endpoint: self.endpoint.clone()?,
-            weight: self.weight,
+            weight,
             serving_since: self.serving_since,
             distance: self.distance,
             spec: spec.clone(),
@@ -177,7 +206,20 @@ impl Member {
             let message = "Nomad has not said whether its allocation is a canary, so it serves only if no other instance can; check that tagway reaches Nomad and reads this job's namespace";
             Problem::new("unclassified", message)
         });
+        let unsupported = (self.tags.notes.iter().filter(|note| note.unsupported)).map(
+            |Note { tag, text, .. }| {
+                Problem::new("unsupported-tag", format!("tag {tag:?}: {text}"))
+            },
+        );
+        let no_check = self.lacks_check.then(|| {
+            Problem::new(
+                "no-check",
+                "it has no check in Consul, so as in Fabio its tags route nothing; add one",
+            )
+        });
         bad_tags
+            .chain(unsupported)
+            .chain(no_check)
             .chain(overdue)
             .map(|problem| problem.on_instance(&self.instance.id))
     }
@@ -200,19 +242,4 @@ fn distance(instance: &Instance, settings: &StartupSettings) -> usize {
         failover: &settings.failover,
     };
     locality.distance(&instance.datacenter)
-}
-
-fn read_tags(
-    instance: &Instance,
-    settings: &RoutingSettings,
-) -> (Arc<InstanceTags>, Arc<[Arc<RouteSpec>]>) {
-    let mut tags = InstanceTags::parse(&instance.tags, &settings.known);
-    if settings.color_routes {
-        tags.add_color_routes(&instance.service);
-    }
-    let routes = std::mem::take(&mut tags.routes)
-        .into_iter()
-        .map(Arc::new)
-        .collect();
-    (Arc::new(tags), routes)
 }

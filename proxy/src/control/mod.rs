@@ -1,5 +1,6 @@
 //! The control plane: from what the sources report to the one snapshot that requests read.
 
+mod balance;
 mod clash;
 mod declarations;
 mod drains;
@@ -7,6 +8,7 @@ mod member;
 mod model;
 mod policy_store;
 mod probes;
+mod readings;
 mod reconciler;
 mod service;
 mod snapshot;

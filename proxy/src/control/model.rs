@@ -4,11 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
-use tagway_config::{Config, Problem};
+use tagway_config::{Config, FabioCommands, Problem};
 use tagway_discovery::{Changes, Usage};
 
 use super::Snapshot;
 use super::clash::settle;
+use super::readings::Library;
 use super::service::ServiceState;
 use crate::routing::RouteKey;
 
@@ -18,6 +19,7 @@ pub struct Model {
     claimants: HashMap<RouteKey, BTreeSet<Arc<str>>>,
     deadlines: BTreeSet<(Instant, Arc<str>)>,
     dirty: BTreeSet<Arc<str>>,
+    library: Library,
     usage: Usage,
 }
 
@@ -36,6 +38,7 @@ impl Model {
             claimants: HashMap::new(),
             deadlines: BTreeSet::new(),
             dirty: BTreeSet::new(),
+            library: Library::default(),
             usage,
         };
         model.configure(config);
@@ -44,6 +47,7 @@ impl Model {
 
     pub fn configure(&mut self, config: Arc<Config>) {
         self.dirty.extend(self.services.keys().cloned());
+        (self.services.values_mut()).for_each(|state| state.readings.forget());
         for service in config.routing.routes.keys() {
             self.touch(service);
         }
@@ -62,6 +66,13 @@ impl Model {
         self.snapshot.loaded |= changes.loaded;
     }
 
+    pub fn set_fabio_commands(&mut self, commands: FabioCommands) {
+        if self.library.commands != commands {
+            self.library.commands = commands;
+            self.dirty.extend(self.services.keys().cloned());
+        }
+    }
+
     /// Notes that the live state of one of the service's instances has changed.
     pub fn refresh(&mut self, service: Arc<str>) {
         self.dirty.insert(service);
@@ -78,6 +89,7 @@ impl Model {
             .iter()
             .take_while(|(deadline, _)| *deadline <= now);
         self.dirty.extend(due.map(|(_, service)| service.clone()));
+        self.read_tags();
         let (mut routes, mut problems) = (BTreeSet::new(), Vec::new());
         let services = std::mem::take(&mut self.dirty);
         for service in &services {
@@ -89,6 +101,28 @@ impl Model {
             snapshot: self.snapshot.clone(),
             services,
             new_problems: problems,
+        }
+    }
+
+    /// Reads the dirty services' tags, and again those that use a definition that this changes.
+    fn read_tags(&mut self) {
+        let (config, library) = (&self.snapshot.config, &mut self.library);
+        let mut changed = BTreeSet::new();
+        for name in &self.dirty {
+            if let Some(state) = self.services.get_mut(name) {
+                state.read_tags(config, library);
+                changed.extend(library.definitions.set(name, state.readings.exports()));
+            }
+        }
+        if changed.is_empty() {
+            return;
+        }
+        for (name, state) in &mut self.services {
+            if state.readings.imports_any(&changed) {
+                state.readings.forget();
+                state.read_tags(config, library);
+                self.dirty.insert(name.clone());
+            }
         }
     }
 
@@ -116,7 +150,7 @@ impl Model {
             self.claimants.entry(key.clone()).or_default().remove(&name);
             routes.insert(key.clone());
         }
-        state.compile(&self.snapshot.config, now);
+        state.compile(&self.snapshot.config, &self.library, now);
         for key in state.claims.keys() {
             self.claimants
                 .entry(key.clone())

@@ -103,7 +103,7 @@ impl Probes {
         let mut before = self.running.remove(name).unwrap_or_default();
         let config = self.probers.config();
         for (member, endpoint) in service.into_iter().flat_map(Service::endpoints) {
-            let Some(check) = &member.tags.check else {
+            let Some(check) = member.check() else {
                 continue;
             };
             let configured = config.routing.routes.get(&**name).into_iter().flatten();

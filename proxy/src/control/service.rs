@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use tagway_config::{Action, Config, Policy, PoolName, Problem, Role};
 use tagway_discovery::{Instance, PolicyKeys, Source, UseMarker};
 
+use super::balance::balance;
 use super::clash::Claim;
 use super::declarations::{Author, Declarations, declare, keep_lingering};
+use super::readings::{Library, Readings};
 use super::targets::{TargetBuilder, may_overlap};
 use super::{Member, Service};
-use crate::routing::RouteKey;
+use crate::routing::{RouteKey, Target};
 use crate::upstream::RetryBudget;
 
 /// A promotion arrives as separate updates, in any order, so requests wait out a short gap.
@@ -19,6 +21,7 @@ const WAIT_FOR_INSTANCE: Duration = Duration::from_secs(2);
 
 pub struct ServiceState {
     pub instances: BTreeMap<Source, Vec<Arc<Instance>>>,
+    pub readings: Readings,
     pub policy_keys: PolicyKeys,
     /// The base pool that last had the traffic.
     pub incumbent: Option<PoolName>,
@@ -34,6 +37,7 @@ impl ServiceState {
     pub fn new(name: Arc<str>, in_use: UseMarker) -> Self {
         Self {
             instances: BTreeMap::new(),
+            readings: Readings::default(),
             policy_keys: PolicyKeys::new(),
             incumbent: None,
             claims: BTreeMap::new(),
@@ -62,20 +66,26 @@ impl ServiceState {
         self.next_deadline
     }
 
-    pub fn compile(&mut self, config: &Config, now: Instant) {
+    pub fn read_tags(&mut self, config: &Config, library: &Library) {
+        let instances = self.instances.values().flatten();
+        self.readings.update(instances, &config.routing, library);
+    }
+
+    /// Call `read_tags` first.
+    pub fn compile(&mut self, config: &Config, library: &Library, now: Instant) {
         let settings = &config.routing;
         let old = self.compiled.clone();
-        let members =
-            Member::read_all(self.instances.values().flatten(), &old.members, config, now);
+        let configured = (settings.routes.get(&*old.name)).map_or(&[][..], Vec::as_slice);
+        let ports = (self.instances.values().flatten()).flat_map(|instance| {
+            self.readings
+                .ports(instance, library, !configured.is_empty())
+        });
+        let members = Member::all(ports, &old.members, config, now);
         let (policy, policy_errors) =
             Policy::read(&self.policy_keys, &old.policy, &settings.known.colors);
         let policy = Arc::new(policy);
         let succession = succession(&members, &policy, self.incumbent.take());
 
-        let configured = settings
-            .routes
-            .get(&*old.name)
-            .map_or(&[][..], Vec::as_slice);
         let mut declared = declare(&members, configured, &succession[0], settings);
         keep_lingering(
             &mut declared,
@@ -90,15 +100,16 @@ impl ServiceState {
         } else {
             old.counters.clone()
         };
-        let asked = members
-            .iter()
-            .filter_map(|member| member.tags.canary_percent);
+        let asked = members.iter().filter_map(|m| m.tags.canary_percent).min();
+        let has_policy =
+            asked.is_some() || policy.split.is_some() || policy.colors.contains_key(&Role::Live);
         let mut builder = TargetBuilder {
             service: &old.name,
             members: &members,
             policy: &policy,
             succession: &succession,
-            canary_percent: asked.min().unwrap_or(settings.canary_percent),
+            canary_percent: asked.unwrap_or(settings.canary_percent),
+            has_policy,
             sticky: members
                 .iter()
                 .find_map(|member| member.tags.sticky.as_ref()),
@@ -107,7 +118,7 @@ impl ServiceState {
             counters: &mut counters,
         };
         self.claims = claims(&declared, &mut builder, &self.claims, now);
-        let shares = builder.service_shares();
+        let shares = shares_by_instance(&self.claims).unwrap_or_else(|| builder.service_shares());
 
         let problems = (members.iter().flat_map(|member| member.problems(now)))
             .chain(
@@ -115,7 +126,13 @@ impl ServiceState {
                     .into_iter()
                     .map(|error| Problem::new("bad-policy", error)),
             )
-            .chain(undecided(&declared, &members, &policy, &succession))
+            .chain(undecided(
+                &declared,
+                &self.claims,
+                &members,
+                &policy,
+                &succession,
+            ))
             .map(|problem| problem.in_service(&old.name))
             .collect();
         self.incumbent = succession.into_iter().next();
@@ -202,9 +219,8 @@ fn claims<'a>(
             Some(old) if old.is_supplied() => Some(now + WAIT_FOR_INSTANCE),
             old => old.and_then(|old| old.wait_until),
         };
-        let shared = routes
-            .iter()
-            .take_while(|(_, other)| route.only_canaries && !other.only_canaries);
+        let is_held_back = route.only_canaries && !target.by_instance;
+        let shared = (routes.iter()).take_while(|(_, other)| is_held_back && !other.only_canaries);
         for (other_key, other) in shared {
             if other_key.listener == key.listener && may_overlap(&other_key.matcher, &key.matcher) {
                 let overlap = builder.overlap(route, other, claims[other_key].target.wait_until);
@@ -225,9 +241,22 @@ fn claims<'a>(
     claims
 }
 
+/// Those of the route with the most instances, if no route of the service goes by pools.
+fn shares_by_instance(claims: &BTreeMap<RouteKey, Claim>) -> Option<BTreeMap<PoolName, f64>> {
+    let targets = claims.values().map(|claim| &claim.target);
+    let size = |target: &&Arc<Target>| -> usize {
+        (target.shares.iter().map(|s| s.pool.backends().len())).sum()
+    };
+    let largest = (targets.clone().all(|t| t.by_instance)).then(|| targets.max_by_key(size))??;
+    let balanced = balance(std::slice::from_ref(largest));
+    let shares = balanced[0].weighted();
+    Some(shares.map(|s| (s.pool.name.clone(), s.fraction)).collect())
+}
+
 /// Several base pools share a route, and nothing says which should have its traffic.
 fn undecided(
     declared: &Declarations,
+    claims: &BTreeMap<RouteKey, Claim>,
     members: &[Member],
     policy: &Policy,
     succession: &[PoolName],
@@ -235,8 +264,9 @@ fn undecided(
     if policy.split.is_some() || policy.colors.contains_key(&Role::Live) {
         return None;
     }
-    let unpinned = declared.values().filter(|route| route.spec.pool.is_none());
-    let rivals = unpinned.map(|route| {
+    let unpinned = (declared.iter())
+        .filter(|(key, route)| route.spec.pool.is_none() && !claims[*key].target.by_instance);
+    let rivals = unpinned.map(|(_, route)| {
         let on_route = |pool: &&PoolName| route.members.keys().any(|p| members[*p].pool == **pool);
         succession
             .iter()

@@ -23,6 +23,8 @@ pub struct TargetBuilder<'a> {
     /// Base pools, in the order in which they serve when the policy names none. Never empty.
     pub succession: &'a [PoolName],
     pub canary_percent: Percent,
+    /// Whether someone has said how tagway is to share the service's traffic.
+    pub has_policy: bool,
     pub sticky: Option<&'a Sticky>,
     pub retry_budget: &'a Arc<RetryBudget>,
     pub in_use: &'a UseMarker,
@@ -34,10 +36,16 @@ type Reached<'a> = Vec<(&'a Member, &'a Arc<RouteSpec>)>;
 impl<'a> TargetBuilder<'a> {
     pub fn target(&mut self, route: &'a Declaration) -> Target {
         let mut reached = self.declarers(route);
-        if !route.only_canaries {
+        let by_instance = self.goes_by_instance(route);
+        if !route.only_canaries && !by_instance {
             reached.extend(self.heirs(route));
         }
-        self.build(route, &route.spec, reached)
+        self.build(route, &route.spec, reached, by_instance)
+    }
+
+    /// Another proxy's route shares traffic in that proxy's way, until the service has a policy.
+    pub fn goes_by_instance(&self, route: &Declaration) -> bool {
+        route.spec.sharing.is_some() && !self.has_policy
     }
 
     /// The target for URLs that both a canary-only route and a route of the others cover.
@@ -61,7 +69,7 @@ impl<'a> TargetBuilder<'a> {
         } else {
             &others.spec
         };
-        let mut target = self.build(others, spec, reached);
+        let mut target = self.build(others, spec, reached, false);
         if overrides {
             // The pool that the canaries ask for need not be their own.
             target.guards.extend_from_slice(&canaries.guards);
@@ -103,11 +111,13 @@ impl<'a> TargetBuilder<'a> {
             let of_base = declarers.iter().find(|(member, _)| member.pool == base);
             of_base.map_or(&route.spec, |(_, spec)| spec)
         };
-        (self.members.iter().enumerate())
-            .filter(|(position, member)| {
-                member.is_canary() && !route.members.contains_key(position)
-            })
-            .map(|(_, canary)| (canary, inherited(canary)))
+        let declares = |canary: &Member| {
+            let mut declarers = route.members.keys().map(|p| &self.members[*p].instance);
+            declarers.any(|it| (&it.id, &it.node) == (&canary.instance.id, &canary.instance.node))
+        };
+        (self.members.iter())
+            .filter(|member| member.is_canary() && !member.is_extra_port && !declares(member))
+            .map(|canary| (canary, inherited(canary)))
             .collect()
     }
 
@@ -116,6 +126,7 @@ impl<'a> TargetBuilder<'a> {
         route: &Declaration,
         spec: &Arc<RouteSpec>,
         reached: Reached<'_>,
+        by_instance: bool,
     ) -> Target {
         let is_there = |member: &Member| {
             (spec.datacenter.as_ref())
@@ -145,7 +156,11 @@ impl<'a> TargetBuilder<'a> {
                     .or_default()
                     .extend(backend);
             }
-            fractions = self.fractions(route, spec, &pools);
+            fractions = match by_instance {
+                // The route's other services have a say too, so `balance` sets the true ones.
+                true => even_shares(&pools),
+                false => self.fractions(route, spec, &pools),
+            };
         }
         for pool in fractions.keys() {
             pools.entry(pool.clone()).or_default();
@@ -164,6 +179,7 @@ impl<'a> TargetBuilder<'a> {
             service: self.service.clone(),
             salt: Salt::of(self.service),
             weight: route.weight,
+            by_instance,
             guards: route.guards.clone(),
             spec: spec.clone(),
             policy: self.policy.clone(),
@@ -182,12 +198,10 @@ impl<'a> TargetBuilder<'a> {
         spec: &RouteSpec,
         pools: &BTreeMap<PoolName, Vec<Backend>>,
     ) -> BTreeMap<PoolName, f64> {
-        let serving = pools.iter().filter(|(_, backends)| !backends.is_empty());
-        let serving: Vec<_> = serving.map(|(name, _)| name.clone()).collect();
         if route.only_canaries && spec.pool.is_none() {
-            let even = 1.0 / serving.len() as f64;
-            return serving.into_iter().map(|pool| (pool, even)).collect();
+            return even_shares(pools);
         }
+        let serving: Vec<_> = even_shares(pools).into_keys().collect();
         let on_route = self.succession.iter().find(|pool| pools.contains_key(pool));
         shares(&Rules {
             pin: spec.pool.as_ref(),
@@ -197,6 +211,13 @@ impl<'a> TargetBuilder<'a> {
             serving: &serving,
         })
     }
+}
+
+/// Between the pools that have a backend.
+fn even_shares(pools: &BTreeMap<PoolName, Vec<Backend>>) -> BTreeMap<PoolName, f64> {
+    let serving = pools.iter().filter(|(_, backends)| !backends.is_empty());
+    let even = 1.0 / serving.clone().count() as f64;
+    serving.map(|(pool, _)| (pool.clone(), even)).collect()
 }
 
 /// Whether some URL could match both. Conditions are left to the request.

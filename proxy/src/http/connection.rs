@@ -208,7 +208,8 @@ impl Connection {
 
     async fn serve_tls(&self, tls: &Tls, stream: Stream, stopped: &ShutdownWatch) {
         let deadline = self.published.load().config.limits.header_timeout;
-        let Ok(Some(stream)) = timeout(deadline, Box::pin(tls.handshake(stream))).await else {
+        let Ok(Some(stream)) = timeout(deadline, Box::pin(tls.handshake(stream, true))).await
+        else {
             return self.gate.count(Reason::TlsHandshake);
         };
         match stream.selected_alpn_proto() {

@@ -88,6 +88,8 @@ impl Exchange {
             tcp: false,
             host: &host,
             path: head.uri.path(),
+            query: head.uri.query().unwrap_or_default(),
+            https: self.by_https,
             method: &head.method,
             headers: &head.headers,
             client: self.client.address,

@@ -4,6 +4,7 @@ mod dispatch;
 mod evasion;
 mod request;
 mod route;
+mod rule;
 mod shares;
 mod table;
 mod ticket;

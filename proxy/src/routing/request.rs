@@ -16,6 +16,9 @@ pub struct Request<'a> {
     pub host: &'a str,
     /// Normalised, and without the query.
     pub path: &'a str,
+    pub query: &'a str,
+    /// Whether the client used TLS, here or at a trusted proxy.
+    pub https: bool,
     pub method: &'a Method,
     pub headers: &'a HeaderMap,
     pub client: IpAddr,
@@ -34,15 +37,16 @@ impl Request<'_> {
                 .as_ref()
                 .is_none_or(|wanted| wanted.as_bytes() == value)
         };
-        matcher.conditions.iter().all(|condition| match condition {
-            Condition::Method(methods) => methods.contains(self.method.as_str()),
-            Condition::Cookie(name, wanted) => {
-                cookie(self.headers, name).is_some_and(|v| is(wanted, v))
-            }
-            Condition::Header(name, wanted) => {
-                (self.headers.get_all(name).iter()).any(|value| is(wanted, value.as_bytes()))
-            }
-        })
+        matcher.ranked.iter().all(|ranked| self.meets(&ranked.rule))
+            && matcher.conditions.iter().all(|condition| match condition {
+                Condition::Method(methods) => methods.contains(self.method.as_str()),
+                Condition::Cookie(name, wanted) => {
+                    cookie(self.headers, name).is_some_and(|v| is(wanted, v))
+                }
+                Condition::Header(name, wanted) => {
+                    (self.headers.get_all(name).iter()).any(|value| is(wanted, value.as_bytes()))
+                }
+            })
     }
 }
 

@@ -25,7 +25,7 @@ pub struct Route {
 }
 
 /// One service's side of a route.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Target {
     pub service: Arc<str>,
     pub salt: Salt,
@@ -36,6 +36,8 @@ pub struct Target {
     pub guards: Vec<FilterRef>,
     /// Every pool on the route, including those with no share.
     pub shares: Vec<Share>,
+    /// The shares follow from the instances' weights, as in the proxy whose tags these are.
+    pub by_instance: bool,
     pub policy: Arc<Policy>,
     pub sticky: Option<Sticky>,
     /// Until then, a request with nowhere to go waits for a new instance.
@@ -49,7 +51,7 @@ pub struct Target {
     pub in_use: UseMarker,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Share {
     pub pool: Pool,
     pub salt: Salt,

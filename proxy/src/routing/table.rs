@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use imbl::HashMap;
-use tagway_config::{MAX_PATH_SEGMENTS, upper_case_escapes};
+use tagway_config::{Dialect, MAX_PATH_SEGMENTS, Matcher, upper_case_escapes};
 
 use super::evasion::is_guarded;
 use super::{Request, Route, RouteKey};
@@ -13,6 +13,8 @@ use super::{Request, Route, RouteKey};
 pub struct Table {
     /// By host suffix: `a.com`, `.a.com` for a wildcard, and the empty string for any host.
     hosts: HashMap<String, Paths>,
+    /// The routes that go by priority, by host suffix and in order of precedence.
+    ranked: HashMap<String, Vec<Arc<Route>>>,
     /// The TCP routes, by listener and then by host suffix.
     tcp: HashMap<Arc<str>, HashMap<String, Arc<Route>>>,
     /// How many routes keep someone out.
@@ -29,15 +31,32 @@ impl Table {
             let routes = self.tcp.get(request.listener)?;
             return host_suffixes(request.host).find_map(|suffix| routes.get(suffix));
         }
+        let fits = |route: &&Arc<Route>| {
+            *route.key.listener == *request.listener && request.meets_conditions(&route.key.matcher)
+        };
         let path = upper_case_escapes(request.path);
-        host_suffixes(request.host)
+        let by_path = host_suffixes(request.host)
             .filter_map(|suffix| self.hosts.get(suffix))
             .flat_map(|paths| path_prefixes(&path).filter_map(|prefix| paths.get(prefix)))
             .flatten()
-            .find(|route| {
-                *route.key.listener == *request.listener
-                    && request.meets_conditions(&route.key.matcher)
-            })
+            .find(fits);
+        if self.ranked.is_empty() {
+            return by_path;
+        }
+        let by_priority = Dialect::ALL.into_iter().filter_map(|dialect| {
+            let of_dialect = |route: &&Arc<Route>| route.key.dialect() == Some(dialect);
+            host_suffixes(request.host)
+                .filter_map(|suffix| {
+                    self.ranked
+                        .get(suffix)?
+                        .iter()
+                        .filter(of_dialect)
+                        .find(fits)
+                })
+                .min_by_key(|route| route.key.precedence())
+        });
+        // Priorities mean nothing between dialects. Of equally close winners, the first is taken.
+        (by_path.into_iter().chain(by_priority)).min_by_key(|route| Reverse(route.key.closeness()))
     }
 
     pub fn has_guards(&self) -> bool {
@@ -58,9 +77,8 @@ impl Table {
     pub fn passes_through(&self, listener: &str, host: &str) -> Option<bool> {
         let has_http = |suffix: &str| {
             let paths = self.hosts.get(suffix).into_iter().flat_map(Paths::values);
-            paths
-                .flatten()
-                .any(|route| *route.key.listener == *listener)
+            let mut routes = paths.chain(self.ranked.get(suffix)).flatten();
+            routes.any(|route| *route.key.listener == *listener)
         };
         let tcp = self.tcp.get(listener);
         let has_tcp = |suffix: &str| tcp.is_some_and(|routes| routes.contains_key(suffix));
@@ -69,7 +87,8 @@ impl Table {
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        let http = self.hosts.values().flat_map(Paths::values).flatten();
+        let by_path = self.hosts.values().flat_map(Paths::values);
+        let http = by_path.chain(self.ranked.values()).flatten();
         http.chain(self.tcp.values().flat_map(HashMap::values))
     }
 
@@ -96,13 +115,24 @@ impl Table {
             }
             return;
         }
+        self.guarded += usize::from(route.as_ref().is_some_and(is_guarded));
+        let replace = |routes: &mut Vec<Arc<Route>>| {
+            let place = routes.partition_point(|other| other.key.precedence() < key.precedence());
+            let is_there = routes.get(place).is_some_and(|old| old.key == *key);
+            let old = routes.splice(place..place + usize::from(is_there), route.map(Arc::new));
+            old.filter(|old| is_guarded(old)).count()
+        };
+        if key.matcher.ranked.is_some() {
+            let routes = self.ranked.entry(host.to_owned()).or_default();
+            self.guarded -= replace(routes);
+            if routes.is_empty() {
+                self.ranked.remove(host);
+            }
+            return;
+        }
         let paths = self.hosts.entry(host.to_owned()).or_default();
         let mut routes = paths.remove(path).unwrap_or_default();
-        let old = routes.extract_if(.., |route| route.key == *key).next();
-        self.guarded -= usize::from(old.is_some_and(|old| is_guarded(&old)));
-        self.guarded += usize::from(route.as_ref().is_some_and(is_guarded));
-        routes.extend(route.map(Arc::new));
-        routes.sort_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
+        self.guarded -= replace(&mut routes);
         if !routes.is_empty() {
             paths.insert(path.clone(), routes);
         } else if paths.is_empty() {
@@ -112,17 +142,26 @@ impl Table {
 }
 
 impl RouteKey {
-    /// Of the routes that match a request, the least by this order wins.
+    /// Of one dialect's routes that match a request, the least by this order wins.
     pub fn precedence(&self) -> impl Ord {
-        let matcher = &self.matcher;
-        let specificity = (
-            matcher.host.is_exact(),
-            matcher.host.suffix().len(),
-            matcher.path.len(),
-            matcher.conditions.len(),
-        );
+        let priority = self.matcher.ranked.as_ref().map(|ranked| ranked.priority);
+        let specificity = (priority, self.closeness(), self.matcher.conditions.len());
         // The key itself breaks ties, so that every replica agrees.
-        (Reverse(specificity), self)
+        (self.dialect(), Reverse(specificity), self)
+    }
+
+    /// `None` for tagway's own.
+    pub fn dialect(&self) -> Option<Dialect> {
+        Some(self.matcher.ranked.as_ref()?.dialect)
+    }
+
+    /// How closely it names the host, and then the path.
+    fn closeness(&self) -> (bool, usize, usize) {
+        let Matcher {
+            host, path, ranked, ..
+        } = &self.matcher;
+        let path_len = (ranked.as_ref()).map_or(path.len(), |ranked| ranked.rule.path_len());
+        (host.is_exact(), host.suffix().len(), path_len)
     }
 }
 

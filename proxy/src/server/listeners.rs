@@ -63,6 +63,7 @@ impl Acceptor {
                 door: Door {
                     listener: proxy.listener.clone(),
                     published: proxy.published.clone(),
+                    tls: tls.clone(),
                     feed: proxy.feed.clone(),
                     unrouted: proxy.unrouted.clone(),
                 },

@@ -117,7 +117,9 @@ impl Server {
         let challenges = Arc::<Challenges>::default();
         tasks.spawn(challenges.clone().follow(secrets.clone(), config.clone()));
         let mut acme = None;
-        if startup.listeners.iter().any(|listener| listener.tls) {
+        let has_certificates =
+            config.borrow().tls.cert_dir.is_some() || config.borrow().acme.is_some();
+        if (startup.listeners.iter()).any(|l| l.tls || (l.tcp && has_certificates)) {
             let keeper = Keeper::start(tls.clone(), &config.borrow(), feed.clone())?;
             tasks.spawn(keeper.run(config.clone()));
             let (published, tls) = (published.clone(), tls.clone());

@@ -1,7 +1,7 @@
 //! Starts the sources that the config asks for.
 
 use anyhow::Context;
-use tagway_config::{Config, Switch, TAG_PREFIX};
+use tagway_config::{Config, Dialect, Switch, TAG_PREFIX};
 use tagway_discovery::{
     Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector, Usage,
 };
@@ -65,6 +65,10 @@ impl Sources {
 
 fn selector(config: &Config) -> Selector {
     let routing = &config.routing;
+    let prefixes = routing.dialects.iter().map(|dialect| match dialect {
+        Dialect::Traefik if routing.traefik.exposed_by_default => String::new(),
+        dialect => dialect.prefix(routing),
+    });
     Selector {
         names: routing.routes.keys().cloned().collect(),
         tags: routing
@@ -72,6 +76,6 @@ fn selector(config: &Config) -> Selector {
             .then(|| "http".to_owned())
             .into_iter()
             .collect(),
-        tag_prefixes: [TAG_PREFIX.to_owned()].into(),
+        tag_prefixes: prefixes.chain([TAG_PREFIX.to_owned()]).collect(),
     }
 }

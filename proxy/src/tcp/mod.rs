@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use crate::control::Published;
 use crate::routing::Table;
 use crate::telemetry::Counters;
+use crate::tls::Tls;
 
 /// How long a connection with no route waits for sources that have yet to report.
 const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
@@ -25,6 +26,7 @@ const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
 pub struct Door {
     pub listener: Listener,
     pub published: Arc<Published>,
+    pub tls: Arc<Tls>,
     pub feed: Feed,
     pub unrouted: Arc<Counters>,
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use http::{HeaderMap, Method};
 use pingora_core::ErrorType;
 use pingora_core::connectors::L4Connect;
+use pingora_core::protocols::Stream;
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use tokio::io::{AsyncWriteExt, copy_bidirectional};
 use tokio::sync::Notify;
@@ -28,19 +29,24 @@ impl Door {
         let peer = addresses.0.ip().to_canonical();
         let instance = self.connect(&mut exchange, host, peer).await;
         let counters = (exchange.dispatch.as_ref()).map_or(&self.unrouted, |d| &d.counters);
-        let (counters, stream_timeout) = (counters.clone(), exchange.config.limits.stream_timeout);
+        let (counters, limits) = (counters.clone(), exchange.config.limits.clone());
         let Some((mut instance, picked)) = instance.zip(exchange.picked_mut()) else {
             return counters.tcp_refused.add(1);
         };
         counters.tcp_relayed.add(1);
         let (forwarding, lease) = (&picked.spec.forwarding, &mut picked.lease);
         let relayed = async {
+            let mut client: Stream = Box::new(client);
+            if forwarding.ends_tls {
+                let secured = timeout(limits.header_timeout, self.tls.handshake(client, false));
+                client = secured.await?.ok_or(io::ErrorKind::InvalidData)?;
+            }
             if let Some(version) = forwarding.proxy_protocol {
                 let header = proxy_protocol::header(version, addresses)?;
                 instance.write_all(&header).await?;
                 instance.flush().await?;
             }
-            let idle = (forwarding.timeout).unwrap_or(stream_timeout);
+            let idle = (forwarding.timeout).unwrap_or(limits.stream_timeout);
             let fd = instance.as_raw_fd();
             let is_cut = || !lease.use_connection(fd, Duration::ZERO);
             copy_both_ways(client, instance, idle, is_cut).await
@@ -57,6 +63,8 @@ impl Door {
             tcp: true,
             host,
             path: "",
+            query: "",
+            https: false,
             method: &Method::CONNECT,
             headers: &HeaderMap::new(),
             client,
@@ -102,7 +110,7 @@ impl Door {
 /// Passes a half-close on, and ends when both sides have closed or neither has spoken for `idle`.
 /// The cut at the end of a drain reads like a half-close, and `is_cut` tells them apart.
 async fn copy_both_ways(
-    client: Socket,
+    client: Stream,
     instance: Socket,
     idle: Duration,
     mut is_cut: impl FnMut() -> bool,
@@ -112,8 +120,8 @@ async fn copy_both_ways(
         [] => closing.notify_one(),
         _ => activity.notify_one(),
     };
-    let watched = |socket| InspectReader::new(socket, on_read);
-    let (mut client, mut instance) = (watched(client), watched(instance));
+    let mut client = InspectReader::new(client, on_read);
+    let mut instance = InspectReader::new(instance, on_read);
     let silence = async { while timeout(idle, activity.notified()).await.is_ok() {} };
     let cut = async {
         while !is_cut() {

@@ -13,6 +13,12 @@ use tagway_config::{ClientAuth, TlsSettings};
 use super::certificate::read_certificates;
 use super::{Resolver, provider};
 
+pub(super) struct Acceptors {
+    pub http: Acceptor,
+    /// It agrees to no protocol, since only the instance knows what it speaks.
+    pub tcp: Acceptor,
+}
+
 #[derive(Clone, PartialEq)]
 pub struct Clients {
     pub authorities: Option<PathBuf>,
@@ -28,7 +34,7 @@ impl Clients {
     }
 
     /// It has ticket keys of its own, so no session from under other terms can be resumed.
-    pub(super) fn acceptor(&self, resolver: Arc<Resolver>) -> anyhow::Result<Acceptor> {
+    pub(super) fn acceptor(&self, resolver: Arc<Resolver>) -> anyhow::Result<Acceptors> {
         let verifier = match &self.authorities {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(file) => {
@@ -49,8 +55,10 @@ impl Clients {
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(resolver);
-        config.alpn_protocols = ["h2", "http/1.1", "http/1.0"].map(Vec::from).into();
         config.ticketer = Ticketer::new()?;
-        Ok(Acceptor::from_server_config(config.into()))
+        let tcp = Acceptor::from_server_config(config.clone().into());
+        config.alpn_protocols = ["h2", "http/1.1", "http/1.0"].map(Vec::from).into();
+        let http = Acceptor::from_server_config(config.into());
+        Ok(Acceptors { http, tcp })
     }
 }

@@ -11,7 +11,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
-use pingora_core::listeners::tls::Acceptor;
 use pingora_core::protocols::Stream;
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use rustls::crypto::CryptoProvider;
@@ -20,6 +19,7 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
 pub use certificate::Certificate;
+use clients::Acceptors;
 pub use keeper::Keeper;
 pub use listed::Listed;
 use names::Names;
@@ -28,13 +28,14 @@ use names::Names;
 #[derive(Default)]
 pub struct Tls {
     /// `None` while it is not known which clients may connect.
-    acceptor: ArcSwapOption<Acceptor>,
+    acceptor: ArcSwapOption<Acceptors>,
     resolver: Arc<Resolver>,
 }
 
 impl Tls {
-    pub async fn handshake(&self, stream: Stream) -> Option<Stream> {
-        let acceptor = self.acceptor.load_full()?;
+    pub async fn handshake(&self, stream: Stream, for_http: bool) -> Option<Stream> {
+        let Acceptors { http, tcp } = &*self.acceptor.load_full()?;
+        let acceptor = if for_http { http } else { tcp };
         let socket = stream.into_any().downcast::<Socket>().ok()?;
         match acceptor.tls_handshake(*socket).await {
             Ok(stream) => Some(Box::new(stream)),

@@ -24,7 +24,7 @@ pub struct Backend {
     pub spec: Arc<RouteSpec>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Pool {
     pub name: PoolName,
     pub counters: Arc<Counters>,

@@ -103,6 +103,8 @@ impl World {
             listener: "web",
             host,
             path,
+            query: "",
+            https: false,
             method: &http::Method::GET,
             headers: &http::HeaderMap::new(),
             client: [127, 0, 0, 1].into(),

@@ -1,0 +1,171 @@
+//! A service's tags, read once for as long as they and what they refer to stay the same.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use http::HeaderValue;
+use tagway_config::{
+    Address, Context, Definitions, FabioCommands, HealthRule, InstanceTags, RouteSpec,
+    RoutingSettings,
+};
+use tagway_discovery::{Instance, OwnChecks};
+
+/// What shapes a service's routes from outside its own tags.
+#[derive(Default)]
+pub struct Library {
+    pub definitions: Definitions,
+    pub commands: FabioCommands,
+}
+
+#[derive(Default)]
+pub struct Readings(HashMap<SameTags, Reading>);
+
+#[derive(Clone)]
+struct Reading {
+    tags: Arc<InstanceTags>,
+    routes: Vec<Arc<RouteSpec>>,
+}
+
+/// One port of an instance, with the routes that lead there.
+pub struct Port {
+    pub instance: Arc<Instance>,
+    pub tags: Arc<InstanceTags>,
+    pub routes: Arc<[Arc<RouteSpec>]>,
+    /// One of several, and not the registered one, so it takes only its own routes.
+    pub is_extra: bool,
+    /// It declares routes that are served only by instances with a check, and has none.
+    pub lacks_check: bool,
+}
+
+impl Readings {
+    /// Reads the tags that are new, and forgets those that no instance has any more.
+    pub fn update<'a>(
+        &mut self,
+        instances: impl Iterator<Item = &'a Arc<Instance>>,
+        settings: &RoutingSettings,
+        library: &Library,
+    ) {
+        let mut old = std::mem::take(&mut self.0);
+        for instance in instances {
+            let entry = self.0.entry(SameTags(instance.clone()));
+            entry.or_insert_with_key(|key| {
+                old.remove(key)
+                    .unwrap_or_else(|| read(instance, settings, library))
+            });
+        }
+    }
+
+    pub fn forget(&mut self) {
+        self.0.clear();
+    }
+
+    /// Where instances disagree, canaries yield, and then the tags that sort last.
+    pub fn exports(&self) -> BTreeMap<String, Vec<String>> {
+        let all = self.0.values().map(|reading| &reading.tags);
+        let mut exporting: Vec<_> = all.filter(|tags| !tags.exports.is_empty()).collect();
+        exporting.sort_by_key(|tags| (!tags.pool.is_canary(), &tags.exports));
+        let entries = exporting.into_iter().flat_map(|tags| tags.exports.clone());
+        entries.collect()
+    }
+
+    pub fn imports_any(&self, keys: &BTreeSet<String>) -> bool {
+        (self.0.values()).any(|reading| !reading.tags.imports.is_disjoint(keys))
+    }
+
+    /// `keep_registered` keeps the instance's own port even if its tags lead only to others.
+    pub fn ports(
+        &self,
+        instance: &Arc<Instance>,
+        library: &Library,
+        keep_registered: bool,
+    ) -> Vec<Port> {
+        let Some(Reading { tags, mut routes }) = self.0.get(&SameTags(instance.clone())).cloned()
+        else {
+            return Vec::new();
+        };
+        let (service, address) = (&instance.service, &instance.address);
+        (library.commands).apply(service, address, &instance.tags, &mut routes);
+        let needs_check = |spec: &mut Arc<RouteSpec>| {
+            instance.own_checks == Some(OwnChecks::Absent)
+                && (spec.sharing.as_ref()).is_some_and(|s| s.health == HealthRule::OnePassing)
+        };
+        let lacks_check = routes.extract_if(.., needs_check).count() > 0;
+
+        let mut by_port = BTreeMap::<u16, Vec<_>>::new();
+        if keep_registered || routes.is_empty() {
+            by_port.insert(address.port(), Vec::new());
+        }
+        for spec in routes {
+            let port = spec.forwarding.port.unwrap_or(address.port());
+            by_port.entry(port).or_default().push(spec);
+        }
+        let several = by_port.len() > 1;
+        let port = |(port, routes): (u16, Vec<Arc<RouteSpec>>)| {
+            let instance = at_port(instance, port);
+            let own = |spec| with_own_host(spec, &instance.address);
+            Port {
+                routes: routes.into_iter().map(own).collect(),
+                tags: tags.clone(),
+                is_extra: several && port != address.port(),
+                lacks_check,
+                instance,
+            }
+        };
+        by_port.into_iter().map(port).collect()
+    }
+}
+
+fn read(instance: &Instance, settings: &RoutingSettings, library: &Library) -> Reading {
+    let context = Context {
+        service: &instance.service,
+        datacenter: &instance.datacenter,
+        settings,
+        definitions: &library.definitions,
+    };
+    let mut tags = InstanceTags::read_all(&instance.tags, &context);
+    Reading {
+        routes: tags.routes.drain(..).map(Arc::new).collect(),
+        tags: Arc::new(tags),
+    }
+}
+
+fn at_port(instance: &Arc<Instance>, port: u16) -> Arc<Instance> {
+    let mut instance = instance.clone();
+    if port != instance.address.port() {
+        let moved = Arc::make_mut(&mut instance);
+        moved.address = Address::new(moved.address.host(), port);
+        moved.socket.iter_mut().for_each(|at| at.set_port(port));
+    }
+    instance
+}
+
+fn with_own_host(mut spec: Arc<RouteSpec>, address: &Address) -> Arc<RouteSpec> {
+    if spec.forwarding.own_host {
+        Arc::make_mut(&mut spec).forwarding.host = HeaderValue::try_from(address.to_string()).ok();
+    }
+    spec
+}
+
+/// The instances of a job have the same tags, so most need no reading of their own.
+struct SameTags(Arc<Instance>);
+
+impl SameTags {
+    fn parts(&self) -> (&str, &str, &[String]) {
+        (&self.0.service, &self.0.datacenter, &self.0.tags)
+    }
+}
+
+impl PartialEq for SameTags {
+    fn eq(&self, other: &Self) -> bool {
+        self.parts() == other.parts()
+    }
+}
+
+impl Eq for SameTags {}
+
+impl Hash for SameTags {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.parts().hash(hasher);
+    }
+}

@@ -1,0 +1,35 @@
+//! Whether a request meets a rule.
+
+use http::header::HOST;
+use tagway_config::{Rule, upper_case_escapes};
+
+use super::Request;
+
+impl Request<'_> {
+    pub(super) fn meets(&self, rule: &Rule) -> bool {
+        match rule {
+            Rule::All(parts) => parts.iter().all(|part| self.meets(part)),
+            Rule::Any(parts) => parts.iter().any(|part| self.meets(part)),
+            Rule::Not(part) => !self.meets(part),
+            Rule::Host(text) => text.accepts(self.host),
+            Rule::Authority(text) => match self.unusual_port() {
+                Some(port) => text.accepts(&format!("{}:{port}", self.host)),
+                None => text.accepts(self.host),
+            },
+            Rule::Path(text) => text.accepts(&upper_case_escapes(self.path)),
+            Rule::Method(method) => self.method == method.as_str(),
+            Rule::Header(name, text) => (self.headers.get_all(name).iter())
+                .any(|value| text.accepts(&String::from_utf8_lossy(value.as_bytes()))),
+            Rule::Query(name, text) => form_urlencoded::parse(self.query.as_bytes())
+                .any(|(key, value)| key == *name && text.accepts(&value)),
+            Rule::Client(networks) => networks.contains(self.client),
+            Rule::Https => self.https,
+        }
+    }
+
+    fn unusual_port(&self) -> Option<u16> {
+        let (_, port) = self.headers.get(HOST)?.to_str().ok()?.rsplit_once(':')?;
+        let usual = if self.https { 443 } else { 80 };
+        port.parse().ok().filter(|port| *port != usual)
+    }
+}
