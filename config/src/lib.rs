@@ -26,7 +26,8 @@ mod words;
 pub use acme::AcmeSettings;
 pub use address::Address;
 pub use dialect::{
-    Context, Definitions, Dialect, FabioCommands, FabioSettings, Note, TraefikSettings,
+    AddedInstance, Context, Definitions, Dialect, FabioCommands, FabioKeys, FabioSettings, Note,
+    TraefikSettings,
 };
 pub use file::ConfigError;
 pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter, PathEdit, Pattern};

@@ -8,7 +8,7 @@ use std::fmt;
 use std::str::FromStr;
 
 pub use definitions::Definitions;
-pub use fabio::{FabioCommands, FabioSettings};
+pub use fabio::{AddedInstance, FabioCommands, FabioKeys, FabioSettings};
 pub use traefik::TraefikSettings;
 
 use crate::words::unknown;

@@ -1,0 +1,38 @@
+//! Fabio passes over a redirect that would lead back to the same URL.
+
+use crate::{Forwarding, Rule, Text};
+
+/// The requests whose scheme, host and path `location` leaves as they are.
+pub(super) fn leads_back(location: &str, forwarding: &Forwarding) -> Rule {
+    let never = Rule::Any(Vec::new());
+    let Some((scheme, rest)) = location.split_once("://") else {
+        return never;
+    };
+    let rest = rest.split(['?', '#']).next().unwrap_or_default();
+    let host_end = [rest.find('/'), rest.find("$path")].into_iter().flatten();
+    let (host, path) = rest.split_at(host_end.min().unwrap_or(rest.len()));
+    let (same_scheme, own_port) = match scheme.eq_ignore_ascii_case("https") {
+        true => (Rule::Https, ":443"),
+        false => (Rule::Not(Box::new(Rule::Https)), ":80"),
+    };
+    let mut same = vec![same_scheme];
+    let host = host.strip_suffix(own_port).unwrap_or(host);
+    match host.strip_prefix("$host") {
+        Some("") => {}
+        Some(port) => match super::glob::compile(&format!("*{port}")) {
+            Ok(pattern) => same.push(Rule::Authority(Text::Matches(pattern))),
+            Err(_) => return never,
+        },
+        None => same.push(Rule::Authority(Text::Is(host.to_ascii_lowercase()))),
+    }
+    let stripped = Rule::Path(Text::StartsWith(forwarding.strip.clone()));
+    let added = (path.strip_suffix("$path")).map(|start| format!("{start}{}", forwarding.prepend));
+    same.push(match added {
+        Some(added) if added == forwarding.strip => stripped,
+        Some(added) if added.is_empty() => Rule::Not(Box::new(stripped)),
+        Some(_) => return never,
+        None if path.is_empty() => Rule::Path(Text::Is("/".into())),
+        None => Rule::Path(Text::Is(path.to_owned())),
+    });
+    Rule::All(same)
+}

@@ -1,0 +1,227 @@
+//! Which requests a route is for: `[HOST[:PORT]][/PATH]`, or `:PORT`.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use super::{PathMatcher, glob};
+use crate::route::port_of;
+use crate::tags::MAX_TAG_LEN;
+use crate::{
+    Address, Dialect, HostPattern, Matcher, Pattern, Ranked, Rule, Text, normalize_path,
+    upper_case_escapes,
+};
+
+/// Above the length of any host or path, so that each part of a priority outweighs the next.
+const STEP: usize = 10_000;
+/// Sets Fabio's routes apart from those of other dialects.
+pub(super) const GROUP_PREFIX: &str = "fabio ";
+
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Source {
+    /// In lower case, with its port.
+    host: String,
+    path: String,
+}
+
+/// Fills in `$DC`. As in Fabio, other variables are empty, and a source with no `/` has none.
+pub(super) fn expand(source: &str, datacenter: &str) -> String {
+    if !source.contains('/') {
+        return source.to_owned();
+    }
+    let mut pieces = source.split('$');
+    let mut expanded = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let end = piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        let braced = piece.strip_prefix('{').and_then(|p| p.split_once('}'));
+        let (name, rest) = braced.unwrap_or(piece.split_at(end.unwrap_or(piece.len())));
+        expanded.push_str(match name {
+            "DC" => datacenter,
+            "" => "$",
+            _ => "",
+        });
+        expanded.push_str(rest);
+    }
+    expanded
+}
+
+impl Source {
+    pub fn parse(text: &str) -> Self {
+        let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
+        let implied = path.is_empty() && !host.is_empty();
+        Self {
+            host: host.to_lowercase(),
+            path: if implied { "/" } else { path }.to_owned(),
+        }
+    }
+
+    /// What a faulty source most likely meant: it without its scheme, and up to its first oddity.
+    pub fn nearest(&self) -> Self {
+        let text = format!("{}{}", self.host, self.path);
+        let text = text.split_once("://").map_or(&*text, |(_, rest)| rest);
+        let Self { host, path } = Self::parse(text);
+        let host = host.split([',', ';']).next().unwrap_or_default();
+        let path = path.split(['%', '[', '{', '\\']).next().unwrap_or_default();
+        Self::parse(&format!("{host}{path}"))
+    }
+
+    /// What the targets of one source have in common, and commands know them by.
+    pub fn group(&self) -> String {
+        format!("{GROUP_PREFIX}{self}")
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        port_of(&self.host)
+    }
+
+    fn name(&self) -> &str {
+        let split = self.port().and(self.host.rsplit_once(':'));
+        split.map_or(&self.host, |(name, _)| name)
+    }
+
+    pub fn is_port(&self) -> bool {
+        self.port().is_some() && self.name().is_empty() && self.path == "/"
+    }
+
+    /// `IP:PORT`, which with `proto=tcp` stands for a listener.
+    pub fn is_socket(&self) -> bool {
+        let address = Address::new(self.name(), 0);
+        self.port().is_some() && address.host().parse::<IpAddr>().is_ok()
+    }
+
+    pub fn tcp_matcher(&self) -> Result<Matcher, String> {
+        if self.path != "/" {
+            return Err("write :PORT or HOST/ with proto=tcp, and no path".into());
+        }
+        Ok(Matcher {
+            host: HostPattern::parse(if self.is_socket() { "" } else { self.name() })?,
+            tcp: true,
+            ..Matcher::default()
+        })
+    }
+
+    /// `unless` holds for the requests that are left to other routes.
+    pub fn http_matcher(
+        &self,
+        paths: PathMatcher,
+        grpc: bool,
+        unless: Option<Rule>,
+    ) -> Result<Matcher, String> {
+        self.check()?;
+        let mut parts = match self.host.as_str() {
+            "" => Vec::new(),
+            host if grpc => vec![Rule::Header("dsthost".into(), host_text(host)?)],
+            _ => self.host_rules()?,
+        };
+        parts.push(Rule::Path(self.path_text(paths)?));
+        // The longer rule is the greater, so a redirect is tried before the same source's instances.
+        parts.extend(unless.map(|rule| Rule::Not(Box::new(rule))));
+        let ranked = Ranked {
+            dialect: Dialect::Fabio,
+            priority: self.priority(paths),
+            text: self.to_string(),
+            rule: Rule::All(parts),
+        };
+        let mut matcher = (ranked.matchers().pop()).ok_or("no host can match")?;
+        let domain = self.literal_end().and_then(|end| end.split_once('.'));
+        if let Some((_, domain)) = domain.filter(|_| !grpc) {
+            matcher.host = HostPattern::parse(&format!("*.{domain}")).unwrap_or_default();
+        }
+        Ok(matcher)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if self.host.len() + self.path.len() > MAX_TAG_LEN {
+            return Err(format!("a source may be at most {MAX_TAG_LEN} bytes long"));
+        }
+        if self.host.ends_with(':') && self.path.starts_with("//") {
+            return Err("write the source without its scheme, as HOST/PATH".into());
+        }
+        if self.path.is_empty() || (self.name().is_empty() && self.port().is_some()) {
+            return Err("write the source as HOST/PATH, /PATH or :PORT".into());
+        }
+        match self.literal_end() {
+            None if HostPattern::parse(self.name()).is_err() => {
+                Err("the host is neither an ASCII name nor a glob".into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// What follows the last wildcard, if the host is a glob.
+    fn literal_end(&self) -> Option<&str> {
+        let name = self.name();
+        (name.rsplit_once(glob::MARKS).map(|(_, end)| end)).filter(|_| is_glob(name))
+    }
+
+    fn host_rules(&self) -> Result<Vec<Rule>, String> {
+        let name = self.name().trim_end_matches('.');
+        let bare = Rule::Authority(host_text(name)?);
+        let authority = match self.port() {
+            None => bare,
+            Some(port) => {
+                let spelled = Rule::Authority(host_text(&format!("{name}:{port}"))?);
+                let implied = |scheme| Rule::All(vec![scheme, bare]);
+                match port {
+                    80 => Rule::Any(vec![implied(Rule::Not(Box::new(Rule::Https))), spelled]),
+                    443 => Rule::Any(vec![implied(Rule::Https), spelled]),
+                    _ => spelled,
+                }
+            }
+        };
+        let exact = (!is_glob(name)).then(|| Rule::Host(Text::Is(name.to_owned())));
+        Ok(exact.into_iter().chain([authority]).collect())
+    }
+
+    fn path_text(&self, paths: PathMatcher) -> Result<Text, String> {
+        // Fabio compares decoded paths, and requests carry these bytes as escapes.
+        let escape = |byte: u8| match byte.is_ascii_graphic() {
+            true => char::from(byte).to_string(),
+            false => format!("%{byte:02X}"),
+        };
+        // A prefix may end inside a segment: `/.` stands for `/.well-known`, not for `/`.
+        let open_ended: String = self.path.bytes().chain([b'x']).map(escape).collect();
+        let normal = normalize_path(&open_ended, true).map_err(|cause| cause.to_string())?;
+        let path = upper_case_escapes(normal.strip_suffix('x').unwrap_or(&normal));
+        match paths {
+            PathMatcher::Prefix => Ok(Text::StartsWith(path.into_owned())),
+            PathMatcher::Glob => glob::compile(&path).map(Text::Matches),
+            PathMatcher::IPrefix => Pattern::try_from(format!("(?i)^{}", regex::escape(&path)))
+                .map(Text::Matches)
+                .map_err(|_| "the path is too long".into()),
+        }
+    }
+
+    /// An exact host, then the glob with the longest end, then a port before none, then the path.
+    fn priority(&self, paths: PathMatcher) -> i64 {
+        let host = match self.literal_end() {
+            _ if self.host.is_empty() => 0,
+            Some(end) => end.len() * STEP + self.name().len(),
+            None => STEP * STEP,
+        };
+        // Globs go by their text, which breaks the tie.
+        let path = match paths {
+            PathMatcher::Glob => 0,
+            _ => self.path.len(),
+        };
+        (host as i64 * 2 + i64::from(self.port().is_some())) * STEP as i64 + path as i64
+    }
+}
+
+/// The brackets of an IPv6 address make no glob.
+fn is_glob(host: &str) -> bool {
+    host.contains(glob::MARKS) && !(host.starts_with('[') && HostPattern::parse(host).is_ok())
+}
+
+fn host_text(host: &str) -> Result<Text, String> {
+    match is_glob(host) {
+        true => glob::compile(host).map(Text::Matches),
+        false => Ok(Text::Is(host.to_owned())),
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let path = if self.is_port() { "" } else { &self.path };
+        write!(f, "{}{path}", self.host)
+    }
+}

@@ -1,0 +1,253 @@
+//! One source with its options, as a route.
+
+use super::options::{NOT_FIXED, Options, fraction};
+use super::redirect::leads_back;
+use super::source::Source;
+use crate::words::split_list;
+use crate::{
+    Action, FilterRef, FilterSpec, HealthRule, Networks, PathEdit, Protocol, ProxyProtocol,
+    RouteSpec, RoutingSettings, Sharing, Weight,
+};
+
+const HTTP_ONLY: [&str; 5] = ["strip", "prepend", "host", "tlsskipverify", "redirect"];
+
+#[derive(Debug, Default)]
+pub(super) struct Target {
+    /// With a fault, there is a route only if it has to stay shut.
+    pub route: Option<RouteSpec>,
+    pub fault: Option<String>,
+    pub unsupported: Vec<String>,
+    pub differences: Vec<String>,
+}
+
+pub(super) fn compile(source: &Source, options: &Options, settings: &RoutingSettings) -> Target {
+    let mut builder = Builder {
+        source,
+        options,
+        settings,
+        route: RouteSpec::default(),
+        target: Target {
+            unsupported: options.unsupported.clone(),
+            ..Target::default()
+        },
+    };
+    builder.choose_protocol();
+    let (route, fault) = match builder.build() {
+        Ok(()) => (Some(builder.route), None),
+        Err(cause) => match builder.shut() {
+            None => (None, Some(format!("{cause} (the route is refused)"))),
+            shut => (
+                shut,
+                Some(format!(
+                    "{cause} (the route is refused, and stays shut since it has a guard)"
+                )),
+            ),
+        },
+    };
+    Target {
+        route,
+        fault,
+        ..builder.target
+    }
+}
+
+struct Builder<'a> {
+    source: &'a Source,
+    options: &'a Options,
+    settings: &'a RoutingSettings,
+    route: RouteSpec,
+    target: Target,
+}
+
+impl Builder<'_> {
+    fn choose_protocol(&mut self) {
+        let named = self.options.get("proto").map(str::parse);
+        self.route.forwarding.protocol = match named {
+            _ if self.source.is_port() && !matches!(named, Some(Err(_))) => Protocol::Tcp,
+            None => Protocol::Http,
+            Some(Ok(protocol)) if protocol != Protocol::H2c => protocol,
+            Some(_) => {
+                let text =
+                    "proto= is none of http, https, tcp, grpc and grpcs, so it has no effect";
+                self.target.unsupported.push(text.into());
+                Protocol::Http
+            }
+        };
+    }
+
+    fn is_tcp(&self) -> bool {
+        self.route.forwarding.protocol == Protocol::Tcp
+    }
+
+    fn build(&mut self) -> Result<(), String> {
+        self.options.fault.clone().map_or(Ok(()), Err)?;
+        let fixed = self.options.get("weight").map_or(Ok(None), fraction)?;
+        self.route.sharing = sharing(self.source, fixed.map_or(NOT_FIXED, Weight::Fraction));
+        self.add_address_list()?;
+        self.add_auth()?;
+        match self.is_tcp() {
+            true => self.build_tcp(),
+            false => self.build_http(),
+        }
+    }
+
+    /// Dropping a guarded route would hand its requests to a broader one, past the guard.
+    fn shut(&self) -> Option<RouteSpec> {
+        let source = self.options.guarded.then_some(self.source)?;
+        let shut = |source: &Source| {
+            let mut route = RouteSpec {
+                sharing: sharing(source, NOT_FIXED),
+                ..RouteSpec::default()
+            };
+            let protocol = self.route.forwarding.protocol;
+            route.forwarding.protocol = protocol;
+            if self.is_tcp() {
+                route.matcher = source.tcp_matcher().ok()?;
+                route.complete(source.port(), &self.settings.known).ok()?;
+            } else {
+                let paths = self.settings.fabio.matcher;
+                route.matcher = source.http_matcher(paths, protocol.is_grpc(), None).ok()?;
+            }
+            route.action = Action::Shut;
+            Some(route)
+        };
+        shut(source).or_else(|| shut(&source.nearest()))
+    }
+
+    fn add_address_list(&mut self) -> Result<(), String> {
+        let (list, allow) = match (self.options.guard("allow"), self.options.guard("deny")) {
+            (None, None) => return Ok(()),
+            (Some(list), None) => (list, true),
+            (None, Some(list)) => (list, false),
+            (Some(_), Some(_)) => return Err("a route takes allow= or deny=, not both".into()),
+        };
+        let name = if allow { "allow" } else { "deny" };
+        let list = list.to_ascii_lowercase();
+        let items: Option<Vec<_>> = (split_list(&list).map(|i| i.strip_prefix("ip:"))).collect();
+        let items = (items.filter(|items| !items.is_empty()))
+            .ok_or_else(|| format!("write {name}=ip:10.0.0.0/8,ip:::1, each item with its ip:"))?;
+        let networks = Networks::parse(items.into_iter())?;
+        self.route.filters.push(match self.is_tcp() {
+            true if allow => FilterRef::Allow(networks),
+            true => FilterRef::Deny(networks),
+            false => FilterRef::inline(name, FilterSpec::EveryHop { networks, allow }),
+        });
+        Ok(())
+    }
+
+    fn add_auth(&mut self) -> Result<(), String> {
+        let Some(name) = self.options.guard("auth") else {
+            return Ok(());
+        };
+        // Anything but a name may be a password, and is not quoted.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        if name.is_empty() || !name.chars().all(is_plain) {
+            return Err("auth= takes the name of a [filter.NAME] in the config file".into());
+        }
+        let filter = self.settings.known.filter(name)?;
+        if !filter.is_guard() {
+            return Err(format!(
+                "auth= names {name}, a filter that keeps nobody out"
+            ));
+        }
+        self.route.filters.push(filter);
+        Ok(())
+    }
+
+    fn build_tcp(&mut self) -> Result<(), String> {
+        let options = self.options;
+        let unused = HTTP_ONLY.iter().filter(|name| options.get(name).is_some());
+        let note = |name| format!("{name}= has no effect on a TCP route");
+        self.target.unsupported.extend(unused.map(note));
+        if self.source.is_socket() {
+            let text = "every TCP listener on this port serves the route, whatever its address";
+            self.target.differences.push(text.into());
+        }
+        self.route.matcher = self.source.tcp_matcher()?;
+        self.route.forwarding.proxy_protocol =
+            options.is_on("pxyproto").then_some(ProxyProtocol::V1);
+        (self.route).complete(self.source.port(), &self.settings.known)
+    }
+
+    fn build_http(&mut self) -> Result<(), String> {
+        let (options, known) = (self.options, &self.settings.known);
+        let protocol = self.route.forwarding.protocol;
+        if options.is_on("pxyproto") {
+            (self.target.unsupported).push("pxyproto= has no effect without proto=tcp".into());
+        }
+        self.route.forwarding.trust_any_certificate = options.is_on("tlsskipverify");
+        let server_name = options.get("grpcservername");
+        match (server_name.filter(|_| protocol == Protocol::Grpcs)).or(options.get("host")) {
+            Some(host) if host.eq_ignore_ascii_case("dst") => self.route.forwarding.own_host = true,
+            Some(host) if host.contains('@') => return Err("host= takes a host name".into()),
+            Some(host) => self.route.set("host", host, known)?,
+            None => {}
+        }
+        match options.get("redirect") {
+            Some(redirect) if redirect.contains('@') && !redirect.contains("/@") => {
+                return Err("the URL of a redirect may hold no user or password".into());
+            }
+            Some(redirect) if redirect.matches(',').count() == 1 => self.redirect(redirect)?,
+            Some(_) => {
+                let text = "redirect= has no effect unless it is CODE,URL with one comma";
+                self.target.unsupported.push(text.into());
+                self.edit_path()?;
+            }
+            None => self.edit_path()?,
+        }
+        let unless = match &self.route.action {
+            Action::Redirect(_, location) => Some(leads_back(location, &self.route.forwarding)),
+            _ => None,
+        };
+        let paths = self.settings.fabio.matcher;
+        self.route.matcher = (self.source).http_matcher(paths, protocol.is_grpc(), unless)?;
+        Ok(())
+    }
+
+    fn redirect(&mut self, redirect: &str) -> Result<(), String> {
+        let known = &self.settings.known;
+        self.route.set("redirect", redirect, known)?;
+        for name in ["strip", "prepend"] {
+            if let Some(path) = self.path_option(name)? {
+                self.route.set(name, &path, known)?;
+            }
+        }
+        if redirect.contains("$host") {
+            (self.target.differences).push("$host is the request's host without its port".into());
+        }
+        if !self.route.forwarding.strip.is_empty() {
+            (self.target.differences).push("on a redirect, strip= cuts only whole segments".into());
+        }
+        Ok(())
+    }
+
+    fn edit_path(&mut self) -> Result<(), String> {
+        let strip = self.path_option("strip")?;
+        let strip = strip.map(|prefix| ("strip", PathEdit::StripPrefix(vec![prefix])));
+        let prepend = (self.path_option("prepend")?).map(|p| ("prepend", PathEdit::Prepend(p)));
+        let filter = |(name, edit)| FilterRef::inline(name, FilterSpec::EditPath(edit));
+        (self.route.filters).extend(strip.into_iter().chain(prepend).map(filter));
+        Ok(())
+    }
+
+    fn path_option(&self, name: &str) -> Result<Option<String>, String> {
+        let is_plain = |c: char| c.is_ascii_graphic() && !"?#".contains(c);
+        match self.options.get(name) {
+            Some(path) if !path.chars().all(is_plain) => Err(format!(
+                "{name}= takes a percent-encoded path, with no query"
+            )),
+            Some(path) if path.starts_with('/') => Ok(Some(path.to_owned())),
+            // No request's path starts like that, so there is nothing to strip.
+            Some(path) if name == "prepend" => Ok(Some(format!("/{path}"))),
+            _ => Ok(None),
+        }
+    }
+}
+
+fn sharing(source: &Source, weight: Weight) -> Option<Sharing> {
+    Some(Sharing {
+        group: source.group(),
+        weight,
+        health: HealthRule::OnePassing,
+    })
+}
