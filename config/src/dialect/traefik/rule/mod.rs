@@ -5,6 +5,8 @@ mod go_regex;
 mod matchers;
 mod tcp;
 mod template;
+#[cfg(test)]
+mod tests;
 mod v1;
 
 use expression::{Call, Expression};
