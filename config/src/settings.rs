@@ -127,6 +127,7 @@ pub struct Vocabulary {
     pub(crate) private: BTreeSet<String>,
     /// The filters that need a request to work on.
     pub(crate) request_filters: BTreeSet<String>,
+    pub(crate) acme: Option<AcmeSettings>,
 }
 
 impl Vocabulary {

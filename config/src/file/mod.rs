@@ -217,6 +217,7 @@ impl File {
         let guards = (filters.iter()).map(|(name, spec)| (name.clone(), spec.is_guard()));
         let request_filters = filters.iter().filter(|(_, spec)| spec.needs_request());
         let mut known = Vocabulary {
+            acme: self.acme.clone(),
             filters: Some(guards.collect()),
             request_filters: request_filters.map(|(name, _)| name.clone()).collect(),
             colors: self.colors.clone(),

@@ -1,30 +1,171 @@
 //! Traefik's tags, of versions 1, 2 and 3.
 
+mod chains;
+mod labels;
+mod links;
 mod middlewares;
-
+mod reader;
+mod routers;
 mod rule;
+mod services;
+mod settings;
+mod tcp;
+#[cfg(test)]
+mod tests;
+mod v1;
 
-use serde::Deserialize;
+pub use settings::TraefikSettings;
 
-use super::Context;
+use super::{Context, Dialect};
 use crate::InstanceTags;
+use labels::{Fields, Labels, Section, flag, key_part, normalize, text};
+use reader::{Kind, Reader};
 
-/// The `[traefik]` table.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct TraefikSettings {
-    pub prefix: String,
-    pub exposed_by_default: bool,
+pub(super) fn read(tags: &[String], context: &Context<'_>, read: &mut InstanceTags) {
+    let settings = &context.settings.traefik;
+    let prefix = Dialect::Traefik.prefix(context.settings);
+    let mut labels = Labels::decode(tags, &prefix);
+    if !is_enabled(&labels, context, read) {
+        return;
+    }
+    let has_v1 = labels.other.keys().any(|key| v1::owns(key));
+    let has_v2 = !labels.http.is_empty() || !labels.tcp.is_empty() || labels.has_other("udp.");
+    let is_v1 = match has_v2 {
+        true => labels.http.routers.is_empty() && labels.has_other("frontend"),
+        false => has_v1 || !settings.domain.is_empty(),
+    };
+    report_strays(&labels, is_v1, &prefix, read);
+    let frontends = is_v1.then(|| v1::translate(&labels.other, context, read));
+    add_defaults(&mut labels, is_v1, tags, context, read);
+    shut_for_strays(&mut labels);
+    let sections = [(Kind::Http, &labels.http), (Kind::Tcp, &labels.tcp)];
+    let frontends = frontends.iter().map(|section| (Kind::Frontend, section));
+    for (kind, section) in sections.into_iter().chain(frontends) {
+        let known = &context.settings.known;
+        let mut reader = Reader {
+            context,
+            settings,
+            known,
+            kind,
+            section,
+            read,
+        };
+        reader.read_section();
+    }
 }
 
-impl Default for TraefikSettings {
-    fn default() -> Self {
-        Self {
-            prefix: "traefik".into(),
-            exposed_by_default: false,
+fn is_enabled(labels: &Labels, context: &Context<'_>, read: &mut InstanceTags) -> bool {
+    let settings = &context.settings.traefik;
+    let tag = || format!("{}.enable", settings.prefix);
+    match flag(&labels.other, "enable") {
+        Ok(Some(enabled)) => return enabled,
+        Ok(None) if settings.exposed_by_default => return true,
+        Ok(None) => {
+            let routers = labels.http.routers.len() + labels.tcp.routers.len();
+            if routers > 0 || labels.has_other("frontend") {
+                let text = "its routers are not served: add this tag with the value true, or set exposed_by_default in [traefik]";
+                read.note_unsupported(&tag(), text);
+            }
+        }
+        Err(cause) => read.refuse(&tag(), cause),
+    }
+    false
+}
+
+/// Names each tag that belongs to no router, service or middleware, and has no effect.
+fn report_strays(labels: &Labels, is_v1: bool, prefix: &str, read: &mut InstanceTags) {
+    for key in &labels.valueless {
+        let cause = "it has no effect, as in Traefik: write KEY=VALUE";
+        read.refuse(&format!("{prefix}{key}"), cause.into());
+    }
+    for key in labels.other.keys() {
+        let tag = format!("{prefix}{}", key_part(key));
+        let text = match key.split_once('.').unwrap_or((key, "")) {
+            ("enable", "") | ("consulcatalog" | "nomad", "canary") => continue,
+            _ if v1::owns(key) && is_v1 => continue,
+            _ if v1::owns(key) => "version 1's tags are not served beside those of version 2",
+            ("consulcatalog", "connect") if flag(&labels.other, key) == Ok(Some(false)) => continue,
+            ("consulcatalog", "connect") => "Consul Connect is not supported",
+            ("udp", _) => "UDP is not supported",
+            ("tls", _) => "TLS stores and options are not read from tags",
+            ("tags", "") => "constraints are not supported",
+            ("http" | "tcp", _) => {
+                read.refuse(
+                    &tag,
+                    "expected routers, services or middlewares, and a name".into(),
+                );
+                continue;
+            }
+            _ => "this key has no effect",
+        };
+        read.note_unsupported(&tag, text);
+    }
+}
+
+/// `http.router.NAME.middlewares` was meant for the router NAME, which must not go unguarded.
+fn shut_for_strays(labels: &mut Labels) {
+    for key in labels.other.keys() {
+        let (section, name) = match key.split('.').collect::<Vec<_>>()[..] {
+            ["tcp", _, name, "middlewares"] => (&mut labels.tcp, name),
+            [.., name, "middlewares"] => (&mut labels.http, name),
+            _ => continue,
+        };
+        if let Some(router) = section.routers.get_mut(name) {
+            router.insert(key.clone(), String::new());
         }
     }
 }
 
-pub(super) fn read(_tags: &[String], _context: &Context<'_>, _read: &mut InstanceTags) {}
+/// The service, router and rule that Traefik supplies where tags give none.
+fn add_defaults(
+    labels: &mut Labels,
+    is_v1: bool,
+    tags: &[String],
+    context: &Context<'_>,
+    read: &mut InstanceTags,
+) {
+    let settings = &context.settings.traefik;
+    let name = default_name(labels, tags, context.service);
+    let rule = settings.default_rule.render(context.service, labels);
+    let add_service = |section: &mut Section| {
+        if section.services.is_empty() {
+            section.services.insert(name.clone(), Fields::new());
+        }
+    };
+    let has_tcp = !labels.tcp.routers.is_empty() || !labels.tcp.services.is_empty();
+    if has_tcp {
+        add_service(&mut labels.tcp);
+    }
+    if is_v1 || (labels.http.is_empty() && (has_tcp || labels.has_other("udp."))) {
+        return;
+    }
+    add_service(&mut labels.http);
+    // A mistyped router must not leave the instance published under the default rule.
+    if labels.http.routers.is_empty() && !labels.has_other("http.") && !labels.has_other("tcp.") {
+        if labels.http.services.len() == 1 {
+            labels.http.routers.insert(name, Fields::new());
+        } else {
+            let tag = format!("{}.http.services", settings.prefix);
+            read.note_difference(&tag, "with several services there is no default router");
+        }
+    }
+    for router in labels.http.routers.values_mut() {
+        if text(router, "rule").is_empty() {
+            router.insert("rule".into(), rule.clone());
+        }
+    }
+}
+
+/// A canary's name ends in a hash of its tags, which keeps it out of the stable instances' service.
+fn default_name(labels: &Labels, tags: &[String], service: &str) -> String {
+    let name = normalize(service).to_ascii_lowercase();
+    let is_set = |key: &&str| flag(&labels.other, key) == Ok(Some(true));
+    if !["consulcatalog.canary", "nomad.canary"].iter().any(is_set) {
+        return name;
+    }
+    let mut tags: Vec<_> = tags.iter().collect();
+    tags.sort();
+    let fnv1 = |hash: u64, byte| hash.wrapping_mul(0x100_0000_01b3) ^ u64::from(byte);
+    let bytes = tags.iter().flat_map(|tag| tag.bytes());
+    format!("{name}-{}", bytes.fold(0xcbf2_9ce4_8422_2325, fnv1))
+}

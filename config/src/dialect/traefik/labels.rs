@@ -1,0 +1,170 @@
+//! Tags as Traefik's label decoder sees them, sorted into the objects that they describe.
+
+use std::collections::BTreeMap;
+
+use crate::tags::MAX_TAG_LEN;
+use crate::words::split_list;
+
+/// Values by what follows the object's name, in lower case.
+pub(super) type Fields = BTreeMap<String, String>;
+/// By name, in lower case.
+pub(super) type Objects = BTreeMap<String, Fields>;
+
+#[derive(Debug, Default)]
+pub(super) struct Labels {
+    pub http: Section,
+    pub tcp: Section,
+    /// By what follows the prefix.
+    pub other: Fields,
+    /// The keys of tags that have no `=`, which Traefik passes over.
+    pub valueless: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Section {
+    pub routers: Objects,
+    pub services: Objects,
+    pub middlewares: Objects,
+}
+
+impl Section {
+    pub fn is_empty(&self) -> bool {
+        self.routers.is_empty() && self.services.is_empty() && self.middlewares.is_empty()
+    }
+}
+
+impl Labels {
+    /// `prefix` ends with its dot.
+    pub fn decode(tags: &[String], prefix: &str) -> Self {
+        let mut labels = Self::default();
+        // Of one spelling the last wins. Of several spellings, the one that sorts last.
+        let mut written = BTreeMap::new();
+        for tag in tags {
+            let Some((_, rest)) = (tag.trim().split_at_checked(prefix.len()))
+                .filter(|(start, _)| start.eq_ignore_ascii_case(prefix))
+            else {
+                continue;
+            };
+            match rest.split_once('=') {
+                Some((key, value)) => drop(written.insert(key.trim(), value.trim())),
+                None => labels.valueless.push(key_part(rest).to_owned()),
+            }
+        }
+        for (key, value) in written {
+            labels.insert(&key.to_ascii_lowercase(), value);
+        }
+        labels
+    }
+
+    fn insert(&mut self, key: &str, value: &str) {
+        let mut parts = key.splitn(4, '.');
+        let objects = match (parts.next(), parts.next()) {
+            (Some("http"), Some("routers")) => Some(&mut self.http.routers),
+            (Some("http"), Some("services")) => Some(&mut self.http.services),
+            (Some("http"), Some("middlewares")) => Some(&mut self.http.middlewares),
+            (Some("tcp"), Some("routers")) => Some(&mut self.tcp.routers),
+            (Some("tcp"), Some("services")) => Some(&mut self.tcp.services),
+            (Some("tcp"), Some("middlewares")) => Some(&mut self.tcp.middlewares),
+            _ => None,
+        };
+        let (fields, field) = match objects.zip(parts.next()) {
+            Some((objects, name)) => (
+                objects.entry(name.to_owned()).or_default(),
+                parts.next().unwrap_or_default(),
+            ),
+            None => (&mut self.other, key),
+        };
+        fields.insert(field.to_owned(), value.to_owned());
+    }
+
+    pub fn has_other(&self, start: &str) -> bool {
+        self.other.keys().any(|key| key.starts_with(start))
+    }
+}
+
+/// What can be shown of a key that ran on into its value, which may be a secret.
+pub(super) fn key_part(key: &str) -> &str {
+    key.split([':', ' ']).next().unwrap_or(key)
+}
+
+/// The items of `key=a,b` and of `key[0]=a`.
+pub(super) fn list<'a>(fields: &'a Fields, key: &str) -> Vec<&'a str> {
+    let mut values: Vec<_> = (fields.iter())
+        .filter(|(field, _)| without_index(field) == key)
+        .collect();
+    values.sort_by_key(|(field, _)| field.len());
+    (values.into_iter().flat_map(|(_, value)| split_list(value))).collect()
+}
+
+pub(super) fn without_index(key: &str) -> &str {
+    (key.strip_suffix(']').and_then(|key| key.rsplit_once('[')))
+        .filter(|(_, index)| index.parse::<usize>().is_ok())
+        .map_or(key, |(key, _)| key)
+}
+
+/// The fields whose keys begin with `start`, without it.
+pub(super) fn under(fields: &Fields, start: &str) -> Fields {
+    (fields.iter())
+        .filter_map(|(key, value)| Some((key.strip_prefix(start)?.to_owned(), value.clone())))
+        .collect()
+}
+
+/// Whether a table such as `tls` is on: any key in it turns it on, unless it is itself not `true`.
+pub(super) fn is_on(fields: &Fields, table: &str) -> bool {
+    match fields.get(table) {
+        Some(value) => value.is_empty() || value.eq_ignore_ascii_case("true"),
+        None => !under(fields, &format!("{table}.")).is_empty(),
+    }
+}
+
+pub(super) fn flag(fields: &Fields, key: &str) -> Result<Option<bool>, String> {
+    let parse = |value: &String| match value.to_ascii_lowercase().as_str() {
+        "1" | "t" | "true" => Ok(true),
+        "0" | "f" | "false" => Ok(false),
+        _ => Err(format!("{key} must be true or false")),
+    };
+    fields.get(key).map(parse).transpose()
+}
+
+pub(super) fn number(fields: &Fields, key: &str) -> Result<Option<i64>, String> {
+    let parse =
+        |value: &String| (value.parse()).map_err(|_| format!("{key} must be a whole number"));
+    fields.get(key).map(parse).transpose()
+}
+
+pub(super) fn text<'a>(fields: &'a Fields, key: &str) -> &'a str {
+    fields.get(key).map_or("", String::as_str)
+}
+
+pub(super) fn check_lengths(fields: &Fields) -> Result<(), String> {
+    match (fields.iter()).find(|(key, value)| key.len() + value.len() > MAX_TAG_LEN) {
+        Some(_) => Err(format!("a tag may be at most {MAX_TAG_LEN} bytes long")),
+        None => Ok(()),
+    }
+}
+
+/// Runs of letters and digits, joined by `-`.
+pub(super) fn normalize(name: &str) -> String {
+    let runs = name.split(|c: char| !c.is_alphanumeric());
+    (runs.filter(|run| !run.is_empty()).collect::<Vec<_>>()).join("-")
+}
+
+/// Whose object a name such as `auth@file` means. Names are in lower case.
+pub(super) enum Reference {
+    Catalog(String),
+    File(String),
+    Internal(String),
+    OtherProvider,
+}
+
+impl Reference {
+    pub fn parse(text: &str) -> Self {
+        let text = text.to_ascii_lowercase();
+        match text.split_once('@').unwrap_or((&text, "nomad")) {
+            (name, "consulcatalog" | "nomad") => Self::Catalog(name.into()),
+            (name, "file") => Self::File(name.into()),
+            (name, "internal") => Self::Internal(name.into()),
+            _ => Self::OtherProvider,
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! One instance's reading: what its parts share, and how they reach other services' definitions.
+
+use super::TraefikSettings;
+use super::labels::{Fields, Section};
+use crate::tags::MAX_ROUTES;
+use crate::{Action, Context, FilterRef, InstanceTags, Matcher, RouteSpec, Vocabulary};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Http,
+    Tcp,
+    /// Version 1's frontends, in the shape of HTTP routers.
+    Frontend,
+}
+
+pub(super) struct Reader<'a> {
+    pub context: &'a Context<'a>,
+    pub settings: &'a TraefikSettings,
+    pub known: &'a Vocabulary,
+    pub kind: Kind,
+    pub section: &'a Section,
+    pub read: &'a mut InstanceTags,
+}
+
+pub(super) struct Router<'a> {
+    /// What its tags begin with.
+    pub tag: String,
+    pub fields: &'a Fields,
+    /// The catalog service that declared it, if that is not this instance.
+    pub owner: Option<&'a str>,
+}
+
+/// A route in the making. It is read through past a fault, to learn whether it has a guard.
+#[derive(Clone, Default)]
+pub(super) struct Draft {
+    pub route: RouteSpec,
+    pub faults: Vec<String>,
+    /// Something that could not be read may have been a guard.
+    pub may_guard: bool,
+}
+
+impl Draft {
+    pub fn take<T>(&mut self, result: Result<T, String>) -> Option<T> {
+        result.map_err(|cause| self.faults.push(cause)).ok()
+    }
+
+    pub fn shut(&mut self, cause: String) {
+        self.faults.push(cause);
+        self.may_guard = true;
+    }
+}
+
+impl<'a> Reader<'a> {
+    /// How the tags of an object begin, where `class` is `routers`, `services` or `middlewares`.
+    pub fn tag(&self, class: &str, name: &str) -> String {
+        let prefix = &self.settings.prefix;
+        match self.kind {
+            Kind::Http => format!("{prefix}.http.{class}.{name}"),
+            Kind::Tcp => format!("{prefix}.tcp.{class}.{name}"),
+            Kind::Frontend if class == "services" => format!("{prefix}.backend"),
+            Kind::Frontend => format!("{prefix}.{name}"),
+        }
+    }
+
+    pub fn export(&mut self, key: String, fields: &Fields) {
+        if self.kind != Kind::Frontend {
+            let tags = fields.iter().map(|(key, value)| format!("{key}={value}"));
+            self.read.exports.entry(key).or_default().extend(tags);
+        }
+    }
+
+    /// What each catalog service has exported under `key`.
+    pub fn import(&mut self, key: String) -> Vec<(&'a str, Fields)> {
+        let fields = |tags: &[String]| {
+            let pairs = tags.iter().filter_map(|tag| tag.split_once('='));
+            pairs.map(|(k, v)| (k.into(), v.into())).collect()
+        };
+        let found = (self.context.definitions.get(&key))
+            .map(|(service, tags)| (service, fields(tags)))
+            .collect();
+        self.read.imports.insert(key);
+        found
+    }
+
+    /// Reports the draft's fault, if it has one, and gives the routes that stand.
+    pub fn finish(&mut self, tag: &str, draft: Draft, matchers: Vec<Matcher>) -> Vec<RouteSpec> {
+        let mut route = draft.route;
+        route.origin = crate::tags::shortened(tag);
+        let placed = !matchers.is_empty() && !route.listeners.is_empty();
+        if let Some(cause) = draft.faults.first() {
+            let guarded = draft.may_guard || route.filters.iter().any(FilterRef::is_guard);
+            if !guarded || !placed {
+                (self.read).refuse(tag, format!("{cause} (the router is refused)"));
+                return Vec::new();
+            }
+            // Dropping it would hand its requests to a broader route, past the guard.
+            route.action = Action::Shut;
+            let outcome = "the router is refused, and stays shut since it may have a guard";
+            self.read.refuse(tag, format!("{cause} ({outcome})"));
+        }
+        let with = |matcher| RouteSpec {
+            matcher,
+            ..route.clone()
+        };
+        matchers.into_iter().filter(|_| placed).map(with).collect()
+    }
+
+    pub fn publish(&mut self, mut routes: Vec<RouteSpec>) {
+        let room = MAX_ROUTES.saturating_sub(self.read.routes.len());
+        // Past the limit, the routes that keep someone out are the last to go.
+        if routes.len() > room {
+            let is_open = |route: &RouteSpec| {
+                route.action != Action::Shut && !route.filters.iter().any(FilterRef::is_guard)
+            };
+            routes.sort_by_key(is_open);
+            let cause = format!("an instance may declare at most {MAX_ROUTES} routes");
+            self.read.refuse(&routes[room].origin, cause);
+            routes.truncate(room);
+        }
+        self.read.routes.extend(routes);
+    }
+}

@@ -1,0 +1,103 @@
+//! The `[traefik]` table: what Traefik has in its static configuration.
+
+use serde::Deserialize;
+
+use super::labels::{Labels, normalize};
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TraefikSettings {
+    pub prefix: String,
+    pub exposed_by_default: bool,
+    pub(super) default_rule: Template,
+    /// Ends the host of version 1's default rule.
+    pub(super) domain: String,
+    pub(super) insecure_skip_verify: bool,
+    /// Routers with no `tls` key are on the TLS listeners too.
+    pub(super) tls_by_default: bool,
+    ignore: Vec<String>,
+}
+
+impl Default for TraefikSettings {
+    fn default() -> Self {
+        let rule = [
+            Piece::Text("Host(`".into()),
+            Piece::NormalizedName,
+            Piece::Text("`)".into()),
+        ];
+        Self {
+            prefix: "traefik".into(),
+            exposed_by_default: false,
+            default_rule: Template(rule.into()),
+            domain: String::new(),
+            insecure_skip_verify: false,
+            tls_by_default: false,
+            ignore: Vec::new(),
+        }
+    }
+}
+
+impl TraefikSettings {
+    /// Whether these TLS options, or this servers transport, may be passed over.
+    pub(super) fn ignores(&self, name: &str) -> bool {
+        let listed = |item: &String| item.trim().eq_ignore_ascii_case(name);
+        matches!(name.split('@').next(), Some("" | "default")) || self.ignore.iter().any(listed)
+    }
+}
+
+/// The part of Go's templates that default rules use.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub(super) struct Template(Vec<Piece>);
+
+#[derive(Debug, Clone, PartialEq)]
+enum Piece {
+    Text(String),
+    Name,
+    NormalizedName,
+    Label(String),
+}
+
+impl Template {
+    pub(super) fn render(&self, name: &str, labels: &Labels) -> String {
+        let text = |piece: &Piece| match piece {
+            Piece::Text(text) => text.clone(),
+            Piece::Name => name.to_owned(),
+            Piece::NormalizedName => normalize(name),
+            Piece::Label(key) => (key.strip_prefix("traefik."))
+                .and_then(|key| labels.other.get(key).cloned())
+                .unwrap_or_default(),
+        };
+        self.0.iter().map(text).collect()
+    }
+}
+
+impl TryFrom<String> for Template {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let mut pieces = Vec::new();
+        let mut rest = text.trim();
+        while let Some((before, after)) = rest.split_once("{{") {
+            let (action, after) = (after.split_once("}}")).ok_or("default_rule lacks a }}")?;
+            pieces.extend([Piece::Text(before.into()), piece(action)?]);
+            rest = after;
+        }
+        pieces.push(Piece::Text(rest.into()));
+        Ok(Self(pieces))
+    }
+}
+
+fn piece(action: &str) -> Result<Piece, String> {
+    match action.split_whitespace().collect::<Vec<_>>()[..] {
+        [".Name"] => Ok(Piece::Name),
+        ["normalize", ".Name"] | [".Name", "|", "normalize"] => Ok(Piece::NormalizedName),
+        ["index", ".Labels", key] if key.starts_with('"') && key.ends_with('"') => {
+            Ok(Piece::Label(key.trim_matches('"').to_ascii_lowercase()))
+        }
+        _ => Err(format!(
+            "default_rule cannot hold {action:?}: it takes .Name, normalize .Name and index .Labels \"KEY\""
+        )),
+    }
+}

@@ -1,0 +1,1 @@
+//! Tags in, routes out.
