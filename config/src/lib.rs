@@ -30,7 +30,10 @@ pub use dialect::{
     TraefikSettings,
 };
 pub use file::ConfigError;
-pub use filter::{FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter, PathEdit, Pattern};
+pub use filter::{
+    AuthService, ClientKey, CorsLists, FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter,
+    Login, PathEdit, Pattern, Rate, UrlRedirect,
+};
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;

@@ -1,28 +1,29 @@
 //! The `[filter.NAME]` tables, and how a route refers to them.
 
+mod header_edits;
+mod htpasswd;
+mod options;
 mod path;
+mod pattern;
 
 use std::any::Any;
-use std::cmp::Ordering;
-use std::collections::BTreeMap;
-use std::hash::{Hash, Hasher};
 use std::num::NonZeroU32;
-use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue, StatusCode, Uri};
-use regex::{Regex, RegexBuilder};
+use http::{HeaderName, StatusCode, Uri};
 use serde::{Deserialize, Deserializer, de::Error};
 
+pub use header_edits::HeaderEdits;
+pub(crate) use header_edits::header_name;
+use header_edits::header_names;
+pub use htpasswd::Htpasswd;
+pub use options::{AuthService, ClientKey, CorsLists, Login, Rate, UrlRedirect};
 pub use path::PathEdit;
+pub use pattern::Pattern;
 
 use crate::file::values::{duration, timeout};
-use crate::{Networks, Percent, Secret};
-
-const MAX_PATTERN_SIZE: usize = 1 << 20;
-/// What `htpasswd` writes with `-B`, `-m` and `-s`.
-const PASSWORD_HASH: &str = r"^(\$2[abxy]\$(0[4-9]|[12][0-9]|3[01])\$[./0-9A-Za-z]{53}|\$apr1\$[!-#%-~]{0,8}\$[./0-9A-Za-z]{22}|\{SHA\}[+/0-9A-Za-z]{27}=)$";
+use crate::{Networks, Percent};
 
 /// One filter on a route.
 #[derive(Debug, Clone, PartialEq)]
@@ -142,27 +143,77 @@ pub enum FilterSpec {
         networks: Networks,
         allow: bool,
     },
+    /// Lets in those whose address, read by `key`, is in one of the networks.
+    #[serde(skip)]
+    AllowBy {
+        key: ClientKey,
+        networks: Networks,
+        refusal: StatusCode,
+    },
+    /// Lets in requests for these hosts, as the first of `claims` that is sent, or `Host`, has them.
+    #[serde(skip)]
+    AllowHosts {
+        hosts: Vec<String>,
+        claims: Vec<HeaderName>,
+        refusal: StatusCode,
+    },
+    #[serde(skip)]
+    Login(Login),
+    #[serde(skip)]
+    AuthService(Box<AuthService>),
+    #[serde(skip)]
+    Rate(Rate),
+    #[serde(skip)]
+    InFlight {
+        key: ClientKey,
+        limit: u64,
+    },
+    /// In bytes, of the request.
+    #[serde(skip)]
+    BodyLimit(u64),
+    #[serde(skip)]
+    RedirectUrl(UrlRedirect),
+    #[serde(skip)]
+    CorsLists(CorsLists),
+    /// Edits responses to those who came by HTTPS.
+    #[serde(skip)]
+    HttpsHeaders(HeaderEdits),
+    /// `attributes` follow the cookie's value as they are.
+    #[serde(skip)]
+    StickyWith {
+        cookie: String,
+        attributes: String,
+    },
 }
 
 impl FilterSpec {
     pub(crate) fn is_guard(&self) -> bool {
-        use FilterSpec::{Allow, BasicAuth, Deny, ForwardAuth, RateLimit};
-        matches!(
-            self,
-            Allow { .. }
-                | Deny { .. }
-                | BasicAuth { .. }
-                | ForwardAuth { .. }
-                | RateLimit { .. }
-                | Self::EveryHop { .. }
-        )
+        !self.needs_request()
+            || matches!(
+                self,
+                Self::BasicAuth { .. }
+                    | Self::ForwardAuth { .. }
+                    | Self::AllowBy { .. }
+                    | Self::AllowHosts { .. }
+                    | Self::Login(_)
+                    | Self::AuthService(_)
+                    | Self::Rate(_)
+                    | Self::InFlight { .. }
+            )
     }
 
     /// The others judge a client by its address, so they serve TCP routes too.
     pub(crate) fn needs_request(&self) -> bool {
         !matches!(
             self,
-            Self::Allow { .. } | Self::Deny { .. } | Self::RateLimit { .. } | Self::EveryHop { .. }
+            Self::Allow { .. }
+                | Self::Deny { .. }
+                | Self::RateLimit { .. }
+                | Self::EveryHop { .. }
+                | Self::AllowBy {
+                    key: ClientKey::Peer,
+                    ..
+                }
         )
     }
 
@@ -207,125 +258,4 @@ fn http_url<'de, D: Deserializer<'de>>(from: D) -> Result<Uri, D::Error> {
     (String::deserialize(from)?.trim().parse::<Uri>().ok())
         .filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
         .ok_or_else(|| D::Error::custom("the URL must start with http:// or https://"))
-}
-
-fn header_name(name: &str) -> Result<HeaderName, String> {
-    match name.trim().parse::<HeaderName>() {
-        Ok(name)
-            if ["content-length", "transfer-encoding", "connection"].contains(&name.as_str()) =>
-        {
-            Err(format!(
-                "{name} belongs to the connection, and cannot be changed"
-            ))
-        }
-        parsed => parsed.map_err(|_| format!("{name:?} is not a header name")),
-    }
-}
-
-fn header_names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<HeaderName>, D::Error> {
-    let names = Vec::<String>::deserialize(from)?;
-    names
-        .iter()
-        .map(|name| header_name(name).map_err(D::Error::custom))
-        .collect()
-}
-
-/// Headers to set, or with no value to remove.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct HeaderEdits(pub Vec<(HeaderName, Option<HeaderValue>)>);
-
-impl<'de> Deserialize<'de> for HeaderEdits {
-    /// Serde's own message quotes what it found, which may be a key for the instance.
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let table = BTreeMap::<String, String>::deserialize(from)
-            .map_err(|_| D::Error::custom("write headers as { Name = \"value\" }"))?;
-        Self::try_from(table).map_err(D::Error::custom)
-    }
-}
-
-impl TryFrom<BTreeMap<String, String>> for HeaderEdits {
-    type Error = String;
-
-    fn try_from(table: BTreeMap<String, String>) -> Result<Self, String> {
-        let edit = |(name, value): (&String, &String)| {
-            let mut value = HeaderValue::from_str(value.trim())
-                .map_err(|_| format!("the value of {name:?} cannot go in a header"))?;
-            value.set_sensitive(true);
-            Ok((
-                header_name(name)?,
-                Some(value).filter(|value| !value.is_empty()),
-            ))
-        };
-        table.iter().map(edit).collect::<Result<_, _>>().map(Self)
-    }
-}
-
-#[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Pattern(pub Regex);
-
-impl PartialEq for Pattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.as_str() == other.0.as_str()
-    }
-}
-
-impl Eq for Pattern {}
-
-impl Ord for Pattern {
-    fn cmp(&self, other: &Self) -> Ordering {
-        self.0.as_str().cmp(other.0.as_str())
-    }
-}
-
-impl PartialOrd for Pattern {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl Hash for Pattern {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.0.as_str().hash(hasher);
-    }
-}
-
-impl TryFrom<String> for Pattern {
-    type Error = regex::Error;
-
-    fn try_from(text: String) -> Result<Self, regex::Error> {
-        RegexBuilder::new(&text)
-            .size_limit(MAX_PATTERN_SIZE)
-            .build()
-            .map(Self)
-    }
-}
-
-/// The hash of each user's password.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(try_from = "PathBuf")]
-pub struct Htpasswd(pub BTreeMap<String, Secret>);
-
-impl TryFrom<PathBuf> for Htpasswd {
-    type Error = String;
-
-    fn try_from(path: PathBuf) -> Result<Self, String> {
-        let name = path.display();
-        let text = std::fs::read_to_string(&path)
-            .map_err(|cause| format!("cannot read {name}: {cause}"))?;
-        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
-        let known = Regex::new(PASSWORD_HASH).expect("a valid pattern");
-        let user = |(number, line): (usize, &str)| {
-            // A third field is a comment.
-            let mut fields = line.split(':').map(str::trim);
-            (fields.next().zip(fields.next()))
-            .filter(|(_, hash)| known.is_match(hash))
-            .and_then(|(user, hash)| Some((user.to_owned(), Secret::new(hash)?)))
-            .ok_or_else(|| {
-                format!("{name}:{number} is not USER:HASH with bcrypt, $apr1$ or {{SHA}}; write it with `htpasswd -B`")
-            })
-        };
-        let entries = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-        entries.map(user).collect::<Result<_, _>>().map(Self)
-    }
 }

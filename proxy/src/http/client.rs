@@ -19,9 +19,7 @@ impl Client {
     pub fn identify(peer: IpAddr, headers: &HeaderMap, trusted: &Networks) -> Self {
         let peer = peer.to_canonical();
         // From the right: anything left of the first untrusted hop is that hop's own invention.
-        let mut hops = (headers.get_all("x-forwarded-for").iter().rev())
-            .flat_map(|line| line.as_bytes().rsplit(|byte| *byte == b','))
-            .map(parse_hop);
+        let mut hops = hops(headers);
         let mut address = peer;
         while trusted.contains(address)
             && let Some(hop) = hops.next()
@@ -38,6 +36,13 @@ impl Client {
             address,
         }
     }
+}
+
+/// The entries of `X-Forwarded-For`, from the right. One that cannot be read is `None`.
+pub fn hops(headers: &HeaderMap) -> impl Iterator<Item = Option<IpAddr>> {
+    (headers.get_all("x-forwarded-for").iter().rev())
+        .flat_map(|line| line.as_bytes().rsplit(|byte| *byte == b','))
+        .map(parse_hop)
 }
 
 fn parse_hop(hop: &[u8]) -> Option<IpAddr> {

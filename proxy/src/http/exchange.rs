@@ -31,6 +31,8 @@ pub struct Exchange {
     pub dispatch: Option<Dispatch>,
     pub attempts: Attempts,
     pub filters: Chain,
+    /// In bytes. A filter may lower it.
+    pub body_limit: u64,
     /// What to answer if the attempt that has just failed stays the last.
     pub refusal: Option<Refusal>,
     /// The connector of an attempt that asks for an upgrade.
@@ -42,6 +44,7 @@ impl Exchange {
     pub fn new(config: Arc<Config>) -> Self {
         let nobody = IpAddr::from(Ipv4Addr::UNSPECIFIED);
         Self {
+            body_limit: config.limits.body_size,
             config,
             client: Client {
                 peer: nobody,

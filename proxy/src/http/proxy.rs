@@ -237,9 +237,7 @@ impl ProxyHttp for Proxy {
         exchange: &mut Exchange,
     ) -> Result<()> {
         super::http2::note_body(session.req_header(), ended);
-        if session.body_bytes_read() as u64 > exchange.config.limits.body_size
-            && !session.was_upgraded()
-        {
+        if session.body_bytes_read() as u64 > exchange.body_limit && !session.was_upgraded() {
             exchange.refusal = Some(Refusal::BODY_TOO_LARGE);
             return Err(Error::new_down(ErrorType::HTTPStatus(413)));
         }

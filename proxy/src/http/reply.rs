@@ -58,6 +58,7 @@ impl Refusal {
     );
     pub const UNAUTHORIZED: Self = Self(401, "http_request_denied", "log in first");
     pub const FORBIDDEN: Self = Self(403, "http_request_denied", "not from your network");
+    pub const OTHER_HOST: Self = Self(403, "http_request_denied", "not for this host");
     pub const TOO_MANY_REQUESTS: Self = Self(429, "http_request_denied", "too many requests");
     pub const TOO_MANY_LOGINS: Self = Self(
         503,
@@ -74,6 +75,10 @@ impl Refusal {
     pub const EMPTY: Self = Self(503, "destination_unavailable", "no healthy instance");
     pub const LOADING: Self = Self(503, "destination_unavailable", "routes are still loading");
     pub const SHUT: Self = Self(503, "proxy_configuration_error", "this route is shut");
+
+    pub fn with_status(self, status: StatusCode) -> Self {
+        Self(status.as_u16(), self.1, self.2)
+    }
 
     /// `None` when the client has gone, and nobody is left to tell.
     pub fn of(error: &Error) -> Option<Self> {

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderValue, header};
 use parking_lot::Mutex;
 use pingora_proxy::Session;
-use tagway_config::Htpasswd;
+use tagway_config::{Htpasswd, Login};
 use tokio::sync::Semaphore;
 
 use super::{Exchange, Filter, Proxy, Reply, password};
@@ -23,8 +23,7 @@ const MAX_WAITING: usize = 128;
 const MAX_PASSWORD_LEN: usize = 1024;
 
 pub struct BasicAuth {
-    challenge: String,
-    users: Htpasswd,
+    login: Login,
     hashing: Arc<Semaphore>,
     waiting: Semaphore,
     /// A keyed digest of each user's verified password, since hashing is slow by design.
@@ -33,10 +32,19 @@ pub struct BasicAuth {
 }
 
 impl BasicAuth {
-    pub fn new(realm: &str, users: Htpasswd) -> Self {
-        Self {
-            challenge: format!("Basic realm=\"{realm}\", charset=\"UTF-8\""),
+    /// The instance learns the user's name, and not the password.
+    pub fn for_realm(realm: &str, users: Htpasswd) -> Self {
+        Self::new(Login {
             users,
+            challenge: format!("Basic realm=\"{realm}\", charset=\"UTF-8\""),
+            forwards_password: false,
+            user_header: Some(header::HeaderName::from_static("x-forwarded-user")),
+        })
+    }
+
+    pub fn new(login: Login) -> Self {
+        Self {
+            login,
             hashing: Arc::new(Semaphore::new(HASHES_AT_ONCE)),
             waiting: Semaphore::new(MAX_WAITING),
             verified: Mutex::default(),
@@ -51,8 +59,8 @@ impl BasicAuth {
             return Ok(true);
         }
         // An unknown user takes as long as a known one.
-        let known = self.users.0.get(user);
-        let hash = known.or(self.users.0.values().next()).cloned();
+        let known = self.login.users.0.get(user);
+        let hash = known.or(self.login.users.0.values().next()).cloned();
         let Some(hash) = hash.filter(|_| password.len() <= MAX_PASSWORD_LEN) else {
             return Ok(false);
         };
@@ -99,17 +107,17 @@ impl Filter for BasicAuth {
             .and_then(credentials)
             && self.admits(&user, password).await?
         {
-            let user = (
-                header::HeaderName::from_static("x-forwarded-user"),
-                Vec::from_iter(user.parse().ok()),
-            );
-            exchange
-                .filters
-                .identity
-                .extend([user, (header::AUTHORIZATION, Vec::new())]);
+            let identity = &mut exchange.filters.identity;
+            if let Some(name) = &self.login.user_header {
+                identity.push((name.clone(), Vec::from_iter(user.parse().ok())));
+            }
+            if !self.login.forwards_password {
+                identity.push((header::AUTHORIZATION, Vec::new()));
+            }
             return Ok(());
         }
-        Err(Reply::from(Refusal::UNAUTHORIZED).with_header("WWW-Authenticate", &self.challenge))
+        Err(Reply::from(Refusal::UNAUTHORIZED)
+            .with_header("WWW-Authenticate", &self.login.challenge))
     }
 }
 
@@ -125,7 +133,7 @@ mod tests {
     async fn a_full_queue_refuses_at_once_but_not_a_remembered_user() {
         let hash = Secret::new(&bcrypt::hash("right", 4).unwrap()).unwrap();
         let users = ["ann", "bob"].map(|user| (user.to_owned(), hash.clone()));
-        let auth = BasicAuth::new("staff", Htpasswd(users.into()));
+        let auth = BasicAuth::for_realm("staff", Htpasswd(users.into()));
         let log_in = |user| Box::pin(auth.admits(user, "right".into()));
         assert_eq!(log_in("ann").await, Ok(true));
 

@@ -9,19 +9,33 @@ use pingora_proxy::Session;
 use tagway_config::FilterRef;
 
 use super::access::Access;
+use super::in_flight::Place;
 use super::{Filter, set_headers};
 use crate::http::Proxy;
 use crate::http::exchange::Exchange;
 use crate::http::reply::{Refusal, Reply};
 use crate::routing::Dispatch;
 
+/// Headers for the instance. One with no value is removed.
+type Identity = Vec<(HeaderName, Vec<HeaderValue>)>;
+
 /// Empty, it allocates nothing.
 #[derive(Default)]
 pub struct Chain {
     /// Those that have seen the request.
-    entered: Vec<(FilterRef, Arc<dyn Filter>)>,
+    entered: Vec<Entered>,
     /// What guards have learnt of the client, for the instance.
-    pub(super) identity: Vec<(HeaderName, Vec<HeaderValue>)>,
+    pub(super) identity: Identity,
+    /// Cookies that guards have for the client.
+    pub(super) cookies: Vec<HeaderValue>,
+    pub(super) places: Vec<Place>,
+}
+
+struct Entered {
+    wanted: FilterRef,
+    filter: Arc<dyn Filter>,
+    /// What a tag's guard has learnt. It is set in the guard's turn, so no earlier edit undoes it.
+    identity: Identity,
 }
 
 impl Chain {
@@ -48,13 +62,15 @@ impl Chain {
             let filter: Arc<dyn Filter> = match &wanted {
                 FilterRef::Allow(networks) => Arc::new(Access::Allow(networks.clone())),
                 FilterRef::Deny(networks) => Arc::new(Access::Deny(networks.clone())),
-                FilterRef::Inline(_) => return Err(Refusal::SHUT.into()),
+                FilterRef::Inline(inline) => (proxy.published.load().filters.inline.get(inline))
+                    .ok_or(Refusal::SHUT)?
+                    .clone(),
                 // A reload may have just removed it.
                 FilterRef::Named { name, .. } => proxy
                     .published
                     .load()
                     .filters
-                    .0
+                    .named
                     .get(name)
                     .ok_or(Refusal::SHUT)?
                     .1
@@ -63,10 +79,33 @@ impl Chain {
             if redirecting && filter.asks_for_credentials() {
                 continue;
             }
-            exchange.filters.entered.push((wanted, filter.clone()));
+            let (known, is_inline) = (
+                exchange.filters.identity.len(),
+                matches!(wanted, FilterRef::Inline(_)),
+            );
+            exchange.filters.entered.push(Entered {
+                wanted,
+                filter: filter.clone(),
+                identity: Vec::new(),
+            });
             filter.on_request(proxy, session, exchange).await?;
+            if is_inline && let Some(entered) = exchange.filters.entered.last_mut() {
+                entered.identity = exchange.filters.identity.split_off(known);
+            }
         }
         Ok(())
+    }
+
+    /// The request as the filters entered so far would forward it.
+    pub(super) fn as_edited(
+        proxy: &Proxy,
+        exchange: &Exchange,
+        mut request: RequestHeader,
+    ) -> Result<RequestHeader, Refusal> {
+        (proxy.describe_client(&mut request, exchange))
+            .and_then(|()| exchange.filters.on_forward(&mut request))
+            .map_err(|_| Refusal::BAD_PATH)?;
+        Ok(request)
     }
 
     /// A retry may come to another instance or a newer route, but never past a guard that it has not met.
@@ -79,11 +118,15 @@ impl Chain {
     }
 
     pub fn on_forward(&self, request: &mut RequestHeader) -> Result<()> {
-        for (name, values) in &self.identity {
-            set_headers::replace(request, name, values)?;
-        }
-        self.filters()
-            .try_for_each(|filter| filter.on_forward(request))
+        let tell = |request: &mut RequestHeader, identity: &Identity| {
+            (identity.iter())
+                .try_for_each(|(name, values)| set_headers::replace(request, name, values))
+        };
+        tell(request, &self.identity)?;
+        self.entered.iter().try_for_each(|entered| {
+            tell(request, &entered.identity)?;
+            entered.filter.on_forward(request)
+        })
     }
 
     pub fn on_response(
@@ -92,6 +135,9 @@ impl Chain {
         exchange: &Exchange,
         response: &mut ResponseHeader,
     ) -> Result<()> {
+        for cookie in &self.cookies {
+            response.append_header(http::header::SET_COOKIE, cookie)?;
+        }
         self.filters()
             .rev()
             .try_for_each(|filter| filter.on_response(request, exchange, response))
@@ -110,10 +156,10 @@ impl Chain {
     }
 
     fn has(&self, wanted: &FilterRef) -> bool {
-        self.entered.iter().any(|(entered, _)| entered == wanted)
+        self.entered.iter().any(|entered| entered.wanted == *wanted)
     }
 
     fn filters(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn Filter>> {
-        self.entered.iter().map(|(_, filter)| filter)
+        self.entered.iter().map(|entered| &entered.filter)
     }
 }

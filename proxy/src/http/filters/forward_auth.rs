@@ -1,70 +1,132 @@
 //! Asks another service whether a request may pass.
 
-use std::time::Duration;
-
 use async_trait::async_trait;
-use http::{HeaderName, Uri, header};
-use pingora_http::ResponseHeader;
+use http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::Session;
+use tagway_config::AuthService;
 
-use super::{Exchange, Filter, Proxy, Reply, http_client};
+use super::{Chain, Exchange, Filter, Proxy, Reply, http_client};
 use crate::http::reply::Refusal;
 use crate::http::{headers, url};
 
 const MAX_VERDICT_LEN: usize = 64 << 10;
 /// nginx's way to describe the request, which some authentication services read in place of ours.
 const RIVAL_CLAIMS: [&str; 3] = ["x-original-url", "x-original-uri", "x-original-method"];
+/// They frame the request, whatever a pattern matches.
+const NEVER_COPIED: [&str; 5] = [
+    "host",
+    "content-length",
+    "transfer-encoding",
+    "connection",
+    "upgrade",
+];
 
 pub struct ForwardAuth {
     /// `None` if TLS cannot be set up. Then nobody passes.
     client: Option<reqwest::Client>,
-    url: String,
-    copy_headers: Vec<HeaderName>,
-    timeout: Duration,
+    service: AuthService,
 }
 
 impl ForwardAuth {
-    pub fn new(url: &Uri, copy_headers: Vec<HeaderName>, timeout: Duration) -> Self {
-        let client = http_client(url.scheme_str() == Some("https"));
+    pub fn new(service: AuthService) -> Self {
         let client =
-            client.inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"));
+            http_client(service.url.scheme_str() == Some("https") && service.verifies_certificate)
+                .tls_danger_accept_invalid_certs(!service.verifies_certificate)
+                .build()
+                .inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"));
         Self {
             client: client.ok(),
-            url: url.to_string(),
-            copy_headers,
-            timeout,
+            service,
         }
     }
 
-    async fn ask(
+    /// The request that the verdict is on.
+    fn subject(
         &self,
         proxy: &Proxy,
         session: &Session,
         exchange: &Exchange,
-    ) -> Option<reqwest::Response> {
-        let original = session.req_header();
-        let mut question = headers::without_hop_by_hop(original);
-        proxy.describe_client(&mut question, exchange).ok()?;
-        question
-            .insert_header("X-Forwarded-Method", original.method.as_str())
-            .ok()?;
-        question
-            .insert_header("X-Forwarded-Uri", original.raw_path())
-            .ok()?;
-        // The verdict must be on what was routed, even if a trusted proxy passed on another claim.
-        question.remove_header(&header::HOST);
-        question
-            .insert_header("X-Forwarded-Host", url::host(original))
-            .ok()?;
-        for name in RIVAL_CLAIMS {
-            question.remove_header(name);
+    ) -> Result<RequestHeader, Refusal> {
+        let mut request = headers::without_hop_by_hop(session.req_header());
+        if self.service.sees_edits {
+            return Chain::as_edited(proxy, exchange, request);
         }
+        (proxy.describe_client(&mut request, exchange)).map_err(|_| Refusal::NO_VERDICT)?;
+        Ok(request)
+    }
+
+    async fn ask(&self, subject: &RequestHeader) -> Option<reqwest::Response> {
+        let service = &self.service;
+        let is_sent = |name: &HeaderName| {
+            let is_wanted = service.send_headers.is_empty()
+                || service.send_headers.contains(name)
+                || name.as_str().starts_with("x-forwarded-");
+            is_wanted && name != header::HOST && !RIVAL_CLAIMS.contains(&name.as_str())
+        };
+        let sent = subject.headers.iter().filter(|(name, _)| is_sent(name));
+        let mut question: http::HeaderMap = sent
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
+        // The verdict must be on what was routed, even if a trusted proxy passed on another claim.
+        for (name, value) in [
+            ("x-forwarded-method", subject.method.as_str().as_bytes()),
+            ("x-forwarded-uri", subject.raw_path()),
+            ("x-forwarded-host", url::host(subject).as_bytes()),
+        ] {
+            question.insert(name, HeaderValue::from_bytes(value).ok()?);
+        }
+        let method = if service.keeps_method {
+            subject.method.clone()
+        } else {
+            Method::GET
+        };
         let request = self
             .client
             .as_ref()?
-            .get(&self.url)
-            .headers(question.headers.clone());
-        request.timeout(self.timeout).send().await.ok()
+            .request(method, service.url.to_string());
+        request
+            .headers(question)
+            .timeout(service.timeout)
+            .send()
+            .await
+            .ok()
+    }
+
+    async fn refusal(&self, mut verdict: reqwest::Response) -> Option<Reply> {
+        if let (Some(page), StatusCode::UNAUTHORIZED) = (&self.service.sign_in, verdict.status()) {
+            return Some(Reply::Redirect(StatusCode::FOUND, page.clone()));
+        }
+        if self.service.resolves_location
+            && let Some(location) = verdict.headers().get(header::LOCATION)
+            && let Ok(relative) = location.to_str()
+            && reqwest::Url::parse(relative).is_err()
+        {
+            let location = verdict.url().join(relative).ok()?.as_str().parse().ok()?;
+            verdict.headers_mut().insert(header::LOCATION, location);
+        }
+        relay(verdict).await
+    }
+
+    fn copies_cookie(&self, line: &HeaderValue) -> bool {
+        let name = line.as_bytes().split(|byte| *byte == b'=').next();
+        (self.service.copy_cookies.iter()).any(|ours| Some(ours.as_bytes()) == name)
+    }
+
+    /// One that the verdict lacks is removed, or the client could supply it.
+    fn copy(&self, verdict: &http::HeaderMap, request: &RequestHeader, chain: &mut Chain) {
+        let matches = |name: &&HeaderName| {
+            (self.service.copy_matching.iter())
+                .any(|pattern| pattern.0.is_match(&name.as_str().replace('_', "-")))
+                && !NEVER_COPIED.contains(&name.as_str())
+        };
+        let matching = (request.headers.keys().chain(verdict.keys())).filter(matches);
+        for name in self.service.copy_headers.iter().chain(matching) {
+            let values = verdict.get_all(name).iter().cloned().collect();
+            chain.identity.push((name.clone(), values));
+        }
+        let cookies = verdict.get_all(header::SET_COOKIE).iter();
+        (chain.cookies).extend(cookies.filter(|line| self.copies_cookie(line)).cloned());
     }
 }
 
@@ -97,17 +159,17 @@ impl Filter for ForwardAuth {
         session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<(), Reply> {
-        let verdict = self
-            .ask(proxy, session, exchange)
-            .await
-            .ok_or(Refusal::NO_VERDICT)?;
+        let no_verdict = Refusal::NO_VERDICT.with_status(self.service.failure);
+        let subject = self.subject(proxy, session, exchange)?;
+        let verdict = self.ask(&subject).await.ok_or(no_verdict)?;
         if !verdict.status().is_success() {
-            return Err(relay(verdict).await.ok_or(Refusal::NO_VERDICT)?);
+            return Err(self.refusal(verdict).await.ok_or(no_verdict)?);
         }
-        // One that the verdict lacks is removed, or the client could supply it.
-        let values = |name| verdict.headers().get_all(name).iter().cloned().collect();
-        let copied = (self.copy_headers.iter()).map(|name| (name.clone(), values(name)));
-        exchange.filters.identity.extend(copied);
+        self.copy(
+            verdict.headers(),
+            session.req_header(),
+            &mut exchange.filters,
+        );
         Ok(())
     }
 }

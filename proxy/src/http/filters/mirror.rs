@@ -29,7 +29,7 @@ impl Mirror {
         Self {
             pool,
             fraction: percent.map_or(1.0, Percent::fraction),
-            client: http_client(false).ok(),
+            client: http_client(false).build().ok(),
             room: Arc::new(Semaphore::new(MAX_IN_FLIGHT)),
         }
     }

@@ -1,14 +1,22 @@
 //! Filters: one small file each, behind [`Filter`]. A request's [`Chain`] runs them.
 
 mod access;
+mod allow_hosts;
 mod basic_auth;
+mod body_limit;
 mod chain;
+mod client_key;
 mod compress;
 mod cors;
+mod cors_lists;
+mod edit_path;
 mod forward_auth;
+mod in_flight;
+mod inline;
 mod mirror;
 mod password;
 mod rate_limit;
+mod redirect_url;
 mod rewrite;
 mod set_headers;
 mod sticky;
@@ -17,12 +25,13 @@ use std::collections::HashMap;
 use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::Session;
-use tagway_config::{Config, FilterRef, FilterSpec};
+use tagway_config::{AuthService, ClientKey, Config, FilterRef, FilterSpec, Rate};
 
 pub use chain::Chain;
 
@@ -61,20 +70,36 @@ trait Filter: Send + Sync {
     fn on_served(&self, _: &Proxy, _: &mut Session, _: &Exchange) {}
 }
 
-/// The config's filters, by name.
+/// The filters that are running.
 #[derive(Clone, Default)]
-pub struct Filters(HashMap<Arc<str>, (FilterSpec, Arc<dyn Filter>)>);
+pub struct Filters {
+    /// The config's.
+    named: HashMap<Arc<str>, (FilterSpec, Arc<dyn Filter>)>,
+    inline: Arc<inline::Inline>,
+}
 
 impl Filters {
     /// Those that have not changed keep their state, such as a rate limit's counts.
     pub fn reconfigured(&self, config: &Config) -> Self {
         let filter = |(name, spec): (&String, &FilterSpec)| {
-            let unchanged = self.0.get(name.as_str()).filter(|(old, _)| old == spec);
+            let unchanged = self.named.get(name.as_str()).filter(|(old, _)| old == spec);
             let filter =
                 unchanged.map_or_else(|| build(name, spec.clone()), |(_, old)| old.clone());
             (name.as_str().into(), (spec.clone(), filter))
         };
-        Self(config.filters.iter().map(filter).collect())
+        Self {
+            named: config.filters.iter().map(filter).collect(),
+            inline: self.inline.clone(),
+        }
+    }
+
+    /// Call while the last table is still in use, so that its filters' state carries over.
+    pub fn start<'f>(&self, filters: impl IntoIterator<Item = &'f FilterRef>) {
+        for filter in filters {
+            if let FilterRef::Inline(inline) = filter {
+                self.inline.get(inline);
+            }
+        }
     }
 
     /// Whether a guard lets a TCP connection in.
@@ -82,9 +107,9 @@ impl Filters {
         match guard {
             FilterRef::Allow(networks) => access::Access::Allow(networks.clone()).admits(client),
             FilterRef::Deny(networks) => access::Access::Deny(networks.clone()).admits(client),
-            FilterRef::Inline(_) => false,
+            FilterRef::Inline(inline) => self.inline.get(inline).is_some_and(|f| f.admits(client)),
             FilterRef::Named { name, .. } => {
-                (self.0.get(name)).is_some_and(|(_, f)| f.admits(client))
+                (self.named.get(name)).is_some_and(|(_, f)| f.admits(client))
             }
         }
     }
@@ -92,7 +117,7 @@ impl Filters {
 
 impl fmt::Debug for Filters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.keys()).finish()
+        f.debug_list().entries(self.named.keys()).finish()
     }
 }
 
@@ -100,20 +125,29 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
     match spec {
         FilterSpec::Allow { networks } => Arc::new(access::Access::Allow(networks)),
         FilterSpec::Deny { networks } => Arc::new(access::Access::Deny(networks)),
-        FilterSpec::BasicAuth { users } => Arc::new(basic_auth::BasicAuth::new(name, users)),
+        FilterSpec::BasicAuth { users } => Arc::new(basic_auth::BasicAuth::for_realm(name, users)),
         FilterSpec::ForwardAuth {
             url,
             copy_headers,
             timeout,
-        } => Arc::new(forward_auth::ForwardAuth::new(&url, copy_headers, timeout)),
+        } => Arc::new(forward_auth::ForwardAuth::new(AuthService::new(
+            url,
+            timeout,
+            copy_headers,
+        ))),
         FilterSpec::RateLimit {
             requests,
             per,
             burst,
-        } => Arc::new(rate_limit::RateLimit::new(
-            per / requests.get(),
-            burst.unwrap_or(requests),
-        )),
+        } => {
+            let rate = Rate {
+                key: ClientKey::Address,
+                interval: per / requests.get(),
+                burst: burst.unwrap_or(requests),
+                patience: Duration::ZERO,
+            };
+            Arc::new(rate_limit::RateLimit::new(rate, rate_limit::MANY_SLOTS))
+        }
         FilterSpec::Headers { request, response } => {
             Arc::new(set_headers::SetHeaders { request, response })
         }
@@ -130,27 +164,61 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
         }),
         FilterSpec::Redirect { from, to, code } => Arc::new(rewrite::Redirect { from, to, code }),
         FilterSpec::Rewrite { from, to } => Arc::new(rewrite::Rewrite { from, to }),
-        FilterSpec::EditPath(_) | FilterSpec::EveryHop { .. } => {
-            Arc::new(access::Access::Allow(Default::default()))
-        }
         FilterSpec::Compress {} => Arc::new(compress::Compress),
-        FilterSpec::Sticky { cookie } => Arc::new(sticky::Sticky { cookie }),
+        FilterSpec::Sticky { cookie } => Arc::new(sticky::Sticky {
+            cookie,
+            attributes: None,
+        }),
         FilterSpec::Mirror { pool, percent } => Arc::new(mirror::Mirror::new(pool, percent)),
+        FilterSpec::EditPath(edit) => Arc::new(edit),
+        FilterSpec::EveryHop { networks, allow } => Arc::new(access::EveryHop(match allow {
+            true => access::Access::Allow(networks),
+            false => access::Access::Deny(networks),
+        })),
+        FilterSpec::AllowBy {
+            key,
+            networks,
+            refusal,
+        } => Arc::new(access::AllowBy {
+            key,
+            networks,
+            refusal,
+        }),
+        FilterSpec::AllowHosts {
+            hosts,
+            claims,
+            refusal,
+        } => Arc::new(allow_hosts::AllowHosts {
+            hosts,
+            claims,
+            refusal,
+        }),
+        FilterSpec::Login(login) => Arc::new(basic_auth::BasicAuth::new(login)),
+        FilterSpec::AuthService(service) => Arc::new(forward_auth::ForwardAuth::new(*service)),
+        FilterSpec::Rate(rate) => Arc::new(rate_limit::RateLimit::new(rate, rate_limit::FEW_SLOTS)),
+        FilterSpec::InFlight { key, limit } => Arc::new(in_flight::InFlight::new(key, limit)),
+        FilterSpec::BodyLimit(bytes) => Arc::new(body_limit::BodyLimit(bytes)),
+        FilterSpec::RedirectUrl(redirect) => Arc::new(redirect),
+        FilterSpec::CorsLists(lists) => Arc::new(lists),
+        FilterSpec::HttpsHeaders(edits) => Arc::new(set_headers::HttpsHeaders(edits)),
+        FilterSpec::StickyWith { cookie, attributes } => Arc::new(sticky::Sticky {
+            cookie,
+            attributes: Some(attributes),
+        }),
     }
 }
 
 /// For filters that call out. It follows no redirect and leaves bodies as they are.
-fn http_client(tls: bool) -> reqwest::Result<reqwest::Client> {
+fn http_client(tls: bool) -> reqwest::ClientBuilder {
     let builder = reqwest::Client::builder()
         .no_proxy()
         .no_gzip()
         .redirect(reqwest::redirect::Policy::none());
     // Below the idle timeout of common servers, and plain HTTP must work with no system roots.
-    let builder = builder.pool_idle_timeout(std::time::Duration::from_millis(1500));
+    let builder = builder.pool_idle_timeout(Duration::from_millis(1500));
     if tls {
         builder
     } else {
         builder.tls_certs_only([])
     }
-    .build()
 }

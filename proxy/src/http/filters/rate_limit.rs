@@ -2,57 +2,62 @@
 //!
 //! Clients hash to a fixed table, so memory is bounded and nothing is locked. Two may share a slot.
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::RandomState;
 use std::net::IpAddr;
-use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use pingora_proxy::Session;
+use tagway_config::{ClientKey, Rate};
 
-use super::{Exchange, Filter, Proxy, Reply};
+use super::{Exchange, Filter, Proxy, Reply, client_key};
 use crate::http::reply::Refusal;
 
-const SLOTS: usize = 1 << 18;
+/// 2 MiB, for a limit in the config file, which may face every client of a listener.
+pub const MANY_SLOTS: usize = 1 << 18;
+/// 64 KiB, since each service may define limits of its own.
+pub const FEW_SLOTS: usize = 1 << 13;
 
 /// Times are nanoseconds since `epoch`.
 pub struct RateLimit {
+    key: ClientKey,
     interval: u64,
     allowance: u64,
+    patience: u64,
     epoch: Instant,
-    key: RandomState,
+    seed: RandomState,
     /// When each client's past requests will have been paid for.
     paid_until: Box<[AtomicU64]>,
 }
 
 impl RateLimit {
-    pub fn new(interval: Duration, burst: NonZeroU32) -> Self {
-        let interval = interval.as_nanos() as u64;
+    pub fn new(rate: Rate, slots: usize) -> Self {
+        let interval = rate.interval.as_nanos() as u64;
         Self {
+            key: rate.key,
             interval,
-            allowance: interval.saturating_mul(burst.get().into()),
+            allowance: interval.saturating_mul(rate.burst.get().into()),
+            patience: rate.patience.as_nanos() as u64,
             epoch: Instant::now(),
-            key: RandomState::new(),
-            paid_until: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(),
+            seed: RandomState::new(),
+            paid_until: (0..slots).map(|_| AtomicU64::new(0)).collect(),
         }
     }
 
-    /// The error is how long the client must wait.
-    fn admit(&self, client: IpAddr, now: Instant) -> Result<(), Duration> {
-        // One IPv6 subscriber has a whole /64.
-        let hash = match client {
-            IpAddr::V4(address) => self.key.hash_one(address),
-            IpAddr::V6(address) => self.key.hash_one(address.to_bits() >> 64),
-        };
+    fn admit(&self, client: IpAddr, now: Instant) -> Result<Duration, Duration> {
+        self.charge(client_key::hash_address(&self.seed, client), now)
+    }
+
+    /// Says how early the request is. With an error, it is too early to wait for.
+    fn charge(&self, client: u64, now: Instant) -> Result<Duration, Duration> {
         let now = (now - self.epoch).as_nanos() as u64;
         let next = |paid_until: u64| paid_until.max(now).saturating_add(self.interval);
-        let charge =
-            |paid_until| Some(next(paid_until)).filter(|next| next - now <= self.allowance);
-        let charged = self.paid_until[hash as usize % SLOTS].fetch_update(Relaxed, Relaxed, charge);
-        charged
-            .map(drop)
-            .map_err(|paid_until| Duration::from_nanos(next(paid_until) - now - self.allowance))
+        let early = |paid_until| (next(paid_until) - now).saturating_sub(self.allowance);
+        let charge = |paid_until| (early(paid_until) <= self.patience).then(|| next(paid_until));
+        let wait = |paid_until| Duration::from_nanos(early(paid_until));
+        let slot = &self.paid_until[client as usize % self.paid_until.len()];
+        (slot.fetch_update(Relaxed, Relaxed, charge).map(wait)).map_err(wait)
     }
 }
 
@@ -65,14 +70,23 @@ impl Filter for RateLimit {
     async fn on_request(
         &self,
         _: &Proxy,
-        _: &mut Session,
+        session: &mut Session,
         exchange: &mut Exchange,
     ) -> Result<(), Reply> {
-        self.admit(exchange.client.address, Instant::now())
-            .map_err(|wait| {
-                let seconds = wait.as_secs_f64().ceil().to_string();
-                Reply::from(Refusal::TOO_MANY_REQUESTS).with_header("Retry-After", &seconds)
-            })
+        let client = client_key::hash(
+            &self.key,
+            &self.seed,
+            &exchange.client,
+            session.req_header(),
+        );
+        let wait = self.charge(client, Instant::now()).map_err(|wait| {
+            let seconds = wait.as_secs_f64().ceil().to_string();
+            Reply::from(Refusal::TOO_MANY_REQUESTS).with_header("Retry-After", &seconds)
+        })?;
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        Ok(())
     }
 }
 
@@ -80,10 +94,31 @@ impl Filter for RateLimit {
 mod tests {
     use super::*;
 
+    fn one_a_second(burst: u32, patience: Duration) -> RateLimit {
+        let rate = Rate {
+            key: ClientKey::Address,
+            interval: Duration::from_secs(1),
+            burst: burst.try_into().unwrap(),
+            patience,
+        };
+        RateLimit::new(rate, FEW_SLOTS)
+    }
+
+    #[test]
+    fn a_request_that_is_a_little_early_waits() {
+        let ms = Duration::from_millis;
+        let limit = one_a_second(1, ms(500));
+        let at = |time| limit.charge(7, limit.epoch + ms(time));
+        assert_eq!(
+            [at(0), at(400), at(600), at(600)],
+            [Ok(ms(0)), Err(ms(600)), Ok(ms(400)), Err(ms(1400))]
+        );
+    }
+
     #[test]
     fn a_client_gets_its_burst_and_then_the_rate() {
         let second = Duration::from_secs(1);
-        let limit = RateLimit::new(second, NonZeroU32::new(3).unwrap());
+        let limit = one_a_second(3, Duration::ZERO);
         let admitted = |client: &str, at| {
             (0..10)
                 .filter(|_| limit.admit(client.parse().unwrap(), at).is_ok())

@@ -39,6 +39,22 @@ fn keeping_query(target: String, request: &RequestHeader) -> String {
     }
 }
 
+/// A browser reads a second slash or a backslash as the start of another host.
+pub fn on_this_host(location: String) -> String {
+    match location.starts_with('/') {
+        true => format!("/{}", location.trim_start_matches(['/', '\\'])),
+        false => location,
+    }
+}
+
+/// An edit can bring dots together: `/files..` with `/static/$1` must not climb out.
+pub fn refuse_dot_segments(path: &str) -> pingora_core::Result<()> {
+    match normalize_path(path, false) {
+        Ok(normal) if normal == path => Ok(()),
+        _ => Err(Error::new_down(ErrorType::HTTPStatus(400))),
+    }
+}
+
 #[async_trait]
 impl Filter for Redirect {
     async fn on_request(
@@ -47,16 +63,12 @@ impl Filter for Redirect {
         session: &mut Session,
         _: &mut Exchange,
     ) -> Result<(), Reply> {
-        let Some(mut location) = expand(&self.from, &self.to, session.req_header()) else {
+        let Some(location) = expand(&self.from, &self.to, session.req_header()) else {
             return Ok(());
         };
-        // A browser reads a second slash or a backslash as the start of another host.
-        if location.starts_with('/') {
-            location = format!("/{}", location.trim_start_matches(['/', '\\']));
-        }
         Err(Reply::Redirect(
             self.code,
-            keeping_query(location, session.req_header()),
+            keeping_query(on_this_host(location), session.req_header()),
         ))
     }
 }
@@ -66,15 +78,7 @@ impl Filter for Rewrite {
         let Some(target) = expand(&self.from, &self.to, request) else {
             return Ok(());
         };
-        // A group can bring dots together: `/files..` with `/static/$1` must not climb out.
-        let path = target.split('?').next().unwrap_or_default();
-        if normalize_path(path, false)
-            .ok()
-            .as_deref()
-            .is_none_or(|normal| normal != path)
-        {
-            return Err(Error::new_down(ErrorType::HTTPStatus(400)));
-        }
+        refuse_dot_segments(target.split('?').next().unwrap_or_default())?;
         request.set_raw_path(keeping_query(target, request).as_bytes())
     }
 }

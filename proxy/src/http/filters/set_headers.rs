@@ -40,12 +40,33 @@ impl Filter for SetHeaders {
         _: &Exchange,
         response: &mut ResponseHeader,
     ) -> Result<()> {
-        for (name, value) in &self.response.0 {
-            match value {
-                Some(value) => response.insert_header(name, value)?,
-                None => drop(response.remove_header(name)),
-            }
-        }
-        Ok(())
+        edit(response, &self.response)
     }
+}
+
+/// Edits responses to those who came by HTTPS.
+pub struct HttpsHeaders(pub HeaderEdits);
+
+impl Filter for HttpsHeaders {
+    fn on_response(
+        &self,
+        _: &RequestHeader,
+        exchange: &Exchange,
+        response: &mut ResponseHeader,
+    ) -> Result<()> {
+        match exchange.by_https {
+            true => edit(response, &self.0),
+            false => Ok(()),
+        }
+    }
+}
+
+fn edit(response: &mut ResponseHeader, edits: &HeaderEdits) -> Result<()> {
+    for (name, value) in &edits.0 {
+        match value {
+            Some(value) => response.insert_header(name, value)?,
+            None => drop(response.remove_header(name)),
+        }
+    }
+    Ok(())
 }

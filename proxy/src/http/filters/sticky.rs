@@ -14,6 +14,8 @@ use crate::upstream::Endpoint;
 
 pub struct Sticky {
     pub cookie: String,
+    /// In place of the safe defaults.
+    pub attributes: Option<String>,
 }
 
 /// The same on every replica, and it does not show the address.
@@ -73,11 +75,14 @@ impl Filter for Sticky {
             .picked()
             .map(|picked| token(picked.lease.endpoint()));
         if let Some(token) = served_by.filter(|token| self.sent(request) != Some(*token)) {
-            let secure = if exchange.by_https { "; Secure" } else { "" };
-            let cookie = format!(
-                "{}={token:016x}; Path=/; HttpOnly; SameSite=Lax{secure}",
-                self.cookie
-            );
+            let attributes = self
+                .attributes
+                .as_deref()
+                .unwrap_or(match exchange.by_https {
+                    true => "; Path=/; HttpOnly; SameSite=Lax; Secure",
+                    false => "; Path=/; HttpOnly; SameSite=Lax",
+                });
+            let cookie = format!("{}={token:016x}{attributes}", self.cookie);
             response.append_header("Set-Cookie", cookie)?;
         }
         Ok(())

@@ -1,0 +1,177 @@
+//! One middleware's fields, read as Traefik reads them. No message quotes a value.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use http::HeaderName;
+
+use crate::filter::header_name;
+use crate::words::{parse_duration, split_list};
+use crate::{FilterSpec, Networks, Pattern};
+
+/// Reading a field takes it, so what is left at the end is unknown.
+pub struct Fields<'a> {
+    kind: &'a str,
+    unread: BTreeMap<&'a str, &'a str>,
+    pub unsupported: Vec<String>,
+    pub differences: Vec<String>,
+}
+
+impl<'a> Fields<'a> {
+    /// The tag that names the kind alone, as in `compress=true`, is the field `""`.
+    pub fn of(kind: &'a str, tags: &'a BTreeMap<String, String>) -> Self {
+        let field = |(key, value): (&'a String, &'a String)| {
+            let (first, field) = key.split_once('.').unwrap_or((key, ""));
+            (first == kind).then_some((field, value.trim()))
+        };
+        Self {
+            kind,
+            unread: tags.iter().filter_map(field).collect(),
+            unsupported: Vec::new(),
+            differences: Vec::new(),
+        }
+    }
+
+    fn key(&self, field: &str) -> String {
+        match field {
+            "" => format!("`{}`", self.kind),
+            _ => format!("`{}.{field}`", self.kind),
+        }
+    }
+
+    pub fn fault(&self, field: &str, what: &str) -> String {
+        format!("{} {what}", self.key(field))
+    }
+
+    /// An empty value is the same as none.
+    pub fn text(&mut self, field: &str) -> Option<&'a str> {
+        self.unread.remove(field).filter(|text| !text.is_empty())
+    }
+
+    pub fn required(&mut self, field: &str) -> Result<&'a str, String> {
+        (self.text(field)).ok_or_else(|| self.fault(field, "is missing"))
+    }
+
+    pub fn parsed<T>(
+        &mut self,
+        field: &str,
+        expected: &str,
+        parse: impl FnOnce(&'a str) -> Option<T>,
+    ) -> Result<Option<T>, String> {
+        let parsed = self.text(field).map(parse);
+        let fault = || self.fault(field, &format!("must be {expected}"));
+        parsed.map(|value| value.ok_or_else(fault)).transpose()
+    }
+
+    pub fn flag(&mut self, field: &str) -> Result<bool, String> {
+        self.flag_or(field, false)
+    }
+
+    pub fn flag_or(&mut self, field: &str, default: bool) -> Result<bool, String> {
+        let parse = |text: &str| match text.to_ascii_lowercase().as_str() {
+            "true" | "t" | "1" => Some(true),
+            "false" | "f" | "0" => Some(false),
+            _ => None,
+        };
+        Ok((self.parsed(field, "true or false", parse)?).unwrap_or(default))
+    }
+
+    pub fn number<T: FromStr>(&mut self, field: &str) -> Result<Option<T>, String> {
+        self.parsed(field, "a whole number in range", |text| text.parse().ok())
+    }
+
+    /// A bare number is seconds.
+    pub fn duration(&mut self, field: &str) -> Result<Option<Duration>, String> {
+        self.parsed(field, "a duration, like 30s", |text| {
+            (parse_duration(text).or_else(|_| parse_duration(&format!("{text}s")))).ok()
+        })
+    }
+
+    /// Written with commas, or as `field[0]`, `field[1]` and so on.
+    pub fn list(&mut self, field: &str) -> Vec<&'a str> {
+        let index = |key: &str| -> Option<u32> {
+            let rest = key.strip_prefix(field)?.strip_prefix('[')?;
+            rest.strip_suffix(']')?.parse().ok()
+        };
+        let mut items = BTreeMap::new();
+        (self.unread).retain(|key, value| index(key).map(|at| items.insert(at, *value)).is_none());
+        let listed = split_list(self.text(field).unwrap_or_default());
+        let indexed = items.into_values().filter(|item| !item.is_empty());
+        listed.chain(indexed).collect()
+    }
+
+    /// The fields under `field.`, with their values, empty ones too.
+    pub fn table(&mut self, field: &str) -> Vec<(&'a str, &'a str)> {
+        let mut entries = Vec::new();
+        self.unread.retain(|key, value| {
+            let name = (key.strip_prefix(field)).and_then(|rest| rest.strip_prefix('.'));
+            entries.extend(name.map(|name| (name, *value)));
+            name.is_none()
+        });
+        entries
+    }
+
+    pub fn header(&mut self, field: &str) -> Result<Option<HeaderName>, String> {
+        self.parsed(field, "a header's name", |name| header_name(name).ok())
+    }
+
+    pub fn headers(&mut self, field: &str) -> Result<Vec<HeaderName>, String> {
+        let names: Result<_, _> = self.list(field).into_iter().map(header_name).collect();
+        names.map_err(|_| self.fault(field, "must list names of headers that may be changed"))
+    }
+
+    pub fn networks(&mut self, field: &str) -> Result<Option<Networks>, String> {
+        let items = self.list(field);
+        let networks = (!items.is_empty()).then(|| Networks::parse(items.into_iter()));
+        (networks.transpose()).map_err(|_| self.fault(field, "must list networks, like 10.0.0.0/8"))
+    }
+
+    pub fn compile(&self, field: &str, text: &str) -> Result<Pattern, String> {
+        Pattern::try_from(text.to_owned())
+            .map_err(|_| self.fault(field, "is not a regular expression, or is too large"))
+    }
+
+    pub fn pattern(&mut self, field: &str) -> Result<Pattern, String> {
+        let text = self.required(field)?;
+        self.compile(field, text)
+    }
+
+    pub fn patterns(&mut self, field: &str) -> Result<Vec<Pattern>, String> {
+        let texts = self.list(field).into_iter();
+        texts.map(|text| self.compile(field, text)).collect()
+    }
+
+    pub fn differs(&mut self, how: &str) {
+        self.differences.push(format!("{}: {how}", self.key("")));
+    }
+
+    pub fn ignore(&mut self, field: &str, why: &str) {
+        let note = self.fault(field, &format!("is not supported: {why}"));
+        self.unsupported.push(note);
+    }
+
+    /// For a field that it is harmless to leave out.
+    pub fn ignore_if_set(&mut self, field: &str, why: &str) {
+        if self.text(field).is_some() {
+            self.ignore(field, why);
+        }
+    }
+
+    pub fn replaced_by(&mut self, ours: &str) -> Result<Vec<FilterSpec>, String> {
+        self.unread.clear();
+        self.differs(&format!("replaced by {ours}"));
+        Ok(Vec::new())
+    }
+
+    pub fn left_out(&mut self, effect: &str) -> Result<Vec<FilterSpec>, String> {
+        self.unread.clear();
+        self.ignore("", effect);
+        Ok(Vec::new())
+    }
+
+    pub fn take_rest(&mut self) -> Vec<String> {
+        let rest = std::mem::take(&mut self.unread).into_keys();
+        rest.map(|field| self.key(field)).collect()
+    }
+}

@@ -1,0 +1,1 @@
+//! What each middleware compiles to, and what is refused.

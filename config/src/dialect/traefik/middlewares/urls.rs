@@ -1,0 +1,84 @@
+//! The middlewares that change the path, or redirect.
+
+use http::StatusCode;
+
+use super::Fields;
+use crate::{FilterSpec, PathEdit, Pattern, UrlRedirect};
+
+type Filters = Result<Vec<FilterSpec>, String>;
+
+fn edit(edit: PathEdit) -> Filters {
+    Ok(vec![FilterSpec::EditPath(edit)])
+}
+
+/// Text that a replacement takes as it is.
+pub fn literal(text: &str) -> String {
+    text.replace('$', "$$")
+}
+
+pub fn fixed(pattern: &str) -> Pattern {
+    Pattern::try_from(pattern.to_owned()).expect("a valid pattern")
+}
+
+pub fn strip_prefix(fields: &mut Fields<'_>) -> Filters {
+    let prefixes = Vec::from_iter(fields.list("prefixes").into_iter().map(String::from));
+    edit(match fields.flag("forceslash")? {
+        true => PathEdit::StripPrefix(prefixes),
+        false => PathEdit::StripPrefixToEmpty(prefixes),
+    })
+}
+
+pub fn strip_pattern(fields: &mut Fields<'_>) -> Filters {
+    edit(PathEdit::StripPattern(fields.patterns("regex")?))
+}
+
+pub fn add_prefix(fields: &mut Fields<'_>) -> Filters {
+    edit(PathEdit::Prepend(fields.required("prefix")?.into()))
+}
+
+pub fn replace_path(fields: &mut Fields<'_>) -> Filters {
+    let path = literal(fields.required("path")?);
+    edit(PathEdit::Replace(fixed("^.*$"), path))
+}
+
+pub fn replace_pattern(fields: &mut Fields<'_>) -> Filters {
+    let to = fields.text("replacement").unwrap_or_default();
+    edit(PathEdit::Replace(fields.pattern("regex")?, to.into()))
+}
+
+pub fn redirect_scheme(fields: &mut Fields<'_>) -> Filters {
+    let scheme = fields.required("scheme")?.to_ascii_lowercase();
+    if scheme.parse::<http::uri::Scheme>().is_err() {
+        return Err(fields.fault("scheme", "must be a scheme, like https"));
+    }
+    let port = match (scheme.as_str(), fields.number::<u16>("port")?) {
+        (_, None) | ("http", Some(80)) | ("https", Some(443)) => String::new(),
+        (_, Some(port)) => format!(":{port}"),
+    };
+    let from = fixed(r"^https?://(\[[^/\]]*\]|[^/:]*)[^/]*(.*)$");
+    let to = format!("{scheme}://${{1}}{port}${{2}}");
+    redirect(fields, from, to, true)
+}
+
+pub fn redirect_pattern(fields: &mut Fields<'_>) -> Filters {
+    let from = fields.pattern("regex")?;
+    let to = fields.text("replacement").unwrap_or_default();
+    redirect(fields, from, to.into(), false)
+}
+
+fn redirect(fields: &mut Fields<'_>, from: Pattern, to: String, public_origin: bool) -> Filters {
+    let (code_for_get, code_for_others) = match fields.flag("permanent")? {
+        true => (
+            StatusCode::MOVED_PERMANENTLY,
+            StatusCode::PERMANENT_REDIRECT,
+        ),
+        false => (StatusCode::FOUND, StatusCode::TEMPORARY_REDIRECT),
+    };
+    Ok(vec![FilterSpec::RedirectUrl(UrlRedirect {
+        from,
+        to,
+        code_for_get,
+        code_for_others,
+        public_origin,
+    })])
+}

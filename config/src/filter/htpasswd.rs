@@ -1,0 +1,54 @@
+//! Users and their password hashes, as `htpasswd` writes them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde::Deserialize;
+
+use crate::Secret;
+
+/// What `htpasswd` writes with `-B`, `-m` and `-s`.
+static PASSWORD_HASH: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^(\$2[abxy]\$(0[4-9]|[12][0-9]|3[01])\$[./0-9A-Za-z]{53}|\$apr1\$[!-#%-~]{0,8}\$[./0-9A-Za-z]{22}|\{SHA\}[+/0-9A-Za-z]{27}=)$")
+        .expect("a valid pattern")
+});
+
+/// The hash of each user's password.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(try_from = "PathBuf")]
+pub struct Htpasswd(pub BTreeMap<String, Secret>);
+
+impl Htpasswd {
+    /// The lines that are neither empty nor comments, with their numbers.
+    pub(crate) fn entries(text: &str) -> impl Iterator<Item = (usize, &str)> {
+        let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
+        lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
+    }
+
+    pub(crate) fn user(entry: &str) -> Option<(String, Secret)> {
+        // A third field is a comment.
+        let mut fields = entry.split(':').map(str::trim);
+        (fields.next().zip(fields.next()))
+            .filter(|(_, hash)| PASSWORD_HASH.is_match(hash))
+            .and_then(|(user, hash)| Some((user.to_owned(), Secret::new(hash)?)))
+    }
+}
+
+impl TryFrom<PathBuf> for Htpasswd {
+    type Error = String;
+
+    fn try_from(path: PathBuf) -> Result<Self, String> {
+        let name = path.display();
+        let text = std::fs::read_to_string(&path)
+            .map_err(|cause| format!("cannot read {name}: {cause}"))?;
+        let user = |(number, line)| {
+            Self::user(line).ok_or_else(|| {
+                format!("{name}:{number} is not USER:HASH with bcrypt, $apr1$ or {{SHA}}; write it with `htpasswd -B`")
+            })
+        };
+        let users = Self::entries(&text).map(user);
+        users.collect::<Result<_, _>>().map(Self)
+    }
+}

@@ -1,0 +1,59 @@
+//! Redirects by a regular expression on the whole URL.
+
+use async_trait::async_trait;
+use http::Method;
+use pingora_http::RequestHeader;
+use pingora_proxy::Session;
+use tagway_config::UrlRedirect;
+
+use super::rewrite::on_this_host;
+use super::{Chain, Exchange, Filter, Proxy, Reply};
+use crate::http::url;
+
+/// The scheme and host that the client used, before any proxy.
+fn public_origin(request: &RequestHeader, by_https: bool) -> (bool, &str) {
+    let proto = request.headers.get("x-forwarded-proto");
+    let by_https = match proto
+        .map(|proto| proto.as_bytes().to_ascii_lowercase())
+        .as_deref()
+    {
+        Some(b"https" | b"wss") => true,
+        Some(b"http" | b"ws") => false,
+        _ => by_https,
+    };
+    let (host, default_port) = (url::host(request), if by_https { ":443" } else { ":80" });
+    (by_https, host.strip_suffix(default_port).unwrap_or(host))
+}
+
+#[async_trait]
+impl Filter for UrlRedirect {
+    async fn on_request(
+        &self,
+        proxy: &Proxy,
+        session: &mut Session,
+        exchange: &mut Exchange,
+    ) -> Result<(), Reply> {
+        let request = Chain::as_edited(proxy, exchange, session.req_header().clone())?;
+        let (by_https, host) = match self.public_origin {
+            true => public_origin(&request, exchange.by_https),
+            false => (proxy.listener.tls, url::host(&request)),
+        };
+        let scheme = if by_https { "https" } else { "http" };
+        let asked = url::with_query(
+            &format!("{scheme}://{host}{}", request.uri.path()),
+            &request,
+        );
+        let location = self.from.0.replace_all(&asked, &self.to).into_owned();
+        if location == asked {
+            return Ok(());
+        }
+        let code = match request.method {
+            Method::GET => self.code_for_get,
+            _ => self.code_for_others,
+        };
+        Err(match self.to.starts_with("//") {
+            true => Reply::Redirect(code, location),
+            false => Reply::Redirect(code, on_this_host(location)),
+        })
+    }
+}
