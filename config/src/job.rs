@@ -3,7 +3,8 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{InstanceTags, RoutingSettings, TAG_PREFIX};
+use crate::dialect::shown_if_read;
+use crate::{CheckedTags, Dialect, RoutingSettings, TAG_PREFIX, check_tags};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
@@ -58,11 +59,7 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
             "this is not a job in JSON ({cause}); convert it with `nomad job run -output JOB.hcl`"
         )
     })?;
-    let mut report = JobReport {
-        services: 0,
-        errors: Vec::new(),
-        warnings: Vec::new(),
-    };
+    let mut services = Vec::new();
     for group in &job.task_groups {
         let (place, tasks) = (
             format!("group {:?}", group.name()),
@@ -71,7 +68,7 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
         // A sidecar's delay does not keep the main task alive.
         let mut main_tasks = tasks.clone().filter(|task| task.lifecycle.is_none());
         let delayed = group.has_delay() || main_tasks.any(Part::has_delay);
-        report.check(group, &place, (!delayed).then_some(NO_DELAY), settings);
+        services.extend(group.placed(&place, (!delayed).then_some(NO_DELAY)));
         for task in tasks {
             let fault = if group.has_delay() {
                 MISPLACED_DELAY
@@ -79,10 +76,17 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
                 NO_DELAY
             };
             let place = format!("{place}, task {:?}", task.name());
-            report.check(task, &place, (!task.has_delay()).then_some(fault), settings);
+            services.extend(task.placed(&place, (!task.has_delay()).then_some(fault)));
         }
     }
-    Ok(report)
+    Ok(JobReport::of(&services, settings))
+}
+
+/// A service, with where the job has it.
+struct Placed<'a> {
+    service: &'a Service,
+    place: String,
+    delay_fault: Option<&'static str>,
 }
 
 impl Part {
@@ -93,63 +97,96 @@ impl Part {
     fn has_delay(&self) -> bool {
         self.shutdown_delay.is_some_and(|delay| delay > 0)
     }
+
+    fn placed(&self, place: &str, delay_fault: Option<&'static str>) -> Vec<Placed<'_>> {
+        let services = self.services.iter().flatten();
+        let placed = services.map(|service| Placed {
+            place: format!("{place}, service {:?}", service.name()),
+            service,
+            delay_fault,
+        });
+        placed.collect()
+    }
 }
 
 impl Service {
+    fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or_default()
+    }
+
+    fn all_tags(&self) -> impl Iterator<Item = &String> {
+        self.tags.iter().chain(&self.canary_tags).flatten()
+    }
+
+    /// Its tags and its canaries', but for those that Nomad fills in when it places the task.
+    fn literal_tags(&self) -> [Vec<String>; 2] {
+        [&self.tags, &self.canary_tags].map(|tags| {
+            let literal = tags.iter().flatten().filter(|tag| !has_variable(tag));
+            literal.cloned().collect()
+        })
+    }
+
     fn is_routed(&self, settings: &RoutingSettings) -> bool {
-        let name = self.name.as_deref().unwrap_or_default().to_lowercase();
-        let tags = self.tags.iter().chain(&self.canary_tags).flatten();
+        let name = self.name().to_lowercase();
+        let tags: Vec<_> = self.all_tags().cloned().collect();
         (!name.is_empty() && settings.routes.contains_key(&name))
-            || (tags.map(|tag| tag.trim().to_ascii_lowercase()))
+            || (settings.dialects.iter()).any(|dialect| dialect.is_used_by(&tags, settings))
+            || (tags.iter().map(|tag| tag.trim().to_ascii_lowercase()))
                 .any(|tag| tag.starts_with(TAG_PREFIX) || (settings.color_routes && tag == "http"))
     }
 }
 
+fn has_variable(tag: &str) -> bool {
+    tag.contains("${")
+}
+
 impl JobReport {
-    fn check(
-        &mut self,
-        part: &Part,
-        place: &str,
-        delay_fault: Option<&str>,
-        settings: &RoutingSettings,
-    ) {
-        for service in part
-            .services
-            .iter()
-            .flatten()
-            .filter(|s| s.is_routed(settings))
-        {
-            self.services += 1;
-            let name = service.name.as_deref().unwrap_or_default();
-            let at = |text: &str| format!("{place}, service {name:?}: {text}");
-            let [tags, _] = [&service.tags, &service.canary_tags].map(|tags| {
-                // Nomad fills these in only when it places the task.
-                let (unknown, tags): (Vec<_>, Vec<_>) = tags
-                    .iter()
-                    .flatten()
-                    .cloned()
-                    .partition(|tag| tag.contains("${"));
-                let ours = unknown
-                    .iter()
-                    .filter(|tag| tag.to_ascii_lowercase().contains(TAG_PREFIX));
-                (self.warnings).extend(ours.map(|tag| {
-                    at(&format!(
-                        "tag {tag:?} holds a variable, and was not checked"
-                    ))
-                }));
-                let parsed = InstanceTags::parse(&tags, &settings.known);
-                self.errors
-                    .extend(parsed.errors.iter().map(|error| at(&error.to_string())));
-                parsed
-            });
-            let checked =
-                tags.check.is_some() || service.checks.as_ref().is_some_and(|c| !c.is_empty());
-            self.warnings.extend(
-                delay_fault
-                    .into_iter()
-                    .chain((!checked).then_some(NO_CHECK))
-                    .map(at),
-            );
+    fn of(services: &[Placed<'_>], settings: &RoutingSettings) -> Self {
+        let literal: Vec<_> = services.iter().map(|p| p.service.literal_tags()).collect();
+        let instances: Vec<_> = (services.iter().zip(&literal))
+            .flat_map(|(placed, sets)| sets.iter().map(|tags| (placed.service.name(), &tags[..])))
+            .collect();
+        let mut report = Self {
+            services: 0,
+            errors: Vec::new(),
+            warnings: Vec::new(),
+        };
+        let checked = check_tags(&instances, settings);
+        for (placed, sets) in services.iter().zip(checked.chunks(2)) {
+            report.add(placed, sets, settings);
         }
+        report
+    }
+
+    fn add(&mut self, placed: &Placed<'_>, sets: &[CheckedTags], settings: &RoutingSettings) {
+        let service = placed.service;
+        let at = |text: &str| format!("{}: {text}", placed.place);
+        let warnings = sets.iter().flat_map(|set| &set.warnings);
+        self.warnings.extend(warnings.map(|text| at(text)));
+        if !service.is_routed(settings) {
+            return;
+        }
+        self.services += 1;
+        let unknown: Vec<_> =
+            (service.all_tags().filter(|tag| has_variable(tag)).cloned()).collect();
+        for tag in unknown
+            .iter()
+            .filter_map(|tag| shown_if_read(tag, settings))
+        {
+            let text = format!("tag {tag:?} holds a variable, and was not checked");
+            self.warnings.push(at(&text));
+        }
+        // Traefik's tags work together, so leaving one out can make the others look wrong.
+        let incomplete = Dialect::Traefik.is_used_by(&unknown, settings);
+        for error in sets.iter().flat_map(|set| &set.errors) {
+            match incomplete && !error.to_ascii_lowercase().contains(TAG_PREFIX) {
+                true => self.warnings.push(at(error)),
+                false => self.errors.push(at(error)),
+            }
+        }
+        let checked = sets.first().is_some_and(|set| set.read.check.is_some())
+            || service.checks.as_ref().is_some_and(|c| !c.is_empty());
+        let faults = (placed.delay_fault.into_iter()).chain((!checked).then_some(NO_CHECK));
+        self.warnings.extend(faults.map(at));
     }
 }

@@ -29,6 +29,14 @@ impl Networks {
     }
 }
 
+/// As `allow=` takes them.
+impl std::fmt::Display for Networks {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let all: Vec<_> = self.0.iter().map(IpNet::to_string).collect();
+        f.write_str(&all.join(","))
+    }
+}
+
 impl TryFrom<Vec<String>> for Networks {
     type Error = String;
 

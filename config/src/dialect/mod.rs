@@ -2,6 +2,9 @@
 
 mod definitions;
 mod fabio;
+mod listeners;
+mod native;
+mod offline;
 mod traefik;
 
 use std::fmt;
@@ -9,6 +12,10 @@ use std::str::FromStr;
 
 pub use definitions::Definitions;
 pub use fabio::{AddedInstance, FabioCommands, FabioKeys, FabioSettings};
+pub use listeners::assume_listeners;
+pub use native::NativeTags;
+pub(crate) use offline::shown_if_read;
+pub use offline::{CheckedTags, check_tags};
 pub use traefik::TraefikSettings;
 
 use crate::words::unknown;
@@ -32,6 +39,25 @@ impl Dialect {
         dialects.sort();
         dialects.dedup();
         Ok(dialects)
+    }
+
+    /// Whether any of `tags` is this dialect's, other than one that opts out of it.
+    pub fn is_used_by(self, tags: &[String], settings: &RoutingSettings) -> bool {
+        let prefix = self.prefix(settings);
+        tags.iter().any(|tag| {
+            let tag = tag.trim().to_ascii_lowercase();
+            (tag.strip_prefix(&prefix)).is_some_and(|rest| rest.replace(' ', "") != "enable=false")
+        })
+    }
+
+    pub fn advice_when_off(self, settings: &RoutingSettings) -> String {
+        let wanted = |dialect: &&Self| **dialect == self || settings.dialects.contains(dialect);
+        let names: Vec<_> = Self::ALL
+            .iter()
+            .filter(wanted)
+            .map(Self::to_string)
+            .collect();
+        format!("add --tags {}", names.join(","))
     }
 
     /// What its tags begin with, in lower case.

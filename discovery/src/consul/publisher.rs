@@ -75,6 +75,10 @@ impl Publisher {
             .get_or_insert_with(|| unread.map(|(service, _)| service.clone()).collect());
     }
 
+    pub fn list_tags(&self, services: BTreeMap<String, Vec<String>>) {
+        self.feed.list_all_tags(self.source, services);
+    }
+
     /// Has whatever the next readings lack held.
     pub fn distrust(&mut self) {
         self.pending.clear();

@@ -7,6 +7,7 @@
 mod allocations;
 mod holds;
 mod saved;
+mod unread;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -72,6 +73,7 @@ struct State {
     awaited: BTreeMap<&'static str, Instant>,
     resolver: Resolver,
     policies: BTreeMap<String, PolicyKeys>,
+    unread_tags: unread::UnreadTags,
     state_dir: Option<PathBuf>,
     /// Rises with every change that is worth saving.
     revision: u64,

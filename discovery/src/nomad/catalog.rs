@@ -120,7 +120,7 @@ impl Catalog {
         selector: &Selector,
         was_followed: impl Fn(&str) -> bool,
     ) -> Result<(), Error> {
-        let mut unread = Vec::new();
+        let mut followed = Vec::new();
         for key in keys {
             let Some(service) = self.services.get_mut(key) else {
                 continue;
@@ -130,10 +130,29 @@ impl Catalog {
             service.followed = service.followed
                 || was_followed(key)
                 || tags.any(|tags| selector.selects(key, tags));
-            if service.followed {
-                unread.extend(service.unread.keys().cloned());
-            }
+            followed.extend(service.followed.then_some(key));
         }
+        self.read(client, followed).await
+    }
+
+    /// The tags of each of `keys`: those of all its instances together.
+    pub fn tags(&self, keys: &BTreeSet<String>) -> BTreeMap<String, Vec<String>> {
+        let tags = |key: &String| {
+            let all = self.services.get(key).into_iter().flat_map(|service| {
+                let registered = service.registrations.values().map(|r| &r.tags);
+                service.unread.values().chain(registered).flatten()
+            });
+            let distinct = all.collect::<BTreeSet<_>>().into_iter();
+            (key.clone(), distinct.cloned().collect())
+        };
+        keys.iter().map(tags).collect()
+    }
+
+    /// Reads those of `keys` that have only been listed.
+    pub async fn read(&mut self, client: &Client, keys: Vec<&String>) -> Result<(), Error> {
+        let unread: Vec<_> = (keys.into_iter().filter_map(|key| self.services.get(key)))
+            .flat_map(|service| service.unread.keys().cloned())
+            .collect();
         let reads = unread.into_iter().map(|name| async move {
             let reply = get(client, &["service", &name.1], &name.0).await?;
             Ok::<_, Error>((name, reply.index()?, reply.json::<Vec<Registration>>()?))

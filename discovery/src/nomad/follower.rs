@@ -167,6 +167,11 @@ impl Follower {
             self.feed.update_allocation(id, flags);
         }
         self.select(catalog, &touched.services).await?;
+        // An event does not say whether the tags that were listed are still there.
+        let noticed = |key: &&String| self.feed.has_unread_tags(Source::Nomad, key);
+        let noticed = touched.services.iter().filter(noticed).collect();
+        catalog.read(&self.client, noticed).await?;
+        (self.feed).list_tags(Source::Nomad, catalog.tags(&touched.services));
         for registration in touched.deregistered {
             self.verdicts.forget(&registration);
             touched.allocations.insert(registration.allocation);
@@ -188,6 +193,7 @@ impl Follower {
     async fn select_all(&mut self, catalog: &mut Catalog) -> Result<BTreeSet<String>, Error> {
         let keys = catalog.service_keys();
         self.select(catalog, &keys).await?;
+        self.feed.list_all_tags(Source::Nomad, catalog.tags(&keys));
         self.verdicts.review_all(catalog);
         Ok(keys)
     }

@@ -215,7 +215,9 @@ impl Registry {
             let instances = (state.entries.range((service.clone(), String::new())..))
                 .take_while(|((name, _), _)| *name == service)
                 .map(|(_, entry)| entry.instance())
-                .collect();
+                .collect::<Vec<_>>();
+            let tags = instances.iter().flat_map(|instance| instance.tags.clone());
+            (self.0.feed).list_tags(Source::Registry, [(service.clone(), tags.collect())]);
             (service, instances)
         };
         let services: Vec<_> = services.into_iter().map(with_instances).collect();

@@ -33,24 +33,9 @@ pub async fn status(State(admin): Shared) -> Json<StatusView> {
     })
 }
 
-/// In order of precedence. A route that is the same on several listeners is shown once.
 pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
     let snapshot = admin.published.load();
-    let mut routes: Vec<_> = snapshot.table.routes().collect();
-    routes.sort_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
-    let mut views: Vec<_> = routes
-        .into_iter()
-        .map(|route| RouteView::from(&**route))
-        .collect();
-    views.dedup_by(|next, kept| {
-        let same = (&next.route, &next.host, &next.origin, &next.pools)
-            == (&kept.route, &kept.host, &kept.origin, &kept.pools);
-        if same {
-            kept.listeners.append(&mut next.listeners);
-        }
-        same
-    });
-    Json(views)
+    Json(RouteView::list(snapshot.table.routes().collect()))
 }
 
 pub async fn services(State(admin): Shared) -> Json<Vec<ServiceView>> {

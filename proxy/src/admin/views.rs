@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tagway_config::{Action, Policy, PoolName, Role};
@@ -71,6 +72,26 @@ pub struct ShareView {
     pub name: String,
     pub percent: f64,
     pub serving: usize,
+}
+
+impl RouteView {
+    /// In order of precedence. A route that is the same on several listeners is shown once.
+    pub fn list(mut routes: Vec<&Arc<Route>>) -> Vec<Self> {
+        routes.sort_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
+        let mut views: Vec<_> = routes
+            .into_iter()
+            .map(|route| Self::from(&**route))
+            .collect();
+        views.dedup_by(|next, kept| {
+            let same = (&next.route, &next.host, &next.origin, &next.pools)
+                == (&kept.route, &kept.host, &kept.origin, &kept.pools);
+            if same {
+                kept.listeners.append(&mut next.listeners);
+            }
+            same
+        });
+        views
+    }
 }
 
 impl From<&Route> for RouteView {

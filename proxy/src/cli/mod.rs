@@ -3,6 +3,7 @@
 mod check;
 mod client;
 mod demo;
+mod migrate;
 mod policy;
 mod run;
 mod show;
@@ -27,6 +28,11 @@ enum Command {
         after_help = "Example:\n  tagway check --tag 'tagway.route=shop.example.com/api strip=/api'"
     )]
     Check(check::CheckArgs),
+    /// Report what tagway would make of a live catalog's tags, and change nothing
+    #[command(
+        after_help = "Without --tags, it reads both Fabio's and Traefik's.\n\nExample:\n  tagway migrate --consul"
+    )]
+    Migrate(migrate::MigrateArgs),
     #[command(flatten)]
     Client(ClientCommand),
 }
@@ -69,6 +75,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Demo(args) => demo::run(args),
         Command::Check(args) => check::run(args),
+        Command::Migrate(args) => migrate::run(args),
         Command::Client(command) => run_client(command),
     };
     let Err(error) = result else {

@@ -66,7 +66,11 @@ pub fn status(status: StatusView) -> String {
 }
 
 pub fn routes(routes: Vec<RouteView>) -> String {
-    let row = |route: RouteView| {
+    route_table(&routes)
+}
+
+pub fn route_table(routes: &[RouteView]) -> String {
+    let row = |route: &RouteView| {
         let pools = route.pools.iter().filter(|pool| pool.percent > 0.0);
         let pools = pools.map(|p| {
             format!(
@@ -77,11 +81,11 @@ pub fn routes(routes: Vec<RouteView>) -> String {
         let goes_to = match (route.action.as_str(), pools.collect::<Vec<_>>().join(", ")) {
             ("forward", pools) if pools.is_empty() => "nothing".into(),
             ("forward", pools) => pools,
-            _ => route.action,
+            _ => route.action.clone(),
         };
-        [route.route, route.listeners.join(","), goes_to]
+        [route.route.clone(), route.listeners.join(","), goes_to]
     };
-    let mut rows: Vec<_> = routes.into_iter().map(row).collect();
+    let mut rows: Vec<_> = routes.iter().map(row).collect();
     // A rule that names several hosts is a route for each.
     rows.dedup();
     table(["ROUTE", "LISTENERS", "GOES TO"], rows.into_iter())

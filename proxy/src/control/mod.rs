@@ -18,6 +18,7 @@ mod tests;
 
 pub use drains::Draining;
 pub use member::Member;
+pub use model::Model;
 pub use policy_store::PolicyStore;
 pub use reconciler::Reconciler;
 pub use snapshot::{Published, Service, Snapshot};

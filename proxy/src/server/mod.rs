@@ -26,6 +26,7 @@ use tokio_util::task::TaskTracker;
 
 pub use pingora_core::tls::install_default_crypto_provider;
 pub use reload::ConfigSource;
+pub use sources::Sources;
 
 use crate::acme::{Challenges, Manager};
 use crate::admin::{self, Admin};
@@ -38,7 +39,6 @@ use presence::Presence;
 use reload::Reloader;
 use signals::StopSignals;
 use sockets::Sockets;
-use sources::Sources;
 
 /// For a process that starts beside another, and would do worse than it without a table.
 const WAIT_FOR_TABLE: Duration = Duration::from_secs(10);

@@ -13,6 +13,7 @@ pub struct Sources {
     pub registry: Registry,
     pub policy: PolicyStore,
     selector: watch::Sender<Selector>,
+    feed: Feed,
 }
 
 impl Sources {
@@ -20,6 +21,7 @@ impl Sources {
         let startup = &config.startup;
         let state_dir = startup.state_dir.as_deref();
         feed.prepare_for_outages(startup.hold_grace, state_dir);
+        feed.notice_unread_tags(&config.routing);
         let selector = watch::Sender::new(selector(config));
         let nomad = match &startup.nomad {
             Switch::Off => None,
@@ -54,10 +56,12 @@ impl Sources {
             registry: Registry::start(feed, state_dir, config.instances.clone()),
             policy,
             selector,
+            feed: feed.clone(),
         })
     }
 
     pub fn configure(&self, config: &Config) {
+        self.feed.notice_unread_tags(&config.routing);
         self.registry.set_fixed(config.instances.clone());
         self.selector.send_replace(selector(config));
     }

@@ -182,6 +182,8 @@ impl Follower {
             all_tags.extend(tags.iter().flatten().cloned());
             all_tags.sort_unstable();
         }
+        let tags = (listed.iter()).map(|(key, (_, tags))| (key.clone(), tags.clone()));
+        self.publisher.list_tags(tags.collect());
         let mut added = Vec::new();
         for (key, (name, tags)) in &listed {
             if !self.services.contains_key(key) && self.selector.borrow().selects(key, tags) {

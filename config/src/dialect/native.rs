@@ -1,0 +1,234 @@
+//! Says in tagway's own tags what another proxy's tags say.
+//!
+//! Where a part of a route has no native form, there is no tag for it: one without that part could
+//! publish more than was meant.
+
+mod filters;
+mod terms;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use humantime::format_duration;
+use serde::Serialize;
+
+use crate::{
+    Action, Dialect, HealthRule, InstanceTags, Probe, Protocol, ProxyProtocol, RouteSpec,
+    RoutingSettings, Sharing, Weight,
+};
+use filters::Tables;
+use terms::Term;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct NativeTags {
+    pub tags: Vec<String>,
+    /// The `[filter.NAME]` tables that the tags use, with placeholders for whatever may be secret.
+    pub config: String,
+    /// Where the tags would do something else, and which routes have none.
+    pub caveats: BTreeSet<String>,
+}
+
+/// One route's translation in the making.
+struct Draft {
+    options: Vec<String>,
+    caveats: Vec<String>,
+    tables: Tables,
+}
+
+impl NativeTags {
+    /// Translates those of an instance's `routes` that are not native already.
+    pub fn of<'a>(
+        service: &str,
+        routes: impl Iterator<Item = &'a RouteSpec>,
+        instance: &InstanceTags,
+        settings: &RoutingSettings,
+    ) -> Self {
+        let (mut native, mut tables) = (Self::default(), Tables::new(service));
+        let mut weights = BTreeMap::new();
+        for route in routes {
+            let Some(sharing) = &route.sharing else {
+                continue;
+            };
+            match translate(route, &tables, settings) {
+                Ok((tags, draft)) => {
+                    tables = draft.tables;
+                    tags.into_iter().for_each(|tag| native.add(tag));
+                    let about = |text| format!("{}: {text}", route.matcher);
+                    native.caveats.extend(draft.caveats.into_iter().map(about));
+                    native.note_sharing(sharing, instance);
+                    if let Weight::Relative(weight) = sharing.weight {
+                        weights.insert(weight, format!("tagway.weight={weight}"));
+                    }
+                }
+                Err(what) => native.note(format!(
+                    "{}: no native equivalent, since {what}; keep its present tags",
+                    route.matcher
+                )),
+            }
+        }
+        if weights.len() > 1 {
+            native.note(
+                "the routes give this instance different weights, and tagway.weight is one for all",
+            );
+        } else {
+            native.tags.extend(
+                weights
+                    .into_iter()
+                    .filter(|(weight, _)| *weight != 1)
+                    .map(|(_, tag)| tag),
+            );
+        }
+        if let Some(check) = instance.check.as_ref().filter(|_| !native.tags.is_empty())
+            && let Probe::Http(path) = &check.probe
+        {
+            let [interval, timeout] = [check.interval, check.timeout].map(duration);
+            native.add(format!(
+                "tagway.check={path} interval={interval} timeout={timeout}"
+            ));
+        }
+        native.config = tables.to_string();
+        native
+    }
+
+    fn add(&mut self, tag: String) {
+        if !self.tags.contains(&tag) {
+            self.tags.push(tag);
+        }
+    }
+
+    fn note(&mut self, caveat: impl Into<String>) {
+        self.caveats.insert(caveat.into());
+    }
+
+    fn note_sharing(&mut self, sharing: &Sharing, instance: &InstanceTags) {
+        if !matches!(sharing.weight, Weight::Relative(_)) {
+            self.note("a fixed fraction has no native tag: put such instances in a pool, and use tagway.canary or `tagway split`");
+        }
+        if instance.pool.is_canary() || instance.pool.has_color() {
+            self.note(format!("with native tags, the pool {} gets only the share that the service's policy gives it", instance.pool));
+        }
+        if sharing.health != HealthRule::NoneCritical {
+            self.note("with native tags, an instance serves unless a check is critical, even one with a warning or with no check");
+        }
+    }
+}
+
+fn translate(
+    route: &RouteSpec,
+    tables: &Tables,
+    settings: &RoutingSettings,
+) -> Result<(Vec<String>, Draft), String> {
+    let mut draft = Draft {
+        options: Vec::new(),
+        caveats: Vec::new(),
+        tables: tables.clone(),
+    };
+    draft.add_forwarding(route)?;
+    if let Some(ranked) = &route.matcher.ranked
+        && ranked.dialect == Dialect::Traefik
+        && usize::try_from(ranked.priority) != Ok(ranked.text.len())
+    {
+        let text = "its priority has no native form: the closest host wins, then the longest path";
+        draft.caveats.push(text.into());
+    }
+    let mut tags = Vec::new();
+    for term in Term::all_of(&route.matcher)? {
+        let Some(listeners) = listeners(route, &term, settings) else {
+            continue;
+        };
+        let mut words = vec![term.target(route.matcher.tcp)];
+        words.extend(term.conditions.iter().map(ToString::to_string));
+        words.extend(listeners);
+        words.extend(
+            term.clients
+                .iter()
+                .map(|networks| format!("allow={networks}")),
+        );
+        words.extend(draft.filter_options(route, &term)?);
+        words.extend(draft.options.iter().cloned());
+        let words: Vec<_> = words
+            .iter()
+            .filter(|w| !w.is_empty())
+            .map(|w| quoted(w))
+            .collect();
+        let tag = format!("tagway.route={}", words.join(" "));
+        reads_back(&tag, &term, settings)?;
+        draft.caveats.extend(term.caveats);
+        tags.push(tag);
+    }
+    match tags.is_empty() {
+        true => Err("it matches no request on these listeners".into()),
+        false => Ok((tags, draft)),
+    }
+}
+
+/// The `listener=` option if one is needed, or `None` if no listener has the term's scheme.
+fn listeners(route: &RouteSpec, term: &Term, settings: &RoutingSettings) -> Option<Option<String>> {
+    let is_tls = |name: &str| (settings.known.sockets.iter()).any(|l| l.name == name && l.tls);
+    let mut names = route.listeners_or(&settings.default_listeners).to_vec();
+    names.retain(|name| term.https.is_none_or(|https| https == is_tls(name)));
+    let needed = route.matcher.tcp || names != settings.default_listeners;
+    (!names.is_empty()).then(|| needed.then(|| format!("listener={}", names.join(","))))
+}
+
+fn quoted(word: &str) -> String {
+    match word.split_once('=') {
+        Some((name, value)) if value.contains(char::is_whitespace) => format!("{name}=\"{value}\""),
+        _ => word.to_owned(),
+    }
+}
+
+/// Other dialects allow text that a native tag cannot hold.
+fn reads_back(tag: &str, term: &Term, settings: &RoutingSettings) -> Result<(), String> {
+    let mut known = settings.known.clone();
+    known.filters = None;
+    let read = InstanceTags::parse(&[tag.to_owned()], &known);
+    match (read.errors.as_slice(), read.routes.as_slice()) {
+        ([], [route]) if route.matcher.conditions == term.conditions => Ok(()),
+        _ => Err("it holds text that a native tag cannot".into()),
+    }
+}
+
+fn duration(duration: std::time::Duration) -> String {
+    format_duration(duration).to_string().replace(' ', "")
+}
+
+impl Draft {
+    fn add_forwarding(&mut self, route: &RouteSpec) -> Result<(), String> {
+        let forwarding = &route.forwarding;
+        if forwarding.ends_tls {
+            return Err("a native TCP route does not end TLS".into());
+        }
+        if forwarding.own_host {
+            return Err("host= cannot name each instance's own address".into());
+        }
+        if let Some(port) = forwarding.port {
+            let text = format!("a native route goes to the registered port, which must be {port}");
+            self.caveats.push(text);
+        }
+        let action = match &route.action {
+            Action::Shut => return Err("it is shut until its fault is mended".into()),
+            Action::Forward => None,
+            Action::Respond(code) => Some(format!("respond={}", code.as_u16())),
+            Action::Redirect(code, url) => Some(format!("redirect={},{url}", code.as_u16())),
+        };
+        let protocol = format!("proto={:?}", forwarding.protocol).to_lowercase();
+        let host = forwarding.host.as_ref().and_then(|host| host.to_str().ok());
+        let options = [
+            (forwarding.protocol != Protocol::Http).then_some(protocol),
+            (forwarding.trust_any_certificate).then(|| "tls-verify=false".into()),
+            forwarding.proxy_protocol.map(|version| match version {
+                ProxyProtocol::V1 => "proxy-protocol=v1".into(),
+                ProxyProtocol::V2 => "proxy-protocol=v2".into(),
+            }),
+            host.map(|host| format!("host={host}")),
+            (forwarding.timeout).map(|timeout| format!("timeout={}", duration(timeout))),
+            (route.datacenter.as_ref()).map(|name| format!("dc={name}")),
+            action,
+        ];
+        self.options.extend(options.into_iter().flatten());
+        Ok(())
+    }
+}

@@ -1,0 +1,246 @@
+//! A route's filters as route options and `[filter.NAME]` tables.
+
+use std::fmt;
+
+use http::HeaderName;
+use toml::{Table, Value};
+
+use super::{Draft, Term, duration};
+use crate::{FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec};
+
+const PLACEHOLDER: &str = "FILL-IN";
+/// Their values are policies for browsers. Any other header's may be a secret.
+const PUBLIC_HEADERS: [&str; 8] = [
+    "cache-control",
+    "content-security-policy",
+    "permissions-policy",
+    "referrer-policy",
+    "strict-transport-security",
+    "x-content-type-options",
+    "x-frame-options",
+    "x-xss-protection",
+];
+
+#[derive(Clone)]
+pub(super) struct Tables {
+    service: String,
+    /// Each table's name, the filter that it stands for, and its keys.
+    tables: Vec<(String, FilterSpec, String)>,
+}
+
+impl Tables {
+    pub fn new(service: &str) -> Self {
+        Self {
+            service: service.to_owned(),
+            tables: Vec::new(),
+        }
+    }
+
+    /// The config file is shared, so a name starts with its service's.
+    fn name(&mut self, given: &str, spec: &FilterSpec, keys: String) -> String {
+        if let Some((name, ..)) = self.tables.iter().find(|(_, known, _)| known == spec) {
+            return name.clone();
+        }
+        let words = format!("{} {given}", self.service).to_ascii_lowercase();
+        let words = words.split(|c: char| !c.is_ascii_alphanumeric());
+        let mut stem = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
+        stem.truncate(100);
+        let (mut name, mut number) = (stem.clone(), 1);
+        while self.tables.iter().any(|(known, ..)| *known == name) {
+            number += 1;
+            name = format!("{stem}-{number}");
+        }
+        self.tables.push((name.clone(), spec.clone(), keys));
+        name
+    }
+}
+
+impl fmt::Display for Tables {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (self.tables.iter()).try_for_each(|(name, _, keys)| write!(f, "[filter.{name}]\n{keys}"))
+    }
+}
+
+impl Draft {
+    /// In the order in which the filters run.
+    pub(super) fn filter_options(
+        &mut self,
+        route: &RouteSpec,
+        term: &Term,
+    ) -> Result<Vec<String>, String> {
+        let (mut strip, mut prepend) = (
+            route.forwarding.strip.clone(),
+            route.forwarding.prepend.clone(),
+        );
+        let mut options = Vec::new();
+        let mut rewritten = false;
+        for filter in &route.filters {
+            let inline = match filter {
+                FilterRef::Inline(inline) => inline,
+                FilterRef::Allow(networks) => {
+                    options.push(format!("allow={networks}"));
+                    continue;
+                }
+                FilterRef::Deny(networks) => {
+                    options.push(format!("deny={networks}"));
+                    continue;
+                }
+                FilterRef::Named { name, .. } => {
+                    options.push(format!("use={name}"));
+                    continue;
+                }
+            };
+            match &inline.spec {
+                FilterSpec::Allow { networks } => options.push(format!("allow={networks}")),
+                FilterSpec::Deny { networks } => options.push(format!("deny={networks}")),
+                FilterSpec::EveryHop { networks, allow } => {
+                    let option = if *allow { "allow" } else { "deny" };
+                    options.push(format!("{option}={networks}"));
+                    self.caveats.push(format!(
+                        "{option}= judges only the client, and not every address in X-Forwarded-For"
+                    ));
+                }
+                FilterSpec::EditPath(PathEdit::StripPrefix(prefixes))
+                    if strip.is_empty() && prepend.is_empty() && !rewritten =>
+                {
+                    strip = self.prefix_to_strip(prefixes, term)?;
+                }
+                FilterSpec::EditPath(PathEdit::Prepend(prefix)) if !rewritten => {
+                    prepend.insert_str(0, prefix.trim_end_matches('/'));
+                }
+                spec => {
+                    rewritten |= matches!(spec, FilterSpec::EditPath(_));
+                    let keys = self.keys(spec)?;
+                    options.push(format!(
+                        "use={}",
+                        self.tables.name(&inline.name, spec, keys)
+                    ));
+                }
+            }
+        }
+        let edits = [("strip", strip), ("prepend", prepend)].into_iter();
+        let edits = edits.filter(|(_, prefix)| !prefix.is_empty());
+        options.extend(edits.map(|(option, prefix)| format!("{option}={prefix}")));
+        Ok(options)
+    }
+
+    fn prefix_to_strip(&mut self, prefixes: &[String], term: &Term) -> Result<String, String> {
+        let path = term.path.as_deref().unwrap_or_default();
+        let fits = |prefix: &&String| path.starts_with(*prefix) || prefix.starts_with(path);
+        let mut fitting = prefixes.iter().filter(fits);
+        let Some(first) = fitting.next() else {
+            return Ok(String::new());
+        };
+        if !path.starts_with(first) && fitting.next().is_some() {
+            return Err("strip= takes only one prefix".into());
+        }
+        let prefix = first.trim_end_matches('/');
+        if crate::strip_path_prefix(path, prefix).is_none() {
+            (self.caveats).push(format!("strip={prefix} cuts only whole segments"));
+        }
+        Ok(prefix.to_owned())
+    }
+
+    fn keys(&mut self, spec: &FilterSpec) -> Result<String, String> {
+        let names =
+            |names: &[HeaderName]| Vec::from_iter(names.iter().map(HeaderName::as_str)).into();
+        let (kind, keys): (_, Vec<(_, Value)>) = match spec {
+            FilterSpec::BasicAuth { .. } => (
+                "basic_auth",
+                vec![("file", format!("{PLACEHOLDER}.htpasswd").into())],
+            ),
+            FilterSpec::ForwardAuth {
+                url,
+                copy_headers,
+                timeout,
+            } => {
+                let scheme = url.scheme_str().unwrap_or_default();
+                let authority = url.authority().map_or("", |authority| authority.as_str());
+                let host = match authority.rsplit_once('@') {
+                    Some((_, host)) => format!("{PLACEHOLDER}@{host}"),
+                    None => authority.to_owned(),
+                };
+                let query = url
+                    .query()
+                    .map(|_| format!("?{PLACEHOLDER}"))
+                    .unwrap_or_default();
+                let keys = vec![
+                    (
+                        "url",
+                        format!("{scheme}://{host}{}{query}", url.path()).into(),
+                    ),
+                    ("copy_headers", names(copy_headers)),
+                    ("timeout", duration(*timeout).into()),
+                ];
+                ("forward_auth", keys)
+            }
+            FilterSpec::RateLimit {
+                requests,
+                per,
+                burst,
+            } => {
+                let mut keys = vec![
+                    ("requests", requests.get().into()),
+                    ("per", duration(*per).into()),
+                ];
+                keys.extend(burst.map(|burst| ("burst", burst.get().into())));
+                ("rate_limit", keys)
+            }
+            FilterSpec::Headers { request, response } => {
+                let sides = [("request", request), ("response", response)].into_iter();
+                let sides = sides.filter(|(_, edits)| !edits.0.is_empty());
+                (
+                    "headers",
+                    sides.map(|(side, edits)| (side, headers(edits))).collect(),
+                )
+            }
+            FilterSpec::Cors {
+                origins,
+                credentials,
+                expose,
+                max_age,
+            } => {
+                let keys = vec![
+                    ("origins", origins.clone().into()),
+                    ("credentials", (*credentials).into()),
+                    ("expose", names(expose)),
+                    ("max_age", duration(*max_age).into()),
+                ];
+                ("cors", keys)
+            }
+            FilterSpec::EditPath(PathEdit::Replace(from, to)) if to.starts_with('/') => {
+                let text = "a rewrite filter replaces the whole path, and sends no X-Replaced-Path";
+                self.caveats.push(text.into());
+                (
+                    "rewrite",
+                    vec![("from", from.0.as_str().into()), ("to", to.as_str().into())],
+                )
+            }
+            FilterSpec::EditPath(_) => {
+                return Err(
+                    "strip=, prepend= and a rewrite filter cannot change the path in this way"
+                        .into(),
+                );
+            }
+            FilterSpec::Compress {} => ("compress", Vec::new()),
+            FilterSpec::Sticky { cookie } => ("sticky", vec![("cookie", cookie.as_str().into())]),
+            _ => return Err("no [filter] table does what one of its middlewares does".into()),
+        };
+        let keys = [("type", kind.into())].into_iter().chain(keys);
+        Ok(keys
+            .map(|(key, value)| format!("{key} = {value}\n"))
+            .collect())
+    }
+}
+
+fn headers(edits: &HeaderEdits) -> Value {
+    let shown = edits.0.iter().map(|(name, value)| {
+        let text = match value.as_ref().map(|value| value.to_str()) {
+            None => "",
+            Some(Ok(text)) if PUBLIC_HEADERS.contains(&name.as_str()) => text,
+            Some(_) => PLACEHOLDER,
+        };
+        (name.to_string(), Value::from(text))
+    });
+    Table::from_iter(shown).into()
+}

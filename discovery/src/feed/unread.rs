@@ -1,0 +1,105 @@
+//! Notices tags of a dialect that is off. It goes by the catalogs' listings, and follows no service.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tagway_config::{Dialect, Problem, RoutingSettings};
+
+use super::{Feed, ServiceKey, State};
+use crate::Source;
+
+#[derive(Debug, Default)]
+pub(super) struct UnreadTags {
+    settings: Option<RoutingSettings>,
+    /// Kept for all services, since a reload may change which dialects are off, or their prefixes.
+    listed: BTreeMap<ServiceKey, Vec<String>>,
+    carriers: BTreeMap<Dialect, BTreeSet<ServiceKey>>,
+}
+
+impl UnreadTags {
+    fn set(&mut self, key: ServiceKey, tags: Vec<String>) {
+        let Some(settings) = &self.settings else {
+            return;
+        };
+        for dialect in Dialect::ALL {
+            let carriers = self.carriers.entry(dialect).or_default();
+            match !settings.dialects.contains(&dialect) && dialect.is_used_by(&tags, settings) {
+                true => carriers.insert(key.clone()),
+                false => carriers.remove(&key),
+            };
+        }
+        match tags.is_empty() {
+            true => self.listed.remove(&key),
+            false => self.listed.insert(key, tags),
+        };
+    }
+
+    fn problem(&self, dialect: Dialect) -> Option<Problem> {
+        let mut names = self.carriers.get(&dialect)?.iter().map(|(name, _)| name);
+        let first = names.next()?;
+        let services = match names.find(|name| *name != first) {
+            None => first.clone(),
+            Some(second) if names.all(|name| name == second) => format!("{first} and {second}"),
+            Some(second) => format!("{first}, {second} and others"),
+        };
+        let advice = dialect.advice_when_off(self.settings.as_ref()?);
+        let message = format!("the {dialect} tags of {services} are not read: {advice}");
+        Some(Problem::new("dialect-off", message))
+    }
+}
+
+impl State {
+    /// Logs a problem as it appears, and not again as services come and go.
+    fn list_unread_tags(&mut self) {
+        for dialect in Dialect::ALL {
+            let key = format!("dialect-off/{dialect}");
+            let Some(problem) = self.unread_tags.problem(dialect) else {
+                self.problems.remove(&key);
+                continue;
+            };
+            if self.problems.insert(key, problem.clone()).is_none() {
+                tracing::warn!(kind = problem.kind, "{problem}");
+            }
+        }
+    }
+}
+
+impl Feed {
+    /// Lists tags of the dialects that `settings` leave off. Call it before starting any source.
+    pub fn notice_unread_tags(&self, settings: &RoutingSettings) {
+        let mut state = self.0.state.lock();
+        let unread = &mut state.unread_tags;
+        unread.settings = Some(settings.clone());
+        for (key, tags) in std::mem::take(&mut unread.listed) {
+            unread.set(key, tags);
+        }
+        state.list_unread_tags();
+    }
+
+    /// Records the tags of some services, each with those of all its instances together.
+    pub(crate) fn list_tags(
+        &self,
+        source: Source,
+        services: impl IntoIterator<Item = (String, Vec<String>)>,
+    ) {
+        let mut state = self.0.state.lock();
+        for (service, tags) in services {
+            state.unread_tags.set((service, source), tags);
+        }
+        state.list_unread_tags();
+    }
+
+    /// Likewise for all the services that `source` has.
+    pub(crate) fn list_all_tags(&self, source: Source, mut all: BTreeMap<String, Vec<String>>) {
+        let state = self.0.state.lock();
+        for (service, _) in (state.unread_tags.listed.keys()).filter(|key| key.1 == source) {
+            all.entry(service.clone()).or_default();
+        }
+        drop(state);
+        self.list_tags(source, all);
+    }
+
+    pub(crate) fn has_unread_tags(&self, source: Source, service: &str) -> bool {
+        let (state, key) = (self.0.state.lock(), (service.to_owned(), source));
+        (state.unread_tags.carriers.values()).any(|carriers| carriers.contains(&key))
+    }
+}
