@@ -26,8 +26,8 @@ mod words;
 pub use acme::AcmeSettings;
 pub use address::Address;
 pub use dialect::{
-    AddedInstance, FabioKeys, CheckedTags, Context, Definitions, Dialect, FabioCommands, FabioSettings, NativeTags, Note,
-    TraefikSettings, assume_listeners, check_tags,
+    AddedInstance, CheckedTags, Context, Definitions, Dialect, FabioCommands, FabioKeys,
+    FabioSettings, NativeTags, Note, TraefikSettings, assume_listeners, check_tags,
 };
 pub use file::ConfigError;
 pub use filter::{

@@ -89,7 +89,10 @@ impl Term {
         if parts.iter().any(|part| self.decides(part) == Some(false)) {
             return Ok(vec![self]);
         }
-        let open: Vec<_> = parts.iter().filter(|part| self.decides(part).is_none()).collect();
+        let open: Vec<_> = parts
+            .iter()
+            .filter(|part| self.decides(part).is_none())
+            .collect();
         match open.as_slice() {
             [] => Ok(Vec::new()),
             [Rule::Https] => Ok(self.with_scheme(false)),

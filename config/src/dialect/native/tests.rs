@@ -55,8 +55,14 @@ fn fabio_options_become_native_ones() {
             "a.com/api strip=/api prepend=/v1",
         ),
         ("*.a.com/", "*.a.com"),
-        ("a.com/ redirect=301,https://a.com$path", "a.com listener=web redirect=301,https://a.com$path"),
-        ("a.com/ redirect=302,https://b.com/", "a.com redirect=302,https://b.com/"),
+        (
+            "a.com/ redirect=301,https://a.com$path",
+            "a.com listener=web redirect=301,https://a.com$path",
+        ),
+        (
+            "a.com/ redirect=302,https://b.com/",
+            "a.com redirect=302,https://b.com/",
+        ),
         ("/ allow=ip:10.0.0.0/8", "/ allow=10.0.0.0/8"),
         (
             "/ proto=https tlsskipverify=true host=b.com",
