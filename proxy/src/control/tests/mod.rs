@@ -1,5 +1,6 @@
 //! The control plane from changes to routing decisions, with no network and a clock of our own.
 
+mod dialects;
 mod history;
 mod nomad;
 mod routes;
@@ -28,7 +29,7 @@ fn instance(service: &str, text: &str) -> Instance {
     let (id, tags) = text.split_once(' ').unwrap();
     let mut instance = Instance::new(Source::Consul, service, id, "127.0.0.1:1".parse().unwrap());
     let tag = |tag: &str| {
-        if tag.contains('=') {
+        if tag.contains('=') && !tag.starts_with("traefik.") && !tag.starts_with("urlprefix-") {
             format!("tagway.{tag}")
         } else {
             tag.into()
