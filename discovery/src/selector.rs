@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
-/// All entries are in lower case.
+/// Names and tags are in lower case.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Selector {
     pub names: BTreeSet<String>,
     pub tags: BTreeSet<String>,
     /// The empty one selects every service, even one with no tags.
     pub tag_prefixes: BTreeSet<String>,
+    /// Where Consul's KV store has Fabio's route commands, if they are to be followed.
+    pub fabio_path: Option<String>,
 }
 
 impl Selector {

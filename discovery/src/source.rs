@@ -15,6 +15,8 @@ pub enum Source {
     /// The datacenter of the Consul agent.
     Consul,
     Nomad,
+    /// The `route add` commands in Consul's KV store. They are saved and loaded with its catalog.
+    Fabio,
     /// Another Consul datacenter.
     #[serde(untagged)]
     Remote(Remote),
@@ -26,6 +28,7 @@ impl Source {
             Self::Registry => "registry",
             Self::Consul => "consul",
             Self::Nomad => "nomad",
+            Self::Fabio => "fabio",
             Self::Remote(remote) => remote.name(),
         }
     }

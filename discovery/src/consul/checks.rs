@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::Deserialize;
 
-use crate::Health;
 use crate::endpoint::or_default;
+use crate::{Health, OwnChecks};
 
 /// The checks, by node and id, that have been seen with a result.
 pub(super) type Proven = HashSet<(String, String)>;
@@ -57,6 +57,22 @@ impl Check {
         // A first run that fails changes only the output.
         self.is_blank().hash(&mut hasher);
         hasher.finish()
+    }
+}
+
+/// Of its node's checks, only the agent's liveness and maintenance count against an instance.
+pub(super) fn own_checks(checks: &[Check]) -> OwnChecks {
+    let own = || checks.iter().filter(|check| !check.service_name.is_empty());
+    let excludes = |check: &Check| match check.health() {
+        Health::Maintenance => true,
+        health => health == Health::Critical && check.id == "serfHealth",
+    };
+    if own().next().is_none() {
+        OwnChecks::Absent
+    } else if own().any(|check| check.health() == Health::Passing) && !checks.iter().any(excludes) {
+        OwnChecks::OnePasses
+    } else {
+        OwnChecks::NonePasses
     }
 }
 

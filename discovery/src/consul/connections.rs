@@ -12,8 +12,8 @@ use crate::endpoint::{SettingError, refuse};
 
 /// Consul allows 250, but a proxy in front of it may allow only the 100 that RFC 9113 recommends.
 const STREAMS_PER_CONNECTION: usize = 100;
-/// The catalog, KV and the health checks.
-const SHARED_WATCHES: usize = 3;
+/// The catalog, policy, Fabio's route commands and the health checks.
+const SHARED_WATCHES: usize = 4;
 const FEWEST_CONNECTIONS: usize = 8;
 
 /// Each datacenter's part of the budget. None can borrow, so one that hangs starves no other.

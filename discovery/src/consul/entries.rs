@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use tagway_config::Address;
 
-use super::checks::{Check, Fingerprint, Proven};
+use super::checks::{Check, Fingerprint, Proven, own_checks};
 use crate::endpoint::or_default;
 use crate::{Health, Instance, Source};
 
@@ -120,6 +120,7 @@ impl Entry {
             tags: service.tags.unwrap_or_default(),
             weight: weight.and_then(|w| w.try_into().ok()).unwrap_or(1),
             health,
+            own_checks: Some(own_checks(&checks)),
             registered: service.create_index.unwrap_or_default(),
             ..Instance::new(
                 Source::Consul,

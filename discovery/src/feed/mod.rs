@@ -5,6 +5,7 @@
 //! [`saved`] keeps them over a restart.
 
 mod allocations;
+mod commands;
 mod holds;
 mod saved;
 mod unread;
@@ -17,7 +18,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
-use tagway_config::Problem;
+use tagway_config::{FabioKeys, Problem};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -38,6 +39,8 @@ pub struct Changes {
     /// A source's whole instance list for a service. Empty when the service has gone.
     pub instances: BTreeMap<(String, Source), Vec<Instance>>,
     pub policies: BTreeMap<String, PolicyKeys>,
+    /// All of Fabio's route commands, if any has changed.
+    pub commands: Option<FabioKeys>,
     /// With these changes applied, every source has delivered a full state, fresh or saved.
     pub loaded: bool,
 }
@@ -74,6 +77,7 @@ struct State {
     resolver: Resolver,
     policies: BTreeMap<String, PolicyKeys>,
     unread_tags: unread::UnreadTags,
+    commands: FabioKeys,
     state_dir: Option<PathBuf>,
     /// Rises with every change that is worth saving.
     revision: u64,
@@ -356,6 +360,10 @@ impl Feed {
             self.pass_on(state, services);
         }
         state.sources.entry(source).or_default().standing = standing;
+        if source == Source::Consul {
+            let added = state.holds.services_of(Source::Fabio);
+            self.pass_on(state, added);
+        }
         self.0.changed.notify_one();
     }
 
@@ -363,6 +371,12 @@ impl Feed {
         for key in services {
             let source = state.sources.get(&key.1);
             if source.is_some_and(|source| source.standing == Standing::SavedInReserve) {
+                continue;
+            }
+            // Alone, an added route would take the requests of the catalog's narrower ones.
+            let has_catalog =
+                (state.sources.get(&Source::Consul)).is_some_and(SourceState::is_loaded);
+            if key.1 == Source::Fabio && !has_catalog {
                 continue;
             }
             let loaded = source.is_some_and(SourceState::is_loaded);

@@ -2,6 +2,7 @@
 
 mod balance;
 mod clash;
+mod commands;
 mod declarations;
 mod drains;
 mod member;

@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tagway_config::Config;
-use tagway_discovery::{Feed, Usage};
+use tagway_discovery::{Changes, Feed, Usage};
 use tokio::sync::{mpsc, watch};
 
 use super::Published;
+use super::commands::Commands;
 use super::model::Model;
 use super::probes::Probes;
 
 pub struct Reconciler {
     model: Model,
+    commands: Commands,
     config: watch::Receiver<Arc<Config>>,
     pub published: Arc<Published>,
 }
@@ -23,6 +25,7 @@ impl Reconciler {
         let first = model.rebuild(Instant::now()).snapshot;
         Self {
             model,
+            commands: Commands::default(),
             config,
             published: Arc::new(Published::new(first)),
         }
@@ -37,14 +40,33 @@ impl Reconciler {
                 .drains
                 .advance(&self.published.load(), Instant::now());
             tokio::select! {
-                changes = feed.changes() => self.model.apply(changes),
-                Ok(()) = self.config.changed() => self.model.configure(self.config.borrow().clone()),
+                changes = feed.changes() => self.apply(changes, &feed),
+                Ok(()) = self.config.changed() => self.configure(&feed),
                 Some(service) = verdicts.recv() => self.model.refresh(service),
                 () = at(self.model.next_deadline()) => {}
                 () = at(next_drain) => continue,
             }
             self.publish(&mut probes);
         }
+    }
+
+    fn apply(&mut self, mut changes: Changes, feed: &Feed) {
+        if let Some(keys) = changes.commands.take() {
+            self.commands.keys = keys;
+            self.read_commands(feed);
+        }
+        self.model.apply(changes);
+    }
+
+    fn configure(&mut self, feed: &Feed) {
+        self.model.configure(self.config.borrow().clone());
+        self.read_commands(feed);
+    }
+
+    fn read_commands(&mut self, feed: &Feed) {
+        let config = self.config.borrow().clone();
+        self.model
+            .set_fabio_commands(self.commands.read(&config, feed));
     }
 
     fn publish(&mut self, probes: &mut Probes) {

@@ -80,6 +80,9 @@ fn selector(config: &Config) -> Selector {
             .then(|| "http".to_owned())
             .into_iter()
             .collect(),
+        fabio_path: (routing.fabio.kv_path())
+            .filter(|_| routing.dialects.contains(&Dialect::Fabio))
+            .map(String::from),
         tag_prefixes: prefixes.chain([TAG_PREFIX.to_owned()]).collect(),
     }
 }

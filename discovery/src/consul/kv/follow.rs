@@ -9,16 +9,16 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::ledger::Listing;
-use super::{Pair, Store};
+use super::{CommandLink, Pair, Store};
 use crate::backoff::{self, Pace};
 use crate::consul::audit::Servers;
 use crate::consul::client::Error;
 use crate::consul::cursor::Cursor;
 
 /// Nothing wakes a watch when its token gains or loses rights, so this is how long that can take.
-const WAIT: Duration = Duration::from_secs(10);
-const STEP: Duration = Duration::from_millis(25);
-const BURST: u32 = 8;
+pub(super) const WAIT: Duration = Duration::from_secs(10);
+pub(super) const STEP: Duration = Duration::from_millis(25);
+pub(super) const BURST: u32 = 8;
 /// In a shared store, reading this many keys is paced like one more request.
 const KEYS_PER_STEP: usize = 64;
 
@@ -43,6 +43,7 @@ pub(in crate::consul) struct Progress {
 pub(in crate::consul) struct PolicyLink {
     wanted: watch::Sender<Wanted>,
     progress: watch::Receiver<Progress>,
+    commands: CommandLink,
 }
 
 impl PolicyLink {
@@ -70,25 +71,32 @@ impl PolicyLink {
     }
 
     pub fn progress(&self) -> Progress {
-        self.progress.borrow().clone()
+        let mut progress = self.progress.borrow().clone();
+        self.commands.restrain(&mut progress);
+        progress
     }
 
     pub async fn changed(&mut self) {
-        if self.progress.changed().await.is_err() {
-            std::future::pending().await
+        tokio::select! {
+            Ok(()) = self.progress.changed() => {}
+            () = self.commands.changed() => {}
         }
     }
 }
 
 impl Store {
-    pub fn follow(self: Arc<Self>) -> PolicyLink {
+    pub fn follow(self: Arc<Self>, commands: CommandLink) -> PolicyLink {
         let (wanted, requests) = watch::channel(Wanted::default());
         let (report, progress) = watch::channel(Progress::default());
         match self.is_shared() {
             true => tokio::spawn(self.follow_shared(requests, report)),
             false => tokio::spawn(self.follow_prefix(report)),
         };
-        PolicyLink { wanted, progress }
+        PolicyLink {
+            wanted,
+            progress,
+            commands,
+        }
     }
 
     /// One watch brings every service's policy.
@@ -184,7 +192,7 @@ impl Store {
         }
     }
 
-    async fn servers_if(&self, after_outage: bool) -> Result<Option<Servers>, Error> {
+    pub(super) async fn servers_if(&self, after_outage: bool) -> Result<Option<Servers>, Error> {
         match after_outage {
             true => Servers::read(&self.client).await.map(Some),
             false => Ok(None),
@@ -228,6 +236,6 @@ impl Store {
     }
 }
 
-fn is_outage(error: &Error) -> bool {
+pub(super) fn is_outage(error: &Error) -> bool {
     !error.is(StatusCode::FORBIDDEN)
 }

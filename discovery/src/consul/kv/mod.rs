@@ -1,5 +1,6 @@
 //! Traffic policy in Consul's KV store, at `<prefix><service>/<key>`.
 
+mod fabio;
 mod follow;
 mod ledger;
 mod write;
@@ -12,6 +13,7 @@ use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+pub(super) use fabio::CommandLink;
 pub(super) use follow::PolicyLink;
 pub(super) use write::is_lost_race;
 

@@ -1,0 +1,223 @@
+//! Follows the keys that hold Fabio's route commands.
+//!
+//! As with policy, a key that vanishes without being deleted still counts.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use tagway_config::{FabioKeys, Problem};
+use tokio::sync::watch;
+
+use super::follow::{BURST, Progress, STEP, WAIT, is_outage};
+use super::{Pair, Store};
+use crate::backoff::{self, Pace};
+use crate::consul::audit::Servers;
+use crate::consul::client::Error;
+use crate::consul::cursor::Cursor;
+use crate::feed::Saved;
+use crate::{Feed, Selector, Source};
+
+const BOOKMARK: &str = "fabio";
+
+/// The commands in force, as they are saved with the catalog.
+#[derive(Default, Serialize, Deserialize)]
+struct Known {
+    path: Option<String>,
+    keys: FabioKeys,
+    /// Those of the keys that Consul came back without.
+    lost: BTreeSet<String>,
+    /// When the newest key was written.
+    index: u64,
+    servers: Servers,
+}
+
+#[derive(Default, PartialEq)]
+struct Status {
+    /// The path whose commands are published, or denied.
+    answered: Option<String>,
+    failure: Option<String>,
+}
+
+/// Keeps instances back until the commands are out, so that a deleted route is never served.
+#[derive(Clone)]
+pub(in crate::consul) struct CommandLink {
+    selector: watch::Receiver<Selector>,
+    status: watch::Receiver<Status>,
+}
+
+impl CommandLink {
+    pub fn start(
+        store: Arc<Store>,
+        feed: &Feed,
+        saved: &Saved,
+        selector: watch::Receiver<Selector>,
+    ) -> Self {
+        let (report, status) = watch::channel(Status::default());
+        let known: Known = saved.bookmark(BOOKMARK);
+        if selector.borrow().fabio_path.is_some() {
+            feed.publish_commands(&known.keys);
+        }
+        let follower = Follower {
+            store,
+            feed: feed.clone(),
+            known,
+            report,
+        };
+        tokio::spawn(follower.run(selector.clone()));
+        Self { selector, status }
+    }
+
+    pub(super) fn restrain(&self, progress: &mut Progress) {
+        let status = self.status.borrow();
+        if status.answered != self.selector.borrow().fabio_path {
+            progress.answered = None;
+        }
+        progress.failure = progress.failure.take().or(status.failure.clone());
+    }
+
+    pub(super) async fn changed(&mut self) {
+        if self.status.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+struct Follower {
+    store: Arc<Store>,
+    feed: Feed,
+    known: Known,
+    report: watch::Sender<Status>,
+}
+
+impl Follower {
+    async fn run(mut self, mut selector: watch::Receiver<Selector>) {
+        loop {
+            let path = selector.borrow().fabio_path.clone();
+            let moved = async {
+                if selector.wait_for(|s| s.fabio_path != path).await.is_err() {
+                    std::future::pending().await
+                }
+            };
+            match &path {
+                Some(path) => tokio::select! {
+                    () = moved => {}
+                    () = self.follow(path) => {}
+                },
+                None => {
+                    self.known = Known::default();
+                    self.publish(None);
+                    self.report.send_replace(Status::default());
+                    moved.await;
+                }
+            }
+        }
+    }
+
+    async fn follow(&mut self, path: &str) {
+        let store = self.store.clone();
+        let url = store.url(path, &[("recurse", "")]);
+        let mut cursor = Cursor::new(url, Pace::new(STEP, BURST));
+        let (mut after_outage, mut failures) = (true, 0);
+        loop {
+            let read = async {
+                let era = cursor.era();
+                let pairs = cursor.next(&store.client, WAIT).await?;
+                let servers = (store.servers_if(after_outage || cursor.era() != era)).await?;
+                let index = cursor.index().unwrap_or_default();
+                self.settle(path, pairs, index, servers).await
+            };
+            let error = read.await.err();
+            after_outage = (error.as_ref()).is_some_and(|error| after_outage || is_outage(error));
+            failures = if error.is_none() { 0 } else { failures + 1 };
+            self.conclude(path, error);
+            if failures > 0 && cursor.failures() == 0 {
+                cursor.rewind();
+                backoff::wait(backoff::pause_after(failures)).await;
+            }
+        }
+    }
+
+    /// Finds out why keys have vanished, and then publishes. `servers` is set after an outage.
+    async fn settle(
+        &mut self,
+        path: &str,
+        pairs: Vec<Pair>,
+        index: u64,
+        servers: Option<Servers>,
+    ) -> Result<(), Error> {
+        let old = &self.known;
+        let rebuilt = (servers.as_ref()).is_some_and(|servers| {
+            (old.servers.matches(servers)).map_or(pairs.is_empty(), |same| !same)
+        });
+        let reset = rebuilt || index < old.index;
+        let mut denied = pairs.is_empty() && self.store.is_denied(path).await?;
+        let mut new = Known {
+            path: Some(path.to_owned()),
+            index: pairs.iter().map(|p| p.modify_index).max().unwrap_or(0),
+            servers: servers.unwrap_or_else(|| old.servers.clone()),
+            keys: pairs.into_iter().map(decode).collect(),
+            lost: BTreeSet::new(),
+        };
+        for (key, text) in old.keys.iter().filter(|_| old.path == new.path) {
+            if new.keys.contains_key(key) {
+                continue;
+            } else if old.lost.contains(key) {
+                new.lost.insert(key.clone());
+            } else if self.store.is_denied(key).await? {
+                denied = true;
+            } else if reset {
+                new.lost.insert(key.clone());
+            } else {
+                continue;
+            }
+            new.keys.insert(key.clone(), text.clone());
+        }
+        self.known = new;
+        self.publish(denied.then_some(path));
+        Ok(())
+    }
+
+    fn conclude(&self, path: &str, error: Option<Error>) {
+        let denied = error.as_ref().is_some_and(|error| !is_outage(error));
+        if denied {
+            self.publish(Some(path));
+        }
+        let failure = error.filter(is_outage).map(|error| error.to_string());
+        let answered = match failure {
+            None => Some(path.to_owned()),
+            Some(_) => self.report.borrow().answered.clone(),
+        };
+        let status = Status { answered, failure };
+        if *self.report.borrow() != status {
+            self.report.send_replace(status);
+        }
+    }
+
+    fn publish(&self, denied_path: Option<&str>) {
+        let denied = denied_path.map(|path| {
+            let message = format!(
+                "Fabio's route commands are unknown, so the last known stand: the token lacks key_prefix {path:?} {{ policy = \"read\" }}"
+            );
+            Problem::new("commands-denied", message)
+        });
+        let lost = (!self.known.lost.is_empty()).then(|| {
+            let keys = Vec::from_iter(self.known.lost.clone()).join(", ");
+            let message = format!(
+                "Consul came back without {keys}; the last known route commands stand until it is written again"
+            );
+            Problem::new("commands-held", message)
+        });
+        self.feed.set_problem("consul/fabio/denied", denied);
+        self.feed.set_problem("consul/fabio/lost", lost);
+        (self.feed).set_bookmark(Source::Consul, BOOKMARK, &self.known);
+        self.feed.publish_commands(&self.known.keys);
+    }
+}
+
+fn decode(pair: Pair) -> (String, String) {
+    let bytes = BASE64_STANDARD.decode(pair.value.unwrap_or_default());
+    let text = String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned();
+    (pair.key, text)
+}
