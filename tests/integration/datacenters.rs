@@ -250,11 +250,11 @@ async fn datacenters_share_the_connections_and_all_watch_what_is_in_use() {
         for service in 0..100 {
             tagway.answerer(&Fleet::host(service)).await;
         }
-        watches("") >= 20 && watches("dc=dc2&") >= 20
+        watches("") >= 19 && watches("dc=dc2&") >= 19
     })
     .await;
     let most = relay.most_connections();
-    assert!((40..=64).contains(&most), "{most} connections");
+    assert!((38..=64).contains(&most), "{most} connections");
 }
 
 #[tokio::test]

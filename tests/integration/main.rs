@@ -10,6 +10,7 @@ mod consul_health;
 mod consul_policy;
 mod consul_scale;
 mod datacenters;
+mod dialects;
 mod draining;
 mod ejection;
 mod filters;

@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -210,7 +209,6 @@ async fn commands_apply_live_and_a_bad_line_spoils_nothing_else() {
 
     consul.kv_put("other", &format!("route add moved /moved {url}")).await;
     tagway.replace_config("[fabio]\nkv_path = '/other'");
-    tagway.admin(Method::POST, "/v1/reload").reply().await.success();
     tagway.wait_for_answerer("/moved", "outside").await;
 }
 

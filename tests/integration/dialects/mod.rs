@@ -1,0 +1,3 @@
+//! Other proxies' tags.
+
+mod fabio;
