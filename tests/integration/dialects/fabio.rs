@@ -145,7 +145,10 @@ async fn one_passing_check_of_its_own_is_needed_and_enough() {
     consul.register(&service.check("passing")).await;
     for (name, service) in [("second", "twice"), ("disk", "")] {
         let check = json!({"Name": name, "ServiceID": service, "TTL": "1h", "Status": "critical"});
-        consul.put("/v1/agent/check/register", &check).await.success();
+        consul
+            .put("/v1/agent/check/register", &check)
+            .await
+            .success();
     }
     let _spare = serve(&consul, "spare", &["urlprefix-/twice weight=0.5"]).await;
     let tagway = start(&consul).await;
@@ -153,7 +156,12 @@ async fn one_passing_check_of_its_own_is_needed_and_enough() {
     tagway.wait_for_problem(&["no-check", "bare"]).await;
 
     let wait_for = async |expected| {
-        eventually_eq("the shares", async || shares(&tagway, "/twice").await, expected).await;
+        eventually_eq(
+            "the shares",
+            async || shares(&tagway, "/twice").await,
+            expected,
+        )
+        .await;
     };
     let (both, spare) = (json!({"twice": 50, "spare": 50}), json!({"spare": 100}));
     wait_for(both.clone()).await;
@@ -172,10 +180,18 @@ async fn a_port_route_carries_whole_connections() {
     let (consul, port) = (Consul::start().await, Port::reserve());
     let tag = format!("urlprefix-:{} proto=tcp", port.number());
     let _db = serve(&consul, "db", &[&tag]).await;
-    let args = ["--tags", "fabio", "--listen-tcp", &port.address().to_string()];
+    let args = [
+        "--tags",
+        "fabio",
+        "--listen-tcp",
+        &port.address().to_string(),
+    ];
     let _tagway = Tagway::run().consul(&consul).args(&args).start().await;
     let request = "GET / HTTP/1.1\r\nhost: a\r\nconnection: close\r\n\r\n";
-    assert_eq!(Reply::to_raw(port.address(), request).await.answerer(), "db");
+    assert_eq!(
+        Reply::to_raw(port.address(), request).await.answerer(),
+        "db"
+    );
 }
 
 #[tokio::test]
@@ -207,7 +223,9 @@ async fn commands_apply_live_and_a_bad_line_spoils_nothing_else() {
     consul.kv_delete("fabio/config/a").await;
     eventually("no problems", async || tagway.problems().await.is_empty()).await;
 
-    consul.kv_put("other", &format!("route add moved /moved {url}")).await;
+    consul
+        .kv_put("other", &format!("route add moved /moved {url}"))
+        .await;
     tagway.replace_config("[fabio]\nkv_path = '/other'");
     tagway.wait_for_answerer("/moved", "outside").await;
 }
@@ -217,7 +235,10 @@ async fn commands_outlast_a_restart_with_consul_down_and_then_empty() {
     let mut consul = Consul::start().await;
     let _shop = serve(&consul, "shop", &["urlprefix-/shop", "urlprefix-/gone"]).await;
     let outside = Backend::start("outside");
-    let commands = format!("route del shop /gone\nroute add out /out http://{}", outside.address());
+    let commands = format!(
+        "route del shop /gone\nroute add out /out http://{}",
+        outside.address()
+    );
     consul.kv_put(KEY, &commands).await;
     let mut tagway = start(&consul).await;
     let assert_served = async |tagway: &Tagway| {
@@ -243,7 +264,11 @@ async fn commands_outlast_a_restart_with_consul_down_and_then_empty() {
 
 #[tokio::test]
 async fn commands_that_the_token_may_not_read_are_a_problem_and_stop_nothing() {
-    let consul = Consul::start_with(ConsulOptions { acl: true, ..ConsulOptions::default() }).await;
+    let consul = Consul::start_with(ConsulOptions {
+        acl: true,
+        ..ConsulOptions::default()
+    })
+    .await;
     let _shop = serve(&consul, "shop", &["urlprefix-/shop"]).await;
     consul.kv_put(KEY, "route del shop").await;
     let shipped = include_str!("../../../deploy/acl/consul-read.hcl");

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use clap::{Arg, Args};
-use tagway_config::{Config, Dialect, Listener, Switch, assume_listeners};
+use tagway_config::{Config, Dialect, FabioCommands, Listener, Switch, assume_listeners};
 use tagway_discovery::{Changes, Feed, Usage};
 use tokio::time::timeout;
 
@@ -63,10 +63,14 @@ pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     if assumed {
         config = with_assumed_listeners(source, &config, &catalog)?;
     }
+    let keys = catalog.iter().rev().find_map(|c| c.commands.clone());
+    let commands = FabioCommands::parse(&keys.unwrap_or_default(), &config.routing);
+    let problems = [feed.problems(), commands.problems().to_vec()].concat();
     let mut model = Model::new(Arc::new(config), usage);
+    model.set_fabio_commands(commands);
     catalog.into_iter().for_each(|changes| model.apply(changes));
     let snapshot = model.rebuild(Instant::now()).snapshot;
-    let report = Report::new(&snapshot, feed.problems(), assumed);
+    let report = Report::new(&snapshot, problems, assumed);
     print(match args.json {
         true => serde_json::to_string_pretty(&report)?,
         false => text::render(&report),
