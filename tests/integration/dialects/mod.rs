@@ -1,3 +1,5 @@
 //! Other proxies' tags.
 
+mod differential;
 mod fabio;
+mod generated;

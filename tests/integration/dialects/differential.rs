@@ -1,0 +1,133 @@
+//! Real Traefik beside tagway on one Consul: given generated rules, both must route alike.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::process::Command;
+
+use fastrand::Rng;
+use tokio::net::TcpStream;
+
+use super::generated::{self, Syntax};
+use crate::support::{
+    Backend, Consul, Port, Process, Reply, Service, Tagway, eventually, eventually_eq, tool,
+};
+
+const ROUNDS: u64 = 24;
+const SERVICES: [&str; 4] = ["app1", "app2", "app3", "app4"];
+const ROUTERS_PER_SERVICE: usize = 2;
+const REQUESTS_PER_ROUND: usize = 60;
+
+/// Traefik's copy of the tags has this prefix. It alone is always told which rules are v2's.
+const REFERENCE: &str = "reference";
+
+async fn start_traefik(consul: &Consul, port: &Port) -> Process {
+    let catalog = "--providers.consulcatalog";
+    let mut command = Command::new(tool("traefik"));
+    command.args([
+        "--global.checknewversion=false",
+        "--global.sendanonymoususage=false",
+        "--providers.providersthrottleduration=10ms",
+        &format!("--entrypoints.web.address={}", port.address()),
+        &format!("{catalog}.endpoint.address=127.0.0.1:{}", consul.port()),
+        &format!("{catalog}.prefix={REFERENCE}"),
+        &format!("{catalog}.exposedbydefault=false"),
+        &format!("{catalog}.refreshinterval=100ms"),
+    ]);
+    let traefik = Process::spawn(command);
+    let listens = async || TcpStream::connect(port.address()).await.is_ok();
+    eventually("Traefik to listen", listens).await;
+    traefik
+}
+
+async fn answerer(proxy: SocketAddr, head: &str) -> String {
+    let request = format!("{head}Connection: close\r\n\r\n");
+    Reply::to_raw(proxy, &request).await.answerer()
+}
+
+/// A router that outranks all others, and shows that a proxy has read this round's tags.
+/// It redirects, which no generated router does.
+fn marker(service: &str, host: &str) -> Vec<String> {
+    let router = format!("http.routers.{service}-marker");
+    vec![
+        "enable=true".into(),
+        format!("{router}.rule=Host(`{host}`)"),
+        format!("{router}.priority=100000"),
+        format!("{router}.middlewares={service}"),
+        format!("http.middlewares.{service}.redirectscheme.scheme=https"),
+    ]
+}
+
+/// The tags of one service. Traefik leaves ties open, so no priority in `taken` is used again.
+fn tags(rng: &mut Rng, service: &str, marked: &str, taken: &mut BTreeSet<i64>) -> Vec<String> {
+    let mut shared = marker(service, marked);
+    let mut tags = Vec::new();
+    for index in 0..ROUTERS_PER_SERVICE {
+        let router = format!("http.routers.{service}-{index}");
+        let syntax = [Syntax::V2, Syntax::V3][rng.usize(..2)];
+        let rule = generated::rule(rng, syntax, 2);
+        shared.push(format!("{router}.rule={rule}"));
+        if rng.u8(..4) == 0 || !taken.insert(rule.len() as i64) {
+            let mut priorities = std::iter::repeat_with(|| rng.i64(-20..150));
+            let free = priorities.find(|&priority| priority != 0 && taken.insert(priority));
+            shared.push(format!("{router}.priority={}", free.unwrap()));
+        }
+        match syntax {
+            Syntax::V2 if rng.u8(..4) == 0 => shared.push(format!("{router}.rulesyntax=v2")),
+            Syntax::V2 => tags.push(format!("{REFERENCE}.{router}.rulesyntax=v2")),
+            Syntax::V3 => {}
+        }
+    }
+    for prefix in ["traefik", REFERENCE] {
+        tags.extend(shared.iter().map(|tag| format!("{prefix}.{tag}")));
+    }
+    tags
+}
+
+#[tokio::test]
+async fn generated_rules_choose_the_same_backend_as_in_traefik() {
+    let consul = Consul::start().await;
+    let port = Port::reserve();
+    let launch = Tagway::run().consul(&consul).args(&["--tags", "traefik"]);
+    let (_traefik, tagway) = tokio::join!(start_traefik(&consul, &port), launch.start());
+    let backends = SERVICES.map(Backend::start);
+
+    let (mut routed, mut unrouted) = (0, 0);
+    let mut disagreements = Vec::new();
+    for seed in 0..ROUNDS {
+        let mut rng = Rng::with_seed(seed);
+        let marked = |backend: &Backend| format!("{}.round{seed}", backend.name());
+        let (mut priorities, mut all_tags) = (BTreeSet::new(), Vec::new());
+        for backend in &backends {
+            let tags = tags(&mut rng, backend.name(), &marked(backend), &mut priorities);
+            let borrowed: Vec<&str> = tags.iter().map(String::as_str).collect();
+            let service = Service::on(backend.name(), backend).tags(&borrowed);
+            consul.register(&service).await;
+            all_tags.extend(tags.into_iter().filter(|tag| tag.starts_with(REFERENCE)));
+        }
+        for backend in &backends {
+            for proxy in [port.address(), tagway.address()] {
+                let probe = format!("GET / HTTP/1.1\r\nHost: {}\r\n", marked(backend));
+                eventually_eq("the marker", async || answerer(proxy, &probe).await, "302").await;
+            }
+        }
+
+        let all_tags = all_tags.join("\n");
+        for _ in 0..REQUESTS_PER_ROUND {
+            let head = generated::request(&mut rng, &all_tags);
+            let (theirs, ours) = tokio::join!(
+                answerer(port.address(), &head),
+                answerer(tagway.address(), &head)
+            );
+            if theirs != ours {
+                let choices = format!("Traefik chose {theirs} and tagway {ours}");
+                disagreements.push(format!("seed {seed}: {choices} for\n{head}{all_tags}"));
+                break;
+            }
+            routed += usize::from(theirs.starts_with("app"));
+            unrouted += usize::from(theirs == "404");
+        }
+    }
+    assert!(disagreements.is_empty(), "{}", disagreements.join("\n\n"));
+    let enough = ROUNDS as usize * REQUESTS_PER_ROUND / 20;
+    assert!(routed > enough && unrouted > enough, "{routed} {unrouted}");
+}
