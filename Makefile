@@ -14,7 +14,7 @@ lint: build-tools
 	@scripts/install-packages shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
-	shellcheck scripts/* .ci/run
+	shellcheck scripts/* .ci/run fuzz/run
 
 bench: build-tools test-tools
 	cargo bench --locked
