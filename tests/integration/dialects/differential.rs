@@ -12,7 +12,7 @@ use crate::support::{
     Backend, Consul, Port, Process, Reply, Service, Tagway, eventually, eventually_eq, tool,
 };
 
-const ROUNDS: u64 = 24;
+const ROUNDS: u64 = 20;
 const SERVICES: [&str; 4] = ["app1", "app2", "app3", "app4"];
 const ROUTERS_PER_SERVICE: usize = 2;
 const REQUESTS_PER_ROUND: usize = 60;

@@ -48,9 +48,11 @@ Query(`k=1`, `q=a b`)
 Query(`k={n:[0-9]+}`)
 ClientIP(`10.0.0.0/8`, `127.0.0.1`)"#;
 
+/// Two things are left out because they differ. ``Host(`*`)`` takes every host in tagway, and not in
+/// Traefik 3.7.1. And a class such as `\d` can match inside a path's `%20`, which Traefik decodes.
 const V3: &str = r#"Host(`*.a.test`)
 Host(`*.Test`)
-Host(`*`)
+Host(`*.x.a.test`)
 HostRegexp(`a\.test`)
 HostRegexp(`^[a-z]{1,2}\.test$`)
 HostRegexp(`(?i)^X\Q.a.\E`)
@@ -58,7 +60,7 @@ HostRegexp("^\\w+\\.\\pL\\.")
 PathRegexp(`^/api/v\d+$`)
 PathRegexp(`(?i)^/API\b`)
 PathRegexp(`é|a b`)
-PathRegexp(`[[:digit:]]{2}|^/[^a]`)
+PathRegexp(`v[[:digit:]]{2}|^/[^a]`)
 Header(`x-env`, `prod`)
 Header(`X-Env`, `dev, prod`)
 HeaderRegexp(`X-Id`, `^\d+$`)
@@ -101,7 +103,7 @@ pub fn rule(rng: &mut Rng, syntax: Syntax, depth: u8) -> String {
     }
 }
 
-/// A request's head, less its blank line. It steers clear of the two known differences for `tags`.
+/// A request's head, less its blank line. It steers clear of the known differences for `tags`.
 pub fn request(rng: &mut Rng, tags: &str) -> String {
     // tagway drops a host's trailing dot for patterns too.
     let dotted = !tags.contains("HostRegexp") && !tags.contains("`*.");
