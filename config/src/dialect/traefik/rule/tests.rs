@@ -117,8 +117,8 @@ fn a_tcp_rule_comes_down_to_hosts_and_clients() {
     let hosts: Vec<_> = rule.hosts.iter().map(|host| host.suffix()).collect();
     assert_eq!(hosts, ["a.com", "b.com"]);
     assert!(rule.clients.unwrap().contains("::1".parse().unwrap()));
-    let any = parse_tcp("HostSNI(`*`)").unwrap();
-    assert_eq!((any.hosts, any.clients), (vec![Default::default()], None));
+    let open = parse_tcp("HostSNI(`*`)").unwrap();
+    assert_eq!((open.hosts, open.clients), (vec![Default::default()], None));
 
     for (rule, cause) in [
         ("HostSNI(`a.com`) || ClientIP(`::1`)", "must have the form"),
