@@ -3,6 +3,7 @@
 //! Where a part of a route has no native form, there is no tag for it: one without that part could
 //! publish more than was meant.
 
+mod closest;
 mod filters;
 mod terms;
 #[cfg(test)]
@@ -134,8 +135,8 @@ fn translate(
         draft.caveats.push(text.into());
     }
     let mut tags = Vec::new();
-    for term in Term::all_of(&route.matcher)? {
-        let Some(listeners) = listeners(route, &term, settings) else {
+    for mut term in Term::all_of(&route.matcher)? {
+        let Some(listeners) = listeners(route, &mut term, settings) else {
             continue;
         };
         let mut words = vec![term.target(route.matcher.tcp)];
@@ -165,12 +166,19 @@ fn translate(
 }
 
 /// The `listener=` option if one is needed, or `None` if no listener has the term's scheme.
-fn listeners(route: &RouteSpec, term: &Term, settings: &RoutingSettings) -> Option<Option<String>> {
+/// Gives the term the listeners' scheme, if they have only one.
+fn listeners(
+    route: &RouteSpec,
+    term: &mut Term,
+    settings: &RoutingSettings,
+) -> Option<Option<String>> {
     let is_tls = |name: &str| (settings.known.sockets.iter()).any(|l| l.name == name && l.tls);
     let mut names = route.listeners_or(&settings.default_listeners).to_vec();
     names.retain(|name| term.https.is_none_or(|https| https == is_tls(name)));
+    let first = is_tls(names.first()?);
+    term.https = (names.iter().all(|name| is_tls(name) == first)).then_some(first);
     let needed = route.matcher.tcp || names != settings.default_listeners;
-    (!names.is_empty()).then(|| needed.then(|| format!("listener={}", names.join(","))))
+    Some(needed.then(|| format!("listener={}", names.join(","))))
 }
 
 fn quoted(word: &str) -> String {

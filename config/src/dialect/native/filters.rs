@@ -5,8 +5,9 @@ use std::fmt;
 use http::HeaderName;
 use toml::{Table, Value};
 
+use super::closest::closest;
 use super::{Draft, Term, duration};
-use crate::{FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec};
+use crate::{FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec, UrlRedirect};
 
 const PLACEHOLDER: &str = "FILL-IN";
 /// Their values are policies for browsers. Any other header's may be a secret.
@@ -90,15 +91,13 @@ impl Draft {
                     continue;
                 }
             };
-            match &inline.spec {
+            let closest = closest(&inline.spec);
+            (self.caveats).extend(closest.iter().map(|(_, caveat)| caveat.to_string()));
+            match closest.as_ref().map_or(&inline.spec, |(spec, _)| spec) {
                 FilterSpec::Allow { networks } => options.push(format!("allow={networks}")),
                 FilterSpec::Deny { networks } => options.push(format!("deny={networks}")),
-                FilterSpec::EveryHop { networks, allow } => {
-                    let option = if *allow { "allow" } else { "deny" };
-                    options.push(format!("{option}={networks}"));
-                    self.caveats.push(format!(
-                        "{option}= judges only the client, and not every address in X-Forwarded-For"
-                    ));
+                FilterSpec::RedirectUrl(redirect) => {
+                    options.extend(self.https_redirect(redirect, term)?)
                 }
                 FilterSpec::EditPath(PathEdit::StripPrefix(prefixes))
                     if strip.is_empty() && prepend.is_empty() && !rewritten =>
@@ -122,6 +121,27 @@ impl Draft {
         let edits = edits.filter(|(_, prefix)| !prefix.is_empty());
         options.extend(edits.map(|(option, prefix)| format!("{option}={prefix}")));
         Ok(options)
+    }
+
+    /// Of the redirects that go by the whole URL, only the one to HTTPS has a native form.
+    fn https_redirect(
+        &mut self,
+        redirect: &UrlRedirect,
+        term: &Term,
+    ) -> Result<Option<String>, String> {
+        match (redirect.to.as_str(), term.https) {
+            ("https://${1}${2}", Some(true)) if redirect.public_origin => Ok(None),
+            ("https://${1}${2}", Some(false)) if redirect.public_origin => {
+                let text = "redirect= has one code for all methods, and redirects even what a proxy in front took by HTTPS";
+                self.caveats.push(text.into());
+                let code = redirect.code_for_others.as_u16();
+                Ok(Some(format!("redirect={code},https://$host$path")))
+            }
+            _ => Err(
+                "a native redirect does not go by the whole URL (for HTTPS, see the [tls] table)"
+                    .into(),
+            ),
+        }
     }
 
     fn prefix_to_strip(&mut self, prefixes: &[String], term: &Term) -> Result<String, String> {

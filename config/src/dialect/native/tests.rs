@@ -94,6 +94,13 @@ fn each_alternative_of_a_rule_gets_a_tag() {
 }
 
 #[test]
+fn a_redirect_to_https_becomes_an_option() {
+    let native = traefik("Host(`a.com`)", &["redirectscheme.scheme=https"]);
+    let tag = "tagway.route=a.com listener=web redirect=307,https://$host$path";
+    assert_eq!(native.tags, [tag]);
+}
+
+#[test]
 fn what_is_only_close_says_so() {
     assert_caveat(&traefik("PathPrefix(`/api`)", &[]), "not /apix");
     assert_caveat(&traefik("Path(`/api`)", &[]), "never exact");
