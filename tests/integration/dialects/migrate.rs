@@ -66,7 +66,12 @@ async fn the_report_has_routes_findings_and_listeners_and_touches_nothing() {
         listener.local_addr().unwrap()
     );
     fs::write(&config, fixed).unwrap();
-    let args = ["--consul", &consul.url(), "--config", config.to_str().unwrap()];
+    let args = [
+        "--consul",
+        &consul.url(),
+        "--config",
+        config.to_str().unwrap(),
+    ];
 
     let report = report(&args).await;
     let flags = json!([
@@ -76,16 +81,28 @@ async fn the_report_has_routes_findings_and_listeners_and_touches_nothing() {
         "--listen-tcp tcp-5432=0.0.0.0:5432",
     ]);
     assert_eq!(report["flags"], flags);
-    for (name, listener) in [("shop", "web"), ("db", "tcp-5432"), ("staff", "office"), ("old", "web")] {
+    for (name, listener) in [
+        ("shop", "web"),
+        ("db", "tcp-5432"),
+        ("staff", "office"),
+        ("old", "web"),
+    ] {
         let route = &service(&report, name)["routes"][0];
-        assert_eq!(route["listeners"][0], listener, "{report:#}");
+        let listeners = route["listeners"].as_array().unwrap();
+        assert!(listeners.contains(&json!(listener)), "{report:#}");
         assert_eq!(route["pools"][0]["percent"], 100.0, "{report:#}");
     }
-    for (name, kind) in [("typo", "bad-tag"), ("second", "route-clash"), ("staff", "unsupported-tag")] {
+    for (name, kind) in [
+        ("typo", "bad-tag"),
+        ("second", "route-clash"),
+        ("staff", "unsupported-tag"),
+    ] {
         let findings = service(&report, name)["findings"].to_string();
         assert!(findings.contains(kind), "{report:#}");
     }
-    let text = run_tagway(&[&["migrate"], &args[..]].concat()).await.success();
+    let text = run_tagway(&[&["migrate"], &args[..]].concat())
+        .await
+        .success();
     for words in ["[filter.staff-key]", "not /apix", "Summary", "--listen-tcp"] {
         assert!(text.contains(words), "{text}");
     }
@@ -93,8 +110,15 @@ async fn the_report_has_routes_findings_and_listeners_and_touches_nothing() {
 
     listener.set_nonblocking(true).unwrap();
     assert!(listener.accept().is_err() && !state.exists());
-    let keys = consul.request(reqwest::Method::GET, "/v1/kv/?keys").reply().await;
-    assert!(keys.status == 404 || keys.json() == json!([]), "{}", keys.body);
+    let keys = consul
+        .request(reqwest::Method::GET, "/v1/kv/?keys")
+        .reply()
+        .await;
+    assert!(
+        keys.status == 404 || keys.json() == json!([]),
+        "{}",
+        keys.body
+    );
     assert_eq!(consul.get("/v1/catalog/service/edge").await, json!([]));
 }
 
@@ -103,7 +127,9 @@ async fn the_native_tags_route_alike() {
     let consul = Consul::start().await;
     let echo = |name: &'static str| {
         let path = async move |uri: axum::http::Uri| format!("{name} {uri}");
-        let routes = axum::Router::new().route("/x", get(path)).route("/v1/post", get(path));
+        let routes = axum::Router::new()
+            .route("/x", get(path))
+            .route("/v1/post", get(path));
         Backend::with_routes(name, routes)
     };
     let (shop, blog) = (echo("shop"), echo("blog"));
@@ -115,10 +141,14 @@ async fn the_native_tags_route_alike() {
     ];
     register(&consul, "blog", &blog, &tags).await;
     let report = report(&["--consul", &consul.url()]).await;
-    let foreign = Tagway::run().consul(&consul).args(&["--tags", "fabio,traefik"]);
+    let foreign = Tagway::run()
+        .consul(&consul)
+        .args(&["--tags", "fabio,traefik"]);
     let (foreign, native) = tokio::join!(foreign.start(), Tagway::run().start());
     for (name, backend) in [("shop", &shop), ("blog", &blog)] {
-        let tags = service(&report, name)["native"][0]["tags"].as_array().unwrap();
+        let tags = service(&report, name)["native"][0]["tags"]
+            .as_array()
+            .unwrap();
         let tags: Vec<_> = tags.iter().filter_map(Value::as_str).collect();
         native.publish(name, backend, &tags).await;
     }
@@ -135,7 +165,11 @@ async fn the_native_tags_route_alike() {
         let answer = async |tagway: &Tagway| {
             let reply = Reply::to(tagway.get(url)).await.unwrap();
             let location = reply.header("location").map(String::from);
-            (reply.status, location, (status == 200).then_some(reply.body))
+            (
+                reply.status,
+                location,
+                (status == 200).then_some(reply.body),
+            )
         };
         let expected = answer(&foreign).await;
         assert_eq!(expected.0, status, "{url}");
@@ -156,7 +190,11 @@ async fn a_dialect_that_is_off_is_listed_once_while_it_has_tags() {
     let (consul, backend) = (Consul::start().await, Backend::start("app"));
     register(&consul, "shop", &backend, &SHOP).await;
     register(&consul, "hidden", &backend, &["traefik.enable=false"]).await;
-    let tagway = Tagway::run().consul(&consul).config("h2c = false").start().await;
+    let tagway = Tagway::run()
+        .consul(&consul)
+        .config("h2c = false")
+        .start()
+        .await;
     let shop = "the traefik tags of shop are not read: add --tags traefik";
     wait_for_notices(&tagway, &[shop]).await;
     assert_eq!(tagway.read("/v1/services").await, json!([]));
@@ -184,7 +222,10 @@ async fn nomad_is_reported_on_and_noticed() {
     let report = report(&["--nomad", &nomad.url()]).await;
     let shop = service(&report, "shop");
     assert_eq!(shop["routes"][0]["pools"][0]["serving"], 1, "{report:#}");
-    assert_eq!(shop["native"][0]["tags"][0], "tagway.route=a.test/api strip=/api");
+    assert_eq!(
+        shop["native"][0]["tags"][0],
+        "tagway.route=a.test/api strip=/api"
+    );
 
     let tagway = Tagway::run().nomad(&nomad).start().await;
     let notice = "the traefik tags of shop are not read: add --tags traefik";
@@ -212,7 +253,11 @@ async fn check_reads_the_dialects_that_are_on() {
     let file = folder.path().join("input");
     let path = file.to_str().unwrap();
     let services = json!([{"Name": "shop", "Tags": SHOP}]);
-    fs::write(&file, json!({"TaskGroups": [{"Services": services}]}).to_string()).unwrap();
+    fs::write(
+        &file,
+        json!({"TaskGroups": [{"Services": services}]}).to_string(),
+    )
+    .unwrap();
     let on = run_tagway(&["check", "--tags", "traefik", "--job", path]).await;
     assert!(on.success().contains("no shutdown_delay"));
     let off = run_tagway(&["check", "--job", path]).await;

@@ -3,3 +3,4 @@
 mod differential;
 mod fabio;
 mod generated;
+mod migrate;

@@ -99,9 +99,9 @@ impl Draft {
                 FilterSpec::RedirectUrl(redirect) => {
                     options.extend(self.https_redirect(redirect, term)?)
                 }
-                FilterSpec::EditPath(PathEdit::StripPrefix(prefixes))
-                    if strip.is_empty() && prepend.is_empty() && !rewritten =>
-                {
+                FilterSpec::EditPath(
+                    PathEdit::StripPrefix(prefixes) | PathEdit::StripPrefixToEmpty(prefixes),
+                ) if strip.is_empty() && prepend.is_empty() && !rewritten => {
                     strip = self.prefix_to_strip(prefixes, term)?;
                 }
                 FilterSpec::EditPath(PathEdit::Prepend(prefix)) if !rewritten => {

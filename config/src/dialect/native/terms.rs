@@ -192,7 +192,7 @@ fn wildcard(pattern: &Pattern) -> Option<String> {
     let text = text.trim_start_matches("(?i)").trim_start_matches("(?s)");
     let (any, domain) = text.trim_start_matches('^').split_once(r"\.")?;
     let any = any.trim_start_matches("(?:").trim_matches(['(', ')']);
-    let domain = domain.strip_suffix('$')?;
+    let domain = domain.strip_suffix('$')?.trim_end_matches(')');
     let literal = !domain.replace(r"\.", "").contains('.');
     let domain = domain.replace(r"\.", ".").replace(r"\-", "-");
     (literal && [".*", ".+", "[^.]+", "[^.]*"].contains(&any)).then(|| format!("*.{domain}"))
