@@ -9,7 +9,7 @@ use crate::support::*;
 const KEY: &str = "fabio/config";
 
 async fn start(consul: &Consul) -> Tagway {
-    let launch = Tagway::run().consul(consul);
+    let launch = Tagway::run().consul(consul).config("");
     launch.args(&["--tags", "fabio"]).start().await
 }
 
