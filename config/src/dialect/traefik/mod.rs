@@ -141,7 +141,7 @@ fn add_defaults(
     }
     add_service(&mut labels.http);
     // A mistyped router must not leave the instance published under the default rule.
-    if labels.http.routers.is_empty() && !labels.has_other("http.") && !labels.has_other("tcp.") {
+    if labels.http.routers.is_empty() && !labels.has_other("http") && !labels.has_other("tcp") {
         if labels.http.services.len() == 1 {
             labels.http.routers.insert(name, Fields::new());
         } else {

@@ -10,7 +10,7 @@ use crate::route::is_guard;
 use crate::words::{closest, unknown};
 use crate::{Dialect, FilterRef, FilterSpec, Listener, Matcher, Ranked};
 
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 10] = [
     "rule",
     "rulesyntax",
     "priority",
@@ -19,6 +19,7 @@ const KEYS: [&str; 9] = [
     "service",
     "tls",
     "tls.certresolver",
+    "tls.domains",
     "tls.options",
 ];
 
@@ -53,6 +54,10 @@ impl Reader<'_> {
     fn check_keys(&mut self, router: &Router, draft: &mut Draft) {
         for written in router.fields.keys() {
             let key = without_index(written);
+            if key != written {
+                let text = format!("Traefik passes over {key}[N], and tagway reads it as a list");
+                self.read.note_difference(&router.tag, text);
+            }
             let domain_field = (key.strip_prefix("tls.").and_then(|key| key.split_once('.')))
                 .filter(|(table, _)| *table != "domains" && without_index(table) == "domains");
             if key.starts_with("observability.") && self.kind == Kind::Http {
@@ -96,7 +101,12 @@ impl Reader<'_> {
     /// Spelled out, since none would mean all the default ones.
     fn listeners(&mut self, router: &Router, tls: bool) -> Vec<String> {
         let (known, tcp) = (self.known, self.kind == Kind::Tcp);
-        let named = list(router.fields, "entrypoints");
+        let mut named = list(router.fields, "entrypoints");
+        // Traefik passes over `entrypoints[0]=`, so a stale name there has never mattered.
+        let is_stale = |name: &&str| known.listener(name).is_err();
+        if !router.fields.contains_key("entrypoints") && named.iter().all(is_stale) {
+            named.clear();
+        }
         let mut listeners = Vec::new();
         if named.is_empty() {
             let is_default = |listener: &&Listener| match (tcp, tls) {
