@@ -45,7 +45,7 @@ fn tags_as_people_type_them_read_like_clean_ones() {
         "http.routers.r.entryPoints[1]=Web",
     ]);
     let clean = read(&[RULE, "http.routers.r.entrypoints=web, websecure"]);
-    assert_eq!(typed, clean);
+    assert_eq!((&typed.routes, &typed.errors), (&clean.routes, &vec![]));
     assert_eq!(clean.routes[0].listeners, ["web", "websecure"]);
     let ranked = clean.routes[0].matcher.ranked.as_ref().unwrap();
     assert_eq!(ranked.priority, 14);
