@@ -48,10 +48,11 @@ Query(`k=1`, `q=a b`)
 Query(`k={n:[0-9]+}`)
 ClientIP(`10.0.0.0/8`, `127.0.0.1`)"#;
 
-/// Two things are left out because they differ. ``Host(`*`)`` takes every host in tagway, and not in
-/// Traefik 3.7.1. And a class such as `\d` can match inside a path's `%20`, which Traefik decodes.
+/// One thing is left out because it differs: a class such as `\d` can match inside a path's `%20`,
+/// which Traefik decodes.
 const V3: &str = r#"Host(`*.a.test`)
 Host(`*.Test`)
+Host(`*`)
 Host(`*.x.a.test`)
 HostRegexp(`a\.test`)
 HostRegexp(`^[a-z]{1,2}\.test$`)

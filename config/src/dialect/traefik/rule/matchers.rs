@@ -63,15 +63,13 @@ pub(super) fn compile(call: &Call, syntax: Syntax) -> Result<Rule, String> {
 fn v3(name: &str, values: &[&str]) -> Result<Rule, String> {
     let regex = |go| go_regex::pattern(go, Subject::Text).map(Text::Matches);
     Ok(match (name, values) {
-        ("Host", ["*"]) => Rule::All(Vec::new()),
-        ("Host", [name]) => match name.strip_prefix("*.") {
-            Some(parent) => {
-                let parent = regex::escape(&host_name(parent));
-                Rule::Host(Text::Matches(go_regex::build(format!(
-                    r"^[^.]+\.{parent}$"
-                ))?))
+        ("Host", [name]) => match name.strip_prefix('*') {
+            // The star stands for one label, even alone.
+            Some(rest) if rest.is_empty() || rest.starts_with('.') => {
+                let rest = regex::escape(&host_name(rest));
+                Rule::Host(Text::Matches(go_regex::build(format!("^[^.]+{rest}$"))?))
             }
-            None => host(name),
+            _ => host(name),
         },
         ("HostRegexp", [go]) => Rule::Host(regex(go)?),
         ("Path", [path]) => literal_path(path, Text::Is)?,
