@@ -3,4 +3,6 @@
 mod differential;
 mod fabio;
 mod generated;
+mod middleware_cases;
+mod middlewares;
 mod migrate;

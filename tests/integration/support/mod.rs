@@ -23,6 +23,7 @@ mod puppet;
 mod relay;
 mod service;
 mod tagway;
+mod traefik;
 mod wait;
 mod wire;
 
@@ -44,5 +45,6 @@ pub use puppet::{Breaker, Connection, Puppet};
 pub use relay::Relay;
 pub use service::Service;
 pub use tagway::Tagway;
+pub use traefik::Traefik;
 pub use wait::{eventually, eventually_eq, eventually_some, in_time};
 pub use wire::Wire;
