@@ -9,8 +9,6 @@ pub struct Selector {
     pub tags: BTreeSet<String>,
     /// The empty one selects every service, even one with no tags.
     pub tag_prefixes: BTreeSet<String>,
-    /// Where Consul's KV store has Fabio's route commands, if they are to be followed.
-    pub fabio_path: Option<String>,
 }
 
 impl Selector {

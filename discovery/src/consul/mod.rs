@@ -61,7 +61,8 @@ impl Consul {
         let client = Arc::new(client::Client::new(settings.clone(), Source::Consul)?);
         let saved = feed.expect_saved(Source::Consul, origin);
         let store = Arc::new(kv::Store::new(client.clone(), prefix, feed.clone(), &saved));
-        let commands = kv::CommandLink::start(store.clone(), feed, &saved, selector.clone());
+        let commands =
+            kv::CommandLink::start(store.clone(), feed, &saved, settings.fabio_path.clone());
         let policy = store.clone().follow(commands);
         let mut remotes = remotes::Remotes::new(feed.clone());
         for source in sources {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use tokio::sync::watch;
+
 use crate::endpoint::{Credentials, Endpoint, SettingError, Variables, non_blank, refuse};
 
 #[derive(Clone)]
@@ -12,6 +14,8 @@ pub struct ConsulSettings {
     pub max_connections: usize,
     /// The datacenters to follow besides the agent's own.
     pub failover: Vec<String>,
+    /// The KV path of Fabio's route commands, for as long as they are to be followed.
+    pub fabio_path: watch::Receiver<Option<String>>,
     pub(super) endpoint: Endpoint,
     pub(super) credentials: Credentials,
     /// `None` for the default one, which is all that the community edition has.
@@ -38,6 +42,7 @@ impl ConsulSettings {
         let token_file = variables.text("CONSUL_HTTP_TOKEN_FILE").map(Into::into);
         let scope = |name| variables.text(name).filter(|scope| scope != "default");
         let settings = Self {
+            fabio_path: watch::channel(None).1,
             kv_prefix: "tagway/".to_owned(),
             max_connections: 64,
             failover: Vec::new(),

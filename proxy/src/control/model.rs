@@ -151,6 +151,8 @@ impl Model {
             routes.insert(key.clone());
         }
         state.compile(&self.snapshot.config, &self.library, now);
+        let declared = state.compiled.members.iter().flat_map(|m| m.routes.iter());
+        (self.snapshot.filters).start(declared.flat_map(|route| &route.filters));
         for key in state.claims.keys() {
             self.claimants
                 .entry(key.clone())

@@ -13,6 +13,7 @@ pub struct Sources {
     pub registry: Registry,
     pub policy: PolicyStore,
     selector: watch::Sender<Selector>,
+    fabio_path: watch::Sender<Option<String>>,
     feed: Feed,
 }
 
@@ -23,6 +24,7 @@ impl Sources {
         feed.prepare_for_outages(startup.hold_grace, state_dir);
         feed.notice_unread_tags(&config.routing);
         let selector = watch::Sender::new(selector(config));
+        let fabio_path = watch::Sender::new(fabio_path(config));
         let nomad = match &startup.nomad {
             Switch::Off => None,
             Switch::On(url) => {
@@ -47,6 +49,7 @@ impl Sources {
                     ConsulSettings::from_env(url.as_deref()).context("cannot use Consul")?;
                 settings.kv_prefix = startup.kv_prefix.clone();
                 settings.max_connections = startup.consul_connections;
+                settings.fabio_path = fabio_path.subscribe();
                 settings.failover = startup.failover.clone();
                 let consul = Consul::start(settings, feed, selector.subscribe(), usage.clone());
                 PolicyStore::Consul(consul.context("cannot use Consul")?)
@@ -56,6 +59,7 @@ impl Sources {
             registry: Registry::start(feed, state_dir, config.instances.clone()),
             policy,
             selector,
+            fabio_path,
             feed: feed.clone(),
         })
     }
@@ -63,8 +67,15 @@ impl Sources {
     pub fn configure(&self, config: &Config) {
         self.feed.notice_unread_tags(&config.routing);
         self.registry.set_fixed(config.instances.clone());
+        self.fabio_path.send_replace(fabio_path(config));
         self.selector.send_replace(selector(config));
     }
+}
+
+fn fabio_path(config: &Config) -> Option<String> {
+    let is_on = config.routing.dialects.contains(&Dialect::Fabio);
+    let path = config.routing.fabio.kv_path().filter(|_| is_on);
+    path.map(String::from)
 }
 
 fn selector(config: &Config) -> Selector {
@@ -80,9 +91,6 @@ fn selector(config: &Config) -> Selector {
             .then(|| "http".to_owned())
             .into_iter()
             .collect(),
-        fabio_path: (routing.fabio.kv_path())
-            .filter(|_| routing.dialects.contains(&Dialect::Fabio))
-            .map(String::from),
         tag_prefixes: prefixes.chain([TAG_PREFIX.to_owned()]).collect(),
     }
 }

@@ -2,15 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::process::Command;
 
 use fastrand::Rng;
-use tokio::net::TcpStream;
 
 use super::generated::{self, Syntax};
-use crate::support::{
-    Backend, Consul, Port, Process, Reply, Service, Tagway, eventually, eventually_eq, tool,
-};
+use crate::support::{Backend, Consul, Reply, Service, Tagway, Traefik, eventually_eq};
 
 const ROUNDS: u64 = 20;
 const SERVICES: [&str; 4] = ["app1", "app2", "app3", "app4"];
@@ -19,25 +15,6 @@ const REQUESTS_PER_ROUND: usize = 60;
 
 /// Traefik's copy of the tags has this prefix. It alone is always told which rules are v2's.
 const REFERENCE: &str = "reference";
-
-async fn start_traefik(consul: &Consul, port: &Port) -> Process {
-    let catalog = "--providers.consulcatalog";
-    let mut command = Command::new(tool("traefik"));
-    command.args([
-        "--global.checknewversion=false",
-        "--global.sendanonymoususage=false",
-        "--providers.providersthrottleduration=10ms",
-        &format!("--entrypoints.web.address={}", port.address()),
-        &format!("{catalog}.endpoint.address=127.0.0.1:{}", consul.port()),
-        &format!("{catalog}.prefix={REFERENCE}"),
-        &format!("{catalog}.exposedbydefault=false"),
-        &format!("{catalog}.refreshinterval=100ms"),
-    ]);
-    let traefik = Process::spawn(command);
-    let listens = async || TcpStream::connect(port.address()).await.is_ok();
-    eventually("Traefik to listen", listens).await;
-    traefik
-}
 
 async fn answerer(proxy: SocketAddr, head: &str) -> String {
     let request = format!("{head}Connection: close\r\n\r\n");
@@ -86,9 +63,9 @@ fn tags(rng: &mut Rng, service: &str, marked: &str, taken: &mut BTreeSet<i64>) -
 #[tokio::test]
 async fn generated_rules_choose_the_same_backend_as_in_traefik() {
     let consul = Consul::start().await;
-    let port = Port::reserve();
+    let prefix = [&*format!("--providers.consulcatalog.prefix={REFERENCE}")];
     let launch = Tagway::run().consul(&consul).args(&["--tags", "traefik"]);
-    let (_traefik, tagway) = tokio::join!(start_traefik(&consul, &port), launch.start());
+    let (traefik, tagway) = tokio::join!(Traefik::start(&consul, &prefix), launch.start());
     let backends = SERVICES.map(Backend::start);
 
     let (mut routed, mut unrouted) = (0, 0);
@@ -105,7 +82,7 @@ async fn generated_rules_choose_the_same_backend_as_in_traefik() {
             all_tags.extend(tags.into_iter().filter(|tag| tag.starts_with(REFERENCE)));
         }
         for backend in &backends {
-            for proxy in [port.address(), tagway.address()] {
+            for proxy in [traefik.address(), tagway.address()] {
                 let probe = format!("GET / HTTP/1.1\r\nHost: {}\r\n", marked(backend));
                 eventually_eq("the marker", async || answerer(proxy, &probe).await, "302").await;
             }
@@ -115,7 +92,7 @@ async fn generated_rules_choose_the_same_backend_as_in_traefik() {
         for _ in 0..REQUESTS_PER_ROUND {
             let head = generated::request(&mut rng, &all_tags);
             let (theirs, ours) = tokio::join!(
-                answerer(port.address(), &head),
+                answerer(traefik.address(), &head),
                 answerer(tagway.address(), &head)
             );
             if theirs != ours {

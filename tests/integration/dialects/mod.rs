@@ -6,3 +6,4 @@ mod generated;
 mod middleware_cases;
 mod middlewares;
 mod migrate;
+mod traefik;

@@ -17,7 +17,7 @@ use crate::consul::audit::Servers;
 use crate::consul::client::Error;
 use crate::consul::cursor::Cursor;
 use crate::feed::Saved;
-use crate::{Feed, Selector, Source};
+use crate::{Feed, Source};
 
 const BOOKMARK: &str = "fabio";
 
@@ -43,7 +43,7 @@ struct Status {
 /// Keeps instances back until the commands are out, so that a deleted route is never served.
 #[derive(Clone)]
 pub(in crate::consul) struct CommandLink {
-    selector: watch::Receiver<Selector>,
+    wanted: watch::Receiver<Option<String>>,
     status: watch::Receiver<Status>,
 }
 
@@ -52,11 +52,11 @@ impl CommandLink {
         store: Arc<Store>,
         feed: &Feed,
         saved: &Saved,
-        selector: watch::Receiver<Selector>,
+        wanted: watch::Receiver<Option<String>>,
     ) -> Self {
         let (report, status) = watch::channel(Status::default());
         let known: Known = saved.bookmark(BOOKMARK);
-        if selector.borrow().fabio_path.is_some() {
+        if wanted.borrow().is_some() {
             feed.publish_commands(&known.keys);
         }
         let follower = Follower {
@@ -65,13 +65,13 @@ impl CommandLink {
             known,
             report,
         };
-        tokio::spawn(follower.run(selector.clone()));
-        Self { selector, status }
+        tokio::spawn(follower.run(wanted.clone()));
+        Self { wanted, status }
     }
 
     pub(super) fn restrain(&self, progress: &mut Progress) {
         let status = self.status.borrow();
-        if status.answered != self.selector.borrow().fabio_path {
+        if status.answered != *self.wanted.borrow() {
             progress.answered = None;
         }
         progress.failure = progress.failure.take().or(status.failure.clone());
@@ -92,11 +92,11 @@ struct Follower {
 }
 
 impl Follower {
-    async fn run(mut self, mut selector: watch::Receiver<Selector>) {
+    async fn run(mut self, mut wanted: watch::Receiver<Option<String>>) {
         loop {
-            let path = selector.borrow().fabio_path.clone();
+            let path = wanted.borrow().clone();
             let moved = async {
-                if selector.wait_for(|s| s.fabio_path != path).await.is_err() {
+                if wanted.wait_for(|new| *new != path).await.is_err() {
                     std::future::pending().await
                 }
             };

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 
+use crate::dialect::traefik::rule::go_regex::{self, Subject};
 use crate::filter::header_name;
 use crate::words::{parse_duration, split_list};
 use crate::{FilterSpec, Networks, Pattern};
@@ -128,7 +129,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn compile(&self, field: &str, text: &str) -> Result<Pattern, String> {
-        Pattern::try_from(text.to_owned())
+        go_regex::pattern(text, Subject::Text)
             .map_err(|_| self.fault(field, "is not a regular expression, or is too large"))
     }
 

@@ -12,13 +12,13 @@ const MAX_COUNT: u32 = 1000;
 
 /// What an expression is matched against.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Subject {
+pub(crate) enum Subject {
     Text,
     /// Traefik decodes a path before it matches, and tagway does not.
     Path,
 }
 
-pub(super) fn pattern(go: &str, subject: Subject) -> Result<Pattern, String> {
+pub(crate) fn pattern(go: &str, subject: Subject) -> Result<Pattern, String> {
     build(translate(go, subject)?)
 }
 

@@ -1,7 +1,7 @@
 //! Traefik's rules: those of v2 and v3, of TCP routers, and v1's `frontend.rule`.
 
 mod expression;
-mod go_regex;
+pub(super) mod go_regex;
 mod matchers;
 mod tcp;
 mod template;
