@@ -135,7 +135,7 @@ fn transport_policy(fields: &mut Fields<'_>) -> Result<Option<HeaderValue>, Stri
     ] {
         options.extend(fields.flag(flag)?.then_some(option));
     }
-    match fields.number::<u64>("stsseconds")? {
+    match fields.number::<u64>("stsseconds")?.filter(|age| *age > 0) {
         Some(age) => checked(fields, "stsseconds", &format!("max-age={age}{options}")),
         None => Ok(None),
     }
