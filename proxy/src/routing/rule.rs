@@ -20,7 +20,9 @@ impl Request<'_> {
             Rule::Method(method) => self.method == method.as_str(),
             Rule::Header(name, text) => (self.headers.get_all(name).iter())
                 .any(|value| text.accepts(&String::from_utf8_lossy(value.as_bytes()))),
-            Rule::Query(name, text) => form_urlencoded::parse(self.query.as_bytes())
+            // Some servers take `;` for `&`, and a guard must not depend on which.
+            Rule::Query(name, text) => (self.query.split(';'))
+                .flat_map(|part| form_urlencoded::parse(part.as_bytes()))
                 .any(|(key, value)| key == *name && text.accepts(&value)),
             Rule::Client(networks) => networks.contains(self.client),
             Rule::Https => self.https,

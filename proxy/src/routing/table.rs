@@ -55,8 +55,11 @@ impl Table {
                 })
                 .min_by_key(|route| route.key.precedence())
         });
-        // Priorities mean nothing between dialects. Of equally close winners, the first is taken.
-        (by_path.into_iter().chain(by_priority)).min_by_key(|route| Reverse(route.key.closeness()))
+        // Priorities mean nothing between dialects. Of equal winners, the first is taken.
+        (by_path.into_iter().chain(by_priority)).min_by(|a, b| {
+            let by_closeness = b.key.closeness().cmp(&a.key.closeness());
+            by_closeness.then_with(|| is_guarded(b).cmp(&is_guarded(a)))
+        })
     }
 
     pub fn has_guards(&self) -> bool {

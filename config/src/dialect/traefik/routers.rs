@@ -8,7 +8,7 @@ use super::reader::{Draft, Kind, Reader, Router};
 use super::rule::{self, Syntax};
 use crate::route::is_guard;
 use crate::words::{closest, unknown};
-use crate::{Dialect, FilterRef, FilterSpec, Listener, Matcher, Ranked};
+use crate::{Dialect, FilterRef, FilterSpec, Listener, Matcher, Ranked, Rule};
 
 const KEYS: [&str; 10] = [
     "rule",
@@ -34,13 +34,32 @@ impl Reader<'_> {
             router.owner,
             &mut draft,
         );
+        for filter in &mut draft.route.filters {
+            // Traefik counts for each router by itself, and filters of one name share their counts.
+            if let FilterRef::Inline(inline) = filter
+                && matches!(
+                    inline.spec,
+                    FilterSpec::Rate(_) | FilterSpec::InFlight { .. }
+                )
+            {
+                let name = format!(
+                    "{} on {} of {}",
+                    inline.name, router.tag, self.context.service
+                );
+                *filter = FilterRef::inline(&name, inline.spec.clone());
+            }
+        }
         draft.route.filters.extend(of_service);
         draft.route.listeners = self.listeners(router, tls);
         let matchers = check_lengths(router.fields).and_then(|()| match self.kind {
             Kind::Tcp => self.tcp_matchers(router, tls, &mut draft),
             _ => self.http_matchers(router, &mut draft),
         });
-        let matchers = draft.take(matchers).unwrap_or_default();
+        let nearest = || {
+            let rule = rule::nearest(text(router.fields, "rule"));
+            Some(ranked(router, rule.filter(|_| self.kind != Kind::Tcp)?).matchers())
+        };
+        let matchers = draft.take(matchers).or_else(nearest).unwrap_or_default();
         if tls && flag(router.fields, "tls.passthrough") != Ok(Some(true)) {
             self.check_tls(router, &matchers, &mut draft);
         }
@@ -88,14 +107,8 @@ impl Reader<'_> {
         };
         let filter = |edit| FilterRef::inline("frontend.rule", FilterSpec::EditPath(edit));
         draft.route.filters.extend(edits.into_iter().map(filter));
-        let priority = draft.take(number(router.fields, "priority")).flatten();
-        let ranked = Ranked {
-            dialect: Dialect::Traefik,
-            priority: (priority.filter(|priority| *priority != 0)).unwrap_or(written.len() as i64),
-            text: written.to_owned(),
-            rule,
-        };
-        Ok(ranked.matchers())
+        draft.take(number(router.fields, "priority"));
+        Ok(ranked(router, rule).matchers())
     }
 
     /// Spelled out, since none would mean all the default ones.
@@ -178,5 +191,16 @@ impl Reader<'_> {
             let text = format!("tls.certresolver orders no certificate, since {cause}");
             self.read.note_unsupported(&router.tag, text);
         }
+    }
+}
+
+fn ranked(router: &Router, rule: Rule) -> Ranked {
+    let written = text(router.fields, "rule");
+    let priority = number(router.fields, "priority").unwrap_or_default();
+    Ranked {
+        dialect: Dialect::Traefik,
+        priority: (priority.filter(|priority| *priority != 0)).unwrap_or(written.len() as i64),
+        text: written.to_owned(),
+        rule,
     }
 }

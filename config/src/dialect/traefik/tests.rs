@@ -184,6 +184,34 @@ fn version_1_is_read_with_its_guards() {
     assert_eq!(hosts(&default), ["my_app.test"]);
 }
 
+#[test]
+fn a_guard_beside_a_slip_shuts_what_was_meant() {
+    let allow = "http.middlewares.m.ipallowlist.sourcerange=::1";
+    let rule = "http.routers.r.rule=Host(`a.test`) && PathPrefix('/admin')";
+    let guarded = read(&[rule, "http.routers.r.middlewares=m", allow]);
+    let ranked = guarded.routes[0].matcher.ranked.as_ref().unwrap();
+    assert_eq!(
+        (hosts(&guarded), ranked.rule.path_len()),
+        (vec!["a.test"], 6)
+    );
+    assert_eq!(guarded.routes[0].action, Action::Shut);
+    assert_eq!(read(&[rule]).routes, []);
+    let v1 = read(&["frontend.rule=Host:a.test", "fronted.auth.basic=a:b"]);
+    assert_eq!(v1.routes[0].action, Action::Shut);
+}
+
+#[test]
+fn each_router_has_its_own_rate_limit() {
+    let read = read(&[
+        RULE,
+        "http.routers.r.middlewares=m",
+        "http.routers.s.rule=Host(`b.test`)",
+        "http.routers.s.middlewares=m",
+        "http.middlewares.m.ratelimit.average=1",
+    ]);
+    assert_ne!(read.routes[0].filters, read.routes[1].filters);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::labels::{Fields, Objects, Section, flag, key_part, text, under};
+use crate::route::is_guard;
 use crate::{Context, InstanceTags};
 
 /// In the order in which they run. A rate limit's name goes on with that of its set.
@@ -19,6 +20,10 @@ const ORDER: [&str; 6] = [
 pub(super) fn owns(key: &str) -> bool {
     let table = key.split('.').next().unwrap_or(key);
     ["frontend", "frontends", "backend", "protocol", "weight"].contains(&table)
+}
+
+fn is_frontend_key(key: &str) -> bool {
+    key.starts_with("frontend.") || key.starts_with("frontends.")
 }
 
 pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceTags) -> Section {
@@ -64,6 +69,11 @@ pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceT
             names.push(format!("{name}.{kind}"));
             section.middlewares.insert(format!("{name}.{kind}"), fields);
         }
+        // A guard under a mistyped table was meant for the frontends, and as an unknown key it shuts them.
+        let strays = labels
+            .keys()
+            .filter(|key| !is_frontend_key(key) && !key.contains("healthcheck") && is_guard(key));
+        router.extend(strays.map(|key| (key.clone(), String::new())));
         router.insert("rule".into(), rule(text(&fields, "rule"), context));
         router.insert("middlewares".into(), names.join(","));
         router.insert("service".into(), service_name.clone());

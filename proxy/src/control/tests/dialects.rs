@@ -31,6 +31,13 @@ fn between_dialects_the_closest_route_wins_and_then_tagways_own() {
 }
 
 #[test]
+fn an_open_twin_in_another_dialect_does_not_get_round_a_guard() {
+    let mut world = World::new(BOTH);
+    world.set("a", &["1 route=a.com;urlprefix-a.com/ allow=ip:::1"]);
+    assert_ne!(world.send("a.com/", 0).unwrap().filters().count(), 0);
+}
+
+#[test]
 fn pools_apply_only_once_the_service_has_a_policy() {
     let mut world = World::new(BOTH);
     let route = traefik("Host(`a.com`)");

@@ -3,6 +3,7 @@
 mod expression;
 pub(super) mod go_regex;
 mod matchers;
+mod nearest;
 mod tcp;
 mod template;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod tests;
 mod v1;
 
 use expression::{Call, Expression};
+pub(super) use nearest::nearest;
 pub(super) use tcp::parse_tcp;
 pub(super) use v1::parse_v1;
 
