@@ -5,6 +5,7 @@ mod client;
 mod demo;
 mod migrate;
 mod policy;
+mod progress;
 mod run;
 mod show;
 

@@ -19,10 +19,17 @@ pub fn print(text: String) -> anyhow::Result<()> {
 }
 
 /// Control characters in names and tags must not reach the terminal.
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub(super) fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+pub(super) fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header);
-    table.add_rows(rows.map(|row| row.map(|cell| cell.replace(char::is_control, "\u{fffd}"))));
+    table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
