@@ -10,6 +10,7 @@ mod filter;
 mod job;
 mod limits;
 mod locality;
+mod log;
 mod networks;
 mod path;
 mod pem;
@@ -37,6 +38,7 @@ pub use filter::{
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;
+pub use log::{AccessLogFormat, LogFormat, LogSettings};
 pub use networks::Networks;
 pub use path::{BadPath, normalize_path, strip_path_prefix, upper_case_escapes};
 pub use pem::{CertificateFile, KeyFile};

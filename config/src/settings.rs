@@ -12,8 +12,9 @@ use serde::Deserialize;
 
 use crate::words::unknown;
 use crate::{
-    AcmeSettings, Colors, Dialect, FabioSettings, FilterRef, FilterSpec, Limits, Matcher, Networks,
-    Percent, Registration, RouteSpec, TlsSettings, TraefikSettings, UpstreamSettings, check_name,
+    AccessLogFormat, AcmeSettings, Colors, Dialect, FabioSettings, FilterRef, FilterSpec, Limits,
+    LogFormat, LogSettings, Matcher, Networks, Percent, Registration, RouteSpec, TlsSettings,
+    TraefikSettings, UpstreamSettings, check_name,
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -64,6 +65,7 @@ pub struct StartupSettings {
     pub register_as: Option<String>,
     /// How long instances are held after vanishing from a catalog that cannot be trusted.
     pub hold_grace: Duration,
+    pub log: LogSettings,
 }
 
 /// Settings that shape the routing table.
@@ -190,6 +192,9 @@ pub struct Overrides {
     pub register_as: Option<String>,
     pub shutdown_delay: Option<Duration>,
     pub drain_timeout: Option<Duration>,
+    pub log_format: Option<LogFormat>,
+    pub access_log: Option<PathBuf>,
+    pub access_log_format: Option<AccessLogFormat>,
 }
 
 /// `[NAME=]ADDR`. Loading the config names those that have no name.

@@ -25,9 +25,10 @@ use values::{List, Span};
 
 use crate::words::split_list;
 use crate::{
-    AcmeSettings, Colors, Config, Dialect, FabioSettings, FilterSpec, Limits, Listener, Networks,
-    Overrides, Percent, RoutingSettings, Secret, StartupSettings, Switch, TlsSettings,
-    TraefikSettings, TrafficSettings, UpstreamSettings, Vocabulary, acme, check_name,
+    AccessLogFormat, AcmeSettings, Colors, Config, Dialect, FabioSettings, FilterSpec, Limits,
+    Listener, LogFormat, LogSettings, Networks, Overrides, Percent, RoutingSettings, Secret,
+    StartupSettings, Switch, TlsSettings, TraefikSettings, TrafficSettings, UpstreamSettings,
+    Vocabulary, acme, check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -84,6 +85,17 @@ struct File {
     #[serde(alias = "register-as")]
     register_as: Option<String>,
     hold_grace: Option<Span>,
+    /// The form of tagway's own log: text or json.
+    #[serde(alias = "log-format")]
+    log_format: LogFormat,
+    /// A file that gets a line for each request, or - for standard output.
+    #[serde(alias = "access-log")]
+    access_log: Option<PathBuf>,
+    /// The form of the access log: json or combined.
+    #[serde(alias = "access-log-format")]
+    access_log_format: AccessLogFormat,
+    /// Whether the access log shows query strings, which often hold secrets.
+    access_log_query: bool,
     limits: Limits,
     upstream: UpstreamSettings,
     filter: FilterTables,
@@ -202,6 +214,13 @@ impl File {
             threads: flags.threads.or(self.threads),
             reuse_port: flags.reuse_port.unwrap_or(self.reuse_port),
             register_as,
+            log: LogSettings {
+                format: flags.log_format.unwrap_or(self.log_format),
+                access: (flags.access_log.clone().or(self.access_log.clone()))
+                    .filter(|path| !path.as_os_str().is_empty()),
+                access_format: flags.access_log_format.unwrap_or(self.access_log_format),
+                access_query: self.access_log_query,
+            },
             hold_grace: self
                 .hold_grace
                 .map_or(Duration::from_secs(120), |span| span.0),

@@ -17,7 +17,9 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
     of_connections(&mut out, &admin);
     of_traffic(&mut out, &admin, &snapshot);
     of_pools(&mut out, &admin.service_views(&snapshot));
+    of_upstream_connections(&mut out, &snapshot);
     of_control_plane(&mut out, &admin, &snapshot);
+    out.process();
     let text = out
         .render()
         .map_err(|e| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, e.to_string()))?;
@@ -73,6 +75,40 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
             );
         }
     }
+    let mut latency = out.histogram(
+        "request_duration_seconds",
+        "Time from a request's head to its response's head.",
+    );
+    for (service, pool, counters) in &pools {
+        if let Some(durations) = counters.latency.read() {
+            latency.add_durations(&[("service", service), ("pool", pool)], &durations);
+        }
+    }
+    let mut once_used = |name, help, count: fn(&Counters) -> u64| {
+        let mut family = out.counter(name, help);
+        for (service, pool, counters) in pools.iter().filter(|(.., of)| of.is_used()) {
+            family.add(
+                &[("service", service), ("pool", pool)],
+                count(counters) as f64,
+            );
+        }
+    };
+    once_used(
+        "request_bytes_total",
+        "Bytes from clients, in bodies and on TCP routes.",
+        |c| c.bytes_in.get(),
+    );
+    once_used(
+        "response_bytes_total",
+        "Bytes to clients, in bodies and on TCP routes.",
+        |c| c.bytes_out.get(),
+    );
+    let dropped = admin.access_log.as_ref().map_or(0, |log| log.dropped());
+    out.counter(
+        "access_log_dropped_lines_total",
+        "Lines that the access log could not write.",
+    )
+    .add(&[], dropped as f64);
     let mut tcp = out.counter("tcp_connections_total", "Connections to TCP routes.");
     for (service, pool, of) in &pools {
         let outcomes = [("relayed", &of.tcp_relayed), ("refused", &of.tcp_refused)];
@@ -157,6 +193,22 @@ fn of_pools(out: &mut Exposition, services: &[ServiceView]) {
     );
 }
 
+fn of_upstream_connections(out: &mut Exposition, snapshot: &Snapshot) {
+    let mut open = out.gauge("upstream_connections", "Connections open to instances.");
+    for service in snapshot.services.values() {
+        let mut pools = BTreeMap::<_, usize>::new();
+        for (member, endpoint) in service.endpoints() {
+            *pools.entry(&member.pool).or_default() += endpoint.connections.count();
+        }
+        for (pool, count) in pools {
+            open.add(
+                &[("service", &service.name), ("pool", &pool.to_string())],
+                count as f64,
+            );
+        }
+    }
+}
+
 fn of_control_plane(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
     let sources: Vec<SourceView> = admin.feed.sources().into_iter().map(Into::into).collect();
     let mut up = out.gauge("source_up", "Whether a source can be read.");
@@ -173,9 +225,22 @@ fn of_control_plane(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
     for source in &sources {
         stale.add(&[("source", &source.name)], source.stale_seconds);
     }
-    let problems = admin.problems(snapshot).len();
+    let problems = admin.problems(snapshot);
     out.gauge("problems", "Problems listed.")
-        .add(&[], problems as f64);
+        .add(&[], problems.len() as f64);
+    let mut kinds = BTreeMap::<&str, f64>::new();
+    for problem in &problems {
+        *kinds.entry(&problem.kind).or_default() += 1.0;
+    }
+    let mut by_kind = out.gauge("problems_by_kind", "Problems listed, by their kind.");
+    for (kind, count) in kinds {
+        by_kind.add(&[("kind", kind)], count);
+    }
+    out.histogram(
+        "table_rebuild_duration_seconds",
+        "Time taken to build a routing table.",
+    )
+    .add_durations(&[], &admin.published.rebuilds.read().unwrap_or_default());
     out.gauge("routes", "Routes in the table.")
         .add(&[], snapshot.table.route_count() as f64);
     out.gauge("ready", "Whether /readyz answers 200.")

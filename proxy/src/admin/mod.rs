@@ -6,6 +6,7 @@ mod metrics;
 mod policy;
 mod reads;
 mod registry;
+mod traffic;
 pub mod views;
 
 use std::net::SocketAddr;
@@ -22,7 +23,7 @@ use tagway_discovery::{Feed, Registry};
 
 use crate::control::{PolicyStore, Published, Snapshot};
 use crate::http::Gate;
-use crate::telemetry::Counters;
+use crate::telemetry::{AccessLog, Counters};
 use crate::tls::Tls;
 use error::ApiError;
 
@@ -38,6 +39,7 @@ pub struct Admin {
     pub registry: Registry,
     pub policy: PolicyStore,
     pub unrouted: Arc<Counters>,
+    pub access_log: Option<Arc<AccessLog>>,
     pub gate: Arc<Gate>,
     pub tls: Arc<Tls>,
     pub leaving: Arc<AtomicBool>,

@@ -9,7 +9,6 @@ use tokio::net::TcpListener;
 use super::run::RunArgs;
 use crate::admin::Admin;
 use crate::server::{self, Server};
-use crate::telemetry;
 
 const SERVICE: &str = "shop";
 const APPS: [(&str, &str); 6] = [
@@ -34,7 +33,6 @@ pub fn run(args: RunArgs) -> anyhow::Result<()> {
     source.flags.nomad = Some(Switch::Off);
     source.flags.state_dir = None;
     let config = source.load()?;
-    telemetry::start_logging();
     server::with_runtimes(&config.clone(), async |data_plane| {
         let server = Server::start(config, source, false, &data_plane).await?;
         start_apps(&server.admin).await?;

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use tagway_config::{Listener, Overrides, Secret, Switch, parse_duration};
+use tagway_config::{
+    AccessLogFormat, Listener, LogFormat, Overrides, Secret, Switch, parse_duration,
+};
 
 use crate::server::{self, ConfigSource, Server};
-use crate::telemetry;
 
 /// A flag beats its variable, which beats the config file.
 #[derive(Args)]
@@ -96,6 +97,15 @@ pub struct RunArgs {
     /// How long requests in flight get to finish [default: 30s]
     #[arg(long, env = "TAGWAY_DRAIN_TIMEOUT", value_name = "D", value_parser = parse_duration)]
     drain_timeout: Option<Duration>,
+    /// The form of the log on standard error [default: text]
+    #[arg(long, env = "TAGWAY_LOG_FORMAT", value_name = "text|json")]
+    log_format: Option<LogFormat>,
+    /// Write a line for each request to this file, or with - to standard output
+    #[arg(long, env = "TAGWAY_ACCESS_LOG", value_name = "PATH")]
+    access_log: Option<PathBuf>,
+    /// The form of the access log [default: json]
+    #[arg(long, env = "TAGWAY_ACCESS_LOG_FORMAT", value_name = "json|combined")]
+    access_log_format: Option<AccessLogFormat>,
 }
 
 /// The client commands read the same variable, so it may hold a URL.
@@ -131,6 +141,9 @@ impl RunArgs {
         flags.register_as = self.register_as;
         flags.shutdown_delay = self.shutdown_delay;
         flags.drain_timeout = self.drain_timeout;
+        flags.log_format = self.log_format;
+        flags.access_log = self.access_log;
+        flags.access_log_format = self.access_log_format;
         // The token has no flag, since any user of the host can read a command line.
         let token = |name| Secret::new(&std::env::var(name).ok()?);
         flags.admin_token = token("TAGWAY_ADMIN_TOKEN").or(token("TAGWAY_TOKEN"));
@@ -148,7 +161,6 @@ pub fn run(args: RunArgs) -> anyhow::Result<()> {
     let upgrade = args.upgrade;
     let source = args.into_source(state_dir);
     let config = source.load()?;
-    telemetry::start_logging();
     server::with_runtimes(&config.clone(), async |data_plane| {
         let server = Server::start(config, source, upgrade, &data_plane).await?;
         server.run_until_stopped().await

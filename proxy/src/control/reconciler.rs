@@ -72,6 +72,7 @@ impl Reconciler {
     fn publish(&mut self, probes: &mut Probes) {
         let now = Instant::now();
         let rebuilt = self.model.rebuild(now);
+        self.published.rebuilds.record(now.elapsed());
         let old = self.published.swap(rebuilt.snapshot);
         let new = self.published.load();
         for name in &rebuilt.services {

@@ -13,7 +13,7 @@ use super::Member;
 use super::drains::Drains;
 use crate::http::Filters;
 use crate::routing::{RouteKey, Table};
-use crate::telemetry::Counters;
+use crate::telemetry::{Counters, Histogram};
 use crate::upstream::Endpoint;
 
 #[derive(Debug, Clone)]
@@ -75,6 +75,8 @@ pub struct Published {
     generation: watch::Sender<u64>,
     /// The instances that are in no snapshot any more, but still have requests.
     pub drains: Drains,
+    /// How long each snapshot took to build.
+    pub rebuilds: Histogram,
 }
 
 impl Published {
@@ -82,6 +84,7 @@ impl Published {
         Self {
             generation: watch::Sender::new(first.generation),
             drains: Drains::default(),
+            rebuilds: Histogram::default(),
             current: ArcSwap::from_pointee(first),
         }
     }

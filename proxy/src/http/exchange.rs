@@ -17,6 +17,7 @@ use crate::control::Published;
 use crate::routing::{
     Dispatch, NoInstance, Picked, Request, Ticket, dispatch, evades_a_guard, normalize_host,
 };
+use crate::telemetry::Progress;
 use crate::upstream::{Attempts, Failure, Outcome, Picker};
 
 const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
@@ -30,6 +31,7 @@ pub struct Exchange {
     pub started: Instant,
     pub dispatch: Option<Dispatch>,
     pub attempts: Attempts,
+    pub progress: Progress,
     pub filters: Chain,
     /// In bytes. A filter may lower it.
     pub body_limit: u64,
@@ -56,6 +58,7 @@ impl Exchange {
             started: Instant::now(),
             dispatch: None,
             attempts: Attempts::default(),
+            progress: Progress::default(),
             filters: Chain::default(),
             refusal: None,
             handshake: None,
@@ -69,6 +72,13 @@ impl Exchange {
 
     pub fn picked_mut(&mut self) -> Option<&mut Picked> {
         self.dispatch.as_mut()?.instance.as_mut().ok()
+    }
+
+    /// Keeps the picked instance for the access log, since a search for a retry forgets it.
+    pub fn note_attempt(&mut self) {
+        if let Some(endpoint) = self.picked().map(|picked| picked.lease.endpoint().clone()) {
+            self.progress.begin_attempt(endpoint);
+        }
     }
 
     /// The longest silence allowed from the picked instance.

@@ -1,5 +1,6 @@
 //! The HTTP data plane, on Pingora.
 
+mod account;
 mod acme;
 mod client;
 mod connection;

@@ -24,7 +24,7 @@ use super::screen::screen;
 use super::{Credentials, acme, grpc, headers, https, peer, url};
 use crate::acme::Challenges;
 use crate::control::Published;
-use crate::telemetry::Counters;
+use crate::telemetry::{AccessLog, Counters};
 use crate::upstream::{Failure, Outcome};
 
 /// nginx's code for a client that left before its answer.
@@ -39,6 +39,7 @@ pub struct Proxy {
     pub published: Arc<Published>,
     pub feed: Feed,
     pub unrouted: Arc<Counters>,
+    pub access_log: Option<Arc<AccessLog>>,
     pub leaving: Arc<AtomicBool>,
     pub credentials: Credentials,
     pub challenges: Arc<Challenges>,
@@ -167,6 +168,10 @@ impl ProxyHttp for Proxy {
             }
             exchange.refusal = None;
             failed.inspect(|counters| counters.retries.add(1));
+            exchange.progress.retries += 1;
+        }
+        if self.access_log.is_some() {
+            exchange.note_attempt();
         }
         let mut timeout = exchange.timeout();
         if session.is_upgrade_req() || accepts_events(session.req_header()) {
@@ -207,6 +212,7 @@ impl ProxyHttp for Proxy {
         _: Option<&Digest>,
         exchange: &mut Exchange,
     ) -> Result<()> {
+        exchange.progress.connected();
         match exchange.use_connection(peer, fd) {
             true => Ok(()),
             false => Err(Error::new_up(CLOSED_BY_US)),
@@ -252,8 +258,13 @@ impl ProxyHttp for Proxy {
     ) -> Result<()> {
         match response.status.as_u16() {
             100 | 102..200 => {}
-            500.. => drop(exchange.record(Outcome::Failed)),
-            _ => drop(exchange.record(Outcome::Served)),
+            status => {
+                exchange.progress.head = Some(exchange.started.elapsed());
+                exchange.record(match status {
+                    500.. => Outcome::Failed,
+                    _ => Outcome::Served,
+                });
+            }
         }
         self.close_if_leaving(session);
         if self.listener.tls {
@@ -339,11 +350,7 @@ impl ProxyHttp for Proxy {
 
     async fn logging(&self, session: &mut Session, error: Option<&Error>, exchange: &mut Exchange) {
         let status = final_status(session).unwrap_or(CLIENT_LEFT);
-        let counters = exchange
-            .dispatch
-            .as_ref()
-            .map_or(&self.unrouted, |d| &d.counters);
-        counters.count(status);
+        self.account_for(session, exchange, status);
         if error.is_none()
             && exchange
                 .picked()

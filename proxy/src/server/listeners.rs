@@ -66,6 +66,7 @@ impl Acceptor {
                     tls: tls.clone(),
                     feed: proxy.feed.clone(),
                     unrouted: proxy.unrouted.clone(),
+                    access_log: proxy.access_log.clone(),
                 },
                 published: proxy.published.clone(),
                 http: Arc::new(pingora_proxy::http_proxy(&settings, proxy)),

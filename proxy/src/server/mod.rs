@@ -32,6 +32,7 @@ use crate::acme::{Challenges, Manager};
 use crate::admin::{self, Admin};
 use crate::control::{Published, Reconciler};
 use crate::http::{Gate, Proxy};
+use crate::telemetry::{AccessLog, Log};
 use crate::tls::{Keeper, Tls};
 use handover::{Handover, Predecessor};
 use listeners::Acceptor;
@@ -61,11 +62,12 @@ pub struct Server {
     admin_connections: TaskTracker,
 }
 
-/// Runs `main` on the control plane's runtime, and hands it the data plane's.
+/// Starts the log, runs `main` on the control plane's runtime, and hands it the data plane's.
 pub fn with_runtimes(
     config: &Config,
     main: impl AsyncFnOnce(Handle) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
+    let _log = Log::start(config.startup.log.format)?;
     let threads = config
         .startup
         .threads
@@ -106,6 +108,10 @@ impl Server {
         let reconciler = Reconciler::new(config.clone(), usage);
         let published = reconciler.published.clone();
         let mut tasks = JoinSet::new();
+        let access_log = AccessLog::open(&startup.log)?;
+        if let Some(log) = access_log.clone() {
+            tasks.spawn(log.reopen_on_hangup()?);
+        }
         tasks.spawn(Reloader::new(source, reconfigure, sources, feed.clone())?.run());
         tasks.spawn(reconciler.run(feed.clone()));
         let tls = Arc::<Tls>::default();
@@ -141,6 +147,7 @@ impl Server {
             registry,
             policy,
             unrouted: Arc::default(),
+            access_log,
             gate,
             tls,
             leaving: Arc::default(),
@@ -193,6 +200,7 @@ impl Server {
                 published: admin.published.clone(),
                 feed: admin.feed.clone(),
                 unrouted: admin.unrouted.clone(),
+                access_log: admin.access_log.clone(),
                 leaving: admin.leaving.clone(),
             };
             let alive = self.connections.token();

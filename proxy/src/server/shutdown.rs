@@ -71,6 +71,9 @@ impl Server {
             () = leave => {}
             () = self.signals.reach(2) => tracing::warn!("stopping at once on a second signal"),
         }
+        if let Some(log) = &admin.access_log {
+            log.finish();
+        }
         Ok(())
     }
 }

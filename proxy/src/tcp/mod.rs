@@ -1,5 +1,6 @@
 //! What happens to a connection before it is read as HTTP: the PROXY header, and TCP routes.
 
+mod account;
 mod hello;
 mod proxy_protocol;
 mod relay;
@@ -15,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::control::Published;
 use crate::routing::Table;
-use crate::telemetry::Counters;
+use crate::telemetry::{AccessLog, Counters};
 use crate::tls::Tls;
 
 /// How long a connection with no route waits for sources that have yet to report.
@@ -29,6 +30,7 @@ pub struct Door {
     pub tls: Arc<Tls>,
     pub feed: Feed,
     pub unrouted: Arc<Counters>,
+    pub access_log: Option<Arc<AccessLog>>,
 }
 
 pub enum Passage {
@@ -65,7 +67,7 @@ impl Door {
         }
         // Its routes decide whether a name must be read.
         if self.listener.tcp && !self.table_comes_to(|table| table.has_tcp(name)).await {
-            self.unrouted.tcp_refused.add(1);
+            self.refuse(&self.exchange_with(&socket), "");
             return Passage::Done;
         }
         // With no name to look for there is no wait, since in some protocols the server speaks first.

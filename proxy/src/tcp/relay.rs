@@ -1,11 +1,10 @@
 //! One connection on a TCP route. The choice of an instance, retries and draining are HTTP's own.
 
 use std::io;
-use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use http::{HeaderMap, Method};
+use http::{HeaderMap, Method, StatusCode};
 use pingora_core::ErrorType;
 use pingora_core::connectors::L4Connect;
 use pingora_core::protocols::Stream;
@@ -15,6 +14,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 use tokio_util::io::InspectReader;
 
+use super::account::Meter;
 use super::{Door, addresses, proxy_protocol};
 use crate::http::Exchange;
 use crate::routing::Request;
@@ -25,15 +25,15 @@ impl Door {
         let Some(addresses) = addresses(&client) else {
             return;
         };
-        let mut exchange = Exchange::new(self.published.load().config.clone());
-        let peer = addresses.0.ip().to_canonical();
-        let instance = self.connect(&mut exchange, host, peer).await;
+        let mut exchange = self.exchange_with(&client);
+        let instance = self.connect(&mut exchange, host).await;
         let counters = (exchange.dispatch.as_ref()).map_or(&self.unrouted, |d| &d.counters);
         let (counters, limits) = (counters.clone(), exchange.config.limits.clone());
         let Some((mut instance, picked)) = instance.zip(exchange.picked_mut()) else {
-            return counters.tcp_refused.add(1);
+            return self.refuse(&exchange, host);
         };
         counters.tcp_relayed.add(1);
+        let meter = Meter::new(&counters);
         let (forwarding, lease) = (&picked.spec.forwarding, &mut picked.lease);
         let relayed = async {
             let mut client: Stream = Box::new(client);
@@ -49,15 +49,17 @@ impl Door {
             let idle = (forwarding.timeout).unwrap_or(limits.stream_timeout);
             let fd = instance.as_raw_fd();
             let is_cut = || !lease.use_connection(fd, Duration::ZERO);
-            copy_both_ways(client, instance, idle, is_cut).await
+            copy_both_ways(client, instance, idle, &meter, is_cut).await
         };
         if let Err(cause) = relayed.await {
             tracing::debug!(%cause, "a TCP connection broke");
         }
+        self.log(&exchange, host, StatusCode::OK, &meter);
     }
 
     /// `None` if there is no route, a guard refuses the client, or no instance can be reached.
-    async fn connect(&self, exchange: &mut Exchange, host: &str, client: IpAddr) -> Option<Socket> {
+    async fn connect(&self, exchange: &mut Exchange, host: &str) -> Option<Socket> {
+        let client = exchange.client.address;
         let request = Request {
             listener: &self.listener.name,
             tcp: true,
@@ -83,10 +85,14 @@ impl Door {
             let (service, counters) = (dispatch.target.service.clone(), dispatch.counters.clone());
             let endpoint = exchange.picked()?.lease.endpoint().clone();
             let address = endpoint.key.address.into();
+            if self.access_log.is_some() {
+                exchange.note_attempt();
+            }
             let connecting = endpoint.connections.connect(&address);
             let failure = match timeout(exchange.config.upstream.connect_timeout, connecting).await
             {
                 Ok(Ok(mut socket)) => {
+                    exchange.progress.connected();
                     socket.set_nodelay().ok()?;
                     let lease = &mut exchange.picked_mut()?.lease;
                     lease.use_connection(socket.as_raw_fd(), Duration::ZERO);
@@ -103,6 +109,7 @@ impl Door {
             }
             (exchange.may_retry(Failure::Unreachable, true)).then_some(())?;
             counters.retries.add(1);
+            exchange.progress.retries += 1;
         }
     }
 }
@@ -113,6 +120,7 @@ async fn copy_both_ways(
     client: Stream,
     instance: Socket,
     idle: Duration,
+    meter: &Meter<'_>,
     mut is_cut: impl FnMut() -> bool,
 ) -> io::Result<()> {
     let (activity, closing) = (Notify::new(), Notify::new());
@@ -120,8 +128,14 @@ async fn copy_both_ways(
         [] => closing.notify_one(),
         _ => activity.notify_one(),
     };
-    let mut client = InspectReader::new(client, on_read);
-    let mut instance = InspectReader::new(instance, on_read);
+    let mut client = InspectReader::new(client, |bytes| {
+        meter.count_in(bytes);
+        on_read(bytes);
+    });
+    let mut instance = InspectReader::new(instance, |bytes| {
+        meter.count_out(bytes);
+        on_read(bytes);
+    });
     let silence = async { while timeout(idle, activity.notified()).await.is_ok() {} };
     let cut = async {
         while !is_cut() {

@@ -3,10 +3,17 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::Histogram;
+
 #[derive(Debug, Default)]
 pub struct Counters {
     /// By status code. Each hundred is allocated when first seen.
     requests: [OnceLock<Box<[AtomicU64; 100]>>; 10],
+    /// From a request's head to its response's head.
+    pub latency: Histogram,
+    /// From clients: the bodies of requests, and all that TCP routes carry.
+    pub bytes_in: Count,
+    pub bytes_out: Count,
     /// Attempts that failed here and were made again.
     pub retries: Count,
     pub ejections: Count,
@@ -19,7 +26,10 @@ pub struct Count(AtomicU64);
 
 impl Count {
     pub fn add(&self, amount: u64) {
-        self.0.fetch_add(amount, Ordering::Relaxed);
+        // Most requests have no body, and then need not contend for the cache line.
+        if amount > 0 {
+            self.0.fetch_add(amount, Ordering::Relaxed);
+        }
     }
 
     pub fn get(&self) -> u64 {
@@ -33,6 +43,10 @@ impl Counters {
         let zeros = || Box::new([const { AtomicU64::new(0) }; 100]);
         self.requests[status / 100].get_or_init(zeros)[status % 100]
             .fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.tcp_relayed.get() > 0 || self.requests.iter().any(|codes| codes.get().is_some())
     }
 
     /// The status codes seen, each with its count.

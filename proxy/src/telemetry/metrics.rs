@@ -1,7 +1,11 @@
 //! A scrape, built afresh from the snapshot each time: series retire with their service.
 
 use prometheus::TextEncoder;
-use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
+use prometheus::proto::{
+    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
+};
+
+use super::Durations;
 
 #[derive(Default)]
 pub struct Exposition(Vec<MetricFamily>);
@@ -16,6 +20,20 @@ impl Exposition {
 
     pub fn gauge(&mut self, name: &str, help: &str) -> Family<'_> {
         self.family(name, help, MetricType::GAUGE)
+    }
+
+    pub fn histogram(&mut self, name: &str, help: &str) -> Family<'_> {
+        self.family(name, help, MetricType::HISTOGRAM)
+    }
+
+    /// The standard `process_*` metrics, which come from `/proc`.
+    pub fn process(&mut self) {
+        #[cfg(target_os = "linux")]
+        {
+            use prometheus::core::Collector;
+            use prometheus::process_collector::ProcessCollector;
+            self.0.extend(ProcessCollector::for_self().collect());
+        }
     }
 
     fn family(&mut self, name: &str, help: &str, kind: MetricType) -> Family<'_> {
@@ -34,13 +52,7 @@ impl Exposition {
 
 impl Family<'_> {
     pub fn add(&mut self, labels: &[(&str, &str)], value: f64) {
-        let pair = |(name, value): &(&str, &str)| {
-            let mut pair = LabelPair::default();
-            pair.set_name((*name).to_owned());
-            pair.set_value((*value).to_owned());
-            pair
-        };
-        let mut metric = Metric::from_label(labels.iter().map(pair).collect());
+        let mut metric = labelled(labels);
         if self.0.get_field_type() == MetricType::COUNTER {
             let mut counter = Counter::default();
             counter.set_value(value);
@@ -52,4 +64,30 @@ impl Family<'_> {
         }
         self.0.mut_metric().push(metric);
     }
+
+    pub fn add_durations(&mut self, labels: &[(&str, &str)], durations: &Durations) {
+        let bucket = |(bound, count)| {
+            let mut bucket = Bucket::default();
+            bucket.set_upper_bound(bound);
+            bucket.set_cumulative_count(count);
+            bucket
+        };
+        let mut histogram = Histogram::default();
+        histogram.set_bucket(durations.cumulative().map(bucket).into());
+        histogram.set_sample_count(durations.count());
+        histogram.set_sample_sum(durations.sum().as_secs_f64());
+        let mut metric = labelled(labels);
+        metric.set_histogram(histogram);
+        self.0.mut_metric().push(metric);
+    }
+}
+
+fn labelled(labels: &[(&str, &str)]) -> Metric {
+    let pair = |(name, value): &(&str, &str)| {
+        let mut pair = LabelPair::default();
+        pair.set_name((*name).to_owned());
+        pair.set_value((*value).to_owned());
+        pair
+    };
+    Metric::from_label(labels.iter().map(pair).collect())
 }

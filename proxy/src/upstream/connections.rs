@@ -59,6 +59,10 @@ impl Connections {
         );
     }
 
+    pub fn count(&self) -> usize {
+        self.0.lock().open.len()
+    }
+
     /// Call this before the descriptor is closed.
     pub fn closing(&self, fd: RawFd, now: Instant) {
         let mut state = self.0.lock();

@@ -1,0 +1,106 @@
+//! What each pool has served since the last look, for the `traffic` event.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use serde::Serialize;
+use tagway_config::PoolName;
+use utoipa::ToSchema;
+
+use crate::control::Snapshot;
+use crate::telemetry::{Counters, Durations, milliseconds};
+
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub struct TrafficView {
+    /// RFC 3339.
+    pub time: String,
+    /// The length of the period that ends at `time`.
+    pub seconds: f64,
+    /// Only those that had requests.
+    pub pools: Vec<PoolTrafficView>,
+}
+
+#[derive(Debug, Clone, Serialize, ToSchema)]
+pub struct PoolTrafficView {
+    pub service: String,
+    /// Empty for the requests that reached no pool.
+    pub pool: String,
+    pub requests: u64,
+    /// Requests answered with a status of 500 or above.
+    pub errors: u64,
+    pub p50_ms: f64,
+    pub p99_ms: f64,
+}
+
+pub struct Sampler {
+    taken: Instant,
+    readings: HashMap<(Arc<str>, Option<PoolName>), Reading>,
+}
+
+struct Reading {
+    /// A service that has left and come back counts from zero, in new counters.
+    counters: Arc<Counters>,
+    latency: Durations,
+    errors: u64,
+}
+
+impl Reading {
+    /// `None` for a pool that has never had a request.
+    fn of(counters: &Arc<Counters>) -> Option<Self> {
+        let failed = counters.requests().filter(|(status, _)| *status >= 500);
+        Some(Self {
+            errors: failed.map(|(_, count)| count).sum(),
+            latency: counters.latency.read()?,
+            counters: counters.clone(),
+        })
+    }
+}
+
+impl Sampler {
+    pub fn new(snapshot: &Snapshot) -> Self {
+        let mut sampler = Self {
+            taken: Instant::now(),
+            readings: HashMap::new(),
+        };
+        sampler.sample(snapshot);
+        sampler
+    }
+
+    pub fn sample(&mut self, snapshot: &Snapshot) -> TrafficView {
+        let earlier = std::mem::take(&mut self.readings);
+        let since = std::mem::replace(&mut self.taken, Instant::now());
+        let mut pools = Vec::new();
+        for service in (snapshot.services.values()).filter(|service| !service.name.is_empty()) {
+            for (pool, counters) in &service.counters {
+                let Some(now) = Reading::of(counters) else {
+                    continue;
+                };
+                let key = (service.name.clone(), pool.clone());
+                let (latency, errors) = match earlier.get(&key) {
+                    Some(then) if Arc::ptr_eq(&then.counters, counters) => {
+                        (now.latency - then.latency, now.errors - then.errors)
+                    }
+                    _ => (now.latency, now.errors),
+                };
+                if let Some((p50, p99)) = latency.quantile(0.5).zip(latency.quantile(0.99)) {
+                    pools.push(PoolTrafficView {
+                        service: service.name.to_string(),
+                        pool: pool.as_ref().map(ToString::to_string).unwrap_or_default(),
+                        requests: latency.count(),
+                        // A request that ends during the reading may be in one count and not the other.
+                        errors: errors.min(latency.count()),
+                        p50_ms: milliseconds(p50),
+                        p99_ms: milliseconds(p99),
+                    });
+                }
+                self.readings.insert(key, now);
+            }
+        }
+        TrafficView {
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            seconds: (self.taken - since).as_secs_f64(),
+            pools,
+        }
+    }
+}
