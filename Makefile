@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint bench build-tools test-tools
+.PHONY: demo test lint bench package schema build-tools test-tools
 
 # The proxy with sample apps. Needs no Consul.
 demo: build-tools
@@ -14,10 +14,21 @@ lint: build-tools
 	@scripts/install-packages shellcheck
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
-	shellcheck scripts/* .ci/run fuzz/run
+	shellcheck deploy/debian/* scripts/* .ci/run fuzz/run
 
 bench: build-tools test-tools
 	cargo bench --locked
+
+# A Debian package, in target/debian.
+PROFILE ?= release
+CARGO_TARGET_DIR ?= target
+package: build-tools
+	cargo build --locked --profile $(PROFILE)
+	scripts/package $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)/tagway $(CARGO_TARGET_DIR)/debian
+
+# Run it after a change to the config's keys.
+schema: build-tools
+	cargo run --locked -- schema >deploy/tagway.schema.json
 
 # Pingora builds C libraries, one of them with cmake.
 build-tools:

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::CertificateFile;
@@ -11,7 +12,7 @@ use crate::words::split_list;
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "Table")]
 #[non_exhaustive]
 pub struct AcmeSettings {
@@ -31,14 +32,20 @@ impl AcmeSettings {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Table {
+    /// The CA's directory URL. Let's Encrypt's, if left out.
     directory: Option<String>,
+    /// The account's contact address.
     email: Option<String>,
+    /// Certificates are ordered only for these domains and the hosts under them.
     domains: List<String>,
+    /// Must be `true`, to agree to the CA's terms.
     accept_terms: bool,
+    /// A PEM file of the authorities that sign the directory's own certificate.
     ca: Option<CertificateFile>,
+    /// How long before its expiry a certificate is renewed.
     renew_before: Option<Span>,
 }
 

@@ -31,6 +31,7 @@ pub use dialect::{
     FabioSettings, NativeTags, Note, TraefikSettings, assume_listeners, check_tags,
 };
 pub use file::ConfigError;
+pub use file::schema::json_schema;
 pub use filter::{
     AuthService, ClientKey, CorsLists, FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter,
     Login, PathEdit, Pattern, Rate, UrlRedirect,
@@ -56,4 +57,4 @@ pub use settings::{
 };
 pub use tags::{InstanceTags, Sticky, TAG_PREFIX, TagError};
 pub use tls::{ClientAuth, TlsSettings};
-pub use words::parse_duration;
+pub use words::{closest, parse_duration};

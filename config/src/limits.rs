@@ -3,13 +3,15 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::file::values::{duration, size, timeout};
+use crate::file::schema::Size;
+use crate::file::values::{Span, duration, size, timeout};
 use crate::{CertificateFile, KeyFile};
 
 /// What a client may do.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Limits {
@@ -17,23 +19,31 @@ pub struct Limits {
     pub connections: NonZeroUsize,
     /// The request line and headers together.
     #[serde(deserialize_with = "size")]
+    #[schemars(with = "Size")]
     pub header_size: u64,
+    /// Of a request.
     #[serde(deserialize_with = "size")]
+    #[schemars(with = "Size")]
     pub body_size: u64,
     /// From a request's first byte to the end of its headers.
     #[serde(deserialize_with = "timeout")]
+    #[schemars(with = "Span")]
     pub header_timeout: Duration,
     /// Between requests.
     #[serde(deserialize_with = "timeout")]
+    #[schemars(with = "Span")]
     pub idle_timeout: Duration,
     /// The longest silence within a request body.
     #[serde(deserialize_with = "timeout")]
+    #[schemars(with = "Span")]
     pub read_timeout: Duration,
     /// The longest that a client may leave a response unread.
     #[serde(deserialize_with = "timeout")]
+    #[schemars(with = "Span")]
     pub write_timeout: Duration,
     /// The longest silence on a WebSocket, an event stream or a gRPC call.
     #[serde(deserialize_with = "timeout")]
+    #[schemars(with = "Span")]
     pub stream_timeout: Duration,
 }
 
@@ -53,19 +63,23 @@ impl Default for Limits {
 }
 
 /// How instances are treated.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct UpstreamSettings {
     /// In flight to one instance, open streams included.
     pub max_requests: NonZeroUsize,
+    /// For one attempt to connect.
     #[serde(deserialize_with = "timeout")]
+    #[schemars(with = "Span")]
     pub connect_timeout: Duration,
     /// Below the 2 s after which the most impatient common servers close an idle connection.
     #[serde(deserialize_with = "timeout")]
+    #[schemars(with = "Span")]
     pub idle_timeout: Duration,
     /// How long a new instance takes to reach its full weight.
     #[serde(deserialize_with = "duration")]
+    #[schemars(with = "Span")]
     pub slow_start: Duration,
     /// Send to critical instances when a route has no others.
     pub fail_open: bool,
@@ -73,6 +87,7 @@ pub struct UpstreamSettings {
     pub ca: Option<CertificateFile>,
     /// Shown to instances that ask for one.
     pub client_cert: Option<CertificateFile>,
+    /// The key of `client_cert`.
     pub client_key: Option<KeyFile>,
 }
 

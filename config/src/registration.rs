@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Address;
+use crate::file::values::Span;
 
 const MAX_NAME_LEN: usize = 128;
 const MAX_TAGS: usize = 256;
@@ -56,7 +58,7 @@ pub fn check_name(name: &str) -> Result<(), String> {
     ))
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenCheck", into = "WrittenCheck")]
 pub struct Check {
     pub probe: Probe,
@@ -73,16 +75,22 @@ pub enum Probe {
     Tcp,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct WrittenCheck {
+    /// A path whose `GET` must answer 2xx.
     #[serde(skip_serializing_if = "Option::is_none")]
     http: Option<String>,
+    /// Only connect.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     tcp: bool,
+    /// Between probes.
     #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
     interval: Option<Duration>,
+    /// For one probe.
     #[serde(default, with = "humantime_serde")]
+    #[schemars(with = "Option<Span>")]
     timeout: Option<Duration>,
 }
 

@@ -4,12 +4,13 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use crate::file::values;
 use crate::words::unknown;
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TlsSettings {
@@ -20,11 +21,15 @@ pub struct TlsSettings {
     pub client_ca: Option<PathBuf>,
     /// Required, if left out.
     pub client_auth: Option<ClientAuth>,
+    /// Redirect plain HTTP to HTTPS.
     pub redirect: bool,
     /// The TLS port as clients see it, where that is not the listener's.
     pub redirect_port: Option<NonZeroU16>,
+    /// The age to send in `Strict-Transport-Security`.
     #[serde(deserialize_with = "some_duration")]
+    #[schemars(with = "Option<values::Span>")]
     pub hsts: Option<Duration>,
+    /// Whether HSTS covers subdomains too.
     pub hsts_subdomains: bool,
 }
 

@@ -45,7 +45,7 @@ pub(crate) fn split_list(text: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The known word that `word` is most likely a slip for.
-pub(crate) fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
+pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word = canonical(word);
     let distance = |candidate: &str| strsim::damerau_levenshtein(&word, &canonical(candidate));
     let best = known.iter().min_by_key(|candidate| distance(candidate))?;

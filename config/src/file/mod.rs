@@ -1,6 +1,7 @@
 //! The TOML file as written, and its merging with flags into a [`Config`].
 
 mod error;
+pub(crate) mod schema;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -34,56 +36,98 @@ use crate::{
 const MAX_FILE_LEN: u64 = 16 << 20;
 
 /// A key that is also a flag may be spelled as the flag is.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(title = "tagway's config file")]
 struct File {
+    /// Where to accept HTTP, as `[NAME=]ADDR`.
     listen: List<Listener>,
+    /// Where to accept HTTPS, as `[NAME=]ADDR`.
     #[serde(alias = "listen-tls")]
     listen_tls: List<Listener>,
+    /// Where to accept connections for TCP routes, as `[NAME=]ADDR`.
     #[serde(alias = "listen-tcp")]
     listen_tcp: List<Listener>,
+    /// For each listener, the networks that send a PROXY header.
+    #[schemars(with = "BTreeMap<String, Networks>")]
     proxy_protocol: ProxyProtocolTable,
+    /// The folder of certificates and their keys.
     #[serde(alias = "cert-dir")]
     cert_dir: Option<PathBuf>,
+    /// The redirect to HTTPS, HSTS and client certificates.
     tls: TlsSettings,
+    /// Certificates from Let's Encrypt or another ACME CA.
     acme: Option<AcmeSettings>,
+    /// Listeners that serve only the routes that name them.
+    #[schemars(with = "Vec<String>")]
     private_listeners: Vec<Spanned<String>>,
+    /// Where to serve the admin API, the dashboard and metrics.
+    #[schemars(with = "Option<String>")]
     admin: Option<Spanned<String>>,
+    /// The token that may read and write through the admin API.
     admin_token: Option<Secret>,
+    /// Read Consul: at this URL, or with `true` where the `CONSUL_*` variables say.
     consul: Option<Switch>,
+    /// Read Nomad: at this URL, or with `true` where the `NOMAD_*` variables say.
     nomad: Option<Switch>,
+    /// The Nomad namespaces to read, or `*` for all.
     #[serde(alias = "nomad-namespaces")]
     nomad_namespaces: List<String>,
+    /// The local datacenter.
     datacenter: Option<String>,
+    /// Other datacenters, in the order in which a pool falls back on them.
     failover: List<String>,
+    /// The most connections to Consul.
+    #[schemars(with = "Option<usize>", range(min = 16))]
     consul_connections: Option<Spanned<usize>>,
+    /// Where traffic policy lives in Consul KV or Nomad Variables.
     #[serde(alias = "kv-prefix")]
     kv_prefix: Option<String>,
+    /// Where ACME's private keys live, apart from the policy.
     #[serde(alias = "secret-prefix")]
     secret_prefix: Option<String>,
+    /// A route for each role of the services tagged `http`.
     #[serde(alias = "color-routes")]
     color_routes: bool,
+    /// Other proxies' tags to read too: `fabio`, `traefik` or both.
     tags: List<String>,
+    /// How Fabio's tags are read.
     fabio: FabioSettings,
+    /// How Traefik's tags are read.
     traefik: TraefikSettings,
+    /// Where to keep state across restarts.
     #[serde(alias = "state-dir")]
     state_dir: Option<PathBuf>,
+    /// Threads that serve requests.
     threads: Option<NonZeroUsize>,
+    /// How long to keep accepting after a stop signal.
     #[serde(alias = "shutdown-delay")]
     shutdown_delay: Option<Span>,
+    /// How long requests in flight get to finish at a stop.
     #[serde(alias = "drain-timeout")]
     drain_timeout: Option<Span>,
+    /// The tags that are colors.
     colors: Colors,
+    /// The canaries' share where no tag gives one.
     canary_percent: Percent,
+    /// Networks whose forwarding headers are believed.
     trusted_proxies: Networks,
+    /// Networks whose clients may send `Tagway-Pool`.
     pool_header_from: Networks,
+    /// Whether `//` in a path becomes `/`.
     merge_slashes: Option<bool>,
+    /// Whether listeners without TLS also take HTTP/2.
     h2c: bool,
+    /// The longest silence from an instance, where the route sets none.
+    #[schemars(with = "Option<Span>")]
     timeout: Option<Spanned<Span>>,
+    /// Let another process listen on the same ports.
     #[serde(alias = "reuse-port")]
     reuse_port: bool,
+    /// Register in Consul as this service.
     #[serde(alias = "register-as")]
     register_as: Option<String>,
+    /// How long to keep instances that vanish from a catalog that is in doubt.
     hold_grace: Option<Span>,
     /// The form of tagway's own log: text or json.
     #[serde(alias = "log-format")]
@@ -96,12 +140,22 @@ struct File {
     access_log_format: AccessLogFormat,
     /// Whether the access log shows query strings, which often hold secrets.
     access_log_query: bool,
+    /// What a client may do.
     limits: Limits,
+    /// How instances are treated.
     upstream: UpstreamSettings,
+    /// Filters by name, for `use` and `listener_filters`.
+    #[schemars(with = "BTreeMap<String, FilterSpec>")]
     filter: FilterTables,
+    /// For each listener, the filters of all its requests.
+    #[schemars(with = "BTreeMap<String, Vec<String>>")]
     listener_filters: ListenerFilters,
+    /// Routes that need no tag.
+    #[schemars(schema_with = "schema::routes")]
     route: Vec<Spanned<RouteTable>>,
+    /// Who gets a route that several services declare.
     clash: Vec<ClashTable>,
+    /// Fixed instances of the built-in registry.
     service: Vec<ServiceTable>,
 }
 

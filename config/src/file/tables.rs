@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
@@ -136,12 +137,16 @@ fn lower_case_name(name: &str) -> Result<String, String> {
     check_name(&name).map(|()| name)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ClashTable {
+    /// The `HOST/PATH` in dispute.
     #[serde(rename = "match")]
+    #[schemars(with = "String")]
     target: Spanned<String>,
+    /// The service that gets it.
     owner: Option<String>,
+    /// Share it equally between the services instead.
     #[serde(default)]
     share: bool,
 }
@@ -158,16 +163,24 @@ impl ClashTable {
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ServiceTable {
+    /// The service's name.
+    #[schemars(with = "String")]
     name: Spanned<String>,
+    /// The name and address, if left out.
     id: Option<String>,
+    /// `HOST:PORT`.
     address: Address,
+    /// As they would be in a catalog.
     #[serde(default)]
+    #[schemars(with = "Vec<String>")]
     tags: Vec<Spanned<String>>,
+    /// Within its pool.
     #[serde(default = "default_weight")]
     weight: u32,
+    /// Health checks, all of which must pass.
     #[serde(default)]
     checks: Vec<Check>,
 }

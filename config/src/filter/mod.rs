@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use http::{HeaderName, StatusCode, Uri};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error};
 
 pub use header_edits::HeaderEdits;
@@ -22,7 +23,7 @@ pub use options::{AuthService, ClientKey, CorsLists, Login, Rate, UrlRedirect};
 pub use path::PathEdit;
 pub use pattern::Pattern;
 
-use crate::file::values::{duration, timeout};
+use crate::file::values::{Span, duration, timeout};
 use crate::{Networks, Percent};
 
 /// One filter on a route.
@@ -74,63 +75,73 @@ impl PartialEq for InlineFilter {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 pub enum FilterSpec {
-    Allow {
-        networks: Networks,
-    },
-    Deny {
-        networks: Networks,
-    },
+    /// Lets in only these networks.
+    Allow { networks: Networks },
+    /// Keeps these networks out.
+    Deny { networks: Networks },
+    /// Asks for a password from an htpasswd file.
     BasicAuth {
         #[serde(rename = "file")]
         users: Htpasswd,
     },
+    /// Asks another service whether to let the request in.
     ForwardAuth {
         #[serde(deserialize_with = "http_url")]
+        #[schemars(with = "String")]
         url: Uri,
         /// From the verdict to the instance.
         #[serde(default, deserialize_with = "header_names")]
+        #[schemars(with = "Vec<String>")]
         copy_headers: Vec<HeaderName>,
         #[serde(default = "seconds::<5>", deserialize_with = "timeout")]
+        #[schemars(with = "Span")]
         timeout: Duration,
     },
+    /// Limits the requests of each client address.
     RateLimit {
         requests: NonZeroU32,
         #[serde(default = "seconds::<1>", deserialize_with = "timeout")]
+        #[schemars(with = "Span")]
         per: Duration,
         burst: Option<NonZeroU32>,
     },
+    /// Sets headers, or with an empty value removes them.
     Headers {
         #[serde(default)]
         request: HeaderEdits,
         #[serde(default)]
         response: HeaderEdits,
     },
+    /// Lets pages from these origins call the route.
     Cors {
         origins: Vec<String>,
         #[serde(default)]
         credentials: bool,
         #[serde(default, deserialize_with = "header_names")]
+        #[schemars(with = "Vec<String>")]
         expose: Vec<HeaderName>,
         #[serde(default = "seconds::<600>", deserialize_with = "duration")]
+        #[schemars(with = "Span")]
         max_age: Duration,
     },
+    /// Redirects requests that match a regular expression.
     Redirect {
         from: Pattern,
         to: String,
         #[serde(default = "found", deserialize_with = "redirect_code")]
+        #[schemars(with = "u16", range(min = 300, max = 399))]
         code: StatusCode,
     },
-    Rewrite {
-        from: Pattern,
-        to: String,
-    },
+    /// Rewrites paths that match a regular expression.
+    Rewrite { from: Pattern, to: String },
+    /// Compresses responses.
     Compress {},
-    Sticky {
-        cookie: String,
-    },
+    /// Keeps a client with its instance by a cookie.
+    Sticky { cookie: String },
+    /// Copies requests to another pool.
     Mirror {
         pool: String,
         percent: Option<Percent>,
@@ -139,10 +150,7 @@ pub enum FilterSpec {
     EditPath(PathEdit),
     /// Judges the peer and every address in `X-Forwarded-For`.
     #[serde(skip)]
-    EveryHop {
-        networks: Networks,
-        allow: bool,
-    },
+    EveryHop { networks: Networks, allow: bool },
     /// Lets in those whose address, read by `key`, is in one of the networks.
     #[serde(skip)]
     AllowBy {
@@ -164,10 +172,7 @@ pub enum FilterSpec {
     #[serde(skip)]
     Rate(Rate),
     #[serde(skip)]
-    InFlight {
-        key: ClientKey,
-        limit: u64,
-    },
+    InFlight { key: ClientKey, limit: u64 },
     /// In bytes, of the request.
     #[serde(skip)]
     BodyLimit(u64),
@@ -180,10 +185,7 @@ pub enum FilterSpec {
     HttpsHeaders(HeaderEdits),
     /// `attributes` follow the cookie's value as they are.
     #[serde(skip)]
-    StickyWith {
-        cookie: String,
-        attributes: String,
-    },
+    StickyWith { cookie: String, attributes: String },
 }
 
 impl FilterSpec {

@@ -8,7 +8,7 @@ use super::{Action, Condition, RouteSpec};
 use crate::words::{closest, parse_duration, split_list, unknown};
 use crate::{FilterRef, Networks, Vocabulary, check_name};
 
-const OPTIONS: [&str; 19] = [
+pub(crate) const OPTIONS: [&str; 19] = [
     "strip",
     "prepend",
     "pool",

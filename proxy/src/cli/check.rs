@@ -1,12 +1,12 @@
 //! `tagway check`: validation with no proxy and no network.
 
-use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use clap::{ArgGroup, Args};
+use serde::Serialize;
 use tagway_config::{Config, Overrides, RoutingSettings, check_job, check_tags};
 
 use super::show::print;
@@ -27,50 +27,71 @@ pub struct CheckArgs {
     /// Read these proxies' tags too: fabio, traefik or both
     #[arg(long = "tags", env = "TAGWAY_TAGS", value_name = "LIST")]
     dialects: Vec<String>,
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Serialize)]
+struct Findings {
+    /// A line for each input that has no error.
+    passed: Vec<String>,
+    warnings: Vec<String>,
+    errors: Vec<String>,
 }
 
 pub fn run(args: CheckArgs) -> anyhow::Result<()> {
+    let mut found = Findings::default();
+    let finished = examine(&args, &mut found);
+    if args.json {
+        (found.errors).extend(finished.as_ref().err().map(ToString::to_string));
+        print(serde_json::to_string_pretty(&found)?)?;
+    } else {
+        let warnings = found.warnings.iter().map(|text| format!("warning: {text}"));
+        warnings.chain(found.passed).try_for_each(print)?;
+    }
+    finished?;
+    ensure!(found.errors.is_empty(), found.errors.join("\nerror: "));
+    Ok(())
+}
+
+fn examine(args: &CheckArgs, found: &mut Findings) -> anyhow::Result<()> {
     let mut flags = Overrides::default();
-    flags.tags = args.dialects;
+    flags.tags = args.dialects.clone();
     let config = Config::load(args.file.as_deref(), &flags)?;
-    let mut errors = fixed_instances(&config)?;
+    fixed_instances(&config, found);
     let mut settings = config.routing;
     match &args.file {
-        Some(file) if errors.is_empty() => print(format!("{}: ok", file.display()))?,
+        Some(file) if found.errors.is_empty() => {
+            found.passed.push(format!("{}: ok", file.display()))
+        }
         Some(_) => {}
         None => (settings.known.listeners, settings.known.filters) = (None, None),
     }
     if !args.tags.is_empty() {
-        errors.extend(tags(&args.tags, &settings)?);
+        tags(&args.tags, &settings, found);
     }
     if let Some(path) = &args.job {
-        errors.extend(job(path, &settings).with_context(|| path.display().to_string())?);
+        job(path, &settings, found).map_err(|cause| anyhow!("{}: {cause:#}", path.display()))?;
     }
-    ensure!(errors.is_empty(), errors.join("\nerror: "));
     Ok(())
 }
 
 /// Loading the file has judged only their native tags.
-fn fixed_instances(config: &Config) -> anyhow::Result<Vec<String>> {
+fn fixed_instances(config: &Config, found: &mut Findings) {
     let instances: Vec<_> = (config.instances.iter())
         .map(|(service, _, registration)| (service.as_str(), registration.tags.as_slice()))
         .collect();
-    let mut errors = Vec::new();
     for ((service, _), checked) in (instances.iter()).zip(check_tags(&instances, &config.routing)) {
         let at = |text: &String| format!("service {service:?}: {text}");
-        warn(checked.warnings.iter().map(at))?;
-        errors.extend(checked.errors.iter().map(at));
+        found.warnings.extend(checked.warnings.iter().map(at));
+        found.errors.extend(checked.errors.iter().map(at));
     }
-    Ok(errors)
 }
 
-fn warn(warnings: impl IntoIterator<Item = impl Display>) -> anyhow::Result<()> {
-    (warnings.into_iter()).try_for_each(|warning| print(format!("warning: {warning}")))
-}
-
-fn tags(tags: &[String], settings: &RoutingSettings) -> anyhow::Result<Vec<String>> {
+fn tags(tags: &[String], settings: &RoutingSettings, found: &mut Findings) {
     let checked = check_tags(&[("service", tags)], settings).remove(0);
-    warn(&checked.warnings)?;
+    found.warnings.extend(checked.warnings);
     let tags = checked.read;
     if checked.errors.is_empty() {
         let mut routes: Vec<_> = tags.routes.iter().map(|r| r.matcher.to_string()).collect();
@@ -80,12 +101,14 @@ fn tags(tags: &[String], settings: &RoutingSettings) -> anyhow::Result<Vec<Strin
         } else {
             routes.join(", ")
         };
-        print(format!("tags: ok (pool: {}; routes: {routes})", tags.pool))?;
+        found
+            .passed
+            .push(format!("tags: ok (pool: {}; routes: {routes})", tags.pool));
     }
-    Ok(checked.errors)
+    found.errors.extend(checked.errors);
 }
 
-fn job(path: &Path, settings: &RoutingSettings) -> anyhow::Result<Vec<String>> {
+fn job(path: &Path, settings: &RoutingSettings, found: &mut Findings) -> anyhow::Result<()> {
     let input: Box<dyn Read> = match path.to_str() {
         Some("-") => Box::new(io::stdin()),
         _ => Box::new(File::open(path)?),
@@ -96,12 +119,13 @@ fn job(path: &Path, settings: &RoutingSettings) -> anyhow::Result<Vec<String>> {
         "larger than the limit of 16 MiB"
     );
     let report = check_job(&json, settings).map_err(|cause| anyhow!(cause))?;
-    warn(&report.warnings)?;
     if report.errors.is_empty() && report.warnings.is_empty() {
-        print(format!(
-            "job: ok (services routed by tagway: {})",
-            report.services
-        ))?;
+        let services = report.services;
+        found
+            .passed
+            .push(format!("job: ok (services routed by tagway: {services})"));
     }
-    Ok(report.errors)
+    found.warnings.extend(report.warnings);
+    found.errors.extend(report.errors);
+    Ok(())
 }

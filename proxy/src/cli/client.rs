@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use clap::Args;
-use reqwest::{Method, RequestBuilder, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tagway_config::Secret;
+use tagway_config::{Secret, closest};
 
-use super::show::print;
+use super::show::{print, printable};
+use crate::admin::views::ServiceView;
+
+pub const NOT_TAGWAY: &str = "the answer is not tagway's; is --admin the admin listener?";
 
 #[derive(Args)]
 pub struct ClientArgs {
@@ -23,7 +26,7 @@ pub struct ClientArgs {
     admin: String,
     /// Print JSON, for scripts
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 impl ClientArgs {
@@ -47,18 +50,18 @@ impl ClientArgs {
             client = client.tls_certs_only([]);
         }
         let request = client.build()?.request(method, url);
-        Ok(
-            match std::env::var("TAGWAY_TOKEN")
-                .ok()
-                .and_then(|token| Secret::new(&token))
-            {
-                Some(token) => request.bearer_auth(token.reveal()),
-                None => request,
-            },
-        )
+        Ok(match token() {
+            Some(token) => request.bearer_auth(token.reveal()),
+            None => request,
+        })
     }
 
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<String> {
+        Ok(self.open(request).await?.text().await?)
+    }
+
+    /// A successful response with its body unread, or an error that says what to do next.
+    pub async fn open(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await.map_err(|error| {
             let origin = error.url().map(|url| url.origin().ascii_serialization());
             let cause = anyhow!(error.without_url());
@@ -68,15 +71,44 @@ impl ClientArgs {
                 cause.root_cause()
             )
         })?;
-        let (status, body) = (response.status(), response.text().await?);
+        let (status, url) = (response.status(), response.url().clone());
         if status.is_success() {
-            return Ok(body);
+            return Ok(response);
         }
-        let problem: Value = serde_json::from_str(&body).unwrap_or_default();
-        Err(match problem["detail"].as_str() {
-            Some(detail) => anyhow!("{detail}"),
-            None => anyhow!("the admin listener answered {status}"),
+        let problem: Value = response.json().await.unwrap_or_default();
+        let cause = match problem["detail"].as_str() {
+            Some(detail) => printable(detail),
+            None => format!("the admin listener answered {status}"),
+        };
+        let hint = match status {
+            StatusCode::UNAUTHORIZED if token().is_some() => {
+                Some("the token in TAGWAY_TOKEN is not one of this proxy's".into())
+            }
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                Some("set TAGWAY_TOKEN to the proxy's admin_token (its TAGWAY_ADMIN_TOKEN)".into())
+            }
+            StatusCode::NOT_FOUND => self.service_meant(&url).await,
+            _ => None,
+        };
+        Err(match hint {
+            Some(hint) => anyhow!("{cause}\nhint: {hint}"),
+            None => anyhow!(cause),
         })
+    }
+
+    /// Suggests a known service, if `url` names one that is a slip away.
+    async fn service_meant(&self, url: &Url) -> Option<String> {
+        let typed = url
+            .path()
+            .split_once("/v1/services/")?
+            .1
+            .split('/')
+            .next()?;
+        let request = self.request(Method::GET, &["v1", "services"]).ok()?;
+        let services: Vec<ServiceView> = request.send().await.ok()?.json().await.ok()?;
+        let names: Vec<_> = services.iter().map(|s| s.name.as_str()).collect();
+        let meant = closest(typed, &names).filter(|name| !name.eq_ignore_ascii_case(typed))?;
+        Some(format!("did you mean `{}`?", printable(meant)))
     }
 
     /// Sends `request`, and prints the answer as JSON or through `render`.
@@ -85,15 +117,19 @@ impl ClientArgs {
         request: RequestBuilder,
         render: fn(T) -> String,
     ) -> anyhow::Result<()> {
-        let body = self.send(request).await?;
-        let strange = "the answer is not tagway's; is --admin the admin listener?";
+        self.print_body(&self.send(request).await?, render)
+    }
+
+    pub fn print_body<T: DeserializeOwned>(
+        &self,
+        body: &str,
+        render: fn(T) -> String,
+    ) -> anyhow::Result<()> {
         if self.json {
-            print(format!(
-                "{:#}",
-                serde_json::from_str::<Value>(&body).context(strange)?
-            ))
+            let answer: Value = serde_json::from_str(body).context(NOT_TAGWAY)?;
+            print(format!("{answer:#}"))
         } else {
-            print(render(serde_json::from_str(&body).context(strange)?))
+            print(render(serde_json::from_str(body).context(NOT_TAGWAY)?))
         }
     }
 
@@ -108,4 +144,8 @@ impl ClientArgs {
         )
         .await
     }
+}
+
+fn token() -> Option<Secret> {
+    Secret::new(&std::env::var("TAGWAY_TOKEN").ok()?)
 }

@@ -2,27 +2,38 @@
 
 mod check;
 mod client;
+mod color;
 mod demo;
+mod events;
 mod migrate;
 mod policy;
+mod problems;
 mod progress;
 mod run;
 mod show;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 use client::ClientArgs;
 
+const AFTER_HELP: &str = "\
+Exit codes: 0 done, 1 failed, 2 a wrong command line, 3 `problems --check` found some.
+
+Example:
+  tagway demo";
+
 /// An edge load balancer with service discovery built in.
 #[derive(Parser)]
-#[command(name = "tagway", version, after_help = "New here? Try `tagway demo`.")]
+#[command(name = "tagway", version, after_help = AFTER_HELP)]
 enum Command {
     /// Run the proxy
     #[command(after_help = "Example:\n  tagway run --consul --listen 0.0.0.0:80")]
     Run(run::RunArgs),
     /// Run the proxy with sample blue, green, yellow and canary apps
+    #[command(after_help = "Example:\n  tagway demo --listen 127.0.0.1:8080")]
     Demo(run::RunArgs),
     /// Validate a config file, tags or a Nomad job, offline
     #[command(
@@ -36,11 +47,18 @@ enum Command {
     Migrate(migrate::MigrateArgs),
     #[command(flatten)]
     Client(ClientCommand),
+    /// Print the config file's JSON Schema
+    #[command(after_help = "Example:\n  tagway schema > tagway.schema.json")]
+    Schema,
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(tagway completions bash)")]
+    Completions { shell: Shell },
 }
 
 #[derive(Subcommand)]
 enum ClientCommand {
     /// Show a running proxy's state
+    #[command(after_help = "Example:\n  tagway status --admin 10.0.0.5:9900")]
     Status {
         /// Print nothing but the readiness, and exit 1 unless ready; needs no token
         #[arg(long)]
@@ -49,15 +67,22 @@ enum ClientCommand {
         client: ClientArgs,
     },
     /// List the routes, in order of precedence
+    #[command(after_help = "Example:\n  tagway routes --json")]
     Routes(ClientArgs),
     /// List pools with their shares, or one service's instances
+    #[command(after_help = "Example:\n  tagway pools shop")]
     Pools {
+        /// Show this service's instances too
         service: Option<String>,
         #[command(flatten)]
         client: ClientArgs,
     },
     /// List what needs fixing
-    Problems(ClientArgs),
+    #[command(after_help = "Example:\n  tagway problems --check && ./deploy")]
+    Problems(problems::ProblemsArgs),
+    /// Follow writes, policy changes and problems as they happen
+    #[command(after_help = "Example:\n  tagway events --traffic")]
+    Events(events::EventsArgs),
     /// Share a service's traffic between pools
     #[command(after_help = "Example:\n  tagway split shop blue=90 green=10")]
     Split(policy::SplitArgs),
@@ -65,8 +90,10 @@ enum ClientCommand {
     #[command(after_help = "Example:\n  tagway colors shop --live blue --stage green")]
     Colors(policy::ColorsArgs),
     /// Stage becomes live, live becomes last, last becomes stage
+    #[command(after_help = "Example:\n  tagway promote shop")]
     Promote(policy::PolicyArgs),
     /// Live and last swap
+    #[command(after_help = "Example:\n  tagway rollback shop")]
     Rollback(policy::PolicyArgs),
 }
 
@@ -78,6 +105,8 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Migrate(args) => migrate::run(args),
         Command::Client(command) => run_client(command),
+        Command::Schema => show::print(format!("{:#}", tagway_config::json_schema())),
+        Command::Completions { shell } => completions(shell),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;
@@ -86,7 +115,17 @@ pub fn main() -> ExitCode {
         Some(with_excerpt) => eprintln!("error: {with_excerpt:#}"),
         None => eprintln!("error: {error:#}"),
     }
-    ExitCode::FAILURE
+    match error.is::<problems::Found>() {
+        true => ExitCode::from(3),
+        false => ExitCode::FAILURE,
+    }
+}
+
+/// By way of a buffer, since the generator panics on a closed pipe.
+fn completions(shell: Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "tagway", &mut script);
+    show::print(String::from_utf8(script)?)
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -106,7 +145,8 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
             service: Some(name),
             client,
         } => client.show(&["services", &name], show::service).await,
-        ClientCommand::Problems(client) => client.show(&["problems"], show::problems).await,
+        ClientCommand::Problems(args) => args.run().await,
+        ClientCommand::Events(args) => args.run().await,
         ClientCommand::Split(args) => args.run().await,
         ClientCommand::Colors(args) => args.run().await,
         ClientCommand::Promote(args) => args.rotate("promote").await,

@@ -7,10 +7,12 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::client::ClientArgs;
+use super::progress::Progress;
 use super::show;
 
 #[derive(Args)]
 pub struct PolicyArgs {
+    /// The service, as `tagway pools` lists it
     service: String,
     /// Go ahead even if that sends traffic to a pool with no healthy instance
     #[arg(long)]
@@ -23,6 +25,7 @@ pub struct PolicyArgs {
 pub struct SplitArgs {
     #[command(flatten)]
     policy: PolicyArgs,
+    /// Each pool's weight; a pool left out gets no traffic
     #[arg(value_name = "POOL=WEIGHT", required_unless_present = "clear", value_parser = pool_weight)]
     weights: Vec<(String, f64)>,
     /// Remove the split, so that the live color has the traffic
@@ -66,12 +69,11 @@ impl PolicyArgs {
         let request = self
             .client
             .request(method, &["v1", "services", &self.service, what])?;
-        self.client
-            .print(
-                request.query(&[("force", self.force)]).json(&body),
-                show::service,
-            )
-            .await
+        let request = request.query(&[("force", self.force)]).json(&body);
+        let progress = Progress::start(format!("Waiting for {} to change", self.service));
+        let answer = self.client.send(request).await?;
+        drop(progress);
+        self.client.print_body(&answer, show::service)
     }
 }
 

@@ -3,11 +3,11 @@
 use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
-use comfy_table::{Table, presets};
+use comfy_table::{Attribute, Cell, Table, presets};
 use reqwest::Method;
-use tagway_config::Problem;
 
 use super::client::ClientArgs;
+use super::color;
 use crate::admin::views::{InstanceView, PolicyView, RouteView, ServiceView, StatusView};
 
 /// Unlike `println!`, it does not panic when the reader, such as `head`, has gone.
@@ -28,8 +28,15 @@ pub(super) fn table<const N: usize>(
     rows: impl Iterator<Item = [String; N]>,
 ) -> String {
     let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header);
-    table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table.load_preset(presets::NOTHING).style_text_only();
+    if color::is_unwanted() {
+        table.force_no_tty();
+    }
+    table.set_header(header.map(|name| Cell::new(name).add_attribute(Attribute::Bold)));
+    for row in rows {
+        let cells = header.iter().zip(row);
+        table.add_row(cells.map(|(column, text)| color::cell(column, &printable(&text))));
+    }
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
@@ -40,7 +47,14 @@ pub async fn ready(client: &ClientArgs) -> anyhow::Result<()> {
     client
         .send(client.request(Method::GET, &["readyz"])?)
         .await?;
-    print("ready".into())
+    print(
+        if client.json {
+            r#"{"ready": true}"#
+        } else {
+            "ready"
+        }
+        .into(),
+    )
 }
 
 pub fn status(status: StatusView) -> String {
@@ -174,16 +188,4 @@ fn roles(policy: &PolicyView, pool: &str) -> String {
         .into_iter()
         .filter(|(_, color)| color.as_deref() == Some(pool));
     held.map(|(role, _)| role).collect::<Vec<_>>().join(",")
-}
-
-pub fn problems(problems: Vec<Problem>) -> String {
-    if problems.is_empty() {
-        return "No problems.".into();
-    }
-    table(
-        ["KIND", "PROBLEM"],
-        problems
-            .iter()
-            .map(|problem| [problem.kind.clone(), problem.to_string()]),
-    )
 }

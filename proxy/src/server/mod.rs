@@ -10,6 +10,7 @@ mod shutdown;
 mod signals;
 mod sockets;
 mod sources;
+mod systemd;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,6 +41,7 @@ use presence::Presence;
 use reload::Reloader;
 use signals::StopSignals;
 use sockets::Sockets;
+use systemd::Systemd;
 
 /// For a process that starts beside another, and would do worse than it without a table.
 const WAIT_FOR_TABLE: Duration = Duration::from_secs(10);
@@ -52,6 +54,7 @@ pub struct Server {
     sockets: Sockets,
     handover: Handover,
     presence: Option<Presence>,
+    systemd: Arc<Systemd>,
     /// Has HTTP/2 clients told to go elsewhere.
     parting: CancellationToken,
     stop_accepting: watch::Sender<bool>,
@@ -112,7 +115,9 @@ impl Server {
         if let Some(log) = access_log.clone() {
             tasks.spawn(log.reopen_on_hangup()?);
         }
-        tasks.spawn(Reloader::new(source, reconfigure, sources, feed.clone())?.run());
+        let systemd = Arc::new(Systemd::new(published.clone()));
+        let reloader = Reloader::new(source, reconfigure, sources, feed.clone())?;
+        tasks.spawn(reloader.run(systemd.clone()));
         tasks.spawn(reconciler.run(feed.clone()));
         let tls = Arc::<Tls>::default();
         let local = SharedStore::local(startup.state_dir.as_deref(), &startup.secret_prefix);
@@ -159,6 +164,7 @@ impl Server {
             sockets,
             handover: Handover::new(startup.state_dir.as_deref(), feed),
             presence: None,
+            systemd,
             parting: CancellationToken::new(),
             stop_accepting: watch::Sender::new(false),
             connections: TaskTracker::new(),

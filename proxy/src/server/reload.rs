@@ -9,6 +9,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 use super::sources::Sources;
+use super::systemd::Systemd;
 
 #[derive(Clone)]
 pub struct ConfigSource {
@@ -64,15 +65,20 @@ impl Reloader {
         })
     }
 
-    pub async fn run(mut self) {
+    pub async fn run(mut self, systemd: Arc<Systemd>) {
         // The first round catches an edit made between the first load and the start of the watch.
         let mut asked = false;
         loop {
+            let announced = asked && systemd.reloading();
             let problem = self.reload(asked).unwrap_or_else(|cause| {
                 let message = format!("the old config stays in force: {cause}");
                 Some(Problem::new("bad-config", message))
             });
             self.feed.set_problem("config", problem);
+            if announced {
+                let config = self.config.borrow().clone();
+                systemd.reloaded(&config).await;
+            }
             let changed = async {
                 self.file.as_mut()?.changed().await;
                 Some(())

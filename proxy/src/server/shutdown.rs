@@ -16,6 +16,7 @@ enum Cause {
 
 impl Server {
     pub async fn run_until_stopped(mut self) -> anyhow::Result<()> {
+        tokio::spawn(self.systemd.clone().announce_ready());
         let cause = tokio::select! {
             () = self.signals.reach(1) => Cause::Signal,
             () = self.handover.completed(&self.sockets) => Cause::Successor,
@@ -25,6 +26,7 @@ impl Server {
                 bail!("a vital task ended");
             }
         };
+        self.systemd.stopping();
         let sockets_are_lent = self.handover.close();
         let admin = self.admin;
         let config = admin.published.load().config.clone();

@@ -12,6 +12,7 @@ mod target;
 #[cfg(test)]
 mod tests;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error};
 
 pub use commands::{AddedInstance, FabioCommands, FabioKeys};
@@ -23,17 +24,20 @@ use crate::InstanceTags;
 use crate::tags::{MAX_ROUTES, MAX_TAG_LEN};
 
 /// The `[fabio]` table.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct FabioSettings {
+    /// What route tags begin with.
     #[serde(deserialize_with = "prefix")]
     pub prefix: String,
+    /// Where route commands live in Consul KV. Empty reads none.
     kv_path: String,
+    /// How paths are matched.
     matcher: PathMatcher,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum PathMatcher {
     Prefix,

@@ -1,21 +1,28 @@
 //! The `[traefik]` table: what Traefik has in its static configuration.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::labels::{Labels, normalize};
 
-#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TraefikSettings {
+    /// What the tags begin with.
     pub prefix: String,
+    /// Publish services that have no `enable` tag.
     pub exposed_by_default: bool,
+    /// The rule of a router that has none, as a Go template.
+    #[schemars(with = "String")]
     pub(super) default_rule: Template,
     /// Ends the host of version 1's default rule.
     pub(super) domain: String,
+    /// Accept any certificate from an instance with `scheme=https`.
     pub(super) insecure_skip_verify: bool,
     /// Routers with no `tls` key are on the TLS listeners too.
     pub(super) tls_by_default: bool,
+    /// TLS options and servers transports that may be passed over.
     ignore: Vec<String>,
 }
 

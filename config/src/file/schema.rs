@@ -1,0 +1,144 @@
+//! The file's JSON Schema. Tables derive theirs; the values that parse themselves are described here.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Map, Value, json};
+
+use super::File;
+use super::values::{List, Span};
+use crate::route::OPTIONS;
+use crate::{
+    AccessLogFormat, Address, CertificateFile, ClientAuth, Colors, HeaderEdits, Htpasswd, KeyFile,
+    Listener, LogFormat, Networks, Pattern, Percent, Secret, Switch,
+};
+
+/// In draft 7, which is what editors' TOML plugins read.
+pub fn json_schema() -> Value {
+    let generator = SchemaSettings::draft07()
+        .with(|settings| settings.inline_subschemas = true)
+        .with_transform(RecursiveTransform(default_as_written))
+        .into_generator();
+    let mut schema = generator.into_root_schema_for::<File>().to_value();
+    if let Some(keys) = schema["properties"].as_object_mut() {
+        add_dashed_spellings(keys);
+    }
+    schema
+}
+
+/// TOML has no null, and a duration is written as text.
+fn default_as_written(schema: &mut Schema) {
+    let Some(default) = schema.remove("default").filter(|value| !value.is_null()) else {
+        return;
+    };
+    let written = match serde_json::from_value::<Duration>(default.clone()) {
+        Ok(duration) => humantime::format_duration(duration).to_string().into(),
+        Err(_) => default,
+    };
+    schema.insert("default".into(), written);
+}
+
+/// schemars does not see serde's aliases, so this asks the parser.
+fn add_dashed_spellings(keys: &mut Map<String, Value>) {
+    for (key, schema) in keys.clone() {
+        let dashed = key.replace('_', "-");
+        let refusal = toml::from_str::<File>(&format!("{dashed} = []")).err();
+        if !refusal.is_some_and(|error| error.message().starts_with("unknown field")) {
+            keys.insert(dashed, schema);
+        }
+    }
+}
+
+macro_rules! written_as {
+    ($($name:ident),+ => $schema:tt) => {$(
+        impl JsonSchema for $name {
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    )+};
+}
+
+/// Stands for a number of bytes.
+pub(crate) enum Size {}
+
+written_as!(Address, CertificateFile, Htpasswd, KeyFile, Listener, Pattern => { "type": "string" });
+written_as!(Colors, Networks => { "type": "array", "items": { "type": "string" } });
+written_as!(AccessLogFormat => { "enum": ["json", "combined"] });
+written_as!(LogFormat => { "enum": ["text", "json"] });
+written_as!(ClientAuth => { "enum": ["required", "optional"] });
+written_as!(HeaderEdits => { "type": "object", "additionalProperties": { "type": "string" } });
+written_as!(Percent => { "type": "number", "minimum": 0, "maximum": 100 });
+written_as!(Secret => { "type": "string", "minLength": 1, "writeOnly": true });
+written_as!(Size => { "type": ["integer", "string"], "minimum": 1, "examples": ["64KiB"] });
+written_as!(Span => { "type": "string", "examples": ["500ms", "30s", "2m"] });
+written_as!(Switch => { "type": ["boolean", "string"] });
+
+impl<T: JsonSchema> JsonSchema for List<T> {
+    fn schema_name() -> Cow<'static, str> {
+        format!("List_of_{}", T::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "type": ["string", "array"], "items": generator.subschema_for::<T>() })
+    }
+}
+
+/// Its length makes a new option fail to compile until it is described.
+const ROUTE_OPTIONS: [(&str, &str); OPTIONS.len()] = [
+    ("strip", "A prefix to cut from the path."),
+    ("prepend", "Goes in front of the path, after `strip`."),
+    ("pool", "The pool or role that gets everything."),
+    ("dc", "The only datacenter to use."),
+    ("listener", "The only listeners to serve on."),
+    ("host", "The `Host` that the instance sees."),
+    ("proto", "http, https, h2c, grpc, grpcs or tcp."),
+    ("tls-verify", "`false` accepts any instance's certificate."),
+    ("proxy-protocol", "v1 or v2, sent to a TCP instance."),
+    ("end-tls", "Whether tagway ends TLS on a TCP route."),
+    ("timeout", "The longest silence from the instance."),
+    ("if-header", "NAME or NAME:VALUE of a required header."),
+    ("if-cookie", "NAME or NAME:VALUE of a required cookie."),
+    ("if-method", "The only methods that match."),
+    ("allow", "The only networks to let in."),
+    ("deny", "Networks to keep out."),
+    ("redirect", "CODE,URL, which may use $host and $path."),
+    ("respond", "A status to answer with."),
+    ("use", "The filters to attach."),
+];
+
+pub(super) fn routes(_: &mut SchemaGenerator) -> Schema {
+    let mut keys = json!({
+        "match": { "description": "HOST/PATH, as in a route tag.", "type": "string" },
+        "service": { "description": "The service that gets the requests.", "type": "string" },
+        "services": {
+            "description": "Several services, each with its weight.",
+            "type": "object",
+            "additionalProperties": { "type": "number", "minimum": 0 },
+        },
+    });
+    for (name, description) in ROUTE_OPTIONS {
+        let types: &[&str] = match name {
+            "tls-verify" | "end-tls" => &["boolean", "string"],
+            _ => &["string", "integer", "array"],
+        };
+        keys[name] = json!({ "description": description, "type": types });
+        keys[name.replace('-', "_")] = keys[name].clone();
+    }
+    json_schema!({
+        "type": "array",
+        "items": {
+            "type": "object",
+            "properties": keys,
+            "required": ["match"],
+            "additionalProperties": false,
+        },
+    })
+}

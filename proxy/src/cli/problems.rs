@@ -1,0 +1,49 @@
+//! `tagway problems`.
+
+use std::fmt;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use reqwest::Method;
+use tagway_config::Problem;
+
+use super::client::{ClientArgs, NOT_TAGWAY};
+use super::show::table;
+
+#[derive(Args)]
+pub struct ProblemsArgs {
+    /// Exit 3 if there are any
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+/// It has its own exit code, so that a script can tell it from a proxy that did not answer.
+#[derive(Debug)]
+pub struct Found(usize);
+
+impl fmt::Display for Found {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "problems found: {}", self.0)
+    }
+}
+
+impl ProblemsArgs {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let request = self.client.request(Method::GET, &["v1", "problems"])?;
+        let body = self.client.send(request).await?;
+        let problems: Vec<Problem> = serde_json::from_str(&body).context(NOT_TAGWAY)?;
+        self.client.print_body(&body, render)?;
+        ensure!(!self.check || problems.is_empty(), Found(problems.len()));
+        Ok(())
+    }
+}
+
+fn render(problems: Vec<Problem>) -> String {
+    if problems.is_empty() {
+        return "No problems.".into();
+    }
+    let row = |problem: &Problem| [problem.kind.clone(), problem.to_string()];
+    table(["KIND", "PROBLEM"], problems.iter().map(row))
+}
