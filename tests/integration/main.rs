@@ -33,6 +33,7 @@ mod streaming;
 mod support;
 mod systemd;
 mod tcp;
+mod telemetry;
 mod tls;
 mod upgrade;
 mod upstream_tls;

@@ -273,8 +273,10 @@ impl Tagway {
         self.admin = eventually_some("the admin listener", async || {
             self.process.assert_running();
             let log = self.process.log();
-            let (_, rest) = log.split_once("admin listening address=")?;
-            rest.split_once(char::is_whitespace)?.0.parse().ok()
+            // The log may be text or JSON.
+            let (_, rest) = log.split_once("admin listening")?.1.split_once("address")?;
+            let rest = rest.trim_start_matches(['=', '"', ':']);
+            rest.split_once([' ', '\n', '"'])?.0.parse().ok()
         })
         .await;
         let listener = |listener: &Value| {

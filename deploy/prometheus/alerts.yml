@@ -1,0 +1,98 @@
+# Add this file to rule_files in prometheus.yml. The thresholds are starting points.
+groups:
+  - name: tagway
+    rules:
+      - alert: TagwayNotReady
+        expr: tagway_ready == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has not loaded its routes, or is stuck shutting down"
+          description: Run `tagway status` and `tagway problems`.
+
+      - alert: TagwayPoolEmpty
+        expr: >-
+          tagway_pool_share_ratio > 0
+          and ignoring (state) tagway_instances{state="serving"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.service }}/{{ $labels.pool }} has a share of the traffic and no serving instance"
+          description: "`tagway pools {{ $labels.service }}` says why each instance is out."
+
+      - alert: TagwayErrorsHigh
+        expr: >-
+          sum by (service, pool) (rate(tagway_requests_total{service!="", code=~"5.."}[5m]))
+          / sum by (service, pool) (rate(tagway_requests_total[5m])) > 0.05
+          and sum by (service, pool) (rate(tagway_requests_total[5m])) > 0.1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.service }}/{{ $labels.pool }} answers {{ $value | humanizePercentage }} of requests with 5xx"
+          description: "If a deploy is the cause, run `tagway rollback {{ $labels.service }}`."
+
+      - alert: TagwayLatencyHigh
+        expr: >-
+          histogram_quantile(0.99, sum by (service, pool, le)
+          (rate(tagway_request_duration_seconds_bucket{service!=""}[5m]))) > 2.5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.service }}/{{ $labels.pool }} takes {{ $value | humanizeDuration }} at p99 to begin its answer"
+          description: The access log names the instance of each slow request.
+
+      - alert: TagwayInstancesEjected
+        expr: sum by (service, pool) (increase(tagway_ejections_total[10m])) > 5
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Instances of {{ $labels.service }}/{{ $labels.pool }} keep being ejected"
+          description: They pass their health checks and fail real requests. The log names them.
+
+      - alert: TagwaySourceDown
+        expr: tagway_source_up == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read {{ $labels.source }}"
+          description: It serves the routes that it last saw, and does not follow deploys. Run `tagway problems`.
+
+      - alert: TagwayProblems
+        expr: max by (job, kind) (tagway_problems_by_kind) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "tagway lists {{ $value }} problems of the kind {{ $labels.kind }}"
+          description: Run `tagway problems`.
+
+      - alert: TagwayCertificateExpiring
+        expr: min by (name) (tagway_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "The certificate {{ $labels.name }} expires in {{ $value | humanizeDuration }}"
+          description: Renew it. If it comes from ACME, `tagway problems` says why renewal fails.
+
+      - alert: TagwayAtConnectionLimit
+        expr: rate(tagway_connections_refused_total{reason="connections"}[5m]) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} turns clients away at its limit on connections"
+          description: Raise the limit, or add a replica.
+
+      - alert: TagwayFileDescriptorsLow
+        expr: process_open_fds / process_max_fds > 0.8 and on (job, instance) tagway_build_info
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its file descriptors"
+          description: Raise its hard limit on open files.
+
+      - alert: TagwayAccessLogLosesLines
+        expr: rate(tagway_access_log_dropped_lines_total[5m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} drops lines of its access log"
+          description: Its disk is full or slow, or nothing reads its pipe. Requests are not affected.
