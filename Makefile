@@ -11,10 +11,11 @@ test: build-tools test-tools
 	cargo test --locked
 
 lint: build-tools
-	@scripts/install-packages shellcheck
+	@scripts/install-packages shellcheck node npm
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck deploy/debian/* scripts/* .ci/run fuzz/run
+	cd proxy/dashboard && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
 
 bench: build-tools test-tools
 	cargo bench --locked

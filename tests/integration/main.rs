@@ -10,6 +10,7 @@ mod consul_access;
 mod consul_health;
 mod consul_policy;
 mod consul_scale;
+mod dashboard;
 mod datacenters;
 mod dialects;
 mod draining;

@@ -1,6 +1,7 @@
 //! The admin listener: probes, metrics and the `/v1` API.
 
 mod access;
+mod dashboard;
 mod error;
 mod metrics;
 mod policy;
@@ -87,6 +88,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .route("/readyz", get(ready))
         .route("/metrics", get(metrics::scrape))
         .nest("/v1", v1)
+        .merge(dashboard::router())
         .fallback(async || ApiError::not_found("no such path; try /v1/status"))
         .layer(middleware::map_response(error::as_problem_json))
         .layer(DefaultBodyLimit::max(MAX_BODY_LEN))

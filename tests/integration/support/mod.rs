@@ -8,6 +8,7 @@
 
 mod app;
 mod backend;
+mod browser;
 mod chat;
 mod command;
 mod consul;
@@ -29,6 +30,7 @@ mod wire;
 
 pub use app::{App, DELAY_HEADER, PostLog};
 pub use backend::Backend;
+pub use browser::{Browser, key};
 pub use chat::Chat;
 pub use command::{Outcome, run_tagway};
 pub use consul::{Consul, ConsulOptions};

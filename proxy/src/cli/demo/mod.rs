@@ -1,30 +1,18 @@
 //! `tagway demo`: the proxy, with sample apps in its built-in registry.
 
+mod apps;
+mod visitors;
+
 use std::net::{Ipv4Addr, SocketAddr};
 
-use axum::Router;
-use tagway_config::{Registration, Role, Switch};
-use tokio::net::TcpListener;
+use tagway_config::Switch;
 
 use super::run::RunArgs;
 use crate::admin::Admin;
 use crate::server::{self, Server};
 
+/// The one that the tour is about.
 const SERVICE: &str = "shop";
-const APPS: [(&str, &str); 6] = [
-    ("blue-1", "blue"),
-    ("blue-2", "blue"),
-    ("green-1", "green"),
-    ("green-2", "green"),
-    ("yellow-1", "yellow"),
-    ("canary-1", "canary"),
-];
-const ROUTES: [&str; 4] = [
-    "tagway.route=/",
-    "tagway.route=/stage pool=stage",
-    "tagway.route=/last pool=last",
-    "tagway.route=/canary pool=canary",
-];
 
 pub fn run(args: RunArgs) -> anyhow::Result<()> {
     // The demo leaves nothing behind, and never writes its policy to somebody's Consul.
@@ -35,38 +23,11 @@ pub fn run(args: RunArgs) -> anyhow::Result<()> {
     let config = source.load()?;
     server::with_runtimes(&config.clone(), async |data_plane| {
         let server = Server::start(config, source, false, &data_plane).await?;
-        start_apps(&server.admin).await?;
+        apps::start(&server.admin).await?;
+        visitors::start(&server.admin)?;
         print_tour(&server.admin)?;
         server.run_until_stopped().await
     })
-}
-
-async fn start_apps(admin: &Admin) -> anyhow::Result<()> {
-    let roles = Role::ALL.into_iter().zip(["blue", "yellow", "green"]);
-    let keys = roles.map(|(role, color)| (role.key().to_owned(), color.to_owned()));
-    let policy = admin.policy.update(SERVICE, |stored| {
-        *stored = keys.clone().collect();
-        Ok(())
-    });
-    policy.await?;
-    for (id, pool) in APPS {
-        let socket = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let registration = Registration {
-            address: socket
-                .local_addr()?
-                .to_string()
-                .parse()
-                .map_err(anyhow::Error::msg)?,
-            tags: ROUTES.into_iter().chain([pool]).map(String::from).collect(),
-            weight: 1,
-            checks: Vec::new(),
-            ttl: None,
-        };
-        let app = Router::new().fallback(async move || format!("Hello from {id}\n"));
-        tokio::spawn(axum::serve(socket, app).into_future());
-        admin.registry.put(SERVICE, id, registration).await?;
-    }
-    Ok(())
 }
 
 fn print_tour(admin: &Admin) -> anyhow::Result<()> {
@@ -99,8 +60,9 @@ fn print_tour(admin: &Admin) -> anyhow::Result<()> {
     let steps = steps
         .map(|(purpose, command)| format!("  # {purpose}\n  {command}\n"))
         .concat();
+    let dashboard = reachable(admin.address);
     super::show::print(format!(
-        "\nThe sample service `{SERVICE}` is running. In another terminal, try:\n\n{steps}\nCtrl-C stops the demo."
+        "\nThe sample service `{SERVICE}` is running, with a little traffic.\nWatch it on the dashboard: http://{dashboard}/#/services/{SERVICE}\n\nIn another terminal, try:\n\n{steps}\nCtrl-C stops the demo."
     ))
 }
 

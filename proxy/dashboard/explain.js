@@ -1,0 +1,67 @@
+// Where a request goes, and why. The question is in the page's address, so that it can be passed on.
+
+import { call } from "./api.js";
+import { byId, h, patch } from "./dom.js";
+import { cause } from "./format.js";
+import { badge, code, poolLabel, quiet, section, serviceLink, shareList, state, table } from "./widgets.js";
+
+export const EXPLAIN_HASH = "#/explain?";
+
+export class Explainer {
+  #form = /** @type {HTMLFormElement} */ (byId("question"));
+  #box = /** @type {HTMLInputElement} */ (byId("ask-url"));
+  #latest = 0;
+
+  constructor() {
+    byId("ask").onsubmit = (event) => this.#submit(event, [["url", this.#box.value.trim()]]);
+    this.#form.onsubmit = (event) => this.#submit(event, [...new FormData(this.#form)]
+      .flatMap(([name, text]) => String(text).split("\n").map((line) => [name, line.trim()])));
+  }
+
+  focus() {
+    this.#box.focus();
+    this.#box.select();
+  }
+
+  /** @param {Event} event @param {string[][]} fields */
+  #submit(event, fields) {
+    event.preventDefault();
+    const query = new URLSearchParams(fields.filter(([, value]) => value)).toString();
+    if (location.hash === EXPLAIN_HASH + query) this.show(query);
+    else location.hash = EXPLAIN_HASH + query;
+  }
+
+  /** @param {string} query */
+  async show(query) {
+    const question = new URLSearchParams(query);
+    for (const field of this.#form.querySelectorAll("input, textarea")) {
+      const input = /** @type {HTMLInputElement} */ (field);
+      input.value = question.getAll(input.name).join("\n");
+    }
+    const turn = ++this.#latest;
+    const view = await call(`explain?${question}`)
+      .then(answer, (error) => h("p", { class: "refusal" }, cause(error)));
+    if (turn === this.#latest) patch(byId("answer"), view);
+  }
+}
+
+/** @param {Explanation} explanation @returns {Child} */
+function answer({ outcome, listener, route, pools, sticky_pool, filters, instances, near_misses }) {
+  const home = pools[0]?.service ?? "";
+  return [
+    h("p", { class: "outcome" }, outcome),
+    route && section("Route", sticky_pool && `this user sticks to ${sticky_pool}`,
+      table(["Route", "Goes to", "Listener", "Declared by"], [[
+        code(route.route), route.action === "forward" ? shareList(pools, home) : route.action, listener, code(route.origin),
+      ]])),
+    filters.length > 0 && section("Filters", "in order", table(["Filter", "Kind", "From"],
+      filters.map(({ name, kind, guard, from }) => [h("span", { class: "inline" }, name, guard && badge("guard")), kind, from]))),
+    instances.length > 0 && section("Instances", "", table(["Instance", "Service", "Pool", "Address", "State", "Why"],
+      instances.map((instance) => [
+        h("b", {}, instance.id), serviceLink(instance.service), poolLabel(instance.pool), code(instance.address),
+        instance.in ? state("good", "in") : state("idle", "out"), instance.reason,
+      ]))),
+    near_misses.length > 0 && section("Near misses", "", table(["Route", "Why it lost", "Listener", "Declared by"],
+      near_misses.map((miss) => [code(miss.route), miss.reason, miss.listener, quiet(code(miss.origin))]))),
+  ];
+}

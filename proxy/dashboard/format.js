@@ -1,0 +1,36 @@
+// Numbers and times as people read them.
+
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const tenths = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
+const hundredths = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+const clockFace = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+
+/** @param {number} value */
+export const percent = (value) => `${(value < 1 || value > 99 ? hundredths : tenths).format(value)}%`;
+
+/** @param {number} value */
+export const rate = (value) => `${(value < 100 ? tenths : short).format(value)}/s`;
+
+/** @param {number} value */
+export function millis(value) {
+  if (value >= 1000) return `${tenths.format(value / 1000)} s`;
+  return `${value < 10 ? tenths.format(value) : Math.round(value)} ms`;
+}
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+}
+
+/** @param {string | number} time */
+export const clock = (time) => clockFace.format(new Date(time));
+
+/** @param {number} number @param {string} noun */
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+/** @param {unknown} error */
+export const cause = (error) => (error instanceof Error ? error.message : String(error));
+
+/** @param {number[]} values */
+export const sum = (values) => values.reduce((total, value) => total + value, 0);

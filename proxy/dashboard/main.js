@@ -1,0 +1,95 @@
+// Joins the stream, the store, the page's address and the keyboard to the views.
+
+import { drawProblems, EventLog } from "./activity.js";
+import { followPointer } from "./charts.js";
+import { byId, h, patch } from "./dom.js";
+import { EXPLAIN_HASH, Explainer } from "./explain.js";
+import { drawHeader } from "./header.js";
+import { ServiceList } from "./list.js";
+import { describePolicy } from "./pools.js";
+import { serviceView } from "./service.js";
+import { Store } from "./store.js";
+import { follow } from "./stream.js";
+import { serviceHash, state } from "./widgets.js";
+
+const POLL_MS = 2000;
+
+const store = new Store(redraw);
+const list = new ServiceList();
+const explainer = new Explainer();
+const log = new EventLog();
+/** @type {import("./header.js").Outage | undefined} */
+let outage;
+let frame = 0;
+
+const explaining = () => location.hash.startsWith(EXPLAIN_HASH);
+
+/** The service that the address names, if any. */
+function chosen() {
+  const prefix = serviceHash("");
+  const name = location.hash.startsWith(prefix) ? location.hash.slice(prefix.length) : "";
+  try {
+    return decodeURIComponent(name);
+  } catch {
+    return name;
+  }
+}
+
+/** At most once a frame, and not at all in a hidden tab. */
+function redraw() {
+  frame ||= requestAnimationFrame(() => {
+    frame = 0;
+    if (!chosen() && !explaining() && store.services.size > 0) {
+      location.replace(serviceHash([...store.services.keys()].sort()[0]));
+    }
+    const name = chosen();
+    document.title = [explaining() ? "Explain" : name, "tagway"].filter(Boolean).join(" · ");
+    byId("explain").hidden = !explaining();
+    drawHeader(store, outage);
+    patch(byId("service"), !explaining() && serviceView(store, name));
+    if (!store.loaded) return;
+    list.draw(store, name);
+    drawProblems(store.problems, name);
+  });
+}
+
+function navigate() {
+  if (explaining()) explainer.show(location.hash.slice(EXPLAIN_HASH.length));
+  else store.needRoutes();
+  redraw();
+}
+
+followPointer(byId("service"), redraw);
+addEventListener("hashchange", navigate);
+addEventListener("keydown", (event) => {
+  const busy = event.target instanceof Element && event.target.closest("input, textarea, dialog");
+  if (busy || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key === "/") list.focusFilter();
+  else if (event.key === "e") explainer.focus();
+  else return;
+  event.preventDefault();
+});
+setInterval(() => (store.loaded || store.failure) && !outage && !document.hidden && store.poll(chosen()), POLL_MS);
+
+follow({
+  hello({ can_write }) {
+    outage = undefined;
+    store.canWrite = can_write;
+    store.changed(null, chosen());
+    if (!store.loaded) navigate();
+  },
+  change: ({ services }) => store.changed(services, chosen()),
+  write: (event) => log.add(event, event.action, [event.detail, h("div", {}, `from ${event.client}`)]),
+  policy: (event) => log.add(event, "policy", describePolicy(event.policy)),
+  problem(event) {
+    log.add(event, state(event.state === "raised" ? "warn" : "good", `${event.kind} ${event.state}`), event.message);
+    store.problemsChanged();
+  },
+  traffic(event) {
+    store.history.add(event);
+    redraw();
+  },
+}, (cause) => {
+  outage = { since: outage?.since ?? Date.now(), cause };
+  redraw();
+});

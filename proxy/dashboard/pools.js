@@ -1,0 +1,65 @@
+// A service's pools: their roles, the share that each is meant to get, and what it does get.
+
+import { h } from "./dom.js";
+import { millis, percent, rate, sum } from "./format.js";
+import { summarize } from "./history.js";
+import { badge, inOrder, paint, poolLabel, quiet, section, state, table } from "./widgets.js";
+
+const SECONDS = 30;
+
+/** @type {Role[]} */
+export const ROLES = ["live", "stage", "last"];
+
+/** @param {Policy} policy */
+export function describePolicy(policy) {
+  const roles = ROLES.filter((role) => policy[role]).map((role) => `${role} ${policy[role]}`);
+  return [policy.split && `split ${describeSplit(policy.split)}`, ...roles].filter(Boolean).join(", ") || "no policy";
+}
+
+/** @param {Record<string, number>} split */
+export const describeSplit = (split) => Object.entries(split).map(([pool, weight]) => `${pool}=${weight}`).join(" ");
+
+/** @param {string} name @returns {Pool} */
+const emptyPool = (name) => ({ name, percent: 0, serving: 0, instances: [] });
+
+/** Also those that only the policy names, with no instances. @param {Service} service @returns {Pool[]} */
+export function poolsOf({ pools, policy }) {
+  const named = [...ROLES.map((role) => policy[role] ?? []).flat(), ...Object.keys(policy.split ?? {})];
+  const missing = [...new Set(named)].filter((name) => !pools.some((pool) => pool.name === name));
+  return inOrder([...pools, ...missing.map(emptyPool)]);
+}
+
+/** @type {import("./service.js").Panel} */
+export function pools(service, { history }) {
+  const { name, policy } = service;
+  const ticks = history.window(SECONDS);
+  const all = summarize(ticks, name).requests;
+  const weights = new Map(Object.entries(policy.split ?? {}));
+  // Requests that tagway refused or could not place are counted under no name.
+  const unplaced = summarize(ticks, name, "").requests > 0 ? [emptyPool("")] : [];
+  const rows = [...poolsOf(service), ...unplaced].map((pool) => {
+    const { requests, rate: perSecond, errors, p50, p99 } = summarize(ticks, name, pool.name);
+    const serving = pool.name && `${pool.serving} of ${pool.instances.length}`;
+    // The weight of a pool that cannot serve has gone to the others, but it is still what was asked for.
+    const unmet = pool.serving === 0 && weights.get(pool.name);
+    const asked = unmet ? (100 * unmet) / sum([...weights.values()]) : pool.percent;
+    return [
+      h("span", { class: "inline" }, poolLabel(pool.name), ROLES.filter((role) => policy[role] === pool.name).map(badge)),
+      pool.serving === 0 && asked > 0 ? state("bad", serving) : serving,
+      meter(pool.name, asked),
+      all ? meter(pool.name, (100 * requests) / all) : quiet("–"),
+      requests ? rate(perSecond) : quiet("–"),
+      errors ? h("b", { class: "bad" }, percent(errors)) : quiet(errors === null ? "–" : "0%"),
+      p50 === null ? quiet("–") : millis(p50),
+      p99 === null ? quiet("–") : millis(p99),
+    ];
+  });
+  const rule = policy.split ? `split ${describeSplit(policy.split)} · ` : "";
+  return section("Pools", `${rule}last ${SECONDS} s on this replica, over all routes`,
+    table(["Pool", "Serving", "Asked for", "Actual", ">Rate", ">Errors", ">p50", ">Peak p99"], rows));
+}
+
+/** @param {string} pool @param {number} share */
+const meter = (pool, share) => h("span", { class: "meter" },
+  h("span", { class: share === 0 && "quiet" }, percent(share)),
+  h("span", { class: "bar" }, h("i", paint(pool, "swatch", `width: ${share}%`))));

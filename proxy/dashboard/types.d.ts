@@ -1,0 +1,117 @@
+// The admin API's documents, as far as the dashboard reads them.
+
+interface Status {
+  version: string;
+  ready: boolean;
+  sources: Source[];
+}
+
+interface Source {
+  name: string;
+  loaded: boolean;
+  healthy: boolean;
+  stale_seconds: number;
+  error: string | null;
+}
+
+interface Service {
+  name: string;
+  policy: Policy;
+  pools: Pool[];
+  draining: Leaver[];
+}
+
+type Role = "live" | "stage" | "last";
+type Policy = Record<Role, string | null> & { split: Record<string, number> | null };
+
+interface Pool {
+  name: string;
+  percent: number;
+  serving: number;
+  instances: Instance[];
+}
+
+interface Instance {
+  id: string;
+  source: string;
+  node: string;
+  datacenter: string;
+  address: string;
+  health: "passing" | "warning" | "critical" | "maintenance";
+  weight: number;
+  serving: boolean;
+  ejected: boolean;
+  held: boolean;
+  stopping: boolean;
+  drained: boolean;
+  in_flight: number;
+}
+
+interface Leaver {
+  id: string;
+  pool: string;
+  address: string;
+  in_flight: number;
+  seconds: number;
+}
+
+interface Share {
+  service: string;
+  name: string;
+  percent: number;
+}
+
+interface Route {
+  route: string;
+  listeners: string[];
+  action: string;
+  origin: string;
+  pools: Share[];
+}
+
+interface Problem {
+  kind: string;
+  service?: string;
+  instance?: string;
+  message: string;
+}
+
+interface Explanation {
+  url: string;
+  listener: string;
+  outcome: string;
+  route: Route | null;
+  sticky_pool: string | null;
+  near_misses: { route: string; origin: string; listener: string; reason: string }[];
+  filters: { name: string; kind: string; guard: boolean; from: string }[];
+  pools: Share[];
+  instances: { service: string; pool: string; id: string; node: string; address: string; in: boolean; reason: string }[];
+}
+
+interface PoolTraffic {
+  service: string;
+  /** Empty for the requests that reached no pool. */
+  pool: string;
+  requests: number;
+  errors: number;
+  p50_ms: number;
+  p99_ms: number;
+}
+
+interface Traffic {
+  time: string;
+  seconds: number;
+  pools: PoolTraffic[];
+}
+
+interface Events {
+  hello: { can_write: boolean };
+  change: { services: string[] | null };
+  write: { time: string; action: string; service: string; detail: string; client: string };
+  policy: { time: string; service: string; policy: Policy };
+  problem: Problem & { time: string; state: "raised" | "cleared" };
+  traffic: Traffic;
+}
+
+/** What `h` takes as a child. Strings become text, and what is false is left out. */
+type Child = Node | string | false | null | undefined | Child[];

@@ -1,0 +1,90 @@
+// The small pieces that several panels share.
+
+import { h } from "./dom.js";
+import { percent } from "./format.js";
+
+/** @typedef {"good" | "warn" | "bad" | "idle"} Tone */
+
+const TUNED = new Map([
+  ["blue", "#3b7dea"],
+  ["green", "#2f9e63"],
+  ["yellow", "#d9a514"],
+  ["stable", "#7c8799"],
+  ["canary", "light-dark(#4b5565, #b8c0cc)"],
+  ["", "var(--bad)"],
+]);
+
+/** @param {string} pool */
+export const isCanary = (pool) => /(^|-)canary$/.test(pool);
+
+/** By name, with the canaries last. @template {{name: string}} P @param {P[]} pools */
+export const inOrder = (pools) =>
+  [...pools].sort((a, b) => Number(isCanary(a.name)) - Number(isCanary(b.name)) || a.name.localeCompare(b.name));
+
+/** @param {string} pool */
+function colorOf(pool) {
+  const name = pool.replace(/-canary$/, "");
+  const tuned = TUNED.get(name);
+  if (tuned) return tuned;
+  // The lightness is bounded so that navy shows on dark, and ivory on light.
+  const named = `oklch(from ${name} clamp(0.52, l, 0.78) c h / 1)`;
+  if (/^[a-z]+$/.test(name) && CSS.supports("color", named)) return named;
+  const hue = [...name].reduce((hash, letter) => (hash * 131 + letter.charCodeAt(0) * 47) % 360, 0);
+  return `oklch(0.65 0.13 ${hue})`;
+}
+
+/**
+ * The attributes that draw an element in a pool's color. Canaries are striped or dashed.
+ * @param {string} pool @param {string} kind @param {string} style
+ */
+export const paint = (pool, kind, style = "") => ({
+  class: isCanary(pool) ? `${kind} canary` : kind,
+  style: `--pool: ${colorOf(pool)}; ${style}`,
+});
+
+/** @param {string} pool @param {string} label */
+export const poolLabel = (pool, label = pool || "no pool") =>
+  h("span", { class: "pool" }, h("i", paint(pool, "swatch")), label);
+
+/** @param {{name: string, percent: number}[]} shares */
+export function shareBar(shares) {
+  const parts = inOrder(shares).filter((share) => share.percent > 0);
+  const label = parts.map((share) => `${share.name} ${percent(share.percent)}`).join(", ") || "no traffic";
+  return h("span", { class: "bar", role: "img", "aria-label": label, title: label },
+    parts.map((share) => h("i", paint(share.name, "swatch", `flex-grow: ${share.percent}`))));
+}
+
+/** Pools are named with their service, unless that is `home`. @param {Share[]} shares @param {string} home */
+export const shareList = (shares, home) => h("span", { class: "inline" },
+  inOrder(shares).filter((share) => share.percent > 0).map(({ service, name, percent: share }) =>
+    poolLabel(name, `${service === home ? "" : `${service} `}${name} ${percent(share)}`)));
+
+/** @param {Tone} tone @param {string} text @param {string} [title] */
+export const state = (tone, text, title) => h("span", { class: `state ${tone}`, title }, text);
+
+/** @param {string} text */
+export const badge = (text) => h("span", { class: `badge ${text}` }, text);
+
+/** @param {Child} text */
+export const quiet = (text) => h("span", { class: "quiet" }, text);
+
+/** @param {string} text */
+export const code = (text) => h("code", {}, text);
+
+/** @param {string} name */
+export const serviceHash = (name) => `#/services/${encodeURIComponent(name)}`;
+
+/** @param {string} name */
+export const serviceLink = (name) => h("a", { href: serviceHash(name) }, name);
+
+/** @param {string} title @param {Child} note @param {Child[]} body */
+export const section = (title, note, ...body) =>
+  h("section", { "aria-label": title }, h("div", { class: "heading" }, h("h2", {}, title), quiet(note)), body);
+
+/** A heading that starts with `>` makes its column flush right. @param {string[]} headings @param {Child[][]} rows */
+export function table(headings, rows) {
+  const align = headings.map((heading) => ({ class: heading.startsWith(">") && "right" }));
+  return h("div", { class: "card" }, h("table", {},
+    h("thead", {}, h("tr", {}, headings.map((heading, i) => h("th", align[i], heading.replace(/^>/, ""))))),
+    h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell, i) => h("td", align[i], cell)))))));
+}
