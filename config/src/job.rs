@@ -173,6 +173,7 @@ impl JobReport {
             .iter()
             .filter_map(|tag| shown_if_read(tag, settings))
         {
+            let tag = crate::mask(tag);
             let text = format!("tag {tag:?} holds a variable, and was not checked");
             self.warnings.push(at(&text));
         }

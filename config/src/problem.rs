@@ -4,7 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema,
+)]
 pub struct Problem {
     /// A stable word to script against, such as `bad-tag`.
     pub kind: String,
@@ -22,7 +24,7 @@ impl Problem {
             kind: kind.to_owned(),
             service: None,
             instance: None,
-            message: message.into(),
+            message: crate::mask(&message.into()),
         }
     }
 

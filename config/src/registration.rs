@@ -16,16 +16,22 @@ const MAX_PERIOD: Duration = Duration::from_secs(30 * 24 * 3600);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
+#[derive(utoipa::ToSchema)]
 pub struct Registration {
+    /// `HOST:PORT`
+    #[schema(value_type = String, example = "10.0.0.5:8080")]
     pub address: Address,
     #[serde(default)]
+    #[schema(max_items = 256)]
     pub tags: Vec<String>,
     #[serde(default = "default_weight")]
     pub weight: u32,
     #[serde(default)]
+    #[schema(value_type = Vec<WrittenCheck>, max_items = 8)]
     pub checks: Vec<Check>,
     /// The registration is removed unless it is `PUT` again within this time.
     #[serde(default, with = "humantime_serde")]
+    #[schema(value_type = Option<String>, example = "30s")]
     pub ttl: Option<Duration>,
 }
 
@@ -77,6 +83,8 @@ pub enum Probe {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[derive(utoipa::ToSchema)]
+#[schema(as = Check)]
 struct WrittenCheck {
     /// A path whose `GET` must answer 2xx.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -87,10 +95,12 @@ struct WrittenCheck {
     /// Between probes.
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<Span>")]
+    #[schema(value_type = Option<String>, example = "2s")]
     interval: Option<Duration>,
     /// For one probe.
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<Span>")]
+    #[schema(value_type = Option<String>, example = "2s")]
     timeout: Option<Duration>,
 }
 

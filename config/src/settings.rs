@@ -33,6 +33,7 @@ pub struct Config {
     /// By listener, the networks whose connections begin with a PROXY header.
     pub proxy_protocol: BTreeMap<String, Networks>,
     pub admin_token: Option<Secret>,
+    pub admin_read_token: Option<Secret>,
     /// The `[[service]]` tables: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
 }
@@ -176,6 +177,7 @@ pub struct Overrides {
     pub cert_dir: Option<PathBuf>,
     pub admin: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
+    pub admin_read_token: Option<Secret>,
     pub consul: Option<Switch>,
     pub nomad: Option<Switch>,
     pub nomad_namespaces: Vec<String>,

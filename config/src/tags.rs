@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 
+use crate::mask::{mask, mask_remark};
 use crate::registration::check_period;
 use crate::route::{is_guard, is_option, port_of};
 use crate::words::{as_option, canonical, parse_duration, split_words, unknown};
@@ -72,7 +73,7 @@ impl InstanceTags {
 
     /// `tag` is shown to operators.
     pub(crate) fn refuse(&mut self, tag: &str, cause: String) {
-        let tag = shortened(tag);
+        let (tag, cause) = (shortened(tag), mask_remark(&cause, tag));
         self.errors.push(TagError { tag, cause });
     }
 
@@ -152,7 +153,7 @@ impl InstanceTags {
             }
         };
         let mut route = RouteSpec {
-            origin: tag.chars().take(MAX_TAG_LEN).collect(),
+            origin: mask(tag).chars().take(MAX_TAG_LEN).collect(),
             matcher,
             ..RouteSpec::default()
         };
@@ -185,8 +186,9 @@ impl InstanceTags {
     }
 }
 
+/// Masked first, since the cut could take away what gives a secret away.
 pub(crate) fn shortened(tag: &str) -> String {
-    tag.chars().take(200).collect()
+    mask(tag).chars().take(200).collect()
 }
 
 /// Options that hide inside a word, as in `strip=/a,allow=::1`, and would pass as part of it.

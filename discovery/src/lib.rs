@@ -32,7 +32,7 @@ pub use local_policy::LocalPolicy;
 pub use nomad::{Nomad, NomadSettings};
 pub use policy::{POLICY_KEYS, PolicyKeys, WriteError};
 pub use prober::Prober;
-pub use registry::{Registry, RegistryError};
+pub use registry::{Put, Registry, RegistryError};
 pub use selector::Selector;
 pub use shared::{Lock, Record, SharedStore, StoreError, Version};
 pub use source::{Remote, Source};

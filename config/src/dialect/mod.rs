@@ -137,7 +137,7 @@ impl InstanceTags {
     fn note(&mut self, tag: &str, text: String, unsupported: bool) {
         self.notes.insert(Note {
             tag: crate::tags::shortened(tag),
-            text,
+            text: crate::mask::mask_remark(&text, tag),
             unsupported,
         });
     }

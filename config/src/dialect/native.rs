@@ -14,11 +14,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use humantime::format_duration;
 use serde::Serialize;
 
+use crate::mask::{MASKED, mask};
 use crate::{
-    Action, Dialect, HealthRule, InstanceTags, Probe, Protocol, ProxyProtocol, RouteSpec,
-    RoutingSettings, Sharing, Weight,
+    Action, Condition, Dialect, HealthRule, InstanceTags, Probe, Protocol, ProxyProtocol,
+    RouteSpec, RoutingSettings, Sharing, Weight,
 };
-use filters::Tables;
+use filters::{PLACEHOLDER, Tables};
 use terms::Term;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
@@ -56,7 +57,7 @@ impl NativeTags {
                 Ok((tags, draft)) => {
                     tables = draft.tables;
                     tags.into_iter().for_each(|tag| native.add(tag));
-                    let about = |text| format!("{}: {text}", route.matcher);
+                    let about = |text| mask(&format!("{}: {text}", route.matcher));
                     native.caveats.extend(draft.caveats.into_iter().map(about));
                     native.note_sharing(sharing, instance);
                     if let Weight::Relative(weight) = sharing.weight {
@@ -94,13 +95,17 @@ impl NativeTags {
     }
 
     fn add(&mut self, tag: String) {
+        let tag = mask(&tag).replace(MASKED, PLACEHOLDER);
+        if tag.contains(PLACEHOLDER) {
+            self.note(format!("{PLACEHOLDER} stands for a credential: put the real one in its place, with one tag for each value"));
+        }
         if !self.tags.contains(&tag) {
             self.tags.push(tag);
         }
     }
 
     fn note(&mut self, caveat: impl Into<String>) {
-        self.caveats.insert(caveat.into());
+        self.caveats.insert(mask(&caveat.into()));
     }
 
     fn note_sharing(&mut self, sharing: &Sharing, instance: &InstanceTags) {
@@ -193,8 +198,9 @@ fn reads_back(tag: &str, term: &Term, settings: &RoutingSettings) -> Result<(), 
     let mut known = settings.known.clone();
     known.filters = None;
     let read = InstanceTags::parse(&[tag.to_owned()], &known);
+    let shown = |all: &BTreeSet<_>| BTreeSet::from_iter(all.iter().map(Condition::to_string));
     match (read.errors.as_slice(), read.routes.as_slice()) {
-        ([], [route]) if route.matcher.conditions == term.conditions => Ok(()),
+        ([], [route]) if shown(&route.matcher.conditions) == shown(&term.conditions) => Ok(()),
         _ => Err("it holds text that a native tag cannot".into()),
     }
 }

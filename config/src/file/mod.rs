@@ -66,6 +66,8 @@ struct File {
     admin: Option<Spanned<String>>,
     /// The token that may read and write through the admin API.
     admin_token: Option<Secret>,
+    /// Lets a client read `/v1`, but not write.
+    admin_read_token: Option<Secret>,
     /// Read Consul: at this URL, or with `true` where the `CONSUL_*` variables say.
     consul: Option<Switch>,
     /// Read Nomad: at this URL, or with `true` where the `NOMAD_*` variables say.
@@ -219,6 +221,7 @@ impl File {
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
             proxy_protocol: tables::proxy_protocol(self.proxy_protocol, &routing.known)?,
             admin_token: flags.admin_token.or(self.admin_token),
+            admin_read_token: flags.admin_read_token.or(self.admin_read_token),
             instances: tables::instances(self.service, &routing.known)?,
             startup,
             routing,

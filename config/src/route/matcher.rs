@@ -9,6 +9,7 @@ use http::{HeaderName, Method};
 
 use super::Ranked;
 use crate::address::is_host_name;
+use crate::mask::{MASKED, mask};
 use crate::words::split_list;
 use crate::{normalize_path, upper_case_escapes};
 
@@ -186,14 +187,19 @@ impl fmt::Display for Condition {
             }
         };
         write!(f, "{option}={name}")?;
-        value.iter().try_for_each(|value| write!(f, ":{value}"))
+        let Some(value) = value else { return Ok(()) };
+        // As a tag would have it, since the name tells whether the value is a credential.
+        let written = format!("{option}=\"{name}:{value}\"");
+        let is_secret = mask(&written) != written;
+        write!(f, ":{}", if is_secret { MASKED } else { value })
     }
 }
 
+/// For people: credentials are masked, so two matchers may look alike.
 impl fmt::Display for Matcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(ranked) = &self.ranked {
-            return f.write_str(&ranked.text);
+            return f.write_str(&mask(&ranked.text));
         }
         if self.tcp {
             let any = if self.host.0.is_empty() { "*" } else { "" };

@@ -35,6 +35,15 @@ pub enum RegistryError {
     Full(String),
 }
 
+/// What a `put` did.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Put {
+    Created,
+    Changed,
+    /// The definition was the same, so only its TTL began again.
+    Renewed,
+}
+
 /// Runs checks and expires registrations until the last clone is dropped.
 #[derive(Debug, Clone)]
 pub struct Registry(Arc<Shared>);
@@ -111,17 +120,17 @@ impl Registry {
         }
     }
 
-    /// Replaces the instance's whole definition and renews its TTL. True if the instance is new.
+    /// Replaces the instance's whole definition and renews its TTL.
     pub async fn put(
         &self,
         service: &str,
         id: &str,
         registration: Registration,
-    ) -> Result<bool, RegistryError> {
+    ) -> Result<Put, RegistryError> {
         (check_name(service).and(check_name(id)))
             .and(registration.validate())
             .map_err(RegistryError::Invalid)?;
-        let created = {
+        let outcome = {
             let key = key(service, id);
             let mut state = self.0.state.lock();
             let order = state.unfixed(&key)?.map(|entry| entry.definition.order);
@@ -135,14 +144,19 @@ impl Registry {
                 order: order.unwrap_or(state.next_order),
                 registration,
             };
-            if self.insert(&mut state, definition) {
+            let changed = self.insert(&mut state, definition);
+            if changed {
                 state.unsaved = true;
                 self.publish(&state, [key.0]);
             }
-            order.is_none()
+            match order {
+                None => Put::Created,
+                Some(_) if changed => Put::Changed,
+                Some(_) => Put::Renewed,
+            }
         };
         self.save().await.ok();
-        Ok(created)
+        Ok(outcome)
     }
 
     /// True if the instance existed.

@@ -70,11 +70,12 @@ async fn a_restart_keeps_the_order_and_loads_only_after_the_first_probes() {
     let (_listener, registration) = checked().await;
     let (_, registry) = start(Some(folder.path()));
     for id in ["b", "gone", "a"] {
-        assert!(
+        assert_eq!(
             registry
                 .put("Shop", id, registration.clone())
                 .await
-                .unwrap()
+                .unwrap(),
+            super::Put::Created
         );
     }
     assert!(registry.delete("SHOP", "gone").await.unwrap());
@@ -99,7 +100,10 @@ async fn a_renewal_neither_writes_nor_publishes_and_a_lapse_removes() {
     assert_eq!(shop(&feed).await.len(), 1);
 
     fs::remove_file(&file).unwrap();
-    assert!(!registry.put("shop", "a", with_ttl("1h")).await.unwrap());
+    assert_eq!(
+        registry.put("shop", "a", with_ttl("1h")).await.unwrap(),
+        super::Put::Renewed
+    );
     assert!(!file.exists() && feed.changes().now_or_never().is_none());
 
     registry.put("shop", "a", with_ttl("50ms")).await.unwrap();
@@ -152,5 +156,8 @@ async fn a_full_registry_refuses_only_new_instances() {
     registry.set_fixed(fixed.collect());
     let refused = registry.put("shop", "b", plain()).await;
     assert!(matches!(refused, Err(RegistryError::Full(_))));
-    assert!(!registry.put("shop", "a", plain()).await.unwrap());
+    assert_eq!(
+        registry.put("shop", "a", plain()).await.unwrap(),
+        super::Put::Renewed
+    );
 }

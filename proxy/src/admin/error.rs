@@ -3,7 +3,18 @@
 use axum::body::{Bytes, to_bytes};
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
+use utoipa::ToSchema;
+
+/// An error, as RFC 9457 has it.
+#[derive(Serialize, ToSchema)]
+pub struct ErrorView {
+    title: &'static str,
+    status: u16,
+    /// The cause, and what to do about it.
+    detail: String,
+}
 
 pub struct ApiError(StatusCode, String);
 
@@ -40,10 +51,10 @@ pub async fn as_problem_json(response: Response) -> Response {
     }
     let (mut head, body) = response.into_parts();
     let detail = to_bytes(body, usize::MAX).await.unwrap_or_default();
-    let problem = serde_json::json!({
-        "title": head.status.canonical_reason(),
-        "status": head.status.as_u16(),
-        "detail": String::from_utf8_lossy(&detail),
+    let problem = serde_json::json!(ErrorView {
+        title: head.status.canonical_reason().unwrap_or_default(),
+        status: head.status.as_u16(),
+        detail: String::from_utf8_lossy(&detail).into(),
     });
     head.headers.remove(header::CONTENT_LENGTH);
     head.headers.insert(

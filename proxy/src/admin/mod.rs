@@ -1,9 +1,12 @@
 //! The admin listener: probes, metrics and the `/v1` API.
 
 mod access;
+mod connections;
 mod dashboard;
 mod error;
+mod events;
 mod metrics;
+mod openapi;
 mod policy;
 mod reads;
 mod registry;
@@ -13,22 +16,31 @@ pub mod views;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::StatusCode;
-use axum::routing::{get, post, put};
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
 use axum::{Router, middleware};
 use tagway_config::{Listener, Problem};
 use tagway_discovery::{Feed, Registry};
+use utoipa::OpenApi;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use crate::control::{PolicyStore, Published, Snapshot};
 use crate::http::Gate;
 use crate::telemetry::{AccessLog, Counters};
 use crate::tls::Tls;
+use access::Caller;
+pub use connections::serve;
 use error::ApiError;
 
 const MAX_BODY_LEN: usize = 64 << 10;
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Admin {
     pub address: SocketAddr,
@@ -44,6 +56,7 @@ pub struct Admin {
     pub gate: Arc<Gate>,
     pub tls: Arc<Tls>,
     pub leaving: Arc<AtomicBool>,
+    pub events: events::Events,
 }
 
 type Shared = State<Arc<Admin>>;
@@ -65,29 +78,32 @@ impl Admin {
 }
 
 pub fn router(admin: Arc<Admin>) -> Router {
-    let v1 = Router::new()
-        .route("/status", get(reads::status))
-        .route("/routes", get(reads::routes))
-        .route("/services", get(reads::services))
-        .route("/services/{name}", get(reads::service))
-        .route("/problems", get(reads::problems))
+    let v1 = OpenApiRouter::new()
+        .routes(routes!(reads::status))
+        .routes(routes!(reads::routes))
+        .routes(routes!(reads::services))
+        .routes(routes!(reads::service))
+        .routes(routes!(reads::problems))
+        .routes(routes!(events::events))
+        .routes(routes!(policy::split, policy::clear_split))
+        .routes(routes!(policy::colors))
+        .routes(routes!(policy::promote))
+        .routes(routes!(policy::rollback))
+        .routes(routes!(registry::register, registry::deregister))
+        .route_layer(middleware::from_fn(finish_writes))
+        .route_layer(middleware::from_fn_with_state(admin.clone(), access::guard));
+    let (router, api) = OpenApiRouter::with_openapi(openapi::Outline::openapi())
+        .routes(routes!(alive))
+        .routes(routes!(ready))
+        .routes(routes!(scrape))
+        .merge(v1)
+        .split_for_parts();
+    let json = [(header::CONTENT_TYPE, "application/json")];
+    router
         .route(
-            "/services/{name}/split",
-            put(policy::split).delete(policy::clear_split),
+            "/openapi.json",
+            get((json, Bytes::from(openapi::document(&api)))),
         )
-        .route("/services/{name}/colors", put(policy::colors))
-        .route("/services/{name}/promote", post(policy::promote))
-        .route("/services/{name}/rollback", post(policy::rollback))
-        .route(
-            "/registry/{service}/{id}",
-            put(registry::put).delete(registry::delete),
-        )
-        .layer(middleware::from_fn_with_state(admin.clone(), access::guard));
-    Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(metrics::scrape))
-        .nest("/v1", v1)
         .merge(dashboard::router())
         .fallback(async || ApiError::not_found("no such path; try /v1/status"))
         .layer(middleware::map_response(error::as_problem_json))
@@ -95,6 +111,48 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .with_state(admin)
 }
 
+/// Once a write has arrived whole, it is made and recorded even if its client leaves.
+async fn finish_writes(request: Request, next: Next) -> Result<Response, ApiError> {
+    if request.method().is_safe() {
+        return Ok(next.run(request).await);
+    }
+    let (head, body) = request.into_parts();
+    let body = Bytes::from_request(Request::from_parts(head.clone(), body), &());
+    let late = |_| {
+        ApiError::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "the body did not arrive in time",
+        )
+    };
+    let body = (tokio::time::timeout(BODY_TIMEOUT, body)
+        .await
+        .map_err(late)?)
+    .map_err(|refusal| ApiError::new(refusal.status(), refusal.body_text()))?;
+    let write = tokio::spawn(next.run(Request::from_parts(head, body.into())));
+    (write.await).map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the write failed"))
+}
+
+/// Whether the process runs
+#[utoipa::path(get, path = "/healthz", tag = "probes", responses(
+    (status = 200, description = "It runs", body = String),
+))]
+async fn alive() -> &'static str {
+    "ok\n"
+}
+
+/// Metrics for Prometheus
+#[utoipa::path(get, path = "/metrics", tag = "probes", responses(
+    (status = 200, description = "In the text format", body = String),
+))]
+async fn scrape(admin: Shared) -> impl IntoResponse {
+    metrics::scrape(admin).await
+}
+
+/// Whether this replica should get traffic
+#[utoipa::path(get, path = "/readyz", tag = "probes", responses(
+    (status = 200, description = "It has a table", body = String),
+    (status = 503, description = "It is loading or shutting down"),
+))]
 async fn ready(State(admin): Shared) -> Result<&'static str, ApiError> {
     let cause = "tagway is still loading its routes, or is shutting down";
     (admin.is_ready().then_some("ready\n"))

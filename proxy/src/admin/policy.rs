@@ -10,17 +10,38 @@ use axum::http::StatusCode;
 use serde::Deserialize;
 use tagway_config::{Colors, Policy, PoolName, Role, Split};
 use tagway_discovery::{PolicyKeys, WriteError};
+use utoipa::{IntoParams, IntoResponses};
 
 use super::error::parse_body;
-use super::views::ServiceView;
-use super::{Admin, ApiError, Shared};
+use super::reads::ServiceName;
+use super::views::{ColorsView, ServiceView};
+use super::{Admin, ApiError, Caller, Shared};
 
 const WAIT_FOR_EFFECT: Duration = Duration::from_secs(3);
 
 type Written = Result<Json<ServiceView>, ApiError>;
 
-#[derive(Deserialize)]
+#[derive(IntoResponses)]
+#[expect(dead_code, reason = "it only describes the answers")]
+enum Answers {
+    /// Stored, and this replica routes by it
+    #[response(status = 200)]
+    Written(ServiceView),
+    /// No such service is known
+    #[response(status = 404)]
+    Unknown,
+    /// A pool that would get traffic has no healthy instance, or a color that is needed is not set
+    #[response(status = 409)]
+    Refused,
+    /// The policy store did not take the write
+    #[response(status = 503)]
+    Unavailable,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub struct Options {
+    /// Make the change even if a pool that gets traffic has no healthy instance.
     #[serde(default)]
     force: bool,
 }
@@ -32,28 +53,55 @@ enum Edit {
     Rollback,
 }
 
+/// Share the traffic between pools by weight
+#[utoipa::path(
+    put, path = "/v1/services/{name}/split", tag = "policy",
+    params(ServiceName, Options), responses(Answers),
+    request_body(content = BTreeMap<String, f64>, example = json!({"blue": 9, "green": 1})),
+)]
 pub async fn split(
     State(admin): Shared,
-    Path(name): Path<String>,
+    caller: Caller,
+    Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
     body: Bytes,
 ) -> Written {
     let weights: BTreeMap<String, f64> = parse_body(&body)?;
     let split = Split::new(weights, &admin.colors()).map_err(ApiError::invalid)?;
-    admin.write(&name, Edit::Split(Some(split)), options).await
+    admin
+        .write(&caller, &path.name, Edit::Split(Some(split)), options)
+        .await
 }
 
+/// Remove the split
+#[utoipa::path(
+    delete,
+    path = "/v1/services/{name}/split",
+    tag = "policy",
+    params(ServiceName, Options),
+    responses(Answers)
+)]
 pub async fn clear_split(
     State(admin): Shared,
-    Path(name): Path<String>,
+    caller: Caller,
+    Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
 ) -> Written {
-    admin.write(&name, Edit::Split(None), options).await
+    admin
+        .write(&caller, &path.name, Edit::Split(None), options)
+        .await
 }
 
+/// Set the live, last or stage color; roles left out stay
+#[utoipa::path(
+    put, path = "/v1/services/{name}/colors", tag = "policy",
+    params(ServiceName, Options), responses(Answers),
+    request_body(content = ColorsView, example = json!({"live": "blue", "stage": "green"})),
+)]
 pub async fn colors(
     State(admin): Shared,
-    Path(name): Path<String>,
+    caller: Caller,
+    Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
     body: Bytes,
 ) -> Written {
@@ -64,27 +112,50 @@ pub async fn colors(
         .collect::<Result<_, _>>();
     admin
         .write(
-            &name,
+            &caller,
+            &path.name,
             Edit::Colors(colors.map_err(ApiError::invalid)?),
             options,
         )
         .await
 }
 
+/// Make the stage color live
+#[utoipa::path(
+    post,
+    path = "/v1/services/{name}/promote",
+    tag = "policy",
+    params(ServiceName, Options),
+    responses(Answers)
+)]
 pub async fn promote(
     State(admin): Shared,
-    Path(name): Path<String>,
+    caller: Caller,
+    Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
 ) -> Written {
-    admin.write(&name, Edit::Promote, options).await
+    admin
+        .write(&caller, &path.name, Edit::Promote, options)
+        .await
 }
 
+/// Make the last color live again
+#[utoipa::path(
+    post,
+    path = "/v1/services/{name}/rollback",
+    tag = "policy",
+    params(ServiceName, Options),
+    responses(Answers)
+)]
 pub async fn rollback(
     State(admin): Shared,
-    Path(name): Path<String>,
+    caller: Caller,
+    Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
 ) -> Written {
-    admin.write(&name, Edit::Rollback, options).await
+    admin
+        .write(&caller, &path.name, Edit::Rollback, options)
+        .await
 }
 
 impl Admin {
@@ -93,7 +164,7 @@ impl Admin {
     }
 
     /// Answers once this replica routes by the new policy.
-    async fn write(&self, name: &str, edit: Edit, options: Options) -> Written {
+    async fn write(&self, caller: &Caller, name: &str, edit: Edit, options: Options) -> Written {
         let (service, colors) = (self.service(name)?, self.colors());
         let serves = |pool: &PoolName| {
             service
@@ -112,8 +183,13 @@ impl Admin {
             }
         };
         let keys = self.policy.update(&service.name, checked_edit).await?;
-        tracing::info!(service = ?service.name, policy = ?keys, "policy written");
         let written = Policy::read(&keys, &service.policy, &colors).0;
+        self.record_write(
+            caller,
+            edit.name(),
+            &service.name,
+            describe(&written, &options),
+        );
         let deadline = Instant::now() + WAIT_FOR_EFFECT;
         loop {
             let generation = self.published.load().generation;
@@ -126,7 +202,26 @@ impl Admin {
     }
 }
 
+/// The policy that a write left, as in `live=green last=blue (forced)`.
+fn describe(policy: &Policy, options: &Options) -> String {
+    let colors =
+        (policy.colors.iter()).map(|(role, pool)| format!("{role:?}={pool}").to_lowercase());
+    let split = policy.split.iter().map(|split| format!("split {split}"));
+    let forced = options.force.then(|| "(forced)".to_owned());
+    Vec::from_iter(colors.chain(split).chain(forced)).join(" ")
+}
+
 impl Edit {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Split(Some(_)) => "split",
+            Self::Split(None) => "clear-split",
+            Self::Colors(_) => "colors",
+            Self::Promote => "promote",
+            Self::Rollback => "rollback",
+        }
+    }
+
     /// Changes `keys`, which hold `stored`. Returns the pools that are to get traffic.
     fn apply(&self, stored: &Policy, keys: &mut PolicyKeys) -> Result<Vec<PoolName>, String> {
         let mut set = |role: Role, pool: Option<&PoolName>| match pool {

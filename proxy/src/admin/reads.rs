@@ -4,12 +4,26 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
+use serde::Deserialize;
 use tagway_config::Problem;
+use utoipa::IntoParams;
 
 use super::views::{ListenerView, RouteView, ServiceView, StatusView};
 use super::{Admin, ApiError, Shared};
 use crate::control::{Service, Snapshot};
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct ServiceName {
+    /// The service, in any letter case.
+    #[param(example = "shop")]
+    pub name: String,
+}
+
+/// Version, readiness, listeners and sources
+#[utoipa::path(get, path = "/v1/status", tag = "reads", responses(
+    (status = 200, description = "As this replica sees it now", body = StatusView),
+))]
 pub async fn status(State(admin): Shared) -> Json<StatusView> {
     let snapshot = admin.published.load();
     let listeners = admin.listeners.iter().map(|listener| ListenerView {
@@ -33,22 +47,39 @@ pub async fn status(State(admin): Shared) -> Json<StatusView> {
     })
 }
 
+/// The routes, in order of precedence
+#[utoipa::path(get, path = "/v1/routes", tag = "reads", responses(
+    (status = 200, description = "As this replica sees it now", body = Vec<RouteView>),
+))]
 pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
     let snapshot = admin.published.load();
     Json(RouteView::list(snapshot.table.routes().collect()))
 }
 
+/// Every service, with its policy, pools and instances
+#[utoipa::path(get, path = "/v1/services", tag = "reads", responses(
+    (status = 200, description = "As this replica sees it now", body = Vec<ServiceView>),
+))]
 pub async fn services(State(admin): Shared) -> Json<Vec<ServiceView>> {
     Json(admin.service_views(&admin.published.load()))
 }
 
+/// One service, with its policy, pools and instances
+#[utoipa::path(get, path = "/v1/services/{name}", tag = "reads", params(ServiceName), responses(
+    (status = 200, description = "As this replica sees it now", body = ServiceView),
+    (status = 404, description = "No such service is known"),
+))]
 pub async fn service(
     State(admin): Shared,
-    Path(name): Path<String>,
+    Path(path): Path<ServiceName>,
 ) -> Result<Json<ServiceView>, ApiError> {
-    Ok(Json(admin.service_view(&*admin.service(&name)?)))
+    Ok(Json(admin.service_view(&*admin.service(&path.name)?)))
 }
 
+/// What needs fixing
+#[utoipa::path(get, path = "/v1/problems", tag = "reads", responses(
+    (status = 200, description = "As this replica sees it now", body = Vec<Problem>),
+))]
 pub async fn problems(State(admin): Shared) -> Json<Vec<Problem>> {
     Json(admin.problems(&admin.published.load()))
 }

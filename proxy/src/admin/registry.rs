@@ -3,42 +3,74 @@
 use axum::body::Bytes;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use tagway_discovery::RegistryError;
+use serde::Deserialize;
+use tagway_config::Registration;
+use tagway_discovery::{Put, RegistryError};
+use utoipa::IntoParams;
 
 use super::error::parse_body;
-use super::{ApiError, Shared};
+use super::{ApiError, Caller, Shared};
 
-type InstancePath = Path<(String, String)>;
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct InstanceName {
+    /// The service, in any letter case.
+    service: String,
+    /// The instance, unique within its service.
+    id: String,
+}
 
-pub async fn put(
+/// Register an instance, replace its definition or renew its TTL
+#[utoipa::path(
+    put, path = "/v1/registry/{service}/{id}", tag = "registry",
+    params(InstanceName), request_body = Registration,
+    responses(
+        (status = 200, description = "Replaced or renewed"),
+        (status = 201, description = "Registered"),
+        (status = 409, description = "The config file defines it, or the registry is full"),
+    ),
+)]
+pub async fn register(
     State(admin): Shared,
-    Path((service, id)): InstancePath,
+    caller: Caller,
+    Path(path): Path<InstanceName>,
     body: Bytes,
 ) -> Result<StatusCode, ApiError> {
-    let created = admin
-        .registry
-        .put(&service, &id, parse_body(&body)?)
-        .await?;
-    if created {
-        tracing::info!(?service, ?id, "instance registered");
+    let InstanceName { service, id } = path;
+    let registration: Registration = parse_body(&body)?;
+    let detail = format!("{id} at {}", registration.address);
+    let outcome = admin.registry.put(&service, &id, registration).await?;
+    if outcome != Put::Renewed {
+        admin.record_write(&caller, "register", &service.to_lowercase(), detail);
     }
-    Ok(if created {
-        StatusCode::CREATED
-    } else {
-        StatusCode::OK
+    Ok(match outcome {
+        Put::Created => StatusCode::CREATED,
+        Put::Changed | Put::Renewed => StatusCode::OK,
     })
 }
 
-pub async fn delete(
+/// Remove an instance
+#[utoipa::path(
+    delete, path = "/v1/registry/{service}/{id}", tag = "registry",
+    params(InstanceName),
+    responses(
+        (status = 204, description = "Removed"),
+        (status = 404, description = "No such instance is registered"),
+        (status = 409, description = "The config file defines it"),
+    ),
+)]
+pub async fn deregister(
     State(admin): Shared,
-    Path((service, id)): InstancePath,
+    caller: Caller,
+    Path(path): Path<InstanceName>,
 ) -> Result<StatusCode, ApiError> {
+    let InstanceName { service, id } = path;
     if !admin.registry.delete(&service, &id).await? {
         return Err(ApiError::not_found(format!(
             "{service:?} has no instance {id:?}"
         )));
     }
-    tracing::info!(?service, ?id, "instance deregistered");
+    admin.record_write(&caller, "deregister", &service.to_lowercase(), id);
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tagway_config::{Action, Policy, PoolName, Role};
+use tagway_config::{Action, Policy, PoolName, Role, mask};
 use tagway_discovery::{Health, Source, SourceStatus};
+use utoipa::ToSchema;
 
 use crate::control::{Draining, Member, Service};
 use crate::routing::Route;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct StatusView {
     pub version: String,
     pub ready: bool,
@@ -24,13 +25,14 @@ pub struct StatusView {
     pub problems: usize,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct ListenerView {
     pub name: String,
+    #[schema(value_type = String)]
     pub address: SocketAddr,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct SourceView {
     pub name: String,
     pub loaded: bool,
@@ -53,7 +55,7 @@ impl From<SourceStatus> for SourceView {
     }
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RouteView {
     pub route: String,
     pub host: String,
@@ -66,7 +68,7 @@ pub struct RouteView {
     pub pools: Vec<ShareView>,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ShareView {
     pub service: String,
     pub name: String,
@@ -84,7 +86,9 @@ impl RouteView {
             .collect();
         views.dedup_by(|next, kept| {
             let same = (&next.route, &next.host, &next.origin, &next.pools)
-                == (&kept.route, &kept.host, &kept.origin, &kept.pools);
+                == (&kept.route, &kept.host, &kept.origin, &kept.pools)
+                // Routes that differ only in a masked value look alike.
+                && !kept.listeners.contains(&next.listeners[0]);
             if same {
                 kept.listeners.append(&mut next.listeners);
             }
@@ -117,7 +121,11 @@ impl From<&Route> for RouteView {
                 target.shares.iter().map(move |share| ShareView {
                     service: target.service.to_string(),
                     name: share.pool.name.to_string(),
-                    percent: percent(share.fraction * weight / total),
+                    percent: percent(if total > 0.0 {
+                        share.fraction * weight / total
+                    } else {
+                        0.0
+                    }),
                     serving: share.pool.backends().len(),
                 })
             });
@@ -130,7 +138,9 @@ impl From<&Route> for RouteView {
                 Action::Forward => "forward".into(),
                 Action::Shut => "shut".into(),
                 Action::Respond(status) => format!("respond {}", status.as_u16()),
-                Action::Redirect(status, url) => format!("redirect {} {url}", status.as_u16()),
+                Action::Redirect(status, url) => {
+                    format!("redirect {} {}", status.as_u16(), mask(url))
+                }
             },
             origin: spec.origin.clone(),
             pools: pools.filter(|_| spec.action == Action::Forward).collect(),
@@ -138,7 +148,7 @@ impl From<&Route> for RouteView {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct ServiceView {
     pub name: String,
     pub policy: PolicyView,
@@ -147,30 +157,31 @@ pub struct ServiceView {
 }
 
 /// An instance that has left, and still has requests.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct DrainView {
     pub id: String,
     pub pool: String,
+    #[schema(value_type = String)]
     pub address: SocketAddr,
     pub in_flight: usize,
     pub seconds: f64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct PolicyView {
     #[serde(flatten)]
     pub colors: ColorsView,
     pub split: Option<BTreeMap<String, f64>>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct ColorsView {
     pub live: Option<String>,
     pub last: Option<String>,
     pub stage: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct PoolView {
     pub name: String,
     /// Of the traffic on routes that have no `pool=`.
@@ -179,13 +190,16 @@ pub struct PoolView {
     pub instances: Vec<InstanceView>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct InstanceView {
     pub id: String,
+    /// `registry`, `consul`, `nomad`, `fabio`, or another Consul datacenter.
+    #[schema(value_type = String)]
     pub source: Source,
     pub node: String,
     pub datacenter: String,
     pub address: String,
+    #[schema(value_type = String, pattern = "^(passing|warning|critical|maintenance)$")]
     pub health: Health,
     pub weight: u32,
     pub serving: bool,

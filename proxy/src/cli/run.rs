@@ -147,6 +147,7 @@ impl RunArgs {
         // The token has no flag, since any user of the host can read a command line.
         let token = |name| Secret::new(&std::env::var(name).ok()?);
         flags.admin_token = token("TAGWAY_ADMIN_TOKEN").or(token("TAGWAY_TOKEN"));
+        flags.admin_read_token = token("TAGWAY_ADMIN_READ_TOKEN");
         ConfigSource {
             file: self.config,
             flags,

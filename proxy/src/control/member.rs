@@ -32,6 +32,8 @@ pub struct Member {
     /// See [`Port`].
     pub(super) is_extra_port: bool,
     lacks_check: bool,
+    /// Its address is this replica's admin listener, which must never be published.
+    pub is_admin_port: bool,
 }
 
 /// Nomad classifies an allocation within moments, unless something is wrong.
@@ -87,6 +89,7 @@ impl Member {
                 routes: routes.clone(),
                 is_extra_port: port.is_extra,
                 lacks_check: port.lacks_check,
+                is_admin_port: port.is_admin_port,
                 standing: Standing::Out,
                 serving_since: now,
                 first_seen: before.map_or(now, |before| before.first_seen),
@@ -166,7 +169,11 @@ impl Member {
     }
 
     fn judge(&self, fail_open: bool) -> Standing {
-        let Some(endpoint) = self.endpoint.as_ref().filter(|_| self.weight > 0) else {
+        let Some(endpoint) = self
+            .endpoint
+            .as_ref()
+            .filter(|_| self.weight > 0 && !self.is_admin_port)
+        else {
             return Standing::Out;
         };
         let passes_check = (self.check()).map_or(Some(true), |_| *endpoint.passes_check.lock());
@@ -217,7 +224,12 @@ impl Member {
                 "it has no check in Consul, so as in Fabio its tags route nothing; add one",
             )
         });
+        let admin_port = self.is_admin_port.then(|| {
+            let message = "its address is tagway's admin listener, so it gets no traffic; register the service's own port";
+            Problem::new("admin-port", message)
+        });
         bad_tags
+            .chain(admin_port)
             .chain(unsupported)
             .chain(no_check)
             .chain(overdue)

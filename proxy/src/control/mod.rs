@@ -1,5 +1,6 @@
 //! The control plane: from what the sources report to the one snapshot that requests read.
 
+mod admin_port;
 mod balance;
 mod clash;
 mod commands;
@@ -17,6 +18,7 @@ mod targets;
 #[cfg(test)]
 mod tests;
 
+pub use admin_port::AdminPort;
 pub use drains::Draining;
 pub use member::Member;
 pub use model::Model;

@@ -1,6 +1,7 @@
 //! Applies changes to the snapshot, at a cost in proportion to the change. It is handed the time.
 
 use std::collections::{BTreeSet, HashMap};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -71,6 +72,14 @@ impl Model {
             self.library.commands = commands;
             self.dirty.extend(self.services.keys().cloned());
         }
+    }
+
+    pub fn set_admin(&mut self, admin: SocketAddr) {
+        self.library.admin = Some(admin);
+        let at_port = self.services.iter().filter(|(_, state)| {
+            (state.compiled.members.iter()).any(|m| m.instance.address.port() == admin.port())
+        });
+        self.dirty.extend(at_port.map(|(name, _)| name.clone()));
     }
 
     /// Notes that the live state of one of the service's instances has changed.

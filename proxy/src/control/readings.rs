@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{Hash, Hasher};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::HeaderValue;
@@ -11,11 +12,15 @@ use tagway_config::{
 };
 use tagway_discovery::{Instance, OwnChecks};
 
+use super::admin_port::leads_to;
+
 /// What shapes a service's routes from outside its own tags.
 #[derive(Default)]
 pub struct Library {
     pub definitions: Definitions,
     pub commands: FabioCommands,
+    /// Where the admin listener is bound.
+    pub admin: Option<SocketAddr>,
 }
 
 #[derive(Default)]
@@ -36,6 +41,7 @@ pub struct Port {
     pub is_extra: bool,
     /// It declares routes that are served only by instances with a check, and has none.
     pub lacks_check: bool,
+    pub is_admin_port: bool,
 }
 
 impl Readings {
@@ -109,6 +115,8 @@ impl Readings {
                 tags: tags.clone(),
                 is_extra: several && port != address.port(),
                 lacks_check,
+                is_admin_port: (instance.socket.zip(library.admin))
+                    .is_some_and(|(socket, admin)| leads_to(socket, admin)),
                 instance,
             }
         };

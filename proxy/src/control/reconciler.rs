@@ -1,29 +1,35 @@
 //! The one task that writes the snapshot. It takes whatever is dirty, with no fixed debounce.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use tagway_config::Config;
 use tagway_discovery::{Changes, Feed, Usage};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use super::Published;
 use super::commands::Commands;
 use super::model::Model;
 use super::probes::Probes;
+use super::{AdminPort, Published};
 
 pub struct Reconciler {
     model: Model,
     commands: Commands,
     config: watch::Receiver<Arc<Config>>,
     pub published: Arc<Published>,
+    pub admin_port: AdminPort,
+    admin_bound: mpsc::Receiver<(SocketAddr, oneshot::Sender<()>)>,
 }
 
 impl Reconciler {
     pub fn new(mut config: watch::Receiver<Arc<Config>>, usage: Usage) -> Self {
         let mut model = Model::new(config.borrow_and_update().clone(), usage);
         let first = model.rebuild(Instant::now()).snapshot;
+        let (admin_port, admin_bound) = mpsc::channel(1);
         Self {
+            admin_port: AdminPort(admin_port),
+            admin_bound,
             model,
             commands: Commands::default(),
             config,
@@ -45,6 +51,12 @@ impl Reconciler {
                 Some(service) = verdicts.recv() => self.model.refresh(service),
                 () = at(self.model.next_deadline()) => {}
                 () = at(next_drain) => continue,
+                Some((admin, done)) = self.admin_bound.recv() => {
+                    self.model.set_admin(admin);
+                    self.publish(&mut probes);
+                    done.send(()).ok();
+                    continue;
+                }
             }
             self.publish(&mut probes);
         }

@@ -43,6 +43,13 @@ pub struct Service {
     pub problems: Vec<Problem>,
 }
 
+/// By identity, for comparing snapshots: a service that changes is compiled anew.
+impl PartialEq for Service {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Service {
     pub fn endpoints(&self) -> impl Iterator<Item = (&Member, &Arc<Endpoint>)> {
         (self.members.iter()).filter_map(|member| Some((member, member.endpoint.as_ref()?)))

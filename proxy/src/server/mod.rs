@@ -110,6 +110,7 @@ impl Server {
         let (reconfigure, config) = watch::channel(Arc::new(config));
         let reconciler = Reconciler::new(config.clone(), usage);
         let published = reconciler.published.clone();
+        let admin_port = reconciler.admin_port.clone();
         let mut tasks = JoinSet::new();
         let access_log = AccessLog::open(&startup.log)?;
         if let Some(log) = access_log.clone() {
@@ -142,6 +143,7 @@ impl Server {
             opened = open_sockets(&startup, upgrade, &published, &tls) => opened?,
             () = signals.reach(1) => bail!("stopped before it began to listen"),
         };
+        admin_port.withhold(sockets.admin.local_addr()?).await?;
         let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
         let admin = Arc::new(Admin {
             address: sockets.admin.local_addr()?,
@@ -156,6 +158,7 @@ impl Server {
             gate,
             tls,
             leaving: Arc::default(),
+            events: Default::default(),
         });
         let mut server = Self {
             admin,
@@ -227,9 +230,8 @@ impl Server {
 
     fn serve_admin(&mut self) -> std::io::Result<()> {
         let socket = tokio::net::TcpListener::from_std(self.sockets.admin.try_clone()?)?;
-        let api = axum::serve(socket, admin::router(self.admin.clone()))
-            .with_graceful_shutdown(self.stop_admin.clone().cancelled_owned());
-        let api = async { drop(api.await) };
+        let router = admin::router(self.admin.clone());
+        let api = admin::serve(socket, router, self.stop_admin.clone());
         self.tasks.spawn(self.admin_connections.track_future(api));
         tracing::info!(address = %self.admin.address, "admin listening");
         Ok(())

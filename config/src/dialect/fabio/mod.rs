@@ -95,7 +95,7 @@ pub(super) fn read(tags: &[String], context: &Context<'_>, read: &mut InstanceTa
         let understood = target.fault.is_none() && target.unsupported.is_empty();
         if let Some(mut route) = target.route {
             route.origin = match understood && !tag.contains('@') {
-                true => tag.to_owned(),
+                true => crate::mask(tag),
                 false => crate::tags::shortened(&shown),
             };
             read.routes.push(route);

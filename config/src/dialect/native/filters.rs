@@ -9,7 +9,7 @@ use super::closest::closest;
 use super::{Draft, Term, duration};
 use crate::{FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec, UrlRedirect};
 
-const PLACEHOLDER: &str = "FILL-IN";
+pub(super) const PLACEHOLDER: &str = "FILL-IN";
 /// Their values are policies for browsers. Any other header's may be a secret.
 const PUBLIC_HEADERS: [&str; 8] = [
     "cache-control",

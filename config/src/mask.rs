@@ -1,0 +1,122 @@
+//! Hides the credentials in text that is made for people. Routing never reads its result.
+
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
+
+pub(crate) const MASKED: &str = "REDACTED";
+/// Shorter secrets would be found in ordinary words.
+const MIN_QUOTED_LEN: usize = 4;
+
+/// The name of a header, cookie or query parameter that suggests a credential.
+const NAME: &str = "(?:[a-z0-9_.-]*\
+    (?:key|token|secret|auth|passw|pwd|signature|sess|credential|cookie|jwt|bearer)\
+    [a-z0-9_.-]*|sig|sid|pass)";
+
+/// In each, the one group is the secret.
+const PATTERNS: [&str; 9] = [
+    // The user and password of a URL, even a password with a slash or a URL with no scheme.
+    r"://([^\s/]+|[^\s/:]*:[^\s0-9]\S*)@",
+    r#"(?:^|[="])([^\s/:@="]+:[^\s/"]+)@"#,
+    // Password hashes.
+    r"(\$+(?:2[abxy]|apr1|[156]|argon2[id]+)\$[a-z0-9./$=+]{12,}|\{S?SHA[0-9]*\}[a-z0-9+/=]+)",
+    // `if-header=` and `if-cookie=`, even if misspelt.
+    r#"\bif[a-z_-]*\s*=\s*"[^":=]*?NAME\s*[:=]\s*([^"]+)"#,
+    r#"\bif[a-z_-]*\s*=\s*NAME\s*[:=]\s*("[^"]+"?|[^\s"]+)"#,
+    // Traefik's matchers, from the newest form to the oldest.
+    r#"(?:Header|Query)[a-z]*\s*\(\s*[`"']NAME[`"']\s*,\s*(`[^`]*`?|"(?:\\.|[^"])*"?|[^)]+)"#,
+    r#"[(,]\s*[`"]NAME=([^`"]+)"#,
+    r#"(?:Headers[a-z]*|Query)\s*:(?:[^;]*?,)??\s*NAME\s*[,=]\s*([^;"]+)"#,
+    // Query parameters.
+    r#"[?&]NAME=([^&#\s"`\\]+)"#,
+];
+
+static SECRETS: LazyLock<[Regex; PATTERNS.len()]> = LazyLock::new(|| {
+    let compile = |pattern: &str| Regex::new(&format!("(?i){}", pattern.replace("NAME", NAME)));
+    PATTERNS.map(|pattern| compile(pattern).expect("the patterns are constant"))
+});
+
+/// `text` with a placeholder for each credential in it.
+pub fn mask(text: &str) -> String {
+    let hide = |found: &Captures<'_>| {
+        let (whole, mut shown) = (found.get_match(), found[0].to_owned());
+        if let Some(secret) = found.get(1) {
+            let within = secret.start() - whole.start()..secret.end() - whole.start();
+            shown.replace_range(within, MASKED);
+        }
+        shown
+    };
+    (SECRETS.iter()).fold(text.to_owned(), |text, secret| {
+        secret.replace_all(&text, hide).into_owned()
+    })
+}
+
+/// Masks a remark on `tag`, which may quote a secret without the words that give it away.
+pub(crate) fn mask_remark(remark: &str, tag: &str) -> String {
+    let found = SECRETS.iter().flat_map(|secret| secret.captures_iter(tag));
+    let secrets = found.filter_map(|found| Some(found.get(1)?.as_str().trim_matches(['`', '"'])));
+    (secrets.filter(|secret| secret.len() >= MIN_QUOTED_LEN))
+        .fold(mask(remark), |remark, secret| {
+            remark.replace(secret, MASKED)
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Config, InstanceTags};
+
+    #[test]
+    fn credentials_are_masked_and_masking_again_changes_nothing() {
+        for text in [
+            "redirect=302,https://ann:hunter2@a.com/",
+            "redirect=302,https://ann:p/hunter2@a.com/",
+            "redirect=302,/in?next=1&API_Key=hunter2&lang=en",
+            "users=ann:$2y$05$hunter2hunter2hunter2,bob:{SHA}hunter2=",
+            "if-header=X-Api-Key:hunter2 strip=/a",
+            "If_Header = \"Authorization: Bearer hunter2\"",
+            "if-header=Authorization:\"Bearer hunter2\"",
+            "if-cookie=session=hunter2",
+            "Host(`a.com`) && HeaderRegexp(`X-Token`, `^(hunter2)$`)",
+            "Query(\"signature\", \"hunter2\")",
+            "Query(`lang=en`, `token=hunter2`)",
+            "Host:a.com;Headers: Accept, text/html, X-Secret, hunter2",
+        ] {
+            let masked = mask(text);
+            assert!(!masked.contains("hunter2"), "{masked}");
+            assert_eq!(mask(&masked), masked);
+        }
+        assert_eq!(mask("/in?key=1&lang=en"), "/in?key=REDACTED&lang=en");
+    }
+
+    #[test]
+    fn other_text_is_left_alone() {
+        for text in [
+            "tagway.route=auth.example.com:8080/token if-header=X-Beta:1 use=auth",
+            "redirect=301,https://a.com:8443/@ann/$1$2?lang=en",
+            "Host(`key.example.com`) && Header(`X-Version`, `2`)",
+            "if-header=Authorization",
+        ] {
+            assert_eq!(mask(text), text);
+        }
+    }
+
+    #[test]
+    fn a_faulty_tag_does_not_show_its_secret() {
+        let long = format!("/ redirect=302,https://ann:hunter2{}@a x", "x".repeat(300));
+        for route in [
+            "/ if-header=\"Api Key:hunter2\"",
+            "/ if-heder=X-Token:hunter2",
+            "/ if-header=X-Token: hunter2",
+            "/ redirect=302,ftp://ann:hunter2@a.com",
+            "ann:hunter2@a.com",
+            "a.com/in?token=hunter2",
+            &long,
+        ] {
+            let tags = [format!("tagway.route={route}")];
+            let read = InstanceTags::parse(&tags, &Config::default().routing.known);
+            let shown = read.errors[0].to_string();
+            assert!(!shown.contains("hunter2"), "{shown}");
+        }
+    }
+}
