@@ -36,7 +36,7 @@ fn pool(name: &str) -> Option<Color> {
 
 fn state(text: &str) -> Option<Color> {
     let has_any = |words: &[&str]| words.iter().any(|word| text.contains(word));
-    if has_any(&["critical", "ejected", "out of reach"]) {
+    if text == "out" || has_any(&["critical", "ejected", "out of reach"]) {
         Some(Color::Red)
     } else if has_any(&[
         "warning",
@@ -49,6 +49,6 @@ fn state(text: &str) -> Option<Color> {
     ]) {
         Some(Color::Yellow)
     } else {
-        matches!(text, "passing" | "ok").then_some(Color::Green)
+        matches!(text, "passing" | "ok" | "in").then_some(Color::Green)
     }
 }
