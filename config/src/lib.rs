@@ -5,6 +5,7 @@
 mod acme;
 mod address;
 mod dialect;
+mod drained;
 mod file;
 mod filter;
 mod job;
@@ -31,6 +32,7 @@ pub use dialect::{
     AddedInstance, CheckedTags, Context, Definitions, Dialect, FabioCommands, FabioKeys,
     FabioSettings, NativeTags, Note, TraefikSettings, assume_listeners, check_tags,
 };
+pub use drained::Drained;
 pub use file::ConfigError;
 pub use file::schema::json_schema;
 pub use filter::{

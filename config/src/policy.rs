@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::words::split_words;
-use crate::{Colors, PoolName, Role};
+use crate::{Colors, Drained, PoolName, Role};
 
 const MAX_VALUE_LEN: usize = 1024;
 
@@ -15,6 +15,7 @@ const MAX_VALUE_LEN: usize = 1024;
 pub struct Policy {
     pub colors: BTreeMap<Role, PoolName>,
     pub split: Option<Split>,
+    pub drained: Drained,
 }
 
 impl Policy {
@@ -39,6 +40,13 @@ impl Policy {
             errors.push(error);
             previous.split.clone()
         });
+        let drained = read_key(keys, Drained::KEY, |text| Ok(Drained::parse(text)));
+        policy.drained = drained
+            .map(Option::unwrap_or_default)
+            .unwrap_or_else(|error| {
+                errors.push(error);
+                previous.drained.clone()
+            });
         (policy, errors)
     }
 }
@@ -49,9 +57,14 @@ fn read_key<T>(
     parse: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Option<T>, String> {
     let blank = |c: char| c.is_whitespace() || c == '"' || c == '\u{feff}';
+    let limit = if key == Drained::KEY {
+        Drained::MAX_LEN
+    } else {
+        MAX_VALUE_LEN
+    };
     let parsed = match keys.get(key).map_or("", |value| value.trim_matches(blank)) {
         "" => return Ok(None),
-        value if value.len() > MAX_VALUE_LEN => Err(format!("longer than {MAX_VALUE_LEN} bytes")),
+        value if value.len() > limit => Err(format!("longer than {limit} bytes")),
         value => parse(value),
     };
     (parsed.map(Some)).map_err(|cause| format!("{key} keeps its last good value: {cause}"))

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 /// The keys under `<prefix><service>/` that hold policy. Stores ignore all others.
-pub const POLICY_KEYS: [&str; 4] = [
+pub const POLICY_KEYS: [&str; 5] = [
     "color-live-pool",
     "color-last-pool",
     "color-stage-pool",
     "split",
+    "drain",
 ];
 
 /// One service's policy, by key. Empty when it has none.

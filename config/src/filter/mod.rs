@@ -189,6 +189,29 @@ pub enum FilterSpec {
 }
 
 impl FilterSpec {
+    /// Its `type` in the config file, or a word like one.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Allow { .. } | Self::AllowBy { .. } | Self::EveryHop { allow: true, .. } => {
+                "allow"
+            }
+            Self::Deny { .. } | Self::EveryHop { .. } => "deny",
+            Self::AllowHosts { .. } => "allow_hosts",
+            Self::BasicAuth { .. } | Self::Login(_) => "basic_auth",
+            Self::ForwardAuth { .. } | Self::AuthService(_) => "forward_auth",
+            Self::RateLimit { .. } | Self::Rate(_) => "rate_limit",
+            Self::InFlight { .. } => "in_flight_limit",
+            Self::BodyLimit(_) => "body_limit",
+            Self::Headers { .. } | Self::HttpsHeaders(_) => "headers",
+            Self::Cors { .. } | Self::CorsLists(_) => "cors",
+            Self::Redirect { .. } | Self::RedirectUrl(_) => "redirect",
+            Self::Rewrite { .. } | Self::EditPath(_) => "rewrite",
+            Self::Compress {} => "compress",
+            Self::Sticky { .. } | Self::StickyWith { .. } => "sticky",
+            Self::Mirror { .. } => "mirror",
+        }
+    }
+
     pub(crate) fn is_guard(&self) -> bool {
         !self.needs_request()
             || matches!(

@@ -3,8 +3,10 @@
 mod access;
 mod connections;
 mod dashboard;
+mod drain;
 mod error;
 mod events;
+mod explain;
 mod metrics;
 mod openapi;
 mod policy;
@@ -37,7 +39,9 @@ use crate::telemetry::{AccessLog, Counters};
 use crate::tls::Tls;
 use access::Caller;
 pub use connections::serve;
+pub use drain::DrainedView;
 use error::ApiError;
+pub use explain::ExplainView;
 
 const MAX_BODY_LEN: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -84,7 +88,14 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .routes(routes!(reads::services))
         .routes(routes!(reads::service))
         .routes(routes!(reads::problems))
+        .routes(routes!(explain::explain))
         .routes(routes!(events::events))
+        .routes(routes!(
+            drain::read_drain,
+            drain::drain,
+            drain::drain_by_post,
+            drain::undrain
+        ))
         .routes(routes!(policy::split, policy::clear_split))
         .routes(routes!(policy::colors))
         .routes(routes!(policy::promote))

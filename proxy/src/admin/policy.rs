@@ -1,6 +1,7 @@
 //! Writes to a service's traffic policy. They go through the store, so every replica follows.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::Json;
@@ -16,6 +17,7 @@ use super::error::parse_body;
 use super::reads::ServiceName;
 use super::views::{ColorsView, ServiceView};
 use super::{Admin, ApiError, Caller, Shared};
+use crate::control::Service;
 
 const WAIT_FOR_EFFECT: Duration = Duration::from_secs(3);
 
@@ -159,7 +161,7 @@ pub async fn rollback(
 }
 
 impl Admin {
-    fn colors(&self) -> Colors {
+    pub(super) fn colors(&self) -> Colors {
         self.published.load().config.routing.known.colors.clone()
     }
 
@@ -190,13 +192,25 @@ impl Admin {
             &service.name,
             describe(&written, &options),
         );
+        Ok(Json(
+            self.service_view(&*self.in_force(&service, &keys).await?),
+        ))
+    }
+
+    /// The service once this replica routes by `keys`, or as it is if that takes too long.
+    pub(super) async fn in_force(
+        &self,
+        before: &Service,
+        keys: &PolicyKeys,
+    ) -> Result<Arc<Service>, ApiError> {
+        let written = Policy::read(keys, &before.policy, &self.colors()).0;
         let deadline = Instant::now() + WAIT_FOR_EFFECT;
         loop {
             let generation = self.published.load().generation;
-            let service = self.service(name)?;
+            let service = self.service(&before.name)?;
             if *service.policy == written || !self.published.newer_than(generation, deadline).await
             {
-                return Ok(Json(self.service_view(&service)));
+                return Ok(service);
             }
         }
     }

@@ -208,6 +208,9 @@ pub struct InstanceView {
     pub held: bool,
     /// Nomad means to stop it.
     pub stopping: bool,
+    /// Taken out by hand.
+    #[serde(default)]
+    pub drained: bool,
     pub in_flight: usize,
 }
 
@@ -274,6 +277,7 @@ impl From<&Member> for InstanceView {
             ejected: (member.endpoint.as_ref()).is_some_and(|e| e.ejection.is_ejected()),
             held: instance.held,
             stopping: instance.stopping,
+            drained: member.drained,
             in_flight: member
                 .endpoint
                 .as_ref()

@@ -4,7 +4,9 @@ mod check;
 mod client;
 mod color;
 mod demo;
+mod drain;
 mod events;
+mod explain;
 mod migrate;
 mod policy;
 mod problems;
@@ -80,6 +82,11 @@ enum ClientCommand {
     /// List what needs fixing
     #[command(after_help = "Example:\n  tagway problems --check && ./deploy")]
     Problems(problems::ProblemsArgs),
+    /// Say where a request would go, and why
+    #[command(
+        after_help = "Example:\n  tagway explain shop.example.com/api -X POST -H 'X-Beta: 1'"
+    )]
+    Explain(explain::ExplainArgs),
     /// Follow writes, policy changes and problems as they happen
     #[command(after_help = "Example:\n  tagway events --traffic")]
     Events(events::EventsArgs),
@@ -95,6 +102,12 @@ enum ClientCommand {
     /// Live and last swap
     #[command(after_help = "Example:\n  tagway rollback shop")]
     Rollback(policy::PolicyArgs),
+    /// Take an instance out, on every replica
+    #[command(after_help = "Example:\n  tagway drain 10.0.0.7:3000 --wait")]
+    Drain(drain::DrainArgs),
+    /// Put a drained instance back
+    #[command(after_help = "Example:\n  tagway undrain 10.0.0.7:3000")]
+    Undrain(drain::InstanceArgs),
 }
 
 pub fn main() -> ExitCode {
@@ -147,6 +160,9 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         } => client.show(&["services", &name], show::service).await,
         ClientCommand::Problems(args) => args.run().await,
         ClientCommand::Events(args) => args.run().await,
+        ClientCommand::Explain(args) => args.run().await,
+        ClientCommand::Drain(args) => args.run().await,
+        ClientCommand::Undrain(args) => args.undrain().await,
         ClientCommand::Split(args) => args.run().await,
         ClientCommand::Colors(args) => args.run().await,
         ClientCommand::Promote(args) => args.rotate("promote").await,

@@ -167,9 +167,10 @@ pub fn service(service: ServiceView) -> String {
 
 fn health(instance: &InstanceView) -> String {
     let health = format!("{:?}", instance.health).to_lowercase();
-    let not_serving = instance.health.serves() && !instance.serving;
+    let not_serving = instance.health.serves() && !instance.serving && !instance.drained;
     let notes = [
         (not_serving, ", not serving"),
+        (instance.drained, ", drained"),
         (instance.stopping, ", stopping"),
         (instance.ejected, ", ejected"),
         (instance.held, ", held"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tagway_config::{
-    Check, Config, HealthRule, InstanceTags, Locality, Note, PoolName, Problem, RouteSpec,
+    Check, Config, Drained, HealthRule, InstanceTags, Locality, Note, PoolName, Problem, RouteSpec,
     StartupSettings, Weight,
 };
 use tagway_discovery::{Health, Instance, OwnChecks, Placement, Source};
@@ -23,6 +23,10 @@ pub struct Member {
     /// `None` while its host name is unresolved.
     pub endpoint: Option<Arc<Endpoint>>,
     pub standing: Standing,
+    /// Why it has that standing.
+    pub reason: &'static str,
+    /// An operator has taken it out.
+    pub drained: bool,
     /// When it last came into service, for slow start.
     serving_since: Instant,
     first_seen: Instant,
@@ -60,6 +64,7 @@ impl Member {
     pub(super) fn all(
         ports: impl Iterator<Item = Port>,
         previous: &[Self],
+        drained: &Drained,
         config: &Config,
         now: Instant,
     ) -> Vec<Self> {
@@ -91,13 +96,15 @@ impl Member {
                 lacks_check: port.lacks_check,
                 is_admin_port: port.is_admin_port,
                 standing: Standing::Out,
+                reason: "",
+                drained: drained.contains(&instance.id, &instance.node),
                 serving_since: now,
                 first_seen: before.map_or(now, |before| before.first_seen),
                 awaits_tags_until: None,
                 distance: distance(instance, &config.startup),
             };
             member.awaits_tags_until = before.and_then(|before| member.awaits_tags(before, now));
-            member.standing = member.judge(config.upstream.fail_open);
+            (member.standing, member.reason) = member.judge(config.upstream.fail_open);
             match (before, &member.endpoint) {
                 (Some(before), _) if before.standing <= Standing::Reserve => {
                     member.serving_since = before.serving_since
@@ -168,22 +175,26 @@ impl Member {
         }
     }
 
-    fn judge(&self, fail_open: bool) -> Standing {
-        let Some(endpoint) = self
-            .endpoint
-            .as_ref()
-            .filter(|_| self.weight > 0 && !self.is_admin_port)
-        else {
-            return Standing::Out;
+    fn judge(&self, fail_open: bool) -> (Standing, &'static str) {
+        use Standing::{FailOpen, Out, Reserve, Serving};
+        let Some(endpoint) = &self.endpoint else {
+            return (Out, "its host name has not resolved");
         };
         let passes_check = (self.check()).map_or(Some(true), |_| *endpoint.passes_check.lock());
+        let failing = if fail_open { FailOpen } else { Out };
         match (self.health(), passes_check) {
-            (Health::Maintenance, _) => Standing::Out,
-            (Health::Critical, _) | (_, Some(false)) if fail_open => Standing::FailOpen,
-            (Health::Critical, _) | (_, Some(false)) => Standing::Out,
-            _ if self.instance.stopping || self.is_unclassified() => Standing::Reserve,
-            (_, None) => Standing::Reserve,
-            (_, Some(true)) => Standing::Serving,
+            _ if self.is_admin_port => (Out, "its address is tagway's own admin listener"),
+            _ if self.drained => (Out, "it is drained by hand"),
+            _ if self.weight == 0 => (Out, "its weight is 0"),
+            (Health::Maintenance, _) => (Out, "it is in maintenance"),
+            (Health::Critical, _) => (failing, "it fails its checks"),
+            (_, Some(false)) => (failing, "it fails tagway's own check"),
+            _ if self.instance.stopping => (Reserve, "Nomad is stopping it"),
+            _ if self.is_unclassified() => (Reserve, "Nomad has yet to say whether it is a canary"),
+            (_, None) => (Reserve, "tagway has yet to check it"),
+            _ if self.instance.held => (Serving, "it is held while its source cannot be trusted"),
+            (Health::Warning, _) => (Serving, "it has a warning, but no critical check"),
+            (Health::Passing, _) => (Serving, "it is healthy"),
         }
     }
 

@@ -80,10 +80,10 @@ impl ServiceState {
             self.readings
                 .ports(instance, library, !configured.is_empty())
         });
-        let members = Member::all(ports, &old.members, config, now);
         let (policy, policy_errors) =
             Policy::read(&self.policy_keys, &old.policy, &settings.known.colors);
         let policy = Arc::new(policy);
+        let members = Member::all(ports, &old.members, &policy.drained, config, now);
         let succession = succession(&members, &policy, self.incumbent.take());
 
         let mut declared = declare(&members, configured, &succession[0], settings);

@@ -25,5 +25,6 @@ pub use connection::{Connection, Gate};
 pub use credentials::Credentials;
 pub use exchange::Exchange;
 pub use filters::Filters;
+pub use headers::POOL as POOL_HEADER;
 pub use probe::{GRPC_HEALTH, RouteProber};
 pub use proxy::Proxy;

@@ -2,6 +2,7 @@
 
 mod dispatch;
 mod evasion;
+mod misses;
 mod request;
 mod route;
 mod rule;

@@ -32,21 +32,23 @@ impl Request<'_> {
     }
 
     pub(super) fn meets_conditions(&self, matcher: &Matcher) -> bool {
-        let is = |wanted: &Option<String>, value: &[u8]| {
-            wanted
-                .as_ref()
-                .is_none_or(|wanted| wanted.as_bytes() == value)
-        };
         matcher.ranked.iter().all(|ranked| self.meets(&ranked.rule))
-            && matcher.conditions.iter().all(|condition| match condition {
-                Condition::Method(methods) => methods.contains(self.method.as_str()),
-                Condition::Cookie(name, wanted) => {
-                    cookie(self.headers, name).is_some_and(|v| is(wanted, v))
-                }
-                Condition::Header(name, wanted) => {
-                    (self.headers.get_all(name).iter()).any(|value| is(wanted, value.as_bytes()))
-                }
-            })
+            && matcher.conditions.iter().all(|c| self.meets_condition(c))
+    }
+
+    pub(super) fn meets_condition(&self, condition: &Condition) -> bool {
+        let is = |wanted: &Option<String>, value: &[u8]| {
+            (wanted.as_ref()).is_none_or(|wanted| wanted.as_bytes() == value)
+        };
+        match condition {
+            Condition::Method(methods) => methods.contains(self.method.as_str()),
+            Condition::Cookie(name, wanted) => {
+                cookie(self.headers, name).is_some_and(|v| is(wanted, v))
+            }
+            Condition::Header(name, wanted) => {
+                (self.headers.get_all(name).iter()).any(|value| is(wanted, value.as_bytes()))
+            }
+        }
     }
 }
 

@@ -80,7 +80,7 @@ impl Route {
 
 impl Target {
     /// The overlap that covers the request, or else this target.
-    pub(super) fn for_request<'t>(self: &'t Arc<Self>, request: &Request<'_>) -> &'t Arc<Self> {
+    pub fn for_request<'t>(self: &'t Arc<Self>, request: &Request<'_>) -> &'t Arc<Self> {
         let overlap = (self.overlaps.iter()).find(|(matcher, _)| request.matches(matcher));
         overlap.map_or(self, |(_, shared)| shared)
     }

@@ -159,7 +159,7 @@ impl RouteKey {
     }
 
     /// How closely it names the host, and then the path.
-    fn closeness(&self) -> (bool, usize, usize) {
+    pub(super) fn closeness(&self) -> (bool, usize, usize) {
         let Matcher {
             host, path, ranked, ..
         } = &self.matcher;

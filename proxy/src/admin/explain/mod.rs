@@ -1,0 +1,233 @@
+//! Where a request would go, and why. It asks the table that requests use, and sends nothing.
+
+mod question;
+mod views;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Query, State};
+use tagway_config::{Action, FilterRef, PoolRef};
+
+pub use views::ExplainView;
+
+use super::views::{RouteView, ShareView};
+use super::{ApiError, Shared};
+use crate::control::{Member, Snapshot};
+use crate::routing::{Request, Route, Target, Ticket, evades_a_guard};
+use question::{Parameters, Question};
+use views::{FilterView, NearMissView, PoolShareView, VerdictView};
+
+const MAX_NEAR_MISSES: usize = 10;
+
+/// The route that a request would take, those that it nearly would, and who would answer.
+#[utoipa::path(get, path = "/v1/explain", tag = "reads", params(Parameters), responses(
+    (status = 200, description = "The explanation", body = ExplainView),
+))]
+pub async fn explain(
+    State(admin): Shared,
+    Query(pairs): Query<Vec<(String, String)>>,
+) -> Result<Json<ExplainView>, ApiError> {
+    let snapshot = admin.published.load();
+    let question = Question::new(pairs.into_iter().collect(), &admin.listeners, &snapshot)
+        .map_err(ApiError::invalid)?;
+    let request = question.request();
+    let route = snapshot.table.find(&request);
+    let near = (snapshot.table).near_misses(&request, route.map(|route| &route.key));
+    let near = near.into_iter().take(MAX_NEAR_MISSES);
+    let of_listener = snapshot.config.listener_filters.get(request.listener);
+    let mut view = ExplainView {
+        url: question.url(),
+        listener: request.listener.into(),
+        outcome: "No route matches, so the answer is 404.".into(),
+        near_misses: near.map(NearMissView::from).collect(),
+        ..ExplainView::default()
+    };
+    view.add_filters(of_listener.into_iter().flatten(), "listener", &snapshot);
+    if let Some(route) = route {
+        view.follow(route, &request, question.wanted_pool.as_ref(), &snapshot);
+    }
+    if question.is_sent_to_https {
+        view.outcome = "This listener redirects to HTTPS before any route is tried.".into();
+    } else if evades_a_guard(&snapshot.table, &request) {
+        view.outcome =
+            "Some servers would read this path as a guarded one, so the answer is 400.".into();
+    } else if request.tcp && route.is_none() {
+        view.outcome = "No route matches, so the connection is closed.".into();
+    }
+    Ok(Json(view))
+}
+
+impl ExplainView {
+    fn follow(
+        &mut self,
+        route: &Route,
+        request: &Request<'_>,
+        wanted: Option<&PoolRef>,
+        snapshot: &Snapshot,
+    ) {
+        let targets = route.targets.iter().map(|t| t.for_request(request).clone());
+        let route = Route {
+            key: route.key.clone(),
+            targets: targets.collect(),
+        };
+        let mut shown = RouteView::from(&route);
+        if let Some(wanted) = wanted {
+            pin(&mut shown.pools, &route.targets, wanted);
+        }
+        for target in &route.targets {
+            self.add_filters(
+                target.spec.filters.iter().chain(&target.guards),
+                "route",
+                snapshot,
+            );
+            let members = snapshot
+                .services
+                .get(&target.service)
+                .into_iter()
+                .flat_map(|s| &s.members);
+            let forwarded_to = members.filter(|_| target.spec.action == Action::Forward);
+            (self.instances)
+                .extend(forwarded_to.map(|member| verdict(member, target, &shown.pools)));
+        }
+        let with_share = shown.pools.iter().filter(|pool| pool.percent > 0.0);
+        self.pools = with_share.clone().map(PoolShareView::from).collect();
+        self.sticky_pool = sticky_pool(&route, request).filter(|_| wanted.is_none());
+        self.outcome = outcome(&route.targets[0], with_share.collect());
+        self.route = Some(shown);
+    }
+
+    fn add_filters<'f>(
+        &mut self,
+        filters: impl Iterator<Item = &'f FilterRef>,
+        from: &str,
+        snapshot: &Snapshot,
+    ) {
+        for filter in filters {
+            let view = FilterView::new(filter, from, &snapshot.config);
+            if !(self.filters.iter())
+                .any(|known| (&known.name, &known.kind) == (&view.name, &view.kind))
+            {
+                self.filters.push(view);
+            }
+        }
+    }
+}
+
+/// The shares when `Tagway-Pool` has picked the pool.
+fn pin(pools: &mut [ShareView], targets: &[Arc<Target>], wanted: &PoolRef) {
+    for target in targets {
+        let name = target.named_pool(wanted).map(|pool| pool.name.to_string());
+        let own = |share: &ShareView| share.service == *target.service;
+        let total: f64 = pools
+            .iter()
+            .filter(|share| own(share))
+            .map(|s| s.percent)
+            .sum();
+        for share in pools.iter_mut().filter(|share| own(share)) {
+            share.percent = if name.as_ref() == Some(&share.name) {
+                total
+            } else {
+                0.0
+            };
+        }
+    }
+}
+
+/// A request with no sticky key keeps the ticket that it drew.
+fn sticky_pool(route: &Route, request: &Request<'_>) -> Option<String> {
+    let target = route.target(request, Ticket(0));
+    let [a, b] = [0, 1].map(|drawn| Ticket(drawn).for_user(target.sticky.as_ref(), request));
+    let pool = target.pool(request, a).filter(|_| a.0 == b.0)?;
+    Some(pool.name.to_string())
+}
+
+fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
+    let empty = if target.spec.bad_gateway_when_empty {
+        502
+    } else {
+        503
+    };
+    let describe = |pool: &&ShareView| {
+        let ShareView {
+            service,
+            name,
+            percent,
+            serving,
+        } = pool;
+        match serving {
+            0 => format!("{percent}% finds no instance in {service}/{name}, and gets {empty}"),
+            _ => format!("{percent}% goes to {service}/{name}"),
+        }
+    };
+    match &target.spec.action {
+        Action::Shut => "The route has a guard that cannot be understood, so the answer is 503. `tagway problems` says why.".into(),
+        Action::Respond(status) => format!("The route answers {} by itself.", status.as_u16()),
+        Action::Redirect(status, _) => format!("The route redirects with {}.", status.as_u16()),
+        Action::Forward if pools.is_empty() => format!("The route has nothing to send to, so the answer is {empty}."),
+        Action::Forward => format!("{}.", pools.iter().map(describe).collect::<Vec<_>>().join(", and ")),
+    }
+}
+
+fn verdict(member: &Member, target: &Target, shares: &[ShareView]) -> VerdictView {
+    let pool = member.pool.to_string();
+    let has_share =
+        (shares.iter()).any(|s| s.service == *target.service && s.name == pool && s.percent > 0.0);
+    let backends = target.shares.iter().flat_map(|share| share.pool.backends());
+    let is_own = |endpoint| {
+        member
+            .endpoint
+            .as_ref()
+            .is_some_and(|own| Arc::ptr_eq(own, endpoint))
+    };
+    let declares = member
+        .routes
+        .iter()
+        .any(|own| own.matcher == target.spec.matcher);
+    let (takes_requests, reason) = match backends
+        .into_iter()
+        .find(|backend| is_own(&backend.endpoint))
+    {
+        None if !member.serves() => (false, member.reason.into()),
+        None if declares => (
+            false,
+            "its weight or datacenter keeps it off this route".into(),
+        ),
+        None => (false, "it does not declare this route".into()),
+        Some(_) if !has_share => (false, why_no_share(member, target)),
+        Some(backend) if backend.distance > 0 => {
+            (false, "a nearer datacenter has instances".into())
+        }
+        Some(backend) if backend.endpoint.ejection.is_ejected() => (
+            false,
+            "ejected after failed requests: it gets only trials, unless there is nothing better"
+                .into(),
+        ),
+        Some(_) if !member.serves() => (
+            true,
+            format!("{}, but there is nothing better", member.reason),
+        ),
+        Some(_) => (true, member.reason.into()),
+    };
+    VerdictView {
+        service: target.service.to_string(),
+        id: member.instance.id.clone(),
+        node: member.instance.node.clone(),
+        address: member.instance.address.to_string(),
+        pool,
+        takes_requests,
+        reason,
+    }
+}
+
+fn why_no_share(member: &Member, target: &Target) -> String {
+    let live = target.policy.colors.get(&tagway_config::Role::Live);
+    let cause = match live {
+        _ if target.spec.pool.is_some() => "the route's pool= names another".into(),
+        _ if member.is_canary() => "nothing asks for canary traffic".into(),
+        _ if target.policy.split.is_some() => "the split gives it none".into(),
+        Some(live) if *live != member.pool => format!("{live} is live"),
+        _ => "another has the traffic".into(),
+    };
+    format!("its pool has no share: {cause}")
+}

@@ -1,0 +1,187 @@
+//! The request that an operator asks about, as the data plane would see it.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use http::header::HOST;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
+use tagway_config::{Listener, PoolRef, normalize_path};
+use utoipa::IntoParams;
+
+use crate::control::Snapshot;
+use crate::http::POOL_HEADER;
+use crate::routing::{Request, normalize_host};
+
+#[derive(Default, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Parameters {
+    /// The scheme may be left out, and the host too.
+    url: String,
+    /// GET by default.
+    method: Option<String>,
+    /// NAME:VALUE
+    #[param(required = false)]
+    header: Vec<String>,
+    /// By default the one on the URL's port, else the first public one for its scheme.
+    listener: Option<String>,
+    /// The client's IP address; 127.0.0.1 by default.
+    client: Option<String>,
+}
+
+impl FromIterator<(String, String)> for Parameters {
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(pairs: I) -> Self {
+        let mut parameters = Self::default();
+        for (name, value) in pairs {
+            let value = value.trim().to_owned();
+            match name.as_str() {
+                _ if value.is_empty() => {}
+                "url" => parameters.url = value,
+                "method" => parameters.method = Some(value.to_ascii_uppercase()),
+                "header" => parameters.header.push(value),
+                "listener" => parameters.listener = Some(value.to_ascii_lowercase()),
+                "client" => parameters.client = Some(value),
+                _ => {}
+            }
+        }
+        parameters
+    }
+}
+
+pub struct Question {
+    pub wanted_pool: Option<PoolRef>,
+    pub is_sent_to_https: bool,
+    listener: Listener,
+    tcp: bool,
+    host: String,
+    path: String,
+    query: String,
+    method: Method,
+    headers: HeaderMap,
+    client: IpAddr,
+}
+
+impl Question {
+    pub fn new(
+        asked: Parameters,
+        listeners: &[Listener],
+        snapshot: &Snapshot,
+    ) -> Result<Self, String> {
+        let (config, url) = (&snapshot.config, parse_url(&asked.url)?);
+        let public = &config.routing.default_listeners;
+        let listener = match &asked.listener {
+            Some(name) => listeners.iter().find(|l| l.name == *name),
+            None => listener_for(&url, listeners, public),
+        };
+        let listener = listener.cloned().ok_or_else(|| {
+            let names: Vec<_> = listeners.iter().map(|l| l.name.as_str()).collect();
+            format!("name one of the listeners: {}", names.join(", "))
+        })?;
+        let mut headers = asked
+            .header
+            .iter()
+            .map(|line| header(line))
+            .collect::<Result<HeaderMap, _>>()?;
+        let authority = url.authority().map_or("", |it| it.as_str());
+        let authority = authority.rsplit('@').next().unwrap_or_default();
+        let host = headers
+            .entry(HOST)
+            .or_insert(authority.parse().map_err(|_| "the URL's host is not one")?);
+        let host = normalize_host(host.to_str().unwrap_or_default()).into_owned();
+        let client = match &asked.client {
+            Some(text) => text
+                .parse()
+                .map_err(|_| format!("{text:?} is not an IP address"))?,
+            None => IpAddr::from(Ipv4Addr::LOCALHOST),
+        };
+        let method = asked.method.as_deref().unwrap_or("GET");
+        let wanted_pool = headers
+            .get(POOL_HEADER)
+            .filter(|_| config.traffic.pool_header_from.contains(client));
+        let colors = &config.routing.known.colors;
+        let path = normalize_path(url.path(), config.traffic.merge_slashes);
+        Ok(Self {
+            wanted_pool: (wanted_pool
+                .map(|name| colors.pool_or_role(name.to_str().unwrap_or_default())))
+            .transpose()?,
+            is_sent_to_https: config.tls.redirect
+                && !listener.tls
+                && public.contains(&listener.name),
+            tcp: listener.tcp
+                || (listener.tls
+                    && snapshot.table.passes_through(&listener.name, &host) == Some(true)),
+            path: path
+                .map_err(|cause| format!("{cause}, so the answer would be 400"))?
+                .into_owned(),
+            query: url.query().unwrap_or_default().to_owned(),
+            method: method
+                .parse()
+                .map_err(|_| format!("{method:?} is not a method"))?,
+            listener,
+            host,
+            headers,
+            client,
+        })
+    }
+
+    pub fn request(&self) -> Request<'_> {
+        Request {
+            listener: &self.listener.name,
+            tcp: self.tcp,
+            host: &self.host,
+            path: &self.path,
+            query: &self.query,
+            https: self.listener.tls,
+            method: &self.method,
+            headers: &self.headers,
+            client: self.client,
+        }
+    }
+
+    /// As it is matched. The query is left out, since it may hold a secret.
+    pub fn url(&self) -> String {
+        match (self.tcp, self.listener.tls) {
+            (true, _) => format!("tcp://{}", self.host),
+            (_, true) => format!("https://{}{}", self.host, self.path),
+            _ => format!("http://{}{}", self.host, self.path),
+        }
+    }
+}
+
+fn parse_url(text: &str) -> Result<Uri, String> {
+    let has_scheme =
+        (text.split_once("://")).is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
+    let url = match text {
+        "" => return Err("give a URL, as in url=shop.example.com/api".into()),
+        _ if has_scheme => text.to_owned(),
+        _ if text.starts_with(['/', ':']) => format!("any://localhost{text}"),
+        _ => format!("any://{text}"),
+    };
+    (url.parse())
+        .map_err(|cause| format!("that is not a URL such as shop.example.com/api: {cause}"))
+}
+
+fn listener_for<'l>(
+    url: &Uri,
+    listeners: &'l [Listener],
+    public: &[String],
+) -> Option<&'l Listener> {
+    let scheme = url.scheme_str().unwrap_or_default().to_ascii_lowercase();
+    let fits = |listener: &Listener| match scheme.as_str() {
+        "https" | "wss" | "grpcs" => listener.tls,
+        "tcp" => listener.tcp,
+        _ => !listener.tls && !listener.tcp,
+    };
+    let on_port = listeners
+        .iter()
+        .find(|l| Some(l.address.port()) == url.port_u16());
+    on_port.or_else(|| {
+        listeners
+            .iter()
+            .min_by_key(|l| (!fits(l), !public.contains(&l.name)))
+    })
+}
+
+fn header(line: &str) -> Result<(HeaderName, HeaderValue), String> {
+    (line.split_once(':'))
+        .and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)))
+        .ok_or("write a header as NAME:VALUE".into())
+}

@@ -1,0 +1,104 @@
+//! The answer of `/v1/explain`.
+
+use serde::{Deserialize, Serialize};
+use tagway_config::{Config, FilterRef};
+use utoipa::ToSchema;
+
+use crate::admin::views::{RouteView, ShareView};
+use crate::routing::Route;
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct ExplainView {
+    /// As it is matched, less its query.
+    pub url: String,
+    pub listener: String,
+    /// What happens to the request if no filter answers it, in a sentence.
+    pub outcome: String,
+    pub route: Option<RouteView>,
+    /// The pool that the request's sticky key leads to.
+    pub sticky_pool: Option<String>,
+    pub near_misses: Vec<NearMissView>,
+    /// In the order in which they run.
+    pub filters: Vec<FilterView>,
+    /// Those that have a share.
+    pub pools: Vec<PoolShareView>,
+    pub instances: Vec<VerdictView>,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct NearMissView {
+    pub route: String,
+    pub origin: String,
+    pub listener: String,
+    pub reason: String,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct FilterView {
+    pub name: String,
+    pub kind: String,
+    pub guard: bool,
+    /// `listener` or `route`.
+    pub from: String,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct PoolShareView {
+    pub service: String,
+    pub name: String,
+    pub percent: f64,
+}
+
+/// Whether an instance may get the request.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct VerdictView {
+    pub service: String,
+    pub pool: String,
+    pub id: String,
+    pub node: String,
+    pub address: String,
+    #[serde(rename = "in")]
+    pub takes_requests: bool,
+    pub reason: String,
+}
+
+impl From<(&Route, String)> for NearMissView {
+    fn from((route, reason): (&Route, String)) -> Self {
+        Self {
+            route: route.key.matcher.to_string(),
+            origin: route.targets[0].spec.origin.clone(),
+            listener: route.key.listener.to_string(),
+            reason,
+        }
+    }
+}
+
+impl From<&ShareView> for PoolShareView {
+    fn from(share: &ShareView) -> Self {
+        Self {
+            service: share.service.clone(),
+            name: share.name.clone(),
+            percent: share.percent,
+        }
+    }
+}
+
+impl FilterView {
+    pub fn new(filter: &FilterRef, from: &str, config: &Config) -> Self {
+        let (name, kind) = match filter {
+            FilterRef::Allow(networks) => (networks.to_string(), "allow"),
+            FilterRef::Deny(networks) => (networks.to_string(), "deny"),
+            FilterRef::Inline(inline) => (inline.name.clone(), inline.spec.kind()),
+            FilterRef::Named { name, .. } => {
+                let spec = config.filters.get(&**name);
+                (name.to_string(), spec.map_or("unknown", |spec| spec.kind()))
+            }
+        };
+        Self {
+            name,
+            kind: kind.into(),
+            guard: filter.is_guard(),
+            from: from.into(),
+        }
+    }
+}

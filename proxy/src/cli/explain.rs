@@ -1,0 +1,83 @@
+//! `tagway explain`.
+
+use clap::Args;
+use reqwest::Method;
+
+use super::client::ClientArgs;
+use super::show::{printable, table};
+use crate::admin::ExplainView;
+
+#[derive(Args)]
+pub struct ExplainArgs {
+    /// The scheme may be left out, and the host too
+    url: String,
+    #[arg(short = 'X', long, default_value = "GET")]
+    method: String,
+    /// A header of the request; may repeat
+    #[arg(short = 'H', long = "header", value_name = "NAME:VALUE")]
+    headers: Vec<String>,
+    /// Where the request comes in [default: the listener on the URL's port, else the first for its scheme]
+    #[arg(long, value_name = "NAME")]
+    listener: Option<String>,
+    /// The client's address [default: 127.0.0.1]
+    #[arg(long = "client", value_name = "IP")]
+    address: Option<String>,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+impl ExplainArgs {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let mut query = vec![("url", &self.url), ("method", &self.method)];
+        query.extend(self.headers.iter().map(|header| ("header", header)));
+        query.extend(self.listener.iter().map(|name| ("listener", name)));
+        query.extend(self.address.iter().map(|address| ("client", address)));
+        let request = self.client.request(Method::GET, &["v1", "explain"])?;
+        self.client.print(request.query(&query), render).await
+    }
+}
+
+fn render(view: ExplainView) -> String {
+    let mut facts = vec![[
+        "request".into(),
+        format!("{} on the listener {}", view.url, view.listener),
+    ]];
+    if let Some(route) = view.route {
+        facts.extend([
+            ["route".into(), route.route],
+            ["declared by".into(), route.origin],
+        ]);
+    }
+    facts.extend(view.sticky_pool.map(|pool| ["sticks to".into(), pool]));
+    let facts = facts
+        .into_iter()
+        .map(|[name, fact]: [String; 2]| format!("{name:<13}{fact}"));
+    let lines: Vec<_> = [view.outcome, String::new()]
+        .into_iter()
+        .chain(facts)
+        .collect();
+    let lines = lines.iter().map(|line| printable(line));
+    let mut parts = vec![lines.collect::<Vec<_>>().join("\n")];
+    if !view.filters.is_empty() {
+        let rows = view.filters.into_iter().map(|f| [f.name, f.kind, f.from]);
+        parts.push(table(["FILTER", "TYPE", "OF THE"], rows));
+    }
+    if !view.instances.is_empty() {
+        let rows = view.instances.into_iter().map(|it| {
+            let state = if it.takes_requests { "in" } else { "out" };
+            [
+                it.id,
+                format!("{}/{}", it.service, it.pool),
+                it.address,
+                state.into(),
+                it.reason,
+            ]
+        });
+        parts.push(table(["INSTANCE", "POOL", "ADDRESS", "STATE", "WHY"], rows));
+    }
+    if !view.near_misses.is_empty() {
+        let rows = view.near_misses.into_iter().map(|m| [m.route, m.reason]);
+        parts.push(table(["NEAR MISS", "WHY NOT"], rows));
+    }
+    parts.join("\n\n")
+}
