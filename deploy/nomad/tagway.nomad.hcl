@@ -97,7 +97,7 @@ job "tagway" {
         ]
       }
 
-      # Off loopback, the admin API is shut unless it has a token:
+      # Without a token, the admin API answers only clients on loopback:
       #   nomad var put nomad/jobs/tagway admin_token=...
       # Rendered once, since a template that loses Nomad's servers can kill its task.
       template {

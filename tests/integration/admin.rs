@@ -3,7 +3,7 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::support::{Backend, Consul, Port, Request, Service, Signal, Tagway};
+use crate::support::{Backend, Consul, Port, Request, Signal, Tagway};
 use crate::support::{client, eventually, eventually_eq, run_tagway};
 
 async fn status_of(tagway: &Tagway, path: &str) -> u16 {
@@ -190,12 +190,13 @@ async fn a_token_guards_the_api_but_not_the_probes_and_stays_out_of_the_log() {
 #[tokio::test]
 async fn without_a_token_the_api_refuses_other_sites_and_proxied_requests() {
     let tagway = Tagway::run().start().await;
-    for (name, value) in [("host", "site.example"), ("origin", "http://site.example")] {
+    for (name, value) in [
+        ("host", "site.example"),
+        ("origin", "http://site.example"),
+        ("sec-fetch-site", "cross-site"),
+        ("x-forwarded-for", "192.0.2.1"),
+    ] {
         let request = tagway.admin(Method::GET, "/v1/status").header(name, value);
         assert_eq!(request.reply().await.status, 403, "{name}");
     }
-
-    let itself = Service::at("admin", "admin", tagway.admin_address());
-    tagway.register(&itself.tags(&["tagway.route=/"])).await;
-    tagway.wait_for_answerer("/v1/status", "403").await;
 }

@@ -2,6 +2,7 @@
 
 mod acme;
 mod admin;
+mod api;
 mod chaos;
 mod churn;
 mod commands;
