@@ -10,7 +10,7 @@ pub fn is_unwanted() -> bool {
 /// The column's heading says what the text is, so that every table colors it alike.
 pub fn cell(column: &str, text: &str) -> Cell {
     let color = match column {
-        "POOL" => pool(text),
+        "POOL" => text.rsplit('/').next().and_then(pool),
         "HEALTH" | "STATE" => state(text),
         "KIND" => Some(Color::Red),
         "SERVING" if text.starts_with("0 ") => Some(Color::Red),
