@@ -102,7 +102,7 @@ mod tests {
     }
 
     #[test]
-    fn a_faulty_tag_does_not_show_its_secret() {
+    fn an_untidy_or_faulty_tag_does_not_show_its_secret() {
         let long = format!("/ redirect=302,https://ann:hunter2{}@a x", "x".repeat(300));
         for route in [
             "/ if-header=\"Api Key:hunter2\"",
@@ -115,8 +115,13 @@ mod tests {
         ] {
             let tags = [format!("tagway.route={route}")];
             let read = InstanceTags::parse(&tags, &Config::default().routing.known);
-            let shown = read.errors[0].to_string();
-            assert!(!shown.contains("hunter2"), "{shown}");
+            let errors = read.errors.iter().map(ToString::to_string);
+            let routes = (read.routes.iter()).map(|r| format!("{} {}", r.origin, r.matcher));
+            let shown: String = errors.chain(routes).collect();
+            assert!(
+                shown.contains(MASKED) && !shown.contains("hunter2"),
+                "{shown}"
+            );
         }
     }
 }
