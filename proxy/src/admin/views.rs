@@ -172,6 +172,9 @@ pub struct PolicyView {
     #[serde(flatten)]
     pub colors: ColorsView,
     pub split: Option<BTreeMap<String, f64>>,
+    /// The instances that are taken out by hand.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drained: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -257,6 +260,7 @@ impl From<&Policy> for PolicyView {
         let named = |(pool, weight): (&PoolName, &f64)| (pool.to_string(), *weight);
         Self {
             colors: ColorsView { live, last, stage },
+            drained: policy.drained.entries().map(String::from).collect(),
             split: (policy.split.as_ref()).map(|split| split.weights().iter().map(named).collect()),
         }
     }
