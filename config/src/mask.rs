@@ -22,7 +22,7 @@ const PATTERNS: [&str; 9] = [
     r"(\$+(?:2[abxy]|apr1|[156]|argon2[id]+)\$[a-z0-9./$=+]{12,}|\{S?SHA[0-9]*\}[a-z0-9+/=]+)",
     // `if-header=` and `if-cookie=`, even if misspelt.
     r#"\bif[a-z_-]*\s*=\s*"[^":=]*?NAME\s*[:=]\s*([^"]+)"#,
-    r#"\bif[a-z_-]*\s*=\s*NAME\s*[:=]\s*("[^"]+"?|[^\s"]+)"#,
+    r#"\bif[a-z_-]*\s*=\s*NAME\s*[:=]\s*("[^"]+"?|(?:(?:bearer|basic|token)\s+)?[^\s"]+)"#,
     // Traefik's matchers, from the newest form to the oldest.
     r#"(?:Header|Query)[a-z]*\s*\(\s*[`"']NAME[`"']\s*,\s*(`[^`]*`?|"(?:\\.|[^"])*"?|[^)]+)"#,
     r#"[(,]\s*[`"]NAME=([^`"]+)"#,
@@ -55,6 +55,9 @@ pub fn mask(text: &str) -> String {
 pub(crate) fn mask_remark(remark: &str, tag: &str) -> String {
     let found = SECRETS.iter().flat_map(|secret| secret.captures_iter(tag));
     let secrets = found.filter_map(|found| Some(found.get(1)?.as_str().trim_matches(['`', '"'])));
+    // A remark may quote one word of it.
+    let secrets =
+        secrets.flat_map(|secret| std::iter::once(secret).chain(secret.split(' ').next_back()));
     (secrets.filter(|secret| secret.len() >= MIN_QUOTED_LEN))
         .fold(mask(remark), |remark, secret| {
             remark.replace(secret, MASKED)
@@ -106,6 +109,7 @@ mod tests {
         let long = format!("/ redirect=302,https://ann:hunter2{}@a x", "x".repeat(300));
         for route in [
             "/ if-header=\"Api Key:hunter2\"",
+            "/ if-header=Authorization:Bearer hunter2",
             "/ if-heder=X-Token:hunter2",
             "/ if-header=X-Token: hunter2",
             "/ redirect=302,ftp://ann:hunter2@a.com",

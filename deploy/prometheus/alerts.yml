@@ -82,7 +82,7 @@ groups:
           description: Raise the limit, or add a replica.
 
       - alert: TagwayFileDescriptorsLow
-        expr: process_open_fds / process_max_fds > 0.8 and on (job, instance) tagway_build_info
+        expr: tagway_process_open_fds / tagway_process_max_fds > 0.8
         for: 5m
         labels: { severity: warning }
         annotations:

@@ -26,7 +26,7 @@ export function policyControls(service) {
 async function writePolicy({ name, policy }, method, action, force, body) {
   const now = describePolicy((await call(servicePath(name))).policy);
   if (now !== describePolicy(policy)) throw new Error(`the policy has since changed to ${now}. Cancel, and look again.`);
-  await call(`${servicePath(name)}/${action}?force=${force}`, method, body);
+  await call(`${servicePath(name)}/${action}${action.includes("?") ? "&" : "?"}force=${force}`, method, body);
 }
 
 /** @param {Pool | undefined} pool */
@@ -44,7 +44,7 @@ function confirmRoles(service, action, verb, after) {
     h("p", {}, "Traffic moves to ", h("b", {}, after.live), " at once, on every replica.",
       policy.split && [" The split ", code(describeSplit(policy.split)), " is cleared."]),
     table(["Role", "Now", "After", ""], rows),
-  ], `Make ${after.live} live`, (force) => writePolicy(service, "POST", action, force));
+  ], `Make ${after.live} live`, (force) => writePolicy(service, "POST", `${action}?to=${encodeURIComponent(after.live ?? "")}`, force));
 }
 
 /** @param {Service} service */

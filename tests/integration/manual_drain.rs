@@ -82,6 +82,7 @@ async fn an_instance_must_be_named_beyond_doubt_and_may_have_left() {
         .await
         .success();
     assert_eq!(tagway.get("/blog").reply().await.status, 503);
+    tagway.wait_for_problem(&["drained-out", "blog"]).await;
 
     tagway
         .command(&["drain", "web", "--service", "shop"])
@@ -100,4 +101,26 @@ async fn an_instance_must_be_named_beyond_doubt_and_may_have_left() {
         "spare web",
     )
     .await;
+}
+
+#[tokio::test]
+async fn the_only_instance_of_a_route_is_kept_and_one_that_has_left_is_waited_for() {
+    let (tagway, release) = (Tagway::run().start().await, Arc::new(Semaphore::new(0)));
+    let held = release.clone();
+    let slow = Router::new().route("/slow", get(async move || drop(held.acquire().await)));
+    let (a, b) = (Backend::with_routes("a", slow), Backend::start("b"));
+    tagway.publish("shop", &a, &["tagway.route=/slow"]).await;
+    tagway.publish("shop", &b, ROUTE).await;
+    let refused = tagway.command(&["drain", "a"]).await;
+    refused.assert_failure(&["last instance", "/slow"]);
+
+    let in_flight = tokio::spawn(tagway.get("/slow").send());
+    let counted = async || tagway.instances("shop").await[0]["in_flight"] == 1;
+    eventually("the request to be in flight", counted).await;
+    tagway.deregister("shop", "a").await;
+    tagway.wait_for_instances("shop", 1).await;
+    let impatient = ["drain", "a", "--wait", "--timeout", "200ms"];
+    (tagway.command(&impatient).await).assert_failure(&["1 still in flight"]);
+    release.add_permits(1);
+    assert_eq!(in_flight.await.unwrap().unwrap().status(), 200);
 }

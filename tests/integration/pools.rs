@@ -265,3 +265,20 @@ async fn a_route_whose_guard_is_refused_stays_shut() {
     assert_eq!(tagway.answerer("/admin/users").await, "503");
     assert_eq!(tagway.answerer("/").await, "careless");
 }
+
+#[tokio::test]
+async fn a_second_rollback_to_the_same_color_does_not_undo_the_first() {
+    let tagway = Tagway::run().start().await;
+    let apps = ["blue", "green"].map(Backend::start);
+    for app in &apps {
+        tagway
+            .publish("shop", app, &[app.name(), "tagway.route=/"])
+            .await;
+    }
+    let colors = ["colors", "shop", "--live", "green", "--last", "blue"];
+    tagway.command(&colors).await.success();
+    let rollback = ["rollback", "shop", "--to", "blue"];
+    tagway.command(&rollback).await.success();
+    (tagway.command(&rollback).await).assert_failure(&["may have just changed"]);
+    assert_eq!(tagway.answerer("/").await, "blue");
+}

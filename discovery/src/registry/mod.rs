@@ -120,8 +120,18 @@ impl Registry {
         }
     }
 
-    /// Replaces the instance's whole definition and renews its TTL.
+    /// Replaces the instance's whole definition and renews its TTL. True if it is new.
     pub async fn put(
+        &self,
+        service: &str,
+        id: &str,
+        registration: Registration,
+    ) -> Result<bool, RegistryError> {
+        Ok(self.register(service, id, registration).await? == Put::Created)
+    }
+
+    /// As `put`, but tells a change from a mere renewal.
+    pub async fn register(
         &self,
         service: &str,
         id: &str,

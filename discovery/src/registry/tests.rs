@@ -72,7 +72,7 @@ async fn a_restart_keeps_the_order_and_loads_only_after_the_first_probes() {
     for id in ["b", "gone", "a"] {
         assert_eq!(
             registry
-                .put("Shop", id, registration.clone())
+                .register("Shop", id, registration.clone())
                 .await
                 .unwrap(),
             super::Put::Created
@@ -101,7 +101,10 @@ async fn a_renewal_neither_writes_nor_publishes_and_a_lapse_removes() {
 
     fs::remove_file(&file).unwrap();
     assert_eq!(
-        registry.put("shop", "a", with_ttl("1h")).await.unwrap(),
+        registry
+            .register("shop", "a", with_ttl("1h"))
+            .await
+            .unwrap(),
         super::Put::Renewed
     );
     assert!(!file.exists() && feed.changes().now_or_never().is_none());
@@ -157,7 +160,7 @@ async fn a_full_registry_refuses_only_new_instances() {
     let refused = registry.put("shop", "b", plain()).await;
     assert!(matches!(refused, Err(RegistryError::Full(_))));
     assert_eq!(
-        registry.put("shop", "a", plain()).await.unwrap(),
+        registry.register("shop", "a", plain()).await.unwrap(),
         super::Put::Renewed
     );
 }

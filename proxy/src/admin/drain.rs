@@ -6,12 +6,14 @@ use axum::Json;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use serde::{Deserialize, Serialize};
-use tagway_config::{Drained, Policy};
+use tagway_config::{Drained, Matcher, Policy};
 use tagway_discovery::PolicyKeys;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use super::{Admin, ApiError, Caller, Shared};
-use crate::control::{Member, Service};
+use crate::control::{Draining, Member, Service};
+use crate::routing::{Route, Table};
+use crate::upstream::{Backend, EndpointKey};
 
 /// Nomad never gives such an id to a second instance.
 const NOMAD_ID: &str = "_nomad-task-";
@@ -27,7 +29,7 @@ enum Answers {
     /// No such instance is known
     #[response(status = 404)]
     Unknown,
-    /// Several instances have that name, or it is the last of a pool that has traffic
+    /// Several instances have that name, or it is the last that works on a route
     #[response(status = 409)]
     Refused,
     /// The policy store did not take the write
@@ -47,7 +49,7 @@ pub struct InstanceName {
 pub struct Options {
     /// Narrows the search for the instance.
     service: Option<String>,
-    /// Drain it even if its pool has traffic and no other instance.
+    /// Drain it even if a route has no other instance that works.
     #[serde(default)]
     force: bool,
 }
@@ -104,14 +106,22 @@ pub async fn drain(
     Query(options): Query<Options>,
 ) -> Answer {
     let found = admin.find_instance(&id, &options)?;
+    if !found.service.members.iter().any(|member| found.is(member)) {
+        // It has left, so there is nothing to store, and only its last requests to wait for.
+        return Ok(Json(admin.drained_view(&found)));
+    }
+    let snapshot = Arc::clone(&admin.published.load());
     let add = |drained: &mut Drained| {
         let members = &found.service.members;
         let is_listed = |entry: &str| members.iter().any(|m| entry.starts_with(&m.instance.id));
         drained.retain(|entry| !entry.starts_with(NOMAD_ID) || is_listed(entry));
         drained.add(&found.id, &found.node)?;
-        match found.emptied_pool(drained).filter(|_| !options.force) {
-            Some(pool) => Err(format!(
-                "it is the last instance serving in the pool {pool}, which has traffic; force the change to make it anyway"
+        match found
+            .emptied_route(&snapshot.table, drained)
+            .filter(|_| !options.force)
+        {
+            Some(route) => Err(format!(
+                "it is the last instance that works on the route {route}; force the change to make it anyway"
             )),
             None => Ok(()),
         }
@@ -187,7 +197,20 @@ impl Admin {
             );
             return Err(ApiError::new(StatusCode::CONFLICT, cause));
         }
-        found.pop().ok_or_else(|| {
+        let left = || {
+            let drains = self.published.drains.list();
+            let is_named = |key: &EndpointKey| key.id == name || key.address.to_string() == name;
+            let of = |drain: &Draining| services.iter().find(|s| s.name == drain.service);
+            let drain = drains
+                .iter()
+                .find(|d| is_named(&d.endpoint.key) && of(d).is_some())?;
+            Some(Found {
+                service: of(drain)?.clone(),
+                id: drain.endpoint.key.id.clone(),
+                node: String::new(),
+            })
+        };
+        found.pop().or_else(left).ok_or_else(|| {
             ApiError::not_found(format!(
                 "no instance {name:?} is known; `tagway pools SERVICE` lists them"
             ))
@@ -242,7 +265,8 @@ impl Admin {
             service: service.name.to_string(),
             id: id.clone(),
             node: node.clone(),
-            drained: service.policy.drained.contains(id, node),
+            drained: service.policy.drained.contains(id, node)
+                || !service.members.iter().any(|m| found.is(m)) && !endpoints.is_empty(),
             in_flight: endpoints.iter().map(|endpoint| endpoint.in_flight()).sum(),
         }
     }
@@ -280,16 +304,31 @@ impl Found {
         (&member.instance.id, &member.instance.node) == (&self.id, &self.node)
     }
 
-    /// Its pool, if that has traffic and `drained` leaves it nothing. A canary's share goes back by itself.
-    fn emptied_pool(&self, drained: &Drained) -> Option<String> {
-        let Service {
-            members, shares, ..
-        } = &*self.service;
-        let own = members
-            .iter()
-            .find(|m| self.is(m) && m.serves() && !m.is_canary())?;
-        let stays = |m: &Member| m.serves() && !drained.contains(&m.instance.id, &m.instance.node);
-        let is_alone = !members.iter().any(|m| m.pool == own.pool && stays(m));
-        (is_alone && shares.contains_key(&own.pool)).then(|| own.pool.to_string())
+    /// A route that it serves, and that `drained` leaves with no instance that works.
+    fn emptied_route<'t>(&self, table: &'t Table, drained: &Drained) -> Option<&'t Matcher> {
+        let member = |backend: &Backend| {
+            let mut endpoints = self.service.endpoints();
+            Some(
+                endpoints
+                    .find(|(_, own)| Arc::ptr_eq(own, &backend.endpoint))?
+                    .0,
+            )
+        };
+        let is_emptied = |route: &&Arc<Route>| {
+            let targets = route.targets.iter().filter(|target| target.weight > 0.0);
+            let pools = targets.flat_map(|target| target.weighted().map(|share| &share.pool));
+            // Canaries never take more than their share, unless the route is theirs alone.
+            let only_canaries = pools.clone().all(|pool| pool.name.is_canary());
+            let working = (pools.filter(|pool| only_canaries || !pool.name.is_canary()))
+                .flat_map(|pool| pool.backends())
+                .filter(|backend| !backend.endpoint.ejection.is_ejected())
+                .map(member);
+            let goes = |m: &Member| drained.contains(&m.instance.id, &m.instance.node);
+            working.clone().flatten().any(|m| self.is(m))
+                && working.clone().all(|m| m.is_some_and(goes))
+        };
+        let has_it =
+            |route: &&Arc<Route>| route.targets.iter().any(|t| t.service == self.service.name);
+        Some(&table.routes().filter(has_it).find(is_emptied)?.key.matcher)
     }
 }

@@ -84,7 +84,7 @@ pub async fn events(State(admin): Shared, caller: Caller) -> Result<impl IntoRes
     });
     let news = stream::unfold(follower, |mut follower| async move {
         tokio::time::sleep(PAUSE).await;
-        let stays = !follower.admin.leaving.load(Ordering::Relaxed);
+        let stays = !follower.admin.leaving.load(Ordering::Relaxed) && follower.has_same_tokens();
         stays.then(|| (stream::iter(follower.news()), follower))
     });
     let all = stream::iter([event("hello", &hello)]).chain(news.flatten());
@@ -120,6 +120,12 @@ impl Follower {
             admin,
             _place: place,
         }
+    }
+
+    /// A reader must show its token again once that may have been withdrawn.
+    fn has_same_tokens(&self) -> bool {
+        let (old, new) = (&self.snapshot.config, &self.admin.published.load().config);
+        (&old.admin_token, &old.admin_read_token) == (&new.admin_token, &new.admin_read_token)
     }
 
     fn news(&mut self) -> Vec<Event> {

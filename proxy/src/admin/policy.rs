@@ -46,6 +46,8 @@ pub struct Options {
     /// Make the change even if a pool that gets traffic has no healthy instance.
     #[serde(default)]
     force: bool,
+    /// Refuse unless this color ends up live, so that two operators' rollbacks do not cancel out.
+    to: Option<String>,
 }
 
 enum Edit {
@@ -174,9 +176,18 @@ impl Admin {
                 .iter()
                 .any(|m| m.pool == *pool && m.serves())
         };
+        let meant = options.to.as_deref().map(|color| colors.base_pool(color));
+        let meant = meant.transpose().map_err(ApiError::invalid)?;
         let checked_edit = |keys: &mut PolicyKeys| {
             let stored = Policy::read(keys, &service.policy, &colors).0;
             let gaining = edit.apply(&stored, keys)?;
+            let live = Policy::read(keys, &stored, &colors)
+                .0
+                .colors
+                .remove(&Role::Live);
+            if meant.is_some() && meant != live {
+                return Err("that would not leave the color that you named live: the colors may have just changed".into());
+            }
             match gaining.iter().find(|pool| !options.force && !serves(pool)) {
                 Some(pool) => Err(format!(
                     "the pool {pool} has no healthy instance; force the change to make it anyway"
@@ -184,6 +195,9 @@ impl Admin {
                 None => Ok(()),
             }
         };
+        if matches!(&edit, Edit::Colors(roles) if roles.is_empty()) {
+            return Ok(Json(self.service_view(&service)));
+        }
         let keys = self.policy.update(&service.name, checked_edit).await?;
         let written = Policy::read(&keys, &service.policy, &colors).0;
         self.record_write(

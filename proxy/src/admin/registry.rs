@@ -39,7 +39,7 @@ pub async fn register(
     let InstanceName { service, id } = path;
     let registration: Registration = parse_body(&body)?;
     let detail = format!("{id} at {}", registration.address);
-    let outcome = admin.registry.put(&service, &id, registration).await?;
+    let outcome = admin.registry.register(&service, &id, registration).await?;
     if outcome != Put::Renewed {
         admin.record_write(&caller, "register", &service.to_lowercase(), detail);
     }

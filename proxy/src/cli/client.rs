@@ -14,6 +14,11 @@ use crate::admin::views::ServiceView;
 
 pub const NOT_TAGWAY: &str = "the answer is not tagway's; is --admin the admin listener?";
 
+/// The proxy does not know what was asked for.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unknown(String);
+
 #[derive(Args)]
 pub struct ClientArgs {
     /// The proxy's admin listener, as HOST:PORT or a URL; its token is read from TAGWAY_TOKEN
@@ -90,9 +95,13 @@ impl ClientArgs {
             StatusCode::NOT_FOUND => self.service_meant(&url).await,
             _ => None,
         };
-        Err(match hint {
-            Some(hint) => anyhow!("{cause}\nhint: {hint}"),
-            None => anyhow!(cause),
+        let message = match hint {
+            Some(hint) => format!("{cause}\nhint: {hint}"),
+            None => cause,
+        };
+        Err(match status {
+            StatusCode::NOT_FOUND => Unknown(message).into(),
+            _ => anyhow!(message),
         })
     }
 

@@ -7,7 +7,7 @@ use clap::Args;
 use reqwest::{Method, RequestBuilder};
 use tagway_config::parse_duration;
 
-use super::client::ClientArgs;
+use super::client::{ClientArgs, Unknown};
 use super::progress::Progress;
 use crate::admin::DrainedView;
 
@@ -34,7 +34,7 @@ pub struct DrainArgs {
     /// Give up the wait after this long, and exit 1; the instance stays drained
     #[arg(long, value_name = "D", requires = "wait", value_parser = parse_duration)]
     timeout: Option<Duration>,
-    /// Go ahead even if its pool has traffic and no other instance
+    /// Go ahead even if a route has no other instance that works
     #[arg(long)]
     force: bool,
 }
@@ -81,13 +81,19 @@ impl DrainArgs {
             );
             progress.say(format!("draining: {} in flight", state.in_flight));
             tokio::time::sleep(POLL_PAUSE).await;
-            state = target.ask(target.request(Method::GET)?).await?;
+            state = match target.ask(target.request(Method::GET)?).await {
+                // An instance that has left is forgotten with its last request.
+                Err(error) if error.is::<Unknown>() => DrainedView {
+                    in_flight: 0,
+                    ..state
+                },
+                answer => answer?,
+            };
         }
         drop(progress);
         target
             .client
-            .print(target.request(Method::GET)?, render)
-            .await
+            .print_body(&serde_json::to_string(&state)?, render)
     }
 }
 

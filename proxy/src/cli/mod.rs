@@ -98,10 +98,10 @@ enum ClientCommand {
     Colors(policy::ColorsArgs),
     /// Stage becomes live, live becomes last, last becomes stage
     #[command(after_help = "Example:\n  tagway promote shop")]
-    Promote(policy::PolicyArgs),
+    Promote(policy::RotateArgs),
     /// Live and last swap
     #[command(after_help = "Example:\n  tagway rollback shop")]
-    Rollback(policy::PolicyArgs),
+    Rollback(policy::RotateArgs),
     /// Take an instance out, on every replica
     #[command(after_help = "Example:\n  tagway drain 10.0.0.7:3000 --wait")]
     Drain(drain::DrainArgs),
@@ -165,7 +165,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         ClientCommand::Undrain(args) => args.undrain().await,
         ClientCommand::Split(args) => args.run().await,
         ClientCommand::Colors(args) => args.run().await,
-        ClientCommand::Promote(args) => args.rotate("promote").await,
-        ClientCommand::Rollback(args) => args.rotate("rollback").await,
+        ClientCommand::Promote(args) => args.run("promote").await,
+        ClientCommand::Rollback(args) => args.run("rollback").await,
     }
 }

@@ -22,6 +22,15 @@ pub struct PolicyArgs {
 }
 
 #[derive(Args)]
+pub struct RotateArgs {
+    #[command(flatten)]
+    policy: PolicyArgs,
+    /// Refuse unless this makes COLOR live, in case someone else was quicker
+    #[arg(long, value_name = "COLOR")]
+    to: Option<String>,
+}
+
+#[derive(Args)]
 pub struct SplitArgs {
     #[command(flatten)]
     policy: PolicyArgs,
@@ -60,16 +69,28 @@ fn pool_weight(text: &str) -> Result<(String, f64), &'static str> {
         .ok_or("write POOL=WEIGHT, as in blue=90")
 }
 
-impl PolicyArgs {
-    pub async fn rotate(&self, how: &str) -> anyhow::Result<()> {
-        self.write(Method::POST, how, Value::Null).await
+impl RotateArgs {
+    pub async fn run(&self, how: &str) -> anyhow::Result<()> {
+        (self
+            .policy
+            .write(Method::POST, how, self.to.as_deref(), Value::Null))
+        .await
     }
+}
 
-    async fn write(&self, method: Method, what: &str, body: Value) -> anyhow::Result<()> {
+impl PolicyArgs {
+    async fn write(
+        &self,
+        method: Method,
+        what: &str,
+        to: Option<&str>,
+        body: Value,
+    ) -> anyhow::Result<()> {
         let request = self
             .client
             .request(method, &["v1", "services", &self.service, what])?;
-        let request = request.query(&[("force", self.force)]).json(&body);
+        let request = request.query(&[("force", self.force)]);
+        let request = request.query(&[("to", to)]).json(&body);
         let progress = Progress::start(format!("Waiting for {} to change", self.service));
         let answer = self.client.send(request).await?;
         drop(progress);
@@ -86,13 +107,15 @@ impl SplitArgs {
         };
         let weights = BTreeMap::from_iter(self.weights.iter().cloned());
         anyhow::ensure!(weights.len() == self.weights.len(), "a pool is named twice");
-        self.policy.write(method, "split", json!(weights)).await
+        self.policy
+            .write(method, "split", None, json!(weights))
+            .await
     }
 }
 
 impl ColorsArgs {
     pub async fn run(self) -> anyhow::Result<()> {
         let colors = json!({ "live": self.live, "last": self.last, "stage": self.stage });
-        self.policy.write(Method::PUT, "colors", colors).await
+        self.policy.write(Method::PUT, "colors", None, colors).await
     }
 }

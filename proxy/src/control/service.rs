@@ -133,6 +133,7 @@ impl ServiceState {
                 &policy,
                 &succession,
             ))
+            .chain(drained_out(&members, &succession[0]))
             .map(|problem| problem.in_service(&old.name))
             .collect();
         self.incumbent = succession.into_iter().next();
@@ -251,6 +252,17 @@ fn shares_by_instance(claims: &BTreeMap<RouteKey, Claim>) -> Option<BTreeMap<Poo
     let balanced = balance(std::slice::from_ref(largest));
     let shares = balanced[0].weighted();
     Some(shares.map(|s| (s.pool.name.clone(), s.fraction)).collect())
+}
+
+/// A drain outlasts its instance's restarts, so it is easily forgotten.
+fn drained_out(members: &[Member], leading: &PoolName) -> Option<Problem> {
+    let mut pool = members.iter().filter(|member| member.pool == *leading);
+    let drained = pool.clone().find(|member| member.drained)?;
+    let message = format!(
+        "it is drained by hand, and nothing else serves in the pool {leading}; `tagway undrain` puts it back"
+    );
+    (!pool.any(Member::serves))
+        .then(|| Problem::new("drained-out", message).on_instance(&drained.instance.id))
 }
 
 /// Several base pools share a route, and nothing says which should have its traffic.

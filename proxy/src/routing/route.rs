@@ -106,7 +106,7 @@ impl Target {
             .find(|pool| pool.name == *name)
     }
 
-    pub fn weighted(&self) -> impl Iterator<Item = &Share> {
+    pub fn weighted(&self) -> impl Iterator<Item = &Share> + Clone {
         self.shares.iter().filter(|share| share.fraction > 0.0)
     }
 

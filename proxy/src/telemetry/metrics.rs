@@ -32,7 +32,8 @@ impl Exposition {
         {
             use prometheus::core::Collector;
             use prometheus::process_collector::ProcessCollector;
-            self.0.extend(ProcessCollector::for_self().collect());
+            let own = ProcessCollector::new(std::process::id().cast_signed(), "tagway");
+            self.0.extend(own.collect());
         }
     }
 

@@ -70,7 +70,7 @@ impl Prometheus {
 
     async fn assert_metrics_exist(&self, query: &str) {
         let words = query.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-        let is_metric = |word: &&str| word.starts_with("tagway_") || word.starts_with("process_");
+        let is_metric = |word: &&str| word.starts_with("tagway_");
         let names: Vec<_> = words.filter(is_metric).collect();
         assert!(!names.is_empty(), "{query}");
         for name in names {

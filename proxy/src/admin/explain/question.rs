@@ -73,7 +73,10 @@ impl Question {
         };
         let listener = listener.cloned().ok_or_else(|| {
             let names: Vec<_> = listeners.iter().map(|l| l.name.as_str()).collect();
-            format!("name one of the listeners: {}", names.join(", "))
+            format!(
+                "no listener has that name or takes that scheme; there are: {}",
+                names.join(", ")
+            )
         })?;
         let mut headers = asked
             .header
@@ -173,11 +176,8 @@ fn listener_for<'l>(
     let on_port = listeners
         .iter()
         .find(|l| Some(l.address.port()) == url.port_u16());
-    on_port.or_else(|| {
-        listeners
-            .iter()
-            .min_by_key(|l| (!fits(l), !public.contains(&l.name)))
-    })
+    let fitting = listeners.iter().filter(|listener| fits(listener));
+    on_port.or_else(|| fitting.min_by_key(|l| !public.contains(&l.name)))
 }
 
 fn header(line: &str) -> Result<(HeaderName, HeaderValue), String> {
