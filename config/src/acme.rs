@@ -110,7 +110,7 @@ pub(crate) fn secret_prefix(typed: Option<&str>, kv_prefix: &str) -> Result<Stri
     }
     let overlaps = match (policy.as_str(), secret.split_once('/')) {
         // With no prefix, all that begins like a policy key is read from each top folder.
-        ("/", Some((_, rest))) => ["color-", "split", "drain"]
+        ("/", Some((_, rest))) => ["color-", "split", "drain", "rollout"]
             .iter()
             .any(|start| rest.starts_with(start)),
         _ => secret.starts_with(&policy) || policy.starts_with(&secret),

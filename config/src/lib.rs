@@ -20,6 +20,7 @@ mod policy;
 mod pool;
 mod problem;
 mod registration;
+mod rollout;
 mod route;
 mod settings;
 mod tags;
@@ -51,6 +52,7 @@ pub use policy::{Policy, Split};
 pub use pool::{Colors, Percent, PoolName, PoolRef, Role};
 pub use problem::Problem;
 pub use registration::{Check, Probe, Registration, check_name};
+pub use rollout::{Evidence, Phase, Rollout, RolloutPlan, Tolerance};
 pub use route::{
     Action, Condition, Forwarding, HealthRule, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol,
     ProxyProtocol, Ranked, RouteSpec, Rule, Sharing, Text, Weight,

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::words::split_words;
-use crate::{Colors, Drained, PoolName, Role};
+use crate::{Colors, Drained, Percent, PoolName, Role, Rollout};
 
 const MAX_VALUE_LEN: usize = 1024;
 
@@ -16,6 +16,7 @@ pub struct Policy {
     pub colors: BTreeMap<Role, PoolName>,
     pub split: Option<Split>,
     pub drained: Drained,
+    pub rollout: Option<Rollout>,
 }
 
 impl Policy {
@@ -47,7 +48,24 @@ impl Policy {
                 errors.push(error);
                 previous.drained.clone()
             });
+        policy.rollout = read_key(keys, Rollout::KEY, Rollout::parse).unwrap_or_else(|error| {
+            errors.push(error);
+            previous.rollout.clone()
+        });
         (policy, errors)
+    }
+
+    /// Makes the stage color live in `keys`, which hold this policy, and returns it.
+    pub fn promote(&self, keys: &mut BTreeMap<String, String>) -> Result<PoolName, String> {
+        let [live, last, stage] = Role::ALL.map(|role| self.colors.get(&role));
+        let promoted =
+            stage.ok_or("no stage color is set; set one with `tagway colors --stage`")?;
+        for (role, pool) in Role::ALL.into_iter().zip([stage, live, last]) {
+            keys.remove(role.key());
+            keys.extend(pool.map(|pool| (role.key().into(), pool.to_string())));
+        }
+        keys.remove(Split::KEY);
+        Ok(promoted.clone())
     }
 }
 
@@ -57,10 +75,10 @@ fn read_key<T>(
     parse: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Option<T>, String> {
     let blank = |c: char| c.is_whitespace() || c == '"' || c == '\u{feff}';
-    let limit = if key == Drained::KEY {
-        Drained::MAX_LEN
-    } else {
-        MAX_VALUE_LEN
+    let limit = match key {
+        Drained::KEY => Drained::MAX_LEN,
+        Rollout::KEY => Rollout::MAX_LEN,
+        _ => MAX_VALUE_LEN,
     };
     let parsed = match keys.get(key).map_or("", |value| value.trim_matches(blank)) {
         "" => return Ok(None),
@@ -110,6 +128,19 @@ impl Split {
             return Err("a split needs a pool with a weight above 0".into());
         }
         Ok(Self(weights))
+    }
+
+    /// `share` for `pool`, and the rest for `other`.
+    pub fn giving(pool: &PoolName, share: Percent, other: &PoolName) -> Self {
+        let share = share.number();
+        Self([(pool.clone(), share), (other.clone(), 100.0 - share)].into())
+    }
+
+    /// `None` if no other pool has weight.
+    pub fn without_canaries(&self) -> Option<Self> {
+        let mut weights = self.0.clone();
+        weights.retain(|pool, weight| !pool.is_canary() && *weight > 0.0);
+        (!weights.is_empty()).then_some(Self(weights))
     }
 
     pub fn weights(&self) -> &BTreeMap<PoolName, f64> {

@@ -181,6 +181,15 @@ impl TryFrom<Vec<String>> for Colors {
 pub struct Percent(u16);
 
 impl Percent {
+    pub(crate) const fn hundredths(count: u16) -> Self {
+        Self(count)
+    }
+
+    /// From 0 to 100.
+    pub fn number(self) -> f64 {
+        f64::from(self.0) / 100.0
+    }
+
     pub fn fraction(self) -> f64 {
         f64::from(self.0) / 10_000.0
     }

@@ -32,6 +32,8 @@ pub struct Config {
     pub listener_filters: BTreeMap<String, Vec<FilterRef>>,
     /// By listener, the networks whose connections begin with a PROXY header.
     pub proxy_protocol: BTreeMap<String, Networks>,
+    /// A URL, which may hold a token.
+    pub rollout_webhook: Option<Secret>,
     pub admin_token: Option<Secret>,
     pub admin_read_token: Option<Secret>,
     /// The `[[service]]` tables: service, instance id and definition.

@@ -9,7 +9,9 @@ use crate::mask::{mask, mask_remark};
 use crate::registration::check_period;
 use crate::route::{is_guard, is_option, port_of};
 use crate::words::{as_option, canonical, parse_duration, split_words, unknown};
-use crate::{Action, Check, Matcher, Note, Percent, PoolName, Probe, RouteSpec, Vocabulary};
+use crate::{
+    Action, Check, Matcher, Note, Percent, PoolName, Probe, RolloutPlan, RouteSpec, Vocabulary,
+};
 
 pub const TAG_PREFIX: &str = "tagway.";
 const NAMES: [&str; 6] = ["route", "weight", "canary", "sticky", "check", "rollout"];
@@ -26,6 +28,7 @@ pub struct InstanceTags {
     pub canary_percent: Option<Percent>,
     pub sticky: Option<Sticky>,
     pub check: Option<Check>,
+    pub rollout: Option<RolloutPlan>,
     /// Tagged `http`, which asks for color routes.
     http: bool,
     pub errors: Vec<TagError>,
@@ -96,7 +99,7 @@ impl InstanceTags {
                 let percents = self.canary_percent.into_iter().chain([value.parse()?]);
                 self.canary_percent = percents.min();
             }
-            _ => return Err(format!("this version does not support {key}")),
+            _ => self.rollout = Some(value.parse()?),
         }
         Ok(())
     }

@@ -80,7 +80,7 @@ pub struct Instance {
 
 impl Instance {
     /// The id of its allocation, if Nomad registered it.
-    pub(crate) fn allocation(&self) -> Option<&str> {
+    pub fn allocation(&self) -> Option<&str> {
         allocation_in(&self.id)
     }
 

@@ -29,7 +29,7 @@ pub use feed::{Changes, Feed, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
 pub use instance::{Health, Instance, OwnChecks, Placement};
 pub use local_policy::LocalPolicy;
-pub use nomad::{Nomad, NomadSettings};
+pub use nomad::{Deployment, Nomad, NomadSettings};
 pub use policy::{POLICY_KEYS, PolicyKeys, WriteError};
 pub use prober::Prober;
 pub use registry::{Put, Registry, RegistryError};

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 /// The keys under `<prefix><service>/` that hold policy. Stores ignore all others.
-pub const POLICY_KEYS: [&str; 5] = [
+pub const POLICY_KEYS: [&str; 6] = [
     "color-live-pool",
     "color-last-pool",
     "color-stage-pool",
     "split",
     "drain",
+    "rollout",
 ];
 
 /// One service's policy, by key. Empty when it has none.

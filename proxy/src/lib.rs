@@ -8,6 +8,7 @@ mod admin;
 mod cli;
 mod control;
 mod http;
+mod rollout;
 mod routing;
 mod server;
 mod tcp;

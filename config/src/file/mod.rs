@@ -131,6 +131,8 @@ struct File {
     register_as: Option<String>,
     /// How long to keep instances that vanish from a catalog that is in doubt.
     hold_grace: Option<Span>,
+    /// A URL that gets a POST at each step and verdict of a rollout.
+    rollout_webhook: Option<Secret>,
     /// The form of tagway's own log: text or json.
     #[serde(alias = "log-format")]
     log_format: LogFormat,
@@ -220,6 +222,7 @@ impl File {
             filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
             proxy_protocol: tables::proxy_protocol(self.proxy_protocol, &routing.known)?,
+            rollout_webhook: self.rollout_webhook.map(webhook).transpose()?,
             admin_token: flags.admin_token.or(self.admin_token),
             admin_read_token: flags.admin_read_token.or(self.admin_read_token),
             instances: tables::instances(self.service, &routing.known)?,
@@ -322,6 +325,14 @@ impl File {
                 .collect::<Result<_, _>>()?,
             known,
         })
+    }
+}
+
+fn webhook(url: Secret) -> Result<Secret, String> {
+    let parsed = url.reveal().parse::<http::Uri>();
+    match parsed.is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https"))) {
+        true => Ok(url),
+        false => Err("rollout_webhook must be an http:// or https:// URL".into()),
     }
 }
 

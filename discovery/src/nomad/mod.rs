@@ -6,6 +6,7 @@
 mod catalog;
 mod checks;
 mod client;
+mod deployments;
 mod events;
 mod follower;
 mod health;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+pub use deployments::Deployment;
 pub use settings::NomadSettings;
 pub(crate) use shared::{Lease, Records};
 

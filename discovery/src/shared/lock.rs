@@ -11,12 +11,12 @@ use super::{Backend, StoreError};
 use crate::{consul, nomad};
 
 /// The store frees a lock that has not been renewed for this long, or up to twice as long.
-pub(crate) const LOCK_TTL: Duration = Duration::from_secs(15);
+pub(crate) const LOCK_TTL: Duration = Duration::from_secs(10);
 /// How long the store then keeps others from taking it.
 pub(crate) const LOCK_DELAY: Duration = Duration::from_secs(1);
 /// Below the TTL, so that a holder who is cut off stops before another can begin.
-const TRUSTED_FOR: Duration = Duration::from_secs(12);
-const RENEWAL_PAUSE: Duration = Duration::from_secs(3);
+const TRUSTED_FOR: Duration = Duration::from_secs(8);
+const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
 /// Dropping it releases it in the background.
 pub struct Lock {

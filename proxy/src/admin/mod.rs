@@ -35,6 +35,7 @@ use utoipa_axum::routes;
 
 use crate::control::{PolicyStore, Published, Snapshot};
 use crate::http::Gate;
+use crate::rollout::Rollouts;
 use crate::telemetry::{AccessLog, Counters};
 use crate::tls::Tls;
 use access::Caller;
@@ -61,6 +62,7 @@ pub struct Admin {
     pub tls: Arc<Tls>,
     pub leaving: Arc<AtomicBool>,
     pub events: events::Events,
+    pub rollouts: Arc<Rollouts>,
 }
 
 type Shared = State<Arc<Admin>>;

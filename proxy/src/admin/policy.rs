@@ -256,7 +256,7 @@ impl Edit {
             Some(pool) => keys.insert(role.key().into(), pool.to_string()),
             None => keys.remove(role.key()),
         };
-        let [live, last, stage] = Role::ALL.map(|role| stored.colors.get(&role));
+        let [live, last] = [Role::Live, Role::Last].map(|role| stored.colors.get(&role));
         let (split, gaining) = match self {
             Self::Colors(colors) => {
                 colors
@@ -284,14 +284,7 @@ impl Edit {
                         .collect(),
                 )
             }
-            Self::Promote => {
-                let stage =
-                    stage.ok_or("no stage color is set; set one with `tagway colors --stage`")?;
-                set(Role::Live, Some(stage));
-                set(Role::Last, live);
-                set(Role::Stage, last);
-                (None, vec![stage.clone()])
-            }
+            Self::Promote => return Ok(vec![stored.promote(keys)?]),
             Self::Rollback => {
                 let last = last.ok_or("no last color is set, so there is nothing to go back to")?;
                 set(Role::Live, Some(last));

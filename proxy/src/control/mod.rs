@@ -17,6 +17,7 @@ mod snapshot;
 mod targets;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 pub use admin_port::AdminPort;
 pub use drains::Draining;
@@ -25,3 +26,4 @@ pub use model::Model;
 pub use policy_store::PolicyStore;
 pub use reconciler::Reconciler;
 pub use snapshot::{Published, Service, Snapshot};
+pub use trial::{Trial, candidates, has_colors_of, mark, marks};

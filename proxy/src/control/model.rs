@@ -176,6 +176,10 @@ impl Model {
         );
 
         let old = self.snapshot.services.remove(&name);
+        self.snapshot.with_rollout.remove(&name);
+        if state.is_present() && state.concerns_rollouts() {
+            self.snapshot.with_rollout.insert(name.clone());
+        }
         if state.is_present() {
             let known: BTreeSet<_> = old.iter().flat_map(|old| &old.problems).collect();
             problems.extend(

@@ -18,6 +18,9 @@ pub struct Reconciler {
     commands: Commands,
     config: watch::Receiver<Arc<Config>>,
     pub published: Arc<Published>,
+    /// Takes the services whose live state has changed.
+    pub refresh: mpsc::UnboundedSender<Arc<str>>,
+    refreshed: mpsc::UnboundedReceiver<Arc<str>>,
     pub admin_port: AdminPort,
     admin_bound: mpsc::Receiver<(SocketAddr, oneshot::Sender<()>)>,
 }
@@ -27,7 +30,10 @@ impl Reconciler {
         let mut model = Model::new(config.borrow_and_update().clone(), usage);
         let first = model.rebuild(Instant::now()).snapshot;
         let (admin_port, admin_bound) = mpsc::channel(1);
+        let (refresh, refreshed) = mpsc::unbounded_channel();
         Self {
+            refresh,
+            refreshed,
             admin_port: AdminPort(admin_port),
             admin_bound,
             model,
@@ -38,8 +44,7 @@ impl Reconciler {
     }
 
     pub async fn run(mut self, feed: Feed) {
-        let (verdict_changed, mut verdicts) = mpsc::unbounded_channel();
-        let mut probes = Probes::new(verdict_changed, self.published.clone());
+        let mut probes = Probes::new(self.refresh.clone(), self.published.clone());
         loop {
             let next_drain = self
                 .published
@@ -48,7 +53,7 @@ impl Reconciler {
             tokio::select! {
                 changes = feed.changes() => self.apply(changes, &feed),
                 Ok(()) = self.config.changed() => self.configure(&feed),
-                Some(service) = verdicts.recv() => self.model.refresh(service),
+                Some(service) = self.refreshed.recv() => self.model.refresh(service),
                 () = at(self.model.next_deadline()) => {}
                 () = at(next_drain) => continue,
                 Some((admin, done)) = self.admin_bound.recv() => {

@@ -12,7 +12,8 @@ use super::clash::Claim;
 use super::declarations::{Author, Declarations, declare, keep_lingering};
 use super::readings::{Library, Readings};
 use super::targets::{TargetBuilder, may_overlap};
-use super::{Member, Service};
+use super::trial::steer;
+use super::{Member, Service, Trial};
 use crate::routing::{RouteKey, Target};
 use crate::upstream::RetryBudget;
 
@@ -47,6 +48,7 @@ impl ServiceState {
                 policy: Arc::default(),
                 shares: BTreeMap::new(),
                 counters: BTreeMap::new(),
+                trial: None,
                 problems: Vec::new(),
             }),
             declared: Declarations::new(),
@@ -59,6 +61,15 @@ impl ServiceState {
     /// Whether there is anything to serve or show. A policy alone is not.
     pub fn is_present(&self) -> bool {
         !self.claims.is_empty() || !self.compiled.members.is_empty()
+    }
+
+    pub fn concerns_rollouts(&self) -> bool {
+        let Service {
+            members, policy, ..
+        } = &*self.compiled;
+        policy.rollout.is_some()
+            || (members.iter().any(Member::is_canary)
+                && members.iter().any(|m| m.tags.rollout.is_some()))
     }
 
     /// When the passing of time alone next changes the result of `compile`.
@@ -100,13 +111,17 @@ impl ServiceState {
         } else {
             old.counters.clone()
         };
+        let trial = Trial::of(&policy, old.trial.as_ref());
+        let steering = steer(&policy, &members, trial.as_ref());
         let asked = members.iter().filter_map(|m| m.tags.canary_percent).min();
+        let asked = steering.canary_percent.or(asked);
         let has_policy =
             asked.is_some() || policy.split.is_some() || policy.colors.contains_key(&Role::Live);
         let mut builder = TargetBuilder {
             service: &old.name,
             members: &members,
-            policy: &policy,
+            policy: &steering.policy,
+            comparison: steering.comparison.as_ref(),
             succession: &succession,
             canary_percent: asked.unwrap_or(settings.canary_percent),
             has_policy,
@@ -154,6 +169,7 @@ impl ServiceState {
             policy,
             shares,
             counters,
+            trial,
             problems,
         });
     }

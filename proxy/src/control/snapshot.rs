@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arc_swap::{ArcSwap, Guard};
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use tagway_config::{Config, Policy, PoolName, Problem};
 use tokio::sync::watch;
 
-use super::Member;
 use super::drains::Drains;
+use super::{Member, Trial};
 use crate::http::Filters;
 use crate::routing::{RouteKey, Table};
 use crate::telemetry::{Counters, Histogram};
@@ -27,6 +27,8 @@ pub struct Snapshot {
     pub table: Table,
     pub services: OrdMap<Arc<str>, Arc<Service>>,
     pub clashes: OrdMap<RouteKey, Problem>,
+    /// The services that have had a rollout, or have canaries and a plan for one.
+    pub with_rollout: OrdSet<Arc<str>>,
 }
 
 /// A service as operators see it.
@@ -40,6 +42,7 @@ pub struct Service {
     pub shares: BTreeMap<PoolName, f64>,
     /// By pool. `None` counts the requests that reached no pool.
     pub counters: BTreeMap<Option<PoolName>, Arc<Counters>>,
+    pub trial: Option<Arc<Trial>>,
     pub problems: Vec<Problem>,
 }
 
@@ -66,6 +69,7 @@ impl Snapshot {
             table: Table::default(),
             services: OrdMap::new(),
             clashes: OrdMap::new(),
+            with_rollout: OrdSet::new(),
         }
     }
 
@@ -110,8 +114,13 @@ impl Published {
 
     /// Waits until every source has reported.
     pub async fn loaded(&self) {
+        self.until(|| self.load().loaded).await;
+    }
+
+    /// Waits for a snapshot with which `holds` does.
+    pub async fn until(&self, holds: impl Fn() -> bool) {
         let mut swaps = self.generation.subscribe();
-        while !self.load().loaded && swaps.changed().await.is_ok() {}
+        while !holds() && swaps.changed().await.is_ok() {}
     }
 
     /// Waits for a snapshot newer than `seen`. False if `deadline` comes first.

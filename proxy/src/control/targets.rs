@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tagway_config::{
-    Action, Matcher, Percent, Policy, PoolName, RouteSpec, Sticky, strip_path_prefix,
+    Action, Matcher, Percent, Policy, PoolName, PoolRef, RouteSpec, Sticky, strip_path_prefix,
 };
 use tagway_discovery::UseMarker;
 
 use super::Member;
 use super::declarations::Declaration;
 use super::member::Standing;
+use super::trial::Comparison;
 use crate::routing::{Rules, Salt, Share, Target, shares};
 use crate::telemetry::Counters;
 use crate::upstream::{Backend, Pool, RetryBudget};
@@ -20,6 +21,7 @@ pub struct TargetBuilder<'a> {
     pub service: &'a Arc<str>,
     pub members: &'a [Member],
     pub policy: &'a Arc<Policy>,
+    pub comparison: Option<&'a Comparison>,
     /// Base pools, in the order in which they serve when the policy names none. Never empty.
     pub succession: &'a [PoolName],
     pub canary_percent: Percent,
@@ -165,14 +167,21 @@ impl<'a> TargetBuilder<'a> {
         for pool in fractions.keys() {
             pools.entry(pool.clone()).or_default();
         }
-        let share = |(name, backends): (PoolName, Vec<Backend>)| Share {
-            salt: Salt::of(&format!("{}/{name}", self.service)),
-            fraction: fractions.get(&name).copied().unwrap_or(0.0),
-            pool: Pool::new(
-                name.clone(),
-                backends,
-                self.counters.entry(Some(name)).or_default().clone(),
-            ),
+        // Only where chance picks the side is the traffic of the two alike.
+        let is_shared = !route.only_canaries && !matches!(spec.pool, Some(PoolRef::Pool(_)));
+        let comparison = self.comparison.filter(|it| {
+            let mut tried = fractions.keys().filter(|pool| it.tries(pool));
+            is_shared && tried.any(|pool| spec.pool.is_none() || pool.is_canary())
+        });
+        let share = |(name, backends): (PoolName, Vec<Backend>)| {
+            let counters = self.counters.entry(Some(name.clone())).or_default();
+            let mut pool = Pool::new(name.clone(), backends, counters.clone());
+            pool.arm = comparison.map(|it| it.arm(&name));
+            Share {
+                salt: Salt::of(&format!("{}/{name}", self.service)),
+                fraction: fractions.get(&name).copied().unwrap_or(0.0),
+                pool,
+            }
         };
         Target {
             shares: pools.into_iter().map(share).collect(),

@@ -17,7 +17,7 @@ use crate::control::Published;
 use crate::routing::{
     Dispatch, NoInstance, Picked, Request, Ticket, dispatch, evades_a_guard, normalize_host,
 };
-use crate::telemetry::Progress;
+use crate::telemetry::{Arm, Observation, Progress};
 use crate::upstream::{Attempts, Failure, Outcome, Picker};
 
 const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
@@ -32,6 +32,8 @@ pub struct Exchange {
     pub dispatch: Option<Dispatch>,
     pub attempts: Attempts,
     pub progress: Progress,
+    /// The present attempt, if a rollout judges by it.
+    pub observation: Option<Observation>,
     pub filters: Chain,
     /// In bytes. A filter may lower it.
     pub body_limit: u64,
@@ -59,6 +61,7 @@ impl Exchange {
             dispatch: None,
             attempts: Attempts::default(),
             progress: Progress::default(),
+            observation: None,
             filters: Chain::default(),
             refusal: None,
             handshake: None,
@@ -79,6 +82,13 @@ impl Exchange {
         if let Some(endpoint) = self.picked().map(|picked| picked.lease.endpoint().clone()) {
             self.progress.begin_attempt(endpoint);
         }
+    }
+
+    /// Call as an attempt leaves for its instance.
+    pub fn observe(&mut self) {
+        self.observation = self
+            .picked()
+            .and_then(|it| it.arm.as_ref().map(Arm::observe));
     }
 
     /// The longest silence allowed from the picked instance.
@@ -177,6 +187,11 @@ impl Exchange {
 
     /// Tells the picked instance's endpoint how the attempt went. Only the first word counts.
     pub fn record(&mut self, outcome: Outcome) -> bool {
+        match (&mut self.observation, outcome) {
+            (Some(attempt), Outcome::Served) => attempt.answered(),
+            (Some(attempt), _) => attempt.failed(),
+            (None, _) => {}
+        }
         let Some(Dispatch {
             instance: Ok(picked),
             counters,

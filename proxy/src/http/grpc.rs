@@ -6,6 +6,8 @@ use pingora_core::Result;
 use pingora_core::protocols::http::{HttpTask, ServerSession};
 use pingora_http::{RequestHeader, ResponseHeader};
 
+use super::Exchange;
+
 const UNKNOWN: u16 = 2;
 const DEADLINE_EXCEEDED: u16 = 4;
 const PERMISSION_DENIED: u16 = 7;
@@ -13,6 +15,7 @@ const RESOURCE_EXHAUSTED: u16 = 8;
 const UNIMPLEMENTED: u16 = 12;
 const INTERNAL: u16 = 13;
 const UNAVAILABLE: u16 = 14;
+const DATA_LOSS: u16 = 15;
 const UNAUTHENTICATED: u16 = 16;
 
 /// gRPC-Web is not one: it is plain HTTP, with its trailers in the body.
@@ -22,6 +25,18 @@ pub fn is_call(request: &RequestHeader) -> bool {
         kind.is_some_and(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"application/grpc"))
     };
     request.version == Version::HTTP_2 && request.headers.get(CONTENT_TYPE).is_some_and(is_grpc)
+}
+
+/// For a rollout, a call has failed if its status blames the server.
+pub fn note_status(headers: &HeaderMap, exchange: &mut Exchange) {
+    let status = || headers.get("grpc-status")?.to_str().ok()?.parse().ok();
+    if let Some(attempt) = &mut exchange.observation
+        && let Some(
+            UNKNOWN | DEADLINE_EXCEEDED | UNIMPLEMENTED | INTERNAL | UNAVAILABLE | DATA_LOSS,
+        ) = status()
+    {
+        attempt.failed();
+    }
 }
 
 /// Sends what would have been `head` and `text` as a single frame, which gRPC calls trailers-only.

@@ -24,7 +24,7 @@ mod url;
 pub use connection::{Connection, Gate};
 pub use credentials::Credentials;
 pub use exchange::Exchange;
-pub use filters::Filters;
+pub use filters::{Filters, http_client};
 pub use headers::POOL as POOL_HEADER;
 pub use probe::{GRPC_HEALTH, RouteProber};
 pub use proxy::Proxy;

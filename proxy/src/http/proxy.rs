@@ -170,6 +170,7 @@ impl ProxyHttp for Proxy {
             failed.inspect(|counters| counters.retries.add(1));
             exchange.progress.retries += 1;
         }
+        exchange.observe();
         if self.access_log.is_some() {
             exchange.note_attempt();
         }
@@ -264,6 +265,7 @@ impl ProxyHttp for Proxy {
                     500.. => Outcome::Failed,
                     _ => Outcome::Served,
                 });
+                grpc::note_status(&response.headers, exchange);
             }
         }
         self.close_if_leaving(session);
@@ -288,6 +290,16 @@ impl ProxyHttp for Proxy {
             super::http2::note_message(session.req_header());
         }
         Ok(None)
+    }
+
+    fn upstream_response_trailer_filter(
+        &self,
+        _: &mut Session,
+        trailers: &mut http::HeaderMap,
+        exchange: &mut Exchange,
+    ) -> Result<()> {
+        grpc::note_status(trailers, exchange);
+        Ok(())
     }
 
     /// Pingora's loop checks neither that the body is still at hand nor that no reply has begun.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tagway_config::{Action, FilterRef, PoolRef, RouteSpec};
 
 use super::{Request, Route, Table, Target, Ticket};
-use crate::telemetry::Counters;
+use crate::telemetry::{Arm, Counters};
 use crate::upstream::{Backend, Lease, Picker, Pool};
 
 /// It holds no part of the table but its own target, so a long request pins no old snapshot.
@@ -36,6 +36,8 @@ pub struct Picked {
     pub lease: Lease,
     /// The route as the picked instance declares it.
     pub spec: Arc<RouteSpec>,
+    /// Where a rollout counts the attempt.
+    pub arm: Option<Arc<Arm>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,6 +84,8 @@ pub fn dispatch(
             instance: Ok(Picked {
                 lease: backend.endpoint.lease(picker.now),
                 spec: backend.spec.clone(),
+                // A tester who picks the pool is no sample of its traffic.
+                arm: pool.arm.clone().filter(|_| wanted.is_none()),
             }),
         },
         None => Dispatch {

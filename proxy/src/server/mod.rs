@@ -33,6 +33,7 @@ use crate::acme::{Challenges, Manager};
 use crate::admin::{self, Admin};
 use crate::control::{Published, Reconciler};
 use crate::http::{Gate, Proxy};
+use crate::rollout::Rollouts;
 use crate::telemetry::{AccessLog, Log};
 use crate::tls::{Keeper, Tls};
 use handover::{Handover, Predecessor};
@@ -55,7 +56,7 @@ pub struct Server {
     handover: Handover,
     presence: Option<Presence>,
     systemd: Arc<Systemd>,
-    /// Has HTTP/2 clients told to go elsewhere.
+    /// Has HTTP/2 clients told to go elsewhere, and the lead of rollouts handed on.
     parting: CancellationToken,
     stop_accepting: watch::Sender<bool>,
     /// Empty once the accept loops and all their connections have ended.
@@ -111,6 +112,14 @@ impl Server {
         let reconciler = Reconciler::new(config.clone(), usage);
         let published = reconciler.published.clone();
         let admin_port = reconciler.admin_port.clone();
+        let (nomad, refresh) = (sources.nomad.clone(), reconciler.refresh.clone());
+        let rollouts = Rollouts::new(
+            published.clone(),
+            policy.clone(),
+            nomad,
+            feed.clone(),
+            refresh,
+        );
         let mut tasks = JoinSet::new();
         let access_log = AccessLog::open(&startup.log)?;
         if let Some(log) = access_log.clone() {
@@ -159,6 +168,7 @@ impl Server {
             tls,
             leaving: Arc::default(),
             events: Default::default(),
+            rollouts: Arc::new(rollouts),
         });
         let mut server = Self {
             admin,
@@ -179,6 +189,8 @@ impl Server {
         if let Some(acme) = acme {
             server.tasks.spawn(acme.run());
         }
+        let rollouts = server.admin.rollouts.clone();
+        server.tasks.spawn(rollouts.run(server.parting.clone()));
         server.serve_admin()?;
         server.presence = Presence::start(&server.admin, &config.borrow());
         if let Some(predecessor) = predecessor {

@@ -12,6 +12,7 @@ use crate::control::PolicyStore;
 pub struct Sources {
     pub registry: Registry,
     pub policy: PolicyStore,
+    pub nomad: Option<Nomad>,
     selector: watch::Sender<Selector>,
     fabio_path: watch::Sender<Option<String>>,
     feed: Feed,
@@ -40,7 +41,7 @@ impl Sources {
             }
         };
         let policy = match &startup.consul {
-            Switch::Off => match nomad {
+            Switch::Off => match nomad.clone() {
                 Some(nomad) => PolicyStore::Nomad(nomad),
                 None => PolicyStore::Local(LocalPolicy::start(feed, state_dir)),
             },
@@ -58,6 +59,7 @@ impl Sources {
         Ok(Self {
             registry: Registry::start(feed, state_dir, config.instances.clone()),
             policy,
+            nomad,
             selector,
             fabio_path,
             feed: feed.clone(),

@@ -85,6 +85,7 @@ impl Door {
             let (service, counters) = (dispatch.target.service.clone(), dispatch.counters.clone());
             let endpoint = exchange.picked()?.lease.endpoint().clone();
             let address = endpoint.key.address.into();
+            exchange.observe();
             if self.access_log.is_some() {
                 exchange.note_attempt();
             }

@@ -5,6 +5,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// One decade's bounds: about four to a doubling, and round, so that round bounds can be exported.
 const STEPS: [u64; 13] = [
     100, 120, 140, 170, 200, 250, 300, 350, 400, 500, 600, 700, 850,
@@ -67,7 +69,8 @@ fn bucket_of(micros: u64) -> usize {
 }
 
 /// A histogram at one moment. Subtract an earlier one to get what happened in between.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Sparse", into = "Sparse")]
 pub struct Durations {
     /// From the shortest bucket to the longest.
     pub counts: [u64; BUCKETS],
@@ -113,6 +116,31 @@ impl Durations {
             counts: std::array::from_fn(|at| with(self.counts[at], other.counts[at])),
             sum_micros: with(self.sum_micros, other.sum_micros),
         }
+    }
+}
+
+/// The sum, and the buckets in use by their bounds, so that other bounds can read it too.
+#[derive(Serialize, Deserialize)]
+struct Sparse(u64, Vec<(u64, u64)>);
+
+impl From<Durations> for Sparse {
+    fn from(durations: Durations) -> Self {
+        let buckets = BOUNDS.into_iter().chain([u64::MAX]).zip(durations.counts);
+        Self(
+            durations.sum_micros,
+            buckets.filter(|(_, count)| *count > 0).collect(),
+        )
+    }
+}
+
+impl From<Sparse> for Durations {
+    fn from(Sparse(sum_micros, buckets): Sparse) -> Self {
+        let mut counts = [0; BUCKETS];
+        for (bound, count) in buckets {
+            // Far above any real count, and low enough that no sum overflows.
+            counts[bucket_of(bound)] = count.min(1 << 48);
+        }
+        Self { counts, sum_micros }
     }
 }
 

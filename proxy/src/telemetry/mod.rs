@@ -1,6 +1,7 @@
 //! Metrics and logs.
 
 mod access;
+mod arm;
 mod counters;
 mod histogram;
 mod log;
@@ -8,6 +9,7 @@ mod metrics;
 mod spool;
 
 pub use access::{AccessLog, Progress, Visit};
+pub use arm::{Arm, Observation, Tally};
 pub use counters::{Count, Counters};
 pub use histogram::{Durations, Histogram};
 pub use log::Log;

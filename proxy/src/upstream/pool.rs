@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tagway_config::{PoolName, RouteSpec, UpstreamSettings};
 
 use super::{Attempts, Endpoint};
-use crate::telemetry::Counters;
+use crate::telemetry::{Arm, Counters};
 
 /// A new instance starts at this part of its weight.
 const COLDEST: f64 = 0.1;
@@ -28,6 +28,8 @@ pub struct Backend {
 pub struct Pool {
     pub name: PoolName,
     pub counters: Arc<Counters>,
+    /// Its side of a rollout that compares it on this route.
+    pub arm: Option<Arc<Arm>>,
     backends: Vec<Backend>,
     /// The sum of the weights up to and including each of the nearest backends, which come first.
     running_totals: Vec<u64>,
@@ -48,6 +50,7 @@ impl Pool {
         Self {
             name,
             counters,
+            arm: None,
             running_totals: nearest.scan(0, add).collect(),
             backends,
         }

@@ -125,7 +125,7 @@ impl Store {
     async fn read(&self, wanted: impl Fn(&str) -> bool) -> Result<(u64, Vec<Stored>), Error> {
         let listing = self.client.fetch(self.folders_url()).await?;
         let starts: &[&str] = match self.is_shared() {
-            true => &["color-", "split", "drain"],
+            true => &["color-", "split", "drain", "rollout"],
             false => &[""],
         };
         let service_of = |folder: &str| {

@@ -209,7 +209,7 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
 }
 
 /// For filters that call out. It follows no redirect and leaves bodies as they are.
-fn http_client(tls: bool) -> reqwest::ClientBuilder {
+pub fn http_client(tls: bool) -> reqwest::ClientBuilder {
     let builder = reqwest::Client::builder()
         .no_proxy()
         .no_gzip()

@@ -47,6 +47,7 @@ impl Sticky {
             *picked = Picked {
                 lease: backend.endpoint.lease(Instant::now()),
                 spec: backend.spec.clone(),
+                arm: pool.arm.clone(),
             };
             dispatch.counters = pool.counters.clone();
         })

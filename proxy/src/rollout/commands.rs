@@ -1,0 +1,87 @@
+//! What a person may do to a rollout, through any replica.
+
+use tagway_config::{Phase, Policy, Role, Rollout, Split};
+use tagway_discovery::{PolicyKeys, WriteError};
+
+use super::course::tagged_plan;
+use super::{Rollouts, now};
+use crate::control::{Member, Service, candidates, marks};
+
+#[derive(Debug, Clone)]
+pub enum Command {
+    Start {
+        /// Steps and options as in the tag, in place of the tag's or the default ones.
+        plan: String,
+        /// Try the stage color against the live one even if there are canaries.
+        stage: bool,
+    },
+    Pause,
+    Resume,
+    Promote,
+    Abort,
+}
+
+impl Rollouts {
+    pub async fn command(
+        &self,
+        service: &Service,
+        command: &Command,
+    ) -> Result<PolicyKeys, WriteError> {
+        self.update(service, |stored, keys| {
+            let live = stored.rollout.as_ref().filter(|it| it.is_live());
+            let Some(rollout) = live else {
+                return match command {
+                    Command::Start { plan, stage } => start(service, stored, keys, plan, *stage),
+                    _ => Err("no rollout is under way; `tagway rollout start` begins one".into()),
+                };
+            };
+            let moved = |phase, reason| Ok(rollout.moved(phase, reason, now()));
+            match (command, rollout.phase) {
+                (Command::Start { .. }, _) => Err("a rollout is under way; abort it first".into()),
+                (Command::Abort, _) => moved(Phase::Failed, "it was aborted by hand"),
+                (Command::Promote, Phase::Promoting) | (Command::Pause, Phase::Paused) => {
+                    Ok(rollout.clone())
+                }
+                (_, Phase::Promoting) => Err("it is being promoted".into()),
+                (Command::Pause, _) => moved(Phase::Paused, "it was paused by hand"),
+                (Command::Resume, Phase::Paused) => moved(Phase::Running, "it was resumed by hand"),
+                (Command::Resume, _) => Ok(rollout.clone()),
+                (Command::Promote, _) => {
+                    let mut approved = moved(Phase::Passed, "it was approved by hand")?;
+                    approved.approved = true;
+                    Ok(approved)
+                }
+            }
+        })
+        .await
+    }
+}
+
+fn start(
+    service: &Service,
+    stored: &Policy,
+    keys: &mut PolicyKeys,
+    plan: &str,
+    stage: bool,
+) -> Result<Rollout, String> {
+    let plan = (tagged_plan(service).cloned().unwrap_or_default()).amended(plan)?;
+    let color = |role| Some(stored.colors.get(&role)?.to_string());
+    let has_canary = candidates(&service.members, None).any(Member::serves);
+    let colors = match color(Role::Live).zip(color(Role::Stage)) {
+        _ if has_canary && !stage => None,
+        Some((live, stage)) if live != stage => Some((live, stage)),
+        _ if stage => return Err("set a live color and another as stage, with `tagway colors`".into()),
+        _ => return Err("there is nothing to try: the service has no healthy canary, and no stage color beside a live one".into()),
+    };
+    let tried = candidates(&service.members, colors.as_ref().map(|(_, stage)| &**stage));
+    if !tried.clone().any(Member::serves) {
+        return Err("the stage color has no healthy instance".into());
+    }
+    let mut rollout = Rollout::new(plan, marks(tried), "it was started by hand", now());
+    if colors.is_some() {
+        // Or a failed color would get its old share back.
+        keys.remove(Split::KEY);
+    }
+    rollout.colors = colors;
+    Ok(rollout)
+}
