@@ -16,7 +16,7 @@ mod service;
 mod snapshot;
 mod targets;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod trial;
 
 pub use admin_port::AdminPort;

@@ -10,6 +10,8 @@ mod course;
 mod guard;
 mod judge;
 mod leader;
+#[cfg(test)]
+mod tests;
 mod view;
 mod webhook;
 

@@ -17,7 +17,7 @@ use super::model::Model;
 use crate::routing::{Dispatch, Request, Ticket, dispatch};
 use crate::upstream::{Attempts, Picker};
 
-struct World {
+pub struct World {
     model: Model,
     snapshot: Snapshot,
     now: Instant,
@@ -55,7 +55,7 @@ fn instance(service: &str, text: &str) -> Instance {
 }
 
 impl World {
-    fn new(config: &str) -> Self {
+    pub fn new(config: &str) -> Self {
         let config = Config::parse("", config, &Overrides::default()).unwrap();
         let mut model = Model::new(Arc::new(config), Usage::default());
         let now = Instant::now();
@@ -67,7 +67,7 @@ impl World {
         }
     }
 
-    fn set(&mut self, service: &str, instances: &[impl AsRef<str>]) {
+    pub fn set(&mut self, service: &str, instances: &[impl AsRef<str>]) {
         let mut changes = Changes::default();
         let instances = instances
             .iter()
@@ -83,13 +83,17 @@ impl World {
         self.set(service, &[""; 0]);
     }
 
-    fn policy(&mut self, service: &str, key: &str, value: &str) {
+    pub fn policy(&mut self, service: &str, key: &str, value: &str) {
         let mut changes = Changes::default();
         changes
             .policies
             .insert(service.into(), [(key.into(), value.into())].into());
         self.model.apply(changes);
         self.wait(0);
+    }
+
+    pub fn service(&self, name: &str) -> Arc<super::Service> {
+        self.snapshot.services[name].clone()
     }
 
     fn wait(&mut self, seconds: u64) {
@@ -120,7 +124,7 @@ impl World {
     }
 
     /// Who answers, each with a percentage to the nearest ten unless it is everything.
-    fn answers(&self, url: &str) -> String {
+    pub fn answers(&self, url: &str) -> String {
         let mut counts = BTreeMap::<String, u32>::new();
         for ticket in 0..1000 {
             let answer = match self.send(url, ticket) {
@@ -142,7 +146,7 @@ impl World {
         counts.into_iter().map(show).collect::<Vec<_>>().join(" ")
     }
 
-    fn problems(&self) -> Vec<&str> {
+    pub fn problems(&self) -> Vec<&str> {
         self.snapshot
             .problems()
             .map(|problem| problem.kind.as_str())
