@@ -68,6 +68,10 @@ fn bucket_of(micros: u64) -> usize {
     BOUNDS.partition_point(|bound| *bound < micros)
 }
 
+fn lower_bound(bucket: usize) -> u64 {
+    bucket.checked_sub(1).map_or(0, |below| BOUNDS[below])
+}
+
 /// A histogram at one moment. Subtract an earlier one to get what happened in between.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Sparse", into = "Sparse")]
@@ -79,7 +83,19 @@ pub struct Durations {
 
 impl Durations {
     pub fn count(&self) -> u64 {
-        self.counts.iter().sum()
+        self.counts.into_iter().fold(0, u64::saturating_add)
+    }
+
+    /// How many are longer than `limit`, taking them to be spread evenly in their bucket.
+    pub fn count_above(&self, limit: Duration) -> f64 {
+        let micros = limit.as_micros().try_into().unwrap_or(u64::MAX);
+        let bucket = bucket_of(micros);
+        let Some(upper) = BOUNDS.get(bucket) else {
+            return 0.0;
+        };
+        let part = (upper - micros) as f64 / (upper - lower_bound(bucket)) as f64;
+        let beyond = self.counts[bucket + 1..].iter().map(|count| *count as f64);
+        beyond.sum::<f64>() + part * self.counts[bucket] as f64
     }
 
     pub fn sum(&self) -> Duration {
@@ -91,7 +107,7 @@ impl Durations {
         let mut rank = fraction.clamp(0.0, 1.0) * self.count() as f64;
         for (bucket, count) in self.counts.iter().map(|count| *count as f64).enumerate() {
             if count > 0.0 && rank <= count {
-                let lower = bucket.checked_sub(1).map_or(0, |below| BOUNDS[below]);
+                let lower = lower_bound(bucket);
                 let width = BOUNDS.get(bucket).map_or(0, |upper| upper - lower);
                 let within = (width as f64 * rank / count) as u64;
                 return Some(Duration::from_micros(lower + within));
@@ -196,6 +212,14 @@ mod tests {
         let beyond = of_micros([3_600_000_000]).quantile(0.5);
         assert_eq!(beyond, Some(Duration::from_secs(100)));
         assert_eq!(of_micros([]).quantile(0.5), None);
+    }
+
+    #[test]
+    fn the_count_above_a_limit_takes_a_part_of_its_bucket() {
+        let even = of_micros((1..=1000).map(|millis| millis * 1000));
+        assert_eq!(even.count_above(Duration::from_millis(525)), 475.0);
+        assert_eq!(even.count_above(Duration::ZERO), 1000.0);
+        assert_eq!(even.count_above(Duration::MAX), 0.0);
     }
 
     #[test]
