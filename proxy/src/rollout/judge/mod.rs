@@ -15,11 +15,17 @@ use tagway_config::Tolerance;
 
 use super::Period;
 use crate::telemetry::Tally;
-use sequential::{Sample, Stratum, worse_since};
+use sequential::{Proof, Sample, Stratum, worse_since};
 
-/// The test takes requests to be independent, but one reset or stall hits several in a row.
-const MIN_ERRORS: f64 = 8.0;
-const MIN_SLOW: f64 = 30.0;
+const OF_ERRORS: Proof = Proof {
+    level: 0.005,
+    min_hits: 8.0,
+};
+/// For each quantile. It is stricter, since slow requests come in longer runs.
+const OF_SLOWNESS: Proof = Proof {
+    level: 0.001,
+    min_hits: 30.0,
+};
 
 const QUANTILES: [(f64, &str); 2] = [(0.5, "median"), (0.9, "90th-percentile")];
 
@@ -58,7 +64,7 @@ fn failures(periods: &[Period], tolerance: &Tolerance) -> Option<String> {
             allowed: Sample { hits, of },
         }
     };
-    let [ours, theirs] = damning(periods, stratum, MIN_ERRORS)?.map(|it| errors(&it));
+    let [ours, theirs] = damning(periods, stratum, OF_ERRORS)?.map(|it| errors(&it));
     Some(format!(
         "it failed {} of {} requests ({}%), against {} of {} ({}%) for the others",
         ours.hits,
@@ -76,7 +82,7 @@ fn slowness(
     tolerance: &Tolerance,
 ) -> Option<String> {
     let stratum = |period: &Period| slow_requests(period, fraction, tolerance).unwrap_or_default();
-    let [ours, theirs] = damning(periods, stratum, MIN_SLOW)?.map(|it| it.latency);
+    let [ours, theirs] = damning(periods, stratum, OF_SLOWNESS)?.map(|it| it.latency);
     Some(format!(
         "its {name} latency was {} ms over {} requests, against {} ms over {} for the others",
         millis(ours.quantile(fraction)?),
@@ -96,11 +102,11 @@ fn slow_requests(period: &Period, fraction: f64, tolerance: &Tolerance) -> Optio
     // A baseline that fails more may be quick for that reason, which must not condemn its cure.
     let successes = |tally| 1.0 - rate(errors(tally));
     let allowance = (successes(ours) / successes(theirs)).max(1.0);
-    let compared = theirs.latency.count() as f64;
+    let [answered, compared] = [ours, theirs].map(|it| it.latency.count() as f64);
     Some(Stratum {
         candidate: Sample {
-            hits: ours.latency.count_above(limit),
-            of: ours.latency.count() as f64,
+            hits: ours.latency.count_above(limit).min(answered),
+            of: answered,
         },
         allowed: Sample {
             hits: compared * ((1.0 - fraction) * allowance).min(1.0),
@@ -113,10 +119,10 @@ fn slow_requests(period: &Period, fraction: f64, tolerance: &Tolerance) -> Optio
 fn damning(
     periods: &[Period],
     stratum: impl Fn(&Period) -> Stratum,
-    min_hits: f64,
+    proof: Proof,
 ) -> Option<[Tally; 2]> {
     let strata: Vec<_> = periods.iter().map(stratum).collect();
-    let since = worse_since(&strata, min_hits)?;
+    let since = worse_since(&strata, proof)?;
     let add = |[ours, theirs]: [Tally; 2], it: &Period| [ours + it.candidate, theirs + it.baseline];
     Some(periods[since..].iter().fold(Default::default(), add))
 }

@@ -1,12 +1,20 @@
 //! A test of two proportions that may be looked at after every request.
 //!
 //! It is a mixture of likelihood ratios. For a candidate that is no worse, the chance that such a
-//! mixture ever reaches `1 / LEVEL` is at most `LEVEL` (Ville's inequality). That holds only nearly
+//! mixture ever reaches `1 / level` is at most `level` (Ville's inequality). That holds only nearly
 //! here, since each step's base rate is fitted and not known, so the simulation measures it.
 
-const LEVEL: f64 = 0.001;
 /// How much worse the candidate may be, from what takes thousands of hits to see to what takes a few.
 const ODDS_RATIOS: [f64; 5] = [1.1, 1.5, 3.0, 10.0, 100.0];
+
+/// What it takes to condemn.
+#[derive(Clone, Copy)]
+pub struct Proof {
+    /// The chance of condemning a tolerable candidate, however long it is watched.
+    pub level: f64,
+    /// The test takes requests to be independent, but one reset or stall hits several in a row.
+    pub min_hits: f64,
+}
 
 /// Hits are the bad outcomes. They need not be whole, and are never more than `of`.
 #[derive(Clone, Copy, Default)]
@@ -23,10 +31,10 @@ pub struct Stratum {
     pub allowed: Sample,
 }
 
-/// The step since which the candidate is clearly worse, on at least `min_hits` hits.
+/// The step since which the candidate is clearly worse.
 ///
 /// The mixture is over that step too, so that good early steps do not excuse a bad later one.
-pub fn worse_since(strata: &[Stratum], min_hits: f64) -> Option<usize> {
+pub fn worse_since(strata: &[Stratum], proof: Proof) -> Option<usize> {
     let (mut log_ratios, mut hits) = ([0.0; ODDS_RATIOS.len()], 0.0);
     let (mut evidence, mut likeliest) = (0.0, (0.0, 0));
     for (step, stratum) in strata.iter().enumerate().rev() {
@@ -37,7 +45,7 @@ pub fn worse_since(strata: &[Stratum], min_hits: f64) -> Option<usize> {
                 *sum += stratum.log_likelihood(odds_ratio) - if_alike;
             }
         }
-        if hits >= min_hits {
+        if hits >= proof.min_hits {
             // 1/2, 1/6, 1/12 and so on add up to less than 1 for any number of steps.
             let weight = 1.0 / ((step + 1) * (step + 2) * ODDS_RATIOS.len()) as f64;
             let part = weight * log_ratios.iter().map(|it| it.exp()).sum::<f64>();
@@ -47,7 +55,7 @@ pub fn worse_since(strata: &[Stratum], min_hits: f64) -> Option<usize> {
             }
         }
     }
-    (evidence >= 1.0 / LEVEL).then_some(likeliest.1)
+    (evidence >= 1.0 / proof.level).then_some(likeliest.1)
 }
 
 impl Stratum {

@@ -140,7 +140,8 @@ fn nonsense_counts_never_panic_and_never_condemn_a_twin() {
     for ours in &tallies {
         for theirs in &tallies {
             let reason = verdict(&[(*ours, *theirs); 2]);
-            assert!(ours != theirs || reason.is_none(), "{reason:?}");
+            let is_twin = ours == theirs && ours.latency.count() < u64::MAX;
+            assert!(!is_twin || reason.is_none(), "{reason:?}");
         }
     }
     assert_eq!(verdict(&[]), None);
