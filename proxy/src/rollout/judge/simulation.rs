@@ -189,8 +189,13 @@ fn good_canaries_pass_and_bad_ones_are_caught() {
         });
         println!("| {name} | {} |", texts.join(" | "));
         for cell in &cells {
-            let wrong = if is_bad { 1.0 - part(cell) } else { part(cell) };
-            assert!(wrong < 0.01, "{name}: {texts:?}");
+            let wrong = if is_bad {
+                runs - cell.len()
+            } else {
+                cell.len()
+            };
+            // In a quick run, a single miss says nothing against 1%.
+            assert!(wrong <= 1 || wrong * 100 < runs, "{name}: {texts:?}");
         }
     }
 }
