@@ -1,6 +1,6 @@
 //! `/v1/events`. Each stream compares what it last told with what is now, so no reader is waited for.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -21,6 +21,7 @@ use super::traffic::Sampler;
 use super::views::PolicyView;
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::Snapshot;
+use crate::rollout::RolloutView;
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
 /// Well below the limit on connections, so that streams leave room for probes.
@@ -64,9 +65,9 @@ impl Admin {
     }
 }
 
-/// Follow changes, writes, problems and traffic
+/// Follow changes, writes, rollouts, problems and traffic
 ///
-/// The events are `hello`, `change`, `write`, `policy`, `problem` and `traffic`. Each has one line of JSON.
+/// The events are `hello`, `change`, `write`, `policy`, `rollout`, `problem` and `traffic`. Each has one line of JSON.
 #[utoipa::path(get, path = "/v1/events", tag = "reads", responses(
     (status = 200, description = "Server-sent events, until shutdown", body = String, content_type = "text/event-stream"),
     (status = 503, description = "Too many streams are open"),
@@ -100,6 +101,8 @@ struct Follower {
     problems: BTreeSet<Problem>,
     /// Service and id. A drain ends with no new snapshot.
     draining: BTreeSet<(Arc<str>, String)>,
+    /// By service, the gist of its rollout.
+    rollouts: BTreeMap<String, String>,
     sampler: Sampler,
     pauses: u64,
     told_at: Instant,
@@ -113,6 +116,8 @@ impl Follower {
             writes: admin.events.writes.subscribe(),
             problems: admin.problems(&snapshot).into_iter().collect(),
             draining: draining(&admin),
+            rollouts: (rollouts(&admin, &snapshot).map(|it| (it.service.clone(), it.gist())))
+                .collect(),
             sampler: Sampler::new(&snapshot),
             pauses: 0,
             told_at: Instant::now(),
@@ -133,6 +138,7 @@ impl Follower {
         let was_slow = std::mem::replace(&mut self.told_at, Instant::now()).elapsed() > TOO_SLOW;
         let missed_writes = self.tell_writes(&mut news);
         self.tell_changes(was_slow || missed_writes, &mut news);
+        self.tell_rollouts(&mut news);
         self.tell_problems(&mut news);
         self.pauses += 1;
         if self.pauses.is_multiple_of(PAUSES_PER_SAMPLE) {
@@ -169,8 +175,8 @@ impl Follower {
                     old: (_, old),
                     new: (name, new),
                 } => {
-                    if old.policy != new.policy {
-                        let policy = PolicyView::from(&*new.policy);
+                    let policy = PolicyView::from(&*new.policy);
+                    if policy != PolicyView::from(&*old.policy) {
                         news.push(timed("policy", json!({"service": name, "policy": policy})));
                     }
                     name
@@ -186,6 +192,18 @@ impl Follower {
             let services = (!everything).then_some(names);
             let change = json!({"generation": new.generation, "services": services});
             news.push(event("change", &change));
+        }
+    }
+
+    /// The reason may change with no new snapshot, as when a step begins to wait for traffic.
+    fn tell_rollouts(&mut self, news: &mut Vec<Event>) {
+        let told = std::mem::take(&mut self.rollouts);
+        for rollout in rollouts(&self.admin, &self.snapshot) {
+            let gist = rollout.gist();
+            if told.get(&rollout.service) != Some(&gist) {
+                news.push(timed("rollout", json!(rollout)));
+            }
+            self.rollouts.insert(rollout.service, gist);
         }
     }
 
@@ -207,6 +225,11 @@ fn draining(admin: &Admin) -> BTreeSet<(Arc<str>, String)> {
     drains
         .map(|drain| (drain.service, drain.endpoint.key.id.clone()))
         .collect()
+}
+
+fn rollouts(admin: &Admin, snapshot: &Snapshot) -> impl Iterator<Item = RolloutView> {
+    (snapshot.with_rollout.iter())
+        .filter_map(|name| admin.rollouts.view(snapshot.services.get(name)?))
 }
 
 fn event(name: &str, fields: &Value) -> Event {

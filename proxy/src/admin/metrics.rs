@@ -9,6 +9,7 @@ use axum::response::IntoResponse;
 use super::views::{ServiceView, SourceView};
 use super::{Admin, ApiError, Shared};
 use crate::control::Snapshot;
+use crate::rollout::{RolloutView, SideView};
 use crate::telemetry::{Counters, Exposition};
 
 pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError> {
@@ -16,7 +17,9 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
     let mut out = Exposition::default();
     of_connections(&mut out, &admin);
     of_traffic(&mut out, &admin, &snapshot);
-    of_pools(&mut out, &admin.service_views(&snapshot));
+    let services = admin.service_views(&snapshot);
+    of_pools(&mut out, &services);
+    of_rollouts(&mut out, &admin, &services);
     of_upstream_connections(&mut out, &snapshot);
     of_control_plane(&mut out, &admin, &snapshot);
     out.process();
@@ -190,6 +193,56 @@ fn of_pools(out: &mut Exposition, services: &[ServiceView]) {
         "draining_requests",
         "Requests in flight to instances that have left.",
         |p| p.draining_requests as f64,
+    );
+}
+
+fn of_rollouts(out: &mut Exposition, admin: &Admin, services: &[ServiceView]) {
+    out.gauge("rollout_leader", "Whether this replica leads the rollouts.")
+        .add(&[], f64::from(admin.rollouts.leads()));
+    let rollouts = || services.iter().filter_map(|it| it.rollout.as_ref());
+    let mut phase = out.gauge("rollout_phase", "The phase of a service's latest rollout.");
+    for it in rollouts() {
+        phase.add(&[("service", &it.service), ("phase", &it.phase)], 1.0);
+    }
+    let mut per_service = |name, help, value: fn(&RolloutView) -> f64| {
+        let mut family = out.gauge(name, help);
+        for it in rollouts() {
+            family.add(&[("service", &it.service)], value(it));
+        }
+    };
+    per_service("rollout_step", "A rollout's step, from 1.", |it| {
+        it.step as f64
+    });
+    per_service(
+        "rollout_share_ratio",
+        "The share that a rollout gives its candidate.",
+        |it| it.percent / 100.0,
+    );
+    per_service(
+        "rollout_elapsed_seconds",
+        "Time since a rollout's step or phase began.",
+        |it| it.seconds,
+    );
+    let mut per_side = |name, help, count: fn(&SideView) -> u64| {
+        let mut family = out.gauge(name, help);
+        for it in rollouts() {
+            for (side, of) in [("candidate", &it.candidate), ("baseline", &it.baseline)] {
+                family.add(
+                    &[("service", &it.service), ("side", side)],
+                    count(of) as f64,
+                );
+            }
+        }
+    };
+    per_side(
+        "rollout_attempts",
+        "A side's attempts in a rollout, on all replicas.",
+        |side| side.requests,
+    );
+    per_side(
+        "rollout_errors",
+        "A side's failed attempts in a rollout, on all replicas.",
+        |side| side.errors,
     );
 }
 

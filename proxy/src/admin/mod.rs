@@ -12,6 +12,7 @@ mod openapi;
 mod policy;
 mod reads;
 mod registry;
+mod rollout;
 mod traffic;
 pub mod views;
 
@@ -102,6 +103,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .routes(routes!(policy::colors))
         .routes(routes!(policy::promote))
         .routes(routes!(policy::rollback))
+        .routes(routes!(rollout::read_rollout, rollout::steer_rollout))
         .routes(routes!(registry::register, registry::deregister))
         .route_layer(middleware::from_fn(finish_writes))
         .route_layer(middleware::from_fn_with_state(admin.clone(), access::guard));

@@ -88,11 +88,13 @@ impl Admin {
     pub(super) fn service_views(&self, snapshot: &Snapshot) -> Vec<ServiceView> {
         let drains = self.published.drains.list();
         let services = snapshot.services.values().filter(|s| !s.name.is_empty());
-        services.map(|s| ServiceView::new(s, &drains)).collect()
+        services
+            .map(|s| ServiceView::new(s, &drains, &self.rollouts))
+            .collect()
     }
 
     pub(super) fn service_view(&self, service: &Service) -> ServiceView {
-        ServiceView::new(service, &self.published.drains.list())
+        ServiceView::new(service, &self.published.drains.list(), &self.rollouts)
     }
 
     pub(super) fn service(&self, name: &str) -> Result<Arc<Service>, ApiError> {

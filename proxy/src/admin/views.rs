@@ -10,6 +10,7 @@ use tagway_discovery::{Health, Source, SourceStatus};
 use utoipa::ToSchema;
 
 use crate::control::{Draining, Member, Service};
+use crate::rollout::{RolloutView, Rollouts};
 use crate::routing::Route;
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -154,6 +155,8 @@ pub struct ServiceView {
     pub policy: PolicyView,
     pub pools: Vec<PoolView>,
     pub draining: Vec<DrainView>,
+    /// The latest, if it has had one.
+    pub rollout: Option<RolloutView>,
 }
 
 /// An instance that has left, and still has requests.
@@ -167,7 +170,7 @@ pub struct DrainView {
     pub seconds: f64,
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct PolicyView {
     #[serde(flatten)]
     pub colors: ColorsView,
@@ -177,7 +180,7 @@ pub struct PolicyView {
     pub drained: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ColorsView {
     pub live: Option<String>,
     pub last: Option<String>,
@@ -231,7 +234,7 @@ impl From<&Draining> for DrainView {
 
 impl ServiceView {
     /// `drains` may be those of every service.
-    pub fn new(service: &Service, drains: &[Draining]) -> Self {
+    pub fn new(service: &Service, drains: &[Draining], rollouts: &Rollouts) -> Self {
         let draining = drains.iter().filter(|drain| drain.service == service.name);
         let of_members = service.members.iter().map(|member| &member.pool);
         let names: BTreeSet<&PoolName> = of_members.chain(service.shares.keys()).collect();
@@ -249,6 +252,7 @@ impl ServiceView {
             policy: PolicyView::from(&*service.policy),
             pools: names.into_iter().map(pool).collect(),
             draining: draining.map(DrainView::from).collect(),
+            rollout: rollouts.view(service),
         }
     }
 }

@@ -12,6 +12,7 @@ pub fn cell(column: &str, text: &str) -> Cell {
     let color = match column {
         "POOL" => text.rsplit('/').next().and_then(pool),
         "HEALTH" | "STATE" => state(text),
+        "PHASE" => phase(text),
         "KIND" => Some(Color::Red),
         "SERVING" if text.starts_with("0 ") => Some(Color::Red),
         "GOES TO" if matches!(text, "nothing" | "shut") => Some(Color::Red),
@@ -32,6 +33,15 @@ fn pool(name: &str) -> Option<Color> {
         _ if name.contains("canary") => Color::Magenta,
         _ => return None,
     })
+}
+
+fn phase(text: &str) -> Option<Color> {
+    match text {
+        "failed" => Some(Color::Red),
+        "paused" | "ended" => Some(Color::Yellow),
+        "passed" | "promoting" | "promoted" => Some(Color::Green),
+        _ => None,
+    }
 }
 
 fn state(text: &str) -> Option<Color> {

@@ -7,12 +7,15 @@ use anyhow::{Context, bail, ensure};
 use clap::Args;
 use futures::TryStreamExt;
 use reqwest::{Method, header};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
 
 use super::client::{ClientArgs, NOT_TAGWAY};
+use super::rollout;
 use super::show::printable;
+use crate::rollout::RolloutView;
 
 #[derive(Args)]
 pub struct EventsArgs {
@@ -80,6 +83,10 @@ fn describe(name: &str, data: &Value) -> Vec<String> {
             plain(&data["client"])
         ),
         "policy" => fields(&["service", "policy"], ": "),
+        "rollout" => match RolloutView::deserialize(data) {
+            Ok(it) => format!("{}: {}", it.service, rollout::text::line(&it)),
+            Err(_) => plain(data),
+        },
         "problem" => fields(&["state", "kind", "service", "instance", "message"], ": "),
         "traffic" => {
             return (data["pools"].as_array().into_iter().flatten())

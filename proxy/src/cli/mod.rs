@@ -11,6 +11,7 @@ mod migrate;
 mod policy;
 mod problems;
 mod progress;
+mod rollout;
 mod run;
 mod show;
 
@@ -87,7 +88,7 @@ enum ClientCommand {
         after_help = "Example:\n  tagway explain shop.example.com/api -X POST -H 'X-Beta: 1'"
     )]
     Explain(explain::ExplainArgs),
-    /// Follow writes, policy changes and problems as they happen
+    /// Follow writes, policy changes, rollouts and problems as they happen
     #[command(after_help = "Example:\n  tagway events --traffic")]
     Events(events::EventsArgs),
     /// Share a service's traffic between pools
@@ -102,6 +103,12 @@ enum ClientCommand {
     /// Live and last swap
     #[command(after_help = "Example:\n  tagway rollback shop")]
     Rollback(policy::RotateArgs),
+    /// Start, follow and steer rollouts, which judge a new version by its traffic
+    #[command(
+        subcommand,
+        after_help = "Example:\n  tagway rollout start shop 5,25,50 interval=1m --watch"
+    )]
+    Rollout(rollout::RolloutCommand),
     /// Take an instance out, on every replica
     #[command(after_help = "Example:\n  tagway drain 10.0.0.7:3000 --wait")]
     Drain(drain::DrainArgs),
@@ -161,6 +168,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         ClientCommand::Problems(args) => args.run().await,
         ClientCommand::Events(args) => args.run().await,
         ClientCommand::Explain(args) => args.run().await,
+        ClientCommand::Rollout(command) => command.run().await,
         ClientCommand::Drain(args) => args.run().await,
         ClientCommand::Undrain(args) => args.undrain().await,
         ClientCommand::Split(args) => args.run().await,

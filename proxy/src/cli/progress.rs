@@ -15,6 +15,11 @@ impl Progress {
         progress
     }
 
+    /// `lines` must be fit for a terminal already.
+    pub fn draw(&self, lines: String) {
+        self.0.set_message(lines);
+    }
+
     pub fn say(&self, message: impl AsRef<str>) {
         self.0.set_message(super::show::printable(message.as_ref()));
     }

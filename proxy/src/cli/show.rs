@@ -7,7 +7,7 @@ use comfy_table::{Attribute, Cell, Table, presets};
 use reqwest::Method;
 
 use super::client::ClientArgs;
-use super::color;
+use super::{color, rollout};
 use crate::admin::views::{InstanceView, PolicyView, RouteView, ServiceView, StatusView};
 
 /// Unlike `println!`, it does not panic when the reader, such as `head`, has gone.
@@ -162,7 +162,9 @@ pub fn service(service: ServiceView) -> String {
         ],
         rows,
     );
-    format!("{}\n\n{instances}", pools(vec![service]))
+    let line = |it| format!("\n\nRollout: {}", printable(&rollout::text::line(it)));
+    let rollout = service.rollout.as_ref().map(line).unwrap_or_default();
+    format!("{}{rollout}\n\n{instances}", pools(vec![service]))
 }
 
 fn health(instance: &InstanceView) -> String {

@@ -1,6 +1,7 @@
 //! Where a request would go, and why. It asks the table that requests use, and sends nothing.
 
 mod question;
+mod rollout;
 mod views;
 
 use std::sync::Arc;
@@ -13,7 +14,7 @@ pub use views::ExplainView;
 
 use super::views::{RouteView, ShareView};
 use super::{ApiError, Shared};
-use crate::control::{Member, Snapshot};
+use crate::control::{Member, Service, Snapshot};
 use crate::routing::{Request, Route, Target, Ticket, evades_a_guard};
 use question::{Parameters, Question};
 use views::{FilterView, NearMissView, PoolShareView, VerdictView};
@@ -81,14 +82,13 @@ impl ExplainView {
                 "route",
                 snapshot,
             );
-            let members = snapshot
-                .services
-                .get(&target.service)
-                .into_iter()
-                .flat_map(|s| &s.members);
-            let forwarded_to = members.filter(|_| target.spec.action == Action::Forward);
-            (self.instances)
-                .extend(forwarded_to.map(|member| verdict(member, target, &shown.pools)));
+            let service = snapshot.services.get(&target.service);
+            if let Some(service) = service.filter(|_| target.spec.action == Action::Forward) {
+                // `Tagway-Pool` overrules a rollout.
+                let steered = wanted.is_none().then_some(&**service);
+                let verdict = |member| verdict(member, steered, target, &shown.pools);
+                self.instances.extend(service.members.iter().map(verdict));
+            }
         }
         let with_share = shown.pools.iter().filter(|pool| pool.percent > 0.0);
         self.pools = with_share.clone().map(PoolShareView::from).collect();
@@ -169,7 +169,12 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
     }
 }
 
-fn verdict(member: &Member, target: &Target, shares: &[ShareView]) -> VerdictView {
+fn verdict(
+    member: &Member,
+    steered: Option<&Service>,
+    target: &Target,
+    shares: &[ShareView],
+) -> VerdictView {
     let pool = member.pool.to_string();
     let has_share =
         (shares.iter()).any(|s| s.service == *target.service && s.name == pool && s.percent > 0.0);
@@ -194,7 +199,7 @@ fn verdict(member: &Member, target: &Target, shares: &[ShareView]) -> VerdictVie
             "its weight or datacenter keeps it off this route".into(),
         ),
         None => (false, "it does not declare this route".into()),
-        Some(_) if !has_share => (false, why_no_share(member, target)),
+        Some(_) if !has_share => (false, why_no_share(member, steered, target)),
         Some(backend) if backend.distance > 0 => {
             (false, "a nearer datacenter has instances".into())
         }
@@ -207,7 +212,10 @@ fn verdict(member: &Member, target: &Target, shares: &[ShareView]) -> VerdictVie
             true,
             format!("{}, but there is nothing better", member.reason),
         ),
-        Some(_) => (true, member.reason.into()),
+        Some(_) => match steered.and_then(|it| rollout::why_share(member, it, target)) {
+            Some(share) => (true, format!("{}, and {share}", member.reason)),
+            None => (true, member.reason.into()),
+        },
     };
     VerdictView {
         service: target.service.to_string(),
@@ -220,13 +228,15 @@ fn verdict(member: &Member, target: &Target, shares: &[ShareView]) -> VerdictVie
     }
 }
 
-fn why_no_share(member: &Member, target: &Target) -> String {
+fn why_no_share(member: &Member, steered: Option<&Service>, target: &Target) -> String {
     let live = target.policy.colors.get(&tagway_config::Role::Live);
-    let cause = match live {
+    let by_rollout = steered.and_then(|it| rollout::why_no_share(member, it));
+    let cause = match (by_rollout, live) {
         _ if target.spec.pool.is_some() => "the route's pool= names another".into(),
+        (Some(cause), _) => cause,
         _ if member.is_canary() => "nothing asks for canary traffic".into(),
         _ if target.policy.split.is_some() => "the split gives it none".into(),
-        Some(live) if *live != member.pool => format!("{live} is live"),
+        (_, Some(live)) if *live != member.pool => format!("{live} is live"),
         _ => "another has the traffic".into(),
     };
     format!("its pool has no share: {cause}")

@@ -8,11 +8,8 @@ use axum::http::{HeaderMap, StatusCode, header};
 use tagway_config::{Registration, Role, Split};
 use tokio::net::TcpListener;
 
-use super::{SERVICE, visitors};
+use super::{BAD_ROLLOUT, GOOD_ROLLOUT, SERVICE, visitors};
 use crate::admin::Admin;
-
-/// A canary fails one in so many of the demo's own requests.
-const CANARY_FAILS_ONE_IN: u8 = 15;
 
 pub struct Sample {
     name: &'static str,
@@ -23,11 +20,13 @@ pub struct Sample {
     /// Live, last and stage.
     colors: &'static [&'static str],
     split: Option<&'static str>,
+    /// Its canary fails one in so many of the demo's own requests.
+    canary_fails_one_in: Option<u8>,
     /// Each one's id, pool and usual latency in milliseconds.
     apps: &'static [(&'static str, &'static str, u64)],
 }
 
-pub const SAMPLES: [Sample; 3] = [
+pub const SAMPLES: [Sample; 5] = [
     Sample {
         name: SERVICE,
         host: "localhost",
@@ -40,6 +39,7 @@ pub const SAMPLES: [Sample; 3] = [
         ],
         colors: &["blue", "yellow", "green"],
         split: None,
+        canary_fails_one_in: Some(15),
         apps: &[
             ("blue-1", "blue", 30),
             ("blue-2", "blue", 30),
@@ -56,6 +56,7 @@ pub const SAMPLES: [Sample; 3] = [
         tags: &["tagway.route=checkout.localhost", "tagway.canary=25"],
         colors: &[],
         split: None,
+        canary_fails_one_in: Some(15),
         apps: &[
             ("checkout-1", "stable", 40),
             ("checkout-2", "stable", 40),
@@ -69,7 +70,28 @@ pub const SAMPLES: [Sample; 3] = [
         tags: &["tagway.route=search.localhost"],
         colors: &["blue"],
         split: Some("blue=70 green=30"),
+        canary_fails_one_in: None,
         apps: &[("search-1", "blue", 20), ("search-2", "green", 8)],
+    },
+    Sample {
+        name: GOOD_ROLLOUT,
+        host: "billing.localhost",
+        visits_per_second: 30,
+        tags: &["tagway.route=billing.localhost"],
+        colors: &["blue", "blue", "green"],
+        split: None,
+        canary_fails_one_in: None,
+        apps: &[("billing-1", "blue", 30), ("billing-2", "green", 20)],
+    },
+    Sample {
+        name: BAD_ROLLOUT,
+        host: "reviews.localhost",
+        visits_per_second: 30,
+        tags: &["tagway.route=reviews.localhost", "tagway.canary=0"],
+        colors: &[],
+        split: None,
+        canary_fails_one_in: Some(3),
+        apps: &[("reviews-1", "stable", 25), ("reviews-2", "canary", 25)],
     },
 ];
 
@@ -89,7 +111,8 @@ pub async fn start(admin: &Admin) -> anyhow::Result<()> {
         });
         policy.await?;
         for &(id, pool, millis) in sample.apps {
-            let address = serve(id, pool == "canary", Duration::from_millis(millis)).await?;
+            let fails_one_in = sample.canary_fails_one_in.filter(|_| pool == "canary");
+            let address = serve(id, fails_one_in, Duration::from_millis(millis)).await?;
             let registration = Registration {
                 address: address.to_string().parse().map_err(anyhow::Error::msg)?,
                 tags: sample
@@ -109,14 +132,18 @@ pub async fn start(admin: &Admin) -> anyhow::Result<()> {
 }
 
 /// Only the demo's own visitors meet delays and failures.
-async fn serve(id: &'static str, flaky: bool, latency: Duration) -> anyhow::Result<SocketAddr> {
+async fn serve(
+    id: &'static str,
+    fails_one_in: Option<u8>,
+    latency: Duration,
+) -> anyhow::Result<SocketAddr> {
     let greet = async move |headers: HeaderMap| {
         if headers
             .get(header::USER_AGENT)
             .is_some_and(|agent| agent == visitors::USER_AGENT)
         {
             tokio::time::sleep(latency.mul_f64(0.5 + fastrand::f64())).await;
-            if flaky && fastrand::u8(..CANARY_FAILS_ONE_IN) == 0 {
+            if fails_one_in.is_some_and(|count| fastrand::u8(..count) == 0) {
                 return Err(StatusCode::INTERNAL_SERVER_ERROR);
             }
         }

@@ -13,6 +13,11 @@ use crate::server::{self, Server};
 
 /// The one that the tour is about.
 const SERVICE: &str = "shop";
+/// Its stage color is better than its live one.
+const GOOD_ROLLOUT: &str = "billing";
+/// Its canary fails a third of its requests.
+const BAD_ROLLOUT: &str = "reviews";
+const ROLLOUT_PLAN: &str = "20,40,60 interval=4s min-requests=30";
 
 pub fn run(args: RunArgs) -> anyhow::Result<()> {
     // The demo leaves nothing behind, and never writes its policy to somebody's Consul.
@@ -56,6 +61,14 @@ fn print_tour(admin: &Admin) -> anyhow::Result<()> {
         ),
         ("Make green live", format!("{tagway} promote {SERVICE}")),
         ("Change your mind", format!("{tagway} rollback {SERVICE}")),
+        (
+            "Watch a good version earn its promotion",
+            format!("{tagway} rollout start {GOOD_ROLLOUT} {ROLLOUT_PLAN} --watch"),
+        ),
+        (
+            "Watch a bad canary get stopped",
+            format!("{tagway} rollout start {BAD_ROLLOUT} {ROLLOUT_PLAN} --watch"),
+        ),
     ];
     let steps = steps
         .map(|(purpose, command)| format!("  # {purpose}\n  {command}\n"))

@@ -1,0 +1,158 @@
+//! `tagway rollout`.
+
+pub mod text;
+mod watch;
+
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use reqwest::{Method, RequestBuilder};
+use serde_json::{Value, json};
+use tagway_config::parse_duration;
+
+use super::client::{ClientArgs, NOT_TAGWAY};
+use super::progress::Progress;
+use crate::admin::views::ServiceView;
+use crate::rollout::RolloutView;
+
+#[derive(Subcommand)]
+pub enum RolloutCommand {
+    /// Try the canaries, or else the stage color, at a rising share
+    #[command(after_help = "Example:\n  tagway rollout start shop 5,25,50 interval=1m --watch")]
+    Start(StartArgs),
+    /// Show a service's latest rollout, or list all
+    #[command(after_help = "Example:\n  tagway rollout status shop --watch")]
+    Status {
+        /// The service, as `tagway pools` lists it
+        service: Option<String>,
+        /// Follow it to its verdict; exit 1 if it fails or ends with none
+        #[arg(long, requires = "service")]
+        watch: bool,
+        #[command(flatten)]
+        client: ClientArgs,
+    },
+    /// Hold the present share; bad evidence still fails it
+    #[command(after_help = "Example:\n  tagway rollout pause shop")]
+    Pause(ServiceArgs),
+    /// Go on after a pause
+    #[command(after_help = "Example:\n  tagway rollout resume shop")]
+    Resume(ServiceArgs),
+    /// Approve it, and skip the steps that are left
+    #[command(after_help = "Example:\n  tagway rollout promote shop")]
+    Promote(ServiceArgs),
+    /// Fail it: the candidate's share goes to 0
+    #[command(after_help = "Example:\n  tagway rollout abort shop")]
+    Abort(ServiceArgs),
+}
+
+#[derive(Args)]
+pub struct ServiceArgs {
+    /// The service, as `tagway pools` lists it
+    service: String,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(Args)]
+pub struct StartArgs {
+    #[command(flatten)]
+    target: ServiceArgs,
+    /// Steps and options as in the tag; what is left out is the tag's, or the default
+    plan: Vec<String>,
+    /// The candidate's shares in percent, as in 5,25,50
+    #[arg(long, value_name = "LIST")]
+    steps: Option<String>,
+    /// The least that a step lasts
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    interval: Option<Duration>,
+    /// The least that the candidate must serve in a step
+    #[arg(long, value_name = "N")]
+    min_requests: Option<u64>,
+    /// After the last step, wait for `tagway rollout promote`
+    #[arg(long)]
+    confirm: bool,
+    /// Try the stage color against the live one, even if there are canaries
+    #[arg(long)]
+    stage: bool,
+    /// Follow it to its verdict; exit 1 if it fails or ends with none
+    #[arg(long)]
+    watch: bool,
+}
+
+impl RolloutCommand {
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (target, action) = match self {
+            Self::Start(args) => return args.run().await,
+            Self::Status {
+                service: None,
+                client,
+                ..
+            } => return list(&client).await,
+            Self::Status {
+                service: Some(service),
+                watch,
+                client,
+            } => {
+                let target = ServiceArgs { service, client };
+                return target.show(target.read().await?, watch).await;
+            }
+            Self::Pause(target) => (target, "pause"),
+            Self::Resume(target) => (target, "resume"),
+            Self::Promote(target) => (target, "promote"),
+            Self::Abort(target) => (target, "abort"),
+        };
+        let rollout = target.order(json!({"action": action})).await?;
+        target.print(&rollout)
+    }
+}
+
+impl StartArgs {
+    async fn run(self) -> anyhow::Result<()> {
+        let mut words = self.plan;
+        words.extend(self.steps);
+        words.extend((self.interval).map(|span| format!("interval={}ms", span.as_millis())));
+        words.extend((self.min_requests).map(|count| format!("min-requests={count}")));
+        words.extend(self.confirm.then(|| "confirm=true".into()));
+        let order = json!({"action": "start", "plan": words.join(" "), "stage": self.stage});
+        let rollout = self.target.order(order).await?;
+        self.target.show(rollout, self.watch).await
+    }
+}
+
+impl ServiceArgs {
+    async fn read(&self) -> anyhow::Result<RolloutView> {
+        self.ask(self.request(Method::GET)?).await
+    }
+
+    async fn order(&self, order: Value) -> anyhow::Result<RolloutView> {
+        let _progress = Progress::start(format!("Waiting for {} to change", self.service));
+        self.ask(self.request(Method::POST)?.json(&order)).await
+    }
+
+    fn request(&self, method: Method) -> anyhow::Result<RequestBuilder> {
+        (self.client).request(method, &["v1", "services", &self.service, "rollout"])
+    }
+
+    async fn ask(&self, request: RequestBuilder) -> anyhow::Result<RolloutView> {
+        serde_json::from_str(&self.client.send(request).await?).context(NOT_TAGWAY)
+    }
+
+    async fn show(&self, rollout: RolloutView, watch: bool) -> anyhow::Result<()> {
+        match watch {
+            true => self.watch(rollout).await,
+            false => self.print(&rollout),
+        }
+    }
+
+    fn print(&self, rollout: &RolloutView) -> anyhow::Result<()> {
+        (self.client).print_body(&serde_json::to_string(rollout)?, |it| text::report(&it))
+    }
+}
+
+async fn list(client: &ClientArgs) -> anyhow::Result<()> {
+    let answer = client.send(client.request(Method::GET, &["v1", "services"])?);
+    let services: Vec<ServiceView> = serde_json::from_str(&answer.await?).context(NOT_TAGWAY)?;
+    let rollouts: Vec<_> = services.into_iter().filter_map(|it| it.rollout).collect();
+    client.print_body(&serde_json::to_string(&rollouts)?, text::list)
+}

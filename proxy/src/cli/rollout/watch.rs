@@ -1,0 +1,49 @@
+//! `--watch`: follows a rollout to its verdict.
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::ensure;
+
+use super::{ServiceArgs, text};
+use crate::cli::progress::Progress;
+use crate::cli::show::{print, printable};
+use crate::rollout::RolloutView;
+
+const POLL_PAUSE: Duration = Duration::from_millis(250);
+
+impl ServiceArgs {
+    pub(super) async fn watch(&self, mut rollout: RolloutView) -> anyhow::Result<()> {
+        let progress = (std::io::stdout().is_terminal()).then(|| Progress::start(""));
+        let (started, mut told) = (rollout.started.clone(), String::new());
+        while rollout.live && !is_held(&rollout) {
+            match &progress {
+                Some(progress) => progress.draw(text::report(&rollout)),
+                None if self.client.json || told == rollout.gist() => {}
+                None => print(printable(&text::line(&rollout)))?,
+            }
+            told = rollout.gist();
+            tokio::time::sleep(POLL_PAUSE).await;
+            rollout = self.read().await?;
+            ensure!(
+                rollout.started == started,
+                "another rollout has taken its place; see `tagway rollout status`"
+            );
+        }
+        drop(progress);
+        self.print(&rollout)?;
+        ensure!(rollout.phase != "failed", "the rollout failed");
+        ensure!(
+            rollout.phase != "ended",
+            "the rollout ended with no verdict"
+        );
+        Ok(())
+    }
+}
+
+/// It has passed, and only a person can take it further: to confirm it, or since no Nomad promotes its canaries.
+fn is_held(rollout: &RolloutView) -> bool {
+    let has_no_promoter = rollout.deployment.is_none() && rollout.candidate.name == "canary";
+    rollout.phase == "passed"
+        && (has_no_promoter || rollout.reason.contains("tagway rollout promote"))
+}
