@@ -84,11 +84,10 @@ impl Exchange {
         }
     }
 
-    /// Call as an attempt leaves for its instance.
+    /// Call as an attempt leaves for its instance. A retry's side is not chosen by chance, so it is no sample.
     pub fn observe(&mut self) {
-        self.observation = self
-            .picked()
-            .and_then(|it| it.arm.as_ref().map(Arm::observe));
+        let first = self.picked().filter(|_| !self.attempts.is_retry());
+        self.observation = first.and_then(|it| it.arm.as_ref().map(Arm::observe));
     }
 
     /// The longest silence allowed from the picked instance.

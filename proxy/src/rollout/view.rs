@@ -44,7 +44,7 @@ pub struct RolloutView {
 pub struct SideView {
     /// `canary`, `stable` or a color.
     pub name: String,
-    /// Attempts, so a request that was retried counts more than once.
+    /// Each counts by its first attempt.
     pub requests: u64,
     pub errors: u64,
     pub p50_ms: Option<f64>,

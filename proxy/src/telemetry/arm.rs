@@ -1,6 +1,6 @@
 //! How the attempts on one side of a rollout went.
 //!
-//! It counts attempts and not requests, so that a failure stays in sight when a retry hides it.
+//! It counts each request's first attempt, so that a failure stays in sight when a retry hides it.
 
 use std::ops::Add;
 use std::sync::Arc;
