@@ -73,6 +73,14 @@ groups:
           summary: "The certificate {{ $labels.name }} expires in {{ $value | humanizeDuration }}"
           description: Renew it. If it comes from ACME, `tagway problems` says why renewal fails.
 
+      # A rollout stays failed until the next one begins, so the alert ends after an hour.
+      - alert: TagwayRolloutFailed
+        expr: max by (service) (tagway_rollout_phase{phase="failed"} and ignoring (phase) tagway_rollout_elapsed_seconds < 3600)
+        labels: { severity: warning }
+        annotations:
+          summary: "The rollout of {{ $labels.service }} has failed"
+          description: Its candidate gets no more traffic. `tagway rollout status` gives the reason.
+
       - alert: TagwayAtConnectionLimit
         expr: rate(tagway_connections_refused_total{reason="connections"}[5m]) > 0
         for: 5m

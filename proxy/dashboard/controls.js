@@ -5,6 +5,7 @@ import { confirmWrite } from "./dialog.js";
 import { h, patch } from "./dom.js";
 import { count, percent, sum } from "./format.js";
 import { describePolicy, describeSplit, poolsOf, ROLES } from "./pools.js";
+import { startControl } from "./rollout.js";
 import { code, isCanary, poolLabel, quiet, shareBar, state, table } from "./widgets.js";
 
 /** @param {Service} service */
@@ -15,6 +16,7 @@ export function policyControls(service) {
   return h("div", { class: "buttons" },
     h("button", { hidden: !split, onclick: () => confirmClear(service) }, "Clear split"),
     h("button", { onclick: () => confirmSplit(service) }, "Split"),
+    startControl(service),
     h("button", { disabled: !stage, title: !stage && "No stage color is set", onclick: promote }, "Promote"),
     h("button", { disabled: !last, title: !last && "No last color is set", onclick: rollBack }, "Roll back"));
 }

@@ -3,7 +3,7 @@
 import { byId, h, patch } from "./dom.js";
 import { count, percent, rate, sum } from "./format.js";
 import { summarize } from "./history.js";
-import { quiet, serviceHash, shareBar, state } from "./widgets.js";
+import { badge, quiet, serviceHash, shareBar, state } from "./widgets.js";
 
 const RATE_SECONDS = 10;
 
@@ -105,7 +105,7 @@ export class ServiceList {
 }
 
 /** @param {Service} service @param {import("./history.js").Summary} traffic @param {boolean} troubled */
-function factsOf({ pools }, traffic, troubled) {
+function factsOf({ pools, rollout }, traffic, troubled) {
   return {
     shares: pools.map(({ name, percent }) => ({ name, percent })),
     serving: sum(pools.map((pool) => pool.serving)),
@@ -113,16 +113,17 @@ function factsOf({ pools }, traffic, troubled) {
     rate: traffic.rate ? rate(traffic.rate) : "",
     errors: traffic.errors ? percent(traffic.errors) : "",
     troubled,
+    mark: rollout?.live ? `rollout ${rollout.step}/${rollout.steps.length}` : rollout?.phase === "failed" && "rollout failed",
   };
 }
 
 /** @param {string} name @param {ReturnType<typeof factsOf>} facts */
-function rowContent(name, { shares, serving, total, rate, errors, troubled }) {
+function rowContent(name, { shares, serving, total, rate, errors, troubled, mark }) {
   const up = `${serving}/${total} up`;
   const note = serving === 0 ? state("bad", up)
     : errors ? state("bad", `${errors} errors`)
     : troubled ? state("warn", "problem")
     : serving < total ? state("warn", up)
     : quiet(up);
-  return [h("b", { title: name }, name), quiet(rate), shareBar(shares), note];
+  return [h("span", { class: "name" }, h("b", { title: name }, name), mark && badge(mark)), quiet(rate), shareBar(shares), note];
 }

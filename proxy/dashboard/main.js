@@ -7,6 +7,7 @@ import { EXPLAIN_HASH, Explainer } from "./explain.js";
 import { drawHeader } from "./header.js";
 import { ServiceList } from "./list.js";
 import { describePolicy } from "./pools.js";
+import { TONES } from "./rollout.js";
 import { serviceView } from "./service.js";
 import { Store } from "./store.js";
 import { follow } from "./stream.js";
@@ -81,12 +82,14 @@ follow({
   change: ({ services }) => store.changed(services, chosen()),
   write: (event) => log.add(event, event.action, [event.detail, h("div", {}, `from ${event.client}`)]),
   policy: (event) => log.add(event, "policy", describePolicy(event.policy)),
+  rollout: (event) => log.add(event, state(TONES[event.phase], `rollout ${event.phase}`), event.reason),
   problem(event) {
     log.add(event, state(event.state === "raised" ? "warn" : "good", `${event.kind} ${event.state}`), event.message);
     store.problemsChanged();
   },
   traffic(event) {
     store.history.add(event);
+    if (!document.hidden) store.followRollout(chosen());
     redraw();
   },
 }, (cause) => {

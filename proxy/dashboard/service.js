@@ -6,12 +6,13 @@ import { h } from "./dom.js";
 import { count, sum } from "./format.js";
 import { instances } from "./instances.js";
 import { pools } from "./pools.js";
+import { rollout } from "./rollout.js";
 import { code, quiet, section, shareList, state, table } from "./widgets.js";
 
 /** @typedef {(service: Service, store: import("./store.js").Store) => Child} Panel */
 
 /** Each is drawn afresh from the store, and the page takes over the differences. @type {Panel[]} */
-const PANELS = [title, ownProblems, pools, charts, instances, routes];
+const PANELS = [title, ownProblems, rollout, pools, charts, instances, routes];
 
 /** @param {import("./store.js").Store} store @param {string} name @returns {Child} */
 export function serviceView(store, name) {

@@ -56,6 +56,13 @@ export class Store {
     this.#read();
   }
 
+  /** A live rollout's evidence and progress change with no event. @param {string} shown */
+  followRollout(shown) {
+    if (!this.services.get(shown)?.rollout?.live) return;
+    this.#staleServices.add(shown);
+    this.#read();
+  }
+
   /** One round at a time, so that an old answer never replaces a newer one. */
   async #read() {
     if (this.#reading) return;

@@ -19,6 +19,36 @@ interface Service {
   policy: Policy;
   pools: Pool[];
   draining: Leaver[];
+  rollout: Rollout | null;
+}
+
+type Phase = "running" | "paused" | "passed" | "promoting" | "promoted" | "failed" | "ended";
+
+interface Rollout {
+  service: string;
+  phase: Phase;
+  live: boolean;
+  reason: string;
+  /** Counted from 1. */
+  step: number;
+  steps: number[];
+  percent: number;
+  seconds: number;
+  interval_seconds: number;
+  step_requests: number;
+  min_requests: number;
+  started: string;
+  deployment: string | null;
+  candidate: Side;
+  baseline: Side;
+}
+
+interface Side {
+  name: string;
+  requests: number;
+  errors: number;
+  p50_ms: number | null;
+  p99_ms: number | null;
 }
 
 type Role = "live" | "stage" | "last";
@@ -109,6 +139,7 @@ interface Events {
   change: { services: string[] | null };
   write: { time: string; action: string; service: string; detail: string; client: string };
   policy: { time: string; service: string; policy: Policy };
+  rollout: Rollout & { time: string };
   problem: Problem & { time: string; state: "raised" | "cleared" };
   traffic: Traffic;
 }

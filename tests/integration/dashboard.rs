@@ -62,6 +62,28 @@ async fn the_demo_is_alive_and_can_be_steered_without_leaving_the_origin() {
         .wait_for_text(INSTANCES, "green-1 green healthy")
         .await;
 
+    browser.visit(&url(&tagway, "#/services/billing")).await;
+    browser.wait_for_text(TITLE, "billing").await;
+    browser.click("Roll out").await;
+    browser
+        .fill("dialog [name=plan]", "50,75 interval=1h min-requests=1")
+        .await;
+    browser.click("Start rollout").await;
+    browser
+        .wait_for_text("#services", "billing rollout 1/2")
+        .await;
+    browser
+        .wait_for_count(".progress [style*='width: 100%']", 1)
+        .await;
+    browser.click("Abort rollout").await;
+    browser.click("Abort it").await;
+    browser
+        .wait_for_text(
+            "#service [aria-label=Rollout]",
+            "failed it was aborted by hand",
+        )
+        .await;
+
     browser.wait_for_count("dialog", 0).await;
     browser.press(&["e", "localhost/canary", key::ENTER]).await;
     browser

@@ -33,6 +33,7 @@ const SCRIPTS: &[(&str, &str)] = embed![
     "list.js",
     "main.js",
     "pools.js",
+    "rollout.js",
     "service.js",
     "store.js",
     "stream.js",

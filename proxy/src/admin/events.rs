@@ -21,7 +21,6 @@ use super::traffic::Sampler;
 use super::views::PolicyView;
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::Snapshot;
-use crate::rollout::RolloutView;
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
 /// Well below the limit on connections, so that streams leave room for probes.
@@ -101,7 +100,7 @@ struct Follower {
     problems: BTreeSet<Problem>,
     /// Service and id. A drain ends with no new snapshot.
     draining: BTreeSet<(Arc<str>, String)>,
-    /// By service, the gist of its rollout.
+    /// By service, what it was told of the rollout.
     rollouts: BTreeMap<String, String>,
     sampler: Sampler,
     pauses: u64,
@@ -112,19 +111,21 @@ struct Follower {
 impl Follower {
     fn new(admin: Arc<Admin>, place: OwnedSemaphorePermit) -> Self {
         let snapshot = Arc::clone(&admin.published.load());
-        Self {
+        let mut follower = Self {
             writes: admin.events.writes.subscribe(),
             problems: admin.problems(&snapshot).into_iter().collect(),
             draining: draining(&admin),
-            rollouts: (rollouts(&admin, &snapshot).map(|it| (it.service.clone(), it.gist())))
-                .collect(),
+            rollouts: BTreeMap::new(),
             sampler: Sampler::new(&snapshot),
             pauses: 0,
             told_at: Instant::now(),
             snapshot,
             admin,
             _place: place,
-        }
+        };
+        // What has happened before is no news.
+        follower.tell_rollouts(&mut Vec::new());
+        follower
     }
 
     /// A reader must show its token again once that may have been withdrawn.
@@ -197,13 +198,15 @@ impl Follower {
 
     /// The reason may change with no new snapshot, as when a step begins to wait for traffic.
     fn tell_rollouts(&mut self, news: &mut Vec<Event>) {
-        let told = std::mem::take(&mut self.rollouts);
-        for rollout in rollouts(&self.admin, &self.snapshot) {
-            let gist = rollout.gist();
-            if told.get(&rollout.service) != Some(&gist) {
+        let mut before = std::mem::take(&mut self.rollouts);
+        let services =
+            (self.snapshot.with_rollout.iter()).filter_map(|name| self.snapshot.services.get(name));
+        for rollout in services.filter_map(|it| self.admin.rollouts.view(it)) {
+            let mut told = before.remove(&rollout.service).unwrap_or_default();
+            if rollout.is_news(&mut told) {
                 news.push(timed("rollout", json!(rollout)));
             }
-            self.rollouts.insert(rollout.service, gist);
+            self.rollouts.insert(rollout.service, told);
         }
     }
 
@@ -225,11 +228,6 @@ fn draining(admin: &Admin) -> BTreeSet<(Arc<str>, String)> {
     drains
         .map(|drain| (drain.service, drain.endpoint.key.id.clone()))
         .collect()
-}
-
-fn rollouts(admin: &Admin, snapshot: &Snapshot) -> impl Iterator<Item = RolloutView> {
-    (snapshot.with_rollout.iter())
-        .filter_map(|name| admin.rollouts.view(snapshot.services.get(name)?))
 }
 
 fn event(name: &str, fields: &Value) -> Event {

@@ -6,14 +6,14 @@ use tokio::net::TcpStream;
 use super::blue_and_green;
 use crate::support::{Backend, Request, Service, Signal, Tagway, client, eventually_eq, in_time};
 
-struct Stream {
+pub struct Stream {
     response: Response,
     unread: String,
     seen: Vec<(String, Value)>,
 }
 
 impl Stream {
-    async fn open(tagway: &Tagway) -> Self {
+    pub async fn open(tagway: &Tagway) -> Self {
         let response = tagway
             .admin(Method::GET, "/v1/events")
             .send()
@@ -43,12 +43,12 @@ impl Stream {
         true
     }
 
-    fn all(&self, name: &str) -> impl Iterator<Item = &Value> {
+    pub fn all(&self, name: &str) -> impl Iterator<Item = &Value> {
         (self.seen.iter().filter(move |(kind, _)| kind == name)).map(|(_, fields)| fields)
     }
 
     /// Waits for an event that has `value` at the JSON `pointer`.
-    async fn expect(&mut self, name: &str, pointer: &str, value: Value) -> Value {
+    pub async fn expect(&mut self, name: &str, pointer: &str, value: Value) -> Value {
         loop {
             if let Some(found) = self.all(name).find(|e| e.pointer(pointer) == Some(&value)) {
                 return found.clone();

@@ -3,6 +3,7 @@
 mod access;
 mod events;
 mod openapi;
+mod rollouts;
 mod writes;
 
 use crate::support::{Backend, Tagway};

@@ -134,6 +134,18 @@ async fn every_panel_has_data_and_every_rule_runs() {
     tagway.publish("shop", &app, &routes).await;
     tagway.publish("db", &app, &[TCP_ROUTE]).await;
     tagway.publish("typo", &app, &["tagway.rout=/"]).await;
+    let canary = Backend::start("canary");
+    tagway.publish("shop", &canary, &["canary"]).await;
+    tagway
+        .command(&["rollout", "start", "shop", "50"])
+        .await
+        .success();
+    tagway.wait_for_answerer("/", "canary").await;
+    tagway.wait_for_answerer("/", "app").await;
+    tagway
+        .command(&["rollout", "abort", "shop"])
+        .await
+        .success();
 
     let queries = panel_queries();
     assert!(queries.len() > 20);
@@ -158,6 +170,11 @@ async fn every_panel_has_data_and_every_rule_runs() {
         let raised = |rule: &Value| rule["name"] == "TagwayProblems" && rule["state"] == "pending";
         let all_ran = list(&rules).iter().all(|rule| rule["health"] == "ok");
         (all_ran && list(&rules).iter().any(raised)).then_some(rules)
+    })
+    .await;
+    eventually("the failed rollout's alert", async || {
+        let firing = r#"ALERTS{alertname="TagwayRolloutFailed", service="shop"}"#;
+        prometheus.has_numbers(firing).await
     })
     .await;
     for rule in list(&rules) {

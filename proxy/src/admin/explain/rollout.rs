@@ -30,7 +30,7 @@ pub fn why_no_share(member: &Member, service: &Service) -> Option<String> {
     let is_tried = stage.map_or(member.is_canary(), |it| *it == member.pool.to_string());
     let stopped = service.trial.as_ref().and_then(|it| it.stopped.get());
     Some(match (rollout.is_live(), stopped, stage) {
-        (false, ..)
+        (false, _, None)
             if rollout.phase == Phase::Failed
                 && is_tried
                 && rollout.members.contains(&mark(member)) =>

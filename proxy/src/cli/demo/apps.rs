@@ -17,7 +17,7 @@ pub struct Sample {
     pub host: &'static str,
     pub visits_per_second: u32,
     tags: &'static [&'static str],
-    /// Live, last and stage.
+    /// Live, last and stage. An empty one is not set.
     colors: &'static [&'static str],
     split: Option<&'static str>,
     /// Its canary fails one in so many of the demo's own requests.
@@ -78,7 +78,7 @@ pub const SAMPLES: [Sample; 5] = [
         host: "billing.localhost",
         visits_per_second: 30,
         tags: &["tagway.route=billing.localhost"],
-        colors: &["blue", "blue", "green"],
+        colors: &["blue", "", "green"],
         split: None,
         canary_fails_one_in: None,
         apps: &[("billing-1", "blue", 30), ("billing-2", "green", 20)],
@@ -100,7 +100,8 @@ pub async fn start(admin: &Admin) -> anyhow::Result<()> {
         let roles = Role::ALL
             .map(Role::key)
             .into_iter()
-            .zip(sample.colors.iter().copied());
+            .zip(sample.colors.iter().copied())
+            .filter(|(_, color)| !color.is_empty());
         let keys = roles.chain(sample.split.map(|split| (Split::KEY, split)));
         let policy = admin.policy.update(sample.name, |stored| {
             *stored = keys

@@ -19,10 +19,9 @@ impl ServiceArgs {
         while rollout.live && !is_held(&rollout) {
             match &progress {
                 Some(progress) => progress.draw(text::report(&rollout)),
-                None if self.client.json || told == rollout.gist() => {}
+                None if self.client.json || !rollout.is_news(&mut told) => {}
                 None => print(printable(&text::line(&rollout)))?,
             }
-            told = rollout.gist();
             tokio::time::sleep(POLL_PAUSE).await;
             rollout = self.read().await?;
             ensure!(
