@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tagway_config::{Phase, Rollout, RolloutPlan};
-use tagway_discovery::Deployment;
+use tagway_discovery::{Deployment, Placement};
 
 use super::Period;
 use crate::control::{Member, Service, candidates, has_colors_of, mark, marks};
@@ -59,8 +59,14 @@ fn due_plan(service: &Service) -> Option<&RolloutPlan> {
     tagged_plan(service).filter(|_| is_fresh && has_baseline && canaries.any(Member::serves))
 }
 
-fn owes_failure(rollout: &Rollout) -> bool {
-    rollout.phase == Phase::Failed && rollout.deployment.is_some() && !rollout.settled
+/// One that was started by hand may fail before the leader has noted its deployment.
+fn owes_failure(service: &Service, rollout: &Rollout) -> bool {
+    let is_in_nomad = || {
+        let mut own =
+            candidates(&service.members, None).filter(|m| rollout.members.contains(&mark(m)));
+        rollout.deployment.is_some() || own.any(|m| m.instance.placement == Placement::Canary)
+    };
+    rollout.phase == Phase::Failed && !rollout.settled && is_in_nomad()
 }
 
 /// Without Nomad, the next version may come under the same id and address once this one has left.
@@ -74,13 +80,17 @@ fn can_be_forgotten(service: &Service, rollout: &Rollout) -> bool {
 
 /// The rollout that has yet to be seen through, in tagway or in Nomad.
 pub fn unfinished(service: &Service) -> Option<&Rollout> {
-    (service.policy.rollout.as_ref()).filter(|it| it.is_live() || owes_failure(it))
+    (service.policy.rollout.as_ref()).filter(|it| it.is_live() || owes_failure(service, it))
 }
 
 pub fn needs_leader(service: &Service) -> bool {
     unfinished(service).is_some()
         || due_plan(service).is_some()
         || (service.policy.rollout.iter()).any(|it| can_be_forgotten(service, it))
+}
+
+fn is_stopped(service: &Service) -> bool {
+    (service.trial.iter()).any(|trial| trial.stopped.get().is_some())
 }
 
 /// Whether the service keeps `deployment` from being promoted.
@@ -91,7 +101,7 @@ pub fn lags(service: &Service, deployment: &Deployment) -> bool {
         candidates(&service.members, None).filter_map(|m| m.instance.allocation());
     match own {
         Some(own) => match own.phase {
-            Phase::Passed => own.plan.confirm && !own.approved,
+            Phase::Passed => is_stopped(service) || (own.plan.confirm && !own.approved),
             phase => !matches!(phase, Phase::Promoting | Phase::Promoted),
         },
         None => {
@@ -121,7 +131,7 @@ pub fn next(facts: &Facts<'_>) -> Next {
     let service = facts.service;
     match (&service.policy.rollout, due_plan(service)) {
         (Some(rollout), _) if rollout.is_live() => facts.go_on(rollout),
-        (Some(rollout), _) if owes_failure(rollout) => facts.settle(rollout),
+        (Some(rollout), _) if owes_failure(service, rollout) => facts.settle(rollout),
         (_, Some(plan)) => Next::Become(facts.begin(plan)),
         (Some(rollout), _) if can_be_forgotten(service, rollout) => {
             Next::Become(changed(rollout, |it| it.members.clear()))
@@ -152,6 +162,9 @@ impl Facts<'_> {
         let settled = changed(rollout, |it| it.settled = true);
         match self.deployment.filter(|it| !it.is_over()) {
             None => Next::Become(settled),
+            Some(_) if rollout.deployment.is_none() => Next::Become(changed(rollout, |it| {
+                it.deployment = self.deployment_name()
+            })),
             Some(_) if self.now < rollout.since.saturating_add(HEAD_START) => Next::Wait,
             Some(_) => Next::FailDeployment(settled),
         }
@@ -172,11 +185,14 @@ impl Facts<'_> {
         if !newcomers.is_empty() {
             return Next::Become(changed(rollout, |it| it.members.extend(newcomers)));
         }
-        let is_stopped = (self.service.trial.iter()).any(|trial| trial.stopped.get().is_some());
+        let is_stopped = is_stopped(self.service);
+        // Another service may have failed since this one was cleared for promotion.
+        let may_promote =
+            self.laggards.is_empty() && self.deployment.is_some_and(Deployment::allows_promotion);
         match rollout.phase {
             Phase::Running if !is_stopped => self.step(rollout),
             Phase::Passed if !is_stopped => self.conclude(rollout),
-            Phase::Promoting if self.deployment.is_some_and(Deployment::allows_promotion) => {
+            Phase::Promoting if may_promote => {
                 let reason = "it passed, and the deployment is promoted";
                 Next::PromoteDeployment(rollout.moved(Phase::Promoted, reason, self.now))
             }

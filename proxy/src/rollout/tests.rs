@@ -111,6 +111,17 @@ fn a_promotion_waits_for_nomad_and_for_the_other_services_and_comes_once() {
 }
 
 #[test]
+fn a_service_that_fails_at_the_last_moment_still_stops_the_promotion() {
+    let mut stage = Stage::new(deployment("running", 1, false));
+    stage.wait(0);
+    stage.store(&stage.rollout().moved(Phase::Promoting, "", stage.now));
+    stage.laggards = vec!["b"];
+    assert!(stage.wait(1).is_empty());
+    stage.laggards.clear();
+    assert_eq!(stage.wait(1), ["promote"]);
+}
+
+#[test]
 fn a_failure_takes_the_share_before_nomad_is_told_and_is_not_tried_again() {
     let mut stage = Stage::new(deployment("running", 1, false));
     stage.wait(0);
