@@ -20,6 +20,15 @@ pub struct JobReport {
 #[serde(rename_all = "PascalCase")]
 struct Job {
     task_groups: Vec<Part>,
+    update: Option<Update>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Update {
+    canary: Option<i64>,
+    auto_promote: Option<bool>,
+    auto_revert: Option<bool>,
 }
 
 /// A group or a task.
@@ -32,6 +41,7 @@ struct Part {
     lifecycle: Option<Value>,
     services: Option<Vec<Service>>,
     tasks: Option<Vec<Part>>,
+    update: Option<Update>,
 }
 
 #[derive(Deserialize)]
@@ -47,6 +57,9 @@ const NO_DELAY: &str = "there is no shutdown_delay, so a deploy stops it with re
 const MISPLACED_DELAY: &str = "shutdown_delay is on the group but the service is in a task, so Nomad signals the task before it deregisters it; move the service to the group or the delay to the task (with --nomad, tagway makes up for this in deploys)";
 const NO_CHECK: &str =
     "there is no check, so it gets requests before it is ready; add a check block or tagway.check";
+const NO_CANARY: &str = "it has tagway.rollout but its group has no canaries, so a deploy replaces it with no trial; set canary = 1 in the update block";
+const AUTO_PROMOTE: &str = "it has tagway.rollout and auto_promote, so Nomad promotes its canaries before they are judged; remove auto_promote";
+const NO_AUTO_REVERT: &str = "it has tagway.rollout but no auto_revert, so after a failed rollout the job keeps the bad version; set auto_revert = true in the update block";
 
 /// `json` is the output of `nomad job run -output` or `nomad job inspect`.
 pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, String> {
@@ -65,10 +78,11 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
             format!("group {:?}", group.name()),
             group.tasks.iter().flatten(),
         );
+        let update = (group.update.unwrap_or_default()).or(job.update.unwrap_or_default());
         // A sidecar's delay does not keep the main task alive.
         let mut main_tasks = tasks.clone().filter(|task| task.lifecycle.is_none());
         let delayed = group.has_delay() || main_tasks.any(Part::has_delay);
-        services.extend(group.placed(&place, (!delayed).then_some(NO_DELAY)));
+        services.extend(group.placed(&place, update, (!delayed).then_some(NO_DELAY)));
         for task in tasks {
             let fault = if group.has_delay() {
                 MISPLACED_DELAY
@@ -76,7 +90,7 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
                 NO_DELAY
             };
             let place = format!("{place}, task {:?}", task.name());
-            services.extend(task.placed(&place, (!task.has_delay()).then_some(fault)));
+            services.extend(task.placed(&place, update, (!task.has_delay()).then_some(fault)));
         }
     }
     Ok(JobReport::of(&services, settings))
@@ -86,7 +100,28 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
 struct Placed<'a> {
     service: &'a Service,
     place: String,
+    update: Update,
     delay_fault: Option<&'static str>,
+}
+
+impl Update {
+    /// A group inherits each key that it leaves out.
+    fn or(self, job: Self) -> Self {
+        Self {
+            canary: self.canary.or(job.canary),
+            auto_promote: self.auto_promote.or(job.auto_promote),
+            auto_revert: self.auto_revert.or(job.auto_revert),
+        }
+    }
+
+    fn rollout_faults(self) -> impl Iterator<Item = &'static str> {
+        let faults = [
+            (self.canary.unwrap_or(0) < 1).then_some(NO_CANARY),
+            (self.auto_promote == Some(true)).then_some(AUTO_PROMOTE),
+            (self.auto_revert != Some(true)).then_some(NO_AUTO_REVERT),
+        ];
+        faults.into_iter().flatten()
+    }
 }
 
 impl Part {
@@ -98,11 +133,17 @@ impl Part {
         self.shutdown_delay.is_some_and(|delay| delay > 0)
     }
 
-    fn placed(&self, place: &str, delay_fault: Option<&'static str>) -> Vec<Placed<'_>> {
+    fn placed(
+        &self,
+        place: &str,
+        update: Update,
+        delay_fault: Option<&'static str>,
+    ) -> Vec<Placed<'_>> {
         let services = self.services.iter().flatten();
         let placed = services.map(|service| Placed {
             place: format!("{place}, service {:?}", service.name()),
             service,
+            update,
             delay_fault,
         });
         placed.collect()
@@ -189,5 +230,8 @@ impl JobReport {
             || service.checks.as_ref().is_some_and(|c| !c.is_empty());
         let faults = (placed.delay_fault.into_iter()).chain((!checked).then_some(NO_CHECK));
         self.warnings.extend(faults.map(at));
+        if sets.iter().any(|set| set.read.rollout.is_some()) {
+            self.warnings.extend(placed.update.rollout_faults().map(at));
+        }
     }
 }

@@ -21,9 +21,13 @@ fn service(tag: &str, more: &str) -> String {
 }
 
 async fn check(in_group: &[&str], in_task: &[&str]) -> Outcome {
+    check_with("", in_group, in_task).await
+}
+
+async fn check_with(in_job: &str, in_group: &[&str], in_task: &[&str]) -> Outcome {
     let (in_group, in_task) = (in_group.join("\n"), in_task.join("\n"));
     let job = format!(
-        "job \"j\" {{\n group \"g\" {{\n {in_group}\n task \"t\" {{\n driver = \"raw_exec\"\n {in_task}\n}}\n}}\n}}\n"
+        "job \"j\" {{\n {in_job}\n group \"g\" {{\n {in_group}\n task \"t\" {{\n driver = \"raw_exec\"\n {in_task}\n}}\n}}\n}}\n"
     );
     let folder = tempfile::tempdir().unwrap();
     let [hcl, json] = ["job.hcl", "job.json"].map(|name| folder.path().join(name));
@@ -74,4 +78,25 @@ async fn a_missing_check_warns_and_a_bad_tag_fails() {
     (check(&[&typo], &[]).await).assert_failure(&["shop", "did you mean `canary`"]);
     let not_json = run_tagway(&["check", "--job", "Cargo.toml"]).await;
     not_json.assert_failure(&["nomad job run -output"]);
+}
+
+#[tokio::test]
+async fn an_update_block_that_defeats_a_rollout_warns() {
+    let shop = service("tagway.rollout=5,50", CHECK);
+    let update = |keys: &str| format!("update {{\n{}\n}}", keys.replace(',', "\n"));
+    let sound = "canary = 1, auto_revert = true";
+    for (of_job, of_group, warning) in [
+        (sound, "", None),
+        ("canary = 1", "auto_revert = true", None),
+        ("", "auto_revert = true", Some("no canaries")),
+        (sound, "canary = 0", Some("no canaries")),
+        (sound, "auto_promote = true", Some("remove auto_promote")),
+        ("", "canary = 1", Some("no auto_revert")),
+    ] {
+        let in_group = [&shop, DELAY, &update(of_group)];
+        let output = check_with(&update(of_job), &in_group, &[]).await.success();
+        let warnings = output.matches("warning:").count();
+        assert_eq!(warnings, warning.iter().count(), "{output}");
+        assert!(output.contains(warning.unwrap_or("ok")), "{output}");
+    }
 }
