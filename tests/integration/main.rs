@@ -31,6 +31,7 @@ mod proxying;
 mod refusals;
 mod registry;
 mod retries;
+mod rollouts;
 mod shutdown;
 mod situations;
 mod streaming;

@@ -135,7 +135,8 @@ async fn answer(
         out.send_data(frame(&joined), false).ok()?;
     }
     let mut trailers = HeaderMap::new();
-    trailers.insert("grpc-status", 0.into());
+    let status = if name == "failing" { 13 } else { 0 };
+    trailers.insert("grpc-status", status.into());
     trailers.insert("grpc-message", "done".try_into().unwrap());
     out.send_trailers(trailers).ok()
 }

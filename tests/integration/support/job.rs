@@ -1,4 +1,4 @@
-//! A Nomad job of one group, whose one task runs an `App`.
+//! A Nomad job in which each group's one task runs an `App`.
 
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ pub struct Job {
     service: Value,
     group: Value,
     task: Value,
+    other_groups: Vec<Value>,
 }
 
 impl Job {
@@ -56,6 +57,7 @@ impl Job {
                 "Resources": {"CPU": 20, "MemoryMB": 256},
                 "LogConfig": {"MaxFiles": 1, "MaxFileSizeMB": 1},
             }),
+            other_groups: Vec::new(),
         };
         job.provider(Provider::Nomad).version("v1")
     }
@@ -136,20 +138,33 @@ impl Job {
         self
     }
 
+    /// Adds the group of `other`, so that one deployment covers both.
+    pub fn beside(mut self, other: &Self) -> Self {
+        let mut group = other.whole_group();
+        group["Name"] = json!(other.name);
+        self.other_groups.push(group);
+        self
+    }
+
     /// The job as the API takes it, under the key `Job`.
     pub fn json(&self) -> Value {
+        let groups = [&[self.whole_group()][..], &self.other_groups].concat();
+        json!({
+            "ID": self.name,
+            "Namespace": self.namespace,
+            "Datacenters": ["*"],
+            "TaskGroups": groups,
+        })
+    }
+
+    fn whole_group(&self) -> Value {
         let (mut group, mut task) = (self.group.clone(), self.task.clone());
         match self.service_on_task {
             true => task["Services"] = json!([self.service]),
             false => group["Services"] = json!([self.service]),
         }
         group["Tasks"] = json!([task]);
-        json!({
-            "ID": self.name,
-            "Namespace": self.namespace,
-            "Datacenters": ["*"],
-            "TaskGroups": [group],
-        })
+        group
     }
 
     /// The job's path in the API, with `rest` added, as in `/allocations`.
