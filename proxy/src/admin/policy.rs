@@ -24,7 +24,11 @@ const WAIT_FOR_EFFECT: Duration = Duration::from_secs(3);
 type Written = Result<Json<ServiceView>, ApiError>;
 
 #[derive(IntoResponses)]
-#[expect(dead_code, reason = "it only describes the answers")]
+#[expect(
+    dead_code,
+    clippy::large_enum_variant,
+    reason = "it only describes the answers"
+)]
 enum Answers {
     /// Stored, and this replica routes by it
     #[response(status = 200)]
