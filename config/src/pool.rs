@@ -181,6 +181,8 @@ impl TryFrom<Vec<String>> for Colors {
 pub struct Percent(u16);
 
 impl Percent {
+    pub const ALL: Self = Self(10_000);
+
     pub(crate) const fn hundredths(count: u16) -> Self {
         Self(count)
     }

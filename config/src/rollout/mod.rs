@@ -118,12 +118,7 @@ impl Rollout {
 
     /// Whether it has yet to end.
     pub fn is_live(&self) -> bool {
-        self.is_judged() || self.phase == Phase::Promoting
-    }
-
-    /// Whether bad evidence still fails it.
-    pub fn is_judged(&self) -> bool {
-        matches!(self.phase, Phase::Running | Phase::Paused | Phase::Passed)
+        !matches!(self.phase, Phase::Promoted | Phase::Failed | Phase::Ended)
     }
 
     pub fn share(&self) -> Percent {

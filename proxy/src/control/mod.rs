@@ -26,4 +26,4 @@ pub use model::Model;
 pub use policy_store::PolicyStore;
 pub use reconciler::Reconciler;
 pub use snapshot::{Published, Service, Snapshot};
-pub use trial::{Trial, candidates, has_colors_of, mark, marks};
+pub use trial::{Trial, candidates, has_baseline, has_colors_of, mark, marks};

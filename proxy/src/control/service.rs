@@ -12,7 +12,7 @@ use super::clash::Claim;
 use super::declarations::{Author, Declarations, declare, keep_lingering};
 use super::readings::{Library, Readings};
 use super::targets::{TargetBuilder, may_overlap};
-use super::trial::steer;
+use super::trial::{steer, stranded};
 use super::{Member, Service, Trial};
 use crate::routing::{RouteKey, Target};
 use crate::upstream::RetryBudget;
@@ -148,6 +148,7 @@ impl ServiceState {
                 &policy,
                 &succession,
             ))
+            .chain(stranded(&members, trial.as_ref()))
             .chain(drained_out(&members, &succession[0]))
             .map(|problem| problem.in_service(&old.name))
             .collect();

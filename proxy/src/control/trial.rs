@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
-use tagway_config::{Percent, Phase, Policy, PoolName, Role, Rollout, Split};
+use tagway_config::{Percent, Phase, Policy, PoolName, Problem, Role, Rollout, Split};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Member;
@@ -45,6 +45,21 @@ pub fn candidates<'m>(
         None => member.is_canary(),
     };
     (members.iter().filter(is_tried)).filter(|member| !member.instance.stopping)
+}
+
+pub fn has_baseline(members: &[Member]) -> bool {
+    (members.iter()).any(|member| member.serves() && !member.is_canary())
+}
+
+/// A canary that waits for a comparison that cannot be made, as when it is the fix for an outage.
+pub(super) fn stranded(members: &[Member], trial: Option<&Arc<Trial>>) -> Option<Problem> {
+    let is_tagged = members.iter().any(|m| m.tags.rollout.is_some());
+    let message = "its canary is not being tried, and nothing else serves; to use it untried, promote it in Nomad or give it a split";
+    (is_tagged
+        && trial.is_none()
+        && !has_baseline(members)
+        && candidates(members, None).any(Member::serves))
+    .then(|| Problem::new("rollout", message))
 }
 
 /// How a rollout knows an instance.
@@ -96,12 +111,17 @@ pub(super) fn steer(
     members: &[Member],
     trial: Option<&Arc<Trial>>,
 ) -> Steering {
+    let is_tagged = members.iter().any(|m| m.tags.rollout.is_some());
+    // Its canaries get nothing until their rollout has begun, unless by hand when nothing else serves.
     let mut steering = Steering {
         policy: policy.clone(),
-        // Its canaries get nothing until their rollout has begun.
-        canary_percent: (members.iter().any(|m| m.tags.rollout.is_some())).then(Percent::default),
+        canary_percent: is_tagged.then(Percent::default),
         comparison: None,
     };
+    if is_tagged && policy.split.is_some() && has_baseline(members) {
+        Arc::make_mut(&mut steering.policy).split =
+            policy.split.as_ref().and_then(Split::without_canaries);
+    }
     let Some(rollout) = policy
         .rollout
         .as_ref()
@@ -119,10 +139,16 @@ pub(super) fn steer(
         return steering;
     }
     // A newcomer may be the next version, which must not start at this one's share.
-    let trial = trial.filter(|trial| {
-        trial.stopped.get().is_none() && tried.filter(|m| m.serves()).all(is_member)
-    });
-    let share = trial.map(|_| rollout.share()).unwrap_or_default();
+    let mut serving = tried.filter(|member| member.serves()).peekable();
+    let is_sound = serving.peek().is_some() && serving.all(is_member);
+    let trial = trial.filter(|trial| is_sound && trial.stopped.get().is_none());
+    let has_passed = matches!(rollout.phase, Phase::Passed | Phase::Promoting);
+    let share = match trial {
+        None => Percent::default(),
+        // The old instances are being replaced, and their share would have nowhere to go.
+        Some(_) if has_passed && !has_baseline(members) => Percent::ALL,
+        Some(_) => rollout.share(),
+    };
     let effective = Arc::make_mut(&mut steering.policy);
     (effective.split, steering.canary_percent) = match stage.zip(policy.colors.get(&Role::Live)) {
         Some((stage, live)) => (

@@ -1,6 +1,6 @@
 //! What a person may do to a rollout, through any replica.
 
-use tagway_config::{Phase, Policy, Role, Rollout, Split};
+use tagway_config::{Phase, Policy, Role, Rollout};
 use tagway_discovery::{PolicyKeys, WriteError};
 
 use super::course::tagged_plan;
@@ -27,11 +27,11 @@ impl Rollouts {
         service: &Service,
         command: &Command,
     ) -> Result<PolicyKeys, WriteError> {
-        self.update(service, |stored, keys| {
+        self.update(service, |stored, _| {
             let live = stored.rollout.as_ref().filter(|it| it.is_live());
             let Some(rollout) = live else {
                 return match command {
-                    Command::Start { plan, stage } => start(service, stored, keys, plan, *stage),
+                    Command::Start { plan, stage } => start(service, stored, plan, *stage),
                     _ => Err("no rollout is under way; `tagway rollout start` begins one".into()),
                 };
             };
@@ -49,6 +49,7 @@ impl Rollouts {
                 (Command::Promote, _) => {
                     let mut approved = moved(Phase::Passed, "it was approved by hand")?;
                     approved.approved = true;
+                    approved.step = approved.plan.steps.len() - 1;
                     Ok(approved)
                 }
             }
@@ -57,13 +58,7 @@ impl Rollouts {
     }
 }
 
-fn start(
-    service: &Service,
-    stored: &Policy,
-    keys: &mut PolicyKeys,
-    plan: &str,
-    stage: bool,
-) -> Result<Rollout, String> {
+fn start(service: &Service, stored: &Policy, plan: &str, stage: bool) -> Result<Rollout, String> {
     let plan = (tagged_plan(service).cloned().unwrap_or_default()).amended(plan)?;
     let color = |role| Some(stored.colors.get(&role)?.to_string());
     let has_canary = candidates(&service.members, None).any(Member::serves);
@@ -78,10 +73,6 @@ fn start(
         return Err("the stage color has no healthy instance".into());
     }
     let mut rollout = Rollout::new(plan, marks(tried), "it was started by hand", now());
-    if colors.is_some() {
-        // Or a failed color would get its old share back.
-        keys.remove(Split::KEY);
-    }
     rollout.colors = colors;
     Ok(rollout)
 }

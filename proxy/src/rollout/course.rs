@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use tagway_config::{Phase, Rollout, RolloutPlan};
-use tagway_discovery::{Deployment, Placement};
+use tagway_discovery::Deployment;
 
 use super::Period;
-use crate::control::{Member, Service, candidates, has_colors_of, mark, marks};
+use crate::control::{Member, Service, candidates, has_baseline, has_colors_of, mark, marks};
 
 /// In milliseconds. Every replica has the share at 0 before Nomad stops the canaries.
 const HEAD_START: u64 = 1000;
@@ -54,39 +54,22 @@ fn due_plan(service: &Service) -> Option<&RolloutPlan> {
     let last = service.policy.rollout.as_ref();
     let is_fresh =
         last.is_none_or(|it| !it.is_live() && it.members.is_disjoint(&marks(canaries.clone())));
-    let has_baseline =
-        (service.members.iter()).any(|member| member.serves() && !member.is_canary());
-    tagged_plan(service).filter(|_| is_fresh && has_baseline && canaries.any(Member::serves))
+    tagged_plan(service)
+        .filter(|_| is_fresh && has_baseline(&service.members) && canaries.any(Member::serves))
 }
 
 /// One that was started by hand may fail before the leader has noted its deployment.
-fn owes_failure(service: &Service, rollout: &Rollout) -> bool {
-    let is_in_nomad = || {
-        let mut own =
-            candidates(&service.members, None).filter(|m| rollout.members.contains(&mark(m)));
-        rollout.deployment.is_some() || own.any(|m| m.instance.placement == Placement::Canary)
-    };
-    rollout.phase == Phase::Failed && !rollout.settled && is_in_nomad()
-}
-
-/// Without Nomad, the next version may come under the same id and address once this one has left.
-fn can_be_forgotten(service: &Service, rollout: &Rollout) -> bool {
-    let canaries = marks(candidates(&service.members, None));
-    !rollout.is_live()
-        && rollout.deployment.is_none()
-        && !rollout.members.is_empty()
-        && rollout.members.is_disjoint(&canaries)
+fn owes_failure(rollout: &Rollout) -> bool {
+    rollout.phase == Phase::Failed && !rollout.settled
 }
 
 /// The rollout that has yet to be seen through, in tagway or in Nomad.
 pub fn unfinished(service: &Service) -> Option<&Rollout> {
-    (service.policy.rollout.as_ref()).filter(|it| it.is_live() || owes_failure(service, it))
+    (service.policy.rollout.as_ref()).filter(|it| it.is_live() || owes_failure(it))
 }
 
 pub fn needs_leader(service: &Service) -> bool {
-    unfinished(service).is_some()
-        || due_plan(service).is_some()
-        || (service.policy.rollout.iter()).any(|it| can_be_forgotten(service, it))
+    unfinished(service).is_some() || due_plan(service).is_some()
 }
 
 fn is_stopped(service: &Service) -> bool {
@@ -101,19 +84,22 @@ pub fn lags(service: &Service, deployment: &Deployment) -> bool {
         candidates(&service.members, None).filter_map(|m| m.instance.allocation());
     match own {
         Some(own) => match own.phase {
-            Phase::Passed => is_stopped(service) || (own.plan.confirm && !own.approved),
+            _ if is_stopped(service) => true,
+            Phase::Passed => own.plan.confirm && !own.approved,
             phase => !matches!(phase, Phase::Promoting | Phase::Promoted),
         },
         None => {
-            (tagged_plan(service).is_some() || unfinished(service).is_some())
+            // A service that is new in the job has nothing to be compared with.
+            service.members.iter().any(|member| !member.is_canary())
+                && (tagged_plan(service).is_some() || unfinished(service).is_some())
                 && allocations.any(|id| deployment.has_canary(id))
         }
     }
 }
 
-/// What the present step still lacks in traffic.
+/// What the present step still lacks. Failures do not count, so an outage of both sides passes nothing.
 pub fn shortfall(rollout: &Rollout, period: &Period) -> Option<String> {
-    let (served, wanted) = (period.candidate.attempts, rollout.plan.min_requests);
+    let (served, wanted) = (period.candidate.successes(), rollout.plan.min_requests);
     let (compared, needed) = (period.baseline.attempts, wanted.min(ENOUGH_FOR_BASELINE));
     if served < wanted {
         return Some(format!(
@@ -131,11 +117,8 @@ pub fn next(facts: &Facts<'_>) -> Next {
     let service = facts.service;
     match (&service.policy.rollout, due_plan(service)) {
         (Some(rollout), _) if rollout.is_live() => facts.go_on(rollout),
-        (Some(rollout), _) if owes_failure(service, rollout) => facts.settle(rollout),
+        (Some(rollout), _) if owes_failure(rollout) => facts.settle(rollout),
         (_, Some(plan)) => Next::Become(facts.begin(plan)),
-        (Some(rollout), _) if can_be_forgotten(service, rollout) => {
-            Next::Become(changed(rollout, |it| it.members.clear()))
-        }
         _ => Next::Wait,
     }
 }
@@ -183,21 +166,40 @@ impl Facts<'_> {
         }
         let newcomers = self.newcomers(rollout);
         if !newcomers.is_empty() {
-            return Next::Become(changed(rollout, |it| it.members.extend(newcomers)));
+            return Next::Become(self.admit(rollout, newcomers));
         }
-        let is_stopped = is_stopped(self.service);
-        // Another service may have failed since this one was cleared for promotion.
         let may_promote =
             self.laggards.is_empty() && self.deployment.is_some_and(Deployment::allows_promotion);
         match rollout.phase {
-            Phase::Running if !is_stopped => self.step(rollout),
-            Phase::Passed if !is_stopped => self.conclude(rollout),
+            _ if is_stopped(self.service) => Next::Wait,
+            Phase::Running => self.step(rollout),
+            Phase::Passed => self.conclude(rollout),
             Phase::Promoting if may_promote => {
                 let reason = "it passed, and the deployment is promoted";
                 Next::PromoteDeployment(rollout.moved(Phase::Promoted, reason, self.now))
             }
             _ => Next::Wait,
         }
+    }
+
+    /// Only a deployment vouches that newcomers are of the version on trial.
+    fn admit(&self, rollout: &Rollout, newcomers: BTreeSet<String>) -> Rollout {
+        if rollout.deployment.is_some() {
+            return changed(rollout, |it| it.members.extend(newcomers));
+        }
+        let members = marks(candidates(&self.service.members, stage_of(rollout)));
+        let reason = "a new instance has joined, so it begins again";
+        let mut afresh = Rollout::new(
+            rollout.plan.clone(),
+            members,
+            reason,
+            self.now.max(rollout.run.saturating_add(1)),
+        );
+        afresh.colors.clone_from(&rollout.colors);
+        if rollout.phase == Phase::Paused {
+            afresh.phase = Phase::Paused;
+        }
+        afresh
     }
 
     fn outcome_in_nomad(&self, rollout: &Rollout) -> Option<Rollout> {
@@ -243,7 +245,10 @@ impl Facts<'_> {
         } else {
             (Phase::Ended, "its instances have left")
         };
-        Some(rollout.moved(phase, reason, self.now))
+        // None of them has failed, so each may be tried again.
+        Some(changed(&rollout.moved(phase, reason, self.now), |it| {
+            it.members.clear()
+        }))
     }
 
     /// Those of another deployment must wait for a rollout of their own.

@@ -39,7 +39,6 @@ impl Rollouts {
 
     pub(super) fn judge(&self, service: &Service) {
         if let Some((rollout, trial)) = service.policy.rollout.as_ref().zip(service.trial.as_ref())
-            && rollout.is_judged()
             && trial.stopped.get().is_none()
             && let Some(reason) = condemn(&self.periods(service), &rollout.plan.tolerance)
         {
@@ -54,7 +53,7 @@ impl Rollouts {
             return;
         };
         let fail = |stored: &Policy, _: &mut PolicyKeys| {
-            let rollout = (stored.rollout.as_ref()).filter(|it| it.run == run && it.is_judged());
+            let rollout = (stored.rollout.as_ref()).filter(|it| it.run == run && it.is_live());
             Ok(rollout
                 .ok_or("it has ended")?
                 .moved(Phase::Failed, reason, now()))
@@ -66,10 +65,6 @@ impl Rollouts {
 }
 
 fn untold_failure(service: &Service) -> Option<(u64, &str)> {
-    let rollout = service
-        .policy
-        .rollout
-        .as_ref()
-        .filter(|it| it.is_judged())?;
+    let rollout = service.policy.rollout.as_ref().filter(|it| it.is_live())?;
     Some((rollout.run, service.trial.as_ref()?.stopped.get()?))
 }

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::course::{self, Facts, Next};
 use super::{Rollouts, now};
-use crate::control::{Service, candidates};
+use crate::control::{Service, candidates, mark};
 
 const LOCK: &str = "leader";
 const BID_PAUSE: Duration = Duration::from_secs(1);
@@ -143,6 +143,7 @@ impl Rollouts {
         let rollout = course::unfinished(service);
         let placed = candidates(&service.members, None)
             .filter(|member| member.instance.placement == Placement::Canary)
+            .filter(|member| rollout.is_none_or(|it| it.members.contains(&mark(member))))
             .find_map(|member| member.instance.allocation())
             .filter(|_| rollout.is_none_or(|it| it.colors.is_none()));
         let found = match (

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use tagway_config::{Policy, Problem, Rollout};
+use tagway_config::{Phase, Policy, Problem, Rollout, Split};
 use tagway_discovery::{Feed, Nomad, PolicyKeys, SharedStore, WriteError};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -107,8 +107,16 @@ impl Rollouts {
         let colors = self.published.load().config.routing.known.colors.clone();
         let evidence = counts::evidence(&self.periods(service));
         let edit_keys = |keys: &mut PolicyKeys| {
-            let stored = Policy::read(keys, &service.policy, &colors).0;
+            let (stored, faults) = Policy::read(keys, &service.policy, &colors);
+            // It may be a newer tagway's record of a failure.
+            if let Some(fault) = faults.into_iter().find(|it| it.starts_with(Rollout::KEY)) {
+                return Err(fault);
+            }
             let mut next = edit(&stored, keys)?;
+            if next.colors.is_some() && next.phase == Phase::Failed && !next.settled {
+                // Or the failed color would get its old share back.
+                keys.remove(Split::KEY);
+            }
             let place = |it: &Rollout| (it.run, it.phase, it.step);
             let is_counted = service.trial.iter().any(|trial| trial.run == next.run);
             if is_counted && stored.rollout.as_ref().map(place) != Some(place(&next)) {

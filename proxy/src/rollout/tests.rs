@@ -163,6 +163,51 @@ fn the_next_version_never_inherits_this_ones_share() {
 }
 
 #[test]
+fn a_newcomer_never_inherits_a_pass_and_a_passed_canary_may_be_left_alone() {
+    let mut stage = Stage::new(None);
+    [0, 10, 10]
+        .into_iter()
+        .for_each(|seconds| drop(stage.wait(seconds)));
+    stage.world.set("a", &["2 canary;route=/"]);
+    assert_eq!(stage.world.answers("/"), "#2");
+    stage.world.set("a", &[STABLE, "2 canary", "3 canary"]);
+    stage.wait(0);
+    assert_eq!(
+        (stage.rollout().phase, stage.rollout().step),
+        (Phase::Running, 0)
+    );
+}
+
+#[test]
+fn a_canary_that_comes_back_is_tried_again_unless_it_has_failed() {
+    for (has_failed, answers) in [(false, "#1:90 #2:10"), (true, "#1")] {
+        let mut stage = Stage::new(None);
+        stage.wait(0);
+        if has_failed {
+            stage.store(&stage.rollout().moved(Phase::Failed, "bad", stage.now));
+        }
+        stage.world.set("a", &[STABLE]);
+        stage.wait(1);
+        stage.world.set("a", &[STABLE, "2 canary"]);
+        assert_eq!(stage.answers_after(1), answers);
+    }
+}
+
+#[test]
+fn a_canary_with_nothing_beside_it_is_listed_and_can_be_given_a_split() {
+    let mut stage = Stage::new(None);
+    stage.world.policy("a", "split", "canary=1");
+    assert_eq!(stage.world.answers("/"), "#1");
+    stage
+        .world
+        .set("a", &["1 down;route=/;rollout=10", "2 canary"]);
+    assert_eq!(
+        (stage.world.answers("/"), stage.world.problems()),
+        ("#2".into(), vec!["rollout"])
+    );
+}
+
+#[test]
 fn a_damaged_state_keeps_the_last_good_one() {
     let mut stage = Stage::new(None);
     stage.wait(0);

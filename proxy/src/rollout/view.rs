@@ -26,7 +26,7 @@ pub struct RolloutView {
     /// Of the present step or phase.
     pub seconds: f64,
     pub interval_seconds: f64,
-    /// What the candidate has served in the present step, on all replicas.
+    /// What the candidate has served without error in the present step, on all replicas.
     pub step_requests: u64,
     pub min_requests: u64,
     /// As a tag would give it.
@@ -86,7 +86,7 @@ impl Rollouts {
             percent: stopped.map_or(rollout.share().number(), |_| 0.0),
             seconds: elapsed.as_secs_f64(),
             interval_seconds: rollout.plan.interval.as_secs_f64(),
-            step_requests: period.candidate.attempts,
+            step_requests: period.candidate.successes(),
             min_requests: rollout.plan.min_requests,
             plan: rollout.plan.to_string(),
             started: humantime::format_rfc3339_millis(started).to_string(),

@@ -74,6 +74,12 @@ impl Drop for Observation {
     }
 }
 
+impl Tally {
+    pub fn successes(&self) -> u64 {
+        self.attempts.saturating_sub(self.errors)
+    }
+}
+
 impl Add for Tally {
     type Output = Self;
 
