@@ -16,6 +16,8 @@ pub struct RolloutView {
     pub phase: String,
     /// Whether it has yet to end.
     pub live: bool,
+    /// It has passed, and only a person can take it further.
+    pub held: bool,
     /// Why it is in this phase, or what it waits for.
     pub reason: String,
     /// Counted from 1.
@@ -74,12 +76,15 @@ impl Rollouts {
             false => rollout.evidence,
         };
         let (live, stage) = (rollout.colors.clone()).unwrap_or(("stable".into(), "canary".into()));
+        let needs_a_person = (rollout.plan.confirm && !rollout.approved)
+            || (rollout.deployment.is_none() && rollout.colors.is_none());
         // The formatter panics past the year 9999, and the key may have been edited.
         let started = UNIX_EPOCH + Duration::from_millis(rollout.run.min(1 << 46));
         Some(RolloutView {
             service: service.name.to_string(),
             phase: format!("{:?}", rollout.phase).to_lowercase(),
             live: rollout.is_live(),
+            held: rollout.phase == Phase::Passed && needs_a_person,
             reason,
             step: rollout.step + 1,
             steps: rollout.plan.steps.iter().map(|it| it.number()).collect(),

@@ -16,7 +16,7 @@ impl ServiceArgs {
     pub(super) async fn watch(&self, mut rollout: RolloutView) -> anyhow::Result<()> {
         let progress = (std::io::stdout().is_terminal()).then(|| Progress::start(""));
         let (started, mut told) = (rollout.started.clone(), String::new());
-        while rollout.live && !is_held(&rollout) {
+        while rollout.live && !rollout.held {
             match &progress {
                 Some(progress) => progress.draw(text::report(&rollout)),
                 None if self.client.json || !rollout.is_news(&mut told) => {}
@@ -38,11 +38,4 @@ impl ServiceArgs {
         );
         Ok(())
     }
-}
-
-/// It has passed, and only a person can take it further: to confirm it, or since no Nomad promotes its canaries.
-fn is_held(rollout: &RolloutView) -> bool {
-    let has_no_promoter = rollout.deployment.is_none() && rollout.candidate.name == "canary";
-    rollout.phase == "passed"
-        && (has_no_promoter || rollout.reason.contains("tagway rollout promote"))
 }
