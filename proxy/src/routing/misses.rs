@@ -1,5 +1,7 @@
 //! Why a request did not take a route that it came close to.
 
+use std::cmp::Reverse;
+
 use tagway_config::{Matcher, Rule, Text, strip_path_prefix};
 
 use super::{Request, Route, RouteKey, Table};
@@ -16,8 +18,12 @@ impl Table {
             .filter(|route| winner.is_none_or(|winner| winner.matcher != route.key.matcher))
             .filter_map(|route| Some((judge(&route.key, request, winner)?, &**route)))
             .collect();
-        near.sort_by(|((a, _), of_a), ((b, _), of_b)| {
-            (a, of_a.key.precedence()).cmp(&(b, of_b.key.precedence()))
+        near.sort_by_key(|((miss, _), route)| {
+            (
+                *miss,
+                Reverse(route.key.closeness()),
+                route.key.precedence(),
+            )
         });
         // A route is listed once, by the listener on which it came closest.
         let mut seen = std::collections::HashSet::new();
@@ -29,7 +35,7 @@ impl Table {
 }
 
 /// In the order in which they are worth reading.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Miss {
     Lost,
     Condition,
