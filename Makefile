@@ -11,13 +11,19 @@ test: build-tools test-tools
 	cargo test --locked
 
 lint: build-tools
-	@scripts/install-packages shellcheck node npm
+	@scripts/install-lint-tools
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck deploy/debian/* scripts/* .ci/run fuzz/run
 	cd proxy/dashboard && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
+	cd benches && ruff check && ruff format --check && mypy --strict compare && python3 -B -m unittest
 
-bench: build-tools test-tools
+# tagway beside nginx, HAProxy, Traefik and Caddy, into target/bench; then the microbenchmarks.
+# COMPARE holds options for the comparison: see python3 -m benches.compare --help
+bench: build-tools
+	@scripts/install-bench-tools
+	cargo build --release --locked
+	python3 -B -m benches.compare --tagway $(CARGO_TARGET_DIR)/release/tagway $(COMPARE)
 	cargo bench --locked
 
 # A Debian package, in target/debian.

@@ -1,0 +1,1 @@
+"""Measures tagway beside other proxies. Run it with `python3 -m benches.compare`."""

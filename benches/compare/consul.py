@@ -1,0 +1,59 @@
+"""A real Consul agent, with services written straight into its catalog."""
+
+import json
+import time
+
+from .client import call_api
+from .processes import BenchError, Lab, tool
+from .sites import Service
+
+NODES = 5
+TRANSACTION_LIMIT = 64
+
+
+class Consul:
+    def __init__(self, lab: Lab) -> None:
+        folder, self.port = lab.folder(), lab.port()
+        ports = {"http": self.port, "server": lab.port(), "serf_lan": lab.port()}
+        config = {
+            "bind_addr": "127.0.0.1",
+            "client_addr": "127.0.0.1",
+            "disable_update_check": True,
+            "log_level": "warn",
+            "connect": {"enabled": False},
+            "ports": ports | {"serf_wan": -1, "dns": -1, "grpc": -1},
+        }
+        (folder / "agent.json").write_text(json.dumps(config))
+        command = [tool("consul"), "agent", "-dev", "-config-file=agent.json"]
+        process = lab.start(command, folder, lab.machine.load_core, {})
+        process.wait_until(self.leads, time.monotonic() + 30)
+        nodes = [{"Node": f"node-{n}", "Address": "127.0.0.1"} for n in range(NODES)]
+        self.transact([{"Node": {"Verb": "set", "Node": node}} for node in nodes])
+
+    def leads(self) -> bool:
+        try:
+            return b"ServiceID" in call_api(self.port, "GET", "/v1/catalog/service/consul")
+        except BenchError:
+            return False
+
+    def register(self, services: list[Service]) -> None:
+        self.transact([step for service in services for step in instances(service)])
+
+    def transact(self, steps: list[object]) -> None:
+        for start in range(0, len(steps), TRANSACTION_LIMIT):
+            call_api(self.port, "PUT", "/v1/txn", steps[start : start + TRANSACTION_LIMIT])
+
+
+def instances(service: Service) -> list[object]:
+    steps: list[object] = []
+    for number, port in enumerate(service.ports):
+        instance = {
+            "ID": f"{service.name}-{number}",
+            "Service": service.name,
+            "Port": port,
+            "Tags": [f"tagway.route={host}" for host in service.hosts],
+            "Weights": {"Passing": 1, "Warning": 1},
+        }
+        node = f"node-{number % NODES}"
+        steps.append({"Service": {"Verb": "set", "Node": node, "Service": instance}})
+    return steps

@@ -1,0 +1,97 @@
+"""Load at full speed: wrk for HTTP/1.1, h2load for TLS."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from .client import HEADERS, Request, fetch
+from .processes import BenchError, output_of, tool
+
+CONNECTIONS = 64
+CIPHER = "TLS_AES_128_GCM_SHA256"
+HANDSHAKES_PER_SECOND = 400
+
+# With no request() or response() function, wrk runs no Lua while it makes load.
+WRK_SCRIPT = """
+wrk.format = function() return %s end
+done = function(summary)
+  local e = summary.errors
+  print("summary", summary.requests, summary.bytes, summary.duration,
+    e.connect + e.read + e.write + e.timeout, e.status)
+end
+"""
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int
+    seconds: float
+    failed: int
+
+
+def wrk(port: int, request: Request, seconds: int, folder: Path) -> Load:
+    reply = fetch(port, request)
+    if not reply.answers(request):
+        raise BenchError(f"a wrong reply to {request.path}: {reply.head!r}")
+    script = folder / "request.lua"
+    script.write_text(WRK_SCRIPT % json.dumps(request.encode().decode()))
+    command = [tool("wrk"), "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", f"-s{script}"]
+    output = output_of([*command, f"http://127.0.0.1:{port}"], timeout=seconds + 60)
+    return parse_wrk(output, len(reply.head) + len(reply.body))
+
+
+def parse_wrk(output: str, reply_size: int) -> Load:
+    """`reply_size` includes the head. Each connection may end in the middle of a reply."""
+    requests, size, micros, broken, refused = numbers(r"summary" + r"\t(\d+)" * 5, output)
+    wrong = wrong_sizes(size, requests, reply_size, unfinished=CONNECTIONS)
+    return Load(requests, micros / 1e6, broken + max(refused, wrong))
+
+
+def http2(port: int, request: Request, seconds: int) -> Load:
+    return h2load(port, request, ["-c16", "-m10", f"-D{seconds}"], "h2", unfinished=160)
+
+
+def handshakes(port: int, request: Request, seconds: int) -> Load:
+    """h2load keeps no TLS session, so each connection makes a full handshake."""
+    options = ["--h1", "-c16", f"-n{HANDSHAKES_PER_SECOND * seconds}", "-HConnection: close"]
+    return h2load(port, request, options, "http/1.1", unfinished=0)
+
+
+def h2load(port: int, request: Request, options: list[str], protocol: str, unfinished: int) -> Load:
+    command = [tool("h2load"), *options, f"--tls13-ciphers={CIPHER}", "--groups=X25519"]
+    command += [f"-H{header}" for header in HEADERS]
+    command += [f"--connect-to=127.0.0.1:{port}", f"https://{request.host}{request.path}"]
+    output = output_of(command, timeout=600)
+    for wanted in ["TLSv1.3", CIPHER, "Key: X25519", f"Application protocol: {protocol}"]:
+        if wanted not in output:
+            raise BenchError(f"h2load did not negotiate {wanted}: {output}")
+    return parse_h2load(output, request.reply_size, unfinished)
+
+
+def parse_h2load(output: str, body_size: int, unfinished: int) -> Load:
+    succeeded, failed = numbers(r"(\d+) succeeded, (\d+) failed", output)
+    (redirected,) = numbers(r"(\d+) 3xx", output)
+    (size,) = numbers(r"\((\d+)\) data", output)
+    time = find(r"finished in ([\d.]+)(s|ms|us),", output)
+    seconds = float(time[1]) * {"s": 1, "ms": 1e-3, "us": 1e-6}[time[2]]
+    wrong = wrong_sizes(size, succeeded, body_size, unfinished)
+    return Load(succeeded, seconds, max(failed + redirected, wrong))
+
+
+def wrong_sizes(total: int, replies: int, size: int, unfinished: int) -> int:
+    """The fewest replies that must have been wrong for `total` bytes to have arrived."""
+    missing, extra = replies * size - total, total - (replies + unfinished) * size
+    return math.ceil(max(missing, extra, 0) / size)
+
+
+def numbers(pattern: str, output: str) -> list[int]:
+    return [int(group) for group in find(pattern, output).groups()]
+
+
+def find(pattern: str, output: str) -> re.Match[str]:
+    found = re.search(pattern, output)
+    if found is None:
+        raise BenchError(f"a load tool's output lacks /{pattern}/: {output}")
+    return found

@@ -1,0 +1,48 @@
+"""Caddy, changed through its admin API. It adds X-Forwarded-For, -Host, -Proto and Via itself."""
+
+import json
+
+from ..client import call_api
+from ..sites import Service
+from .base import IDLE_UPSTREAMS, Proxy
+
+REQUEST_ID = {"X-Request-Id": ["{http.request.uuid}"]}
+
+
+class Caddy(Proxy):
+    def configure(self) -> list[str]:
+        self.admin_port = self.lab.port()
+        server: dict[str, object] = {
+            "listen": [f"127.0.0.1:{self.port}"],
+            "protocols": ["h1", "h2"],
+            "automatic_https": {"disable": True},
+            "routes": [self.route(service) for service in self.site.services],
+        }
+        apps: dict[str, object] = {"http": {"servers": {"web": server}}}
+        if certificates := self.site.certificates:
+            pair = {"certificate": f"{certificates}/site.crt", "key": f"{certificates}/site.key"}
+            apps["tls"] = {"certificates": {"load_files": [pair]}}
+            server["tls_connection_policies"] = [{}]
+        config = {
+            "admin": {"listen": f"127.0.0.1:{self.admin_port}", "config": {"persist": False}},
+            "logging": {"logs": {"default": {"level": "ERROR"}}},
+            "apps": apps,
+        }
+        return [self.program, "run", "--config", str(self.write("caddy.json", json.dumps(config)))]
+
+    def change(self, service: Service) -> None:
+        path = "/config/apps/http/servers/web/routes/0"
+        call_api(self.admin_port, "PATCH", path, self.route(service))
+
+    def route(self, service: Service) -> object:
+        added = {"X-Real-Ip": ["{http.request.remote.host}"], "X-Forwarded-Port": [str(self.port)]}
+        handler = {
+            "handler": "reverse_proxy",
+            "upstreams": [{"dial": f"127.0.0.1:{port}"} for port in service.ports],
+            "transport": {
+                "protocol": "http",
+                "keep_alive": {"max_idle_conns_per_host": IDLE_UPSTREAMS},
+            },
+            "headers": {"request": {"set": added | REQUEST_ID}, "response": {"set": REQUEST_ID}},
+        }
+        return {"match": [{"host": service.hosts}], "handle": [handler], "terminal": True}

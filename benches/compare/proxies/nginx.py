@@ -1,0 +1,71 @@
+"""nginx, changed by a reload. `nginx-bare` adds no headers."""
+
+import signal
+
+from ..sites import Service, nginx_command, nginx_config
+from .base import IDLE_UPSTREAMS, Proxy
+
+HEADERS = """
+    proxy_set_header X-Forwarded-For $remote_addr;
+    proxy_set_header X-Forwarded-Host $http_host;
+    proxy_set_header X-Forwarded-Proto $scheme;
+    proxy_set_header X-Forwarded-Port PORT;
+    proxy_set_header X-Real-Ip $remote_addr;
+    proxy_set_header Via "1.1 nginx";
+    proxy_set_header X-Request-Id $request_id;
+    add_header X-Request-Id $request_id;
+"""
+
+# One buffer holds a whole 64 KiB reply, and nothing goes to disk.
+PROXYING = """
+    proxy_http_version 1.1;
+    proxy_set_header Connection "";
+    proxy_set_header Host $http_host;
+    proxy_redirect off;
+    proxy_buffer_size 72k;
+    proxy_buffers 4 72k;
+    proxy_busy_buffers_size 144k;
+    proxy_max_temp_file_size 0;
+    server_names_hash_max_size 65536;
+    server_names_hash_bucket_size 128;
+"""
+
+
+class Nginx(Proxy):
+    def configure(self) -> list[str]:
+        self.write_config(self.site.services)
+        return nginx_command(self.folder)
+
+    def change(self, service: Service) -> None:
+        self.write_config([service])
+        self.process.child.send_signal(signal.SIGHUP)
+
+    def write_config(self, services: list[Service]) -> None:
+        http = PROXYING
+        if self.name != "nginx-bare":
+            http += HEADERS.replace("PORT", str(self.port))
+        listen = f"listen 127.0.0.1:{self.port}"
+        if certificates := self.site.certificates:
+            listen += " ssl"
+            http += f"""
+                http2 on;
+                ssl_protocols TLSv1.3;
+                ssl_certificate {certificates}/site.crt;
+                ssl_certificate_key {certificates}/site.key;
+            """
+        http += f"server {{ {listen} default_server backlog=4096; return 404; }}"
+        for service in services:
+            http += f"""
+                upstream {service.name} {{
+                    {" ".join(f"server 127.0.0.1:{port};" for port in service.ports)}
+                    keepalive {IDLE_UPSTREAMS if len(services) == 1 else 64};
+                    keepalive_requests 1000000000;
+                }}
+                server {{
+                    {listen};
+                    server_name {" ".join(service.hosts)};
+                    location / {{ proxy_pass http://{service.name}; }}
+                }}
+            """
+        # nginx closes idle connections once fewer than a sixteenth of these are free.
+        self.write("nginx.conf", nginx_config(self.site.clients * 5 // 4, http))

@@ -1,0 +1,63 @@
+"""The arithmetic and the parsers that the report rests on."""
+
+import math
+import unittest
+
+from .client import Reply
+from .load import Load, parse_h2load, parse_wrk
+from .processes import BenchError
+from .report import targets
+from .results import Result
+from .stats import Spread, paired_ratio, quantile, spread
+
+H2LOAD = """
+finished in 500.00ms, 200.00 req/s, 220.10KB/s
+requests: 100 total, 100 started, 100 done, {0} succeeded, {1} failed, 0 errored, 0 timeout
+status codes: {0} 2xx, 0 3xx, 0 4xx, {1} 5xx
+traffic: 110.05KB (112690) total, 8.20KB (8400) headers (space savings 40.00%), 100KB ({2}) data
+"""
+
+
+class Statistics(unittest.TestCase):
+    def test_quantiles_interpolate(self) -> None:
+        self.assertEqual(spread([4, 1, 3, 2]), Spread(1.75, 2.5, 3.25))
+        self.assertEqual(quantile(range(101), 0.99), 99)
+
+    def test_rounds_without_a_value_are_left_out(self) -> None:
+        self.assertEqual(spread([math.nan, 7]), Spread(7, 7, 7))
+        self.assertIsNone(paired_ratio([1], [0]))
+        self.assertIsNone(paired_ratio([1], []))
+
+    def test_a_slow_round_cancels_out(self) -> None:
+        self.assertEqual(paired_ratio([2, 200, 4], [1, 100, 2]), Spread(2, 2, 2))
+
+    def test_a_target_is_judged_by_the_median(self) -> None:
+        for costs, verdict in [([11, 12, 90], "met"), ([1, 13, 14], "**missed**")]:
+            rounds = {"tagway": [{"cpu_us": float(cost)} for cost in costs]}
+            result = Result(rounds | {"nginx": [{"cpu_us": 10.0}] * 3})
+            self.assertEqual([row[-1] for row in targets({"1k": result})], [verdict])
+
+
+class Parsers(unittest.TestCase):
+    def test_wrk_may_stop_within_a_reply(self) -> None:
+        self.assertEqual(parse_wrk("summary\t100\t100500\t2000000\t0\t0", 1000), Load(100, 2, 0))
+
+    def test_wrk_failures_count(self) -> None:
+        self.assertEqual(parse_wrk("summary\t100\t100000\t1\t2\t3", 1000).failed, 5)
+        self.assertEqual(parse_wrk("summary\t100\t99999\t1\t0\t0", 1000).failed, 1)
+
+    def test_h2load(self) -> None:
+        self.assertEqual(parse_h2load(H2LOAD.format(100, 0, 102400), 1024, 0), Load(100, 0.5, 0))
+
+    def test_h2load_failures_count(self) -> None:
+        self.assertEqual(parse_h2load(H2LOAD.format(97, 3, 99400), 1024, 0).failed, 3)
+        self.assertEqual(parse_h2load(H2LOAD.format(100, 0, 51200), 1024, 0).failed, 50)
+
+    def test_other_output_is_refused(self) -> None:
+        with self.assertRaises(BenchError):
+            parse_wrk("unable to connect", 1000)
+
+    def test_a_reply_ends_with_its_body(self) -> None:
+        head = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n"
+        self.assertIsNone(Reply.parse(head + b"a"))
+        self.assertEqual(Reply.parse(head + b"ab"), Reply(head, b"ab"))
