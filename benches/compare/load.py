@@ -11,7 +11,8 @@ from .processes import BenchError, output_of, tool
 
 CONNECTIONS = 64
 CIPHER = "TLS_AES_128_GCM_SHA256"
-HANDSHAKES_PER_SECOND = 400
+BURST = 100
+BURSTS_PER_SECOND = 5
 
 # With no request() or response() function, wrk runs no Lua while it makes load.
 WRK_SCRIPT = """
@@ -54,9 +55,17 @@ def http2(port: int, request: Request, seconds: int) -> Load:
 
 
 def handshakes(port: int, request: Request, seconds: int) -> Load:
-    """h2load keeps no TLS session, so each connection makes a full handshake."""
-    options = ["--h1", "-c16", f"-n{HANDSHAKES_PER_SECOND * seconds}", "-HConnection: close"]
-    return h2load(port, request, options, "http/1.1", unfinished=0)
+    """A client of h2load or wrk resumes its session when it reconnects, so each connects once."""
+    options = ["--h1", f"-c{BURST}", f"-n{BURST}", "-HConnection: close"]
+    bursts = [
+        h2load(port, request, options, "http/1.1", unfinished=0)
+        for _ in range(BURSTS_PER_SECOND * seconds)
+    ]
+    return Load(
+        sum(burst.requests for burst in bursts),
+        sum(burst.seconds for burst in bursts),
+        sum(burst.failed for burst in bursts),
+    )
 
 
 def h2load(port: int, request: Request, options: list[str], protocol: str, unfinished: int) -> Load:

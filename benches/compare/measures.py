@@ -45,7 +45,7 @@ def fixed_rate(proxy: Proxy, seconds: int, meanwhile: Callable[[], Sample] = dic
         "cpu_us": divide(cpu * 1e6, len(outcome.latencies_ms)),
         "p50_ms": quantile(outcome.latencies_ms, 0.5),
         "p99_ms": quantile(outcome.latencies_ms, 0.99),
-        "changes_seen": outcome.switches() / seconds,
+        "changes_seen": (len(outcome.instances) - 1) / seconds,
         **other_work.result(),
     }
 
@@ -53,17 +53,18 @@ def fixed_rate(proxy: Proxy, seconds: int, meanwhile: Callable[[], Sample] = dic
 def during_changes(
     proxy: Proxy, seconds: int, change: Callable[[Service], None], ports: list[int]
 ) -> Sample:
-    """Moves the service's one instance from port to port. Late changes are dropped at the end."""
+    """Moves the service's one instance to each port in turn, for as long as the round lasts."""
 
     def make_changes() -> Sample:
         start, made = time.monotonic(), 0
-        while made < CHANGES_PER_SECOND * seconds and time.monotonic() < start + seconds:
+        while made < len(ports) and time.monotonic() < start + seconds:
+            change(replace(proxy.site.services[0], ports=[ports[made]]))
             made += 1
-            change(replace(proxy.site.services[0], ports=[ports[made % len(ports)]]))
             time.sleep(max(0, start + made / CHANGES_PER_SECOND - time.monotonic()))
         return {"changes_made": made / seconds}
 
     sample = fixed_rate(proxy, seconds, make_changes)
+    change(proxy.site.services[0])
     wait_until_idle(proxy)
     return sample
 

@@ -11,7 +11,6 @@ import struct
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from .client import Reply, Request, connect, exchange
 
@@ -32,11 +31,8 @@ class Pending:
 class Outcome:
     latencies_ms: list[float] = field(default_factory=list)
     failed: int = 0
-    # When each request was sent, and the port of the instance that answered.
-    instances: list[tuple[int, bytes]] = field(default_factory=list)
-
-    def switches(self) -> int:
-        return sum(a[1] != b[1] for a, b in pairwise(sorted(self.instances)))
+    # The ports of the instances that answered.
+    instances: set[bytes] = field(default_factory=set)
 
 
 class PacedClient:
@@ -49,7 +45,9 @@ class PacedClient:
         self.pending: dict[int, Pending] = {}
         for _ in range(CONNECTIONS):
             connection = connect(port)
-            self.outcome.failed += not exchange(connection, request).answers(request)
+            reply = exchange(connection, request)
+            self.outcome.failed += not reply.answers(request)
+            self.outcome.instances.add(reply.body[:5])
             self.idle.append(self.adopt(connection))
 
     def run(self, seconds: float) -> Outcome:
@@ -119,7 +117,7 @@ class PacedClient:
             return
         seconds, nanos = struct.unpack("ll", stamps[0][2]) if stamps else (0, time.time_ns())
         self.outcome.latencies_ms.append((seconds * 10**9 + nanos - pending.sent_ns) / 1e6)
-        self.outcome.instances.append((pending.sent_ns, reply.body[:5]))
+        self.outcome.instances.add(reply.body[:5])
         del self.pending[number]
         if reply.closes():
             self.drop(number)

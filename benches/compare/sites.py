@@ -70,9 +70,9 @@ def nginx_config(connections: int, http: str) -> str:
     """
 
 
-def start_backend(lab: Lab) -> list[int]:
-    """One nginx on five ports. A small reply begins with the port that gave it."""
-    folder, ports = lab.folder(), [lab.port() for _ in range(5)]
+def start_backend(lab: Lab, instances: int) -> list[int]:
+    """One nginx with a port for each instance. A small reply begins with the port that gave it."""
+    folder, ports = lab.folder(), [lab.port() for _ in range(instances)]
     (folder / "large").write_text("x" * LARGE.reply_size)
     servers = "".join(
         f"""server {{

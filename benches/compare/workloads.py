@@ -28,8 +28,8 @@ class Trial:
     result: Result = field(default_factory=Result)
 
     def __post_init__(self) -> None:
-        self.ports = start_backend(self.lab)
-        self.one_route = services(self.ports[:1])
+        self.backend = start_backend(self.lab, instances=1)
+        self.one_route = services(self.backend)
 
     def start(self, site: Site) -> dict[str, Proxy]:
         proxies = {}
@@ -87,7 +87,7 @@ def tls(tool: Callable[[int, Request, int], load.Load], trial: Trial) -> None:
 
 
 def routes(trial: Trial) -> None:
-    many = trial.wrk_rounds(Site(services(trial.ports[:1], count=1000, hosts=10)), SMALL)
+    many = trial.wrk_rounds(Site(services(trial.backend, count=1000, hosts=10)), SMALL)
     one = trial.wrk_rounds(Site(trial.one_route), SMALL)
     trial.alternate({name: run for name, run in many.items() if name in one}, one)
 
@@ -98,10 +98,11 @@ def latency(trial: Trial) -> None:
 
 
 def changes(trial: Trial) -> None:
+    ports = start_backend(trial.lab, instances=measures.CHANGES_PER_SECOND * trial.seconds)
     busy: dict[str, Round] = {}
     quiet: dict[str, Round] = {}
     for name, proxy in trial.start(Site(trial.one_route)).items():
-        measure = partial(measures.during_changes, proxy, trial.seconds, ports=trial.ports)
+        measure = partial(measures.during_changes, proxy, trial.seconds, ports=ports)
         busy[name] = partial(measure, proxy.change)
         quiet[name] = partial(measure, proxy.mimic_change)
     trial.alternate(busy, quiet)
@@ -115,7 +116,7 @@ def idle(trial: Trial) -> None:
 
 
 def fleet(trial: Trial) -> None:
-    site = Site(services(trial.ports, count=1000))
+    site = Site(services(start_backend(trial.lab, instances=5), count=1000))
     trial.each_alone(site, measures.settled_memory)
 
 
@@ -143,7 +144,7 @@ WORKLOADS = {
     ),
     "handshake": Workload(
         "New TLS connections",
-        "h2load, 16 at a time, each with a full handshake and one HTTP/1.1 request for 1 KiB.",
+        f"h2load, {load.BURST} at a time, each a full handshake and an HTTP/1.1 request for 1 KiB.",
         partial(tls, load.handshakes),
     ),
     "routes": Workload(
@@ -157,8 +158,8 @@ WORKLOADS = {
         "100 changes a second",
         f"{PACED} Each change moves the route's only instance to another port: tagway's through"
         " Consul, nginx's by reload, HAProxy's by its runtime API, Traefik's by its file provider,"
-        " Caddy's by its admin API. A change is seen when a reply comes from another port than the"
-        " one before. In tagway's quiet rounds the same writes go to a Consul that it does not"
+        " Caddy's by its admin API. A change is seen when a reply comes from its port."
+        " In tagway's quiet rounds the same writes go to a Consul that it does not"
         " watch, to keep the load core as busy.",
         changes,
     ),

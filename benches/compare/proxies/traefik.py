@@ -2,12 +2,14 @@
 
 import json
 
-from ..sites import Service
+from ..sites import Service, make_certificates
 from .base import IDLE_UPSTREAMS, Proxy
 
 
 class Traefik(Proxy):
     def configure(self) -> list[str]:
+        # With no default certificate, it would make an RSA key at every change.
+        self.certificates = self.site.certificates or make_certificates(self.lab)
         self.write_routes(self.site.services)
         return [
             self.program,
@@ -25,7 +27,6 @@ class Traefik(Proxy):
         self.write_routes([service])
 
     def write_routes(self, services: list[Service]) -> None:
-        certificates = self.site.certificates
         routers: dict[str, object] = {}
         balancers = {}
         for service in services:
@@ -35,15 +36,17 @@ class Traefik(Proxy):
                 "priority": len(services) - len(routers),
                 "service": service.name,
                 "middlewares": ["via"],
-                **({"tls": {}} if certificates else {}),
+                **({"tls": {}} if self.site.certificates else {}),
             }
             servers = [{"url": f"http://127.0.0.1:{port}"} for port in service.ports]
             balancers[service.name] = {"loadBalancer": {"servers": servers}}
         via = {"headers": {"customRequestHeaders": {"Via": "1.1 traefik"}}}
-        config: dict[str, object] = {
-            "http": {"routers": routers, "services": balancers, "middlewares": {"via": via}}
+        pair = {
+            "certFile": f"{self.certificates}/site.crt",
+            "keyFile": f"{self.certificates}/site.key",
         }
-        if certificates:
-            pair = {"certFile": f"{certificates}/site.crt", "keyFile": f"{certificates}/site.key"}
-            config["tls"] = {"certificates": [pair]}
+        config = {
+            "http": {"routers": routers, "services": balancers, "middlewares": {"via": via}},
+            "tls": {"stores": {"default": {"defaultCertificate": pair}}},
+        }
         self.write("routes/routes.yml", json.dumps(config))
