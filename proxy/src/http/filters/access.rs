@@ -2,12 +2,10 @@
 
 use std::net::IpAddr;
 
-use async_trait::async_trait;
 use http::StatusCode;
-use pingora_proxy::Session;
 use tagway_config::{ClientKey, Networks};
 
-use super::{Exchange, Filter, Proxy, Reply, client_key};
+use super::{Filter, Next, Ruling, Turn, client_key};
 use crate::http::client::hops;
 use crate::http::reply::Refusal;
 
@@ -16,16 +14,12 @@ pub enum Access {
     Deny(Networks),
 }
 
-#[async_trait]
 impl Filter for Access {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        _: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let admitted = self.admits(exchange.client.address);
-        admitted.then_some(()).ok_or(Refusal::FORBIDDEN.into())
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        if !self.admits(turn.exchange.client.address) {
+            return Err(Refusal::FORBIDDEN.into());
+        }
+        Ok(Next::Pass)
     }
 
     fn admits(&self, client: IpAddr) -> bool {
@@ -41,19 +35,15 @@ impl Filter for Access {
 /// Judges the peer and every address in `X-Forwarded-For`. A forged one can only keep its sender out.
 pub struct EveryHop(pub Access);
 
-#[async_trait]
 impl Filter for EveryHop {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let mut named = hops(&session.req_header().headers).flatten();
-        let admitted = self.admits(exchange.client.peer)
-            && self.admits(exchange.client.address)
-            && named.all(|hop| self.admits(hop));
-        admitted.then_some(()).ok_or(Refusal::FORBIDDEN.into())
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        let client = &turn.exchange.client;
+        let named = hops(&turn.request().headers).flatten();
+        let mut addresses = [client.peer, client.address].into_iter().chain(named);
+        if !addresses.all(|address| self.admits(address)) {
+            return Err(Refusal::FORBIDDEN.into());
+        }
+        Ok(Next::Pass)
     }
 
     fn admits(&self, client: IpAddr) -> bool {
@@ -68,16 +58,10 @@ pub struct AllowBy {
     pub refusal: StatusCode,
 }
 
-#[async_trait]
 impl Filter for AllowBy {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        match client_key::address(&self.key, &exchange.client, session.req_header()) {
-            Some(address) if self.networks.contains(address) => Ok(()),
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        match client_key::address(&self.key, &turn.exchange.client, turn.request()) {
+            Some(address) if self.networks.contains(address) => Ok(Next::Pass),
             _ => Err(Refusal::FORBIDDEN.with_status(self.refusal).into()),
         }
     }

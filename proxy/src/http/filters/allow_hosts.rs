@@ -1,10 +1,8 @@
 //! Lets in requests for the listed hosts only.
 
-use async_trait::async_trait;
 use http::{HeaderName, StatusCode, header};
-use pingora_proxy::Session;
 
-use super::{Chain, Exchange, Filter, Proxy, Reply};
+use super::{Filter, Next, Ruling, Turn};
 use crate::http::reply::Refusal;
 
 pub struct AllowHosts {
@@ -14,32 +12,19 @@ pub struct AllowHosts {
     pub refusal: StatusCode,
 }
 
-#[async_trait]
+impl AllowHosts {
+    fn lists(&self, host: &str) -> bool {
+        self.hosts.iter().any(|it| it.eq_ignore_ascii_case(host))
+    }
+}
+
 impl Filter for AllowHosts {
-    async fn on_request(
-        &self,
-        proxy: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let request = Chain::as_edited(proxy, exchange, session.req_header().clone())?;
-        let host = (self.claims.iter().chain([&header::HOST])).find_map(|name| {
-            request
-                .headers
-                .get(name)?
-                .to_str()
-                .ok()
-                .filter(|host| !host.is_empty())
-        });
-        match host {
-            Some(host)
-                if self
-                    .hosts
-                    .iter()
-                    .any(|ours| ours.eq_ignore_ascii_case(host)) =>
-            {
-                Ok(())
-            }
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        let request = turn.as_edited(turn.request().clone())?;
+        let text = |name| request.headers.get(name)?.to_str().ok();
+        let names = self.claims.iter().chain([&header::HOST]);
+        match names.filter_map(text).find(|host| !host.is_empty()) {
+            Some(host) if self.lists(host) => Ok(Next::Pass),
             _ => Err(Refusal::OTHER_HOST.with_status(self.refusal).into()),
         }
     }

@@ -4,15 +4,13 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::{HeaderValue, header};
 use parking_lot::Mutex;
-use pingora_proxy::Session;
 use tagway_config::{Htpasswd, Login};
 use tokio::sync::Semaphore;
 
-use super::{Exchange, Filter, Proxy, Reply, password};
+use super::{Filter, Next, Reply, Ruling, Turn, password};
 use crate::http::reply::Refusal;
 
 /// Wrong passwords must not take the cores from other requests.
@@ -52,7 +50,25 @@ impl BasicAuth {
         }
     }
 
-    async fn admits(&self, user: &str, password: String) -> Result<bool, Refusal> {
+    async fn log_in(&self, turn: Turn<'_>) -> Result<(), Reply> {
+        let authorization = turn.request().headers.get(header::AUTHORIZATION);
+        if let Some((user, password)) = authorization.and_then(credentials)
+            && self.verify(&user, password).await?
+        {
+            let identity = &mut turn.exchange.filters.identity;
+            if let Some(name) = &self.login.user_header {
+                identity.push((name.clone(), Vec::from_iter(user.parse().ok())));
+            }
+            if !self.login.forwards_password {
+                identity.push((header::AUTHORIZATION, Vec::new()));
+            }
+            return Ok(());
+        }
+        Err(Reply::from(Refusal::UNAUTHORIZED)
+            .with_header("WWW-Authenticate", &self.login.challenge))
+    }
+
+    async fn verify(&self, user: &str, password: String) -> Result<bool, Refusal> {
         let digest = self.key.hash_one(&password);
         let is_remembered = || self.verified.lock().get(user) == Some(&digest);
         if is_remembered() {
@@ -65,14 +81,14 @@ impl BasicAuth {
             return Ok(false);
         };
         let _place = (self.waiting.try_acquire()).map_err(|_| Refusal::TOO_MANY_LOGINS)?;
-        let turn = self.hashing.clone().acquire_owned().await;
+        let permit = self.hashing.clone().acquire_owned().await;
         // A request ahead of this one may have had the same password.
         if is_remembered() {
             return Ok(true);
         }
-        let check = move || (password::matches(&password, hash.reveal()), turn);
+        let check = move || (password::matches(&password, hash.reveal()), permit);
         match tokio::task::spawn_blocking(check).await {
-            Ok((true, _turn)) if known.is_some() => {
+            Ok((true, _permit)) if known.is_some() => {
                 self.verified.lock().insert(user.to_owned(), digest);
                 Ok(true)
             }
@@ -90,34 +106,13 @@ fn credentials(authorization: &HeaderValue) -> Option<(String, String)> {
         .then(|| (user.to_owned(), password.to_owned()))
 }
 
-#[async_trait]
 impl Filter for BasicAuth {
     fn asks_for_credentials(&self) -> bool {
         true
     }
 
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        if let Some((user, password)) = session
-            .get_header(header::AUTHORIZATION)
-            .and_then(credentials)
-            && self.admits(&user, password).await?
-        {
-            let identity = &mut exchange.filters.identity;
-            if let Some(name) = &self.login.user_header {
-                identity.push((name.clone(), Vec::from_iter(user.parse().ok())));
-            }
-            if !self.login.forwards_password {
-                identity.push((header::AUTHORIZATION, Vec::new()));
-            }
-            return Ok(());
-        }
-        Err(Reply::from(Refusal::UNAUTHORIZED)
-            .with_header("WWW-Authenticate", &self.login.challenge))
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        Ok(Next::Wait(Box::pin(self.log_in(turn))))
     }
 }
 
@@ -134,7 +129,7 @@ mod tests {
         let hash = Secret::new(&bcrypt::hash("right", 4).unwrap()).unwrap();
         let users = ["ann", "bob"].map(|user| (user.to_owned(), hash.clone()));
         let auth = BasicAuth::for_realm("staff", Htpasswd(users.into()));
-        let log_in = |user| Box::pin(auth.admits(user, "right".into()));
+        let log_in = |user| Box::pin(auth.verify(user, "right".into()));
         assert_eq!(log_in("ann").await, Ok(true));
 
         let busy = auth.hashing.try_acquire().unwrap();

@@ -1,31 +1,23 @@
 //! A route's own limit on the size of a request's body.
 
-use async_trait::async_trait;
 use http::header::CONTENT_LENGTH;
-use pingora_proxy::Session;
 
-use super::{Exchange, Filter, Proxy, Reply};
+use super::{Filter, Next, Ruling, Turn};
 use crate::http::reply::Refusal;
 
 pub struct BodyLimit(pub u64);
 
-#[async_trait]
 impl Filter for BodyLimit {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
         // A body of no stated length is counted as it passes.
-        exchange.body_limit = exchange.body_limit.min(self.0);
-        let stated = session.get_header(CONTENT_LENGTH);
+        turn.exchange.body_limit = turn.exchange.body_limit.min(self.0);
+        let stated = turn.request().headers.get(CONTENT_LENGTH);
         match stated.and_then(|length| length.to_str().ok()?.parse::<u64>().ok()) {
             Some(length) if length > self.0 => {
-                session.set_keepalive(None);
+                turn.session.set_keepalive(None);
                 Err(Refusal::BODY_TOO_LARGE.into())
             }
-            _ => Ok(()),
+            _ => Ok(Next::Pass),
         }
     }
 }

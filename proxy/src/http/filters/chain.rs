@@ -8,9 +8,8 @@ use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::Session;
 use tagway_config::FilterRef;
 
-use super::access::Access;
 use super::in_flight::Place;
-use super::{Filter, set_headers};
+use super::{Filter, Next, Turn, set_headers};
 use crate::http::Proxy;
 use crate::http::exchange::Exchange;
 use crate::http::reply::{Refusal, Reply};
@@ -47,65 +46,40 @@ impl Chain {
         exchange: &mut Exchange,
         redirecting: bool,
     ) -> Result<(), Reply> {
-        let of_listener = exchange.config.listener_filters.get(&proxy.listener.name);
-        let of_route = exchange.dispatch.iter().flat_map(Dispatch::filters);
-        let wanted: Vec<FilterRef> = of_listener
-            .into_iter()
-            .flatten()
-            .chain(of_route)
-            .cloned()
-            .collect();
+        if wanted_filters(proxy, exchange).next().is_none() {
+            return Ok(());
+        }
+        // A copy, since a filter may change the exchange.
+        let wanted: Vec<_> = wanted_filters(proxy, exchange).cloned().collect();
         for wanted in wanted {
             if exchange.filters.has(&wanted) {
                 continue;
             }
-            let filter: Arc<dyn Filter> = match &wanted {
-                FilterRef::Allow(networks) => Arc::new(Access::Allow(networks.clone())),
-                FilterRef::Deny(networks) => Arc::new(Access::Deny(networks.clone())),
-                FilterRef::Inline(inline) => (proxy.published.load().filters.inline.get(inline))
-                    .ok_or(Refusal::SHUT)?
-                    .clone(),
-                // A reload may have just removed it.
-                FilterRef::Named { name, .. } => proxy
-                    .published
-                    .load()
-                    .filters
-                    .named
-                    .get(name)
-                    .ok_or(Refusal::SHUT)?
-                    .1
-                    .clone(),
-            };
+            let filter = proxy.published.load().filters.get(&wanted);
+            let filter = filter.ok_or(Refusal::SHUT)?;
             if redirecting && filter.asks_for_credentials() {
                 continue;
             }
-            let (known, is_inline) = (
-                exchange.filters.identity.len(),
-                matches!(wanted, FilterRef::Inline(_)),
-            );
+            let known = exchange.filters.identity.len();
+            let is_inline = matches!(wanted, FilterRef::Inline(_));
             exchange.filters.entered.push(Entered {
                 wanted,
                 filter: filter.clone(),
                 identity: Vec::new(),
             });
-            filter.on_request(proxy, session, exchange).await?;
+            let turn = Turn {
+                proxy,
+                session,
+                exchange,
+            };
+            if let Next::Wait(decision) = filter.on_request(turn)? {
+                decision.await?;
+            }
             if is_inline && let Some(entered) = exchange.filters.entered.last_mut() {
                 entered.identity = exchange.filters.identity.split_off(known);
             }
         }
         Ok(())
-    }
-
-    /// The request as the filters entered so far would forward it.
-    pub(super) fn as_edited(
-        proxy: &Proxy,
-        exchange: &Exchange,
-        mut request: RequestHeader,
-    ) -> Result<RequestHeader, Refusal> {
-        (proxy.describe_client(&mut request, exchange))
-            .and_then(|()| exchange.filters.on_forward(&mut request))
-            .map_err(|_| Refusal::BAD_PATH)?;
-        Ok(request)
     }
 
     /// A retry may come to another instance or a newer route, but never past a guard that it has not met.
@@ -162,4 +136,13 @@ impl Chain {
     fn filters(&self) -> impl DoubleEndedIterator<Item = &Arc<dyn Filter>> {
         self.entered.iter().map(|entered| &entered.filter)
     }
+}
+
+fn wanted_filters<'e>(
+    proxy: &Proxy,
+    exchange: &'e Exchange,
+) -> impl Iterator<Item = &'e FilterRef> {
+    let of_listener = exchange.config.listener_filters.get(&proxy.listener.name);
+    let of_route = exchange.dispatch.iter().flat_map(Dispatch::filters);
+    of_listener.into_iter().flatten().chain(of_route)
 }

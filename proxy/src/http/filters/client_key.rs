@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use pingora_http::RequestHeader;
 use tagway_config::ClientKey;
 
+use super::Turn;
 use crate::http::client::{Client, hops};
 use crate::http::url;
 use crate::routing::normalize_host;
@@ -26,7 +27,8 @@ pub fn address(key: &ClientKey, client: &Client, request: &RequestHeader) -> Opt
 }
 
 /// Requests that lack the key count as one client.
-pub fn hash(key: &ClientKey, seed: &RandomState, client: &Client, request: &RequestHeader) -> u64 {
+pub fn hash(key: &ClientKey, seed: &RandomState, turn: &Turn<'_>) -> u64 {
+    let (client, request) = (&turn.exchange.client, turn.request());
     match key {
         ClientKey::Header(name) => seed.hash_one(request.headers.get(name)),
         ClientKey::Host => seed.hash_one(normalize_host(url::host(request))),

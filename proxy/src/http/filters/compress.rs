@@ -1,9 +1,8 @@
 //! Compresses responses with whichever of gzip, brotli and zstd the client asks for first.
 
-use async_trait::async_trait;
-use pingora_proxy::Session;
+use http::header::RANGE;
 
-use super::{Exchange, Filter, Proxy, Reply};
+use super::{Filter, Next, Ruling, Turn};
 use crate::http::grpc;
 use crate::http::proxy::accepts_events;
 
@@ -12,21 +11,15 @@ const LEVEL: u32 = 4;
 
 pub struct Compress;
 
-#[async_trait]
 impl Filter for Compress {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        _: &mut Exchange,
-    ) -> Result<(), Reply> {
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        let request = turn.request();
         // A compressor holds bytes back, which would stall a stream.
-        let streams = session.is_upgrade_req()
-            || accepts_events(session.req_header())
-            || grpc::is_call(session.req_header());
-        if !streams && session.get_header("range").is_none() {
-            session.upstream_compression.adjust_level(LEVEL);
+        let streams =
+            turn.session.is_upgrade_req() || accepts_events(request) || grpc::is_call(request);
+        if !streams && !request.headers.contains_key(RANGE) {
+            turn.session.upstream_compression.adjust_level(LEVEL);
         }
-        Ok(())
+        Ok(Next::Pass)
     }
 }

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use async_trait::async_trait;
 use http::header::*;
 use http::{Method, StatusCode};
 use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::Session;
 
-use super::{Exchange, Filter, Proxy, Reply};
+use super::{Exchange, Filter, Next, Reply, Ruling, Turn};
 
 pub struct Cors {
     pub origins: Vec<String>,
@@ -17,8 +15,8 @@ pub struct Cors {
     pub max_age: Duration,
 }
 
-fn is_preflight(request: &RequestHeader) -> bool {
-    let has = |name| request.headers.contains_key(name);
+pub fn is_preflight(request: &RequestHeader) -> bool {
+    let has = |name| request.headers.get(name).is_some_and(|it| !it.is_empty());
     request.method == Method::OPTIONS && has(ORIGIN) && has(ACCESS_CONTROL_REQUEST_METHOD)
 }
 
@@ -34,18 +32,12 @@ impl Cors {
     }
 }
 
-#[async_trait]
 impl Filter for Cors {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        _: &mut Exchange,
-    ) -> Result<(), Reply> {
-        match is_preflight(session.req_header()) {
-            true => Err(Reply::Fixed(StatusCode::NO_CONTENT)),
-            false => Ok(()),
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        if is_preflight(turn.request()) {
+            return Err(Reply::Fixed(StatusCode::NO_CONTENT));
         }
+        Ok(Next::Pass)
     }
 
     fn on_response(
@@ -83,5 +75,26 @@ impl Filter for Cors {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_preflight_names_an_origin_and_a_method() {
+        let asks = |method: &str, origin: &str, wanted: &str| {
+            let mut request = RequestHeader::build(method, b"/", None).unwrap();
+            request.insert_header(ORIGIN, origin).unwrap();
+            request
+                .insert_header(ACCESS_CONTROL_REQUEST_METHOD, wanted)
+                .unwrap();
+            is_preflight(&request)
+        };
+        assert!(asks("OPTIONS", "https://a.test", "PUT"));
+        assert!(!asks("GET", "https://a.test", "PUT"));
+        assert!(!asks("OPTIONS", "", "PUT"));
+        assert!(!asks("OPTIONS", "https://a.test", ""));
     }
 }

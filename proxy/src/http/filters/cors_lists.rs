@@ -1,20 +1,12 @@
 //! CORS that states fixed lists to every client, and leaves the judging to the browser.
 
-use async_trait::async_trait;
-use http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use http::{HeaderValue, StatusCode, header};
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::Session;
 use tagway_config::CorsLists;
 
-use super::{Exchange, Filter, Proxy, Reply};
-
-fn is_preflight(request: &RequestHeader) -> bool {
-    let has = |name: HeaderName| (request.headers.get(name)).is_some_and(|value| !value.is_empty());
-    request.method == Method::OPTIONS
-        && has(header::ORIGIN)
-        && has(header::ACCESS_CONTROL_REQUEST_METHOD)
-}
+use super::cors::is_preflight;
+use super::{Exchange, Filter, Next, Reply, Ruling, Turn};
 
 fn allowed_origin<'a>(lists: &'a CorsLists, request: &'a RequestHeader) -> Option<&'a str> {
     let origin = request.headers.get(header::ORIGIN);
@@ -34,18 +26,12 @@ fn vary_by_origin(response: &mut ResponseHeader) -> Result<()> {
     response.insert_header(header::VARY, joined)
 }
 
-#[async_trait]
 impl Filter for CorsLists {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        _: &mut Exchange,
-    ) -> Result<(), Reply> {
-        match is_preflight(session.req_header()) {
-            true => Err(Reply::Fixed(StatusCode::OK)),
-            false => Ok(()),
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        if is_preflight(turn.request()) {
+            return Err(Reply::Fixed(StatusCode::OK));
         }
+        Ok(Next::Pass)
     }
 
     fn on_response(

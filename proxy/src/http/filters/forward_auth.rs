@@ -1,12 +1,10 @@
 //! Asks another service whether a request may pass.
 
-use async_trait::async_trait;
 use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::Session;
 use tagway_config::AuthService;
 
-use super::{Chain, Exchange, Filter, Proxy, Reply, http_client};
+use super::{Chain, Filter, Next, Reply, Ruling, Turn, http_client};
 use crate::http::reply::Refusal;
 use crate::http::{headers, url};
 
@@ -41,18 +39,26 @@ impl ForwardAuth {
         }
     }
 
-    /// The request that the verdict is on.
-    fn subject(
-        &self,
-        proxy: &Proxy,
-        session: &Session,
-        exchange: &Exchange,
-    ) -> Result<RequestHeader, Refusal> {
-        let mut request = headers::without_hop_by_hop(session.req_header());
-        if self.service.sees_edits {
-            return Chain::as_edited(proxy, exchange, request);
+    async fn authorize(&self, turn: Turn<'_>) -> Result<(), Reply> {
+        let no_verdict = Refusal::NO_VERDICT.with_status(self.service.failure);
+        let subject = self.subject(&turn)?;
+        let verdict = self.ask(&subject).await.ok_or(no_verdict)?;
+        if !verdict.status().is_success() {
+            return Err(self.refusal(verdict).await.ok_or(no_verdict)?);
         }
-        (proxy.describe_client(&mut request, exchange)).map_err(|_| Refusal::NO_VERDICT)?;
+        let (request, chain) = (turn.session.req_header(), &mut turn.exchange.filters);
+        self.copy(verdict.headers(), request, chain);
+        Ok(())
+    }
+
+    /// The request that the verdict is on.
+    fn subject(&self, turn: &Turn<'_>) -> Result<RequestHeader, Refusal> {
+        let mut request = headers::without_hop_by_hop(turn.request());
+        if self.service.sees_edits {
+            return turn.as_edited(request);
+        }
+        let described = turn.proxy.describe_client(&mut request, turn.exchange);
+        described.map_err(|_| Refusal::NO_VERDICT)?;
         Ok(request)
     }
 
@@ -147,29 +153,12 @@ async fn relay(mut verdict: reqwest::Response) -> Option<Reply> {
     Some(Reply::Whole(Box::new(head), body.into()))
 }
 
-#[async_trait]
 impl Filter for ForwardAuth {
     fn asks_for_credentials(&self) -> bool {
         true
     }
 
-    async fn on_request(
-        &self,
-        proxy: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let no_verdict = Refusal::NO_VERDICT.with_status(self.service.failure);
-        let subject = self.subject(proxy, session, exchange)?;
-        let verdict = self.ask(&subject).await.ok_or(no_verdict)?;
-        if !verdict.status().is_success() {
-            return Err(self.refusal(verdict).await.ok_or(no_verdict)?);
-        }
-        self.copy(
-            verdict.headers(),
-            session.req_header(),
-            &mut exchange.filters,
-        );
-        Ok(())
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        Ok(Next::Wait(Box::pin(self.authorize(turn))))
     }
 }

@@ -4,12 +4,10 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::hash::RandomState;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use parking_lot::Mutex;
-use pingora_proxy::Session;
 use tagway_config::ClientKey;
 
-use super::{Exchange, Filter, Proxy, Reply, client_key};
+use super::{Filter, Next, Ruling, Turn, client_key};
 use crate::http::reply::Refusal;
 
 /// A client with no open request has no entry.
@@ -62,23 +60,12 @@ impl Drop for Place {
     }
 }
 
-#[async_trait]
 impl Filter for InFlight {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let client = client_key::hash(
-            &self.key,
-            &self.seed,
-            &exchange.client,
-            session.req_header(),
-        );
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        let client = client_key::hash(&self.key, &self.seed, &turn);
         let place = self.enter(client).ok_or(Refusal::TOO_MANY_REQUESTS)?;
-        exchange.filters.places.push(place);
-        Ok(())
+        turn.exchange.filters.places.push(place);
+        Ok(Next::Pass)
     }
 }
 

@@ -20,6 +20,7 @@ mod redirect_url;
 mod rewrite;
 mod set_headers;
 mod sticky;
+mod turn;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -27,23 +28,22 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use pingora_core::Result;
 use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::Session;
 use tagway_config::{AuthService, ClientKey, Config, FilterRef, FilterSpec, Rate};
 
 pub use chain::Chain;
+use turn::{Next, Ruling, Turn};
 
 use super::Proxy;
 use super::exchange::Exchange;
 use super::reply::Reply;
 
-#[async_trait]
 trait Filter: Send + Sync {
-    /// An error is the reply to send in place of forwarding.
-    async fn on_request(&self, _: &Proxy, _: &mut Session, _: &mut Exchange) -> Result<(), Reply> {
-        Ok(())
+    /// Runs once, before the request is forwarded.
+    fn on_request<'a>(&'a self, _: Turn<'a>) -> Ruling<'a> {
+        Ok(Next::Pass)
     }
 
     /// A guard's word on a TCP connection. One that needs a request lets nobody in.
@@ -104,14 +104,17 @@ impl Filters {
 
     /// Whether a guard lets a TCP connection in.
     pub fn admits(&self, guard: &FilterRef, client: IpAddr) -> bool {
-        match guard {
-            FilterRef::Allow(networks) => access::Access::Allow(networks.clone()).admits(client),
-            FilterRef::Deny(networks) => access::Access::Deny(networks.clone()).admits(client),
-            FilterRef::Inline(inline) => self.inline.get(inline).is_some_and(|f| f.admits(client)),
-            FilterRef::Named { name, .. } => {
-                (self.named.get(name)).is_some_and(|(_, f)| f.admits(client))
-            }
-        }
+        self.get(guard).is_some_and(|guard| guard.admits(client))
+    }
+
+    /// `None` if a reload has just removed it.
+    fn get(&self, wanted: &FilterRef) -> Option<Arc<dyn Filter>> {
+        Some(match wanted {
+            FilterRef::Allow(networks) => Arc::new(access::Access::Allow(networks.clone())),
+            FilterRef::Deny(networks) => Arc::new(access::Access::Deny(networks.clone())),
+            FilterRef::Inline(inline) => self.inline.get(inline)?.clone(),
+            FilterRef::Named { name, .. } => self.named.get(name)?.1.clone(),
+        })
     }
 }
 

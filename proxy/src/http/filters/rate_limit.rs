@@ -7,11 +7,11 @@ use std::net::IpAddr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use async_trait::async_trait;
-use pingora_proxy::Session;
+use futures::FutureExt;
 use tagway_config::{ClientKey, Rate};
+use tokio::time::sleep;
 
-use super::{Exchange, Filter, Proxy, Reply, client_key};
+use super::{Filter, Next, Reply, Ruling, Turn, client_key};
 use crate::http::reply::Refusal;
 
 /// 2 MiB, for a limit in the config file, which may face every client of a listener.
@@ -45,7 +45,7 @@ impl RateLimit {
         }
     }
 
-    fn admit(&self, client: IpAddr, now: Instant) -> Result<Duration, Duration> {
+    fn charge_address(&self, client: IpAddr, now: Instant) -> Result<Duration, Duration> {
         self.charge(client_key::hash_address(&self.seed, client), now)
     }
 
@@ -61,32 +61,21 @@ impl RateLimit {
     }
 }
 
-#[async_trait]
 impl Filter for RateLimit {
     fn admits(&self, client: IpAddr) -> bool {
-        self.admit(client, Instant::now()).is_ok()
+        self.charge_address(client, Instant::now()).is_ok()
     }
 
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let client = client_key::hash(
-            &self.key,
-            &self.seed,
-            &exchange.client,
-            session.req_header(),
-        );
-        let wait = self.charge(client, Instant::now()).map_err(|wait| {
-            let seconds = wait.as_secs_f64().ceil().to_string();
-            Reply::from(Refusal::TOO_MANY_REQUESTS).with_header("Retry-After", &seconds)
-        })?;
-        if !wait.is_zero() {
-            tokio::time::sleep(wait).await;
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        let client = client_key::hash(&self.key, &self.seed, &turn);
+        match self.charge(client, Instant::now()) {
+            Ok(Duration::ZERO) => Ok(Next::Pass),
+            Ok(wait) => Ok(Next::Wait(Box::pin(sleep(wait).map(Ok)))),
+            Err(wait) => {
+                let seconds = wait.as_secs_f64().ceil().to_string();
+                Err(Reply::from(Refusal::TOO_MANY_REQUESTS).with_header("Retry-After", &seconds))
+            }
         }
-        Ok(())
     }
 }
 
@@ -121,13 +110,13 @@ mod tests {
         let limit = one_a_second(3, Duration::ZERO);
         let admitted = |client: &str, at| {
             (0..10)
-                .filter(|_| limit.admit(client.parse().unwrap(), at).is_ok())
+                .filter(|_| limit.charge_address(client.parse().unwrap(), at).is_ok())
                 .count()
         };
         let start = limit.epoch;
         assert_eq!(admitted("2001:db8::1", start), 3);
         assert_eq!(
-            limit.admit("2001:db8::2".parse().unwrap(), start),
+            limit.charge_address("2001:db8::2".parse().unwrap(), start),
             Err(second)
         );
         assert_eq!(admitted("2001:db8::1", start + 2 * second), 2);

@@ -1,13 +1,11 @@
 //! Redirects by a regular expression on the whole URL.
 
-use async_trait::async_trait;
 use http::Method;
 use pingora_http::RequestHeader;
-use pingora_proxy::Session;
 use tagway_config::UrlRedirect;
 
 use super::rewrite::on_this_host;
-use super::{Chain, Exchange, Filter, Proxy, Reply};
+use super::{Filter, Next, Reply, Ruling, Turn};
 use crate::http::url;
 
 /// The scheme and host that the client used, before any proxy.
@@ -25,18 +23,12 @@ fn public_origin(request: &RequestHeader, by_https: bool) -> (bool, &str) {
     (by_https, host.strip_suffix(default_port).unwrap_or(host))
 }
 
-#[async_trait]
 impl Filter for UrlRedirect {
-    async fn on_request(
-        &self,
-        proxy: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let request = Chain::as_edited(proxy, exchange, session.req_header().clone())?;
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        let request = turn.as_edited(turn.request().clone())?;
         let (by_https, host) = match self.public_origin {
-            true => public_origin(&request, exchange.by_https),
-            false => (proxy.listener.tls, url::host(&request)),
+            true => public_origin(&request, turn.exchange.by_https),
+            false => (turn.proxy.listener.tls, url::host(&request)),
         };
         let scheme = if by_https { "https" } else { "http" };
         let asked = url::with_query(
@@ -45,7 +37,7 @@ impl Filter for UrlRedirect {
         );
         let location = self.from.0.replace_all(&asked, &self.to).into_owned();
         if location == asked {
-            return Ok(());
+            return Ok(Next::Pass);
         }
         let code = match request.method {
             Method::GET => self.code_for_get,

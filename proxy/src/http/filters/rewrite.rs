@@ -1,13 +1,11 @@
 //! Redirects and path rewrites by regular expression.
 
-use async_trait::async_trait;
 use http::StatusCode;
 use pingora_core::{Error, ErrorType};
 use pingora_http::RequestHeader;
-use pingora_proxy::Session;
 use tagway_config::{Pattern, normalize_path};
 
-use super::{Exchange, Filter, Proxy, Reply};
+use super::{Filter, Next, Reply, Ruling, Turn};
 use crate::http::url::with_query;
 
 pub struct Redirect {
@@ -55,21 +53,13 @@ pub fn refuse_dot_segments(path: &str) -> pingora_core::Result<()> {
     }
 }
 
-#[async_trait]
 impl Filter for Redirect {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        _: &mut Exchange,
-    ) -> Result<(), Reply> {
-        let Some(location) = expand(&self.from, &self.to, session.req_header()) else {
-            return Ok(());
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        let Some(location) = expand(&self.from, &self.to, turn.request()) else {
+            return Ok(Next::Pass);
         };
-        Err(Reply::Redirect(
-            self.code,
-            keeping_query(on_this_host(location), session.req_header()),
-        ))
+        let location = keeping_query(on_this_host(location), turn.request());
+        Err(Reply::Redirect(self.code, location))
     }
 }
 

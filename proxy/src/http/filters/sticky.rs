@@ -2,12 +2,10 @@
 
 use std::time::Instant;
 
-use async_trait::async_trait;
 use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::Session;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Exchange, Filter, Proxy, Reply};
+use super::{Exchange, Filter, Next, Ruling, Turn};
 use crate::http::headers;
 use crate::routing::{Picked, cookie};
 use crate::upstream::Endpoint;
@@ -54,16 +52,10 @@ impl Sticky {
     }
 }
 
-#[async_trait]
 impl Filter for Sticky {
-    async fn on_request(
-        &self,
-        _: &Proxy,
-        session: &mut Session,
-        exchange: &mut Exchange,
-    ) -> Result<(), Reply> {
-        self.return_to_instance(session.req_header(), exchange);
-        Ok(())
+    fn on_request<'a>(&'a self, turn: Turn<'a>) -> Ruling<'a> {
+        self.return_to_instance(turn.session.req_header(), turn.exchange);
+        Ok(Next::Pass)
     }
 
     fn on_response(

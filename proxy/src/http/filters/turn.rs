@@ -1,0 +1,38 @@
+//! What a filter is given when a request reaches it, and what it may say.
+
+use futures::future::BoxFuture;
+use pingora_http::RequestHeader;
+use pingora_proxy::Session;
+
+use crate::http::reply::{Refusal, Reply};
+use crate::http::{Exchange, Proxy};
+
+pub struct Turn<'a> {
+    pub proxy: &'a Proxy,
+    pub session: &'a mut Session,
+    pub exchange: &'a mut Exchange,
+}
+
+/// An error is the reply to send in place of forwarding.
+pub type Ruling<'a> = Result<Next<'a>, Reply>;
+
+pub enum Next<'a> {
+    Pass,
+    /// The future decides. Only a filter that has to wait pays for one.
+    Wait(BoxFuture<'a, Result<(), Reply>>),
+}
+
+impl Turn<'_> {
+    pub fn request(&self) -> &RequestHeader {
+        self.session.req_header()
+    }
+
+    /// `request` as the filters entered so far would forward it.
+    pub fn as_edited(&self, mut request: RequestHeader) -> Result<RequestHeader, Refusal> {
+        self.proxy
+            .describe_client(&mut request, self.exchange)
+            .and_then(|()| self.exchange.filters.on_forward(&mut request))
+            .map_err(|_| Refusal::BAD_PATH)?;
+        Ok(request)
+    }
+}
