@@ -21,6 +21,7 @@ use super::traffic::Sampler;
 use super::views::PolicyView;
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::Snapshot;
+use crate::rollout::Told;
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
 /// Well below the limit on connections, so that streams leave room for probes.
@@ -51,12 +52,12 @@ impl Admin {
     /// Logs a write that has been made, and tells the event streams.
     pub(super) fn record_write(
         &self,
-        client: &Caller,
+        caller: &Caller,
         action: &str,
         service: &str,
         detail: String,
     ) {
-        let client = client.address;
+        let client = caller.address;
         tracing::info!(action, ?service, ?detail, %client, "admin write");
         let write =
             json!({"action": action, "service": service, "detail": detail, "client": client});
@@ -100,8 +101,8 @@ struct Follower {
     problems: BTreeSet<Problem>,
     /// Service and id. A drain ends with no new snapshot.
     draining: BTreeSet<(Arc<str>, String)>,
-    /// By service, what it was told of the rollout.
-    rollouts: BTreeMap<String, String>,
+    /// By service.
+    rollouts: BTreeMap<String, Told>,
     sampler: Sampler,
     pauses: u64,
     told_at: Instant,
@@ -203,7 +204,7 @@ impl Follower {
             (self.snapshot.with_rollout.iter()).filter_map(|name| self.snapshot.services.get(name));
         for rollout in services.filter_map(|it| self.admin.rollouts.view(it)) {
             let mut told = before.remove(&rollout.service).unwrap_or_default();
-            if rollout.is_news(&mut told) {
+            if told.update(&rollout) {
                 news.push(timed("rollout", json!(rollout)));
             }
             self.rollouts.insert(rollout.service, told);

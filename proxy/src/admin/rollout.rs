@@ -104,19 +104,3 @@ impl RolloutOrder {
         })
     }
 }
-
-impl RolloutView {
-    /// Whether it is worth telling after what `told` stands for. If so, `told` stands for it from now on.
-    pub fn is_news(&self, told: &mut String) -> bool {
-        let place = format!("{} {} {} ", self.started, self.phase, self.step);
-        // A reason's figures move with every request.
-        let gist = place.clone() + &self.reason.replace(|c: char| c.is_ascii_digit(), "");
-        // Between the end of a wait and the next step, the step's first reason shows again.
-        let is_lull = self.phase == "running"
-            && self.seconds >= self.interval_seconds
-            && self.step_requests >= self.min_requests
-            && told.starts_with(&format!("{place}it waits for more traffic"))
-            && !self.reason.starts_with("it waits");
-        !is_lull && std::mem::replace(told, gist) != *told
-    }
-}

@@ -1,6 +1,7 @@
 //! The counts of all replicas. Each writes its own record in the shared store, and reads the others'.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,7 +12,7 @@ use tokio::time::sleep;
 
 use super::{Rollouts, now};
 use crate::control::{Service, Trial};
-use crate::telemetry::Tally;
+use crate::telemetry::{Arm, Tally};
 
 const FOLDER: &str = "counts";
 const PAUSE: Duration = Duration::from_secs(1);
@@ -50,7 +51,7 @@ impl Period {
 }
 
 fn own_periods(trial: &Trial) -> Vec<Period> {
-    let read = |[candidate, baseline]: &[std::sync::Arc<crate::telemetry::Arm>; 2]| Period {
+    let read = |[candidate, baseline]: &[Arc<Arm>; 2]| Period {
         candidate: candidate.read(),
         baseline: baseline.read(),
     };
@@ -91,25 +92,20 @@ impl Rollouts {
         let Some(store) = &self.shared else {
             return std::future::pending().await;
         };
-        let (key, mut written) = (
-            format!("{FOLDER}/{:016x}", fastrand::u64(..)),
-            Counts::default(),
-        );
+        let key = format!("{FOLDER}/{:016x}", fastrand::u64(..));
+        let mut written = Counts::default();
         loop {
             self.until_any(|service| service.trial.is_some()).await;
             sleep(PAUSE).await;
             let shared = self.exchange_counts(store, &key, &mut written).await;
             let is_needed = self.services().iter().any(|it| it.trial.is_some());
-            let explain = |cause| format!("the replicas cannot share their counts: {cause}");
-            self.report(
-                "counts",
-                None,
-                if is_needed {
-                    shared.map_err(explain)
-                } else {
-                    Ok(())
-                },
-            );
+            let outcome = match shared {
+                Err(cause) if is_needed => {
+                    Err(format!("the replicas cannot share their counts: {cause}"))
+                }
+                _ => Ok(()),
+            };
+            self.report("counts", None, outcome);
         }
     }
 

@@ -7,7 +7,7 @@ use tagway_discovery::{PolicyKeys, WriteError};
 use tokio::time::sleep;
 
 use super::judge::condemn;
-use super::{Rollouts, now};
+use super::{Period, Rollouts, now};
 use crate::control::Service;
 
 /// At 10,000 requests a second and a share of 5%, the candidate gets ten between two looks.
@@ -19,7 +19,9 @@ impl Rollouts {
         let look = async {
             loop {
                 self.until_any(|service| service.trial.is_some()).await;
-                self.services().iter().for_each(|it| self.judge(it));
+                for service in self.services() {
+                    self.judge(&service, &self.periods(&service));
+                }
                 sleep(LOOK_PAUSE).await;
             }
         };
@@ -37,10 +39,10 @@ impl Rollouts {
         tokio::join!(look, tell);
     }
 
-    pub(super) fn judge(&self, service: &Service) {
+    pub(super) fn judge(&self, service: &Service, periods: &[Period]) {
         if let Some((rollout, trial)) = service.policy.rollout.as_ref().zip(service.trial.as_ref())
             && trial.stopped.get().is_none()
-            && let Some(reason) = condemn(&self.periods(service), &rollout.plan.tolerance)
+            && let Some(reason) = condemn(periods, &rollout.plan.tolerance)
         {
             tracing::warn!(service = ?service.name, reason, "rollout stopped");
             trial.stopped.set(reason).ok();

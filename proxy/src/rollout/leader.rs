@@ -95,7 +95,7 @@ impl Rollouts {
         };
         // No step may pass on counts that have not been judged.
         let periods = self.periods(service);
-        self.judge(service);
+        self.judge(service, &periods);
         let next = course::next(&Facts {
             service,
             deployment: deployment.as_ref(),
@@ -103,29 +103,27 @@ impl Rollouts {
             periods: &periods,
             now: now(),
         });
-        let (nomad, before) = (
-            self.nomad.as_ref().zip(deployment.as_ref()),
-            &service.policy.rollout,
-        );
-        let written = match (&next, nomad.zip(before.as_ref())) {
-            (Next::Become(rollout), _) => self.replace(service, rollout, false).await?,
-            (Next::RotateColors(rollout), _) => self.replace(service, rollout, true).await?,
-            (
-                Next::PromoteDeployment(rollout) | Next::FailDeployment(rollout),
-                Some(((nomad, deployment), before)),
-            ) => {
+        let written = match &next {
+            Next::Wait => None,
+            Next::Become(rollout) => self.replace(service, rollout, false).await?,
+            Next::RotateColors(rollout) => self.replace(service, rollout, true).await?,
+            Next::PromoteDeployment(rollout) | Next::FailDeployment(rollout) => {
+                let (Some(nomad), Some(deployment), Some(before)) =
+                    (&self.nomad, &deployment, &service.policy.rollout)
+                else {
+                    return Ok(());
+                };
                 // Our view may lag, so the store first confirms that this is still wanted.
                 if self.replace(service, before, false).await?.is_none() {
                     return Ok(());
                 }
-                match next {
+                let told = match next {
                     Next::PromoteDeployment(_) => nomad.promote(deployment).await,
                     _ => nomad.fail(deployment).await,
-                }
-                .map_err(|cause| format!("Nomad cannot be given the verdict: {cause}"))?;
+                };
+                told.map_err(|cause| format!("Nomad cannot be given the verdict: {cause}"))?;
                 self.replace(service, rollout, false).await?
             }
-            _ => None,
         };
         if let Some(Rollout {
             phase,

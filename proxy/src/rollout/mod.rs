@@ -12,6 +12,7 @@ mod judge;
 mod leader;
 #[cfg(test)]
 mod tests;
+mod told;
 mod view;
 mod webhook;
 
@@ -26,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use commands::Command;
 use counts::{Peers, Period};
+pub use told::Told;
 pub use view::{RolloutView, SideView};
 
 use crate::control::{PolicyStore, Published, Service};
@@ -86,10 +88,8 @@ impl Rollouts {
     fn services(&self) -> Vec<Arc<Service>> {
         let snapshot = self.published.load();
         let names = snapshot.with_rollout.iter();
-        (names
-            .filter_map(|name| snapshot.services.get(name))
-            .cloned())
-        .collect()
+        let services = names.filter_map(|name| snapshot.services.get(name));
+        services.cloned().collect()
     }
 
     /// Waits until `wanted` holds for one of them.
@@ -130,9 +130,9 @@ impl Rollouts {
 
     /// Lists what keeps rollouts from going on, or with `Ok` withdraws that.
     fn report(&self, key: &str, service: Option<&str>, outcome: Result<(), String>) {
-        let problem = outcome.err().map(|cause| {
-            let problem = Problem::new("rollout", cause);
-            service.into_iter().fold(problem, Problem::in_service)
+        let problem = outcome.err().map(|cause| match service {
+            Some(service) => Problem::new("rollout", cause).in_service(service),
+            None => Problem::new("rollout", cause),
         });
         let key = format!("rollout {key} {}", service.unwrap_or_default());
         self.feed.set_problem(&key, problem);

@@ -9,6 +9,9 @@ use utoipa::ToSchema;
 use super::{Rollouts, counts, course, now};
 use crate::control::{Member, Service, candidates};
 
+pub(super) const WAITS_FOR_HEALTH: &str = "it waits for a healthy instance";
+pub(super) const WAITS_FOR_TRAFFIC: &str = "it waits for more traffic";
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RolloutView {
     pub service: String,
@@ -65,9 +68,9 @@ impl Rollouts {
             candidates(&service.members, course::stage_of(rollout)).any(Member::serves);
         let reason = match (rollout.phase, stopped, course::shortfall(rollout, &period)) {
             (_, Some(reason), _) => format!("this replica has stopped it: {reason}"),
-            (Phase::Running, ..) if !is_healthy => "it waits for a healthy instance".into(),
+            (Phase::Running, ..) if !is_healthy => WAITS_FOR_HEALTH.into(),
             (Phase::Running, _, Some(lack)) if elapsed >= rollout.plan.interval => {
-                format!("it waits for more traffic: {lack}")
+                format!("{WAITS_FOR_TRAFFIC}: {lack}")
             }
             _ => rollout.reason.clone(),
         };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde_json::json;
-use tagway_config::{Policy, Secret};
+use tagway_config::{Policy, Rollout, Secret};
 use tagway_discovery::PolicyKeys;
 use tokio::time::sleep;
 
@@ -18,9 +18,7 @@ const NEWS_FOR: u64 = 3_600_000;
 
 impl Rollouts {
     pub(super) fn has_news(&self, service: &Service) -> bool {
-        let is_news = |it: &tagway_config::Rollout| {
-            !it.announced && now() < it.since.saturating_add(NEWS_FOR)
-        };
+        let is_news = |it: &Rollout| !it.announced && now() < it.since.saturating_add(NEWS_FOR);
         self.published.load().config.rollout_webhook.is_some()
             && service.policy.rollout.iter().any(is_news)
     }
@@ -50,7 +48,7 @@ impl Rollouts {
         };
         let mark = |announced: bool| {
             move |stored: &Policy, _: &mut PolicyKeys| {
-                let is_same = |it: &tagway_config::Rollout| {
+                let is_same = |it: &Rollout| {
                     (it.run, it.since, it.announced) == (told.run, told.since, false)
                 };
                 let mut rollout = stored

@@ -8,18 +8,18 @@ use anyhow::ensure;
 use super::{ServiceArgs, text};
 use crate::cli::progress::Progress;
 use crate::cli::show::{print, printable};
-use crate::rollout::RolloutView;
+use crate::rollout::{RolloutView, Told};
 
 const POLL_PAUSE: Duration = Duration::from_millis(250);
 
 impl ServiceArgs {
     pub(super) async fn watch(&self, mut rollout: RolloutView) -> anyhow::Result<()> {
         let progress = (std::io::stdout().is_terminal()).then(|| Progress::start(""));
-        let (started, mut told) = (rollout.started.clone(), String::new());
+        let (started, mut told) = (rollout.started.clone(), Told::default());
         while rollout.live && !rollout.held {
             match &progress {
                 Some(progress) => progress.draw(text::report(&rollout)),
-                None if self.client.json || !rollout.is_news(&mut told) => {}
+                None if self.client.json || !told.update(&rollout) => {}
                 None => print(printable(&text::line(&rollout)))?,
             }
             tokio::time::sleep(POLL_PAUSE).await;
