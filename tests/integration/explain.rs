@@ -72,6 +72,13 @@ async fn it_names_the_winner_the_shares_and_why_each_instance_is_in_or_out() {
         by(&explain(&tagway, &pinned).await["pools"], "name", "percent"),
         json!({"green": 100.0})
     );
+    let untrusted = explain(&tagway, &pinned[..3]).await;
+    assert_eq!(untrusted["pools"], answer["pools"]);
+    let outcome = untrusted["outcome"].as_str().unwrap();
+    assert!(
+        outcome.ends_with("127.0.0.1 is not in pool_header_from."),
+        "{outcome}"
+    );
     let text = tagway
         .command(&["explain", "shop.test/api"])
         .await

@@ -55,6 +55,10 @@ pub async fn explain(
             "Some servers would read this path as a guarded one, so the answer is 400.".into();
     } else if request.tcp && route.is_none() {
         view.outcome = "No route matches, so the connection is closed.".into();
+    } else if question.is_pool_ignored && !view.pools.is_empty() {
+        let client = request.client;
+        view.outcome +=
+            &format!(" Tagway-Pool is ignored, since {client} is not in pool_header_from.");
     }
     Ok(Json(view))
 }
@@ -178,7 +182,7 @@ fn verdict(
     let pool = member.pool.to_string();
     let has_share =
         (shares.iter()).any(|s| s.service == *target.service && s.name == pool && s.percent > 0.0);
-    let backends = target.shares.iter().flat_map(|share| share.pool.backends());
+    let mut backends = target.shares.iter().flat_map(|share| share.pool.backends());
     let is_own = |endpoint| {
         member
             .endpoint
@@ -189,10 +193,7 @@ fn verdict(
         .routes
         .iter()
         .any(|own| own.matcher == target.spec.matcher);
-    let (takes_requests, reason) = match backends
-        .into_iter()
-        .find(|backend| is_own(&backend.endpoint))
-    {
+    let (takes_requests, reason) = match backends.find(|backend| is_own(&backend.endpoint)) {
         None if !member.serves() => (false, member.reason.into()),
         None if declares => (
             false,

@@ -49,6 +49,8 @@ impl FromIterator<(String, String)> for Parameters {
 pub struct Question {
     pub wanted_pool: Option<PoolRef>,
     pub is_sent_to_https: bool,
+    /// It has `Tagway-Pool`, from a client that may not send it.
+    pub is_pool_ignored: bool,
     listener: Listener,
     tcp: bool,
     host: String,
@@ -96,15 +98,19 @@ impl Question {
             None => IpAddr::from(Ipv4Addr::LOCALHOST),
         };
         let method = asked.method.as_deref().unwrap_or("GET");
-        let wanted_pool = headers
-            .get(POOL_HEADER)
-            .filter(|_| config.traffic.pool_header_from.contains(client));
+        let pool_header = headers.get(POOL_HEADER);
+        let is_trusted = config.traffic.pool_header_from.contains(client);
         let colors = &config.routing.known.colors;
+        let wanted_pool = match pool_header {
+            Some(name) if is_trusted => {
+                Some(colors.pool_or_role(name.to_str().unwrap_or_default())?)
+            }
+            _ => None,
+        };
         let path = normalize_path(url.path(), config.traffic.merge_slashes);
         Ok(Self {
-            wanted_pool: (wanted_pool
-                .map(|name| colors.pool_or_role(name.to_str().unwrap_or_default())))
-            .transpose()?,
+            wanted_pool,
+            is_pool_ignored: pool_header.is_some() && !is_trusted,
             is_sent_to_https: config.tls.redirect
                 && !listener.tls
                 && public.contains(&listener.name),
