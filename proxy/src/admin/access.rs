@@ -68,7 +68,7 @@ struct Claim<'a> {
 impl Claim<'_> {
     fn may_read(&self) -> Result<(), ApiError> {
         match (&self.config.admin_token, &self.config.admin_read_token) {
-            (None, None) => self.is_local(),
+            (None, None) => self.ensure_local(),
             (write, read) if self.shows(write) | self.shows(read) => Ok(()),
             _ => Err(needs_token()),
         }
@@ -76,7 +76,7 @@ impl Claim<'_> {
 
     fn may_write(&self) -> Result<(), ApiError> {
         let verdict = match &self.config.admin_token {
-            None => self.is_local(),
+            None => self.ensure_local(),
             token if self.shows(token) => Ok(()),
             _ => Err(needs_token()),
         };
@@ -99,7 +99,7 @@ impl Claim<'_> {
     }
 
     /// A browser or a proxy on this host connects from loopback too, on a stranger's behalf.
-    fn is_local(&self) -> Result<(), ApiError> {
+    fn ensure_local(&self) -> Result<(), ApiError> {
         if !self.peer.to_canonical().is_loopback() {
             let cause = "off loopback, /v1 needs a token: start tagway with TAGWAY_ADMIN_TOKEN set";
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, cause));
@@ -114,7 +114,7 @@ impl Claim<'_> {
         let is_proxied = self.headers.keys().map(HeaderName::as_str).any(|name| {
             name.starts_with("x-forwarded-") || matches!(name, "forwarded" | "via" | "x-real-ip")
         });
-        Err(forbidden(if host != "localhost" && !is_address {
+        let cause = if host != "localhost" && !is_address {
             "without a token, /v1 answers only to `localhost` or an IP address"
         } else if is_cross_site {
             "without a token, /v1 refuses requests from other sites"
@@ -122,7 +122,8 @@ impl Claim<'_> {
             "without a token, /v1 refuses requests that came through a proxy"
         } else {
             return Ok(());
-        }))
+        };
+        Err(forbidden(cause))
     }
 }
 

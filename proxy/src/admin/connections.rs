@@ -66,9 +66,13 @@ fn make_room(seats: &mut Vec<Arc<Seat>>) -> bool {
         return true;
     }
     let idle = (seats.iter()).filter_map(|seat| Some(((*seat.idle_since.lock())?, seat)));
-    let idlest = idle.min_by_key(|(since, _)| *since);
-    let evicted = idlest.filter(|(since, _)| since.elapsed() >= GRACE);
-    evicted.map(|(_, seat)| seat.vacated.cancel()).is_some()
+    match idle.min_by_key(|(since, _)| *since) {
+        Some((since, seat)) if since.elapsed() >= GRACE => {
+            seat.vacated.cancel();
+            true
+        }
+        _ => false,
+    }
 }
 
 async fn converse(

@@ -12,6 +12,10 @@ use crate::control::Snapshot;
 use crate::rollout::{RolloutView, SideView};
 use crate::telemetry::{Counters, Exposition};
 
+/// Metrics for Prometheus
+#[utoipa::path(get, path = "/metrics", tag = "probes", responses(
+    (status = 200, description = "In the text format", body = String),
+))]
 pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError> {
     let snapshot = admin.published.load();
     let mut out = Exposition::default();

@@ -25,7 +25,7 @@ use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::routing::get;
 use axum::{Router, middleware};
 use tagway_config::{Listener, Problem};
@@ -110,7 +110,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
     let (router, api) = OpenApiRouter::with_openapi(openapi::Outline::openapi())
         .routes(routes!(alive))
         .routes(routes!(ready))
-        .routes(routes!(scrape))
+        .routes(routes!(metrics::scrape))
         .merge(v1)
         .split_for_parts();
     let json = [(header::CONTENT_TYPE, "application/json")];
@@ -133,16 +133,11 @@ async fn finish_writes(request: Request, next: Next) -> Result<Response, ApiErro
     }
     let (head, body) = request.into_parts();
     let body = Bytes::from_request(Request::from_parts(head.clone(), body), &());
-    let late = |_| {
-        ApiError::new(
-            StatusCode::REQUEST_TIMEOUT,
-            "the body did not arrive in time",
-        )
+    let Ok(body) = tokio::time::timeout(BODY_TIMEOUT, body).await else {
+        let cause = "the body did not arrive in time";
+        return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, cause));
     };
-    let body = (tokio::time::timeout(BODY_TIMEOUT, body)
-        .await
-        .map_err(late)?)
-    .map_err(|refusal| ApiError::new(refusal.status(), refusal.body_text()))?;
+    let body = body.map_err(|refusal| ApiError::new(refusal.status(), refusal.body_text()))?;
     let write = tokio::spawn(next.run(Request::from_parts(head, body.into())));
     (write.await).map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the write failed"))
 }
@@ -153,14 +148,6 @@ async fn finish_writes(request: Request, next: Next) -> Result<Response, ApiErro
 ))]
 async fn alive() -> &'static str {
     "ok\n"
-}
-
-/// Metrics for Prometheus
-#[utoipa::path(get, path = "/metrics", tag = "probes", responses(
-    (status = 200, description = "In the text format", body = String),
-))]
-async fn scrape(admin: Shared) -> impl IntoResponse {
-    metrics::scrape(admin).await
 }
 
 /// Whether this replica should get traffic

@@ -6,12 +6,11 @@ use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
 use tagway_config::PoolName;
-use utoipa::ToSchema;
 
 use crate::control::Snapshot;
 use crate::telemetry::{Counters, Durations, milliseconds};
 
-#[derive(Debug, Clone, Serialize, ToSchema)]
+#[derive(Debug, Clone, Serialize)]
 pub struct TrafficView {
     /// RFC 3339.
     pub time: String,
@@ -21,7 +20,7 @@ pub struct TrafficView {
     pub pools: Vec<PoolTrafficView>,
 }
 
-#[derive(Debug, Clone, Serialize, ToSchema)]
+#[derive(Debug, Clone, Serialize)]
 pub struct PoolTrafficView {
     pub service: String,
     /// Empty for the requests that reached no pool.

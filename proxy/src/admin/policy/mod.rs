@@ -1,5 +1,7 @@
 //! Writes to a service's traffic policy. They go through the store, so every replica follows.
 
+mod edit;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,6 +20,7 @@ use super::reads::ServiceName;
 use super::views::{ColorsView, ServiceView};
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::Service;
+use edit::Edit;
 
 const WAIT_FOR_EFFECT: Duration = Duration::from_secs(3);
 
@@ -52,13 +55,6 @@ pub struct Options {
     force: bool,
     /// Refuse unless this color ends up live, so that two operators' rollbacks do not cancel out.
     to: Option<String>,
-}
-
-enum Edit {
-    Split(Option<Split>),
-    Colors(BTreeMap<Role, PoolName>),
-    Promote,
-    Rollback,
 }
 
 /// Share the traffic between pools by weight
@@ -118,14 +114,8 @@ pub async fn colors(
     let colors = (given.into_iter())
         .filter_map(|(role, color)| Some(known.base_pool(&color?).map(|pool| (role, pool))))
         .collect::<Result<_, _>>();
-    admin
-        .write(
-            &caller,
-            &path.name,
-            Edit::Colors(colors.map_err(ApiError::invalid)?),
-            options,
-        )
-        .await
+    let edit = Edit::Colors(colors.map_err(ApiError::invalid)?);
+    admin.write(&caller, &path.name, edit, options).await
 }
 
 /// Make the stage color live
@@ -204,15 +194,10 @@ impl Admin {
         }
         let keys = self.policy.update(&service.name, checked_edit).await?;
         let written = Policy::read(&keys, &service.policy, &colors).0;
-        self.record_write(
-            caller,
-            edit.name(),
-            &service.name,
-            describe(&written, &options),
-        );
-        Ok(Json(
-            self.service_view(&*self.in_force(&service, &keys).await?),
-        ))
+        let detail = describe(&written, &options);
+        self.record_write(caller, edit.name(), &service.name, detail);
+        let service = self.in_force(&service, &keys).await?;
+        Ok(Json(self.service_view(&service)))
     }
 
     /// The service once this replica routes by `keys`, or as it is if that takes too long.
@@ -236,70 +221,10 @@ impl Admin {
 
 /// The policy that a write left, as in `live=green last=blue (forced)`.
 fn describe(policy: &Policy, options: &Options) -> String {
-    let colors =
-        (policy.colors.iter()).map(|(role, pool)| format!("{role:?}={pool}").to_lowercase());
+    let colors = (policy.colors.iter()).map(|(role, pool)| format!("{}={pool}", role.name()));
     let split = policy.split.iter().map(|split| format!("split {split}"));
     let forced = options.force.then(|| "(forced)".to_owned());
     Vec::from_iter(colors.chain(split).chain(forced)).join(" ")
-}
-
-impl Edit {
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Split(Some(_)) => "split",
-            Self::Split(None) => "clear-split",
-            Self::Colors(_) => "colors",
-            Self::Promote => "promote",
-            Self::Rollback => "rollback",
-        }
-    }
-
-    /// Changes `keys`, which hold `stored`. Returns the pools that are to get traffic.
-    fn apply(&self, stored: &Policy, keys: &mut PolicyKeys) -> Result<Vec<PoolName>, String> {
-        let mut set = |role: Role, pool: Option<&PoolName>| match pool {
-            Some(pool) => keys.insert(role.key().into(), pool.to_string()),
-            None => keys.remove(role.key()),
-        };
-        let [live, last] = [Role::Live, Role::Last].map(|role| stored.colors.get(&role));
-        let (split, gaining) = match self {
-            Self::Colors(colors) => {
-                colors
-                    .iter()
-                    .for_each(|(role, pool)| drop(set(*role, Some(pool))));
-                return Ok(colors.get(&Role::Live).cloned().into_iter().collect());
-            }
-            Self::Split(None) => (
-                None,
-                stored
-                    .split
-                    .as_ref()
-                    .and(live)
-                    .cloned()
-                    .into_iter()
-                    .collect(),
-            ),
-            Self::Split(Some(split)) => {
-                let weights = split.weights().iter();
-                (
-                    Some(split),
-                    weights
-                        .filter(|(_, w)| **w > 0.0)
-                        .map(|(p, _)| p.clone())
-                        .collect(),
-                )
-            }
-            Self::Promote => return Ok(vec![stored.promote(keys)?]),
-            Self::Rollback => {
-                let last = last.ok_or("no last color is set, so there is nothing to go back to")?;
-                set(Role::Live, Some(last));
-                set(Role::Last, live);
-                (None, vec![last.clone()])
-            }
-        };
-        keys.remove(Split::KEY);
-        keys.extend(split.map(|split| (Split::KEY.into(), split.to_string())));
-        Ok(gaining)
-    }
 }
 
 impl From<WriteError> for ApiError {
@@ -309,22 +234,5 @@ impl From<WriteError> for ApiError {
             _ => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, error.to_string())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn clearing_a_split_sends_the_traffic_to_the_live_color() {
-        let mut keys = PolicyKeys::from([
-            (Role::Live.key().into(), "blue".into()),
-            (Split::KEY.into(), "green=1".into()),
-        ]);
-        let stored = Policy::read(&keys, &Policy::default(), &Colors::default()).0;
-        let gaining = Edit::Split(None).apply(&stored, &mut keys).unwrap();
-        assert_eq!(gaining, [stored.colors[&Role::Live].clone()]);
-        assert!(!keys.contains_key(Split::KEY));
     }
 }

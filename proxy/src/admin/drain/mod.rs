@@ -1,0 +1,203 @@
+//! Taking an instance out by hand. That is part of its service's policy, so every replica follows.
+
+mod found;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, Query, State};
+use serde::{Deserialize, Serialize};
+use tagway_config::{Drained, Policy};
+use tagway_discovery::PolicyKeys;
+use utoipa::{IntoParams, IntoResponses, ToSchema};
+
+use super::{Admin, ApiError, Caller, Shared};
+use found::{Found, NOMAD_ID};
+
+#[derive(IntoResponses)]
+#[expect(dead_code, reason = "it only describes the answers")]
+enum Answers {
+    /// As this replica has it
+    #[response(status = 200)]
+    State(DrainedView),
+    /// No such instance is known
+    #[response(status = 404)]
+    Unknown,
+    /// Several instances have that name, or it is the last that works on a route
+    #[response(status = 409)]
+    Refused,
+    /// The policy store did not take the write
+    #[response(status = 503)]
+    Unavailable,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct InstanceName {
+    /// An id, ID@NODE, HOST:PORT, or the id of a Nomad allocation.
+    id: String,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Options {
+    /// Narrows the search for the instance.
+    service: Option<String>,
+    /// Drain it even if a route has no other instance that works.
+    #[serde(default)]
+    force: bool,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct DrainedView {
+    pub service: String,
+    pub id: String,
+    pub node: String,
+    pub drained: bool,
+    /// From this replica.
+    pub in_flight: usize,
+}
+
+type Answer = Result<Json<DrainedView>, ApiError>;
+
+/// Whether an instance is drained, and its requests in flight.
+#[utoipa::path(
+    get,
+    path = "/v1/instances/{id}/drain",
+    tag = "policy",
+    params(InstanceName, Options),
+    responses(Answers)
+)]
+pub async fn read_drain(
+    State(admin): Shared,
+    Path(InstanceName { id }): Path<InstanceName>,
+    Query(options): Query<Options>,
+) -> Answer {
+    let found = Found::by_name(&admin, &id, options.service.as_deref())?;
+    Ok(Json(admin.drained_view(&found)))
+}
+
+/// Takes an instance out on every replica. Its requests in flight go on.
+#[utoipa::path(
+    put,
+    path = "/v1/instances/{id}/drain",
+    tag = "policy",
+    params(InstanceName, Options),
+    responses(Answers)
+)]
+pub async fn drain(
+    State(admin): Shared,
+    caller: Caller,
+    Path(InstanceName { id }): Path<InstanceName>,
+    Query(options): Query<Options>,
+) -> Answer {
+    let found = Found::by_name(&admin, &id, options.service.as_deref())?;
+    if found.has_left() {
+        // It has left, so there is nothing to store, and only its last requests to wait for.
+        return Ok(Json(admin.drained_view(&found)));
+    }
+    let snapshot = Arc::clone(&admin.published.load());
+    let add = |drained: &mut Drained| {
+        let members = &found.service.members;
+        let is_listed = |entry: &str| members.iter().any(|m| entry.starts_with(&m.instance.id));
+        drained.retain(|entry| !entry.starts_with(NOMAD_ID) || is_listed(entry));
+        drained.add(&found.id, &found.node)?;
+        match found.emptied_route(&snapshot.table, drained) {
+            Some(route) if !options.force => Err(format!(
+                "it is the last instance that works on the route {route}; force the change to make it anyway"
+            )),
+            _ => Ok(()),
+        }
+    };
+    admin.edit_drained(&caller, "drain", &found, add).await
+}
+
+/// The same as PUT
+#[utoipa::path(
+    post,
+    path = "/v1/instances/{id}/drain",
+    tag = "policy",
+    params(InstanceName, Options),
+    responses(Answers)
+)]
+pub async fn drain_by_post(
+    admin: Shared,
+    caller: Caller,
+    id: Path<InstanceName>,
+    options: Query<Options>,
+) -> Answer {
+    drain(admin, caller, id, options).await
+}
+
+/// Puts a drained instance back.
+#[utoipa::path(
+    delete,
+    path = "/v1/instances/{id}/drain",
+    tag = "policy",
+    params(InstanceName, Options),
+    responses(Answers)
+)]
+pub async fn undrain(
+    State(admin): Shared,
+    caller: Caller,
+    Path(InstanceName { id }): Path<InstanceName>,
+    Query(options): Query<Options>,
+) -> Answer {
+    let found = Found::by_name(&admin, &id, options.service.as_deref())?;
+    let remove = |drained: &mut Drained| {
+        drained.remove(&found.id, &found.node);
+        Ok(())
+    };
+    admin.edit_drained(&caller, "undrain", &found, remove).await
+}
+
+impl Admin {
+    async fn edit_drained(
+        &self,
+        caller: &Caller,
+        action: &str,
+        found: &Found,
+        edit: impl Fn(&mut Drained) -> Result<(), String> + Send + Sync,
+    ) -> Answer {
+        let (service, colors) = (&found.service, self.colors());
+        let edit_keys = |keys: &mut PolicyKeys| {
+            let mut drained = Policy::read(keys, &service.policy, &colors).0.drained;
+            edit(&mut drained)?;
+            match drained.to_string() {
+                list if list.is_empty() => keys.remove(Drained::KEY),
+                list => keys.insert(Drained::KEY.into(), list),
+            };
+            Ok(())
+        };
+        let keys = self.policy.update(&service.name, edit_keys).await?;
+        self.record_write(caller, action, &service.name, found.entry());
+        let found = Found {
+            service: self.in_force(service, &keys).await?,
+            id: found.id.clone(),
+            node: found.node.clone(),
+        };
+        Ok(Json(self.drained_view(&found)))
+    }
+
+    fn drained_view(&self, found: &Found) -> DrainedView {
+        let Found { service, id, node } = found;
+        let listed = service.endpoints().filter(|(member, _)| found.is(member));
+        let mut endpoints: Vec<_> = listed.map(|(_, endpoint)| endpoint.clone()).collect();
+        for left in self.published.drains.list() {
+            let is_new = !endpoints
+                .iter()
+                .any(|known| Arc::ptr_eq(known, &left.endpoint));
+            if is_new && left.service == service.name && left.endpoint.key.id == *id {
+                endpoints.push(left.endpoint);
+            }
+        }
+        DrainedView {
+            service: service.name.to_string(),
+            id: id.clone(),
+            node: node.clone(),
+            drained: service.policy.drained.contains(id, node)
+                || (found.has_left() && !endpoints.is_empty()),
+            in_flight: endpoints.iter().map(|endpoint| endpoint.in_flight()).sum(),
+        }
+    }
+}
