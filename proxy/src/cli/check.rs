@@ -9,7 +9,7 @@ use clap::{ArgGroup, Args};
 use serde::Serialize;
 use tagway_config::{Config, Overrides, RoutingSettings, check_job, check_tags};
 
-use super::show::print;
+use super::terminal::print;
 
 const MAX_JOB_LEN: u64 = 16 << 20;
 

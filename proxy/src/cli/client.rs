@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tagway_config::{Secret, closest};
 
-use super::show::{print, printable};
+use super::terminal::{print, printable};
 use crate::admin::views::ServiceView;
 
 pub const NOT_TAGWAY: &str = "the answer is not tagway's; is --admin the admin listener?";
@@ -63,6 +63,10 @@ impl ClientArgs {
 
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<String> {
         Ok(self.open(request).await?.text().await?)
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<T> {
+        serde_json::from_str(&self.send(request).await?).context(NOT_TAGWAY)
     }
 
     /// A successful response with its body unread, or an error that says what to do next.
@@ -147,11 +151,18 @@ impl ClientArgs {
         path: &[&str],
         render: fn(T) -> String,
     ) -> anyhow::Result<()> {
-        self.print(
-            self.request(Method::GET, &[&["v1"], path].concat())?,
-            render,
-        )
-        .await
+        let request = self.request(Method::GET, &[&["v1"], path].concat())?;
+        self.print(request, render).await
+    }
+
+    pub async fn show_readiness(&self) -> anyhow::Result<()> {
+        self.send(self.request(Method::GET, &["readyz"])?).await?;
+        let text = if self.json {
+            r#"{"ready": true}"#
+        } else {
+            "ready"
+        };
+        print(text.into())
     }
 }
 

@@ -18,7 +18,10 @@ pub fn cell(column: &str, text: &str) -> Cell {
         "GOES TO" if matches!(text, "nothing" | "shut") => Some(Color::Red),
         _ => None,
     };
-    color.into_iter().fold(Cell::new(text), Cell::fg)
+    match color {
+        Some(color) => Cell::new(text).fg(color),
+        None => Cell::new(text),
+    }
 }
 
 fn pool(name: &str) -> Option<Color> {

@@ -51,10 +51,6 @@ impl InstanceArgs {
         let service = self.service.iter().map(|name| ("service", name));
         Ok((self.client.request(method, &path)?).query(&Vec::from_iter(service)))
     }
-
-    async fn ask(&self, request: RequestBuilder) -> anyhow::Result<DrainedView> {
-        Ok(serde_json::from_str(&self.client.send(request).await?)?)
-    }
 }
 
 impl DrainArgs {
@@ -65,7 +61,7 @@ impl DrainArgs {
             return target.client.print(drain, render).await;
         }
         let (began, progress) = (Instant::now(), Progress::start("draining"));
-        let mut state = target.ask(drain).await?;
+        let mut state: DrainedView = target.client.ask(drain).await?;
         // By these it is still found if it leaves the catalog meanwhile.
         target.instance = tagway_config::Drained::entry(&state.id, &state.node);
         target.service = Some(state.service.clone());
@@ -81,7 +77,7 @@ impl DrainArgs {
             );
             progress.say(format!("draining: {} in flight", state.in_flight));
             tokio::time::sleep(POLL_PAUSE).await;
-            state = match target.ask(target.request(Method::GET)?).await {
+            state = match target.client.ask(target.request(Method::GET)?).await {
                 // An instance that has left is forgotten with its last request.
                 Err(error) if error.is::<Unknown>() => DrainedView {
                     in_flight: 0,

@@ -14,7 +14,7 @@ use tokio_util::io::StreamReader;
 
 use super::client::{ClientArgs, NOT_TAGWAY};
 use super::rollout;
-use super::show::printable;
+use super::terminal::printable;
 use crate::rollout::RolloutView;
 
 #[derive(Args)]

@@ -4,7 +4,7 @@ use clap::Args;
 use reqwest::Method;
 
 use super::client::ClientArgs;
-use super::show::{printable, table};
+use super::terminal::{printable, table};
 use crate::admin::ExplainView;
 
 #[derive(Args)]
@@ -38,24 +38,14 @@ impl ExplainArgs {
 }
 
 fn render(view: ExplainView) -> String {
-    let mut facts = vec![[
-        "request".into(),
-        format!("{} on the listener {}", view.url, view.listener),
-    ]];
+    let fact = |name: &str, text: String| format!("{name:<13}{text}");
+    let request = format!("{} on the listener {}", view.url, view.listener);
+    let mut lines = vec![view.outcome, String::new(), fact("request", request)];
     if let Some(route) = view.route {
-        facts.extend([
-            ["route".into(), route.route],
-            ["declared by".into(), route.origin],
-        ]);
+        lines.push(fact("route", route.route));
+        lines.push(fact("declared by", route.origin));
     }
-    facts.extend(view.sticky_pool.map(|pool| ["sticks to".into(), pool]));
-    let facts = facts
-        .into_iter()
-        .map(|[name, fact]: [String; 2]| format!("{name:<13}{fact}"));
-    let lines: Vec<_> = [view.outcome, String::new()]
-        .into_iter()
-        .chain(facts)
-        .collect();
+    lines.extend(view.sticky_pool.map(|pool| fact("sticks to", pool)));
     let lines = lines.iter().map(|line| printable(line));
     let mut parts = vec![lines.collect::<Vec<_>>().join("\n")];
     if !view.filters.is_empty() {

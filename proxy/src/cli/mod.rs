@@ -14,6 +14,7 @@ mod progress;
 mod rollout;
 mod run;
 mod show;
+mod terminal;
 
 use std::process::ExitCode;
 
@@ -125,7 +126,7 @@ pub fn main() -> ExitCode {
         Command::Check(args) => check::run(args),
         Command::Migrate(args) => migrate::run(args),
         Command::Client(command) => run_client(command),
-        Command::Schema => show::print(format!("{:#}", tagway_config::json_schema())),
+        Command::Schema => terminal::print(format!("{:#}", tagway_config::json_schema())),
         Command::Completions { shell } => completions(shell),
     };
     let Err(error) = result else {
@@ -145,7 +146,7 @@ pub fn main() -> ExitCode {
 fn completions(shell: Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "tagway", &mut script);
-    show::print(String::from_utf8(script)?)
+    terminal::print(String::from_utf8(script)?)
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -154,7 +155,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         ClientCommand::Status {
             ready: true,
             client,
-        } => show::ready(&client).await,
+        } => client.show_readiness().await,
         ClientCommand::Status { client, .. } => client.show(&["status"], show::status).await,
         ClientCommand::Routes(client) => client.show(&["routes"], show::routes).await,
         ClientCommand::Pools {

@@ -58,23 +58,18 @@ pub struct ColorsArgs {
 }
 
 fn pool_weight(text: &str) -> Result<(String, f64), &'static str> {
-    (text.split_once('='))
-        .and_then(|(pool, weight)| {
-            Some((
-                pool.to_owned(),
-                (weight.trim_end_matches(['%', ',']).parse().ok())
-                    .filter(|w: &f64| w.is_finite())?,
-            ))
-        })
-        .ok_or("write POOL=WEIGHT, as in blue=90")
+    let advice = "write POOL=WEIGHT, as in blue=90";
+    let (pool, weight) = text.split_once('=').ok_or(advice)?;
+    match weight.trim_end_matches(['%', ',']).parse::<f64>() {
+        Ok(weight) if weight.is_finite() => Ok((pool.to_owned(), weight)),
+        _ => Err(advice),
+    }
 }
 
 impl RotateArgs {
     pub async fn run(&self, how: &str) -> anyhow::Result<()> {
-        (self
-            .policy
-            .write(Method::POST, how, self.to.as_deref(), Value::Null))
-        .await
+        let to = self.to.as_deref();
+        self.policy.write(Method::POST, how, to, Value::Null).await
     }
 }
 

@@ -1,14 +1,12 @@
 //! `tagway problems`.
 
-use std::fmt;
-
 use anyhow::{Context, ensure};
 use clap::Args;
 use reqwest::Method;
 use tagway_config::Problem;
 
 use super::client::{ClientArgs, NOT_TAGWAY};
-use super::show::table;
+use super::terminal::table;
 
 #[derive(Args)]
 pub struct ProblemsArgs {
@@ -20,14 +18,9 @@ pub struct ProblemsArgs {
 }
 
 /// It has its own exit code, so that a script can tell it from a proxy that did not answer.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("problems found: {0}")]
 pub struct Found(usize);
-
-impl fmt::Display for Found {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "problems found: {}", self.0)
-    }
-}
 
 impl ProblemsArgs {
     pub async fn run(self) -> anyhow::Result<()> {

@@ -21,6 +21,7 @@ impl Progress {
     }
 
     pub fn say(&self, message: impl AsRef<str>) {
-        self.0.set_message(super::show::printable(message.as_ref()));
+        self.0
+            .set_message(super::terminal::printable(message.as_ref()));
     }
 }

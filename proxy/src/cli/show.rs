@@ -1,61 +1,10 @@
 //! The API's documents as tables for people.
 
-use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
-use comfy_table::{Attribute, Cell, Table, presets};
-use reqwest::Method;
-
-use super::client::ClientArgs;
-use super::{color, rollout};
+use super::rollout;
+use super::terminal::{printable, table};
 use crate::admin::views::{InstanceView, PolicyView, RouteView, ServiceView, StatusView};
-
-/// Unlike `println!`, it does not panic when the reader, such as `head`, has gone.
-pub fn print(text: String) -> anyhow::Result<()> {
-    match writeln!(std::io::stdout(), "{text}") {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
-}
-
-/// Control characters in names and tags must not reach the terminal.
-pub(super) fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
-}
-
-pub(super) fn table<const N: usize>(
-    header: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).style_text_only();
-    if color::is_unwanted() {
-        table.force_no_tty();
-    }
-    table.set_header(header.map(|name| Cell::new(name).add_attribute(Attribute::Bold)));
-    for row in rows {
-        let cells = header.iter().zip(row);
-        table.add_row(cells.map(|(column, text)| color::cell(column, &printable(&text))));
-    }
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
-    }
-    table.trim_fmt()
-}
-
-pub async fn ready(client: &ClientArgs) -> anyhow::Result<()> {
-    client
-        .send(client.request(Method::GET, &["readyz"])?)
-        .await?;
-    print(
-        if client.json {
-            r#"{"ready": true}"#
-        } else {
-            "ready"
-        }
-        .into(),
-    )
-}
 
 pub fn status(status: StatusView) -> String {
     let seconds = |seconds| humantime::format_duration(Duration::from_secs(seconds));

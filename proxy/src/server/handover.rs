@@ -1,6 +1,6 @@
 //! Passing the listening sockets to a new process, over a socket in the state folder.
 //!
-//! 1. The successor sends `REQUEST` and the name of a socket on which it waits.
+//! 1. The successor sends `REQUEST` and the number of a socket on which it waits.
 //! 2. The old process sends its listeners there, and goes on serving.
 //! 3. The successor starts to serve, and sends `SERVING`.
 //! 4. The old process gives up the control socket, hangs up, and drains.

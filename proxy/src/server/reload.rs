@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tagway_config::{Config, ConfigError, Overrides, Problem};
+use tagway_config::{Config, ConfigError, Listener, Overrides, Problem};
 use tagway_discovery::{Feed, FileWatch, watch_file};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
@@ -24,6 +24,22 @@ impl ConfigSource {
         let mut config = Config::load(self.file.as_deref(), &self.flags)?;
         config.startup.state_dir = config.startup.state_dir.or(self.default_state_dir.clone());
         Ok(config)
+    }
+
+    /// As if the flags named just these.
+    pub fn load_with_listeners(&self, listeners: &[Listener]) -> Result<Config, ConfigError> {
+        let given_by = |flag| {
+            listeners
+                .iter()
+                .filter(|l| l.flag() == flag)
+                .cloned()
+                .collect()
+        };
+        let mut source = self.clone();
+        source.flags.listen = given_by("--listen");
+        source.flags.listen_tls = Some(given_by("--listen-tls"));
+        source.flags.listen_tcp = Some(given_by("--listen-tcp"));
+        source.load()
     }
 }
 
@@ -105,15 +121,9 @@ impl Reloader {
         let needs_restart = config.startup != running.startup;
         if needs_restart {
             // Routes must go on referring to the listeners that exist.
-            let mut pinned = self.source.clone();
-            let given_by = |flag| {
-                let listeners = running.startup.listeners.iter();
-                listeners.filter(|l| l.flag() == flag).cloned().collect()
-            };
-            pinned.flags.listen = given_by("--listen");
-            pinned.flags.listen_tls = Some(given_by("--listen-tls"));
-            pinned.flags.listen_tcp = Some(given_by("--listen-tcp"));
-            config = pinned.load()?;
+            config = self
+                .source
+                .load_with_listeners(&running.startup.listeners)?;
             config.startup = running.startup.clone();
         }
         if config != *running {

@@ -74,7 +74,7 @@ fn print_tour(admin: &Admin) -> anyhow::Result<()> {
         .map(|(purpose, command)| format!("  # {purpose}\n  {command}\n"))
         .concat();
     let dashboard = reachable(admin.address);
-    super::show::print(format!(
+    super::terminal::print(format!(
         "\nThe sample service `{SERVICE}` is running, with a little traffic.\nWatch it on the dashboard: http://{dashboard}/#/services/{SERVICE}\n\nIn another terminal, try:\n\n{steps}\nCtrl-C stops the demo."
     ))
 }

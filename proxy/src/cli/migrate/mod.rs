@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use clap::{Arg, Args};
-use tagway_config::{Config, Dialect, FabioCommands, Listener, Switch, assume_listeners};
+use tagway_config::{Config, Dialect, FabioCommands, Switch, assume_listeners};
 use tagway_discovery::{Changes, Feed, Usage};
 use tokio::time::timeout;
 
 use super::run::RunArgs;
-use super::show::print;
+use super::terminal::print;
 use crate::control::Model;
 use crate::server::{ConfigSource, Sources};
 use report::Report;
@@ -61,7 +61,7 @@ pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     let assumed = source.flags.listen.is_empty()
         && config.startup.listeners == Config::default().startup.listeners;
     if assumed {
-        config = with_assumed_listeners(source, &config, &catalog)?;
+        config = with_assumed_listeners(&source, &config, &catalog)?;
     }
     let keys = catalog.iter().rev().find_map(|c| c.commands.clone());
     let commands = FabioCommands::parse(&keys.unwrap_or_default(), &config.routing);
@@ -110,18 +110,12 @@ async fn load(feed: &Feed) -> anyhow::Result<Vec<Changes>> {
 }
 
 fn with_assumed_listeners(
-    mut source: ConfigSource,
+    source: &ConfigSource,
     config: &Config,
     catalog: &[Changes],
 ) -> anyhow::Result<Config> {
     let instances = catalog.iter().flat_map(|c| c.instances.values().flatten());
     let tags = instances.map(|instance| instance.tags.as_slice());
     let listeners = assume_listeners(tags, &config.routing);
-    let with = |flag| -> Vec<Listener> {
-        (listeners.iter().filter(|l| l.flag() == flag).cloned()).collect()
-    };
-    source.flags.listen = with("--listen");
-    source.flags.listen_tls = Some(with("--listen-tls"));
-    source.flags.listen_tcp = Some(with("--listen-tcp"));
-    Ok(source.load()?)
+    Ok(source.load_with_listeners(&listeners)?)
 }

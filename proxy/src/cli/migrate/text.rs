@@ -2,6 +2,7 @@
 
 use super::report::{Report, ServiceReport, Translation};
 use crate::cli::show::route_table;
+use crate::cli::terminal::printable;
 
 pub fn render(report: &Report) -> String {
     let mut lines: Vec<_> = report.services.iter().flat_map(service).collect();
@@ -25,8 +26,7 @@ pub fn render(report: &Report) -> String {
     if report.listeners_assumed {
         lines.push("  These listeners are assumed from the tags. Give each the address and kind that it has today.".into());
     }
-    // Control characters in names and tags must not reach the terminal.
-    let safe = (lines.iter()).map(|line| line.replace(char::is_control, "\u{fffd}"));
+    let safe = lines.iter().map(|line| printable(line));
     safe.collect::<Vec<_>>().join("\n")
 }
 

@@ -5,13 +5,12 @@ mod watch;
 
 use std::time::Duration;
 
-use anyhow::Context;
 use clap::{Args, Subcommand};
 use reqwest::{Method, RequestBuilder};
 use serde_json::{Value, json};
 use tagway_config::parse_duration;
 
-use super::client::{ClientArgs, NOT_TAGWAY};
+use super::client::ClientArgs;
 use super::progress::Progress;
 use crate::admin::views::ServiceView;
 use crate::rollout::RolloutView;
@@ -122,20 +121,18 @@ impl StartArgs {
 
 impl ServiceArgs {
     async fn read(&self) -> anyhow::Result<RolloutView> {
-        self.ask(self.request(Method::GET)?).await
+        self.client.ask(self.request(Method::GET)?).await
     }
 
     async fn order(&self, order: Value) -> anyhow::Result<RolloutView> {
         let _progress = Progress::start(format!("Waiting for {} to change", self.service));
-        self.ask(self.request(Method::POST)?.json(&order)).await
+        self.client
+            .ask(self.request(Method::POST)?.json(&order))
+            .await
     }
 
     fn request(&self, method: Method) -> anyhow::Result<RequestBuilder> {
         (self.client).request(method, &["v1", "services", &self.service, "rollout"])
-    }
-
-    async fn ask(&self, request: RequestBuilder) -> anyhow::Result<RolloutView> {
-        serde_json::from_str(&self.client.send(request).await?).context(NOT_TAGWAY)
     }
 
     async fn show(&self, rollout: RolloutView, watch: bool) -> anyhow::Result<()> {
@@ -151,8 +148,8 @@ impl ServiceArgs {
 }
 
 async fn list(client: &ClientArgs) -> anyhow::Result<()> {
-    let answer = client.send(client.request(Method::GET, &["v1", "services"])?);
-    let services: Vec<ServiceView> = serde_json::from_str(&answer.await?).context(NOT_TAGWAY)?;
+    let request = client.request(Method::GET, &["v1", "services"])?;
+    let services: Vec<ServiceView> = client.ask(request).await?;
     let rollouts: Vec<_> = services.into_iter().filter_map(|it| it.rollout).collect();
     client.print_body(&serde_json::to_string(&rollouts)?, text::list)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::cli::show::{printable, table};
+use crate::cli::terminal::{printable, table};
 use crate::rollout::{RolloutView, SideView};
 
 const BAR_WIDTH: usize = 24;

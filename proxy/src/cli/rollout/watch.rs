@@ -7,7 +7,7 @@ use anyhow::ensure;
 
 use super::{ServiceArgs, text};
 use crate::cli::progress::Progress;
-use crate::cli::show::{print, printable};
+use crate::cli::terminal::{print, printable};
 use crate::rollout::{RolloutView, Told};
 
 const POLL_PAUSE: Duration = Duration::from_millis(250);
