@@ -11,9 +11,9 @@ use tokio::time::{sleep, timeout};
 
 use super::host::Host;
 use super::stock::Stock;
-use super::{Keys, authority, now, order};
+use super::{Keys, authority, order};
 use crate::control::{Published, Snapshot};
-use crate::tls::{Listed, Ordered, Tls};
+use crate::tls::{Listed, Ordered, Tls, now};
 
 const ROUND_PAUSE: Duration = Duration::from_secs(1);
 /// Between reads of the store while no order is awaited.

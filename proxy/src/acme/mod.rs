@@ -10,8 +10,6 @@ mod manager;
 mod order;
 mod stock;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use tagway_config::AcmeSettings;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -51,10 +49,4 @@ impl Keys {
         let (name, hash) = (host.replace('.', "_"), xxh3_64(host.as_bytes()));
         format!("{}/{name:.40}-{hash:016x}", self.hosts())
     }
-}
-
-/// In Unix time.
-fn now() -> i64 {
-    let since = SystemTime::now().duration_since(UNIX_EPOCH);
-    since.unwrap_or_default().as_secs().cast_signed()
 }

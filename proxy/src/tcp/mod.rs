@@ -5,6 +5,7 @@ mod hello;
 mod proxy_protocol;
 mod relay;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -106,7 +107,7 @@ impl Door {
 }
 
 /// The client's address and the one that it called.
-fn addresses(socket: &Socket) -> Option<(std::net::SocketAddr, std::net::SocketAddr)> {
+fn addresses(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
     let digest = socket.get_socket_digest()?;
     Some((
         *digest.peer_addr()?.as_inet()?,

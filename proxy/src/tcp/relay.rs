@@ -78,7 +78,9 @@ impl Door {
             let of_listener = exchange.config.listener_filters.get(request.listener);
             for guard in of_listener.into_iter().flatten().chain(dispatch.filters()) {
                 if guard.is_guard() && !met.contains(guard) {
-                    (self.published.load().filters.admits(guard, client)).then_some(())?;
+                    if !self.published.load().filters.admits(guard, client) {
+                        return None;
+                    }
                     met.push(guard.clone());
                 }
             }
@@ -104,11 +106,15 @@ impl Door {
                 Err(_) => ErrorType::ConnectTimedout,
             };
             // Our own shortage of descriptors is no fault of the instance.
-            (failure != ErrorType::SocketError).then_some(())?;
+            if failure == ErrorType::SocketError {
+                return None;
+            }
             if exchange.record(Outcome::Unreachable) && failure == ErrorType::ConnectRefused {
                 self.feed.refused(&service, endpoint.key.address);
             }
-            (exchange.may_retry(Failure::Unreachable, true)).then_some(())?;
+            if !exchange.may_retry(Failure::Unreachable, true) {
+                return None;
+            }
             counters.retries.add(1);
             exchange.progress.retries += 1;
         }

@@ -63,8 +63,13 @@ impl Observation {
 
     /// It may follow `answered`, as a broken body or a gRPC status does.
     pub fn failed(&mut self) {
-        self.arm.attempts.add(self.began.take().is_some().into());
-        (self.arm.errors).add((!std::mem::replace(&mut self.failed, true)).into());
+        if self.began.take().is_some() {
+            self.arm.attempts.add(1);
+        }
+        if !self.failed {
+            self.failed = true;
+            self.arm.errors.add(1);
+        }
     }
 }
 

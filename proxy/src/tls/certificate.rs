@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::CertifiedKey;
 use x509_parser::extensions::GeneralName;
 
@@ -75,6 +75,11 @@ impl Certificate {
             key: Arc::new(key),
         })
     }
+}
+
+/// The present, as a certificate's times are given.
+pub fn now() -> i64 {
+    UnixTime::now().as_secs().cast_signed()
 }
 
 /// At least one.

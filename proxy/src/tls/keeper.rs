@@ -3,7 +3,7 @@
 //! The files are polled: a watch would miss the targets of links, and network file systems.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use tagway_config::{Config, Problem, TlsSettings};
@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use super::clients::Clients;
 use super::folder::{Folder, Stamp};
 use super::names::Names;
-use super::{Listed, Tls};
+use super::{Listed, Tls, now};
 
 const SCAN_PAUSE: Duration = Duration::from_secs(1);
 
@@ -104,11 +104,7 @@ impl Keeper {
 
     fn list_problems(&mut self, config: &Config, mut faults: Vec<String>) {
         faults.extend(self.folder.faults().cloned());
-        let now = SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default();
-        let expired =
-            (self.folder.certificates()).filter(|c| c.expires < now.as_secs().cast_signed());
+        let expired = self.folder.certificates().filter(|c| c.expires < now());
         faults.extend(expired.map(|c| format!("certificate {:?} has expired", c.name)));
         if config.acme.is_none() && self.folder.certificates().next().is_none() {
             faults.push(

@@ -14,11 +14,10 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use pingora_core::protocols::Stream;
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::UnixTime;
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
-pub use certificate::Certificate;
+pub use certificate::{Certificate, now};
 use clients::Acceptors;
 pub use keeper::Keeper;
 pub use listed::Listed;
@@ -97,7 +96,7 @@ impl ResolvesServerCert for Resolver {
         let schemes = hello.signature_schemes();
         let usable = |c: &&Arc<Certificate>| c.key.key.choose_scheme(schemes).is_some();
         let named = (files.matching(host)).chain(ordered.get(host).map(|o| &o.certificate));
-        let now = UnixTime::now().as_secs().cast_signed();
+        let now = now();
         // Of equals the first is taken, so one that is out of date serves only as a last resort.
         (named.filter(usable))
             .min_by_key(|c| !(c.begins..=c.expires).contains(&now))
