@@ -57,6 +57,8 @@ fn may_hold_secret(line: &str) -> bool {
     let hints = [
         "admin_",
         "admin-",
+        "rollout",
+        "hook",
         "token",
         "secret",
         "password",

@@ -48,6 +48,8 @@ fn an_error_never_shows_the_token() {
         "admin_token = 987654",
         "admin_token = s987654",
         "admin_tokn = '987654'",
+        "rollout_webhook = 'https://chat.test/987654",
+        "rollout_webhok = 'https://chat.test/987654'",
         "[filter.h]\nrequest = { X-Api-Key = '987654 }",
     ] {
         let error = format!("{:#}", parse(text).unwrap_err());
