@@ -5,10 +5,10 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::CertificateFile;
 use crate::address::is_host_name;
 use crate::file::values::{List, Span};
 use crate::words::split_list;
+use crate::{CertificateFile, Policy};
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
@@ -110,7 +110,7 @@ pub(crate) fn secret_prefix(typed: Option<&str>, kv_prefix: &str) -> Result<Stri
     }
     let overlaps = match (policy.as_str(), secret.split_once('/')) {
         // With no prefix, all that begins like a policy key is read from each top folder.
-        ("/", Some((_, rest))) => ["color-", "split", "drain", "rollout"]
+        ("/", Some((_, rest))) => Policy::KEY_STARTS
             .iter()
             .any(|start| rest.starts_with(start)),
         _ => secret.starts_with(&policy) || policy.starts_with(&secret),

@@ -20,6 +20,9 @@ pub struct Policy {
 }
 
 impl Policy {
+    /// Every stored key begins with one of these.
+    pub const KEY_STARTS: [&str; 4] = ["color-", Split::KEY, Drained::KEY, Rollout::KEY];
+
     /// Reads stored keys. One that cannot be read keeps its `previous` value, and gives an error.
     pub fn read(
         keys: &BTreeMap<String, String>,

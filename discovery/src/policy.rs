@@ -25,3 +25,20 @@ pub enum WriteError {
     #[error("{0}")]
     Store(String),
 }
+
+#[cfg(test)]
+mod tests {
+    use tagway_config::Policy;
+
+    use super::*;
+
+    #[test]
+    fn a_read_by_the_starts_of_keys_misses_none() {
+        for key in POLICY_KEYS {
+            assert!(
+                Policy::KEY_STARTS.iter().any(|it| key.starts_with(it)),
+                "{key}"
+            );
+        }
+    }
+}

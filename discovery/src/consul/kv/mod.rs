@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tagway_config::Policy;
 
 pub(super) use fabio::CommandLink;
 pub(super) use follow::PolicyLink;
@@ -125,7 +126,7 @@ impl Store {
     async fn read(&self, wanted: impl Fn(&str) -> bool) -> Result<(u64, Vec<Stored>), Error> {
         let listing = self.client.fetch(self.folders_url()).await?;
         let starts: &[&str] = match self.is_shared() {
-            true => &["color-", "split", "drain", "rollout"],
+            true => &Policy::KEY_STARTS,
             false => &[""],
         };
         let service_of = |folder: &str| {
