@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use crate::Address;
 use crate::file::values::Span;
@@ -14,9 +15,8 @@ const MAX_CHECKS: usize = 8;
 const MIN_PERIOD: Duration = Duration::from_millis(50);
 const MAX_PERIOD: Duration = Duration::from_secs(30 * 24 * 3600);
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-#[derive(utoipa::ToSchema)]
 pub struct Registration {
     /// `HOST:PORT`
     #[schema(value_type = String, example = "10.0.0.5:8080")]
@@ -81,9 +81,8 @@ pub enum Probe {
     Tcp,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Serialize, Deserialize, JsonSchema, ToSchema)]
 #[serde(deny_unknown_fields)]
-#[derive(utoipa::ToSchema)]
 #[schema(as = Check)]
 struct WrittenCheck {
     /// A path whose `GET` must answer 2xx.

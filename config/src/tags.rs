@@ -7,7 +7,7 @@ use http::HeaderName;
 
 use crate::mask::{mask, mask_remark};
 use crate::registration::check_period;
-use crate::route::{is_guard, is_option, port_of};
+use crate::route::{is_option, looks_like_guard, port_of};
 use crate::words::{as_option, canonical, parse_duration, split_words, unknown};
 use crate::{
     Action, Check, Matcher, Note, Percent, PoolName, Probe, RolloutPlan, RouteSpec, Vocabulary,
@@ -142,7 +142,7 @@ impl InstanceTags {
         };
         let mut guarded = false;
         for name in words.iter().flat_map(|word| glued_options(word)) {
-            guarded |= is_guard(&name);
+            guarded |= looks_like_guard(&name);
             errors.push(format!("put a space before {name}=, and no , or ;"));
         }
         if target.ends_with([',', ';']) {
@@ -161,16 +161,13 @@ impl InstanceTags {
             ..RouteSpec::default()
         };
         for word in options {
-            let option = as_option(word);
-            guarded |= is_guard(
-                &option
-                    .as_ref()
-                    .map_or_else(|| canonical(word), |o| o.0.clone()),
-            );
-            errors.extend(match option {
-                Some((name, value)) => route.set(&name, value, known).err(),
-                None => Some(format!("{word:?} is not OPTION=VALUE")),
-            });
+            let Some((name, value)) = as_option(word) else {
+                guarded |= looks_like_guard(&canonical(word));
+                errors.push(format!("{word:?} is not OPTION=VALUE"));
+                continue;
+            };
+            guarded |= looks_like_guard(&name);
+            errors.extend(route.set(&name, value, known).err());
         }
         errors.extend(route.complete(port_of(target), known).err());
         let Some(cause) = errors.into_iter().next() else {

@@ -62,6 +62,13 @@ pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     }
 }
 
+/// In one word, so that it can stand in a tag.
+pub(crate) fn format_duration(duration: Duration) -> String {
+    humantime::format_duration(duration)
+        .to_string()
+        .replace(' ', "")
+}
+
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),

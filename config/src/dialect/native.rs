@@ -11,10 +11,10 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use humantime::format_duration;
 use serde::Serialize;
 
 use crate::mask::{MASKED, mask};
+use crate::words::format_duration;
 use crate::{
     Action, Condition, Dialect, HealthRule, InstanceTags, Probe, Protocol, ProxyProtocol,
     RouteSpec, RoutingSettings, Sharing, Weight,
@@ -85,7 +85,7 @@ impl NativeTags {
         if let Some(check) = instance.check.as_ref().filter(|_| !native.tags.is_empty())
             && let Probe::Http(path) = &check.probe
         {
-            let [interval, timeout] = [check.interval, check.timeout].map(duration);
+            let [interval, timeout] = [check.interval, check.timeout].map(format_duration);
             native.add(format!(
                 "tagway.check={path} interval={interval} timeout={timeout}"
             ));
@@ -205,16 +205,9 @@ fn reads_back(tag: &str, term: &Term, settings: &RoutingSettings) -> Result<(), 
     }
 }
 
-fn duration(duration: std::time::Duration) -> String {
-    format_duration(duration).to_string().replace(' ', "")
-}
-
 impl Draft {
     fn add_forwarding(&mut self, route: &RouteSpec) -> Result<(), String> {
         let forwarding = &route.forwarding;
-        if forwarding.ends_tls {
-            return Err("a native TCP route does not end TLS".into());
-        }
         if forwarding.own_host {
             return Err("host= cannot name each instance's own address".into());
         }
@@ -233,12 +226,13 @@ impl Draft {
         let options = [
             (forwarding.protocol != Protocol::Http).then_some(protocol),
             (forwarding.trust_any_certificate).then(|| "tls-verify=false".into()),
+            forwarding.ends_tls.then(|| "end-tls=true".into()),
             forwarding.proxy_protocol.map(|version| match version {
                 ProxyProtocol::V1 => "proxy-protocol=v1".into(),
                 ProxyProtocol::V2 => "proxy-protocol=v2".into(),
             }),
             host.map(|host| format!("host={host}")),
-            (forwarding.timeout).map(|timeout| format!("timeout={}", duration(timeout))),
+            (forwarding.timeout).map(|timeout| format!("timeout={}", format_duration(timeout))),
             (route.datacenter.as_ref()).map(|name| format!("dc={name}")),
             action,
         ];

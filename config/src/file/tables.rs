@@ -227,16 +227,12 @@ pub(super) fn filters(
 ) -> Result<BTreeMap<String, FilterSpec>, Fault> {
     let mut filters = BTreeMap::new();
     for (key, spec) in tables {
-        let name =
-            lower_case_name(key.get_ref()).and_then(|name| spec.validate(colors).map(|()| name));
-        if filters
-            .insert(name.map_err(|cause| Fault::at(key, cause))?, spec.clone())
-            .is_some()
-        {
-            return Err(Fault::at(
-                key,
-                "another filter has this name, in another letter case",
-            ));
+        let fault = |cause| Fault::at(key, cause);
+        let name = lower_case_name(key.get_ref()).map_err(fault)?;
+        spec.validate(colors).map_err(fault)?;
+        if filters.insert(name, spec.clone()).is_some() {
+            let cause = "another filter has this name, in another letter case";
+            return Err(Fault::at(key, cause));
         }
     }
     Ok(filters)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Percent;
-use crate::words::{as_option, parse_duration, split_list, split_words, unknown};
+use crate::words::{as_option, format_duration, parse_duration, split_list, split_words, unknown};
 
 const MAX_STEPS: usize = 20;
 const OPTIONS: [&str; 6] = [
@@ -139,21 +139,16 @@ impl fmt::Display for RolloutPlan {
             .iter()
             .map(|step| step.number().to_string())
             .collect();
-        let span = |span| {
-            humantime::format_duration(span)
-                .to_string()
-                .replace(' ', "")
-        };
         write!(
             f,
             "{} interval={} min-requests={} confirm={} error-tolerance={} latency-tolerance={} latency-floor={}",
             steps.join(","),
-            span(self.interval),
+            format_duration(self.interval),
             self.min_requests,
             self.confirm,
             self.tolerance.errors.number(),
             self.tolerance.latency.number(),
-            span(self.tolerance.latency_floor),
+            format_duration(self.tolerance.latency_floor),
         )
     }
 }

@@ -12,8 +12,7 @@ use std::time::Duration;
 use http::{HeaderValue, StatusCode};
 
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
-pub(crate) use options::OPTIONS;
-pub(crate) use options::{is_guard, is_option};
+pub(crate) use options::{OPTIONS, is_option, looks_like_guard};
 pub use protocol::Protocol;
 pub use rule::{Ranked, Rule, Text};
 pub use sharing::{HealthRule, Sharing, Weight};

@@ -35,7 +35,7 @@ pub(crate) fn is_option(name: &str) -> bool {
 }
 
 /// Whether `name` is, or looks meant to be, an option that keeps someone out.
-pub(crate) fn is_guard(name: &str) -> bool {
+pub(crate) fn looks_like_guard(name: &str) -> bool {
     let hints = ["allow", "deny", "auth", "whitelist", "blacklist"];
     hints.iter().any(|hint| name.contains(hint))
         || closest(name, &["allow", "deny", "use"]).is_some()

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::Weight;
-use crate::route::is_guard;
+use crate::route::looks_like_guard;
 use crate::words::{as_option, canonical, split_words};
 
 const NAMES: [&str; 13] = [
@@ -46,11 +46,11 @@ impl Options {
             let value = word.split_once('=').map_or("", |(_, value)| value);
             let known = NAMES.contains(&name.as_str());
             let glued = word.split_once([',', ';']);
-            options.guarded |= is_guard(&name);
+            options.guarded |= looks_like_guard(&name);
             if glued.is_some_and(|(_, rest)| mentions_guard(rest)) {
                 options.guarded = true;
                 options.fault = Some("put a space between options, and no , or ;".into());
-            } else if !known && is_guard(&name) {
+            } else if !known && looks_like_guard(&name) {
                 options.fault = Some(format!("the unknown option {name:?} may be a guard"));
             } else if name == "register" {
                 let text = "register= has no effect: tagway takes no names for itself from routes";
@@ -85,7 +85,7 @@ impl Options {
 pub(super) fn mentions_guard(text: &str) -> bool {
     (text.split(|c: char| c.is_whitespace() || ",;\"'".contains(c)))
         .filter_map(as_option)
-        .any(|(name, _)| is_guard(&name))
+        .any(|(name, _)| looks_like_guard(&name))
 }
 
 /// `None` if the weight is not fixed, which is what 0 and less mean.

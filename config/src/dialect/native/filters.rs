@@ -6,7 +6,8 @@ use http::HeaderName;
 use toml::{Table, Value};
 
 use super::closest::closest;
-use super::{Draft, Term, duration};
+use super::{Draft, Term};
+use crate::words::format_duration;
 use crate::{FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec, UrlRedirect};
 
 pub(super) const PLACEHOLDER: &str = "FILL-IN";
@@ -164,11 +165,10 @@ impl Draft {
     fn keys(&mut self, spec: &FilterSpec) -> Result<String, String> {
         let names =
             |names: &[HeaderName]| Vec::from_iter(names.iter().map(HeaderName::as_str)).into();
-        let (kind, keys): (_, Vec<(_, Value)>) = match spec {
-            FilterSpec::BasicAuth { .. } => (
-                "basic_auth",
-                vec![("file", format!("{PLACEHOLDER}.htpasswd").into())],
-            ),
+        let keys: Vec<(_, Value)> = match spec {
+            FilterSpec::BasicAuth { .. } => {
+                vec![("file", format!("{PLACEHOLDER}.htpasswd").into())]
+            }
             FilterSpec::ForwardAuth {
                 url,
                 copy_headers,
@@ -184,15 +184,14 @@ impl Draft {
                     .query()
                     .map(|_| format!("?{PLACEHOLDER}"))
                     .unwrap_or_default();
-                let keys = vec![
+                vec![
                     (
                         "url",
                         format!("{scheme}://{host}{}{query}", url.path()).into(),
                     ),
                     ("copy_headers", names(copy_headers)),
-                    ("timeout", duration(*timeout).into()),
-                ];
-                ("forward_auth", keys)
+                    ("timeout", format_duration(*timeout).into()),
+                ]
             }
             FilterSpec::RateLimit {
                 requests,
@@ -201,18 +200,15 @@ impl Draft {
             } => {
                 let mut keys = vec![
                     ("requests", requests.get().into()),
-                    ("per", duration(*per).into()),
+                    ("per", format_duration(*per).into()),
                 ];
                 keys.extend(burst.map(|burst| ("burst", burst.get().into())));
-                ("rate_limit", keys)
+                keys
             }
             FilterSpec::Headers { request, response } => {
                 let sides = [("request", request), ("response", response)].into_iter();
                 let sides = sides.filter(|(_, edits)| !edits.0.is_empty());
-                (
-                    "headers",
-                    sides.map(|(side, edits)| (side, headers(edits))).collect(),
-                )
+                sides.map(|(side, edits)| (side, headers(edits))).collect()
             }
             FilterSpec::Cors {
                 origins,
@@ -220,21 +216,17 @@ impl Draft {
                 expose,
                 max_age,
             } => {
-                let keys = vec![
+                vec![
                     ("origins", origins.clone().into()),
                     ("credentials", (*credentials).into()),
                     ("expose", names(expose)),
-                    ("max_age", duration(*max_age).into()),
-                ];
-                ("cors", keys)
+                    ("max_age", format_duration(*max_age).into()),
+                ]
             }
             FilterSpec::EditPath(PathEdit::Replace(from, to)) if to.starts_with('/') => {
                 let text = "a rewrite filter replaces the whole path, and sends no X-Replaced-Path";
                 self.caveats.push(text.into());
-                (
-                    "rewrite",
-                    vec![("from", from.0.as_str().into()), ("to", to.as_str().into())],
-                )
+                vec![("from", from.0.as_str().into()), ("to", to.as_str().into())]
             }
             FilterSpec::EditPath(_) => {
                 return Err(
@@ -242,11 +234,11 @@ impl Draft {
                         .into(),
                 );
             }
-            FilterSpec::Compress {} => ("compress", Vec::new()),
-            FilterSpec::Sticky { cookie } => ("sticky", vec![("cookie", cookie.as_str().into())]),
+            FilterSpec::Compress {} => Vec::new(),
+            FilterSpec::Sticky { cookie } => vec![("cookie", cookie.as_str().into())],
             _ => return Err("no [filter] table does what one of its middlewares does".into()),
         };
-        let keys = [("type", kind.into())].into_iter().chain(keys);
+        let keys = [("type", spec.kind().into())].into_iter().chain(keys);
         Ok(keys
             .map(|(key, value)| format!("{key} = {value}\n"))
             .collect())

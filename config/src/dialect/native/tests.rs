@@ -101,6 +101,17 @@ fn a_redirect_to_https_becomes_an_option() {
 }
 
 #[test]
+fn a_tcp_router_that_ends_tls_still_does() {
+    let tags = [
+        "traefik.enable=true",
+        "traefik.tcp.routers.r.rule=HostSNI(`db.a.com`)",
+        "traefik.tcp.routers.r.tls=true",
+    ];
+    let tag = "tagway.route=db.a.com listener=websecure proto=tcp end-tls=true";
+    assert_eq!(native(&tags.map(String::from)).tags, [tag]);
+}
+
+#[test]
 fn what_is_only_close_says_so() {
     assert_caveat(&traefik("PathPrefix(`/api`)", &[]), "not /apix");
     assert_caveat(&traefik("Path(`/api`)", &[]), "never exact");

@@ -117,12 +117,18 @@ pub(super) fn is_on(fields: &Fields, table: &str) -> bool {
     }
 }
 
+/// As Go spells it, in any letter case.
+pub(super) fn boolean(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "t" | "true" => Some(true),
+        "0" | "f" | "false" => Some(false),
+        _ => None,
+    }
+}
+
 pub(super) fn flag(fields: &Fields, key: &str) -> Result<Option<bool>, String> {
-    let parse = |value: &String| match value.to_ascii_lowercase().as_str() {
-        "1" | "t" | "true" => Ok(true),
-        "0" | "f" | "false" => Ok(false),
-        _ => Err(format!("{key} must be true or false")),
-    };
+    let parse =
+        |value: &String| boolean(value).ok_or_else(|| format!("{key} must be true or false"));
     fields.get(key).map(parse).transpose()
 }
 

@@ -6,7 +6,7 @@ use super::labels::{
 use super::links::Routes;
 use super::reader::{Draft, Kind, Reader, Router};
 use super::rule::{self, Syntax};
-use crate::route::is_guard;
+use crate::route::looks_like_guard;
 use crate::words::{closest, unknown};
 use crate::{Dialect, FilterRef, FilterSpec, Listener, Matcher, Ranked, Rule};
 
@@ -87,8 +87,9 @@ impl Reader<'_> {
                 || (key == "tls.passthrough" && self.kind == Kind::Tcp))
             {
                 let guards = ["middlewares", "tls.options"];
-                draft.may_guard |=
-                    is_guard(key) || key.contains("middleware") || closest(key, &guards).is_some();
+                draft.may_guard |= looks_like_guard(key)
+                    || key.contains("middleware")
+                    || closest(key, &guards).is_some();
                 draft.faults.push(unknown("key", key_part(key), &KEYS));
             }
         }

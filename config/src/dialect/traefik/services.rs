@@ -6,7 +6,7 @@ use super::labels::{Fields, flag, is_on, key_part, list, number, text, under, wi
 use super::middlewares;
 use super::reader::{Draft, Kind, Reader};
 use crate::registration::check_period;
-use crate::route::is_guard;
+use crate::route::looks_like_guard;
 use crate::tags::MAX_WEIGHT;
 use crate::words::parse_duration;
 use crate::{Check, FilterRef, Forwarding, HealthRule, Probe, Protocol, Sharing, Weight};
@@ -19,7 +19,7 @@ impl Reader<'_> {
         let balancer = under(fields, "loadbalancer.");
         for key in fields.keys() {
             if let Err(cause) = self.check_service_key(&tag, key) {
-                draft.may_guard |= is_guard(key) || key.contains("middleware");
+                draft.may_guard |= looks_like_guard(key) || key.contains("middleware");
                 draft.faults.push(cause);
             }
         }
@@ -39,8 +39,16 @@ impl Reader<'_> {
             let spec = draft.take(middlewares::sticky(name, &sticky));
             (draft.route.filters).extend(spec.map(|spec| FilterRef::inline("sticky", spec)));
         }
-        match check(&under(&balancer, "healthcheck."), &draft.route.forwarding) {
-            Ok(check) => self.read.check = self.read.check.take().or(check),
+        let healthcheck = under(&balancer, "healthcheck.");
+        match check(&healthcheck, &draft.route.forwarding) {
+            Ok(None) => {}
+            Ok(Some(check)) => {
+                self.read.check.get_or_insert(check);
+                if !healthcheck.contains_key("status") {
+                    let text = "the health check must answer 2xx: a redirect fails it";
+                    self.read.note_difference(&tag, text);
+                }
+            }
             Err(cause) => {
                 (self.read).note_unsupported(&tag, format!("the health check is not run: {cause}"))
             }

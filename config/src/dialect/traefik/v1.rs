@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::labels::{Fields, Objects, Section, flag, key_part, text, under};
-use crate::route::is_guard;
+use crate::route::looks_like_guard;
 use crate::{Context, InstanceTags};
 
 /// In the order in which they run. A rate limit's name goes on with that of its set.
@@ -70,9 +70,9 @@ pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceT
             section.middlewares.insert(format!("{name}.{kind}"), fields);
         }
         // A guard under a mistyped table was meant for the frontends, and as an unknown key it shuts them.
-        let strays = labels
-            .keys()
-            .filter(|key| !is_frontend_key(key) && !key.contains("healthcheck") && is_guard(key));
+        let strays = labels.keys().filter(|key| {
+            !is_frontend_key(key) && !key.contains("healthcheck") && looks_like_guard(key)
+        });
         router.extend(strays.map(|key| (key.clone(), String::new())));
         router.insert("rule".into(), rule(text(&fields, "rule"), context));
         router.insert("middlewares".into(), names.join(","));

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::HeaderName;
 
+use crate::dialect::traefik::labels::boolean;
 use crate::dialect::traefik::rule::go_regex::{self, Subject};
 use crate::filter::header_name;
 use crate::words::{parse_duration, split_list};
@@ -70,12 +71,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn flag_or(&mut self, field: &str, default: bool) -> Result<bool, String> {
-        let parse = |text: &str| match text.to_ascii_lowercase().as_str() {
-            "true" | "t" | "1" => Some(true),
-            "false" | "f" | "0" => Some(false),
-            _ => None,
-        };
-        Ok((self.parsed(field, "true or false", parse)?).unwrap_or(default))
+        let flag = self.parsed(field, "true or false", boolean)?;
+        Ok(flag.unwrap_or(default))
     }
 
     pub fn number<T: FromStr>(&mut self, field: &str) -> Result<Option<T>, String> {

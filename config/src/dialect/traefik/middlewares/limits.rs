@@ -11,7 +11,6 @@ use crate::{ClientKey, FilterSpec, Rate};
 type Filters = Result<Vec<FilterSpec>, String>;
 
 const SECOND: Duration = Duration::from_secs(1);
-const SHARED: &str = "routers that name it share one count";
 
 /// A depth overrides the excluded addresses.
 fn ip_strategy(fields: &mut Fields<'_>, at: &str) -> Result<Option<ClientKey>, String> {
@@ -63,7 +62,6 @@ pub fn rate(fields: &mut Fields<'_>) -> Filters {
     let Some(average) = fields.number("average")?.and_then(NonZeroU32::new) else {
         return Ok(Vec::new());
     };
-    fields.differs(SHARED);
     let interval = period.unwrap_or(SECOND) / average.get();
     Ok(vec![FilterSpec::Rate(Rate {
         key,
@@ -74,7 +72,6 @@ pub fn rate(fields: &mut Fields<'_>) -> Filters {
 }
 
 pub fn in_flight(fields: &mut Fields<'_>) -> Filters {
-    fields.differs(SHARED);
     Ok(vec![FilterSpec::InFlight {
         key: criterion(fields, ClientKey::Host)?,
         limit: fields.number("amount")?.unwrap_or(0),
