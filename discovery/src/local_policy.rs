@@ -1,4 +1,4 @@
-//! Traffic policy in the state folder, for use without Consul: one file that people may edit.
+//! Traffic policy in the state folder, for use without Consul or Nomad: one file that people may edit.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

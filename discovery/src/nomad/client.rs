@@ -100,6 +100,11 @@ impl Client {
         url
     }
 
+    pub fn variable_url(&self, namespace: &str, path: &str, query: &[(&str, &str)]) -> Url {
+        let query = [&[("namespace", namespace)], query].concat();
+        self.url(["var"].into_iter().chain(path.split('/')), &query)
+    }
+
     /// Reads from the leader, so that an answer is never older than the one before it.
     pub async fn get(&self, url: Url) -> Result<Reply, Error> {
         self.exchange(self.request(Method::GET, url)).await

@@ -59,7 +59,7 @@ pub(super) struct Polls {
     targets: HashMap<String, Target>,
     queue: BTreeSet<(Instant, String)>,
     eager: HashSet<String>,
-    never_answered: HashSet<String>,
+    untried: HashSet<String>,
     /// How many polls in a row have failed, and the last one's error.
     errors: BTreeMap<String, (u32, Error)>,
     /// The node of each allocation that is being asked.
@@ -74,7 +74,7 @@ impl Polls {
             targets: HashMap::new(),
             queue: BTreeSet::new(),
             eager: HashSet::new(),
-            never_answered: HashSet::new(),
+            untried: HashSet::new(),
             errors: BTreeMap::new(),
             asking: HashMap::new(),
             running: JoinSet::new(),
@@ -94,7 +94,7 @@ impl Polls {
         };
         self.unqueue(id);
         self.targets.insert(id.clone(), target);
-        self.never_answered.insert(id.clone());
+        self.untried.insert(id.clone());
         if !self.asking.contains_key(id) {
             self.schedule(id, due);
         }
@@ -108,13 +108,13 @@ impl Polls {
         self.unqueue(id);
         self.targets.remove(id);
         self.eager.remove(id);
-        self.never_answered.remove(id);
+        self.untried.remove(id);
         self.errors.remove(id);
     }
 
     /// Whether every allocation has been asked at least once, with success or not.
     pub fn has_tried_all(&self) -> bool {
-        self.never_answered.is_empty()
+        self.untried.is_empty()
     }
 
     /// The next answer, or `None` for a poll that failed. After an answer, call [`Self::again`].
@@ -191,11 +191,8 @@ impl Polls {
             .count();
         let has_turn = |id: &&String| {
             let node = self.targets.get(*id).map(|target| &target.node);
-            self.asking
-                .values()
-                .filter(|busy| Some(*busy) == node)
-                .count()
-                < AT_ONCE_PER_NODE
+            let on_node = self.asking.values().filter(|busy| Some(*busy) == node);
+            on_node.count() < AT_ONCE_PER_NODE
                 && (retries < AT_ONCE_AFTER_ERRORS || !self.errors.contains_key(*id))
         };
         let due = self.queue.iter().take_while(|(due, _)| *due <= now);
@@ -215,7 +212,7 @@ impl Polls {
             self.schedule(&id, not_before);
             return None;
         }
-        self.never_answered.remove(&id);
+        self.untried.remove(&id);
         match outcome {
             Ok(report) => {
                 target.with_tasks = false;

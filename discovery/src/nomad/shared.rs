@@ -96,8 +96,7 @@ impl Records {
     }
 
     fn url(&self, path: &str, query: &[(&str, &str)]) -> Url {
-        let query = [&[("namespace", &*self.namespace)], query].concat();
-        (self.client).url(["var"].into_iter().chain(path.split('/')), &query)
+        self.client.variable_url(&self.namespace, path, query)
     }
 }
 

@@ -62,14 +62,8 @@ impl Store {
         )?;
         let lost = known.filter(|known| known.hold == Some(Hold::Lost));
         let failed = |error: Error| {
-            WriteError::Store(
-                error
-                    .needing(
-                        "the right to read and write this Variable",
-                        &place.namespace,
-                    )
-                    .to_string(),
-            )
+            let right = "the right to read and write this Variable";
+            WriteError::Store(error.needing(right, &place.namespace).to_string())
         };
         for attempt in 1..=ATTEMPTS {
             let stored = self.read(&place).await.map_err(failed)?;
@@ -83,14 +77,12 @@ impl Store {
                 .unwrap_or_default();
             items.retain(|name, _| policy_key(name).is_none());
             items.extend(policy.clone());
-            match self
-                .write(&Variable {
-                    modify_index,
-                    items,
-                    ..place.clone()
-                })
-                .await
-            {
+            let variable = Variable {
+                modify_index,
+                items,
+                ..place.clone()
+            };
+            match self.write(&variable).await {
                 Err(error) if error.is(StatusCode::CONFLICT) => {
                     backoff::wait(backoff::pause_after(attempt) / 4).await
                 }
@@ -135,11 +127,10 @@ impl Store {
     }
 
     fn url(&self, variable: &Variable, query: &[(&str, &str)]) -> Url {
-        let segments = ["var"].into_iter().chain(variable.path.split('/'));
-        self.client.url(
-            segments,
-            &[&[("namespace", &*variable.namespace)], query].concat(),
-        )
+        let Variable {
+            namespace, path, ..
+        } = variable;
+        self.client.variable_url(namespace, path, query)
     }
 
     /// `None` if there is no such Variable.
