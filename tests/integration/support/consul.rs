@@ -4,11 +4,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use reqwest::{Client, Method, RequestBuilder};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::certificates::write_certificates;
 use super::{Port, Process, Reply, Request, Service, Signal, client, eventually, tool};
 
 const MANAGEMENT_TOKEN: &str = "3f0c1a52-7d1e-4b0a-9a55-0c6e2f1d8b47";
@@ -280,19 +280,4 @@ fn version() -> (u32, u32) {
         .split(['v', '.', ' '])
         .filter_map(|part| part.parse().ok());
     numbers.next().zip(numbers.next()).expect("a version")
-}
-
-pub(super) fn write_certificates(folder: &Path) {
-    let mut authority = CertificateParams::default();
-    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    authority
-        .distinguished_name
-        .push(DnType::CommonName, "test authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
-    let key = KeyPair::generate().unwrap();
-    let agent = CertificateParams::new(["localhost".into(), "127.0.0.1".into()]).unwrap();
-    let agent = agent.signed_by(&key, &authority).unwrap();
-    fs::write(folder.join("ca.pem"), authority.pem()).unwrap();
-    fs::write(folder.join("agent.pem"), agent.pem()).unwrap();
-    fs::write(folder.join("agent.key"), key.serialize_pem()).unwrap();
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::time::sleep;
 
-use super::consul::write_certificates;
+use super::certificates::write_certificates;
 use super::port::PortRange;
 use super::{Consul, Job, Port, Process, Reply, Request, Signal};
 use super::{client, eventually, eventually_eq, eventually_some, tool};
