@@ -98,6 +98,8 @@ pub struct TrafficSettings {
     pub merge_slashes: bool,
     /// Whether listeners without TLS take HTTP/2 too.
     pub h2c: bool,
+    /// Whether common requests skip the general proxy loop.
+    pub fast_path: bool,
     pub timeout: Duration,
     pub shutdown_delay: Duration,
     pub drain_timeout: Duration,
@@ -193,6 +195,7 @@ pub struct Overrides {
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     pub reuse_port: Option<bool>,
+    pub fast_path: Option<bool>,
     pub register_as: Option<String>,
     pub shutdown_delay: Option<Duration>,
     pub drain_timeout: Option<Duration>,

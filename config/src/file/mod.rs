@@ -120,6 +120,9 @@ struct File {
     merge_slashes: Option<bool>,
     /// Whether listeners without TLS also take HTTP/2.
     h2c: bool,
+    /// Whether common requests take the fast path.
+    #[serde(alias = "fast-path")]
+    fast_path: Option<bool>,
     /// The longest silence from an instance, where the route sets none.
     #[schemars(with = "Option<Span>")]
     timeout: Option<Spanned<Span>>,
@@ -211,6 +214,7 @@ impl File {
                 pool_header_from: self.pool_header_from,
                 merge_slashes: self.merge_slashes.unwrap_or(true),
                 h2c: self.h2c,
+                fast_path: flags.fast_path.or(self.fast_path).unwrap_or(true),
                 timeout: seconds(self.timeout.map(Spanned::into_inner), 60),
                 shutdown_delay: (flags.shutdown_delay).unwrap_or(seconds(self.shutdown_delay, 0)),
                 drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),

@@ -1,5 +1,7 @@
 //! What `/metrics` reports.
 
+use std::sync::atomic::Ordering;
+
 use std::collections::BTreeMap;
 
 use axum::extract::State;
@@ -110,6 +112,11 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
         "Bytes to clients, in bodies and on TCP routes.",
         |c| c.bytes_out.get(),
     );
+    out.counter(
+        "general_path_attempts_total",
+        "Attempts to reach an instance that did not take the fast path.",
+    )
+    .add(&[], admin.general_attempts.load(Ordering::Relaxed) as f64);
     let dropped = admin.access_log.as_ref().map_or(0, |log| log.dropped());
     out.counter(
         "access_log_dropped_lines_total",

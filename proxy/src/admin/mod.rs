@@ -18,7 +18,7 @@ pub mod views;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
@@ -58,6 +58,8 @@ pub struct Admin {
     pub registry: Registry,
     pub policy: PolicyStore,
     pub unrouted: Arc<Counters>,
+    /// The attempts that did not take the fast path.
+    pub general_attempts: Arc<AtomicU64>,
     pub access_log: Option<Arc<AccessLog>>,
     pub gate: Arc<Gate>,
     pub tls: Arc<Tls>,

@@ -82,6 +82,9 @@ pub struct RunArgs {
     /// Threads that serve requests [default: the cores available]
     #[arg(long, env = "TAGWAY_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
+    /// With =false, every request takes the general path, which costs more CPU [default: true]
+    #[arg(long, env = "TAGWAY_FAST_PATH", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
+    fast_path: Option<bool>,
     /// Let another process listen on the same ports
     #[arg(long, env = "TAGWAY_REUSE_PORT", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
     reuse_port: Option<bool>,
@@ -137,6 +140,7 @@ impl RunArgs {
         flags.tags = self.tags;
         flags.state_dir = self.state_dir;
         flags.threads = self.threads;
+        flags.fast_path = self.fast_path;
         flags.reuse_port = self.reuse_port;
         flags.register_as = self.register_as;
         flags.shutdown_delay = self.shutdown_delay;

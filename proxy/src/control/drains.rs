@@ -60,7 +60,7 @@ impl Drains {
             if leaves {
                 // A stopping instance may have served until now, so its time starts afresh.
                 draining.retain(|drain| !Arc::ptr_eq(&drain.endpoint, endpoint));
-                endpoint.connections.retire();
+                endpoint.retire();
                 draining.push(Draining {
                     service: old.name.clone(),
                     pool: member.pool.clone(),

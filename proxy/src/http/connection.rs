@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Proxy;
+use super::cork::Cork;
 use super::head::{self, HeadLimits, NoHead};
 use super::http2::PREFACE_HEAD;
 use super::reply::{Refusal, Reply};
@@ -188,6 +189,11 @@ pub(super) async fn dismissed(stopped: &mut ShutdownWatch, idle_since: Instant) 
     sleep_until(idle_since + PARTING_GRACE).await;
 }
 
+fn bare_socket(stream: Stream) -> Option<Box<Socket>> {
+    let inner = stream.into_any().downcast::<Cork>().ok()?.into_inner()?;
+    inner.into_any().downcast().ok()
+}
+
 impl Connection {
     async fn serve(&self, mut stream: Stream, stopped: &ShutdownWatch) {
         if self.door.has_work() {
@@ -218,7 +224,8 @@ impl Connection {
         }
     }
 
-    async fn serve_http1(&self, mut stream: Stream, mut stopped: ShutdownWatch) {
+    async fn serve_http1(&self, stream: Stream, mut stopped: ShutdownWatch) {
+        let mut stream: Stream = Box::new(Cork::new(stream));
         let mut may_be_http2 = self.published.load().config.traffic.h2c;
         let reason = loop {
             let limits = HeadLimits::from(&self.published.load().config.limits);
@@ -232,7 +239,7 @@ impl Connection {
             };
             if std::mem::take(&mut may_be_http2) && head.starts_with(PREFACE_HEAD) {
                 // Over TLS, only ALPN chooses HTTP/2.
-                let Ok(mut socket) = stream.into_any().downcast::<Socket>() else {
+                let Some(mut socket) = bare_socket(stream) else {
                     return;
                 };
                 socket.rewind(&head);

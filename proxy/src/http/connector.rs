@@ -1,4 +1,4 @@
-//! Connects to an instance for Pingora, and keeps the endpoint's list of connections true.
+//! Connects to an instance, and keeps the endpoint's list of connections true.
 
 use std::io::ErrorKind;
 use std::os::fd::{AsRawFd, RawFd};
@@ -21,25 +21,30 @@ impl L4Connect for Connections {
         let address = address
             .as_inet()
             .or_err(ErrorType::InternalError, "not an IP address")?;
-        let socket = TcpStream::connect(address).await.map_err(|cause| {
-            let kind = match (cause.kind(), cause.raw_os_error().map(Errno::from_raw)) {
-                (ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, _) => {
-                    ErrorType::ConnectRefused
-                }
-                // Our own shortage, which is no fault of the instance.
-                (_, Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM)) => {
-                    ErrorType::SocketError
-                }
-                _ => ErrorType::ConnectNoRoute,
-            };
-            Error::because(kind, "connecting", cause)
-        })?;
-        let fd = socket.as_raw_fd();
-        self.opened(fd);
-        let mut stream = Stream::from(socket);
-        stream.tracer = Some(Tracer(Box::new(CloseNotice(self.clone(), fd))));
-        Ok(stream)
+        connect(self, *address).await
     }
+}
+
+pub async fn connect(connections: &Connections, address: std::net::SocketAddr) -> Result<Stream> {
+    let socket = TcpStream::connect(address).await.map_err(|cause| {
+        let kind = match (cause.kind(), cause.raw_os_error().map(Errno::from_raw)) {
+            (ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, _) => {
+                ErrorType::ConnectRefused
+            }
+            // Our own shortage, which is no fault of the instance.
+            (_, Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOBUFS | Errno::ENOMEM)) => {
+                ErrorType::SocketError
+            }
+            _ => ErrorType::ConnectNoRoute,
+        };
+        Error::because(kind, "connecting", cause)
+    })?;
+    let fd = socket.as_raw_fd();
+    connections.opened(fd);
+    let mut stream = Stream::from(socket);
+    stream.tracer = Some(Tracer(Box::new(CloseNotice(connections.clone(), fd))));
+    stream.set_nodelay()?;
+    Ok(stream)
 }
 
 /// Pingora tells its tracer just before it closes a stream.

@@ -40,8 +40,7 @@ impl Handshake {
 #[async_trait]
 impl L4Connect for Handshake {
     async fn connect(&self, address: &SocketAddr) -> pingora_core::Result<Stream> {
-        let mut stream = self.connections.connect(address).await?;
-        stream.set_nodelay()?;
+        let stream = self.connections.connect(address).await?;
         self.fd.get_or_init(|| stream.as_raw_fd());
         let socket = LateReader {
             stream,

@@ -170,3 +170,35 @@ pub fn remove_hop_by_hop(response: &mut ResponseHeader, client_version: Version)
         response.remove_header(&header::TRANSFER_ENCODING);
     }
 }
+
+pub fn accepts_events(request: &RequestHeader) -> bool {
+    (request.headers.get_all(header::ACCEPT).iter())
+        .flat_map(|line| line.as_bytes().split(|byte| b",;".contains(byte)))
+        .any(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"text/event-stream"))
+}
+
+pub fn content_length(headers: &HeaderMap) -> Option<u64> {
+    headers
+        .get(header::CONTENT_LENGTH)?
+        .to_str()
+        .ok()?
+        .parse()
+        .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_may_stand_anywhere_among_the_accepted_types() {
+        let accepts = |types: &str| {
+            let mut request = RequestHeader::build("GET", b"/", None).unwrap();
+            request.insert_header("accept", types).unwrap();
+            accepts_events(&request)
+        };
+        assert!(accepts("text/event-stream"));
+        assert!(accepts("application/json, Text/Event-Stream;q=0.9"));
+        assert!(!accepts("text/html, */*"));
+    }
+}

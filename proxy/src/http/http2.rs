@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::connection::{Connection, dismissed};
+use super::cork::Cork;
 use super::grpc;
 
 /// The part of the client's preface that looks like an HTTP/1 head (RFC 9113, section 3.4).
@@ -39,7 +40,7 @@ impl Connection {
         });
         let config = self.published.load().config.clone();
         let limits = &config.limits;
-        let handshake = server::handshake(stream, Some(options(limits)));
+        let handshake = server::handshake(Box::new(Cork::for_http2(stream)), Some(options(limits)));
         let Ok(Ok(mut connection)) = timeout(limits.header_timeout, handshake).await else {
             return;
         };

@@ -5,8 +5,10 @@ mod acme;
 mod client;
 mod connection;
 mod connector;
+mod cork;
 mod credentials;
 mod exchange;
+mod fast;
 mod filters;
 mod grpc;
 mod handshake;
@@ -19,6 +21,7 @@ mod probe;
 mod proxy;
 mod reply;
 mod screen;
+mod steps;
 mod url;
 
 pub use connection::{Connection, Gate};
@@ -26,5 +29,7 @@ pub use credentials::Credentials;
 pub use exchange::Exchange;
 pub use filters::{Filters, http_client};
 pub use headers::POOL as POOL_HEADER;
+/// A connection to an instance.
+pub use pingora_core::protocols::Stream as Link;
 pub use probe::{GRPC_HEALTH, RouteProber};
 pub use proxy::Proxy;

@@ -1,9 +1,10 @@
 //! Requests that are refused before they are routed.
 
-use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING, VIA};
+use http::header::{TRANSFER_ENCODING, VIA};
 use pingora_core::protocols::http::ServerSession;
 use tagway_config::Limits;
 
+use super::headers::content_length;
 use super::reply::Refusal;
 
 /// A gateway behind tagway may call back through it, so a few passes are not yet a loop.
@@ -21,10 +22,7 @@ pub fn screen(session: &ServerSession, limits: &Limits) -> Result<(), Refusal> {
             return Err(Refusal::AMBIGUOUS_FRAMING);
         }
     }
-    let length = headers
-        .get(CONTENT_LENGTH)
-        .and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
-    if length.is_some_and(|length| length > limits.body_size) {
+    if content_length(headers).is_some_and(|length| length > limits.body_size) {
         return Err(Refusal::BODY_TOO_LARGE);
     }
     let hops = headers

@@ -80,8 +80,8 @@ impl Acceptor {
     /// Runs Pingora's accept loop until `stop` says so, then serves what is still in the queue.
     pub async fn run(self, config: watch::Receiver<Arc<Config>>, stop: ShutdownWatch) {
         let mut service = Service::new(self.name, self.connection.clone());
-        // The HTTP parser brings its own buffer; a second would cost 64 KiB for each idle client.
-        let buffers = L4BufferSettings::default().read(0);
+        // The parser and the cork have buffers only while they need them. These would stay.
+        let buffers = L4BufferSettings::unbuffered();
         service.add_listener(ListenerConfig::tcp(&self.address).l4_buffer(buffers));
         let mut table = Fds::new();
         table.add(self.address, self.copy.into_raw_fd());

@@ -163,6 +163,7 @@ impl Server {
             registry,
             policy,
             unrouted: Arc::default(),
+            general_attempts: Arc::default(),
             access_log,
             gate,
             tls,
@@ -221,6 +222,7 @@ impl Server {
                 published: admin.published.clone(),
                 feed: admin.feed.clone(),
                 unrouted: admin.unrouted.clone(),
+                general_attempts: admin.general_attempts.clone(),
                 access_log: admin.access_log.clone(),
                 leaving: admin.leaving.clone(),
             };

@@ -1,6 +1,6 @@
 //! The open connections to one endpoint.
 //!
-//! Pingora owns them, and cannot evict a peer from its pool. So we keep their descriptors and shut
+//! Pingora owns those of the general path, and cannot evict a peer from its pool. So we keep their descriptors and shut
 //! the sockets down ourselves; Pingora then sees them end, and drops them.
 
 use std::collections::HashMap;
@@ -65,11 +65,16 @@ impl Connections {
 
     /// Call this before the descriptor is closed.
     pub fn closing(&self, fd: RawFd, now: Instant) {
-        let mut state = self.0.lock();
-        if let Some((since, meant)) = state.open.remove(&fd).and_then(|open| open.idle)
-            && now - since < meant.mul_f32(0.75)
-        {
-            state.impatience = Some((SHORTEST_IDLE.max((now - since) / 2), now));
+        let idle = self.0.lock().open.remove(&fd).and_then(|open| open.idle);
+        if let Some((since, meant)) = idle {
+            self.closed_by_instance(since, meant, now);
+        }
+    }
+
+    /// For a connection that had been idle `since`, and that we `meant` to keep for so long.
+    pub(super) fn closed_by_instance(&self, since: Instant, meant: Duration, now: Instant) {
+        if now - since < meant.mul_f32(0.75) {
+            self.0.lock().impatience = Some((SHORTEST_IDLE.max((now - since) / 2), now));
         }
     }
 
@@ -96,8 +101,7 @@ impl Connections {
         })
     }
 
-    /// Closes idle connections now, and the others as they fall idle.
-    pub fn retire(&self) {
+    pub(super) fn retire(&self) {
         let mut state = self.0.lock();
         state.retired = true;
         state.close(|open| open.idle.is_some());

@@ -11,6 +11,7 @@ use tagway_discovery::{Instance, Source};
 
 use super::connections::{Connections, InUse};
 use super::ejection::{Admission, Ejection, Outcome};
+use super::kept::Kept;
 
 /// What makes an instance the same one. Tags, weight and health may all change under it.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -45,6 +46,7 @@ pub struct Endpoint {
     pub incarnation: u64,
     pub ejection: Ejection,
     pub connections: Connections,
+    pub(super) kept: Kept,
     /// The verdict of `tagway.check`, once there is one.
     pub passes_check: Mutex<Option<bool>>,
     in_flight: AtomicUsize,
@@ -58,6 +60,7 @@ impl Endpoint {
             incarnation: fastrand::u64(..),
             ejection: Ejection::default(),
             connections: Connections::default(),
+            kept: Kept::default(),
             passes_check: Mutex::new(None),
             in_flight: AtomicUsize::new(0),
             last_break: Mutex::new(None),
@@ -82,6 +85,12 @@ impl Endpoint {
             admission: Some(self.ejection.admit(now)),
             connection: None,
         }
+    }
+
+    /// Closes idle connections now, and the others as they fall idle.
+    pub fn retire(&self) {
+        self.connections.retire();
+        self.kept.retire();
     }
 
     /// Notes that a connection broke with a request on it.

@@ -1,9 +1,10 @@
 //! Endpoints, pools, the choice of an instance, and what follows when one fails.
-//! Everything here is handed the time and the random source.
+//! Every decision here is handed the time and the random source.
 
 mod connections;
 mod ejection;
 mod endpoint;
+mod kept;
 mod pool;
 mod retry;
 

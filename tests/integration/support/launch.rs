@@ -9,6 +9,8 @@ use tempfile::TempDir;
 use super::command::binary;
 use super::{Consul, Nomad, Outcome, Tagway};
 
+const FAST_PATH: &str = "TAGWAY_FAST_PATH";
+
 /// How to start a proxy. It gets free ports, a state folder of its own and an empty environment.
 #[derive(Debug)]
 pub struct Launch {
@@ -105,6 +107,8 @@ impl Launch {
         command.args([self.subcommand, "--admin", &self.admin]);
         command.args(self.listen.iter().flat_map(|listen| ["--listen", listen]));
         command.arg("--state-dir").arg(self.state_dir());
+        // So that the whole suite can run on the general path too.
+        command.envs(std::env::var_os(FAST_PATH).map(|value| (FAST_PATH, value)));
         command.args(&self.args).envs(self.env.iter().cloned());
         command
     }

@@ -35,7 +35,7 @@ pub struct MigrateArgs {
 
 /// They are accepted, so that the command line of `run` can be tried as it is.
 fn hide_if_ignored(flag: Arg) -> Arg {
-    let ignored = "admin cert_dir secret_prefix state_dir threads reuse_port register_as upgrade shutdown_delay drain_timeout";
+    let ignored = "admin cert_dir secret_prefix state_dir threads fast_path reuse_port register_as upgrade shutdown_delay drain_timeout";
     let hide = ignored.split(' ').any(|id| flag.get_id() == id);
     flag.hide(hide)
 }

@@ -4,7 +4,7 @@ use http::header::RANGE;
 
 use super::{Filter, Next, Ruling, Turn};
 use crate::http::grpc;
-use crate::http::proxy::accepts_events;
+use crate::http::headers::accepts_events;
 
 /// Near the knee of speed against size for all three.
 const LEVEL: u32 = 4;

@@ -1,0 +1,127 @@
+//! The fast path: the common request, relayed to an HTTP/1.1 instance in one loop.
+//!
+//! It stands in for the part of Pingora's proxy that moves bytes, with its channels, copies and
+//! pool. Parsing and framing are still Pingora's, and every decision is one of `steps.rs`.
+
+mod relay;
+
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use http::header::{self, HeaderMap};
+use pingora_core::protocols::Stream;
+use pingora_core::protocols::http::v1::client::HttpSession as Upstream;
+use pingora_core::{Error, ErrorType, OkOrErr, Result};
+use pingora_proxy::Session;
+use tagway_config::Protocol;
+use tokio::task::unconstrained;
+
+use super::cork::Cork;
+use super::steps::NOT_PICKED;
+use super::{Exchange, Proxy, connector, headers};
+use crate::upstream::Endpoint;
+
+/// In bytes. It must fit Pingora's retry buffer, which holds it for each attempt.
+const MAX_BODY: u64 = 32 << 10;
+
+/// Returns false if the request, or its next attempt, is one for the general path.
+pub async fn serve(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
+    let is_common = exchange.config.traffic.fast_path
+        && exchange.protocol() == Protocol::Http
+        && !session.upstream_compression.is_enabled()
+        && has_only_plain_hop_by_hop(&session.req_header().headers);
+    if !is_common || !take_body(proxy, session, exchange)? {
+        return Ok(false);
+    }
+    while exchange.protocol() == Protocol::Http {
+        match attempt(proxy, session, exchange).await {
+            // Boxed, so that other requests do not carry its state.
+            Err(error) if error.retry() => Box::pin(proxy.pick_again(session, exchange)).await?,
+            outcome => return outcome.map(|()| true),
+        }
+    }
+    Ok(false)
+}
+
+/// Pingora's rules for the others are not public, and a copy of them could drift.
+fn has_only_plain_hop_by_hop(headers: &HeaderMap) -> bool {
+    headers.iter().all(|(name, value)| match name.as_str() {
+        "connection" => ["keep-alive", "close"]
+            .iter()
+            .any(|plain| value.as_bytes().eq_ignore_ascii_case(plain.as_bytes())),
+        "keep-alive"
+        | "close"
+        | "proxy-connection"
+        | "proxy-authenticate"
+        | "proxy-authorization"
+        | "trailer"
+        | "transfer-encoding"
+        | "upgrade"
+        | "http2-settings" => false,
+        _ => true,
+    })
+}
+
+/// Whether the whole body has come already. What is read stays in the retry buffer, where the
+/// general path finds it too. That one can send and receive at once, as a slower body needs.
+fn take_body(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
+    if session.is_body_done() {
+        return Ok(true);
+    }
+    if headers::content_length(&session.req_header().headers).is_none_or(|n| n > MAX_BODY) {
+        return Ok(false);
+    }
+    session.enable_retry_buffering();
+    while let Some(piece) = unconstrained(session.read_request_body()).now_or_never() {
+        let ended = piece.map_err(|error| error.into_down())?.is_none() || session.is_body_done();
+        proxy.check_body(session, ended, exchange)?;
+        if ended {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+async fn attempt(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<()> {
+    let silence = proxy.begin_attempt(session, exchange);
+    let picked = (exchange.picked()).or_err(ErrorType::InternalError, NOT_PICKED)?;
+    let (endpoint, now) = (picked.lease.endpoint().clone(), Instant::now());
+    let settings = &exchange.config.upstream;
+    let idle_timeout = (endpoint.connections).idle_timeout(settings.idle_timeout, now);
+    let kept = match exchange.attempts.needs_new_connection() {
+        true => None,
+        false => endpoint.take_kept(idle_timeout, now),
+    };
+    let reused = kept.is_some();
+    let link = match kept {
+        Some(link) => link,
+        None => Box::pin(connect(&endpoint, settings.connect_timeout))
+            .await
+            .map_err(|error| proxy.after_failed_connect(exchange, error.into_up()))?,
+    };
+    exchange.progress.connected();
+
+    let mut upstream = Upstream::new(link);
+    (upstream.read_timeout, upstream.write_timeout) = (Some(silence), Some(silence));
+    let is_reusable = (relay::relay(proxy, session, exchange, &mut upstream).await)
+        .map_err(|error| proxy.after_break(session, exchange, error, reused))?;
+    upstream.respect_keepalive();
+    if is_reusable && let Some(link) = upstream.reuse().await {
+        endpoint.keep(link, idle_timeout, Instant::now());
+    }
+    Ok(())
+}
+
+async fn connect(endpoint: &Endpoint, limit: Duration) -> Result<Stream> {
+    let connecting = connector::connect(&endpoint.connections, endpoint.key.address);
+    let Ok(socket) = pingora_timeout::timeout(limit, connecting).await else {
+        return Err(Error::new(ErrorType::ConnectTimedout));
+    };
+    // A request's head and body leave together, as the read of its response begins.
+    let cork = Cork::new(Box::new(socket?));
+    cork.hold(true);
+    Ok(Box::new(cork))
+}
+
+/// What `has_only_plain_hop_by_hop` lets by, in the order in which Pingora removes it.
+const PLAIN_HOP_BY_HOP: [header::HeaderName; 2] = [header::TE, header::CONNECTION];
