@@ -18,21 +18,21 @@ pub struct Client {
 impl Client {
     pub fn identify(peer: IpAddr, headers: &HeaderMap, trusted: &Networks) -> Self {
         let peer = peer.to_canonical();
-        // From the right: anything left of the first untrusted hop is that hop's own invention.
-        let mut hops = hops(headers);
+        let via_trusted_proxy = trusted.contains(peer);
         let mut address = peer;
-        while trusted.contains(address)
-            && let Some(hop) = hops.next()
-        {
-            // A hop that cannot be read must not inherit the standing of the proxy that named it.
-            address = hop.unwrap_or(IpAddr::from([0, 0, 0, 0]));
-            if hop.is_none() {
-                break;
+        if via_trusted_proxy {
+            // From the right: anything left of the first untrusted hop is that hop's own invention.
+            for hop in hops(headers) {
+                // A hop that cannot be read must not inherit the standing of the proxy that named it.
+                address = hop.unwrap_or(IpAddr::from([0, 0, 0, 0]));
+                if hop.is_none() || !trusted.contains(address) {
+                    break;
+                }
             }
         }
         Self {
             peer,
-            via_trusted_proxy: trusted.contains(peer),
+            via_trusted_proxy,
             address,
         }
     }

@@ -1,5 +1,7 @@
 //! The headers that a proxy adds, and those it must not pass on.
 
+use std::net::IpAddr;
+
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{StatusCode, Version};
 use pingora_core::Result;
@@ -20,19 +22,17 @@ const HOP_BY_HOP: [&str; 6] = [
     "upgrade",
 ];
 const MAX_REQUEST_ID_LEN: usize = 128;
+const HEX: &[u8; 16] = b"0123456789abcdef";
 
+/// Only a trusted proxy's is kept.
 pub fn request_id(headers: &HeaderMap, client: &Client) -> HeaderValue {
-    let usable = |id: &&HeaderValue| {
-        client.via_trusted_proxy && (1..=MAX_REQUEST_ID_LEN).contains(&id.len())
-    };
-    headers
-        .get(REQUEST_ID)
-        .filter(usable)
-        .cloned()
-        .unwrap_or_else(|| {
-            let id = format!("{:016x}{:016x}", fastrand::u64(..), fastrand::u64(..));
-            HeaderValue::try_from(id).expect("hex digits are a header value")
-        })
+    let given = (client.via_trusted_proxy.then(|| headers.get(REQUEST_ID))).flatten();
+    if let Some(id) = given.filter(|id| (1..=MAX_REQUEST_ID_LEN).contains(&id.len())) {
+        return id.clone();
+    }
+    let random = fastrand::u128(..).to_be_bytes();
+    let digits = random.map(|byte| [byte >> 4, byte & 15].map(|digit| HEX[usize::from(digit)]));
+    HeaderValue::from_bytes(digits.as_flattened()).expect("hex digits are a header value")
 }
 
 /// Tells the backend who asked, and for what.
@@ -41,63 +41,67 @@ pub fn add_forwarded(
     client: &Client,
     listener: &Listener,
 ) -> Result<()> {
-    let forged = |name: &&HeaderName| !client.via_trusted_proxy && speaks_for_a_proxy(name);
-    for name in request
+    let is_believed = client.via_trusted_proxy;
+    let is_unwanted = |name: &&HeaderName| {
+        name.as_str() == POOL || (!is_believed && speaks_for_a_proxy(name.as_str()))
+    };
+    let unwanted: Vec<_> = request
         .headers
         .keys()
-        .filter(forged)
+        .filter(is_unwanted)
         .cloned()
-        .collect::<Vec<_>>()
-    {
+        .collect();
+    for name in unwanted {
         request.remove_header(&name);
     }
-    request.remove_header(POOL);
-    request.append_header("Via", HeaderValue::from_static("1.1 tagway"))?;
+    request.append_header("Via", const { HeaderValue::from_static("1.1 tagway") })?;
 
-    let peer = client.peer.to_string();
-    let hops = request
-        .headers
-        .get_all("x-forwarded-for")
-        .iter()
-        .map(HeaderValue::as_bytes);
-    let hops = hops
-        .chain([peer.as_bytes()])
-        .collect::<Vec<_>>()
-        .join(&b", "[..]);
+    let (peer, address) = (address_value(client.peer), client.address);
+    let hops = match is_believed {
+        true => {
+            let earlier = request.headers.get_all("x-forwarded-for").iter();
+            let hops: Vec<_> = earlier.chain([&peer]).map(HeaderValue::as_bytes).collect();
+            HeaderValue::try_from(hops.join(&b", "[..])).expect("joined values are a value")
+        }
+        false => peer.clone(),
+    };
     request.insert_header("X-Forwarded-For", hops)?;
-    if let Some(host) = request.headers.get(header::HOST).cloned() {
-        insert_if_absent(request, "X-Forwarded-Host", || host)?;
+    let host = request.headers.get(header::HOST).cloned();
+    let scheme = match listener.tls {
+        true => const { HeaderValue::from_static("https") },
+        false => const { HeaderValue::from_static("http") },
+    };
+    for (name, value) in [
+        ("X-Forwarded-Host", host),
+        ("X-Forwarded-Proto", Some(scheme)),
+        ("X-Forwarded-Port", Some(listener.address.port().into())),
+    ] {
+        if let Some(value) = value.filter(|_| !(is_believed && request.headers.contains_key(name)))
+        {
+            request.insert_header(name, value)?;
+        }
     }
-    insert_if_absent(request, "X-Forwarded-Proto", || {
-        HeaderValue::from_static(if listener.tls { "https" } else { "http" })
-    })?;
-    insert_if_absent(request, "X-Forwarded-Port", || {
-        HeaderValue::from(listener.address.port())
-    })?;
-    request.insert_header("X-Real-Ip", client.address.to_string())
+    match address == client.peer {
+        true => request.insert_header("X-Real-Ip", peer),
+        false => request.insert_header("X-Real-Ip", address_value(address)),
+    }
+}
+
+fn address_value(address: IpAddr) -> HeaderValue {
+    HeaderValue::try_from(address.to_string()).expect("an address is a header value")
 }
 
 /// CGI-style servers read `x_forwarded_for` as `x-forwarded-for`, so both spellings count.
-fn speaks_for_a_proxy(name: &HeaderName) -> bool {
-    let mut words = name.as_str().split(['-', '_']);
-    matches!(
-        [words.next(), words.next(), words.next()],
-        [Some("forwarded"), None, _]
-            | [Some("x"), Some("forwarded"), _]
-            | [Some("x"), Some("real"), Some("ip")]
-            | [Some("x"), Some("request"), Some("id")]
-    )
-}
-
-fn insert_if_absent(
-    request: &mut RequestHeader,
-    name: &'static str,
-    value: impl FnOnce() -> HeaderValue,
-) -> Result<()> {
-    if request.headers.contains_key(name) {
-        return Ok(());
-    }
-    request.insert_header(name, value())
+fn speaks_for_a_proxy(name: &str) -> bool {
+    let mut words = name.as_bytes().split(|byte| b"-_".contains(byte));
+    name.starts_with(['f', 'x'])
+        && matches!(
+            [words.next(), words.next(), words.next()],
+            [Some(b"forwarded"), None, _]
+                | [Some(b"x"), Some(b"forwarded"), _]
+                | [Some(b"x"), Some(b"real"), Some(b"ip")]
+                | [Some(b"x"), Some(b"request"), Some(b"id")]
+        )
 }
 
 /// Applies the picked instance's `strip=`, `prepend=` and `host=`.
@@ -154,15 +158,29 @@ pub fn remove_hop_by_hop(response: &mut ResponseHeader, client_version: Version)
     if response.status == StatusCode::SWITCHING_PROTOCOLS {
         return;
     }
-    let nominated: Vec<HeaderName> = connection_options(&response.headers)
-        .filter_map(|name| HeaderName::from_bytes(name).ok())
-        .filter(|name| name != header::CONTENT_LENGTH && name != header::TRANSFER_ENCODING)
+    let nominated: Vec<_> = connection_options(&response.headers).collect();
+    let is_nominated = |name: &HeaderName| {
+        !matches!(*name, header::CONTENT_LENGTH | header::TRANSFER_ENCODING)
+            && nominated
+                .iter()
+                .any(|it| it.eq_ignore_ascii_case(name.as_ref()))
+    };
+    let is_unwanted = |name: &&HeaderName| {
+        HOP_BY_HOP.contains(&name.as_str())
+            || is_nominated(name)
+            || (*name == header::TRAILER && client_version != Version::HTTP_2)
+    };
+    // One pass over what is there costs less than a look-up for each that might be.
+    let unwanted: Vec<_> = response
+        .headers
+        .keys()
+        .filter(is_unwanted)
+        .cloned()
         .collect();
-    for name in nominated.iter().map(HeaderName::as_str).chain(HOP_BY_HOP) {
-        response.remove_header(name);
+    for name in unwanted {
+        response.remove_header(&name);
     }
     if client_version != Version::HTTP_2 {
-        response.remove_header(&header::TRAILER);
         response.set_version(Version::HTTP_11);
     }
     // An HTTP/1.0 client cannot read chunks: its body ends when the connection does.

@@ -109,8 +109,11 @@ impl Connection {
             true => limits.read_timeout.max(limits.stream_timeout),
             false => limits.read_timeout,
         };
-        let (progress, body_ended) = watch::channel(session.is_body_done());
-        (session.req_header_mut().extensions_mut()).insert(BodyProgress(progress));
+        let body_ended = (!session.is_body_done()).then(|| {
+            let (progress, body_ended) = watch::channel(false);
+            (session.req_header_mut().extensions_mut()).insert(BodyProgress(progress));
+            body_ended
+        });
         let http = self.http.clone();
         async move {
             tokio::select! {
@@ -150,8 +153,10 @@ pub fn note_message(request: &RequestHeader) {
     }
 }
 
-async fn stalled(mut body_ended: watch::Receiver<bool>, silence: Duration) {
-    while !*body_ended.borrow_and_update() {
+async fn stalled(mut body_ended: Option<watch::Receiver<bool>>, silence: Duration) {
+    while let Some(body_ended) = &mut body_ended
+        && !*body_ended.borrow_and_update()
+    {
         match timeout(silence, body_ended.changed()).await {
             Ok(Ok(())) => {}
             Ok(Err(_)) => break,

@@ -44,12 +44,14 @@ pub fn redirect(proxy: &Proxy, exchange: &Exchange, request: &RequestHeader) -> 
 
 /// A trusted proxy's word counts before the kind of listener.
 pub fn was_used(listener: &Listener, client: &Client, request: &RequestHeader) -> bool {
-    (request.headers.get("x-forwarded-proto"))
-        .filter(|_| client.via_trusted_proxy)
-        .and_then(|line| line.as_bytes().split(|byte| *byte == b',').next())
-        .map_or(listener.tls, |first| {
-            first.trim_ascii().eq_ignore_ascii_case(b"https")
-        })
+    (client
+        .via_trusted_proxy
+        .then(|| request.headers.get("x-forwarded-proto")))
+    .flatten()
+    .and_then(|line| line.as_bytes().split(|byte| *byte == b',').next())
+    .map_or(listener.tls, |first| {
+        first.trim_ascii().eq_ignore_ascii_case(b"https")
+    })
 }
 
 /// Leaves an instance's own policy alone.

@@ -24,12 +24,13 @@ pub fn normalize(request: &mut RequestHeader, merge_slashes: bool) -> Result<(),
         return Err(Refusal::BAD_PATH);
     }
     let path = normalize_path(request.uri.path(), merge_slashes).map_err(|_| Refusal::BAD_PATH)?;
-    let in_origin_form = request.uri.authority().is_none() && request.raw_path().starts_with(b"/");
-    if matches!(path, Cow::Owned(_)) || !in_origin_form {
+    if matches!(path, Cow::Owned(_)) || !request.raw_path().starts_with(b"/") {
         let target = with_query(&path, request);
-        request
-            .set_raw_path(target.as_bytes())
-            .map_err(|_| Refusal::BAD_PATH)?;
+        (request.set_raw_path(target.as_bytes())).map_err(|_| Refusal::BAD_PATH)?;
+    } else if let (Some(_), Some(target)) = (request.uri.authority(), request.uri.path_and_query())
+    {
+        // As every HTTP/2 request has it.
+        request.set_uri(target.clone().into());
     }
     Ok(())
 }
