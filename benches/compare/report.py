@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from .proxies import KINDS
 from .results import Result
 from .stats import Spread
 from .workloads import WORKLOADS
@@ -90,7 +91,8 @@ def table(titles: list[str], rows: Iterable[list[str]]) -> str:
 
 def section(workload: str, result: Result) -> str:
     titles, cells = zip(*columns(workload), strict=True)
-    rows = ([name, *(cell(result, name) for cell in cells)] for name in result.rounds)
+    names = [name for name in KINDS if name in result.rounds]
+    rows = ([name, *(cell(result, name) for cell in cells)] for name in names)
     parts = [f"## {WORKLOADS[workload].title}", WORKLOADS[workload].method]
     parts.append(table(["Proxy", *titles], rows))
     for name, reason in result.left_out.items():

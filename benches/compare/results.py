@@ -16,6 +16,11 @@ class Result:
     # By proxy, the reason.
     left_out: dict[str, str] = field(default_factory=dict)
 
+    def leave_out(self, proxy: str, reason: str) -> None:
+        self.rounds.pop(proxy, None)
+        self.controls.pop(proxy, None)
+        self.left_out[proxy] = reason
+
     def values(self, proxy: str, measure: str, control: bool = False) -> list[float]:
         samples = (self.controls if control else self.rounds).get(proxy, [])
         return [sample[measure] for sample in samples]

@@ -39,23 +39,26 @@ class Trial:
                 proxies[name] = KINDS[name](lab, site, name, program)
             except BenchError as error:
                 lab.cleanup.close()
-                self.result.left_out[name] = str(error)
+                self.result.leave_out(name, str(error))
         return proxies
 
     def alternate(self, rounds: dict[str, Round], controls: dict[str, Round] | None = None) -> None:
         """After a warm-up, every round has each proxy once, next to its control, in a new order."""
-        turns = [[(run, self.result.rounds.setdefault(name, []))] for name, run in rounds.items()]
-        if controls:
-            for name, turn in zip(rounds, turns, strict=True):
-                turn.append((controls[name], self.result.controls.setdefault(name, [])))
+        turns = {name: [(run, self.result.rounds)] for name, run in rounds.items()}
+        for name, run in (controls or {}).items():
+            turns[name].append((run, self.result.controls))
         order = random.Random(0)
         for number in range(self.rounds + 1):
             print(f" {number or 'warm-up'}", end="", file=sys.stderr, flush=True)
-            for turn in order.sample(turns, len(turns)):
-                for run, samples in order.sample(turn, len(turn)):
-                    sample = run()
-                    if number > 0:
-                        samples.append(sample)
+            for name in order.sample(list(turns), len(turns)):
+                try:
+                    for run, samples in order.sample(turns[name], len(turns[name])):
+                        sample = run()
+                        if number > 0:
+                            samples.setdefault(name, []).append(sample)
+                except (BenchError, OSError) as error:
+                    del turns[name]
+                    self.result.leave_out(name, f"it broke down in round {number}: {error}")
 
     def each_alone(self, site: Site, measure: Callable[[Proxy], Sample]) -> None:
         for name, program in self.programs.items():
@@ -64,7 +67,7 @@ class Trial:
                 with Lab.open(self.lab.machine) as lab:
                     self.result.rounds[name] = [measure(KINDS[name](lab, site, name, program))]
             except (BenchError, OSError) as error:
-                self.result.left_out[name] = str(error)
+                self.result.leave_out(name, str(error))
 
     def wrk_rounds(self, site: Site, request: Request) -> dict[str, Round]:
         rounds: dict[str, Round] = {}
@@ -89,7 +92,8 @@ def tls(tool: Callable[[int, Request, int], load.Load], trial: Trial) -> None:
 def routes(trial: Trial) -> None:
     many = trial.wrk_rounds(Site(services(trial.backend, count=1000, hosts=10)), SMALL)
     one = trial.wrk_rounds(Site(trial.one_route), SMALL)
-    trial.alternate({name: run for name, run in many.items() if name in one}, one)
+    both = [name for name in many if name in one]
+    trial.alternate({name: many[name] for name in both}, {name: one[name] for name in both})
 
 
 def latency(trial: Trial) -> None:

@@ -17,13 +17,14 @@ class HaProxy(Proxy):
             global
                 nbthread 1
                 maxconn {self.site.clients}
-                # One buffer holds a whole 64 KiB reply.
-                tune.bufsize 73728
+                maxpipes 100
                 stats socket ipv4@127.0.0.1:{self.admin_port} level admin
             defaults
                 mode http
                 balance roundrobin
                 http-reuse always
+                # Cheaper than buffers that hold a whole reply, at 1 KiB and at 64.
+                option splice-response
                 timeout connect 5s
                 timeout client 300s
                 timeout server 300s

@@ -1,7 +1,10 @@
 """nginx, changed by a reload. `nginx-bare` adds no headers."""
 
+import re
 import signal
+from functools import cached_property
 
+from ..processes import output_of
 from ..sites import Service, nginx_command, nginx_config
 from .base import IDLE_UPSTREAMS, Proxy
 
@@ -37,11 +40,17 @@ class Nginx(Proxy):
         return nginx_command(self.folder)
 
     def change(self, service: Service) -> None:
-        self.write_config([service])
+        self.write_config([service], self.gentle_reloads)
         self.process.child.send_signal(signal.SIGHUP)
 
-    def write_config(self, services: list[Service]) -> None:
-        http = PROXYING
+    @cached_property
+    def gentle_reloads(self) -> str:
+        """Without this, a reload closes idle connections just as clients send on them."""
+        version = [int(part) for part in re.findall(r"\d+", output_of([self.program, "-v"]))]
+        return "keepalive_min_timeout 1s;" if version >= [1, 27, 4] else ""
+
+    def write_config(self, services: list[Service], settings: str = "") -> None:
+        http = PROXYING + settings
         if self.name != "nginx-bare":
             http += HEADERS.replace("PORT", str(self.port))
         listen = f"listen 127.0.0.1:{self.port}"
