@@ -18,6 +18,9 @@ class HaProxy(Proxy):
                 nbthread 1
                 maxconn {self.site.clients}
                 maxpipes 100
+                # By default, idle connections to 1,000 services leave the busy one no room.
+                tune.pool-low-fd-ratio 80
+                tune.pool-high-fd-ratio 90
                 stats socket ipv4@127.0.0.1:{self.admin_port} level admin
             defaults
                 mode http
