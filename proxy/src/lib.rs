@@ -17,3 +17,5 @@ mod tls;
 mod upstream;
 
 pub use cli::main;
+#[doc(hidden)]
+pub use control::Fixture;

@@ -6,6 +6,8 @@ mod clash;
 mod commands;
 mod declarations;
 mod drains;
+mod fixture;
+mod importers;
 mod member;
 mod model;
 mod policy_store;
@@ -21,6 +23,7 @@ mod trial;
 
 pub use admin_port::AdminPort;
 pub use drains::Draining;
+pub use fixture::Fixture;
 pub use member::Member;
 pub use model::Model;
 pub use policy_store::PolicyStore;

@@ -15,6 +15,7 @@ use super::{AdminPort, Published};
 
 pub struct Reconciler {
     model: Model,
+    probes: Probes,
     commands: Commands,
     config: watch::Receiver<Arc<Config>>,
     pub published: Arc<Published>,
@@ -31,7 +32,9 @@ impl Reconciler {
         let first = model.rebuild(Instant::now()).snapshot;
         let (admin_port, admin_bound) = mpsc::channel(1);
         let (refresh, refreshed) = mpsc::unbounded_channel();
+        let published = Arc::new(Published::new(first));
         Self {
+            probes: Probes::new(refresh.clone(), published.clone()),
             refresh,
             refreshed,
             admin_port: AdminPort(admin_port),
@@ -39,35 +42,34 @@ impl Reconciler {
             model,
             commands: Commands::default(),
             config,
-            published: Arc::new(Published::new(first)),
+            published,
         }
     }
 
     pub async fn run(mut self, feed: Feed) {
-        let mut probes = Probes::new(self.refresh.clone(), self.published.clone());
+        let mut next_drain = None;
         loop {
-            let next_drain = self
-                .published
-                .drains
-                .advance(&self.published.load(), Instant::now());
             tokio::select! {
                 changes = feed.changes() => self.apply(changes, &feed),
                 Ok(()) = self.config.changed() => self.configure(&feed),
                 Some(service) = self.refreshed.recv() => self.model.refresh(service),
                 () = at(self.model.next_deadline()) => {}
-                () = at(next_drain) => continue,
+                () = at(next_drain) => {
+                    next_drain = self.advance_drains();
+                    continue;
+                }
                 Some((admin, done)) = self.admin_bound.recv() => {
                     self.model.set_admin(admin);
-                    self.publish(&mut probes);
+                    next_drain = self.publish();
                     done.send(()).ok();
                     continue;
                 }
             }
-            self.publish(&mut probes);
+            next_drain = self.publish();
         }
     }
 
-    fn apply(&mut self, mut changes: Changes, feed: &Feed) {
+    pub(super) fn apply(&mut self, mut changes: Changes, feed: &Feed) {
         if let Some(keys) = changes.commands.take() {
             self.commands.keys = keys;
             self.read_commands(feed);
@@ -86,7 +88,8 @@ impl Reconciler {
             .set_fabio_commands(self.commands.read(&config, feed));
     }
 
-    fn publish(&mut self, probes: &mut Probes) {
+    /// Returns when the drains need another look.
+    pub(super) fn publish(&mut self) -> Option<Instant> {
         let now = Instant::now();
         let rebuilt = self.model.rebuild(now);
         self.published.rebuilds.record(now.elapsed());
@@ -97,11 +100,16 @@ impl Reconciler {
             if let Some(old) = old.services.get(name) {
                 self.published.drains.begin(old, service, now);
             }
-            probes.follow(name, service);
+            self.probes.follow(name, service);
         }
         for problem in rebuilt.new_problems {
             tracing::warn!(kind = problem.kind, "{problem}");
         }
+        self.advance_drains()
+    }
+
+    fn advance_drains(&self) -> Option<Instant> {
+        (self.published.drains).advance(&self.published.load(), Instant::now())
     }
 }
 

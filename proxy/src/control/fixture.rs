@@ -1,0 +1,70 @@
+//! The real reconciler and table with no sources and no sockets, for the benchmarks.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tagway_config::Config;
+use tagway_discovery::{Changes, Feed, Usage};
+use tokio::sync::watch;
+
+use super::Reconciler;
+use crate::routing::{Request, Ticket, dispatch};
+use crate::upstream::{Attempts, Picker};
+
+/// No part of the stable API.
+pub struct Fixture {
+    reconciler: Reconciler,
+    feed: Feed,
+    headers: http::HeaderMap,
+}
+
+impl Fixture {
+    pub fn new(config: Config) -> Self {
+        let (_, config) = watch::channel(Arc::new(config));
+        Self {
+            reconciler: Reconciler::new(config, Usage::default()),
+            feed: Feed::default(),
+            headers: http::HeaderMap::new(),
+        }
+    }
+
+    /// One whole turn of the reconciler.
+    pub fn apply(&mut self, changes: Changes) {
+        self.reconciler.apply(changes, &self.feed);
+        self.reconciler.publish();
+    }
+
+    /// Whether a route matches.
+    pub fn matches(&self, host: &str, path: &str) -> bool {
+        let snapshot = self.reconciler.published.load();
+        snapshot.table.find(&self.request(host, path)).is_some()
+    }
+
+    /// Whether a request gets an instance, whose lease is then given back.
+    pub fn picks(&self, host: &str, path: &str, now: Instant) -> bool {
+        let snapshot = self.reconciler.published.load();
+        let picker = &mut Picker {
+            attempts: &Attempts::default(),
+            settings: &snapshot.config.upstream,
+            now,
+            rng: fastrand::Rng::new(),
+        };
+        let (request, ticket) = (self.request(host, path), Ticket(picker.rng.u64(..)));
+        dispatch(&snapshot.table, &request, None, ticket, picker)
+            .is_some_and(|sent| sent.instance.is_ok())
+    }
+
+    fn request<'a>(&'a self, host: &'a str, path: &'a str) -> Request<'a> {
+        Request {
+            listener: "web",
+            tcp: false,
+            host,
+            path,
+            query: "",
+            https: false,
+            method: &http::Method::GET,
+            headers: &self.headers,
+            client: [127, 0, 0, 1].into(),
+        }
+    }
+}
