@@ -116,6 +116,7 @@ impl Member {
             member
         };
         let mut members: Vec<_> = ports.map(member).collect();
+        members.shrink_to_fit();
         members
             .sort_by(|a, b| (a.seniority(), &a.instance.id).cmp(&(b.seniority(), &b.instance.id)));
         // By source, since another Consul datacenter may belong to a Nomad that we never hear from.

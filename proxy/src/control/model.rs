@@ -10,6 +10,7 @@ use tagway_discovery::{Changes, Usage};
 
 use super::Snapshot;
 use super::clash::settle;
+use super::importers::Importers;
 use super::readings::Library;
 use super::service::ServiceState;
 use crate::routing::RouteKey;
@@ -21,6 +22,7 @@ pub struct Model {
     deadlines: BTreeSet<(Instant, Arc<str>)>,
     dirty: BTreeSet<Arc<str>>,
     library: Library,
+    importers: Importers,
     usage: Usage,
 }
 
@@ -40,6 +42,7 @@ impl Model {
             deadlines: BTreeSet::new(),
             dirty: BTreeSet::new(),
             library: Library::default(),
+            importers: Importers::default(),
             usage,
         };
         model.configure(config);
@@ -58,7 +61,9 @@ impl Model {
 
     pub fn apply(&mut self, changes: Changes) {
         for ((service, source), instances) in changes.instances {
-            let instances = instances.into_iter().map(Arc::new).collect();
+            let mut instances: Vec<_> = instances.into_iter().map(Arc::new).collect();
+            // Collecting reuses the far larger buffer of the list that it came from.
+            instances.shrink_to_fit();
             self.touch(&service).instances.insert(source, instances);
         }
         for (service, keys) in changes.policies {
@@ -121,16 +126,15 @@ impl Model {
             if let Some(state) = self.services.get_mut(name) {
                 state.read_tags(config, library);
                 changed.extend(library.definitions.set(name, state.readings.exports()));
+                self.importers.set(name, state.readings.imports());
             }
         }
-        if changed.is_empty() {
-            return;
-        }
-        for (name, state) in &mut self.services {
-            if state.readings.imports_any(&changed) {
+        for name in self.importers.of(&changed) {
+            if let Some(state) = self.services.get_mut(&name) {
                 state.readings.forget();
                 state.read_tags(config, library);
-                self.dirty.insert(name.clone());
+                self.importers.set(&name, state.readings.imports());
+                self.dirty.insert(name);
             }
         }
     }

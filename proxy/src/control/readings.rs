@@ -26,10 +26,9 @@ pub struct Library {
 #[derive(Default)]
 pub struct Readings(HashMap<SameTags, Reading>);
 
-#[derive(Clone)]
 struct Reading {
     tags: Arc<InstanceTags>,
-    routes: Vec<Arc<RouteSpec>>,
+    routes: Box<[Arc<RouteSpec>]>,
 }
 
 /// One port of an instance, with the routes that lead there.
@@ -75,8 +74,9 @@ impl Readings {
         entries.collect()
     }
 
-    pub fn imports_any(&self, keys: &BTreeSet<String>) -> bool {
-        (self.0.values()).any(|reading| !reading.tags.imports.is_disjoint(keys))
+    pub fn imports(&self) -> BTreeSet<String> {
+        let all = self.0.values().flat_map(|reading| &reading.tags.imports);
+        all.cloned().collect()
     }
 
     /// `keep_registered` keeps the instance's own port even if its tags lead only to others.
@@ -86,10 +86,10 @@ impl Readings {
         library: &Library,
         keep_registered: bool,
     ) -> Vec<Port> {
-        let Some(Reading { tags, mut routes }) = self.0.get(&SameTags(instance.clone())).cloned()
-        else {
+        let Some(Reading { tags, routes }) = self.0.get(&SameTags(instance.clone())) else {
             return Vec::new();
         };
+        let mut routes = routes.to_vec();
         let (service, address) = (&instance.service, &instance.address);
         (library.commands).apply(service, address, &instance.tags, &mut routes);
         let needs_check = |spec: &mut Arc<RouteSpec>| {
@@ -132,8 +132,9 @@ fn read(instance: &Instance, settings: &RoutingSettings, library: &Library) -> R
         definitions: &library.definitions,
     };
     let mut tags = InstanceTags::read_all(&instance.tags, &context);
+    let routes = std::mem::take(&mut tags.routes).into_iter();
     Reading {
-        routes: tags.routes.drain(..).map(Arc::new).collect(),
+        routes: routes.map(Arc::new).collect(),
         tags: Arc::new(tags),
     }
 }

@@ -72,10 +72,13 @@ pub fn dispatch(
             .chain(others)
             .min_by_key(|(.., backend)| picker.doubt(backend));
     }
-    let sharers = (route.targets.iter().map(|other| other.for_request(request)))
-        .filter(|other| !Arc::ptr_eq(other, target) && !other.guards.is_empty())
-        .cloned()
-        .collect();
+    let sharers = match route.targets.as_slice() {
+        [_] => Vec::new(),
+        targets => (targets.iter().map(|other| other.for_request(request)))
+            .filter(|other| !Arc::ptr_eq(other, target) && !other.guards.is_empty())
+            .cloned()
+            .collect(),
+    };
     Some(match choice {
         Some((target, pool, backend)) => Dispatch {
             sharers,

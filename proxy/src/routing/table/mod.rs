@@ -1,65 +1,73 @@
 //! The routing table. Its maps are persistent: a copy is free, and a change copies one path.
 
+mod paths;
+
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use imbl::HashMap;
-use tagway_config::{Dialect, MAX_PATH_SEGMENTS, Matcher, upper_case_escapes};
+use tagway_config::{Dialect, Matcher, upper_case_escapes};
 
+use self::paths::{Map, Paths};
 use super::evasion::is_guarded;
 use super::{Request, Route, RouteKey};
 
 #[derive(Debug, Clone, Default)]
 pub struct Table {
     /// By host suffix: `a.com`, `.a.com` for a wildcard, and the empty string for any host.
-    hosts: HashMap<String, Paths>,
-    /// The routes that go by priority, by host suffix and in order of precedence.
-    ranked: HashMap<String, Vec<Arc<Route>>>,
+    hosts: Map<Arc<Paths>>,
+    /// Likewise, the routes that go by priority.
+    ranked: Map<Arc<Paths>>,
     /// The TCP routes, by listener and then by host suffix.
-    tcp: HashMap<Arc<str>, HashMap<String, Arc<Route>>>,
+    tcp: Map<Map<Arc<Route>>>,
     /// How many routes keep someone out.
     guarded: usize,
+    /// How many different matchers the HTTP routes have.
+    matchers: usize,
 }
-
-/// The routes at each path, those with the most conditions first.
-type Paths = HashMap<String, Vec<Arc<Route>>>;
 
 impl Table {
     /// Exact host, then longest wildcard, then no host; within a host, the longest path.
     pub fn find(&self, request: &Request<'_>) -> Option<&Arc<Route>> {
         if request.tcp {
             let routes = self.tcp.get(request.listener)?;
-            return host_suffixes(request.host).find_map(|suffix| routes.get(suffix));
+            return of_host(routes, request.host).next();
         }
-        let fits = |route: &&Arc<Route>| {
-            *route.key.listener == *request.listener && request.meets_conditions(&route.key.matcher)
-        };
         let path = upper_case_escapes(request.path);
-        let by_path = host_suffixes(request.host)
-            .filter_map(|suffix| self.hosts.get(suffix))
-            .flat_map(|paths| path_prefixes(&path).filter_map(|prefix| paths.get(prefix)))
-            .flatten()
-            .find(fits);
+        let ends_a_segment = |rest: &str| rest.is_empty() || rest.starts_with('/');
+        let by_path = of_host(&self.hosts, request.host).find_map(|paths| {
+            (paths.along(&path, ends_a_segment)).find_map(|routes| first_fit(routes, request))
+        });
         if self.ranked.is_empty() {
             return by_path;
         }
-        let by_priority = Dialect::ALL.into_iter().filter_map(|dialect| {
-            let of_dialect = |route: &&Arc<Route>| route.key.dialect() == Some(dialect);
-            host_suffixes(request.host)
-                .filter_map(|suffix| {
-                    self.ranked
-                        .get(suffix)?
-                        .iter()
-                        .filter(of_dialect)
-                        .find(fits)
-                })
-                .min_by_key(|route| route.key.precedence())
-        });
+        let by_priority = self.find_ranked(request, &path).into_iter().flatten();
         // Priorities mean nothing between dialects. Of equal winners, the first is taken.
         (by_path.into_iter().chain(by_priority)).min_by(|a, b| {
             let by_closeness = b.key.closeness().cmp(&a.key.closeness());
             by_closeness.then_with(|| is_guarded(b).cmp(&is_guarded(a)))
         })
+    }
+
+    /// Each dialect's winner. A priority may beat a closer host or a longer path, so all are tried.
+    fn find_ranked(
+        &self,
+        request: &Request<'_>,
+        path: &str,
+    ) -> [Option<&Arc<Route>>; Dialect::ALL.len()] {
+        let mut winners = [None; Dialect::ALL.len()];
+        let hosts = of_host(&self.ranked, request.host);
+        for routes in hosts.flat_map(|paths| paths.along(path, |_| true)) {
+            for (winner, dialect) in winners.iter_mut().zip(Dialect::ALL.map(Some)) {
+                let first = routes.partition_point(|route| route.key.dialect() < dialect);
+                let end = routes.partition_point(|route| route.key.dialect() <= dialect);
+                let rivals = first_fit(&routes[first..end], request)
+                    .into_iter()
+                    .chain(*winner);
+                *winner = rivals.min_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
+            }
+        }
+        winners
     }
 
     pub fn has_guards(&self) -> bool {
@@ -79,9 +87,8 @@ impl Table {
     /// `None` if no route of either kind covers the name.
     pub fn passes_through(&self, listener: &str, host: &str) -> Option<bool> {
         let has_http = |suffix: &str| {
-            let paths = self.hosts.get(suffix).into_iter().flat_map(Paths::values);
-            let mut routes = paths.chain(self.ranked.get(suffix)).flatten();
-            routes.any(|route| *route.key.listener == *listener)
+            let paths = (self.hosts.get(suffix).into_iter()).chain(self.ranked.get(suffix));
+            (paths.flat_map(|paths| paths.routes())).any(|route| *route.key.listener == *listener)
         };
         let tcp = self.tcp.get(listener);
         let has_tcp = |suffix: &str| tcp.is_some_and(|routes| routes.contains_key(suffix));
@@ -90,56 +97,51 @@ impl Table {
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        let by_path = self.hosts.values().flat_map(Paths::values);
-        let http = by_path.chain(self.ranked.values()).flatten();
-        http.chain(self.tcp.values().flat_map(HashMap::values))
+        let http = self.hosts.values().chain(self.ranked.values());
+        (http.flat_map(|paths| paths.routes())).chain(self.tcp_routes())
+    }
+
+    fn tcp_routes(&self) -> impl Iterator<Item = &Arc<Route>> {
+        self.tcp.values().flat_map(Map::values)
     }
 
     /// A route on several listeners counts once.
     pub fn route_count(&self) -> usize {
-        let distinct = self.routes().map(|route| {
-            let matcher = &route.key.matcher;
+        let tcp = self.tcp_routes().map(|route| {
+            let RouteKey { matcher, listener } = &route.key;
             // Each port has a route of its own.
-            let is_port = matcher.tcp && matcher.host.suffix().is_empty();
-            (matcher, is_port.then_some(&route.key.listener))
+            (
+                matcher,
+                matcher.host.suffix().is_empty().then_some(listener),
+            )
         });
-        distinct.collect::<std::collections::HashSet<_>>().len()
+        self.matchers + tcp.collect::<HashSet<_>>().len()
     }
 
     /// Replaces the route at `key`, or with `None` removes it.
     pub fn set(&mut self, key: &RouteKey, route: Option<Route>) {
-        let (host, path) = (key.matcher.host.suffix(), &key.matcher.path);
+        let host = key.matcher.host.suffix();
         if key.matcher.tcp {
             let routes = self.tcp.entry(key.listener.clone()).or_default();
             routes.remove(host);
-            routes.extend(route.map(|route| (host.to_owned(), Arc::new(route))));
+            routes.extend(route.map(|route| (Arc::from(host), Arc::new(route))));
             if routes.is_empty() {
                 self.tcp.remove(&key.listener);
             }
             return;
         }
-        self.guarded += usize::from(route.as_ref().is_some_and(is_guarded));
-        let replace = |routes: &mut Vec<Arc<Route>>| {
-            let place = routes.partition_point(|other| other.key.precedence() < key.precedence());
-            let is_there = routes.get(place).is_some_and(|old| old.key == *key);
-            let old = routes.splice(place..place + usize::from(is_there), route.map(Arc::new));
-            old.filter(|old| is_guarded(old)).count()
+        let hosts = match key.matcher.ranked {
+            Some(_) => &mut self.ranked,
+            None => &mut self.hosts,
         };
-        if key.matcher.ranked.is_some() {
-            let routes = self.ranked.entry(host.to_owned()).or_default();
-            self.guarded -= replace(routes);
-            if routes.is_empty() {
-                self.ranked.remove(host);
-            }
-            return;
-        }
-        let paths = self.hosts.entry(host.to_owned()).or_default();
-        let mut routes = paths.remove(path).unwrap_or_default();
-        self.guarded -= replace(&mut routes);
-        if !routes.is_empty() {
-            paths.insert(path.clone(), routes);
-        } else if paths.is_empty() {
-            self.hosts.remove(host);
+        let paths = Arc::make_mut(hosts.entry(host.into()).or_default());
+        self.matchers -= usize::from(paths.has_matcher(key));
+        self.guarded += usize::from(route.as_ref().is_some_and(is_guarded));
+        let old = paths.set(key, route);
+        self.guarded -= usize::from(old.is_some_and(|old| is_guarded(&old)));
+        self.matchers += usize::from(paths.has_matcher(key));
+        if paths.is_empty() {
+            hosts.remove(host);
         }
     }
 }
@@ -173,9 +175,16 @@ fn host_suffixes(host: &str) -> impl Iterator<Item = &str> {
     std::iter::once(host).chain(wildcards).chain([""])
 }
 
-/// `/a/b` gives `/a/b`, `/a` and the empty string.
-fn path_prefixes(path: &str) -> impl Iterator<Item = &str> {
-    let deepest = path.match_indices('/').nth(MAX_PATH_SEGMENTS);
-    let longest = &path[..deepest.map_or(path.len(), |(slash, _)| slash)];
-    std::iter::successors(Some(longest), |prefix| Some(prefix.rsplit_once('/')?.0))
+fn of_host<'m, V>(by_suffix: &'m Map<V>, host: &str) -> impl Iterator<Item = &'m V> {
+    let suffixes = host_suffixes(host).take_while(|_| !by_suffix.is_empty());
+    suffixes.filter_map(|suffix| by_suffix.get(suffix))
 }
+
+fn first_fit<'r>(routes: &'r [Arc<Route>], request: &Request<'_>) -> Option<&'r Arc<Route>> {
+    routes.iter().find(|route| {
+        *route.key.listener == *request.listener && request.meets_conditions(&route.key.matcher)
+    })
+}
+
+#[cfg(test)]
+mod tests;
