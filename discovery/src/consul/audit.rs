@@ -3,12 +3,13 @@
 //! Neither shows in an answer: both are an empty 200. So the follower has its view audited once a
 //! second, after any error, and before it believes an answer that empties a service.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::catalog::Catalog;
 use super::client::{Client, Error, Reply};
 use super::cursor::decode;
 use crate::instance::allocation_in;
@@ -19,9 +20,6 @@ const KNOCK_STEP: Duration = Duration::from_secs(1);
 const BLIND_FOR: Duration = Duration::from_secs(60);
 /// This many unrelated services do not leave in the same instant by design.
 const SEVERAL: usize = 3;
-
-/// Tags by service name.
-pub(super) type Catalog = BTreeMap<String, Option<Vec<String>>>;
 
 /// The servers' nodes, each with the index at which it joined. A rebuilt cluster has none of them,
 /// even when its index has already passed the old one. Empty if the token may not see them.
@@ -175,7 +173,7 @@ mod tests {
         };
         Audit {
             servers: Servers(servers.iter().map(server).collect()),
-            catalog: Some((index, Catalog::new())),
+            catalog: Some((index, Catalog::default())),
         }
     }
 

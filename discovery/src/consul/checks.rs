@@ -1,9 +1,11 @@
 //! Health checks, and telling from the list of all of them which services have changed.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::fmt;
 
-use serde::Deserialize;
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::endpoint::or_default;
 use crate::{Health, OwnChecks};
@@ -52,11 +54,11 @@ impl Check {
     }
 
     fn digest(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (&self.node, &self.id, &self.status, &self.service_tags).hash(&mut hasher);
+        let fields = [&self.node, &self.id, &self.status].into_iter();
         // A first run that fails changes only the output.
-        self.is_blank().hash(&mut hasher);
-        hasher.finish()
+        (fields.chain(&self.service_tags)).fold(self.is_blank().into(), |digest, field| {
+            xxh3_64_with_seed(field.as_bytes(), digest)
+        })
     }
 }
 
@@ -91,29 +93,49 @@ impl Fingerprint {
     }
 }
 
-/// Every check in the datacenter, digested by service key and by node.
+/// Every check in the datacenter, digested by service and by node, with names in lower case.
 #[derive(Debug, Default)]
 pub(super) struct AllChecks {
     services: HashMap<String, u64>,
     nodes: HashMap<String, u64>,
+    pub count: usize,
 }
 
 impl AllChecks {
-    pub fn new(checks: &[Check], service_key: impl Fn(&str) -> String) -> Self {
-        let mut all = Self::default();
-        for check in checks {
-            let sum = match check.service_name.as_str() {
-                "" => all.nodes.entry(check.node.to_lowercase()).or_default(),
-                name => all.services.entry(service_key(name)).or_default(),
-            };
-            *sum = sum.wrapping_add(check.digest());
-        }
-        all
-    }
-
     pub fn agree_with(&self, service: &str, fingerprint: &Fingerprint) -> bool {
         let of_nodes = (fingerprint.nodes.iter()).filter_map(|node| self.nodes.get(node));
         let digests = of_nodes.chain(self.services.get(service));
         digests.copied().fold(0, u64::wrapping_add) == fingerprint.digest
+    }
+
+    fn add(&mut self, check: &Check) {
+        let sum = match check.service_name.as_str() {
+            "" => self.nodes.entry(check.node.to_lowercase()).or_default(),
+            name => self.services.entry(name.to_lowercase()).or_default(),
+        };
+        *sum = sum.wrapping_add(check.digest());
+        self.count += 1;
+    }
+}
+
+/// The list runs to megabytes, so each check is dropped as soon as it is digested.
+impl<'de> Deserialize<'de> for AllChecks {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for AllChecks {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of checks")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut checks: A) -> Result<Self, A::Error> {
+        while let Some(check) = checks.next_element()? {
+            self.add(&check);
+        }
+        Ok(self)
     }
 }

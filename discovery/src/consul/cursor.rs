@@ -9,12 +9,17 @@ use tokio::time::Instant;
 use super::client::{Client, Error, Reply};
 use crate::backoff::{self, Pace};
 
+const MOST_STEPS: u32 = 10;
+
 pub(super) struct Cursor {
     url: Url,
     index: Option<u64>,
     /// The client's era when the last read began.
     era: u64,
     pace: Pace,
+    /// How many of the pace's steps a read takes.
+    steps: u32,
+    short_answers: bool,
     failures: u32,
     retry_at: Instant,
 }
@@ -26,9 +31,25 @@ impl Cursor {
             index: None,
             era: 0,
             pace,
+            steps: 1,
+            short_answers: false,
             failures: 0,
             retry_at: Instant::now(),
         }
+    }
+
+    /// Has answers decoded in place, which for a short one costs less than waking another thread.
+    pub fn of_short_answers(self) -> Self {
+        Self {
+            short_answers: true,
+            ..self
+        }
+    }
+
+    /// Slows the pace as answers grow, so that a storm costs the same in a catalog of any size.
+    pub fn pace_by_size(&mut self, entries: usize, entries_per_step: usize) {
+        self.steps = u32::try_from(entries / entries_per_step)
+            .map_or(MOST_STEPS, |steps| steps.clamp(1, MOST_STEPS));
     }
 
     /// The index of the last answer. `None` after an error.
@@ -73,14 +94,18 @@ impl Cursor {
         T: DeserializeOwned + Default + Send + 'static,
     {
         let now = Instant::now();
-        backoff::wait(self.pace.spend(1, now).max(self.retry_at - now)).await;
+        backoff::wait(self.pace.spend(self.steps, now).max(self.retry_at - now)).await;
         // An error leaves no index: Consul may be back with a lower one, and a query with the old
         // one would sleep through changes.
         let reply = match self.index.take() {
             Some(index) => client.watch(self.url.clone(), index, wait).await,
             None => client.fetch(self.url.clone()).await,
         };
-        match decode(reply).await {
+        let decoded = match self.short_answers {
+            true => reply.and_then(|reply| Ok((reply.index()?, reply.json()?))),
+            false => decode(reply).await,
+        };
+        match decoded {
             Ok((index, value)) => {
                 (self.index, self.failures) = (Some(index), 0);
                 Ok(value)

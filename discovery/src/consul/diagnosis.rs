@@ -1,11 +1,11 @@
 //! Conditions that no answer from Consul states, put in words for the operator.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::audit::Catalog;
+use super::catalog::Catalog;
+use super::roster::Roster;
 use super::service::Service;
 use super::slots::Slots;
 
@@ -22,10 +22,10 @@ pub(super) fn hidden_services(catalog: &Catalog) -> Option<String> {
 }
 
 /// Without `node:read`, Consul lists a service and answers 200 with no instances.
-pub(super) fn hidden_instances(services: &BTreeMap<String, Service>) -> Option<String> {
+pub(super) fn hidden_instances(services: &Roster) -> Option<String> {
     let overdue = |since: Instant| since.elapsed() >= EMPTY_TOO_LONG;
-    let is_hidden = |s: &Service| s.tags.is_some() && s.empty_since.is_some_and(overdue);
-    let (key, _) = services.iter().find(|(_, service)| is_hidden(service))?;
+    let is_hidden = |s: &&Service| s.listed && s.empty_since.is_some_and(overdue);
+    let key = &services.iter().find(is_hidden)?.key;
     Some(format!(
         "Consul lists services such as {key} but shows no instance of them: the token probably \
          lacks node:read; add node_prefix \"\" {{ policy = \"read\" }} to its policy"

@@ -61,6 +61,7 @@ impl Reading {
     /// `proven` is that of the service's last reading.
     pub fn new(entries: Vec<Entry>, proven: &Proven) -> Self {
         let mut reading = Self::default();
+        reading.instances.reserve_exact(entries.len());
         for entry in entries {
             let node = entry.node.node.as_deref().unwrap_or_default();
             reading.fingerprint.add_instance(node, &entry.checks);

@@ -5,6 +5,7 @@
 //! Each of the [`remotes`] has a follower and a client of its own.
 
 mod audit;
+mod catalog;
 mod checks;
 mod client;
 mod connections;
@@ -17,6 +18,7 @@ mod own_service;
 mod publisher;
 mod records;
 mod remotes;
+mod roster;
 mod service;
 mod settings;
 mod slots;

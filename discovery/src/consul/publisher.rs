@@ -75,8 +75,8 @@ impl Publisher {
             .get_or_insert_with(|| unread.map(|(service, _)| service.clone()).collect());
     }
 
-    pub fn list_tags(&self, services: BTreeMap<String, Vec<String>>) {
-        self.feed.list_all_tags(self.source, services);
+    pub fn list_tags(&self, services: Vec<(String, Vec<String>)>) {
+        self.feed.list_tags(self.source, services);
     }
 
     /// Has whatever the next readings lack held.
@@ -174,8 +174,8 @@ impl Publisher {
         let has_policy = |service: &Published| Some(service.policy_request) <= progress.answered;
         let all_read = complete && self.unread.as_ref().is_some_and(BTreeSet::is_empty);
         let all_ready =
-            all_read && progress.answered.is_some() && self.services.values().all(has_policy);
-        let load = self.loaded || all_ready;
+            || all_read && progress.answered.is_some() && self.services.values().all(has_policy);
+        let load = self.loaded || all_ready();
         // Fresh instances with the saved policy are better than saved instances with it.
         let is_ready = |key: &String, _: &mut _| match self.services.get(key) {
             Some(service) => load && has_policy(service) || policy_fails && service.saved,

@@ -1,6 +1,7 @@
 //! What the follower knows of one service.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -23,9 +24,12 @@ pub(super) enum Activity {
 }
 
 pub(super) struct Service {
+    pub key: Arc<str>,
+    /// As the catalog goes by it: in lower case, with no namespace.
+    pub name: String,
     pub activity: Activity,
-    /// Its tags in the catalog. `None` once it has left the catalog.
-    pub tags: Option<Vec<String>>,
+    /// Whether the catalog has it.
+    pub listed: bool,
     /// Whether it may have changed since its last read began.
     pub stale: bool,
     pub heat: Heat,
@@ -46,10 +50,12 @@ impl Service {
     pub fn new(client: &Client, name: &str) -> Self {
         // Without `?passing`, so that an unhealthy instance differs from an absent one.
         let url = client.url(["health", "service", name]);
-        let cursor = Cursor::new(url, Pace::new(Duration::from_millis(25), 4));
+        let cursor = Cursor::new(url, Pace::new(Duration::from_millis(25), 4)).of_short_answers();
         Self {
+            key: client.service_key(name).into(),
+            name: name.to_lowercase(),
             activity: Activity::Idle(Box::new(cursor)),
-            tags: None,
+            listed: false,
             stale: true,
             heat: Heat::default(),
             fingerprint: Fingerprint::default(),
@@ -63,8 +69,9 @@ impl Service {
     }
 
     /// A service that the saved catalog has.
-    pub fn saved(client: &Client, instances: &[Instance]) -> Option<Self> {
+    pub fn saved(client: &Client, key: &str, instances: &[Instance]) -> Option<Self> {
         Some(Self {
+            key: key.into(),
             members: members(instances),
             ..Self::new(client, &instances.first()?.service)
         })
@@ -115,13 +122,18 @@ impl Service {
 
     /// Whether the catalog and its own last read agree that it is no more.
     pub fn is_gone(&self) -> bool {
-        self.tags.is_none() && self.empty_since.is_some() && self.is_idle() && !self.stale
+        !self.listed && self.empty_since.is_some() && self.is_idle() && !self.stale
     }
 
-    /// Hands out the cursor for a read, unless one is under way.
+    /// Hands out the cursor for a read, unless one is under way. A stale service's returns at once.
     pub fn begin(&mut self, activity: Activity) -> Option<Box<Cursor>> {
         match std::mem::replace(&mut self.activity, activity) {
-            Activity::Idle(cursor) => Some(cursor),
+            Activity::Idle(mut cursor) => {
+                if std::mem::take(&mut self.stale) {
+                    cursor.rewind();
+                }
+                Some(cursor)
+            }
             under_way => {
                 self.activity = under_way;
                 None

@@ -13,22 +13,27 @@ const IN_USE: f64 = 1.0 / 16.0;
 const BUSY: f64 = 2.5;
 
 /// How much a service was used lately.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Heat(Option<(f64, Instant)>);
+///
+/// It is kept as the time at which it cools to [`IN_USE`]. All cool at one rate, so the order of
+/// those times is the order of heat at any moment.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Heat(Option<Instant>);
 
 impl Heat {
     pub fn at(self, now: Instant) -> f64 {
-        let cooled =
-            |(heat, since): (f64, Instant)| heat / (now - since).div_duration_f64(HALF_LIFE).exp2();
-        self.0.map_or(0.0, cooled)
+        let half_lives = |span: Duration| span.div_duration_f64(HALF_LIFE);
+        // Spans saturate, so one of the two is zero.
+        let heat = |cool| IN_USE * (half_lives(cool - now) - half_lives(now - cool)).exp2();
+        self.0.map_or(0.0, heat)
     }
 
     pub fn in_use(self, now: Instant) -> bool {
-        self.at(now) >= IN_USE
+        self.0 >= Some(now)
     }
 
     pub fn add_use(&mut self, now: Instant) {
-        self.0 = Some((self.at(now) + 1.0, now));
+        let half_lives = ((self.at(now) + 1.0) / IN_USE).log2();
+        self.0 = Some(now + HALF_LIFE.mul_f64(half_lives));
     }
 }
 
@@ -92,6 +97,17 @@ mod tests {
         };
         assert!(slots.admit(1.0, 41) && !slots.admit(1.0, 42));
         assert!(slots.admit(9.0, 47) && !slots.admit(9.0, 48));
+    }
+
+    #[test]
+    fn heat_halves_with_time_and_keeps_its_order() {
+        let ([mut busy, mut recent], start) = ([Heat::default(); 2], Instant::now());
+        (0..8).for_each(|_| busy.add_use(start));
+        let now = start + 2 * HALF_LIFE;
+        recent.add_use(now);
+        assert!((busy.at(now) - 2.0).abs() < 1e-6);
+        assert!((recent.at(now + 5 * HALF_LIFE) - 1.0 / 32.0).abs() < 1e-6);
+        assert!(busy > recent && recent > Heat::default());
     }
 
     #[test]

@@ -8,6 +8,7 @@ mod allocations;
 mod commands;
 mod holds;
 mod saved;
+mod sources;
 mod unread;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tagway_config::{FabioKeys, Problem};
@@ -26,6 +27,8 @@ pub(crate) use self::allocations::Allocation;
 use self::allocations::Allocations;
 use self::holds::Holds;
 pub(crate) use self::saved::{HEAD_START, Origin, Saved};
+pub use self::sources::SourceStatus;
+use self::sources::{SourceState, Standing};
 use crate::resolver::{Answer, Resolver};
 use crate::{Instance, PolicyKeys, Source};
 
@@ -43,15 +46,6 @@ pub struct Changes {
     pub commands: Option<FabioKeys>,
     /// With these changes applied, every source has delivered a full state, fresh or saved.
     pub loaded: bool,
-}
-
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct SourceStatus {
-    pub source: Source,
-    pub loaded: bool,
-    /// Why the source cannot be read, and the age of what is known of it.
-    pub failure: Option<(String, Duration)>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -83,55 +77,6 @@ struct State {
     revision: u64,
 }
 
-#[derive(Debug, Default)]
-struct SourceState {
-    standing: Standing,
-    failure: Option<(String, SystemTime)>,
-    /// When what is known of the source was last seen to be current.
-    current_at: Option<SystemTime>,
-    bookmarks: BTreeMap<String, serde_json::Value>,
-    /// Whether readiness has stopped waiting for it.
-    excused: bool,
-}
-
-/// What the consumer has of a source.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-enum Standing {
-    #[default]
-    Nothing,
-    /// Nothing yet: a fresh catalog is better than the saved one, and may be moments away.
-    SavedInReserve,
-    Saved,
-    Fresh,
-}
-
-impl SourceState {
-    fn is_loaded(&self) -> bool {
-        matches!(self.standing, Standing::Saved | Standing::Fresh)
-    }
-
-    fn staleness(&self) -> Option<(String, Duration)> {
-        let (cause, since) = match (&self.failure, self.standing) {
-            (Some((cause, since)), Standing::Saved) => {
-                (format!("{cause}; serving the saved catalog"), *since)
-            }
-            (Some(failure), _) => failure.clone(),
-            (None, Standing::Saved) => (
-                "still loading; serving the saved catalog".into(),
-                self.current_at?,
-            ),
-            (None, _) => return None,
-        };
-        Some((
-            cause,
-            self.current_at
-                .unwrap_or(since)
-                .elapsed()
-                .unwrap_or_default(),
-        ))
-    }
-}
-
 impl Feed {
     /// Call it before starting any source. Without `state_dir`, no catalog is saved.
     pub fn prepare_for_outages(&self, hold_grace: Duration, state_dir: Option<&Path>) {
@@ -157,15 +102,6 @@ impl Feed {
         let sources_loaded = state.sources.values().all(|s| s.is_loaded() || s.excused);
         changes.loaded = sources_loaded && state.resolver.has_first_answers();
         changes
-    }
-
-    pub fn sources(&self) -> Vec<SourceStatus> {
-        let status = |(source, state): (&Source, &SourceState)| SourceStatus {
-            source: *source,
-            loaded: state.is_loaded(),
-            failure: state.staleness(),
-        };
-        self.0.state.lock().sources.iter().map(status).collect()
     }
 
     pub fn problems(&self) -> Vec<Problem> {
@@ -228,65 +164,6 @@ impl Feed {
         latest.filter(|deadline| Instant::now() < *deadline)
     }
 
-    /// Declares a source that has yet to load.
-    pub(crate) fn expect(&self, source: Source) {
-        self.0.state.lock().sources.entry(source).or_default();
-    }
-
-    /// Lets the consumer go ahead with what was saved of a source, or else without it.
-    pub(crate) fn excuse(&self, source: Source) {
-        self.serve_saved(source);
-        if let Some(source) = self.0.state.lock().sources.get_mut(&source)
-            && !std::mem::replace(&mut source.excused, true)
-        {
-            self.0.changed.notify_one();
-        }
-    }
-
-    /// Takes back [`Self::expect`], and whatever was saved of the source.
-    pub(crate) fn dismiss(&self, source: Source) {
-        let mut state = self.0.state.lock();
-        state.sources.remove(&source);
-        for key in state.holds.services_of(source) {
-            let changed = state.holds.update(key, Vec::new(), Instant::now());
-            self.pass_on(&mut state, changed);
-        }
-        self.0.changed.notify_one();
-    }
-
-    pub(crate) fn set_loaded(&self, source: Source) {
-        let mut state = self.0.state.lock();
-        state.sources.entry(source).or_default().current_at = Some(SystemTime::now());
-        self.advance(&mut state, source, Standing::Fresh);
-    }
-
-    /// Records that all a source has published is current. Its age in an outage counts from here.
-    pub(crate) fn set_current(&self, source: Source) {
-        self.0
-            .state
-            .lock()
-            .sources
-            .entry(source)
-            .or_default()
-            .current_at = Some(SystemTime::now());
-    }
-
-    /// Records why a source cannot be read, or with `None` that it can again.
-    pub(crate) fn set_failure(&self, source: Source, cause: Option<String>) {
-        if cause.is_some() {
-            self.serve_saved(source);
-            if source == Source::Nomad {
-                self.release(allocations::FIRST_LIST);
-            }
-        }
-        let mut state = self.0.state.lock();
-        let failure = &mut state.sources.entry(source).or_default().failure;
-        let since = failure
-            .take()
-            .map_or_else(SystemTime::now, |(_, since)| since);
-        *failure = cause.map(|cause| (cause, since));
-    }
-
     /// Says that a source's view was reset: whatever each service's next list lacks is held. The
     /// source must then publish every service again, and nothing that it read before.
     pub(crate) fn distrust(&self, source: Source) {
@@ -340,35 +217,12 @@ impl Feed {
         WeakFeed(Arc::downgrade(&self.0))
     }
 
-    fn serve_saved(&self, source: Source) {
-        let mut state = self.0.state.lock();
-        if state
-            .sources
-            .get(&source)
-            .is_some_and(|s| s.standing == Standing::SavedInReserve)
-        {
-            tracing::warn!(source = source.name(), "starting from the saved catalog");
-            self.advance(&mut state, source, Standing::Saved);
-        }
-    }
-
-    fn advance(&self, state: &mut State, source: Source, standing: Standing) {
-        let before = &mut state.sources.entry(source).or_default().standing;
-        // Passed on while the source counts as unloaded, so that readiness waits for host names.
-        if std::mem::take(before) == Standing::SavedInReserve {
-            let services = state.holds.services_of(source);
-            self.pass_on(state, services);
-        }
-        state.sources.entry(source).or_default().standing = standing;
-        if source == Source::Consul {
-            let added = state.holds.services_of(Source::Fabio);
-            self.pass_on(state, added);
-        }
-        self.0.changed.notify_one();
-    }
-
     fn pass_on(&self, state: &mut State, services: impl IntoIterator<Item = ServiceKey>) {
         for key in services {
+            if let Some(unsaved) = (state.sources.get_mut(&key.1)).and_then(|s| s.unsaved.as_mut())
+            {
+                unsaved.insert(key.0.clone());
+            }
             let source = state.sources.get(&key.1);
             if source.is_some_and(|source| source.standing == Standing::SavedInReserve) {
                 continue;

@@ -2,13 +2,15 @@
 //!
 //! The file's modification time is when its content was last known to be current.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 use tokio::time::{Instant, sleep};
 
 use super::{Feed, SourceState, Standing, State, WeakFeed};
@@ -19,6 +21,9 @@ use crate::{Instance, PolicyKeys, Source};
 pub(crate) const HEAD_START: Duration = Duration::from_secs(1);
 const LOOK_STEP: Duration = Duration::from_millis(100);
 const WRITE_STEP: Duration = Duration::from_secs(1);
+/// The whole file is written each time, so a large one is written less often.
+const WRITE_STEP_PER_SERVICE: Duration = Duration::from_millis(5);
+const LONGEST_WRITE_STEP: Duration = Duration::from_secs(10);
 /// How often an unchanged file's time is brought up to date.
 const STAMP_STEP: Duration = Duration::from_secs(2);
 
@@ -31,9 +36,9 @@ pub(crate) struct Origin {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Saved {
+pub(crate) struct Saved<Services = BTreeMap<String, Vec<Instance>>> {
     origin: Origin,
-    pub services: BTreeMap<String, Vec<Instance>>,
+    pub services: Services,
     pub policies: BTreeMap<String, PolicyKeys>,
     bookmarks: BTreeMap<String, Value>,
 }
@@ -114,6 +119,8 @@ struct Saver {
     source: Source,
     origin: Origin,
     file: StateFile,
+    /// Each service's instances as last saved, so that only those that change are encoded again.
+    encoded: Arc<BTreeMap<String, Box<RawValue>>>,
 }
 
 /// What the saver last left on disk.
@@ -131,6 +138,7 @@ impl Saver {
             source,
             origin,
             file: StateFile::new(folder, &name, Syntax::Json, 1),
+            encoded: Arc::default(),
         }
     }
 
@@ -143,7 +151,7 @@ impl Saver {
         Ok((saved.origin == self.origin).then_some(saved))
     }
 
-    async fn run(self) {
+    async fn run(mut self) {
         let (started, mut on_disk) = (Instant::now(), None::<OnDisk>);
         let mut next_stamp = started;
         while let Some(feed) = self.feed.upgrade() {
@@ -155,7 +163,8 @@ impl Saver {
                 let unchanged = on_disk.filter(|on_disk| on_disk.revision == revision);
                 if unchanged.is_none() {
                     on_disk = self.write(&feed, current_at).await;
-                    pause = WRITE_STEP;
+                    pause = (WRITE_STEP_PER_SERVICE.mul_f64(self.encoded.len() as f64))
+                        .clamp(WRITE_STEP, LONGEST_WRITE_STEP);
                 } else if Instant::now() >= next_stamp {
                     on_disk = self.stamp(unchanged, current_at).await;
                     next_stamp = Instant::now() + STAMP_STEP;
@@ -174,29 +183,44 @@ impl Saver {
         fresh.then_some((state.revision, source.current_at?))
     }
 
-    fn content(&self, state: &State) -> Saved {
+    /// Of the services, it has only those that have changed since the last call.
+    fn news(&self, state: &mut State) -> Saved {
+        let source = state.sources.get_mut(&self.source);
+        let bookmarks = source.as_ref().map(|source| source.bookmarks.clone());
+        let changed = match source.and_then(|source| source.unsaved.replace(BTreeSet::new())) {
+            Some(names) => names.into_iter().map(|name| (name, self.source)).collect(),
+            None => state.holds.services_of(self.source),
+        };
         let served = |key: (String, Source)| {
-            (
-                key.0.clone(),
-                state.allocations.annotate(state.holds.served(&key)),
-            )
+            let instances = state.allocations.annotate(state.holds.served(&key));
+            (key.0, instances)
         };
         let policies = (self.origin.policy_prefix.as_ref()).map(|_| state.policies.clone());
-        let source = state.sources.get(&self.source);
         Saved {
             origin: self.origin.clone(),
-            services: (state.holds.services_of(self.source).into_iter().map(served)).collect(),
+            services: changed.into_iter().map(served).collect(),
             policies: policies.unwrap_or_default(),
-            bookmarks: source
-                .map(|source| source.bookmarks.clone())
-                .unwrap_or_default(),
+            bookmarks: bookmarks.unwrap_or_default(),
         }
     }
 
-    async fn write(&self, feed: &Feed, current_at: SystemTime) -> Option<OnDisk> {
-        let (revision, content) = {
-            let state = feed.0.state.lock();
-            (state.revision, self.content(&state))
+    async fn write(&mut self, feed: &Feed, current_at: SystemTime) -> Option<OnDisk> {
+        let (revision, news) = {
+            let mut state = feed.0.state.lock();
+            (state.revision, self.news(&mut state))
+        };
+        let encoded = Arc::make_mut(&mut self.encoded);
+        for (name, instances) in news.services {
+            match to_raw_value(&instances) {
+                Ok(json) if !instances.is_empty() => encoded.insert(name, json),
+                _ => encoded.remove(&name),
+            };
+        }
+        let content = Saved {
+            origin: news.origin,
+            services: self.encoded.clone(),
+            policies: news.policies,
+            bookmarks: news.bookmarks,
         };
         let file = self.file.clone();
         let write = move || file.write(&content).map(|()| file.set_modified(current_at));

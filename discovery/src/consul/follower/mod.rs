@@ -8,7 +8,6 @@
 
 mod trust;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,13 +16,15 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use self::trust::{Auditing, Parked};
-use super::audit::{Audit, Catalog};
-use super::checks::{AllChecks, Check};
+use super::audit::Audit;
+use super::catalog::Catalog;
+use super::checks::AllChecks;
 use super::client::{Client, Error};
 use super::cursor::Cursor;
 use super::diagnosis;
 use super::entries::{Entry, Reading};
 use super::publisher::{BOOKMARK, Publisher};
+use super::roster::Roster;
 use super::service::{Activity, Service};
 use super::slots::Slots;
 use crate::backoff::Pace;
@@ -34,13 +35,19 @@ const WAIT: Duration = Duration::from_secs(30);
 /// For the catalog, whose index shows a reset, and for watches that others queue for.
 const SHORT_WAIT: Duration = Duration::from_secs(10);
 const USAGE_STEP: Duration = Duration::from_millis(25);
+/// Noting a use costs about a microsecond, which must not be added to every request.
+const USAGE_STEP_PER_SERVICE: Duration = Duration::from_micros(500);
+const LONGEST_USAGE_STEP: Duration = Duration::from_secs(2);
+/// The shared watches slow down by one step of their pace for this many entries.
+const SERVICES_PER_STEP: usize = 1000;
+const CHECKS_PER_STEP: usize = 5000;
 const DIAGNOSIS_STEP: Duration = Duration::from_millis(500);
 const FAILURES_TO_LIST: u32 = 3;
 
 enum Answer {
     Catalog(Box<Cursor>, Result<Catalog, Error>),
     Checks(Box<Cursor>, Result<AllChecks, Error>),
-    Service(String, Box<Cursor>, Result<Vec<Entry>, Error>),
+    Service(Arc<str>, Box<Cursor>, Result<Vec<Entry>, Error>),
     Audit(Result<Audit, Error>),
 }
 
@@ -50,7 +57,7 @@ pub(super) struct Follower {
     selector: watch::Receiver<Selector>,
     usage: Usage,
     reads: JoinSet<Answer>,
-    services: BTreeMap<String, Service>,
+    services: Roster,
     catalog: Option<Catalog>,
     auditing: Auditing,
     /// Whether an audit has passed yet. Services are read only after that.
@@ -71,10 +78,11 @@ impl Follower {
     ) -> Self {
         let checks = client.url(["health", "state", "any"]);
         let checks = Cursor::new(checks, Pace::new(Duration::from_secs(1), 2));
-        let services: BTreeMap<_, _> = (saved.services.iter())
-            .filter_map(|(key, instances)| Some((key.clone(), Service::saved(&client, instances)?)))
-            .collect();
-        publisher.expect_saved(services.keys().cloned().collect());
+        let mut services = Roster::default();
+        (saved.services.iter())
+            .filter_map(|(key, instances)| Service::saved(&client, key, instances))
+            .for_each(|service| services.insert(service));
+        publisher.expect_saved(services.iter().map(|s| s.key.to_string()).collect());
         Self {
             client,
             publisher,
@@ -104,12 +112,12 @@ impl Follower {
             let audit_due = self.auditing.due();
             tokio::select! {
                 Some(Ok(answer)) = self.reads.join_next() => self.accept(answer),
-                Ok(()) = self.selector.changed() => self.apply_catalog(),
+                Ok(()) = self.selector.changed() => self.select_again(),
                 () = self.publisher.policy_progress() => {}
                 () = sleep_until(audit_due.unwrap_or(next_diagnosis)), if audit_due.is_some() => {}
                 () = used, if crowded => {
-                    self.note_usage();
-                    next_usage = Instant::now() + USAGE_STEP;
+                    let step = USAGE_STEP_PER_SERVICE.mul_f64(self.note_usage() as f64);
+                    next_usage = Instant::now() + step.clamp(USAGE_STEP, LONGEST_USAGE_STEP);
                 }
                 () = sleep_until(next_sweep), if crowded => {
                     self.sweep();
@@ -140,13 +148,15 @@ impl Follower {
 
     fn accept(&mut self, answer: Answer) {
         match answer {
-            Answer::Catalog(cursor, catalog) => {
+            Answer::Catalog(mut cursor, catalog) => {
+                cursor.pace_by_size(catalog.as_ref().map_or(0, Catalog::len), SERVICES_PER_STEP);
                 if cursor.era() == self.client.era() {
                     self.accept_catalog(cursor.index().unwrap_or_default(), catalog);
                 }
                 self.read_catalog(cursor);
             }
-            Answer::Checks(cursor, checks) => {
+            Answer::Checks(mut cursor, checks) => {
+                cursor.pace_by_size(checks.as_ref().map_or(0, |all| all.count), CHECKS_PER_STEP);
                 self.accept_checks(&cursor, checks);
                 self.checks = Some(cursor);
             }
@@ -164,43 +174,46 @@ impl Follower {
             true => self.auditing.request(),
             false => self.auditing.history.index = index,
         }
-        if self.catalog.as_ref() != Some(&catalog) {
+        let old = self.catalog.take().unwrap_or_default();
+        let changed = catalog.changes_since(&old);
+        let tags = |service: &&str| (self.client.service_key(service), catalog.tags(service));
+        self.publisher.list_tags(changed.iter().map(tags).collect());
+        // A service stays followed whatever its tags become: at a promotion, a canary with no
+        // route of its own may be all that is left.
+        for name in &changed {
+            self.services
+                .update(&self.client.service_key(name), |service| {
+                    service.listed = catalog.lists(name);
+                    service.suspect();
+                });
+        }
+        self.select(&catalog, changed);
+        self.catalog = Some(catalog);
+    }
+
+    fn select_again(&mut self) {
+        if let Some(catalog) = self.catalog.take() {
+            self.select(&catalog, catalog.services());
             self.catalog = Some(catalog);
-            self.apply_catalog();
         }
     }
 
-    fn apply_catalog(&mut self) {
-        let Some(catalog) = &self.catalog else {
-            return;
-        };
-        // Names that differ only in letter case are one service.
-        let mut listed = BTreeMap::<String, (&str, Vec<String>)>::new();
-        for (name, tags) in catalog {
-            let key = self.client.service_key(name);
-            let (_, all_tags) = listed.entry(key).or_insert((name, Vec::new()));
-            all_tags.extend(tags.iter().flatten().cloned());
-            all_tags.sort_unstable();
-        }
-        let tags = (listed.iter()).map(|(key, (_, tags))| (key.clone(), tags.clone()));
-        self.publisher.list_tags(tags.collect());
+    /// Begins to follow those of `services` that the selector wants.
+    fn select<'a>(&mut self, catalog: &Catalog, services: impl IntoIterator<Item = &'a str>) {
         let mut added = Vec::new();
-        for (key, (name, tags)) in &listed {
-            if !self.services.contains_key(key) && self.selector.borrow().selects(key, tags) {
-                (self.services).insert(key.clone(), Service::new(&self.client, name));
-                added.push(key.clone());
+        for service in services {
+            let key = self.client.service_key(service);
+            if let Some(name) = catalog.name(service)
+                && self.services.get(&key).is_none()
+                && self.selector.borrow().selects(&key, &catalog.tags(service))
+            {
+                let mut service = Service::new(&self.client, name);
+                service.listed = true;
+                self.services.insert(service);
+                added.push(key);
             }
         }
         self.publisher.expect(added);
-        // A service stays followed whatever its tags become: at a promotion, a canary with no
-        // route of its own may be all that is left.
-        for (key, service) in &mut self.services {
-            let tags = listed.remove(key).map(|(_, tags)| tags);
-            if service.tags != tags {
-                service.tags = tags;
-                service.suspect();
-            }
-        }
     }
 
     fn accept_checks(&mut self, cursor: &Cursor, checks: Result<AllChecks, Error>) {
@@ -209,20 +222,20 @@ impl Follower {
             .map(|error| format!("services without a watch follow by the sweep alone: {error}"));
         self.publisher.set_problem("consul-checks", failure);
         let Ok(checks) = checks else { return };
-        for (key, service) in &mut self.services {
-            if !checks.agree_with(key, &service.fingerprint) {
+        self.services.update_all(|service| {
+            if !checks.agree_with(&service.name, &service.fingerprint) {
                 service.suspect();
             }
-        }
+        });
     }
 
     fn accept_service(
         &mut self,
-        key: String,
+        key: Arc<str>,
         cursor: Box<Cursor>,
         entries: Result<Vec<Entry>, Error>,
     ) {
-        let Some(service) = self.services.get_mut(&key) else {
+        let Some(service) = self.services.get(&key) else {
             return;
         };
         match entries {
@@ -230,7 +243,7 @@ impl Follower {
             Ok(entries) => {
                 let reading = Reading::new(entries, &service.proven);
                 if service.needs_audit(&reading, cursor.index().unwrap_or_default()) {
-                    service.activity = Activity::Parked;
+                    (self.services).update(&key, |service| service.activity = Activity::Parked);
                     self.auditing.parked.push(Parked {
                         key,
                         cursor,
@@ -253,35 +266,39 @@ impl Follower {
         if cursor.era() != self.client.era() {
             return self.read_again(key, cursor);
         }
-        let Some(service) = self.services.get_mut(key) else {
+        let accept = |service: &mut Service| {
+            service.note(&mut reading, cursor.index().unwrap_or_default());
+            service.activity = Activity::Idle(cursor);
+            service.is_gone()
+        };
+        let Some(is_gone) = self.services.update(key, accept) else {
             return;
         };
-        service.note(&mut reading, cursor.index().unwrap_or_default());
-        service.activity = Activity::Idle(cursor);
         self.publisher.read(key, reading);
-        if service.is_gone() {
+        if is_gone {
             self.services.remove(key);
             self.publisher.forget(key);
         }
     }
 
-    fn note_usage(&mut self) {
-        let now = Instant::now();
-        for key in self.usage.take() {
-            if let Some(service) = self.services.get_mut(&key) {
+    /// Returns how many services were used.
+    fn note_usage(&mut self) -> usize {
+        let (used, now) = (self.usage.take(), Instant::now());
+        for key in &used {
+            self.services.update(key, |service| {
                 if !service.heat.in_use(now) {
                     service.suspect();
                 }
                 service.heat.add_use(now);
-            }
+            });
         }
+        used.len()
     }
 
     /// Finds what no hint shows: a new port or address, and any change to an instance with no check.
     fn sweep(&mut self) {
-        let resting = (self.services.values_mut()).filter(|s| s.is_idle() && !s.stale);
-        if let Some(oldest) = resting.min_by_key(|service| service.read_at) {
-            oldest.stale = true;
+        if let Some(oldest) = self.services.next_to_sweep() {
+            self.services.update(&oldest, Service::suspect);
         }
     }
 
@@ -295,47 +312,36 @@ impl Follower {
     /// Fetches stale services and watches fresh ones, the most used first.
     fn schedule(&mut self) {
         let (slots, now) = (self.slots(), Instant::now());
-        let (mut fetching, mut watching, mut idle) = (0, 0, Vec::new());
-        for (key, service) in &mut self.services {
-            match service.activity {
-                Activity::Fetching => fetching += 1,
-                Activity::Watching => watching += 1,
-                Activity::Parked => {}
-                Activity::Idle(_) => {
-                    let heat = service.heat.at(now);
-                    if service.stale || slots.admit(heat, 0) {
-                        idle.push((heat, key, service));
-                    }
-                }
-            }
-        }
-        idle.sort_by(|a, b| b.0.total_cmp(&a.0));
         let wait = if slots.crowded() { SHORT_WAIT } else { WAIT };
-        for (heat, key, service) in idle {
-            let cursor = if service.stale && fetching < self.client.fetch_slots() {
-                fetching += 1;
-                service.begin(Activity::Fetching)
-            } else if !service.stale && slots.admit(heat, watching) {
-                watching += 1;
-                service.begin(Activity::Watching)
-            } else {
-                None
-            };
-            let Some(mut cursor) = cursor else { continue };
-            if std::mem::take(&mut service.stale) {
-                cursor.rewind();
-            }
-            let (client, key) = (self.client.clone(), key.clone());
-            self.reads.spawn(async move {
-                let entries = cursor.next(&client, wait).await;
-                Answer::Service(key, cursor, entries)
-            });
+        while self.services.fetching() < self.client.fetch_slots()
+            && let Some(key) = self.services.next_to_fetch()
+        {
+            self.read_service(key, Activity::Fetching, wait);
+        }
+        while let Some((heat, key)) = self.services.next_to_watch()
+            && slots.admit(heat.at(now), self.services.watching())
+        {
+            self.read_service(key, Activity::Watching, wait);
         }
         if slots.crowded() && self.publisher.is_loaded() {
             self.read_checks();
         } else if let Some(checks) = &mut self.checks {
             checks.rewind();
         }
+    }
+
+    fn read_service(&mut self, key: Arc<str>, activity: Activity, wait: Duration) {
+        let begun = self
+            .services
+            .update(&key, |service| service.begin(activity));
+        let Some(mut cursor) = begun.flatten() else {
+            return;
+        };
+        let client = self.client.clone();
+        self.reads.spawn(async move {
+            let entries = cursor.next(&client, wait).await;
+            Answer::Service(key, cursor, entries)
+        });
     }
 
     fn read_catalog(&mut self, mut cursor: Box<Cursor>) {
@@ -352,8 +358,7 @@ impl Follower {
         };
         let client = self.client.clone();
         self.reads.spawn(async move {
-            let checks = cursor.next::<Vec<Check>>(&client, WAIT).await;
-            let checks = checks.map(|all| AllChecks::new(&all, |name| client.service_key(name)));
+            let checks = cursor.next(&client, WAIT).await;
             Answer::Checks(cursor, checks)
         });
     }

@@ -1,13 +1,14 @@
 //! When the follower has its view audited, and what it does with the verdict.
 
-use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::{Answer, Follower, WAIT};
 use crate::backoff::{self, Pace};
-use crate::consul::audit::{self, Audit, Catalog, History, Verdict};
+use crate::consul::audit::{self, Audit, History, Verdict};
+use crate::consul::catalog::Catalog;
 use crate::consul::client::Error;
 use crate::consul::cursor::Cursor;
 use crate::consul::entries::Reading;
@@ -21,7 +22,7 @@ const SILENT: Duration = Duration::from_secs(3);
 
 /// An answer about a service that counts only once an audit, begun after it, has passed.
 pub(super) struct Parked {
-    pub key: String,
+    pub key: Arc<str>,
     pub cursor: Box<Cursor>,
     pub reading: Reading,
 }
@@ -169,13 +170,13 @@ impl Follower {
         let unsure = verdict == Verdict::Unknown && cut && (recovered || !self.audited);
         if reset || unsure {
             self.publisher.distrust();
-            self.services.values_mut().for_each(Service::forget_history);
+            self.services.update_all(Service::forget_history);
         }
         let interrupted = reset || verdict == Verdict::RightsChanged || cut && self.audited;
         if interrupted || recovered {
-            (self.services.values_mut()).for_each(|service| service.stale = true);
+            self.services.update_all(|service| service.stale = true);
         }
-        let watching = self.services.values().any(Service::is_watched);
+        let watching = self.services.watching() > 0;
         if reset || interrupted && (!watching || self.auditing.may_abandon()) {
             self.client.start_over();
         }
@@ -187,22 +188,21 @@ impl Follower {
         if parked.is_empty() {
             return;
         }
-        let listed: BTreeSet<_> =
-            (catalog.keys().map(|name| self.client.service_key(name))).collect();
-        self.doubt_an_exodus(&listed);
+        self.doubt_an_exodus(catalog);
         for Parked {
             key,
             cursor,
             reading,
         } in parked
         {
-            let Some(service) = self.services.get_mut(&key) else {
+            let Some(service) = self.services.get(&key) else {
                 continue;
             };
             let lost = service.loses_instances(&reading);
-            let hidden = lost && reading.is_empty() && listed.contains(&key);
+            let hidden = lost && reading.is_empty() && catalog.lists(&service.name);
             // A new instance may have registered between the two answers.
-            if hidden && !std::mem::replace(&mut service.seemed_hidden, true) {
+            if hidden && !service.seemed_hidden {
+                (self.services).update(&key, |service| service.seemed_hidden = true);
                 self.read_again(&key, cursor);
                 continue;
             }
@@ -215,20 +215,20 @@ impl Follower {
         }
     }
 
-    fn doubt_an_exodus(&mut self, listed: &BTreeSet<String>) {
+    fn doubt_an_exodus(&mut self, catalog: &Catalog) {
         let populated: Vec<_> = (self.services.iter())
-            .filter_map(|(key, service)| Some((key.as_str(), service.an_instance_id()?)))
+            .filter_map(|service| Some((service, service.an_instance_id()?)))
             .collect();
-        let gone = populated.iter().filter(|(key, _)| !listed.contains(*key));
-        let (keys, ids): (Vec<_>, Vec<_>) = gone.copied().unzip();
+        let gone = (populated.iter()).filter(|(service, _)| !catalog.lists(&service.name));
+        let (keys, ids): (Vec<_>, Vec<_>) = gone.map(|(service, id)| (&service.key, *id)).unzip();
         if audit::is_exodus(&ids, populated.len()) {
             keys.into_iter().for_each(|key| self.publisher.doubt(key));
         }
     }
 
     pub(super) fn read_again(&mut self, key: &str, cursor: Box<Cursor>) {
-        if let Some(service) = self.services.get_mut(key) {
+        self.services.update(key, |service| {
             (service.activity, service.stale) = (Activity::Idle(cursor), true);
-        }
+        });
     }
 }
