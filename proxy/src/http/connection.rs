@@ -1,151 +1,33 @@
 //! One client's connection: whether it is let in, its protocol, and the loop over HTTP/1 requests.
 
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::BytesMut;
+use futures::future::{FusedFuture, FutureExt};
 use pingora_core::apps::{HttpServerApp, ServerApp};
 use pingora_core::protocols::http::ServerSession;
-use pingora_core::protocols::http::v1::server::HttpSession;
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use pingora_core::protocols::{ALPN, Stream};
 use pingora_core::server::ShutdownWatch;
 use pingora_proxy::HttpProxy;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::Semaphore;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, Sleep, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Proxy;
 use super::cork::Cork;
+use super::gate::{Gate, Reason};
 use super::head::{self, HeadLimits, NoHead};
 use super::http2::PREFACE_HEAD;
-use super::reply::{Refusal, Reply};
 use crate::control::Published;
 use crate::tcp::{Door, Passage};
 use crate::tls::Tls;
 
 /// When accepting stops, a client that has been idle for less may be about to send a request.
-const PARTING_GRACE: Duration = Duration::from_millis(500);
-/// Closing with unread input resets the connection, which can destroy a refusal on its way.
-const LINGER: Duration = Duration::from_secs(1);
-const MAX_LINGERING: usize = 64;
-
-/// Why a connection was closed before a request could be read from it.
-#[derive(Debug, Clone, Copy)]
-enum Reason {
-    Connections,
-    HeaderSize,
-    HeaderTimeout,
-    NotHttp,
-    TlsHandshake,
-    ProxyProtocol,
-}
-
-impl Reason {
-    const ALL: [Self; 6] = [
-        Self::Connections,
-        Self::HeaderSize,
-        Self::HeaderTimeout,
-        Self::NotHttp,
-        Self::TlsHandshake,
-        Self::ProxyProtocol,
-    ];
-
-    fn label(self) -> &'static str {
-        match self {
-            Self::Connections => "connections",
-            Self::HeaderSize => "header_size",
-            Self::HeaderTimeout => "header_timeout",
-            Self::NotHttp => "not_http",
-            Self::TlsHandshake => "tls_handshake",
-            Self::ProxyProtocol => "proxy_protocol",
-        }
-    }
-
-    fn refusal(self) -> Refusal {
-        match self {
-            Self::Connections => Refusal::TOO_MANY_CONNECTIONS,
-            Self::HeaderSize => Refusal::HEAD_TOO_LARGE,
-            Self::HeaderTimeout => Refusal::HEAD_TOO_SLOW,
-            Self::NotHttp | Self::TlsHandshake | Self::ProxyProtocol => Refusal::NOT_HTTP,
-        }
-    }
-}
-
-/// Counts the connections of all listeners.
-#[derive(Debug)]
-pub struct Gate {
-    /// How many the limit on open files leaves room for.
-    capacity: usize,
-    open: AtomicUsize,
-    lingering: Semaphore,
-    refused: [AtomicU64; Reason::ALL.len()],
-}
-
-struct Admitted<'a>(&'a Gate);
-
-impl Drop for Admitted<'_> {
-    fn drop(&mut self) {
-        self.0.open.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
-impl Gate {
-    pub fn new(capacity: usize) -> Self {
-        Self {
-            capacity,
-            open: AtomicUsize::new(0),
-            lingering: Semaphore::new(MAX_LINGERING),
-            refused: Default::default(),
-        }
-    }
-
-    pub fn open(&self) -> usize {
-        self.open.load(Ordering::Relaxed)
-    }
-
-    /// By reason.
-    pub fn refused(&self) -> [(&'static str, u64); Reason::ALL.len()] {
-        let count = |reason| self.refused[reason as usize].load(Ordering::Relaxed);
-        Reason::ALL.map(|reason| (reason.label(), count(reason)))
-    }
-
-    fn admit(&self, limit: usize) -> Option<Admitted<'_>> {
-        let before = self.open.fetch_add(1, Ordering::Relaxed);
-        let admitted = Admitted(self);
-        (before < limit.min(self.capacity)).then_some(admitted)
-    }
-
-    fn count(&self, reason: Reason) {
-        self.refused[reason as usize].fetch_add(1, Ordering::Relaxed);
-    }
-
-    async fn refuse(&self, mut stream: Stream, reason: Reason) {
-        self.count(reason);
-        let answer = async {
-            let lingering = self.lingering.try_acquire().ok();
-            // Clients take a reply that comes before their request for a broken connection.
-            if matches!(reason, Reason::Connections) && lingering.is_some() {
-                let _ = timeout(LINGER / 2, stream.read_u8()).await;
-            }
-            let (head, body) = Reply::from(reason.refusal()).render().ok()?;
-            let mut session = HttpSession::new(stream);
-            session.write_response_header(Box::new(head)).await.ok()?;
-            session.write_body(&body).await.ok()?;
-            let mut stream = session.into_inner();
-            AsyncWriteExt::shutdown(&mut stream).await.ok()?;
-            let _lingering = lingering?;
-            let mut nowhere = tokio::io::sink();
-            tokio::io::copy(&mut stream, &mut nowhere).await.ok()
-        };
-        // Boxed, so that idle connections do not carry its size. A failure means the client left.
-        let _ = Box::pin(timeout(LINGER, answer)).await;
-    }
-}
+pub(super) const PARTING_GRACE: Duration = Duration::from_millis(500);
 
 /// Serves the connections of one listener.
 #[derive(Clone)]
@@ -183,10 +65,24 @@ impl ServerApp for Connection {
     }
 }
 
-/// Ends the wait for a request, once accepting has stopped.
-pub(super) async fn dismissed(stopped: &mut ShutdownWatch, idle_since: Instant) {
-    let _ = stopped.wait_for(|stopped| *stopped).await;
-    sleep_until(idle_since + PARTING_GRACE).await;
+/// Ends the wait for a request: after the idle timeout, or soon after accepting has stopped.
+/// The timer and the signal last as long as the connection, since setting them up takes locks.
+async fn given_up(mut alarm: Pin<&mut Sleep>, stop: Pin<&mut impl FusedFuture>, idle: Duration) {
+    let since = Instant::now();
+    if !stop.is_terminated() {
+        alarm.as_mut().reset(since + idle);
+        tokio::select! {
+            biased;
+            () = alarm.as_mut() => return,
+            _ = stop => {}
+        }
+    }
+    alarm.as_mut().reset(since + idle.min(PARTING_GRACE));
+    alarm.await;
+}
+
+pub(super) async fn accepting_stopped(stopped: &ShutdownWatch) {
+    let _ = stopped.clone().wait_for(|stopped| *stopped).await;
 }
 
 fn bare_socket(stream: Stream) -> Option<Box<Socket>> {
@@ -208,7 +104,7 @@ impl Connection {
         }
         match &self.tls {
             Some(tls) => Box::pin(self.serve_tls(tls, stream, stopped)).await,
-            None => self.serve_http1(stream, stopped.clone()).await,
+            None => self.serve_http1(stream, stopped).await,
         }
     }
 
@@ -220,17 +116,24 @@ impl Connection {
         };
         match stream.selected_alpn_proto() {
             Some(ALPN::H2) => Box::pin(self.serve_http2(stream, stopped)).await,
-            _ => self.serve_http1(stream, stopped.clone()).await,
+            _ => self.serve_http1(stream, stopped).await,
         }
     }
 
-    async fn serve_http1(&self, stream: Stream, mut stopped: ShutdownWatch) {
+    async fn serve_http1(&self, stream: Stream, stopped: &ShutdownWatch) {
         let mut stream: Stream = Box::new(Cork::new(stream));
         let mut may_be_http2 = self.published.load().config.traffic.h2c;
+        let (mut alarm, mut stop) = (
+            pin!(sleep(Duration::ZERO)),
+            pin!(accepting_stopped(stopped).fuse()),
+        );
         let reason = loop {
-            let limits = HeadLimits::from(&self.published.load().config.limits);
-            let dismissed = dismissed(&mut stopped, Instant::now());
-            let head = match head::read(&mut stream, limits, dismissed).await {
+            let (limits, idle) = {
+                let limits = &self.published.load().config.limits;
+                (HeadLimits::from(limits), limits.idle_timeout)
+            };
+            let given_up = given_up(alarm.as_mut(), stop.as_mut(), idle);
+            let head = match head::read(&mut stream, limits, given_up).await {
                 Ok(head) => head,
                 Err(NoHead::Absent) => return,
                 Err(NoHead::TooSlow) => break Reason::HeaderTimeout,
@@ -243,11 +146,11 @@ impl Connection {
                     return;
                 };
                 socket.rewind(&head);
-                return Box::pin(self.serve_http2(socket, &stopped)).await;
+                return Box::pin(self.serve_http2(socket, stopped)).await;
             }
             let exchange = self
                 .http
-                .process_new_http(self.session(stream, head), &stopped);
+                .process_new_http(self.session(stream, head), stopped);
             let Some(reusable) = exchange.await else {
                 return;
             };

@@ -1,4 +1,4 @@
-//! Gathers small writes into one system call, and holds no buffer in between.
+//! Gathers small writes to a client into one system call, and holds no buffer in between.
 //!
 //! What is gathered leaves at the latest when the stream is next read. Every wait in an exchange
 //! includes a read, if only to see whether the peer has left, so nothing is held back for long.
@@ -65,10 +65,6 @@ impl Cork {
         self.holding.store(holding, Relaxed);
     }
 
-    pub fn is_flushed(&self) -> bool {
-        !self.unflushed
-    }
-
     /// For a stream that has not been written to.
     pub fn into_inner(mut self) -> Option<Stream> {
         self.inner.take()
@@ -108,7 +104,7 @@ impl AsyncRead for Cork {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        // A peer that takes no more may have sent its answer first. If not, the read fails too.
+        // If this fails, so does the read, or the next flush.
         let _ = self.poll_push(context);
         self.parts().0.poll_read(context, buffer)
     }

@@ -20,7 +20,7 @@ use crate::routing::{
 use crate::telemetry::{Arm, Observation, Progress};
 use crate::upstream::{Attempts, Failure, Outcome, Picker};
 
-const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
+pub const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
 
 pub struct Exchange {
     pub config: Arc<Config>,
@@ -178,7 +178,7 @@ impl Exchange {
                 None => (Refusal::LOADING, None),
             };
             match wait_until.or((!loaded).then(|| self.started + WAIT_FOR_FIRST_TABLE)) {
-                Some(deadline) if published.newer_than(generation, deadline).await => {}
+                Some(deadline) if Box::pin(published.newer_than(generation, deadline)).await => {}
                 _ => return Err(refusal),
             }
         }

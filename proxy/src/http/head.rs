@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -17,7 +17,6 @@ const READ_SIZE: usize = 8 << 10;
 #[derive(Debug, Clone, Copy)]
 pub struct HeadLimits {
     size: usize,
-    idle: Duration,
     deadline: Duration,
 }
 
@@ -25,7 +24,6 @@ impl From<&Limits> for HeadLimits {
     fn from(limits: &Limits) -> Self {
         Self {
             size: limits.header_size.try_into().unwrap_or(usize::MAX),
-            idle: limits.idle_timeout,
             deadline: limits.header_timeout,
         }
     }
@@ -40,25 +38,27 @@ pub enum NoHead {
     NotHttp,
 }
 
-/// Returns a whole head, and whatever came with it. `dismissed` ends the wait for a request to
+/// Returns a whole head, and whatever came with it. `given_up` ends the wait for a request to
 /// begin, but never cuts one short.
 pub async fn read(
     stream: &mut (impl AsyncRead + Unpin),
     limits: HeadLimits,
-    dismissed: impl Future<Output = ()>,
+    given_up: impl Future<Output = ()>,
 ) -> Result<BytesMut, NoHead> {
-    let beginning = timeout(limits.idle, beginning(stream, limits.size));
     let mut head = tokio::select! {
         biased;
-        begun = beginning => begun.unwrap_or(Err(NoHead::Absent))?,
-        () = pin!(dismissed) => return Err(NoHead::Absent),
+        begun = beginning(stream, limits.size) => begun?,
+        () = given_up => return Err(NoHead::Absent),
     };
     // No method starts so. It is most often TLS, which would otherwise wait out the deadline.
     if !head[0].is_ascii_graphic() {
         return Err(NoHead::NotHttp);
     }
-    let rest = timeout(limits.deadline, finish(stream, &mut head, limits.size));
-    rest.await.unwrap_or(Err(NoHead::TooSlow))?;
+    // Nearly every head comes whole, and needs no timer.
+    if head.len() > limits.size || !(head.ends_with(b"\r\n\r\n") || has_empty_line(&head)) {
+        let rest = timeout(limits.deadline, finish(stream, &mut head, limits.size));
+        Box::pin(rest).await.unwrap_or(Err(NoHead::TooSlow))?;
+    }
     Ok(head)
 }
 

@@ -1,7 +1,5 @@
 //! The headers that a proxy adds, and those it must not pass on.
 
-use std::net::IpAddr;
-
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{StatusCode, Version};
 use pingora_core::Result;
@@ -9,10 +7,12 @@ use pingora_http::{RequestHeader, ResponseHeader};
 use tagway_config::{Forwarding, Listener, strip_path_prefix};
 
 use super::client::Client;
+use super::draft::{Draft, Value};
 use super::url;
 
 pub const POOL: &str = "tagway-pool";
 pub const REQUEST_ID: &str = "X-Request-Id";
+const FORWARDED_FOR: &str = "X-Forwarded-For";
 const HOP_BY_HOP: [&str; 6] = [
     "connection",
     "keep-alive",
@@ -36,59 +36,45 @@ pub fn request_id(headers: &HeaderMap, client: &Client) -> HeaderValue {
 }
 
 /// Tells the backend who asked, and for what.
-pub fn add_forwarded(
-    request: &mut RequestHeader,
-    client: &Client,
-    listener: &Listener,
-) -> Result<()> {
-    let is_believed = client.via_trusted_proxy;
+pub fn add_forwarded(request: &mut Draft, client: &Client, listener: &Listener) -> Result<()> {
     let is_unwanted = |name: &&HeaderName| {
-        name.as_str() == POOL || (!is_believed && speaks_for_a_proxy(name.as_str()))
+        name.as_str() == POOL || (!client.via_trusted_proxy && speaks_for_a_proxy(name.as_str()))
     };
     let unwanted: Vec<_> = request
+        .head()
         .headers
         .keys()
         .filter(is_unwanted)
         .cloned()
         .collect();
     for name in unwanted {
-        request.remove_header(&name);
+        request.edit().remove_header(&name);
     }
-    request.append_header("Via", const { HeaderValue::from_static("1.1 tagway") })?;
-
-    let (peer, address) = (address_value(client.peer), client.address);
-    let hops = match is_believed {
-        true => {
-            let earlier = request.headers.get_all("x-forwarded-for").iter();
-            let hops: Vec<_> = earlier.chain([&peer]).map(HeaderValue::as_bytes).collect();
-            HeaderValue::try_from(hops.join(&b", "[..])).expect("joined values are a value")
+    let via = const { HeaderValue::from_static("1.1 tagway") };
+    match request.has("Via") {
+        true => request.edit().append_header("Via", via).map(drop)?,
+        false => request.set("Via", &via)?,
+    }
+    if request.has(FORWARDED_FOR) {
+        let mut hops = Vec::new();
+        for earlier in request.head().headers.get_all(FORWARDED_FOR) {
+            hops.extend([earlier.as_bytes(), b", "].into_iter().flatten());
         }
-        false => peer.clone(),
-    };
-    request.insert_header("X-Forwarded-For", hops)?;
-    let host = request.headers.get(header::HOST).cloned();
+        client.peer.write_to(&mut hops);
+        request.edit().insert_header(FORWARDED_FOR, hops)?;
+    } else {
+        request.set(FORWARDED_FOR, &client.peer)?;
+    }
+    if let Some(host) = request.head().headers.get(header::HOST).cloned() {
+        request.set_if_absent("X-Forwarded-Host", &host)?;
+    }
     let scheme = match listener.tls {
         true => const { HeaderValue::from_static("https") },
         false => const { HeaderValue::from_static("http") },
     };
-    for (name, value) in [
-        ("X-Forwarded-Host", host),
-        ("X-Forwarded-Proto", Some(scheme)),
-        ("X-Forwarded-Port", Some(listener.address.port().into())),
-    ] {
-        if let Some(value) = value.filter(|_| !(is_believed && request.headers.contains_key(name)))
-        {
-            request.insert_header(name, value)?;
-        }
-    }
-    match address == client.peer {
-        true => request.insert_header("X-Real-Ip", peer),
-        false => request.insert_header("X-Real-Ip", address_value(address)),
-    }
-}
-
-fn address_value(address: IpAddr) -> HeaderValue {
-    HeaderValue::try_from(address.to_string()).expect("an address is a header value")
+    request.set_if_absent("X-Forwarded-Proto", &scheme)?;
+    request.set_if_absent("X-Forwarded-Port", &listener.address.port())?;
+    request.set("X-Real-Ip", &client.address)
 }
 
 /// CGI-style servers read `x_forwarded_for` as `x-forwarded-for`, so both spellings count.
@@ -105,19 +91,20 @@ fn speaks_for_a_proxy(name: &str) -> bool {
 }
 
 /// Applies the picked instance's `strip=`, `prepend=` and `host=`.
-pub fn apply_forwarding(request: &mut RequestHeader, forwarding: &Forwarding) -> Result<()> {
+pub fn apply_forwarding(request: &mut Draft, forwarding: &Forwarding) -> Result<()> {
     let Forwarding { strip, prepend, .. } = forwarding;
-    if !strip.is_empty() && strip_path_prefix(request.uri.path(), strip).is_some() {
-        request.insert_header("X-Forwarded-Prefix", strip)?;
+    if !strip.is_empty() && strip_path_prefix(request.head().uri.path(), strip).is_some() {
+        request.edit().insert_header("X-Forwarded-Prefix", strip)?;
     }
     if !strip.is_empty() || !prepend.is_empty() {
-        request.set_raw_path(url::rewrite(request, forwarding).as_bytes())?;
+        let target = url::rewrite(request.head(), forwarding);
+        request.edit().set_raw_path(target.as_bytes())?;
     }
     match &forwarding.host {
-        Some(host) => request.insert_header(header::HOST, host),
-        None if request.headers.contains_key(header::HOST) => Ok(()),
+        Some(host) => request.edit().insert_header(header::HOST, host),
+        None if request.has("host") => Ok(()),
         // The backend is addressed in HTTP/1.1, which needs the header even when it is empty.
-        None => request.insert_header(header::HOST, ""),
+        None => request.edit().insert_header(header::HOST, ""),
     }
 }
 
@@ -158,17 +145,21 @@ pub fn remove_hop_by_hop(response: &mut ResponseHeader, client_version: Version)
     if response.status == StatusCode::SWITCHING_PROTOCOLS {
         return;
     }
-    let nominated: Vec<_> = connection_options(&response.headers).collect();
+    let nominated: Vec<_> = connection_options(&response.headers)
+        .filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"))
+        .collect();
+    let is_final = !response.status.is_informational();
     let is_nominated = |name: &HeaderName| {
         !matches!(*name, header::CONTENT_LENGTH | header::TRANSFER_ENCODING)
             && nominated
                 .iter()
                 .any(|it| it.eq_ignore_ascii_case(name.as_ref()))
     };
-    let is_unwanted = |name: &&HeaderName| {
-        HOP_BY_HOP.contains(&name.as_str())
-            || is_nominated(name)
-            || (*name == header::TRAILER && client_version != Version::HTTP_2)
+    let is_unwanted = |name: &&HeaderName| match **name {
+        // Pingora replaces or removes this one as it writes the head.
+        header::CONNECTION => !is_final,
+        header::TRAILER if client_version != Version::HTTP_2 => true,
+        _ => HOP_BY_HOP.contains(&name.as_str()) || is_nominated(name),
     };
     // One pass over what is there costs less than a look-up for each that might be.
     let unwanted: Vec<_> = response

@@ -1,5 +1,6 @@
 //! One client's HTTP/2 connection. Pingora's loop for this has no deadlines, and is private.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::connection::{Connection, dismissed};
+use super::connection::{Connection, PARTING_GRACE, accepting_stopped};
 use super::cork::Cork;
 use super::grpc;
 
@@ -48,17 +49,17 @@ impl Connection {
         let (mut used, mut going_away, mut malformed) = (false, false, 0);
         let mut idle_since = Instant::now();
         let mut look_at = idle_since + limits.idle_timeout;
+        let (mut parting, connected) = (pin!(self.parting.cancelled()), idle_since);
+        // A client that has only just connected gets to send a request first.
+        let mut dismissed = pin!(async {
+            accepting_stopped(stopped).await;
+            sleep_until(connected + PARTING_GRACE).await;
+        });
         while malformed < MAX_MALFORMED_REQUESTS {
-            // A client that has only just connected gets to send a request first.
-            let parting = async {
-                match used {
-                    true => self.parting.cancelled().await,
-                    false => dismissed(&mut stopped.clone(), idle_since).await,
-                }
-            };
             tokio::select! {
                 biased;
-                () = parting, if !going_away => {}
+                () = &mut parting, if used && !going_away => {}
+                () = &mut dismissed, if !used && !going_away => {}
                 Some(_) = requests.join_next() => {
                     idle_since = Instant::now();
                     look_at = idle_since + if going_away { GOAWAY_PATIENCE } else { limits.idle_timeout };
@@ -79,7 +80,7 @@ impl Connection {
                     }
                     continue;
                 }
-                () = sleep_until(look_at), if requests.is_empty() => {
+                () = async { sleep_until(look_at).await }, if requests.is_empty() => {
                     // A response may still be queued after its request's task has ended.
                     let sending = connection.has_streams() && idle_since.elapsed() < limits.write_timeout;
                     if going_away && !sending {
@@ -115,10 +116,12 @@ impl Connection {
             body_ended
         });
         let http = self.http.clone();
+        // Boxed, since a task is copied several times on its way to the heap.
+        let session = Box::new(session);
         async move {
             tokio::select! {
                 biased;
-                _ = http.process_new_http(ServerSession::new_http2(session), &stopped) => {}
+                _ = http.process_new_http(ServerSession::new_http2(*session), &stopped) => {}
                 // Dropping the session resets its stream.
                 () = stalled(body_ended, silence) => {}
             }

@@ -8,6 +8,7 @@ use pingora_http::{RequestHeader, ResponseHeader};
 use tagway_config::{Listener, TlsSettings};
 
 use super::client::Client;
+use super::draft::Draft;
 use super::exchange::Exchange;
 use super::reply::{Refusal, Reply};
 use super::{Proxy, url};
@@ -71,7 +72,7 @@ pub fn add_hsts(response: &mut ResponseHeader, settings: &TlsSettings) -> Result
 }
 
 /// Call after forged forwarding headers have been removed.
-pub fn add_client_certificate(request: &mut RequestHeader, session: &ServerSession) -> Result<()> {
+pub fn add_client_certificate(request: &mut Draft, session: &ServerSession) -> Result<()> {
     let tls = session
         .digest()
         .and_then(|digest| digest.ssl_digest.as_ref());
@@ -83,5 +84,7 @@ pub fn add_client_certificate(request: &mut RequestHeader, session: &ServerSessi
         .iter()
         .map(|byte| format!("{byte:02x}"))
         .collect();
-    request.insert_header("X-Forwarded-Client-Cert", format!("Hash={hash}"))
+    request
+        .edit()
+        .insert_header("X-Forwarded-Client-Cert", format!("Hash={hash}"))
 }

@@ -7,9 +7,11 @@ mod connection;
 mod connector;
 mod cork;
 mod credentials;
+mod draft;
 mod exchange;
 mod fast;
 mod filters;
+mod gate;
 mod grpc;
 mod handshake;
 mod head;
@@ -24,10 +26,11 @@ mod screen;
 mod steps;
 mod url;
 
-pub use connection::{Connection, Gate};
+pub use connection::Connection;
 pub use credentials::Credentials;
-pub use exchange::Exchange;
+pub use exchange::{Exchange, WAIT_FOR_FIRST_TABLE};
 pub use filters::{Filters, http_client};
+pub use gate::Gate;
 pub use headers::POOL as POOL_HEADER;
 /// A connection to an instance.
 pub use pingora_core::protocols::Stream as Link;

@@ -8,10 +8,10 @@ use http::header::{HOST, TE};
 use http::uri::Authority;
 use pingora_core::upstreams::peer::HttpPeer;
 use pingora_core::{Error, Result};
-use pingora_http::RequestHeader;
 use tagway_config::{Forwarding, Protocol};
 
 use super::Credentials;
+use super::draft::Draft;
 use super::exchange::Exchange;
 use super::handshake::Handshake;
 use crate::routing::Picked;
@@ -116,13 +116,21 @@ fn server_name(key: &EndpointKey, forwarding: &Forwarding) -> String {
 }
 
 /// Adds what an HTTP/1 client may have left out. Pingora turns `Host` into `:authority`.
-pub fn complete_for_http2(request: &mut RequestHeader, picked: &Picked) -> Result<()> {
+pub fn complete_for_http2(request: &mut Draft, picked: &Picked) -> Result<()> {
     let protocol = picked.spec.forwarding.protocol;
-    if protocol.is_http2() && request.headers.get(HOST).is_none_or(|host| host.is_empty()) {
-        request.insert_header(HOST, picked.lease.endpoint().key.address.to_string())?;
+    if protocol.is_http2()
+        && request
+            .head()
+            .headers
+            .get(HOST)
+            .is_none_or(|host| host.is_empty())
+    {
+        request
+            .edit()
+            .insert_header(HOST, picked.lease.endpoint().key.address.to_string())?;
     }
     if protocol.is_grpc() {
-        request.insert_header(TE, "trailers")?;
+        request.edit().insert_header(TE, "trailers")?;
     }
     Ok(())
 }

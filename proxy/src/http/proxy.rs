@@ -19,6 +19,7 @@ use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
 use tagway_config::Listener;
 use tagway_discovery::Feed;
 
+use super::draft::Draft;
 use super::exchange::Exchange;
 use super::reply::{Refusal, Reply};
 use super::steps::{CLOSED_BY_US, NOT_PICKED, final_status};
@@ -65,7 +66,9 @@ impl ProxyHttp for Proxy {
             return fast::serve(self, session, exchange).await;
         };
         self.close_if_leaving(session);
-        self.answer(session, exchange, reply).await.map(|()| true)
+        // Boxed, so that requests for an instance do not carry its state.
+        Box::pin(self.answer(session, exchange, reply)).await?;
+        Ok(true)
     }
 
     /// Runs again for each retry.
@@ -117,7 +120,9 @@ impl ProxyHttp for Proxy {
         request: &mut RequestHeader,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        self.prepare_request(session, request, exchange)
+        Draft::apply(request, |draft| {
+            self.prepare_request(session, draft, exchange)
+        })
     }
 
     async fn request_body_filter(

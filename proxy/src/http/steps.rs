@@ -4,11 +4,12 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use pingora_core::{Error, ErrorSource, ErrorType, OkOrErr, Result};
-use pingora_http::{RequestHeader, ResponseHeader};
+use pingora_http::ResponseHeader;
 use pingora_proxy::Session;
 use tagway_config::Forwarding;
 
 use super::client::Client;
+use super::draft::Draft;
 use super::filters::Chain;
 use super::reply::{Refusal, Reply};
 use super::screen::screen;
@@ -111,11 +112,11 @@ impl Proxy {
         error
     }
 
-    /// Call on a copy without hop-by-hop headers, so that a client cannot nominate ours away.
+    /// Call once hop-by-hop headers are gone, so that a client cannot nominate ours away.
     pub(super) fn prepare_request(
         &self,
         session: &Session,
-        request: &mut RequestHeader,
+        request: &mut Draft,
         exchange: &Exchange,
     ) -> Result<()> {
         let picked = exchange
@@ -128,7 +129,7 @@ impl Proxy {
 
     pub(super) fn prepare_for_instance(
         &self,
-        request: &mut RequestHeader,
+        request: &mut Draft,
         exchange: &Exchange,
         forwarding: &Forwarding,
     ) -> Result<()> {
@@ -137,13 +138,9 @@ impl Proxy {
         exchange.filters.on_forward(request)
     }
 
-    pub(super) fn describe_client(
-        &self,
-        request: &mut RequestHeader,
-        exchange: &Exchange,
-    ) -> Result<()> {
+    pub(super) fn describe_client(&self, request: &mut Draft, exchange: &Exchange) -> Result<()> {
         headers::add_forwarded(request, &exchange.client, &self.listener)?;
-        request.insert_header(headers::REQUEST_ID, &exchange.id)
+        request.set(headers::REQUEST_ID, &exchange.id)
     }
 
     /// Call for each piece. The session's count does not grow when a retry replays the body.

@@ -7,7 +7,7 @@ mod relay;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pingora_core::protocols::GetSocketDigest;
 use pingora_core::protocols::l4::stream::Stream as Socket;
@@ -16,12 +16,12 @@ use tagway_discovery::Feed;
 use tokio::time::timeout;
 
 use crate::control::Published;
+use crate::http::WAIT_FOR_FIRST_TABLE;
 use crate::routing::Table;
 use crate::telemetry::{AccessLog, Counters};
 use crate::tls::Tls;
 
 /// How long a connection with no route waits for sources that have yet to report.
-const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
 
 /// The TCP side of one listener.
 #[derive(Clone)]

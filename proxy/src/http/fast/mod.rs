@@ -8,15 +8,14 @@ mod relay;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
+use http::Method;
 use http::header::{self, HeaderMap};
 use pingora_core::protocols::Stream;
-use pingora_core::protocols::http::v1::client::HttpSession as Upstream;
 use pingora_core::{Error, ErrorType, OkOrErr, Result};
 use pingora_proxy::Session;
 use tagway_config::Protocol;
 use tokio::task::unconstrained;
 
-use super::cork::Cork;
 use super::steps::NOT_PICKED;
 use super::{Exchange, Proxy, connector, headers};
 use crate::upstream::Endpoint;
@@ -28,10 +27,15 @@ const MAX_BODY: u64 = 32 << 10;
 pub async fn serve(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
     let is_common = exchange.config.traffic.fast_path
         && exchange.protocol() == Protocol::Http
+        && session.req_header().method != Method::HEAD
         && !session.upstream_compression.is_enabled()
         && has_only_plain_hop_by_hop(&session.req_header().headers);
     if !is_common || !take_body(proxy, session, exchange)? {
         return Ok(false);
+    }
+    // In the order in which Pingora removes them, since that decides the order of the rest.
+    for name in &[header::TE, header::CONNECTION] {
+        session.req_header_mut().remove_header(name);
     }
     while exchange.protocol() == Protocol::Http {
         match attempt(proxy, session, exchange).await {
@@ -65,21 +69,17 @@ fn has_only_plain_hop_by_hop(headers: &HeaderMap) -> bool {
 /// Whether the whole body has come already. What is read stays in the retry buffer, where the
 /// general path finds it too. That one can send and receive at once, as a slower body needs.
 fn take_body(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
-    if session.is_body_done() {
-        return Ok(true);
-    }
-    if headers::content_length(&session.req_header().headers).is_none_or(|n| n > MAX_BODY) {
-        return Ok(false);
-    }
-    session.enable_retry_buffering();
-    while let Some(piece) = unconstrained(session.read_request_body()).now_or_never() {
-        let ended = piece.map_err(|error| error.into_down())?.is_none() || session.is_body_done();
-        proxy.check_body(session, ended, exchange)?;
-        if ended {
-            return Ok(true);
+    let length = headers::content_length(&session.req_header().headers).unwrap_or(0);
+    let mut ended = session.is_body_done();
+    if !ended && (1..=MAX_BODY).contains(&length) {
+        session.enable_retry_buffering();
+        while !ended && let Some(piece) = unconstrained(session.read_request_body()).now_or_never()
+        {
+            ended = piece.map_err(Error::into_down)?.is_none() || session.is_body_done();
+            proxy.check_body(session, ended, exchange)?;
         }
     }
-    Ok(false)
+    Ok(ended && session.body_bytes_read() as u64 == length)
 }
 
 async fn attempt(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<()> {
@@ -101,12 +101,10 @@ async fn attempt(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) 
     };
     exchange.progress.connected();
 
-    let mut upstream = Upstream::new(link);
-    (upstream.read_timeout, upstream.write_timeout) = (Some(silence), Some(silence));
-    let is_reusable = (relay::relay(proxy, session, exchange, &mut upstream).await)
-        .map_err(|error| proxy.after_break(session, exchange, error, reused))?;
-    upstream.respect_keepalive();
-    if is_reusable && let Some(link) = upstream.reuse().await {
+    let relayed = relay::relay(proxy, session, exchange, link, silence).await;
+    if let Some(link) =
+        relayed.map_err(|error| proxy.after_break(session, exchange, error, reused))?
+    {
         endpoint.keep(link, idle_timeout, Instant::now());
     }
     Ok(())
@@ -117,11 +115,5 @@ async fn connect(endpoint: &Endpoint, limit: Duration) -> Result<Stream> {
     let Ok(socket) = pingora_timeout::timeout(limit, connecting).await else {
         return Err(Error::new(ErrorType::ConnectTimedout));
     };
-    // A request's head and body leave together, as the read of its response begins.
-    let cork = Cork::new(Box::new(socket?));
-    cork.hold(true);
-    Ok(Box::new(cork))
+    Ok(Box::new(socket?))
 }
-
-/// What `has_only_plain_hop_by_hop` lets by, in the order in which Pingora removes it.
-const PLAIN_HOP_BY_HOP: [header::HeaderName; 2] = [header::TE, header::CONNECTION];

@@ -1,48 +1,58 @@
 //! One attempt on the fast path: the request out, and the response back.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use http::Version;
 use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use pingora_core::protocols::Stream;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::authority::validate_request_authority;
 use pingora_core::protocols::http::v1::client::HttpSession as Upstream;
 use pingora_core::{Error, ErrorType, OkOrErr, Result};
 use pingora_proxy::Session;
+use pingora_timeout::timeout;
+use tokio::io::AsyncWriteExt;
 
-use super::PLAIN_HOP_BY_HOP;
 use crate::http::cork::Cork;
+use crate::http::draft::Draft;
 use crate::http::{Exchange, Proxy};
 
-/// Returns whether the instance took the whole request, without which its connection is spoilt.
+/// Gives the connection back if it can carry another request.
 pub async fn relay(
     proxy: &Proxy,
     session: &mut Session,
     exchange: &mut Exchange,
-    upstream: &mut Upstream,
-) -> Result<bool> {
-    let mut request = Box::new(session.req_header().clone());
-    request.set_version(Version::HTTP_11);
-    for name in &PLAIN_HOP_BY_HOP {
-        request.remove_header(name);
-    }
-    proxy.prepare_request(session, &mut request, exchange)?;
-    validate_request_authority(&request).map_err(Error::into_in)?;
-    (upstream.write_request_header(request).await).map_err(Error::into_up)?;
-    // An instance that takes no body may have answered all the same.
-    let is_sent = match session.get_retry_buffer() {
-        Some(body) => upstream.write_body(&body).await.is_ok(),
-        None => true,
+    mut link: Stream,
+    silence: Duration,
+) -> Result<Option<Stream>> {
+    let request = request_to_wire(proxy, session, exchange)?;
+    let Ok(sent) = timeout(silence, link.write_all(&request)).await else {
+        return Err(Error::new_up(ErrorType::WriteTimedout));
     };
+    // An instance that took only a part may have answered all the same. If not, the read fails.
+    let is_sent = sent.is_ok();
+    drop(request);
+    let mut upstream = Upstream::new(link);
+    upstream.read_timeout = Some(silence);
 
     hold(session, true);
-    let relayed = relay_response(proxy, session, exchange, upstream).await;
+    let relayed = relay_response(proxy, session, exchange, &mut upstream).await;
     hold(session, false);
     relayed?;
-    let limit = exchange.config.limits.write_timeout;
-    let finished = pingora_timeout::timeout(limit, session.finish_body()).await;
+    let finished = timeout(exchange.config.limits.write_timeout, session.finish_body()).await;
     (finished.unwrap_or_else(|_| Err(Error::new(ErrorType::WriteTimedout))))
         .map_err(Error::into_down)?;
-    Ok(is_sent && Cork::of(upstream.stream()).is_some_and(Cork::is_flushed))
+    upstream.respect_keepalive();
+    Ok(upstream.reuse().await.filter(|_| is_sent))
+}
+
+fn request_to_wire(proxy: &Proxy, session: &Session, exchange: &Exchange) -> Result<Vec<u8>> {
+    let mut request = Draft::of(session.req_header());
+    proxy.prepare_request(session, &mut request, exchange)?;
+    if request.is_edited() {
+        validate_request_authority(request.head()).map_err(Error::into_in)?;
+    }
+    Ok(request.to_wire(&session.get_retry_buffer().unwrap_or_default()))
 }
 
 /// While held, what has come of the response leaves only when we must wait for more.

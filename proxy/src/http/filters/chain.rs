@@ -11,6 +11,7 @@ use tagway_config::FilterRef;
 use super::in_flight::Place;
 use super::{Filter, Next, Turn, set_headers};
 use crate::http::Proxy;
+use crate::http::draft::Draft;
 use crate::http::exchange::Exchange;
 use crate::http::reply::{Refusal, Reply};
 use crate::routing::Dispatch;
@@ -91,7 +92,11 @@ impl Chain {
         (of.into_iter()).all(|filter| !filter.is_guard() || self.has(filter))
     }
 
-    pub fn on_forward(&self, request: &mut RequestHeader) -> Result<()> {
+    pub fn on_forward(&self, request: &mut Draft) -> Result<()> {
+        if self.entered.is_empty() {
+            return Ok(());
+        }
+        let request = request.whole()?;
         let tell = |request: &mut RequestHeader, identity: &Identity| {
             (identity.iter())
                 .try_for_each(|(name, values)| set_headers::replace(request, name, values))

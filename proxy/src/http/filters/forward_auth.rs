@@ -5,6 +5,7 @@ use pingora_http::{RequestHeader, ResponseHeader};
 use tagway_config::AuthService;
 
 use super::{Chain, Filter, Next, Reply, Ruling, Turn, http_client};
+use crate::http::draft::Draft;
 use crate::http::reply::Refusal;
 use crate::http::{headers, url};
 
@@ -57,7 +58,9 @@ impl ForwardAuth {
         if self.service.sees_edits {
             return turn.as_edited(request);
         }
-        let described = turn.proxy.describe_client(&mut request, turn.exchange);
+        let described = Draft::apply(&mut request, |draft| {
+            turn.proxy.describe_client(draft, turn.exchange)
+        });
         described.map_err(|_| Refusal::NO_VERDICT)?;
         Ok(request)
     }

@@ -10,6 +10,7 @@ use tagway_config::{Percent, Protocol};
 use tokio::sync::Semaphore;
 
 use super::{Exchange, Filter, Proxy, http_client};
+use crate::http::draft::Draft;
 use crate::http::headers;
 use crate::upstream::{Attempts, Picker};
 
@@ -62,9 +63,10 @@ impl Mirror {
             return None;
         }
         let mut copy = headers::without_hop_by_hop(session.req_header());
-        proxy
-            .prepare_for_instance(&mut copy, exchange, &backend.spec.forwarding)
-            .ok()?;
+        Draft::apply(&mut copy, |draft| {
+            proxy.prepare_for_instance(draft, exchange, &backend.spec.forwarding)
+        })
+        .ok()?;
         copy.insert_header("Tagway-Mirror", "1").ok()?;
         let url = format!(
             "http://{}{}",

@@ -4,6 +4,7 @@ use futures::future::BoxFuture;
 use pingora_http::RequestHeader;
 use pingora_proxy::Session;
 
+use crate::http::draft::Draft;
 use crate::http::reply::{Refusal, Reply};
 use crate::http::{Exchange, Proxy};
 
@@ -29,10 +30,11 @@ impl Turn<'_> {
 
     /// `request` as the filters entered so far would forward it.
     pub fn as_edited(&self, mut request: RequestHeader) -> Result<RequestHeader, Refusal> {
-        self.proxy
-            .describe_client(&mut request, self.exchange)
-            .and_then(|()| self.exchange.filters.on_forward(&mut request))
-            .map_err(|_| Refusal::BAD_PATH)?;
+        let edited = Draft::apply(&mut request, |draft| {
+            self.proxy.describe_client(draft, self.exchange)?;
+            self.exchange.filters.on_forward(draft)
+        });
+        edited.map_err(|_| Refusal::BAD_PATH)?;
         Ok(request)
     }
 }
