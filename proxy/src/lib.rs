@@ -1,6 +1,6 @@
 //! What happens to traffic.
 //!
-//! To follow a request, read `http/proxy.rs` and `http/steps.rs`, then `routing/`. To follow a catalog change, read
+//! To follow a request, read `http/http1.rs` and `http/proxy.rs`, then `routing/`. To follow a catalog change, read
 //! `control/reconciler.rs`, then `control/model.rs`.
 
 mod acme;

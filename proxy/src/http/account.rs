@@ -4,13 +4,13 @@ use std::borrow::Cow;
 
 use http::header::{REFERER, USER_AGENT};
 use http::{HeaderMap, Version};
-use pingora_proxy::Session;
+use pingora_core::protocols::http::ServerSession;
 
 use super::{Exchange, Proxy, url};
 use crate::telemetry::Visit;
 
 impl Proxy {
-    pub(super) fn account_for(&self, session: &Session, exchange: &Exchange, status: u16) {
+    pub(super) fn account_for(&self, session: &ServerSession, exchange: &Exchange, status: u16) {
         let counters = (exchange.dispatch.as_ref()).map_or(&self.unrouted, |to| &to.counters);
         let (bytes_in, bytes_out) = (
             session.body_bytes_read() as u64,

@@ -21,6 +21,8 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 /// One TLS record. Copying more costs more than it saves.
 const CAPACITY: usize = 16 << 10;
+/// Most heads and small bodies fit, and need no second allocation.
+const FIRST_ROOM: usize = 2 << 10;
 
 pub struct Cork {
     /// Only `into_inner` takes it.
@@ -128,7 +130,7 @@ impl AsyncWrite for Cork {
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
         let (mut inner, gathered) = self.parts();
         if gathered.len() + length <= CAPACITY {
-            gathered.reserve_exact(CAPACITY - gathered.len());
+            gathered.reserve(length.max(FIRST_ROOM.saturating_sub(gathered.len())));
             (slices.iter()).for_each(|slice| gathered.extend_from_slice(slice));
             return Poll::Ready(Ok(length));
         }

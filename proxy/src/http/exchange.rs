@@ -37,6 +37,8 @@ pub struct Exchange {
     pub filters: Chain,
     /// In bytes. A filter may lower it.
     pub body_limit: u64,
+    /// The level at which a filter has the response compressed.
+    pub compression: Option<u32>,
     /// What to answer if the attempt that has just failed stays the last.
     pub refusal: Option<Refusal>,
     /// The connector of an attempt that asks for an upgrade.
@@ -63,6 +65,7 @@ impl Exchange {
             progress: Progress::default(),
             observation: None,
             filters: Chain::default(),
+            compression: None,
             refusal: None,
             handshake: None,
             ticket: Ticket(fastrand::u64(..)),

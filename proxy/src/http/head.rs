@@ -12,7 +12,8 @@ use tagway_config::Limits;
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::time::timeout;
 
-const READ_SIZE: usize = 8 << 10;
+/// One TLS record. A request that is no larger usually comes whole, and can take the fast path.
+const READ_SIZE: usize = 16 << 10;
 
 #[derive(Debug, Clone, Copy)]
 pub struct HeadLimits {

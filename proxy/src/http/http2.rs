@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{COOKIE, HeaderValue};
-use pingora_core::apps::HttpServerApp;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::v2::server::{self, H2Accept, HttpSession};
 use pingora_core::protocols::{Digest, Stream};
@@ -18,6 +17,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::connection::{Connection, PARTING_GRACE, accepting_stopped};
 use super::cork::Cork;
+use super::fast::{self, Ending};
 use super::grpc;
 
 /// The part of the client's preface that looks like an HTTP/1 head (RFC 9113, section 3.4).
@@ -102,7 +102,8 @@ impl Connection {
         mut session: HttpSession,
         stopped: ShutdownWatch,
     ) -> impl Future<Output = ()> + use<> {
-        let limits = &self.published.load().config.limits;
+        let config = &self.published.load().config;
+        let limits = &config.limits;
         session.set_write_timeout(Some(limits.write_timeout));
         session.set_total_drain_timeout(Some(limits.read_timeout));
         join_cookies(session.req_header_mut());
@@ -115,13 +116,26 @@ impl Connection {
             (session.req_header_mut().extensions_mut()).insert(BodyProgress(progress));
             body_ended
         });
-        let http = self.http.clone();
+        let (proxy, general) = (self.proxy.clone(), self.general.clone());
+        let is_fast = config.traffic.fast_path && fast::may_take(session.req_header());
+        let mut session = ServerSession::new_http2(session);
+        let serving = async move {
+            let mut admitted = None;
+            if is_fast {
+                match fast::serve(&proxy, &mut session).await {
+                    // The response has been ended, or its stream is reset by the drop.
+                    Ending::Answered | Ending::Failed => return,
+                    Ending::Unsuited(so_far) => admitted = Some(so_far),
+                }
+            }
+            general.serve(session, admitted, &stopped).await;
+        };
         // Boxed, since a task is copied several times on its way to the heap.
-        let session = Box::new(session);
+        let serving = Box::pin(serving);
         async move {
             tokio::select! {
                 biased;
-                _ = http.process_new_http(ServerSession::new_http2(*session), &stopped) => {}
+                () = serving => {}
                 // Dropping the session resets its stream.
                 () = stalled(body_ended, silence) => {}
             }

@@ -1,33 +1,27 @@
-//! One request's way through Pingora's hooks, in the order in which they run.
-//!
-//! Most requests end in the first, which hands them to the fast path. The rest of the hooks are the
-//! general path. Both take their decisions from `steps.rs`.
+//! What is decided at each step of a request, in order, whichever path moves its bytes.
 
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use async_trait::async_trait;
-use bytes::Bytes;
-use pingora_core::modules::http::HttpModules;
-use pingora_core::protocols::Digest;
-use pingora_core::upstreams::peer::HttpPeer;
+use pingora_core::protocols::http::ServerSession;
 use pingora_core::{Error, ErrorType, OkOrErr, Result};
-use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::{FailToProxy, ProxyHttp, ProxyWarnLogContext, Session};
-use tagway_config::Listener;
+use pingora_http::ResponseHeader;
+use tagway_config::{Forwarding, Listener};
 use tagway_discovery::Feed;
 
+use super::client::Client;
 use super::draft::Draft;
-use super::exchange::Exchange;
+use super::filters::Chain;
 use super::reply::{Refusal, Reply};
-use super::steps::{CLOSED_BY_US, NOT_PICKED, final_status};
-use super::{Credentials, fast, grpc};
+use super::screen::screen;
+use super::{Credentials, Exchange, acme, grpc, headers, http2, https, peer, url};
 use crate::acme::Challenges;
 use crate::control::Published;
 use crate::telemetry::{AccessLog, Counters};
+use crate::upstream::Outcome;
 
+pub const NOT_PICKED: &str = "no instance was picked";
 /// nginx's code for a client that left before its answer.
 const CLIENT_LEFT: u16 = 499;
 
@@ -46,161 +40,148 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Only a backstop for Pingora's loop: `Attempts` decides when to stop.
-    pub const MAX_ATTEMPTS: usize = 1024;
-}
-
-#[async_trait]
-impl ProxyHttp for Proxy {
-    type CTX = Exchange;
-
-    fn new_ctx(&self) -> Exchange {
+    pub(super) fn new_exchange(&self) -> Exchange {
         Exchange::new(self.published.load().config.clone())
     }
 
-    /// The default installs a compression module, which costs even when it is off.
-    fn init_downstream_modules(&self, _: &mut HttpModules) {}
-
-    async fn request_filter(&self, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
-        let Err(reply) = self.admit(session, exchange).await else {
-            return fast::serve(self, session, exchange).await;
+    /// Checks and routes a request, and runs its filters. An error is the reply to send instead.
+    pub(super) async fn admit(
+        &self,
+        session: &mut ServerSession,
+        exchange: &mut Exchange,
+    ) -> Result<(), Reply> {
+        let peer = session.client_addr().and_then(|address| address.as_inet());
+        let peer = peer.map_or(exchange.client.peer, |address| address.ip());
+        let (received, traffic) = (&session.req_header().headers, &exchange.config.traffic);
+        exchange.client = Client::identify(peer, received, &traffic.trusted_proxies);
+        exchange.id = headers::request_id(received, &exchange.client);
+        exchange.by_https = https::was_used(&self.listener, &exchange.client, session.req_header());
+        if headers::asks_to_close(received) {
+            session.set_keepalive(None);
+        }
+        let accepted = screen(session, &exchange.config.limits)
+            .and_then(|()| url::normalize(session.req_header_mut(), traffic.merge_slashes));
+        if let Err(refusal) = accepted {
+            session.set_keepalive(None);
+            return Err(refusal.into());
+        }
+        if let Some(reply) = acme::answer(self, &exchange.config, session.req_header()).await {
+            return Err(reply);
+        }
+        let redirect = https::redirect(self, exchange, session.req_header());
+        let redirecting = redirect.is_some();
+        let routed = match redirect {
+            Some(reply) => Err(reply),
+            None => exchange.route(self, session.req_header()).await,
         };
-        self.close_if_leaving(session);
-        // Boxed, so that requests for an instance do not carry its state.
-        Box::pin(self.answer(session, exchange, reply)).await?;
-        Ok(true)
+        // A guard comes first, even where there is only a refusal or a redirect to give.
+        Chain::enter(self, session, exchange, redirecting).await?;
+        routed
     }
 
-    /// Runs again for each retry.
-    async fn upstream_peer(
+    /// Returns the longest silence allowed from the instance.
+    pub(super) fn begin_attempt(
         &self,
-        session: &mut Session,
+        session: &mut ServerSession,
         exchange: &mut Exchange,
-    ) -> Result<Box<HttpPeer>> {
-        if exchange.refusal.is_some() {
-            self.pick_again(session, exchange).await?;
+    ) -> Duration {
+        exchange.observe();
+        if self.access_log.is_some() {
+            exchange.note_attempt();
         }
-        self.general_attempts.fetch_add(1, Ordering::Relaxed);
-        let silence = self.begin_attempt(session, exchange);
-        let peer = exchange.peer(silence, session.is_upgrade_req(), &self.credentials);
-        peer.map(Box::new)
-            .or_err(ErrorType::InternalError, NOT_PICKED)
-    }
-
-    fn fail_to_connect(
-        &self,
-        _: &mut Session,
-        _: &HttpPeer,
-        exchange: &mut Exchange,
-        error: Box<Error>,
-    ) -> Box<Error> {
-        self.after_failed_connect(exchange, error)
-    }
-
-    async fn connected_to_upstream(
-        &self,
-        _: &mut Session,
-        _: bool,
-        peer: &HttpPeer,
-        fd: RawFd,
-        _: Option<&Digest>,
-        exchange: &mut Exchange,
-    ) -> Result<()> {
-        exchange.progress.connected();
-        match exchange.use_connection(peer, fd) {
-            true => Ok(()),
-            false => Err(Error::new_up(CLOSED_BY_US)),
+        let mut silence = exchange.timeout();
+        if session.is_upgrade_req() || headers::accepts_events(session.req_header()) {
+            silence = silence.max(exchange.config.limits.stream_timeout);
+            session.set_read_timeout(Some(silence));
         }
+        silence
     }
 
-    /// Runs after Pingora has removed hop-by-hop headers, so a client cannot nominate ours away.
-    async fn upstream_request_filter(
+    /// Call once hop-by-hop headers are gone, so that a client cannot nominate ours away.
+    pub(super) fn prepare_request(
         &self,
-        session: &mut Session,
-        request: &mut RequestHeader,
-        exchange: &mut Exchange,
+        session: &ServerSession,
+        request: &mut Draft,
+        exchange: &Exchange,
     ) -> Result<()> {
-        Draft::apply(request, |draft| {
-            self.prepare_request(session, draft, exchange)
-        })
+        let picked = exchange
+            .picked()
+            .or_err(ErrorType::InternalError, NOT_PICKED)?;
+        self.prepare_for_instance(request, exchange, &picked.spec.forwarding)?;
+        https::add_client_certificate(request, session)?;
+        peer::complete_for_http2(request, picked)
     }
 
-    async fn request_body_filter(
+    pub(super) fn prepare_for_instance(
         &self,
-        session: &mut Session,
-        _: &mut Option<Bytes>,
+        request: &mut Draft,
+        exchange: &Exchange,
+        forwarding: &Forwarding,
+    ) -> Result<()> {
+        self.describe_client(request, exchange)?;
+        headers::apply_forwarding(request, forwarding)?;
+        exchange.filters.on_forward(request)
+    }
+
+    pub(super) fn describe_client(&self, request: &mut Draft, exchange: &Exchange) -> Result<()> {
+        headers::add_forwarded(request, &exchange.client, &self.listener)?;
+        request.set(headers::REQUEST_ID, &exchange.id)
+    }
+
+    /// Call for each piece. The session's count does not grow when a retry replays the body.
+    pub(super) fn check_body(
+        &self,
+        session: &ServerSession,
         ended: bool,
         exchange: &mut Exchange,
     ) -> Result<()> {
-        self.check_body(session, ended, exchange)
-    }
-
-    async fn response_filter(
-        &self,
-        session: &mut Session,
-        response: &mut ResponseHeader,
-        exchange: &mut Exchange,
-    ) -> Result<()> {
-        self.prepare_response(session, response, exchange)
-    }
-
-    fn response_body_filter(
-        &self,
-        session: &mut Session,
-        _: &mut Option<Bytes>,
-        _: bool,
-        exchange: &mut Exchange,
-    ) -> Result<Option<Duration>> {
-        if exchange.protocol().is_grpc() {
-            super::http2::note_message(session.req_header());
+        http2::note_body(session.req_header(), ended);
+        if session.body_bytes_read() as u64 > exchange.body_limit && !session.was_upgraded() {
+            exchange.refusal = Some(Refusal::BODY_TOO_LARGE);
+            return Err(Error::new_down(ErrorType::HTTPStatus(413)));
         }
-        Ok(None)
-    }
-
-    fn upstream_response_trailer_filter(
-        &self,
-        _: &mut Session,
-        trailers: &mut http::HeaderMap,
-        exchange: &mut Exchange,
-    ) -> Result<()> {
-        grpc::note_status(trailers, exchange);
         Ok(())
     }
 
-    fn error_while_proxy(
+    pub(super) fn prepare_response(
         &self,
-        _: &HttpPeer,
-        session: &mut Session,
-        error: Box<Error>,
+        session: &mut ServerSession,
+        response: &mut ResponseHeader,
         exchange: &mut Exchange,
-        reused: bool,
-    ) -> Box<Error> {
-        self.after_break(session, exchange, error, reused)
+    ) -> Result<()> {
+        match response.status.as_u16() {
+            100 | 102..200 => {}
+            // What follows would pass neither our parser nor our filters (RFC 9110, section 7.8).
+            101 if !session.is_upgrade_req() => {
+                return Err(Error::new_up(ErrorType::InvalidHTTPHeader));
+            }
+            status => {
+                exchange.progress.head = Some(exchange.started.elapsed());
+                exchange.record(match status {
+                    500.. => Outcome::Failed,
+                    _ => Outcome::Served,
+                });
+                grpc::note_status(&response.headers, exchange);
+            }
+        }
+        self.close_if_leaving(session);
+        if self.listener.tls {
+            https::add_hsts(response, &exchange.config.tls)?;
+        }
+        headers::remove_hop_by_hop(response, session.req_header().version);
+        exchange
+            .filters
+            .on_response(session.req_header(), exchange, response)?;
+        response.insert_header(headers::REQUEST_ID, &exchange.id)
     }
 
-    async fn fail_to_proxy(
+    /// The last step of every request.
+    pub(super) fn conclude(
         &self,
-        session: &mut Session,
-        error: &Error,
-        exchange: &mut Exchange,
-    ) -> FailToProxy {
-        let refusal = exchange.refusal.or_else(|| Refusal::of(error));
-        if let Some(refusal) = refusal.filter(|_| final_status(session).is_none()) {
-            session.set_keepalive(None);
-            // If this fails too, the client has gone.
-            let _ = self.answer(session, exchange, refusal.into()).await;
-        } else if grpc::is_call(session.req_header())
-            && let Some(Ok((head, text))) = refusal.map(|refusal| Reply::from(refusal).render())
-        {
-            let _ = grpc::abort(session, &head, &text).await;
-        }
-        FailToProxy {
-            error_code: final_status(session).unwrap_or(0),
-            can_reuse_downstream: false,
-        }
-    }
-
-    async fn logging(&self, session: &mut Session, error: Option<&Error>, exchange: &mut Exchange) {
+        session: &mut ServerSession,
+        exchange: &Exchange,
+        error: Option<&Error>,
+    ) {
         let status = final_status(session).unwrap_or(CLIENT_LEFT);
         self.account_for(session, exchange, status);
         if error.is_none()
@@ -215,18 +196,32 @@ impl ProxyHttp for Proxy {
         }
     }
 
-    /// Pingora's own lines quote the URL, which may hold secrets, and log client faults as errors.
-    fn suppress_error_log(&self, _: &Session, _: &Exchange, _: &Error) -> bool {
-        true
+    /// Sends a reply of our own, with what is added to an instance's too.
+    pub(super) async fn answer(
+        &self,
+        session: &mut ServerSession,
+        exchange: &Exchange,
+        reply: Reply,
+    ) -> Result<()> {
+        self.close_if_leaving(session);
+        let reply = match self.listener.tls {
+            true => reply.edited(|head| https::add_hsts(head, &exchange.config.tls)),
+            false => reply,
+        };
+        let reply = (exchange.filters).on_reply(session.req_header(), exchange, reply);
+        reply.send(session, &exchange.id).await
     }
 
-    fn suppress_proxy_warn_log(
-        &self,
-        _: &Session,
-        _: &Exchange,
-        _: &Error,
-        _: ProxyWarnLogContext,
-    ) -> bool {
-        true
+    /// Call just before a response is written: shutdown may have begun since its request came.
+    fn close_if_leaving(&self, session: &mut ServerSession) {
+        if self.leaving.load(Ordering::Relaxed) {
+            session.set_keepalive(None);
+        }
     }
+}
+
+/// The status that the client has been sent, not counting interim ones such as 100.
+pub fn final_status(session: &ServerSession) -> Option<u16> {
+    let status = grpc::meant_status(session.response_written()?).as_u16();
+    (status >= 200 || status == 101).then_some(status)
 }

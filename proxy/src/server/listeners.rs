@@ -10,7 +10,6 @@ use pingora_core::apps::ServerApp;
 use pingora_core::listeners::{L4BufferSettings, ListenerConfig};
 use pingora_core::protocols::l4::stream::Stream;
 use pingora_core::protocols::{GetSocketDigest, SocketDigest};
-use pingora_core::server::configuration::ServerConf;
 use pingora_core::server::{Fds, ShutdownWatch};
 use pingora_core::services::Service as _;
 use pingora_core::services::listening::Service;
@@ -20,12 +19,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::sockets::{self, BACKLOG, Sockets};
-use crate::http::{Connection, Gate, Proxy};
+use crate::http::{Connection, Gate, GeneralPath, Proxy};
 use crate::tcp::Door;
 use crate::tls::Tls;
 
-/// Over all backends. Pingora's 128 would make a large catalog reconnect all the time.
-const IDLE_UPSTREAM_CONNECTIONS: usize = 16_384;
 /// A round trip to most clients.
 const HANDSHAKE_TIME: Duration = Duration::from_millis(200);
 
@@ -48,11 +45,7 @@ impl Acceptor {
         parting: CancellationToken,
         alive: TaskTrackerToken,
     ) -> io::Result<Self> {
-        let settings = Arc::new(ServerConf {
-            max_retries: Proxy::MAX_ATTEMPTS,
-            upstream_keepalive_pool_size: IDLE_UPSTREAM_CONNECTIONS,
-            ..ServerConf::default()
-        });
+        let proxy = Arc::new(proxy);
         Ok(Self {
             name: proxy.listener.name.clone(),
             address: proxy.listener.address.to_string(),
@@ -69,7 +62,8 @@ impl Acceptor {
                     access_log: proxy.access_log.clone(),
                 },
                 published: proxy.published.clone(),
-                http: Arc::new(pingora_proxy::http_proxy(&settings, proxy)),
+                general: GeneralPath::new(proxy.clone()),
+                proxy,
                 gate,
                 parting,
                 _alive: alive,
@@ -94,8 +88,7 @@ impl Acceptor {
         let connection = Arc::new(self.connection);
         let queued = self.socket.incoming().take(BACKLOG.into());
         for stream in queued.map_while(Result::ok).flat_map(adopt) {
-            let (connection, stop) = (connection.clone(), stop.clone());
-            tokio::spawn(async move { connection.process_new(Box::new(stream), &stop).await });
+            connection.process_new(Box::new(stream), &stop).await;
         }
     }
 }

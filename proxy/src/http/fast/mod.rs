@@ -1,7 +1,7 @@
 //! The fast path: the common request, relayed to an HTTP/1.1 instance in one loop.
 //!
-//! It stands in for the part of Pingora's proxy that moves bytes, with its channels, copies and
-//! pool. Parsing and framing are still Pingora's, and every decision is one of `steps.rs`.
+//! It stands in for Pingora's proxy, with its hooks, channels, copies and pool. Parsing and framing
+//! are still Pingora's, and the decisions are those of `proxy.rs` and `failure.rs`.
 
 mod relay;
 
@@ -11,35 +11,75 @@ use futures::FutureExt;
 use http::Method;
 use http::header::{self, HeaderMap};
 use pingora_core::protocols::Stream;
+use pingora_core::protocols::http::ServerSession;
 use pingora_core::{Error, ErrorType, OkOrErr, Result};
-use pingora_proxy::Session;
+use pingora_http::RequestHeader;
 use tagway_config::Protocol;
 use tokio::task::unconstrained;
 
-use super::steps::NOT_PICKED;
+use super::general::Admitted;
+use super::proxy::NOT_PICKED;
 use super::{Exchange, Proxy, connector, headers};
 use crate::upstream::Endpoint;
 
 /// In bytes. It must fit Pingora's retry buffer, which holds it for each attempt.
 const MAX_BODY: u64 = 32 << 10;
 
-/// Returns false if the request, or its next attempt, is one for the general path.
-pub async fn serve(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
-    let is_common = exchange.config.traffic.fast_path
-        && exchange.protocol() == Protocol::Http
-        && session.req_header().method != Method::HEAD
-        && !session.upstream_compression.is_enabled()
-        && has_only_plain_hop_by_hop(&session.req_header().headers);
-    if !is_common || !take_body(proxy, session, exchange)? {
+pub enum Ending {
+    Answered,
+    /// The client's connection, or its stream, must be dropped.
+    Failed,
+    /// It has been admitted, but its instance, its filters or its body need the general path.
+    Unsuited(Box<Admitted>),
+}
+
+/// By its head alone.
+pub fn may_take(request: &RequestHeader) -> bool {
+    // Pingora's client knows that no body follows only if it wrote the HEAD itself.
+    !matches!(request.method, Method::HEAD | Method::CONNECT)
+        && has_only_plain_hop_by_hop(&request.headers)
+}
+
+pub async fn serve(proxy: &Proxy, session: &mut ServerSession) -> Ending {
+    let mut exchange = proxy.new_exchange();
+    // The rare steps are boxed, so that other requests do not carry their state.
+    let served = match proxy.admit(session, &mut exchange).await {
+        Ok(()) => forward(proxy, session, &mut exchange).await,
+        Err(reply) => (Box::pin(proxy.answer(session, &exchange, reply)).await).map(|()| true),
+    };
+    match served {
+        Ok(true) => {
+            proxy.conclude(session, &exchange, None);
+            Ending::Answered
+        }
+        Ok(false) => Ending::Unsuited(Admitted::new(session, exchange)),
+        Err(error) => {
+            Box::pin(proxy.report(session, &exchange, &error)).await;
+            proxy.conclude(session, &exchange, Some(&error));
+            Ending::Failed
+        }
+    }
+}
+
+/// False if the request, or its next attempt, is one for the general path.
+async fn forward(
+    proxy: &Proxy,
+    session: &mut ServerSession,
+    exchange: &mut Exchange,
+) -> Result<bool> {
+    let is_plain = |exchange: &Exchange| exchange.protocol() == Protocol::Http;
+    if !is_plain(exchange)
+        || exchange.compression.is_some()
+        || !take_body(proxy, session, exchange)?
+    {
         return Ok(false);
     }
     // In the order in which Pingora removes them, since that decides the order of the rest.
     for name in &[header::TE, header::CONNECTION] {
         session.req_header_mut().remove_header(name);
     }
-    while exchange.protocol() == Protocol::Http {
+    while is_plain(exchange) {
         match attempt(proxy, session, exchange).await {
-            // Boxed, so that other requests do not carry its state.
             Err(error) if error.retry() => Box::pin(proxy.pick_again(session, exchange)).await?,
             outcome => return outcome.map(|()| true),
         }
@@ -68,7 +108,7 @@ fn has_only_plain_hop_by_hop(headers: &HeaderMap) -> bool {
 
 /// Whether the whole body has come already. What is read stays in the retry buffer, where the
 /// general path finds it too. That one can send and receive at once, as a slower body needs.
-fn take_body(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<bool> {
+fn take_body(proxy: &Proxy, session: &mut ServerSession, exchange: &mut Exchange) -> Result<bool> {
     let length = headers::content_length(&session.req_header().headers).unwrap_or(0);
     let mut ended = session.is_body_done();
     if !ended && (1..=MAX_BODY).contains(&length) {
@@ -82,7 +122,11 @@ fn take_body(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> R
     Ok(ended && session.body_bytes_read() as u64 == length)
 }
 
-async fn attempt(proxy: &Proxy, session: &mut Session, exchange: &mut Exchange) -> Result<()> {
+async fn attempt(
+    proxy: &Proxy,
+    session: &mut ServerSession,
+    exchange: &mut Exchange,
+) -> Result<()> {
     let silence = proxy.begin_attempt(session, exchange);
     let picked = (exchange.picked()).or_err(ErrorType::InternalError, NOT_PICKED)?;
     let (endpoint, now) = (picked.lease.endpoint().clone(), Instant::now());

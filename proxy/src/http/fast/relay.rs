@@ -9,7 +9,6 @@ use pingora_core::protocols::http::ServerSession;
 use pingora_core::protocols::http::authority::validate_request_authority;
 use pingora_core::protocols::http::v1::client::HttpSession as Upstream;
 use pingora_core::{Error, ErrorType, OkOrErr, Result};
-use pingora_proxy::Session;
 use pingora_timeout::timeout;
 use tokio::io::AsyncWriteExt;
 
@@ -20,7 +19,7 @@ use crate::http::{Exchange, Proxy};
 /// Gives the connection back if it can carry another request.
 pub async fn relay(
     proxy: &Proxy,
-    session: &mut Session,
+    session: &mut ServerSession,
     exchange: &mut Exchange,
     mut link: Stream,
     silence: Duration,
@@ -46,7 +45,7 @@ pub async fn relay(
     Ok(upstream.reuse().await.filter(|_| is_sent))
 }
 
-fn request_to_wire(proxy: &Proxy, session: &Session, exchange: &Exchange) -> Result<Vec<u8>> {
+fn request_to_wire(proxy: &Proxy, session: &ServerSession, exchange: &Exchange) -> Result<Vec<u8>> {
     let mut request = Draft::of(session.req_header());
     proxy.prepare_request(session, &mut request, exchange)?;
     if request.is_edited() {
@@ -56,7 +55,7 @@ fn request_to_wire(proxy: &Proxy, session: &Session, exchange: &Exchange) -> Res
 }
 
 /// While held, what has come of the response leaves only when we must wait for more.
-fn hold(session: &Session, holding: bool) {
+fn hold(session: &ServerSession, holding: bool) {
     if let Some(cork) = session.stream().and_then(Cork::of) {
         cork.hold(holding);
     }
@@ -64,7 +63,7 @@ fn hold(session: &Session, holding: bool) {
 
 async fn relay_response(
     proxy: &Proxy,
-    session: &mut Session,
+    session: &mut ServerSession,
     exchange: &mut Exchange,
     upstream: &mut Upstream,
 ) -> Result<()> {
@@ -82,14 +81,14 @@ async fn relay_response(
             head.insert_header(TRANSFER_ENCODING, "chunked")?;
         }
         proxy.prepare_response(session, &mut head, exchange)?;
-        let written = match session.as_downstream_mut() {
+        let written = match &mut *session {
             ServerSession::H2(client) => client.write_response_header(head, ended),
             client => client.write_response_header(head).await,
         };
         written.map_err(Error::into_down)?;
     }
     while let Some(piece) = while_client_stays(session, upstream.read_body_ref()).await? {
-        let written = match session.as_downstream_mut() {
+        let written = match &mut *session {
             // An empty chunk would end the body.
             _ if piece.is_empty() => Ok(()),
             ServerSession::H1(client) => client.write_body(piece).await.map(drop),
@@ -104,7 +103,7 @@ async fn relay_response(
 }
 
 async fn while_client_stays<T>(
-    session: &mut Session,
+    session: &mut ServerSession,
     from_instance: impl Future<Output = Result<T>>,
 ) -> Result<T> {
     tokio::select! {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use http::{HeaderName, HeaderValue};
 use pingora_core::Result;
+use pingora_core::protocols::http::ServerSession;
 use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::Session;
 use tagway_config::FilterRef;
 
 use super::in_flight::Place;
@@ -43,7 +43,7 @@ impl Chain {
     /// `redirecting` says that the request is about to be sent on to HTTPS.
     pub async fn enter(
         proxy: &Proxy,
-        session: &mut Session,
+        session: &mut ServerSession,
         exchange: &mut Exchange,
         redirecting: bool,
     ) -> Result<(), Reply> {
@@ -129,7 +129,7 @@ impl Chain {
         reply.edited(|head| self.on_response(request, exchange, head))
     }
 
-    pub fn on_served(&self, proxy: &Proxy, session: &mut Session, exchange: &Exchange) {
+    pub fn on_served(&self, proxy: &Proxy, session: &mut ServerSession, exchange: &Exchange) {
         self.filters()
             .for_each(|filter| filter.on_served(proxy, session, exchange));
     }

@@ -18,7 +18,7 @@ impl Filter for Compress {
         let streams =
             turn.session.is_upgrade_req() || accepts_events(request) || grpc::is_call(request);
         if !streams && !request.headers.contains_key(RANGE) {
-            turn.session.upstream_compression.adjust_level(LEVEL);
+            turn.exchange.compression = Some(LEVEL);
         }
         Ok(Next::Pass)
     }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pingora_proxy::Session;
+use pingora_core::protocols::http::ServerSession;
 use tagway_config::{Percent, Protocol};
 use tokio::sync::Semaphore;
 
@@ -35,7 +35,7 @@ impl Mirror {
         }
     }
 
-    fn send(&self, proxy: &Proxy, session: &Session, exchange: &Exchange) -> Option<()> {
+    fn send(&self, proxy: &Proxy, session: &ServerSession, exchange: &Exchange) -> Option<()> {
         let (dispatch, now) = (exchange.dispatch.as_ref()?, Instant::now());
         let wanted = exchange
             .config
@@ -96,7 +96,7 @@ impl Mirror {
 }
 
 impl Filter for Mirror {
-    fn on_served(&self, proxy: &Proxy, session: &mut Session, exchange: &Exchange) {
+    fn on_served(&self, proxy: &Proxy, session: &mut ServerSession, exchange: &Exchange) {
         let is_at_hand = session.is_body_done()
             && !session.retry_buffer_truncated()
             && !session.is_upgrade_req();

@@ -29,8 +29,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pingora_core::Result;
+use pingora_core::protocols::http::ServerSession;
 use pingora_http::{RequestHeader, ResponseHeader};
-use pingora_proxy::Session;
 use tagway_config::{AuthService, ClientKey, Config, FilterRef, FilterSpec, Rate};
 
 pub use chain::Chain;
@@ -67,7 +67,7 @@ trait Filter: Send + Sync {
     }
 
     /// Runs once the client has had an instance's whole answer.
-    fn on_served(&self, _: &Proxy, _: &mut Session, _: &Exchange) {}
+    fn on_served(&self, _: &Proxy, _: &mut ServerSession, _: &Exchange) {}
 }
 
 /// The filters that are running.

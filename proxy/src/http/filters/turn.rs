@@ -1,8 +1,8 @@
 //! What a filter is given when a request reaches it, and what it may say.
 
 use futures::future::BoxFuture;
+use pingora_core::protocols::http::ServerSession;
 use pingora_http::RequestHeader;
-use pingora_proxy::Session;
 
 use crate::http::draft::Draft;
 use crate::http::reply::{Refusal, Reply};
@@ -10,7 +10,7 @@ use crate::http::{Exchange, Proxy};
 
 pub struct Turn<'a> {
     pub proxy: &'a Proxy,
-    pub session: &'a mut Session,
+    pub session: &'a mut ServerSession,
     pub exchange: &'a mut Exchange,
 }
 
