@@ -16,6 +16,7 @@ const FLEET: Fleet = Fleet {
 };
 const STARTS: usize = 5;
 const SERVICES_IN_USE: usize = 20;
+/// An even number for each service, which so ends on the first backend.
 const CHANGES: usize = 200;
 const BETWEEN_CHANGES: Duration = Duration::from_millis(100);
 
@@ -29,6 +30,14 @@ async fn main() {
         FLEET.services, FLEET.instances
     );
 
+    // First, since Consul goes on to answer the watches of a process that has ended, and their
+    // megabytes would hold up a change.
+    let tagway = Tagway::run().consul(&consul).start().await;
+    let (written, followed) = (time_changes(&consul, &tagway, &backends).await.into_iter()).unzip();
+    report("change sent until Consul confirms it", written);
+    report("change sent to Consul until traffic follows", followed);
+    drop(tagway);
+
     let mut starts = Vec::new();
     for _ in 0..STARTS {
         starts.push(time_start(&consul, &backends[0]).await);
@@ -36,10 +45,6 @@ async fn main() {
     let (ready, answered) = starts.into_iter().unzip();
     report("start until all routes are live", ready);
     report("start until each has answered a request", answered);
-
-    let tagway = Tagway::run().consul(&consul).start().await;
-    let changes = time_changes(&consul, &tagway, &backends).await;
-    report("change sent to Consul until traffic follows", changes);
 }
 
 /// Until `/readyz`, and until one request to each route in turn has shown that it was right.
@@ -54,7 +59,12 @@ async fn time_start(consul: &Consul, backend: &Backend) -> (Duration, Duration) 
 }
 
 /// Moves the services in use from one backend to the other, one at a time.
-async fn time_changes(consul: &Consul, tagway: &Tagway, backends: &[Backend; 2]) -> Vec<Duration> {
+/// Each is timed until Consul has confirmed it, and until traffic follows.
+async fn time_changes(
+    consul: &Consul,
+    tagway: &Tagway,
+    backends: &[Backend; 2],
+) -> Vec<(Duration, Duration)> {
     let in_use = (0..FLEET.services).step_by(FLEET.services / SERVICES_IN_USE);
     for service in in_use.clone() {
         tagway.answerer(&Fleet::host(service)).await;
@@ -65,9 +75,10 @@ async fn time_changes(consul: &Consul, tagway: &Tagway, backends: &[Backend; 2])
         let target = &backends[(change / SERVICES_IN_USE + 1) % 2];
         let (host, sent) = (Fleet::host(service), Instant::now());
         FLEET.move_to(consul, service, target).await;
+        let written = sent.elapsed();
         let followed = async { while tagway.answerer(&host).await != target.name() {} };
         in_time("traffic to follow", followed).await;
-        times.push(sent.elapsed());
+        times.push((written, sent.elapsed()));
     }
     times
 }
