@@ -176,9 +176,21 @@ impl TryFrom<Vec<String>> for Colors {
 }
 
 /// From 0 to 100, in steps of 0.01.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
-#[serde(try_from = "f64")]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Percent(u16);
+
+/// A number, or text such as `"10%"`.
+impl<'de> Deserialize<'de> for Percent {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let percent = match toml::Value::deserialize(from)? {
+            toml::Value::Integer(number) => Self::try_from(number as f64),
+            toml::Value::Float(number) => Self::try_from(number),
+            toml::Value::String(text) => text.parse(),
+            _ => Err("write a percentage from 0 to 100".into()),
+        };
+        percent.map_err(serde::de::Error::custom)
+    }
+}
 
 impl Percent {
     pub const ALL: Self = Self(10_000);

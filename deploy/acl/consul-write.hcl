@@ -11,3 +11,8 @@ node_prefix "" {
 key_prefix "tagway/" {
   policy = "write"
 }
+
+# Only with --tags fabio: its route commands.
+key_prefix "fabio/config" {
+  policy = "read"
+}

@@ -201,8 +201,9 @@ pub(super) fn instances(
         let name = table.name.get_ref().trim().to_owned();
         let address = table.address.to_string().replace(['[', ']'], "");
         let id = table.id.unwrap_or_else(|| format!("{name}-{address}"));
+        let service = lower_case_name(&name).map_err(fault)?;
         check_name(&id).map_err(fault)?;
-        if !seen.insert((lower_case_name(&name).map_err(fault)?, id.clone())) {
+        if !seen.insert((service, id.clone())) {
             return Err(fault(format!("{name} already has an instance {id:?}")));
         }
         let registration = Registration {
