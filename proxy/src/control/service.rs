@@ -149,6 +149,7 @@ impl ServiceState {
                 &succession,
             ))
             .chain(stranded(&members, trial.as_ref()))
+            .chain(misdirected(&members, &policy, &shares))
             .chain(drained_out(&members, &succession[0]))
             .map(|problem| problem.in_service(&old.name))
             .collect();
@@ -269,6 +270,31 @@ fn shares_by_instance(claims: &BTreeMap<RouteKey, Claim>) -> Option<BTreeMap<Poo
     let balanced = balance(std::slice::from_ref(largest));
     let shares = balanced[0].weighted();
     Some(shares.map(|s| (s.pool.name.clone(), s.fraction)).collect())
+}
+
+/// The commands refuse such a policy, but a key can be edited by hand, and a color can be stopped.
+fn misdirected(
+    members: &[Member],
+    policy: &Policy,
+    shares: &BTreeMap<PoolName, f64>,
+) -> Option<Problem> {
+    let is_chosen = policy.split.is_some() || policy.colors.contains_key(&Role::Live);
+    if !is_chosen
+        || members
+            .iter()
+            .any(|member| shares.contains_key(&member.pool))
+    {
+        return None;
+    }
+    let idle = members
+        .iter()
+        .find(|member| member.serves() && !member.pool.is_canary())?;
+    let message = format!(
+        "the policy sends its traffic to {}, which has no instance, while {} has; choose with `tagway colors` or `tagway split`",
+        shares.keys().next()?,
+        idle.pool
+    );
+    Some(Problem::new("empty-live-pool", message))
 }
 
 /// A drain outlasts its instance's restarts, so it is easily forgotten.

@@ -90,6 +90,16 @@ fn a_canary_only_route_takes_no_url_that_the_others_serve() {
 }
 
 #[test]
+fn a_live_color_with_no_instance_is_listed_if_another_pool_could_serve() {
+    let mut world = World::new("");
+    world.set("shop", &["1 green;route=/"]);
+    world.policy("shop", "color-live-pool", "blue");
+    assert_eq!(world.problems(), ["empty-live-pool"]);
+    world.set("shop", &["1 green;route=/", "2 blue;route=/;down"]);
+    assert!(world.problems().is_empty());
+}
+
+#[test]
 fn with_no_policy_the_pool_that_serves_keeps_the_traffic() {
     let mut world = World::new("");
     world.set("shop", &["1 green;route=/", "2 blue;route=/"]);
