@@ -7,8 +7,20 @@ use prometheus::proto::{
 
 use super::Durations;
 
-#[derive(Default)]
-pub struct Exposition(Vec<MetricFamily>);
+/// Each family is encoded as the next begins: as text it takes a fraction of the memory.
+pub struct Exposition {
+    text: prometheus::Result<String>,
+    open: Vec<MetricFamily>,
+}
+
+impl Default for Exposition {
+    fn default() -> Self {
+        Self {
+            text: Ok(String::new()),
+            open: Vec::new(),
+        }
+    }
+}
 
 /// The samples of one metric.
 pub struct Family<'a>(&'a mut MetricFamily);
@@ -33,21 +45,32 @@ impl Exposition {
             use prometheus::core::Collector;
             use prometheus::process_collector::ProcessCollector;
             let own = ProcessCollector::new(std::process::id().cast_signed(), "tagway");
-            self.0.extend(own.collect());
+            self.open.extend(own.collect());
         }
     }
 
     fn family(&mut self, name: &str, help: &str, kind: MetricType) -> Family<'_> {
+        self.encode();
         let mut family = MetricFamily::default();
         family.set_name(format!("tagway_{name}"));
         family.set_help(help.to_owned());
         family.set_field_type(kind);
-        Family(self.0.push_mut(family))
+        Family(self.open.push_mut(family))
     }
 
     pub fn render(mut self) -> prometheus::Result<String> {
-        self.0.retain(|family| !family.get_metric().is_empty());
-        TextEncoder::new().encode_to_string(&self.0)
+        self.encode();
+        self.text
+    }
+
+    fn encode(&mut self) {
+        let mut families = std::mem::take(&mut self.open);
+        families.retain(|family| !family.get_metric().is_empty());
+        if let Ok(text) = &mut self.text
+            && let Err(cause) = TextEncoder::new().encode_utf8(&families, text)
+        {
+            self.text = Err(cause);
+        }
     }
 }
 
