@@ -17,6 +17,7 @@ mod dialects;
 mod draining;
 mod ejection;
 mod explain;
+mod fast_path;
 mod filters;
 mod grpc;
 mod harness;

@@ -67,6 +67,10 @@ impl Cork {
         self.holding.store(holding, Relaxed);
     }
 
+    pub fn has_gathered(&self) -> bool {
+        !self.gathered.is_empty()
+    }
+
     /// For a stream that has not been written to.
     pub fn into_inner(mut self) -> Option<Stream> {
         self.inner.take()

@@ -115,7 +115,12 @@ impl<'r> Draft<'r> {
             value.write_to(&mut text);
             return self.edit().insert_header(name, text);
         }
+        let start = self.added.len();
         self.added.extend_from_slice(name.as_bytes());
+        // As Pingora writes the names of a head that came by HTTP/2.
+        if !self.head.has_case() {
+            self.added[start..].make_ascii_lowercase();
+        }
         self.added.extend_from_slice(SEPARATOR);
         value.write_to(&mut self.added);
         self.added.extend_from_slice(LINE_END);

@@ -174,10 +174,6 @@ pub fn remove_hop_by_hop(response: &mut ResponseHeader, client_version: Version)
     if client_version != Version::HTTP_2 {
         response.set_version(Version::HTTP_11);
     }
-    // An HTTP/1.0 client cannot read chunks: its body ends when the connection does.
-    if client_version == Version::HTTP_10 {
-        response.remove_header(&header::TRANSFER_ENCODING);
-    }
 }
 
 pub fn accepts_events(request: &RequestHeader) -> bool {

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use http::Version;
+use http::header::TRANSFER_ENCODING;
 use pingora_core::protocols::http::ServerSession;
 use pingora_core::{Error, ErrorType, OkOrErr, Result};
 use pingora_http::ResponseHeader;
@@ -168,7 +170,15 @@ impl Proxy {
         if self.listener.tls {
             https::add_hsts(response, &exchange.config.tls)?;
         }
-        headers::remove_hop_by_hop(response, session.req_header().version);
+        let version = session.req_header().version;
+        headers::remove_hop_by_hop(response, version);
+        // Such a client knows neither interim replies nor chunks: a body ends with its connection.
+        if version == Version::HTTP_10 {
+            session.set_ignore_info_resp(true);
+            if response.remove_header(&TRANSFER_ENCODING).is_some() {
+                session.set_keepalive(None);
+            }
+        }
         exchange
             .filters
             .on_response(session.req_header(), exchange, response)?;

@@ -117,8 +117,9 @@ impl Endpoint {
     /// the kernel, and has `waker` woken when there is.
     fn is_quiet(&self, idle: &mut Idle, waker: &Waker, now: Instant) -> bool {
         let (context, byte) = (&mut Context::from_waker(waker), &mut [0]);
-        let read = Pin::new(&mut idle.link).poll_read(context, &mut ReadBuf::new(byte));
-        if read.is_ready() {
+        let stray = &mut ReadBuf::new(byte);
+        let read = Pin::new(&mut idle.link).poll_read(context, stray);
+        if read.is_ready() && stray.filled().is_empty() {
             (self.connections).closed_by_instance(idle.since, idle.until - idle.since, now);
         }
         read.is_pending()

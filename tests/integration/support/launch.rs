@@ -29,7 +29,8 @@ impl Launch {
             listen: Some("127.0.0.1:0".into()),
             admin: "127.0.0.1:0".into(),
             args: Vec::new(),
-            env: Vec::new(),
+            // So that the whole suite can run on the general path too.
+            env: Vec::from_iter(std::env::var(FAST_PATH).map(|value| (FAST_PATH.into(), value))),
             folder: tempfile::tempdir().unwrap(),
         }
     }
@@ -66,6 +67,12 @@ impl Launch {
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Whichever path the suite is being run on.
+    pub fn on_default_path(mut self) -> Self {
+        self.env.retain(|(name, _)| name != FAST_PATH);
         self
     }
 
@@ -107,8 +114,6 @@ impl Launch {
         command.args([self.subcommand, "--admin", &self.admin]);
         command.args(self.listen.iter().flat_map(|listen| ["--listen", listen]));
         command.arg("--state-dir").arg(self.state_dir());
-        // So that the whole suite can run on the general path too.
-        command.envs(std::env::var_os(FAST_PATH).map(|value| (FAST_PATH, value)));
         command.args(&self.args).envs(self.env.iter().cloned());
         command
     }

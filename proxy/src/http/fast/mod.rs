@@ -128,6 +128,9 @@ async fn attempt(
     exchange: &mut Exchange,
 ) -> Result<()> {
     let silence = proxy.begin_attempt(session, exchange);
+    let request = relay::request_to_wire(proxy, session, exchange)?;
+    // It also brings the news of any kept connection that has just been closed.
+    relay::end_of_turn().await;
     let picked = (exchange.picked()).or_err(ErrorType::InternalError, NOT_PICKED)?;
     let (endpoint, now) = (picked.lease.endpoint().clone(), Instant::now());
     let settings = &exchange.config.upstream;
@@ -145,7 +148,7 @@ async fn attempt(
     };
     exchange.progress.connected();
 
-    let relayed = relay::relay(proxy, session, exchange, link, silence).await;
+    let relayed = relay::relay(proxy, session, exchange, link, request, silence).await;
     if let Some(link) =
         relayed.map_err(|error| proxy.after_break(session, exchange, error, reused))?
     {

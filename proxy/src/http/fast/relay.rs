@@ -22,9 +22,9 @@ pub async fn relay(
     session: &mut ServerSession,
     exchange: &mut Exchange,
     mut link: Stream,
+    request: Vec<u8>,
     silence: Duration,
 ) -> Result<Option<Stream>> {
-    let request = request_to_wire(proxy, session, exchange)?;
     let Ok(sent) = timeout(silence, link.write_all(&request)).await else {
         return Err(Error::new_up(ErrorType::WriteTimedout));
     };
@@ -34,10 +34,14 @@ pub async fn relay(
     let mut upstream = Upstream::new(link);
     upstream.read_timeout = Some(silence);
 
-    hold(session, true);
+    // What has come of the response leaves only when we must wait for more.
+    cork(session).inspect(|cork| cork.hold(true));
     let relayed = relay_response(proxy, session, exchange, &mut upstream).await;
-    hold(session, false);
+    cork(session).inspect(|cork| cork.hold(false));
     relayed?;
+    if cork(session).is_some_and(Cork::has_gathered) {
+        end_of_turn().await;
+    }
     let finished = timeout(exchange.config.limits.write_timeout, session.finish_body()).await;
     (finished.unwrap_or_else(|_| Err(Error::new(ErrorType::WriteTimedout))))
         .map_err(Error::into_down)?;
@@ -45,7 +49,17 @@ pub async fn relay(
     Ok(upstream.reuse().await.filter(|_| is_sent))
 }
 
-fn request_to_wire(proxy: &Proxy, session: &ServerSession, exchange: &Exchange) -> Result<Vec<u8>> {
+/// Waits until the other requests that are ready have come as far. Writes then follow one another,
+/// so a peer is woken once for many, and neither the kernel's code nor ours evicts the other's.
+pub async fn end_of_turn() {
+    tokio::task::yield_now().await;
+}
+
+pub fn request_to_wire(
+    proxy: &Proxy,
+    session: &ServerSession,
+    exchange: &Exchange,
+) -> Result<Vec<u8>> {
     let mut request = Draft::of(session.req_header());
     proxy.prepare_request(session, &mut request, exchange)?;
     if request.is_edited() {
@@ -54,11 +68,9 @@ fn request_to_wire(proxy: &Proxy, session: &ServerSession, exchange: &Exchange) 
     Ok(request.to_wire(&session.get_retry_buffer().unwrap_or_default()))
 }
 
-/// While held, what has come of the response leaves only when we must wait for more.
-fn hold(session: &ServerSession, holding: bool) {
-    if let Some(cork) = session.stream().and_then(Cork::of) {
-        cork.hold(holding);
-    }
+/// HTTP/2 has none of a single request's.
+fn cork(session: &ServerSession) -> Option<&Cork> {
+    session.stream().and_then(Cork::of)
 }
 
 async fn relay_response(
