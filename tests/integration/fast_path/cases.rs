@@ -163,7 +163,11 @@ impl Case {
             http1: Http1 {
                 version: one(rng, &["1.1", "1.1", "1.1", "1.1", "1.1", "1.0"]),
                 is_absolute: rng.u8(..10) == 0,
-                headers: some(rng, 2, &OF_THE_CONNECTION),
+                // All but the first few send a request down the general path.
+                headers: match rng.u8(..3) {
+                    0 => some(rng, 3, &OF_THE_CONNECTION),
+                    _ => some(rng, 1, &OF_THE_CONNECTION[..4]),
+                },
             },
             // A compressor's output depends on how the body happens to arrive.
             reply: match host {

@@ -18,7 +18,7 @@ use super::{general_attempts, start};
 use crate::support::{Tagway, in_time};
 
 const SEED: u64 = 1;
-const CONNECTIONS: usize = 150;
+const CONNECTIONS: usize = 300;
 const REQUESTS_ON_EACH: usize = 4;
 
 fn config(instance: SocketAddr) -> String {
@@ -222,7 +222,7 @@ async fn both_paths_give_the_same_bytes_over_http1() {
 async fn both_paths_give_the_same_over_http2() {
     let (fast, general) = tokio::join!(Side::start(true), Side::start(false));
     let (mut rng, mut drivers) = (Rng::with_seed(SEED), JoinSet::new());
-    for _ in 0..CONNECTIONS / 2 {
+    for _ in 0..CONNECTIONS / 3 {
         let is_trusted = rng.u8(..3) == 0;
         let mut connect = async |side: &Side| {
             let (sender, driver) = h2::client::handshake(side.connect(is_trusted).await)
