@@ -25,7 +25,7 @@ bench: build-tools
 	@scripts/install-bench-tools
 	cargo build --release --locked
 	python3 -B -m benches.compare --tagway $(CARGO_TARGET_DIR)/release/tagway $(COMPARE)
-	cargo bench --locked
+	cargo bench --locked --profile quick --bench routing --bench discovery
 
 # A Debian package, in target/debian.
 PROFILE ?= release

@@ -1,4 +1,4 @@
-//! How fast a large catalog, and a change to it, reach traffic: `cargo bench --bench discovery`.
+//! How fast a large catalog, and a change to it, reach traffic: `cargo bench --profile quick --bench discovery`.
 //!
 //! A real Consul agent on plain HTTP, the real binary with default settings, and loopback backends.
 

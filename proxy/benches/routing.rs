@@ -1,4 +1,4 @@
-//! Match, pick and rebuild at 10, 1,000 and 10,000 services: `cargo bench --bench routing`.
+//! Match, pick and rebuild at 10, 1,000 and 10,000 services: `cargo bench --profile quick --bench routing`.
 //!
 //! Each service has one route and five instances. Requests and changes go round all the services
 //! in a shuffled order, so a large table pays for its cache misses.
