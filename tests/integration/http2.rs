@@ -85,6 +85,13 @@ async fn silence_and_large_headers_meet_the_limits() {
         closed_after(PREFACE)
     );
     assert!(stalled.is_err_and(|error| !error.is_timeout()));
+    let counted = async || {
+        tagway
+            .metric_sum("requests_total", &[r#"code="408""#])
+            .await
+            == 1.0
+    };
+    eventually("the stalled request to be counted", counted).await;
 }
 
 #[tokio::test]

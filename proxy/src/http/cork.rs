@@ -1,7 +1,7 @@
 //! Gathers small writes to a client into one system call, and holds no buffer in between.
 //!
-//! What is gathered leaves at the latest when the stream is next read. Every wait in an exchange
-//! includes a read, if only to see whether the peer has left, so nothing is held back for long.
+//! What is gathered leaves at the latest when the stream is next read. Both paths read it while they
+//! wait for more of a response, to see whether the client has left, so nothing is held back for long.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -32,8 +32,8 @@ pub struct Cork {
     unflushed: bool,
     /// Makes a flush wait for the next read. Atomic, as Pingora lends a session's stream only by `&`.
     holding: AtomicBool,
-    /// For a task that reads before it writes, and so needs another turn to get to that read.
-    wakes: bool,
+    /// Tells HTTP/2's loop of `unflushed`, as the connection keeps its stream to itself.
+    of_http2: Option<Arc<AtomicBool>>,
     /// The peer is not taking what was written, so waiting would gather nothing more.
     blocked: bool,
 }
@@ -46,15 +46,16 @@ impl Cork {
             gathered: Vec::new(),
             unflushed: false,
             holding: AtomicBool::new(false),
-            wakes: false,
+            of_http2: None,
             blocked: false,
         }
     }
 
     /// HTTP/2 flushes after each frame of data. This sends those of one turn together.
-    pub fn for_http2(inner: Stream) -> Self {
+    /// `unflushed` says whether any has yet to reach the kernel.
+    pub fn for_http2(inner: Stream, unflushed: Arc<AtomicBool>) -> Self {
         let mut cork = Self::new(inner);
-        cork.wakes = true;
+        cork.of_http2 = Some(unflushed);
         cork.hold(true);
         cork
     }
@@ -85,6 +86,13 @@ impl Cork {
         (Pin::new(inner), &mut self.gathered)
     }
 
+    fn set_unflushed(&mut self, unflushed: bool) {
+        self.unflushed = unflushed;
+        if let Some(shared) = &self.of_http2 {
+            shared.store(unflushed, Relaxed);
+        }
+    }
+
     fn poll_push(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if !self.unflushed {
             return Poll::Ready(Ok(()));
@@ -99,7 +107,8 @@ impl Cork {
         }
         *gathered = Vec::new();
         ready!(inner.poll_flush(context))?;
-        (self.unflushed, self.blocked) = (false, false);
+        self.set_unflushed(false);
+        self.blocked = false;
         Poll::Ready(Ok(()))
     }
 }
@@ -130,7 +139,7 @@ impl AsyncWrite for Cork {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.unflushed = true;
+        self.set_unflushed(true);
         let length: usize = slices.iter().map(|slice| slice.len()).sum();
         let (mut inner, gathered) = self.parts();
         if gathered.len() + length <= CAPACITY {
@@ -160,7 +169,8 @@ impl AsyncWrite for Cork {
         if !*self.holding.get_mut() || self.blocked {
             return self.poll_push(context);
         }
-        if self.wakes && self.unflushed {
+        // HTTP/2 reads before it writes, and so needs another turn to get to that read.
+        if self.of_http2.is_some() && self.unflushed {
             context.waker().wake_by_ref();
         }
         Poll::Ready(Ok(()))
@@ -271,6 +281,19 @@ mod tests {
         cork.write_all(b"last").await.unwrap();
         drop(cork);
         assert_eq!(arrived(&mut far), b"last");
+    }
+
+    #[tokio::test]
+    async fn http2_is_told_of_bytes_that_the_client_has_no_room_for() {
+        let ((near, mut far), unflushed) = (duplex(3), Arc::<AtomicBool>::default());
+        let mut cork = Cork::for_http2(Box::new(near), unflushed.clone());
+        cork.write_all(b"frame").await.unwrap();
+        cork.flush().await.unwrap();
+        for (part, is_more) in [("fra", true), ("me", false)] {
+            assert!(cork.read_u8().now_or_never().is_none());
+            assert_eq!(unflushed.load(Relaxed), is_more);
+            assert_eq!(arrived(&mut far), part.as_bytes());
+        }
     }
 
     proptest! {

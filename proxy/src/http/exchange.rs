@@ -20,6 +20,7 @@ use crate::routing::{
 use crate::telemetry::{Arm, Observation, Progress};
 use crate::upstream::{Attempts, Failure, Outcome, Picker};
 
+/// How long a client with no route waits for sources that have yet to report.
 pub const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
 
 pub struct Exchange {

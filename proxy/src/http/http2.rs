@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use http::header::{COOKIE, HeaderValue};
@@ -19,6 +20,7 @@ use super::connection::{Connection, PARTING_GRACE, accepting_stopped};
 use super::cork::Cork;
 use super::fast::{self, Ending};
 use super::grpc;
+use crate::telemetry::Counters;
 
 /// The part of the client's preface that looks like an HTTP/1 head (RFC 9113, section 3.4).
 pub const PREFACE_HEAD: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
@@ -41,7 +43,9 @@ impl Connection {
         });
         let config = self.published.load().config.clone();
         let limits = &config.limits;
-        let handshake = server::handshake(Box::new(Cork::for_http2(stream)), Some(options(limits)));
+        let unflushed = Arc::<AtomicBool>::default();
+        let stream = Box::new(Cork::for_http2(stream, unflushed.clone()));
+        let handshake = server::handshake(stream, Some(options(limits)));
         let Ok(Ok(mut connection)) = timeout(limits.header_timeout, handshake).await else {
             return;
         };
@@ -82,7 +86,8 @@ impl Connection {
                 }
                 () = async { sleep_until(look_at).await }, if requests.is_empty() => {
                     // A response may still be queued after its request's task has ended.
-                    let sending = connection.has_streams() && idle_since.elapsed() < limits.write_timeout;
+                    let is_queued = connection.has_streams() || unflushed.load(Ordering::Relaxed);
+                    let sending = is_queued && idle_since.elapsed() < limits.write_timeout;
                     if going_away && !sending {
                         break;
                     }
@@ -111,10 +116,10 @@ impl Connection {
             true => limits.read_timeout.max(limits.stream_timeout),
             false => limits.read_timeout,
         };
-        let body_ended = (!session.is_body_done()).then(|| {
+        let upload = (!session.is_body_done()).then(|| {
             let (progress, body_ended) = watch::channel(false);
             (session.req_header_mut().extensions_mut()).insert(BodyProgress(progress));
-            body_ended
+            (body_ended, self.proxy.unrouted.clone())
         });
         let (proxy, general) = (self.proxy.clone(), self.general.clone());
         let is_fast = config.traffic.fast_path && fast::may_take(session.req_header());
@@ -137,7 +142,7 @@ impl Connection {
                 biased;
                 () = serving => {}
                 // Dropping the session resets its stream.
-                () = stalled(body_ended, silence) => {}
+                () = stalled(upload, silence) => {}
             }
         }
     }
@@ -170,14 +175,15 @@ pub fn note_message(request: &RequestHeader) {
     }
 }
 
-async fn stalled(mut body_ended: Option<watch::Receiver<bool>>, silence: Duration) {
-    while let Some(body_ended) = &mut body_ended
-        && !*body_ended.borrow_and_update()
-    {
-        match timeout(silence, body_ended.changed()).await {
-            Ok(Ok(())) => {}
-            Ok(Err(_)) => break,
-            Err(_) => return,
+/// Counts the request too, which is about to be dropped with all that is known of it.
+async fn stalled(upload: Option<(watch::Receiver<bool>, Arc<Counters>)>, silence: Duration) {
+    if let Some((mut body_ended, unrouted)) = upload {
+        while !*body_ended.borrow_and_update() {
+            match timeout(silence, body_ended.changed()).await {
+                Ok(Ok(())) => {}
+                Ok(Err(_)) => break,
+                Err(_) => return unrouted.count(408),
+            }
         }
     }
     std::future::pending().await

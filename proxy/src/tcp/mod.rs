@@ -21,8 +21,6 @@ use crate::routing::Table;
 use crate::telemetry::{AccessLog, Counters};
 use crate::tls::Tls;
 
-/// How long a connection with no route waits for sources that have yet to report.
-
 /// The TCP side of one listener.
 #[derive(Clone)]
 pub struct Door {

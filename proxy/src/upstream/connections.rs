@@ -1,7 +1,8 @@
 //! The open connections to one endpoint.
 //!
 //! Pingora owns those of the general path, and cannot evict a peer from its pool. So we keep their descriptors and shut
-//! the sockets down ourselves; Pingora then sees them end, and drops them.
+//! the sockets down ourselves; Pingora then sees them end, and drops them. Those of the fast path are
+//! listed to be counted and cut, but never as idle: `kept.rs` looks after that.
 
 use std::collections::HashMap;
 use std::os::fd::RawFd;

@@ -1,7 +1,8 @@
 //! The idle connections that the fast path keeps to one endpoint.
 //!
 //! The one used last is used next, so the rest grow old and are closed. One task watches them all,
-//! and is woken only when one is due or has something to read.
+//! and is woken only when one is due or has something to read. There are never more than the
+//! endpoint has had requests at once.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};

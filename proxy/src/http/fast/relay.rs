@@ -25,7 +25,11 @@ pub async fn relay(
     request: Vec<u8>,
     silence: Duration,
 ) -> Result<Option<Stream>> {
-    let Ok(sent) = timeout(silence, link.write_all(&request)).await else {
+    let sending = async {
+        link.write_all(&request).await?;
+        link.flush().await
+    };
+    let Ok(sent) = timeout(silence, sending).await else {
         return Err(Error::new_up(ErrorType::WriteTimedout));
     };
     // An instance that took only a part may have answered all the same. If not, the read fails.
