@@ -182,7 +182,10 @@ impl Proxy {
         exchange
             .filters
             .on_response(session.req_header(), exchange, response)?;
-        response.insert_header(headers::REQUEST_ID, &exchange.id)
+        // It never comes again, and would push useful headers out of HTTP/2's table.
+        let mut id = exchange.id.clone();
+        id.set_sensitive(true);
+        response.insert_header(headers::REQUEST_ID, id)
     }
 
     /// The last step of every request.
