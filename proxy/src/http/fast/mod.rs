@@ -129,7 +129,7 @@ async fn attempt(
 ) -> Result<()> {
     let silence = proxy.begin_attempt(session, exchange);
     let request = relay::request_to_wire(proxy, session, exchange)?;
-    // It also brings the news of any kept connection that has just been closed.
+    // Before a kept connection is chosen, so that Tokio has heard of any that were just closed.
     relay::end_of_turn().await;
     let picked = (exchange.picked()).or_err(ErrorType::InternalError, NOT_PICKED)?;
     let (endpoint, now) = (picked.lease.endpoint().clone(), Instant::now());

@@ -72,7 +72,7 @@ pub fn request_to_wire(
     Ok(request.to_wire(&session.get_retry_buffer().unwrap_or_default()))
 }
 
-/// HTTP/2 has none of a single request's.
+/// `None` for HTTP/2, whose cork belongs to the whole connection.
 fn cork(session: &ServerSession) -> Option<&Cork> {
     session.stream().and_then(Cork::of)
 }
