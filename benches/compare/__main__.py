@@ -56,7 +56,7 @@ def parse_options() -> argparse.Namespace:
     for option, known in [("--proxies", list(KINDS)), ("--workloads", list(WORKLOADS))]:
         about = f"default: {', '.join(known)}"
         add(option, type=partial(names, known), default=known, metavar="A,B", help=about)
-    add("--rounds", type=positive, default=8, metavar="N", help="default: 8")
+    add("--rounds", type=positive, default=15, metavar="N", help="default: 15")
     add("--seconds", type=positive, default=1, metavar="S", help="a round's length; default: 1")
     add("--out", type=Path, default=out, metavar="DIR", help="default: target/bench")
     return parser.parse_args()
