@@ -98,7 +98,6 @@ impl Fingerprint {
 pub(super) struct AllChecks {
     services: HashMap<String, u64>,
     nodes: HashMap<String, u64>,
-    pub count: usize,
 }
 
 impl AllChecks {
@@ -114,7 +113,6 @@ impl AllChecks {
             name => self.services.entry(name.to_lowercase()).or_default(),
         };
         *sum = sum.wrapping_add(check.digest());
-        self.count += 1;
     }
 }
 

@@ -20,10 +20,8 @@ use crate::{Instance, PolicyKeys, Source};
 /// How long a start waits for a source that has neither loaded nor failed.
 pub(crate) const HEAD_START: Duration = Duration::from_secs(1);
 const LOOK_STEP: Duration = Duration::from_millis(100);
+/// Whatever the size: a restart may serve the file, and must not bring stopped instances back.
 const WRITE_STEP: Duration = Duration::from_secs(1);
-/// The whole file is written each time, so a large one is written less often.
-const WRITE_STEP_PER_SERVICE: Duration = Duration::from_millis(5);
-const LONGEST_WRITE_STEP: Duration = Duration::from_secs(10);
 /// How often an unchanged file's time is brought up to date.
 const STAMP_STEP: Duration = Duration::from_secs(2);
 
@@ -163,8 +161,7 @@ impl Saver {
                 let unchanged = on_disk.filter(|on_disk| on_disk.revision == revision);
                 if unchanged.is_none() {
                     on_disk = self.write(&feed, current_at).await;
-                    pause = (WRITE_STEP_PER_SERVICE.mul_f64(self.encoded.len() as f64))
-                        .clamp(WRITE_STEP, LONGEST_WRITE_STEP);
+                    pause = WRITE_STEP;
                 } else if Instant::now() >= next_stamp {
                     on_disk = self.stamp(unchanged, current_at).await;
                     next_stamp = Instant::now() + STAMP_STEP;

@@ -38,9 +38,9 @@ const USAGE_STEP: Duration = Duration::from_millis(25);
 /// Noting a use costs about a microsecond, which must not be added to every request.
 const USAGE_STEP_PER_SERVICE: Duration = Duration::from_micros(500);
 const LONGEST_USAGE_STEP: Duration = Duration::from_secs(2);
-/// The shared watches slow down by one step of their pace for this many entries.
+/// The watch on the list of services slows down by one step of its pace for this many. The one on
+/// all checks never does: it must see an instance leave within its `shutdown_delay`.
 const SERVICES_PER_STEP: usize = 1000;
-const CHECKS_PER_STEP: usize = 5000;
 const DIAGNOSIS_STEP: Duration = Duration::from_millis(500);
 const FAILURES_TO_LIST: u32 = 3;
 
@@ -155,8 +155,7 @@ impl Follower {
                 }
                 self.read_catalog(cursor);
             }
-            Answer::Checks(mut cursor, checks) => {
-                cursor.pace_by_size(checks.as_ref().map_or(0, |all| all.count), CHECKS_PER_STEP);
+            Answer::Checks(cursor, checks) => {
                 self.accept_checks(&cursor, checks);
                 self.checks = Some(cursor);
             }
