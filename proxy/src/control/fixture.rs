@@ -37,7 +37,10 @@ impl Fixture {
     /// Whether a route matches.
     pub fn matches(&self, host: &str, path: &str) -> bool {
         let snapshot = self.reconciler.published.load();
-        snapshot.table.find(&self.request(host, path)).is_some()
+        snapshot
+            .table
+            .find(&Request::sample(host, path, &self.headers))
+            .is_some()
     }
 
     /// Whether a request gets an instance, whose lease is then given back.
@@ -49,22 +52,11 @@ impl Fixture {
             now,
             rng: fastrand::Rng::new(),
         };
-        let (request, ticket) = (self.request(host, path), Ticket(picker.rng.u64(..)));
+        let (request, ticket) = (
+            Request::sample(host, path, &self.headers),
+            Ticket(picker.rng.u64(..)),
+        );
         dispatch(&snapshot.table, &request, None, ticket, picker)
             .is_some_and(|sent| sent.instance.is_ok())
-    }
-
-    fn request<'a>(&'a self, host: &'a str, path: &'a str) -> Request<'a> {
-        Request {
-            listener: "web",
-            tcp: false,
-            host,
-            path,
-            query: "",
-            https: false,
-            method: &http::Method::GET,
-            headers: &self.headers,
-            client: [127, 0, 0, 1].into(),
-        }
     }
 }

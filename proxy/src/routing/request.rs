@@ -24,7 +24,22 @@ pub struct Request<'a> {
     pub client: IpAddr,
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    /// A plain GET from loopback on the listener `web`, for tests and benchmarks.
+    pub fn sample(host: &'a str, path: &'a str, headers: &'a HeaderMap) -> Self {
+        Self {
+            listener: "web",
+            tcp: false,
+            host,
+            path,
+            query: "",
+            https: false,
+            method: &Method::GET,
+            headers,
+            client: [127, 0, 0, 1].into(),
+        }
+    }
+
     pub fn matches(&self, matcher: &Matcher) -> bool {
         matcher.host.matches(self.host)
             && strip_path_prefix(self.path, &matcher.path).is_some()

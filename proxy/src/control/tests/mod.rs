@@ -103,17 +103,8 @@ impl World {
 
     fn send(&self, url: &str, ticket: u64) -> Option<Dispatch> {
         let (host, path) = url.split_at(url.find('/').unwrap());
-        let request = Request {
-            tcp: false,
-            listener: "web",
-            host,
-            path,
-            query: "",
-            https: false,
-            method: &http::Method::GET,
-            headers: &http::HeaderMap::new(),
-            client: [127, 0, 0, 1].into(),
-        };
+        let headers = http::HeaderMap::new();
+        let request = Request::sample(host, path, &headers);
         let picker = &mut Picker {
             attempts: &Attempts::default(),
             settings: &self.snapshot.config.upstream,

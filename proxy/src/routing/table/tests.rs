@@ -75,17 +75,8 @@ proptest! {
         prop_assert_eq!(table.routes().count(), keys.len());
         for host in ["a.com", "b.a.com", "c.b.a.com", "c.org"] {
             for path in PATHS.iter().chain(&["/abc", "/a%2fb/c", "/a/b/c", "/é"]) {
-                let request = Request {
-                    listener: LISTENERS[0],
-                    tcp: false,
-                    host,
-                    path,
-                    query: "",
-                    https: false,
-                    method: &http::Method::GET,
-                    headers: &http::HeaderMap::new(),
-                    client: [127, 0, 0, 1].into(),
-                };
+                let headers = http::HeaderMap::new();
+                let request = Request { listener: LISTENERS[0], ..Request::sample(host, path, &headers) };
                 let found = table.find(&request).map(|route| &route.key);
                 prop_assert_eq!(found, search(&keys, &request), "{}{}", host, path);
             }
