@@ -1,7 +1,8 @@
-//! Waiting, for this crate's unit tests.
+//! Waiting and fixtures, for this crate's unit tests.
 
 use std::time::Duration;
 
+use crate::feed::Saved;
 use crate::{Feed, Instance, Source};
 
 pub(crate) async fn in_time<T>(future: impl Future<Output = T>) -> T {
@@ -30,4 +31,12 @@ pub(crate) async fn once_loaded(feed: &Feed, service: &str) -> Vec<Instance> {
             return instances;
         }
     }
+}
+
+/// A catalog as version 0.1.0 saved it. Its bookmarks need tests of their own, since one that
+/// cannot be read silently becomes the default.
+pub(crate) fn released_catalog(name: &str) -> Saved {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/format-1");
+    let text = std::fs::read_to_string(format!("{folder}/{name}")).unwrap();
+    serde_json::from_str(&text).unwrap()
 }

@@ -165,6 +165,20 @@ pub(super) fn is_exodus(gone: &[&str], total: usize) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::consul::publisher::BOOKMARK;
+    use crate::testing::released_catalog;
+
+    #[test]
+    fn the_released_bookmark_is_read() {
+        let saved = released_catalog("consul/state/catalog-consul.json");
+        let history: History = saved.bookmark(BOOKMARK);
+        let server = Server {
+            id: "c1c8cd9a-00a5-089d-0bb2-6a96b14bcf93".into(),
+            created: 5,
+        };
+        assert_eq!(history.index, 16);
+        assert_eq!(history.servers, Servers([server].into()));
+    }
 
     fn audit(index: u64, servers: &[&str]) -> Audit {
         let server = |id: &&str| Server {

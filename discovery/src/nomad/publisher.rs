@@ -115,3 +115,15 @@ fn judged(instance: Instance, verdict: Option<Verdict>) -> Instance {
         ..instance
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::released_catalog;
+
+    #[test]
+    fn the_released_bookmark_is_read() {
+        let saved = released_catalog("nomad/state/catalog-nomad.json");
+        assert_eq!(Publisher::new(Feed::default(), &saved).index, 34);
+    }
+}

@@ -97,3 +97,22 @@ impl HttpClient for Https {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::acme::tests::{released_keys, released_record};
+
+    /// The credentials are in the ACME library's format, so its next version may break them.
+    #[tokio::test]
+    async fn the_released_account_is_read() {
+        let stored: StoredAccount = released_record(&released_keys().account()).await;
+        assert_eq!(stored.email.as_deref(), Some("ops@shop.test"));
+        let credentials = serde_json::to_value(stored.credentials).unwrap();
+        let id = "https://127.0.0.1:19443/my-account/757888bf9ad0c8af";
+        assert_eq!(credentials["id"], id);
+        assert_eq!(credentials["directory"], "https://127.0.0.1:19443/dir");
+        let key = credentials["key_pkcs8"].as_str().unwrap();
+        assert!(key.ends_with("K8_rj1F0gzm0mXqxHj74o3TmLg7"), "{key}");
+    }
+}

@@ -9,6 +9,8 @@ mod host;
 mod manager;
 mod order;
 mod stock;
+#[cfg(test)]
+mod tests;
 
 use tagway_config::AcmeSettings;
 use xxhash_rust::xxh3::xxh3_64;

@@ -221,3 +221,27 @@ fn decode(pair: Pair) -> (String, String) {
     let text = String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned();
     (pair.key, text)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::released_catalog;
+
+    #[test]
+    fn the_released_bookmark_is_read() {
+        let saved = released_catalog("consul/state/catalog-consul.json");
+        let before: Known = saved.bookmark(BOOKMARK);
+        let command = "route add legacy legacy.test/ http://127.0.0.1:19007/";
+        assert_eq!(before.path.as_deref(), Some("fabio/config"));
+        assert_eq!(
+            before.keys,
+            [("fabio/config".into(), command.into())].into()
+        );
+        assert_eq!((before.index, before.lost.len()), (18, 0));
+
+        let saved = released_catalog("consul/after-data-loss/catalog-consul.json");
+        let after: Known = saved.bookmark(BOOKMARK);
+        assert_eq!(after.lost, ["fabio/config".into()].into());
+        assert_eq!(before.servers.matches(&after.servers), Some(false));
+    }
+}

@@ -212,3 +212,23 @@ impl Hold {
         Problem::new("policy-held", message)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::released_catalog;
+
+    #[test]
+    fn the_released_bookmark_is_read() {
+        let saved = released_catalog("consul/state/catalog-consul.json");
+        let before: Bookmark = saved.bookmark(BOOKMARK);
+        assert_eq!((before.index, before.lost.len()), (53, 0));
+
+        let saved = released_catalog("consul/after-data-loss/catalog-consul.json");
+        let after: Bookmark = saved.bookmark(BOOKMARK);
+        let mut lost = BTreeSet::from(POLICY_KEYS.map(|key| ("shop".into(), key.into())));
+        lost.insert(("cart".into(), "rollout".into()));
+        assert_eq!(after.lost, lost);
+        assert_eq!(before.servers.matches(&after.servers), Some(false));
+    }
+}

@@ -109,3 +109,28 @@ impl Ledger {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::released_catalog;
+
+    #[test]
+    fn the_released_bookmark_is_read() {
+        for (folder, hold) in [("state", None), ("after-data-loss", Some(Hold::Lost))] {
+            let saved = released_catalog(&format!("nomad/{folder}/catalog-nomad.json"));
+            let entry = |(service, modify_index): (&str, u64)| {
+                let variable = Variable {
+                    namespace: "default".into(),
+                    path: format!("tagway/{service}"),
+                    modify_index,
+                    items: saved.policies[service].clone(),
+                };
+                (service.to_owned(), Entry { variable, hold })
+            };
+            let expected = [("cart", 55), ("shop", 49), ("web", 37)].map(entry);
+            let ledger = Ledger::new(Feed::default(), &saved);
+            assert_eq!(ledger.entries, expected.into());
+        }
+    }
+}
