@@ -31,6 +31,7 @@ mod pools;
 mod proxying;
 mod refusals;
 mod registry;
+mod released;
 mod retries;
 mod rollouts;
 mod shutdown;
