@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint bench package schema build-tools test-tools
+.PHONY: demo test lint bench package schema semver build-tools test-tools
 
 # The proxy with sample apps. Needs no Consul.
 demo: build-tools
@@ -37,6 +37,12 @@ package: build-tools
 # Run it after a change to the config's keys.
 schema: build-tools
 	cargo run --locked -- schema >deploy/tagway.schema.json
+
+# The three libraries' API against that of the release. Not part of CI: it builds both versions.
+semver: build-tools
+	@scripts/install-semver-tools
+	cargo semver-checks --baseline-rev 33ca78b --release-type minor \
+		--package tagway-config --package tagway-discovery --package tagway-proxy
 
 # Pingora builds C libraries, one of them with cmake.
 build-tools:
