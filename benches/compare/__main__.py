@@ -106,8 +106,10 @@ def compare(options: argparse.Namespace) -> None:
     results: dict[str, Result] = {}
     for name in options.workloads:
         workload, start = WORKLOADS[name], time.monotonic()
+        proxies = [proxy for proxy in options.proxies if proxy in workload.proxies]
+        if not proxies:
+            continue
         print(f"{workload.title}:", end="", file=sys.stderr, flush=True)
-        proxies = [p for p in options.proxies if "-" not in p or p in workload.variants]
         programs = {proxy: program(proxy, options) for proxy in proxies}
         with Lab.open(machine) as lab:
             trial = Trial(lab, programs, options.rounds, options.seconds)

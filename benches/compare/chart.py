@@ -1,8 +1,7 @@
-"""CPU per request over nginx's, as an SVG with a panel for each workload."""
+"""CPU per request over nginx's, as an SVG with a panel for each main workload."""
 
 import math
 
-from .report import SATURATED
 from .results import Result
 from .stats import Spread
 from .workloads import WORKLOADS
@@ -14,6 +13,7 @@ PROXIES = {
     "traefik": "Traefik",
     "caddy": "Caddy",
 }
+CHARTED = ["1k", "browser", "64k", "upload", "upstream-tls", "h2", "grpc", "handshake"]
 MARGIN, TOP = 20, 66
 PANEL_WIDTH, PANEL_HEIGHT = 390, 146
 LABEL_WIDTH, BAR_WIDTH, ROW_HEIGHT = 66, 256, 21
@@ -61,7 +61,7 @@ def panel(title: str, ratios: dict[str, Spread], scale: float) -> list[str]:
 def svg(results: dict[str, Result]) -> str | None:
     """None if nothing was measured beside nginx."""
     panels = {}
-    for workload in SATURATED:
+    for workload in CHARTED:
         result = results.get(workload, Result())
         ratios = {name: r for name in PROXIES if (r := result.over(name, "nginx", "cpu_us"))}
         if ratios:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from .processes import BenchError
 
-HEADERS = [
+HEADERS = (
     "User-Agent: Mozilla/5.0 (X11; Linux x86_64) bench/1.0",
     "Accept: */*",
     "Accept-Encoding: gzip, deflate, br",
-]
+)
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,11 @@ class Request:
     path: str
     reply_size: int
     body: str = ""
+    headers: tuple[str, ...] = HEADERS
 
     def encode(self) -> bytes:
         lines = [f"{'POST' if self.body else 'GET'} {self.path} HTTP/1.1", f"Host: {self.host}"]
-        lines += HEADERS
+        lines += self.headers
         if self.body:
             lines += ["Content-Type: text/plain", f"Content-Length: {len(self.body)}"]
         return "\r\n".join([*lines, "", self.body]).encode()
@@ -54,8 +55,13 @@ class Reply:
         return b"\nconnection: close" in self.head.lower()
 
 
-def connect(port: int) -> socket.socket:
-    return socket.create_connection(("127.0.0.1", port), timeout=10)
+def connect(port: int, tls: ssl.SSLContext | None = None, host: str = "") -> socket.socket:
+    connection = socket.create_connection(("127.0.0.1", port), timeout=10)
+    if tls is None:
+        return connection
+    # Otherwise the request waits 40 ms for the end of the handshake to be acknowledged.
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return tls.wrap_socket(connection, server_hostname=host)
 
 
 def exchange(connection: socket.socket, request: Request) -> Reply:
@@ -68,21 +74,25 @@ def exchange(connection: socket.socket, request: Request) -> Reply:
     return reply
 
 
-def fetch(port: int, request: Request, certificate: Path | None = None) -> Reply:
-    with connect(port) as connection:
-        if certificate is None:
-            return exchange(connection, request)
-        context = ssl.create_default_context(cafile=certificate)
-        with context.wrap_socket(connection, server_hostname=request.host) as secured:
-            return exchange(secured, request)
+def trusting(certificates: Path, protocol: str = "http/1.1") -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=certificates / "site.crt")
+    context.set_alpn_protocols([protocol])
+    return context
+
+
+def fetch(port: int, request: Request, tls: ssl.SSLContext | None = None) -> Reply:
+    with connect(port, tls, request.host) as connection:
+        return exchange(connection, request)
 
 
 def is_open(connection: socket.socket) -> bool:
+    """Skips what has arrived, since an HTTP/2 server may send frames at any time."""
     connection.setblocking(False)
     try:
-        connection.recv(1)
+        while connection.recv(4096):
+            pass
     except OSError as error:
-        return isinstance(error, BlockingIOError)
+        return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
     return False
 
 

@@ -25,7 +25,7 @@ class Consul:
         }
         (folder / "agent.json").write_text(json.dumps(config))
         command = [tool("consul"), "agent", "-dev", "-config-file=agent.json"]
-        process = lab.start(command, folder, lab.machine.load_core, {})
+        process = lab.start(command, folder, [lab.machine.load_core], {})
         process.wait_until(self.leads, time.monotonic() + 30)
         nodes = [{"Node": f"node-{n}", "Address": "127.0.0.1"} for n in range(NODES)]
         self.transact([{"Node": {"Verb": "set", "Node": node}} for node in nodes])
@@ -36,22 +36,22 @@ class Consul:
         except BenchError:
             return False
 
-    def register(self, services: list[Service]) -> None:
-        self.transact([step for service in services for step in instances(service)])
+    def register(self, services: list[Service], route_options: str = "") -> None:
+        self.transact([step for service in services for step in instances(service, route_options)])
 
     def transact(self, steps: list[object]) -> None:
         for start in range(0, len(steps), TRANSACTION_LIMIT):
             call_api(self.port, "PUT", "/v1/txn", steps[start : start + TRANSACTION_LIMIT])
 
 
-def instances(service: Service) -> list[object]:
+def instances(service: Service, route_options: str) -> list[object]:
     steps: list[object] = []
     for number, port in enumerate(service.ports):
         instance = {
             "ID": f"{service.name}-{number}",
             "Service": service.name,
             "Port": port,
-            "Tags": [f"tagway.route={host}" for host in service.hosts],
+            "Tags": [f"tagway.route={host} {route_options}".strip() for host in service.hosts],
             "Weights": {"Passing": 1, "Warning": 1},
         }
         node = f"node-{number % NODES}"

@@ -1,16 +1,18 @@
-"""Load at full speed: wrk for HTTP/1.1, h2load for TLS."""
+"""Load at full speed: wrk for HTTP/1.1, h2load for TLS and gRPC."""
 
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from .client import HEADERS, Request, fetch
+from .client import Request, fetch
 from .processes import BenchError, output_of, tool
+from .sites import CIPHER
 
 CONNECTIONS = 64
-CIPHER = "TLS_AES_128_GCM_SHA256"
+HTTP2_CONNECTIONS, STREAMS = 16, 10
 BURST = 100
 BURSTS_PER_SECOND = 5
 
@@ -32,6 +34,10 @@ class Load:
     failed: int
 
 
+# Takes a proxy's port, the request, the seconds to run for, and a folder for its own files.
+LoadTool = Callable[[int, Request, int, Path], Load]
+
+
 def wrk(port: int, request: Request, seconds: int, folder: Path) -> Load:
     reply = fetch(port, request)
     if not reply.answers(request):
@@ -50,11 +56,39 @@ def parse_wrk(output: str, reply_size: int) -> Load:
     return Load(requests, micros / 1e6, broken + max(refused, wrong))
 
 
-def http2(port: int, request: Request, seconds: int) -> Load:
-    return h2load(port, request, ["-c16", "-m10", f"-D{seconds}"], "h2", unfinished=160)
+def http2(port: int, request: Request, seconds: int, folder: Path) -> Load:
+    options = [f"-c{HTTP2_CONNECTIONS}", f"-m{STREAMS}", f"-D{seconds}"]
+    options += body_options(request, folder)
+    return h2load(port, request, options, "h2", unfinished=HTTP2_CONNECTIONS * STREAMS)
 
 
-def handshakes(port: int, request: Request, seconds: int) -> Load:
+def grpc(port: int, request: Request, seconds: int, folder: Path) -> Load:
+    """h2load ignores trailers, so nghttp looks at one call first.
+
+    Under load, a failed call has status 200 too, but shows by its missing message.
+    """
+    command = [tool("nghttp"), "--verbose", "--timeout=10", *body_options(request, folder)]
+    command += [f"-H{header}" for header in [f":authority: {request.host}", *request.headers]]
+    output = output_of([*command, f"https://127.0.0.1:{port}{request.path}"])
+    if not is_echoed(output, request.body):
+        raise BenchError(f"a wrong reply to {request.path}: {output[-600:]!r}")
+    return http2(port, request, seconds, folder)
+
+
+def is_echoed(nghttp_output: str, message: str) -> bool:
+    """Whether a call got status 200, then the message, then a trailer that says it succeeded."""
+    head, _, trailers = nghttp_output.partition(message)
+    return ") :status: 200\n" in head and ") grpc-status: 0\n" in trailers
+
+
+def body_options(request: Request, folder: Path) -> list[str]:
+    if not request.body:
+        return []
+    (folder / "body").write_text(request.body)
+    return [f"--data={folder / 'body'}"]
+
+
+def handshakes(port: int, request: Request, seconds: int, _folder: Path) -> Load:
     """A client of h2load or wrk resumes its session when it reconnects, so each connects once."""
     options = ["--h1", f"-c{BURST}", f"-n{BURST}", "-HConnection: close"]
     bursts = [
@@ -70,7 +104,7 @@ def handshakes(port: int, request: Request, seconds: int) -> Load:
 
 def h2load(port: int, request: Request, options: list[str], protocol: str, unfinished: int) -> Load:
     command = [tool("h2load"), *options, f"--tls13-ciphers={CIPHER}", "--groups=X25519"]
-    command += [f"-H{header}" for header in HEADERS]
+    command += [f"-H{header}" for header in request.headers]
     command += [f"--connect-to=127.0.0.1:{port}", f"https://{request.host}{request.path}"]
     output = output_of(command, timeout=600)
     for wanted in ["TLSv1.3", CIPHER, "Key: X25519", f"Application protocol: {protocol}"]:

@@ -6,12 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
-from .client import connect, exchange, is_open
+from . import http2
+from .client import connect, exchange, is_open, trusting
 from .load import Load
 from .paced import PacedClient
 from .proxies import Proxy
 from .results import Sample
-from .sites import SMALL, Service
+from .samples import SMALL
+from .sites import Service
 from .stats import divide, quantile
 
 CHANGES_PER_SECOND = 100
@@ -78,13 +80,20 @@ def wait_until_idle(proxy: Proxy) -> None:
             return
 
 
-def idle_connections(proxy: Proxy, count: int) -> Sample:
+def idle_connections(proxy: Proxy, count: int, protocol: str) -> Sample:
+    """`protocol` is a name from ALPN."""
+    certificates = proxy.site.certificates
+    tls = trusting(certificates, protocol) if certificates else None
     before = proxy.process.memory()
     with ExitStack() as cleanup:
         answered = []
         for _ in range(count):
-            connection = cleanup.enter_context(connect(proxy.port))
-            if exchange(connection, SMALL).answers(SMALL):
+            connection = cleanup.enter_context(connect(proxy.port, tls, SMALL.host))
+            if protocol == "h2":
+                is_right = http2.is_answered(connection, SMALL)
+            else:
+                is_right = exchange(connection, SMALL).answers(SMALL)
+            if is_right:
                 answered.append(connection)
         after = settled_memory(proxy)
         held = sum(is_open(connection) for connection in answered)

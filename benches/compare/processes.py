@@ -144,8 +144,9 @@ class Lab:
         return int(holder.getsockname()[1])
 
     def start(
-        self, command: Sequence[str], folder: Path, core: int, env: Mapping[str, str]
+        self, command: Sequence[str], folder: Path, cores: Sequence[int], env: Mapping[str, str]
     ) -> Process:
-        process = Process([tool("taskset"), "-c", str(core), *command], folder, env)
+        pinned = [tool("taskset"), "-c", ",".join(map(str, cores)), *command]
+        process = Process(pinned, folder, env)
         self.cleanup.callback(process.stop)
         return process

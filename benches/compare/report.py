@@ -5,15 +5,32 @@ from collections.abc import Callable, Iterable
 from .proxies import KINDS
 from .results import Result
 from .stats import Spread
-from .workloads import WORKLOADS
+from .workloads import MAIN_PROXIES, WORKLOADS
 
 Column = tuple[str, Callable[[Result, str], str]]
 
-# The workloads that run at full speed.
-SATURATED = ["1k", "64k", "post", "h2", "handshake", "routes"]
+# The workloads in which all proxies run at full speed.
+SATURATED = [
+    "1k",
+    "browser",
+    "64k",
+    "post",
+    "upload",
+    "upstream-tls",
+    "h2",
+    "grpc",
+    "handshake",
+    "routes",
+]
+CPU_WORKLOADS = [*SATURATED, "latency", "changes"]
+
+# The most CPU per request that tagway may take, as a multiple of another proxy's.
+NGINX_LIMITS = {"1k": 0.9, "browser": 0.9, "64k": 1, "upload": 1, "upstream-tls": 1, "h2": 1}
+HAPROXY_LIMITS = {"1k": 1, "browser": 1, "64k": 1, "upload": 1, "upstream-tls": 1}
 
 METHOD = """\
-Each proxy has one thread on a core of its own. Load, backend and Consul share another.
+Each proxy has one thread on a core of its own, except where a section says otherwise.
+Load, backend and Consul share another core.
 Figures are medians over the rounds. Ratios are taken round by round, with their first and third
 quartile in brackets. CPU is user and system time of all a proxy's processes, and memory is summed
 over them. Where the proxy's core is well under 100% busy, the load core limits the throughput.
@@ -52,6 +69,7 @@ def columns(workload: str) -> list[Column]:
     saturated = [
         cpu,
         over("x nginx", "nginx", "cpu_us"),
+        over("x HAProxy", "haproxy", "cpu_us"),
         over("x Traefik", "traefik", "cpu_us"),
         median("Requests/s", "per_second", 0),
         median("Core busy %", "busy_percent", 0),
@@ -62,6 +80,17 @@ def columns(workload: str) -> list[Column]:
         case "routes":
             with_one = failures("Failed with 1 route", control=True)
             return [over_control("CPU x 1 route", "cpu_us"), *saturated, with_one]
+        case "threads":
+            return [
+                cpu,
+                median("With 1 thread", "cpu_us", 1, control=True),
+                over_control("CPU x 1 thread", "cpu_us"),
+                median("Requests/s", "per_second", 0),
+                median("With 1 thread", "per_second", 0, control=True),
+                over_control("Requests/s x 1 thread", "per_second"),
+                failures(),
+                failures("Failed with 1 thread", control=True),
+            ]
         case "latency":
             p50 = median("p50 ms", "p50_ms", 2)
             return [p50, p99, over("p99 x nginx", "nginx", "p99_ms"), cpu, failures()]
@@ -76,7 +105,7 @@ def columns(workload: str) -> list[Column]:
                 failures(),
                 failures("Failed when quiet", control=True),
             ]
-        case "idle":
+        case "idle" | "idle-tls" | "idle-h2":
             each = median("KiB per connection", "kib_each", 1)
             return [each, median("Connections", "connections", 0), *memory, failures()]
         case "fleet":
@@ -100,6 +129,21 @@ def section(workload: str, result: Result) -> str:
     return "\n\n".join(parts)
 
 
+def cpu_summary(results: dict[str, Result]) -> str | None:
+    """None if no CPU was measured beside nginx or HAProxy."""
+    pairs = [(name, "nginx") for name in MAIN_PROXIES if name != "nginx"]
+    pairs.insert(1, ("tagway", "haproxy"))
+    rows = []
+    for workload in CPU_WORKLOADS:
+        result = results.get(workload, Result())
+        ratios = [result.over(name, other, "cpu_us") for name, other in pairs]
+        if any(ratios):
+            nginx = show(result.typical("nginx", "cpu_us"), 1, quartiles=False)
+            rows.append([WORKLOADS[workload].title, *map(show, ratios), nginx])
+    titles = ["Workload", *(f"{name} x {other}" for name, other in pairs), "nginx's µs"]
+    return table(titles, rows) if rows else None
+
+
 def targets(results: dict[str, Result]) -> list[list[str]]:
     """A target whose workload or proxies did not run has no row."""
     rows = []
@@ -113,11 +157,13 @@ def targets(results: dict[str, Result]) -> list[list[str]]:
     def of(workload: str) -> Result:
         return results.get(workload, Result())
 
-    for workload, limit in [("1k", 1.25), ("64k", 1.1), ("h2", 1.1)]:
+    for workload, limit in NGINX_LIMITS.items():
         row(workload, "CPU x nginx", of(workload).over("tagway", "nginx", "cpu_us"), limit)
-    for workload in [*SATURATED, "latency", "changes"]:
+    for workload, limit in HAPROXY_LIMITS.items():
+        row(workload, "CPU x HAProxy", of(workload).over("tagway", "haproxy", "cpu_us"), limit)
+    for workload in CPU_WORKLOADS:
         row(workload, "CPU x Traefik", of(workload).over("tagway", "traefik", "cpu_us"), 0.5)
-    row("idle", "KiB each", of("idle").typical("tagway", "kib_each"), 10, digits=1)
+    row("idle", "KiB each", of("idle").typical("tagway", "kib_each"), 1.5)
     row("fleet", "RSS in MiB", of("fleet").typical("tagway", "rss_mib"), 64, digits=1)
     row("routes", "CPU x 1 route", of("routes").over_control("tagway", "cpu_us"), 1.05)
     if "tagway" in of("changes").rounds:
@@ -129,6 +175,8 @@ def targets(results: dict[str, Result]) -> list[list[str]]:
 
 def markdown(results: dict[str, Result], setup: dict[str, str]) -> str:
     parts = ["# tagway beside other proxies", METHOD]
+    if summary := cpu_summary(results):
+        parts += ["## CPU per request", summary]
     if rows := targets(results):
         parts += ["## tagway's targets", table(["Measure", "At most", "Measured", "Verdict"], rows)]
     parts += [section(workload, result) for workload, result in results.items()]

@@ -11,7 +11,7 @@ Sample = dict[str, float]
 class Result:
     # By proxy, a sample for each round.
     rounds: dict[str, list[Sample]] = field(default_factory=dict)
-    # The rounds that a proxy is compared with itself by: with one route, or with no changes.
+    # The rounds that a proxy is compared with itself by: with one route, one thread, or no changes.
     controls: dict[str, list[Sample]] = field(default_factory=dict)
     # By proxy, the reason.
     left_out: dict[str, str] = field(default_factory=dict)

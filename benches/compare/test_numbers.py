@@ -4,9 +4,9 @@ import math
 import unittest
 
 from .client import Reply
-from .load import Load, parse_h2load, parse_wrk
+from .load import Load, is_echoed, parse_h2load, parse_wrk
 from .processes import BenchError
-from .report import targets
+from .report import cpu_summary, targets
 from .results import Result
 from .stats import Spread, paired_ratio, quantile, spread
 
@@ -32,10 +32,16 @@ class Statistics(unittest.TestCase):
         self.assertEqual(paired_ratio([2, 200, 4], [1, 100, 2]), Spread(2, 2, 2))
 
     def test_a_target_is_judged_by_the_median(self) -> None:
-        for costs, verdict in [([11, 12, 90], "met"), ([1, 13, 14], "**missed**")]:
+        for costs, verdict in [([7, 8, 90], "met"), ([1, 10, 11], "**missed**")]:
             rounds = {"tagway": [{"cpu_us": float(cost)} for cost in costs]}
             result = Result(rounds | {"nginx": [{"cpu_us": 10.0}] * 3})
             self.assertEqual([row[-1] for row in targets({"1k": result})], [verdict])
+
+    def test_tagway_is_paired_with_nginx_and_haproxy(self) -> None:
+        costs = {"tagway": [8.0, 80.0], "nginx": [10.0, 100.0], "haproxy": [4.0, 40.0]}
+        results = {"upload": Result({p: [{"cpu_us": c} for c in costs[p]] for p in costs})}
+        self.assertIn("| 0.80 | 2.00 | 0.40 | - | - | 55.0 |", cpu_summary(results) or "")
+        self.assertEqual([row[-1] for row in targets(results)], ["met", "**missed**"])
 
 
 class Parsers(unittest.TestCase):
@@ -52,6 +58,12 @@ class Parsers(unittest.TestCase):
     def test_h2load_failures_count(self) -> None:
         self.assertEqual(parse_h2load(H2LOAD.format(97, 3, 99400), 1024, 0).failed, 3)
         self.assertEqual(parse_h2load(H2LOAD.format(100, 0, 51200), 1024, 0).failed, 50)
+
+    def test_a_call_needs_its_message_and_then_a_good_trailer(self) -> None:
+        head, trailer = "recv (stream_id=1) :status: 200\n", "recv (stream_id=1) grpc-status: {}\n"
+        self.assertTrue(is_echoed(head + "message" + trailer.format(0), "message"))
+        for rest in ["message", "message" + trailer.format(14), trailer.format(0)]:
+            self.assertFalse(is_echoed(head + rest, "message"))
 
     def test_other_output_is_refused(self) -> None:
         with self.assertRaises(BenchError):

@@ -7,13 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from . import load, measures, paced
+from .backend import start_backend
 from .client import Request
 from .processes import BenchError, Lab
 from .proxies import KINDS, Proxy
 from .results import Result, Sample
-from .sites import LARGE, POST, SMALL, Site, make_certificates, services, start_backend
+from .samples import BROWSER, CALL, LARGE, POST, SMALL, UPLOAD
+from .sites import CIPHER, Site, make_certificates, services
 
 Round = Callable[[], Sample]
+
+# Fewer than without TLS, since each takes a handshake and its memory is easier to see.
+IDLE_TLS_CONNECTIONS = 2000
 
 
 @dataclass
@@ -69,31 +74,49 @@ class Trial:
             except (BenchError, OSError) as error:
                 self.result.leave_out(name, str(error))
 
-    def wrk_rounds(self, site: Site, request: Request) -> dict[str, Round]:
+    def full_speed(self, site: Site, tool: load.LoadTool, request: Request) -> dict[str, Round]:
         rounds: dict[str, Round] = {}
         for name, proxy in self.start(site).items():
-            make_load = partial(load.wrk, proxy.port, request, self.seconds, proxy.folder)
+            make_load = partial(tool, proxy.port, request, self.seconds, proxy.folder)
             rounds[name] = partial(measures.full_speed, proxy, make_load)
         return rounds
 
+    def against_itself(self, site: Site) -> None:
+        """Pairs each proxy on `site` with another process of it that has the plainest site."""
+        rounds = self.full_speed(site, load.wrk, SMALL)
+        controls = self.full_speed(Site(self.one_route), load.wrk, SMALL)
+        both = [name for name in rounds if name in controls]
+        self.alternate({n: rounds[n] for n in both}, {n: controls[n] for n in both})
+
 
 def plain(request: Request, trial: Trial) -> None:
-    trial.alternate(trial.wrk_rounds(Site(trial.one_route), request))
+    trial.alternate(trial.full_speed(Site(trial.one_route), load.wrk, request))
 
 
-def tls(tool: Callable[[int, Request, int], load.Load], trial: Trial) -> None:
-    rounds: dict[str, Round] = {}
-    for name, proxy in trial.start(Site(trial.one_route, make_certificates(trial.lab))).items():
-        make_load = partial(tool, proxy.port, SMALL, trial.seconds)
-        rounds[name] = partial(measures.full_speed, proxy, make_load)
-    trial.alternate(rounds)
+def tls(tool: load.LoadTool, trial: Trial) -> None:
+    site = Site(trial.one_route, make_certificates(trial.lab))
+    trial.alternate(trial.full_speed(site, tool, SMALL))
+
+
+def upstream_tls(trial: Trial) -> None:
+    certificates = make_certificates(trial.lab)
+    ports = start_backend(trial.lab, instances=1, certificates=certificates)
+    site = Site(services(ports), instance_certificates=certificates)
+    trial.alternate(trial.full_speed(site, load.wrk, SMALL))
+
+
+def grpc(trial: Trial) -> None:
+    ports = start_backend(trial.lab, instances=1, http2=True)
+    site = Site(services(ports), make_certificates(trial.lab), grpc=True)
+    trial.alternate(trial.full_speed(site, load.grpc, CALL))
 
 
 def routes(trial: Trial) -> None:
-    many = trial.wrk_rounds(Site(services(trial.backend, count=1000, hosts=10)), SMALL)
-    one = trial.wrk_rounds(Site(trial.one_route), SMALL)
-    both = [name for name in many if name in one]
-    trial.alternate({name: many[name] for name in both}, {name: one[name] for name in both})
+    trial.against_itself(Site(services(trial.backend, count=1000, hosts=10)))
+
+
+def threads(trial: Trial) -> None:
+    trial.against_itself(Site(trial.one_route, threads=2))
 
 
 def latency(trial: Trial) -> None:
@@ -116,7 +139,13 @@ def idle(trial: Trial) -> None:
     # tagway and HAProxy count two files for each client, and keep some back.
     count = min(10_000, (trial.lab.machine.files - 400) // 2)
     site = Site(trial.one_route, clients=count + 50)
-    trial.each_alone(site, partial(measures.idle_connections, count=count))
+    trial.each_alone(site, partial(measures.idle_connections, count=count, protocol="http/1.1"))
+
+
+def idle_tls(protocol: str, trial: Trial) -> None:
+    count = IDLE_TLS_CONNECTIONS
+    site = Site(trial.one_route, make_certificates(trial.lab), clients=count + 50)
+    trial.each_alone(site, partial(measures.idle_connections, count=count, protocol=protocol))
 
 
 def fleet(trial: Trial) -> None:
@@ -124,27 +153,54 @@ def fleet(trial: Trial) -> None:
     trial.each_alone(site, measures.settled_memory)
 
 
+MAIN_PROXIES = tuple(name for name in KINDS if "-" not in name)
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
     method: str
     run: Callable[[Trial], None]
-    variants: tuple[str, ...] = ()
+    proxies: tuple[str, ...] = MAIN_PROXIES
 
 
 WRK = f"wrk, {load.CONNECTIONS} connections."
 PACED = f"{paced.RATE:,} requests a second at random times, for 1 KiB over HTTP/1.1."
-GENERAL = ("tagway-general",)
+H2LOAD = f"h2load, {load.HTTP2_CONNECTIONS} connections of {load.STREAMS} streams."
+TLS = f"TLS 1.3, {CIPHER}, X25519, P-256."
+IDLE_TLS = (
+    f"A fresh process's growth in RSS with {IDLE_TLS_CONNECTIONS:,} TLS connections that have"
+    " each made one request"
+)
 
 WORKLOADS = {
-    "1k": Workload("1 KiB, HTTP/1.1", WRK, partial(plain, SMALL), (*GENERAL, "nginx-bare")),
-    "64k": Workload("64 KiB, HTTP/1.1", WRK, partial(plain, LARGE), GENERAL),
-    "post": Workload("POST of 1 KiB", f"{WRK} 1 KiB replies.", partial(plain, POST), GENERAL),
-    "h2": Workload(
-        "TLS with HTTP/2",
-        f"h2load, 16 connections of 10 streams, 1 KiB. TLS 1.3, {load.CIPHER}, X25519, P-256.",
-        partial(tls, load.http2),
-        GENERAL,
+    "1k": Workload("1 KiB, HTTP/1.1", WRK, partial(plain, SMALL), (*MAIN_PROXIES, "nginx-bare")),
+    "browser": Workload(
+        "1 KiB with a browser's headers",
+        f"{WRK} A request has the {len(BROWSER.headers)} headers of a Chrome navigation, with a"
+        f" cookie, and is {len(BROWSER.encode())} bytes long.",
+        partial(plain, BROWSER),
+    ),
+    "64k": Workload("64 KiB, HTTP/1.1", WRK, partial(plain, LARGE)),
+    "post": Workload("POST of 1 KiB", f"{WRK} 1 KiB replies.", partial(plain, POST)),
+    "upload": Workload(
+        "Upload of 64 KiB",
+        f"{WRK} The backend reads the whole body and checks its length, and then replies with"
+        f" {UPLOAD.reply_size} bytes.",
+        partial(plain, UPLOAD),
+    ),
+    "upstream-tls": Workload(
+        "TLS to instances",
+        f"{WRK} 1 KiB over plain HTTP/1.1 from clients, and over kept TLS connections to an"
+        f" instance whose certificate is verified. {TLS}",
+        upstream_tls,
+    ),
+    "h2": Workload("TLS with HTTP/2", f"{H2LOAD} 1 KiB. {TLS}", partial(tls, load.http2)),
+    "grpc": Workload(
+        "Unary gRPC calls",
+        f"{H2LOAD} A message of 100 bytes each way, and a grpc-status trailer. HTTP/2 on both"
+        " sides, with TLS from clients only. One call's trailer is checked before each round.",
+        grpc,
     ),
     "handshake": Workload(
         "New TLS connections",
@@ -156,6 +212,14 @@ WORKLOADS = {
         f"1,000 services of 10 hosts, against one route. {WRK} On both sides every request is for"
         " 1 KiB from the same host, which is in the middle of the table.",
         routes,
+    ),
+    "threads": Workload(
+        "Two threads",
+        f"tagway with two threads on both cores, against one thread on its own core. {WRK} 1 KiB."
+        " The load and the backend share those cores, so this shows what a second thread costs,"
+        " and not how far throughput grows with a free core.",
+        threads,
+        ("tagway",),
     ),
     "latency": Workload("Latency at a fixed rate", PACED, latency),
     "changes": Workload(
@@ -173,6 +237,12 @@ WORKLOADS = {
         " allows, that have each made one request. Neither the kernel's memory counts, nor the"
         " slots that nginx and HAProxy set up at start.",
         idle,
+    ),
+    "idle-tls": Workload(
+        "Idle TLS connections", f"{IDLE_TLS} over HTTP/1.1.", partial(idle_tls, "http/1.1")
+    ),
+    "idle-h2": Workload(
+        "Idle HTTP/2 connections", f"{IDLE_TLS} over HTTP/2.", partial(idle_tls, "h2")
     ),
     "fleet": Workload(
         "1,000 services of 5 instances",

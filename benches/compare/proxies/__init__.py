@@ -9,7 +9,6 @@ from .traefik import Traefik
 
 KINDS: dict[str, type[Proxy]] = {
     "tagway": Tagway,
-    "tagway-general": Tagway,
     "nginx": Nginx,
     "nginx-bare": Nginx,
     "haproxy": HaProxy,

@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 
-from ..client import fetch
+from ..client import fetch, trusting
 from ..processes import Lab
-from ..sites import SMALL, Service, Site
+from ..samples import SMALL
+from ..sites import Service, Site
 
 IDLE_UPSTREAMS = 512
 START_SECONDS = 60
@@ -19,8 +20,8 @@ class Proxy(ABC):
     def __init__(self, lab: Lab, site: Site, name: str, program: str) -> None:
         self.lab, self.site, self.name, self.program = lab, site, name, program
         self.folder, self.port = lab.folder(), lab.port()
-        self.env = {"GOMAXPROCS": "1"}
-        self.process = lab.start(self.configure(), self.folder, lab.machine.proxy_core, self.env)
+        cores = [lab.machine.proxy_core, lab.machine.load_core][: site.threads]
+        self.process = lab.start(self.configure(), self.folder, cores, {"GOMAXPROCS": "1"})
         waiting = [service.hosts[-1] for service in site.services]
         self.process.wait_until(lambda: self.serves(waiting), time.monotonic() + START_SECONDS)
 
@@ -37,9 +38,9 @@ class Proxy(ABC):
 
     def serves(self, hosts: list[str]) -> bool:
         """Takes the hosts that answer off the list."""
-        certificate = self.site.certificates and self.site.certificates / "site.crt"
+        tls = trusting(self.site.certificates) if self.site.certificates else None
         while hosts:
-            if not fetch(self.port, replace(SMALL, host=hosts[-1]), certificate).answers(SMALL):
+            if not fetch(self.port, replace(SMALL, host=hosts[-1]), tls).answers(SMALL):
                 return False
             hosts.pop()
         return True

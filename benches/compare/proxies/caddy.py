@@ -3,6 +3,7 @@
 import json
 
 from ..client import call_api
+from ..samples import HOST
 from ..sites import Service
 from .base import IDLE_UPSTREAMS, Proxy
 
@@ -36,13 +37,24 @@ class Caddy(Proxy):
 
     def route(self, service: Service) -> object:
         added = {"X-Real-Ip": ["{http.request.remote.host}"], "X-Forwarded-Port": [str(self.port)]}
+        if self.site.instance_certificates:
+            # To a TLS instance, Caddy would send that instance's address as Host.
+            added["Host"] = ["{http.request.hostport}"]
         handler = {
             "handler": "reverse_proxy",
             "upstreams": [{"dial": f"127.0.0.1:{port}"} for port in service.ports],
-            "transport": {
-                "protocol": "http",
-                "keep_alive": {"max_idle_conns_per_host": IDLE_UPSTREAMS},
-            },
+            "transport": self.transport(),
             "headers": {"request": {"set": added | REQUEST_ID}, "response": {"set": REQUEST_ID}},
         }
         return {"match": [{"host": service.hosts}], "handle": [handler], "terminal": True}
+
+    def transport(self) -> object:
+        transport: dict[str, object] = {
+            "protocol": "http",
+            "keep_alive": {"max_idle_conns_per_host": IDLE_UPSTREAMS},
+            "versions": ["h2c"] if self.site.grpc else ["1.1"],
+        }
+        if trusted := self.site.instance_certificates:
+            roots = {"provider": "file", "pem_files": [f"{trusted}/site.crt"]}
+            transport["tls"] = {"ca": roots, "server_name": HOST}
+        return transport

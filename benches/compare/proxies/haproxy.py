@@ -2,6 +2,7 @@
 
 from ..client import connect
 from ..processes import BenchError
+from ..samples import HOST
 from ..sites import Service
 from .base import Proxy
 
@@ -28,6 +29,8 @@ class HaProxy(Proxy):
                 http-reuse always
                 # Cheaper than buffers that hold a whole reply, at 1 KiB and at 64.
                 option splice-response
+                # The same for an upload of 64 KiB.
+                option splice-request
                 timeout connect 5s
                 timeout client 300s
                 timeout server 300s
@@ -47,8 +50,13 @@ class HaProxy(Proxy):
         for service in services:
             config += f"\nbackend {service.name}\n"
             for number, port in enumerate(service.ports):
-                config += f"    server s{number} 127.0.0.1:{port}\n"
+                config += f"    server s{number} 127.0.0.1:{port} {self.server_options()}\n"
         return [self.program, "-db", "-f", str(self.write("haproxy.cfg", config))]
+
+    def server_options(self) -> str:
+        if trusted := self.site.instance_certificates:
+            return f"ssl verify required ca-file {trusted}/site.crt sni str({HOST})"
+        return "proto h2" if self.site.grpc else ""
 
     def change(self, service: Service) -> None:
         command = f"set server {service.name}/s0 addr 127.0.0.1 port {service.ports[0]}\n"

@@ -4,8 +4,10 @@ import re
 import signal
 from functools import cached_property
 
+from ..nginx_setup import nginx_command, nginx_config
 from ..processes import output_of
-from ..sites import Service, nginx_command, nginx_config
+from ..samples import HOST
+from ..sites import Service
 from .base import IDLE_UPSTREAMS, Proxy
 
 HEADERS = """
@@ -19,8 +21,10 @@ HEADERS = """
     add_header X-Request-Id $request_id;
 """
 
-# One buffer holds a whole 64 KiB reply, and nothing goes to disk.
+# One buffer holds a browser's head, a whole upload or a 64 KiB reply, and nothing goes to disk.
 PROXYING = """
+    client_header_buffer_size 2k;
+    client_body_buffer_size 72k;
     proxy_http_version 1.1;
     proxy_set_header Connection "";
     proxy_set_header Host $http_host;
@@ -53,6 +57,19 @@ class Nginx(Proxy):
         http = PROXYING + settings
         if self.name != "nginx-bare":
             http += HEADERS.replace("PORT", str(self.port))
+        forward = "proxy_pass http"
+        if self.site.grpc:
+            forward = "grpc_pass grpc"
+            http = http.replace("proxy_set_header", "grpc_set_header")
+        if trusted := self.site.instance_certificates:
+            forward = "proxy_pass https"
+            http += f"""
+                proxy_ssl_protocols TLSv1.3;
+                proxy_ssl_verify on;
+                proxy_ssl_trusted_certificate {trusted}/site.crt;
+                proxy_ssl_name {HOST};
+                proxy_ssl_server_name on;
+            """
         listen = f"listen 127.0.0.1:{self.port}"
         if certificates := self.site.certificates:
             listen += " ssl"
@@ -73,7 +90,7 @@ class Nginx(Proxy):
                 server {{
                     {listen};
                     server_name {" ".join(service.hosts)};
-                    location / {{ proxy_pass http://{service.name}; }}
+                    location / {{ {forward}://{service.name}; }}
                 }}
             """
         # nginx closes idle connections once fewer than a sixteenth of these are free.

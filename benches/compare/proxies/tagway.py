@@ -1,22 +1,24 @@
-"""tagway as shipped, with its routes from Consul. `tagway-general` has the fast path off."""
+"""tagway as shipped, with its routes from Consul."""
 
 import shutil
 from functools import cached_property
 
 from ..consul import Consul
+from ..samples import HOST
 from ..sites import Service
 from .base import Proxy
 
 
 class Tagway(Proxy):
     def configure(self) -> list[str]:
-        if self.name == "tagway-general":
-            self.env["TAGWAY_FAST_PATH"] = "false"
         self.consul = Consul(self.lab)
-        self.consul.register(self.site.services)
-        command = [self.program, "run", "--threads=1", "--state-dir=state"]
+        self.consul.register(self.site.services, self.route_options())
+        command = [self.program, "run", f"--threads={self.site.threads}", "--state-dir=state"]
         command += [f"--consul=http://127.0.0.1:{self.consul.port}"]
         command += [f"--admin=127.0.0.1:{self.lab.port()}"]
+        if trusted := self.site.instance_certificates:
+            config = self.write("tagway.toml", f'[upstream]\nca = "{trusted}/site.crt"\n')
+            command += [f"--config={config}"]
         if self.site.certificates is None:
             return [*command, f"--listen=127.0.0.1:{self.port}"]
         (self.folder / "certificates").mkdir()
@@ -24,8 +26,13 @@ class Tagway(Proxy):
         command += [f"--listen=127.0.0.1:{self.lab.port()}", "--cert-dir=certificates"]
         return [*command, f"--listen-tls=127.0.0.1:{self.port}"]
 
+    def route_options(self) -> str:
+        if self.site.instance_certificates:
+            return f"proto=https host={HOST}"
+        return "proto=grpc" if self.site.grpc else ""
+
     def change(self, service: Service) -> None:
-        self.consul.register([service])
+        self.consul.register([service], self.route_options())
 
     def mimic_change(self, service: Service) -> None:
         self.unwatched_consul.register([service])

@@ -2,6 +2,7 @@
 
 import json
 
+from ..samples import HOST
 from ..sites import Service, make_certificates
 from .base import IDLE_UPSTREAMS, Proxy
 
@@ -38,15 +39,29 @@ class Traefik(Proxy):
                 "middlewares": ["via"],
                 **({"tls": {}} if self.site.certificates else {}),
             }
-            servers = [{"url": f"http://127.0.0.1:{port}"} for port in service.ports]
-            balancers[service.name] = {"loadBalancer": {"servers": servers}}
+            balancers[service.name] = {"loadBalancer": self.balancer(service)}
         via = {"headers": {"customRequestHeaders": {"Via": "1.1 traefik"}}}
         pair = {
             "certFile": f"{self.certificates}/site.crt",
             "keyFile": f"{self.certificates}/site.key",
         }
-        config = {
-            "http": {"routers": routers, "services": balancers, "middlewares": {"via": via}},
-            "tls": {"stores": {"default": {"defaultCertificate": pair}}},
-        }
+        http = {"routers": routers, "services": balancers, "middlewares": {"via": via}}
+        if trusted := self.site.instance_certificates:
+            transport = {
+                "rootCAs": [f"{trusted}/site.crt"],
+                "serverName": HOST,
+                "maxIdleConnsPerHost": IDLE_UPSTREAMS,
+                # fastProxy leaves TLS instances to the slower proxy unless HTTP/2 is off.
+                "disableHTTP2": True,
+            }
+            http["serversTransports"] = {"verified": transport}
+        config = {"http": http, "tls": {"stores": {"default": {"defaultCertificate": pair}}}}
         self.write("routes/routes.yml", json.dumps(config))
+
+    def balancer(self, service: Service) -> object:
+        def servers(scheme: str) -> object:
+            return [{"url": f"{scheme}://127.0.0.1:{port}"} for port in service.ports]
+
+        if self.site.instance_certificates:
+            return {"servers": servers("https"), "serversTransport": "verified"}
+        return {"servers": servers("h2c" if self.site.grpc else "http")}
