@@ -6,10 +6,8 @@ export PATH := $(CURDIR)/.tools/bin:$(PATH)
 demo: build-tools
 	cargo run --locked -- demo
 
-# Every test, and those of the binary once more without the fast path.
 test: build-tools test-tools
 	cargo test --locked
-	TAGWAY_FAST_PATH=false cargo test --locked --test integration
 
 lint: build-tools
 	@scripts/install-lint-tools

@@ -1,6 +1,6 @@
 //! The `[limits]` and `[upstream]` tables.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -17,6 +17,8 @@ use crate::{CertificateFile, KeyFile};
 pub struct Limits {
     /// Over all listeners.
     pub connections: NonZeroUsize,
+    /// Requests at once on one HTTP/2 connection.
+    pub http2_streams: NonZeroU32,
     /// The request line and headers together.
     #[serde(deserialize_with = "size")]
     #[schemars(with = "Size")]
@@ -51,6 +53,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             connections: const { NonZeroUsize::new(100_000).unwrap() },
+            http2_streams: const { NonZeroU32::new(250).unwrap() },
             header_size: 64 << 10,
             body_size: 16 << 30,
             header_timeout: Duration::from_secs(10),

@@ -98,7 +98,7 @@ pub struct TrafficSettings {
     pub merge_slashes: bool,
     /// Whether listeners without TLS take HTTP/2 too.
     pub h2c: bool,
-    /// Whether common requests skip the general proxy loop.
+    /// Has no effect.
     pub fast_path: bool,
     pub timeout: Duration,
     pub shutdown_delay: Duration,

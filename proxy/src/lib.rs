@@ -1,20 +1,21 @@
-//! What happens to traffic.
+//! tagway's control plane, and the program around it. Traffic itself is `tagway-engine`'s.
 //!
-//! To follow a request, read `http/http1.rs` and `http/proxy.rs`, then `routing/`. To follow a catalog change, read
-//! `control/reconciler.rs`, then `control/model.rs`.
+//! To follow a catalog change, read `control/reconciler.rs`, then `control/model.rs`.
+//! A module imports only those that are declared above it here, and a test holds that.
+
+mod control;
+
+mod rollout;
+
+mod certs;
 
 mod acme;
+
 mod admin;
-mod cli;
-mod control;
-mod http;
-mod rollout;
-mod routing;
+
 mod server;
-mod tcp;
-mod telemetry;
-mod tls;
-mod upstream;
+
+mod cli;
 
 pub use cli::main;
 #[doc(hidden)]

@@ -120,7 +120,7 @@ struct File {
     merge_slashes: Option<bool>,
     /// Whether listeners without TLS also take HTTP/2.
     h2c: bool,
-    /// Whether common requests take the fast path.
+    /// Has no effect.
     #[serde(alias = "fast-path")]
     fast_path: Option<bool>,
     /// The longest silence from an instance, where the route sets none.

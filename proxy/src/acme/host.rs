@@ -6,8 +6,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use tagway_discovery::Record;
-
-use crate::tls::Certificate;
+use tagway_engine::tls::Certificate;
 
 /// In seconds. Doubling from here keeps within Let's Encrypt's five failures an hour.
 const FIRST_PAUSE: i64 = 120;

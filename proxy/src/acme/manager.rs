@@ -7,13 +7,14 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use anyhow::{Context, anyhow, ensure};
 use tagway_config::{AcmeSettings, Problem};
 use tagway_discovery::{Feed, Lock, SharedStore};
+use tagway_engine::tls::{Ordered, Tls, now};
 use tokio::time::{sleep, timeout};
 
 use super::host::Host;
 use super::stock::Stock;
 use super::{Keys, authority, order};
+use crate::certs::ProblemSet;
 use crate::control::{Published, Snapshot};
-use crate::tls::{Listed, Ordered, Tls, now};
 
 const ROUND_PAUSE: Duration = Duration::from_secs(1);
 /// Between reads of the store while no order is awaited.
@@ -26,7 +27,7 @@ pub struct Manager {
     copy: Option<SharedStore>,
     published: Arc<Published>,
     tls: Arc<Tls>,
-    problems: Listed,
+    problems: ProblemSet,
     /// `None` without an `[acme]` table.
     stock: Option<Stock>,
     wanted: BTreeSet<String>,
@@ -48,7 +49,7 @@ impl Manager {
             copy,
             published,
             tls,
-            problems: Listed::new(feed, "acme"),
+            problems: ProblemSet::new(feed, "acme"),
             stock: None,
             wanted: BTreeSet::new(),
             next_read: Instant::now(),

@@ -9,9 +9,9 @@ use axum::middleware::Next;
 use axum::response::Response;
 use subtle::ConstantTimeEq;
 use tagway_config::{Config, Secret};
+use tagway_engine::routing::normalize_host;
 
 use super::{ApiError, Shared};
-use crate::routing::normalize_host;
 
 /// A client that [`guard`] has admitted.
 #[derive(Clone)]

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
 use axum::extract::State;
@@ -85,7 +84,7 @@ pub async fn events(State(admin): Shared, caller: Caller) -> Result<impl IntoRes
     });
     let news = stream::unfold(follower, |mut follower| async move {
         tokio::time::sleep(PAUSE).await;
-        let stays = !follower.admin.leaving.load(Ordering::Relaxed) && follower.has_same_tokens();
+        let stays = !follower.admin.engine.is_shutting_down() && follower.has_same_tokens();
         stays.then(|| (stream::iter(follower.news()), follower))
     });
     let all = stream::iter([event("hello", &hello)]).chain(news.flatten());

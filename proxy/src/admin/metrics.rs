@@ -1,18 +1,17 @@
 //! What `/metrics` reports.
 
-use std::sync::atomic::Ordering;
-
 use std::collections::BTreeMap;
 
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use tagway_engine::telemetry::Counters;
 
+use super::exposition::Exposition;
 use super::views::{ServiceView, SourceView};
 use super::{Admin, ApiError, Shared};
 use crate::control::Snapshot;
 use crate::rollout::{RolloutView, SideView};
-use crate::telemetry::{Counters, Exposition};
 
 /// Metrics for Prometheus
 #[utoipa::path(get, path = "/metrics", tag = "probes", responses(
@@ -37,25 +36,26 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
 
 fn of_connections(out: &mut Exposition, admin: &Admin) {
     out.gauge("connections", "Client connections open.")
-        .add(&[], admin.gate.open() as f64);
+        .add(&[], admin.limiter.open() as f64);
     let mut refused = out.counter(
         "connections_refused_total",
         "Connections closed before a request could be read.",
     );
-    for (reason, count) in admin.gate.refused() {
+    for (reason, count) in admin.limiter.refused() {
         refused.add(&[("reason", reason)], count as f64);
     }
     let mut expiry = out.gauge(
         "certificate_expiry_timestamp_seconds",
         "When a certificate in use expires.",
     );
-    for (name, time) in admin.tls.expiries() {
+    for (name, time) in admin.engine.tls.expiries() {
         expiry.add(&[("name", &name)], time as f64);
     }
 }
 
 fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
-    let mut pools: Vec<(&str, String, &Counters)> = vec![("", String::new(), &admin.unrouted)];
+    let mut pools: Vec<(&str, String, &Counters)> =
+        vec![("", String::new(), &admin.engine.unrouted)];
     for service in snapshot.services.values() {
         // Routes that need no service count under a name of their own.
         let name = if service.name.is_empty() {
@@ -114,10 +114,19 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
     );
     out.counter(
         "general_path_attempts_total",
-        "Attempts to reach an instance that did not take the fast path.",
+        "Always 0, since there is one path. It stays for the queries that name it.",
     )
-    .add(&[], admin.general_attempts.load(Ordering::Relaxed) as f64);
-    let dropped = admin.access_log.as_ref().map_or(0, |log| log.dropped());
+    .add(&[], 0.0);
+    out.counter(
+        "mirror_dropped_requests_total",
+        "Copies that a mirror filter did not deliver.",
+    )
+    .add(&[], admin.engine.mirrors_dropped.get() as f64);
+    let dropped = admin
+        .engine
+        .access_log
+        .as_ref()
+        .map_or(0, |log| log.dropped());
     out.counter(
         "access_log_dropped_lines_total",
         "Lines that the access log could not write.",
@@ -262,7 +271,7 @@ fn of_upstream_connections(out: &mut Exposition, snapshot: &Snapshot) {
     for service in snapshot.services.values() {
         let mut pools = BTreeMap::<_, usize>::new();
         for (member, endpoint) in service.endpoints() {
-            *pools.entry(&member.pool).or_default() += endpoint.connections.count();
+            *pools.entry(&member.pool).or_default() += endpoint.sockets.count();
         }
         for (pool, count) in pools {
             open.add(

@@ -7,6 +7,7 @@ mod drain;
 mod error;
 mod events;
 mod explain;
+mod exposition;
 mod metrics;
 mod openapi;
 mod policy;
@@ -18,7 +19,6 @@ pub mod views;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
@@ -30,15 +30,14 @@ use axum::routing::get;
 use axum::{Router, middleware};
 use tagway_config::{Listener, Problem};
 use tagway_discovery::{Feed, Registry};
+use tagway_engine::listener::ConnectionLimiter;
+use tagway_engine::state::Engine;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::control::{PolicyStore, Published, Snapshot};
-use crate::http::Gate;
 use crate::rollout::Rollouts;
-use crate::telemetry::{AccessLog, Counters};
-use crate::tls::Tls;
 use access::Caller;
 pub use connections::serve;
 pub use drain::DrainedView;
@@ -57,13 +56,8 @@ pub struct Admin {
     pub feed: Feed,
     pub registry: Registry,
     pub policy: PolicyStore,
-    pub unrouted: Arc<Counters>,
-    /// The attempts that did not take the fast path.
-    pub general_attempts: Arc<AtomicU64>,
-    pub access_log: Option<Arc<AccessLog>>,
-    pub gate: Arc<Gate>,
-    pub tls: Arc<Tls>,
-    pub leaving: Arc<AtomicBool>,
+    pub engine: Arc<Engine>,
+    pub limiter: Arc<ConnectionLimiter>,
     pub events: events::Events,
     pub rollouts: Arc<Rollouts>,
 }
@@ -72,7 +66,7 @@ type Shared = State<Arc<Admin>>;
 
 impl Admin {
     fn is_ready(&self) -> bool {
-        self.published.load().loaded && !self.leaving.load(Ordering::Relaxed)
+        self.published.load().loaded && !self.engine.is_shutting_down()
     }
 
     fn problems(&self, snapshot: &Snapshot) -> Vec<Problem> {

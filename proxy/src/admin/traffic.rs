@@ -6,9 +6,9 @@ use std::time::{Instant, SystemTime};
 
 use serde::Serialize;
 use tagway_config::PoolName;
+use tagway_engine::telemetry::{Counters, Durations, milliseconds};
 
 use crate::control::Snapshot;
-use crate::telemetry::{Counters, Durations, milliseconds};
 
 #[derive(Debug, Clone, Serialize)]
 pub struct TrafficView {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tagway_config::{Action, Policy, PoolName, Role, mask};
 use tagway_discovery::{Health, Source, SourceStatus};
+use tagway_engine::routing::Route;
 use utoipa::ToSchema;
 
 use crate::control::{Draining, Member, Service};
 use crate::rollout::{RolloutView, Rollouts};
-use crate::routing::Route;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct StatusView {

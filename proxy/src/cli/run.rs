@@ -82,8 +82,8 @@ pub struct RunArgs {
     /// Threads that serve requests [default: the cores available]
     #[arg(long, env = "TAGWAY_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// With =false, every request takes the general path, which costs more CPU [default: true]
-    #[arg(long, env = "TAGWAY_FAST_PATH", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
+    /// Has no effect
+    #[arg(long, hide = true, env = "TAGWAY_FAST_PATH", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
     fast_path: Option<bool>,
     /// Let another process listen on the same ports
     #[arg(long, env = "TAGWAY_REUSE_PORT", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]

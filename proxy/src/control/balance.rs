@@ -4,9 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tagway_config::Weight;
-
-use crate::routing::Target;
-use crate::upstream::{Backend, Pool};
+use tagway_engine::routing::Target;
+use tagway_engine::upstream::{Backend, Pool};
 
 /// The whole route, in the units of a backend's weight.
 const WHOLE: f64 = 1e6;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use tagway_config::{Action, ClashRule, Problem};
+use tagway_engine::routing::{Route, RouteKey, Target};
 
 use super::balance::balance;
 use super::declarations::Author;
-use crate::routing::{Route, RouteKey, Target};
 
 #[derive(Debug, Clone)]
 pub struct Claim {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tagway_config::{Action, ConfigRoute, FilterRef, PoolName, RouteSpec, RoutingSettings};
+use tagway_engine::routing::RouteKey;
 
 use super::Member;
 use super::member::{Seniority, Standing};
-use crate::routing::RouteKey;
 
 /// How long a route outlives the instances that declared it.
 const LINGER: Duration = Duration::from_secs(60);

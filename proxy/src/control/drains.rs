@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tagway_config::{PoolName, Problem};
+use tagway_engine::upstream::{Endpoint, EndpointKey};
 
 use super::{Service, Snapshot};
-use crate::upstream::{Endpoint, EndpointKey};
 
 const STEP: Duration = Duration::from_millis(50);
 /// With no `shutdown_delay`, an instance dies just before its deregistration reaches us.
@@ -92,7 +92,7 @@ impl Drains {
                     in_flight,
                     "the drain timeout cuts requests off"
                 );
-                drain.endpoint.connections.cut();
+                drain.endpoint.sockets.cut();
             }
             in_flight > 0 && !overdue
         });

@@ -5,17 +5,17 @@ use std::time::Instant;
 
 use tagway_config::Config;
 use tagway_discovery::{Changes, Feed, Usage};
+use tagway_engine::routing::{Request, Ticket, dispatch};
+use tagway_engine::upstream::{Attempts, Picker};
 use tokio::sync::watch;
 
 use super::Reconciler;
-use crate::routing::{Request, Ticket, dispatch};
-use crate::upstream::{Attempts, Picker};
 
 /// No part of the stable API.
 pub struct Fixture {
     reconciler: Reconciler,
     feed: Feed,
-    headers: http::HeaderMap,
+    headers: tagway_wire::Headers,
 }
 
 impl Fixture {
@@ -24,7 +24,7 @@ impl Fixture {
         Self {
             reconciler: Reconciler::new(config, Usage::default()),
             feed: Feed::default(),
-            headers: http::HeaderMap::new(),
+            headers: tagway_wire::Headers::default(),
         }
     }
 
@@ -43,7 +43,7 @@ impl Fixture {
             .is_some()
     }
 
-    /// Whether a request gets an instance, whose lease is then given back.
+    /// Whether a request gets an instance.
     pub fn picks(&self, host: &str, path: &str, now: Instant) -> bool {
         let snapshot = self.reconciler.published.load();
         let picker = &mut Picker {

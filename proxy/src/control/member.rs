@@ -9,9 +9,9 @@ use tagway_config::{
     StartupSettings, Weight,
 };
 use tagway_discovery::{Health, Instance, OwnChecks, Placement, Source};
+use tagway_engine::upstream::{Backend, Endpoint, EndpointKey};
 
 use super::readings::Port;
-use crate::upstream::{Backend, Endpoint, EndpointKey};
 
 #[derive(Debug, Clone)]
 pub struct Member {
@@ -80,7 +80,7 @@ impl Member {
             } = &port;
             // Other proxies ignore the weight that the source gives.
             let is_foreign = !routes.is_empty() && routes.iter().all(|r| r.sharing.is_some());
-            let key = EndpointKey::of(instance);
+            let key = endpoint_key(instance);
             let before = key.as_ref().and_then(|key| previous.get(key));
             let known = before.and_then(|before| before.endpoint.clone());
             let mut member = Self {
@@ -247,6 +247,18 @@ impl Member {
             .chain(overdue)
             .map(|problem| problem.on_instance(&self.instance.id))
     }
+}
+
+/// `None` while the instance's host name is unresolved.
+fn endpoint_key(instance: &Instance) -> Option<EndpointKey> {
+    Some(EndpointKey {
+        source: instance.source.name().to_owned(),
+        datacenter: instance.datacenter.clone(),
+        node: instance.node.clone(),
+        host: instance.address.host().to_owned(),
+        id: instance.id.clone(),
+        address: instance.socket?,
+    })
 }
 
 fn distance(instance: &Instance, settings: &StartupSettings) -> usize {

@@ -7,13 +7,13 @@ use std::time::Instant;
 
 use tagway_config::{Config, FabioCommands, Problem};
 use tagway_discovery::{Changes, Usage};
+use tagway_engine::routing::RouteKey;
 
 use super::Snapshot;
 use super::clash::settle;
 use super::importers::Importers;
 use super::readings::Library;
 use super::service::ServiceState;
-use crate::routing::RouteKey;
 
 pub struct Model {
     snapshot: Snapshot,
@@ -55,7 +55,7 @@ impl Model {
         for service in config.routing.routes.keys() {
             self.touch(service);
         }
-        self.snapshot.filters = Arc::new(self.snapshot.filters.reconfigured(&config));
+        self.snapshot.settings = Arc::new(self.snapshot.settings.reconfigured(config.clone()));
         self.snapshot.config = config;
     }
 
@@ -165,7 +165,8 @@ impl Model {
         }
         state.compile(&self.snapshot.config, &self.library, now);
         let declared = state.compiled.members.iter().flat_map(|m| m.routes.iter());
-        (self.snapshot.filters).start(declared.flat_map(|route| &route.filters));
+        let filters = &self.snapshot.settings.filters;
+        filters.start(declared.flat_map(|route| &route.filters));
         for key in state.claims.keys() {
             self.claimants
                 .entry(key.clone())

@@ -4,15 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tagway_config::{Action, Address, Check, Config, Forwarding, Probe, RouteSpec};
-use tagway_discovery::Prober;
+use tagway_config::{Action, Check, Forwarding, Probe, RouteSpec};
+use tagway_engine::upstream::{self, Endpoint, GRPC_HEALTH};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Published, Service};
-use crate::http::{GRPC_HEALTH, RouteProber};
-use crate::upstream::Endpoint;
 
 /// One lost probe is no reason to take an instance out.
 const FAILURES_TO_FAIL: u32 = 2;
@@ -25,8 +23,8 @@ type Running = HashMap<u64, (Plan, AbortOnDropHandle<()>)>;
 #[derive(Clone, PartialEq)]
 struct Plan {
     check: Check,
-    /// The route whose protocol the probe speaks, unless that is plain HTTP/1.
-    route: Option<Forwarding>,
+    /// Of the route whose protocol the probe speaks. The default, if that is plain HTTP/1.
+    forwarding: Forwarding,
 }
 
 impl Plan {
@@ -45,32 +43,15 @@ impl Plan {
             .filter(|route| route.protocol.is_tls() || route.protocol.is_http2());
         Self {
             check: check.clone(),
-            route: route.cloned(),
+            forwarding: route.cloned().unwrap_or_default(),
         }
     }
-}
 
-struct Probers {
-    plain: Prober,
-    by_route: RouteProber,
-    /// For the newest `[upstream]` certificates.
-    published: Arc<Published>,
-}
-
-impl Probers {
-    fn config(&self) -> Arc<Config> {
-        self.published.load().config.clone()
-    }
-
-    async fn probe(&self, endpoint: &Endpoint, plan: &Plan) -> Result<(), String> {
-        let Plan { check, route } = plan;
-        let (Some(route), Probe::Http(path)) = (route, &check.probe) else {
-            let socket = endpoint.key.address;
-            let address = Address::new(&socket.ip().to_string(), socket.port());
-            return self.plain.probe(&address, check).await;
-        };
-        let config = self.config();
-        let probe = self.by_route.probe(&endpoint.key, route, path, &config);
+    async fn probe(&self, endpoint: &Endpoint, published: &Published) -> Result<(), String> {
+        let Self { check, forwarding } = self;
+        let settings = published.load().settings.clone();
+        let (config, tls) = (&settings.config, &settings.upstream_tls);
+        let probe = upstream::probe(&endpoint.key, &check.probe, forwarding, config, tls);
         match timeout(check.timeout, Box::pin(probe)).await {
             Ok(outcome) => outcome.map_err(|cause| cause.to_string()),
             Err(_) => Err(format!("no answer in {:?}", check.timeout)),
@@ -79,7 +60,8 @@ impl Probers {
 }
 
 pub struct Probes {
-    probers: Arc<Probers>,
+    /// For the newest config.
+    published: Arc<Published>,
     running: HashMap<Arc<str>, Running>,
     /// Names the service of an instance whose verdict has changed.
     changed: mpsc::UnboundedSender<Arc<str>>,
@@ -88,11 +70,7 @@ pub struct Probes {
 impl Probes {
     pub fn new(changed: mpsc::UnboundedSender<Arc<str>>, published: Arc<Published>) -> Self {
         Self {
-            probers: Arc::new(Probers {
-                plain: Prober::default(),
-                by_route: RouteProber::default(),
-                published,
-            }),
+            published,
             running: HashMap::new(),
             changed,
         }
@@ -101,7 +79,7 @@ impl Probes {
     /// Starts and stops probes to match the service as it now is.
     pub fn follow(&mut self, name: &Arc<str>, service: Option<&Service>) {
         let mut before = self.running.remove(name).unwrap_or_default();
-        let config = self.probers.config();
+        let config = self.published.load().config.clone();
         for (member, endpoint) in service.into_iter().flat_map(Service::endpoints) {
             let Some(check) = member.check() else {
                 continue;
@@ -114,7 +92,7 @@ impl Probes {
                 .filter(|(old, _)| *old == plan);
             let probe = unchanged.unwrap_or_else(|| {
                 let task = run(
-                    self.probers.clone(),
+                    self.published.clone(),
                     plan.clone(),
                     endpoint.clone(),
                     name.clone(),
@@ -131,7 +109,7 @@ impl Probes {
 }
 
 async fn run(
-    probers: Arc<Probers>,
+    published: Arc<Published>,
     plan: Plan,
     endpoint: Arc<Endpoint>,
     service: Arc<str>,
@@ -140,7 +118,7 @@ async fn run(
     let check = &plan.check;
     let mut failures = 0u32;
     loop {
-        let result = probers.probe(&endpoint, &plan).await;
+        let result = plan.probe(&endpoint, &published).await;
         failures = if result.is_ok() {
             0
         } else {

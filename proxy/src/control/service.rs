@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use tagway_config::{Action, Config, Policy, PoolName, Problem, Role};
 use tagway_discovery::{Instance, PolicyKeys, Source, UseMarker};
+use tagway_engine::routing::{RouteKey, Target, UseObserver};
+use tagway_engine::upstream::RetryBudget;
 
 use super::balance::balance;
 use super::clash::Claim;
@@ -14,8 +16,6 @@ use super::readings::{Library, Readings};
 use super::targets::{TargetBuilder, may_overlap};
 use super::trial::{steer, stranded};
 use super::{Member, Service, Trial};
-use crate::routing::{RouteKey, Target};
-use crate::upstream::RetryBudget;
 
 /// A promotion arrives as separate updates, in any order, so requests wait out a short gap.
 const WAIT_FOR_INSTANCE: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ pub struct ServiceState {
     declared: Declarations,
     next_deadline: Option<Instant>,
     retry_budget: Arc<RetryBudget>,
-    in_use: UseMarker,
+    in_use: UseObserver,
 }
 
 impl ServiceState {
@@ -54,7 +54,7 @@ impl ServiceState {
             declared: Declarations::new(),
             next_deadline: None,
             retry_budget: Arc::default(),
-            in_use,
+            in_use: UseObserver::new(move || in_use.mark()),
         }
     }
 

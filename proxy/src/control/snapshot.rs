@@ -7,23 +7,24 @@ use std::time::Instant;
 use arc_swap::{ArcSwap, Guard};
 use imbl::{OrdMap, OrdSet};
 use tagway_config::{Config, Policy, PoolName, Problem};
+use tagway_engine::routing::{RouteKey, Table};
+use tagway_engine::state::{RouteStore, Routes, Settings};
+use tagway_engine::telemetry::{Counters, Histogram};
+use tagway_engine::upstream::Endpoint;
 use tokio::sync::watch;
 
 use super::drains::Drains;
 use super::{Member, Trial};
-use crate::http::Filters;
-use crate::routing::{RouteKey, Table};
-use crate::telemetry::{Counters, Histogram};
-use crate::upstream::Endpoint;
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Snapshot {
     /// Rises with every swap.
     pub generation: u64,
     /// Until every source has reported, a missing route may only be late.
     pub loaded: bool,
     pub config: Arc<Config>,
-    pub filters: Arc<Filters>,
+    /// What the engine has built from `config`.
+    pub settings: Arc<Settings>,
     pub table: Table,
     pub services: OrdMap<Arc<str>, Arc<Service>>,
     pub clashes: OrdMap<RouteKey, Problem>,
@@ -64,12 +65,22 @@ impl Snapshot {
         Self {
             generation: 0,
             loaded: false,
+            settings: Arc::new(Settings::new(config.clone())),
             config,
-            filters: Arc::default(),
             table: Table::default(),
             services: OrdMap::new(),
             clashes: OrdMap::new(),
             with_rollout: OrdSet::new(),
+        }
+    }
+
+    /// The part that requests read.
+    fn routes(&self) -> Routes {
+        Routes {
+            generation: self.generation,
+            loaded: self.loaded,
+            settings: self.settings.clone(),
+            table: self.table.clone(),
         }
     }
 
@@ -80,8 +91,8 @@ impl Snapshot {
 }
 
 /// The newest snapshot. Reading it takes no lock.
-#[derive(Debug)]
 pub struct Published {
+    pub routes: Arc<RouteStore>,
     current: ArcSwap<Snapshot>,
     generation: watch::Sender<u64>,
     /// The instances that are in no snapshot any more, but still have requests.
@@ -94,6 +105,7 @@ impl Published {
     pub(super) fn new(first: Snapshot) -> Self {
         Self {
             generation: watch::Sender::new(first.generation),
+            routes: Arc::new(RouteStore::new(first.routes())),
             drains: Drains::default(),
             rebuilds: Histogram::default(),
             current: ArcSwap::from_pointee(first),
@@ -107,6 +119,8 @@ impl Published {
 
     pub(super) fn swap(&self, snapshot: Snapshot) -> Arc<Snapshot> {
         let generation = snapshot.generation;
+        // Requests first, so that whoever sees a snapshot knows that traffic follows it.
+        self.routes.store(snapshot.routes());
         let old = self.current.swap(Arc::new(snapshot));
         self.generation.send_replace(generation);
         old

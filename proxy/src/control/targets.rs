@@ -7,15 +7,14 @@ use std::time::Instant;
 use tagway_config::{
     Action, Matcher, Percent, Policy, PoolName, PoolRef, RouteSpec, Sticky, strip_path_prefix,
 };
-use tagway_discovery::UseMarker;
+use tagway_engine::routing::{Rules, Salt, Share, Target, UseObserver, shares};
+use tagway_engine::telemetry::Counters;
+use tagway_engine::upstream::{Backend, Pool, RetryBudget};
 
 use super::Member;
 use super::declarations::Declaration;
 use super::member::Standing;
 use super::trial::Comparison;
-use crate::routing::{Rules, Salt, Share, Target, shares};
-use crate::telemetry::Counters;
-use crate::upstream::{Backend, Pool, RetryBudget};
 
 pub struct TargetBuilder<'a> {
     pub service: &'a Arc<str>,
@@ -29,7 +28,7 @@ pub struct TargetBuilder<'a> {
     pub has_policy: bool,
     pub sticky: Option<&'a Sticky>,
     pub retry_budget: &'a Arc<RetryBudget>,
-    pub in_use: &'a UseMarker,
+    pub in_use: &'a UseObserver,
     pub counters: &'a mut BTreeMap<Option<PoolName>, Arc<Counters>>,
 }
 

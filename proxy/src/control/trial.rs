@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use tagway_config::{Percent, Phase, Policy, PoolName, Problem, Role, Rollout, Split};
+use tagway_engine::telemetry::Arm;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Member;
-use crate::telemetry::Arm;
 
 /// This replica's side of one rollout.
 #[derive(Debug)]

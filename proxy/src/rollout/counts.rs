@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tagway_config::Evidence;
 use tagway_discovery::{Record, SharedStore, StoreError, Version};
+use tagway_engine::telemetry::{Arm, Tally};
 use tokio::time::sleep;
 
 use super::{Rollouts, now};
 use crate::control::{Service, Trial};
-use crate::telemetry::{Arm, Tally};
 
 const FOLDER: &str = "counts";
 const PAUSE: Duration = Duration::from_secs(1);

@@ -82,7 +82,7 @@ impl Rollouts {
 
 async fn post(url: &Secret, news: &serde_json::Value) -> reqwest::Result<()> {
     let is_tls = url.reveal().to_ascii_lowercase().starts_with("https:");
-    let request = crate::http::http_client(is_tls)
+    let request = tagway_engine::filters::http_client(is_tls)
         .build()?
         .post(url.reveal())
         .timeout(TIMEOUT);

@@ -6,22 +6,20 @@
 //! 4. The old process gives up the control socket, hangs up, and drains.
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::net::TcpListener;
-use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use pingora_core::server::Fds;
 use tagway_config::Problem;
 use tagway_discovery::Feed;
+use tagway_engine::listener::descriptors::{NamedSockets, receive, send};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::sockets::{NamedSockets, Sockets};
+use super::sockets::Sockets;
 
 const FOLDER: &str = "handover";
 const CONTROL_SOCKET: &str = "control.sock";
@@ -177,24 +175,4 @@ async fn read_line(stream: &mut BufReader<UnixStream>) -> std::io::Result<String
 fn inbox_path(folder: &Path, number: u32) -> anyhow::Result<String> {
     let folder = folder.to_str().context("the state folder is not UTF-8")?;
     Ok(format!("{folder}/{number:08x}"))
-}
-
-fn send(sockets: &NamedSockets, inbox: &str) -> anyhow::Result<()> {
-    let mut table = Fds::new();
-    for (name, socket) in sockets {
-        table.add(name.clone(), socket.as_raw_fd());
-    }
-    table.send_to_sock(inbox)?;
-    Ok(())
-}
-
-fn receive(inbox: &str) -> anyhow::Result<NamedSockets> {
-    let mut table = Fds::new();
-    table.get_from_sock(inbox).context("no sockets came")?;
-    let (names, descriptors) = table.serialize();
-    #[expect(unsafe_code, reason = "Pingora gives the descriptors as numbers")]
-    // SAFETY: the kernel has just opened each one for us, and `Fds` never closes them.
-    let own = |descriptor| unsafe { TcpListener::from_raw_fd(descriptor) };
-    let sockets = descriptors.into_iter().map(own);
-    Ok(names.into_iter().zip(sockets).collect())
 }

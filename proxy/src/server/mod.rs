@@ -2,6 +2,7 @@
 //!
 //! Requests run on a runtime of their own, so that no catalog, scrape or reload can delay them.
 
+mod control_plane;
 mod handover;
 mod listeners;
 mod presence;
@@ -18,6 +19,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use tagway_config::{Config, StartupSettings, Switch};
 use tagway_discovery::{Feed, SharedStore, Usage};
+use tagway_engine::listener::{self, ConnectionLimiter, ListenerContext, Signal};
+use tagway_engine::state::Engine;
+use tagway_engine::telemetry::{AccessLog, Log};
+use tagway_engine::tls::Tls;
+use tagway_engine::upstream::Connector;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -25,19 +31,17 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use pingora_core::tls::install_default_crypto_provider;
 pub use reload::ConfigSource;
 pub use sources::Sources;
+pub use tagway_engine::tls::install_default_crypto_provider;
 
 use crate::acme::{Challenges, Manager};
 use crate::admin::{self, Admin};
+use crate::certs::CertReloader;
 use crate::control::{Published, Reconciler};
-use crate::http::{Gate, Proxy};
 use crate::rollout::Rollouts;
-use crate::telemetry::{AccessLog, Log};
-use crate::tls::{Keeper, Tls};
+use control_plane::Hooks;
 use handover::{Handover, Predecessor};
-use listeners::Acceptor;
 use presence::Presence;
 use reload::Reloader;
 use signals::StopSignals;
@@ -56,9 +60,11 @@ pub struct Server {
     handover: Handover,
     presence: Option<Presence>,
     systemd: Arc<Systemd>,
-    /// Has HTTP/2 clients told to go elsewhere, and the lead of rollouts handed on.
-    parting: CancellationToken,
-    stop_accepting: watch::Sender<bool>,
+    /// Has HTTP/2 clients told to go elsewhere.
+    goaway: Arc<Signal>,
+    /// Has the lead of rollouts handed on.
+    stop_leading: CancellationToken,
+    stop_accepting: Arc<Signal>,
     /// Empty once the accept loops and all their connections have ended.
     connections: TaskTracker,
     stop_admin: CancellationToken,
@@ -104,7 +110,7 @@ impl Server {
             "--register-as needs --consul"
         );
         let mut signals = StopSignals::new()?;
-        let gate = Arc::new(Gate::new(sockets::make_room_for_clients(&config)?));
+        let max_clients = sockets::make_room_for_clients(&config)?;
         let (feed, usage) = (Feed::default(), Usage::default());
         let sources = Sources::start(&config, &feed, &usage)?;
         let (registry, policy) = (sources.registry.clone(), sources.policy.clone());
@@ -141,8 +147,8 @@ impl Server {
         let has_certificates =
             config.borrow().tls.cert_dir.is_some() || config.borrow().acme.is_some();
         if (startup.listeners.iter()).any(|l| l.tls || (l.tcp && has_certificates)) {
-            let keeper = Keeper::start(tls.clone(), &config.borrow(), feed.clone())?;
-            tasks.spawn(keeper.run(config.clone()));
+            let certificates = CertReloader::start(tls.clone(), &config.borrow(), feed.clone())?;
+            tasks.spawn(certificates.run(config.clone()));
             let (published, tls) = (published.clone(), tls.clone());
             acme = Some(Manager::start(secrets, copy, published, tls, feed.clone()).await);
         }
@@ -153,21 +159,35 @@ impl Server {
             () = signals.reach(1) => bail!("stopped before it began to listen"),
         };
         admin_port.withhold(sockets.admin.local_addr()?).await?;
-        let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
+        let listeners: Vec<_> = sockets
+            .data
+            .iter()
+            .map(|(listener, _)| listener.clone())
+            .collect();
+        let engine = Engine {
+            routes: published.routes.clone(),
+            control: Box::new(Hooks {
+                feed: feed.clone(),
+                challenges,
+            }),
+            connector: Connector::new(max_clients),
+            tls,
+            listeners: listeners.clone(),
+            access_log,
+            unrouted: Default::default(),
+            mirrors_dropped: Default::default(),
+            shutting_down: Default::default(),
+        };
         let admin = Arc::new(Admin {
             address: sockets.admin.local_addr()?,
-            listeners: listeners.collect(),
+            listeners,
             started: Instant::now(),
             published,
             feed: feed.clone(),
             registry,
             policy,
-            unrouted: Arc::default(),
-            general_attempts: Arc::default(),
-            access_log,
-            gate,
-            tls,
-            leaving: Arc::default(),
+            engine: Arc::new(engine),
+            limiter: Arc::new(ConnectionLimiter::new(max_clients)),
             events: Default::default(),
             rollouts: Arc::new(rollouts),
         });
@@ -179,19 +199,22 @@ impl Server {
             handover: Handover::new(startup.state_dir.as_deref(), feed),
             presence: None,
             systemd,
-            parting: CancellationToken::new(),
-            stop_accepting: watch::Sender::new(false),
+            goaway: Arc::default(),
+            stop_leading: CancellationToken::new(),
+            stop_accepting: Arc::default(),
             connections: TaskTracker::new(),
             stop_admin: CancellationToken::new(),
             admin_connections: TaskTracker::new(),
         };
-        server.serve_clients(&config, &challenges, data_plane)?;
+        server.serve_clients(&config, data_plane)?;
         // Only now can a challenge be answered.
         if let Some(acme) = acme {
             server.tasks.spawn(acme.run());
         }
         let rollouts = server.admin.rollouts.clone();
-        server.tasks.spawn(rollouts.run(server.parting.clone()));
+        server
+            .tasks
+            .spawn(rollouts.run(server.stop_leading.clone()));
         server.serve_admin()?;
         server.presence = Presence::start(&server.admin, &config.borrow());
         if let Some(predecessor) = predecessor {
@@ -209,34 +232,27 @@ impl Server {
     fn serve_clients(
         &mut self,
         config: &watch::Receiver<Arc<Config>>,
-        challenges: &Arc<Challenges>,
         data_plane: &Handle,
     ) -> std::io::Result<()> {
-        let admin = &self.admin;
         for (listener, socket) in &self.sockets.data {
-            let proxy = Proxy {
-                credentials: Default::default(),
-                challenges: challenges.clone(),
+            let context = ListenerContext {
+                engine: self.admin.engine.clone(),
                 listener: listener.clone(),
-                tls_listeners: admin.listeners.iter().filter(|l| l.tls).cloned().collect(),
-                published: admin.published.clone(),
-                feed: admin.feed.clone(),
-                unrouted: admin.unrouted.clone(),
-                general_attempts: admin.general_attempts.clone(),
-                access_log: admin.access_log.clone(),
-                leaving: admin.leaving.clone(),
+                limiter: self.admin.limiter.clone(),
+                goaway: self.goaway.clone(),
+                stop_accepting: self.stop_accepting.clone(),
+                alive: self.connections.token(),
             };
-            let alive = self.connections.token();
-            let acceptor = Acceptor::new(
-                socket,
-                proxy,
-                admin.gate.clone(),
-                &admin.tls,
-                self.parting.clone(),
-                alive,
-            )?;
-            let accepting = acceptor.run(config.clone(), self.stop_accepting.subscribe());
-            self.tasks.spawn_on(accepting, data_plane);
+            let accepting = listener::accept(socket, context)?;
+            let following = listeners::follow_write_timeout(socket.try_clone()?, config.clone());
+            let serving = async {
+                tokio::select! {
+                    biased;
+                    () = following => {}
+                    () = accepting => {}
+                }
+            };
+            self.tasks.spawn_on(serving, data_plane);
             tracing::info!(name = listener.name, address = %listener.address, "listening");
         }
         Ok(())

@@ -32,10 +32,11 @@ impl Server {
         let config = admin.published.load().config.clone();
         let deregistered = OptionFuture::from(self.presence.map(Presence::withdraw));
         let leave = async {
-            self.parting.cancel();
+            self.goaway.fire();
+            self.stop_leading.cancel();
             match cause {
                 Cause::Signal => {
-                    admin.leaving.store(true, Ordering::Relaxed);
+                    admin.engine.shutting_down.store(true, Ordering::Relaxed);
                     tracing::info!("shutting down");
                     deregistered.await;
                     sleep(config.traffic.shutdown_delay).await;
@@ -46,14 +47,14 @@ impl Server {
                 Cause::Successor => {
                     admin.feed.stop_saving();
                     self.stop_admin.cancel();
-                    admin.leaving.store(true, Ordering::Relaxed);
+                    admin.engine.shutting_down.store(true, Ordering::Relaxed);
                     tracing::info!("handed over to a new process");
                     deregistered.await;
                 }
             }
             drop(self.sockets);
-            self.stop_accepting.send_replace(true);
-            tracing::info!(connections = admin.gate.open(), "draining");
+            self.stop_accepting.fire();
+            tracing::info!(connections = admin.limiter.open(), "draining");
             let drained = async {
                 self.connections.close();
                 self.connections.wait().await;
@@ -66,14 +67,17 @@ impl Server {
                 .await
                 .is_err()
             {
-                tracing::warn!(connections = admin.gate.open(), "the drain timeout passed");
+                tracing::warn!(
+                    connections = admin.limiter.open(),
+                    "the drain timeout passed"
+                );
             }
         };
         tokio::select! {
             () = leave => {}
             () = self.signals.reach(2) => tracing::warn!("stopping at once on a second signal"),
         }
-        if let Some(log) = &admin.access_log {
+        if let Some(log) = &admin.engine.access_log {
             log.finish();
         }
         Ok(())

@@ -8,8 +8,9 @@ use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tagway_config::{Config, Listener, StartupSettings};
+use tagway_engine::listener::BACKLOG;
+use tagway_engine::listener::descriptors::NamedSockets;
 
-pub const BACKLOG: u16 = 65_535;
 /// No listener can have this name.
 const ADMIN: &str = "(admin)";
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
@@ -17,9 +18,6 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10));
 /// For listeners, admin clients, probes, state files and clients that are being refused.
 const SPARE_FILES: usize = 256;
-
-/// Sockets on their way between processes, each with its listener's name.
-pub type NamedSockets = Vec<(String, TcpListener)>;
 
 pub struct Sockets {
     /// Each listener has the address that was really bound.
@@ -77,8 +75,8 @@ fn bind(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// Has the kernel end new connections whose clients stop reading, since Pingora's write timeout
-/// does not cover every flush.
+/// Has the kernel end new connections whose clients stop reading, since our own write timeout
+/// does not cover what the kernel has already taken.
 #[cfg(target_os = "linux")]
 pub fn limit_unread_time(socket: &TcpListener, limit: Duration) -> io::Result<()> {
     SockRef::from(socket).set_tcp_user_timeout(Some(limit))

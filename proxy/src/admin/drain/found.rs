@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use tagway_config::{Drained, Matcher};
+use tagway_engine::routing::{Route, Table};
+use tagway_engine::upstream::Backend;
 
 use crate::admin::{Admin, ApiError};
 use crate::control::{Member, Service};
-use crate::routing::{Route, Table};
-use crate::upstream::Backend;
 
 /// Nomad never gives such an id to a second instance.
 pub const NOMAD_ID: &str = "_nomad-task-";

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Query, State};
 use tagway_config::{Action, FilterRef, PoolRef};
+use tagway_engine::routing::{Request, Route, Target, Ticket, evades_a_guard};
 
 pub use views::ExplainView;
 
 use super::views::{RouteView, ShareView};
 use super::{ApiError, Shared};
 use crate::control::{Member, Service, Snapshot};
-use crate::routing::{Request, Route, Target, Ticket, evades_a_guard};
 use question::{Parameters, Question};
 use views::{FilterView, NearMissView, PoolShareView, VerdictView};
 

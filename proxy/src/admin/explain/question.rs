@@ -5,11 +5,11 @@ use std::net::{IpAddr, Ipv4Addr};
 use http::header::HOST;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use tagway_config::{Listener, PoolRef, normalize_path};
+use tagway_engine::routing::{Request, normalize_host};
+use tagway_wire::{Headers, h2::from_header_map, name};
 use utoipa::IntoParams;
 
 use crate::control::Snapshot;
-use crate::http::POOL_HEADER;
-use crate::routing::{Request, normalize_host};
 
 #[derive(Default, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -57,7 +57,7 @@ pub struct Question {
     path: String,
     query: String,
     method: Method,
-    headers: HeaderMap,
+    headers: Headers,
     client: IpAddr,
 }
 
@@ -91,6 +91,7 @@ impl Question {
             .entry(HOST)
             .or_insert(authority.parse().map_err(|_| "the URL's host is not one")?);
         let host = normalize_host(host.to_str().unwrap_or_default()).into_owned();
+        let headers = from_header_map(&headers).map_err(|cause| cause.to_string())?;
         let client = match &asked.client {
             Some(text) => text
                 .parse()
@@ -98,13 +99,11 @@ impl Question {
             None => IpAddr::from(Ipv4Addr::LOCALHOST),
         };
         let method = asked.method.as_deref().unwrap_or("GET");
-        let pool_header = headers.get(POOL_HEADER);
+        let pool_header = headers.get(name::TAGWAY_POOL);
         let is_trusted = config.traffic.pool_header_from.contains(client);
         let colors = &config.routing.known.colors;
         let wanted_pool = match pool_header {
-            Some(name) if is_trusted => {
-                Some(colors.pool_or_role(name.to_str().unwrap_or_default())?)
-            }
+            Some(name) if is_trusted => Some(colors.pool_or_role(&String::from_utf8_lossy(name))?),
             _ => None,
         };
         let path = normalize_path(url.path(), config.traffic.merge_slashes);
@@ -137,7 +136,7 @@ impl Question {
             tcp: self.tcp,
             host: &self.host,
             path: &self.path,
-            query: &self.query,
+            query: self.query.as_bytes(),
             https: self.listener.tls,
             method: &self.method,
             headers: &self.headers,

@@ -1,9 +1,9 @@
 //! Where a rollout decides a pool's share, the words for that.
 
 use tagway_config::Phase;
+use tagway_engine::routing::Target;
 
 use crate::control::{Member, Service, mark};
-use crate::routing::Target;
 
 /// For a member whose pool has a share of `target`.
 pub fn why_share(member: &Member, service: &Service, target: &Target) -> Option<String> {

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use tagway_config::{Config, FilterRef};
+use tagway_engine::routing::Route;
 use utoipa::ToSchema;
 
 use crate::admin::views::{RouteView, ShareView};
-use crate::routing::Route;
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct ExplainView {

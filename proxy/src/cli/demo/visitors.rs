@@ -1,6 +1,5 @@
 //! Light traffic through the demo's own listener, so that the dashboard has something to draw.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use reqwest::{Client, header};
@@ -20,10 +19,10 @@ pub fn start(admin: &Admin) -> anyhow::Result<()> {
         .timeout(Duration::from_secs(5))
         .build()?;
     for sample in &SAMPLES {
-        let (client, url, leaving) = (client.clone(), url.clone(), admin.leaving.clone());
+        let (client, url, engine) = (client.clone(), url.clone(), admin.engine.clone());
         let pause = Duration::from_secs(1) / sample.visits_per_second;
         tokio::spawn(async move {
-            while !leaving.load(Ordering::Relaxed) {
+            while !engine.is_shutting_down() {
                 let request = client.get(&url).header(header::HOST, sample.host);
                 // Whatever comes of it shows on the dashboard.
                 tokio::spawn(async { request.send().await?.bytes().await });

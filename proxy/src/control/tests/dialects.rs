@@ -113,7 +113,7 @@ fn each_port_of_an_instance_has_its_own_routes() {
     );
     let port = |url| {
         let picked = world.send(url, 0).unwrap().instance.unwrap();
-        picked.lease.endpoint().key.address.port()
+        picked.endpoint.key.address.port()
     };
     assert_eq!(["own/", "ui/", "api/"].map(port), [1, 81, 82]);
 }

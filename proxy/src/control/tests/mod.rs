@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use tagway_config::{Action, Config, Overrides};
 use tagway_discovery::{Changes, Health, Instance, Placement, Source, Usage};
+use tagway_engine::routing::{Dispatch, Request, Ticket, dispatch};
+use tagway_engine::upstream::{Attempts, Picker};
 
 use super::Snapshot;
 use super::model::Model;
-use crate::routing::{Dispatch, Request, Ticket, dispatch};
-use crate::upstream::{Attempts, Picker};
 
 pub struct World {
     model: Model,
@@ -103,7 +103,7 @@ impl World {
 
     fn send(&self, url: &str, ticket: u64) -> Option<Dispatch> {
         let (host, path) = url.split_at(url.find('/').unwrap());
-        let headers = http::HeaderMap::new();
+        let headers = tagway_wire::Headers::default();
         let request = Request::sample(host, path, &headers);
         let picker = &mut Picker {
             attempts: &Attempts::default(),
@@ -123,7 +123,7 @@ impl World {
                 Some(Dispatch {
                     instance: Ok(picked),
                     ..
-                }) => format!("#{}", picked.lease.endpoint().key.id),
+                }) => format!("#{}", picked.endpoint.key.id),
                 Some(sent) if sent.target.spec.action == Action::Shut => "shut".into(),
                 Some(sent) if sent.target.wait_until > Some(self.now) => "wait".into(),
                 Some(_) => "503".into(),

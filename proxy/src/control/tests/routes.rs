@@ -190,12 +190,13 @@ fn a_change_leaves_other_services_and_live_state_alone() {
     world.set("a", &["1 route=/a"]);
     world.set("b", &["2 route=/b"]);
     let (a, b) = (world.send("/a", 0).unwrap(), world.send("/b", 0).unwrap());
+    let lease = b.instance.unwrap().endpoint.lease(world.now);
     world.set("b", &["2 route=/b;weight=5"]);
     assert!(Arc::ptr_eq(&a.target, &world.send("/a", 0).unwrap().target));
     let again = world.send("/b", 0).unwrap().instance.unwrap();
-    assert_eq!(again.lease.endpoint().in_flight(), 2);
-    drop(b);
-    assert_eq!(again.lease.endpoint().in_flight(), 1);
+    assert_eq!(again.endpoint.in_flight(), 1);
+    drop(lease);
+    assert_eq!(again.endpoint.in_flight(), 0);
 }
 
 #[test]

@@ -14,8 +14,8 @@ use std::time::Duration;
 use tagway_config::Tolerance;
 
 use super::Period;
-use crate::telemetry::Tally;
 use sequential::{Proof, Sample, Stratum, worse_since};
+use tagway_engine::telemetry::Tally;
 
 const OF_ERRORS: Proof = Proof {
     level: 0.005,

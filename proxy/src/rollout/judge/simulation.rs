@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tagway_config::{Rollout, RolloutPlan};
+use tagway_engine::telemetry::{Durations, Histogram, Tally};
 
 use super::condemn;
 use crate::rollout::{Period, course};
-use crate::telemetry::{Durations, Histogram, Tally};
 
 const RATES: [f64; 4] = [10.0, 100.0, 1_000.0, 10_000.0];
 const QUICK_RUNS: usize = 50;

@@ -1,7 +1,7 @@
 use tagway_config::RolloutPlan;
+use tagway_engine::telemetry::Histogram;
 
 use super::*;
-use crate::telemetry::Histogram;
 
 fn failing(errors: u64, attempts: u64) -> Tally {
     Tally {

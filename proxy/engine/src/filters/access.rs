@@ -1,0 +1,74 @@
+//! Allow and deny by network.
+
+use std::net::IpAddr;
+
+use http::StatusCode;
+use tagway_config::{ClientKey, Networks};
+
+use super::{Filter, FilterContext, FilterResult, Next, client_key};
+use crate::client::hops;
+use crate::reply::ProxyError;
+
+pub enum Access {
+    Allow(Networks),
+    Deny(Networks),
+}
+
+impl Filter for Access {
+    fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
+        if !self.admits(context.client.address) {
+            return Err(ProxyError::FORBIDDEN.into());
+        }
+        Ok(Next::Pass)
+    }
+
+    fn admits(&self, client: IpAddr) -> bool {
+        match self {
+            // A client whose address could not be read may be anyone.
+            _ if client.is_unspecified() => false,
+            Self::Allow(networks) => networks.contains(client),
+            Self::Deny(networks) => !networks.contains(client),
+        }
+    }
+}
+
+/// Judges the peer and every address in `X-Forwarded-For`. A forged one can only keep its sender out.
+pub struct EveryHop(pub Access);
+
+impl Filter for EveryHop {
+    fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
+        let client = context.client;
+        let named = hops(&context.request.headers).flatten();
+        let mut addresses = [client.peer.address, client.address]
+            .into_iter()
+            .chain(named);
+        if !addresses.all(|address| self.admits(address)) {
+            return Err(ProxyError::FORBIDDEN.into());
+        }
+        Ok(Next::Pass)
+    }
+
+    fn admits(&self, client: IpAddr) -> bool {
+        self.0.admits(client)
+    }
+}
+
+/// Judges the address that `key` finds.
+pub struct AllowBy {
+    pub key: ClientKey,
+    pub networks: Networks,
+    pub refusal: StatusCode,
+}
+
+impl Filter for AllowBy {
+    fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
+        match client_key::address(&self.key, context.client, context.request) {
+            Some(address) if self.networks.contains(address) => Ok(Next::Pass),
+            _ => Err(ProxyError::FORBIDDEN.with_status(self.refusal).into()),
+        }
+    }
+
+    fn admits(&self, client: IpAddr) -> bool {
+        self.key == ClientKey::Peer && !client.is_unspecified() && self.networks.contains(client)
+    }
+}

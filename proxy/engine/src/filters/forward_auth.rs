@@ -1,0 +1,174 @@
+//! Asks another service whether a request may pass.
+
+use http::{HeaderName, HeaderValue, Method, StatusCode, header};
+use tagway_config::AuthService;
+use tagway_wire::{RequestHead, h2 as convert, name};
+
+use super::{Chain, Filter, FilterContext, FilterResult, Next, Reply, http_client};
+use crate::headers::forwarded_copy;
+use crate::reply::ProxyError;
+
+const MAX_VERDICT_LEN: usize = 64 << 10;
+/// nginx's way to describe the request, which some authentication services read in place of ours.
+const RIVAL_CLAIMS: [&str; 3] = ["x-original-url", "x-original-uri", "x-original-method"];
+/// They frame the request, whatever a pattern matches.
+const NEVER_COPIED: [&str; 5] = [
+    "host",
+    "content-length",
+    "transfer-encoding",
+    "connection",
+    "upgrade",
+];
+
+pub struct ForwardAuth {
+    /// `None` if TLS cannot be set up. Then nobody passes.
+    client: Option<reqwest::Client>,
+    service: AuthService,
+}
+
+impl ForwardAuth {
+    pub fn new(service: AuthService) -> Self {
+        let client =
+            http_client(service.url.scheme_str() == Some("https") && service.verifies_certificate)
+                .tls_danger_accept_invalid_certs(!service.verifies_certificate)
+                .build()
+                .inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"));
+        Self {
+            client: client.ok(),
+            service,
+        }
+    }
+
+    async fn authorize(&self, context: FilterContext<'_>) -> Result<(), Reply> {
+        let no_verdict = ProxyError::NO_VERDICT.with_status(self.service.failure);
+        let subject = if self.service.sees_edits {
+            context.edited_request()?
+        } else {
+            forwarded_copy(context.request, context.client)
+        };
+        let verdict = self.ask(subject).await.ok_or(no_verdict)?;
+        if !verdict.status().is_success() {
+            return Err(self.refusal(verdict).await.ok_or(no_verdict)?);
+        }
+        self.copy(verdict.headers(), context.request, context.chain);
+        Ok(())
+    }
+
+    /// `subject` is the request that the verdict is on.
+    async fn ask(&self, mut subject: RequestHead) -> Option<reqwest::Response> {
+        let service = &self.service;
+        let (target, host) = (subject.target().into_owned(), subject.host().to_owned());
+        let headers = &mut subject.headers;
+        // The question has no body, and a host of its own.
+        for name in [
+            name::HOST,
+            name::CONTENT_LENGTH,
+            name::EXPECT,
+            name::TRAILER,
+        ] {
+            headers.remove(name);
+        }
+        for claim in RIVAL_CLAIMS {
+            headers.remove(claim);
+        }
+        headers.retain(|name| {
+            service.send_headers.is_empty()
+                || service
+                    .send_headers
+                    .iter()
+                    .any(|wanted| name == wanted.into())
+                || name
+                    .as_bytes()
+                    .to_ascii_lowercase()
+                    .starts_with(b"x-forwarded-")
+        });
+        // The verdict must be on what was routed, even if a trusted proxy passed on another claim.
+        headers.set("X-Forwarded-Method", subject.method.as_str());
+        headers.set("X-Forwarded-Uri", target);
+        headers.set(name::X_FORWARDED_HOST, host);
+        let question = convert::to_header_map(subject.headers).ok()?;
+        let method = if service.keeps_method {
+            subject.method.clone()
+        } else {
+            Method::GET
+        };
+        let request = self
+            .client
+            .as_ref()?
+            .request(method, service.url.to_string());
+        request
+            .headers(question)
+            .timeout(service.timeout)
+            .send()
+            .await
+            .ok()
+    }
+
+    async fn refusal(&self, mut verdict: reqwest::Response) -> Option<Reply> {
+        if let (Some(page), StatusCode::UNAUTHORIZED) = (&self.service.sign_in, verdict.status()) {
+            return Some(Reply::redirect(StatusCode::FOUND, page));
+        }
+        if self.service.resolves_location
+            && let Some(location) = verdict.headers().get(header::LOCATION)
+            && let Ok(relative) = location.to_str()
+            && reqwest::Url::parse(relative).is_err()
+        {
+            let location = verdict.url().join(relative).ok()?.as_str().parse().ok()?;
+            verdict.headers_mut().insert(header::LOCATION, location);
+        }
+        relay(verdict).await
+    }
+
+    fn copies_cookie(&self, line: &HeaderValue) -> bool {
+        let name = line.as_bytes().split(|byte| *byte == b'=').next();
+        (self.service.copy_cookies.iter()).any(|ours| Some(ours.as_bytes()) == name)
+    }
+
+    /// One that the verdict lacks is removed, or the client could supply it.
+    fn copy(&self, verdict: &http::HeaderMap, request: &RequestHead, chain: &mut Chain) {
+        let matches = |name: &&HeaderName| {
+            (self.service.copy_matching.iter())
+                .any(|pattern| pattern.0.is_match(&name.as_str().replace('_', "-")))
+                && !NEVER_COPIED.contains(&name.as_str())
+        };
+        let sent = request.headers.iter();
+        let sent: Vec<_> = sent
+            .flat_map(|(name, _)| HeaderName::from_bytes(name.as_bytes()))
+            .collect();
+        let matching = sent.iter().chain(verdict.keys()).filter(matches);
+        let bytes_of = |value: &HeaderValue| value.as_bytes().to_vec();
+        for name in self.service.copy_headers.iter().chain(matching) {
+            let values = verdict.get_all(name).iter().map(bytes_of).collect();
+            chain.identity.push((name.clone(), values));
+        }
+        let cookies = verdict.get_all(header::SET_COOKIE).iter();
+        let copied = cookies.filter(|line| self.copies_cookie(line));
+        chain.cookies.extend(copied.map(bytes_of));
+    }
+}
+
+/// A refusal goes to the client as it came, since it may be a redirect to a login page.
+async fn relay(mut verdict: reqwest::Response) -> Option<Reply> {
+    let mut reply = Reply::new(verdict.status());
+    reply.head.headers = convert::from_header_map(verdict.headers()).ok()?;
+    reply.head.headers.remove_hop_by_hop();
+    let mut body = Vec::new();
+    while let Some(chunk) = verdict.chunk().await.ok()? {
+        body.extend_from_slice(&chunk);
+        if body.len() > MAX_VERDICT_LEN {
+            return None;
+        }
+    }
+    reply.body = body.into();
+    Some(reply)
+}
+
+impl Filter for ForwardAuth {
+    fn asks_for_credentials(&self) -> bool {
+        true
+    }
+
+    fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
+        Ok(Next::Wait(Box::pin(self.authorize(context))))
+    }
+}

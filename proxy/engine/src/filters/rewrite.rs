@@ -1,0 +1,72 @@
+//! Redirects and path rewrites by regular expression.
+
+use http::StatusCode;
+use tagway_config::{Pattern, normalize_path};
+use tagway_wire::RequestHead;
+
+use super::{Filter, FilterContext, FilterResult, ForwardContext, Next};
+use crate::reply::{ProxyError, Reply};
+
+pub struct Redirect {
+    pub from: Pattern,
+    pub to: String,
+    pub code: StatusCode,
+}
+
+pub struct Rewrite {
+    pub from: Pattern,
+    pub to: String,
+}
+
+/// `to` with the groups filled in, if the path matches.
+fn expand(from: &Pattern, to: &str, request: &RequestHead) -> Option<String> {
+    let mut expanded = String::new();
+    from.0.captures(request.path())?.expand(to, &mut expanded);
+    Some(expanded)
+}
+
+/// A browser reads a second slash or a backslash as the start of another host.
+pub fn on_this_host(location: String) -> String {
+    if location.starts_with('/') {
+        format!("/{}", location.trim_start_matches(['/', '\\']))
+    } else {
+        location
+    }
+}
+
+/// An edit can bring dots together: `/files..` with `/static/$1` must not climb out.
+pub fn refuse_dot_segments(path: &str) -> Result<(), ProxyError> {
+    match normalize_path(path, false) {
+        Ok(normal) if normal == path => Ok(()),
+        _ => Err(ProxyError::BAD_PATH),
+    }
+}
+
+impl Filter for Redirect {
+    fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
+        let Some(location) = expand(&self.from, &self.to, context.request) else {
+            return Ok(Next::Pass);
+        };
+        let mut location = on_this_host(location);
+        if !location.contains('?') {
+            location = context.request.with_query(&location);
+        }
+        Err(Reply::redirect(self.code, &location))
+    }
+}
+
+impl Filter for Rewrite {
+    fn on_forward(&self, context: &mut ForwardContext<'_>) -> Result<(), ProxyError> {
+        let Some(target) = expand(&self.from, &self.to, context.request) else {
+            return Ok(());
+        };
+        let mut path = &*target;
+        if let Some((before, query)) = target.split_once('?') {
+            path = before;
+            context.request.set_query(query);
+        }
+        refuse_dot_segments(path)?;
+        context.request.set_path(path);
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! Sets and removes request and response headers.
+
+use http::HeaderName;
+use tagway_config::HeaderEdits;
+use tagway_wire::{Headers, Name, ResponseHead};
+
+use super::{Filter, ForwardContext, ResponseContext};
+use crate::reply::ProxyError;
+
+pub struct SetHeaders {
+    pub request: HeaderEdits,
+    pub response: HeaderEdits,
+}
+
+/// Sets a request's header, or with no values removes it. The client's own go in every spelling.
+pub fn replace(headers: &mut Headers, name: &HeaderName, values: &[impl AsRef<[u8]>]) {
+    let name = Name::from(name);
+    headers.retain(|sent| !sent.is_cgi_alias_of(name));
+    for value in values {
+        headers.append(name, value);
+    }
+}
+
+impl Filter for SetHeaders {
+    fn on_forward(&self, context: &mut ForwardContext<'_>) -> Result<(), ProxyError> {
+        for (name, value) in &self.request.0 {
+            replace(&mut context.request.headers, name, value.as_slice());
+        }
+        Ok(())
+    }
+
+    fn on_response(&self, _: &ResponseContext<'_>, response: &mut ResponseHead) {
+        edit(response, &self.response);
+    }
+}
+
+/// Edits responses to those who came by HTTPS.
+pub struct HttpsHeaders(pub HeaderEdits);
+
+impl Filter for HttpsHeaders {
+    fn on_response(&self, context: &ResponseContext<'_>, response: &mut ResponseHead) {
+        if context.client.by_https {
+            edit(response, &self.0);
+        }
+    }
+}
+
+fn edit(response: &mut ResponseHead, edits: &HeaderEdits) {
+    for (name, value) in &edits.0 {
+        match value {
+            Some(value) => response.headers.set(name, value),
+            None => response.headers.remove(name),
+        }
+    }
+}

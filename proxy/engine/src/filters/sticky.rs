@@ -1,0 +1,43 @@
+//! Keeps a client on one instance, by a cookie, for as long as that instance gets traffic.
+
+use tagway_wire::{RequestHead, ResponseHead};
+
+use super::{Filter, FilterContext, FilterResult, Next, ResponseContext};
+use crate::headers::cookie;
+
+pub struct Sticky {
+    pub cookie: String,
+    /// In place of the safe defaults.
+    pub attributes: Option<String>,
+}
+
+impl Sticky {
+    /// The affinity token in the request's cookie.
+    fn sent(&self, request: &RequestHead) -> Option<u64> {
+        let text = std::str::from_utf8(cookie(&request.headers, &self.cookie)?).ok()?;
+        u64::from_str_radix(text, 16).ok()
+    }
+}
+
+impl Filter for Sticky {
+    fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
+        if let Some(token) = self.sent(context.request) {
+            context.chain.asks.sticky_instance = Some(token);
+        }
+        Ok(Next::Pass)
+    }
+
+    fn on_response(&self, context: &ResponseContext<'_>, response: &mut ResponseHead) {
+        let is_news = |token: &u64| self.sent(context.request) != Some(*token);
+        let Some(token) = context.instance.filter(is_news) else {
+            return;
+        };
+        let attributes = match &self.attributes {
+            Some(attributes) => attributes,
+            None if context.client.by_https => "; Path=/; HttpOnly; SameSite=Lax; Secure",
+            None => "; Path=/; HttpOnly; SameSite=Lax",
+        };
+        let cookie = format!("{}={token:016x}{attributes}", self.cookie);
+        response.headers.append("Set-Cookie", cookie);
+    }
+}

@@ -1,0 +1,124 @@
+//! A request's body as it is read from the client. It outlasts attempts, so that it can be sent again.
+
+use std::task::{Context, Poll, ready};
+
+use http::Version;
+use tagway_wire::{BodyLength, Frame, Headers, RequestHead, name};
+
+use crate::exchange::Exchange;
+use crate::headers::speaks_for_a_proxy;
+use crate::reply::ProxyError;
+use crate::transport::{self, BodyStream, ByteQueue, Downstream};
+
+/// A larger body is not kept, so its request is neither retried nor mirrored.
+const MAX_REPLAY: usize = 64 << 10;
+
+pub struct RequestBody {
+    pub length: BodyLength,
+    /// The client holds the body back until it gets a 100.
+    pub awaits_continue: bool,
+    /// The client has been sent a 100.
+    pub was_continued: bool,
+    limit: u64,
+    /// All that has been read, unless that is too much, or no longer needed.
+    replay: Option<ByteQueue>,
+    /// The last frame, once it has been read.
+    end: Option<Frame>,
+}
+
+/// Why no more of a body can be read.
+pub enum BodyError {
+    ClientLeft,
+    Refused(ProxyError),
+}
+
+impl RequestBody {
+    pub fn new(head: &RequestHead, length: BodyLength, exchange: &Exchange<'_>) -> Self {
+        let is_empty = length == BodyLength::Empty;
+        let limit = exchange.config().limits.body_size;
+        Self {
+            length,
+            awaits_continue: !is_empty
+                && head.version != Version::HTTP_10
+                && head.headers.lists(name::EXPECT, "100-continue"),
+            was_continued: false,
+            limit: limit.min(exchange.chain.asks.body_limit.unwrap_or(limit)),
+            replay: Some(ByteQueue::default()),
+            end: is_empty.then_some(Frame::END),
+        }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
+    /// Whether all that has been read is still at hand.
+    pub fn can_replay(&self) -> bool {
+        self.replay.is_some()
+    }
+
+    /// The whole body, if it has been read and is still at hand.
+    pub fn whole(&self) -> Option<&ByteQueue> {
+        self.replay.as_ref().filter(|_| self.has_ended())
+    }
+
+    pub fn stop_keeping(&mut self) {
+        self.replay = None;
+    }
+
+    /// Queues what earlier attempts have read.
+    pub fn replay_to(&self, instance: &mut dyn BodyStream) -> Result<(), transport::Error> {
+        if let Some(kept) = self.replay.as_ref().filter(|kept| !kept.is_empty()) {
+            let mut kept = kept.clone();
+            while !kept.is_empty() {
+                instance.queue_frame(Frame::Data(kept.pop(usize::MAX)))?;
+            }
+        }
+        match &self.end {
+            Some(end) => instance.queue_frame(end.clone()),
+            None => Ok(()),
+        }
+    }
+
+    /// The next frame, counted and held to the limit. Do not call once the body has ended.
+    pub fn poll_frame(
+        &mut self,
+        client: &mut dyn Downstream,
+        exchange: &mut Exchange<'_>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Frame, BodyError>> {
+        let mut frame = ready!(client.poll_frame(cx)).map_err(|error| match error {
+            transport::Error::Wire(cause) if !error.is_disconnect() => {
+                BodyError::Refused(ProxyError::malformed(cause))
+            }
+            _ => BodyError::ClientLeft,
+        })?;
+        self.awaits_continue = false;
+        match &mut frame {
+            Frame::Data(data) => {
+                exchange.summary.bytes_in += data.len() as u64;
+                if exchange.summary.bytes_in > self.limit {
+                    return Poll::Ready(Err(BodyError::Refused(ProxyError::BODY_TOO_LARGE)));
+                }
+                match &mut self.replay {
+                    Some(kept) if kept.len() + data.len() <= MAX_REPLAY => kept.push(data.clone()),
+                    _ => self.replay = None,
+                }
+            }
+            Frame::End { trailers } => {
+                if let Some(trailers) = trailers {
+                    remove_unsafe_trailers(trailers, exchange);
+                }
+                self.end = Some(frame.clone());
+            }
+        }
+        Poll::Ready(Ok(frame))
+    }
+}
+
+/// No route and no guard has seen the trailers, and some servers merge them into the headers
+/// (RFC 9110, section 6.5.1).
+fn remove_unsafe_trailers(trailers: &mut Headers, exchange: &Exchange<'_>) {
+    trailers.retain(|name| !name.is_well_known() && !speaks_for_a_proxy(name));
+    exchange.chain.remove_identity(trailers);
+}

@@ -1,0 +1,43 @@
+//! The request as an instance gets it: the client's head, with the edits of one attempt.
+
+use tagway_config::Forwarding;
+use tagway_wire::{RequestHead, name};
+
+use super::upgrade;
+use crate::exchange::Exchange;
+use crate::headers::forwarded_copy;
+use crate::reply::ProxyError;
+use crate::upstream::Endpoint;
+use crate::url::apply_forwarding;
+
+pub fn for_picked_instance(
+    exchange: &Exchange<'_>,
+    request: &RequestHead,
+) -> Result<RequestHead, ProxyError> {
+    let picked = exchange.picked().ok_or(ProxyError::INTERNAL)?;
+    for_instance(exchange, request, &picked.endpoint, &picked.spec.forwarding)
+}
+
+pub fn for_instance(
+    exchange: &Exchange<'_>,
+    request: &RequestHead,
+    endpoint: &Endpoint,
+    forwarding: &Forwarding,
+) -> Result<RequestHead, ProxyError> {
+    let mut outgoing = forwarded_copy(request, &exchange.client);
+    apply_forwarding(&mut outgoing, forwarding);
+    exchange.chain.on_forward(&mut outgoing)?;
+
+    let (protocol, headers) = (forwarding.protocol, &mut outgoing.headers);
+    // HTTP/1.1 needs the header, and HTTP/2 a value too. Many servers refuse an empty one in both.
+    if headers.get(name::HOST).is_none_or(<[u8]>::is_empty) {
+        headers.set(name::HOST, endpoint.key.address.to_string());
+    }
+    if protocol.is_grpc() || request.headers.lists(name::TE, "trailers") {
+        headers.set(name::TE, "trailers");
+    }
+    if !protocol.is_http2() {
+        upgrade::pass_on(request, headers);
+    }
+    Ok(outgoing)
+}

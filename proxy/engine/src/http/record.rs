@@ -1,0 +1,77 @@
+//! Counts a request that has ended, and writes its line in the access log.
+
+use std::borrow::Cow;
+
+use http::Version;
+use tagway_wire::{Headers, RequestHead};
+
+use crate::exchange::Exchange;
+use crate::telemetry::RequestRecord;
+
+pub fn record(exchange: &Exchange<'_>, request: &RequestHead) {
+    let (counters, summary) = (exchange.counters(), &exchange.summary);
+    // With no head from an instance, the wait ended just now: by our own reply, or the client's leaving.
+    let wait = summary
+        .head_time
+        .unwrap_or_else(|| exchange.started.elapsed());
+    counters.latency.record(wait);
+    counters.bytes_in.add(summary.bytes_in);
+    counters.bytes_out.add(summary.bytes_out);
+    counters.count(summary.status);
+
+    let id = exchange.client.request_id.as_ref();
+    if let Some(cause) = summary.error {
+        tracing::debug!(id = %id.escape_ascii(), status = summary.status, cause, "request failed");
+    }
+    let Some(log) = &exchange.engine.access_log else {
+        return;
+    };
+    let header = |name| request.headers.get(name).map(String::from_utf8_lossy);
+    // A head that could not be read has no path.
+    let path = Some(request.path()).filter(|path| !path.is_empty());
+    let query = request.query().filter(|_| log.shows_query);
+    let query = query.map(String::from_utf8_lossy);
+    log.write(RequestRecord {
+        method: path.map(|_| request.method.as_str()),
+        host: without_login(request.host()),
+        path: path.map(|path| {
+            if path.starts_with('/') {
+                path
+            } else {
+                without_login(path)
+            }
+        }),
+        query: query.as_deref(),
+        protocol: match request.version {
+            Version::HTTP_2 => "HTTP/2.0",
+            Version::HTTP_11 => "HTTP/1.1",
+            _ => "HTTP/1.0",
+        },
+        referer: header("Referer").map(|url| Cow::Owned(without_secrets(&url))),
+        user_agent: header("User-Agent"),
+        request_id: Some(String::from_utf8_lossy(id)),
+        trace_id: trace_id(&request.headers),
+        ..exchange.to_record()
+    });
+}
+
+fn without_login(authority: &str) -> &str {
+    authority
+        .rsplit_once('@')
+        .map_or(authority, |(_, host)| host)
+}
+
+/// Without its login, query and fragment.
+fn without_secrets(url: &str) -> String {
+    let url = &url[..url.find(['?', '#']).unwrap_or(url.len())];
+    let (scheme, rest) = url.split_at(url.find("//").map_or(0, |at| at + 2));
+    let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    [scheme, without_login(authority), path].concat()
+}
+
+/// The second field of W3C's `traceparent`. All zeros means none.
+fn trace_id(headers: &Headers) -> Option<&str> {
+    let id = headers.get_str("traceparent")?.split('-').nth(1)?;
+    let is_hex = id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
+    (is_hex && id.bytes().any(|byte| byte != b'0')).then_some(id)
+}

@@ -1,0 +1,89 @@
+//! Switching an HTTP/1.1 connection to another protocol, such as WebSocket (RFC 9110, section 7.8).
+
+use http::Version;
+use tagway_wire::{Headers, RequestHead, ResponseHead, name};
+
+use crate::exchange::Exchange;
+use crate::tcp::tunnel;
+use crate::transport::Downstream;
+use crate::upstream::Upstream;
+
+/// A tunnel that carried HTTP would let its requests past every route and guard.
+fn carries_http(protocol: &[u8]) -> bool {
+    let name = protocol
+        .split(|byte| *byte == b'/')
+        .next()
+        .unwrap_or_default();
+    let names: [&[u8]; 4] = [b"h2c", b"h2", b"HTTP", b"TLS"];
+    // Drafts of HTTP/2 were called h2c-14 and the like.
+    let name = match name.split_at_checked(4) {
+        Some((draft, _)) if draft.eq_ignore_ascii_case(b"h2c-") => &draft[..3],
+        _ => name,
+    };
+    names.iter().any(|http| name.eq_ignore_ascii_case(http))
+}
+
+/// The protocols that the client offers, and that may be tunnelled.
+fn offered(request: &RequestHead) -> impl Iterator<Item = &[u8]> {
+    let offered = request.headers.list(name::UPGRADE);
+    offered.filter(|protocol| !carries_http(protocol))
+}
+
+pub fn is_asked_for(request: &RequestHead) -> bool {
+    request.headers.contains(name::UPGRADE)
+        && request.version == Version::HTTP_11
+        && request.headers.lists(name::CONNECTION, "upgrade")
+        && offered(request).next().is_some()
+}
+
+/// Makes the client's offer to the instance, in `outgoing` headers that have lost the hop-by-hop ones.
+pub fn pass_on(request: &RequestHead, outgoing: &mut Headers) {
+    if is_asked_for(request) {
+        let protocols: Vec<_> = offered(request).collect();
+        outgoing.set(name::UPGRADE, protocols.join(&b", "[..]));
+        outgoing.set(name::CONNECTION, "Upgrade");
+    }
+}
+
+/// Whether a 101 may reach the client. What follows it passes neither our parser nor our filters.
+pub fn is_acceptable(request: &RequestHead, response: &ResponseHead) -> bool {
+    is_asked_for(request)
+        && response.version == Version::HTTP_11
+        && !response.headers.list(name::UPGRADE).any(carries_http)
+}
+
+pub async fn run_tunnel(
+    exchange: &mut Exchange<'_>,
+    downstream: &mut dyn Downstream,
+    upstream: &mut Upstream,
+) {
+    let idle_timeout = exchange
+        .timeout()
+        .max(exchange.config().limits.stream_timeout);
+    if let (Some(client), Some(instance)) = (downstream.raw_io(), upstream.body().raw_io())
+        && let Err(cause) = tunnel(exchange, client, instance, idle_timeout).await
+    {
+        tracing::debug!(%cause, "an upgraded connection broke");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_of_http_is_tunnelled() {
+        for http in ["h2c", "H2C", "h2c-14", "h2", "HTTP/2.0", "TLS/1.2"] {
+            assert!(carries_http(http.as_bytes()), "{http}");
+        }
+        for other in [
+            "websocket",
+            "SPDY/3.1",
+            "tailscale-control-protocol",
+            "tcp",
+            "httpish",
+        ] {
+            assert!(!carries_http(other.as_bytes()), "{other}");
+        }
+    }
+}

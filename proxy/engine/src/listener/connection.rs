@@ -1,0 +1,104 @@
+//! A new connection: whether it is let in, and which protocol it speaks.
+//!
+//! The steps that most connections skip or soon leave are boxed, so that an idle one does not carry them.
+
+use std::sync::Arc;
+
+use pingora_core::protocols::l4::stream::Stream as Socket;
+use pingora_core::protocols::{ALPN, Ssl};
+use tokio::time::timeout;
+
+use super::limiter::RejectReason;
+use super::{ListenerContext, http1, http2};
+use crate::client::Peer;
+use crate::http::ClientConnection;
+use crate::tcp::{self, proxy_protocol};
+use crate::transport::{BufferedIo, Io};
+use crate::upstream::PinnedConnections;
+
+/// A connection that is ready for HTTP.
+struct Opened {
+    io: Box<dyn Io>,
+    peer: Peer,
+    is_http2: bool,
+}
+
+pub async fn serve(context: Arc<ListenerContext>, socket: Box<Socket>) {
+    let (engine, listener) = (&context.engine, &context.listener);
+    let Some(_admitted) = context
+        .limiter
+        .admit(engine.config().limits.connections.get())
+    else {
+        context.limiter.count(RejectReason::Connections);
+        // An answer would cost a handshake, just when there is no room for one.
+        if !listener.tls && !listener.tcp {
+            Box::pin(context.limiter.answer_too_many(BufferedIo::new(socket))).await;
+        }
+        return;
+    };
+    let Some(Opened { io, peer, is_http2 }) = Box::pin(open(&context, socket)).await else {
+        return;
+    };
+    let connection = ClientConnection {
+        engine,
+        listener,
+        peer,
+        pinned: PinnedConnections::default(),
+    };
+    if is_http2 {
+        http2::serve(&context, &connection, BufferedIo::new(io)).await;
+    } else {
+        http1::serve(&context, &connection, io).await;
+    }
+}
+
+/// Reads the PROXY header and shakes hands. `None` if the connection failed, or was for a TCP route.
+async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Opened> {
+    let (engine, listener) = (&context.engine, &context.listener);
+    let config = engine.config();
+    let deadline = config.limits.header_timeout;
+    if let Some(senders) = config.proxy_protocol.get(&listener.name)
+        && senders.contains(tcp::peer_address(&socket)?)
+        && timeout(deadline, proxy_protocol::accept(&mut socket)).await != Ok(Some(()))
+    {
+        context.limiter.count(RejectReason::ProxyProtocol);
+        return None;
+    }
+    if tcp::may_have_route(engine, listener) {
+        socket = Box::pin(tcp::serve_if_routed(engine, listener, socket)).await?;
+    }
+    let mut peer = Peer {
+        address: tcp::peer_address(&socket)?,
+        over_tls: listener.tls,
+        certificate: None,
+    };
+    if !listener.tls {
+        return Some(Opened {
+            io: socket,
+            peer,
+            is_http2: false,
+        });
+    }
+    let Ok(Some(stream)) = Box::pin(timeout(deadline, engine.tls.handshake(*socket, true))).await
+    else {
+        context.limiter.count(RejectReason::TlsHandshake);
+        return None;
+    };
+    if let Some(digest) = stream
+        .get_ssl_digest()
+        .filter(|it| !it.cert_digest.is_empty())
+    {
+        let hash: String = digest
+            .cert_digest
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        peer.certificate = Some(format!("Hash={hash}").into());
+    }
+    let is_http2 = matches!(stream.selected_alpn_proto(), Some(ALPN::H2));
+    Some(Opened {
+        io: stream,
+        peer,
+        is_http2,
+    })
+}

@@ -1,0 +1,32 @@
+//! Passes listening sockets to another process. The message is Pingora's, which every release can read.
+
+use std::net::TcpListener;
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use anyhow::Context;
+use pingora_core::server::Fds;
+
+/// Sockets on their way between processes, each with its listener's name.
+pub type NamedSockets = Vec<(String, TcpListener)>;
+
+/// Blocks until the process that waits on the Unix socket `inbox` has them.
+pub fn send(sockets: &NamedSockets, inbox: &str) -> anyhow::Result<()> {
+    let mut table = Fds::new();
+    for (name, socket) in sockets {
+        table.add(name.clone(), socket.as_raw_fd());
+    }
+    table.send_to_sock(inbox)?;
+    Ok(())
+}
+
+/// Blocks until they come, for a few seconds at most.
+pub fn receive(inbox: &str) -> anyhow::Result<NamedSockets> {
+    let mut table = Fds::new();
+    table.get_from_sock(inbox).context("no sockets came")?;
+    let (names, descriptors) = table.serialize();
+    #[expect(unsafe_code, reason = "Pingora gives the descriptors as numbers")]
+    // SAFETY: the kernel has just opened each one for us, and `Fds` never closes them.
+    let own = |descriptor| unsafe { TcpListener::from_raw_fd(descriptor) };
+    let sockets = descriptors.into_iter().map(own);
+    Ok(names.into_iter().zip(sockets).collect())
+}

@@ -1,0 +1,133 @@
+//! The replies that tagway writes itself.
+
+use bytes::Bytes;
+use http::StatusCode;
+use tagway_wire::{ResponseHead, name};
+
+/// Why a request was not served.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("{text}")]
+pub struct ProxyError {
+    pub status: u16,
+    /// The error type for `Proxy-Status` (RFC 9209, section 2.3).
+    pub kind: &'static str,
+    pub text: &'static str,
+}
+
+macro_rules! proxy_errors {
+    ($($name:ident = $status:literal, $kind:literal, $text:literal;)*) => {
+        impl ProxyError {
+            $(pub const $name: Self = Self { status: $status, kind: $kind, text: $text };)*
+        }
+    };
+}
+
+proxy_errors! {
+    // The request is at fault.
+    BAD_HOST = 400, "http_request_error", "the host is missing or malformed";
+    BAD_PATH = 400, "http_request_error", "the path is malformed";
+    BAD_POOL = 400, "http_request_error", "Tagway-Pool names no pool";
+    AMBIGUOUS_PATH = 400, "http_request_denied", "the path can be read as that of a guarded route";
+    UNAUTHORIZED = 401, "http_request_denied", "log in first";
+    FORBIDDEN = 403, "http_request_denied", "not from your network";
+    OTHER_HOST = 403, "http_request_denied", "not for this host";
+    NO_ROUTE = 404, "destination_not_found", "no route matches";
+    CONNECT = 405, "http_request_denied", "this is no forward proxy, so CONNECT is not served";
+    HEAD_TOO_SLOW = 408, "http_request_error", "the headers came too slowly";
+    BODY_TOO_SLOW = 408, "http_request_error", "the request came too slowly";
+    BODY_TOO_LARGE = 413, "http_request_error", "the body is too large";
+    TOO_MANY_REQUESTS = 429, "http_request_denied", "too many requests";
+    LOOP = 508, "proxy_loop_detected", "the route leads back to the proxy";
+
+    // The proxy has nowhere to send the request.
+    NO_VERDICT = 502, "proxy_internal_error", "the authentication service gave no usable answer";
+    EMPTY_COLOR = 502, "destination_unavailable", "no healthy instance";
+    EMPTY = 503, "destination_unavailable", "no healthy instance";
+    LOADING = 503, "destination_unavailable", "routes are still loading";
+    SHUT = 503, "proxy_configuration_error", "this route is shut";
+    OVERLOADED = 503, "connection_limit_reached", "every instance is at its limit";
+    TOO_MANY_CONNECTIONS = 503, "connection_limit_reached", "too many clients";
+    TOO_MANY_LOGINS = 503, "proxy_internal_response", "too many passwords are waiting to be checked";
+    OUT_OF_SOCKETS = 503, "proxy_internal_error", "the proxy is out of sockets";
+    INTERNAL = 500, "proxy_internal_error", "the proxy failed";
+
+    // The instance failed.
+    CONNECTION_REFUSED = 502, "connection_refused", "the backend refused the connection";
+    UNREACHABLE = 502, "destination_ip_unroutable", "the backend cannot be reached";
+    BAD_CERTIFICATE = 502, "tls_certificate_error", "the backend's certificate is not trusted for its name";
+    TLS_FAILED = 502, "tls_protocol_error", "the TLS handshake with the backend failed";
+    CONNECTION_CLOSED = 502, "connection_terminated", "the backend closed the connection";
+    BAD_RESPONSE = 502, "http_protocol_error", "the exchange with the backend failed";
+    CONNECT_TIMEOUT = 504, "connection_timeout", "the backend did not accept in time";
+    RESPONSE_TIMEOUT = 504, "http_response_timeout", "the backend did not answer in time";
+}
+
+impl ProxyError {
+    pub fn with_status(self, status: StatusCode) -> Self {
+        let status = status.as_u16();
+        Self { status, ..self }
+    }
+
+    /// The reply to a request that cannot be read.
+    pub fn malformed(cause: tagway_wire::Error) -> Self {
+        use tagway_wire::Error::{HeadTooLarge, TooManyHeaders, UnknownCoding, Version};
+        let status = match cause {
+            HeadTooLarge | TooManyHeaders => 431,
+            UnknownCoding => 501,
+            Version => 505,
+            _ => 400,
+        };
+        Self {
+            status,
+            kind: "http_request_error",
+            text: cause.describe(),
+        }
+    }
+}
+
+/// A whole response that comes from no instance.
+#[derive(Debug)]
+pub struct Reply {
+    pub head: Box<ResponseHead>,
+    pub body: Bytes,
+    /// The text of the error that it reports, for the access log.
+    pub error: Option<&'static str>,
+}
+
+impl Reply {
+    pub fn new(status: StatusCode) -> Self {
+        Self {
+            head: Box::new(ResponseHead::new(status)),
+            body: Bytes::new(),
+            error: None,
+        }
+    }
+
+    pub fn redirect(status: StatusCode, location: &str) -> Self {
+        Self::new(status).with_header("Location", location)
+    }
+
+    pub fn with_header(mut self, name: &'static str, value: &str) -> Self {
+        self.head.headers.set(name, value);
+        self
+    }
+
+    pub fn with_body(mut self, content_type: &str, body: impl Into<Bytes>) -> Self {
+        self.head.headers.set(name::CONTENT_TYPE, content_type);
+        self.body = body.into();
+        self
+    }
+}
+
+impl From<ProxyError> for Reply {
+    fn from(error: ProxyError) -> Self {
+        let status =
+            StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut reply = Self::new(status)
+            .with_header("Proxy-Status", &format!("tagway; error={}", error.kind))
+            .with_header("Cache-Control", "no-store")
+            .with_body("text/plain; charset=utf-8", format!("tagway: {error}\n"));
+        reply.error = Some(error.text);
+        reply
+    }
+}

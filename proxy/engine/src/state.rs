@@ -1,0 +1,130 @@
+//! What all requests share: the newest routes, the engine's own parts, and the way back to the control plane.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use arc_swap::{ArcSwap, Guard};
+use futures::future::BoxFuture;
+use tagway_config::{Config, Listener};
+use tokio::sync::watch;
+
+use crate::filters::Filters;
+use crate::routing::Table;
+use crate::telemetry::{AccessLog, Count, Counters};
+use crate::tls::{Tls, UpstreamTls};
+use crate::upstream::Connector;
+
+/// How long a client with no route waits for sources that have yet to report.
+pub(crate) const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
+
+/// A config, with what is built from it.
+pub struct Settings {
+    pub config: Arc<Config>,
+    pub filters: Filters,
+    pub upstream_tls: Arc<UpstreamTls>,
+}
+
+impl Settings {
+    pub fn new(config: Arc<Config>) -> Self {
+        Self {
+            filters: Filters::default().reconfigured(&config),
+            upstream_tls: Arc::new(UpstreamTls::new(&config.upstream)),
+            config,
+        }
+    }
+
+    /// The parts that `config` leaves as they are keep their state.
+    pub fn reconfigured(&self, config: Arc<Config>) -> Self {
+        let mut upstream_tls = self.upstream_tls.clone();
+        if !upstream_tls.is_made_from(&config.upstream) {
+            upstream_tls = Arc::new(UpstreamTls::new(&config.upstream));
+        }
+        Self {
+            filters: self.filters.reconfigured(&config),
+            upstream_tls,
+            config,
+        }
+    }
+}
+
+/// The table and the settings, which change together or not at all.
+#[derive(Clone)]
+pub struct Routes {
+    /// Rises with every swap.
+    pub generation: u64,
+    /// Until every source has reported, a missing route may only be late.
+    pub loaded: bool,
+    pub settings: Arc<Settings>,
+    pub table: Table,
+}
+
+/// The newest routes. Reading them takes no lock.
+pub struct RouteStore {
+    current: ArcSwap<Routes>,
+    generation: watch::Sender<u64>,
+}
+
+impl RouteStore {
+    pub fn new(first: Routes) -> Self {
+        Self {
+            generation: watch::Sender::new(first.generation),
+            current: ArcSwap::from_pointee(first),
+        }
+    }
+
+    /// Do not hold the guard across an `await`: it would pin an old table.
+    pub fn load(&self) -> Guard<Arc<Routes>> {
+        self.current.load()
+    }
+
+    pub fn store(&self, routes: Routes) {
+        let generation = routes.generation;
+        self.current.store(Arc::new(routes));
+        self.generation.send_replace(generation);
+    }
+
+    /// Waits for routes newer than `seen`. False if `deadline` comes first.
+    pub(crate) async fn newer_than(&self, seen: u64, deadline: Instant) -> bool {
+        let mut generation = self.generation.subscribe();
+        let newer = async { generation.wait_for(|now| *now > seen).await.is_ok() };
+        Instant::now() < deadline
+            && tokio::time::timeout_at(deadline.into(), newer).await == Ok(true)
+    }
+}
+
+/// What the engine asks of the rest of the program.
+pub trait ControlPlane: Send + Sync {
+    /// An instance has refused a connection, so its source may be behind.
+    fn connection_refused(&self, service: &str, address: SocketAddr);
+
+    /// The answer to an ACME HTTP-01 challenge, if the token is one of ours.
+    fn acme_answer<'a>(&'a self, host: &'a str, token: &'a str) -> BoxFuture<'a, Option<String>>;
+}
+
+pub struct Engine {
+    pub routes: Arc<RouteStore>,
+    pub control: Box<dyn ControlPlane>,
+    pub connector: Connector,
+    pub tls: Arc<Tls>,
+    /// With the addresses that were really bound.
+    pub listeners: Vec<Listener>,
+    pub access_log: Option<Arc<AccessLog>>,
+    /// Counts the requests that match no route.
+    pub unrouted: Counters,
+    /// Counts the copies that a `mirror` filter was to send, and did not.
+    pub mirrors_dropped: Count,
+    /// Set by the stop signal. From then on, each response closes its HTTP/1 connection.
+    pub shutting_down: AtomicBool,
+}
+
+impl Engine {
+    pub fn is_shutting_down(&self) -> bool {
+        self.shutting_down.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn config(&self) -> Arc<Config> {
+        self.routes.load().settings.config.clone()
+    }
+}

@@ -1,0 +1,165 @@
+//! One connection on a TCP route. The choice of an instance, retries and draining are the same as for HTTP.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use http::Method;
+use pingora_core::protocols::l4::stream::Stream as Socket;
+use tagway_config::Listener;
+use tagway_wire::Headers;
+use tokio::time::timeout;
+
+use super::{addresses, hello, proxy_protocol, tunnel};
+use crate::client::Peer;
+use crate::exchange::Exchange;
+use crate::reply::ProxyError;
+use crate::routing::{Request, Table};
+use crate::state::{Engine, WAIT_FOR_FIRST_TABLE};
+use crate::telemetry::RequestRecord;
+use crate::transport::{BufferedIo, Io};
+use crate::upstream::{Outcome, Upstream};
+
+/// False if the listener's connections are all for HTTP.
+pub fn may_have_route(engine: &Engine, listener: &Listener) -> bool {
+    let routes = engine.routes.load();
+    listener.tcp || (listener.tls && (!routes.loaded || routes.table.has_tcp(&listener.name)))
+}
+
+/// Relays the connection to its end, or closes it. Gives it back if it is for HTTP.
+pub async fn serve_if_routed(
+    engine: &Arc<Engine>,
+    listener: &Listener,
+    mut socket: Box<Socket>,
+) -> Option<Box<Socket>> {
+    let name = &listener.name;
+    // A TCP listener's routes decide whether a server name must be read.
+    if listener.tcp {
+        wait_for_table(engine, |table| table.has_tcp(name)).await;
+    }
+    // With no name to look for there is no wait, since in some protocols the server speaks first.
+    let mut host = String::new();
+    if listener.tls || engine.routes.load().table.has_tcp_names(name) {
+        let deadline = engine.config().limits.header_timeout;
+        host = hello::server_name(&mut socket, deadline)
+            .await
+            .unwrap_or_default();
+    }
+    if listener.tls {
+        wait_for_table(engine, |table| table.passes_through(name, &host).is_some()).await;
+        if engine.routes.load().table.passes_through(name, &host) != Some(true) {
+            return Some(socket);
+        }
+    }
+    serve(engine, listener, socket, &host).await;
+    None
+}
+
+/// Waits only if the table is not `enough`, and a source may still add to it.
+async fn wait_for_table(engine: &Engine, enough: impl Fn(&Table) -> bool) {
+    let deadline = Instant::now() + WAIT_FOR_FIRST_TABLE;
+    loop {
+        let routes = engine.routes.load();
+        if routes.loaded || enough(&routes.table) {
+            return;
+        }
+        let generation = routes.generation;
+        drop(routes);
+        if !engine.routes.newer_than(generation, deadline).await {
+            return;
+        }
+    }
+}
+
+async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, host: &str) {
+    let Some(addresses) = addresses(&socket) else {
+        return;
+    };
+    let peer = Peer {
+        address: addresses.0.ip().to_canonical(),
+        over_tls: false,
+        certificate: None,
+    };
+    let mut exchange = Exchange::new(engine, listener, &peer, &Headers::default());
+    match connect(&mut exchange, host).await {
+        Ok(mut upstream) => {
+            exchange.summary.status = 200;
+            exchange.record_outcome(Outcome::Served);
+            exchange.counters().tcp_relayed.add(1);
+            if let Err(cause) = relay(&mut exchange, socket, addresses, &mut upstream).await {
+                tracing::debug!(%cause, "a TCP connection broke");
+            }
+        }
+        Err(error) => {
+            exchange.summary.status = 503;
+            exchange.summary.error = Some(error.text);
+            exchange.counters().tcp_refused.add(1);
+        }
+    }
+    if let Some(log) = &engine.access_log {
+        log.write(RequestRecord {
+            host,
+            protocol: "TCP",
+            ..exchange.to_record()
+        });
+    }
+}
+
+async fn connect(exchange: &mut Exchange<'_>, host: &str) -> Result<Upstream, ProxyError> {
+    let listener = &exchange.listener.name;
+    if !exchange.engine.routes.load().table.has_tcp(listener) {
+        return Err(ProxyError::NO_ROUTE);
+    }
+    let request = Request {
+        listener,
+        tcp: true,
+        host,
+        path: "",
+        query: b"",
+        https: false,
+        method: &Method::CONNECT,
+        headers: &Headers::default(),
+        client: exchange.client.address,
+    };
+    exchange.route(&request, exchange.started).await?;
+    if !exchange.admits_connection() {
+        return Err(ProxyError::FORBIDDEN);
+    }
+    exchange.connect(&request, None).await
+}
+
+async fn relay(
+    exchange: &mut Exchange<'_>,
+    socket: Box<Socket>,
+    addresses: (SocketAddr, SocketAddr),
+    upstream: &mut Upstream,
+) -> io::Result<()> {
+    let (Some(forwarding), Some(instance)) = (exchange.forwarding(), upstream.body().raw_io())
+    else {
+        return Err(io::ErrorKind::Unsupported.into());
+    };
+    let limits = &exchange.config().limits;
+    let client: Box<dyn Io> = if forwarding.ends_tls {
+        let handshake = timeout(
+            limits.header_timeout,
+            exchange.engine.tls.handshake(*socket, false),
+        );
+        handshake.await?.ok_or(io::ErrorKind::InvalidData)?
+    } else {
+        socket
+    };
+    if let Some(version) = forwarding.proxy_protocol {
+        instance
+            .output
+            .push(proxy_protocol::header(version, addresses)?.into());
+    }
+    let idle_timeout = forwarding.timeout.unwrap_or(limits.stream_timeout);
+    tunnel(
+        exchange,
+        &mut BufferedIo::new(client),
+        instance,
+        idle_timeout,
+    )
+    .await
+}

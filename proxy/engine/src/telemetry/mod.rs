@@ -1,0 +1,19 @@
+//! Metrics and logs.
+
+mod access;
+mod arm;
+mod counters;
+mod histogram;
+mod log;
+mod spool;
+
+pub use access::{AccessLog, RequestRecord};
+pub use arm::{Arm, Observation, Tally};
+pub use counters::{Count, Counters};
+pub use histogram::{Durations, Histogram};
+pub use log::Log;
+
+/// To the microsecond, so that it prints short.
+pub fn milliseconds(duration: std::time::Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
+}

@@ -1,0 +1,136 @@
+//! TLS to instances: whom tagway trusts, and the certificate that it shows.
+
+use std::sync::{Arc, OnceLock};
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tagway_config::{CertificateFile, KeyFile, UpstreamSettings};
+
+use super::provider;
+
+/// The `[upstream]` certificates, in the form that rustls takes.
+pub struct UpstreamTls {
+    /// Tells connections that were made under other certificates from those made under these.
+    pub(crate) id: u64,
+    ca: Option<CertificateFile>,
+    identity: Option<(CertificateFile, KeyFile)>,
+    /// By whether they verify, then by whether they ask for HTTP/2. Each is made when first needed,
+    /// since that may read the system's roots.
+    configs: [[OnceLock<Option<Arc<ClientConfig>>>; 2]; 2],
+}
+
+impl UpstreamTls {
+    pub fn new(settings: &UpstreamSettings) -> Self {
+        Self {
+            id: fastrand::u64(..),
+            ca: settings.ca.clone(),
+            identity: settings
+                .client_cert
+                .clone()
+                .zip(settings.client_key.clone()),
+            configs: Default::default(),
+        }
+    }
+
+    pub fn is_made_from(&self, settings: &UpstreamSettings) -> bool {
+        let other = Self::new(settings);
+        self.ca == other.ca && self.identity == other.identity
+    }
+
+    /// `None` if the certificates cannot be used. The log says why.
+    pub(crate) fn client_config(&self, verifies: bool, http2: bool) -> Option<Arc<ClientConfig>> {
+        let build = || {
+            let built = self.build(verifies, http2);
+            let built = built
+                .inspect_err(|cause| tracing::error!(%cause, "cannot set up TLS to instances"));
+            built.ok().map(Arc::new)
+        };
+        self.configs[usize::from(verifies)][usize::from(http2)]
+            .get_or_init(build)
+            .clone()
+    }
+
+    fn build(&self, verifies: bool, http2: bool) -> anyhow::Result<ClientConfig> {
+        let builder = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()?;
+        let builder = if verifies {
+            builder.with_root_certificates(self.roots())
+        } else {
+            let verifier = AnyCertificate(provider().signature_verification_algorithms);
+            builder
+                .dangerous()
+                .with_custom_certificate_verifier(Arc::new(verifier))
+        };
+        let mut config = match &self.identity {
+            Some((chain, key)) => {
+                let key =
+                    PrivateKeyDer::try_from(key.der().to_vec()).map_err(anyhow::Error::msg)?;
+                builder.with_client_auth_cert(certificates(chain), key)?
+            }
+            None => builder.with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![if http2 { "h2" } else { "http/1.1" }.into()];
+        Ok(config)
+    }
+
+    fn roots(&self) -> RootCertStore {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match &self.ca {
+            Some(ca) => certificates(ca),
+            None => rustls_native_certs::load_native_certs().certs,
+        });
+        if roots.is_empty() {
+            tracing::warn!("no CA is trusted, so no instance's certificate is: set upstream.ca");
+        }
+        roots
+    }
+}
+
+fn certificates(file: &CertificateFile) -> Vec<CertificateDer<'static>> {
+    file.der()
+        .iter()
+        .cloned()
+        .map(CertificateDer::from)
+        .collect()
+}
+
+/// For `tls-verify=false`. The instance must still hold the key of the certificate that it shows.
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
+    }
+}

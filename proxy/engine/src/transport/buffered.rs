@@ -1,0 +1,158 @@
+//! A connection with its unparsed input and unsent output. While idle it holds no buffer.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::timeout;
+use tokio_util::io::{poll_read_buf, poll_write_buf};
+
+use super::ByteQueue;
+
+/// 64 KiB of a body and the head before it take one read.
+const READ_SIZE: usize = 72 << 10;
+/// A read of up to this size is copied out of the thread's buffer. A larger one takes the buffer.
+const COPY_UP_TO: usize = 16 << 10;
+
+thread_local! {
+    /// Every read of a thread lands here first, so a connection needs no buffer to wait with.
+    static READ_BUFFER: RefCell<BytesMut> = RefCell::default();
+}
+
+/// A socket, with or without TLS.
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+pub struct BufferedIo {
+    /// Is dropped before the socket is closed.
+    guard: Option<Box<dyn Send>>,
+    io: Box<dyn Io>,
+    pub input: BytesMut,
+    pub output: ByteQueue,
+    /// The TLS layer may still hold bytes that it has taken from `output`.
+    needs_flush: bool,
+    /// All that the socket has taken so far.
+    pub bytes_written: u64,
+}
+
+impl BufferedIo {
+    pub fn new(io: Box<dyn Io>) -> Self {
+        Self {
+            guard: None,
+            io,
+            input: BytesMut::new(),
+            output: ByteQueue::default(),
+            needs_flush: false,
+            bytes_written: 0,
+        }
+    }
+
+    /// Keeps `guard` for exactly as long as the socket is open.
+    pub fn with_guard(mut self, guard: impl Send + 'static) -> Self {
+        self.guard = Some(Box::new(guard));
+        self
+    }
+
+    /// Adds to `input`, and returns how much. 0 means that the peer has closed its side.
+    pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        if self.input.is_empty() {
+            self.input = BytesMut::new();
+        }
+        READ_BUFFER.with_borrow_mut(|buffer| {
+            if buffer.capacity() == 0 {
+                *buffer = BytesMut::with_capacity(READ_SIZE);
+            }
+            let length = ready!(poll_read_buf(Pin::new(&mut *self.io), cx, buffer))?;
+            if length > COPY_UP_TO && self.input.is_empty() {
+                self.input = std::mem::take(buffer);
+            } else {
+                self.input.extend_from_slice(buffer);
+                buffer.clear();
+            }
+            Poll::Ready(Ok(length))
+        })
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.output.is_empty() {
+            let (io, first) = (Pin::new(&mut *self.io), self.output.chunk());
+            // `send` costs the kernel less than `writev`.
+            let written = if first.len() == self.output.len() {
+                let written = ready!(io.poll_write(cx, first))?;
+                self.output.advance(written);
+                written
+            } else {
+                ready!(poll_write_buf(io, cx, &mut self.output))?
+            };
+            if written == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
+            }
+            self.bytes_written += written as u64;
+            self.needs_flush = true;
+        }
+        if self.needs_flush {
+            ready!(Pin::new(&mut *self.io).poll_flush(cx))?;
+            self.needs_flush = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.output.is_empty() && !self.needs_flush
+    }
+
+    /// Flushes, and then closes our side.
+    pub fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_flush(cx))?;
+        Pin::new(&mut *self.io).poll_shutdown(cx)
+    }
+
+    /// Closes our side, or gives up after `limit`.
+    pub async fn close(&mut self, limit: Duration) {
+        // Either way, the connection is dropped next.
+        let _ = timeout(limit, poll_fn(|cx| self.poll_shutdown(cx))).await;
+    }
+
+    /// Closes our side, and for up to `limit` discards input until the peer closes too. Closing with
+    /// unread input would reset the connection, which can destroy a reply that is still on its way.
+    pub async fn linger(&mut self, limit: Duration) {
+        let discard = async {
+            poll_fn(|cx| self.poll_shutdown(cx)).await?;
+            while poll_fn(|cx| self.poll_fill(cx)).await? > 0 {
+                self.input.clear();
+            }
+            io::Result::Ok(())
+        };
+        // Either way, the connection is closed next.
+        let _ = timeout(limit, discard).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+    use tokio::io::{AsyncWriteExt, duplex};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_connection_that_waits_holds_no_buffer() {
+        let (near, mut far) = duplex(READ_SIZE);
+        let mut io = BufferedIo::new(Box::new(near));
+        for size in [10, READ_SIZE] {
+            far.write_all(&vec![1; size]).await.unwrap();
+            assert_eq!(poll_fn(|cx| io.poll_fill(cx)).await.unwrap(), size);
+            io.input.clear();
+            io.output.tail().extend_from_slice(b"reply");
+            poll_fn(|cx| io.poll_flush(cx)).await.unwrap();
+            assert!(poll_fn(|cx| io.poll_fill(cx)).now_or_never().is_none());
+            assert_eq!((io.input.capacity(), io.output.tail().capacity()), (0, 0));
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! An instance's side of one exchange: an HTTP/1 connection, or a stream of an HTTP/2 one.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use http::HeaderValue;
+use tagway_wire::{BodyLength, Frame, RequestHead, ResponseHead};
+
+use crate::transport::{BodyStream, ByteQueue, Error, Http1Upstream, Http2Upstream};
+
+/// The terms on which a connection was made. It is reused only on the same ones.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PoolKey {
+    pub is_http2: bool,
+    pub tls: Option<TlsKey>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct TlsKey {
+    /// The route's `host=`, which the certificate must name.
+    pub host: Option<HeaderValue>,
+    pub verifies: bool,
+    /// Changes with the CA and the client certificate.
+    pub credentials: u64,
+}
+
+/// Is boxed, as it moves in and out of the idle pool.
+pub struct Http1Connection {
+    pub transport: Http1Upstream,
+    pub key: PoolKey,
+    /// The client connection that has logged this one in, and alone may use it.
+    pub owner: Option<u64>,
+}
+
+pub enum Link {
+    Http1(Box<Http1Connection>),
+    Http2 {
+        stream: Box<Http2Upstream>,
+        /// The clones of this count the connection's open streams.
+        _slot: Arc<()>,
+    },
+}
+
+pub struct Upstream {
+    pub(super) link: Link,
+    /// Whether the connection has carried a request before.
+    pub is_reused: bool,
+}
+
+impl Upstream {
+    /// The body follows as frames, up to `Frame::End`, even if it is empty.
+    pub fn queue_head(&mut self, request: RequestHead, length: BodyLength) -> Result<(), Error> {
+        match &mut self.link {
+            Link::Http1(connection) => connection.transport.queue_head(&request, length),
+            Link::Http2 { stream, .. } => stream.queue_head(request, length)?,
+        }
+        Ok(())
+    }
+
+    /// The next head, which may be an interim one.
+    pub fn poll_head(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(ResponseHead, BodyLength), Error>> {
+        match &mut self.link {
+            Link::Http1(connection) => connection.transport.poll_head(cx),
+            Link::Http2 { stream, .. } => stream.poll_head(cx),
+        }
+    }
+
+    pub fn body(&mut self) -> &mut dyn BodyStream {
+        match &mut self.link {
+            Link::Http1(connection) => &mut connection.transport,
+            Link::Http2 { stream, .. } => &mut **stream,
+        }
+    }
+
+    /// Whether no byte of the request can have reached the instance.
+    pub fn has_sent_nothing(&self) -> bool {
+        match &self.link {
+            Link::Http1(connection) => connection.transport.has_sent_nothing(),
+            Link::Http2 { stream, .. } => stream.has_sent_nothing(),
+        }
+    }
+
+    /// Whether the response's body ended with the connection.
+    pub fn has_closed(&self) -> bool {
+        matches!(&self.link, Link::Http1(connection) if connection.transport.has_closed())
+    }
+
+    /// Keeps the connection from all but this client connection, from now on.
+    pub(super) fn set_owner(&mut self, owner: u64) {
+        if let Link::Http1(connection) = &mut self.link {
+            connection.owner = Some(owner);
+        }
+    }
+
+    /// Sends a request that is all at hand, and returns the final head. For probes and mirrors.
+    pub async fn fetch(
+        &mut self,
+        request: RequestHead,
+        mut body: ByteQueue,
+    ) -> Result<ResponseHead, Error> {
+        let length = match body.len() {
+            0 => BodyLength::Empty,
+            length => BodyLength::Known(length as u64),
+        };
+        self.queue_head(request, length)?;
+        while !body.is_empty() {
+            self.body().queue_frame(Frame::Data(body.pop(usize::MAX)))?;
+        }
+        self.body().queue_frame(Frame::END)?;
+        poll_fn(|cx| self.body().poll_flush(cx)).await?;
+        loop {
+            let (head, _) = poll_fn(|cx| self.poll_head(cx)).await?;
+            if !head.is_interim() {
+                return Ok(head);
+            }
+        }
+    }
+
+    /// The next piece of the response that `fetch` began.
+    pub async fn next_frame(&mut self) -> Result<Frame, Error> {
+        poll_fn(|cx| self.body().poll_frame(cx)).await
+    }
+}

@@ -1,0 +1,88 @@
+//! One `tagway.check` of an instance, on the terms that its requests get.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::ensure;
+use bytes::Bytes;
+use http::Method;
+use tagway_config::{Config, Forwarding, Probe, Protocol};
+use tagway_wire::{Frame, Headers, RequestHead, name};
+
+use super::{Connector, Dial, Endpoint, EndpointKey, Upstream};
+use crate::tls::UpstreamTls;
+use crate::transport::ByteQueue;
+
+/// The method of gRPC's health protocol, which is called where any other path is fetched.
+pub const GRPC_HEALTH: &str = "/grpc.health.v1.Health/Check";
+/// A framed request that names no service, and so asks about the whole server.
+const WHOLE_SERVER: &[u8] = b"\0\0\0\0\0";
+/// A framed reply whose one field is `status: SERVING`.
+const SERVING: &[u8] = b"\0\0\0\0\x02\x08\x01";
+
+/// Uses a new connection each time, and has no deadline but that for connecting.
+pub async fn probe(
+    instance: &EndpointKey,
+    probe: &Probe,
+    forwarding: &Forwarding,
+    config: &Config,
+    tls: &UpstreamTls,
+) -> anyhow::Result<()> {
+    // An endpoint of its own keeps the connection apart from those of requests. Retired, it pools none.
+    let endpoint = Arc::new(Endpoint::new(instance.clone()));
+    endpoint.retire();
+    let dial = Dial {
+        endpoint: &endpoint,
+        protocol: if *probe == Probe::Tcp {
+            Protocol::Tcp
+        } else {
+            forwarding.protocol
+        },
+        forwarding,
+        config,
+        tls,
+        owner: None,
+        opened_after: None,
+        now: Instant::now(),
+    };
+    let upstream = Connector::new(usize::MAX).connect(&dial).await?;
+    match probe {
+        Probe::Tcp => Ok(()),
+        Probe::Http(path) => ask(upstream, instance, forwarding, path).await,
+    }
+}
+
+async fn ask(
+    mut upstream: Upstream,
+    instance: &EndpointKey,
+    forwarding: &Forwarding,
+    path: &str,
+) -> anyhow::Result<()> {
+    let mut headers = Headers::default();
+    match &forwarding.host {
+        Some(host) => headers.append(name::HOST, host),
+        None => headers.append(name::HOST, instance.address.to_string()),
+    }
+    headers.append("User-Agent", "tagway-check");
+    headers.append(name::ACCEPT, "*/*");
+    let (mut method, mut body) = (Method::GET, ByteQueue::default());
+    let is_call = forwarding.protocol.is_http2() && path == GRPC_HEALTH;
+    if is_call {
+        method = Method::POST;
+        headers.append(name::CONTENT_TYPE, "application/grpc");
+        headers.append(name::TE, "trailers");
+        body.push(Bytes::from_static(WHOLE_SERVER));
+    }
+    let request = RequestHead::new(method, path.as_bytes(), headers)?;
+    let status = upstream.fetch(request, body).await?.status;
+    ensure!(status.is_success(), "answered {status}");
+    let mut message = Vec::new();
+    while is_call
+        && message.len() < SERVING.len()
+        && let Frame::Data(piece) = upstream.next_frame().await?
+    {
+        message.extend(piece);
+    }
+    ensure!(!is_call || message == SERVING, "did not answer SERVING");
+    Ok(())
+}

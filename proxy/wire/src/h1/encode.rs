@@ -1,0 +1,151 @@
+//! Writes messages in HTTP/1.1. The framing headers are written from the `Framing` that the body is
+//! then encoded by, and never copied from the head, so the two cannot disagree.
+
+use bytes::BytesMut;
+use http::{Method, StatusCode};
+
+use super::Framing;
+use crate::name::Id;
+use crate::{Error, Headers, RequestHead, ResponseHead, name};
+
+const CRLF: &[u8] = b"\r\n";
+/// More than a head's first line and framing take, without the target or the reason.
+const FIXED_SIZE: usize = 96;
+
+/// `framing` is not `UntilClose`.
+pub fn encode_request(head: &RequestHead, framing: Framing, out: &mut BytesMut) -> BodyEncoder {
+    let query = head.query();
+    out.reserve(size_of_head(&head.headers) + head.path().len() + query.map_or(0, <[u8]>::len));
+    out.extend_from_slice(head.method.as_str().as_bytes());
+    out.extend_from_slice(b" ");
+    out.extend_from_slice(head.path().as_bytes());
+    if let Some(query) = query {
+        out.extend_from_slice(b"?");
+        out.extend_from_slice(query);
+    }
+    out.extend_from_slice(b" HTTP/1.1\r\n");
+    encode_headers(&head.headers, out);
+    // Some servers answer 411 to a POST that states no length.
+    let usually_has_body = matches!(head.method, Method::POST | Method::PUT | Method::PATCH);
+    if framing != Framing::Length(0)
+        || usually_has_body
+        || head.headers.contains(name::CONTENT_LENGTH)
+    {
+        encode_framing(framing, out);
+    }
+    out.extend_from_slice(CRLF);
+    BodyEncoder(framing)
+}
+
+pub fn encode_response(
+    head: &ResponseHead,
+    request_method: &Method,
+    mut framing: Framing,
+    out: &mut BytesMut,
+) -> BodyEncoder {
+    let usual_reason = head.status.canonical_reason().unwrap_or_default();
+    let reason = head.reason.as_deref().unwrap_or(usual_reason.as_bytes());
+    out.reserve(size_of_head(&head.headers) + reason.len());
+    out.extend_from_slice(b"HTTP/1.1 ");
+    out.extend_from_slice(head.status.as_str().as_bytes());
+    out.extend_from_slice(b" ");
+    out.extend_from_slice(reason);
+    out.extend_from_slice(CRLF);
+    encode_headers(&head.headers, out);
+    if head.may_have_body(request_method) {
+        encode_framing(framing, out);
+    } else {
+        framing = Framing::Length(0);
+        // A reply to a HEAD, or a 304, may state the length of the body that it leaves out.
+        let may_state_length =
+            !head.status.is_informational() && head.status != StatusCode::NO_CONTENT;
+        if may_state_length && let Ok(Some(length)) = head.headers.content_length() {
+            encode_framing(Framing::Length(length), out);
+        }
+    }
+    out.extend_from_slice(CRLF);
+    BodyEncoder(framing)
+}
+
+fn size_of_head(headers: &Headers) -> usize {
+    FIXED_SIZE + headers.text.len() + headers.len() * b": \r\n".len()
+}
+
+fn encode_headers(headers: &Headers, out: &mut BytesMut) {
+    for (name, value) in headers.iter() {
+        if !matches!(name.id, Id::CONTENT_LENGTH | Id::TRANSFER_ENCODING) {
+            out.extend_from_slice(name.as_bytes());
+            out.extend_from_slice(b": ");
+            out.extend_from_slice(value);
+            out.extend_from_slice(CRLF);
+        }
+    }
+}
+
+fn encode_framing(framing: Framing, out: &mut BytesMut) {
+    match framing {
+        Framing::Length(length) => {
+            out.extend_from_slice(b"Content-Length: ");
+            out.extend_from_slice(itoa::Buffer::new().format(length).as_bytes());
+            out.extend_from_slice(CRLF);
+        }
+        Framing::Chunked => out.extend_from_slice(b"Transfer-Encoding: chunked\r\n"),
+        Framing::UntilClose => {}
+    }
+}
+
+/// Writes the framing around a body's data, and holds the body to the length that its head stated.
+/// The data itself is left to the caller, who may not want it copied.
+#[derive(Debug)]
+pub struct BodyEncoder(Framing);
+
+impl Default for BodyEncoder {
+    fn default() -> Self {
+        Self(Framing::Length(0))
+    }
+}
+
+impl BodyEncoder {
+    /// Writes what goes before `length` bytes of data. `length` is not 0, which would end the body.
+    pub fn begin_data(&mut self, length: usize, out: &mut BytesMut) -> Result<(), Error> {
+        match &mut self.0 {
+            _ if length == 0 => return Err(Error::WrongLength),
+            Framing::Length(left) => {
+                *left = left.checked_sub(length as u64).ok_or(Error::WrongLength)?
+            }
+            Framing::Chunked => {
+                let digits = (0..=length.ilog(16)).rev();
+                out.extend(digits.map(|place| b"0123456789abcdef"[(length >> (place * 4)) & 15]));
+                out.extend_from_slice(CRLF);
+            }
+            Framing::UntilClose => {}
+        }
+        Ok(())
+    }
+
+    pub fn end_data(&self, out: &mut BytesMut) {
+        if self.0 == Framing::Chunked {
+            out.extend_from_slice(CRLF);
+        }
+    }
+
+    /// Only chunks can carry trailers.
+    pub fn end_body(
+        &mut self,
+        trailers: Option<&Headers>,
+        out: &mut BytesMut,
+    ) -> Result<(), Error> {
+        match std::mem::take(self).0 {
+            Framing::Length(0) | Framing::UntilClose => {}
+            Framing::Length(_) => return Err(Error::WrongLength),
+            Framing::Chunked => {
+                out.extend_from_slice(b"0\r\n");
+                if let Some(trailers) = trailers {
+                    encode_headers(trailers, out);
+                }
+                out.extend_from_slice(CRLF);
+            }
+        }
+        Ok(())
+    }
+}
