@@ -132,3 +132,30 @@ local_apt() { apt-get -qq -o Dir::State::Lists="$PWD" -o Dir::Cache="$PWD" "$@";
 
 # Installing a server's package would start a service.
 unpack() { local_apt download "$1" && dpkg-deb -x "$1"_*.deb .; }
+
+# Usage: provide_proxy NAME [VERSION_ON_CONDA_FORGE]
+# A function unpack_NAME must take the program out of Debian's package.
+provide_proxy() {
+    name=$1 program_name=$1 version=${2:-} link=$tools/bin/$1
+    [ ! -x "$link" ] || return 0
+    rm -rf "${tools:?}/$name" "$link"
+    mkdir -p "$tools/bin"
+    if [ -n "$version" ] && from_conda_forge; then
+        program=../$name/bin/$name
+        # nginx's bin/ holds a wrapper, which does not work through a link.
+        [ ! -x "$tools/$name/sbin/$name" ] || program=../$name/sbin/$name
+    # Some systems keep servers in /usr/sbin, off a user's PATH.
+    elif program=$(PATH=$PATH:/usr/sbin command -v "$name"); then
+        say "Using $program"
+    elif from_debian "unpack_$name"; then
+        program=../$name/bin/$name
+    else
+        "$scripts/install-packages" "$name"
+        program=$(PATH=$PATH:/usr/sbin command -v "$name")
+    fi
+    ln -s "$program" "$link"
+}
+
+unpack_nginx() { unpack nginx && mv usr/sbin/nginx ../bin; }
+
+provide_nginx() { provide_proxy nginx 1.31.1; }
