@@ -42,5 +42,6 @@ mod systemd;
 mod tcp;
 mod telemetry;
 mod tls;
+mod transparency;
 mod upgrade;
 mod upstream_tls;
