@@ -9,8 +9,6 @@ use tempfile::TempDir;
 use super::command::binary;
 use super::{Consul, Nomad, Outcome, Tagway};
 
-const FAST_PATH: &str = "TAGWAY_FAST_PATH";
-
 /// How to start a proxy. It gets free ports, a state folder of its own and an empty environment.
 #[derive(Debug)]
 pub struct Launch {
@@ -29,8 +27,7 @@ impl Launch {
             listen: Some("127.0.0.1:0".into()),
             admin: "127.0.0.1:0".into(),
             args: Vec::new(),
-            // So that the whole suite can run on the general path too.
-            env: Vec::from_iter(std::env::var(FAST_PATH).map(|value| (FAST_PATH.into(), value))),
+            env: Vec::new(),
             folder: tempfile::tempdir().unwrap(),
         }
     }
@@ -67,12 +64,6 @@ impl Launch {
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.to_owned(), value.to_owned()));
-        self
-    }
-
-    /// Whichever path the suite is being run on.
-    pub fn on_default_path(mut self) -> Self {
-        self.env.retain(|(name, _)| name != FAST_PATH);
         self
     }
 

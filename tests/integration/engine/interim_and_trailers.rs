@@ -1,0 +1,90 @@
+//! What comes before a reply's head and after a body.
+
+use super::rig::{Pair, Rig};
+
+for_every_pair!(
+    continue_reaches_a_client_that_waits_for_it,
+    early_hints_come_ahead_of_the_reply,
+    request_trailers_pass,
+    reply_trailers_pass,
+);
+
+const TRAILERS: &str = "x-sum: 1\nx-outcome: partial";
+
+async fn continue_reaches_a_client_that_waits_for_it(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let mut client = rig.client().await;
+    for framing in ["content-length: 4", ""] {
+        client.begin(&format!("POST /\nexpect: 100-continue\n{framing}"));
+        let mut call = rig.instance.next().await;
+        assert_eq!(call.head.get("expect"), Some("100-continue"));
+        call.send("100", b"");
+        assert_eq!(client.head().await.unwrap().status(), 100);
+        client.send_part(b"body");
+        client.end("");
+        assert_eq!(call.answer("200", "stored").await, "body");
+        let head = client.reply().await;
+        assert!(!head.lists("connection", "close"), "{head:?}");
+        assert_eq!(client.body().await.text(), "stored");
+    }
+}
+
+async fn early_hints_come_ahead_of_the_reply(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let (mut client, mut call) = rig.ask("GET /").await;
+    for link in ["</a.css>; rel=preload", "</b.js>; rel=preload"] {
+        call.send(&format!("103\nlink: {link}"), b"");
+        let hints = client.head().await.unwrap();
+        assert_eq!((hints.status(), hints.get("link")), (103, Some(link)));
+    }
+    call.answer("200", "page").await;
+    assert_eq!(client.success().await, "page");
+    rig.assert_records(&[200]).await;
+}
+
+async fn request_trailers_pass(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let mut client = rig.client().await;
+    for (announced, body) in [
+        ("trailer: x-sum, x-outcome", "body"),
+        ("", "body"),
+        ("", ""),
+    ] {
+        client.begin(&format!("POST /\n{announced}"));
+        if !body.is_empty() {
+            client.send_part(body.as_bytes());
+        }
+        client.end(TRAILERS);
+        let mut call = rig.instance.next().await;
+        let received = call.body().await;
+        assert_eq!(received.text(), body);
+        assert_eq!(received.trailers.get("x-sum"), Some("1"));
+        assert_eq!(received.trailers.get("x-outcome"), Some("partial"));
+        call.answer("200", "stored").await;
+        assert_eq!(client.success().await, "stored");
+    }
+}
+
+async fn reply_trailers_pass(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let mut client = rig.client().await;
+    for (announced, body) in [
+        ("trailer: x-sum, x-outcome", "body"),
+        ("", "body"),
+        ("", ""),
+    ] {
+        client.send("GET /\nte: trailers", b"");
+        let mut call = rig.instance.next().await;
+        call.begin(&format!("200\n{announced}"));
+        if !body.is_empty() {
+            call.send_part(body.as_bytes());
+        }
+        call.end(TRAILERS);
+        call.keep();
+        assert_eq!(client.reply().await.status(), 200);
+        let received = client.body().await;
+        assert_eq!(received.text(), body);
+        assert_eq!(received.trailers.get("x-sum"), Some("1"));
+        assert_eq!(received.trailers.get("x-outcome"), Some("partial"));
+    }
+}
