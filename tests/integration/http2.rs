@@ -80,11 +80,11 @@ async fn silence_and_large_headers_meet_the_limits() {
     let body = stream::iter([std::io::Result::Ok("a")]).chain(stream::pending());
     let stalled = client.post(&url).body(Body::wrap_stream(body)).send();
     let (stalled, (), ()) = tokio::join!(
-        in_time("the reset", stalled),
+        in_time("the refusal", stalled),
         closed_after(&PREFACE[..20]),
         closed_after(PREFACE)
     );
-    assert!(stalled.is_err_and(|error| !error.is_timeout()));
+    assert_eq!(stalled.unwrap().status(), 408);
     let counted = async || {
         tagway
             .metric_sum("requests_total", &[r#"code="408""#])

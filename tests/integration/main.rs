@@ -25,6 +25,7 @@ mod http2;
 mod job_check;
 mod limits;
 mod manual_drain;
+mod module_order;
 mod nomad;
 mod outages;
 mod pools;

@@ -141,6 +141,14 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    /// The longest silence allowed on an event stream or an upgraded connection.
+    pub fn stream_timeout(&self) -> Duration {
+        let of_route = self.forwarding().and_then(|it| it.timeout);
+        of_route
+            .unwrap_or_default()
+            .max(self.config().limits.stream_timeout)
+    }
+
     /// Picks a route and an instance from the newest table, after a short wait if the route is about to
     /// get an instance. With an error, `dispatch` still holds the route if there is one.
     pub async fn route(

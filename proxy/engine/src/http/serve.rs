@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use http::StatusCode;
 use tagway_config::{Action, Listener};
 use tagway_wire::{BodyLength, RequestHead};
 
@@ -156,6 +157,10 @@ async fn admit(
     head: &RequestHead,
     request: &Request<'_>,
 ) -> Result<(), Reply> {
+    if validate::is_about_the_server(head) {
+        Box::pin(run_filters(exchange, head, false)).await?;
+        return Err(Reply::new(StatusCode::OK));
+    }
     if let Some(redirect) = https::redirect(exchange, head, request.host) {
         Box::pin(run_filters(exchange, head, true)).await?;
         return Err(redirect);

@@ -57,9 +57,7 @@ pub async fn run_tunnel(
     downstream: &mut dyn Downstream,
     upstream: &mut Upstream,
 ) {
-    let idle_timeout = exchange
-        .timeout()
-        .max(exchange.config().limits.stream_timeout);
+    let idle_timeout = exchange.stream_timeout();
     if let (Some(client), Some(instance)) = (downstream.raw_io(), upstream.body().raw_io())
         && let Err(cause) = tunnel(exchange, client, instance, idle_timeout).await
     {

@@ -32,11 +32,19 @@ pub fn accept(
     if passes.count() >= MAX_PASSES {
         return Err(ProxyError::LOOP);
     }
+    if is_about_the_server(head) {
+        return Ok(body);
+    }
     let path = normalize_path(head.path(), config.traffic.merge_slashes);
     if let Cow::Owned(path) = path.map_err(|_| ProxyError::BAD_PATH)? {
         head.set_path(&path);
     }
     Ok(body)
+}
+
+/// `OPTIONS *` names no resource, so it has no route (RFC 9110, section 9.3.7). It serves as a ping.
+pub fn is_about_the_server(head: &RequestHead) -> bool {
+    head.method == Method::OPTIONS && head.path() == "*"
 }
 
 /// The pool in `Tagway-Pool`, if the client may choose one.

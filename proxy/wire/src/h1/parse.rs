@@ -153,7 +153,10 @@ fn parse_status_line(line: &[u8]) -> Result<ResponseHead, Error> {
     let (status, reason) = split_first_word(rest);
     let status = StatusCode::from_bytes(status).map_err(|_| Error::StartLine)?;
     let mut head = ResponseHead::new(status);
-    head.version = parse_version(version)?;
+    // Some gateways copy this version from their own upstream, and go on in HTTP/1.1.
+    if version != b"HTTP/2.0" {
+        head.version = parse_version(version)?;
+    }
     if status.canonical_reason().map(str::as_bytes) != Some(reason) {
         if reason
             .iter()

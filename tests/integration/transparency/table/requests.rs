@@ -50,7 +50,7 @@ pub fn targets() -> Vec<Row> {
         row("absolute form in HTTP/1.0 without Host").line("GET http://app.test/a HTTP/1.0").no_host()
             .expect(TARGET, "/a").expect(HOST, "app.test"),
         // Whoever answers, a health check must get its 200.
-        row("OPTIONS *").line("OPTIONS * HTTP/1.1").or_refused(200).neither_peer(),
+        row("OPTIONS *").line("OPTIONS * HTTP/1.1").refused(200).neither_peer(),
         row("GET *").get("*").refused(400).not_nginx(),
         row("no leading slash").get("info/x").refused(400).neither_peer(),
         row("only a query").get("?a=1").refused(400).neither_peer(),
@@ -76,7 +76,7 @@ pub fn targets() -> Vec<Row> {
         row("bars, carets and backticks in the path").get("/a|b^c`d"),
         row("a backslash in the path").get("/a\\b"),
         row("UTF-8 in the path").get("/garçon"),
-        row("Latin-1 in the path").get(b"/gar\xe7on"),
+        row("Latin-1 in the path").get(b"/gar\xe7on").expect("target", "/gar%E7on"),
         row("escaped UTF-8 and Latin-1 in the path").get("/%C3%A7/%c3%a7/%E7"),
         row("an escaped slash in the path").get("/a%2Fb%2fc"),
         row("escaped delimiters in the path").get("/a%20b%3F%23%25%3B%5C"),

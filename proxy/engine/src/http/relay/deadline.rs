@@ -28,7 +28,7 @@ impl Relay<'_, '_> {
         }
         ready!(timer.poll_until(self.last_moved + limit, cx));
         // Some servers send the head of an event stream only with its first event.
-        let stream_timeout = self.exchange.config().limits.stream_timeout;
+        let stream_timeout = self.exchange.stream_timeout();
         if awaits_head && self.timeout < stream_timeout && accepts_events(self.request) {
             self.timeout = stream_timeout;
             return Poll::Ready(Ok(()));

@@ -109,12 +109,11 @@ impl Relay<'_, '_> {
         }
         let is_event_stream = head.media_type().eq_ignore_ascii_case(b"text/event-stream");
         self.is_stream = is_event_stream || self.is_grpc_call;
-        self.timeout = self.exchange.timeout();
-        if is_event_stream {
-            self.timeout = self
-                .timeout
-                .max(self.exchange.config().limits.stream_timeout);
-        }
+        self.timeout = if is_event_stream {
+            self.exchange.stream_timeout()
+        } else {
+            self.exchange.timeout()
+        };
         if !head.may_have_body(&self.request.method) {
             length = BodyLength::Empty;
         }

@@ -1,0 +1,14 @@
+//! HTTP/1's framing: each input is read as requests and as responses, whole and in pieces.
+
+#![no_main]
+
+#[path = "../../../proxy/wire/tests/framing/properties.rs"]
+mod properties;
+
+use tagway_wire::{RequestHead, ResponseHead};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let piece_size = input.len() % 13 + 1;
+    properties::check::<RequestHead>(input, piece_size);
+    properties::check::<ResponseHead>(input, piece_size);
+});
