@@ -224,7 +224,7 @@ impl Downstream for Http1Downstream {
             head.headers.set(name::CONNECTION, "Upgrade");
         } else if !connection.keep_alive {
             head.headers.set(name::CONNECTION, "close");
-        } else if self.version == Version::HTTP_10 {
+        } else {
             head.headers.set(name::CONNECTION, "keep-alive");
         }
         if framing != Framing::Chunked {
