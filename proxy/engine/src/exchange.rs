@@ -32,6 +32,8 @@ pub struct Exchange<'a> {
     pub observation: Option<Observation>,
     pub summary: Summary,
     ticket: Ticket,
+    /// When the instance was picked.
+    picked_at: Instant,
     attempts: Attempts,
     /// Counts the present attempt as in flight to its instance.
     lease: Option<Lease>,
@@ -70,13 +72,14 @@ impl<'a> Exchange<'a> {
         peer: &Peer,
         headers: &Headers,
     ) -> Self {
-        let settings = engine.routes.load().settings.clone();
+        let (settings, now) = (engine.routes.load().settings.clone(), Instant::now());
         Self {
             engine,
             listener,
             client: Client::identify(peer, headers, &settings.config.traffic.trusted_proxies),
             settings,
-            started: Instant::now(),
+            started: now,
+            picked_at: now,
             wanted_pool: None,
             dispatch: None,
             chain: Chain::default(),
@@ -189,6 +192,7 @@ impl<'a> Exchange<'a> {
             self.settings = routes.settings.clone();
         }
         self.dispatch = None;
+        self.picked_at = now;
         if evades_a_guard(&routes.table, request) {
             return Err(ProxyError::AMBIGUOUS_PATH);
         }
@@ -243,7 +247,7 @@ impl<'a> Exchange<'a> {
         owner: Option<u64>,
     ) -> Result<Upstream, ProxyError> {
         loop {
-            let now = Instant::now();
+            let now = self.picked_at;
             let Some(Dispatch {
                 instance: Ok(picked),
                 target,
@@ -294,7 +298,7 @@ impl<'a> Exchange<'a> {
         if error == ProxyError::OUT_OF_SOCKETS {
             return Err(error);
         }
-        let is_newly_ejected = self.record_outcome(Outcome::Unreachable);
+        let is_newly_ejected = self.record_outcome(Outcome::Unreachable, Instant::now());
         if is_newly_ejected
             && error == ProxyError::CONNECTION_REFUSED
             && let (Some(dispatch), Some(instance)) = (&self.dispatch, self.instance())
@@ -364,7 +368,7 @@ impl<'a> Exchange<'a> {
         self.summary.status = status;
         self.summary.head_time = Some(now.saturating_duration_since(self.started));
         if status >= 500 {
-            self.record_outcome(Outcome::Failed);
+            self.record_outcome(Outcome::Failed, now);
             return;
         }
         if let Some(observation) = &mut self.observation {
@@ -377,7 +381,7 @@ impl<'a> Exchange<'a> {
 
     /// Records the attempt's outcome for ejection and for rollouts. Ejection takes only the first
     /// outcome of an attempt. Returns whether this one ejected the instance.
-    pub fn record_outcome(&mut self, outcome: Outcome) -> bool {
+    pub fn record_outcome(&mut self, outcome: Outcome, now: Instant) -> bool {
         match (&mut self.observation, outcome) {
             (Some(observation), Outcome::Served) => observation.answered(),
             (Some(observation), _) => observation.failed(),
@@ -386,7 +390,7 @@ impl<'a> Exchange<'a> {
         let (Some(lease), Some(dispatch)) = (&mut self.lease, &self.dispatch) else {
             return false;
         };
-        let ejected = lease.record(outcome, Instant::now());
+        let ejected = lease.record(outcome, now);
         if ejected {
             dispatch.counters.ejections.add(1);
             let (service, instance) = (&*dispatch.target.service, &lease.endpoint().key.id);

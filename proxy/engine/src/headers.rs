@@ -12,8 +12,8 @@ use crate::client::Client;
 pub fn forwarded_copy(request: &RequestHead, client: &Client) -> RequestHead {
     let mut copy = request.clone();
     let headers = &mut copy.headers;
-    // First, so that a client cannot have ours removed by naming them in `Connection`.
-    headers.remove_hop_by_hop();
+    // A client must not have a trusted proxy's headers removed by naming them in `Connection`.
+    headers.remove_hop_by_hop_except(speaks_for_a_proxy);
     headers.retain(|name| {
         name != name::TAGWAY_POOL && (client.via_trusted_proxy || !speaks_for_a_proxy(name))
     });
@@ -167,6 +167,21 @@ mod tests {
                 "{headers:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_trusted_proxys_headers_cannot_be_named_away() {
+        let sent = forwarded(
+            "10.0.0.1",
+            &[
+                ("X-Forwarded-For", "192.0.2.1"),
+                ("Connection", "x-forwarded-for"),
+            ],
+        );
+        assert_eq!(
+            sent.get_str(name::X_FORWARDED_FOR),
+            Some("192.0.2.1, 10.0.0.1")
+        );
     }
 
     #[test]

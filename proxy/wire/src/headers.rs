@@ -91,6 +91,11 @@ impl Headers {
         self.fields.is_empty()
     }
 
+    /// The bytes that the headers take in memory, which is no less than on the wire.
+    pub fn size(&self) -> usize {
+        self.text.len() + self.fields.len() * size_of::<Field>()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Name<'_>, &[u8])> {
         let fields = self.fields.iter();
         fields.map(|field| (field.name(&self.text), &self.text[field.value.range()]))
@@ -189,6 +194,14 @@ impl Headers {
     /// Removes the headers that concern one connection only, with those that `Connection` names.
     /// `Host` and `Content-Length` stay even if named, since the message is routed and framed by them.
     pub fn remove_hop_by_hop(&mut self) {
+        self.remove_hop_by_hop_except(|_| false);
+    }
+
+    /// As `remove_hop_by_hop`, but `Connection` cannot name away the protected headers either.
+    pub fn remove_hop_by_hop_except(&mut self, is_protected: impl Fn(Name<'_>) -> bool) {
+        if self.present & name::HOP_BY_HOP == 0 {
+            return;
+        }
         let is_option = |item: &[u8]| {
             item.eq_ignore_ascii_case(b"keep-alive") || item.eq_ignore_ascii_case(b"close")
         };
@@ -201,7 +214,7 @@ impl Headers {
         named.sort_unstable();
         self.retain(|name| {
             let is_named = named.binary_search(&name.text.to_ascii_lowercase()).is_ok();
-            let is_vital = name == name::HOST || name == name::CONTENT_LENGTH;
+            let is_vital = name == name::HOST || name == name::CONTENT_LENGTH || is_protected(name);
             is_vital || !(is_named || name.is_hop_by_hop())
         });
     }
@@ -222,17 +235,22 @@ impl Headers {
 
     fn store(&mut self, name: Name<'_>, value: &[u8]) -> Field {
         let value = value.trim_ascii();
-        let field = Field {
-            name: Span::new(self.text.len(), name.text.len()),
-            value: Span::new(self.text.len() + name.text.len(), value.len()),
-            id: name.id,
-        };
+        let name_span = Span::new(self.text.len(), name.text.len());
+        // As a whole line, which the encoder can copy together with its neighbours.
+        self.text.reserve(name.text.len() + value.len() + 4);
         self.text.extend_from_slice(name.text);
+        self.text.extend_from_slice(b": ");
+        let value_span = Span::new(self.text.len(), value.len());
         self.text.extend(value.iter().map(|&byte| match byte {
             0..=8 | 10..=31 | 127 => b' ',
             _ => byte,
         }));
-        field
+        self.text.extend_from_slice(b"\r\n");
+        Field {
+            name: name_span,
+            value: value_span,
+            id: name.id,
+        }
     }
 }
 

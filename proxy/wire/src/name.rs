@@ -69,7 +69,7 @@ impl Id {
 }
 
 /// The headers that concern one connection only (RFC 9110, section 7.6.1).
-const HOP_BY_HOP: u32 = Id::CONNECTION.bit()
+pub(crate) const HOP_BY_HOP: u32 = Id::CONNECTION.bit()
     | Id::HTTP2_SETTINGS.bit()
     | Id::KEEP_ALIVE.bit()
     | Id::PROXY_AUTHENTICATE.bit()

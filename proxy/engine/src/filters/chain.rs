@@ -135,10 +135,20 @@ impl Chain {
     }
 
     /// Some servers merge trailers into the headers, so a client must not state an identity there.
-    pub fn remove_identity(&self, trailers: &mut Headers) {
+    pub fn on_request_trailers(&self, trailers: &mut Headers) {
         let of_tags = self.entered.iter().flat_map(|entered| &entered.identity);
         for (name, _) in self.identity.iter().chain(of_tags) {
             trailers.retain(|sent| !sent.is_cgi_alias_of(name.into()));
+        }
+        for entered in &self.entered {
+            entered.filter.on_request_trailers(trailers);
+        }
+    }
+
+    /// For interim responses and a response's trailers, which filters do not otherwise see.
+    pub fn hide_from_client(&self, headers: &mut Headers) {
+        for entered in &self.entered {
+            entered.filter.hide_from_client(headers);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use tagway_config::AuthService;
-use tagway_wire::{RequestHead, h2 as convert, name};
+use tagway_wire::{Headers, RequestHead, h2 as convert, name};
 
 use super::{Chain, Filter, FilterContext, FilterResult, Next, Reply, http_client};
 use crate::headers::forwarded_copy;
@@ -124,18 +124,23 @@ impl ForwardAuth {
         (self.service.copy_cookies.iter()).any(|ours| Some(ours.as_bytes()) == name)
     }
 
-    /// One that the verdict lacks is removed, or the client could supply it.
+    /// `name` is in lower case.
+    fn copies_by_pattern(&self, name: &str) -> bool {
+        let mut patterns = self.service.copy_matching.iter();
+        patterns.any(|pattern| pattern.0.is_match(&name.replace('_', "-")))
+            && !NEVER_COPIED.contains(&name)
+    }
+
+    /// A header that the verdict lacks is removed, or the client could supply it.
     fn copy(&self, verdict: &http::HeaderMap, request: &RequestHead, chain: &mut Chain) {
-        let matches = |name: &&HeaderName| {
-            (self.service.copy_matching.iter())
-                .any(|pattern| pattern.0.is_match(&name.as_str().replace('_', "-")))
-                && !NEVER_COPIED.contains(&name.as_str())
-        };
         let sent = request.headers.iter();
         let sent: Vec<_> = sent
             .flat_map(|(name, _)| HeaderName::from_bytes(name.as_bytes()))
             .collect();
-        let matching = sent.iter().chain(verdict.keys()).filter(matches);
+        let matching = sent
+            .iter()
+            .chain(verdict.keys())
+            .filter(|name| self.copies_by_pattern(name.as_str()));
         let bytes_of = |value: &HeaderValue| value.as_bytes().to_vec();
         for name in self.service.copy_headers.iter().chain(matching) {
             let values = verdict.get_all(name).iter().map(bytes_of).collect();
@@ -164,6 +169,12 @@ async fn relay(mut verdict: reqwest::Response) -> Option<Reply> {
 }
 
 impl Filter for ForwardAuth {
+    fn on_request_trailers(&self, trailers: &mut Headers) {
+        trailers.retain(|name| {
+            !self.copies_by_pattern(&String::from_utf8_lossy(name.as_bytes()).to_ascii_lowercase())
+        });
+    }
+
     fn asks_for_credentials(&self) -> bool {
         true
     }

@@ -29,7 +29,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tagway_config::{AuthService, ClientKey, Config, FilterRef, FilterSpec, Rate};
-use tagway_wire::ResponseHead;
+use tagway_wire::{Headers, ResponseHead};
 
 pub(crate) use chain::Chain;
 pub(crate) use context::ResponseContext;
@@ -58,6 +58,12 @@ trait Filter: Send + Sync {
     fn on_forward(&self, _: &mut ForwardContext<'_>) -> Result<(), ProxyError> {
         Ok(())
     }
+
+    /// Removes a request's trailers that would undo what the filter does to its headers.
+    fn on_request_trailers(&self, _: &mut Headers) {}
+
+    /// Removes from an interim response, or a response's trailers, what the client must not see.
+    fn hide_from_client(&self, _: &mut Headers) {}
 
     /// Runs on final responses, tagway's own included.
     fn on_response(&self, _: &ResponseContext<'_>, _: &mut ResponseHead) {}

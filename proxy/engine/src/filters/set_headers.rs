@@ -29,6 +29,18 @@ impl Filter for SetHeaders {
         Ok(())
     }
 
+    fn on_request_trailers(&self, trailers: &mut Headers) {
+        for (name, _) in &self.request.0 {
+            trailers.retain(|sent| !sent.is_cgi_alias_of(name.into()));
+        }
+    }
+
+    fn hide_from_client(&self, headers: &mut Headers) {
+        for (name, _) in &self.response.0 {
+            headers.remove(name);
+        }
+    }
+
     fn on_response(&self, _: &ResponseContext<'_>, response: &mut ResponseHead) {
         edit(response, &self.response);
     }

@@ -20,6 +20,7 @@ pub struct RequestBody {
     /// The client has been sent a 100.
     pub was_continued: bool,
     limit: u64,
+    is_mirrored: bool,
     /// All that has been read, unless that is too much, or no longer needed.
     replay: Option<ByteQueue>,
     /// The last frame, once it has been read.
@@ -43,6 +44,7 @@ impl RequestBody {
                 && head.headers.lists(name::EXPECT, "100-continue"),
             was_continued: false,
             limit: limit.min(exchange.chain.asks.body_limit.unwrap_or(limit)),
+            is_mirrored: !exchange.chain.asks.mirrors.is_empty(),
             replay: Some(ByteQueue::default()),
             end: is_empty.then_some(Frame::END),
         }
@@ -62,8 +64,11 @@ impl RequestBody {
         self.replay.as_ref().filter(|_| self.has_ended())
     }
 
-    pub fn stop_keeping(&mut self) {
-        self.replay = None;
+    /// Frees what was kept for a retry, unless a mirror needs it too.
+    pub fn rule_out_retry(&mut self) {
+        if !self.is_mirrored {
+            self.replay = None;
+        }
     }
 
     /// Queues what earlier attempts have read.
@@ -120,5 +125,5 @@ impl RequestBody {
 /// (RFC 9110, section 6.5.1).
 fn remove_unsafe_trailers(trailers: &mut Headers, exchange: &Exchange<'_>) {
     trailers.retain(|name| !name.is_well_known() && !speaks_for_a_proxy(name));
-    exchange.chain.remove_identity(trailers);
+    exchange.chain.on_request_trailers(trailers);
 }

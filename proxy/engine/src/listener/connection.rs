@@ -2,10 +2,12 @@
 //!
 //! The steps that most connections skip or soon leave are boxed, so that an idle one does not carry them.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use pingora_core::protocols::{ALPN, Ssl};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::limiter::RejectReason;
@@ -57,12 +59,16 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Open
     let (engine, listener) = (&context.engine, &context.listener);
     let config = engine.config();
     let deadline = config.limits.header_timeout;
+    let mut has_proxy_header = false;
     if let Some(senders) = config.proxy_protocol.get(&listener.name)
         && senders.contains(tcp::peer_address(&socket)?)
-        && timeout(deadline, proxy_protocol::accept(&mut socket)).await != Ok(Some(()))
     {
-        context.limiter.count(RejectReason::ProxyProtocol);
-        return None;
+        has_proxy_header =
+            timeout(deadline, proxy_protocol::accept(&mut socket)).await == Ok(Some(()));
+        if !has_proxy_header {
+            context.limiter.count(RejectReason::ProxyProtocol);
+            return None;
+        }
     }
     if tcp::may_have_route(engine, listener) {
         socket = Box::pin(tcp::serve_if_routed(engine, listener, socket)).await?;
@@ -73,8 +79,14 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Open
         certificate: None,
     };
     if !listener.tls {
+        // Pingora's stream holds what was read behind a PROXY header.
+        let io = if has_proxy_header {
+            socket
+        } else {
+            unwrap_socket(socket)
+        };
         return Some(Opened {
-            io: socket,
+            io,
             peer,
             is_http2: false,
         });
@@ -101,4 +113,34 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Open
         peer,
         is_http2,
     })
+}
+
+/// Pingora's stream would double the memory of an idle connection, and reads the clock around each wait.
+/// It cannot give its socket up, so this takes a duplicate, unless no descriptor is free.
+fn unwrap_socket(socket: Box<Socket>) -> Box<dyn Io> {
+    #[expect(unsafe_code, reason = "Pingora gives the descriptor as a number")]
+    // SAFETY: `socket` owns the descriptor, and outlives this borrow.
+    let descriptor = unsafe { BorrowedFd::borrow_raw(socket.as_raw_fd()) };
+    match descriptor
+        .try_clone_to_owned()
+        .and_then(|copy| TcpStream::from_std(copy.into()))
+    {
+        Ok(bare) => Box::new(bare),
+        Err(_) => socket,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn size_of_future<A, B, F: Future>(_: impl Fn(A, B) -> F) -> usize {
+        size_of::<F>()
+    }
+
+    #[test]
+    fn an_idle_connection_carries_no_request_or_handshake() {
+        let size = size_of_future(serve);
+        assert!(size <= 768, "{size}");
+    }
 }

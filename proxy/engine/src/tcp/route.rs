@@ -85,7 +85,7 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
     match connect(&mut exchange, host).await {
         Ok(mut upstream) => {
             exchange.summary.status = 200;
-            exchange.record_outcome(Outcome::Served);
+            exchange.record_outcome(Outcome::Served, Instant::now());
             exchange.counters().tcp_relayed.add(1);
             if let Err(cause) = relay(&mut exchange, socket, addresses, &mut upstream).await {
                 tracing::debug!(%cause, "a TCP connection broke");

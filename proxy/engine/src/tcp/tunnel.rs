@@ -30,11 +30,7 @@ impl Direction {
             self.bytes += from.input.len() as u64;
             to.output.push(std::mem::take(&mut from.input).freeze());
             ready!(to.poll_flush(cx))?;
-            self.has_ended = match ready!(from.poll_fill(cx)) {
-                // Many TLS peers close without an alert.
-                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => true,
-                read => read? == 0,
-            };
+            self.has_ended = ready!(from.poll_fill(cx))? == 0;
         }
         if !self.is_done {
             ready!(to.poll_shutdown(cx))?;

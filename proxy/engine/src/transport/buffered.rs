@@ -65,12 +65,17 @@ impl BufferedIo {
             self.input = BytesMut::new();
         }
         READ_BUFFER.with_borrow_mut(|buffer| {
-            if buffer.capacity() == 0 {
+            // After a large read, the same memory serves again if what was read has been passed on.
+            if !buffer.try_reclaim(READ_SIZE) {
                 *buffer = BytesMut::with_capacity(READ_SIZE);
             }
-            let length = ready!(poll_read_buf(Pin::new(&mut *self.io), cx, buffer))?;
+            let length = match ready!(poll_read_buf(Pin::new(&mut *self.io), cx, buffer)) {
+                // Many TLS peers close without an alert. A body's own framing shows if it is cut short.
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => 0,
+                read => read?,
+            };
             if length > COPY_UP_TO && self.input.is_empty() {
-                self.input = std::mem::take(buffer);
+                self.input = buffer.split();
             } else {
                 self.input.extend_from_slice(buffer);
                 buffer.clear();

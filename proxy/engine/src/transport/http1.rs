@@ -159,6 +159,15 @@ impl Http1Downstream {
         self.connection.method = request.method.clone();
         let framing = Framing::of_request(request)?;
         self.is_malformed = false;
+        if let Framing::Length(length) = framing
+            && let Some(behind) = self
+                .connection
+                .io
+                .input
+                .get(length.try_into().unwrap_or(usize::MAX)..)
+        {
+            self.pipelines |= !behind.trim_ascii().is_empty();
+        }
         self.awaits_continue = request.headers.lists(name::EXPECT, "100-continue");
         self.connection.decoder = BodyDecoder::new(framing);
         self.connection.keep_alive = h1::keeps_alive(request.version, &request.headers);
@@ -302,7 +311,10 @@ impl Http1Upstream {
             {
                 let framing = Framing::of_response(&head, &connection.method)?;
                 connection.decoder = BodyDecoder::new(framing);
-                connection.keep_alive = !head.status.is_informational()
+                // An instance that answers early may never read the rest of the body, and would then
+                // take it for the next request.
+                connection.keep_alive = connection.has_sent_all()
+                    && !head.status.is_informational()
                     && framing != Framing::UntilClose
                     && h1::keeps_alive(head.version, &head.headers);
                 return Poll::Ready(Ok((head, framing.body_length())));

@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use http::HeaderValue;
 use tagway_wire::{BodyLength, Frame, RequestHead, ResponseHead};
 
+use super::Endpoint;
 use crate::transport::{BodyStream, ByteQueue, Error, Http1Upstream, Http2Upstream};
 
 /// The terms on which a connection was made. It is reused only on the same ones.
@@ -38,7 +39,7 @@ pub enum Link {
     Http2 {
         stream: Box<Http2Upstream>,
         /// The clones of this count the connection's open streams.
-        _slot: Arc<()>,
+        slot: Arc<()>,
     },
 }
 
@@ -73,6 +74,17 @@ impl Upstream {
         match &mut self.link {
             Link::Http1(connection) => &mut connection.transport,
             Link::Http2 { stream, .. } => &mut **stream,
+        }
+    }
+
+    pub fn is_http2(&self) -> bool {
+        matches!(self.link, Link::Http2 { .. })
+    }
+
+    /// Sends no new request down this stream's connection, which leads to `endpoint`.
+    pub fn stop_sharing(&self, endpoint: &Endpoint) {
+        if let Link::Http2 { slot, .. } = &self.link {
+            endpoint.idle.remove_http2(slot);
         }
     }
 

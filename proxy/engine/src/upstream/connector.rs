@@ -29,6 +29,7 @@ use crate::transport::{BufferedIo, CorkedIo, Http1Upstream, Http2Upstream, Io, M
 
 /// A client that stops reading holds this much of an HTTP/2 connection's window.
 const STREAM_WINDOW: u32 = 512 << 10;
+const FEW_STREAMS: usize = 16;
 const MAX_RESPONSE_HEADERS_SIZE: u32 = 1 << 20;
 /// For the last frames of an HTTP/2 connection that has ended.
 const LAST_FLUSH: Duration = Duration::from_secs(1);
@@ -73,7 +74,7 @@ impl Dial<'_> {
         let scheme = if is_tls { Scheme::HTTPS } else { Scheme::HTTP };
         let link = Link::Http2 {
             stream: Box::new(Http2Upstream::new(sender, scheme)),
-            _slot: slot,
+            slot,
         };
         Upstream { link, is_reused }
     }
@@ -150,11 +151,16 @@ impl Connector {
                 is_reused: false,
             });
         }
-        let _dialling = dial.endpoint.idle.dialling.lock().await;
+        let mut dialling = Some(dial.endpoint.idle.dialling.lock().await);
         if let Some(upstream) = self.reuse(dial) {
             return Ok(upstream);
         }
+        // A connection that takes only a few streams is not worth waiting in line for.
+        dialling.take_if(|streams| streams.is_some_and(|streams| streams < FEW_STREAMS));
         let sender = http2_handshake(self.open_socket(dial).await?).await?;
+        if let Some(streams) = &mut dialling {
+            **streams = Some(sender.current_max_send_streams());
+        }
         let (slots, now) = (Arc::new(()), Instant::now());
         let upstream = dial.stream((sender.clone(), slots.clone()), false);
         let shared = SharedConnection {

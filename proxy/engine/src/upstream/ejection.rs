@@ -18,6 +18,8 @@ pub enum Outcome {
     Served,
     /// A broken connection, a timeout or a 5xx. It takes several in a row to eject.
     Failed,
+    /// A response that began well and did not end. It takes several, with no whole one between them.
+    BrokeOff,
     /// A failed connect, which ejects at once.
     Unreachable,
 }
@@ -31,10 +33,13 @@ pub enum Admission {
     LastResort,
 }
 
-/// While all is well, a request only reads the two atomics.
+/// While all is well, a request only reads the atomics.
 #[derive(Debug, Default)]
 pub struct Ejection {
+    /// Since the last response that began well.
     failures: AtomicU32,
+    /// Since the last response that ended well.
+    broken_bodies: AtomicU32,
     ejected: AtomicBool,
     pause: Mutex<Option<Pause>>,
 }
@@ -69,11 +74,13 @@ impl Ejection {
         }
     }
 
-    /// A good response head ends an ejection, since the body may be a stream that lasts for hours. But
-    /// until a response has ended well, one failure ejects again. Returns what the request now counts as.
+    /// A good response head ends an ejection, since the body may be a stream that lasts for hours. But an
+    /// instance that was ejected for broken bodies is ejected again by the next one. Returns what the
+    /// request now counts as.
     pub fn note_response(&self, admission: Admission) -> Admission {
-        if admission != Admission::Normal && self.is_ejected() {
-            self.failures.store(FAILURES_TO_EJECT - 1, Relaxed);
+        reset(&self.failures);
+        // A request sent before the ejection says nothing about recovery.
+        if admission != Admission::Normal {
             self.ejected.store(false, Relaxed);
         }
         Admission::Normal
@@ -84,9 +91,8 @@ impl Ejection {
         let begins_pause = match (outcome, admission) {
             // A request sent before the ejection says nothing about recovery.
             (Outcome::Served, Admission::Normal) => {
-                if self.failures.load(Relaxed) != 0 {
-                    self.failures.store(0, Relaxed);
-                }
+                reset(&self.failures);
+                reset(&self.broken_bodies);
                 false
             }
             (Outcome::Served, _) => {
@@ -95,7 +101,12 @@ impl Ejection {
             }
             (_, Admission::Trial) if self.is_ejected() => true,
             _ => {
-                let failures = self.failures.fetch_add(1, Relaxed).saturating_add(1);
+                let count = if outcome == Outcome::BrokeOff {
+                    &self.broken_bodies
+                } else {
+                    &self.failures
+                };
+                let failures = count.fetch_add(1, Relaxed).saturating_add(1);
                 (outcome == Outcome::Unreachable || failures >= FAILURES_TO_EJECT)
                     && !self.ejected.swap(true, Relaxed)
             }
@@ -113,8 +124,16 @@ impl Ejection {
     }
 
     pub fn clear(&self) {
-        self.failures.store(0, Relaxed);
+        reset(&self.failures);
+        reset(&self.broken_bodies);
         self.ejected.store(false, Relaxed);
+    }
+}
+
+/// Writes only if it must, since all cores share the cache line.
+fn reset(count: &AtomicU32) {
+    if count.load(Relaxed) != 0 {
+        count.store(0, Relaxed);
     }
 }
 
@@ -138,13 +157,23 @@ mod tests {
     }
 
     #[test]
+    fn a_stream_that_has_begun_well_breaks_a_row_of_failures() {
+        let (ejection, now) = (Ejection::default(), Instant::now());
+        for _ in 0..10 {
+            request(&ejection, Outcome::Failed, now);
+            ejection.note_response(ejection.admit(now));
+        }
+        assert!(!ejection.is_ejected());
+    }
+
+    #[test]
     fn a_trial_whose_body_breaks_ejects_again_for_longer() {
         let (ejection, mut now) = (Ejection::default(), Instant::now());
-        request(&ejection, Outcome::Unreachable, now);
+        (0..5).for_each(|_| request(&ejection, Outcome::BrokeOff, now));
         now += FIRST_PAUSE;
         let trial = ejection.note_response(ejection.admit(now));
         assert!(!ejection.is_ejected());
-        assert!(ejection.record(Outcome::Failed, trial, now));
+        assert!(ejection.record(Outcome::BrokeOff, trial, now));
         assert!(ejection.is_avoided(now + FIRST_PAUSE));
     }
 

@@ -8,8 +8,9 @@ use super::Framing;
 use crate::name::Id;
 use crate::{Error, Headers, RequestHead, ResponseHead, name};
 
+const SEPARATOR: &[u8] = b": ";
 const CRLF: &[u8] = b"\r\n";
-/// More than a head's first line and framing take, without the target or the reason.
+/// Room for a head's first line and framing, without the target or the reason.
 const FIXED_SIZE: usize = 96;
 
 /// `framing` is not `UntilClose`.
@@ -68,18 +69,33 @@ pub fn encode_response(
 }
 
 fn size_of_head(headers: &Headers) -> usize {
-    FIXED_SIZE + headers.text.len() + headers.len() * b": \r\n".len()
+    FIXED_SIZE + headers.text.len()
 }
 
+/// Writes `Name: value` and CRLF for each. Most lines are stored in just that form, one behind the other,
+/// and are copied in runs.
 fn encode_headers(headers: &Headers, out: &mut BytesMut) {
-    for (name, value) in headers.iter() {
-        if !matches!(name.id, Id::CONTENT_LENGTH | Id::TRANSFER_ENCODING) {
-            out.extend_from_slice(name.as_bytes());
-            out.extend_from_slice(b": ");
-            out.extend_from_slice(value);
-            out.extend_from_slice(CRLF);
+    let (text, mut run) = (&headers.text[..], 0..0);
+    for field in &headers.fields {
+        if matches!(field.id, Id::CONTENT_LENGTH | Id::TRANSFER_ENCODING) {
+            continue;
+        }
+        let (name, value) = (field.name.range(), field.value.range());
+        let is_in_form = text.get(name.end..value.start) == Some(SEPARATOR)
+            && text[value.end..].starts_with(CRLF);
+        if !is_in_form || name.start != run.end {
+            out.extend_from_slice(&text[run]);
+            run = name.start..name.start;
+        }
+        if is_in_form {
+            run.end = value.end + CRLF.len();
+        } else {
+            for part in [&text[name], SEPARATOR, &text[value], CRLF] {
+                out.extend_from_slice(part);
+            }
         }
     }
+    out.extend_from_slice(&text[run]);
 }
 
 fn encode_framing(framing: Framing, out: &mut BytesMut) {

@@ -43,7 +43,7 @@ impl Relay<'_, '_> {
             return (limits.write_timeout, Stop::ClientNotReading);
         }
         // A gRPC client that watches for changes keeps its request open, with nothing more to send.
-        if self.upload != Upload::Open || self.is_grpc_call {
+        if self.upload != Upload::Open || (self.is_grpc_call && self.instance.is_http2()) {
             return (self.timeout, Stop::InstanceSilent);
         }
         let mut limit = limits.read_timeout;

@@ -1,7 +1,5 @@
 //! How an attempt ends: who is to blame, what the client is told, and whether it may be tried again.
 
-use std::time::Instant;
-
 use super::{Download, Relay, Relayed, Stop, Upload};
 use crate::exchange::Failure;
 use crate::http::{grpc, respond};
@@ -11,7 +9,7 @@ use crate::upstream::{Delivery, Outcome};
 
 impl Relay<'_, '_> {
     pub(super) fn finish(&mut self) -> Relayed {
-        self.exchange.record_outcome(Outcome::Served);
+        self.exchange.record_outcome(Outcome::Served, self.now);
         if !self.is_upgraded {
             Relayed::Whole { at: self.now }
         } else if self.upload == Upload::Over && self.body.has_ended() {
@@ -27,8 +25,12 @@ impl Relay<'_, '_> {
             if cause.is_disconnect() {
                 self.exchange
                     .instance()
-                    .inspect(|it| it.note_break(Instant::now()));
+                    .inspect(|it| it.note_break(self.now));
             }
+        }
+        // The whole connection may be hung, and new requests would keep it from ever growing old.
+        if let (Stop::InstanceSilent, Some(endpoint)) = (&stop, self.exchange.instance()) {
+            self.instance.stop_sharing(endpoint);
         }
         if self.download == Download::AwaitingHead {
             return self.stop_before_response(stop);
@@ -43,8 +45,10 @@ impl Relay<'_, '_> {
             Stop::ClientLeft | Stop::ClientNotReading => return Relayed::Abandoned,
             Stop::BadRequest(_) => self.client.close_after_response(),
             Stop::InstanceBroke(cause) => return self.after_break(&cause, error),
+            // A gRPC client that has not finished its request may be what the instance waits for.
+            Stop::InstanceSilent if self.upload == Upload::Open => {}
             Stop::BadResponse | Stop::InstanceSilent => {
-                self.exchange.record_outcome(Outcome::Failed);
+                self.exchange.record_outcome(Outcome::Failed, self.now);
             }
         }
         Relayed::Refused(error)
@@ -55,10 +59,7 @@ impl Relay<'_, '_> {
         if let transport::Error::Wire(cause) = cause
             && is_unsent
             && *cause != tagway_wire::Error::Truncated
-            && self
-                .exchange
-                .forwarding()
-                .is_some_and(|it| it.protocol.is_http2())
+            && self.instance.is_http2()
         {
             // It is the request that cannot be put into HTTP/2.
             return Relayed::Refused(ProxyError::malformed(*cause));
@@ -72,7 +73,9 @@ impl Relay<'_, '_> {
                 is_replayable: self.body.can_replay(),
             });
         }
-        self.exchange.record_outcome(Outcome::Failed);
+        if !self.client_has_stalled {
+            self.exchange.record_outcome(Outcome::Failed, self.now);
+        }
         if !cause.is_disconnect() {
             return Relayed::Refused(error);
         }
@@ -90,9 +93,11 @@ impl Relay<'_, '_> {
         let is_cut_short = self.download != Download::Ended;
         if is_cut_short && self.blames_the_instance(&stop) {
             self.exchange.summary.status = error.status;
-            self.exchange.record_outcome(Outcome::Failed);
+            if !self.client_has_stalled {
+                self.exchange.record_outcome(Outcome::BrokeOff, self.now);
+            }
         } else {
-            self.exchange.record_outcome(Outcome::Served);
+            self.exchange.record_outcome(Outcome::Served, self.now);
         }
         self.client.close_after_response();
         match stop {

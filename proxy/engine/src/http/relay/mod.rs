@@ -11,7 +11,8 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use tagway_wire::RequestHead;
+use http::Version;
+use tagway_wire::{BodyLength, RequestHead};
 
 use super::body::{BodyError, RequestBody};
 use super::compress::Compressor;
@@ -20,6 +21,13 @@ use crate::exchange::{Exchange, Failure};
 use crate::reply::ProxyError;
 use crate::transport::{self, Downstream, MAX_QUEUED, Timer};
 use crate::upstream::Upstream;
+
+/// With this many requests in flight to an instance, others are likely to be ready to write too.
+const BUSY: usize = 8;
+/// A larger body is written at once, while it is still in the CPU's cache.
+const MAX_BATCHED: u64 = 16 << 10;
+/// A client that holds an exchange up for this long may have caused the instance's own timeout.
+const CLIENT_STALL: Duration = Duration::from_secs(1);
 
 /// How an attempt ended.
 pub enum Relayed {
@@ -81,7 +89,9 @@ pub struct Relay<'r, 'e> {
     is_stream: bool,
     /// The response is a 101.
     is_upgraded: bool,
-    interim_responses: u32,
+    /// The client has kept the instance waiting for long, which may be why that gives up.
+    client_has_stalled: bool,
+    interim_size: usize,
     compressor: Option<Box<Compressor>>,
     /// The longest silence allowed from the instance.
     timeout: Duration,
@@ -116,7 +126,8 @@ impl<'r, 'e> Relay<'r, 'e> {
             is_grpc_call: grpc::is_call(request),
             is_stream: false,
             is_upgraded: false,
-            interim_responses: 0,
+            client_has_stalled: false,
+            interim_size: 0,
             compressor: None,
         }
     }
@@ -133,6 +144,13 @@ impl<'r, 'e> Relay<'r, 'e> {
         if let Some(head) = self.outgoing.take() {
             self.last_moved = self.now;
             self.queue_request(head).map_err(Stop::InstanceBroke)?;
+            if self.should_batch() {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+        }
+        if self.waits_for_client() && self.now - self.last_moved >= CLIENT_STALL {
+            self.client_has_stalled = true;
         }
         loop {
             self.pump_request(cx)?;
@@ -145,6 +163,26 @@ impl<'r, 'e> Relay<'r, 'e> {
             }
             ready!(self.poll_deadline(timer, cx))?;
         }
+    }
+
+    /// Whether to let the other tasks that are ready come as far, before the request is written. Their
+    /// writes then follow one another, which wakes the instance once for many.
+    fn should_batch(&self) -> bool {
+        let is_small = match self.body.length {
+            BodyLength::Empty => true,
+            BodyLength::Known(length) => length <= MAX_BATCHED,
+            BodyLength::Unknown => false,
+        };
+        let is_busy = self
+            .exchange
+            .instance()
+            .is_some_and(|it| it.in_flight() >= BUSY);
+        // The requests of an HTTP/2 connection share one task, and so write in batches already.
+        is_small && is_busy && self.request.version != Version::HTTP_2
+    }
+
+    fn waits_for_client(&self) -> bool {
+        self.is_client_blocked || (self.upload == Upload::Open && !self.is_grpc_call)
     }
 
     fn queue_request(&mut self, head: RequestHead) -> Result<(), transport::Error> {
@@ -183,6 +221,13 @@ impl<'r, 'e> Relay<'r, 'e> {
             };
             if instance.queued() < queued {
                 self.last_moved = self.now;
+            }
+            // Once any of such a request has left, only HTTP/2 can vouch that it was not acted on.
+            if !self.request.method.is_idempotent()
+                && !self.instance.is_http2()
+                && !self.instance.has_sent_nothing()
+            {
+                self.body.rule_out_retry();
             }
             if is_starved || self.upload == Upload::Blocked {
                 break;

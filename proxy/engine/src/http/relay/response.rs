@@ -11,8 +11,10 @@ use crate::http::compress::Compressor;
 use crate::http::{grpc, respond, upgrade};
 use crate::transport::{self, MAX_QUEUED};
 
-/// Far more than a slow job's 102s. HTTP/2 has no flow control for them, so a flood must end.
-const MAX_INTERIM_RESPONSES: u32 = 1000;
+/// All interim responses to one request. HTTP/2 has no flow control for them, so a flood must end.
+const MAX_INTERIM_SIZE: usize = 256 << 10;
+/// What each counts for besides its headers. That allows a slow job two thousand 102s.
+const INTERIM_OVERHEAD: usize = 128;
 
 /// The client's side fails only if it has gone, or if the instance gave us what cannot be sent.
 fn cannot_send(error: transport::Error) -> Stop {
@@ -72,8 +74,8 @@ impl Relay<'_, '_> {
     }
 
     pub(super) fn pass_interim(&mut self, mut head: ResponseHead) -> Result<(), Stop> {
-        self.interim_responses += 1;
-        if self.interim_responses > MAX_INTERIM_RESPONSES {
+        self.interim_size += INTERIM_OVERHEAD + head.headers.size();
+        if self.interim_size > MAX_INTERIM_SIZE {
             return Err(Stop::BadResponse);
         }
         if head.status == StatusCode::CONTINUE {
@@ -86,6 +88,7 @@ impl Relay<'_, '_> {
             self.body.awaits_continue = false;
         }
         head.headers.remove_hop_by_hop();
+        self.exchange.chain.hide_from_client(&mut head.headers);
         self.client.queue_interim(head).map_err(cannot_send)
     }
 
@@ -104,9 +107,7 @@ impl Relay<'_, '_> {
         }
         self.exchange.note_response(head.status.as_u16(), self.now);
         self.note_grpc_status(&head.headers);
-        if self.exchange.chain.asks.mirrors.is_empty() {
-            self.body.stop_keeping();
-        }
+        self.body.rule_out_retry();
         let is_event_stream = head.media_type().eq_ignore_ascii_case(b"text/event-stream");
         self.is_stream = is_event_stream || self.is_grpc_call;
         self.timeout = if is_event_stream {
@@ -169,6 +170,7 @@ impl Relay<'_, '_> {
             trailers.remove_hop_by_hop();
             trailers.remove(name::CONTENT_LENGTH);
             self.note_grpc_status(trailers);
+            self.exchange.chain.hide_from_client(trailers);
         }
         self.client
             .queue_frame(Frame::End { trailers })

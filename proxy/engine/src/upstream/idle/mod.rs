@@ -29,7 +29,8 @@ pub(super) const MAX_STREAMS: usize = 100;
 pub(super) struct IdlePool {
     state: Mutex<State>,
     /// Is held while an HTTP/2 connection is dialled, so that a burst of requests shares one.
-    pub dialling: tokio::sync::Mutex<()>,
+    /// It holds how many streams the last one allowed.
+    pub dialling: tokio::sync::Mutex<Option<usize>>,
 }
 
 #[derive(Default)]
@@ -106,17 +107,15 @@ impl IdlePool {
     ) -> Option<Box<Http1Connection>> {
         let mut state = self.state.lock();
         let limit = state.idle_timeout(Duration::MAX, now);
-        let fits = |idle: &IdleConnection| {
-            now < idle.until
-                && now.saturating_duration_since(idle.since) < limit
-                && idle.connection.key == *key
-        };
+        let fits = |idle: &IdleConnection| now < idle.until && idle.connection.key == *key;
+        let is_own = |idle: &IdleConnection| idle.connection.owner == owner && fits(idle);
+        let is_safe =
+            |idle: &IdleConnection| fits(idle) && now.saturating_duration_since(idle.since) < limit;
         loop {
-            let is_own = |idle: &IdleConnection| idle.connection.owner == owner && fits(idle);
             let mut idle = match owner.and_then(|_| state.pinned.iter().position(is_own)) {
                 Some(own) => state.pinned.remove(own),
                 None => {
-                    let newest = state.http1.iter().rposition(fits)?;
+                    let newest = state.http1.iter().rposition(is_safe)?;
                     state.http1.remove(newest)
                 }
             };
@@ -147,6 +146,14 @@ impl IdlePool {
         })?;
         shared.last_used = now;
         Some((shared.sender.clone(), shared.slots.clone()))
+    }
+
+    /// The connection closes with its last stream.
+    pub fn remove_http2(&self, slot: &Arc<()>) {
+        self.state
+            .lock()
+            .http2
+            .retain(|shared| !Arc::ptr_eq(&shared.slots, slot));
     }
 
     /// Closes idle connections now, and the others as they fall idle.
@@ -238,7 +245,7 @@ impl Endpoint {
     pub(super) fn put_http1(
         self: &Arc<Self>,
         connection: Box<Http1Connection>,
-        idle_timeout: Duration,
+        mut idle_timeout: Duration,
         now: Instant,
         all: &Arc<IdleEndpoints>,
     ) {
@@ -246,10 +253,14 @@ impl Endpoint {
         if state.is_retired {
             return;
         }
+        // Closing a connection early would end its login.
+        if connection.owner.is_none() {
+            idle_timeout = state.idle_timeout(idle_timeout, now);
+        }
         let mut idle = IdleConnection {
             connection,
             since: now,
-            until: now + state.idle_timeout(idle_timeout, now),
+            until: now + idle_timeout,
         };
         if let Watcher::Sleeping { waker, .. } = &state.watcher
             && !is_quiet(&mut idle, waker, now, &mut state.observed_idle_timeout)
@@ -295,11 +306,12 @@ fn is_quiet(
     now: Instant,
     observed: &mut Option<(Duration, Instant)>,
 ) -> bool {
+    let is_shared = idle.connection.owner.is_none();
     let io = idle.connection.transport.io();
     // Tokio's budget would have a task that has done much see a closed socket as quiet.
     let read = std::pin::pin!(tokio::task::unconstrained(poll_fn(|cx| io.poll_fill(cx))));
     let read = read.poll(&mut Context::from_waker(waker));
-    if let Poll::Ready(Ok(0) | Err(_)) = read {
+    if matches!(read, Poll::Ready(Ok(0) | Err(_))) && is_shared {
         let lasted = now.saturating_duration_since(idle.since);
         if lasted < (idle.until - idle.since).mul_f32(0.75) {
             *observed = Some((SHORTEST_IDLE_TIMEOUT.max(lasted / 2), now));
