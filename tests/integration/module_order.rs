@@ -3,8 +3,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Leaves out folders of tests, which may look at a module through any other.
 fn rust_files(path: &Path) -> Vec<PathBuf> {
-    if path.is_dir() {
+    if path.ends_with("tests") {
+        Vec::new()
+    } else if path.is_dir() {
         let entries = fs::read_dir(path).unwrap();
         entries
             .flat_map(|entry| rust_files(&entry.unwrap().path()))

@@ -10,6 +10,8 @@ for_every_pair!(
     five_replies_that_go_silent_are_504s_and_eject_the_instance,
     a_whole_reply_ends_a_run_of_broken_ones,
     a_client_that_leaves_a_download_does_not_count_against_the_instance,
+    calls_whose_clients_stall_do_not_count_against_the_instance,
+    streams_that_are_still_open_end_a_run_of_errors,
 );
 
 /// Returns once the client has the head and a part of the body.
@@ -84,5 +86,30 @@ async fn a_client_that_leaves_a_download_does_not_count_against_the_instance(pai
         let line = &rig.log_lines(round + 1).await[round];
         assert!(line["status"] == 200 || line["status"] == 499, "{line}");
     }
+    assert_eq!(rig.ejections().await, 0);
+}
+
+async fn calls_whose_clients_stall_do_not_count_against_the_instance(pair: Pair) {
+    let rig = Rig::with(pair, "[limits]\nread_timeout = '500ms'", "timeout=500ms").await;
+    let mut stalled = Vec::new();
+    for _ in 0..6 {
+        let mut client = rig.client().await;
+        client.begin("POST /\ncontent-type: application/grpc");
+        stalled.push((client, rig.instance.next().await));
+    }
+    rig.log_lines(6).await;
+    assert_eq!(rig.ejections().await, 0);
+}
+
+async fn streams_that_are_still_open_end_a_run_of_errors(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let mut open = Vec::new();
+    for _ in 0..6 {
+        open.push(begin_download(&rig, STREAMED).await);
+        let (mut client, call) = rig.ask("GET /").await;
+        call.answer("500", "").await;
+        assert_eq!(client.reply().await.status(), 500);
+    }
+    rig.log_lines(6).await;
     assert_eq!(rig.ejections().await, 0);
 }

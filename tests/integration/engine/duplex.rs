@@ -13,7 +13,10 @@ for_every_pair!(
     an_upload_goes_on_after_the_replys_head,
     a_final_status_in_place_of_continue_reaches_the_client,
 );
-for_both_clients!(a_large_upload_is_echoed);
+for_both_clients!(
+    a_large_upload_is_echoed,
+    a_connection_that_answered_early_carries_no_other_request
+);
 
 async fn each_part_is_passed_on_as_it_comes(pair: Pair) {
     let rig = Rig::start(pair).await;
@@ -92,4 +95,22 @@ async fn a_large_upload_is_echoed(pair: Pair) {
     let mut client = Peer::connect(tagway.address(), pair.client).await;
     client.send("POST /", &upload);
     assert!(client.success().await.as_bytes() == upload);
+}
+
+/// An instance that never reads the body would take it for the start of the next client's request.
+async fn a_connection_that_answered_early_carries_no_other_request(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let mut client = rig.client().await;
+    client.begin("POST /\ncontent-length: 4");
+    let mut early = rig.instance.next().await;
+    early.send("200", b"ok");
+    assert_eq!(client.success().await, "ok");
+    client.send_part(b"late");
+    client.end("");
+    assert_eq!(early.body().await.text(), "late");
+    let answered_early = early.connection;
+    early.keep();
+    rig.assert_records(&[200]).await;
+    let (_next, call) = rig.ask("GET /next").await;
+    assert_ne!(call.connection, answered_early);
 }

@@ -135,3 +135,17 @@ async fn goaways_under_load_lose_no_request_and_repeat_none() {
     assert!(rig.instance.connections() > 1);
     assert_eq!(rig.ejections().await, 0);
 }
+
+#[tokio::test]
+async fn a_connection_on_which_a_request_timed_out_gets_no_other() {
+    let rig = Rig::with(
+        Pair::HTTP2,
+        "[upstream]\nidle_timeout = '1h'",
+        "timeout=500ms",
+    )
+    .await;
+    let (mut client, hung) = rig.ask("GET /").await;
+    client.reply().await.assert_own(504);
+    let (_client, call) = rig.ask("GET /").await;
+    assert_ne!(call.connection, hung.connection);
+}

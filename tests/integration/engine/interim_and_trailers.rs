@@ -7,6 +7,8 @@ for_every_pair!(
     early_hints_come_ahead_of_the_reply,
     request_trailers_pass,
     reply_trailers_pass,
+    trailers_and_hints_get_past_no_header_rule,
+    a_flood_of_interim_replies_is_a_502,
 );
 
 const TRAILERS: &str = "x-sum: 1\nx-outcome: partial";
@@ -87,4 +89,33 @@ async fn reply_trailers_pass(pair: Pair) {
         assert_eq!(received.trailers.get("x-sum"), Some("1"));
         assert_eq!(received.trailers.get("x-outcome"), Some("partial"));
     }
+}
+
+async fn trailers_and_hints_get_past_no_header_rule(pair: Pair) {
+    let filter = "[filter.h]\ntype = 'headers'\nrequest.X-Admin = ''\nresponse.X-Internal = ''";
+    let rig = Rig::with(pair, filter, "use=h").await;
+    let mut client = rig.client().await;
+    client.begin("POST /\nte: trailers");
+    client.send_part(b"body");
+    client.end("x_admin: 1\nx-forwarded-for: 10.0.0.1\nauthorization: a\nx-sum: 1");
+    let mut call = rig.instance.next().await;
+    let only_the_sum = [("x-sum".to_owned(), "1".to_owned())];
+    assert_eq!(call.body().await.trailers.fields, only_the_sum);
+
+    call.send("103\nx-internal: 1", b"");
+    assert_eq!(client.head().await.unwrap().get("x-internal"), None);
+    call.begin("200");
+    call.end("x-internal: 1\nx-sum: 1");
+    assert_eq!(client.reply().await.status(), 200);
+    assert_eq!(client.body().await.trailers.fields, only_the_sum);
+}
+
+async fn a_flood_of_interim_replies_is_a_502(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let (mut client, mut call) = rig.ask("GET /").await;
+    let hint = format!("103\nlink: {}", "a".repeat(8000));
+    for _ in 0..40 {
+        call.send(&hint, b"");
+    }
+    client.reply().await.assert_own(502);
 }
