@@ -37,6 +37,7 @@ proxy_errors! {
     BODY_TOO_SLOW = 408, "http_request_error", "the request came too slowly";
     BODY_TOO_LARGE = 413, "http_request_error", "the body is too large";
     TOO_MANY_REQUESTS = 429, "http_request_denied", "too many requests";
+    CANCELLED = 499, "http_request_error", "the client cancelled the request at once";
     LOOP = 508, "proxy_loop_detected", "the route leads back to the proxy";
 
     // The proxy has nowhere to send the request.

@@ -89,7 +89,10 @@ pub fn to_request(mut head: RequestHead, scheme: Scheme) -> Result<Request<()>, 
     Ok(request)
 }
 
-pub fn to_response(head: ResponseHead) -> Result<Response<()>, Error> {
+pub fn to_response(mut head: ResponseHead) -> Result<Response<()>, Error> {
+    if !head.may_state_length() {
+        head.headers.remove(name::CONTENT_LENGTH);
+    }
     let mut response = Response::new(());
     *response.status_mut() = head.status;
     *response.headers_mut() = to_header_map(head.headers)?;

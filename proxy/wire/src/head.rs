@@ -156,6 +156,12 @@ impl ResponseHead {
         request_method != Method::HEAD && !matches!(self.status.as_u16(), 100..200 | 204 | 304)
     }
 
+    /// A reply to a HEAD, or a 304, may state the length of the body that it leaves out. A 1xx or a 204
+    /// may not (RFC 9110, section 8.6), and HTTP/2 clients refuse one that does.
+    pub fn may_state_length(&self) -> bool {
+        !self.status.is_informational() && self.status != StatusCode::NO_CONTENT
+    }
+
     /// The type of the body, without its parameters.
     pub fn media_type(&self) -> &[u8] {
         let line = self.headers.get(name::CONTENT_TYPE).unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use super::rig::{Pair, Rig};
 
+for_both_clients!(a_length_on_a_reply_that_has_no_body_is_dropped);
 for_every_pair!(
     continue_reaches_a_client_that_waits_for_it,
     early_hints_come_ahead_of_the_reply,
@@ -118,4 +119,15 @@ async fn a_flood_of_interim_replies_is_a_502(pair: Pair) {
         call.send(&hint, b"");
     }
     client.reply().await.assert_own(502);
+}
+
+async fn a_length_on_a_reply_that_has_no_body_is_dropped(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let (mut client, mut call) = rig.ask("GET /").await;
+    for status in [103, 204] {
+        let head = format!("HTTP/1.1 {status} X\r\nContent-Length: 5\r\n\r\n");
+        call.socket().write(head);
+        let head = client.head().await.unwrap();
+        assert_eq!((head.status(), head.get("content-length")), (status, None));
+    }
 }

@@ -49,6 +49,7 @@ mod compression;
 mod duplex;
 mod fast_path_setting;
 mod forwarded_port;
+mod http2_frames;
 mod http2_streams;
 mod idle_connections;
 mod interim_and_trailers;

@@ -25,7 +25,10 @@ use crate::transport::{BufferedIo, CorkedIo, Http2Downstream, MAX_QUEUED, Timer,
 
 /// The protocol's 64 KiB would hold an upload to that much for each round trip.
 const STREAM_WINDOW: u32 = 256 << 10;
-const CONNECTION_WINDOW: u32 = 1 << 20;
+/// Sixteen uploads to instances that do not read would hold up the others on their connection.
+const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
+/// The library charges up to 256 bytes for each small frame that it holds, and past this ends the connection.
+const SMALL_FRAME_BUDGET: usize = 8 << 20;
 /// A reset frees one of the client's streams at once, but its request may be waiting for a guard or a
 /// connection, and does not notice until then. So many such requests are allowed beyond the streams.
 const MAX_ABANDONED_REQUESTS: usize = 150;
@@ -81,8 +84,21 @@ pub fn serve<'a>(
         poll_fn(|cx| connection.poll(cx)).await;
         // The requests that are left now fail, and are recorded as any others are.
         drop(connection.h2);
-        drop(connection.io);
         while connection.requests.next().await.is_some() {}
+        if let Some(mut io) = connection.io.into_inner() {
+            // The end of a large response may wait in the kernel for long. If the socket were closed, the
+            // client's next WINDOW_UPDATE would reset the connection and destroy it.
+            let mut linger = LINGER;
+            if io.bytes_written > MAX_QUEUED as u64 {
+                let idle = connection.idle_since.map(|since| since.elapsed());
+                linger = linger.max(
+                    limits
+                        .write_timeout
+                        .saturating_sub(idle.unwrap_or_default()),
+                );
+            }
+            Box::pin(io.linger(linger)).await;
+        }
     })
 }
 
@@ -96,6 +112,9 @@ async fn handshake(
         .max_header_list_size(header_size.try_into().unwrap_or(u32::MAX))
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
+        .data_frame_budget(SMALL_FRAME_BUDGET)
+        // A page may cancel all its requests at once.
+        .max_pending_accept_reset_streams(limits.http2_streams.get() as usize)
         .max_send_buffer_size(2 * MAX_QUEUED)
         .handshake(io.clone());
     poll_fn(|cx| {
@@ -122,7 +141,7 @@ impl Connection<'_> {
                 let Some(Ok((request, responder))) = accepted else {
                     return Poll::Ready(());
                 };
-                self.start(request, responder);
+                self.start(request, responder, cx);
                 has_new_requests = true;
             }
             if self.refused_streams >= MAX_REFUSED_STREAMS {
@@ -146,7 +165,12 @@ impl Connection<'_> {
         }
     }
 
-    fn start(&mut self, request: http::Request<RecvStream>, mut responder: SendResponse<Bytes>) {
+    fn start(
+        &mut self,
+        request: http::Request<RecvStream>,
+        mut responder: SendResponse<Bytes>,
+        cx: &mut Context<'_>,
+    ) {
         if self.requests.len() >= self.limits.http2_streams.get() as usize + MAX_ABANDONED_REQUESTS
         {
             self.refused_streams += 1;
@@ -155,7 +179,11 @@ impl Connection<'_> {
         self.has_had_request = true;
         self.idle_since = None;
         let (head, body) = request.into_parts();
-        let incoming = read_request(head, body.is_end_stream(), header_size(self.limits));
+        let mut incoming = read_request(head, body.is_end_stream(), header_size(self.limits));
+        // Forwarding it would let a client keep instances busy past its limit of streams.
+        if responder.poll_reset(cx).is_ready() {
+            incoming.body = Err(ProxyError::CANCELLED);
+        }
         let (client, mut stream) = (self.client, Http2Downstream::new(body, responder));
         self.requests.push(Box::pin(async move {
             serve_request(client, &mut stream, incoming, &mut Timer::default()).await;

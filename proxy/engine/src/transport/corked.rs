@@ -31,6 +31,11 @@ impl CorkedIo {
         self.0.lock().poll_flush(cx)
     }
 
+    /// `None` while the library still has its handle.
+    pub fn into_inner(self) -> Option<BufferedIo> {
+        Arc::into_inner(self.0).map(Mutex::into_inner)
+    }
+
     pub fn is_flushed(&self) -> bool {
         self.0.lock().is_flushed()
     }

@@ -28,7 +28,12 @@ use crate::tls::UpstreamTls;
 use crate::transport::{BufferedIo, CorkedIo, Http1Upstream, Http2Upstream, Io, MAX_QUEUED};
 
 /// A client that stops reading holds this much of an HTTP/2 connection's window.
-const STREAM_WINDOW: u32 = 512 << 10;
+const STREAM_WINDOW: u32 = 256 << 10;
+/// Room for every stream, so that one that stalls holds up no other.
+const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS as u32;
+/// The library charges up to 256 bytes for each small frame that it holds, and past this ends the
+/// connection. It must allow full windows of short gRPC messages, or one slow client would break others.
+const SMALL_FRAME_BUDGET: usize = CONNECTION_WINDOW as usize * 32;
 const FEW_STREAMS: usize = 16;
 const MAX_RESPONSE_HEADERS_SIZE: u32 = 1 << 20;
 /// For the last frames of an HTTP/2 connection that has ended.
@@ -240,8 +245,8 @@ async fn http2_handshake(io: BufferedIo) -> Result<SendRequest<Bytes>, ProxyErro
         .enable_push(false)
         .initial_max_send_streams(0)
         .initial_window_size(STREAM_WINDOW)
-        // Room for every stream, so that one that stalls holds up no other.
-        .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS as u32)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .data_frame_budget(SMALL_FRAME_BUDGET)
         .max_header_list_size(MAX_RESPONSE_HEADERS_SIZE)
         .max_send_buffer_size(2 * MAX_QUEUED)
         .handshake(io.clone());

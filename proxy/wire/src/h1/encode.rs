@@ -2,7 +2,7 @@
 //! then encoded by, and never copied from the head, so the two cannot disagree.
 
 use bytes::BytesMut;
-use http::{Method, StatusCode};
+use http::Method;
 
 use super::Framing;
 use crate::name::Id;
@@ -57,10 +57,9 @@ pub fn encode_response(
         encode_framing(framing, out);
     } else {
         framing = Framing::Length(0);
-        // A reply to a HEAD, or a 304, may state the length of the body that it leaves out.
-        let may_state_length =
-            !head.status.is_informational() && head.status != StatusCode::NO_CONTENT;
-        if may_state_length && let Ok(Some(length)) = head.headers.content_length() {
+        if head.may_state_length()
+            && let Ok(Some(length)) = head.headers.content_length()
+        {
             encode_framing(Framing::Length(length), out);
         }
     }
