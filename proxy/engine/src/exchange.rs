@@ -43,7 +43,7 @@ pub struct Exchange<'a> {
 
 /// How the exchange went, for its record.
 pub struct Summary {
-    /// What the client was sent, or what stands for a response that the instance broke off.
+    /// The status that the client was sent, or the one that stands for a response that the instance broke off.
     pub status: u16,
     pub error: Option<&'static str>,
     pub bytes_in: u64,

@@ -94,7 +94,7 @@ impl RouteStore {
     }
 }
 
-/// What the engine asks of the rest of the program.
+/// The calls that the engine makes to the rest of the program.
 pub trait ControlPlane: Send + Sync {
     /// An instance has refused a connection, so its source may be behind.
     fn connection_refused(&self, service: &str, address: SocketAddr);

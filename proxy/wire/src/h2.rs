@@ -8,9 +8,9 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use crate::name::{self, Id, Name, is_token};
 use crate::{BodyLength, Error, Headers, MAX_HEADERS, RequestHead, ResponseHead};
 
-/// What the `http` crate does not take in a path or a query, besides bytes outside ASCII.
+/// The bytes that the `http` crate does not take in a path or a query, besides bytes outside ASCII.
 const NOT_IN_A_URI: &AsciiSet = &CONTROLS.add(b'"').add(b'#').add(b'<').add(b'>').add(b'`');
-/// What each header adds to the size of a header list (RFC 9113, section 6.5.2).
+/// The bytes that each header adds to the size of a header list (RFC 9113, section 6.5.2).
 const FIELD_OVERHEAD: usize = 32;
 
 /// `max_size` is counted as HTTP/2 counts it.

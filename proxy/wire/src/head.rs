@@ -33,7 +33,7 @@ pub struct ResponseHead {
     pub(crate) reason: Option<Box<[u8]>>,
 }
 
-/// What a head says of the body that follows it.
+/// The length of a body, as its head states it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BodyLength {
     /// The message ends with its head.

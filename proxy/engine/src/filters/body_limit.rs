@@ -8,7 +8,7 @@ pub struct BodyLimit(pub u64);
 impl Filter for BodyLimit {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
         // A body of no stated length is counted as it passes.
-        let limit = &mut context.chain.asks.body_limit;
+        let limit = &mut context.chain.directives.body_limit;
         *limit = Some(limit.unwrap_or(u64::MAX).min(self.0));
         match context.request.headers.content_length() {
             Ok(Some(length)) if length > self.0 => Err(ProxyError::BODY_TOO_LARGE.into()),

@@ -29,12 +29,12 @@ pub struct Chain {
     /// Cookies that guards have for the client.
     pub(super) cookies: Vec<Vec<u8>>,
     pub(super) permits: Vec<Permit>,
-    pub asks: Asks,
+    pub directives: Directives,
 }
 
-/// What filters ask the engine to do, since they reach no instance and no body themselves.
+/// The filters' orders to the engine, since they reach no instance and no body themselves.
 #[derive(Default)]
-pub struct Asks {
+pub struct Directives {
     /// In bytes.
     pub body_limit: Option<u64>,
     pub compression: bool,
@@ -65,7 +65,7 @@ impl Chain {
     ) -> Result<bool, Reply> {
         let guards = self.entered.drain(..).filter(|it| it.wanted.is_guard());
         self.passed_earlier.extend(guards);
-        self.asks = Asks::default();
+        self.directives = Directives::default();
         let mut waited = false;
         for &wanted in wanted {
             if self.has(wanted) {

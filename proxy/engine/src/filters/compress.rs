@@ -6,7 +6,7 @@ pub struct Compress;
 
 impl Filter for Compress {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
-        context.chain.asks.compression = true;
+        context.chain.directives.compression = true;
         Ok(Next::Pass)
     }
 }

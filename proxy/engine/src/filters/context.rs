@@ -40,7 +40,7 @@ pub struct ForwardContext<'a> {
     pub path_is_emptied: bool,
 }
 
-/// What a response answers.
+/// The request that a response answers.
 pub struct ResponseContext<'a> {
     pub request: &'a RequestHead,
     pub client: &'a Client,

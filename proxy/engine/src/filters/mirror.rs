@@ -31,7 +31,7 @@ impl Mirror {
 impl Filter for Mirror {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
         if fastrand::f64() < self.fraction {
-            context.chain.asks.mirrors.push(self.clone());
+            context.chain.directives.mirrors.push(self.clone());
         }
         Ok(Next::Pass)
     }

@@ -22,7 +22,7 @@ impl Sticky {
 impl Filter for Sticky {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
         if let Some(token) = self.sent(context.request) {
-            context.chain.asks.sticky_instance = Some(token);
+            context.chain.directives.sticky_instance = Some(token);
         }
         Ok(Next::Pass)
     }

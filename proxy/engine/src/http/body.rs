@@ -43,8 +43,8 @@ impl RequestBody {
                 && head.version != Version::HTTP_10
                 && head.headers.lists(name::EXPECT, "100-continue"),
             was_continued: false,
-            limit: limit.min(exchange.chain.asks.body_limit.unwrap_or(limit)),
-            is_mirrored: !exchange.chain.asks.mirrors.is_empty(),
+            limit: limit.min(exchange.chain.directives.body_limit.unwrap_or(limit)),
+            is_mirrored: !exchange.chain.directives.mirrors.is_empty(),
             replay: Some(ByteQueue::default()),
             end: is_empty.then_some(Frame::END),
         }

@@ -20,7 +20,7 @@ use crate::upstream::{Attempts, Backend, Dial, Picker};
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn send_copies(exchange: &Exchange<'_>, request: &RequestHead, body: &RequestBody) {
-    for mirror in &exchange.chain.asks.mirrors {
+    for mirror in &exchange.chain.directives.mirrors {
         if let Some(backend) = pick(exchange, mirror)
             && let Err(cause) = start(exchange, mirror, backend.clone(), request, body)
         {

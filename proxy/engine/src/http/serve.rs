@@ -20,7 +20,7 @@ use crate::transport::{Downstream, Timer};
 use crate::upstream::PinnedConnections;
 use crate::url::{self, normalize_host};
 
-/// What the requests of one client connection share.
+/// The state that the requests of one client connection share.
 pub struct ClientConnection<'a> {
     pub engine: &'a Arc<Engine>,
     pub listener: &'a Listener,
@@ -227,7 +227,7 @@ fn return_to_earlier_instance(exchange: &mut Exchange<'_>, connection: &ClientCo
     let logged_in = connection.pinned.instances();
     for token in logged_in
         .into_iter()
-        .chain(exchange.chain.asks.sticky_instance)
+        .chain(exchange.chain.directives.sticky_instance)
     {
         if dispatch.return_to(token, exchange.wanted_pool.as_ref(), max_requests) {
             return;

@@ -25,7 +25,7 @@ const STOP_GRACE: Duration = Duration::from_millis(500);
 /// How long input is discarded before a connection is closed, so that a reply is not lost to a reset.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// What the connections of one listener share.
+/// The state that the connections of one listener share.
 pub struct ListenerContext {
     pub engine: Arc<Engine>,
     pub listener: Listener,

@@ -36,7 +36,7 @@ impl Signal {
     }
 }
 
-/// Must stay in the task that first polls it.
+/// A watch must stay in the task that first polls it.
 pub(super) struct SignalWatch<'a> {
     signal: &'a Signal,
     registration: Option<Pin<Box<Notified<'a>>>>,

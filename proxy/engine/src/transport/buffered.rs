@@ -30,7 +30,7 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 pub struct BufferedIo {
-    /// Is dropped before the socket is closed.
+    /// The guard is dropped before the socket is closed.
     guard: Option<Box<dyn Send>>,
     io: Box<dyn Io>,
     pub input: BytesMut,

@@ -14,7 +14,7 @@ const MAX_READ_AHEAD: usize = 16 << 10;
 const MAX_DISCARDED: u64 = 256 << 10;
 const MAX_RESPONSE_HEAD: usize = 1 << 20;
 
-/// What both ends of HTTP/1 have in common.
+/// The state that connections from clients and to instances have in common.
 struct Connection {
     io: BufferedIo,
     parser: HeadParser,

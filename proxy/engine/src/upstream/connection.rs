@@ -26,7 +26,7 @@ pub struct TlsKey {
     pub credentials: u64,
 }
 
-/// Is boxed, as it moves in and out of the idle pool.
+/// An HTTP/1 connection. It is boxed, as it moves in and out of the idle pool.
 pub struct Http1Connection {
     pub transport: Http1Upstream,
     pub key: PoolKey,

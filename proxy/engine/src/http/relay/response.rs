@@ -13,7 +13,7 @@ use crate::transport::{self, MAX_QUEUED};
 
 /// All interim responses to one request. HTTP/2 has no flow control for them, so a flood must end.
 const MAX_INTERIM_SIZE: usize = 256 << 10;
-/// What each counts for besides its headers. That allows a slow job two thousand 102s.
+/// The size that an interim response counts for besides its headers. That allows a slow job two thousand 102s.
 const INTERIM_OVERHEAD: usize = 128;
 
 /// The client's side fails only if it has gone, or if the instance gave us what cannot be sent.
@@ -118,7 +118,7 @@ impl Relay<'_, '_> {
         if !head.may_have_body(&self.request.method) {
             length = BodyLength::Empty;
         }
-        if self.exchange.chain.asks.compression {
+        if self.exchange.chain.directives.compression {
             self.compressor = Compressor::for_response(self.request, &mut head, length);
         }
         // An HTTP/2 instance may send trailers after a body of a stated length. HTTP/1 needs chunks for them.

@@ -31,7 +31,7 @@ pub(super) const MAX_STREAMS: usize = 100;
 #[derive(Default)]
 pub(super) struct IdlePool {
     state: Mutex<State>,
-    /// Is held while an HTTP/2 connection is dialled, so that a burst of requests shares one.
+    /// This lock is held while an HTTP/2 connection is dialled, so that a burst of requests shares one.
     /// It holds how many streams the last one allowed.
     pub dialling: tokio::sync::Mutex<Option<usize>>,
 }
