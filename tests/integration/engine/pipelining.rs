@@ -10,6 +10,7 @@ const CHUNKED: &str =
 for_both_instances!(
     requests_in_one_write_are_answered_in_order,
     requests_are_all_answered_after_a_half_close,
+    a_half_close_is_no_leaving_after_a_reply_of_our_own_either,
     a_request_that_comes_while_another_waits_is_answered,
     a_crlf_after_a_post_is_passed_over,
 );
@@ -46,6 +47,15 @@ async fn requests_are_all_answered_after_a_half_close(pair: Pair) {
         expect_served(&rig, &mut client, request).await;
     }
     client.expect_close().await;
+}
+
+async fn a_half_close_is_no_leaving_after_a_reply_of_our_own_either(pair: Pair) {
+    let rig = Rig::start(pair).await;
+    let mut client = rig.socket().await;
+    client.write(["OPTIONS * HTTP/1.1\r\nHost: a\r\n\r\n", GET].concat());
+    client.half_close();
+    assert_eq!(client.reply().await.0.status(), 200);
+    expect_served(&rig, &mut client, GET).await;
 }
 
 async fn a_request_that_comes_while_another_waits_is_answered(pair: Pair) {

@@ -146,6 +146,17 @@ mod tests {
 
     use super::*;
 
+    /// rustls reports a close without an alert in this way.
+    #[tokio::test]
+    async fn an_unexpected_end_is_an_end() {
+        let reads = futures::stream::iter([io::Result::<&[u8]>::Err(
+            io::ErrorKind::UnexpectedEof.into(),
+        )]);
+        let socket = tokio::io::join(tokio_util::io::StreamReader::new(reads), tokio::io::sink());
+        let mut io = BufferedIo::new(Box::new(socket));
+        assert_eq!(poll_fn(|cx| io.poll_fill(cx)).await.unwrap(), 0);
+    }
+
     #[tokio::test]
     async fn a_connection_that_waits_holds_no_buffer() {
         let (near, mut far) = duplex(READ_SIZE);

@@ -82,6 +82,13 @@ async fn an_instance_that_closes_early_shortens_the_idle_time() {
         tokio::task::yield_now().await;
     }
     assert!(state().http1.is_empty());
+
+    let _theirs = [rig.put(LONG, None), rig.put(LONG, Some(1))];
+    assert!(rig.take(None, LONG / 2).is_none());
+    assert!(
+        rig.take(Some(1), LONG / 2).is_some(),
+        "a login must outlast it"
+    );
 }
 
 #[tokio::test]
