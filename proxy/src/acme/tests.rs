@@ -10,7 +10,7 @@ use super::host::{Host, HostRecord};
 
 const LONG_HOST: &str = "a-name-that-is-too-long-for-its-key.eu.shop.test";
 
-/// Those of the directory that the fixtures were recorded with.
+/// The keys of the directory that the fixtures were recorded with.
 pub(super) fn released_keys() -> Keys {
     let table = "[acme]\ndirectory = 'https://127.0.0.1:19443/dir'\n\
                  domains = ['shop.test']\naccept_terms = true";

@@ -28,7 +28,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Router, middleware};
-use tagway_config::{Listener, Problem};
+use tagway_config::Problem;
 use tagway_discovery::{Feed, Registry};
 use tagway_engine::listener::ConnectionLimiter;
 use tagway_engine::state::Engine;
@@ -49,8 +49,6 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Admin {
     pub address: SocketAddr,
-    /// With the ports that were really bound.
-    pub listeners: Vec<Listener>,
     pub started: Instant,
     pub published: Arc<Published>,
     pub feed: Feed,

@@ -26,7 +26,7 @@ pub struct ServiceName {
 ))]
 pub async fn status(State(admin): Shared) -> Json<StatusView> {
     let snapshot = admin.published.load();
-    let listeners = admin.listeners.iter().map(|listener| ListenerView {
+    let listeners = admin.engine.listeners.iter().map(|listener| ListenerView {
         name: listener.name.clone(),
         address: listener.address,
     });

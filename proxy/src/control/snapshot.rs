@@ -23,7 +23,7 @@ pub struct Snapshot {
     /// Until every source has reported, a missing route may only be late.
     pub loaded: bool,
     pub config: Arc<Config>,
-    /// What the engine has built from `config`.
+    /// The filters and TLS settings that the engine has built from `config`.
     pub settings: Arc<Settings>,
     pub table: Table,
     pub services: OrdMap<Arc<str>, Arc<Service>>,
@@ -139,9 +139,10 @@ impl Published {
 
     /// Waits for a snapshot newer than `seen`. False if `deadline` comes first.
     pub async fn newer_than(&self, seen: u64, deadline: Instant) -> bool {
-        let mut generation = self.generation.subscribe();
-        let newer = async { generation.wait_for(|now| *now > seen).await.is_ok() };
+        let newer = self.until(|| self.load().generation > seen);
         Instant::now() < deadline
-            && tokio::time::timeout_at(deadline.into(), newer).await == Ok(true)
+            && tokio::time::timeout_at(deadline.into(), newer)
+                .await
+                .is_ok()
     }
 }

@@ -172,7 +172,7 @@ impl Server {
             }),
             connector: Connector::new(max_clients),
             tls,
-            listeners: listeners.clone(),
+            listeners,
             access_log,
             unrouted: Default::default(),
             mirrors_dropped: Default::default(),
@@ -180,7 +180,6 @@ impl Server {
         };
         let admin = Arc::new(Admin {
             address: sockets.admin.local_addr()?,
-            listeners,
             started: Instant::now(),
             published,
             feed: feed.clone(),

@@ -23,8 +23,12 @@ impl Presence {
             return None;
         };
         let public = &config.routing.default_listeners;
-        let listener = admin.listeners.iter().find(|l| public.contains(&l.name));
-        let address = listener.or(admin.listeners.first())?.address;
+        let listener = admin
+            .engine
+            .listeners
+            .iter()
+            .find(|l| public.contains(&l.name));
+        let address = listener.or(admin.engine.listeners.first())?.address;
         let (announced, leaving) = (CancellationToken::new(), CancellationToken::new());
         let (admin, announcing, left) = (admin.clone(), announced.clone(), leaving.clone());
         let task = tokio::spawn(async move {

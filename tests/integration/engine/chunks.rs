@@ -11,7 +11,7 @@ for_both_instances!(
     unusual_framing_is_decoded_and_not_passed_on,
 );
 
-/// What each case is, and the rest of a body that a lenient parser would take as whole.
+/// Each case's name, and the rest of a body that a lenient parser would take as whole.
 fn malformed() -> Vec<(&'static str, String)> {
     let huge = "x".repeat(200_000);
     let cases = [

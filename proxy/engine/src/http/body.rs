@@ -74,10 +74,7 @@ impl RequestBody {
     /// Queues what earlier attempts have read.
     pub fn replay_to(&self, instance: &mut dyn BodyStream) -> Result<(), transport::Error> {
         if let Some(kept) = self.replay.as_ref().filter(|kept| !kept.is_empty()) {
-            let mut kept = kept.clone();
-            while !kept.is_empty() {
-                instance.queue_frame(Frame::Data(kept.pop(usize::MAX)))?;
-            }
+            instance.queue_data(kept.clone())?;
         }
         match &self.end {
             Some(end) => instance.queue_frame(end.clone()),

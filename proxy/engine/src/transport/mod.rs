@@ -71,6 +71,14 @@ pub trait BodyStream: Send {
     /// Adds a piece of the body for the peer. It leaves with the next flush.
     fn queue_frame(&mut self, frame: Frame) -> Result<(), Error>;
 
+    /// Adds all of `data` to the body for the peer.
+    fn queue_data(&mut self, mut data: ByteQueue) -> Result<(), Error> {
+        while !data.is_empty() {
+            self.queue_frame(Frame::Data(data.pop(usize::MAX)))?;
+        }
+        Ok(())
+    }
+
     /// The bytes that wait for a flush.
     fn queued(&self) -> usize;
 

@@ -112,16 +112,14 @@ impl Upstream {
     pub async fn fetch(
         &mut self,
         request: RequestHead,
-        mut body: ByteQueue,
+        body: ByteQueue,
     ) -> Result<ResponseHead, Error> {
         let length = match body.len() {
             0 => BodyLength::Empty,
             length => BodyLength::Known(length as u64),
         };
         self.queue_head(request, length)?;
-        while !body.is_empty() {
-            self.body().queue_frame(Frame::Data(body.pop(usize::MAX)))?;
-        }
+        self.body().queue_data(body)?;
         self.body().queue_frame(Frame::END)?;
         poll_fn(|cx| self.body().poll_flush(cx)).await?;
         loop {

@@ -30,8 +30,12 @@ pub async fn explain(
     Query(pairs): Query<Vec<(String, String)>>,
 ) -> Result<Json<ExplainView>, ApiError> {
     let snapshot = admin.published.load();
-    let question = Question::new(pairs.into_iter().collect(), &admin.listeners, &snapshot)
-        .map_err(ApiError::invalid)?;
+    let question = Question::new(
+        pairs.into_iter().collect(),
+        &admin.engine.listeners,
+        &snapshot,
+    )
+    .map_err(ApiError::invalid)?;
     let request = question.request();
     let route = snapshot.table.find(&request);
     let near = (snapshot.table).near_misses(&request, route.map(|route| &route.key));

@@ -36,7 +36,7 @@ pub fn run(args: RunArgs) -> anyhow::Result<()> {
 }
 
 fn print_tour(admin: &Admin) -> anyhow::Result<()> {
-    let web = reachable(admin.listeners[0].address);
+    let web = reachable(admin.engine.listeners[0].address);
     let program = std::env::args().next().unwrap_or("tagway".into());
     let tagway = match reachable(admin.address).to_string().as_str() {
         "127.0.0.1:9900" => program,

@@ -11,7 +11,7 @@ use crate::admin::Admin;
 pub const USER_AGENT: &str = "tagway-demo";
 
 pub fn start(admin: &Admin) -> anyhow::Result<()> {
-    let url = format!("http://{}/", reachable(admin.listeners[0].address));
+    let url = format!("http://{}/", reachable(admin.engine.listeners[0].address));
     let client = Client::builder()
         .no_proxy()
         .tls_certs_only([])

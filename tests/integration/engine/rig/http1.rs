@@ -24,7 +24,7 @@ enum Write {
     HalfClose,
 }
 
-/// What is left of the body that is being received.
+/// The rest of the body that is being received.
 #[derive(Clone, Copy)]
 enum Unread {
     Length(usize),

@@ -98,7 +98,7 @@ impl Stream {
         Self::new(Role::Client { connection, reply }, None)
     }
 
-    /// What tagway's SETTINGS allow. They have come once a reply has.
+    /// The number of streams that tagway's SETTINGS allow. Those have come once a reply has.
     pub fn stream_limit(&self) -> usize {
         let Role::Client { connection, .. } = &self.role else {
             panic!("only a client opens streams");

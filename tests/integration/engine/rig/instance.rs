@@ -24,7 +24,7 @@ pub enum Manner {
     DeclinesFirstRequest,
 }
 
-/// Its tasks end with the test's runtime.
+/// An instance's tasks end with the test's runtime.
 pub struct Instance {
     pub address: SocketAddr,
     pub version: Version,
