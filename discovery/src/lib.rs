@@ -24,7 +24,7 @@ mod testing;
 mod usage;
 
 pub use consul::{Consul, ConsulSettings, SelfRegistration};
-pub use endpoint::SettingError;
+pub use endpoint::{ServerModel, SettingError};
 pub use feed::{Changes, Feed, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
 pub use instance::{Health, Instance, OwnChecks, Placement};

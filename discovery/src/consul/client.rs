@@ -183,7 +183,11 @@ impl Client {
 
     async fn send(&self, request: RequestBuilder) -> Result<reqwest::Response, Error> {
         let request = self.settings.credentials.add_to(request).await;
-        request.send().await.map_err(|e| self.unreachable(&e))
+        let sent = self.settings.endpoint.send(request).await;
+        sent.map_err(|cause| Error::Unreachable {
+            address: self.settings.address(),
+            cause,
+        })
     }
 
     async fn read(&self, response: reqwest::Response) -> Result<Reply, Error> {

@@ -1,10 +1,13 @@
 //! How to reach Consul, from the variables that Consul's own CLI reads.
 
 use std::fmt;
+use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::endpoint::{Credentials, Endpoint, SettingError, Variables, non_blank, refuse};
+use crate::endpoint::{
+    Credentials, Endpoint, ServerModel, SettingError, Variables, non_blank, refuse,
+};
 
 #[derive(Clone)]
 pub struct ConsulSettings {
@@ -27,6 +30,17 @@ impl ConsulSettings {
     /// Reads the `CONSUL_*` variables. `url` overrides `CONSUL_HTTP_ADDR`.
     pub fn from_env(url: Option<&str>) -> Result<Self, SettingError> {
         Self::from_variables(url, &Variables(&|name| std::env::var(name).ok()))
+    }
+
+    /// Settings for the simulation, with `variables` in place of the environment. Not a stable API.
+    #[doc(hidden)]
+    pub fn for_model(
+        model: Arc<dyn ServerModel>,
+        variables: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, SettingError> {
+        let mut settings = Self::from_variables(None, &Variables(variables))?;
+        settings.endpoint.model = Some(model);
+        Ok(settings)
     }
 
     fn from_variables(url: Option<&str>, variables: &Variables) -> Result<Self, SettingError> {

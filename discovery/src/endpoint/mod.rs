@@ -1,16 +1,19 @@
 //! How to reach the HTTP API of Consul or Nomad, which take their settings in the same form.
 
 mod credentials;
+mod model;
 mod tls;
 mod variables;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::{ClientBuilder, Url, redirect};
+use reqwest::{ClientBuilder, RequestBuilder, Response, Url, redirect};
 
 pub(crate) use self::credentials::Credentials;
+pub use self::model::ServerModel;
 use self::tls::Tls;
 pub use self::variables::SettingError;
 pub(crate) use self::variables::{Variables, non_blank, refuse};
@@ -24,6 +27,8 @@ pub(crate) struct Endpoint {
     base: Url,
     unix_socket: Option<PathBuf>,
     tls: Tls,
+    /// Answers in place of the server, in the simulation.
+    pub model: Option<Arc<dyn ServerModel>>,
 }
 
 impl Endpoint {
@@ -60,7 +65,16 @@ impl Endpoint {
             base,
             unix_socket,
             tls,
+            model: None,
         })
+    }
+
+    /// Every request to the server goes through here. The error is the cause, in words.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, String> {
+        match &self.model {
+            Some(model) => model::send(model.as_ref(), request).await,
+            None => request.send().await.map_err(|error| root_cause(&error)),
+        }
     }
 
     /// For messages.

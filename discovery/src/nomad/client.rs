@@ -164,8 +164,9 @@ impl Client {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response, Error> {
-        let sent = self.settings.credentials.add_to(request).await.send().await;
-        let response = sent.map_err(|e| self.unreachable(root_cause(&e)))?;
+        let request = self.settings.credentials.add_to(request).await;
+        let sent = self.settings.endpoint.send(request).await;
+        let response = sent.map_err(|cause| self.unreachable(cause))?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);

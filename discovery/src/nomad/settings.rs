@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use crate::endpoint::{Credentials, Endpoint, SettingError, Variables, non_blank};
+use crate::endpoint::{Credentials, Endpoint, ServerModel, SettingError, Variables, non_blank};
 
 #[derive(Clone)]
 pub struct NomadSettings {
@@ -23,6 +24,17 @@ impl NomadSettings {
     /// Reads the `NOMAD_*` variables. `url` overrides `NOMAD_ADDR`.
     pub fn from_env(url: Option<&str>) -> Result<Self, SettingError> {
         Self::from_variables(url, &Variables(&|name| std::env::var(name).ok()))
+    }
+
+    /// Settings for the simulation, with `variables` in place of the environment. Not a stable API.
+    #[doc(hidden)]
+    pub fn for_model(
+        model: Arc<dyn ServerModel>,
+        variables: &dyn Fn(&str) -> Option<String>,
+    ) -> Result<Self, SettingError> {
+        let mut settings = Self::from_variables(None, &Variables(variables))?;
+        settings.endpoint.model = Some(model);
+        Ok(settings)
     }
 
     fn from_variables(url: Option<&str>, variables: &Variables) -> Result<Self, SettingError> {
