@@ -48,6 +48,8 @@ pub struct StartupSettings {
     pub admin: SocketAddr,
     pub consul: Switch,
     pub consul_connections: usize,
+    /// Which of an instance's tagged addresses in Consul to connect to.
+    pub consul_tagged_address: Option<String>,
     pub nomad: Switch,
     /// Empty for the one that `NOMAD_NAMESPACE` gives. `*` stands for all.
     pub nomad_namespaces: Vec<String>,
@@ -183,6 +185,7 @@ pub struct Overrides {
     pub admin_token: Option<Secret>,
     pub admin_read_token: Option<Secret>,
     pub consul: Option<Switch>,
+    pub consul_tagged_address: Option<String>,
     pub nomad: Option<Switch>,
     pub nomad_namespaces: Vec<String>,
     pub datacenter: Option<String>,

@@ -8,11 +8,12 @@ node_prefix "" {
   policy = "read"
 }
 
+# `list` is `read`, plus the right to watch where `acl.enable_key_list_policy` is on.
 key_prefix "tagway/" {
-  policy = "read"
+  policy = "list"
 }
 
 # Only with --tags fabio: its route commands.
 key_prefix "fabio/config" {
-  policy = "read"
+  policy = "list"
 }

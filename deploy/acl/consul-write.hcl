@@ -14,5 +14,5 @@ key_prefix "tagway/" {
 
 # Only with --tags fabio: its route commands.
 key_prefix "fabio/config" {
-  policy = "read"
+  policy = "list"
 }

@@ -36,6 +36,15 @@ impl Pace {
         self.full_at = self.full_at.max(now) + self.interval * tokens;
         (self.full_at - now).saturating_sub(self.interval * self.burst)
     }
+
+    /// Spends one token, if one is there now.
+    pub fn try_spend(&mut self, now: Instant) -> bool {
+        let is_available = self.clone().spend(1, now).is_zero();
+        if is_available {
+            self.spend(1, now);
+        }
+        is_available
+    }
 }
 
 /// Unlike `sleep`, does not wait for the timer's next tick when there is nothing to wait for.

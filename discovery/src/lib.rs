@@ -8,6 +8,7 @@ mod consul;
 mod endpoint;
 mod feed;
 mod file_watch;
+mod freshness;
 mod instance;
 mod local_policy;
 mod nomad;

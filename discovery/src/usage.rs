@@ -1,11 +1,15 @@
-//! Tells a source that cannot watch everything which services carry traffic.
+//! Tells a source that cannot watch everything which services carry traffic, and tells requests
+//! whether that source's last list may still be used.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+
+use crate::freshness::Freshness;
 
 #[derive(Debug, Clone)]
 pub struct Usage {
@@ -17,6 +21,7 @@ pub struct Usage {
 struct Shared {
     marked: Vec<Arc<Mark>>,
     readers: Vec<Arc<Reader>>,
+    freshness: HashMap<String, Weak<Freshness>>,
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +61,23 @@ impl Usage {
                 service: service.to_owned(),
                 set: AtomicBool::new(false),
             }),
+            freshness: self.freshness(service),
         }
+    }
+
+    /// The one [`Freshness`] that a service's sources and its requests share.
+    pub(crate) fn freshness(&self, service: &str) -> Arc<Freshness> {
+        let all = &mut self.shared.lock().freshness;
+        if let Some(freshness) = all.get(service).and_then(Weak::upgrade) {
+            return freshness;
+        }
+        // Forgotten services are cleared away before the map grows.
+        if all.len() == all.capacity() {
+            all.retain(|_, freshness| freshness.strong_count() > 0);
+        }
+        let freshness = Arc::new(Freshness::new(service));
+        all.insert(service.to_owned(), Arc::downgrade(&freshness));
+        freshness
     }
 
     /// Waits until some service is used. Returns at once if one was since the last `take`.
@@ -82,6 +103,7 @@ impl Usage {
 pub struct UseMarker {
     usage: Usage,
     mark: Arc<Mark>,
+    freshness: Arc<Freshness>,
 }
 
 impl UseMarker {
@@ -89,7 +111,9 @@ impl UseMarker {
     pub fn mark(&self) {
         let set = &self.mark.set;
         if !set.load(Ordering::Relaxed) && !set.swap(true, Ordering::Relaxed) {
-            let Shared { marked, readers } = &mut *self.usage.shared.lock();
+            let Shared {
+                marked, readers, ..
+            } = &mut *self.usage.shared.lock();
             // With no source reading the marks, those of forgotten services would pile up.
             if marked.len() == marked.capacity() {
                 marked.retain(|mark| Arc::strong_count(mark) > 1);
@@ -97,6 +121,23 @@ impl UseMarker {
             marked.push(self.mark.clone());
             readers.iter().for_each(|reader| reader.woken.notify_one());
         }
+    }
+
+    /// Whether a request that came at `arrival` may go out on the instances that are known.
+    /// Meant for every request: it takes no lock.
+    pub fn is_fresh(&self, arrival: Instant) -> bool {
+        self.freshness.is_fresh(arrival.into())
+    }
+
+    /// Has the service read again, and returns when the feed's consumer has dealt with the result.
+    /// It waits for half a second at most; the source then lists a problem.
+    pub async fn wait_until_fresh(&self, arrival: Instant) {
+        self.freshness.wait(arrival.into()).await;
+    }
+
+    /// Reports a sign that the known instances are out of date, such as a refused connection.
+    pub fn expire(&self) {
+        self.freshness.expire();
     }
 }
 

@@ -8,6 +8,7 @@ mod churn;
 mod commands;
 mod config;
 mod consul_access;
+mod consul_clusters;
 mod consul_health;
 mod consul_policy;
 mod consul_scale;

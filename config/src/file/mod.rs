@@ -82,6 +82,9 @@ struct File {
     /// The most connections to Consul.
     #[schemars(with = "Option<usize>", range(min = 16))]
     consul_connections: Option<Spanned<usize>>,
+    /// Which of an instance's tagged addresses in Consul to connect to, such as `wan` or `lan_ipv6`.
+    #[serde(alias = "consul-tagged-address")]
+    consul_tagged_address: Option<String>,
     /// Where traffic policy lives in Consul KV or Nomad Variables.
     #[serde(alias = "kv-prefix")]
     kv_prefix: Option<String>,
@@ -267,6 +270,11 @@ impl File {
             admin: flags.admin.unwrap_or(admin),
             consul: (flags.consul.clone().or(self.consul.clone())).unwrap_or(Switch::Off),
             consul_connections,
+            consul_tagged_address: names(
+                flags.consul_tagged_address.as_slice(),
+                self.consul_tagged_address.as_slice(),
+            )
+            .pop(),
             nomad: (flags.nomad.clone().or(self.nomad.clone())).unwrap_or(Switch::Off),
             nomad_namespaces: names(&flags.nomad_namespaces, &self.nomad_namespaces.0),
             datacenter: names(flags.datacenter.as_slice(), self.datacenter.as_slice()).pop(),

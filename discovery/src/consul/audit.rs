@@ -45,7 +45,7 @@ impl Servers {
         (!self.0.is_empty() && !other.0.is_empty()).then(|| !self.0.is_disjoint(&other.0))
     }
 
-    fn url(client: &Client) -> reqwest::Url {
+    pub fn url(client: &Client) -> reqwest::Url {
         client.url(["catalog", "service", "consul"])
     }
 
@@ -61,8 +61,17 @@ pub(super) struct Audit {
 }
 
 impl Audit {
-    /// Consul may return on new connections while the old ones stay silent for good.
     pub async fn run(client: &Client, thorough: bool) -> Result<Self, Error> {
+        loop {
+            let attempt = Self::attempt(client, thorough);
+            if let Some(audit) = client.during(client.era(), attempt).await {
+                return audit;
+            }
+        }
+    }
+
+    /// Consul may return on new connections while the old ones stay silent for good.
+    async fn attempt(client: &Client, thorough: bool) -> Result<Self, Error> {
         // The agent holds a request for a hung datacenter open, so knocks would use up its limit.
         if client.is_remote() {
             return Self::read(client, thorough, false).await;

@@ -83,7 +83,7 @@ pub(super) fn own_checks(checks: &[Check]) -> OwnChecks {
 pub(super) struct Fingerprint {
     /// One for each instance.
     nodes: Vec<String>,
-    digest: u64,
+    pub digest: u64,
 }
 
 impl Fingerprint {

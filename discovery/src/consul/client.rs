@@ -7,9 +7,12 @@ use reqwest::header::CONNECTION;
 use reqwest::{RequestBuilder, StatusCode, Url, Version};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
 
-use super::connections::Connections;
+use super::connections::{self, Connections};
+use super::lag::LagNotice;
 use super::settings::ConsulSettings;
 use crate::Source;
 use crate::cause::{excerpt, root_cause};
@@ -38,9 +41,17 @@ pub(super) struct Reply {
     index: Option<u64>,
     /// `None` for the 404 with which Consul says that there is no such key.
     body: Option<Vec<u8>>,
+    /// Whether Consul says that it left out what the token may not read.
+    pub is_filtered: bool,
+    /// False if the server that answered knows of no leader.
+    pub knows_leader: bool,
 }
 
 impl Reply {
+    pub fn is_not_found(&self) -> bool {
+        self.body.is_none()
+    }
+
     pub fn index(&self) -> Result<u64, Error> {
         // Index 0 would not block.
         let index = self.index.map(|index| index.max(1));
@@ -62,6 +73,11 @@ pub(super) struct Client {
     multiplexed: AtomicBool,
     /// Counts the times that all reading has started over.
     era: watch::Sender<u64>,
+    started: Instant,
+    /// Whether any server may answer reads, since there is no leader.
+    reads_stale: AtomicBool,
+    /// Why changes come by polling, if a watch has let us down lately.
+    pub watch_lag: LagNotice,
 }
 
 impl Client {
@@ -73,6 +89,9 @@ impl Client {
             source,
             multiplexed: AtomicBool::new(false),
             era: watch::Sender::new(0),
+            started: Instant::now(),
+            reads_stale: AtomicBool::new(false),
+            watch_lag: LagNotice::default(),
             settings,
         })
     }
@@ -88,8 +107,30 @@ impl Client {
     }
 
     /// Returns when `era` is over.
-    pub async fn ended(&self, era: u64) {
+    async fn ended(&self, era: u64) {
         self.era.subscribe().wait_for(|now| *now != era).await.ok();
+    }
+
+    /// Runs `work`, unless `era` ends first.
+    pub async fn during<T>(&self, era: u64, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.ended(era) => None,
+            result = work => Some(result),
+        }
+    }
+
+    pub fn reads_stale(&self) -> bool {
+        self.reads_stale.load(Ordering::Relaxed)
+    }
+
+    pub fn set_reads_stale(&self, allowed: bool) {
+        self.reads_stale.store(allowed, Ordering::Relaxed);
+        self.start_over();
+    }
+
+    pub fn tagged_address(&self) -> Option<&str> {
+        self.settings.tagged_address.as_deref()
     }
 
     pub fn is_remote(&self) -> bool {
@@ -102,6 +143,12 @@ impl Client {
 
     pub fn watch_slots(&self) -> usize {
         (self.connections.budget).watches(self.multiplexed.load(Ordering::Relaxed))
+    }
+
+    /// Whether so young a process may begin another watch, with `running` under way.
+    pub fn ramp_allows(&self, running: usize) -> bool {
+        self.multiplexed.load(Ordering::Relaxed)
+            || running < connections::watches_at_age(self.started.elapsed())
     }
 
     /// The name by which the rest of tagway knows a service.
@@ -130,17 +177,53 @@ impl Client {
 
     /// Reads from the leader, so that an answer is never older than the one before it.
     pub async fn fetch(&self, url: Url) -> Result<Reply, Error> {
+        let url = self.with_consistency(url);
         self.send_pooled(self.connections.pooled().get(url)).await
     }
 
     /// Like [`Self::fetch`], for when the pooled connections may all be dead.
     pub async fn fetch_anew(&self, url: Url) -> Result<Reply, Error> {
+        self.get_on_new_connection(self.with_consistency(url)).await
+    }
+
+    /// Reads from any server, which may be behind the leader.
+    pub async fn fetch_stale(&self, mut url: Url) -> Result<Reply, Error> {
+        url.query_pairs_mut().append_key_only("stale");
+        self.get_on_new_connection(url).await
+    }
+
+    async fn get_on_new_connection(&self, url: Url) -> Result<Reply, Error> {
         let request = self.connections.single_use.get(url).timeout(ANSWER_TIMEOUT);
         self.read(self.send(request).await?).await
     }
 
-    pub async fn transact(&self, operations: &impl Serialize) -> Result<Reply, Error> {
-        self.put(["txn"], operations).await
+    /// Without `?leader`, an agent with `discovery_max_stale` lets any server answer.
+    fn with_consistency(&self, mut url: Url) -> Url {
+        let mode = if self.reads_stale() {
+            "stale"
+        } else {
+            "leader"
+        };
+        url.query_pairs_mut().append_key_only(mode);
+        url
+    }
+
+    /// Runs KV operations as one transaction.
+    pub async fn transact(&self, operations: Vec<Value>) -> Result<Reply, Error> {
+        // This endpoint ignores `?ns=` and `?partition=`: each operation must name its own.
+        let scoped = |mut operation: Value| {
+            if let Some(namespace) = &self.settings.namespace {
+                operation["Namespace"] = json!(namespace);
+            }
+            if let Some(partition) = &self.settings.partition {
+                operation["Partition"] = json!(partition);
+            }
+            json!({"KV": operation})
+        };
+        let body: Vec<_> = operations.into_iter().map(scoped).collect();
+        let url = self.with_consistency(self.url(["txn"]));
+        self.send_pooled(self.connections.pooled().put(url).json(&body))
+            .await
     }
 
     pub async fn put<'a>(
@@ -153,12 +236,22 @@ impl Client {
     }
 
     /// A blocking query. The caller keeps their number within the budget.
+    ///
+    /// Since Consul 1.10 the agent may answer one on a service from its own streamed view, which
+    /// can be older than what [`Self::fetch`] has read.
     pub async fn watch(&self, mut url: Url, index: u64, wait: Duration) -> Result<Reply, Error> {
+        let is_multiplexed = self.multiplexed.load(Ordering::Relaxed);
+        let wait = if is_multiplexed {
+            wait
+        } else {
+            wait.min(connections::wait_at_age(self.started.elapsed()))
+        };
         url.query_pairs_mut()
             .append_pair("index", &index.to_string())
             .append_pair("wait", &format!("{}s", wait.as_secs()));
+        let url = self.with_consistency(url);
         let stream;
-        let request = if self.multiplexed.load(Ordering::Relaxed) {
+        let request = if is_multiplexed {
             stream = (self.connections.stream(&self.settings)).map_err(|e| self.unreachable(&e))?;
             stream.get(url)
         } else {
@@ -192,8 +285,10 @@ impl Client {
 
     async fn read(&self, response: reqwest::Response) -> Result<Reply, Error> {
         let status = response.status();
-        let index = (response.headers().get("X-Consul-Index"))
-            .and_then(|index| index.to_str().ok()?.parse().ok());
+        let header = |name| response.headers().get(name)?.to_str().ok();
+        let index = header("X-Consul-Index").and_then(|index| index.parse().ok());
+        let is_filtered = header("X-Consul-Results-Filtered-By-ACLs") == Some("true");
+        let knows_leader = header("X-Consul-KnownLeader") != Some("false");
         let body = response.bytes().await.map_err(|e| self.unreachable(&e))?;
         let body = match status {
             StatusCode::OK => Some(body.into()),
@@ -203,7 +298,12 @@ impl Client {
                 return Err(Error::Refused { status, message });
             }
         };
-        Ok(Reply { index, body })
+        Ok(Reply {
+            index,
+            body,
+            is_filtered,
+            knows_leader,
+        })
     }
 
     fn unreachable(&self, error: &dyn std::error::Error) -> Error {

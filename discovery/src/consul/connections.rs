@@ -2,8 +2,10 @@
 //!
 //! Consul locks out a whole host that holds too many, and counts an abandoned blocking query until
 //! its wait ends. So a watch keeps its place until Consul answers it, except after an outage.
+//! A process that ends abandons all its watches, so a young one has few of them, with short waits.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -15,6 +17,17 @@ const STREAMS_PER_CONNECTION: usize = 100;
 /// The catalog, policy, Fabio's route commands and the health checks.
 const SHARED_WATCHES: usize = 4;
 const FEWEST_CONNECTIONS: usize = 8;
+
+/// The longest wait for a process of this age. What it leaves behind when it ends is then gone after
+/// a small part of its lifetime, so the watches of many short lives do not add up.
+pub(super) fn wait_at_age(age: Duration) -> Duration {
+    (age / 8).max(Duration::from_secs(1))
+}
+
+/// The most watches on services for a process of this age. It covers lives of under a second.
+pub(super) fn watches_at_age(age: Duration) -> usize {
+    4 + (age.as_secs_f64() * 40.0) as usize
+}
 
 /// Each datacenter's part of the budget. None can borrow, so one that hangs starves no other.
 pub(super) fn share(total: usize, datacenters: usize) -> Result<usize, SettingError> {
@@ -106,5 +119,23 @@ impl Connections {
         );
         connections.push(client.clone());
         Ok(client)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_crash_loop_of_any_speed_stays_under_consuls_limit() {
+        let slots = Budget::new(64).watches(false);
+        for millis in (100..300_000).step_by(50) {
+            let lifetime = Duration::from_millis(millis);
+            let held = watches_at_age(lifetime).min(slots) + SHARED_WATCHES;
+            let wait = wait_at_age(lifetime).min(Duration::from_secs(30));
+            let dead_sets = (wait + wait / 16).div_duration_f64(lifetime).ceil() as usize;
+            let total = held * (1 + dead_sets);
+            assert!(total <= 160, "{total} connections at {lifetime:?}");
+        }
     }
 }

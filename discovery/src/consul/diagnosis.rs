@@ -5,12 +5,31 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::catalog::Catalog;
+use super::client::Client;
+use super::lag::LagNotice;
 use super::roster::Roster;
 use super::service::Service;
 use super::slots::Slots;
 
 /// How long a service may be listed yet empty before that is more than two answers crossing.
 const EMPTY_TOO_LONG: Duration = Duration::from_secs(2);
+
+pub(super) const NO_LEADER: &str = "Consul has no leader and no catalog was saved, so tagway routes \
+                                    by another server's view, which may be old";
+
+/// Why changes arrive late or only by polling. `unconfirmed` is about requests that got no fresh list.
+pub(super) fn lagging(client: &Client, unconfirmed: &LagNotice) -> Option<String> {
+    if client.reads_stale() {
+        return Some(NO_LEADER.to_owned());
+    }
+    let polling = client.watch_lag.cause();
+    let polling = polling.map(|cause| format!("tagway polls Consul, since {cause}"));
+    let unconfirmed = unconfirmed.cause().map(|cause| {
+        format!("requests went out on lists of instances that may be out of date: {cause}")
+    });
+    let causes: Vec<_> = polling.into_iter().chain(unconfirmed).collect();
+    (!causes.is_empty()).then(|| causes.join("; "))
+}
 
 /// Without `service:read`, Consul answers 200 with no services, not even its own.
 pub(super) fn hidden_services(catalog: &Catalog) -> Option<String> {
@@ -38,9 +57,10 @@ pub(super) fn slower(slots: Slots) -> Option<String> {
     let round = Slots { services, ..slots }.sweep_round();
     slots.crowded().then(|| {
         format!(
-            "there are too many services for {} watches, so those not in use follow more slowly: \
-             health within about 2 s, other changes within about {:.0} s. To watch them all, reach \
-             Consul over HTTPS or allow tagway more connections",
+            "there are too many services for {} watches, so a request to one of the others first \
+             waits for a fresh read of it. With no request, its health is seen within about 2 s and \
+             other changes within about {:.0} s. To watch them all, reach Consul over HTTPS or allow \
+             tagway more connections",
             slots.total,
             round.as_secs_f64(),
         )

@@ -14,6 +14,8 @@ mod diagnosis;
 mod entries;
 mod follower;
 mod kv;
+mod lag;
+mod leaderless;
 mod own_service;
 mod publisher;
 mod records;
@@ -22,6 +24,7 @@ mod roster;
 mod service;
 mod settings;
 mod slots;
+mod watch_health;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -74,6 +77,10 @@ impl Consul {
         let publisher = publisher::Publisher::new(feed.clone(), Source::Consul, policy);
         let follower = follower::Follower::new(client.clone(), publisher, &saved, selector, usage);
         tokio::spawn(follower.run());
+        tokio::spawn(leaderless::start_without_leader(
+            client.clone(),
+            feed.clone(),
+        ));
         Ok(Self {
             client,
             feed: feed.clone(),

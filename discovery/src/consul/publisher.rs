@@ -4,12 +4,14 @@
 //! would serve.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use tagway_config::Problem;
 
 use super::audit::History;
 use super::entries::Reading;
 use super::kv::PolicyLink;
+use crate::freshness::{Freshness, Lease, Renewal};
 use crate::{Feed, Instance, Source};
 
 pub(super) const BOOKMARK: &str = "catalog";
@@ -22,7 +24,11 @@ pub(super) struct Publisher {
     /// The services that the first load still waits for. `None` before the first catalog.
     unread: Option<BTreeSet<String>>,
     pending: BTreeMap<String, Vec<Instance>>,
+    /// The leases to renew once the next batch is out.
+    renewals: Vec<Renewal>,
     loaded: bool,
+    /// Why what is read may be old, although Consul answers.
+    pub caveat: Option<&'static str>,
 }
 
 #[derive(Default)]
@@ -44,7 +50,9 @@ impl Publisher {
             services: HashMap::new(),
             unread: None,
             pending: BTreeMap::new(),
+            renewals: Vec::new(),
             loaded: false,
+            caveat: None,
         }
     }
 
@@ -95,7 +103,7 @@ impl Publisher {
 
     /// Notes that Consul answers, so that what is published is current.
     pub fn heard(&self) {
-        if self.loaded && self.policy.progress().failure.is_none() {
+        if self.loaded && self.caveat.is_none() && self.policy.progress().failure.is_none() {
             self.feed.set_current(self.source);
         }
     }
@@ -113,9 +121,24 @@ impl Publisher {
         }
         let problem =
             |(id, cause): (String, String)| self.problem("bad-instance", cause).on_instance(&id);
-        let problems = reading.unusable.into_iter().map(problem).collect();
+        let mut problems: Vec<_> = reading.unusable.into_iter().map(problem).collect();
+        if reading.is_filtered {
+            let message = "Consul hides some of its instances, so they get no traffic: the token \
+                           lacks node:read for their nodes; add node_prefix \"\" { policy = \"read\" } \
+                           to its policy";
+            problems.push(self.problem("consul-filtered", message.to_owned()));
+        }
         self.conclude(service, problems);
         self.pending.insert(service.to_owned(), reading.instances);
+    }
+
+    /// Says until when a service's last reading may be used. `None` sets no limit.
+    pub fn renew(&mut self, freshness: Arc<Freshness>, lease: Option<Lease>) {
+        self.renewals.push(Renewal {
+            freshness,
+            source: self.source,
+            lease,
+        });
     }
 
     /// Lists a service that keeps failing, and lets the first load go on without it.
@@ -160,6 +183,13 @@ impl Publisher {
 
     /// Publishes all that is ready, as one batch.
     pub fn flush(&mut self, catalog_failure: Option<String>) {
+        self.flush_readings(catalog_failure);
+        if !self.renewals.is_empty() {
+            self.feed.renew(std::mem::take(&mut self.renewals));
+        }
+    }
+
+    fn flush_readings(&mut self, catalog_failure: Option<String>) {
         let progress = self.policy.progress();
         let complete = catalog_failure.is_none();
         let policy_fails = progress.failure.is_some();
@@ -167,7 +197,9 @@ impl Publisher {
         if remote {
             self.set_problem("datacenter-unreachable", catalog_failure.clone());
         }
-        (self.feed).set_failure(self.source, catalog_failure.or(progress.failure));
+        let failure = catalog_failure.or(progress.failure);
+        let caveat = || self.caveat.map(str::to_owned);
+        self.feed.set_failure(self.source, failure.or_else(caveat));
         if remote && !complete {
             self.feed.excuse(self.source);
         }

@@ -120,7 +120,7 @@ impl Records {
 
     /// `None` if the operation's condition did not hold.
     async fn attempt(&self, operation: Value) -> Result<Option<Value>, Error> {
-        match self.0.transact(&json!([{"KV": operation}])).await {
+        match self.0.transact(vec![operation]).await {
             Err(error) if is_lost_race(&error) => Ok(None),
             reply => reply?.json().map(Some),
         }

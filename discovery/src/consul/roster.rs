@@ -6,10 +6,8 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::service::{Activity, Service};
+use super::service::{FetchState, Service};
 use super::slots::Heat;
-
-type ByHeat = BTreeSet<(Reverse<Heat>, Arc<str>)>;
 
 /// A service changes only through [`Self::update`] or [`Self::update_all`], which file it anew.
 #[derive(Default)]
@@ -21,20 +19,26 @@ pub(super) struct Roster {
 #[derive(Default)]
 struct Queues {
     fetching: usize,
-    watching: usize,
-    stale: ByHeat,
-    fresh: ByHeat,
-    /// The fresh ones again, by when they were read.
-    by_age: BTreeSet<(Instant, Arc<str>)>,
+    to_fetch: BTreeSet<(Reverse<Urgency>, Arc<str>)>,
+    to_watch: BTreeSet<(Reverse<Heat>, Arc<str>)>,
+    /// By when they were last read.
+    to_sweep: BTreeSet<(Instant, Arc<str>)>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Place {
-    Stale(Heat),
-    Fresh(Heat, Instant),
-    Fetching,
-    Watching,
-    Parked,
+/// Fields are compared in order, and the highest is fetched first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Urgency {
+    has_waiting_request: bool,
+    heat: Heat,
+}
+
+/// A service's sort key in each queue that it is in.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Place {
+    is_fetching: bool,
+    to_fetch: Option<Urgency>,
+    to_watch: Option<Heat>,
+    to_sweep: Option<Instant>,
 }
 
 impl Roster {
@@ -44,10 +48,6 @@ impl Roster {
 
     pub fn fetching(&self) -> usize {
         self.queues.fetching
-    }
-
-    pub fn watching(&self) -> usize {
-        self.queues.watching
     }
 
     pub fn get(&self, key: &str) -> Option<&Service> {
@@ -64,10 +64,10 @@ impl Roster {
         self.services.insert(service.key.to_string(), service);
     }
 
-    pub fn remove(&mut self, key: &str) {
-        if let Some(service) = self.services.remove(key) {
-            self.queues.leave(&service.key, Place::of(&service));
-        }
+    pub fn remove(&mut self, key: &str) -> Option<Service> {
+        let service = self.services.remove(key)?;
+        self.queues.leave(&service.key, Place::of(&service));
+        Some(service)
     }
 
     pub fn update<T>(&mut self, key: &str, change: impl FnOnce(&mut Service) -> T) -> Option<T> {
@@ -80,31 +80,41 @@ impl Roster {
         }
     }
 
-    /// The most used of the idle services that may have changed.
+    /// The most urgent of the services that may have changed.
     pub fn next_to_fetch(&self) -> Option<Arc<str>> {
-        self.queues.stale.first().map(|(_, key)| key.clone())
+        self.queues.to_fetch.first().map(|(_, key)| key.clone())
     }
 
-    /// The most used of the other idle services.
+    /// The most used of the other services that have no watch.
     pub fn next_to_watch(&self) -> Option<(Heat, Arc<str>)> {
-        (self.queues.fresh.first()).map(|(Reverse(heat), key)| (*heat, key.clone()))
+        let (Reverse(heat), key) = self.queues.to_watch.first()?;
+        Some((*heat, key.clone()))
     }
 
-    /// The one of those that was read longest ago.
+    /// The service that was read longest ago, of those with no read due.
     pub fn next_to_sweep(&self) -> Option<Arc<str>> {
-        self.queues.by_age.first().map(|(_, key)| key.clone())
+        self.queues.to_sweep.first().map(|(_, key)| key.clone())
     }
 }
 
 impl Place {
     fn of(service: &Service) -> Self {
-        match service.activity {
-            Activity::Idle(_) if service.stale => Self::Stale(service.heat),
-            Activity::Idle(_) => Self::Fresh(service.heat, service.read_at),
-            Activity::Fetching => Self::Fetching,
-            Activity::Watching => Self::Watching,
-            Activity::Parked => Self::Parked,
+        let mut place = Self::default();
+        match service.fetch.state {
+            FetchState::Running => place.is_fetching = true,
+            FetchState::Parked => {}
+            FetchState::Idle if service.stale => {
+                place.to_fetch = Some(Urgency {
+                    has_waiting_request: service.has_waiting_request,
+                    heat: service.heat,
+                });
+            }
+            FetchState::Idle => {
+                place.to_watch = (!service.is_watched()).then_some(service.heat);
+                place.to_sweep = Some(service.read_at);
+            }
         }
+        place
     }
 }
 
@@ -121,28 +131,28 @@ impl Queues {
     }
 
     fn enter(&mut self, key: &Arc<str>, place: Place) {
-        match place {
-            Place::Stale(heat) => _ = self.stale.insert((Reverse(heat), key.clone())),
-            Place::Fresh(heat, read_at) => {
-                self.fresh.insert((Reverse(heat), key.clone()));
-                self.by_age.insert((read_at, key.clone()));
-            }
-            Place::Fetching => self.fetching += 1,
-            Place::Watching => self.watching += 1,
-            Place::Parked => {}
+        self.fetching += usize::from(place.is_fetching);
+        if let Some(urgency) = place.to_fetch {
+            self.to_fetch.insert((Reverse(urgency), key.clone()));
+        }
+        if let Some(heat) = place.to_watch {
+            self.to_watch.insert((Reverse(heat), key.clone()));
+        }
+        if let Some(read_at) = place.to_sweep {
+            self.to_sweep.insert((read_at, key.clone()));
         }
     }
 
     fn leave(&mut self, key: &Arc<str>, place: Place) {
-        match place {
-            Place::Stale(heat) => _ = self.stale.remove(&(Reverse(heat), key.clone())),
-            Place::Fresh(heat, read_at) => {
-                self.fresh.remove(&(Reverse(heat), key.clone()));
-                self.by_age.remove(&(read_at, key.clone()));
-            }
-            Place::Fetching => self.fetching -= 1,
-            Place::Watching => self.watching -= 1,
-            Place::Parked => {}
+        self.fetching -= usize::from(place.is_fetching);
+        if let Some(urgency) = place.to_fetch {
+            self.to_fetch.remove(&(Reverse(urgency), key.clone()));
+        }
+        if let Some(heat) = place.to_watch {
+            self.to_watch.remove(&(Reverse(heat), key.clone()));
+        }
+        if let Some(read_at) = place.to_sweep {
+            self.to_sweep.remove(&(read_at, key.clone()));
         }
     }
 }

@@ -17,6 +17,8 @@ pub struct ConsulSettings {
     pub max_connections: usize,
     /// The datacenters to follow besides the agent's own.
     pub failover: Vec<String>,
+    /// Which of an instance's tagged addresses to connect to, such as `wan`.
+    pub tagged_address: Option<String>,
     /// The KV path of Fabio's route commands, for as long as they are to be followed.
     pub fabio_path: watch::Receiver<Option<String>>,
     pub(super) endpoint: Endpoint,
@@ -60,6 +62,7 @@ impl ConsulSettings {
             kv_prefix: "tagway/".to_owned(),
             max_connections: 64,
             failover: Vec::new(),
+            tagged_address: None,
             endpoint: Endpoint::new("Consul", &address, tls, skip_verify, variables)?,
             credentials: Credentials::new("Consul", token, token_file, variables)?,
             namespace: scope("CONSUL_NAMESPACE"),
@@ -76,6 +79,7 @@ impl ConsulSettings {
         let scopes = [
             ("namespace", &self.namespace),
             ("partition", &self.partition),
+            ("tagged_address", &self.tagged_address),
         ];
         let named = (scopes.into_iter())
             .filter_map(|(kind, name)| Some(format!(" {kind}={}", name.as_ref()?)));

@@ -6,6 +6,11 @@ use tokio::time::Instant;
 
 const FASTEST_SWEEP_STEP: Duration = Duration::from_millis(40);
 const FASTEST_SWEEP_ROUND: Duration = Duration::from_secs(10);
+/// While watches lag, the sweep is how a service with no requests is seen to change.
+const POLLING_SWEEP_ROUND: Duration = Duration::from_secs(1);
+/// While every service has a watch that works, the sweep only checks on the watches.
+const CHECKING_SWEEP_STEP: Duration = Duration::from_millis(200);
+const CHECKING_SWEEP_ROUND: Duration = Duration::from_secs(3);
 const HALF_LIFE: Duration = Duration::from_secs(15);
 /// What is left of a single use after a minute.
 const IN_USE: f64 = 1.0 / 16.0;
@@ -55,13 +60,20 @@ impl Slots {
     }
 
     /// The time between two reads of the sweep.
-    pub fn sweep_step(self) -> Duration {
-        FASTEST_SWEEP_STEP.max(FASTEST_SWEEP_ROUND.div_f64(self.services.max(1) as f64))
+    pub fn sweep_step(self, watches_lag: bool) -> Duration {
+        let (step, round) = if watches_lag {
+            (FASTEST_SWEEP_STEP, POLLING_SWEEP_ROUND)
+        } else if self.crowded() {
+            (FASTEST_SWEEP_STEP, FASTEST_SWEEP_ROUND)
+        } else {
+            (CHECKING_SWEEP_STEP, CHECKING_SWEEP_ROUND)
+        };
+        step.max(round.div_f64(self.services.max(1) as f64))
     }
 
     /// How long the sweep takes to read every service.
     pub fn sweep_round(self) -> Duration {
-        self.sweep_step().mul_f64(self.services as f64)
+        self.sweep_step(false).mul_f64(self.services as f64)
     }
 
     /// Whether a service this hot may start a watch while `taken` are running.

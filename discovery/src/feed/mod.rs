@@ -7,6 +7,7 @@
 mod allocations;
 mod commands;
 mod holds;
+mod renewals;
 mod saved;
 mod sources;
 mod unread;
@@ -68,6 +69,7 @@ struct State {
     allocations: Allocations,
     /// What the consumer should not go without, each with the time until which it waits.
     awaited: BTreeMap<&'static str, Instant>,
+    renewals: renewals::Renewals,
     resolver: Resolver,
     policies: BTreeMap<String, PolicyKeys>,
     unread_tags: unread::UnreadTags,
@@ -86,7 +88,11 @@ impl Feed {
     }
 
     /// Waits for the next changes. Start every source first, so that `loaded` counts them all.
+    ///
+    /// Call it again only when the last changes are in force: that releases the requests which
+    /// wait for them in [`UseMarker::wait_until_fresh`](crate::UseMarker::wait_until_fresh).
     pub async fn changes(&self) -> Changes {
+        self.0.state.lock().renewals.batch_applied();
         while let Some(deadline) = self.held_back_until() {
             let _ = timeout_at(deadline, self.0.released.notified()).await;
         }
@@ -99,6 +105,7 @@ impl Feed {
         let expired = state.holds.expire(Instant::now());
         self.pass_on(&mut state, expired);
         let mut changes = std::mem::take(&mut state.pending);
+        state.renewals.batch_taken();
         let sources_loaded = state.sources.values().all(|s| s.is_loaded() || s.excused);
         changes.loaded = sources_loaded && state.resolver.has_first_answers();
         changes

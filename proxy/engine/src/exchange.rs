@@ -152,16 +152,30 @@ impl<'a> Exchange<'a> {
             .max(self.config().limits.stream_timeout)
     }
 
-    /// Picks a route and an instance from the newest table, after a short wait if the route is about to
-    /// get an instance. With an error, `dispatch` still holds the route if there is one.
+    /// Picks a route and an instance from the newest table, after a short wait if the service's instances
+    /// may be out of date, or the route is about to get one. With an error, `dispatch` still holds the route if there is one.
     pub async fn route(
         &mut self,
         request: &Request<'_>,
         mut now: Instant,
     ) -> Result<(), ProxyError> {
+        let arrival = now;
         loop {
             let routes = self.engine.routes.load();
-            let Err(error) = self.pick(&routes, request, now) else {
+            let picked = self.pick(&routes, request, now);
+            if let Some(Dispatch { target, .. }) = &self.dispatch
+                && target.spec.action == Action::Forward
+            {
+                // A fresh list may have arrived after the pick, so the table is checked second.
+                let is_fresh = target.in_use.is_fresh(arrival);
+                if !is_fresh || !self.engine.routes.is_newest(&routes) {
+                    drop(routes);
+                    target.in_use.wait_until_fresh(arrival).await;
+                    now = Instant::now();
+                    continue;
+                }
+            }
+            let Err(error) = picked else {
                 return Ok(());
             };
             let for_sources = (!routes.loaded).then(|| self.started + WAIT_FOR_FIRST_TABLE);
@@ -306,6 +320,8 @@ impl<'a> Exchange<'a> {
             self.engine
                 .control
                 .connection_refused(&dispatch.target.service, instance.key.address);
+            // The instance may have left unseen, so the retry waits for a fresh list.
+            dispatch.target.in_use.expire();
         }
         if self.started.elapsed() >= self.timeout() {
             return Err(error);

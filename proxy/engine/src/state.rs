@@ -79,6 +79,10 @@ impl RouteStore {
         self.current.load()
     }
 
+    pub(crate) fn is_newest(&self, routes: &Routes) -> bool {
+        self.current.load().generation == routes.generation
+    }
+
     pub fn store(&self, routes: Routes) {
         let generation = routes.generation;
         self.current.store(Arc::new(routes));

@@ -52,6 +52,9 @@ pub struct RunArgs {
     /// Discover services in Consul, at URL or where the CONSUL_* variables say
     #[arg(long, env = "TAGWAY_CONSUL", hide_env_values = true, value_name = "URL", num_args = 0..=1, default_missing_value = "true")]
     consul: Option<Switch>,
+    /// Connect to instances at this tagged address in Consul, such as wan, where they have one
+    #[arg(long, env = "TAGWAY_CONSUL_TAGGED_ADDRESS", value_name = "TAG")]
+    consul_tagged_address: Option<String>,
     /// Discover services and allocations in Nomad, at URL or where the NOMAD_* variables say
     #[arg(long, env = "TAGWAY_NOMAD", hide_env_values = true, value_name = "URL", num_args = 0..=1, default_missing_value = "true")]
     nomad: Option<Switch>,
@@ -129,6 +132,7 @@ impl RunArgs {
         flags.cert_dir = self.cert_dir;
         flags.admin = self.admin;
         flags.consul = self.consul;
+        flags.consul_tagged_address = self.consul_tagged_address;
         flags.nomad = self.nomad;
         flags.nomad_namespaces = self.nomad_namespaces;
         flags.datacenter = self.datacenter;

@@ -186,17 +186,23 @@ impl Member {
         match (self.health(), passes_check) {
             _ if self.is_admin_port => (Out, "its address is tagway's own admin listener"),
             _ if self.drained => (Out, "it is drained by hand"),
-            _ if self.weight == 0 => (Out, "its weight is 0"),
+            _ if self.weight == 0 && !self.has_zero_warning_weight() => (Out, "its weight is 0"),
             (Health::Maintenance, _) => (Out, "it is in maintenance"),
             (Health::Critical, _) => (failing, "it fails its checks"),
             (_, Some(false)) => (failing, "it fails tagway's own check"),
             _ if self.instance.stopping => (Reserve, "Nomad is stopping it"),
             _ if self.is_unclassified() => (Reserve, "Nomad has yet to say whether it is a canary"),
             (_, None) => (Reserve, "tagway has yet to check it"),
+            _ if self.weight == 0 => (Reserve, "it has a warning, and its weight for that is 0"),
             _ if self.instance.held => (Serving, "it is held while its source cannot be trusted"),
             (Health::Warning, _) => (Serving, "it has a warning, but no critical check"),
             (Health::Passing, _) => (Serving, "it is healthy"),
         }
+    }
+
+    /// Consul's `Weights.Warning = 0` means "prefer any other", where a tag's weight of 0 means "never".
+    fn has_zero_warning_weight(&self) -> bool {
+        self.weight == 0 && self.tags.weight.is_none() && self.instance.health == Health::Warning
     }
 
     pub fn serves(&self) -> bool {
@@ -204,10 +210,15 @@ impl Member {
     }
 
     pub(super) fn backend(&self, spec: &Arc<RouteSpec>) -> Option<Backend> {
+        let own_weight = if self.has_zero_warning_weight() {
+            1
+        } else {
+            self.weight
+        };
         let weight = match spec.sharing.as_ref().map(|sharing| sharing.weight) {
             Some(Weight::Relative(0)) => return None,
-            Some(Weight::Relative(factor)) => self.weight.saturating_mul(factor),
-            _ => self.weight,
+            Some(Weight::Relative(factor)) => own_weight.saturating_mul(factor),
+            _ => own_weight,
         };
         Some(Backend {
             endpoint: self.endpoint.clone()?,

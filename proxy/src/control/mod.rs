@@ -10,6 +10,7 @@ mod fixture;
 mod importers;
 mod member;
 mod model;
+mod observer;
 mod policy_store;
 mod probes;
 mod readings;

@@ -12,6 +12,7 @@ use tagway_engine::upstream::RetryBudget;
 use super::balance::balance;
 use super::clash::Claim;
 use super::declarations::{Author, Declarations, declare, keep_lingering};
+use super::observer::Observer;
 use super::readings::{Library, Readings};
 use super::targets::{TargetBuilder, may_overlap};
 use super::trial::{steer, stranded};
@@ -54,7 +55,7 @@ impl ServiceState {
             declared: Declarations::new(),
             next_deadline: None,
             retry_budget: Arc::default(),
-            in_use: UseObserver::new(move || in_use.mark()),
+            in_use: Arc::new(Observer(in_use)),
         }
     }
 

@@ -51,6 +51,7 @@ impl Sources {
                 settings.kv_prefix = startup.kv_prefix.clone();
                 settings.max_connections = startup.consul_connections;
                 settings.fabio_path = fabio_path.subscribe();
+                settings.tagged_address = startup.consul_tagged_address.clone();
                 settings.failover = startup.failover.clone();
                 let consul = Consul::start(settings, feed, selector.subscribe(), usage.clone());
                 PolicyStore::Consul(consul.context("cannot use Consul")?)

@@ -119,7 +119,17 @@ async fn consul_has_no_leader() {
     let leader = async || consul.get("/v1/status/leader").await;
     eventually_eq("the leader", leader, "").await;
     wait_until_stale(&tagway, Instant::now(), "No cluster leader").await;
+
+    // A new replica has no saved catalog, so it makes do with the remaining server's view.
+    let newcomer = Tagway::run().consul(&consul).start().await;
+    assert_eq!(newcomer.answerer("shop.test").await, "a");
+    newcomer
+        .wait_for_problem(&["source-lagging", "no leader"])
+        .await;
+    wait_for_status(&newcomer, "may be old").await;
+
     second.signal(Signal::SIGCONT);
+    wait_until_current(&newcomer).await;
     wait_until_current(&tagway).await;
     replace(&consul, &b).await;
     catches_up(&tagway, load).await;

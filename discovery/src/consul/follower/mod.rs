@@ -1,11 +1,14 @@
 //! Decides which services to read from Consul, and when.
 //!
-//! One task owns all the state. Each read is a short task that returns its cursor with the answer,
-//! and after each batch of answers [`Follower::schedule`] starts the reads that are due.
+//! One task owns all the state. Each read is a short task that returns its answer, and after each
+//! batch of answers [`Follower::schedule`] starts the reads that are due.
 //!
 //! The catalog and the list of all checks only hint at what changed. Instances always come from
-//! a service's own health endpoint. Answers that drop instances may first need an audit: see [`trust`].
+//! a service's own health endpoint: see [`reads`]. Answers that drop instances may first need an
+//! audit: see [`trust`]. A request does not go out on a reading that is too old: see [`leases`].
 
+mod leases;
+mod reads;
 mod trust;
 
 use std::sync::Arc;
@@ -15,17 +18,18 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use self::trust::{Auditing, Parked};
+use self::leases::Leases;
+use self::reads::{FetchStart, Outcome, WatchStart};
+use self::trust::Auditing;
 use super::audit::Audit;
 use super::catalog::Catalog;
 use super::checks::AllChecks;
 use super::client::{Client, Error};
 use super::cursor::Cursor;
 use super::diagnosis;
-use super::entries::{Entry, Reading};
 use super::publisher::{BOOKMARK, Publisher};
 use super::roster::Roster;
-use super::service::{Activity, Service};
+use super::service::Service;
 use super::slots::Slots;
 use crate::backoff::Pace;
 use crate::feed::Saved;
@@ -47,7 +51,8 @@ const FAILURES_TO_LIST: u32 = 3;
 enum Answer {
     Catalog(Box<Cursor>, Result<Catalog, Error>),
     Checks(Box<Cursor>, Result<AllChecks, Error>),
-    Service(Arc<str>, Box<Cursor>, Result<Vec<Entry>, Error>),
+    Fetch(FetchStart, Outcome),
+    Watch(WatchStart, Outcome),
     Audit(Result<Audit, Error>),
 }
 
@@ -58,7 +63,12 @@ pub(super) struct Follower {
     usage: Usage,
     reads: JoinSet<Answer>,
     services: Roster,
+    /// Includes the watches that no service waits for any more.
+    watches_running: usize,
+    watches_begun: u64,
+    leases: Leases,
     catalog: Option<Catalog>,
+    catalog_index: u64,
     auditing: Auditing,
     /// Whether an audit has passed yet. Services are read only after that.
     audited: bool,
@@ -77,10 +87,14 @@ impl Follower {
         usage: Usage,
     ) -> Self {
         let checks = client.url(["health", "state", "any"]);
-        let checks = Cursor::new(checks, Pace::new(Duration::from_secs(1), 2));
+        let checks = Cursor::new(
+            "health checks",
+            checks,
+            Pace::new(Duration::from_secs(1), 2),
+        );
         let mut services = Roster::default();
         (saved.services.iter())
-            .filter_map(|(key, instances)| Service::saved(&client, key, instances))
+            .filter_map(|(key, instances)| Service::saved(&client, &usage, key, instances))
             .for_each(|service| services.insert(service));
         publisher.expect_saved(services.iter().map(|s| s.key.to_string()).collect());
         Self {
@@ -90,7 +104,11 @@ impl Follower {
             usage,
             reads: JoinSet::new(),
             services,
+            watches_running: 0,
+            watches_begun: 0,
+            leases: Leases::new(),
             catalog: None,
+            catalog_index: 0,
             auditing: Auditing::new(saved.bookmark(BOOKMARK)),
             audited: false,
             failure: None,
@@ -101,7 +119,13 @@ impl Follower {
     pub async fn run(mut self) {
         let url = self.client.url(["catalog", "services"]);
         let pace = Pace::new(Duration::from_millis(100), 3);
-        self.read_catalog(Box::new(Cursor::new(url, pace)));
+        // No node has this metadata, so the answer is empty, but it has the catalog's index.
+        let mut probe = url.clone();
+        probe
+            .query_pairs_mut()
+            .append_pair("node-meta", "tagway-index-probe:none");
+        let cursor = Cursor::new("the list of services", url, pace).with_probe(probe);
+        self.read_catalog(Box::new(cursor));
         let [mut next_usage, mut next_sweep, mut next_diagnosis] = [Instant::now(); 3];
         loop {
             let crowded = self.slots().crowded() && self.publisher.is_loaded();
@@ -112,6 +136,7 @@ impl Follower {
             let audit_due = self.auditing.due();
             tokio::select! {
                 Some(Ok(answer)) = self.reads.join_next() => self.accept(answer),
+                Some(demand) = self.leases.demands.recv() => self.accept_demand(demand),
                 Ok(()) = self.selector.changed() => self.select_again(),
                 () = self.publisher.policy_progress() => {}
                 () = sleep_until(audit_due.unwrap_or(next_diagnosis)), if audit_due.is_some() => {}
@@ -119,14 +144,16 @@ impl Follower {
                     let step = USAGE_STEP_PER_SERVICE.mul_f64(self.note_usage() as f64);
                     next_usage = Instant::now() + step.clamp(USAGE_STEP, LONGEST_USAGE_STEP);
                 }
-                () = sleep_until(next_sweep), if crowded => {
+                () = sleep_until(next_sweep), if self.publisher.is_loaded() => {
                     self.sweep();
-                    next_sweep = (next_sweep + self.slots().sweep_step()).max(Instant::now());
+                    let step = self.slots().sweep_step(self.leases.watches_lag);
+                    next_sweep = (next_sweep + step).max(Instant::now());
                 }
                 () = sleep_until(next_diagnosis) => {
+                    self.check_watches();
+                    self.review_leases();
                     self.diagnose();
-                    if !self.slots().crowded() {
-                        // Uses that other datacenters' followers pass on would pile up.
+                    if !crowded {
                         self.note_usage();
                     }
                     next_diagnosis = Instant::now() + DIAGNOSIS_STEP;
@@ -138,11 +165,13 @@ impl Follower {
             if self.auditing.due().is_some_and(|due| due <= Instant::now()) {
                 self.begin_audit();
             }
-            let failure = self.failure.as_ref().map(Error::to_string);
-            (self.publisher).flush(failure.or_else(|| self.auditing.silence()));
             if self.failure.is_none() && self.audited {
                 self.schedule();
             }
+            self.renew_leases();
+            self.publisher.caveat = self.client.reads_stale().then_some(diagnosis::NO_LEADER);
+            let failure = self.failure.as_ref().map(Error::to_string);
+            (self.publisher).flush(failure.or_else(|| self.auditing.silence()));
         }
     }
 
@@ -159,7 +188,8 @@ impl Follower {
                 self.accept_checks(&cursor, checks);
                 self.checks = Some(cursor);
             }
-            Answer::Service(key, cursor, entries) => self.accept_service(key, cursor, entries),
+            Answer::Fetch(start, outcome) => self.accept_fetch(start, outcome),
+            Answer::Watch(start, outcome) => self.accept_watch(start, outcome),
             Answer::Audit(audit) => self.accept_audit(audit),
         }
     }
@@ -173,6 +203,7 @@ impl Follower {
             true => self.auditing.request(),
             false => self.auditing.history.index = index,
         }
+        self.catalog_index = index;
         let old = self.catalog.take().unwrap_or_default();
         let changed = catalog.changes_since(&old);
         let tags = |service: &&str| (self.client.service_key(service), catalog.tags(service));
@@ -183,7 +214,7 @@ impl Follower {
             self.services
                 .update(&self.client.service_key(name), |service| {
                     service.listed = catalog.lists(name);
-                    service.suspect();
+                    service.stale = true;
                 });
         }
         self.select(&catalog, changed);
@@ -206,7 +237,7 @@ impl Follower {
                 && self.services.get(&key).is_none()
                 && self.selector.borrow().selects(&key, &catalog.tags(service))
             {
-                let mut service = Service::new(&self.client, name);
+                let mut service = Service::new(&self.client, &self.usage, name);
                 service.listed = true;
                 self.services.insert(service);
                 added.push(key);
@@ -223,61 +254,9 @@ impl Follower {
         let Ok(checks) = checks else { return };
         self.services.update_all(|service| {
             if !checks.agree_with(&service.name, &service.fingerprint) {
-                service.suspect();
+                service.stale = true;
             }
         });
-    }
-
-    fn accept_service(
-        &mut self,
-        key: Arc<str>,
-        cursor: Box<Cursor>,
-        entries: Result<Vec<Entry>, Error>,
-    ) {
-        let Some(service) = self.services.get(&key) else {
-            return;
-        };
-        match entries {
-            Ok(_) if self.failure.is_some() => self.read_again(&key, cursor),
-            Ok(entries) => {
-                let reading = Reading::new(entries, &service.proven);
-                if service.needs_audit(&reading, cursor.index().unwrap_or_default()) {
-                    (self.services).update(&key, |service| service.activity = Activity::Parked);
-                    self.auditing.parked.push(Parked {
-                        key,
-                        cursor,
-                        reading,
-                    });
-                } else {
-                    self.accept_reading(&key, cursor, reading);
-                }
-            }
-            Err(error) => {
-                if cursor.failures() >= FAILURES_TO_LIST {
-                    self.publisher.unreadable(&key, error.to_string());
-                }
-                self.read_again(&key, cursor);
-            }
-        }
-    }
-
-    fn accept_reading(&mut self, key: &str, cursor: Box<Cursor>, mut reading: Reading) {
-        if cursor.era() != self.client.era() {
-            return self.read_again(key, cursor);
-        }
-        let accept = |service: &mut Service| {
-            service.note(&mut reading, cursor.index().unwrap_or_default());
-            service.activity = Activity::Idle(cursor);
-            service.is_gone()
-        };
-        let Some(is_gone) = self.services.update(key, accept) else {
-            return;
-        };
-        self.publisher.read(key, reading);
-        if is_gone {
-            self.services.remove(key);
-            self.publisher.forget(key);
-        }
     }
 
     /// Returns how many services were used.
@@ -285,8 +264,11 @@ impl Follower {
         let (used, now) = (self.usage.take(), Instant::now());
         for key in &used {
             self.services.update(key, |service| {
-                if !service.heat.in_use(now) {
-                    service.suspect();
+                // A watch is checked on for as long as its service is in use.
+                let needs_check = service.is_watched() || !service.heat.in_use(now);
+                let is_due = now - service.read_at >= self.leases.verify_interval;
+                if needs_check && is_due && !service.is_being_read() {
+                    service.stale = true;
                 }
                 service.heat.add_use(now);
             });
@@ -294,10 +276,12 @@ impl Follower {
         used.len()
     }
 
-    /// Finds what no hint shows: a new port or address, and any change to an instance with no check.
+    /// Finds what no hint shows: a new port or address, any change to an instance with no check,
+    /// and whatever a watch has missed.
     fn sweep(&mut self) {
         if let Some(oldest) = self.services.next_to_sweep() {
-            self.services.update(&oldest, Service::suspect);
+            self.services
+                .update(&oldest, |service| service.stale = true);
         }
     }
 
@@ -315,32 +299,19 @@ impl Follower {
         while self.services.fetching() < self.client.fetch_slots()
             && let Some(key) = self.services.next_to_fetch()
         {
-            self.read_service(key, Activity::Fetching, wait);
+            self.begin_fetch(key);
         }
         while let Some((heat, key)) = self.services.next_to_watch()
-            && slots.admit(heat.at(now), self.services.watching())
+            && slots.admit(heat.at(now), self.watches_running)
+            && self.client.ramp_allows(self.watches_running)
         {
-            self.read_service(key, Activity::Watching, wait);
+            self.begin_watch(key, wait);
         }
-        if slots.crowded() && self.publisher.is_loaded() {
+        if (slots.crowded() || self.leases.watches_lag) && self.publisher.is_loaded() {
             self.read_checks();
         } else if let Some(checks) = &mut self.checks {
             checks.rewind();
         }
-    }
-
-    fn read_service(&mut self, key: Arc<str>, activity: Activity, wait: Duration) {
-        let begun = self
-            .services
-            .update(&key, |service| service.begin(activity));
-        let Some(mut cursor) = begun.flatten() else {
-            return;
-        };
-        let client = self.client.clone();
-        self.reads.spawn(async move {
-            let entries = cursor.next(&client, wait).await;
-            Answer::Service(key, cursor, entries)
-        });
     }
 
     fn read_catalog(&mut self, mut cursor: Box<Cursor>) {
@@ -372,5 +343,7 @@ impl Follower {
         let hidden = diagnosis::hidden_instances(&self.services).filter(|_| self.failure.is_none());
         self.publisher.set_problem("consul-no-instances", hidden);
         (self.publisher).set_problem("consul-slower", diagnosis::slower(self.slots()));
+        let lagging = diagnosis::lagging(&self.client, &self.leases.unconfirmed);
+        self.publisher.set_problem("source-lagging", lagging);
     }
 }

@@ -1,18 +1,17 @@
 //! When the follower has its view audited, and what it does with the verdict.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::reads::FetchStart;
 use super::{Answer, Follower, WAIT};
 use crate::backoff::{self, Pace};
 use crate::consul::audit::{self, Audit, History, Verdict};
 use crate::consul::catalog::Catalog;
 use crate::consul::client::Error;
-use crate::consul::cursor::Cursor;
 use crate::consul::entries::Reading;
-use crate::consul::service::{Activity, Service};
+use crate::consul::service::Service;
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// An audit that takes longer suggests that connections have gone silent.
@@ -22,8 +21,8 @@ const SILENT: Duration = Duration::from_secs(3);
 
 /// An answer about a service that counts only once an audit, begun after it, has passed.
 pub(super) struct Parked {
-    pub key: Arc<str>,
-    pub cursor: Box<Cursor>,
+    pub start: FetchStart,
+    pub index: u64,
     pub reading: Reading,
 }
 
@@ -76,6 +75,12 @@ impl Auditing {
 
     pub fn request(&mut self) {
         self.broken = true;
+    }
+
+    /// Whether Consul is slow to answer, so that no request should wait for it.
+    pub fn is_overdue(&self) -> bool {
+        let running = self.running.as_ref();
+        running.is_some_and(|audit| audit.since.elapsed() >= OVERDUE)
     }
 
     pub fn silence(&self) -> Option<String> {
@@ -147,7 +152,7 @@ impl Follower {
         };
         match catalog {
             Some((_, catalog)) => self.believe(running.parked, &catalog),
-            None => (running.parked.into_iter()).for_each(|p| self.read_again(&p.key, p.cursor)),
+            None => (running.parked.into_iter()).for_each(|p| self.read_again(&p.start.key)),
         }
     }
 
@@ -176,7 +181,7 @@ impl Follower {
         if interrupted || recovered {
             self.services.update_all(|service| service.stale = true);
         }
-        let watching = self.services.watching() > 0;
+        let watching = self.watches_running > 0;
         if reset || interrupted && (!watching || self.auditing.may_abandon()) {
             self.client.start_over();
         }
@@ -190,28 +195,29 @@ impl Follower {
         }
         self.doubt_an_exodus(catalog);
         for Parked {
-            key,
-            cursor,
+            start,
+            index,
             reading,
         } in parked
         {
+            let key = start.key.clone();
             let Some(service) = self.services.get(&key) else {
                 continue;
             };
-            let lost = service.loses_instances(&reading);
+            let lost = service.loses_instances(&reading) && !service.has_overtaken(start.at, index);
             let hidden = lost && reading.is_empty() && catalog.lists(&service.name);
             // A new instance may have registered between the two answers.
             if hidden && !service.seemed_hidden {
                 (self.services).update(&key, |service| service.seemed_hidden = true);
-                self.read_again(&key, cursor);
+                self.read_again(&key);
                 continue;
             }
             // A deregistration raises the index, and filtering by ACL does not.
-            let unwritten = cursor.index() <= Some(service.index);
+            let unwritten = index <= service.index;
             if lost && (hidden || unwritten || self.auditing.history.is_blind()) {
                 self.publisher.doubt(&key);
             }
-            self.accept_reading(&key, cursor, reading);
+            self.accept_reading(start, index, reading);
         }
     }
 
@@ -224,11 +230,5 @@ impl Follower {
         if audit::is_exodus(&ids, populated.len()) {
             keys.into_iter().for_each(|key| self.publisher.doubt(key));
         }
-    }
-
-    pub(super) fn read_again(&mut self, key: &str, cursor: Box<Cursor>) {
-        self.services.update(key, |service| {
-            (service.activity, service.stale) = (Activity::Idle(cursor), true);
-        });
     }
 }

@@ -10,14 +10,12 @@ use serde::{Deserialize, Serialize};
 use tagway_config::{FabioKeys, Problem};
 use tokio::sync::watch;
 
-use super::follow::{BURST, Progress, STEP, WAIT, is_outage};
-use super::{Pair, Store};
-use crate::backoff::{self, Pace};
+use super::follow::{Progress, is_outage};
+use super::{Absence, Pair, Store};
 use crate::consul::audit::Servers;
 use crate::consul::client::Error;
-use crate::consul::cursor::Cursor;
 use crate::feed::Saved;
-use crate::{Feed, Source};
+use crate::{Feed, Source, backoff};
 
 const BOOKMARK: &str = "fabio";
 
@@ -118,15 +116,14 @@ impl Follower {
     async fn follow(&mut self, path: &str) {
         let store = self.store.clone();
         let url = store.url(path, &[("recurse", "")]);
-        let mut cursor = Cursor::new(url, Pace::new(STEP, BURST));
+        let mut cursor = store.cursor("Fabio's route commands", url, path);
         let (mut after_outage, mut failures) = (true, 0);
         loop {
             let read = async {
                 let era = cursor.era();
-                let pairs = cursor.next(&store.client, WAIT).await?;
+                let pairs = store.next_pairs(&mut cursor, path).await?;
                 let servers = (store.servers_if(after_outage || cursor.era() != era)).await?;
-                let index = cursor.index().unwrap_or_default();
-                self.settle(path, pairs, index, servers).await
+                self.settle(path, pairs, servers).await
             };
             let error = read.await.err();
             after_outage = (error.as_ref()).is_some_and(|error| after_outage || is_outage(error));
@@ -144,14 +141,11 @@ impl Follower {
         &mut self,
         path: &str,
         pairs: Vec<Pair>,
-        index: u64,
         servers: Option<Servers>,
     ) -> Result<(), Error> {
         let old = &self.known;
-        let rebuilt = (servers.as_ref()).is_some_and(|servers| {
-            (old.servers.matches(servers)).map_or(pairs.is_empty(), |same| !same)
-        });
-        let reset = rebuilt || index < old.index;
+        let has_other_servers = |servers| old.servers.matches(servers) == Some(false);
+        let rebuilt = servers.as_ref().is_some_and(has_other_servers);
         let mut denied = pairs.is_empty() && self.store.is_denied(path).await?;
         let mut new = Known {
             path: Some(path.to_owned()),
@@ -163,14 +157,19 @@ impl Follower {
         for (key, text) in old.keys.iter().filter(|_| old.path == new.path) {
             if new.keys.contains_key(key) {
                 continue;
-            } else if old.lost.contains(key) {
-                new.lost.insert(key.clone());
-            } else if self.store.is_denied(key).await? {
-                denied = true;
-            } else if reset {
+            }
+            if old.lost.contains(key) {
                 new.lost.insert(key.clone());
             } else {
-                continue;
+                let absence = self.store.explain_absence(key).await?;
+                if absence == Absence::Denied {
+                    denied = true;
+                    new.index = new.index.max(old.index);
+                } else if rebuilt || absence.is_unexplained(old.index) {
+                    new.lost.insert(key.clone());
+                } else {
+                    continue;
+                }
             }
             new.keys.insert(key.clone(), text.clone());
         }

@@ -9,11 +9,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::ledger::Listing;
-use super::{CommandLink, Pair, Store};
+use super::{CommandLink, Store};
 use crate::backoff::{self, Pace};
 use crate::consul::audit::Servers;
 use crate::consul::client::Error;
-use crate::consul::cursor::Cursor;
 
 /// Nothing wakes a watch when its token gains or loses rights, so this is how long that can take.
 pub(super) const WAIT: Duration = Duration::from_secs(10);
@@ -102,14 +101,14 @@ impl Store {
     /// One watch brings every service's policy.
     async fn follow_prefix(self: Arc<Self>, report: watch::Sender<Progress>) {
         let url = self.url(&self.prefix, &[("recurse", "")]);
-        let mut cursor = Cursor::new(url, Pace::new(STEP, BURST));
+        let mut cursor = self.cursor("policy", url, &self.prefix);
         let (mut after_outage, mut failures) = (true, 0);
         loop {
             let read = async {
                 let era = cursor.era();
-                let pairs: Vec<Pair> = cursor.next(&self.client, WAIT).await?;
+                let pairs = self.next_pairs(&mut cursor, &self.prefix).await?;
                 self.settle(Listing {
-                    index: cursor.index().unwrap_or_default(),
+                    is_filtered: cursor.is_filtered(),
                     keys: self.policy_in(pairs),
                     after_outage: self.servers_if(after_outage || cursor.era() != era).await?,
                 })
@@ -148,10 +147,11 @@ impl Store {
             // Policy outlives a service's instances.
             services.extend(self.ledger.lock().services().cloned());
             let read = async {
-                let (index, keys) = self.read(|service| services.contains(service)).await?;
+                let keys = self.read(&services).await?;
                 let steps = u32::try_from(1 + keys.len() / KEYS_PER_STEP).unwrap_or(BURST);
                 let listing = Listing {
-                    index,
+                    // A shared store is often granted only in part.
+                    is_filtered: false,
                     keys,
                     after_outage: self
                         .servers_if(Some(outages_seen) != outages_settled)
@@ -178,14 +178,17 @@ impl Store {
 
     /// Wakes its reader when the store or our view of it changes, and counts the outages for it.
     async fn signal_changes(self: Arc<Self>, wake: watch::Sender<u64>) {
-        let mut cursor = Cursor::new(self.folders_url(), Pace::new(STEP, BURST));
+        let mut cursor = self.cursor("policy", self.folders_url(), &self.prefix);
         let mut last = None;
         loop {
             let era = cursor.era();
             let answer = cursor.next::<Vec<String>>(&self.client, WAIT).await;
             let outage = answer.as_ref().is_err_and(is_outage) || cursor.era() != era;
+            // Without the right to list, each refusal stands for a change, which makes a poll.
+            let is_unlisted = answer.as_ref().is_err_and(|error| !is_outage(error));
+            self.set_unlisted(&self.prefix, is_unlisted);
             let seen = cursor.index().zip(answer.ok());
-            if seen != last || cursor.era() != era {
+            if is_unlisted || seen != last || cursor.era() != era {
                 last = seen;
                 wake.send_modify(|outages| *outages += u64::from(outage));
             }
@@ -202,19 +205,19 @@ impl Store {
     /// Finds out why keys have vanished, and then publishes.
     async fn settle(&self, listing: Listing) -> Result<(), Error> {
         let vanished = self.ledger.lock().vanished(&listing);
-        let mut denied = BTreeSet::new();
+        let mut absences = BTreeMap::new();
         for path in vanished {
-            if self.is_denied(&path).await? {
-                denied.insert(path);
-            }
+            let absence = self.explain_absence(&path).await?;
+            absences.insert(path, absence);
         }
         // Nothing to see may mean no right to see it. A shared store is often granted only in part.
         let prefix = &self.prefix;
-        let blind = listing.keys.is_empty() && !self.is_shared() && self.is_denied(prefix).await?;
+        let blind = listing.is_filtered
+            || listing.keys.is_empty() && !self.is_shared() && self.is_denied(prefix).await?;
         let cause = format!("the token lacks key_prefix {prefix:?} {{ policy = \"read\" }}");
         let mut ledger = self.ledger.lock();
         ledger.set_denied(blind.then_some(cause));
-        ledger.apply(listing, &denied);
+        ledger.apply(listing, &absences);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use tagway_config::Problem;
 
-use super::Stored;
+use super::{Absence, Stored};
 use crate::consul::audit::Servers;
 use crate::feed::Saved;
 use crate::{Feed, POLICY_KEYS, PolicyKeys, Source};
@@ -26,7 +26,8 @@ type Keys = BTreeMap<(String, &'static str), (Stored, Option<Hold>)>;
 pub(super) struct Ledger {
     feed: Feed,
     keys: Keys,
-    index: u64,
+    /// For saved keys whose own index was not saved: none of them is newer than this.
+    saved_index: u64,
     servers: Servers,
     published: BTreeMap<String, PolicyKeys>,
 }
@@ -39,11 +40,22 @@ struct Bookmark {
     servers: Servers,
     /// By service and name.
     lost: BTreeSet<(String, String)>,
+    /// By `SERVICE/NAME`.
+    #[serde(default)]
+    versions: BTreeMap<String, SavedVersion>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedVersion {
+    path: String,
+    created: u64,
+    modified: u64,
 }
 
 /// One read of the store.
 pub(super) struct Listing {
-    pub index: u64,
+    /// Whether Consul says that it left out keys which the token may not read.
+    pub is_filtered: bool,
     pub keys: Vec<Stored>,
     /// Who answers now, if Consul was out of reach since the last one, or this is the first.
     pub after_outage: Option<Servers>,
@@ -55,6 +67,7 @@ impl Ledger {
             index,
             servers,
             lost,
+            mut versions,
         } = saved.bookmark(BOOKMARK);
         let mut keys = Keys::new();
         for (service, policy) in &saved.policies {
@@ -62,13 +75,19 @@ impl Ledger {
                 let Some(value) = policy.get(name) else {
                     continue;
                 };
+                let version = versions.remove(&format!("{service}/{name}"));
+                let version = version.unwrap_or_else(|| SavedVersion {
+                    path: format!("{prefix}{service}/{name}"),
+                    created: 0,
+                    modified: 0,
+                });
                 let key = Stored {
                     service: service.clone(),
                     name,
-                    path: format!("{prefix}{service}/{name}"),
+                    path: version.path,
                     value: value.clone(),
-                    created: 0,
-                    modified: 0,
+                    created: version.created,
+                    modified: version.modified,
                 };
                 let is_lost = lost.contains(&(service.clone(), name.to_owned()));
                 keys.insert(
@@ -80,7 +99,7 @@ impl Ledger {
         Self {
             feed,
             keys,
-            index,
+            saved_index: index,
             servers,
             published: saved.policies.clone(),
         }
@@ -99,28 +118,48 @@ impl Ledger {
             .collect()
     }
 
-    pub fn apply(&mut self, listing: Listing, denied: &BTreeSet<String>) {
-        // A rebuilt store may have passed the old index by the time we are back, but then it
-        // has other servers, and none of the old keys.
-        let survived = |key: &Stored| {
-            let known = self.keys.get(&(key.service.clone(), key.name));
-            known.is_some_and(|(known, _)| known.created == key.created)
+    /// Whether `listing` is of another history than the known keys: of a cluster that was rebuilt,
+    /// or restored from a snapshot. Its index may have passed the old one by the time we look.
+    fn is_other_history(&self, listing: &Listing) -> bool {
+        let (mut has_survivor, mut has_older_version) = (false, false);
+        for key in &listing.keys {
+            if let Some((known, None | Some(Hold::Denied))) =
+                self.keys.get(&(key.service.clone(), key.name))
+                && known.path == key.path
+            {
+                has_survivor |= known.created == key.created;
+                has_older_version |= key.modified < known.modified;
+            }
+        }
+        let Some(servers) = listing.after_outage.as_ref().filter(|_| !has_survivor) else {
+            return has_older_version;
         };
-        let same_servers = |servers: &Servers| self.servers.matches(servers);
-        let rebuilt = match listing.after_outage.as_ref().map(same_servers) {
-            None | Some(Some(true)) => false,
-            Some(Some(false)) => true,
-            Some(None) => !listing.keys.iter().any(survived),
+        let is_rebuilt = match self.servers.matches(servers) {
+            Some(are_same) => !are_same,
+            // The token cannot see the servers. One service may well lose all its policy while
+            // this replica is away, but several hardly do.
+            None => self.published.len() > 1 && self.keys.values().all(|(it, _)| it.created > 0),
         };
+        is_rebuilt || has_older_version
+    }
+
+    /// `absences` has what was found out about each path from [`Self::vanished`].
+    pub fn apply(&mut self, listing: Listing, absences: &BTreeMap<String, Absence>) {
+        let is_other_history = self.is_other_history(&listing);
         if let Some(servers) = listing.after_outage {
             self.servers = servers;
         }
-        let index_fell = listing.index < std::mem::replace(&mut self.index, listing.index);
+        let saved_index = self.saved_index;
         self.keys.retain(|_, (key, hold)| {
-            *hold = match *hold {
-                Some(Hold::Lost) => Some(Hold::Lost),
-                _ if denied.contains(&key.path) && !index_fell => Some(Hold::Denied),
-                _ => (index_fell || rebuilt).then_some(Hold::Lost),
+            let is_unexplained = |it: &Absence| it.is_unexplained(written_at(key, saved_index));
+            let absence = absences.get(&key.path);
+            let is_lost = is_other_history || absence.is_some_and(is_unexplained);
+            *hold = if is_lost || *hold == Some(Hold::Lost) {
+                Some(Hold::Lost)
+            } else if absence == Some(&Absence::Denied) {
+                Some(Hold::Denied)
+            } else {
+                None
             };
             hold.is_some()
         });
@@ -133,6 +172,7 @@ impl Ledger {
     pub fn lost(&self, service: &str) -> PolicyKeys {
         (self.keys.values())
             .filter(|(key, hold)| key.service == service && *hold == Some(Hold::Lost))
+            .filter(|(key, _)| !key.value.is_empty())
             .map(|(key, _)| (key.name.to_owned(), key.value.clone()))
             .collect()
     }
@@ -158,9 +198,17 @@ impl Ledger {
         let keys = || self.keys.values();
         let stored = keys().filter(|(_, hold)| *hold != Some(Hold::Lost));
         let lost = keys().filter(|(_, hold)| *hold == Some(Hold::Lost));
+        let version = |key: &Stored| SavedVersion {
+            path: key.path.clone(),
+            created: key.created,
+            modified: key.modified,
+        };
         Bookmark {
+            versions: keys()
+                .map(|(key, _)| (format!("{}/{}", key.service, key.name), version(key)))
+                .collect(),
             index: stored
-                .map(|(key, _)| key.modified)
+                .map(|(key, _)| written_at(key, self.saved_index))
                 .max()
                 .unwrap_or_default(),
             servers: self.servers.clone(),
@@ -173,7 +221,8 @@ impl Ledger {
     fn publish(&mut self) {
         let mut policies = BTreeMap::<String, PolicyKeys>::new();
         let mut holds = BTreeMap::<&String, (Hold, Vec<&str>)>::new();
-        for (key, hold) in self.keys.values() {
+        // An empty value means the same as no key.
+        for (key, hold) in self.keys.values().filter(|(key, _)| !key.value.is_empty()) {
             let policy = policies.entry(key.service.clone()).or_default();
             policy.insert(key.name.to_owned(), key.value.clone());
             if let Some(hold) = *hold {
@@ -197,6 +246,15 @@ impl Ledger {
         if !changed.is_empty() {
             self.feed.publish_policies(changed);
         }
+    }
+}
+
+/// An index at which `key` is known to have existed.
+fn written_at(key: &Stored, saved_index: u64) -> u64 {
+    if key.modified == 0 {
+        saved_index
+    } else {
+        key.modified
     }
 }
 

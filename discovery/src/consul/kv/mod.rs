@@ -5,20 +5,23 @@ mod follow;
 mod ledger;
 mod write;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use reqwest::{StatusCode, Url};
 use serde::Deserialize;
-use serde_json::{Value, json};
-use tagway_config::Policy;
+use serde_json::json;
+use tagway_config::{Policy, Problem};
 
 pub(super) use fabio::CommandLink;
 pub(super) use follow::PolicyLink;
 pub(super) use write::is_lost_race;
 
 use super::client::{Client, Error};
+use super::cursor::Cursor;
+use crate::backoff::Pace;
 use crate::endpoint::or_default;
 use crate::feed::Saved;
 use crate::{Feed, POLICY_KEYS};
@@ -30,7 +33,29 @@ pub(super) struct Store {
     client: Arc<Client>,
     /// Empty, or ends with a slash.
     prefix: String,
+    feed: Feed,
     ledger: Mutex<ledger::Ledger>,
+}
+
+/// Why a listing lacks a key, as a read of that key alone tells.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Absence {
+    /// The token may not read it.
+    Denied,
+    /// There is no such key. Consul then gives the index of the whole store, which falls only if
+    /// Consul goes back in time. A folder's index is no such sign: it also falls when Consul clears
+    /// away the tombstone of a deleted key, after about 15 minutes.
+    Missing { store_index: u64 },
+    /// It has been written again since the listing.
+    Rewritten,
+}
+
+impl Absence {
+    /// Whether the key cannot have been deleted: that would have raised the store's index above
+    /// `written_at`, the index at which the key was known to exist.
+    fn is_unexplained(self, written_at: u64) -> bool {
+        matches!(self, Self::Missing { store_index } if store_index <= written_at)
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -78,7 +103,8 @@ impl Store {
     pub fn new(client: Arc<Client>, prefix: String, feed: Feed, saved: &Saved) -> Self {
         Self {
             client,
-            ledger: Mutex::new(ledger::Ledger::new(feed, &prefix, saved)),
+            ledger: Mutex::new(ledger::Ledger::new(feed.clone(), &prefix, saved)),
+            feed,
             prefix,
         }
     }
@@ -99,6 +125,51 @@ impl Store {
     /// Lists the folders under the prefix, with no values. Any write below them wakes it.
     fn folders_url(&self) -> Url {
         self.url(&self.prefix, &[("keys", ""), ("separator", "/")])
+    }
+
+    /// Follows `url`, which reads the keys that begin with `path`.
+    fn cursor(&self, subject: &'static str, url: Url, path: &str) -> Cursor {
+        // No such key exists, so the answer is empty, but it has the whole store's index.
+        let probe = self.url(&format!("{path}tagway-index-probe"), &[]);
+        Cursor::new(subject, url, Pace::new(follow::STEP, follow::BURST)).with_probe(probe)
+    }
+
+    /// The keys that begin with `path`, when they next change.
+    async fn next_pairs(&self, cursor: &mut Cursor, path: &str) -> Result<Vec<Pair>, Error> {
+        match cursor.next(&self.client, follow::WAIT).await {
+            // With `acl.enable_key_list_policy`, a watch needs the right to list, but a transaction
+            // needs only the right to read. The cursor's pause after each failure paces the polls.
+            Err(error) if error.is(StatusCode::FORBIDDEN) => {
+                let pairs = self.read_trees(vec![path.to_owned()]).await?;
+                self.set_unlisted(path, true);
+                Ok(pairs)
+            }
+            listed => {
+                self.set_unlisted(path, false);
+                listed
+            }
+        }
+    }
+
+    fn set_unlisted(&self, path: &str, is_unlisted: bool) {
+        let problem = is_unlisted.then(|| {
+            let message = format!(
+                "the keys under {path:?} cannot be watched, so they are polled each second: the \
+                 token lacks key_prefix {path:?} {{ policy = \"list\" }}"
+            );
+            Problem::new("policy-denied", message)
+        });
+        self.feed
+            .set_problem(&format!("consul/list/{path}"), problem);
+    }
+
+    /// The keys that begin with any of `starts`, read in one transaction.
+    async fn read_trees(&self, starts: Vec<String>) -> Result<Vec<Pair>, Error> {
+        // Unlike `get`, `get-tree` does not fail the transaction when there is no such key.
+        let get = |start: String| json!({"Verb": "get-tree", "Key": start});
+        let operations = starts.into_iter().map(get).collect();
+        let outcome: Outcome = self.client.transact(operations).await?.json()?;
+        Ok(outcome.results.into_iter().map(|it| it.pair).collect())
     }
 
     /// The policy keys among `pairs`, oldest first: of two spellings of a key, the later one counts.
@@ -122,49 +193,60 @@ impl Store {
         stored
     }
 
-    /// The store's index, and the policy of the `wanted` services. Each is read in one transaction.
-    async fn read(&self, wanted: impl Fn(&str) -> bool) -> Result<(u64, Vec<Stored>), Error> {
-        let listing = self.client.fetch(self.folders_url()).await?;
+    /// The policy of `services`. That of each one is read in one transaction.
+    async fn read(&self, services: &BTreeSet<String>) -> Result<Vec<Stored>, Error> {
+        let folders: Vec<String> = match self.client.fetch(self.folders_url()).await {
+            Ok(listing) => listing.json()?,
+            // Without the right to list, only the folders in lower case can be found.
+            Err(error) if error.is(StatusCode::FORBIDDEN) => {
+                let folder = |service| format!("{}{service}/", self.prefix);
+                services.iter().map(folder).collect()
+            }
+            Err(error) => return Err(error),
+        };
         let starts: &[&str] = match self.is_shared() {
             true => &Policy::KEY_STARTS,
             false => &[""],
         };
         let service_of = |folder: &str| {
             let name = folder.strip_prefix(&self.prefix)?.strip_suffix('/')?;
-            Some(name.to_lowercase()).filter(|service| wanted(service))
+            Some(name.to_lowercase()).filter(|service| services.contains(service))
         };
-        let mut folders: Vec<_> = (listing.json::<Vec<String>>()?.into_iter())
+        let mut folders: Vec<_> = (folders.into_iter())
             .filter_map(|folder| Some((service_of(&folder)?, folder)))
             .collect();
         folders.sort();
 
-        let mut transactions: Vec<Vec<Value>> = Vec::new();
+        let mut transactions: Vec<Vec<String>> = Vec::new();
         for spellings in folders.chunk_by(|a, b| a.0 == b.0) {
-            // Unlike `get`, `get-tree` does not fail the transaction when there is no such key.
-            let get = |key: String| json!({"KV": {"Verb": "get-tree", "Key": key}});
-            let gets: Vec<_> = (spellings.iter())
+            let trees: Vec<_> = (spellings.iter())
                 .flat_map(|(_, folder)| starts.iter().map(move |start| format!("{folder}{start}")))
-                .map(get)
                 .collect();
             match transactions.last_mut() {
-                Some(last) if last.len() + gets.len() <= TRANSACTION_LIMIT => last.extend(gets),
-                _ => transactions.push(gets),
+                Some(last) if last.len() + trees.len() <= TRANSACTION_LIMIT => last.extend(trees),
+                _ => transactions.push(trees),
             }
         }
         let mut pairs = Vec::new();
-        for operations in &transactions {
-            let outcome: Outcome = self.client.transact(operations).await?.json()?;
-            pairs.extend(outcome.results.into_iter().map(|result| result.pair));
+        for trees in transactions {
+            pairs.extend(self.read_trees(trees).await?);
         }
-        Ok((listing.index()?, self.policy_in(pairs)))
+        Ok(self.policy_in(pairs))
+    }
+
+    async fn explain_absence(&self, path: &str) -> Result<Absence, Error> {
+        match self.client.fetch(self.url(path, &[])).await {
+            Ok(reply) if reply.is_not_found() => Ok(Absence::Missing {
+                store_index: reply.index()?,
+            }),
+            Ok(_) => Ok(Absence::Rewritten),
+            Err(error) if error.is(StatusCode::FORBIDDEN) => Ok(Absence::Denied),
+            Err(error) => Err(error),
+        }
     }
 
     /// A listing leaves out what the token may not read; only a read of the key itself says so.
     async fn is_denied(&self, path: &str) -> Result<bool, Error> {
-        match self.client.fetch(self.url(path, &[])).await {
-            Ok(_) => Ok(false),
-            Err(error) if error.is(StatusCode::FORBIDDEN) => Ok(true),
-            Err(error) => Err(error),
-        }
+        Ok(self.explain_absence(path).await? == Absence::Denied)
     }
 }

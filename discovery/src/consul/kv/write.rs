@@ -22,14 +22,24 @@ impl Store {
         }
         let failed = |error: Error| WriteError::Store(error.to_string());
         for attempt in 1..=ATTEMPTS {
-            let (_, stored) = self.read(|name| name == service).await.map_err(failed)?;
+            let services = [service.to_owned()].into();
+            let stored = self.read(&services).await.map_err(failed)?;
             // The edit starts from the policy in force, so a write restores what Consul lost.
-            let mut policy = self.ledger.lock().lost(service);
+            let lost = self.ledger.lock().lost(service);
+            let mut policy = lost.clone();
             policy.extend((stored.iter()).map(|key| (key.name.to_owned(), key.value.clone())));
+            policy.retain(|_, value| !value.is_empty());
             edit(&mut policy).map_err(WriteError::Refused)?;
 
-            let operations = self.operations(service, &stored, &policy);
-            match self.client.transact(&operations).await {
+            // Other replicas hold a lost key until they see it written, and would never see it
+            // deleted. So it is cleared with an empty value, which stays for those that are away.
+            let mut to_store = policy.clone();
+            let blank = stored.iter().filter(|key| key.value.is_empty());
+            for name in lost.into_keys().chain(blank.map(|key| key.name.to_owned())) {
+                to_store.entry(name).or_default();
+            }
+            let operations = self.operations(service, &stored, &to_store);
+            match self.client.transact(operations).await {
                 Ok(_) => {
                     self.ledger.lock().written(service, &policy);
                     return Ok(policy);
@@ -49,7 +59,7 @@ impl Store {
     fn operations(&self, service: &str, stored: &[Stored], policy: &PolicyKeys) -> Vec<Value> {
         let operation = |verb: &str, path: &str, index: u64, value: Option<&String>| {
             let value = value.map(|value| BASE64_STANDARD.encode(value));
-            json!({"KV": {"Verb": verb, "Key": path, "Index": index, "Value": value}})
+            json!({"Verb": verb, "Key": path, "Index": index, "Value": value})
         };
         let existing = stored.iter().map(|key| match policy.get(key.name) {
             None => operation("delete-cas", &key.path, key.modified, None),

@@ -13,7 +13,7 @@ mod ticket;
 pub use dispatch::{Dispatch, NoInstance, Picked, dispatch};
 pub use evasion::evades_a_guard;
 pub use request::Request;
-pub use route::{Route, RouteKey, Share, Target, UseObserver};
+pub use route::{Route, RouteKey, ServiceObserver, Share, Target, UseObserver};
 pub use shares::{Rules, shares};
 pub use table::Table;
 pub use ticket::{Salt, Ticket};

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures::future::BoxFuture;
 use tagway_config::{FilterRef, Matcher, Policy, PoolRef, RouteSpec, Sticky};
 
 use super::{Request, Salt, Ticket};
@@ -51,26 +52,22 @@ pub struct Target {
     pub in_use: UseObserver,
 }
 
-/// Tells the control plane that a service carries traffic, so that it is watched first.
-#[derive(Clone)]
-pub struct UseObserver(Arc<dyn Fn() + Send + Sync>);
+/// A service's link to discovery.
+pub trait ServiceObserver: fmt::Debug + Send + Sync {
+    /// Notes that the service carries traffic, so that it is watched first. Called for every request.
+    fn mark(&self);
 
-impl UseObserver {
-    /// `mark` is called for every request.
-    pub fn new(mark: impl Fn() + Send + Sync + 'static) -> Self {
-        Self(Arc::new(mark))
-    }
+    /// Whether a request that came at `arrival` may use the instances in the table. Called for every request.
+    fn is_fresh(&self, arrival: Instant) -> bool;
 
-    pub fn mark(&self) {
-        self.0();
-    }
+    /// Returns, within a bounded time, once `is_fresh` holds for `arrival`.
+    fn wait_until_fresh(&self, arrival: Instant) -> BoxFuture<'_, ()>;
+
+    /// Reports a sign that the instances in the table are out of date.
+    fn expire(&self);
 }
 
-impl fmt::Debug for UseObserver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("UseObserver")
-    }
-}
+pub type UseObserver = Arc<dyn ServiceObserver>;
 
 #[derive(Debug, Clone)]
 pub struct Share {

@@ -1,0 +1,38 @@
+//! Holds a renewal back until the consumer routes by everything that was published before it.
+
+use super::Feed;
+use crate::freshness::Renewal;
+
+#[derive(Debug, Default)]
+pub(super) struct Renewals {
+    /// Waiting for changes that the consumer has yet to take.
+    pending: Vec<Renewal>,
+    /// Waiting for the batch that the consumer is applying. `None` while it has none.
+    taken: Option<Vec<Renewal>>,
+}
+
+impl Renewals {
+    pub fn batch_taken(&mut self) {
+        self.taken.get_or_insert_default().append(&mut self.pending);
+    }
+
+    pub fn batch_applied(&mut self) {
+        for renewal in self.taken.take().unwrap_or_default() {
+            renewal.apply();
+        }
+    }
+}
+
+impl Feed {
+    /// Publish the lists first. A renewal of an unchanged list does not wake the consumer.
+    pub(crate) fn renew(&self, renewals: Vec<Renewal>) {
+        let mut state = self.0.state.lock();
+        if !state.pending.instances.is_empty() {
+            state.renewals.pending.extend(renewals);
+        } else if let Some(taken) = &mut state.renewals.taken {
+            taken.extend(renewals);
+        } else {
+            renewals.into_iter().for_each(Renewal::apply);
+        }
+    }
+}
