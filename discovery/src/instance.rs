@@ -1,6 +1,7 @@
 //! One registered instance of a service, whatever source it came from.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use tagway_config::Address;
@@ -54,8 +55,11 @@ pub struct Instance {
     pub node: String,
     pub datacenter: String,
     pub address: Address,
-    /// Where to connect. `None` while a host name has never resolved.
+    /// Where to connect. `None` while a host name has never resolved. See also [`Self::sockets`].
     pub socket: Option<SocketAddr>,
+    /// The host name's addresses other than that of `socket`.
+    #[serde(skip)]
+    pub(crate) other_ips: Vec<IpAddr>,
     pub tags: Vec<String>,
     /// The source's weight for the instance in its present health.
     pub weight: u32,
@@ -76,9 +80,37 @@ pub struct Instance {
     /// It is critical only because of checks that have yet to run for the first time.
     #[serde(skip)]
     pub(crate) unchecked: bool,
+    /// It has no check, according to a source that gives no `own_checks`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) lacks_checks: bool,
+    /// A digest of the ids of its checks. Zero if the source does not give them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) check_ids: u64,
+    /// Set while it is held for a new check, so that a restart of tagway does not renew the grace.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) check_grace_ends: Option<SystemTime>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Instance {
+    /// Every address at which it may listen, with `socket` first.
+    pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
+        let port = self.address.port();
+        let others = self
+            .other_ips
+            .iter()
+            .map(move |ip| SocketAddr::new(*ip, port));
+        self.socket.into_iter().chain(others)
+    }
+
+    /// A node's checks, such as `serfHealth`, say nothing of the instance's process.
+    pub(crate) fn passes_own_check(&self) -> bool {
+        self.health.serves() && !self.lacks_checks && self.own_checks != Some(OwnChecks::Absent)
+    }
+
     /// The id of its allocation, if Nomad registered it.
     pub fn allocation(&self) -> Option<&str> {
         allocation_in(&self.id)
@@ -93,6 +125,7 @@ impl Instance {
             node: String::new(),
             datacenter: String::new(),
             socket: address.literal(),
+            other_ips: Vec::new(),
             address,
             tags: Vec::new(),
             weight: 1,
@@ -103,6 +136,9 @@ impl Instance {
             placement: Placement::Regular,
             stopping: false,
             unchecked: false,
+            lacks_checks: false,
+            check_ids: 0,
+            check_grace_ends: None,
         }
     }
 }

@@ -1,10 +1,19 @@
 //! One HTTP or TCP check of an instance.
 
-use reqwest::{Client, redirect};
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use reqwest::{Client, header, redirect};
 use tagway_config::{Address, Check, Probe};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, lookup_host};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
 
 use crate::cause::root_cause;
+
+/// The head start that each address of a name has over the next, as RFC 8305 recommends.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// Talks to the instance itself and nothing else, on a new connection each time.
 #[derive(Debug, Clone)]
@@ -31,22 +40,51 @@ impl Default for Prober {
 impl Prober {
     /// The error says why the check fails.
     pub async fn probe(&self, address: &Address, check: &Check) -> Result<(), String> {
-        let outcome = tokio::time::timeout(check.timeout, self.ask(address, &check.probe)).await;
+        let outcome = tokio::time::timeout(check.timeout, self.ask(address, check)).await;
         outcome.unwrap_or_else(|_| Err(format!("no answer in {:?}", check.timeout)))
     }
 
-    async fn ask(&self, address: &Address, probe: &Probe) -> Result<(), String> {
-        match probe {
-            Probe::Tcp => match TcpStream::connect((address.host(), address.port())).await {
-                Ok(_) => Ok(()),
-                Err(error) => Err(error.to_string()),
-            },
-            Probe::Http(path) => match self.0.get(format!("http://{address}{path}")).send().await {
-                Ok(response) if response.status().is_success() => Ok(()),
-                Ok(response) => Err(format!("answered {}", response.status())),
-                // Without the URL, whose query may hold a secret.
-                Err(error) => Err(root_cause(&error.without_url())),
-            },
+    async fn ask(&self, address: &Address, check: &Check) -> Result<(), String> {
+        let socket = choose_socket(address, check.timeout).await;
+        let socket = socket.map_err(|error| error.to_string())?;
+        let Probe::Http(path) = &check.probe else {
+            let connection = TcpStream::connect(socket).await;
+            return connection.map(drop).map_err(|error| error.to_string());
+        };
+        let host = address.to_string();
+        let host = host.strip_suffix(":80").unwrap_or(&host);
+        let request = self.0.get(format!("http://{socket}{path}"));
+        match request.header(header::HOST, host).send().await {
+            Ok(response) if response.status().is_success() => Ok(()),
+            Ok(response) => Err(format!("answered {}", response.status())),
+            // Without the URL, whose query may hold a secret.
+            Err(error) => Err(root_cause(&error.without_url())),
         }
     }
+}
+
+/// The host's only address, or else the first to accept a connection. Each has its turn within `budget`.
+async fn choose_socket(address: &Address, budget: Duration) -> io::Result<SocketAddr> {
+    let mut sockets = Vec::from_iter(lookup_host((address.host(), address.port())).await?);
+    if let [only] = sockets[..] {
+        return Ok(only);
+    }
+    // Requests try IPv4 first too.
+    sockets.sort_by_key(SocketAddr::is_ipv6);
+    let delay = ATTEMPT_DELAY.min(budget / (sockets.len() as u32 + 1));
+    let mut attempts = JoinSet::new();
+    for (turn, socket) in (0..).zip(sockets) {
+        attempts.spawn(async move {
+            sleep(delay * turn).await;
+            TcpStream::connect(socket).await.map(|_| socket)
+        });
+    }
+    let mut first_failure = None;
+    while let Some(ended) = attempts.join_next().await {
+        match ended? {
+            Ok(socket) => return Ok(socket),
+            Err(cause) => first_failure = first_failure.or(Some(cause)),
+        }
+    }
+    Err(first_failure.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
 }

@@ -39,7 +39,10 @@ pub(crate) struct Resolver {
 
 #[derive(Debug)]
 struct Name {
+    /// The address that identifies the name's instances. It is among `all`.
     ip: Option<IpAddr>,
+    /// The last good answer. As a set, it does not change when a name server rotates its records.
+    all: BTreeSet<IpAddr>,
     failure: Option<String>,
     users: BTreeSet<ServiceKey>,
     _task: AbortOnDropHandle<()>,
@@ -78,6 +81,7 @@ impl Resolver {
                 let task = follow(host.clone(), feed.clone(), self.lookups.clone());
                 Name {
                     ip: None,
+                    all: BTreeSet::new(),
                     failure: None,
                     users: BTreeSet::new(),
                     _task: AbortOnDropHandle::new(tokio::spawn(task)),
@@ -106,11 +110,13 @@ impl Resolver {
             tracing::warn!(host, cause, "a host name does not resolve");
         }
         name.failure = failure;
-        let old = name.ip;
-        name.ip = choose(old, &answer.unwrap_or_default());
-        if name.ip == old {
+        let ips = answer.unwrap_or_default();
+        let all = BTreeSet::from_iter(ips.iter().copied());
+        if all.is_empty() || all == name.all {
             return Vec::new();
         }
+        name.ip = choose(name.ip, &ips);
+        name.all = all;
         let refill = |key: &ServiceKey| {
             let mut instances = self.services[key].clone();
             self.fill(&mut instances);
@@ -151,6 +157,10 @@ impl Resolver {
     fn fill(&self, instances: &mut [Instance]) {
         for instance in instances {
             instance.socket = self.socket_of(instance);
+            if let Some(name) = self.names.get(instance.address.host()) {
+                let others = name.all.iter().filter(|ip| Some(**ip) != name.ip);
+                instance.other_ips = others.copied().collect();
+            }
         }
     }
 
@@ -220,6 +230,23 @@ mod tests {
         assert_eq!(choose(Some(a), &[b, a]), Some(a));
         assert_eq!(choose(Some(a), &[v6]), Some(v6));
         assert_eq!(choose(Some(a), &[]), Some(a));
+    }
+
+    #[tokio::test]
+    async fn every_address_is_passed_on_and_a_new_order_is_no_change() {
+        let (feed, mut resolver) = (Feed::default(), Resolver::default());
+        let key = ("shop".to_owned(), Source::Registry);
+        let instance = Instance::new(key.1, "shop", "a", "localhost:80".parse().unwrap());
+        resolver.track(&feed.downgrade(), &key, &mut [instance], true);
+        let mut answer = |ips: &[IpAddr]| {
+            let (_, instances) = resolver.answer("localhost", Ok(ips.to_vec())).pop()?;
+            Some(Vec::from_iter(instances[0].sockets().map(|it| it.ip())))
+        };
+        let [a, b, v6] = ["10.0.0.1", "10.0.0.2", "fd00::1"].map(|ip| ip.parse().unwrap());
+        assert_eq!(answer(&[v6, b, b]), Some(vec![b, v6]));
+        assert_eq!(answer(&[b, v6]), None);
+        assert_eq!(answer(&[a, v6, b]), Some(vec![b, a, v6]));
+        assert_eq!(answer(&[]), None);
     }
 
     #[tokio::test]

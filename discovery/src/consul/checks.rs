@@ -78,6 +78,12 @@ pub(super) fn own_checks(checks: &[Check]) -> OwnChecks {
     }
 }
 
+/// A digest of the checks' ids, in any order.
+pub(super) fn check_ids(checks: &[Check]) -> u64 {
+    let digest = |check: &Check| xxh3_64_with_seed(check.id.as_bytes(), 0);
+    checks.iter().map(digest).fold(0, u64::wrapping_add)
+}
+
 /// The checks that a service had when it was last read. Digests add up, so order does not matter.
 #[derive(Debug, Default)]
 pub(super) struct Fingerprint {

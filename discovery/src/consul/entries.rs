@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use tagway_config::Address;
 
-use super::checks::{Check, Fingerprint, Proven, own_checks};
+use super::checks::{Check, Fingerprint, Proven, check_ids, own_checks};
 use crate::endpoint::or_default;
 use crate::{Health, Instance, Source};
 
@@ -122,6 +122,7 @@ impl Entry {
             weight: weight.and_then(|w| w.try_into().ok()).unwrap_or(1),
             health,
             own_checks: Some(own_checks(&checks)),
+            check_ids: check_ids(&checks),
             registered: service.create_index.unwrap_or_default(),
             ..Instance::new(
                 Source::Consul,

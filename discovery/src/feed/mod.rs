@@ -131,7 +131,8 @@ impl Feed {
         let State {
             holds, resolver, ..
         } = &mut *state;
-        let released = holds.refused(service, |held| resolver.socket_of(held) == Some(socket));
+        let refuses = |instance: &Instance| resolver.socket_of(instance) == Some(socket);
+        let released = holds.refused(service, refuses, Instant::now());
         self.pass_on(&mut state, released);
     }
 

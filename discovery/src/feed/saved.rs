@@ -103,9 +103,12 @@ impl Feed {
             let list = instances.iter().map(unheld).collect();
             state.holds.update(key, list, Instant::now());
         }
+        let age = current_at.and_then(|at| at.elapsed().ok());
+        state.holds.note_saved_age(source, age, Instant::now());
         // A hold outlives the restart: the source has not vouched for those instances since.
+        let has_vanished = |it: &Instance| it.held && it.check_grace_ends.is_none();
         for (name, instances) in &saved.services {
-            if instances.iter().any(|instance| instance.held) {
+            if instances.iter().any(has_vanished) {
                 state.holds.doubt((name.clone(), source));
             }
         }

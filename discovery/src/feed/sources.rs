@@ -106,6 +106,7 @@ impl Feed {
 
     pub(crate) fn set_loaded(&self, source: Source) {
         let mut state = self.0.state.lock();
+        state.holds.set_loaded(source);
         state.sources.entry(source).or_default().current_at = Some(SystemTime::now());
         self.advance(&mut state, source, Standing::Fresh);
     }

@@ -11,6 +11,8 @@ use crate::endpoint::or_default;
 /// Ordered from best to worst, so the verdict of several checks is their maximum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Verdict {
+    /// The service has no check, so it passes while its tasks run.
+    NoChecks,
     Passing,
     /// A check has yet to run.
     Pending,
@@ -68,7 +70,7 @@ impl Report {
             _ => Verdict::Failing,
         };
         let verdicts = self.checks.iter().filter(concerns).map(verdict);
-        verdicts.max().unwrap_or(Verdict::Passing)
+        verdicts.max().unwrap_or(Verdict::NoChecks)
     }
 }
 
@@ -145,6 +147,6 @@ mod tests {
         assert_eq!(verdict("a", Some(50)), Verdict::Failing);
         assert_eq!(verdict("b", None), Verdict::Pending);
         assert_eq!(verdict("c", None), Verdict::Failing);
-        assert_eq!(verdict("unchecked", None), Verdict::Passing);
+        assert_eq!(verdict("unchecked", None), Verdict::NoChecks);
     }
 }

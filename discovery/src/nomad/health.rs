@@ -11,6 +11,7 @@ use super::checks::Verdict;
 use super::client::Client;
 use super::polls::Polls;
 use super::records::{Registration, Run};
+use crate::Instance;
 use crate::feed::Saved;
 
 /// An update in place registers a service a moment before it sets up the service's checks.
@@ -39,7 +40,7 @@ impl Verdicts {
             polls: Polls::new(client),
             known: HashMap::new(),
             saved: passing
-                .map(|instance| (instance.id.clone(), Verdict::Passing))
+                .map(|instance| (instance.id.clone(), saved_verdict(instance)))
                 .collect(),
         }
     }
@@ -131,12 +132,23 @@ impl Verdicts {
                 continue;
             };
             let verdict = report.verdict(registration, *run);
-            settled &= verdict == Verdict::Passing;
+            settled &= verdict <= Verdict::Passing;
             if last.replace(verdict) != Some(verdict) {
                 changed.insert(registration.key());
             }
         }
         self.polls.again(&id, settled);
         changed
+    }
+}
+
+/// The verdict behind an instance that was saved as serving.
+fn saved_verdict(instance: &Instance) -> Verdict {
+    if instance.check_grace_ends.is_some() {
+        Verdict::Pending
+    } else if instance.lacks_checks {
+        Verdict::NoChecks
+    } else {
+        Verdict::Passing
     }
 }

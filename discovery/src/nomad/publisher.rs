@@ -108,10 +108,11 @@ impl Publisher {
 fn judged(instance: Instance, verdict: Option<Verdict>) -> Instance {
     Instance {
         health: match verdict {
-            Some(Verdict::Passing) => Health::Passing,
+            Some(Verdict::NoChecks | Verdict::Passing) => Health::Passing,
             _ => Health::Critical,
         },
         unchecked: verdict == Some(Verdict::Pending),
+        lacks_checks: verdict == Some(Verdict::NoChecks),
         ..instance
     }
 }

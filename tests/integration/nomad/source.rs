@@ -186,6 +186,26 @@ async fn each_service_follows_its_own_checks_of_either_mode() {
 }
 
 #[tokio::test]
+async fn an_update_in_place_that_replaces_the_check_loses_no_request() {
+    let (nomad, job) = (Nomad::start().await, routed("shop"));
+    let tagway = Tagway::run().nomad(&nomad).start().await;
+    nomad.deploy(&job).await;
+    wait_for_health(&tagway, "shop", &["passing"]).await;
+    let load = Load::mixed(tagway.get("shop.test"));
+    submit(&nomad, &job, |group| {
+        let service = &mut group["Services"][0];
+        // The slow answer keeps the new check pending.
+        service["Checks"][0]["Name"] = json!("second");
+        service["Checks"][0]["Path"] = json!("/");
+        service["Checks"][0]["Header"] = json!({DELAY_HEADER: ["5000"]});
+    })
+    .await;
+    wait_for_health(&tagway, "shop", &["passing*"]).await;
+    load.advance(50).await;
+    load.finish().await.assert_no_failures();
+}
+
+#[tokio::test]
 async fn unreadable_checks_keep_the_last_verdict() {
     let (nomad, job) = (Nomad::start().await, routed("shop"));
     let front = Front::of(&nomad).await;

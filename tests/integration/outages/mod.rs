@@ -2,6 +2,7 @@
 
 mod front;
 mod holds;
+mod new_checks;
 mod own_service;
 mod saved;
 mod staleness;

@@ -3,18 +3,23 @@
 //! Every list that a source publishes passes through here. A doubt covers a service's next list
 //! only: what that list shows is confirmed, and leaves at once when it is deregistered later.
 
+mod evidence;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tagway_config::{Address, Problem};
 use tokio::time::Instant;
 
+use self::evidence::Evidence;
 use super::ServiceKey;
 use crate::{Instance, Source};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(120);
 /// How long a new check may take to run for the first time.
 const CHECK_GRACE: Duration = Duration::from_secs(30);
+/// An older saved catalog says too little about the processes that run now.
+const MAX_EVIDENCE_AGE: Duration = Duration::from_secs(120);
 /// Keeps a deadline within what the clock can express.
 const LONGEST_GRACE: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -27,14 +32,22 @@ pub(super) struct Holds {
     doubted: BTreeSet<ServiceKey>,
     /// Addresses that new instances took while some doubts had yet to become holds.
     claimed: HashSet<Address>,
+    evidence: BTreeMap<ServiceKey, ServiceEvidence>,
+    /// The sources that have delivered their first full state.
+    loaded: BTreeSet<Source>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+/// By [`evidence::key_of`].
+type ServiceEvidence = BTreeMap<u64, Evidence>;
+
+#[derive(Debug, Clone)]
 struct Hold {
     /// As it is served.
     instance: Instance,
     cause: Cause,
     until: Instant,
+    /// Of a vanished instance, for when it returns.
+    evidence: Option<Evidence>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,6 +65,8 @@ impl Default for Holds {
             holds: BTreeMap::new(),
             doubted: BTreeSet::new(),
             claimed: HashSet::new(),
+            evidence: BTreeMap::new(),
+            loaded: BTreeSet::new(),
         }
     }
 }
@@ -59,6 +74,20 @@ impl Default for Holds {
 impl Holds {
     pub fn set_grace(&mut self, grace: Duration) {
         self.grace = grace.min(LONGEST_GRACE);
+    }
+
+    pub fn set_loaded(&mut self, source: Source) {
+        self.loaded.insert(source);
+    }
+
+    /// Call once a saved catalog has been taken in. `None` is for an age that is not known.
+    pub fn note_saved_age(&mut self, source: Source, age: Option<Duration>, now: Instant) {
+        if age.is_some_and(|age| age <= MAX_EVIDENCE_AGE) {
+            return;
+        }
+        for (_, of_service) in self.evidence.iter_mut().filter(|(key, _)| key.1 == source) {
+            of_service.values_mut().for_each(|it| it.discard(now));
+        }
     }
 
     pub fn services_of(&self, source: Source) -> BTreeSet<ServiceKey> {
@@ -74,7 +103,7 @@ impl Holds {
 
     /// What the consumer should see of a service.
     pub fn served(&self, key: &ServiceKey) -> Vec<Instance> {
-        let held = || self.holds.get(key).into_iter().flatten();
+        let held = || self.holds_of(key);
         let overridden: HashSet<_> = held().map(|hold| identity(&hold.instance)).collect();
         (self.listed.get(key).into_iter().flatten())
             .filter(|instance| !overridden.contains(&identity(instance)))
@@ -94,7 +123,13 @@ impl Holds {
         let mut changed = Vec::new();
         if self.listed.get(&key).map_or(&[][..], Vec::as_slice) != list {
             let before = self.served(&key);
-            let holds = self.next_holds(&key, &before, &list, doubted, now);
+            let mut evidence = self.next_evidence(&key, &list, doubted, now);
+            let holds = self.next_holds(&key, &before, &list, &mut evidence, doubted, now);
+            if evidence.is_empty() {
+                self.evidence.remove(&key);
+            } else {
+                self.evidence.insert(key.clone(), evidence);
+            }
             if !holds.is_empty() && !self.holds.contains_key(&key) {
                 let (service, instances) = (&key.0, holds.len());
                 tracing::warn!(service, instances, "holding instances");
@@ -114,12 +149,25 @@ impl Holds {
         changed
     }
 
-    /// Ends the holds on those of a service's instances that `refuses` picks.
+    /// Ends the holds on those of a service's instances that `refuses` picks. Whatever listens
+    /// there later is another process, so their evidence ends too.
     pub fn refused(
         &mut self,
         service: &str,
         refuses: impl Fn(&Instance) -> bool,
+        now: Instant,
     ) -> Vec<ServiceKey> {
+        let of_service = self.listed.iter().filter(|(key, _)| key.0 == service);
+        for (key, listed) in of_service {
+            let Some(known) = self.evidence.get_mut(key) else {
+                continue;
+            };
+            for instance in listed.iter().filter(|instance| refuses(instance)) {
+                known
+                    .entry(evidence::key_of(instance))
+                    .and_modify(|it| it.discard(now));
+            }
+        }
         self.release(|key, hold| key.0 == service && refuses(&hold.instance))
     }
 
@@ -150,51 +198,90 @@ impl Holds {
         })
     }
 
+    /// The evidence on each instance of a new list.
+    fn next_evidence(
+        &self,
+        key: &ServiceKey,
+        list: &[Instance],
+        doubted: bool,
+        now: Instant,
+    ) -> ServiceEvidence {
+        let of_listed = self.evidence.get(key);
+        let of_vanished: ServiceEvidence = self
+            .holds_of(key)
+            .filter_map(|hold| Some((evidence::key_of(&hold.instance), hold.evidence?)))
+            .collect();
+        let predates_start = !self.loaded.contains(&key.1);
+        let next = |instance: &Instance| {
+            let id = evidence::key_of(instance);
+            let returned = of_vanished.get(&id);
+            let known = returned.or_else(|| of_listed?.get(&id));
+            let source_was_reset = doubted || returned.is_some();
+            let evidence = match known {
+                Some(known) => known
+                    .carried_to(instance, source_was_reset)
+                    .unwrap_or_else(|| Evidence::new(instance, false)),
+                None => Evidence::new(instance, predates_start),
+            };
+            Some((id, evidence.updated(instance, now)?))
+        };
+        list.iter().filter_map(next).collect()
+    }
+
+    /// Enters in `evidence` each grace that begins.
     fn next_holds(
         &self,
         key: &ServiceKey,
         before: &[Instance],
         list: &[Instance],
+        evidence: &mut ServiceEvidence,
         doubted: bool,
         now: Instant,
     ) -> Vec<Hold> {
         let listed: HashMap<_, _> = list.iter().map(|new| (identity(new), new)).collect();
-        let running: HashMap<_, _> = (self.holds.get(key).into_iter().flatten())
-            .map(|hold| (identity(&hold.instance), (hold.cause, hold.until)))
+        let vanished: HashMap<_, _> = self
+            .holds_of(key)
+            .filter(|hold| hold.cause == Cause::Vanished)
+            .map(|hold| (identity(&hold.instance), hold))
             .collect();
+        let service_is_empty = !list.iter().any(|instance| instance.health.serves());
         let hold = |old: &Instance| {
-            let running = running.get(&identity(old)).copied();
+            let (id, running) = (evidence::key_of(old), vanished.get(&identity(old)));
             // Until when the instance's absence would be excused.
             let excused = match running {
-                Some((Cause::Vanished, until)) => Some(until),
-                _ => (doubted && !self.claimed.contains(&old.address)).then(|| now + self.grace),
+                Some(hold) => Some(hold.until),
+                None => (doubted && !self.claimed.contains(&old.address)).then(|| now + self.grace),
             };
-            let (shown, cause, until) = match listed.get(&identity(old)) {
-                None => (old, Cause::Vanished, excused?),
-                Some(&new)
-                    if new.unchecked && old.health.serves() && new.address == old.address =>
-                {
-                    let until = match running {
-                        Some((Cause::Unchecked, until)) => until,
-                        _ => excused.unwrap_or(now).max(now + CHECK_GRACE),
-                    };
-                    (new, Cause::Unchecked, until)
-                }
-                Some(_) => return None,
+            let Some(&new) = listed.get(&identity(old)) else {
+                let of_listed = || self.evidence.get(key)?.get(&id).copied();
+                return Some(Hold {
+                    instance: held(old, old, None),
+                    cause: Cause::Vanished,
+                    until: excused?,
+                    evidence: running.map_or_else(of_listed, |hold| hold.evidence),
+                });
             };
-            let instance = Instance {
-                health: old.health,
-                weight: old.weight,
-                held: true,
-                ..shown.clone()
-            };
-            (until > now).then_some(Hold {
-                instance,
-                cause,
+            // An instance that has moved has no evidence under its old address.
+            let evidence = evidence.get_mut(&id)?;
+            if !old.health.serves() || !evidence.earns_grace(new, service_is_empty) {
+                return None;
+            }
+            let full_grace = excused.unwrap_or(now).max(now + CHECK_GRACE);
+            let until = *evidence.grace_ends.get_or_insert(full_grace);
+            let ends = SystemTime::now() + until.saturating_duration_since(now);
+            Some(Hold {
+                instance: held(new, old, Some(ends)),
+                cause: Cause::Unchecked,
                 until,
+                evidence: None,
             })
         };
-        before.iter().filter_map(hold).collect()
+        let holds = before.iter().filter_map(hold);
+        holds.filter(|hold| hold.until > now).collect()
+    }
+
+    fn holds_of(&self, key: &ServiceKey) -> impl Iterator<Item = &Hold> + use<'_> {
+        self.holds.get(key).into_iter().flatten()
     }
 
     fn release(&mut self, ends: impl Fn(&ServiceKey, &Hold) -> bool) -> Vec<ServiceKey> {
@@ -206,6 +293,17 @@ impl Holds {
             !holds.is_empty()
         });
         changed
+    }
+}
+
+/// `instance`, with the health and weight that it had as `before`.
+fn held(instance: &Instance, before: &Instance, check_grace_ends: Option<SystemTime>) -> Instance {
+    Instance {
+        health: before.health,
+        weight: before.weight,
+        held: true,
+        check_grace_ends,
+        ..instance.clone()
     }
 }
 
