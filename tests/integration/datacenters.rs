@@ -1,5 +1,9 @@
 //! Several Consul datacenters, joined over the WAN and read through the agent of `dc1`.
 
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::http::StatusCode;
+use axum::routing::get;
 use serde_json::{Value, json};
 
 use crate::support::{Backend, Consul, Fleet, Launch, Load, Relay, Service, Signal, Tagway};
@@ -78,6 +82,40 @@ async fn a_dead_local_instance_is_covered_before_consul_knows() {
     let tagway = with_failover(&dc1, "dc2").start().await;
     tagway.wait_for_instances("shop", 2).await;
     assert_share(&tagway, 40, "far", 100.0).await;
+}
+
+#[tokio::test]
+async fn one_clients_failing_requests_move_nobody_to_another_datacenter() {
+    let (dc1, dc2) = two_datacenters().await;
+    let broken_body = async || {
+        let parts = [Ok(Bytes::from("part")), Err(std::io::Error::other("bug"))];
+        Body::from_stream(futures::stream::iter(parts))
+    };
+    let bugs = Router::new()
+        .route("/500", get(StatusCode::INTERNAL_SERVER_ERROR))
+        .route("/503", get(StatusCode::SERVICE_UNAVAILABLE))
+        .route("/hangs", get(std::future::pending::<()>))
+        .route("/breaks", get(broken_body));
+    let tags = [
+        ROUTE,
+        "tagway.route=/hangs timeout=20ms",
+        "tagway.route=/wrong-proto proto=https tls-verify=false",
+    ];
+    let _far = add(&dc2, "shop", "far", &[ROUTE]).await;
+    let tagway = with_failover(&dc1, "dc2").start().await;
+    let mut near = Vec::new();
+    for id in ["near-1", "near-2", "near-3"] {
+        let backend = Backend::with_routes(id, bugs.clone());
+        dc1.register(&Service::on("shop", &backend).tags(&tags))
+            .await;
+        near.push(backend);
+        tagway.wait_for_instances("shop", near.len() + 1).await;
+        for path in ["/500", "/503", "/hangs", "/breaks", "/wrong-proto"] {
+            let tally = Load::sample(tagway.get(path), 24).await;
+            assert_eq!(tally.count("near"), 0, "{path}: {tally:?}");
+            assert_share(&tagway, 24, "near", 100.0).await;
+        }
+    }
 }
 
 #[tokio::test]

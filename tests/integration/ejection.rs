@@ -1,5 +1,6 @@
 //! Which of a pool's instances get traffic: ejection, active checks, slow start and fail-open.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -79,17 +80,47 @@ async fn five_errors_in_a_row_eject_an_instance_and_fewer_do_not() {
 }
 
 #[tokio::test]
-async fn a_pool_whose_instances_are_all_ejected_still_uses_them() {
+async fn instances_that_fail_alike_all_stay_in_service() {
     let (tagway, backends) = (Tagway::run().start().await, ["a", "b"].map(failing));
     for backend in &backends {
         tagway.publish("shop", backend, ROUTE).await;
     }
     Load::sample(tagway.get("/"), 100).await;
-    assert!(ejections(&tagway).await >= 2.0);
     assert_eq!(backends.iter().map(Backend::replies).sum::<usize>(), 100);
-    Load::sample(tagway.get("/fine"), 20)
-        .await
-        .assert_no_failures();
+    // Chance may give one of them five errors before the other has any. Its first trial ends that.
+    eventually("both to be in service", async || {
+        tagway.get("/").reply().await;
+        !is(&tagway, "a", "ejected").await && !is(&tagway, "b", "ejected").await
+    })
+    .await;
+    let before = ejections(&tagway).await;
+    Load::sample(tagway.get("/"), 100).await;
+    assert_eq!(ejections(&tagway).await, before);
+}
+
+#[tokio::test]
+async fn a_client_that_picks_its_instances_ejects_at_most_half() {
+    let sticky = "[filter.stick]\ntype = 'sticky'\ncookie = 's'";
+    let tagway = Tagway::run().config(sticky).start().await;
+    let backends = ["a", "b", "c", "d"].map(failing);
+    for backend in &backends {
+        let tags = ["tagway.route=/ use=stick"];
+        tagway.publish("shop", backend, &tags).await;
+    }
+    let mut cookies = BTreeSet::new();
+    eventually("a cookie for each instance", async || {
+        let reply = tagway.get("/fine").reply().await;
+        let cookie = reply.header("set-cookie").unwrap().split(';').next();
+        cookies.insert(cookie.unwrap().to_owned());
+        cookies.len() == backends.len()
+    })
+    .await;
+    for cookie in &cookies {
+        for _ in 0..5 {
+            tagway.get("/").header("cookie", cookie).reply().await;
+        }
+    }
+    assert_eq!(ejections(&tagway).await, 2.0);
 }
 
 #[tokio::test]

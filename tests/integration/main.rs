@@ -21,6 +21,7 @@ mod explain;
 mod filters;
 mod grpc;
 mod harness;
+mod host_names;
 mod http2;
 mod job_check;
 mod limits;

@@ -261,8 +261,8 @@ impl<'a> Exchange<'a> {
                 // Rollouts do not sample retries: their pool is not picked at random.
                 self.observation = picked.arm.as_ref().map(Arm::observe);
             }
-            self.lease = Some(picked.endpoint.lease(now));
             let forwarding = &picked.spec.forwarding;
+            let lease = self.lease.insert(picked.endpoint.lease(forwarding, now));
             let dial = Dial {
                 endpoint: &picked.endpoint,
                 protocol: if request.tcp {
@@ -279,6 +279,7 @@ impl<'a> Exchange<'a> {
             };
             match self.engine.connector.connect(&dial).await {
                 Ok(upstream) => {
+                    lease.note_connected(forwarding);
                     self.summary.connect_time =
                         self.engine.access_log.as_ref().map(|_| now.elapsed());
                     return Ok(upstream);
@@ -390,7 +391,14 @@ impl<'a> Exchange<'a> {
         let (Some(lease), Some(dispatch)) = (&mut self.lease, &self.dispatch) else {
             return false;
         };
-        let ejected = lease.record(outcome, now);
+        if outcome == Outcome::Served {
+            lease.record_success();
+            return false;
+        }
+        let (Ok(picked), Some(pool)) = (&dispatch.instance, dispatch.pool()) else {
+            return false;
+        };
+        let ejected = lease.record_failure(outcome, &picked.spec.forwarding, pool, now);
         if ejected {
             dispatch.counters.ejections.add(1);
             let (service, instance) = (&*dispatch.target.service, &lease.endpoint().key.id);
@@ -402,10 +410,7 @@ impl<'a> Exchange<'a> {
     /// The part of the access log's line that HTTP and TCP have in common.
     pub fn to_record(&self) -> RequestRecord<'_> {
         let (dispatch, summary) = (self.dispatch.as_ref(), &self.summary);
-        let pool = dispatch.and_then(|to| {
-            let mut pools = to.target.shares.iter().map(|share| &share.pool);
-            pools.find(|pool| Arc::ptr_eq(&pool.counters, &to.counters))
-        });
+        let pool = dispatch.and_then(Dispatch::pool);
         RequestRecord {
             client: Some(self.client.address),
             status: summary.status,
@@ -418,7 +423,7 @@ impl<'a> Exchange<'a> {
                 .filter(|name| !name.is_empty()),
             pool: pool.map(|pool| pool.name.to_string()),
             instance: self.instance().map(|it| it.key.id.as_str()),
-            address: self.instance().map(|it| it.key.address),
+            address: self.instance().map(|it| it.addresses.preferred()),
             retries: summary.retries,
             connect_ms: summary.connect_time.map(milliseconds),
             head_ms: summary.head_time.map(milliseconds),

@@ -103,6 +103,12 @@ impl Member {
                 awaits_tags_until: None,
                 distance: distance(instance, &config.startup),
             };
+            // Requests on the old table share the endpoint, and must not reach the admin listener.
+            if let Some(endpoint) = &member.endpoint
+                && !member.is_admin_port
+            {
+                endpoint.addresses.set(&Vec::from_iter(instance.sockets()));
+            }
             member.awaits_tags_until = before.and_then(|before| member.awaits_tags(before, now));
             (member.standing, member.reason) = member.judge(config.upstream.fail_open);
             match (before, &member.endpoint) {

@@ -51,7 +51,7 @@ impl Plan {
         let Self { check, forwarding } = self;
         let settings = published.load().settings.clone();
         let (config, tls) = (&settings.config, &settings.upstream_tls);
-        let probe = upstream::probe(&endpoint.key, &check.probe, forwarding, config, tls);
+        let probe = upstream::probe(endpoint, check, forwarding, config, tls);
         match timeout(check.timeout, Box::pin(probe)).await {
             Ok(outcome) => outcome.map_err(|cause| cause.to_string()),
             Err(_) => Err(format!("no answer in {:?}", check.timeout)),

@@ -115,8 +115,9 @@ impl Readings {
                 tags: tags.clone(),
                 is_extra: several && port != address.port(),
                 lacks_check,
-                is_admin_port: (instance.socket.zip(library.admin))
-                    .is_some_and(|(socket, admin)| leads_to(socket, admin)),
+                is_admin_port: library
+                    .admin
+                    .is_some_and(|admin| instance.sockets().any(|socket| leads_to(socket, admin))),
                 instance,
             }
         };

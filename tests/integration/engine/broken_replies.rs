@@ -41,7 +41,7 @@ async fn break_four_replies(rig: &Rig) {
 }
 
 async fn five_broken_replies_are_502s_and_eject_the_instance(pair: Pair) {
-    let rig = Rig::start(pair).await;
+    let rig = Rig::with_peer(pair, "", "").await;
     break_four_replies(&rig).await;
     rig.assert_records(&[502; 4]).await;
     assert_eq!(rig.ejections().await, 0);
@@ -50,7 +50,7 @@ async fn five_broken_replies_are_502s_and_eject_the_instance(pair: Pair) {
 }
 
 async fn five_replies_that_go_silent_are_504s_and_eject_the_instance(pair: Pair) {
-    let rig = Rig::with(pair, "", "timeout=700ms").await;
+    let rig = Rig::with_peer(pair, "", "timeout=700ms").await;
     let mut downloads = Vec::new();
     for reply in [WITH_LENGTH, STREAMED, WITH_LENGTH, STREAMED, STREAMED] {
         downloads.push(begin_download(&rig, reply).await);
@@ -63,7 +63,7 @@ async fn five_replies_that_go_silent_are_504s_and_eject_the_instance(pair: Pair)
 }
 
 async fn a_whole_reply_ends_a_run_of_broken_ones(pair: Pair) {
-    let rig = Rig::start(pair).await;
+    let rig = Rig::with_peer(pair, "", "").await;
     break_four_replies(&rig).await;
     rig.log_lines(4).await;
     let (mut client, call) = rig.ask("GET /").await;
@@ -76,7 +76,7 @@ async fn a_whole_reply_ends_a_run_of_broken_ones(pair: Pair) {
 }
 
 async fn a_client_that_leaves_a_download_does_not_count_against_the_instance(pair: Pair) {
-    let rig = Rig::start(pair).await;
+    let rig = Rig::with_peer(pair, "", "").await;
     for round in 0..10 {
         let (mut client, _call) = begin_download(&rig, [WITH_LENGTH, STREAMED][round % 2]).await;
         match round < 5 {
@@ -90,7 +90,7 @@ async fn a_client_that_leaves_a_download_does_not_count_against_the_instance(pai
 }
 
 async fn calls_whose_clients_stall_do_not_count_against_the_instance(pair: Pair) {
-    let rig = Rig::with(pair, "[limits]\nread_timeout = '500ms'", "timeout=500ms").await;
+    let rig = Rig::with_peer(pair, "[limits]\nread_timeout = '500ms'", "timeout=500ms").await;
     let mut stalled = Vec::new();
     for _ in 0..6 {
         let mut client = rig.client().await;
@@ -102,7 +102,7 @@ async fn calls_whose_clients_stall_do_not_count_against_the_instance(pair: Pair)
 }
 
 async fn streams_that_are_still_open_end_a_run_of_errors(pair: Pair) {
-    let rig = Rig::start(pair).await;
+    let rig = Rig::with_peer(pair, "", "").await;
     let mut open = Vec::new();
     for _ in 0..6 {
         open.push(begin_download(&rig, STREAMED).await);

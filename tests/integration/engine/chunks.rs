@@ -73,7 +73,7 @@ async fn malformed_framing_that_comes_with_the_head_is_400(pair: Pair) {
 }
 
 async fn malformed_framing_within_an_upload_is_400(pair: Pair) {
-    let rig = Rig::start(pair).await;
+    let rig = Rig::with_peer(pair, "", "").await;
     for (what, rest) in malformed() {
         println!("sending {what}");
         let mut client = rig.socket().await;

@@ -71,7 +71,7 @@ async fn a_stalled_upload_gets_408_and_a_record_with_its_service(pair: Pair) {
 }
 
 async fn an_instance_that_does_not_read_is_timed_out_by_the_route_and_ejected(pair: Pair) {
-    let rig = Rig::with(pair, SHORT_READ_TIMEOUT, "timeout=700ms").await;
+    let rig = Rig::with_peer(pair, SHORT_READ_TIMEOUT, "timeout=700ms").await;
     let mut uploads = Vec::new();
     for _ in 0..5 {
         uploads.push(begin_large_upload(&rig).await);

@@ -1,5 +1,7 @@
 //! Asks another service whether a request may pass.
 
+use std::time::Duration;
+
 use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use tagway_config::AuthService;
 use tagway_wire::{Headers, RequestHead, h2 as convert, name};
@@ -9,6 +11,8 @@ use crate::headers::forwarded_copy;
 use crate::reply::ProxyError;
 
 const MAX_VERDICT_LEN: usize = 64 << 10;
+/// The client divides this among a name's addresses, so one that hangs leaves time for the others.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// nginx's way to describe the request, which some authentication services read in place of ours.
 const RIVAL_CLAIMS: [&str; 3] = ["x-original-url", "x-original-uri", "x-original-method"];
 /// They frame the request, whatever a pattern matches.
@@ -31,6 +35,7 @@ impl ForwardAuth {
         let client =
             http_client(service.url.scheme_str() == Some("https") && service.verifies_certificate)
                 .tls_danger_accept_invalid_certs(!service.verifies_certificate)
+                .connect_timeout(CONNECT_TIMEOUT.min(service.timeout))
                 .build()
                 .inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"));
         Self {

@@ -31,7 +31,7 @@ pub fn for_instance(
     let (protocol, headers) = (forwarding.protocol, &mut outgoing.headers);
     // HTTP/1.1 needs the header, and HTTP/2 a value too. Many servers refuse an empty one in both.
     if headers.get(name::HOST).is_none_or(<[u8]>::is_empty) {
-        headers.set(name::HOST, endpoint.key.address.to_string());
+        headers.set(name::HOST, endpoint.addresses.preferred().to_string());
     }
     if protocol.is_grpc() || request.headers.lists(name::TE, "trailers") {
         headers.set(name::TE, "trailers");

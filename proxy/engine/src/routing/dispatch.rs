@@ -31,6 +31,12 @@ impl Dispatch {
         spec.filters.iter().chain(guards)
     }
 
+    /// The pool that was picked.
+    pub fn pool(&self) -> Option<&Pool> {
+        let mut pools = self.target.shares.iter().map(|share| &share.pool);
+        pools.find(|pool| Arc::ptr_eq(&pool.counters, &self.counters))
+    }
+
     /// Moves the pick to the instance with this affinity token, if that is sound and its pool has a share.
     /// `wanted` is a pool that a trusted client asked for, and then only that one counts.
     pub fn return_to(
@@ -51,7 +57,7 @@ impl Dispatch {
         };
         let endpoint = &backend.endpoint;
         // The filters that have run are those of the first pick.
-        if endpoint.ejection.is_ejected()
+        if pool.ejects(backend)
             || endpoint.in_flight() >= max_requests
             || backend.spec.filters != picked.spec.filters
         {
@@ -106,7 +112,7 @@ pub fn dispatch(
         choice = choice
             .into_iter()
             .chain(others)
-            .min_by_key(|(.., backend)| picker.doubt(backend));
+            .min_by_key(|(_, pool, backend)| picker.doubt(pool, backend));
     }
     let sharers = match route.targets.as_slice() {
         [_] => Vec::new(),

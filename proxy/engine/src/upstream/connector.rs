@@ -15,7 +15,6 @@ use http::uri::{Authority, Scheme};
 use nix::errno::Errno;
 use rustls::pki_types::ServerName;
 use tagway_config::{Config, Forwarding, Protocol};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
@@ -43,6 +42,8 @@ pub struct Connector {
     /// The share of the limit on open files that is for instances.
     max_files: usize,
     files: FileCount,
+    /// How soon a caller gives up on a connect, if that may be before `connect_timeout`.
+    caller_timeout: Duration,
     idle_endpoints: Arc<IdleEndpoints>,
 }
 
@@ -91,7 +92,16 @@ impl Connector {
         Self {
             max_files,
             files: FileCount::default(),
+            caller_timeout: Duration::MAX,
             idle_endpoints: Arc::default(),
+        }
+    }
+
+    /// For one probe, which is given up after `timeout`.
+    pub(super) fn for_probe(timeout: Duration) -> Self {
+        Self {
+            caller_timeout: timeout,
+            ..Self::new(usize::MAX)
         }
     }
 
@@ -186,7 +196,12 @@ impl Connector {
             self.idle_endpoints.evict_one();
         }
         let file = self.files.add_one();
-        let socket = TcpStream::connect(endpoint.key.address)
+        let budget = self
+            .caller_timeout
+            .min(dial.config.upstream.connect_timeout);
+        let socket = endpoint
+            .addresses
+            .connect(budget)
             .await
             .map_err(connect_error)?;
         socket.set_nodelay(true).map_err(connect_error)?;

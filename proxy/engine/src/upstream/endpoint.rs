@@ -7,8 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use tagway_config::Forwarding;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Pool;
+use super::addresses::Addresses;
 use super::ejection::{Admission, Ejection, Outcome};
 use super::idle::IdlePool;
 use super::sockets::Sockets;
@@ -23,6 +26,7 @@ pub struct EndpointKey {
     pub id: String,
     /// The name or IP address that it registered with.
     pub host: String,
+    /// Of a name with several addresses, one that stays the same for as long as the name has it.
     pub address: SocketAddr,
 }
 
@@ -30,6 +34,7 @@ pub struct Endpoint {
     pub key: EndpointKey,
     /// Tells this endpoint from an earlier one at its address.
     pub incarnation: u64,
+    pub addresses: Arc<Addresses>,
     pub ejection: Ejection,
     /// Names it in sticky cookies. It is the same on every replica, and does not show the address.
     pub affinity_token: u64,
@@ -45,6 +50,7 @@ impl Endpoint {
     pub fn new(key: EndpointKey) -> Self {
         Self {
             affinity_token: xxh3_64(format!("{} {}", key.id, key.address).as_bytes()),
+            addresses: Arc::new(Addresses::new(key.address)),
             key,
             incarnation: fastrand::u64(..),
             ejection: Ejection::default(),
@@ -68,13 +74,25 @@ impl Endpoint {
         }))
     }
 
+    /// An endpoint at the same addresses, whose connections are apart from those of requests.
+    /// It pools none.
+    pub(super) fn for_probe(&self) -> Arc<Self> {
+        let mut endpoint = Self::new(self.key.clone());
+        endpoint.addresses = self.addresses.clone();
+        endpoint.retire();
+        Arc::new(endpoint)
+    }
+
     pub fn in_flight(&self) -> usize {
         self.in_flight.load(Ordering::Acquire)
     }
 
-    pub fn lease(self: &Arc<Self>, now: Instant) -> Lease {
+    pub fn lease(self: &Arc<Self>, route: &Forwarding, now: Instant) -> Lease {
         let mut lease = self.lease_unjudged();
-        lease.admission = Some(self.ejection.admit(now));
+        lease.admission = Some(Admissions {
+            to_connect: self.ejection.reachability.admit(route, now),
+            to_answer: self.ejection.outlier.admit(now),
+        });
         lease
     }
 
@@ -113,7 +131,14 @@ impl fmt::Debug for Endpoint {
 pub struct Lease {
     endpoint: Arc<Endpoint>,
     /// Taken when the outcome is recorded.
-    admission: Option<Admission>,
+    admission: Option<Admissions>,
+}
+
+/// How the attempt stands with each cause of ejection.
+#[derive(Debug, Clone, Copy)]
+struct Admissions {
+    to_connect: Admission,
+    to_answer: Admission,
 }
 
 impl Lease {
@@ -121,17 +146,51 @@ impl Lease {
         &self.endpoint
     }
 
-    /// Notes that a good response has begun. Its outcome is known only once it has ended.
-    pub fn note_response(&mut self) {
-        if let Some(admission) = &mut self.admission {
-            *admission = self.endpoint.ejection.note_response(*admission);
+    pub fn note_connected(&self, route: &Forwarding) {
+        if let Some(admission) = self.admission {
+            let reachability = &self.endpoint.ejection.reachability;
+            reachability.record_success(route, admission.to_connect);
         }
     }
 
-    /// Only the first outcome counts. Returns whether it ejects the endpoint.
-    pub fn record(&mut self, outcome: Outcome, now: Instant) -> bool {
-        (self.admission.take())
-            .is_some_and(|admission| self.endpoint.ejection.record(outcome, admission, now))
+    /// Notes that a good response has begun. Its outcome is known only once it has ended.
+    pub fn note_response(&mut self) {
+        if let Some(admission) = &mut self.admission {
+            let outlier = &self.endpoint.ejection.outlier;
+            outlier.note_response(admission.to_answer);
+            admission.to_answer = Admission::Normal;
+        }
+    }
+
+    /// Only the first outcome of an attempt counts.
+    pub fn record_success(&mut self) {
+        if let Some(admission) = self.admission.take() {
+            let outlier = &self.endpoint.ejection.outlier;
+            outlier.record_success(admission.to_answer);
+        }
+    }
+
+    /// `pool` is the one that the endpoint was picked from. Returns whether this ejects the endpoint.
+    pub fn record_failure(
+        &mut self,
+        outcome: Outcome,
+        route: &Forwarding,
+        pool: &Pool,
+        now: Instant,
+    ) -> bool {
+        let Some(admission) = self.admission.take() else {
+            return false;
+        };
+        let Ejection {
+            reachability,
+            outlier,
+        } = &self.endpoint.ejection;
+        if outcome == Outcome::Unreachable {
+            return reachability.record_failure(route, admission.to_connect, now);
+        }
+        let peers = pool.peers_of(&self.endpoint);
+        let peers = peers.map(|peer| &peer.endpoint.ejection.outlier);
+        outlier.record_failure(outcome, admission.to_answer, peers, now)
     }
 }
 

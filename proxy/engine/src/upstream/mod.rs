@@ -1,5 +1,6 @@
 //! Instances: their live state, the choice between them, connections to them, and what follows when one fails.
 
+mod addresses;
 mod connection;
 mod connector;
 mod ejection;

@@ -24,6 +24,18 @@ pub struct Backend {
     pub spec: Arc<RouteSpec>,
 }
 
+impl Backend {
+    /// When its next trial is due, if it is ejected for a failed connect.
+    fn next_connect_trial(&self) -> Option<Instant> {
+        let reachability = &self.endpoint.ejection.reachability;
+        reachability.next_trial(&self.spec.forwarding)
+    }
+
+    fn is_reachable(&self) -> bool {
+        self.next_connect_trial().is_none()
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Pool {
     pub name: PoolName,
@@ -77,6 +89,52 @@ impl Pool {
     pub fn is_empty(&self) -> bool {
         self.backends.is_empty()
     }
+
+    /// Whether `backend` is ejected from this pool.
+    pub fn ejects(&self, backend: &Backend) -> bool {
+        self.next_trial(backend).is_some()
+    }
+
+    /// The other reachable backends at the endpoint's distance. Its answers are compared with theirs.
+    pub(super) fn peers_of(&self, endpoint: &Arc<Endpoint>) -> impl Iterator<Item = &Backend> {
+        let is_own = move |backend: &Backend| Arc::ptr_eq(&backend.endpoint, endpoint);
+        self.tiers()
+            .filter(move |tier| tier.iter().any(is_own))
+            .flatten()
+            .filter(move |backend| !is_own(backend) && backend.is_reachable())
+    }
+
+    /// The backends, grouped by distance.
+    fn tiers(&self) -> impl Iterator<Item = &[Backend]> {
+        self.backends.chunk_by(|a, b| a.distance == b.distance)
+    }
+
+    fn next_trial(&self, backend: &Backend) -> Option<Instant> {
+        if !backend.endpoint.ejection.outlier.is_ejected() {
+            return backend.next_connect_trial();
+        }
+        let mut trials = self.next_trials();
+        trials.find(|(other, _)| std::ptr::eq(*other, backend))?.1
+    }
+
+    /// Each backend, with the time of its next trial if it is ejected from this pool.
+    ///
+    /// Outliers past half of a tier's reachable backends stay in service, so bad answers never send
+    /// traffic to another tier. The cap is applied here too because an outlier may have been ejected
+    /// on another route, or before its peers left.
+    fn next_trials(&self) -> impl Iterator<Item = (&Backend, Option<Instant>)> {
+        self.tiers().flat_map(|tier| {
+            let mut allowance = tier.iter().filter(|it| it.is_reachable()).count() / 2;
+            tier.iter().map(move |backend| {
+                let mut next_trial = backend.next_connect_trial();
+                if next_trial.is_none() && allowance > 0 {
+                    next_trial = backend.endpoint.ejection.outlier.next_trial();
+                    allowance -= usize::from(next_trial.is_some());
+                }
+                (backend, next_trial)
+            })
+        })
+    }
 }
 
 /// What speaks against a backend, the weightiest first. The least is preferred.
@@ -111,17 +169,16 @@ impl Picker<'_> {
         })
     }
 
-    /// Ejection only ranks a backend lower, which is why a whole pool is never ejected.
-    pub fn doubt(&self, backend: &Backend) -> Doubt {
-        let endpoint = &backend.endpoint;
-        // A retry is no time for a trial.
-        let ejected = match self.attempts.is_retry() {
-            true => endpoint.ejection.is_ejected(),
-            false => endpoint.ejection.is_avoided(self.now),
-        };
+    /// Ejection only ranks a backend lower, so a pool whose backends are all ejected is still used.
+    pub fn doubt(&self, pool: &Pool, backend: &Backend) -> Doubt {
+        self.doubt_until(pool.next_trial(backend), backend)
+    }
+
+    fn doubt_until(&self, next_trial: Option<Instant>, backend: &Backend) -> Doubt {
         Doubt {
-            ejected,
-            broke_this_request: self.attempts.broke_on(endpoint),
+            // A retry is no time for a trial.
+            ejected: next_trial.is_some_and(|due| self.attempts.is_retry() || self.now < due),
+            broke_this_request: self.attempts.broke_on(&backend.endpoint),
             distance: backend.distance,
         }
     }
@@ -130,7 +187,7 @@ impl Picker<'_> {
         let point = self.rng.u64(..*pool.running_totals.last()?);
         let drawn = &pool.backends[pool.running_totals.partition_point(|total| *total <= point)];
         if self.allows(drawn)
-            && self.doubt(drawn) == Doubt::default()
+            && self.doubt(pool, drawn) == Doubt::default()
             && self.rng.f64() < self.warmth(drawn)
         {
             return Some(drawn);
@@ -141,8 +198,8 @@ impl Picker<'_> {
     /// The slow way, for when the quick draw hit an unfit or cold backend. The odds are the same.
     fn scan<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
         let (mut chosen, mut least_doubt, mut total) = (None, None, 0.0);
-        for backend in &pool.backends {
-            let doubt = self.doubt(backend);
+        for (backend, next_trial) in pool.next_trials() {
+            let doubt = self.doubt_until(next_trial, backend);
             if !self.allows(backend) || least_doubt.is_some_and(|least| doubt > least) {
                 continue;
             }
@@ -229,7 +286,7 @@ mod tests {
     #[test]
     fn a_busy_backend_is_picked_only_when_drawn_twice() {
         let pool = pool(&[(1, 60), (1, 60)]);
-        let lease = pool.0.backends[0].endpoint.lease(pool.1);
+        let lease = pool.0.backends[0].endpoint.lease_unjudged();
         assert_first_gets(0.25, &pool);
         drop(lease);
         assert_first_gets(0.5, &pool);
@@ -239,10 +296,10 @@ mod tests {
     fn an_ejected_backend_is_avoided_unless_all_are() {
         let pool = pool(&[(1, 60), (1, 60)]);
         for (backend, share) in pool.0.backends.iter().zip([0.0, 0.5]) {
-            backend
-                .endpoint
-                .lease(pool.1)
-                .record(Outcome::Unreachable, pool.1);
+            let route = &backend.spec.forwarding;
+            let mut lease = backend.endpoint.lease(route, pool.1);
+            lease.record_failure(Outcome::Unreachable, route, &pool.0, pool.1);
+            drop(lease);
             assert_first_gets(share, &pool);
         }
     }

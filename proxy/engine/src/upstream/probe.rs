@@ -1,15 +1,14 @@
 //! One `tagway.check` of an instance, on the terms that its requests get.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::ensure;
 use bytes::Bytes;
 use http::Method;
-use tagway_config::{Config, Forwarding, Probe, Protocol};
+use tagway_config::{Check, Config, Forwarding, Probe, Protocol};
 use tagway_wire::{Frame, Headers, RequestHead, name};
 
-use super::{Connector, Dial, Endpoint, EndpointKey, Upstream};
+use super::{Connector, Dial, Endpoint, Upstream};
 use crate::tls::UpstreamTls;
 use crate::transport::ByteQueue;
 
@@ -22,15 +21,13 @@ const SERVING: &[u8] = b"\0\0\0\0\x02\x08\x01";
 
 /// Uses a new connection each time, and has no deadline but that for connecting.
 pub async fn probe(
-    instance: &EndpointKey,
-    probe: &Probe,
+    instance: &Endpoint,
+    check: &Check,
     forwarding: &Forwarding,
     config: &Config,
     tls: &UpstreamTls,
 ) -> anyhow::Result<()> {
-    // An endpoint of its own keeps the connection apart from those of requests. Retired, it pools none.
-    let endpoint = Arc::new(Endpoint::new(instance.clone()));
-    endpoint.retire();
+    let (endpoint, probe) = (instance.for_probe(), &check.probe);
     let dial = Dial {
         endpoint: &endpoint,
         protocol: if *probe == Probe::Tcp {
@@ -45,7 +42,7 @@ pub async fn probe(
         opened_after: None,
         now: Instant::now(),
     };
-    let upstream = Connector::new(usize::MAX).connect(&dial).await?;
+    let upstream = Connector::for_probe(check.timeout).connect(&dial).await?;
     match probe {
         Probe::Tcp => Ok(()),
         Probe::Http(path) => ask(upstream, instance, forwarding, path).await,
@@ -54,14 +51,14 @@ pub async fn probe(
 
 async fn ask(
     mut upstream: Upstream,
-    instance: &EndpointKey,
+    instance: &Endpoint,
     forwarding: &Forwarding,
     path: &str,
 ) -> anyhow::Result<()> {
     let mut headers = Headers::default();
     match &forwarding.host {
         Some(host) => headers.append(name::HOST, host),
-        None => headers.append(name::HOST, instance.address.to_string()),
+        None => headers.append(name::HOST, instance.addresses.preferred().to_string()),
     }
     headers.append("User-Agent", "tagway-check");
     headers.append(name::ACCEPT, "*/*");

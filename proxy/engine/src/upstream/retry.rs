@@ -38,7 +38,8 @@ pub struct Attempts {
 struct Failed {
     /// A kept connection broke, most likely because the instance closed it just as we wrote.
     stale: bool,
-    ejected: bool,
+    /// The instance is ejected, or has failed as often as one that is.
+    failing: bool,
 }
 
 impl Attempts {
@@ -53,7 +54,7 @@ impl Attempts {
     ) -> bool {
         self.last = Some(Failed {
             stale: failure == Delivery::Broken { reused: true },
-            ejected: endpoint.ejection.is_ejected(),
+            failing: endpoint.ejection.is_failing(),
         });
         if failure == Delivery::Unreachable {
             self.unreachable.push(endpoint.incarnation);
@@ -87,7 +88,7 @@ impl Attempts {
         match self.last {
             None => {}
             Some(Failed { stale: true, .. }) if self.broken.len() == 1 => {}
-            Some(Failed { ejected: true, .. }) if !next.ejection.is_ejected() => {}
+            Some(Failed { failing: true, .. }) if !next.ejection.is_failing() => {}
             Some(_) => return budget.spend(now),
         }
         true
@@ -131,12 +132,15 @@ impl RetryBudget {
 mod tests {
     use std::time::Duration;
 
+    use tagway_config::Forwarding;
+
     use super::*;
-    use crate::upstream::Outcome;
+    use crate::upstream::ejection::Admission;
 
     fn dead(id: usize, now: Instant) -> std::sync::Arc<Endpoint> {
         let endpoint = Endpoint::sample(id);
-        endpoint.lease(now).record(Outcome::Unreachable, now);
+        let reachability = &endpoint.ejection.reachability;
+        reachability.record_failure(&Forwarding::default(), Admission::Normal, now);
         endpoint
     }
 

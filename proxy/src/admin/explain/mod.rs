@@ -193,6 +193,10 @@ fn verdict(
             .as_ref()
             .is_some_and(|own| Arc::ptr_eq(own, endpoint))
     };
+    let is_ejected = |backend| {
+        let mut pools = target.shares.iter().map(|share| &share.pool);
+        pools.any(|pool| pool.name == member.pool && pool.ejects(backend))
+    };
     let declares = member
         .routes
         .iter()
@@ -208,7 +212,7 @@ fn verdict(
         Some(backend) if backend.distance > 0 => {
             (false, "a nearer datacenter has instances".into())
         }
-        Some(backend) if backend.endpoint.ejection.is_ejected() => (
+        Some(backend) if is_ejected(backend) => (
             false,
             "ejected after failed requests: it gets only trials, unless there is nothing better"
                 .into(),

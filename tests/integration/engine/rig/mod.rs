@@ -84,11 +84,25 @@ impl Rig {
         Self::around(instance, pair.client, config, options).await
     }
 
+    /// For tests of ejection, which spares a lone instance. The peer is at the same address, and has
+    /// a millionth of the weight.
+    pub async fn with_peer(pair: Pair, config: &str, options: &str) -> Self {
+        let instance = Instance::start(pair.instance, Manner::Plain).await;
+        let peer = service("peer", instance.address, instance.version, options);
+        let main = service("app", instance.address, instance.version, options);
+        let config = format!("{config}\n{peer}{main}weight = 1000000");
+        Self::launch(instance, pair.client, &config).await
+    }
+
     pub async fn around(instance: Instance, client: Version, config: &str, options: &str) -> Self {
         let service = service("app", instance.address, instance.version, options);
+        Self::launch(instance, client, &format!("{config}\n{service}")).await
+    }
+
+    async fn launch(instance: Instance, client: Version, config: &str) -> Self {
         let access_log = NamedTempFile::new().unwrap();
         let launch = Tagway::run()
-            .config(&format!("h2c = true\n{config}\n{service}"))
+            .config(&format!("h2c = true\n{config}"))
             .args(&["--access-log", access_log.path().to_str().unwrap()]);
         Self {
             tagway: launch.start().await,
