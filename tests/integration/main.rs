@@ -22,6 +22,7 @@ mod explain;
 mod filters;
 mod grpc;
 mod harness;
+mod host_names;
 mod http2;
 mod job_check;
 mod limits;
