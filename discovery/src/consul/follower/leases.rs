@@ -96,12 +96,13 @@ impl Follower {
             return;
         };
         let now = Instant::now();
-        let is_readable = self.failure.is_none()
-            && self.publisher.is_loaded()
-            && !self.auditing.is_overdue()
-            && service.fetch.failures == 0;
-        if !is_readable {
-            // The last good state stands, and the source's status says why.
+        if self.failure.is_some() || !self.publisher.is_loaded() || service.fetch.failures > 0 {
+            // The last good state stands, and the source's status or a problem says why.
+            return self.allow_use(key, WAIVER);
+        }
+        if self.auditing.is_overdue() {
+            let cause = "Consul takes over a second to answer".to_owned();
+            self.leases.unconfirmed.note(cause);
             return self.allow_use(key, WAIVER);
         }
         if service.is_being_read() {
