@@ -46,10 +46,22 @@ pub(super) struct Watch {
     pub began_trusted: bool,
     /// The index of a view that is behind. Watching from there shows when it catches up.
     pub lagging_index: Option<u64>,
+    /// When the last watch ended, if its answer was current.
+    pub ended_at: Option<Instant>,
+    /// Since when watches have followed each other without a gap.
+    pub unbroken_since: Instant,
     /// When a watch last brought a change.
     pub changed_at: Option<Instant>,
     pub pace: Pace,
     pub health: WatchHealth,
+}
+
+impl Watch {
+    pub fn end_with_current_answer(&mut self) {
+        self.running = None;
+        self.ended_at = Some(Instant::now());
+        self.health.succeeded();
+    }
 }
 
 /// What a watch's answer is worth.
@@ -129,6 +141,8 @@ impl Service {
                 running: None,
                 began_trusted: false,
                 lagging_index: None,
+                ended_at: None,
+                unbroken_since: now,
                 changed_at: None,
                 pace: Pace::new(READ_INTERVAL, READ_BURST),
                 health: WatchHealth::default(),

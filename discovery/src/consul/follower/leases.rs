@@ -16,7 +16,7 @@ use crate::consul::lag::LagNotice;
 use crate::consul::service::Service;
 use crate::freshness::{Demand, Lease, MAX_WAIT, WAIVER};
 
-const UNWATCHED_LEASE: Duration = Duration::from_millis(100);
+pub(super) const UNWATCHED_LEASE: Duration = Duration::from_millis(100);
 
 /// How often a watched service that is in use is fetched, to check on its watch.
 const VERIFY_INTERVAL: Duration = Duration::from_secs(2);
@@ -67,8 +67,11 @@ impl Leases {
     }
 
     fn lease(&self, service: &Service) -> Lease {
-        let has_good_watch =
-            service.is_watched() && service.watch.health.is_trusted() && !self.watches_lag;
+        // A watch that has just begun may be about to report what changed before it did.
+        let has_good_watch = service.is_watched()
+            && service.watch.unbroken_since <= service.read_at + UNWATCHED_LEASE
+            && service.watch.health.is_trusted()
+            && !self.watches_lag;
         let term = if has_good_watch {
             // Long enough that a service in steady use is verified before any request waits.
             2 * self.verify_interval + Duration::from_secs(1)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::leases::UNWATCHED_LEASE;
 use super::trust::Parked;
 use super::{Answer, FAILURES_TO_LIST, Follower};
 use crate::backoff;
@@ -159,6 +160,10 @@ impl Follower {
         let begin = |service: &mut Service| {
             let watch = &mut service.watch;
             watch.running = Some(number);
+            let gap = watch.ended_at.take().map(|ended| ended.elapsed());
+            if gap.is_none_or(|gap| gap > UNWATCHED_LEASE) {
+                watch.unbroken_since = Instant::now();
+            }
             watch.began_trusted = watch.health.is_trusted();
             let index = watch.lagging_index.take().unwrap_or(service.index);
             let pause = watch.pace.spend(1, Instant::now());
@@ -207,15 +212,13 @@ impl Follower {
         match service.judge_watch(&reading, index) {
             WatchVerdict::Unchanged => {
                 self.services.update(key, |service| {
-                    service.watch.running = None;
-                    service.watch.health.succeeded();
+                    service.watch.end_with_current_answer();
                     service.index = service.index.max(index);
                 });
             }
             WatchVerdict::Newer => {
                 self.services.update(key, |service| {
-                    service.watch.running = None;
-                    service.watch.health.succeeded();
+                    service.watch.end_with_current_answer();
                     service.watch.changed_at = Some(Instant::now());
                     service.note(&mut reading, index);
                 });
