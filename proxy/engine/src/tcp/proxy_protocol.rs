@@ -12,6 +12,8 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 const MAX_V1_LEN: usize = 107;
 const V2_FIXED_LEN: usize = 16;
+/// The byte after the prefix, for version 2 and the command LOCAL.
+const V2_LOCAL: u8 = 0x20;
 
 /// The client's address and the one that it called.
 type Addresses = (SocketAddr, SocketAddr);
@@ -71,11 +73,22 @@ fn parse(header: &[u8]) -> Option<Option<Addresses>> {
             v1::Addresses::Unknown => None,
         });
     }
-    let header = v2::Header::try_from(header).ok()?;
-    Some(match (header.command, header.addresses) {
-        (v2::Command::Proxy, v2::Addresses::IPv4(of)) => both!(of),
-        (v2::Command::Proxy, v2::Addresses::IPv6(of)) => both!(of),
-        _ => None,
+    let [command, family_and_transport, ..] = header[v2::PROTOCOL_PREFIX.len()..] else {
+        return None;
+    };
+    // The spec has a receiver discard the rest of a LOCAL header, its family included.
+    if command == V2_LOCAL {
+        return Some(None);
+    }
+    // It also has addresses ignored if the transport is UNSPEC, so they need not be there.
+    let is_proxy = command == (v2::Version::Two | v2::Command::Proxy);
+    if is_proxy && matches!(family_and_transport, 0x00 | 0x10 | 0x20 | 0x30) {
+        return Some(None);
+    }
+    Some(match v2::Header::try_from(header).ok()?.addresses {
+        v2::Addresses::IPv4(of) => both!(of),
+        v2::Addresses::IPv6(of) => both!(of),
+        v2::Addresses::Unix(_) | v2::Addresses::Unspecified => None,
     })
 }
 
@@ -119,6 +132,63 @@ mod tests {
                 assert_eq!(parse(&header), Some(Some(addresses)));
                 assert_eq!(rest, b"GET");
             }
+        }
+    }
+
+    /// Reads a version 2 header with `len` bytes of addresses. `None` if it is refused, and
+    /// otherwise whether it named a client.
+    async fn names_client(command: u8, family: u8, len: u16) -> Option<bool> {
+        let (fields, block) = ([command, family], vec![1; len.into()]);
+        let sent = [
+            v2::PROTOCOL_PREFIX,
+            &fields,
+            &len.to_be_bytes(),
+            &block,
+            b"GET",
+        ]
+        .concat();
+        let mut stream = &sent[..];
+        let (header, rest) = read(&mut stream).await?;
+        assert_eq!([&rest, stream].concat(), b"GET");
+        Some(parse(&header)?.is_some())
+    }
+
+    #[tokio::test]
+    async fn a_local_header_is_skipped_whatever_its_family_and_length() {
+        for family in 0..=u8::MAX {
+            for len in [0, 1, 12, 36, 216, 1000] {
+                assert_eq!(names_client(0x20, family, len).await, Some(false));
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn a_proxy_header_needs_a_known_family_and_all_its_addresses() {
+        for (family, len, expected) in [
+            (0x00, 0, Some(false)),
+            (0x00, 40, Some(false)),
+            (0x01, 0, Some(false)),
+            (0x10, 0, Some(false)),
+            (0x20, 36, Some(false)),
+            (0x11, 12, Some(true)),
+            (0x12, 12, Some(true)),
+            (0x21, u16::MAX, Some(true)),
+            (0x31, 216, Some(false)),
+            (0x11, 0, None),
+            (0x11, 11, None),
+            (0x21, 35, None),
+            (0x31, 215, None),
+            (0x40, 216, None),
+            (0x41, 216, None),
+            (0x03, 0, None),
+            (0x13, 12, None),
+        ] {
+            let named = names_client(0x21, family, len).await;
+            assert_eq!(named, expected, "{family:#x} with {len} bytes");
+        }
+        for command in [0x00, 0x10, 0x11, 0x22, 0x2f, 0x30, 0x31] {
+            assert_eq!(names_client(command, 0x00, 0).await, None);
+            assert_eq!(names_client(command, 0x11, 12).await, None);
         }
     }
 
