@@ -38,6 +38,8 @@ pub struct Config {
     pub admin_read_token: Option<Secret>,
     /// The `[[service]]` tables: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
+    /// What is valid, but is unlikely to be meant.
+    pub warnings: Vec<String>,
 }
 
 /// Settings that only a restart changes.
@@ -182,6 +184,7 @@ pub struct Overrides {
     pub admin: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
     pub admin_read_token: Option<Secret>,
+    pub rollout_webhook: Option<Secret>,
     pub consul: Option<Switch>,
     pub nomad: Option<Switch>,
     pub nomad_namespaces: Vec<String>,

@@ -28,6 +28,7 @@ mod manual_drain;
 mod module_order;
 mod nomad;
 mod outages;
+mod placeholders;
 mod pools;
 mod proxying;
 mod refusals;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use toml::Spanned;
 
+use super::placeholders::Finding;
 use crate::words::unknown;
 
 /// `{}` gives one line; `{:#}` adds the offending line of the file.
@@ -26,6 +27,18 @@ impl Fault {
             span: Some(place.span()),
             cause: cause.into(),
         }
+    }
+
+    /// Adds the first placeholder from the fault's place on. A fault may point at a value's key
+    /// or table, which come before it.
+    pub fn with_likely_cause(mut self, placeholders: &[Finding]) -> Self {
+        let start = self.span.as_ref().map_or(0, |span| span.start);
+        let end = |finding: &&Finding| finding.span.as_ref().map_or(usize::MAX, |span| span.end);
+        let later = placeholders.iter().filter(|finding| end(finding) >= start);
+        if let Some(finding) = later.min_by_key(end) {
+            self.cause = format!("{} ({})", self.cause, finding.message);
+        }
+        self
     }
 
     pub fn locate(self, file: &str, text: &str) -> ConfigError {

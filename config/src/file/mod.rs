@@ -1,6 +1,7 @@
 //! The TOML file as written, and its merging with flags into a [`Config`].
 
 mod error;
+mod placeholders;
 pub(crate) mod schema;
 mod tables;
 #[cfg(test)]
@@ -186,9 +187,16 @@ impl Config {
 
     /// `name` is what errors call the text.
     pub fn parse(name: &str, text: &str, flags: &Overrides) -> Result<Self, ConfigError> {
-        (toml::from_str::<File>(text).map_err(Fault::from))
+        let findings = placeholders::find(name, text, flags);
+        if let Some(secret) = findings.iter().find(|finding| finding.is_secret) {
+            return Err(ConfigError::new(secret.message.clone()));
+        }
+        let mut config = toml::from_str::<File>(text)
+            .map_err(Fault::from)
             .and_then(|file| file.merge(flags.clone()))
-            .map_err(|fault| fault.locate(name, text))
+            .map_err(|fault| fault.with_likely_cause(&findings).locate(name, text))?;
+        config.warnings = findings.into_iter().map(|found| found.message).collect();
+        Ok(config)
     }
 }
 
@@ -226,12 +234,17 @@ impl File {
             filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
             proxy_protocol: tables::proxy_protocol(self.proxy_protocol, &routing.known)?,
-            rollout_webhook: self.rollout_webhook.map(webhook).transpose()?,
+            rollout_webhook: flags
+                .rollout_webhook
+                .or(self.rollout_webhook)
+                .map(webhook)
+                .transpose()?,
             admin_token: flags.admin_token.or(self.admin_token),
             admin_read_token: flags.admin_read_token.or(self.admin_read_token),
             instances: tables::instances(self.service, &routing.known)?,
             startup,
             routing,
+            warnings: Vec::new(),
         })
     }
 

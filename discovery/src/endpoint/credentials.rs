@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use reqwest::RequestBuilder;
 use reqwest::header::HeaderValue;
 
+use super::variables::refuse_placeholder;
 use super::{SettingError, Variables, non_blank, refuse};
 
 #[derive(Clone)]
@@ -29,11 +30,23 @@ impl Credentials {
         if (token.as_ref()).is_some_and(|token| token.contains(char::is_control)) {
             return refuse(format!("the {product} token must be a single line"));
         }
+        let prefix = product.to_uppercase();
+        let token_variables = match product {
+            "Consul" => "CONSUL_HTTP_TOKEN or the file in CONSUL_HTTP_TOKEN_FILE".to_owned(),
+            _ => format!("{prefix}_TOKEN"),
+        };
+        refuse_placeholder(&token_variables, token.as_deref())?;
+        let auth_variable = format!("{prefix}_HTTP_AUTH");
+        let basic_auth = variables.text(&auth_variable);
+        for part in basic_auth.iter().flat_map(|auth| auth.splitn(2, ':')) {
+            refuse_placeholder(&auth_variable, Some(part))?;
+        }
+        refuse_placeholder(&auth_variable, basic_auth.as_deref())?;
         Ok(Self {
             header: format!("X-{product}-Token"),
             token: Arc::new(Mutex::new(token)),
             token_file,
-            basic_auth: variables.text(&format!("{}_HTTP_AUTH", product.to_uppercase())),
+            basic_auth,
         })
     }
 

@@ -16,6 +16,7 @@ pub(crate) use self::credentials::Credentials;
 pub use self::model::ServerModel;
 use self::tls::Tls;
 pub use self::variables::SettingError;
+use self::variables::refuse_placeholder;
 pub(crate) use self::variables::{Variables, non_blank, refuse};
 use crate::cause::root_cause;
 
@@ -41,6 +42,11 @@ impl Endpoint {
         variables: &Variables,
     ) -> Result<Self, SettingError> {
         let prefix = product.to_uppercase();
+        refuse_placeholder(&format!("the address of {product}"), Some(address))?;
+        for scope in ["NAMESPACE", "PARTITION", "REGION"] {
+            let name = format!("{prefix}_{scope}");
+            refuse_placeholder(&name, variables.text(&name).as_deref())?;
+        }
         let unix_socket = address.strip_prefix("unix://").map(PathBuf::from);
         let url = match unix_socket {
             Some(_) => parse_url(product, "localhost", false)?,

@@ -36,3 +36,11 @@ pub(crate) fn non_blank(text: &str) -> Option<String> {
 pub(crate) fn refuse<T>(message: impl Into<String>) -> Result<T, SettingError> {
     Err(SettingError(message.into()))
 }
+
+/// `name` says where `value` comes from. The value may be a secret, so it is not shown.
+pub(super) fn refuse_placeholder(name: &str, value: Option<&str>) -> Result<(), SettingError> {
+    match value {
+        Some(value) => tagway_config::check_expanded(name, value).map_err(SettingError),
+        None => Ok(()),
+    }
+}

@@ -59,6 +59,7 @@ fn examine(args: &CheckArgs, found: &mut Findings) -> anyhow::Result<()> {
     let mut flags = Overrides::default();
     flags.tags = args.dialects.clone();
     let config = Config::load(args.file.as_deref(), &flags)?;
+    found.warnings.extend_from_slice(&config.warnings);
     fixed_instances(&config, found);
     let mut settings = config.routing;
     match &args.file {

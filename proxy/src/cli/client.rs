@@ -7,7 +7,7 @@ use clap::Args;
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tagway_config::{Secret, closest};
+use tagway_config::{Secret, check_expanded, closest};
 
 use super::terminal::{print, printable};
 use crate::admin::views::ServiceView;
@@ -56,7 +56,10 @@ impl ClientArgs {
         }
         let request = client.build()?.request(method, url);
         Ok(match token() {
-            Some(token) => request.bearer_auth(token.reveal()),
+            Some(token) => {
+                check_expanded("TAGWAY_TOKEN", token.reveal()).map_err(anyhow::Error::msg)?;
+                request.bearer_auth(token.reveal())
+            }
             None => request,
         })
     }

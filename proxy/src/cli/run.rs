@@ -152,6 +152,7 @@ impl RunArgs {
         let token = |name| Secret::new(&std::env::var(name).ok()?);
         flags.admin_token = token("TAGWAY_ADMIN_TOKEN").or(token("TAGWAY_TOKEN"));
         flags.admin_read_token = token("TAGWAY_ADMIN_READ_TOKEN");
+        flags.rollout_webhook = token("TAGWAY_ROLLOUT_WEBHOOK");
         ConfigSource {
             file: self.config,
             flags,

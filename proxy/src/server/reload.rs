@@ -91,6 +91,9 @@ impl Reloader {
                 Some(Problem::new("bad-config", message))
             });
             self.feed.set_problem("config", problem);
+            let warnings = self.config.borrow().warnings.join("; ");
+            let problem = (!warnings.is_empty()).then(|| Problem::new("placeholder", warnings));
+            self.feed.set_problem("config-warnings", problem);
             if announced {
                 let config = self.config.borrow().clone();
                 systemd.reloaded(&config).await;
