@@ -1,8 +1,8 @@
 //! One file in the state folder: versioned, private, and replaced whole or not at all.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -10,6 +10,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tagway_config::Problem;
 use tempfile::NamedTempFile;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+/// A temporary file's name is this, and `TEMP_RANDOM_LEN` letters or digits.
+pub(crate) const TEMP_PREFIX: &str = ".tmp";
+pub(crate) const TEMP_RANDOM_LEN: usize = 6;
+/// Follows a file's name in the name of its backup.
+pub(crate) const BACKUP_SUFFIX: &str = ".last-good";
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Syntax {
@@ -27,7 +34,22 @@ pub(crate) struct StateFile {
     format: u32,
 }
 
-#[derive(Debug, thiserror::Error)]
+/// New content that is on disk, but not yet in the file's place. Dropping it removes it.
+pub(crate) struct Staged<'a> {
+    target: &'a StateFile,
+    temp: NamedTempFile,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Checksum(u64);
+
+impl Checksum {
+    pub(crate) fn of(text: &str) -> Self {
+        Self(xxh3_64(text.as_bytes()))
+    }
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub(crate) struct StateError {
     path: PathBuf,
@@ -67,37 +89,94 @@ impl StateFile {
         &self.path
     }
 
-    /// A missing file is `T::default()`. The file's `format` key is beside the fields of `T`.
-    pub(crate) fn read<T: DeserializeOwned + Default>(&self) -> Result<T, StateError> {
-        let text = match fs::read_to_string(&self.path) {
-            Ok(text) => text,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
-            Err(error) => return Err(self.error(format!("cannot be read: {error}"))),
-        };
-        let Header { format } = self.parse(&text)?;
+    /// The file beside this one that holds its last good content.
+    pub(crate) fn backup(&self) -> Self {
+        let mut path = self.path.clone().into_os_string();
+        path.push(BACKUP_SUFFIX);
+        Self {
+            path: path.into(),
+            ..self.clone()
+        }
+    }
+
+    /// `None` for a missing file. The file's `format` key is beside the fields of `T`.
+    pub(crate) fn read<T: DeserializeOwned>(&self) -> Result<Option<T>, StateError> {
+        let text = self.read_text()?;
+        text.map(|text| self.decode(&text)).transpose()
+    }
+
+    /// `None` for a missing file.
+    pub(crate) fn read_text(&self) -> Result<Option<String>, StateError> {
+        match fs::read_to_string(&self.path) {
+            Ok(text) => Ok(Some(text)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(self.error(format!("cannot be read: {error}"))),
+        }
+    }
+
+    pub(crate) fn decode<T: DeserializeOwned>(&self, text: &str) -> Result<T, StateError> {
+        let Header { format } = self.parse(text)?;
         if format != self.format {
             let known = self.format;
             let cause = format!("has format {format}, and this tagway reads format {known}");
             return Err(self.error(cause));
         }
-        self.parse(&text)
+        self.parse(text)
     }
 
-    /// Once this returns, `content` survives a crash or a power cut.
-    pub(crate) fn write(&self, content: &impl Serialize) -> Result<(), StateError> {
+    /// Whether another version of tagway wrote the file, in a format that this one does not read.
+    pub(crate) fn has_other_format(&self) -> bool {
+        let text = self.read_text().ok().flatten().unwrap_or_default();
+        self.parse(&text)
+            .is_ok_and(|Header { format }| format != self.format)
+    }
+
+    pub(crate) fn encode(&self, content: &impl Serialize) -> Result<String, StateError> {
         let format = self.format;
         let versioned = Versioned { format, content };
         let text = match self.syntax {
             Syntax::Json => serde_json::to_string(&versioned).map_err(io::Error::other),
             Syntax::Toml => toml::to_string(&versioned).map_err(io::Error::other),
         };
-        self.create_folder()?;
-        text.and_then(|text| self.replace(&text)).map_err(|error| {
-            // The temporary file's random name would make each failure look like a new one.
-            let error = error.to_string();
-            let cause = error.split(" at path ").next().unwrap_or_default();
-            self.error(format!("cannot be written: {cause}"))
+        text.map_err(|error| self.write_error(error))
+    }
+
+    /// Once this returns, `text` survives a crash or a power cut.
+    pub(crate) fn write(&self, text: &str) -> Result<(), StateError> {
+        self.stage(text)?.commit()
+    }
+
+    /// As `write`, but does nothing if the file holds `text` already.
+    pub(crate) fn write_if_different(&self, text: &str) -> Result<(), StateError> {
+        if self.holds(Checksum::of(text)) {
+            return Ok(());
+        }
+        self.write(text)
+    }
+
+    /// Makes the backup hold `text`. If that fails the old backup is removed, which works on a
+    /// full disk too, so that an outdated state is never restored as the last good one.
+    pub(crate) fn back_up(&self, text: &str) -> Result<(), StateError> {
+        let backup = self.backup();
+        backup.write_if_different(text).inspect_err(|_| {
+            fs::remove_file(&backup.path).ok();
         })
+    }
+
+    pub(crate) fn stage(&self, text: &str) -> Result<Staged<'_>, StateError> {
+        self.create_folder()?;
+        let written = self.locked_temp_file().and_then(|mut temp| {
+            temp.write_all(text.as_bytes())?;
+            temp.as_file().sync_all()?;
+            Ok(temp)
+        });
+        let temp = written.map_err(|error| self.write_error(error))?;
+        Ok(Staged { target: self, temp })
+    }
+
+    /// Reads the whole file. Its time and size prove nothing, since damage can leave both alone.
+    pub(crate) fn holds(&self, expected: Checksum) -> bool {
+        self.checksum().is_ok_and(|found| found == expected)
     }
 
     pub(crate) fn modified(&self) -> Option<SystemTime> {
@@ -106,12 +185,10 @@ impl StateFile {
             .ok()
     }
 
-    /// Returns the time that the file then has, which its file system may have rounded.
-    pub(crate) fn set_modified(&self, time: SystemTime) -> Option<SystemTime> {
+    pub(crate) fn set_modified(&self, time: SystemTime) {
         File::open(&self.path)
             .and_then(|file| file.set_modified(time))
             .ok();
-        self.modified()
     }
 
     pub(crate) fn create_folder(&self) -> Result<(), StateError> {
@@ -125,13 +202,39 @@ impl StateFile {
         StateError { path, cause }
     }
 
-    fn replace(&self, text: &str) -> io::Result<()> {
-        // A temporary file is created with mode 0600.
-        let mut file = NamedTempFile::new_in(&self.folder)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(&self.path)?;
-        File::open(&self.folder)?.sync_all()
+    fn write_error(&self, error: io::Error) -> StateError {
+        // The temporary file's random name would make each failure look like a new one.
+        let error = error.to_string();
+        let cause = error.split(" at path ").next().unwrap_or_default();
+        self.error(format!("cannot be written: {cause}"))
+    }
+
+    /// The file has mode 0600. Its lock tells `remove_leftovers` that its writer is alive.
+    fn locked_temp_file(&self) -> io::Result<NamedTempFile> {
+        loop {
+            let temp = tempfile::Builder::new()
+                .prefix(TEMP_PREFIX)
+                .rand_bytes(TEMP_RANDOM_LEN)
+                .tempfile_in(&self.folder)?;
+            // A file system without locks must still take the write.
+            let locked = temp.as_file().lock().is_ok();
+            let removed_before_lock = locked && temp.as_file().metadata()?.nlink() == 0;
+            if !removed_before_lock {
+                return Ok(temp);
+            }
+        }
+    }
+
+    fn checksum(&self) -> io::Result<Checksum> {
+        let mut file = File::open(&self.path)?;
+        let mut hasher = Xxh3::new();
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            match file.read(&mut buffer)? {
+                0 => return Ok(Checksum(hasher.digest())),
+                len => hasher.update(&buffer[..len]),
+            }
+        }
     }
 
     fn parse<T: DeserializeOwned>(&self, text: &str) -> Result<T, StateError> {
@@ -144,6 +247,22 @@ impl StateFile {
             }),
         };
         parsed.map_err(|cause| self.error(cause))
+    }
+}
+
+impl Staged<'_> {
+    /// Sets the time before the file is in place, so that no crash leaves it looking newer.
+    pub(crate) fn modified_at(self, time: SystemTime) -> Self {
+        self.temp.as_file().set_modified(time).ok();
+        self
+    }
+
+    pub(crate) fn commit(self) -> Result<(), StateError> {
+        let Self { target, temp } = self;
+        temp.persist(&target.path)
+            .map_err(|failure| failure.error)
+            .and_then(|_| File::open(&target.folder)?.sync_all())
+            .map_err(|error| target.write_error(error))
     }
 }
 
@@ -162,11 +281,13 @@ mod tests {
             let root = tempfile::tempdir().unwrap();
             let folder = root.path().join("state");
             let file = StateFile::new(&folder, "numbers", syntax, 3);
-            assert_eq!(file.read::<Numbers>().unwrap(), Numbers::new());
+            assert_eq!(file.read::<Numbers>().unwrap(), None);
 
-            file.write(&Numbers::from([("one".into(), 1)])).unwrap();
+            let text = file.encode(&Numbers::from([("one".into(), 1)])).unwrap();
+            file.write(&text).unwrap();
+            assert!(file.holds(Checksum::of(&text)));
             let expected = Numbers::from([("format".into(), 3), ("one".into(), 1)]);
-            assert_eq!(file.read::<Numbers>().unwrap(), expected);
+            assert_eq!(file.read::<Numbers>().unwrap(), Some(expected));
             let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
             assert_eq!((mode(&*folder), mode(file.path())), (0o700, 0o600));
             assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);

@@ -38,6 +38,7 @@ mod retries;
 mod rollouts;
 mod shutdown;
 mod situations;
+mod state_folder;
 mod streaming;
 mod support;
 mod systemd;

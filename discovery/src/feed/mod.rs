@@ -57,6 +57,7 @@ struct Shared {
     changed: Notify,
     released: Notify,
     saving_stopped: AtomicBool,
+    savers: Mutex<saved::Savers>,
 }
 
 #[derive(Debug, Default)]
@@ -138,6 +139,11 @@ impl Feed {
     /// Leaves the state folder to the process that has taken over: nothing more is written to it.
     pub fn stop_saving(&self) {
         self.0.saving_stopped.store(true, Ordering::Relaxed);
+    }
+
+    /// Takes back [`Self::stop_saving`], once the state folder is this process's own.
+    pub fn resume_saving(&self) {
+        self.0.saving_stopped.store(false, Ordering::Relaxed);
     }
 
     pub(crate) fn may_save(&self) -> bool {

@@ -11,10 +11,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::{Feed, SourceState, Standing, State, WeakFeed};
-use crate::state_file::{StateError, StateFile, Syntax};
+use crate::state_file::{Checksum, StateError, StateFile, Syntax};
 use crate::{Instance, PolicyKeys, Source};
 
 /// How long a start waits for a source that has neither loaded nor failed.
@@ -22,7 +24,7 @@ pub(crate) const HEAD_START: Duration = Duration::from_secs(1);
 const LOOK_STEP: Duration = Duration::from_millis(100);
 /// Whatever the size: a restart may serve the file, and must not bring stopped instances back.
 const WRITE_STEP: Duration = Duration::from_secs(1);
-/// How often an unchanged file's time is brought up to date.
+/// How often an unchanged file is checked for damage, and its time brought up to date.
 const STAMP_STEP: Duration = Duration::from_secs(2);
 
 /// Where a catalog comes from. One that was saved from elsewhere is never used.
@@ -49,7 +51,30 @@ impl Saved {
     }
 }
 
+/// The feed's view of its running savers.
+#[derive(Debug, Default)]
+pub(super) struct Savers {
+    /// Each has one saver write at once, and answer when it has tried.
+    flushes: Vec<mpsc::Sender<oneshot::Sender<()>>>,
+    failing: BTreeSet<Source>,
+}
+
 impl Feed {
+    /// Writes each catalog that has changed, without the usual pause.
+    pub async fn flush_catalogs(&self) {
+        let flushes = self.0.savers.lock().flushes.clone();
+        for flush in flushes {
+            let (done, tried) = oneshot::channel();
+            flush.send(done).await.ok();
+            tried.await.ok();
+        }
+    }
+
+    /// The sources whose saved catalog is out of date, because its last write failed.
+    pub fn unsaved_catalogs(&self) -> Vec<Source> {
+        self.0.savers.lock().failing.iter().copied().collect()
+    }
+
     /// Declares a source whose catalog is saved, and returns what was saved before. That is served
     /// if the source is slow to load, so its first load must publish each of those services again.
     pub(crate) fn expect_saved(&self, source: Source, origin: Origin) -> Saved {
@@ -57,7 +82,7 @@ impl Feed {
         let Some(folder) = self.0.state.lock().state_dir.clone() else {
             return Saved::default();
         };
-        let saver = Saver::new(self, source, origin, &folder);
+        let mut saver = Saver::new(self, source, origin, &folder);
         let saved = saver.read().unwrap_or_else(|error| {
             let problem = error.problem("it is replaced once the catalog has been read");
             self.set_problem(&saver.problem_key(), Some(problem));
@@ -71,7 +96,9 @@ impl Feed {
         if let Some(saved) = &saved {
             self.restore(source, saved, saver.file.modified());
         }
-        tokio::spawn(saver.run());
+        let (flush, flushes) = mpsc::channel(1);
+        self.0.savers.lock().flushes.push(flush);
+        tokio::spawn(saver.run(flushes));
         saved.unwrap_or_default()
     }
 
@@ -119,13 +146,20 @@ struct Saver {
     file: StateFile,
     /// Each service's instances as last saved, so that only those that change are encoded again.
     encoded: Arc<BTreeMap<String, Box<RawValue>>>,
+    /// The file as it was read at the start, until the source has loaded.
+    restored: Option<Arc<Restored>>,
+}
+
+struct Restored {
+    text: String,
+    current_at: SystemTime,
 }
 
 /// What the saver last left on disk.
 #[derive(Clone, Copy)]
 struct OnDisk {
     revision: u64,
-    modified: Option<SystemTime>,
+    checksum: Checksum,
 }
 
 impl Saver {
@@ -137,6 +171,7 @@ impl Saver {
             origin,
             file: StateFile::new(folder, &name, Syntax::Json, 1),
             encoded: Arc::default(),
+            restored: None,
         }
     }
 
@@ -144,31 +179,54 @@ impl Saver {
         format!("{}/file", self.source.name())
     }
 
-    fn read(&self) -> Result<Option<Saved>, StateError> {
-        let saved: Saved = self.file.read()?;
-        Ok((saved.origin == self.origin).then_some(saved))
+    fn read(&mut self) -> Result<Option<Saved>, StateError> {
+        let Some(text) = self.file.read_text()? else {
+            return Ok(None);
+        };
+        let saved: Saved = self.file.decode(&text)?;
+        if saved.origin != self.origin {
+            return Ok(None);
+        }
+        let current_at = self.file.modified();
+        self.restored = current_at.map(|current_at| Arc::new(Restored { text, current_at }));
+        Ok(Some(saved))
     }
 
-    async fn run(mut self) {
+    async fn run(mut self, mut flushes: mpsc::Receiver<oneshot::Sender<()>>) {
         let (started, mut on_disk) = (Instant::now(), None::<OnDisk>);
         let mut next_stamp = started;
+        let mut flush = None::<oneshot::Sender<()>>;
         while let Some(feed) = self.feed.upgrade() {
             if started.elapsed() >= HEAD_START {
                 feed.serve_saved(self.source);
             }
+            let check_is_due = flush.is_some() || Instant::now() >= next_stamp;
+            if check_is_due {
+                next_stamp = Instant::now() + STAMP_STEP;
+            }
             let mut pause = LOOK_STEP;
             if let Some((revision, current_at)) = self.progress(&feed) {
-                let unchanged = on_disk.filter(|on_disk| on_disk.revision == revision);
-                if unchanged.is_none() {
+                self.restored = None;
+                on_disk = on_disk.filter(|on_disk| on_disk.revision == revision);
+                if check_is_due {
+                    on_disk = self.stamp(on_disk, current_at).await;
+                }
+                if on_disk.is_none() {
                     on_disk = self.write(&feed, current_at).await;
                     pause = WRITE_STEP;
-                } else if Instant::now() >= next_stamp {
-                    on_disk = self.stamp(unchanged, current_at).await;
-                    next_stamp = Instant::now() + STAMP_STEP;
                 }
+            } else if check_is_due && feed.may_save() {
+                self.repair_restored(&feed).await;
             }
             drop(feed);
-            sleep(pause).await;
+            if let Some(done) = flush {
+                done.send(()).ok();
+            }
+            flush = tokio::select! {
+                biased;
+                Some(done) = flushes.recv() => Some(done),
+                () = sleep(pause) => None,
+            };
         }
     }
 
@@ -220,24 +278,64 @@ impl Saver {
             bookmarks: news.bookmarks,
         };
         let file = self.file.clone();
-        let write = move || file.write(&content).map(|()| file.set_modified(current_at));
-        let written = tokio::task::spawn_blocking(write).await.ok()?;
-        let consequence = "a start during an outage would not have the latest catalog";
-        let problem = (written.as_ref().err()).map(|error| error.problem(consequence));
-        feed.set_problem(&self.problem_key(), problem);
-        written.ok().map(|modified| OnDisk { revision, modified })
+        let write = move || {
+            let text = file.encode(&content)?;
+            file.stage(&text)?.modified_at(current_at).commit()?;
+            Ok(Checksum::of(&text))
+        };
+        let written = spawn_blocking(write).await.ok()?;
+        self.report(feed, written.as_ref().err());
+        written.ok().map(|checksum| OnDisk { revision, checksum })
     }
 
     /// `None` if someone else has changed or removed the file, which is then written again.
+    ///
+    /// The content decides. The modification time cannot, since setting it hides any change
+    /// that came just before.
     async fn stamp(&self, on_disk: Option<OnDisk>, current_at: SystemTime) -> Option<OnDisk> {
         let (file, on_disk) = (self.file.clone(), on_disk?);
         let stamp = move || {
-            let untouched = file.modified() == on_disk.modified;
-            untouched.then(|| OnDisk {
-                modified: file.set_modified(current_at),
-                ..on_disk
-            })
+            if !file.holds(on_disk.checksum) {
+                let file = file.path().display();
+                tracing::warn!(%file, "the saved catalog was changed or removed, and is written again");
+                return None;
+            }
+            file.set_modified(current_at);
+            Some(on_disk)
         };
-        tokio::task::spawn_blocking(stamp).await.ok()?
+        spawn_blocking(stamp).await.ok()?
+    }
+
+    /// Writes the catalog that was read at the start over a file that has been damaged since.
+    /// Another valid catalog stays: the process that this one replaced may have saved it.
+    async fn repair_restored(&self, feed: &Feed) {
+        let (file, Some(restored)) = (self.file.clone(), self.restored.clone()) else {
+            return;
+        };
+        let repair = move || {
+            if file.holds(Checksum::of(&restored.text)) || file.read::<Saved>().is_ok() {
+                return Ok(());
+            }
+            let staged = file.stage(&restored.text)?;
+            staged.modified_at(restored.current_at).commit()?;
+            let file = file.path().display();
+            tracing::warn!(%file, "the saved catalog was damaged, and has been written again");
+            Ok(())
+        };
+        if let Ok(repaired) = spawn_blocking(repair).await {
+            self.report(feed, repaired.as_ref().err());
+        }
+    }
+
+    fn report(&self, feed: &Feed, failure: Option<&StateError>) {
+        let consequence = "a start during an outage would not have the latest catalog";
+        let problem = failure.map(|error| error.problem(consequence));
+        feed.set_problem(&self.problem_key(), problem);
+        let failing = &mut feed.0.savers.lock().failing;
+        if failure.is_some() {
+            failing.insert(self.source);
+        } else {
+            failing.remove(&self.source);
+        }
     }
 }

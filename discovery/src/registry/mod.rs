@@ -1,6 +1,7 @@
 //! The built-in registry: instances from the config file, and those that register themselves.
 
 mod entry;
+mod persistence;
 mod probe;
 mod saved;
 #[cfg(test)]
@@ -14,10 +15,10 @@ use std::time::Duration;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tagway_config::{Registration, check_name};
-use tokio::task::JoinHandle;
 
 use self::entry::{Definition, Entry};
-use self::saved::SavedRegistrations;
+pub use self::persistence::Registrations;
+use self::saved::{Definitions, SavedRegistrations};
 use crate::{Feed, Prober, Source};
 
 const MAX_INSTANCES: usize = 10_000;
@@ -28,7 +29,7 @@ const FIRST_PROBES: Duration = Duration::from_secs(3);
 pub enum RegistryError {
     #[error("{0}")]
     Invalid(String),
-    /// The instance belongs to the config file.
+    /// The instance belongs to the config file, or the registry to another process.
     #[error("{0}")]
     Fixed(String),
     #[error("{0}")]
@@ -52,7 +53,7 @@ pub struct Registry(Arc<Shared>);
 struct Shared {
     feed: Feed,
     state: Mutex<State>,
-    saved: Option<tokio::sync::Mutex<SavedRegistrations>>,
+    saved: Option<Arc<tokio::sync::Mutex<SavedRegistrations>>>,
     prober: Prober,
 }
 
@@ -63,7 +64,11 @@ type Key = (String, String);
 struct State {
     entries: BTreeMap<Key, Entry>,
     next_order: u64,
+    /// Whether the file or its backup may lack a change.
     unsaved: bool,
+    /// Whether the last write reached neither.
+    save_failed: bool,
+    frozen: bool,
 }
 
 impl Registry {
@@ -82,14 +87,19 @@ impl Registry {
             state: Mutex::new(State {
                 entries: BTreeMap::new(),
                 next_order: Definition::FIRST_UNFIXED,
-                unsaved: false,
+                unsaved: restored.as_ref().is_some_and(|all| !all.is_empty()),
+                save_failed: false,
+                frozen: false,
             }),
-            saved: saved.map(tokio::sync::Mutex::new),
+            saved: saved.map(tokio::sync::Mutex::new).map(Arc::new),
             prober: Prober::default(),
         }));
         registry.restore(restored.unwrap_or_default());
         registry.set_fixed(fixed);
         registry.finish_loading();
+        if state_dir.is_some() {
+            registry.keep_saved();
+        }
         registry
     }
 
@@ -143,6 +153,7 @@ impl Registry {
         let outcome = {
             let key = key(service, id);
             let mut state = self.0.state.lock();
+            state.ensure_not_frozen()?;
             let order = state.unfixed(&key)?.map(|entry| entry.definition.order);
             if order.is_none() && state.entries.len() >= MAX_INSTANCES {
                 let limit = format!("the registry holds at most {MAX_INSTANCES} instances");
@@ -174,6 +185,7 @@ impl Registry {
         let existed = {
             let key = key(service, id);
             let mut state = self.0.state.lock();
+            state.ensure_not_frozen()?;
             let existed = state.unfixed(&key)?.is_some();
             if existed {
                 self.remove(&mut state, &key);
@@ -184,19 +196,32 @@ impl Registry {
         Ok(existed)
     }
 
+    /// Waits, for a few seconds at most, until every check has had its first result.
+    pub async fn first_checks(&self) {
+        let results = join_all(self.first_results());
+        tokio::time::timeout(FIRST_PROBES, results).await.ok();
+    }
+
+    fn first_results(&self) -> Vec<impl Future<Output = ()> + use<>> {
+        let state = self.0.state.lock();
+        state
+            .entries
+            .values()
+            .flat_map(Entry::first_results)
+            .collect()
+    }
+
     /// A restored TTL starts afresh: its owner had no way to renew it while tagway was down.
-    fn restore(&self, definitions: Vec<Definition>) {
+    fn restore(&self, definitions: Definitions) {
         let mut state = self.0.state.lock();
-        for definition in definitions {
+        for definition in definitions.into_values() {
             self.insert(&mut state, definition);
         }
     }
 
     /// Checks start critical, so loading before they answer would refuse healthy instances' traffic.
     fn finish_loading(&self) {
-        let first_results: Vec<_> = (self.0.state.lock().entries.values())
-            .flat_map(Entry::first_results)
-            .collect();
+        let first_results = self.first_results();
         let registry = self.clone();
         let finish = move || {
             let state = registry.0.state.lock();
@@ -250,21 +275,6 @@ impl Registry {
         }
     }
 
-    /// Writes what is unsaved, if anything. Callers that queue behind one write share the next.
-    fn save(&self) -> JoinHandle<()> {
-        let shared = self.0.clone();
-        tokio::spawn(async move {
-            let Some(saved) = &shared.saved else { return };
-            let mut saved = saved.lock().await;
-            let Some(definitions) = shared.state.lock().take_unsaved() else {
-                return;
-            };
-            if !saved.store(definitions).await {
-                shared.state.lock().unsaved = true;
-            }
-        })
-    }
-
     fn handle(&self, key: Key) -> EntryHandle {
         let registry = Arc::downgrade(&self.0);
         EntryHandle { registry, key }
@@ -282,11 +292,21 @@ impl State {
         }
     }
 
-    fn take_unsaved(&mut self) -> Option<Vec<Definition>> {
-        std::mem::take(&mut self.unsaved).then(|| {
-            let definitions = self.entries.values().map(|entry| &entry.definition);
-            definitions.filter(|d| !d.is_fixed()).cloned().collect()
-        })
+    fn ensure_not_frozen(&self) -> Result<(), RegistryError> {
+        if self.frozen {
+            let cause = "this process is leaving, and takes no more changes: try again";
+            return Err(RegistryError::Fixed(cause.to_owned()));
+        }
+        Ok(())
+    }
+
+    /// All but the config file's.
+    fn definitions(&self) -> Definitions {
+        self.entries
+            .iter()
+            .filter(|(_, entry)| !entry.definition.is_fixed())
+            .map(|(key, entry)| (key.clone(), entry.definition.clone()))
+            .collect()
     }
 }
 
@@ -310,7 +330,7 @@ impl EntryHandle {
         };
         let mut state = registry.0.state.lock();
         // A renewal may have taken the lock first.
-        if state.entries.get(&self.key).is_some_and(Entry::has_expired) {
+        if !state.frozen && state.entries.get(&self.key).is_some_and(Entry::has_expired) {
             let (service, instance) = &self.key;
             tracing::info!(service, instance, "a registration expired");
             registry.remove(&mut state, &self.key);

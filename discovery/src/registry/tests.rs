@@ -164,3 +164,62 @@ async fn a_full_registry_refuses_only_new_instances() {
         super::Put::Renewed
     );
 }
+
+async fn ids(feed: &Feed) -> Vec<String> {
+    let instances = shop(feed).await;
+    instances.iter().map(|it| it.id.to_string()).collect()
+}
+
+#[tokio::test]
+async fn changes_made_while_the_file_is_damaged_outlive_a_restart_and_its_mending() {
+    for mend_while_running in [true, false] {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("registry.json");
+        let (feed, registry) = start(Some(folder.path()));
+        for id in ["edited", "gone", "kept"] {
+            registry.put("shop", id, plain()).await.unwrap();
+        }
+        feed.stop_saving();
+        let mended = fs::read_to_string(&file)
+            .unwrap()
+            .replace("edited", "by-hand");
+        fs::write(&file, "").unwrap();
+
+        let (feed, registry) = start(Some(folder.path()));
+        assert_eq!(ids(&feed).await, ["edited", "gone", "kept"]);
+        registry.delete("shop", "gone").await.unwrap();
+        registry.put("shop", "new", plain()).await.unwrap();
+        assert!(registry.is_saved());
+        feed.stop_saving();
+
+        let (mut feed, mut registry) = start(Some(folder.path()));
+        assert_eq!(ids(&feed).await, ["edited", "kept", "new"]);
+        registry.flush().await;
+        assert_eq!(fs::read_to_string(&file).unwrap(), "");
+        if !mend_while_running {
+            feed.stop_saving();
+        }
+        fs::write(&file, mended).unwrap();
+        if !mend_while_running {
+            (feed, registry) = start(Some(folder.path()));
+        }
+        registry.flush().await;
+        assert_eq!(ids(&feed).await, ["by-hand", "kept", "new"]);
+        assert_eq!(feed.problems(), []);
+    }
+}
+
+#[tokio::test]
+async fn a_frozen_registry_takes_no_change_and_lets_no_ttl_lapse() {
+    let (feed, registry) = start(None);
+    let with_ttl = registration(json!({"address": "127.0.0.1:80", "ttl": "50ms"}));
+    registry.put("shop", "a", with_ttl).now_or_never();
+    registry.freeze();
+    assert!(registry.put("shop", "b", plain()).await.is_err());
+    assert!(registry.delete("shop", "a").await.is_err());
+    tokio::time::sleep(Duration::from_millis(100)).await;
+    assert_eq!(ids(&feed).await, ["a"]);
+
+    registry.unfreeze();
+    assert_eq!(ids(&feed).await, [""; 0]);
+}

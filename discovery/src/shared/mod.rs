@@ -12,6 +12,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use local::LOCAL_FOLDER;
 pub use lock::Lock;
 pub(crate) use lock::{LOCK_DELAY, LOCK_TTL};
 

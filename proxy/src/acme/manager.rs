@@ -8,6 +8,7 @@ use anyhow::{Context, anyhow, ensure};
 use tagway_config::{AcmeSettings, Problem};
 use tagway_discovery::{Feed, Lock, SharedStore};
 use tagway_engine::tls::{Ordered, Tls, now};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::host::Host;
@@ -66,7 +67,8 @@ impl Manager {
         manager
     }
 
-    pub async fn run(mut self) {
+    /// Each of `flushes` has what is unsaved written between two rounds, and is then answered.
+    pub async fn run(mut self, mut flushes: mpsc::Receiver<oneshot::Sender<()>>) {
         loop {
             let config = self.published.load().config.clone();
             match &config.acme {
@@ -77,7 +79,23 @@ impl Manager {
                 }
                 None => {}
             }
-            sleep(ROUND_PAUSE).await;
+            tokio::select! {
+                () = sleep(ROUND_PAUSE) => {}
+                Some(done) = flushes.recv() => {
+                    self.flush().await;
+                    done.send(()).ok();
+                }
+            }
+        }
+    }
+
+    async fn flush(&mut self) {
+        let Some(stock) = &mut self.stock else {
+            return;
+        };
+        let copied = stock.save_copy().await;
+        if let Err(cause) = stock.push().await.and(copied) {
+            tracing::error!("a certificate is not saved: {cause:#}");
         }
     }
 

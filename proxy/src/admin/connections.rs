@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::ConnectInfo;
-use axum::http::{Request, header};
+use axum::http::{HeaderValue, Request, header};
 use axum::serve::Listener;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -88,11 +88,17 @@ async fn converse(
         request.extensions_mut().insert(ConnectInfo(peer));
         *seat.idle_since.lock() = None;
         let (answer, seat) = (router.call(request), seat.clone());
+        let stop = stop.clone();
         async move {
-            answer.await.inspect(|response| {
+            answer.await.map(|mut response| {
                 let kind = response.headers().get(header::CONTENT_TYPE);
                 let streams = kind.is_some_and(|kind| kind == events::MEDIA_TYPE);
                 *seat.idle_since.lock() = (!streams).then(Instant::now);
+                if stop.is_cancelled() {
+                    let close = HeaderValue::from_static("close");
+                    response.headers_mut().insert(header::CONNECTION, close);
+                }
+                response
             })
         }
     });
@@ -108,6 +114,10 @@ async fn converse(
         _ = &mut connection => {}
         () = seat.vacated.cancelled() => {}
         () = stop.cancelled() => {
+            // Closing at once would cut off a request that is on its way.
+            if timeout(GRACE, &mut connection).await.is_ok() {
+                return;
+            }
             connection.as_mut().graceful_shutdown();
             timeout(LAST_ANSWER, connection).await.ok();
         }

@@ -2,14 +2,16 @@
 
 use axum::body::Bytes;
 use axum::extract::{Path, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Deserialize;
 use tagway_config::Registration;
 use tagway_discovery::{Put, RegistryError};
 use utoipa::IntoParams;
 
 use super::error::parse_body;
-use super::{ApiError, Caller, Shared};
+use super::{Admin, ApiError, Caller, Shared};
+
+const SAVED_HEADER: &str = "tagway-saved";
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -28,6 +30,7 @@ pub struct InstanceName {
         (status = 200, description = "Replaced or renewed"),
         (status = 201, description = "Registered"),
         (status = 409, description = "The config file defines it, or the registry is full"),
+        (status = 503, description = "This process is leaving; try again"),
     ),
 )]
 pub async fn register(
@@ -35,18 +38,20 @@ pub async fn register(
     caller: Caller,
     Path(path): Path<InstanceName>,
     body: Bytes,
-) -> Result<StatusCode, ApiError> {
+) -> Result<(StatusCode, HeaderMap), ApiError> {
     let InstanceName { service, id } = path;
     let registration: Registration = parse_body(&body)?;
     let detail = format!("{id} at {}", registration.address);
-    let outcome = admin.registry.register(&service, &id, registration).await?;
+    let outcome = admin.registry.register(&service, &id, registration).await;
+    let outcome = outcome.map_err(|error| refusal(&admin, error))?;
     if outcome != Put::Renewed {
         admin.record_write(&caller, "register", &service.to_lowercase(), detail);
     }
-    Ok(match outcome {
+    let status = match outcome {
         Put::Created => StatusCode::CREATED,
         Put::Changed | Put::Renewed => StatusCode::OK,
-    })
+    };
+    Ok((status, saved_header(&admin)))
 }
 
 /// Remove an instance
@@ -57,21 +62,40 @@ pub async fn register(
         (status = 204, description = "Removed"),
         (status = 404, description = "No such instance is registered"),
         (status = 409, description = "The config file defines it"),
+        (status = 503, description = "This process is leaving; try again"),
     ),
 )]
 pub async fn deregister(
     State(admin): Shared,
     caller: Caller,
     Path(path): Path<InstanceName>,
-) -> Result<StatusCode, ApiError> {
+) -> Result<(StatusCode, HeaderMap), ApiError> {
     let InstanceName { service, id } = path;
-    if !admin.registry.delete(&service, &id).await? {
+    let existed = admin.registry.delete(&service, &id).await;
+    if !existed.map_err(|error| refusal(&admin, error))? {
         return Err(ApiError::not_found(format!(
             "{service:?} has no instance {id:?}"
         )));
     }
     admin.record_write(&caller, "deregister", &service.to_lowercase(), id);
-    Ok(StatusCode::NO_CONTENT)
+    Ok((StatusCode::NO_CONTENT, saved_header(&admin)))
+}
+
+/// A change that cannot be saved is made all the same, since a full disk must not keep traffic on
+/// an instance that is leaving. This header tells the caller.
+fn saved_header(admin: &Admin) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    if !admin.registry.is_saved() {
+        headers.insert(SAVED_HEADER, HeaderValue::from_static("false"));
+    }
+    headers
+}
+
+fn refusal(admin: &Admin, error: RegistryError) -> ApiError {
+    if admin.registry.is_frozen() {
+        return ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string());
+    }
+    error.into()
 }
 
 impl From<RegistryError> for ApiError {

@@ -24,6 +24,9 @@ pub struct Reconciler {
     refreshed: mpsc::UnboundedReceiver<Arc<str>>,
     pub admin_port: AdminPort,
     admin_bound: mpsc::Receiver<(SocketAddr, oneshot::Sender<()>)>,
+    /// Takes requests for a sign of life, which change nothing.
+    pub ping: mpsc::Sender<oneshot::Sender<()>>,
+    pinged: mpsc::Receiver<oneshot::Sender<()>>,
 }
 
 impl Reconciler {
@@ -32,6 +35,7 @@ impl Reconciler {
         let first = model.rebuild(Instant::now()).snapshot;
         let (admin_port, admin_bound) = mpsc::channel(1);
         let (refresh, refreshed) = mpsc::unbounded_channel();
+        let (ping, pinged) = mpsc::channel(1);
         let published = Arc::new(Published::new(first));
         Self {
             probes: Probes::new(refresh.clone(), published.clone()),
@@ -39,6 +43,8 @@ impl Reconciler {
             refreshed,
             admin_port: AdminPort(admin_port),
             admin_bound,
+            ping,
+            pinged,
             model,
             commands: Commands::default(),
             config,
@@ -56,6 +62,10 @@ impl Reconciler {
                 () = at(self.model.next_deadline()) => {}
                 () = at(next_drain) => {
                     next_drain = self.advance_drains();
+                    continue;
+                }
+                Some(answer) = self.pinged.recv() => {
+                    answer.send(()).ok();
                     continue;
                 }
                 Some((admin, done)) = self.admin_bound.recv() => {

@@ -4,9 +4,11 @@
 //! 2. The old process sends its listeners there, and goes on serving.
 //! 3. The successor starts to serve, and sends `SERVING`.
 //! 4. The old process gives up the control socket, hangs up, and drains.
+//!
+//! Registrations take a way of their own: see [`super::state_transfer`].
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -20,8 +22,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use super::sockets::Sockets;
+use super::state_transfer::{STATE_SOCKET, StateSender};
 
-const FOLDER: &str = "handover";
+pub const FOLDER: &str = "handover";
 const CONTROL_SOCKET: &str = "control.sock";
 /// The number is the version of this exchange.
 const REQUEST: &str = "tagway-handover 1 ";
@@ -34,15 +37,17 @@ const RETRY_PAUSE: Duration = Duration::from_secs(1);
 pub struct Handover {
     folder: Option<PathBuf>,
     feed: Feed,
+    state: StateSender,
     control: Option<UnixListener>,
     sockets_are_lent: bool,
 }
 
 impl Handover {
-    pub fn new(state_dir: Option<&Path>, feed: Feed) -> Self {
+    pub fn new(state_dir: Option<&Path>, feed: Feed, state: StateSender) -> Self {
         Self {
             folder: state_dir.map(|state_dir| state_dir.join(FOLDER)),
             feed,
+            state,
             control: None,
             sockets_are_lent: false,
         }
@@ -53,8 +58,8 @@ impl Handover {
         self.sockets_are_lent
     }
 
-    /// Returns once a successor is serving. No failure ends the wait.
-    pub async fn completed(&mut self, sockets: &Sockets) {
+    /// Returns once a successor is serving, with its process id. No failure ends the wait.
+    pub async fn completed(&mut self, sockets: &Sockets) -> Option<u32> {
         loop {
             let caller = async { self.control.as_ref()?.accept().await.ok() };
             let Some((caller, _)) = caller.await else {
@@ -67,7 +72,9 @@ impl Handover {
                 Ok(true) => {
                     // Before hanging up, which tells the successor that the socket is free.
                     self.control = None;
-                    return;
+                    let pid = caller.get_ref().peer_cred().ok()?.pid()?;
+                    // The id is 0 if the successor is in another PID namespace.
+                    return u32::try_from(pid).ok().filter(|pid| *pid > 0);
                 }
                 Ok(false) => {}
                 Err(cause) => tracing::warn!("a hand-over failed, so serving goes on: {cause:#}"),
@@ -88,7 +95,10 @@ impl Handover {
             Problem::new("no-handover", message)
         });
         self.feed.set_problem("handover", problem);
-        self.control = control.ok();
+        if let Ok((control, state)) = control {
+            self.control = Some(control);
+            tokio::spawn(self.state.clone().serve(state));
+        }
     }
 
     /// False for a caller that only looked whether anybody is here.
@@ -149,7 +159,8 @@ async fn call(folder: &Path) -> std::io::Result<UnixStream> {
     UnixStream::connect(folder.join(CONTROL_SOCKET)).await
 }
 
-async fn listen(folder: &Path) -> anyhow::Result<UnixListener> {
+/// Returns the control socket and the state socket.
+async fn listen(folder: &Path) -> anyhow::Result<(UnixListener, UnixListener)> {
     // Whoever can enter the folder can take the ports.
     DirBuilder::new()
         .recursive(true)
@@ -158,10 +169,17 @@ async fn listen(folder: &Path) -> anyhow::Result<UnixListener> {
     fs::set_permissions(folder, Permissions::from_mode(0o700))?;
     let in_use = call(folder).await.is_ok();
     ensure!(!in_use, "another tagway uses this state folder");
-    let path = folder.join(CONTROL_SOCKET);
-    // Left by an earlier process. If it cannot be removed, binding says so.
-    let _ = fs::remove_file(&path);
-    Ok(UnixListener::bind(path)?)
+    // Earlier processes leave their sockets, and one that crashes leaves its inbox too.
+    // If a socket cannot be removed, binding says so.
+    for entry in fs::read_dir(folder)?.flatten() {
+        let name = entry.file_name();
+        let is_socket = entry.file_type().is_ok_and(|kind| kind.is_socket());
+        if is_socket || name == CONTROL_SOCKET || name == STATE_SOCKET {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    let state = UnixListener::bind(folder.join(STATE_SOCKET))?;
+    Ok((UnixListener::bind(folder.join(CONTROL_SOCKET))?, state))
 }
 
 /// Empty once the other side has hung up.

@@ -5,12 +5,15 @@
 mod control_plane;
 mod handover;
 mod listeners;
+mod liveness;
 mod presence;
 mod reload;
 mod shutdown;
 mod signals;
 mod sockets;
 mod sources;
+mod state_folder;
+mod state_transfer;
 mod systemd;
 
 use std::sync::Arc;
@@ -18,14 +21,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use tagway_config::{Config, StartupSettings, Switch};
-use tagway_discovery::{Feed, SharedStore, Usage};
+use tagway_discovery::{Feed, Registry, SharedStore, Usage};
 use tagway_engine::listener::{self, ConnectionLimiter, ListenerContext, Signal};
 use tagway_engine::state::Engine;
 use tagway_engine::telemetry::{AccessLog, Log};
 use tagway_engine::tls::Tls;
 use tagway_engine::upstream::Connector;
 use tokio::runtime::{Builder, Handle};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -42,10 +45,13 @@ use crate::control::{Published, Reconciler};
 use crate::rollout::Rollouts;
 use control_plane::Hooks;
 use handover::{Handover, Predecessor};
+use liveness::Liveness;
 use presence::Presence;
 use reload::Reloader;
 use signals::StopSignals;
 use sockets::Sockets;
+use state_folder::StateFolder;
+use state_transfer::{StateReceiver, StateSender};
 use systemd::Systemd;
 
 /// For a process that starts beside another, and would do worse than it without a table.
@@ -58,6 +64,8 @@ pub struct Server {
     signals: StopSignals,
     sockets: Sockets,
     handover: Handover,
+    state_sender: StateSender,
+    state_folder: StateFolder,
     presence: Option<Presence>,
     systemd: Arc<Systemd>,
     /// Has HTTP/2 clients told to go elsewhere.
@@ -111,13 +119,27 @@ impl Server {
         );
         let mut signals = StopSignals::new()?;
         let max_clients = sockets::make_room_for_clients(&config)?;
+        signals::survive_file_size_limit()?;
+        let beside_another = match &startup.state_dir {
+            Some(state_dir) => Predecessor::exists(state_dir).await,
+            None => false,
+        };
+        let is_successor = upgrade && beside_another;
+        state_folder::sweep(startup.state_dir.clone(), beside_another).await;
         let (feed, usage) = (Feed::default(), Usage::default());
+        // A start that fails must leave the state folder as it was.
+        feed.stop_saving();
         let sources = Sources::start(&config, &feed, &usage)?;
+        sources.registry.freeze();
         let (registry, policy) = (sources.registry.clone(), sources.policy.clone());
         let (reconfigure, config) = watch::channel(Arc::new(config));
         let reconciler = Reconciler::new(config.clone(), usage);
         let published = reconciler.published.clone();
         let admin_port = reconciler.admin_port.clone();
+        let liveness = Liveness {
+            data_plane: data_plane.clone(),
+            reconciler: reconciler.ping.clone(),
+        };
         let (nomad, refresh) = (sources.nomad.clone(), reconciler.refresh.clone());
         let rollouts = Rollouts::new(
             published.clone(),
@@ -131,7 +153,9 @@ impl Server {
         if let Some(log) = access_log.clone() {
             tasks.spawn(log.reopen_on_hangup()?);
         }
-        let systemd = Arc::new(Systemd::new(published.clone()));
+        let systemd = Arc::new(Systemd::new(published.clone(), is_successor));
+        tasks.spawn(systemd.clone().report_status(feed.clone()));
+        tasks.spawn(state_folder::keep_swept(startup.state_dir.clone()));
         let reloader = Reloader::new(source, reconfigure, sources, feed.clone())?;
         tasks.spawn(reloader.run(systemd.clone()));
         tasks.spawn(reconciler.run(feed.clone()));
@@ -155,7 +179,7 @@ impl Server {
 
         let (sockets, predecessor) = tokio::select! {
             biased;
-            opened = open_sockets(&startup, upgrade, &published, &tls) => opened?,
+            opened = open_sockets(&startup, is_successor, &published, &tls, &registry, &feed) => opened?,
             () = signals.reach(1) => bail!("stopped before it began to listen"),
         };
         admin_port.withhold(sockets.admin.local_addr()?).await?;
@@ -178,6 +202,14 @@ impl Server {
             mirrors_dropped: Default::default(),
             shutting_down: Default::default(),
         };
+        let state_sender = StateSender::new(registry.clone(), feed.clone(), systemd.clone());
+        let (acme_flush, acme_flushes) = mpsc::channel(1);
+        let state_folder = StateFolder {
+            feed: feed.clone(),
+            registry: registry.clone(),
+            policy: policy.clone(),
+            acme_flush: acme.is_some().then_some(acme_flush),
+        };
         let admin = Arc::new(Admin {
             address: sockets.admin.local_addr()?,
             started: Instant::now(),
@@ -195,7 +227,9 @@ impl Server {
             tasks,
             signals,
             sockets,
-            handover: Handover::new(startup.state_dir.as_deref(), feed),
+            handover: Handover::new(startup.state_dir.as_deref(), feed, state_sender.clone()),
+            state_sender,
+            state_folder,
             presence: None,
             systemd,
             goaway: Arc::default(),
@@ -208,24 +242,35 @@ impl Server {
         server.serve_clients(&config, data_plane)?;
         // Only now can a challenge be answered.
         if let Some(acme) = acme {
-            server.tasks.spawn(acme.run());
+            server.tasks.spawn(acme.run(acme_flushes));
         }
+        server.presence = Presence::start(&server.admin, &config.borrow());
+        if let Some((predecessor, state)) = predecessor {
+            server.take_over(predecessor, state).await;
+        }
+        // Only now may anything write. Until here, admin clients wait in the listener's queue.
+        server.state_folder.acquire().await;
         let rollouts = server.admin.rollouts.clone();
         server
             .tasks
             .spawn(rollouts.run(server.stop_leading.clone()));
         server.serve_admin()?;
-        server.presence = Presence::start(&server.admin, &config.borrow());
-        if let Some(predecessor) = predecessor {
-            // The old process is about to deregister, and the service must never be empty.
-            if let Some(presence) = &server.presence {
-                presence.announced().await;
-            }
-            predecessor.relieve().await;
+        server.handover.claim().await;
+        if is_successor {
             tracing::info!("took over from the old process");
         }
-        server.handover.claim().await;
+        tokio::spawn(server.systemd.clone().feed_watchdog(liveness));
         Ok(server)
+    }
+
+    async fn take_over(&self, predecessor: Predecessor, state: StateReceiver) {
+        // The old process is about to deregister, and the service must never be empty.
+        if let Some(presence) = &self.presence {
+            presence.announced().await;
+        }
+        predecessor.relieve().await;
+        self.systemd.took_over(state.watchdog);
+        state.finish().await;
     }
 
     fn serve_clients(
@@ -269,17 +314,18 @@ impl Server {
 
 async fn open_sockets(
     startup: &StartupSettings,
-    upgrade: bool,
+    is_successor: bool,
     published: &Published,
     tls: &Tls,
-) -> anyhow::Result<(Sockets, Option<Predecessor>)> {
+    registry: &Registry,
+    feed: &Feed,
+) -> anyhow::Result<(Sockets, Option<(Predecessor, StateReceiver)>)> {
     let table_in_time = async || timeout(WAIT_FOR_TABLE, published.loaded()).await.is_ok();
-    if let Some(state_dir) = startup.state_dir.as_deref().filter(|_| upgrade)
-        && Predecessor::exists(state_dir).await
-    {
+    if let Some(state_dir) = startup.state_dir.as_deref().filter(|_| is_successor) {
         ensure!(
             table_in_time().await,
-            "the routes did not load, so the old process stays"
+            "the routes did not load, so the old process stays ({})",
+            systemd::status(published, feed)
         );
         // ACME alone has no certificate until a route needs one.
         let expects_files = published.load().config.tls.cert_dir.is_some();
@@ -290,7 +336,11 @@ async fn open_sockets(
         let (predecessor, inherited) = Predecessor::ask_for_sockets(state_dir)
             .await
             .context("the old process did not hand over")?;
-        return Ok((Sockets::open(startup, inherited)?, Some(predecessor)));
+        let sockets = Sockets::open(startup, inherited)?;
+        let state = StateReceiver::catch_up(state_dir, registry, feed, published)
+            .await
+            .context("state would be lost, so the old process stays")?;
+        return Ok((sockets, Some((predecessor, state))));
     }
     if startup.reuse_port && !table_in_time().await {
         tracing::warn!("listening although the routes have not loaded");

@@ -1,6 +1,7 @@
 //! How tagway leaves: on a signal, or because a successor has taken over.
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures::future::OptionFuture;
@@ -8,6 +9,9 @@ use tokio::time::{sleep, timeout};
 
 use super::presence::Presence;
 use super::{Server, listeners};
+
+/// How long a successor's admin clients wait for this process to answer its own.
+const LAST_ADMIN_REQUESTS: Duration = Duration::from_secs(1);
 
 enum Cause {
     Signal,
@@ -18,15 +22,20 @@ impl Server {
     pub async fn run_until_stopped(mut self) -> anyhow::Result<()> {
         tokio::spawn(self.systemd.clone().announce_ready());
         let cause = tokio::select! {
-            () = self.signals.reach(1) => Cause::Signal,
-            () = self.handover.completed(&self.sockets) => Cause::Successor,
+            () = self.signals.reach(1) => {
+                self.systemd.stopping();
+                Cause::Signal
+            }
+            successor = self.handover.completed(&self.sockets) => {
+                self.systemd.handed_over(successor);
+                Cause::Successor
+            }
             // Serving on with a frozen table would hide the fault; exiting gets us restarted.
             Some(ended) = self.tasks.join_next() => {
                 ended.context("a vital task failed")?;
                 bail!("a vital task ended");
             }
         };
-        self.systemd.stopping();
         let sockets_are_lent = self.handover.close();
         let admin = self.admin;
         let config = admin.published.load().config.clone();
@@ -34,9 +43,21 @@ impl Server {
         let leave = async {
             self.goaway.fire();
             self.stop_leading.cancel();
+            admin.engine.shutting_down.store(true, Ordering::Relaxed);
+            // Even after a signal, a process that holds the sockets may be about to take over.
+            if sockets_are_lent {
+                self.stop_admin.cancel();
+                self.admin_connections.close();
+                timeout(LAST_ADMIN_REQUESTS, self.admin_connections.wait())
+                    .await
+                    .ok();
+                self.state_folder.release().await;
+                if !self.state_sender.finish().await {
+                    self.state_folder.report_unsaved();
+                }
+            }
             match cause {
                 Cause::Signal => {
-                    admin.engine.shutting_down.store(true, Ordering::Relaxed);
                     tracing::info!("shutting down");
                     deregistered.await;
                     sleep(config.traffic.shutdown_delay).await;
@@ -45,9 +66,6 @@ impl Server {
                     }
                 }
                 Cause::Successor => {
-                    admin.feed.stop_saving();
-                    self.stop_admin.cancel();
-                    admin.engine.shutting_down.store(true, Ordering::Relaxed);
                     tracing::info!("handed over to a new process");
                     deregistered.await;
                 }
@@ -59,7 +77,6 @@ impl Server {
                 self.connections.close();
                 self.connections.wait().await;
                 if self.stop_admin.is_cancelled() {
-                    self.admin_connections.close();
                     self.admin_connections.wait().await;
                 }
             };
@@ -72,6 +89,11 @@ impl Server {
                     "the drain timeout passed"
                 );
             }
+            if !sockets_are_lent {
+                self.state_folder.release().await;
+                self.state_folder.report_unsaved();
+            }
+            self.state_folder.flush_acme().await;
         };
         tokio::select! {
             () = leave => {}

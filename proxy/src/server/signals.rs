@@ -2,6 +2,13 @@
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+/// Has a write past the limit on file size fail as it does on a full disk. By default the signal
+/// that comes with that error ends the process.
+pub fn survive_file_size_limit() -> std::io::Result<()> {
+    // The handler stays for the life of the process.
+    signal(SignalKind::from_raw(nix::libc::SIGXFSZ)).map(drop)
+}
+
 pub struct StopSignals {
     terminate: Signal,
     /// Nomad's default outside Docker.

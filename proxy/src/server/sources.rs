@@ -1,7 +1,7 @@
 //! Starts the sources that the config asks for.
 
 use anyhow::Context;
-use tagway_config::{Config, Dialect, Switch, TAG_PREFIX};
+use tagway_config::{Colors, Config, Dialect, Switch, TAG_PREFIX};
 use tagway_discovery::{
     Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector, Usage,
 };
@@ -15,6 +15,7 @@ pub struct Sources {
     pub nomad: Option<Nomad>,
     selector: watch::Sender<Selector>,
     fabio_path: watch::Sender<Option<String>>,
+    colors: watch::Sender<Colors>,
     feed: Feed,
 }
 
@@ -26,6 +27,7 @@ impl Sources {
         feed.notice_unread_tags(&config.routing);
         let selector = watch::Sender::new(selector(config));
         let fabio_path = watch::Sender::new(fabio_path(config));
+        let colors = watch::Sender::new(config.routing.known.colors.clone());
         let nomad = match &startup.nomad {
             Switch::Off => None,
             Switch::On(url) => {
@@ -43,7 +45,11 @@ impl Sources {
         let policy = match &startup.consul {
             Switch::Off => match nomad.clone() {
                 Some(nomad) => PolicyStore::Nomad(nomad),
-                None => PolicyStore::Local(LocalPolicy::start(feed, state_dir)),
+                None => PolicyStore::Local(LocalPolicy::start_with_colors(
+                    feed,
+                    state_dir,
+                    colors.subscribe(),
+                )),
             },
             Switch::On(url) => {
                 let mut settings =
@@ -62,6 +68,7 @@ impl Sources {
             nomad,
             selector,
             fabio_path,
+            colors,
             feed: feed.clone(),
         })
     }
@@ -70,6 +77,8 @@ impl Sources {
         self.feed.notice_unread_tags(&config.routing);
         self.registry.set_fixed(config.instances.clone());
         self.fabio_path.send_replace(fabio_path(config));
+        self.colors
+            .send_replace(config.routing.known.colors.clone());
         self.selector.send_replace(selector(config));
     }
 }

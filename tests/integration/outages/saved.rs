@@ -1,6 +1,7 @@
 //! Starting from the saved catalog.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -10,6 +11,7 @@ use reqwest::Method;
 use super::front::{Fault, Front};
 use super::*;
 use crate::consul_access::wait_for_status;
+use crate::support::Signal;
 
 fn file(tagway: &Tagway) -> PathBuf {
     tagway.state_dir().join("catalog-consul.json")
@@ -159,4 +161,60 @@ async fn an_unwritable_file_is_listed_until_it_can_be_written() {
     fs::remove_dir(obstacle).unwrap();
     wait_until_saved(&tagway, "shop-a").await;
     eventually_eq("problems", async || tagway.problems().await.len(), 0).await;
+}
+
+#[tokio::test]
+async fn damage_that_leaves_the_time_and_size_alone_is_repaired() {
+    let (_consul, _a, tagway) = shop().await;
+    for _ in 0..2 {
+        wait_until_saved(&tagway, "shop-a").await;
+        let mut damaged = File::options().write(true).open(file(&tagway)).unwrap();
+        let before = damaged.metadata().unwrap();
+        damaged
+            .write_all(&vec![b' '; before.len().try_into().unwrap()])
+            .unwrap();
+        damaged.set_modified(before.modified().unwrap()).unwrap();
+    }
+    wait_until_saved(&tagway, "shop-a").await;
+}
+
+#[tokio::test]
+async fn a_file_that_is_damaged_during_an_outage_is_repaired() {
+    let (mut consul, _a, mut tagway) = shop().await;
+    wait_until_saved(&tagway, "shop-a").await;
+    consul.stop();
+    tagway.restart().await;
+    fs::write(file(&tagway), "").unwrap();
+    wait_until_saved(&tagway, "shop-a").await;
+    tagway.restart().await;
+    assert_eq!(tagway.answerer("shop.test").await, "a");
+}
+
+#[tokio::test]
+async fn after_a_full_disk_an_outdated_catalog_stops_an_upgrade_and_a_clean_stop_saves_it() {
+    let (mut consul, _a, mut tagway) = shop().await;
+    wait_until_saved(&tagway, "shop-a").await;
+    tagway.process.limit_file_size(Some(10));
+    consul.kv_put("tagway/shop/split", "stable=7").await;
+    tagway
+        .wait_for_problem(&["state-file", "cannot be written"])
+        .await;
+    let service = async || tagway.read("/v1/services/shop").await.to_string();
+    eventually("the split", async || {
+        service().await.contains("\"stable\":7")
+    })
+    .await;
+    consul.stop();
+    let mut successor = tagway.spawn_successor(&[]);
+    assert_eq!(successor.exited().await.code(), Some(1));
+    assert!(successor.log().contains("out of date"));
+
+    tagway.process.limit_file_size(None);
+    tagway.process.signal(Signal::SIGTERM);
+    assert!(tagway.process.exited().await.success());
+    assert!(
+        fs::read_to_string(file(&tagway))
+            .unwrap()
+            .contains("stable=7")
+    );
 }

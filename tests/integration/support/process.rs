@@ -67,6 +67,14 @@ impl Process {
         kill(Pid::from_raw(self.id().try_into().unwrap()), signal).unwrap();
     }
 
+    /// Has each write to a file fail from this size on, as on a full disk. That includes the log.
+    pub fn limit_file_size(&self, bytes: Option<u64>) {
+        let limit = bytes.map_or("unlimited".to_owned(), |bytes| bytes.to_string());
+        let mut prlimit = Command::new(tool("prlimit"));
+        prlimit.args([format!("--pid={}", self.id()), format!("--fsize={limit}:")]);
+        assert!(prlimit.status().unwrap().success());
+    }
+
     pub fn assert_running(&mut self) {
         if let Some(status) = self.child.try_wait().unwrap() {
             panic!("{} has ended with {status}", self.name);

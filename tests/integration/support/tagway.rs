@@ -71,6 +71,13 @@ impl Tagway {
         Process::spawn(command)
     }
 
+    /// As `spawn_successor`, with more variables in place of more flags.
+    pub fn spawn_successor_with(&self, variables: &[(&str, &str)]) -> Process {
+        let mut command = self.launch.command();
+        command.arg("--upgrade").envs(variables.iter().copied());
+        Process::spawn(command)
+    }
+
     /// Has a successor take over, and returns the old process.
     pub async fn upgrade(&mut self, args: &[&str]) -> Process {
         let successor = self.spawn_successor(args);
