@@ -23,7 +23,13 @@ pub(super) fn released_keys() -> Keys {
 pub(super) async fn released_record<T: Record>(key: &str) -> T {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let state = root.join("../tests/fixtures/format-1/local/state");
-    let store = SharedStore::local(Some(&state), "tagway-secrets");
+    // A read writes a backup beside the record, so it is given a copy.
+    let copy = tempfile::tempdir().unwrap();
+    let record = format!("shared/tagway-secrets/{key}.json");
+    let target = copy.path().join(&record);
+    std::fs::create_dir_all(target.parent().unwrap()).unwrap();
+    std::fs::copy(state.join(&record), target).unwrap();
+    let store = SharedStore::local(Some(copy.path()), "tagway-secrets");
     store.get(key).await.unwrap().expect(key).0
 }
 
