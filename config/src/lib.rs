@@ -31,14 +31,15 @@ pub use acme::AcmeSettings;
 pub use address::Address;
 pub use dialect::{
     AddedInstance, CheckedTags, Context, Definitions, Dialect, FabioCommands, FabioKeys,
-    FabioSettings, NativeTags, Note, TraefikSettings, assume_listeners, check_tags,
+    FabioSettings, NativeTags, Note, Receipt, TagBudget, TraefikSettings, assume_listeners,
+    check_tags,
 };
 pub use drained::Drained;
 pub use file::ConfigError;
 pub use file::schema::json_schema;
 pub use filter::{
-    AuthService, ClientKey, CorsLists, FilterRef, FilterSpec, HeaderEdits, Htpasswd, InlineFilter,
-    Login, PathEdit, Pattern, Rate, UrlRedirect,
+    AuthService, ClientKey, CorsLists, FileVersion, FilterRef, FilterSpec, HeaderEdits, Htpasswd,
+    InlineFilter, Login, PathEdit, Pattern, Rate, UrlRedirect, UsersFile, UsersFiles,
 };
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};

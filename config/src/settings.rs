@@ -83,6 +83,8 @@ pub struct RoutingSettings {
     pub dialects: Vec<Dialect>,
     pub fabio: FabioSettings,
     pub traefik: TraefikSettings,
+    /// The folders that hold the files that tags may name. `None` allows any file.
+    pub tag_file_dirs: Option<Vec<PathBuf>>,
     pub canary_percent: Percent,
     /// The `[[route]]` tables by service. Those that need no service are under the empty name.
     pub routes: BTreeMap<String, Vec<ConfigRoute>>,

@@ -17,6 +17,8 @@ pub const TAG_PREFIX: &str = "tagway.";
 const NAMES: [&str; 6] = ["route", "weight", "canary", "sticky", "check", "rollout"];
 pub(crate) const MAX_TAG_LEN: usize = 2048;
 pub(crate) const MAX_ROUTES: usize = 256;
+/// Of errors, and again of notes. Each becomes a problem and a log line, for each instance.
+pub(crate) const MAX_REMARKS: usize = 100;
 pub(crate) const MAX_WEIGHT: u32 = 1_000_000;
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -37,6 +39,8 @@ pub struct InstanceTags {
     pub exports: BTreeMap<String, Vec<String>>,
     /// The keys of the definitions that it looked for, whether or not it found them.
     pub imports: BTreeSet<String>,
+    /// The paths of the files that it names, whether or not they have been read.
+    pub files: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -75,7 +79,17 @@ impl InstanceTags {
     }
 
     /// `tag` is shown to operators.
-    pub(crate) fn refuse(&mut self, tag: &str, cause: String) {
+    pub(crate) fn refuse(&mut self, tag: &str, mut cause: String) {
+        if self.errors.len() == MAX_REMARKS {
+            cause += &format!("; after {MAX_REMARKS} errors, no more are listed");
+        }
+        if self.errors.len() <= MAX_REMARKS {
+            self.list_error(tag, cause);
+        }
+    }
+
+    /// Lists the error however many there are already.
+    pub(crate) fn list_error(&mut self, tag: &str, cause: String) {
         let (tag, cause) = (shortened(tag), mask_remark(&cause, tag));
         self.errors.push(TagError { tag, cause });
     }
@@ -122,12 +136,10 @@ impl InstanceTags {
     }
 
     fn read_route(&mut self, tag: &str, value: &str, known: &Vocabulary) -> Result<(), String> {
-        if self.routes.len() >= MAX_ROUTES {
-            return Err(format!(
-                "an instance may declare at most {MAX_ROUTES} routes"
-            ));
-        }
         let mut errors = Vec::new();
+        if self.routes.len() >= MAX_ROUTES {
+            errors.push(too_many_routes());
+        }
         if tag.len() > MAX_TAG_LEN {
             errors.push(format!("a tag may be at most {MAX_TAG_LEN} bytes long"));
         }
@@ -184,6 +196,10 @@ impl InstanceTags {
             "{cause} (the route is refused, and stays shut since it has a guard)"
         ))
     }
+}
+
+pub(crate) fn too_many_routes() -> String {
+    format!("an instance may declare at most {MAX_ROUTES} routes")
 }
 
 /// Masked first, since the cut could take away what gives a secret away.

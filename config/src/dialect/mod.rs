@@ -1,5 +1,6 @@
 //! Other proxies' tags. Each dialect is a front end that compiles to the one route model.
 
+mod budget;
 mod definitions;
 mod fabio;
 mod listeners;
@@ -10,7 +11,9 @@ mod traefik;
 use std::fmt;
 use std::str::FromStr;
 
+pub use budget::{Receipt, TagBudget};
 pub use definitions::Definitions;
+pub(crate) use fabio::GROUP_PREFIX as FABIO_GROUP_PREFIX;
 pub use fabio::{AddedInstance, FabioCommands, FabioKeys, FabioSettings};
 pub use listeners::assume_listeners;
 pub use native::NativeTags;
@@ -18,8 +21,10 @@ pub(crate) use offline::shown_if_read;
 pub use offline::{CheckedTags, check_tags};
 pub use traefik::TraefikSettings;
 
+use self::budget::Resource;
+use crate::tags::MAX_REMARKS;
 use crate::words::unknown;
-use crate::{InstanceTags, RoutingSettings};
+use crate::{Action, InstanceTags, RouteSpec, RoutingSettings, UsersFile, UsersFiles};
 
 /// Where routes of two dialects are equally specific, the first here wins.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -110,20 +115,75 @@ pub struct Note {
 }
 
 impl InstanceTags {
-    /// Reads tagway's own tags, and those of every dialect that is on.
+    /// Reads tagway's own tags, and those of every dialect that is on, as those of a service's only
+    /// instance. This also reads the files that they name, so it may block.
     pub fn read_all(tags: &[String], context: &Context<'_>) -> Self {
-        let settings = context.settings;
-        let mut read = Self::parse(tags, &settings.known);
-        if settings.color_routes {
-            read.add_color_routes(context.service);
+        let read =
+            |files: &UsersFiles| Self::read_within(tags, context, &TagBudget::default(), files).0;
+        let without_files = read(&UsersFiles::new());
+        if without_files.files.is_empty() {
+            return without_files;
         }
-        for dialect in &settings.dialects {
-            match dialect {
-                Dialect::Fabio => fabio::read(tags, context, &mut read),
-                Dialect::Traefik => traefik::read(tags, context, &mut read),
+        let folders = context.settings.tag_file_dirs.as_deref();
+        read(&UsersFile::read_all(&without_files.files, folders))
+    }
+
+    /// Reads the tags at the expense of their service's budget, and does no I/O. A route that needs
+    /// a file that is not among `files` is shut.
+    pub fn read_within(
+        tags: &[String],
+        context: &Context<'_>,
+        budget: &TagBudget,
+        files: &UsersFiles,
+    ) -> (Self, Receipt) {
+        budget.record(|| {
+            let settings = context.settings;
+            let mut read = Self::parse(tags, &settings.known);
+            if settings.color_routes {
+                read.add_color_routes(context.service);
+            }
+            for dialect in &settings.dialects {
+                match dialect {
+                    Dialect::Fabio => fabio::read(tags, context, budget, &mut read),
+                    Dialect::Traefik => traefik::read(tags, context, budget, files, &mut read),
+                }
+            }
+            read.charge_routes(budget);
+            read
+        })
+    }
+
+    /// Drops the open routes that the budget has no room for, and shuts the guarded ones.
+    fn charge_routes(&mut self, budget: &TagBudget) {
+        let (mut first_refused, mut lost_guard) = (None, None);
+        for mut route in std::mem::take(&mut self.routes) {
+            if route.action != Action::Shut {
+                let Err(cause) = budget.charge(Resource::Routes, &route.matcher, 1) else {
+                    self.routes.push(route);
+                    continue;
+                };
+                first_refused.get_or_insert((route.origin.clone(), cause));
+                if !route.is_guarded() {
+                    continue;
+                }
+                shut(&mut route);
+            }
+            match budget.charge(Resource::ShutRoutes, &route.matcher, 1) {
+                Ok(()) => self.routes.push(route),
+                Err(cause) => drop(lost_guard.get_or_insert((route.origin, cause))),
             }
         }
-        read
+        if let Some((tag, cause)) = first_refused {
+            let outcome =
+                "this route and later ones are refused, and stay shut if they have a guard";
+            self.list_error(&tag, format!("{cause} ({outcome})"));
+        }
+        // The instance's broader routes would serve what the dropped guard was for.
+        if let Some((tag, cause)) = lost_guard {
+            self.routes.iter_mut().for_each(shut);
+            let outcome = "this guarded route is dropped, so all the instance's routes are shut";
+            self.list_error(&tag, format!("{cause} ({outcome})"));
+        }
     }
 
     fn note_unsupported(&mut self, tag: &str, text: impl Into<String>) {
@@ -135,10 +195,25 @@ impl InstanceTags {
     }
 
     fn note(&mut self, tag: &str, text: String, unsupported: bool) {
+        // Differences are not problems, and must leave room for those.
+        let limit = if unsupported {
+            2 * MAX_REMARKS
+        } else {
+            MAX_REMARKS
+        };
+        if self.notes.len() >= limit {
+            return;
+        }
         self.notes.insert(Note {
             tag: crate::tags::shortened(tag),
             text: crate::mask::mask_remark(&text, tag),
             unsupported,
         });
     }
+}
+
+/// A route that is shut for its cost keeps none of its filters, which would take memory to run.
+fn shut(route: &mut RouteSpec) {
+    route.action = Action::Shut;
+    route.filters.clear();
 }

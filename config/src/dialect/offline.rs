@@ -1,7 +1,9 @@
 //! Judges tags away from a catalog, where a part of what they need may be out of sight.
 
-use super::{Context, Definitions, Dialect};
-use crate::{InstanceTags, RoutingSettings, TAG_PREFIX};
+use std::collections::{BTreeSet, HashMap};
+
+use super::{Context, Definitions, Dialect, TagBudget};
+use crate::{InstanceTags, RoutingSettings, TAG_PREFIX, UsersFile, UsersFiles};
 
 #[derive(Debug)]
 #[non_exhaustive]
@@ -13,13 +15,18 @@ pub struct CheckedTags {
 
 /// Judges each instance, given as its service's name and its tags. One may use what another defines.
 pub fn check_tags(instances: &[(&str, &[String])], settings: &RoutingSettings) -> Vec<CheckedTags> {
-    let mut definitions = Definitions::default();
-    for (position, (service, tags)) in instances.iter().enumerate() {
-        let exports = read(service, tags, settings, &definitions).exports;
-        definitions.set(&format!("{service} ({position})"), exports);
+    let (mut definitions, mut files) = (Definitions::default(), UsersFiles::new());
+    let first = read_all(instances, settings, &definitions, &files);
+    for (position, ((service, _), read)) in instances.iter().zip(first).enumerate() {
+        definitions.set(&format!("{service} ({position})"), read.exports);
     }
-    let check = |(service, tags): &(&str, &[String])| {
-        let read = read(service, tags, settings, &definitions);
+    let mut all = read_all(instances, settings, &definitions, &files);
+    let paths: BTreeSet<_> = all.iter().flat_map(|read| &read.files).collect();
+    if !paths.is_empty() {
+        files = UsersFile::read_all(paths, settings.tag_file_dirs.as_deref());
+        all = read_all(instances, settings, &definitions, &files);
+    }
+    let check = |((_, tags), read): (&(&str, &[String]), InstanceTags)| {
         let is_missing = |key: &&String| definitions.get(key).next().is_none();
         let missing: Vec<_> = read.imports.iter().filter(is_missing).collect();
         let own = InstanceTags::parse(tags, &settings.known).errors;
@@ -49,22 +56,28 @@ pub fn check_tags(instances: &[(&str, &[String])], settings: &RoutingSettings) -
             warnings,
         }
     };
-    instances.iter().map(check).collect()
+    instances.iter().zip(all).map(check).collect()
 }
 
-fn read(
-    service: &str,
-    tags: &[String],
+/// The instances of one service share its budget, in the order given.
+fn read_all(
+    instances: &[(&str, &[String])],
     settings: &RoutingSettings,
     definitions: &Definitions,
-) -> InstanceTags {
-    let context = Context {
-        service,
-        datacenter: "dc1",
-        settings,
-        definitions,
+    files: &UsersFiles,
+) -> Vec<InstanceTags> {
+    let mut budgets = HashMap::<String, TagBudget>::new();
+    let read = |(service, tags): &(&str, &[String])| {
+        let context = Context {
+            service,
+            datacenter: "dc1",
+            settings,
+            definitions,
+        };
+        let budget = budgets.entry(service.to_lowercase()).or_default();
+        InstanceTags::read_within(tags, &context, budget, files).0
     };
-    InstanceTags::read_all(tags, &context)
+    instances.iter().map(read).collect()
 }
 
 /// As much of a tag as is safe to show, if it is one that tagway reads.

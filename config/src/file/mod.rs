@@ -97,6 +97,9 @@ struct File {
     fabio: FabioSettings,
     /// How Traefik's tags are read.
     traefik: TraefikSettings,
+    /// The only folders in which tags may name files, such as a `usersfile`.
+    #[schemars(with = "Option<Vec<PathBuf>>")]
+    tag_file_dirs: Option<Vec<Spanned<PathBuf>>>,
     /// Where to keep state across restarts.
     #[serde(alias = "state-dir")]
     state_dir: Option<PathBuf>,
@@ -319,6 +322,7 @@ impl File {
             dialects: Dialect::list(&names(&flags.tags, &self.tags.0))?,
             fabio: self.fabio.clone(),
             traefik: self.traefik.clone(),
+            tag_file_dirs: self.tag_file_dirs.as_deref().map(folders).transpose()?,
             canary_percent: self.canary_percent,
             routes: tables::routes(&self.route, &known, &default_listeners)?,
             default_listeners,
@@ -330,6 +334,13 @@ impl File {
             known,
         })
     }
+}
+
+fn folders(written: &[Spanned<PathBuf>]) -> Result<Vec<PathBuf>, Fault> {
+    if let Some(relative) = written.iter().find(|path| path.get_ref().is_relative()) {
+        return Err(Fault::at(relative, "write the folder's absolute path"));
+    }
+    Ok(written.iter().map(|path| path.get_ref().clone()).collect())
 }
 
 fn webhook(url: Secret) -> Result<Secret, String> {

@@ -15,6 +15,9 @@ static PASSWORD_HASH: LazyLock<Regex> = LazyLock::new(|| {
         .expect("a valid pattern")
 });
 
+/// The most that `htpasswd -C` writes. Each step doubles the time that a login takes.
+const MAX_BCRYPT_COST: u32 = 17;
+
 /// The hash of each user's password.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(try_from = "PathBuf")]
@@ -34,6 +37,15 @@ impl Htpasswd {
             .filter(|(_, hash)| PASSWORD_HASH.is_match(hash))
             .and_then(|(user, hash)| Some((user.to_owned(), Secret::new(hash)?)))
     }
+
+    /// The highest cost among the bcrypt hashes, or 0 if there is none.
+    pub(crate) fn bcrypt_cost(&self) -> u32 {
+        let cost = |hash: &Secret| {
+            let after_version = hash.reveal().strip_prefix("$2")?;
+            after_version.split('$').nth(1)?.parse().ok()
+        };
+        self.0.values().filter_map(cost).max().unwrap_or(0)
+    }
 }
 
 impl TryFrom<PathBuf> for Htpasswd {
@@ -49,6 +61,12 @@ impl TryFrom<PathBuf> for Htpasswd {
             })
         };
         let users = Self::entries(&text).map(user);
-        users.collect::<Result<_, _>>().map(Self)
+        let users = Self(users.collect::<Result<_, _>>()?);
+        match users.bcrypt_cost() {
+            0..=MAX_BCRYPT_COST => Ok(users),
+            cost => Err(format!(
+                "{name} has a bcrypt hash of cost {cost}, and the limit is {MAX_BCRYPT_COST}"
+            )),
+        }
     }
 }

@@ -5,6 +5,7 @@ mod htpasswd;
 mod options;
 mod path;
 mod pattern;
+mod users_file;
 
 use std::any::Any;
 use std::num::NonZeroU32;
@@ -22,6 +23,8 @@ pub use htpasswd::Htpasswd;
 pub use options::{AuthService, ClientKey, CorsLists, Login, Rate, UrlRedirect};
 pub use path::PathEdit;
 pub use pattern::Pattern;
+pub(crate) use pattern::{MIN_PATTERN_SIZE, SizedPattern};
+pub use users_file::{FileVersion, UsersFile, UsersFiles};
 
 use crate::file::values::{Span, duration, timeout};
 use crate::{Networks, Percent};

@@ -7,6 +7,13 @@ use regex::{Regex, RegexBuilder};
 use serde::Deserialize;
 
 const MAX_PATTERN_SIZE: usize = 1 << 20;
+pub(crate) const MIN_PATTERN_SIZE: usize = 4 << 10;
+/// How large a tag's expression may let its lazy DFA grow, as a multiple of its own size.
+const CACHE_FACTOR: usize = 8;
+/// A search keeps a position for each group in each state, so this many groups double the size.
+const GROUPS_PER_SIZE: usize = 8;
+/// Folding the case of a class visits each character in it, which takes milliseconds for a wide one.
+const WIDE_CLASS_SIZE: usize = 256 << 10;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
@@ -47,4 +54,71 @@ impl TryFrom<String> for Pattern {
             .build()
             .map(Self)
     }
+}
+
+/// An expression from a tag, with what it costs its service. One that fails costs the attempt.
+#[derive(Debug)]
+pub(crate) struct SizedPattern {
+    pub pattern: Result<Pattern, regex::Error>,
+    /// In bytes.
+    pub size: usize,
+}
+
+impl SizedPattern {
+    /// The regex crate does not tell a size, so this raises the limit until the expression fits.
+    pub fn compile(text: &str) -> Self {
+        let folding = wide_classes_to_fold(text) * WIDE_CLASS_SIZE;
+        if folding > MAX_PATTERN_SIZE {
+            return Self {
+                pattern: Err(regex::Error::CompiledTooBig(MAX_PATTERN_SIZE)),
+                size: MIN_PATTERN_SIZE,
+            };
+        }
+        let mut size = MIN_PATTERN_SIZE;
+        loop {
+            let built = RegexBuilder::new(text)
+                .size_limit(size)
+                .dfa_size_limit((size * CACHE_FACTOR).min(MAX_PATTERN_SIZE))
+                .build();
+            if matches!(built, Err(regex::Error::CompiledTooBig(_))) && size < MAX_PATTERN_SIZE {
+                size *= 4;
+                continue;
+            }
+            let groups = built.as_ref().map_or(0, Regex::captures_len);
+            return Self {
+                pattern: built.map(Pattern),
+                size: size * (1 + groups / GROUPS_PER_SIZE) + folding,
+            };
+        }
+    }
+}
+
+/// If `text` ignores case: its Unicode classes, negated classes within a class, and far ranges.
+fn wide_classes_to_fold(text: &str) -> usize {
+    let sets_flag = |group: &str| {
+        let mut flags = group.chars().take_while(|c| "imsU".contains(*c));
+        flags.any(|flag| flag == 'i')
+    };
+    if !text.split("(?").skip(1).any(sets_flag) {
+        return 0;
+    }
+    let (mut wide, mut depth) = (0, 0_usize);
+    let mut chars = text.chars().peekable();
+    while let Some(c) = chars.next() {
+        match (c, chars.peek().copied()) {
+            ('\\', escaped) => {
+                wide += usize::from(matches!(escaped, Some('p' | 'P')));
+                chars.next();
+            }
+            ('[', next) => {
+                wide += usize::from(depth > 0 && next == Some('^'));
+                depth += 1;
+            }
+            (':', Some('^')) => wide += usize::from(depth > 0),
+            (']', _) => depth = depth.saturating_sub(1),
+            ('-', Some(end)) => wide += usize::from(depth > 0 && end > '\u{fff}'),
+            _ => {}
+        }
+    }
+    wide
 }

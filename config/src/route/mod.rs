@@ -1,5 +1,6 @@
 //! The one route model. Tags, the config file and color routes all compile to it.
 
+mod literals;
 mod matcher;
 mod options;
 mod protocol;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
 
+pub(crate) use literals::Literals;
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
 pub(crate) use options::{OPTIONS, is_option, looks_like_guard};
 pub use protocol::Protocol;
@@ -19,7 +21,8 @@ pub use sharing::{HealthRule, Sharing, Weight};
 pub use tcp::ProxyProtocol;
 pub(crate) use tcp::port_of;
 
-use crate::{FilterRef, PoolRef, Role};
+use crate::dialect::FABIO_GROUP_PREFIX;
+use crate::{Dialect, FilterRef, PoolRef, Role};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -82,6 +85,20 @@ impl RouteSpec {
         } else {
             &self.listeners
         }
+    }
+
+    /// Whose tags declared the route. `None` for tagway's own, and for the config file.
+    pub fn dialect(&self) -> Option<Dialect> {
+        if self.sharing.as_ref()?.group.starts_with(FABIO_GROUP_PREFIX) {
+            Some(Dialect::Fabio)
+        } else {
+            Some(Dialect::Traefik)
+        }
+    }
+
+    /// Whether the route keeps anyone out, so that it must not be dropped.
+    pub(crate) fn is_guarded(&self) -> bool {
+        self.action == Action::Shut || self.filters.iter().any(FilterRef::is_guard)
     }
 
     /// `/<service>/`, `/last-<service>/` and `/stage-<service>/`.

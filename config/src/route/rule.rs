@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{HostPattern, Matcher};
+use super::{HostPattern, Literals, Matcher};
 use crate::{Dialect, Networks, Pattern};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,6 +15,9 @@ pub struct Ranked {
     /// As operators know the rule.
     pub text: String,
     pub rule: Rule,
+    /// The rule stands in for a refused one, and has only the start of its path. No route can then
+    /// be known to be narrower.
+    pub is_partial: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,6 +46,9 @@ pub enum Text {
     Is(String),
     StartsWith(String),
     Matches(Pattern),
+    EndsWith(String),
+    /// Ignores the case of ASCII letters.
+    StartsWithAnyCase(String),
 }
 
 impl Text {
@@ -51,11 +57,41 @@ impl Text {
             Self::Is(wanted) => text == wanted,
             Self::StartsWith(prefix) => text.starts_with(prefix),
             Self::Matches(pattern) => pattern.0.is_match(text),
+            Self::EndsWith(suffix) => text.ends_with(suffix),
+            Self::StartsWithAnyCase(prefix) => text
+                .get(..prefix.len())
+                .is_some_and(|start| start.eq_ignore_ascii_case(prefix)),
+        }
+    }
+
+    /// What every path that this accepts begins with, as far as that can be told.
+    pub fn path_prefix(&self) -> String {
+        match self {
+            Self::Is(path) | Self::StartsWith(path) | Self::StartsWithAnyCase(path) => path.clone(),
+            Self::Matches(pattern) => Literals::of(pattern.0.as_str()).start,
+            Self::EndsWith(_) => String::new(),
+        }
+    }
+
+    /// What every host that this accepts ends in, as far as that can be told.
+    pub fn host_suffix(&self) -> String {
+        match self {
+            Self::Is(host) | Self::EndsWith(host) => host.clone(),
+            Self::Matches(pattern) => Literals::of_host(pattern.0.as_str()).end,
+            Self::StartsWith(_) | Self::StartsWithAnyCase(_) => String::new(),
         }
     }
 }
 
 impl Rule {
+    /// The hosts that begin and end like this.
+    pub(crate) fn host_between(start: &str, end: &str) -> Self {
+        Self::All(vec![
+            Self::Host(Text::StartsWith(start.to_ascii_lowercase())),
+            Self::Host(Text::EndsWith(end.to_ascii_lowercase())),
+        ])
+    }
+
     /// The hosts that it names outright, if it matches no others.
     fn hosts(&self) -> Option<BTreeSet<&str>> {
         match self {

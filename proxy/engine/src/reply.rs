@@ -28,6 +28,7 @@ proxy_errors! {
     BAD_PATH = 400, "http_request_error", "the path is malformed";
     BAD_POOL = 400, "http_request_error", "Tagway-Pool names no pool";
     AMBIGUOUS_PATH = 400, "http_request_denied", "the path can be read as that of a guarded route";
+    EDIT_TOO_LONG = 414, "http_request_error", "a middleware made the URL longer than 64 KiB";
     UNAUTHORIZED = 401, "http_request_denied", "log in first";
     FORBIDDEN = 403, "http_request_denied", "not from your network";
     OTHER_HOST = 403, "http_request_denied", "not for this host";

@@ -20,19 +20,22 @@ impl AdminPort {
 }
 
 /// Whether a connection from this host to `target` would arrive at the listener bound to `admin`.
-pub(super) fn leads_to(target: SocketAddr, admin: SocketAddr) -> bool {
+/// If the host's addresses are not known, any may be one of them.
+pub(super) fn leads_to(target: SocketAddr, admin: SocketAddr, host: Option<&[IpAddr]>) -> bool {
     let (ip, bound) = (target.ip().to_canonical(), admin.ip().to_canonical());
+    let is_this_host = || ip.is_loopback() || host.is_none_or(|own| own.contains(&ip));
     target.port() == admin.port()
-        && (ip == bound || ip.is_unspecified() || (bound.is_unspecified() && is_this_host(ip)))
+        && (ip == bound || ip.is_unspecified() || (bound.is_unspecified() && is_this_host()))
 }
 
-/// True if it cannot be told.
-fn is_this_host(ip: IpAddr) -> bool {
-    let is_it = |own: SockaddrStorage| {
-        own.as_sockaddr_in().is_some_and(|own| ip == own.ip())
-            || own.as_sockaddr_in6().is_some_and(|own| ip == own.ip())
+/// `None` if the kernel does not tell.
+pub(super) fn host_addresses() -> Option<Vec<IpAddr>> {
+    let ip = |own: SockaddrStorage| {
+        let v4 = own.as_sockaddr_in().map(|own| own.ip().into());
+        v4.or(own.as_sockaddr_in6().map(|own| own.ip().into()))
     };
-    ip.is_loopback() || getifaddrs().map_or(true, |all| all.filter_map(|i| i.address).any(is_it))
+    let interfaces = getifaddrs().ok()?;
+    Some(interfaces.filter_map(|it| ip(it.address?)).collect())
 }
 
 #[cfg(test)]
@@ -51,7 +54,7 @@ mod tests {
             ("127.0.0.1:8", "0.0.0.0:9", false),
             ("203.0.113.77:9", "0.0.0.0:9", false),
         ] {
-            let leads = leads_to(target.parse().unwrap(), admin.parse().unwrap());
+            let leads = leads_to(target.parse().unwrap(), admin.parse().unwrap(), Some(&[]));
             assert_eq!(leads, expected, "{target} {admin}");
         }
     }
@@ -63,7 +66,8 @@ mod tests {
             .filter_map(|i| Some(i.address?.as_sockaddr_in()?.ip()));
         let admin = "0.0.0.0:9".parse().unwrap();
         assert_eq!(
-            own.map(|ip| leads_to((ip, 9).into(), admin)).min(),
+            own.map(|ip| leads_to((ip, 9).into(), admin, host_addresses().as_deref()))
+                .min(),
             Some(true)
         );
     }

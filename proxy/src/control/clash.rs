@@ -20,6 +20,19 @@ impl Claim {
     fn group(&self) -> Option<&str> {
         Some(&self.target.spec.sharing.as_ref()?.group)
     }
+
+    fn is_guarded(&self) -> bool {
+        !self.target.guards.is_empty() || self.target.spec.action == Action::Shut
+    }
+
+    /// An open tag of another dialect does not take a guarded route, however old its instance is.
+    fn keeps_guard_against(&self, older: &Self) -> bool {
+        self.is_guarded()
+            && !older.is_guarded()
+            && older.author != Author::Config
+            && self.vacant == older.vacant
+            && self.target.spec.dialect() != older.target.spec.dialect()
+    }
 }
 
 /// The result depends on the claims alone, not on the order in which they arrived.
@@ -29,7 +42,13 @@ pub fn settle(
     rule: Option<&ClashRule>,
 ) -> Option<(Route, Option<Problem>)> {
     claims.sort_by_key(|claim| (claim.vacant, claim.author, &claim.target.service));
-    let first = *claims.first()?;
+    let oldest = *claims.first()?;
+    // HTTP routes of different dialects have different keys, and the table keeps their guards.
+    let guarded = claims
+        .iter()
+        .copied()
+        .find(|claim| key.matcher.tcp && rule.is_none() && claim.keeps_guard_against(oldest));
+    let first = guarded.unwrap_or(oldest);
     let owner = claims.iter().find(|claim| {
         matches!(rule, Some(ClashRule::Owner(owner)) if *claim.target.service == **owner)
             && claim.vacant == first.vacant
@@ -61,18 +80,20 @@ pub fn settle(
         key: key.clone(),
         targets,
     };
-    Some((
-        route,
-        losers
-            .first()
-            .map(|loser| clash(key, first, &losers).in_service(&loser.target.service)),
-    ))
+    let problem = losers.first().map(|loser| {
+        clash(key, first, guarded.is_some(), &losers).in_service(&loser.target.service)
+    });
+    Some((route, problem))
 }
 
-fn clash(key: &RouteKey, winner: &Claim, losers: &[&Claim]) -> Problem {
+fn clash(key: &RouteKey, winner: &Claim, by_guard: bool, losers: &[&Claim]) -> Problem {
     let losers: Vec<&str> = losers.iter().map(|claim| &*claim.target.service).collect();
     let keeper = match winner.author {
         Author::Config => "the config file's [[route]] keeps it".into(),
+        Author::Instance(_) if by_guard => format!(
+            "{} keeps it since it has a guard; settle this with a [[clash]] table",
+            winner.target.service
+        ),
         Author::Instance(_) => format!(
             "{} keeps it while it has the oldest instance; settle this with a [[clash]] table",
             winner.target.service

@@ -1,4 +1,4 @@
-//! Which services' tags refer to each definition, so that a change to one has only those read again.
+//! Which services' tags refer to each definition or file, so that a change to one has only those read again.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -25,6 +25,15 @@ impl Importers {
         if !keys.is_empty() {
             self.by_service.insert(service.clone(), keys);
         }
+    }
+
+    /// The keys that any service refers to.
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        self.by_key.keys()
+    }
+
+    pub fn contains(&self, key: &str) -> bool {
+        self.by_key.contains_key(key)
     }
 
     pub fn of(&self, keys: &BTreeSet<String>) -> BTreeSet<Arc<str>> {

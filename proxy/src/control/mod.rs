@@ -20,6 +20,7 @@ mod targets;
 #[cfg(test)]
 pub mod tests;
 mod trial;
+mod users_files;
 
 pub use admin_port::AdminPort;
 pub use drains::Draining;

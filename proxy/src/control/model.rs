@@ -1,11 +1,11 @@
 //! Applies changes to the snapshot, at a cost in proportion to the change. It is handed the time.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use tagway_config::{Config, FabioCommands, Problem};
+use tagway_config::{Config, FabioCommands, Problem, UsersFile};
 use tagway_discovery::{Changes, Usage};
 use tagway_engine::routing::RouteKey;
 
@@ -15,6 +15,9 @@ use super::importers::Importers;
 use super::readings::Library;
 use super::service::ServiceState;
 
+/// How long a start waits for the files that tags name, so that their routes are not shut at first.
+const WAIT_FOR_FILES: Duration = Duration::from_secs(2);
+
 pub struct Model {
     snapshot: Snapshot,
     pub(super) services: HashMap<Arc<str>, ServiceState>,
@@ -23,6 +26,11 @@ pub struct Model {
     dirty: BTreeSet<Arc<str>>,
     library: Library,
     importers: Importers,
+    /// By the path of each file that tags name.
+    file_users: Importers,
+    sources_loaded: bool,
+    /// Set while the first table waits only for files.
+    files_due: Option<Instant>,
     usage: Usage,
 }
 
@@ -43,6 +51,9 @@ impl Model {
             dirty: BTreeSet::new(),
             library: Library::default(),
             importers: Importers::default(),
+            file_users: Importers::default(),
+            sources_loaded: false,
+            files_due: None,
             usage,
         };
         model.configure(config);
@@ -69,7 +80,7 @@ impl Model {
         for (service, keys) in changes.policies {
             self.touch(&service).policy_keys = keys;
         }
-        self.snapshot.loaded |= changes.loaded;
+        self.sources_loaded |= changes.loaded;
     }
 
     pub fn set_fabio_commands(&mut self, commands: FabioCommands) {
@@ -87,6 +98,41 @@ impl Model {
         self.dirty.extend(at_port.map(|(name, _)| name.clone()));
     }
 
+    /// The paths of the files that tags name. The model reads none: hand each to `set_file`.
+    pub fn files(&self) -> Vec<String> {
+        self.file_users.keys().cloned().collect()
+    }
+
+    pub fn set_file(&mut self, path: String, content: Result<Arc<UsersFile>, String>) {
+        for name in self.file_users.of(&[path.clone()].into()) {
+            self.touch(&name).readings.forget();
+        }
+        self.library.files.insert(path, content);
+    }
+
+    /// Whether the next `rebuild` may have to tell if an address is this host's own.
+    pub fn needs_host_addresses(&self) -> bool {
+        let Some(admin) = self
+            .library
+            .admin
+            .filter(|at| at.ip().to_canonical().is_unspecified())
+        else {
+            return false;
+        };
+        // A tag can send a route to another port than the registered one.
+        let port = admin.port().to_string();
+        let states = self.dirty.iter().filter_map(|name| self.services.get(name));
+        let mut instances = states.flat_map(|state| state.instances.values().flatten());
+        instances.any(|instance| {
+            instance.address.port() == admin.port()
+                || instance.tags.iter().any(|tag| tag.contains(&port))
+        })
+    }
+
+    pub fn set_host_addresses(&mut self, addresses: Option<Vec<IpAddr>>) {
+        self.library.host_addresses = addresses;
+    }
+
     /// Notes that the live state of one of the service's instances has changed.
     pub fn refresh(&mut self, service: Arc<str>) {
         self.dirty.insert(service);
@@ -94,7 +140,8 @@ impl Model {
 
     /// When `rebuild` should run even if nothing changes.
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|(deadline, _)| *deadline)
+        let of_services = self.deadlines.first().map(|(deadline, _)| *deadline);
+        of_services.into_iter().chain(self.files_due).min()
     }
 
     pub fn rebuild(&mut self, now: Instant) -> Rebuilt {
@@ -104,6 +151,7 @@ impl Model {
             .take_while(|(deadline, _)| *deadline <= now);
         self.dirty.extend(due.map(|(_, service)| service.clone()));
         self.read_tags();
+        self.note_loaded(now);
         let (mut routes, mut problems) = (BTreeSet::new(), Vec::new());
         let services = std::mem::take(&mut self.dirty);
         for service in &services {
@@ -127,6 +175,7 @@ impl Model {
                 state.read_tags(config, library);
                 changed.extend(library.definitions.set(name, state.readings.exports()));
                 self.importers.set(name, state.readings.imports());
+                self.file_users.set(name, state.readings.files());
             }
         }
         for name in self.importers.of(&changed) {
@@ -134,9 +183,25 @@ impl Model {
                 state.readings.forget();
                 state.read_tags(config, library);
                 self.importers.set(&name, state.readings.imports());
+                self.file_users.set(&name, state.readings.files());
                 self.dirty.insert(name);
             }
         }
+        library
+            .files
+            .retain(|path, _| self.file_users.contains(path));
+    }
+
+    /// The table is loaded once every source has reported, and the files have been read or are late.
+    fn note_loaded(&mut self, now: Instant) {
+        if self.snapshot.loaded || !self.sources_loaded {
+            return;
+        }
+        let due = self.files_due.unwrap_or(now + WAIT_FOR_FILES);
+        let mut paths = self.file_users.keys();
+        self.snapshot.loaded =
+            now >= due || paths.all(|path| self.library.files.contains_key(path));
+        self.files_due = (!self.snapshot.loaded).then_some(due);
     }
 
     fn touch(&mut self, service: &str) -> &mut ServiceState {

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{Hash, Hasher};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use http::HeaderValue;
 use tagway_config::{
-    Address, Context, Definitions, FabioCommands, HealthRule, InstanceTags, RouteSpec,
-    RoutingSettings,
+    Address, Context, Definitions, FabioCommands, HealthRule, InstanceTags, Receipt, RouteSpec,
+    RoutingSettings, TagBudget, UsersFiles,
 };
 use tagway_discovery::{Instance, OwnChecks};
 
@@ -21,14 +21,22 @@ pub struct Library {
     pub commands: FabioCommands,
     /// Where the admin listener is bound.
     pub admin: Option<SocketAddr>,
+    /// This host's own addresses. `None` if they are not known.
+    pub host_addresses: Option<Vec<IpAddr>>,
+    /// The files that tags name, as far as they have been read.
+    pub files: UsersFiles,
 }
 
 #[derive(Default)]
-pub struct Readings(HashMap<SameTags, Reading>);
+pub struct Readings {
+    by_tags: HashMap<SameTags, Reading>,
+    budget: TagBudget,
+}
 
 struct Reading {
     tags: Arc<InstanceTags>,
     routes: Box<[Arc<RouteSpec>]>,
+    receipt: Receipt,
 }
 
 /// One port of an instance, with the routes that lead there.
@@ -51,23 +59,28 @@ impl Readings {
         settings: &RoutingSettings,
         library: &Library,
     ) {
-        let mut old = std::mem::take(&mut self.0);
+        // The oldest draw on the budget first, so a new instance takes nothing from those that serve.
+        let mut instances: Vec<_> = instances.collect();
+        instances.sort_by_key(|it| (it.source, it.registered, &it.id, &it.node));
+        let mut old = std::mem::take(&mut self.by_tags);
         for instance in instances {
-            let entry = self.0.entry(SameTags(instance.clone()));
+            let entry = self.by_tags.entry(SameTags(instance.clone()));
             entry.or_insert_with_key(|key| {
                 old.remove(key)
-                    .unwrap_or_else(|| read(instance, settings, library))
+                    .filter(|reading| self.budget.renew(&reading.receipt))
+                    .unwrap_or_else(|| read(instance, settings, library, &self.budget))
             });
         }
+        self.budget.finish();
     }
 
     pub fn forget(&mut self) {
-        self.0.clear();
+        self.by_tags.clear();
     }
 
     /// Where instances disagree, canaries yield, and then the tags that sort last.
     pub fn exports(&self) -> BTreeMap<String, Vec<String>> {
-        let all = self.0.values().map(|reading| &reading.tags);
+        let all = self.by_tags.values().map(|reading| &reading.tags);
         let mut exporting: Vec<_> = all.filter(|tags| !tags.exports.is_empty()).collect();
         exporting.sort_by_key(|tags| (!tags.pool.is_canary(), &tags.exports));
         let entries = exporting.into_iter().flat_map(|tags| tags.exports.clone());
@@ -75,7 +88,19 @@ impl Readings {
     }
 
     pub fn imports(&self) -> BTreeSet<String> {
-        let all = self.0.values().flat_map(|reading| &reading.tags.imports);
+        let all = self
+            .by_tags
+            .values()
+            .flat_map(|reading| &reading.tags.imports);
+        all.cloned().collect()
+    }
+
+    /// The paths of the files that the tags name.
+    pub fn files(&self) -> BTreeSet<String> {
+        let all = self
+            .by_tags
+            .values()
+            .flat_map(|reading| &reading.tags.files);
         all.cloned().collect()
     }
 
@@ -86,7 +111,8 @@ impl Readings {
         library: &Library,
         keep_registered: bool,
     ) -> Vec<Port> {
-        let Some(Reading { tags, routes }) = self.0.get(&SameTags(instance.clone())) else {
+        let Some(Reading { tags, routes, .. }) = self.by_tags.get(&SameTags(instance.clone()))
+        else {
             return Vec::new();
         };
         let mut routes = routes.to_vec();
@@ -115,8 +141,9 @@ impl Readings {
                 tags: tags.clone(),
                 is_extra: several && port != address.port(),
                 lacks_check,
-                is_admin_port: (instance.socket.zip(library.admin))
-                    .is_some_and(|(socket, admin)| leads_to(socket, admin)),
+                is_admin_port: (instance.socket.zip(library.admin)).is_some_and(
+                    |(socket, admin)| leads_to(socket, admin, library.host_addresses.as_deref()),
+                ),
                 instance,
             }
         };
@@ -124,18 +151,25 @@ impl Readings {
     }
 }
 
-fn read(instance: &Instance, settings: &RoutingSettings, library: &Library) -> Reading {
+fn read(
+    instance: &Instance,
+    settings: &RoutingSettings,
+    library: &Library,
+    budget: &TagBudget,
+) -> Reading {
     let context = Context {
         service: &instance.service,
         datacenter: &instance.datacenter,
         settings,
         definitions: &library.definitions,
     };
-    let mut tags = InstanceTags::read_all(&instance.tags, &context);
+    let (mut tags, receipt) =
+        InstanceTags::read_within(&instance.tags, &context, budget, &library.files);
     let routes = std::mem::take(&mut tags.routes).into_iter();
     Reading {
         routes: routes.map(Arc::new).collect(),
         tags: Arc::new(tags),
+        receipt,
     }
 }
 

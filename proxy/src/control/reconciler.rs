@@ -8,15 +8,18 @@ use tagway_config::Config;
 use tagway_discovery::{Changes, Feed, Usage};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::admin_port::host_addresses;
 use super::commands::Commands;
 use super::model::Model;
 use super::probes::Probes;
+use super::users_files::FileWatchers;
 use super::{AdminPort, Published};
 
 pub struct Reconciler {
     model: Model,
     probes: Probes,
     commands: Commands,
+    files: FileWatchers,
     config: watch::Receiver<Arc<Config>>,
     pub published: Arc<Published>,
     /// Takes the services whose live state has changed.
@@ -41,6 +44,7 @@ impl Reconciler {
             admin_bound,
             model,
             commands: Commands::default(),
+            files: FileWatchers::default(),
             config,
             published,
         }
@@ -53,6 +57,7 @@ impl Reconciler {
                 changes = feed.changes() => self.apply(changes, &feed),
                 Ok(()) = self.config.changed() => self.configure(&feed),
                 Some(service) = self.refreshed.recv() => self.model.refresh(service),
+                Some(file) = self.files.changed() => self.model.set_file(file.path, file.content),
                 () = at(self.model.next_deadline()) => {}
                 () = at(next_drain) => {
                     next_drain = self.advance_drains();
@@ -90,6 +95,9 @@ impl Reconciler {
 
     /// Returns when the drains need another look.
     pub(super) fn publish(&mut self) -> Option<Instant> {
+        if self.model.needs_host_addresses() {
+            self.model.set_host_addresses(host_addresses());
+        }
         let now = Instant::now();
         let rebuilt = self.model.rebuild(now);
         self.published.rebuilds.record(now.elapsed());
@@ -102,6 +110,8 @@ impl Reconciler {
             }
             self.probes.follow(name, service);
         }
+        let folders = &new.config.routing.tag_file_dirs;
+        self.files.follow(self.model.files(), folders);
         for problem in rebuilt.new_problems {
             tracing::warn!(kind = problem.kind, "{problem}");
         }

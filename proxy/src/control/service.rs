@@ -20,6 +20,9 @@ use super::{Member, Service, Trial};
 /// A promotion arrives as separate updates, in any order, so requests wait out a short gap.
 const WAIT_FOR_INSTANCE: Duration = Duration::from_secs(2);
 
+/// Each pair of a canary-only route and another that it overlaps has pools of its own.
+const MAX_OVERLAPS: usize = 4096;
+
 pub struct ServiceState {
     pub instances: BTreeMap<Source, Vec<Arc<Instance>>>,
     pub readings: Readings,
@@ -132,7 +135,8 @@ impl ServiceState {
             in_use: &self.in_use,
             counters: &mut counters,
         };
-        self.claims = claims(&declared, &mut builder, &self.claims, now);
+        let (claims, too_many_overlaps) = claims(&declared, &mut builder, &self.claims, now);
+        self.claims = claims;
         let shares = shares_by_instance(&self.claims).unwrap_or_else(|| builder.service_shares());
 
         let problems = (members.iter().flat_map(|member| member.problems(now)))
@@ -148,6 +152,7 @@ impl ServiceState {
                 &policy,
                 &succession,
             ))
+            .chain(too_many_overlaps)
             .chain(stranded(&members, trial.as_ref()))
             .chain(misdirected(&members, &policy, &shares))
             .chain(drained_out(&members, &succession[0]))
@@ -226,11 +231,12 @@ fn claims<'a>(
     builder: &mut TargetBuilder<'a>,
     previous: &BTreeMap<RouteKey, Claim>,
     now: Instant,
-) -> BTreeMap<RouteKey, Claim> {
+) -> (BTreeMap<RouteKey, Claim>, Option<Problem>) {
     let mut routes: Vec<_> = declared.iter().collect();
     // Canary-only routes come last, since they refer to the others.
     routes.sort_by_cached_key(|(key, route)| (route.only_canaries, key.precedence()));
     let mut claims = BTreeMap::<RouteKey, Claim>::new();
+    let (mut overlaps, mut problem) = (0, None);
     for (key, route) in &routes {
         let mut target = builder.target(route);
         target.wait_until = match previous.get(key).map(|claim| &claim.target) {
@@ -242,6 +248,16 @@ fn claims<'a>(
         let shared = (routes.iter()).take_while(|(_, other)| is_held_back && !other.only_canaries);
         for (other_key, other) in shared {
             if other_key.listener == key.listener && may_overlap(&other_key.matcher, &key.matcher) {
+                overlaps += 1;
+                if overlaps > MAX_OVERLAPS {
+                    Arc::make_mut(&mut target.spec).action = Action::Shut;
+                    let message = format!(
+                        "the service is over its budget of at most {MAX_OVERLAPS} overlaps between its canaries' own routes and its others, so {} and later ones are shut",
+                        key.matcher
+                    );
+                    problem.get_or_insert(Problem::new("bad-tag", message));
+                    break;
+                }
                 let overlap = builder.overlap(route, other, claims[other_key].target.wait_until);
                 target
                     .overlaps
@@ -257,7 +273,7 @@ fn claims<'a>(
         };
         claims.insert((*key).clone(), claim);
     }
-    claims
+    (claims, problem)
 }
 
 /// Those of the route with the most instances, if no route of the service goes by pools.

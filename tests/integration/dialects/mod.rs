@@ -3,6 +3,7 @@
 mod differential;
 mod fabio;
 mod generated;
+mod guards;
 mod middleware_cases;
 mod middlewares;
 mod migrate;

@@ -1,14 +1,17 @@
 //! `route add`, `route del` and `route weight`, which run top to bottom over each instance's routes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::line::{Addition, Line, Selection, destination};
 use super::options::NOT_FIXED;
 use super::target;
-use crate::{Action, Address, Dialect, Problem, RouteSpec, RoutingSettings, Weight};
+use crate::dialect::budget::Resource;
+use crate::{Action, Address, Dialect, Problem, RouteSpec, RoutingSettings, TagBudget, Weight};
 
 const MAX_COMMANDS: usize = 10_000;
+/// For the globs of all services together, since one key can name any number of services.
+const MAX_PATTERN_BYTES: usize = 16 << 20;
 const MAX_PROBLEMS: usize = 100;
 /// Tells an added instance from one that a catalog has at the same address.
 const ADDED_TAG: &str = "fabio-route-add";
@@ -19,6 +22,8 @@ pub type FabioKeys = BTreeMap<String, String>;
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct FabioCommands {
     commands: Vec<Command>,
+    /// Positions in `commands`, by the service that they are for. `None` stands for all services.
+    by_service: HashMap<Option<String>, Vec<usize>>,
     problems: Vec<Problem>,
 }
 
@@ -27,6 +32,13 @@ enum Command {
     Add(AddedInstance, Arc<RouteSpec>),
     Delete(Selection),
     Weigh(Selection, Weight),
+}
+
+/// What the commands that have been read so far have taken.
+#[derive(Default)]
+struct Budgets {
+    by_service: HashMap<String, TagBudget>,
+    pattern_bytes: usize,
 }
 
 /// What `route add` makes. Its routes come from [`FabioCommands::apply`].
@@ -76,15 +88,16 @@ impl FabioCommands {
         if !settings.dialects.contains(&Dialect::Fabio) {
             return parsed;
         }
+        let mut budgets = Budgets::default();
         let mut lines = lines(keys);
         for (id, (place, line)) in lines.by_ref().take(MAX_COMMANDS).enumerate() {
             match Line::parse(line) {
-                Ok(Line::Add(addition)) => parsed.add(&addition, &place, settings),
-                Ok(Line::Delete(selection)) => parsed.commands.push(Command::Delete(selection)),
+                Ok(Line::Add(addition)) => parsed.add(addition, &place, settings, &mut budgets),
+                Ok(Line::Delete(selection)) => parsed.push(Command::Delete(selection)),
                 Ok(Line::Weigh(selection, fixed)) => {
                     let weight =
                         fixed.map_or(NOT_FIXED, |fraction| Weight::Divided { fraction, id });
-                    parsed.commands.push(Command::Weigh(selection, weight));
+                    parsed.push(Command::Weigh(selection, weight));
                 }
                 Err(cause) => parsed.list("bad-command", &place, &cause),
             }
@@ -97,8 +110,45 @@ impl FabioCommands {
         parsed
     }
 
-    fn add(&mut self, addition: &Addition, place: &str, settings: &RoutingSettings) {
-        let target = target::compile(&addition.source, &addition.options, settings);
+    fn push(&mut self, command: Command) {
+        let service = match &command {
+            Command::Add(added, _) => Some(added.service.clone()),
+            Command::Delete(selection) | Command::Weigh(selection, _) => selection.service.clone(),
+        };
+        let positions = self.by_service.entry(service).or_default();
+        positions.push(self.commands.len());
+        self.commands.push(command);
+    }
+
+    fn add(
+        &mut self,
+        mut addition: Addition,
+        place: &str,
+        settings: &RoutingSettings,
+        budgets: &mut Budgets,
+    ) {
+        let budget = budgets
+            .by_service
+            .entry(addition.service.clone())
+            .or_default();
+        if let Err(cause) = budget.charge(Resource::Routes, addition.source.group(), 1) {
+            addition.options.fault = Some(cause);
+        }
+        let are_globs_spent = budgets.pattern_bytes >= MAX_PATTERN_BYTES;
+        if are_globs_spent {
+            budget.exhaust(Resource::PatternBytes);
+        }
+        let before = budget.used(Resource::PatternBytes);
+        let target = target::compile(&addition.source, &addition.options, settings, budget);
+        budgets.pattern_bytes += budget.used(Resource::PatternBytes) - before;
+        if !are_globs_spent && budgets.pattern_bytes >= MAX_PATTERN_BYTES {
+            let cause = format!(
+                "the globs of all commands may take {} MiB once compiled, so later ones are refused",
+                MAX_PATTERN_BYTES >> 20
+            );
+            let problem = Problem::new("bad-command", format!("{place}: {cause}"));
+            self.problems.insert(0, problem);
+        }
         if let Some(cause) = &target.fault {
             self.list("bad-command", place, cause);
         }
@@ -107,7 +157,7 @@ impl FabioCommands {
         }
         if let Some(mut route) = target.route {
             route.origin = format!("route add at {place}");
-            (self.commands).push(Command::Add(AddedInstance::of(addition), Arc::new(route)));
+            self.push(Command::Add(AddedInstance::of(&addition), Arc::new(route)));
         }
     }
 
@@ -127,9 +177,15 @@ impl FabioCommands {
         tags: &[String],
         routes: &mut Vec<Arc<RouteSpec>>,
     ) {
+        if self.commands.is_empty() {
+            return;
+        }
         let service = service.to_lowercase();
-        for command in &self.commands {
-            match command {
+        let lists = [None, Some(service.clone())].map(|key| self.by_service.get(&key));
+        let mut positions: Vec<usize> = lists.into_iter().flatten().flatten().copied().collect();
+        positions.sort();
+        for position in positions {
+            match &self.commands[position] {
                 Command::Add(added, route)
                     if added.service == service
                         && added.address == *address

@@ -1,11 +1,12 @@
 //! Fabio's globs: `*`, `?`, `[a-z]`, `[!a-z]` and `{a,b}`. A `*` crosses dots and slashes.
 
 use crate::Pattern;
+use crate::dialect::budget::{PatternCompiler, PatternError};
 
 pub(super) const MARKS: [char; 7] = ['*', '?', '[', ']', '{', '}', '\\'];
 
 /// A pattern for the whole of a text.
-pub(super) fn compile(glob: &str) -> Result<Pattern, String> {
+pub(super) fn compile(glob: &str, patterns: &PatternCompiler<'_>) -> Result<Pattern, String> {
     let mut regex = String::from("^(?:");
     let (mut chars, mut open_braces) = (glob.chars(), 0_usize);
     let literal = |c: char| regex::escape(c.encode_utf8(&mut [0; 4]));
@@ -41,5 +42,10 @@ pub(super) fn compile(glob: &str) -> Result<Pattern, String> {
     if open_braces > 0 {
         return Err("a { is not closed".into());
     }
-    Pattern::try_from(regex + ")$").map_err(|_| "the glob is too large, or has a bad range".into())
+    patterns
+        .compile(&(regex + ")$"))
+        .map_err(|error| match error {
+            PatternError::OverBudget(cause) => cause,
+            PatternError::Invalid(_) => "the glob is too large, or has a bad range".into(),
+        })
 }

@@ -16,12 +16,13 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error};
 
 pub use commands::{AddedInstance, FabioCommands, FabioKeys};
+pub(crate) use source::GROUP_PREFIX;
 
 use self::options::Options;
 use self::source::Source;
-use super::Context;
+use super::{Context, TagBudget};
 use crate::InstanceTags;
-use crate::tags::{MAX_ROUTES, MAX_TAG_LEN};
+use crate::tags::{MAX_ROUTES, MAX_TAG_LEN, too_many_routes};
 
 /// The `[fabio]` table.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
@@ -69,7 +70,12 @@ fn prefix<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     }
 }
 
-pub(super) fn read(tags: &[String], context: &Context<'_>, read: &mut InstanceTags) {
+pub(super) fn read(
+    tags: &[String],
+    context: &Context<'_>,
+    budget: &TagBudget,
+    read: &mut InstanceTags,
+) {
     let prefix = &context.settings.fabio.prefix;
     for tag in tags.iter().map(|tag| tag.trim()) {
         let Some((head, rest)) = tag.split_at_checked(prefix.len()) else {
@@ -82,16 +88,15 @@ pub(super) fn read(tags: &[String], context: &Context<'_>, read: &mut InstanceTa
         let (source, options) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
         // Options are left out of messages, since a faulty one may hold a password.
         let shown = format!("{head}{source}");
-        if read.routes.len() >= MAX_ROUTES {
-            let cause = format!("an instance may declare at most {MAX_ROUTES} routes");
-            return read.refuse(&shown, cause);
-        }
         let mut options = Options::parse(options);
+        if read.routes.len() >= MAX_ROUTES {
+            options.fault = Some(too_many_routes());
+        }
         if tag.len() > MAX_TAG_LEN {
             options.fault = Some(format!("a tag may be at most {MAX_TAG_LEN} bytes long"));
         }
         let source = Source::parse(&source::expand(source, context.datacenter));
-        let target = target::compile(&source, &options, context.settings);
+        let target = target::compile(&source, &options, context.settings, budget);
         let understood = target.fault.is_none() && target.unsupported.is_empty();
         if let Some(mut route) = target.route {
             route.origin = match understood && !tag.contains('@') {

@@ -1,9 +1,14 @@
 //! Fabio passes over a redirect that would lead back to the same URL.
 
+use crate::dialect::budget::PatternCompiler;
 use crate::{Forwarding, Rule, Text};
 
 /// The requests whose scheme, host and path `location` leaves as they are.
-pub(super) fn leads_back(location: &str, forwarding: &Forwarding) -> Rule {
+pub(super) fn leads_back(
+    location: &str,
+    forwarding: &Forwarding,
+    patterns: &PatternCompiler<'_>,
+) -> Rule {
     let never = Rule::Any(Vec::new());
     let Some((scheme, rest)) = location.split_once("://") else {
         return never;
@@ -19,7 +24,7 @@ pub(super) fn leads_back(location: &str, forwarding: &Forwarding) -> Rule {
     let host = host.strip_suffix(own_port).unwrap_or(host);
     match host.strip_prefix("$host") {
         Some("") => {}
-        Some(port) => match super::glob::compile(&format!("*{port}")) {
+        Some(port) => match super::glob::compile(&format!("*{port}"), patterns) {
             Ok(pattern) => same.push(Rule::Authority(Text::Matches(pattern))),
             Err(_) => return never,
         },

@@ -4,17 +4,17 @@ use std::fmt;
 use std::net::IpAddr;
 
 use super::{PathMatcher, glob};
+use crate::dialect::budget::PatternCompiler;
 use crate::route::port_of;
 use crate::tags::MAX_TAG_LEN;
 use crate::{
-    Address, Dialect, HostPattern, Matcher, Pattern, Ranked, Rule, Text, normalize_path,
-    upper_case_escapes,
+    Address, Dialect, HostPattern, Matcher, Ranked, Rule, Text, normalize_path, upper_case_escapes,
 };
 
 /// Above the length of any host or path, so that each part of a priority outweighs the next.
 const STEP: usize = 10_000;
 /// Sets Fabio's routes apart from those of other dialects.
-pub(super) const GROUP_PREFIX: &str = "fabio ";
+pub(crate) const GROUP_PREFIX: &str = "fabio ";
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Source {
@@ -105,21 +105,53 @@ impl Source {
         paths: PathMatcher,
         grpc: bool,
         unless: Option<Rule>,
+        patterns: &PatternCompiler<'_>,
     ) -> Result<Matcher, String> {
         self.check()?;
         let mut parts = match self.host.as_str() {
             "" => Vec::new(),
-            host if grpc => vec![Rule::Header("dsthost".into(), host_text(host)?)],
-            _ => self.host_rules()?,
+            host if grpc => vec![Rule::Header("dsthost".into(), host_text(host, patterns)?)],
+            _ => self.host_rules(patterns)?,
         };
-        parts.push(Rule::Path(self.path_text(paths)?));
+        parts.push(Rule::Path(self.path_text(paths, patterns)?));
         // The longer rule is the greater, so a redirect is tried before the same source's instances.
         parts.extend(unless.map(|rule| Rule::Not(Box::new(rule))));
+        self.matcher(parts, paths, grpc)
+    }
+
+    /// A matcher that needs no regular expression, and takes at least what this source would.
+    pub fn plain_matcher(&self, paths: PathMatcher, grpc: bool) -> Result<Matcher, String> {
+        self.check()?;
+        let (name, path) = (self.name().trim_end_matches('.'), self.normal_path()?);
+        let before_glob = |text: &str| {
+            text.split(glob::MARKS)
+                .next()
+                .unwrap_or_default()
+                .to_owned()
+        };
+        let mut parts = vec![Rule::Path(match paths {
+            PathMatcher::Prefix => Text::StartsWith(path),
+            PathMatcher::IPrefix => Text::StartsWithAnyCase(path),
+            PathMatcher::Glob => Text::StartsWith(before_glob(&path)),
+        })];
+        match self.literal_end() {
+            _ if name.is_empty() || grpc => {}
+            Some(end) => parts.push(Rule::host_between(
+                &before_glob(name),
+                end.trim_end_matches('.'),
+            )),
+            None => parts.push(Rule::Host(Text::Is(name.to_owned()))),
+        }
+        self.matcher(parts, paths, grpc)
+    }
+
+    fn matcher(&self, parts: Vec<Rule>, paths: PathMatcher, grpc: bool) -> Result<Matcher, String> {
         let ranked = Ranked {
             dialect: Dialect::Fabio,
             priority: self.priority(paths),
             text: self.to_string(),
             rule: Rule::All(parts),
+            is_partial: false,
         };
         let mut matcher = (ranked.matchers().pop()).ok_or("no host can match")?;
         let domain = self.literal_end().and_then(|end| end.split_once('.'));
@@ -153,13 +185,13 @@ impl Source {
         (name.rsplit_once(glob::MARKS).map(|(_, end)| end)).filter(|_| is_glob(name))
     }
 
-    fn host_rules(&self) -> Result<Vec<Rule>, String> {
+    fn host_rules(&self, patterns: &PatternCompiler<'_>) -> Result<Vec<Rule>, String> {
         let name = self.name().trim_end_matches('.');
-        let bare = Rule::Authority(host_text(name)?);
+        let bare = Rule::Authority(host_text(name, patterns)?);
         let authority = match self.port() {
             None => bare,
             Some(port) => {
-                let spelled = Rule::Authority(host_text(&format!("{name}:{port}"))?);
+                let spelled = Rule::Authority(host_text(&format!("{name}:{port}"), patterns)?);
                 let implied = |scheme| Rule::All(vec![scheme, bare]);
                 match port {
                     80 => Rule::Any(vec![implied(Rule::Not(Box::new(Rule::Https))), spelled]),
@@ -172,7 +204,8 @@ impl Source {
         Ok(exact.into_iter().chain([authority]).collect())
     }
 
-    fn path_text(&self, paths: PathMatcher) -> Result<Text, String> {
+    /// The path as requests spell it.
+    fn normal_path(&self) -> Result<String, String> {
         // Fabio compares decoded paths, and requests carry these bytes as escapes.
         let escape = |byte: u8| match byte.is_ascii_graphic() {
             true => char::from(byte).to_string(),
@@ -181,13 +214,20 @@ impl Source {
         // A prefix may end inside a segment: `/.` stands for `/.well-known`, not for `/`.
         let open_ended: String = self.path.bytes().chain([b'x']).map(escape).collect();
         let normal = normalize_path(&open_ended, true).map_err(|cause| cause.to_string())?;
-        let path = upper_case_escapes(normal.strip_suffix('x').unwrap_or(&normal));
+        Ok(upper_case_escapes(normal.strip_suffix('x').unwrap_or(&normal)).into_owned())
+    }
+
+    fn path_text(
+        &self,
+        paths: PathMatcher,
+        patterns: &PatternCompiler<'_>,
+    ) -> Result<Text, String> {
+        let path = self.normal_path()?;
         match paths {
-            PathMatcher::Prefix => Ok(Text::StartsWith(path.into_owned())),
-            PathMatcher::Glob => glob::compile(&path).map(Text::Matches),
-            PathMatcher::IPrefix => Pattern::try_from(format!("(?i)^{}", regex::escape(&path)))
-                .map(Text::Matches)
-                .map_err(|_| "the path is too long".into()),
+            PathMatcher::Prefix => Ok(Text::StartsWith(path)),
+            PathMatcher::Glob => glob::compile(&path, patterns).map(Text::Matches),
+            // The path is ASCII, since every other byte is escaped.
+            PathMatcher::IPrefix => Ok(Text::StartsWithAnyCase(path)),
         }
     }
 
@@ -212,9 +252,9 @@ fn is_glob(host: &str) -> bool {
     host.contains(glob::MARKS) && !(host.starts_with('[') && HostPattern::parse(host).is_ok())
 }
 
-fn host_text(host: &str) -> Result<Text, String> {
+fn host_text(host: &str, patterns: &PatternCompiler<'_>) -> Result<Text, String> {
     match is_glob(host) {
-        true => glob::compile(host).map(Text::Matches),
+        true => glob::compile(host, patterns).map(Text::Matches),
         false => Ok(Text::Is(host.to_owned())),
     }
 }

@@ -3,10 +3,11 @@
 use super::options::{NOT_FIXED, Options, fraction};
 use super::redirect::leads_back;
 use super::source::Source;
+use crate::dialect::budget::PatternCompiler;
 use crate::words::split_list;
 use crate::{
     Action, FilterRef, FilterSpec, HealthRule, Networks, PathEdit, Protocol, ProxyProtocol,
-    RouteSpec, RoutingSettings, Sharing, Weight,
+    RouteSpec, RoutingSettings, Sharing, TagBudget, Weight,
 };
 
 const HTTP_ONLY: [&str; 5] = ["strip", "prepend", "host", "tlsskipverify", "redirect"];
@@ -20,11 +21,22 @@ pub(super) struct Target {
     pub differences: Vec<String>,
 }
 
-pub(super) fn compile(source: &Source, options: &Options, settings: &RoutingSettings) -> Target {
+pub(super) fn compile(
+    source: &Source,
+    options: &Options,
+    settings: &RoutingSettings,
+    budget: &TagBudget,
+) -> Target {
+    let owner = (
+        source.group(),
+        options.get("redirect"),
+        options.get("proto"),
+    );
     let mut builder = Builder {
         source,
         options,
         settings,
+        patterns: budget.patterns_of(owner),
         route: RouteSpec::default(),
         target: Target {
             unsupported: options.unsupported.clone(),
@@ -55,6 +67,7 @@ struct Builder<'a> {
     source: &'a Source,
     options: &'a Options,
     settings: &'a RoutingSettings,
+    patterns: PatternCompiler<'a>,
     route: RouteSpec,
     target: Target,
 }
@@ -106,7 +119,9 @@ impl Builder<'_> {
                 route.complete(source.port(), &self.settings.known).ok()?;
             } else {
                 let paths = self.settings.fabio.matcher;
-                route.matcher = source.http_matcher(paths, protocol.is_grpc(), None).ok()?;
+                let grpc = protocol.is_grpc();
+                let exact = source.http_matcher(paths, grpc, None, &self.patterns);
+                route.matcher = exact.or_else(|_| source.plain_matcher(paths, grpc)).ok()?;
             }
             route.action = Action::Shut;
             Some(route)
@@ -196,11 +211,14 @@ impl Builder<'_> {
             None => self.edit_path()?,
         }
         let unless = match &self.route.action {
-            Action::Redirect(_, location) => Some(leads_back(location, &self.route.forwarding)),
+            Action::Redirect(_, location) => {
+                Some(leads_back(location, &self.route.forwarding, &self.patterns))
+            }
             _ => None,
         };
         let paths = self.settings.fabio.matcher;
-        self.route.matcher = (self.source).http_matcher(paths, protocol.is_grpc(), unless)?;
+        self.route.matcher =
+            (self.source).http_matcher(paths, protocol.is_grpc(), unless, &self.patterns)?;
         Ok(())
     }
 

@@ -129,7 +129,7 @@ impl Term {
     fn set_host(&mut self, host: &Text) -> Result<Option<u16>, String> {
         let name = match host {
             Text::Is(name) => Some(name.clone()),
-            Text::StartsWith(_) => None,
+            Text::StartsWith(_) | Text::EndsWith(_) | Text::StartsWithAnyCase(_) => None,
             Text::Matches(pattern) => wildcard(pattern).inspect(|wildcard| {
                 let text =
                     format!("{wildcard} stands for a pattern, and takes every name below it");
@@ -147,7 +147,10 @@ impl Term {
 
     fn set_path(&mut self, path: &Text) -> Result<(), String> {
         let (path, caveat) = match path {
-            Text::Matches(_) => return Err("a native path is no regular expression".into()),
+            Text::Matches(_) | Text::EndsWith(_) => {
+                return Err("a native path is no regular expression".into());
+            }
+            Text::StartsWithAnyCase(_) => return Err("a native path keeps its letter case".into()),
             Text::Is(path) => (
                 path,
                 Some(format!(

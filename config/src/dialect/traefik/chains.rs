@@ -1,15 +1,29 @@
 //! From the names in `middlewares=` to filters, wherever they are defined.
 
-use super::labels::{Fields, Reference, check_lengths, list, without_index};
-use super::middlewares::{self, Fault};
+use std::sync::Arc;
+
+use super::labels::{Fields, Reference, check_lengths, list, text, without_index};
+use super::middlewares::{self, Fault, Supplies};
 use super::reader::{Draft, Kind, Reader};
 use super::tcp;
-use crate::FilterRef;
+use crate::dialect::budget::Resource;
+use crate::{FilterRef, UsersFile};
 
 const CHAIN: &str = "chain.middlewares";
 const MAX_DEPTH: usize = 8;
 /// For one router, with its chains written out.
 const MAX_MIDDLEWARES: usize = 64;
+
+/// The instances and routers of a service share what one middleware compiles to.
+#[derive(Debug, Clone)]
+pub(in crate::dialect) struct CompiledMiddleware(Result<Arc<Filters>, Fault>);
+
+#[derive(Debug)]
+struct Filters {
+    filters: Vec<FilterRef>,
+    unsupported: Vec<String>,
+    differences: Vec<String>,
+}
 
 /// The walk through one list of middlewares.
 struct Walk<'a> {
@@ -50,6 +64,9 @@ impl Reader<'_> {
                     "a router may have {MAX_MIDDLEWARES} middlewares, in chains {MAX_DEPTH} deep"
                 ));
             }
+            if let Err(cause) = self.charge_use(&Fields::new()) {
+                return draft.shut(cause);
+            }
             match Reference::parse(written) {
                 Reference::Catalog(name) => self.add_named(&name, walk, draft),
                 Reference::File(name) => match self.known.filter(&name) {
@@ -70,6 +87,11 @@ impl Reader<'_> {
         }
         let tag = self.tag("middlewares", name);
         let mut found = self.import(tag.clone());
+        // Rival definitions have been copied too, even those that will not be used.
+        let mut rivals = found.iter().skip(1);
+        if let Err(cause) = rivals.try_for_each(|(_, fields)| self.charge_use(fields)) {
+            return draft.shut(cause);
+        }
         if found
             .iter()
             .any(|(service, _)| Some(*service) == walk.owner)
@@ -99,6 +121,9 @@ impl Reader<'_> {
     }
 
     fn add_defined(&mut self, name: &str, fields: &Fields, walk: &mut Walk, draft: &mut Draft) {
+        if let Err(cause) = self.charge_use(fields) {
+            return draft.shut(cause);
+        }
         if is_chain(fields) {
             walk.depth += 1;
             self.walk(&list(fields, CHAIN), walk, draft);
@@ -128,16 +153,48 @@ impl Reader<'_> {
             }
             return Ok(networks.into_iter().map(FilterRef::Allow).collect());
         }
-        let middleware = middlewares::compile(fields)?;
-        for text in middleware.unsupported {
-            self.read.note_unsupported(&tag, text);
+        let users_file = self.users_file(fields).map_err(unreadable)?;
+        let digest = users_file.as_ref().map(|file| file.digest);
+        let identity = self.budget.key((name, fields, digest));
+        let supplies = Supplies::new(self.budget, identity, users_file.as_deref());
+        let compile = || CompiledMiddleware(to_filters(name, fields, &supplies));
+        let compiled = self.budget.middleware(identity, compile);
+        let compiled = compiled.map_err(unreadable)?.0?;
+        if self.reported.insert(identity) {
+            for text in &compiled.unsupported {
+                self.read.note_unsupported(&tag, text);
+            }
+            for text in &compiled.differences {
+                self.read.note_difference(&tag, text);
+            }
         }
-        for text in middleware.differences {
-            self.read.note_difference(&tag, text);
-        }
-        let inline = |spec| FilterRef::inline(name, spec);
-        Ok(middleware.filters.into_iter().map(inline).collect())
+        Ok(compiled.filters.clone())
     }
+
+    /// The file that the middleware names, if any. This also asks for it to be read.
+    fn users_file(&mut self, fields: &Fields) -> Result<Option<Arc<UsersFile>>, String> {
+        let path = text(fields, "basicauth.usersfile");
+        if path.is_empty() {
+            return Ok(None);
+        }
+        self.budget.charge(Resource::Files, path, 1)?;
+        self.read.files.insert(path.to_owned());
+        match self.files.get(path) {
+            Some(Ok(file)) => Ok(Some(file.clone())),
+            Some(Err(cause)) => Err(format!("`basicauth.usersfile` is unusable: {cause}")),
+            None => Err("`basicauth.usersfile` has not been read yet".into()),
+        }
+    }
+}
+
+fn to_filters(name: &str, fields: &Fields, supplies: &Supplies<'_>) -> Result<Arc<Filters>, Fault> {
+    let middleware = middlewares::compile(fields, supplies)?;
+    let inline = |spec| FilterRef::inline(name, spec);
+    Ok(Arc::new(Filters {
+        filters: middleware.filters.into_iter().map(inline).collect(),
+        unsupported: middleware.unsupported,
+        differences: middleware.differences,
+    }))
 }
 
 fn is_chain(fields: &Fields) -> bool {

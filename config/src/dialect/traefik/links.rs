@@ -1,6 +1,6 @@
 //! Which service each router sends to, within an instance and across the catalog.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use http::StatusCode;
 
@@ -19,15 +19,16 @@ pub(super) struct Routes {
 impl Routes {
     /// Where one rule is on a listener both ways, the TLS router gets it.
     fn merged(mut self) -> Vec<RouteSpec> {
+        let mut taken = BTreeSet::new();
+        for tls in &self.tls {
+            let rules = tls.matcher.ranked.iter().map(|ranked| &ranked.rule);
+            taken.extend(rules.flat_map(|rule| tls.listeners.iter().map(move |name| (rule, name))));
+        }
         for plain in &mut self.plain {
-            let Some(ranked) = &plain.matcher.ranked else {
-                continue;
-            };
-            let same = |tls: &&RouteSpec| {
-                (tls.matcher.ranked.as_ref()).is_some_and(|other| other.rule == ranked.rule)
-            };
-            for tls in self.tls.iter().filter(same) {
-                plain.listeners.retain(|name| !tls.listeners.contains(name));
+            if let Some(ranked) = &plain.matcher.ranked {
+                plain
+                    .listeners
+                    .retain(|name| !taken.contains(&(&ranked.rule, name)));
             }
         }
         self.plain.retain(|route| !route.listeners.is_empty());
@@ -41,20 +42,22 @@ impl Reader<'_> {
         let section = self.section;
         let mut routes = Routes::default();
         self.declare_middlewares();
-        if section.routers.len() > MAX_ROUTES {
-            let cause = format!("an instance may declare at most {MAX_ROUTES} routers");
-            return self.read.refuse(&self.tag("routers", "*"), cause);
-        }
         let drafts: BTreeMap<_, _> = (section.services.iter())
             .map(|(name, fields)| (name.as_str(), self.service(name, fields)))
             .collect();
-        for (name, fields) in &section.routers {
+        let past_the_limit = past_the_limit(&drafts);
+        for (position, (name, fields)) in section.routers.iter().enumerate() {
             let router = Router {
                 tag: self.tag("routers", name),
                 fields,
                 owner: None,
             };
-            if let Some(draft) = self.link(name, &router, &drafts) {
+            let draft = if position < MAX_ROUTES {
+                self.link(name, &router, &drafts)
+            } else {
+                Some(past_the_limit.clone())
+            };
+            if let Some(draft) = draft {
                 self.route(&router, draft, &mut routes);
             }
         }
@@ -119,7 +122,9 @@ impl Reader<'_> {
                     fields,
                     owner: Some(owner),
                 };
-                self.route(&router, draft.clone(), routes);
+                let mut draft = draft.clone();
+                draft.take(self.charge_use(fields));
+                self.route(&router, draft, routes);
             }
         }
     }
@@ -127,6 +132,16 @@ impl Reader<'_> {
     fn routers_key(&self, service: &str) -> String {
         format!("routers of {}", self.tag("services", service))
     }
+}
+
+/// The start of a router's route when the instance has too many. Its service may have the guard.
+fn past_the_limit(services: &BTreeMap<&str, Draft>) -> Draft {
+    let mut draft = no_service();
+    let cause = format!("an instance may declare at most {MAX_ROUTES} routers");
+    draft.faults.push(cause);
+    let mut services = services.values();
+    draft.may_guard = services.any(|service| service.may_guard || service.route.is_guarded());
+    draft
 }
 
 /// It answers as Traefik's `noop@internal` does, if its filters have not answered first.

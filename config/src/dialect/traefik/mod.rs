@@ -14,14 +14,21 @@ mod tcp;
 mod tests;
 mod v1;
 
+pub(super) use chains::CompiledMiddleware;
 pub use settings::TraefikSettings;
 
-use super::{Context, Dialect};
-use crate::InstanceTags;
+use super::{Context, Dialect, TagBudget};
+use crate::{InstanceTags, UsersFiles};
 use labels::{Fields, Labels, Section, flag, key_part, normalize, text};
 use reader::{Kind, Reader};
 
-pub(super) fn read(tags: &[String], context: &Context<'_>, read: &mut InstanceTags) {
+pub(super) fn read(
+    tags: &[String],
+    context: &Context<'_>,
+    budget: &TagBudget,
+    files: &UsersFiles,
+    read: &mut InstanceTags,
+) {
     let settings = &context.settings.traefik;
     let prefix = Dialect::Traefik.prefix(context.settings);
     let mut labels = Labels::decode(tags, &prefix);
@@ -46,9 +53,12 @@ pub(super) fn read(tags: &[String], context: &Context<'_>, read: &mut InstanceTa
             context,
             settings,
             known,
+            budget,
+            files,
             kind,
             section,
             read,
+            reported: Default::default(),
         };
         reader.read_section();
     }

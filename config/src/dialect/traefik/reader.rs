@@ -1,9 +1,17 @@
 //! One instance's reading: what its parts share, and how they reach other services' definitions.
 
+use std::collections::HashSet;
+
 use super::TraefikSettings;
 use super::labels::{Fields, Section};
-use crate::tags::MAX_ROUTES;
-use crate::{Action, Context, FilterRef, InstanceTags, Matcher, RouteSpec, Vocabulary};
+use crate::dialect::budget::{Key, Resource};
+use crate::tags::{MAX_ROUTES, too_many_routes};
+use crate::{
+    Action, Context, FilterRef, InstanceTags, Matcher, RouteSpec, TagBudget, UsersFiles, Vocabulary,
+};
+
+/// What each use of a definition is charged beside its bytes, for the work of finding it.
+const BYTES_PER_USE: usize = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -17,9 +25,13 @@ pub(super) struct Reader<'a> {
     pub context: &'a Context<'a>,
     pub settings: &'a TraefikSettings,
     pub known: &'a Vocabulary,
+    pub budget: &'a TagBudget,
+    pub files: &'a UsersFiles,
     pub kind: Kind,
     pub section: &'a Section,
     pub read: &'a mut InstanceTags,
+    /// The middlewares whose notes have been listed.
+    pub reported: HashSet<Key>,
 }
 
 pub(super) struct Router<'a> {
@@ -82,6 +94,13 @@ impl<'a> Reader<'a> {
         found
     }
 
+    /// Charges for one more use of a definition, since a few tags can refer to it many times over.
+    pub fn charge_use(&self, fields: &Fields) -> Result<(), String> {
+        let bytes = fields.iter().map(|(key, value)| key.len() + value.len());
+        let bytes = BYTES_PER_USE + bytes.sum::<usize>();
+        self.budget.charge_work(Resource::ExpandedBytes, bytes)
+    }
+
     /// Reports the draft's fault, if it has one, and gives the routes that stand.
     pub fn finish(&mut self, tag: &str, draft: Draft, matchers: Vec<Matcher>) -> Vec<RouteSpec> {
         let mut route = draft.route;
@@ -107,15 +126,14 @@ impl<'a> Reader<'a> {
 
     pub fn publish(&mut self, mut routes: Vec<RouteSpec>) {
         let room = MAX_ROUTES.saturating_sub(self.read.routes.len());
-        // Past the limit, the routes that keep someone out are the last to go.
+        // Past the limit, open routes are dropped first, and then guarded ones are shut.
         if routes.len() > room {
-            let is_open = |route: &RouteSpec| {
-                route.action != Action::Shut && !route.filters.iter().any(FilterRef::is_guard)
-            };
-            routes.sort_by_key(is_open);
-            let cause = format!("an instance may declare at most {MAX_ROUTES} routes");
-            self.read.refuse(&routes[room].origin, cause);
-            routes.truncate(room);
+            routes.sort_by_key(|route| !route.is_guarded());
+            let mut refused = routes.split_off(room);
+            self.read.list_error(&refused[0].origin, too_many_routes());
+            refused.retain(RouteSpec::is_guarded);
+            refused.iter_mut().for_each(crate::dialect::shut);
+            routes.extend(refused);
         }
         self.read.routes.extend(routes);
     }

@@ -6,6 +6,8 @@ use super::labels::{
 use super::links::Routes;
 use super::reader::{Draft, Kind, Reader, Router};
 use super::rule::{self, Syntax};
+use super::tcp;
+use crate::dialect::budget::Resource;
 use crate::route::looks_like_guard;
 use crate::words::{closest, unknown};
 use crate::{Dialect, FilterRef, FilterSpec, Listener, Matcher, Ranked, Rule};
@@ -50,16 +52,17 @@ impl Reader<'_> {
             }
         }
         draft.route.filters.extend(of_service);
+        self.charge_rate_limits(&mut draft);
         draft.route.listeners = self.listeners(router, tls);
         let matchers = check_lengths(router.fields).and_then(|()| match self.kind {
             Kind::Tcp => self.tcp_matchers(router, tls, &mut draft),
             _ => self.http_matchers(router, &mut draft),
         });
-        let nearest = || {
-            let rule = rule::nearest(text(router.fields, "rule"));
-            Some(ranked(router, rule.filter(|_| self.kind != Kind::Tcp)?).matchers())
+        let matchers = match draft.take(matchers) {
+            Some(matchers) => matchers,
+            None if self.kind == Kind::Tcp => tcp::nearest_matchers(router, &mut draft),
+            None => nearest_matchers(router),
         };
-        let matchers = draft.take(matchers).or_else(nearest).unwrap_or_default();
         if tls && flag(router.fields, "tls.passthrough") != Ok(Some(true)) {
             self.check_tls(router, &matchers, &mut draft);
         }
@@ -67,6 +70,25 @@ impl Reader<'_> {
         match tls {
             true => routes.tls.extend(made),
             false => routes.plain.extend(made),
+        }
+    }
+
+    /// Each rate limit has a table of clients, which equal ones of one name share.
+    fn charge_rate_limits(&self, draft: &mut Draft) {
+        let charged = draft
+            .route
+            .filters
+            .iter()
+            .try_for_each(|filter| match filter {
+                FilterRef::Inline(inline) if matches!(inline.spec, FilterSpec::Rate(_)) => {
+                    let identity = (&inline.name, format!("{:?}", inline.spec));
+                    self.budget.charge(Resource::RateLimits, identity, 1)
+                }
+                _ => Ok(()),
+            });
+        if let Err(cause) = charged {
+            draft.route.filters.clear();
+            draft.shut(cause);
         }
     }
 
@@ -102,9 +124,12 @@ impl Reader<'_> {
             "v3" => Syntax::V3,
             _ => Syntax::Either,
         };
+        let priority = text(router.fields, "priority");
+        let owner = (written, priority, &draft.route.listeners);
+        let patterns = self.budget.patterns_of(owner);
         let (rule, edits) = match self.kind {
-            Kind::Frontend => rule::parse_v1(written)?,
-            _ => (rule::parse(written, syntax)?, Vec::new()),
+            Kind::Frontend => rule::parse_v1(written, &patterns)?,
+            _ => (rule::parse(written, syntax, &patterns)?, Vec::new()),
         };
         let filter = |edit| FilterRef::inline("frontend.rule", FilterSpec::EditPath(edit));
         draft.route.filters.extend(edits.into_iter().map(filter));
@@ -195,6 +220,18 @@ impl Reader<'_> {
     }
 }
 
+/// What to shut for a router whose rule is refused.
+fn nearest_matchers(router: &Router) -> Vec<Matcher> {
+    let Some(nearest) = rule::nearest(text(router.fields, "rule")) else {
+        return Vec::new();
+    };
+    let ranked = Ranked {
+        is_partial: nearest.is_partial,
+        ..ranked(router, nearest.rule)
+    };
+    ranked.matchers()
+}
+
 fn ranked(router: &Router, rule: Rule) -> Ranked {
     let written = text(router.fields, "rule");
     let priority = number(router.fields, "priority").unwrap_or_default();
@@ -203,5 +240,6 @@ fn ranked(router: &Router, rule: Rule) -> Ranked {
         priority: (priority.filter(|priority| *priority != 0)).unwrap_or(written.len() as i64),
         text: written.to_owned(),
         rule,
+        is_partial: false,
     }
 }

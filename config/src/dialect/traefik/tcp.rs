@@ -3,7 +3,7 @@
 use super::labels::{Fields, flag, list, text, without_index};
 use super::reader::{Draft, Reader, Router};
 use super::rule;
-use crate::{FilterRef, Matcher, Networks, Protocol};
+use crate::{FilterRef, HostPattern, Matcher, Networks, Protocol};
 
 impl Reader<'_> {
     pub fn tcp_matchers(
@@ -33,12 +33,24 @@ impl Reader<'_> {
             let completed = draft.route.complete(None, self.known);
             draft.take(completed);
         }
-        let matcher = |host| Matcher {
-            host,
-            tcp: true,
-            ..Matcher::default()
-        };
         Ok(rule.hosts.into_iter().map(matcher).collect())
+    }
+}
+
+/// What to shut for a router whose rule is refused.
+pub(super) fn nearest_matchers(router: &Router, draft: &mut Draft) -> Vec<Matcher> {
+    let written = text(router.fields, "rule");
+    draft.may_guard |= written.to_ascii_lowercase().contains("clientip");
+    draft.route.forwarding.protocol = Protocol::Tcp;
+    let names = rule::nearest_names(written);
+    names.into_iter().map(matcher).collect()
+}
+
+fn matcher(host: HostPattern) -> Matcher {
+    Matcher {
+        host,
+        tcp: true,
+        ..Matcher::default()
     }
 }
 

@@ -2,29 +2,22 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header;
 use parking_lot::Mutex;
 use tagway_config::{Htpasswd, Login};
 use tagway_wire::name;
-use tokio::sync::Semaphore;
 
+use super::hashing::ServiceHashing;
 use super::{Filter, FilterContext, FilterResult, Next, Reply, password};
 use crate::reply::ProxyError;
 
-/// Wrong passwords must not take the cores from other requests.
-const HASHES_AT_ONCE: usize = 1;
-/// More than a browser asks for at once, before its password is remembered.
-const MAX_WAITING: usize = 128;
 /// The cost of `$apr1$` grows with the password.
 const MAX_PASSWORD_LEN: usize = 1024;
 
 pub struct BasicAuth {
     login: Login,
-    hashing: Arc<Semaphore>,
-    waiting: Semaphore,
     /// A keyed digest of each user's verified password, since hashing is slow by design.
     verified: Mutex<HashMap<String, u64>>,
     key: RandomState,
@@ -44,8 +37,6 @@ impl BasicAuth {
     pub fn new(login: Login) -> Self {
         Self {
             login,
-            hashing: Arc::new(Semaphore::new(HASHES_AT_ONCE)),
-            waiting: Semaphore::new(MAX_WAITING),
             verified: Mutex::default(),
             key: RandomState::new(),
         }
@@ -54,7 +45,7 @@ impl BasicAuth {
     async fn log_in(&self, context: FilterContext<'_>) -> Result<(), Reply> {
         let authorization = context.request.headers.get_str(name::AUTHORIZATION);
         if let Some((user, password)) = authorization.and_then(credentials)
-            && self.verify(&user, password).await?
+            && self.verify(&user, password, context.hashing).await?
         {
             let identity = &mut context.chain.identity;
             if let Some(name) = &self.login.user_header {
@@ -69,7 +60,12 @@ impl BasicAuth {
             .with_header("WWW-Authenticate", &self.login.challenge))
     }
 
-    async fn verify(&self, user: &str, password: String) -> Result<bool, ProxyError> {
+    async fn verify(
+        &self,
+        user: &str,
+        password: String,
+        hashing: ServiceHashing<'_>,
+    ) -> Result<bool, ProxyError> {
         let digest = self.key.hash_one(&password);
         let is_remembered = || self.verified.lock().get(user) == Some(&digest);
         if is_remembered() {
@@ -81,8 +77,7 @@ impl BasicAuth {
         let Some(hash) = hash.filter(|_| password.len() <= MAX_PASSWORD_LEN) else {
             return Ok(false);
         };
-        let _place = (self.waiting.try_acquire()).map_err(|_| ProxyError::TOO_MANY_LOGINS)?;
-        let permit = self.hashing.clone().acquire_owned().await;
+        let permit = hashing.permit().await?;
         // A request ahead of this one may have had the same password.
         if is_remembered() {
             return Ok(true);
@@ -124,16 +119,21 @@ mod tests {
     use tagway_config::Secret;
 
     use super::*;
+    use crate::filters::hashing::{Hashing, MAX_WAITING};
 
     #[tokio::test]
     async fn a_full_queue_refuses_at_once_but_not_a_remembered_user() {
         let hash = Secret::new(&bcrypt::hash("right", 4).unwrap()).unwrap();
         let users = ["ann", "bob"].map(|user| (user.to_owned(), hash.clone()));
         let auth = BasicAuth::for_realm("staff", Htpasswd(users.into()));
-        let log_in = |user| Box::pin(auth.verify(user, "right".into()));
+        let hashing = ServiceHashing {
+            hashing: &Hashing::default(),
+            service: "web",
+        };
+        let log_in = |user| Box::pin(auth.verify(user, "right".into(), hashing));
         assert_eq!(log_in("ann").await, Ok(true));
 
-        let busy = auth.hashing.try_acquire().unwrap();
+        let busy = hashing.permit().await.unwrap();
         let mut queue: Vec<_> = (0..MAX_WAITING).map(|_| log_in("bob")).collect();
         assert!(queue.iter_mut().all(|login| login.now_or_never().is_none()));
         let refused = log_in("bob").now_or_never();

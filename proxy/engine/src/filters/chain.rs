@@ -7,6 +7,7 @@ use http::HeaderName;
 use tagway_config::FilterRef;
 use tagway_wire::{Headers, RequestHead, ResponseHead};
 
+use super::hashing::ServiceHashing;
 use super::in_flight::Permit;
 use super::{
     Filter, FilterContext, Filters, ForwardContext, Mirror, Next, ResponseContext, set_headers,
@@ -55,12 +56,14 @@ impl Chain {
     ///
     /// It may be called again with another instance's filters, which then replace the first ones. A
     /// guard never runs twice. `redirecting` says that the request is about to be sent on to HTTPS.
+    /// `service` is charged for the passwords that are checked.
     pub async fn run(
         &mut self,
         filters: &Filters,
         wanted: &[&FilterRef],
         request: &RequestHead,
         client: &Client,
+        service: &str,
         redirecting: bool,
     ) -> Result<bool, Reply> {
         let guards = self.entered.drain(..).filter(|it| it.wanted.is_guard());
@@ -90,6 +93,10 @@ impl Chain {
                 request,
                 client,
                 chain,
+                hashing: ServiceHashing {
+                    hashing: &filters.hashing,
+                    service,
+                },
             })? {
                 waited = true;
                 decision.await?;

@@ -4,6 +4,7 @@ use futures::future::BoxFuture;
 use tagway_wire::RequestHead;
 
 use super::Chain;
+use super::hashing::ServiceHashing;
 use crate::client::Client;
 use crate::headers::forwarded_copy;
 use crate::reply::{ProxyError, Reply};
@@ -13,6 +14,7 @@ pub struct FilterContext<'a> {
     pub request: &'a RequestHead,
     pub client: &'a Client,
     pub chain: &'a mut Chain,
+    pub hashing: ServiceHashing<'a>,
 }
 
 /// An error is the reply to send in place of forwarding.

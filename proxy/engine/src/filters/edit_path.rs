@@ -2,35 +2,47 @@
 
 use tagway_config::PathEdit;
 
+use super::replace::replace_all;
 use super::rewrite::refuse_dot_segments;
 use super::{Filter, ForwardContext};
 use crate::reply::ProxyError;
 
-/// The new path, and the header that reports the change.
-fn apply<'p>(edit: &PathEdit, path: &'p str) -> Option<(String, Option<(&'static str, &'p str)>)> {
+struct Edited<'p> {
+    path: String,
+    /// The header that reports the change, and its value.
+    report: Option<(&'static str, &'p str)>,
+}
+
+/// `None` if the edit does not apply to `path`.
+fn apply<'p>(edit: &PathEdit, path: &'p str) -> Result<Option<Edited<'p>>, ProxyError> {
     let cut = |length| {
         let (prefix, rest) = path.split_at_checked(length)?;
-        Some((rest.to_owned(), Some(("X-Forwarded-Prefix", prefix))))
+        Some(Edited {
+            path: rest.to_owned(),
+            report: Some(("X-Forwarded-Prefix", prefix)),
+        })
     };
-    match edit {
+    Ok(match edit {
         PathEdit::StripPrefix(prefixes) | PathEdit::StripPrefixToEmpty(prefixes) => {
             let mut prefixes = prefixes.iter().map(|prefix| escaped(prefix));
-            cut(prefixes.find(|prefix| path.starts_with(prefix))?.len())
+            let found = prefixes.find(|prefix| path.starts_with(prefix));
+            found.and_then(|prefix| cut(prefix.len()))
         }
         PathEdit::StripPattern(patterns) => {
             let mut found = patterns.iter().filter_map(|pattern| pattern.0.find(path));
-            cut(found
-                .find(|found| found.start() == 0 && !found.is_empty())?
-                .end())
+            let found = found.find(|found| found.start() == 0 && !found.is_empty());
+            found.and_then(|found| cut(found.end()))
         }
-        PathEdit::Prepend(prefix) => Some((format!("{prefix}{path}"), None)),
-        PathEdit::Replace(from, to) => from.0.is_match(path).then(|| {
-            (
-                from.0.replace_all(path, to).into_owned(),
-                Some(("X-Replaced-Path", path)),
-            )
+        PathEdit::Prepend(prefix) => Some(Edited {
+            path: format!("{prefix}{path}"),
+            report: None,
         }),
-    }
+        PathEdit::Replace(from, to) if from.0.is_match(path) => Some(Edited {
+            path: replace_all(from, path, to)?,
+            report: Some(("X-Replaced-Path", path)),
+        }),
+        PathEdit::Replace(..) => None,
+    })
 }
 
 /// A tag's text stays in the path: its `?` starts no query.
@@ -51,7 +63,7 @@ impl Filter for PathEdit {
             "/" if context.path_is_emptied => String::new(),
             path => path.to_owned(),
         };
-        let Some((new, report)) = apply(self, &old) else {
+        let Some(Edited { path: new, report }) = apply(self, &old)? else {
             return Ok(());
         };
         let path = format!("/{}", escaped(new.strip_prefix('/').unwrap_or(&new)));
@@ -95,5 +107,13 @@ mod tests {
         let replace = [PathEdit::Replace(from, "a b?/$1".into())];
         assert_eq!(edited(&replace, "/fx?q").unwrap(), "/a%20b%3F/x?q");
         assert_eq!(edited(&replace, "/f.."), None);
+    }
+
+    #[test]
+    fn a_chain_of_replacements_cannot_grow_a_path_without_bound() {
+        let from = Pattern::try_from("^(.*)$".to_owned()).unwrap();
+        let double = PathEdit::Replace(from, "$1$1".into());
+        assert_eq!(edited(&vec![double.clone(); 2], "/a").unwrap(), "/a/a/a/a");
+        assert_eq!(edited(&vec![double; 64], "/a"), None);
     }
 }

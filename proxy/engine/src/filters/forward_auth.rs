@@ -3,6 +3,8 @@
 use http::{HeaderName, HeaderValue, Method, StatusCode, header};
 use tagway_config::AuthService;
 use tagway_wire::{Headers, RequestHead, h2 as convert, name};
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
 
 use super::{Chain, Filter, FilterContext, FilterResult, Next, Reply, http_client};
 use crate::headers::forwarded_copy;
@@ -20,23 +22,44 @@ const NEVER_COPIED: [&str; 5] = [
     "upgrade",
 ];
 
+#[derive(Clone, Copy, PartialEq)]
+enum Tls {
+    None,
+    Verified,
+    Unverified,
+}
+
+/// One client for each kind of [`Tls`], built at its first use, since that reads the system's roots.
+static CLIENTS: [OnceCell<Option<reqwest::Client>>; 3] = [const { OnceCell::const_new() }; 3];
+
+/// `None` if TLS cannot be set up. Then nobody passes.
+async fn client(tls: Tls) -> Option<&'static reqwest::Client> {
+    let build = move || {
+        http_client(tls == Tls::Verified)
+            .tls_danger_accept_invalid_certs(tls == Tls::Unverified)
+            .build()
+            .inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"))
+            .ok()
+    };
+    let built = move || async move { spawn_blocking(build).await.ok().flatten() };
+    CLIENTS[tls as usize].get_or_init(built).await.as_ref()
+}
+
 pub struct ForwardAuth {
-    /// `None` if TLS cannot be set up. Then nobody passes.
-    client: Option<reqwest::Client>,
+    tls: Tls,
     service: AuthService,
 }
 
 impl ForwardAuth {
     pub fn new(service: AuthService) -> Self {
-        let client =
-            http_client(service.url.scheme_str() == Some("https") && service.verifies_certificate)
-                .tls_danger_accept_invalid_certs(!service.verifies_certificate)
-                .build()
-                .inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"));
-        Self {
-            client: client.ok(),
-            service,
-        }
+        let tls = if service.url.scheme_str() != Some("https") {
+            Tls::None
+        } else if service.verifies_certificate {
+            Tls::Verified
+        } else {
+            Tls::Unverified
+        };
+        Self { tls, service }
     }
 
     async fn authorize(&self, context: FilterContext<'_>) -> Result<(), Reply> {
@@ -92,9 +115,8 @@ impl ForwardAuth {
         } else {
             Method::GET
         };
-        let request = self
-            .client
-            .as_ref()?
+        let request = client(self.tls)
+            .await?
             .request(method, service.url.to_string());
         request
             .headers(question)

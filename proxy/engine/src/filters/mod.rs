@@ -12,12 +12,14 @@ mod cors;
 mod cors_lists;
 mod edit_path;
 mod forward_auth;
+mod hashing;
 mod in_flight;
 mod inline;
 mod mirror;
 mod password;
 mod rate_limit;
 mod redirect_url;
+mod replace;
 mod rewrite;
 mod set_headers;
 mod sticky;
@@ -75,6 +77,7 @@ pub struct Filters {
     /// The config's.
     named: HashMap<Arc<str>, (FilterSpec, Arc<dyn Filter>)>,
     inline: Arc<inline::Inline>,
+    hashing: Arc<hashing::Hashing>,
 }
 
 impl Filters {
@@ -89,6 +92,7 @@ impl Filters {
         Self {
             named: config.filters.iter().map(filter).collect(),
             inline: self.inline.clone(),
+            hashing: self.hashing.clone(),
         }
     }
 

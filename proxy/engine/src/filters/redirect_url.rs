@@ -4,6 +4,7 @@ use http::Method;
 use tagway_config::UrlRedirect;
 use tagway_wire::{RequestHead, name};
 
+use super::replace::replace_all;
 use super::rewrite::on_this_host;
 use super::{Filter, FilterContext, FilterResult, Next, Reply};
 
@@ -28,7 +29,7 @@ impl Filter for UrlRedirect {
         };
         let scheme = if by_https { "https" } else { "http" };
         let asked = request.with_query(&format!("{scheme}://{host}{}", request.path()));
-        let location = self.from.0.replace_all(&asked, &self.to).into_owned();
+        let location = replace_all(&self.from, &asked, &self.to)?;
         if location == asked {
             return Ok(Next::Pass);
         }

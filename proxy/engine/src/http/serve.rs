@@ -198,8 +198,16 @@ async fn run_filters(
         ..
     } = exchange;
     let wanted = wanted_filters(settings, listener, dispatch.as_ref());
+    let service = dispatch.as_ref().map_or("", |to| &to.target.service);
     chain
-        .run(&settings.filters, &wanted, head, client, redirecting)
+        .run(
+            &settings.filters,
+            &wanted,
+            head,
+            client,
+            service,
+            redirecting,
+        )
         .await
 }
 

@@ -10,7 +10,8 @@ use crate::upstream::{Backend, Endpoint, Picker, Pool};
 
 /// It holds no part of the table but its own target, so a long request pins no old snapshot.
 pub struct Dispatch {
-    /// The services that share the route and have guards: each one's guards hold for all.
+    /// The services that share the route and have guards, and those of other dialects' guarded
+    /// routes that match too. Each one's guards hold for all.
     sharers: Vec<Arc<Target>>,
     pub target: Arc<Target>,
     /// Of the pool that was picked, else of the service.
@@ -92,7 +93,8 @@ pub fn dispatch(
     ticket: Ticket,
     picker: &mut Picker<'_>,
 ) -> Option<Dispatch> {
-    let route = table.find(request)?;
+    let found = table.lookup(request)?;
+    let route = found.route;
     let target = route.target(request, ticket);
     target.in_use.mark();
     let pool = match wanted {
@@ -108,13 +110,16 @@ pub fn dispatch(
             .chain(others)
             .min_by_key(|(.., backend)| picker.doubt(backend));
     }
-    let sharers = match route.targets.as_slice() {
+    let mut sharers = match route.targets.as_slice() {
         [_] => Vec::new(),
         targets => (targets.iter().map(|other| other.for_request(request)))
             .filter(|other| !Arc::ptr_eq(other, target) && !other.guards.is_empty())
             .cloned()
             .collect(),
     };
+    if !found.also_guarded_by.is_empty() {
+        sharers.extend(found.guarding_targets(request).cloned());
+    }
     Some(match choice {
         Some((target, pool, backend)) => Dispatch {
             sharers,

@@ -43,8 +43,12 @@ pub fn evades_a_guard(table: &Table, request: &Request<'_>) -> bool {
 
 /// Where canaries' routes overlap others, one route has different guards for different paths.
 fn targets<'t>(table: &'t Table, request: &Request<'_>) -> Vec<&'t Arc<Target>> {
-    let of_route = table.find(request).into_iter().flat_map(|r| &r.targets);
-    of_route.map(|target| target.for_request(request)).collect()
+    let Some(found) = table.lookup(request) else {
+        return Vec::new();
+    };
+    let of_route = found.route.targets.iter();
+    let of_route = of_route.map(|target| target.for_request(request));
+    of_route.chain(found.guarding_targets(request)).collect()
 }
 
 /// The path under each combination of habits. `None` if there are too many.
@@ -82,6 +86,12 @@ pub(super) fn is_guarded(route: &Route) -> bool {
         .iter()
         .chain(overlaps.map(|(_, target)| target)))
     .any(|t| has_guard(t))
+}
+
+/// Whether the route lets nobody in.
+pub(super) fn is_refusing(route: &Route) -> bool {
+    let mut targets = route.targets.iter();
+    targets.any(|target| refuses(&target.spec.action))
 }
 
 /// A canary's own guard counts, since the path may reach that canary by the other route.

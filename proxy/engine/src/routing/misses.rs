@@ -16,7 +16,7 @@ impl Table {
         let mut near: Vec<_> = (self.routes())
             .filter(|route| route.key.matcher.tcp == request.tcp)
             .filter(|route| winner.is_none_or(|winner| winner.matcher != route.key.matcher))
-            .filter_map(|route| Some((judge(&route.key, request, winner)?, &**route)))
+            .filter_map(|route| Some((judge(self, &route.key, request, winner)?, &**route)))
             .collect();
         near.sort_by_key(|((miss, _), route)| {
             (
@@ -46,6 +46,7 @@ enum Miss {
 }
 
 fn judge(
+    table: &Table,
     key: &RouteKey,
     request: &Request<'_>,
     winner: Option<&RouteKey>,
@@ -77,6 +78,10 @@ fn judge(
         )
     }));
     let miss = match misses.len() {
+        0 if yields_to_guard(table, key, winner?, request) => {
+            let why = "it matches, but the winner has a guard, and a route of another kind of tags takes requests from that only if it is narrower";
+            (Miss::Lost, why.into())
+        }
         0 => (Miss::Lost, why_lost(key, winner?)),
         1 => misses.pop()?,
         _ => return None,
@@ -139,6 +144,16 @@ fn unmet(rule: &Rule, request: &Request<'_>) -> (Miss, String) {
         Rule::Https => (Miss::Condition, "the scheme"),
     };
     (miss, part.into())
+}
+
+/// Only a guard lets a route beat a closer one that another dialect has picked.
+fn yields_to_guard(
+    table: &Table,
+    loser: &RouteKey,
+    winner: &RouteKey,
+    request: &Request<'_>,
+) -> bool {
+    loser.closeness() > winner.closeness() && table.is_pick_of_its_dialect(loser, request)
 }
 
 fn why_lost(loser: &RouteKey, winner: &RouteKey) -> String {

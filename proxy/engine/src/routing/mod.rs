@@ -1,15 +1,18 @@
 //! From a request to a route, and from a route to a pool. No I/O happens here.
 
+mod dialects;
 mod dispatch;
 mod evasion;
 mod misses;
 mod request;
 mod route;
 mod rule;
+mod scope;
 mod shares;
 mod table;
 mod ticket;
 
+pub use dialects::Match;
 pub use dispatch::{Dispatch, NoInstance, Picked, dispatch};
 pub use evasion::evades_a_guard;
 pub use request::Request;

@@ -37,7 +37,8 @@ pub async fn explain(
     )
     .map_err(ApiError::invalid)?;
     let request = question.request();
-    let route = snapshot.table.find(&request);
+    let found = snapshot.table.lookup(&request);
+    let route = found.as_ref().map(|found| found.route);
     let near = (snapshot.table).near_misses(&request, route.map(|route| &route.key));
     let near = near.into_iter().take(MAX_NEAR_MISSES);
     let of_listener = snapshot.config.listener_filters.get(request.listener);
@@ -51,6 +52,12 @@ pub async fn explain(
     view.add_filters(of_listener.into_iter().flatten(), "listener", &snapshot);
     if let Some(route) = route {
         view.follow(route, &request, question.wanted_pool.as_ref(), &snapshot);
+    }
+    for other in found.iter().flat_map(|found| &found.also_guarded_by) {
+        let targets = other.targets.iter().map(|it| it.for_request(&request));
+        let guards = targets.flat_map(|target| &target.guards);
+        view.add_filters(guards, "route", &snapshot);
+        view.outcome += &format!(" The guards of {} hold too.", other.key.matcher);
     }
     if question.is_sent_to_https {
         view.outcome = "This listener redirects to HTTPS before any route is tried.".into();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use clap::{Arg, Args};
-use tagway_config::{Config, Dialect, FabioCommands, Switch, assume_listeners};
+use tagway_config::{Config, Dialect, FabioCommands, Switch, UsersFile, assume_listeners};
 use tagway_discovery::{Changes, Feed, Usage};
 use tokio::time::timeout;
 
@@ -69,6 +69,11 @@ pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     let mut model = Model::new(Arc::new(config), usage);
     model.set_fabio_commands(commands);
     catalog.into_iter().for_each(|changes| model.apply(changes));
+    let config = model.rebuild(Instant::now()).snapshot.config;
+    let folders = config.routing.tag_file_dirs.as_deref();
+    for (path, content) in UsersFile::read_all(&model.files(), folders) {
+        model.set_file(path, content);
+    }
     let snapshot = model.rebuild(Instant::now()).snapshot;
     let report = Report::new(&snapshot, problems, assumed);
     print(match args.json {

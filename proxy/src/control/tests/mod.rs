@@ -1,6 +1,8 @@
 //! The control plane from changes to routing decisions, with no network and a clock of our own.
 
+mod budgets;
 mod dialects;
+mod guards;
 mod history;
 mod nomad;
 mod routes;

@@ -1,15 +1,16 @@
 //! The middlewares that ask who the client is.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode, Uri};
 
 use super::Fields;
+use crate::dialect::budget::Resource;
 use crate::{AuthService, FilterSpec, Htpasswd, Login};
 
-const MAX_USERS_FILE_LEN: u64 = 1 << 20;
+/// About a second of one core for each login. Each step doubles that.
+const MAX_BCRYPT_COST: u32 = 14;
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn header_text(text: &str) -> Option<&str> {
@@ -17,14 +18,30 @@ fn header_text(text: &str) -> Option<&str> {
 }
 
 pub fn basic(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
-    let file = fields.text("usersfile").map(read_users).transpose();
-    let file = file.map_err(|cause| fields.fault("usersfile", &format!("is unusable: {cause}")))?;
-    let from_file = Htpasswd::entries(file.as_deref().unwrap_or_default()).map(|(_, entry)| entry);
-    let entries: Vec<_> = (from_file.chain(fields.list("users")).map(Htpasswd::user)).collect();
-    if entries.is_empty() {
+    fields.text("usersfile");
+    let (supplies, file) = (fields.supplies, fields.supplies.users_file);
+    let listed: Vec<_> = fields
+        .list("users")
+        .into_iter()
+        .map(Htpasswd::user)
+        .collect();
+    let count = listed.len() + file.map_or(0, |file| file.users.0.len());
+    let has_bad_entry = listed.contains(&None) || file.is_some_and(|file| file.has_bad_line);
+    if count == 0 && !has_bad_entry {
         return Err(fields.fault("users", "is missing"));
     }
-    if entries.iter().any(Option::is_none) {
+    supplies
+        .budget
+        .charge(Resource::Users, supplies.identity, count)?;
+    let mut users = file.map_or(Htpasswd(BTreeMap::new()), |file| file.users.clone());
+    users.0.extend(listed.into_iter().flatten());
+    let cost = users.bcrypt_cost();
+    if cost > MAX_BCRYPT_COST {
+        return Err(format!(
+            "`basicauth` has a bcrypt hash of cost {cost}, and the limit is {MAX_BCRYPT_COST}: write it with `htpasswd -B -C 10`"
+        ));
+    }
+    if has_bad_entry {
         fields.unsupported.push(
             "`basicauth` has a user who cannot log in: write USER:HASH with bcrypt, $apr1$ or {SHA}, and do not double the $".into(),
         );
@@ -32,22 +49,11 @@ pub fn basic(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
     let realm = fields.parsed("realm", "text for a header", header_text)?;
     let realm = (realm.unwrap_or("traefik").replace('\\', r"\\")).replace('"', "\\\"");
     Ok(vec![FilterSpec::Login(Login {
-        users: Htpasswd(entries.into_iter().flatten().collect()),
+        users,
         challenge: format!("Basic realm=\"{realm}\""),
         forwards_password: !fields.flag("removeheader")?,
         user_header: fields.header("headerfield")?,
     })])
-}
-
-/// A tag may name any path, and a pipe or a device would never end.
-fn read_users(path: &str) -> io::Result<String> {
-    let found = fs::metadata(path)?;
-    if !found.is_file() || found.len() > MAX_USERS_FILE_LEN {
-        return Err(io::Error::other(
-            "it is not a regular file of at most 1 MiB",
-        ));
-    }
-    io::read_to_string(File::open(path)?.take(found.len()))
 }
 
 pub fn forward(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {

@@ -5,12 +5,15 @@ use std::collections::BTreeMap;
 use http::HeaderName;
 use sha1::{Digest, Sha1};
 
-use super::Fields;
-use crate::FilterSpec;
+use super::{Fields, Supplies};
+use crate::{FilterSpec, TagBudget};
 
 /// The keys are what follows `loadbalancer.sticky.`, in lower case.
 pub fn sticky(service: &str, tags: &BTreeMap<String, String>) -> Result<FilterSpec, String> {
-    let fields = &mut Fields::of("cookie", tags);
+    // No field of a cookie draws on a budget.
+    let budget = TagBudget::default();
+    let supplies = Supplies::new(&budget, 0, None);
+    let fields = &mut Fields::of("cookie", tags, &supplies);
     if !fields.flag_or("", true)? {
         return Err(fields.fault("", "is off"));
     }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use http::HeaderName;
 
+use super::Supplies;
+use crate::dialect::budget::PatternError;
 use crate::dialect::traefik::labels::boolean;
 use crate::dialect::traefik::rule::go_regex::{self, Subject};
 use crate::filter::header_name;
@@ -14,6 +16,7 @@ use crate::{FilterSpec, Networks, Pattern};
 
 /// Reading a field takes it, so what is left at the end is unknown.
 pub struct Fields<'a> {
+    pub(super) supplies: &'a Supplies<'a>,
     kind: &'a str,
     unread: BTreeMap<&'a str, &'a str>,
     pub unsupported: Vec<String>,
@@ -22,12 +25,17 @@ pub struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     /// The tag that names the kind alone, as in `compress=true`, is the field `""`.
-    pub fn of(kind: &'a str, tags: &'a BTreeMap<String, String>) -> Self {
+    pub(super) fn of(
+        kind: &'a str,
+        tags: &'a BTreeMap<String, String>,
+        supplies: &'a Supplies<'a>,
+    ) -> Self {
         let field = |(key, value): (&'a String, &'a String)| {
             let (first, field) = key.split_once('.').unwrap_or((key, ""));
             (first == kind).then_some((field, value.trim()))
         };
         Self {
+            supplies,
             kind,
             unread: tags.iter().filter_map(field).collect(),
             unsupported: Vec::new(),
@@ -126,8 +134,13 @@ impl<'a> Fields<'a> {
     }
 
     pub fn compile(&self, field: &str, text: &str) -> Result<Pattern, String> {
-        go_regex::pattern(text, Subject::Text)
-            .map_err(|_| self.fault(field, "is not a regular expression, or is too large"))
+        let invalid = || self.fault(field, "is not a regular expression, or is too large");
+        let translated = go_regex::translate(text, Subject::Text).map_err(|_| invalid())?;
+        match self.supplies.patterns.compile(&translated) {
+            Ok(pattern) => Ok(pattern),
+            Err(PatternError::OverBudget(cause)) => Err(cause),
+            Err(PatternError::Invalid(_)) => Err(invalid()),
+        }
     }
 
     pub fn pattern(&mut self, field: &str) -> Result<Pattern, String> {

@@ -14,8 +14,9 @@ use std::collections::{BTreeMap, BTreeSet};
 pub(super) use cookie::sticky;
 use fields::Fields;
 
-use crate::FilterSpec;
+use crate::dialect::budget::{Key, PatternCompiler};
 use crate::words::closest;
+use crate::{FilterSpec, TagBudget, UsersFile};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Middleware {
@@ -30,6 +31,27 @@ pub(super) struct Fault {
     pub cause: String,
     /// Whether it might have kept someone out, so that its route must stay shut.
     pub may_guard: bool,
+}
+
+/// What a middleware needs beside its tags.
+pub(super) struct Supplies<'a> {
+    pub budget: &'a TagBudget,
+    /// Tells the middleware from the service's others.
+    pub identity: Key,
+    pub patterns: PatternCompiler<'a>,
+    /// The file that `basicauth.usersfile` names.
+    pub users_file: Option<&'a UsersFile>,
+}
+
+impl<'a> Supplies<'a> {
+    pub fn new(budget: &'a TagBudget, identity: Key, users_file: Option<&'a UsersFile>) -> Self {
+        Self {
+            budget,
+            identity,
+            patterns: budget.patterns_of(identity),
+            users_file,
+        }
+    }
 }
 
 type Reader = fn(&mut Fields<'_>) -> Result<Vec<FilterSpec>, String>;
@@ -75,7 +97,10 @@ const OTHERS: [(&str, Reader); 16] = [
 ];
 
 /// The keys are what follows `traefik.http.middlewares.NAME.`, in lower case.
-pub(super) fn compile(tags: &BTreeMap<String, String>) -> Result<Middleware, Fault> {
+pub(super) fn compile(
+    tags: &BTreeMap<String, String>,
+    supplies: &Supplies<'_>,
+) -> Result<Middleware, Fault> {
     let kinds: BTreeSet<&str> = (tags.keys().filter_map(|key| key.split('.').next())).collect();
     let is_harmless = |kind: &&str| OTHERS.iter().any(|(known, _)| known == kind);
     let is_guard = !kinds.iter().all(is_harmless);
@@ -91,7 +116,7 @@ pub(super) fn compile(tags: &BTreeMap<String, String>) -> Result<Middleware, Fau
     let mut readers = GUARDS.iter().chain(&OTHERS);
     let (_, read) =
         (readers.find(|(known, _)| *known == kind)).ok_or_else(|| fault(not_supported(kind)))?;
-    let mut fields = Fields::of(kind, tags);
+    let mut fields = Fields::of(kind, tags, supplies);
     let filters = read(&mut fields).map_err(fault)?;
     for key in fields.take_rest() {
         match is_guard {

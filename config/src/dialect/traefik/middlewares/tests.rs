@@ -2,13 +2,15 @@
 
 use super::*;
 
-const USER: &str = "ann:$apr1$example1$P2.UkcwpVdfjYed1CyEK5/";
-
 fn fields(tags: &str) -> BTreeMap<String, String> {
     let pairs = tags.split(" | ").map(|tag| tag.split_once('=').unwrap());
     pairs
         .map(|(key, value)| (key.into(), value.into()))
         .collect()
+}
+
+fn compile(tags: &BTreeMap<String, String>) -> Result<Middleware, Fault> {
+    super::compile(tags, &Supplies::new(&TagBudget::default(), 0, None))
 }
 
 fn compiled(tags: &str) -> Middleware {
@@ -30,7 +32,6 @@ fn a_fault_names_its_key_but_no_value_and_says_whether_it_may_guard() {
         ("digestauth.users=SECRET", "basicauth", true),
         ("stripprefx.prefixes=SECRET", "stripprefix", true),
         ("basicauth.user=SECRET", "basicauth.users", true),
-        ("basicauth.usersfile=/", "regular file", true),
         ("forwardauth.address=SECRET", "address", true),
         (
             "forwardauth.address=http://a | forwardauth.tls.key=SECRET",
@@ -117,25 +118,6 @@ fn what_tagway_does_anyway_is_only_a_difference() {
             (0, 0, 1)
         );
     }
-}
-
-#[test]
-fn a_users_file_is_read_up_to_its_limit() {
-    let path = std::env::temp_dir().join(format!("tagway-users-{}", std::process::id()));
-    let with = |text: String| {
-        std::fs::write(&path, text).unwrap();
-        let read = compile(&fields(&format!("basicauth.usersfile={}", path.display())));
-        std::fs::remove_file(&path).unwrap();
-        read
-    };
-    let inline = compiled(&format!("basicauth.users={USER}"));
-    assert_eq!(with(format!("# staff\r\n{USER}\r\n")), Ok(inline));
-    assert!(
-        with("#".repeat(2 << 20))
-            .unwrap_err()
-            .cause
-            .contains("1 MiB")
-    );
 }
 
 #[test]

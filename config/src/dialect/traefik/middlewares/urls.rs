@@ -3,6 +3,7 @@
 use http::StatusCode;
 
 use super::Fields;
+use crate::filter::SizedPattern;
 use crate::{FilterSpec, PathEdit, Pattern, UrlRedirect};
 
 type Filters = Result<Vec<FilterSpec>, String>;
@@ -16,8 +17,10 @@ pub fn literal(text: &str) -> String {
     text.replace('$', "$$")
 }
 
+/// One of tagway's own expressions. Each is small, so only its middleware is charged.
 pub fn fixed(pattern: &str) -> Pattern {
-    Pattern::try_from(pattern.to_owned()).expect("a valid pattern")
+    let compiled = SizedPattern::compile(pattern).pattern;
+    compiled.expect("a valid pattern")
 }
 
 pub fn strip_prefix(fields: &mut Fields<'_>) -> Filters {

@@ -6,6 +6,7 @@
 use std::fmt::Write;
 
 use crate::Pattern;
+use crate::dialect::budget::{PatternCompiler, PatternError};
 
 const MAX_LEN: usize = 1024;
 const MAX_COUNT: u32 = 1000;
@@ -18,15 +19,22 @@ pub(crate) enum Subject {
     Path,
 }
 
-pub(crate) fn pattern(go: &str, subject: Subject) -> Result<Pattern, String> {
-    build(translate(go, subject)?)
+pub(crate) fn pattern(
+    go: &str,
+    subject: Subject,
+    patterns: &PatternCompiler<'_>,
+) -> Result<Pattern, String> {
+    build(&translate(go, subject)?, patterns)
 }
 
-pub(super) fn build(translated: String) -> Result<Pattern, String> {
-    Pattern::try_from(translated).map_err(|error| match error {
-        regex::Error::CompiledTooBig(_) => "a regular expression is too large once compiled".into(),
+pub(super) fn build(translated: &str, patterns: &PatternCompiler<'_>) -> Result<Pattern, String> {
+    patterns.compile(translated).map_err(|error| match error {
+        PatternError::OverBudget(cause) => cause,
+        PatternError::Invalid(regex::Error::CompiledTooBig(_)) => {
+            "a regular expression is too large: it may take at most 1 MiB once compiled".into()
+        }
         // The earlier lines quote the translation, which the user never wrote.
-        other => {
+        PatternError::Invalid(other) => {
             let message = other.to_string();
             let cause = message.lines().last().unwrap_or_default();
             invalid(cause.trim_start_matches("error: "))
@@ -34,7 +42,7 @@ pub(super) fn build(translated: String) -> Result<Pattern, String> {
     })
 }
 
-pub(super) fn translate(go: &str, subject: Subject) -> Result<String, String> {
+pub(crate) fn translate(go: &str, subject: Subject) -> Result<String, String> {
     if go.len() > MAX_LEN {
         return Err(format!(
             "a regular expression may be at most {MAX_LEN} bytes long"

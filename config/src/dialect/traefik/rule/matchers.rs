@@ -6,6 +6,7 @@ use super::expression::Call;
 use super::go_regex::{self, Subject, encode_path};
 use super::template::{self, Part, has_variable};
 use super::{Syntax, all, any};
+use crate::dialect::budget::PatternCompiler;
 use crate::{Networks, Rule, Text, upper_case_escapes};
 
 pub(super) const NAMES: &[&str] = &[
@@ -45,7 +46,11 @@ pub(super) fn looks_like_v2(call: &Call) -> bool {
     })
 }
 
-pub(super) fn compile(call: &Call, syntax: Syntax) -> Result<Rule, String> {
+pub(super) fn compile(
+    call: &Call,
+    syntax: Syntax,
+    patterns: &PatternCompiler<'_>,
+) -> Result<Rule, String> {
     let values: Vec<&str> = call.values.iter().map(String::as_str).collect();
     let is_ascii = values.iter().all(|value| value.is_ascii());
     let compiled = match (syntax, needs(call)) {
@@ -54,27 +59,34 @@ pub(super) fn compile(call: &Call, syntax: Syntax) -> Result<Rule, String> {
         }
         (Syntax::V2, Syntax::V3) => Err("this form needs rulesyntax=v3".into()),
         (Syntax::V3, Syntax::V2) => Err("this form needs rulesyntax=v2".into()),
-        (Syntax::V2, _) => v2(call.name, &values),
-        _ => v3(call.name, &values),
+        (Syntax::V2, _) => v2(call.name, &values, patterns),
+        _ => v3(call.name, &values, patterns),
     };
     compiled.map_err(|cause| format!("{}: {cause}", call.name))
 }
 
-fn v3(name: &str, values: &[&str]) -> Result<Rule, String> {
-    let regex = |go| go_regex::pattern(go, Subject::Text).map(Text::Matches);
+fn v3(name: &str, values: &[&str], patterns: &PatternCompiler<'_>) -> Result<Rule, String> {
+    let regex = |go| go_regex::pattern(go, Subject::Text, patterns).map(Text::Matches);
     Ok(match (name, values) {
         ("Host", [name]) => match name.strip_prefix('*') {
             // The star stands for one label, even alone.
             Some(rest) if rest.is_empty() || rest.starts_with('.') => {
                 let rest = regex::escape(&host_name(rest));
-                Rule::Host(Text::Matches(go_regex::build(format!("^[^.]+{rest}$"))?))
+                Rule::Host(Text::Matches(go_regex::build(
+                    &format!("^[^.]+{rest}$"),
+                    patterns,
+                )?))
             }
             _ => host(name),
         },
         ("HostRegexp", [go]) => Rule::Host(regex(go)?),
         ("Path", [path]) => literal_path(path, Text::Is)?,
         ("PathPrefix", [path]) => literal_path(path, Text::StartsWith)?,
-        ("PathRegexp", [go]) => Rule::Path(Text::Matches(go_regex::pattern(go, Subject::Path)?)),
+        ("PathRegexp", [go]) => Rule::Path(Text::Matches(go_regex::pattern(
+            go,
+            Subject::Path,
+            patterns,
+        )?)),
         ("Method", [method]) => Rule::Method(method.to_ascii_uppercase()),
         ("Header", [name, value]) => header(name, Text::Is((*value).into())),
         ("HeaderRegexp", [name, go]) => header(name, regex(go)?),
@@ -88,25 +100,29 @@ fn v3(name: &str, values: &[&str]) -> Result<Rule, String> {
 }
 
 /// v1's matchers of the same names mean the same.
-pub(super) fn v2(name: &str, values: &[&str]) -> Result<Rule, String> {
+pub(super) fn v2(
+    name: &str,
+    values: &[&str],
+    patterns: &PatternCompiler<'_>,
+) -> Result<Rule, String> {
     let each = values.iter().copied();
     match name {
         "Host" | "HostHeader" => any(each.map(|name| Ok(host(name)))),
-        "HostRegexp" => any(each.map(host_template)),
-        "Path" => any(each.map(|path| path_template(path, Part::Path))),
-        "PathPrefix" => any(each.map(|path| path_template(path, Part::PathPrefix))),
+        "HostRegexp" => any(each.map(|text| host_template(text, patterns))),
+        "Path" => any(each.map(|path| path_template(path, Part::Path, patterns))),
+        "PathPrefix" => any(each.map(|path| path_template(path, Part::PathPrefix, patterns))),
         "Headers" => headers(values, |value| Ok(Text::Is(value.into()))),
         "HeadersRegexp" => headers(values, |go| {
-            go_regex::pattern(go, Subject::Text).map(Text::Matches)
+            go_regex::pattern(go, Subject::Text, patterns).map(Text::Matches)
         }),
         "Query" => {
             let words: Vec<&str> = each.flat_map(|value| value.splitn(2, '=')).collect();
             all(pairs(&words)?
                 .iter()
-                .map(|[name, value]| query(name, value)))
+                .map(|[name, value]| query(name, value, patterns)))
         }
         "ClientIP" => Networks::parse(each).map(Rule::Client),
-        _ => any(each.map(|value| v3(name, &[value]))),
+        _ => any(each.map(|value| v3(name, &[value], patterns))),
     }
 }
 
@@ -123,17 +139,17 @@ fn host_name(name: &str) -> String {
     }
 }
 
-fn host_template(text: &str) -> Result<Rule, String> {
+fn host_template(text: &str, patterns: &PatternCompiler<'_>) -> Result<Rule, String> {
     if !text.contains(['{', '}']) {
         return Ok(host(text));
     }
-    let pattern = template::pattern(text, Part::Host)?;
+    let pattern = template::pattern(text, Part::Host, patterns)?;
     Ok(Rule::Host(Text::Matches(pattern)))
 }
 
-fn path_template(path: &str, part: Part) -> Result<Rule, String> {
+fn path_template(path: &str, part: Part, patterns: &PatternCompiler<'_>) -> Result<Rule, String> {
     if path.contains(['{', '}']) {
-        let pattern = template::pattern(absolute(path)?, part)?;
+        let pattern = template::pattern(absolute(path)?, part, patterns)?;
         return Ok(Rule::Path(Text::Matches(pattern)));
     }
     match part {
@@ -158,16 +174,16 @@ fn header(name: &str, value: Text) -> Rule {
     Rule::Header(name.to_ascii_lowercase(), value)
 }
 
-fn headers(values: &[&str], test: fn(&str) -> Result<Text, String>) -> Result<Rule, String> {
+fn headers(values: &[&str], test: impl Fn(&str) -> Result<Text, String>) -> Result<Rule, String> {
     let last_of_each: BTreeMap<_, _> = pairs(values)?.iter().map(|&[k, v]| (k, v)).collect();
     all((last_of_each.into_iter()).map(|(name, value)| Ok(header(name, test(value)?))))
 }
 
-fn query(name: &str, value: &str) -> Result<Rule, String> {
+fn query(name: &str, value: &str, patterns: &PatternCompiler<'_>) -> Result<Rule, String> {
     let test = match value {
         "" => Text::StartsWith(String::new()),
         _ if value.contains(['{', '}']) => {
-            Text::Matches(template::pattern(value, Part::QueryValue)?)
+            Text::Matches(template::pattern(value, Part::QueryValue, patterns)?)
         }
         _ => Text::Is(value.into()),
     };

@@ -11,11 +11,12 @@ mod tests;
 mod v1;
 
 use expression::{Call, Expression};
-pub(super) use nearest::nearest;
+pub(super) use nearest::{nearest, nearest_names};
 pub(super) use tcp::parse_tcp;
 pub(super) use v1::parse_v1;
 
 use crate::Rule;
+use crate::dialect::budget::PatternCompiler;
 
 /// Bounds the work that one rule asks of each request.
 const MAX_VALUES: usize = 128;
@@ -27,13 +28,17 @@ pub(super) enum Syntax {
     V3,
 }
 
-pub(super) fn parse(text: &str, syntax: Syntax) -> Result<Rule, String> {
+pub(super) fn parse(
+    text: &str,
+    syntax: Syntax,
+    patterns: &PatternCompiler<'_>,
+) -> Result<Rule, String> {
     let expression = Expression::parse(text, matchers::NAMES)?;
     let syntax = match syntax {
         Syntax::Either => syntax_of(&expression.calls())?,
         stated => stated,
     };
-    compile(&expression, syntax)
+    compile(&expression, syntax, patterns)
 }
 
 /// A rule is written for one version, so a sign in any matcher settles how all are read.
@@ -50,13 +55,17 @@ fn syntax_of(calls: &[&Call]) -> Result<Syntax, String> {
     }
 }
 
-fn compile(expression: &Expression, syntax: Syntax) -> Result<Rule, String> {
-    let part = |part| compile(part, syntax);
+fn compile(
+    expression: &Expression,
+    syntax: Syntax,
+    patterns: &PatternCompiler<'_>,
+) -> Result<Rule, String> {
+    let part = |part| compile(part, syntax, patterns);
     match expression {
         Expression::All(parts) => all(parts.iter().map(part)),
         Expression::Any(parts) => any(parts.iter().map(part)),
         Expression::Not(inner) => Ok(Rule::Not(Box::new(part(inner)?))),
-        Expression::Call(call) => matchers::compile(call, syntax),
+        Expression::Call(call) => matchers::compile(call, syntax, patterns),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::go_regex::{Subject, build, quote, translate};
 use crate::Pattern;
+use crate::dialect::budget::PatternCompiler;
 
 /// What a template describes.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -27,7 +28,11 @@ pub(super) fn has_variable(text: &str) -> bool {
     })
 }
 
-pub(super) fn pattern(template: &str, part: Part) -> Result<Pattern, String> {
+pub(super) fn pattern(
+    template: &str,
+    part: Part,
+    patterns: &PatternCompiler<'_>,
+) -> Result<Pattern, String> {
     let (start, default, end, subject) = match part {
         Part::Host => ("(?i)^", "[^.]+", "$", Subject::Text),
         Part::Path => ("^", "[^/]+", "$", Subject::Path),
@@ -48,7 +53,7 @@ pub(super) fn pattern(template: &str, part: Part) -> Result<Pattern, String> {
         translated += &format!("(?:{})", translate(regex, subject)?);
         rest = &braced[close + 1..];
     }
-    build(translated + &quote(rest, subject) + end)
+    build(&(translated + &quote(rest, subject) + end), patterns)
 }
 
 fn closing_brace(braced: &str) -> Option<usize> {

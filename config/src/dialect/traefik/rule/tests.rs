@@ -1,9 +1,21 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::go_regex::{Subject, pattern, quote};
+use super::go_regex::{Subject, quote};
 use super::*;
-use crate::{PathEdit, Text};
+use crate::{PathEdit, Pattern, TagBudget, Text};
+
+fn parse(text: &str, syntax: Syntax) -> Result<Rule, String> {
+    super::parse(text, syntax, &TagBudget::default().patterns_of(()))
+}
+
+fn parse_v1(text: &str) -> Result<(Rule, Vec<PathEdit>), String> {
+    super::parse_v1(text, &TagBudget::default().patterns_of(()))
+}
+
+fn pattern(go: &str, subject: Subject) -> Result<Pattern, String> {
+    go_regex::pattern(go, subject, &TagBudget::default().patterns_of(()))
+}
 
 fn either(text: &str) -> Rule {
     parse(text, Syntax::Either).unwrap()

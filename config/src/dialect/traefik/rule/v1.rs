@@ -6,6 +6,7 @@ use super::go_regex::{self, Subject, encode_path};
 use super::matchers::{absolute, v2};
 use super::template::{self, Part};
 use super::{check_value_count, joined};
+use crate::dialect::budget::PatternCompiler;
 use crate::words::{split_list, unknown};
 use crate::{PathEdit, Rule};
 
@@ -28,7 +29,10 @@ const NAMES: &[&str] = &[
 ];
 
 /// The edits come in the order in which they apply, whatever the written one.
-pub(in crate::dialect::traefik) fn parse_v1(text: &str) -> Result<(Rule, Vec<PathEdit>), String> {
+pub(in crate::dialect::traefik) fn parse_v1(
+    text: &str,
+    patterns: &PatternCompiler<'_>,
+) -> Result<(Rule, Vec<PathEdit>), String> {
     let mut frontend = Frontend::default();
     let mut value_count = 0;
     for term in text.split(';').filter(|term| !term.trim().is_empty()) {
@@ -39,7 +43,7 @@ pub(in crate::dialect::traefik) fn parse_v1(text: &str) -> Result<(Rule, Vec<Pat
             .ok_or_else(|| unknown("matcher", name.trim(), NAMES))?;
         value_count += split_list(list).count();
         check_value_count(value_count)?;
-        (frontend.add(name, list)).map_err(|cause| format!("{name}: {cause}"))?;
+        (frontend.add(name, list, patterns)).map_err(|cause| format!("{name}: {cause}"))?;
     }
     if value_count == 0 {
         return Err("the rule is empty".into());
@@ -67,25 +71,30 @@ struct Frontend {
 }
 
 impl Frontend {
-    fn add(&mut self, name: &str, list: &str) -> Result<(), String> {
+    fn add(
+        &mut self,
+        name: &str,
+        list: &str,
+        patterns: &PatternCompiler<'_>,
+    ) -> Result<(), String> {
         let mut values: Vec<&str> = split_list(list).collect();
         let last = *values.last().ok_or("it has no value")?;
         match name {
             "AddPrefix" => self.prepend = Some(PathEdit::Prepend(encode_path(absolute(last)?))),
             "ReplacePath" => {
                 let path = encode_path(absolute(last)?).replace('$', "$$");
-                self.replace = Some(PathEdit::Replace(go_regex::build("^.*$".into())?, path));
+                self.replace = Some(PathEdit::Replace(go_regex::build("^.*$", patterns)?, path));
             }
             "ReplacePathRegex" => {
                 let [go, replacement] = list.split_whitespace().collect::<Vec<_>>()[..] else {
                     return Err("write a regular expression, a space and its replacement".into());
                 };
-                let pattern = go_regex::pattern(go, Subject::Path)?;
+                let pattern = go_regex::pattern(go, Subject::Path, patterns)?;
                 self.replace_pattern = Some(PathEdit::Replace(pattern, replacement.into()));
             }
             _ => {
                 let (matcher, _) = name.split_once("Strip").unwrap_or((name, ""));
-                self.tests.push(v2(matcher, &values)?);
+                self.tests.push(v2(matcher, &values, patterns)?);
             }
         }
         values.sort_by_key(|path| Reverse(path.len()));
@@ -93,8 +102,9 @@ impl Frontend {
             let prefixes = values.into_iter().map(encode_path);
             self.strip = Some(PathEdit::StripPrefix(prefixes.collect()));
         } else if name.ends_with("StripRegex") {
-            let patterns = (values.iter()).map(|path| template::pattern(path, Part::PathPrefix));
-            self.strip_pattern = Some(PathEdit::StripPattern(patterns.collect::<Result<_, _>>()?));
+            let prefixes =
+                (values.iter()).map(|path| template::pattern(path, Part::PathPrefix, patterns));
+            self.strip_pattern = Some(PathEdit::StripPattern(prefixes.collect::<Result<_, _>>()?));
         }
         Ok(())
     }

@@ -10,7 +10,8 @@ use tagway_config::{Dialect, Matcher, upper_case_escapes};
 
 use self::paths::{Map, Paths};
 use super::evasion::is_guarded;
-use super::{Request, Route, RouteKey};
+use super::scope::singles_out_host;
+use super::{Match, Request, Route, RouteKey, dialects};
 
 #[derive(Debug, Clone, Default)]
 pub struct Table {
@@ -27,25 +28,44 @@ pub struct Table {
 }
 
 impl Table {
-    /// Exact host, then longest wildcard, then no host; within a host, the longest path.
+    /// The route that `request` takes.
     pub fn find(&self, request: &Request<'_>) -> Option<&Arc<Route>> {
+        Some(self.lookup(request)?.route)
+    }
+
+    /// Exact host, then longest wildcard, then no host; within a host, the longest path.
+    #[inline]
+    pub fn lookup(&self, request: &Request<'_>) -> Option<Match<'_>> {
         if request.tcp {
             let routes = self.tcp.get(request.listener)?;
-            return of_host(routes, request.host).next();
+            return of_host(routes, request.host).next().map(Match::of);
         }
         let path = upper_case_escapes(request.path);
-        let ends_a_segment = |rest: &str| rest.is_empty() || rest.starts_with('/');
-        let by_path = of_host(&self.hosts, request.host).find_map(|paths| {
-            (paths.along(&path, ends_a_segment)).find_map(|routes| first_fit(routes, request))
-        });
+        let native = self.find_native(request, &path);
         if self.ranked.is_empty() {
-            return by_path;
+            return native.map(Match::of);
         }
-        let by_priority = self.find_ranked(request, &path).into_iter().flatten();
-        // Priorities mean nothing between dialects. Of equal winners, the first is taken.
-        (by_path.into_iter().chain(by_priority)).min_by(|a, b| {
-            let by_closeness = b.key.closeness().cmp(&a.key.closeness());
-            by_closeness.then_with(|| is_guarded(b).cmp(&is_guarded(a)))
+        let ranked = self.find_ranked(request, &path);
+        // Priorities mean nothing between dialects.
+        dialects::choose(
+            native.iter().chain(ranked.iter().flatten()).copied(),
+            request,
+        )
+    }
+
+    /// Whether `key` is the route that its own dialect picks for an HTTP request.
+    pub(super) fn is_pick_of_its_dialect(&self, key: &RouteKey, request: &Request<'_>) -> bool {
+        let path = upper_case_escapes(request.path);
+        let ranked = self.find_ranked(request, &path).into_iter().flatten();
+        let mut picks = ranked.chain(self.find_native(request, &path));
+        picks.any(|pick| pick.key == *key)
+    }
+
+    #[inline]
+    fn find_native(&self, request: &Request<'_>, path: &str) -> Option<&Arc<Route>> {
+        let ends_a_segment = |rest: &str| rest.is_empty() || rest.starts_with('/');
+        of_host(&self.hosts, request.host).find_map(|paths| {
+            (paths.along(path, ends_a_segment)).find_map(|routes| first_fit(routes, request))
         })
     }
 
@@ -93,7 +113,29 @@ impl Table {
         let tcp = self.tcp.get(listener);
         let has_tcp = |suffix: &str| tcp.is_some_and(|routes| routes.contains_key(suffix));
         let closest = host_suffixes(host).find(|suffix| has_http(suffix) || has_tcp(suffix))?;
-        Some(!has_http(closest))
+        if has_http(closest) {
+            return Some(false);
+        }
+        let route = tcp?.get(closest)?;
+        Some(!self.is_guarded_by_host_pattern(route, host))
+    }
+
+    /// Whether `tcp` is an open wildcard that would take `host` from another dialect's guarded HTTP
+    /// route. A route that names its hosts by a pattern is in the table under a broader suffix.
+    fn is_guarded_by_host_pattern(&self, tcp: &Route, host: &str) -> bool {
+        let RouteKey { matcher, listener } = &tcp.key;
+        if !self.has_guards() || matcher.host.is_exact() || is_guarded(tcp) {
+            return false;
+        }
+        let dialect = tcp.targets.first().and_then(|target| target.spec.dialect());
+        let mut routes = of_host(&self.ranked, host).flat_map(|paths| paths.routes());
+        routes.any(|route| {
+            let mut rules = route.key.matcher.ranked.iter().map(|ranked| &ranked.rule);
+            route.key.listener == *listener
+                && route.key.dialect() != dialect
+                && is_guarded(route)
+                && rules.any(|rule| singles_out_host(rule, host, matcher.host.suffix()))
+        })
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {

@@ -1,0 +1,181 @@
+//! Whether one route lies inside another, as `/admin/health` lies inside `/admin`.
+//!
+//! Rules may hold regular expressions, which cannot be compared by their text. So the outer route is
+//! tried on sample requests that stand for all that the inner one takes.
+
+use std::net::Ipv6Addr;
+
+use http::Method;
+use tagway_config::{Condition, Matcher, Rule, Text};
+use tagway_wire::{Headers, name};
+
+use super::{Request, RouteKey};
+
+/// These mix many kinds of characters, so that only a real wildcard matches them.
+const ANY_LABEL: &str = "q7-z";
+const ANY_SUBPATH: &str = "/q7-Z~_%20/x.y/0/";
+/// Bounds the work for one request.
+const MAX_NEIGHBOURS: usize = 64;
+
+/// What a route asks of a request, by the alternatives of its rule that this request meets.
+#[derive(Default)]
+struct Scope<'r> {
+    /// What the host ends in. For an exact host, that is all of it.
+    host_suffix: String,
+    path_prefix: String,
+    path_is_exact: bool,
+    headers: Vec<&'r str>,
+    tests_method: bool,
+    tests_query: bool,
+    tests_client: bool,
+}
+
+/// Whether `outer` takes all that `inner` does, and a neighbouring host or path as well.
+/// Both match `request`.
+pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<'_>) -> bool {
+    let is_unknown = outer.matcher.ranked.iter().any(|rule| rule.is_partial);
+    if is_unknown || inner.closeness() == outer.closeness() {
+        return false;
+    }
+    let scope = Scope::of(&inner.matcher, request);
+    let headers = scope.tested_headers(request);
+    let any_method = Method::from_bytes(ANY_LABEL.as_bytes()).unwrap_or_default();
+    let mut sample = Request {
+        headers: &headers,
+        ..*request
+    };
+    if !scope.tests_method {
+        sample.method = &any_method;
+    }
+    if !scope.tests_query {
+        sample.query = b"";
+    }
+    if !scope.tests_client {
+        sample.client = Ipv6Addr::UNSPECIFIED.into();
+    }
+    let covers = |host: &str, path: &str| {
+        let takes = |path: &str| {
+            Request {
+                host,
+                path,
+                ..sample
+            }
+            .matches(&outer.matcher)
+        };
+        takes(if path.is_empty() { "/" } else { path })
+            && (scope.path_is_exact || takes(&[path.trim_end_matches('/'), ANY_SUBPATH].concat()))
+    };
+    let host = any_host_like(request.host, &scope.host_suffix);
+    let path = &scope.path_prefix;
+    if !covers(&host, path) {
+        return false;
+    }
+    let suffix_start = host.len().saturating_sub(scope.host_suffix.len());
+    let mut other_hosts = neighbours(&host, suffix_start..host.len());
+    let mut other_paths = neighbours(path, (0..path.len()).rev());
+    other_paths.any(|other| covers(&host, &other)) || other_hosts.any(|other| covers(&other, path))
+}
+
+/// Whether a pattern in `rule` picks `host` out from the other names that end in `suffix`.
+pub(super) fn singles_out_host(rule: &Rule, host: &str, suffix: &str) -> bool {
+    match rule {
+        Rule::All(parts) | Rule::Any(parts) => parts
+            .iter()
+            .any(|part| singles_out_host(part, host, suffix)),
+        Rule::Host(text) | Rule::Authority(text) => {
+            text.accepts(host) && !text.accepts(&any_host_like(host, suffix))
+        }
+        _ => false,
+    }
+}
+
+impl<'r> Scope<'r> {
+    fn of(matcher: &'r Matcher, request: &Request<'_>) -> Self {
+        let mut scope = Self {
+            host_suffix: matcher.host.suffix().to_owned(),
+            path_prefix: matcher.path.clone(),
+            ..Self::default()
+        };
+        for condition in &matcher.conditions {
+            match condition {
+                Condition::Header(name, _) => scope.headers.push(name),
+                Condition::Cookie(..) => scope.headers.push("cookie"),
+                Condition::Method(_) => scope.tests_method = true,
+            }
+        }
+        if let Some(ranked) = &matcher.ranked {
+            scope.narrow_to(&ranked.rule, request);
+        }
+        scope
+    }
+
+    fn narrow_to(&mut self, rule: &'r Rule, request: &Request<'_>) {
+        match rule {
+            Rule::All(parts) => parts.iter().for_each(|part| self.narrow_to(part, request)),
+            Rule::Any(parts) => {
+                if let Some(met) = parts.iter().find(|part| request.meets(part)) {
+                    self.narrow_to(met, request);
+                }
+            }
+            Rule::Host(text) => {
+                let suffix = text.host_suffix();
+                if suffix.len() > self.host_suffix.len() {
+                    self.host_suffix = suffix;
+                }
+            }
+            Rule::Path(text) => {
+                let prefix = text.path_prefix();
+                if prefix.len() >= self.path_prefix.len() {
+                    self.path_prefix = prefix;
+                    self.path_is_exact = matches!(text, Text::Is(_));
+                }
+            }
+            Rule::Header(name, _) => self.headers.push(name),
+            Rule::Method(_) => self.tests_method = true,
+            Rule::Query(..) => self.tests_query = true,
+            Rule::Client(_) => self.tests_client = true,
+            Rule::Not(_) | Rule::Authority(_) | Rule::Https => {}
+        }
+    }
+
+    /// `Host` stays for its port, which like the scheme belongs to the listener.
+    fn tested_headers(&self, request: &Request<'_>) -> Headers {
+        let mut headers = Headers::default();
+        if let Some(host) = request.headers.get(name::HOST) {
+            headers.append(name::HOST, host);
+        }
+        for (name, value) in request.headers.iter() {
+            let is_it = |tested: &&str| tested.as_bytes().eq_ignore_ascii_case(name.as_bytes());
+            if self.headers.iter().any(is_it) {
+                headers.append(name, value);
+            }
+        }
+        headers
+    }
+}
+
+/// `host`, with a made-up label in place of each that comes before `suffix`.
+fn any_host_like(host: &str, suffix: &str) -> String {
+    let free = host.strip_suffix(suffix).unwrap_or(host);
+    if free.is_empty() {
+        return host.to_owned();
+    }
+    let labels: Vec<_> = free.split('.').map(|_| ANY_LABEL).collect();
+    labels.join(".") + suffix
+}
+
+/// `text` with one letter or digit changed to the next, for each of `positions` in turn.
+fn neighbours(text: &str, positions: impl Iterator<Item = usize>) -> impl Iterator<Item = String> {
+    let changed = move |position: usize| {
+        let next = match text.as_bytes()[position] {
+            b'9' => b'0',
+            b'z' => b'a',
+            b'Z' => b'A',
+            byte if byte.is_ascii_alphanumeric() => byte + 1,
+            _ => return None,
+        };
+        let (before, after) = (&text[..position], &text[position + 1..]);
+        Some(format!("{before}{}{after}", char::from(next)))
+    };
+    positions.filter_map(changed).take(MAX_NEIGHBOURS)
+}
