@@ -170,7 +170,7 @@ impl InstanceTags {
             }
             match budget.charge(Resource::ShutRoutes, &route.matcher, 1) {
                 Ok(()) => self.routes.push(route),
-                Err(cause) => drop(lost_guard.get_or_insert((route.origin, cause))),
+                Err(cause) => lost_guard = lost_guard.or(Some((route.origin, cause))),
             }
         }
         if let Some((tag, cause)) = first_refused {

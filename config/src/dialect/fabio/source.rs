@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::{PathMatcher, glob};
 use crate::dialect::budget::PatternCompiler;
@@ -135,14 +136,22 @@ impl Source {
             PathMatcher::Glob => Text::StartsWith(before_glob(&path)),
         })];
         match self.literal_end() {
-            _ if name.is_empty() || grpc => {}
+            _ if name.is_empty() => {}
+            end if grpc => {
+                let end = Text::EndsWith(end.unwrap_or(&self.host).to_owned());
+                parts.push(Rule::Header("dsthost".into(), end));
+            }
             Some(end) => parts.push(Rule::host_between(
                 &before_glob(name),
                 end.trim_end_matches('.'),
             )),
             None => parts.push(Rule::Host(Text::Is(name.to_owned()))),
         }
-        self.matcher(parts, paths, grpc)
+        let mut matcher = self.matcher(parts, paths, grpc)?;
+        if let Some(ranked) = &mut matcher.ranked {
+            Arc::make_mut(ranked).is_partial = paths == PathMatcher::Glob && is_glob(&self.path);
+        }
+        Ok(matcher)
     }
 
     fn matcher(&self, parts: Vec<Rule>, paths: PathMatcher, grpc: bool) -> Result<Matcher, String> {

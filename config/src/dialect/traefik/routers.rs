@@ -9,6 +9,7 @@ use super::rule::{self, Syntax};
 use super::tcp;
 use crate::dialect::budget::Resource;
 use crate::route::looks_like_guard;
+use crate::tags::MAX_TAG_LEN;
 use crate::words::{closest, unknown};
 use crate::{Dialect, FilterRef, FilterSpec, Listener, Matcher, Ranked, Rule};
 
@@ -222,7 +223,7 @@ impl Reader<'_> {
 
 /// What to shut for a router whose rule is refused.
 fn nearest_matchers(router: &Router) -> Vec<Matcher> {
-    let Some(nearest) = rule::nearest(text(router.fields, "rule")) else {
+    let Some(nearest) = rule::nearest(rule_text(router)) else {
         return Vec::new();
     };
     let ranked = Ranked {
@@ -232,8 +233,14 @@ fn nearest_matchers(router: &Router) -> Vec<Matcher> {
     ranked.matchers()
 }
 
-fn ranked(router: &Router, rule: Rule) -> Ranked {
+/// A rule that is too long is still searched for what to shut, but not to any length.
+pub(super) fn rule_text<'a>(router: &Router<'a>) -> &'a str {
     let written = text(router.fields, "rule");
+    &written[..written.floor_char_boundary(2 * MAX_TAG_LEN)]
+}
+
+fn ranked(router: &Router, rule: Rule) -> Ranked {
+    let written = rule_text(router);
     let priority = number(router.fields, "priority").unwrap_or_default();
     Ranked {
         dialect: Dialect::Traefik,

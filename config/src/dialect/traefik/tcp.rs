@@ -2,6 +2,7 @@
 
 use super::labels::{Fields, flag, list, text, without_index};
 use super::reader::{Draft, Reader, Router};
+use super::routers::rule_text;
 use super::rule;
 use crate::{FilterRef, HostPattern, Matcher, Networks, Protocol};
 
@@ -39,7 +40,7 @@ impl Reader<'_> {
 
 /// What to shut for a router whose rule is refused.
 pub(super) fn nearest_matchers(router: &Router, draft: &mut Draft) -> Vec<Matcher> {
-    let written = text(router.fields, "rule");
+    let written = rule_text(router);
     draft.may_guard |= written.to_ascii_lowercase().contains("clientip");
     draft.route.forwarding.protocol = Protocol::Tcp;
     let names = rule::nearest_names(written);

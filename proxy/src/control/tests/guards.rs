@@ -120,9 +120,12 @@ fn a_guarded_rule_that_is_refused_shuts_what_it_may_have_meant() {
         HostRegexp(`admin{n:(?!x)}.a.com`) ~ *.a.com ~ admin1.a.com/
         urlprefix-admin[9-0].a.com/ ~ *.a.com ~ admin1.a.com/";
     assert_answers("", shut, "shut");
+    let glob = "urlprefix-a.com/api/[9-0]/admin ~ a.com/api/v1 ~ a.com/api/v1/admin";
+    assert_answers("[fabio]\nmatcher = 'glob'", glob, "shut");
     let spared = r"
         Host(`a.com`) && PathRegexp(`^/api/v[0-9+/admin`) ~ a.com ~ a.com/shop
         HostRegexp(`^admin(?!x).*\.a\.com$`) ~ *.a.com ~ www.a.com/
+        urlprefix-[9-0].a.com/ proto=grpc ~ urlprefix-/ ~ b.com/
         PathRegexp(`(?!x)`) ~ a.com ~ a.com/";
     assert_answers("", spared, "second");
 }
