@@ -1,12 +1,12 @@
-# Nomad, beside nomad-read.hcl or nomad-write.hcl: rollouts.
+# Nomad, beside nomad-write.hcl: rollouts.
 namespace "*" {
-  # Nomad has no narrower right to promote or fail a deployment. It also allows running any job.
-  capabilities = ["submit-job"]
+  # Nomad before 1.11.2 refuses these two: see docs/acls.md.
+  capabilities = ["promote-deployment", "fail-deployment"]
 
   # The leader's lock and the replicas' counts, unless Consul holds them.
   variables {
     path "tagway-rollouts/*" {
-      capabilities = ["list", "read", "write", "destroy"]
+      capabilities = ["read", "write", "destroy"]
     }
   }
 }

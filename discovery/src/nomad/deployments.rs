@@ -124,6 +124,8 @@ impl Nomad {
         let done = client
             .put(url, &json!({"DeploymentID": id, "All": true}))
             .await;
-        (done.map(drop)).map_err(|error| error.needing("submit-job", namespace).to_string())
+        let right = format!("{verb}-deployment (before Nomad 1.11.2, submit-job)");
+        done.map(drop)
+            .map_err(|error| error.needing(&right, namespace).to_string())
     }
 }

@@ -42,7 +42,7 @@ impl Records {
     pub async fn get(&self, path: &str) -> Result<Option<(String, Version)>, StoreError> {
         let variable: Variable = match self.client.get(self.url(path, &[])).await {
             Err(error) if error.is(StatusCode::NOT_FOUND) => return Ok(None),
-            reply => reply?.json()?,
+            reply => self.needing("read", path, reply)?.json()?,
         };
         let text = variable.items.and_then(|mut items| items.remove(ITEM));
         let text = text.ok_or(StoreError::Damaged(variable.path))?;
@@ -51,7 +51,8 @@ impl Records {
 
     pub async fn list(&self, folder: &str) -> Result<Vec<(String, Version)>, StoreError> {
         let query = [("namespace", &*self.namespace), ("prefix", folder)];
-        let reply = self.client.get(self.client.url(["vars"], &query)).await?;
+        let reply = self.client.get(self.client.url(["vars"], &query)).await;
+        let reply = self.needing("read", folder, reply)?;
         let listed = reply.json::<Vec<Variable>>()?.into_iter();
         Ok(listed.map(|v| (v.path, Version(v.modify_index))).collect())
     }
@@ -63,14 +64,16 @@ impl Records {
         expected: Version,
     ) -> Result<Option<Version>, StoreError> {
         let url = self.url(path, &[("cas", &expected.0.to_string())]);
-        let reply = unless_conflict(self.client.put(url, &json!({"Items": {ITEM: text}})).await)?;
+        let reply = self.client.put(url, &json!({"Items": {ITEM: text}})).await;
+        let reply = unless_conflict(self.needing("write", path, reply))?;
         let written = reply.map(|reply| reply.json::<Variable>()).transpose()?;
         Ok(written.map(|variable| Version(variable.modify_index)))
     }
 
     pub async fn delete(&self, path: &str, expected: Version) -> Result<bool, StoreError> {
         let url = self.url(path, &[("cas", &expected.0.to_string())]);
-        Ok(unless_conflict(self.client.delete(url).await)?.is_some())
+        let reply = self.client.delete(url).await;
+        Ok(unless_conflict(self.needing("destroy", path, reply))?.is_some())
     }
 
     pub async fn lock(&self, path: String) -> Result<Option<Lease>, StoreError> {
@@ -82,7 +85,8 @@ impl Records {
             },
         });
         let url = self.url(&path, &[("lock-acquire", "")]);
-        let Some(reply) = unless_conflict(self.client.put(url, &terms).await)? else {
+        let reply = self.client.put(url, &terms).await;
+        let Some(reply) = unless_conflict(self.needing("write", &path, reply))? else {
             return Ok(None);
         };
         let too_old = || StoreError::Unavailable("locks need Nomad 1.7 or later".into());
@@ -93,6 +97,17 @@ impl Records {
             id: id.to_owned(),
             path,
         }))
+    }
+
+    /// Adds to a 403 which capability on `path` the token lacks.
+    fn needing(
+        &self,
+        capability: &str,
+        path: &str,
+        reply: Result<Reply, Error>,
+    ) -> Result<Reply, Error> {
+        let right = format!("the right to {capability} the Variable {path}");
+        reply.map_err(|error| error.needing(&right, &self.namespace))
     }
 
     fn url(&self, path: &str, query: &[(&str, &str)]) -> Url {
@@ -115,7 +130,8 @@ impl Lease {
     async fn apply(&self, operation: &str) -> Result<Reply, Error> {
         let url = self.records.url(&self.path, &[(operation, "")]);
         let body = json!({"Lock": {"ID": self.id}});
-        self.records.client.put(url, &body).await
+        let reply = self.records.client.put(url, &body).await;
+        self.records.needing("write", &self.path, reply)
     }
 }
 
