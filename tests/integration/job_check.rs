@@ -81,6 +81,29 @@ async fn a_missing_check_warns_and_a_bad_tag_fails() {
 }
 
 #[tokio::test]
+async fn a_check_that_nomad_would_take_for_another_warns() {
+    let checked = |name: &str, provider: &str, port: &str, check_name: &str| {
+        let check = CHECK.replace("{", &format!("{{\n name = {check_name:?}"));
+        let more = format!("provider = {provider:?}\n port = {port:?}\n {check}");
+        service(&format!("tagway.route={name}.test"), &more).replace("shop", name)
+    };
+    for (provider, names, second, collides) in [
+        ("nomad", ["alive", "alive"], ("cart", "admin"), true),
+        ("nomad", ["", ""], ("shop", "admin"), true),
+        ("nomad", ["alive", "ready"], ("cart", "admin"), false),
+        ("nomad", ["", ""], ("cart", "admin"), false),
+        ("nomad", ["alive", "alive"], ("cart", "http"), false),
+        ("consul", ["alive", "alive"], ("cart", "admin"), false),
+    ] {
+        let first = checked("shop", provider, "http", names[0]);
+        let second = checked(second.0, provider, second.1, names[1]);
+        let output = check(&[&first, &second, DELAY], &[]).await.success();
+        let warned = output.matches("Nomad runs only that one").count();
+        assert_eq!(warned, usize::from(collides), "{second}: {output}");
+    }
+}
+
+#[tokio::test]
 async fn an_update_block_that_defeats_a_rollout_warns() {
     let shop = service("tagway.rollout=5,50", CHECK);
     let update = |keys: &str| format!("update {{\n{}\n}}", keys.replace(',', "\n"));

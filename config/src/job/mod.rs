@@ -1,5 +1,7 @@
 //! Checks a Nomad job for what would lose requests in a deploy.
 
+mod collisions;
+
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -48,6 +50,11 @@ struct Part {
 #[serde(rename_all = "PascalCase")]
 struct Service {
     name: Option<String>,
+    provider: Option<String>,
+    port_label: Option<String>,
+    address: Option<String>,
+    on_update: Option<String>,
+    task_name: Option<String>,
     tags: Option<Vec<String>>,
     canary_tags: Option<Vec<String>>,
     checks: Option<Vec<Value>>,
@@ -74,6 +81,7 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
     })?;
     let mut services = Vec::new();
     for group in &job.task_groups {
+        let first_of_group = services.len();
         let (place, tasks) = (
             format!("group {:?}", group.name()),
             group.tasks.iter().flatten(),
@@ -92,6 +100,10 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
             let place = format!("{place}, task {:?}", task.name());
             services.extend(task.placed(&place, update, (!task.has_delay()).then_some(fault)));
         }
+        let warnings = collisions::warnings(group);
+        for (placed, warnings) in services[first_of_group..].iter_mut().zip(warnings) {
+            placed.collisions = warnings;
+        }
     }
     Ok(JobReport::of(&services, settings))
 }
@@ -102,6 +114,7 @@ struct Placed<'a> {
     place: String,
     update: Update,
     delay_fault: Option<&'static str>,
+    collisions: Vec<String>,
 }
 
 impl Update {
@@ -145,6 +158,7 @@ impl Part {
             service,
             update,
             delay_fault,
+            collisions: Vec::new(),
         });
         placed.collect()
     }
@@ -230,6 +244,8 @@ impl JobReport {
             || service.checks.as_ref().is_some_and(|c| !c.is_empty());
         let faults = (placed.delay_fault.into_iter()).chain((!checked).then_some(NO_CHECK));
         self.warnings.extend(faults.map(at));
+        let collisions = placed.collisions.iter().map(|text| at(text));
+        self.warnings.extend(collisions);
         if sets.iter().any(|set| set.read.rollout.is_some()) {
             self.warnings.extend(placed.update.rollout_faults().map(at));
         }
