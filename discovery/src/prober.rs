@@ -1,6 +1,6 @@
 //! One HTTP or TCP check of an instance.
 
-use reqwest::{Client, redirect};
+use reqwest::{Client, Method, RequestBuilder, redirect};
 use tagway_config::{Address, Check, Probe};
 use tokio::net::TcpStream;
 
@@ -33,6 +33,11 @@ impl Prober {
     pub async fn probe(&self, address: &Address, check: &Check) -> Result<(), String> {
         let outcome = tokio::time::timeout(check.timeout, self.ask(address, &check.probe)).await;
         outcome.unwrap_or_else(|_| Err(format!("no answer in {:?}", check.timeout)))
+    }
+
+    /// For an HTTP check that a [`Probe`] cannot express. The caller sets the time limit.
+    pub(crate) fn request(&self, method: Method, url: &str) -> RequestBuilder {
+        self.0.request(method, url)
     }
 
     async fn ask(&self, address: &Address, probe: &Probe) -> Result<(), String> {

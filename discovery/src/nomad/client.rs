@@ -15,6 +15,8 @@ use crate::endpoint::SettingError;
 /// Longer than the 5 s for which Nomad holds a request while it looks for a leader.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_CONNECTIONS: usize = 8;
+/// How many reads of one batch run side by side.
+pub(super) const READS_AT_ONCE: usize = 4;
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub(super) enum Error {
@@ -24,6 +26,8 @@ pub(super) enum Error {
     Refused { status: StatusCode, message: String },
     #[error("the answer is not one of Nomad's: {0}")]
     Garbled(String),
+    #[error("the event stream {0}")]
+    Stream(String),
 }
 
 impl Error {
@@ -108,6 +112,13 @@ impl Client {
     /// Reads from the leader, so that an answer is never older than the one before it.
     pub async fn get(&self, url: Url) -> Result<Reply, Error> {
         self.exchange(self.request(Method::GET, url)).await
+    }
+
+    /// Reads something of jobs, allocations or services, all of which take `read-job`.
+    pub async fn get_in(&self, namespace: &str, path: &[&str]) -> Result<Reply, Error> {
+        let url = self.url(path.iter().copied(), &[("namespace", namespace)]);
+        let reply = self.get(url).await;
+        reply.map_err(|error| error.needing("read-job", namespace))
     }
 
     /// A blocking query, which is answered when the index passes `index` or `wait` is over.

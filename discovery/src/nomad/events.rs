@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use reqwest::{Response, StatusCode};
+use futures::future::try_join_all;
+use reqwest::Response;
 use serde::Deserialize;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -14,8 +15,11 @@ use super::settings::Namespaces;
 use crate::cause::{excerpt, root_cause};
 use crate::endpoint::or_default;
 
-/// Nomad sends a heartbeat every 30 s.
+/// Nomad sends a heartbeat as soon as it has accepted a stream, and then every 30 s.
+const FIRST_LINE: Duration = Duration::from_secs(2);
 const LONGEST_SILENCE: Duration = Duration::from_secs(40);
+/// The wait for the stream of all namespaces, when a stream for each would do as well.
+const FIRST_WILDCARD_LINE: Duration = Duration::from_millis(250);
 const LONGEST_LINE: usize = 256 << 20;
 /// Each is a connection, of the 100 that Nomad allows a host.
 const MOST_STREAMS: usize = 32;
@@ -32,136 +36,176 @@ pub(super) struct Event {
     pub change: Change,
 }
 
+/// What a change is about: an allocation by its id, or a service by its key.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) enum Subject {
+    Allocation(String),
+    Service(String),
+}
+
+impl Event {
+    pub fn subject(&self) -> Subject {
+        match &self.change {
+            Change::Registered(one) | Change::Deregistered(one) => Subject::Service(one.key()),
+            Change::Allocation(one) => Subject::Allocation(one.id.clone()),
+        }
+    }
+}
+
 /// Dropping it closes the streams.
 pub(super) struct Events {
-    /// What the streams cover. Less than was asked for, if that was all and the token sees some.
-    pub namespaces: Namespaces,
-    queue: mpsc::Receiver<Event>,
+    /// Each event comes with the position of its stream.
+    queue: mpsc::Receiver<(usize, Event)>,
     readers: JoinSet<Error>,
+    /// The index of each stream's latest event.
+    latest: Vec<u64>,
 }
 
 impl Events {
-    /// Every change from now on is delivered. `visible` are the namespaces that the token sees.
+    /// Every change from now on is delivered. `readable` are the wanted namespaces that the token
+    /// may read.
     pub async fn open(
         client: &Arc<Client>,
         wanted: &Namespaces,
-        visible: &[String],
+        readable: &[String],
     ) -> Result<Self, Error> {
-        let (namespaces, streams) = subscribe_to_all(client, wanted, visible).await?;
+        let streams = subscribe_to_all(client, wanted, readable).await?;
+        let latest = vec![0; streams.len()];
         let (sender, queue) = mpsc::channel(QUEUE);
         let mut readers = JoinSet::new();
-        for stream in streams {
-            let (client, sender) = (client.clone(), sender.clone());
-            readers.spawn(async move {
-                let Err(error) = read(&client, stream, sender).await;
-                error
-            });
+        for (position, stream) in streams.into_iter().enumerate() {
+            readers.spawn(stream.forward(position, sender.clone()));
         }
         Ok(Self {
-            namespaces,
             queue,
             readers,
+            latest,
         })
+    }
+
+    /// The index up to which every stream has delivered its changes.
+    pub fn delivered(&self) -> u64 {
+        self.latest.iter().copied().min().unwrap_or(0)
     }
 
     /// All the events that have arrived, and at least one. Safe to cancel.
     pub async fn next(&mut self) -> Result<Vec<Event>, Error> {
-        let mut events = Vec::new();
+        let mut arrived = Vec::new();
         tokio::select! {
             biased;
-            1.. = self.queue.recv_many(&mut events, QUEUE) => Ok(events),
-            ended = self.readers.join_next() => Err(ended.and_then(Result::ok)
-                .unwrap_or_else(|| Error::Garbled("its events could not be read".to_owned()))),
+            1.. = self.queue.recv_many(&mut arrived, QUEUE) => {}
+            ended = self.readers.join_next() => {
+                let unread = || Error::Stream("could not be read".to_owned());
+                return Err(ended.and_then(Result::ok).unwrap_or_else(unread));
+            }
         }
+        for (position, event) in &arrived {
+            self.latest[*position] = event.index;
+        }
+        Ok(arrived.into_iter().map(|(_, event)| event).collect())
     }
 }
 
 /// A stream is of one namespace or of all, and the latter takes a token that may read them all.
 async fn subscribe_to_all(
-    client: &Client,
+    client: &Arc<Client>,
     wanted: &Namespaces,
-    visible: &[String],
-) -> Result<(Namespaces, Vec<Response>), Error> {
-    let mut names = wanted.names();
-    let first = match &names[..] {
-        [only] => only,
-        _ => Namespaces::WILDCARD,
-    };
-    let refusal = match subscribe(client, first).await {
-        Ok(stream) => return Ok((wanted.clone(), vec![stream])),
-        Err(error) if first == Namespaces::WILDCARD && error.is(StatusCode::FORBIDDEN) => error,
-        Err(error) => return Err(error),
-    };
-    let any_will_do = *wanted == Namespaces::All;
-    if any_will_do {
-        names = visible.to_vec();
+    readable: &[String],
+) -> Result<Vec<Stream>, Error> {
+    if readable.is_empty() || readable.len() > MOST_STREAMS {
+        let stream = Stream::open(client, Namespaces::WILDCARD, FIRST_LINE).await;
+        return stream.map(|stream| vec![stream]).map_err(|error| {
+            Error::Stream(format!(
+                "of all namespaces is needed for more than {MOST_STREAMS}, but {error}"
+            ))
+        });
     }
-    if names.len() > MOST_STREAMS {
-        return Err(refusal);
+    if (*wanted == Namespaces::All || readable.len() > 1)
+        && let Ok(stream) = Stream::open(client, Namespaces::WILDCARD, FIRST_WILDCARD_LINE).await
+    {
+        return Ok(vec![stream]);
     }
-    let (mut covered, mut streams) = (Vec::new(), Vec::new());
-    for name in names {
-        match subscribe(client, &name).await {
-            Err(error) if any_will_do && error.is(StatusCode::FORBIDDEN) => continue,
-            stream => streams.push(stream?),
-        }
-        covered.push(name);
-    }
-    match streams.is_empty() {
-        true => Err(refusal),
-        false => Ok((Namespaces::Named(covered.into_iter().collect()), streams)),
-    }
+    let each = readable
+        .iter()
+        .map(|name| Stream::open(client, name, FIRST_LINE));
+    try_join_all(each).await
 }
 
-async fn subscribe(client: &Client, namespace: &str) -> Result<Response, Error> {
-    let query = [
-        ("topic", "Service"),
-        ("topic", "Allocation"),
-        ("namespace", namespace),
-    ];
-    let stream = client.stream(client.url(["event", "stream"], &query)).await;
-    stream.map_err(|error| match error {
-        // The stream reports a refusal as an error of its own.
-        Error::Refused { message, .. } if message.contains("Permission denied") => Error::Refused {
-            status: StatusCode::FORBIDDEN,
-            message,
-        }
-        .needing("read-job", namespace),
-        error => error,
-    })
+/// One connection that has sent at least a line.
+struct Stream {
+    client: Arc<Client>,
+    response: Response,
+    unfinished_line: Vec<u8>,
+    unsent: Vec<Event>,
 }
 
-async fn read(
-    client: &Client,
-    mut stream: Response,
-    sender: mpsc::Sender<Event>,
-) -> Result<std::convert::Infallible, Error> {
-    let broken = |cause: String| client.unreachable(format!("the event stream broke: {cause}"));
-    let mut line = Vec::new();
-    loop {
-        let chunk = async { stream.chunk().await.map_err(|e| broken(root_cause(&e))) };
-        let Some(chunk) = client.within(LONGEST_SILENCE, chunk).await? else {
-            // Nomad's last words are the reason, in plain text.
-            return Err(broken(
-                format!("Nomad closed it. {}", excerpt(&line))
-                    .trim_end()
-                    .into(),
-            ));
+impl Stream {
+    /// Waits for the first line. The status proves nothing: since 1.11.2, Nomad answers 200 before
+    /// it looks at the token, and then leaves a refused stream silent.
+    async fn open(client: &Arc<Client>, namespace: &str, limit: Duration) -> Result<Self, Error> {
+        let query = [
+            ("topic", "Service"),
+            ("topic", "Allocation"),
+            ("namespace", namespace),
+        ];
+        let failed = |cause| Error::Stream(format!("of the namespace {namespace} {cause}"));
+        let opening = async {
+            let response = client.stream(client.url(["event", "stream"], &query)).await;
+            let mut stream = Self {
+                client: client.clone(),
+                response: response.map_err(|error| failed(format!("did not open: {error}")))?,
+                unfinished_line: Vec::new(),
+                unsent: Vec::new(),
+            };
+            stream.read_lines().await?;
+            Ok(stream)
         };
-        for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-            line.extend_from_slice(piece);
-            if line.len() > LONGEST_LINE {
-                return Err(Error::Garbled("an event has no end".to_owned()));
+        let opened = tokio::time::timeout(limit, opening).await;
+        opened.map_err(|_| {
+            let cause =
+                "stays silent: something on the way buffers it, or the token lacks read-job";
+            failed(cause.to_owned())
+        })?
+    }
+
+    /// Passes events on until the stream breaks, and returns the cause.
+    async fn forward(mut self, position: usize, sender: mpsc::Sender<(usize, Event)>) -> Error {
+        loop {
+            for event in std::mem::take(&mut self.unsent) {
+                if sender.send((position, event)).await.is_err() {
+                    return Error::Stream("has no reader".to_owned());
+                }
             }
-            if line.ends_with(b"\n") {
-                for event in parse(&std::mem::take(&mut line))? {
-                    sender
-                        .send(event)
-                        .await
-                        .map_err(|e| broken(e.to_string()))?;
+            if let Err(error) = self.read_lines().await {
+                return error;
+            }
+        }
+    }
+
+    /// Reads at least one whole line.
+    async fn read_lines(&mut self) -> Result<(), Error> {
+        let mut has_line = false;
+        while !has_line {
+            let broken = |error| Error::Stream(format!("broke: {}", root_cause(&error)));
+            let chunk = async { self.response.chunk().await.map_err(broken) };
+            let Some(chunk) = self.client.within(LONGEST_SILENCE, chunk).await? else {
+                // Nomad's last words are the reason, in plain text.
+                let closed = format!("was closed by Nomad. {}", excerpt(&self.unfinished_line));
+                return Err(Error::Stream(closed.trim_end().to_owned()));
+            };
+            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+                self.unfinished_line.extend_from_slice(piece);
+                if self.unfinished_line.len() > LONGEST_LINE {
+                    return Err(Error::Stream("has an event with no end".to_owned()));
+                }
+                if piece.ends_with(b"\n") {
+                    let line = std::mem::take(&mut self.unfinished_line);
+                    self.unsent.extend(parse(&line)?);
+                    has_line = true;
                 }
             }
         }
+        Ok(())
     }
 }
 

@@ -2,32 +2,30 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use futures::future::select_all;
-use reqwest::StatusCode;
-use serde::Deserialize;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::catalog::Catalog;
+use super::access::Access;
+use super::audit::{Audit, Progress};
+use super::catalog::{Catalog, Touched};
 use super::client::{Client, Error};
-use super::events::{Event, Events};
 use super::health::{SETUP_TIME, Verdicts};
+use super::lag::Lag;
 use super::publisher::Publisher;
 use super::settings::Namespaces;
+use super::subscription::{Delivery, Subscription};
 use crate::backoff::pause_after;
 use crate::feed::Saved;
 use crate::{Feed, Selector, Source};
 
-/// The stream's own heartbeat is slow, and goes on at a server that has lost its leader.
-const HEARTBEAT: Duration = Duration::from_secs(1);
-const SILENT_BEATS: u32 = 3;
+/// How long a list waits for the event streams to open.
+const WAIT_FOR_STREAMS: Duration = Duration::from_secs(1);
 /// How long a list waits for its verdicts: the first list, and those after a break.
 const FIRST_VERDICTS: Duration = Duration::from_secs(3);
 const LATER_VERDICTS: Duration = Duration::from_millis(500);
-/// A stream that has lasted this long was no failed attempt.
+/// An attempt that has lasted this long was no failure.
 const STEADY: Duration = Duration::from_secs(5);
 
 pub(super) struct Follower {
@@ -37,6 +35,7 @@ pub(super) struct Follower {
     selector: watch::Receiver<Selector>,
     verdicts: Verdicts,
     publisher: Publisher,
+    lag: Arc<Lag>,
     patience: Duration,
 }
 
@@ -57,6 +56,7 @@ impl Follower {
         Self {
             verdicts: Verdicts::new(client.clone(), saved),
             publisher: Publisher::new(feed.clone(), saved),
+            lag: Lag::start(feed, "nomad/lag".into(), "Nomad's services".into()),
             feed: feed.clone(),
             patience: FIRST_VERDICTS,
             client,
@@ -81,6 +81,7 @@ impl Follower {
                 tracing::warn!(%error, "cannot read Nomad");
                 logged.clone_from(&cause);
             }
+            self.lag.record_read_error(error.to_string());
             self.feed.set_failure(Source::Nomad, cause);
             self.client.renew();
             sleep(pause_after(failures)).await;
@@ -89,41 +90,36 @@ impl Follower {
 
     /// Returns `Ok` when the namespaces have changed, since a stream covers only those it began with.
     async fn follow(&mut self) -> Result<(), Error> {
-        let (client, wanted, feed) = (
-            self.client.clone(),
-            self.namespaces.clone(),
-            self.feed.clone(),
-        );
-        let visible = visible_namespaces(&client, &wanted).await?;
-        let published = AtomicBool::new(false);
-        let heartbeat = async {
+        let client = self.client.clone();
+        let access = Access::read(&client, &self.namespaces).await?;
+        let readable = access.readable.clone();
+        let mut streams = Subscription::start(client.clone(), self.namespaces.clone(), readable);
+        let following = async {
+            // The streams open first, because Nomad replays only its last few events and does not
+            // say if some are missing. Without them, the audit keeps the list current.
+            timeout(WAIT_FOR_STREAMS, streams.next()).await.ok();
             loop {
-                sleep(HEARTBEAT).await;
-                if visible_namespaces(&client, &wanted).await? != visible {
-                    return Ok(());
-                }
-                if published.load(Ordering::Relaxed) {
-                    feed.set_current(Source::Nomad);
+                if let Err(error) = self.list_and_follow(&mut streams).await {
+                    return error;
                 }
             }
         };
         tokio::select! {
-            ended = heartbeat => ended,
-            Err(error) = self.list_and_stream(&visible, &published) => Err(error),
+            biased;
+            ended = access.changed(&client) => ended,
+            error = following => Err(error),
         }
     }
 
-    async fn list_and_stream(
-        &mut self,
-        visible: &[String],
-        published: &AtomicBool,
-    ) -> Result<(), Error> {
-        // Opened first, because Nomad replays only its last few events and does not say if some are missing.
-        let mut events = Events::open(&self.client, &self.namespaces, visible).await?;
-        let (mut catalog, remembered) = Catalog::list(&self.client, &events.namespaces).await?;
+    /// Returns `Ok` when everything must be listed again.
+    async fn list_and_follow(&mut self, streams: &mut Subscription) -> Result<(), Error> {
+        let (mut catalog, remembered) = Catalog::list(&self.client, &self.namespaces).await?;
         let flags = (catalog.allocations.iter()).map(|(id, one)| (id.clone(), one.flags()));
         self.feed.replace_allocations(flags.collect());
         self.select_all(&mut catalog).await?;
+        self.lag.confirm();
+        let listed = catalog.listed_indexes();
+        let mut audit = Audit::start(self.client.clone(), self.namespaces.clone(), listed);
         let deadline = Instant::now() + self.patience;
         let mut unpublished = Some(Unpublished {
             remembered,
@@ -137,11 +133,31 @@ impl Follower {
                 self.publisher
                     .publish_all(&catalog, &self.verdicts, &list.remembered);
                 self.feed.set_failure(Source::Nomad, None);
-                published.store(true, Ordering::Relaxed);
                 self.patience = LATER_VERDICTS;
             }
             let changed = tokio::select! {
-                batch = events.next() => self.apply(&mut catalog, batch?, &events.namespaces).await?,
+                delivery = streams.next() => {
+                    let Delivery::Events(events) = delivery else {
+                        return Ok(());
+                    };
+                    audit.note_events(&events);
+                    let touched = catalog.apply(events, &self.namespaces);
+                    self.take_in(&mut catalog, touched).await?
+                }
+                answer = audit.next() => {
+                    let delivered = streams.delivered().filter(|_| !self.lag.has_fault());
+                    match audit.advance(answer?, &mut catalog, delivered) {
+                        Progress::Reading => continue,
+                        Progress::Diverged => return Ok(()),
+                        Progress::Done(touched) => {
+                            self.judge_streams(streams, &mut audit);
+                            if unpublished.is_none() {
+                                self.feed.set_current(Source::Nomad);
+                            }
+                            self.take_in(&mut catalog, touched).await?
+                        }
+                    }
+                }
                 changed = self.verdicts.next(&catalog) => changed,
                 Ok(()) = self.selector.changed() => self.select_all(&mut catalog).await?,
                 () = sleep_until(deadline), if unpublished.is_some() => BTreeSet::new(),
@@ -154,14 +170,25 @@ impl Follower {
         }
     }
 
-    /// Returns the services that may have changed.
-    async fn apply(
+    /// Replaces streams that have missed a change, and reports on them. The audit has just ended a
+    /// round, so plain reads work and any fault is the streams' own.
+    fn judge_streams(&self, streams: &mut Subscription, audit: &mut Audit) {
+        self.lag.confirm();
+        if audit.take_missed_change() && streams.delivered().is_some() {
+            let error = Error::Stream("has missed a change".to_owned());
+            self.lag.record_fault(&error.to_string());
+            streams.replace(&error);
+        } else if let Some(cause) = streams.fault() {
+            self.lag.record_fault(cause);
+        }
+    }
+
+    /// Acts on changes to the catalog. Returns the services that may have changed.
+    async fn take_in(
         &mut self,
         catalog: &mut Catalog,
-        events: Vec<Event>,
-        namespaces: &Namespaces,
+        mut touched: Touched,
     ) -> Result<BTreeSet<String>, Error> {
-        let mut touched = catalog.apply(events, namespaces);
         for id in &touched.allocations {
             let flags = catalog.allocations.get(id).map(|one| one.flags());
             self.feed.update_allocation(id, flags);
@@ -176,15 +203,16 @@ impl Follower {
             self.verdicts.forget(&registration);
             touched.allocations.insert(registration.allocation);
         }
+        for id in &touched.allocations {
+            self.verdicts.review_changed(catalog, id);
+        }
         let registered = touched
             .services
             .iter()
             .flat_map(|key| catalog.registrations(key));
         let unjudged = registered.filter(|one| self.verdicts.of(one).is_none());
-        touched
-            .allocations
-            .extend(unjudged.map(|one| one.allocation.clone()));
-        for id in &touched.allocations {
+        let unjudged: BTreeSet<_> = unjudged.map(|one| &one.allocation).collect();
+        for id in unjudged {
             self.verdicts.review(catalog, id, SETUP_TIME);
         }
         Ok(touched.services)
@@ -205,31 +233,4 @@ impl Follower {
             .follow(&self.client, keys, &selector, was_followed)
             .await
     }
-}
-
-/// Those of the `wanted` that exist and that the token sees. While a request goes unanswered,
-/// others follow it, since Nomad may return on new connections while the old ones stay silent.
-pub(super) async fn visible_namespaces(
-    client: &Client,
-    wanted: &Namespaces,
-) -> Result<Vec<String>, Error> {
-    #[derive(Deserialize)]
-    struct Namespace {
-        #[serde(rename = "Name")]
-        name: String,
-    }
-    let attempts = (0..SILENT_BEATS).map(|beat| {
-        Box::pin(async move {
-            sleep(HEARTBEAT * beat).await;
-            client.get(client.url(["namespaces"], &[])).await
-        })
-    });
-    let first = async { select_all(attempts).await.0 };
-    let listed: Vec<Namespace> = match client.within(HEARTBEAT * SILENT_BEATS, first).await {
-        // The stream's refusal says more.
-        Err(error) if error.is(StatusCode::FORBIDDEN) => Vec::new(),
-        reply => reply?.json()?,
-    };
-    let names = listed.into_iter().map(|namespace| namespace.name);
-    Ok(names.filter(|name| wanted.includes(name)).collect())
 }

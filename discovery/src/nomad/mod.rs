@@ -1,8 +1,11 @@
 //! Nomad as a source of instances, and of what it means to do with each allocation.
 //!
-//! The [`follower`] keeps a [`catalog`] current from Nomad's [`events`]. Those say nothing of
-//! [`health`], which comes from [`polls`] of each allocation's [`checks`].
+//! The [`follower`] keeps a [`catalog`] current from Nomad's [`events`], which an [`audit`] checks
+//! against plain reads. Events say nothing of [`health`], which comes from [`polls`] of each
+//! allocation's [`checks`], and from tagway's own [`probes`] where those are missing.
 
+mod access;
+mod audit;
 mod catalog;
 mod checks;
 mod client;
@@ -10,11 +13,15 @@ mod deployments;
 mod events;
 mod follower;
 mod health;
+mod job;
+mod lag;
 mod polls;
+mod probes;
 mod publisher;
 mod records;
 mod settings;
 mod shared;
+mod subscription;
 mod variables;
 
 use std::sync::Arc;
@@ -50,7 +57,7 @@ impl Nomad {
         };
         let prefix = settings.policy_prefix.clone();
         let namespaces = settings.watched();
-        let namespace = settings.own_namespace.clone();
+        let namespace = settings.own_namespace().to_owned();
         let client = Arc::new(client::Client::new(settings)?);
         let records = Records {
             client: client.clone(),

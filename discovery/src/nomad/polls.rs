@@ -9,18 +9,26 @@ use tagway_config::Problem;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::checks::Report;
+use super::checks::{Query, Report};
 use super::client::{Client, Error};
 use super::records::Allocation;
 
+// Every replica polls for itself, so these budgets multiply by the number of replicas. They can be
+// small, because any event about an allocation has it asked out of turn.
+
 /// For an allocation with an instance that is new, or has begun to fail.
 const EAGER: Rate = Rate {
-    step: Duration::from_millis(150),
-    per_second: 100,
+    step: Duration::from_millis(200),
+    per_second: 10,
+};
+/// For an allocation that has not passed for `EAGER_FOR`, or whose checks cannot be read.
+const AILING: Rate = Rate {
+    step: Duration::from_secs(1),
+    per_second: 5,
 };
 const SETTLED: Rate = Rate {
     step: Duration::from_secs(1),
-    per_second: 50,
+    per_second: 5,
 };
 const EAGER_FOR: Duration = Duration::from_secs(30);
 const AT_ONCE: usize = 8;
@@ -44,10 +52,9 @@ impl Rate {
 }
 
 struct Target {
-    namespace: String,
+    query: Query,
     node: String,
-    with_tasks: bool,
-    /// `None` while it is being asked.
+    /// `None` while it is being asked, and once there is nothing more to ask.
     due: Option<Instant>,
     /// An answer to a question from before this is no use.
     not_before: Instant,
@@ -59,6 +66,7 @@ pub(super) struct Polls {
     targets: HashMap<String, Target>,
     queue: BTreeSet<(Instant, String)>,
     eager: HashSet<String>,
+    ailing: HashSet<String>,
     untried: HashSet<String>,
     /// How many polls in a row have failed, and the last one's error.
     errors: BTreeMap<String, (u32, Error)>,
@@ -74,6 +82,7 @@ impl Polls {
             targets: HashMap::new(),
             queue: BTreeSet::new(),
             eager: HashSet::new(),
+            ailing: HashSet::new(),
             untried: HashSet::new(),
             errors: BTreeMap::new(),
             asking: HashMap::new(),
@@ -82,12 +91,11 @@ impl Polls {
     }
 
     /// Has `allocation` asked after `delay`, and eagerly from then on until it has settled.
-    pub fn hurry(&mut self, allocation: &Allocation, with_tasks: bool, delay: Duration) {
+    pub fn hurry(&mut self, allocation: &Allocation, query: Query, delay: Duration) {
         let (id, due) = (&allocation.id, Instant::now() + delay);
         let target = Target {
-            namespace: allocation.namespace.clone(),
+            query,
             node: allocation.node.clone(),
-            with_tasks,
             due: None,
             not_before: due,
             unsettled_since: None,
@@ -100,14 +108,15 @@ impl Polls {
         }
     }
 
-    pub fn has(&self, id: &str) -> bool {
-        self.targets.contains_key(id)
+    pub fn query(&self, id: &str) -> Option<&Query> {
+        self.targets.get(id).map(|target| &target.query)
     }
 
     pub fn forget(&mut self, id: &str) {
         self.unqueue(id);
         self.targets.remove(id);
         self.eager.remove(id);
+        self.ailing.remove(id);
         self.untried.remove(id);
         self.errors.remove(id);
     }
@@ -119,7 +128,7 @@ impl Polls {
 
     /// The next answer, or `None` for a poll that failed. After an answer, call [`Self::again`].
     /// Safe to cancel.
-    pub async fn next(&mut self) -> Option<(String, Report)> {
+    pub async fn next(&mut self) -> Option<(String, Arc<Report>)> {
         loop {
             let wake = self.start_due();
             tokio::select! {
@@ -132,17 +141,23 @@ impl Polls {
     /// Plans the next poll. An allocation is `settled` when all its instances pass.
     pub fn again(&mut self, id: &str, settled: bool) {
         let now = Instant::now();
-        let Some(target) = self.targets.get_mut(id) else {
+        // An allocation that was hurried meanwhile has its next poll already.
+        let Some(target) = self.targets.get_mut(id).filter(|one| one.due.is_none()) else {
             return;
         };
+        self.eager.remove(id);
+        self.ailing.remove(id);
+        // Only the job of a disconnected allocation can be read, and an event tells of its return.
+        if target.query.disconnected {
+            return;
+        }
         target.unsettled_since = (!settled).then(|| target.unsettled_since.unwrap_or(now));
-        let step = if (target.unsettled_since).is_some_and(|since| now - since < EAGER_FOR) {
-            self.eager.insert(id.to_owned());
-            EAGER.step_among(self.eager.len())
-        } else {
-            self.eager.remove(id);
-            // Spreads out allocations that were first asked together.
-            (SETTLED.step_among(self.targets.len())).mul_f64(0.8 + 0.4 * fastrand::f64())
+        let step = match target.unsettled_since {
+            Some(since) => self.unsettled_step(id, now - since < EAGER_FOR),
+            // The jitter spreads out allocations that were first asked together.
+            None => SETTLED
+                .step_among(self.targets.len())
+                .mul_f64(0.5 + fastrand::f64()),
         };
         self.schedule(id, now + step);
     }
@@ -157,6 +172,19 @@ impl Polls {
         Some(Problem::new("nomad-checks", message))
     }
 
+    /// Counts the allocation against the budget of the eager or of the ailing.
+    fn unsettled_step(&mut self, id: &str, is_eager: bool) -> Duration {
+        if is_eager {
+            self.ailing.remove(id);
+            self.eager.insert(id.to_owned());
+            EAGER.step_among(self.eager.len())
+        } else {
+            self.eager.remove(id);
+            self.ailing.insert(id.to_owned());
+            AILING.step_among(self.ailing.len())
+        }
+    }
+
     /// Returns when to look again, unless an answer comes first.
     fn start_due(&mut self) -> Instant {
         let now = Instant::now();
@@ -166,16 +194,11 @@ impl Polls {
                 break;
             };
             self.asking.insert(id.clone(), target.node.clone());
-            let (client, namespace) = (self.client.clone(), target.namespace.clone());
-            let with_tasks = target.with_tasks;
+            let (client, query) = (self.client.clone(), target.query.clone());
             self.running.spawn(async move {
-                let read = Report::read(&client, &id, &namespace, with_tasks);
+                let read = Report::read(&client, &id, query);
                 let outcome = client.within(TIMEOUT, read).await;
-                (
-                    id,
-                    now,
-                    outcome.map_err(|e| e.needing("read-job", &namespace)),
-                )
+                (id, now, outcome)
             });
         }
         let later = self.queue.range((now, String::new())..).next();
@@ -204,7 +227,7 @@ impl Polls {
         id: String,
         asked: Instant,
         outcome: Result<Report, Error>,
-    ) -> Option<(String, Report)> {
+    ) -> Option<(String, Arc<Report>)> {
         self.asking.remove(&id);
         let target = self.targets.get_mut(&id)?;
         let not_before = target.not_before;
@@ -215,7 +238,9 @@ impl Polls {
         self.untried.remove(&id);
         match outcome {
             Ok(report) => {
-                target.with_tasks = false;
+                let report = Arc::new(report);
+                target.query.needs_tasks = false;
+                target.query.previous = Some(report.clone());
                 self.errors.remove(&id);
                 Some((id, report))
             }
@@ -225,8 +250,8 @@ impl Polls {
                     .get(&id)
                     .map_or(1, |(count, _)| count.saturating_add(1));
                 self.errors.insert(id.clone(), (count, error));
-                let rate = if count < PATIENCE { EAGER } else { SETTLED };
-                self.schedule(&id, Instant::now() + rate.step_among(self.errors.len()));
+                let step = self.unsettled_step(&id, count < PATIENCE);
+                self.schedule(&id, Instant::now() + step);
                 None
             }
         }
@@ -258,6 +283,6 @@ mod tests {
     #[test]
     fn many_allocations_stretch_the_step_to_keep_the_budget() {
         let steps = [1, 50, 1000].map(|allocations| SETTLED.step_among(allocations).as_secs());
-        assert_eq!(steps, [1, 1, 20]);
+        assert_eq!(steps, [1, 10, 200]);
     }
 }

@@ -72,12 +72,14 @@ impl Publisher {
             for registration in catalog.registrations(&key) {
                 let instance = registration.instance();
                 self.set_unusable(&key, &registration.id, instance.as_ref().err());
+                self.set_health_problem(&key, &registration.id, verdicts.problem_of(registration));
                 instances
                     .extend(instance.map(|instance| judged(instance, verdicts.of(registration))));
                 ids.insert(registration.id.clone(), registration.allocation.clone());
             }
             for id in before.keys().filter(|id| !ids.contains_key(*id)) {
                 self.set_unusable(&key, id, None);
+                self.set_health_problem(&key, id, None);
             }
             if !ids.is_empty() {
                 self.published.insert(key.clone(), ids);
@@ -92,6 +94,12 @@ impl Publisher {
                 .set_bookmark(Source::Nomad, INDEX_BOOKMARK, &self.index);
             self.feed.publish(Source::Nomad, batch);
         }
+    }
+
+    fn set_health_problem(&self, key: &str, id: &str, problem: Option<Problem>) {
+        let problem = problem.map(|problem| problem.in_service(key).on_instance(id));
+        self.feed
+            .set_problem(&format!("nomad/health/{id}"), problem);
     }
 
     fn set_unusable(&self, key: &str, id: &str, cause: Option<&String>) {

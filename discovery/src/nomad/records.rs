@@ -16,7 +16,7 @@ pub(super) fn service_key(namespace: &str, name: &str) -> String {
     }
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Registration {
     /// `_nomad-task-<allocation>-<task, or group-GROUP>-<service>-<port label>`
@@ -24,6 +24,8 @@ pub(super) struct Registration {
     pub id: String,
     pub service_name: String,
     pub namespace: String,
+    #[serde(rename = "JobID")]
+    pub job: String,
     #[serde(rename = "AllocID")]
     pub allocation: String,
     #[serde(rename = "NodeID")]
@@ -33,12 +35,17 @@ pub(super) struct Registration {
     datacenter: String,
     address: String,
     port: i64,
-    create_index: u64,
+    pub create_index: u64,
 }
 
 impl Registration {
     pub fn key(&self) -> String {
         service_key(&self.namespace, &self.service_name)
+    }
+
+    /// Its namespace and its service's name, as registered.
+    pub fn name(&self) -> (String, String) {
+        (self.namespace.clone(), self.service_name.clone())
     }
 
     /// Whether its `service` block is in `task`, rather than in another or in the group.
@@ -74,6 +81,8 @@ pub(super) struct Allocation {
     pub namespace: String,
     #[serde(rename = "NodeID")]
     pub node: String,
+    #[serde(rename = "JobID")]
+    pub job: String,
     client_status: String,
     desired_status: String,
     #[serde(deserialize_with = "or_default")]
@@ -86,6 +95,8 @@ pub(super) struct Allocation {
 #[serde(default, rename_all = "PascalCase")]
 struct DeploymentStatus {
     canary: bool,
+    /// Read only so that a change to it counts as a change to the allocation.
+    healthy: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -121,8 +132,14 @@ impl Run {
 }
 
 impl Allocation {
-    pub fn is_running(&self) -> bool {
-        self.client_status == "running"
+    /// Whether it runs, or did when Nomad last heard from its node.
+    fn is_running(&self) -> bool {
+        self.client_status == "running" || self.is_disconnected()
+    }
+
+    /// Its node has missed its heartbeats, and the group's `disconnect` block lets it run on.
+    pub fn is_disconnected(&self) -> bool {
+        self.client_status == "unknown"
     }
 
     pub fn is_stopping(&self) -> bool {

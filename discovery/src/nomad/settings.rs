@@ -13,7 +13,8 @@ pub struct NomadSettings {
     pub namespaces: Vec<String>,
     /// Where in Nomad's Variables traffic policy is kept. `None` if it is kept elsewhere.
     pub policy_prefix: Option<String>,
-    pub(super) own_namespace: String,
+    /// `NOMAD_NAMESPACE`, which may be `*`.
+    namespace: String,
     pub(super) region: Option<String>,
     pub(super) endpoint: Endpoint,
     pub(super) credentials: Credentials,
@@ -53,7 +54,7 @@ impl NomadSettings {
         Ok(Self {
             namespaces: Vec::new(),
             policy_prefix: None,
-            own_namespace: (variables.text("NOMAD_NAMESPACE")).unwrap_or_else(|| "default".into()),
+            namespace: (variables.text("NOMAD_NAMESPACE")).unwrap_or_else(|| "default".into()),
             region: variables.text("NOMAD_REGION"),
             through_task_api: task_api.is_some() && address == task_api.as_ref(),
             endpoint: Endpoint::new(
@@ -67,6 +68,15 @@ impl NomadSettings {
         })
     }
 
+    /// Where the records and locks that replicas share are kept. Nomad writes nothing to `*`.
+    pub(super) fn own_namespace(&self) -> &str {
+        if self.namespace == Namespaces::WILDCARD {
+            "default"
+        } else {
+            &self.namespace
+        }
+    }
+
     pub(super) fn watched(&self) -> Namespaces {
         let mut names: BTreeSet<_> = self
             .namespaces
@@ -74,7 +84,7 @@ impl NomadSettings {
             .filter_map(|n| non_blank(n))
             .collect();
         if names.is_empty() {
-            names.insert(self.own_namespace.clone());
+            names.insert(self.namespace.clone());
         }
         match names.contains(Namespaces::WILDCARD) {
             true => Namespaces::All,

@@ -120,7 +120,12 @@ async fn replicas_share_one_order_through_nomad() {
     };
     let (pebble, nomad) = tokio::join!(Pebble::start(DAY), Nomad::start_with(options));
     let token = nomad.token(&NOMAD_RULES.concat()).await;
-    replicas_share(&pebble, |l| l.nomad(&nomad).env("NOMAD_TOKEN", &token)).await;
+    // Nomad writes nothing to the wildcard, so the records must go to the default namespace.
+    let join = |launch: Launch| {
+        let launch = launch.nomad(&nomad).env("NOMAD_TOKEN", &token);
+        launch.env("NOMAD_NAMESPACE", "*")
+    };
+    replicas_share(&pebble, join).await;
 }
 
 #[tokio::test]

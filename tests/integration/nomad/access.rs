@@ -1,5 +1,6 @@
 //! The policies in `deploy/acl`: each suffices, and each right in them is missed when it goes.
 
+use reqwest::Method;
 use serde_json::json;
 
 use crate::consul_access::{wait_for_status, with_acls};
@@ -7,6 +8,8 @@ use crate::support::*;
 
 const NOMAD_READ: &str = include_str!("../../../deploy/acl/nomad-read.hcl");
 const NOMAD_WRITE: &str = include_str!("../../../deploy/acl/nomad-write.hcl");
+const NOMAD_ROLLOUTS: &str = include_str!("../../../deploy/acl/nomad-rollouts.hcl");
+const NOMAD_SECRETS: &str = include_str!("../../../deploy/acl/nomad-secrets.hcl");
 const CONSUL_READ: &str = include_str!("../../../deploy/acl/consul-read.hcl");
 const CONSUL_WRITE: &str = include_str!("../../../deploy/acl/consul-write.hcl");
 const CONSUL_REGISTER: &str = include_str!("../../../deploy/acl/consul-register.hcl");
@@ -138,6 +141,49 @@ async fn nomad_read_may_be_narrowed_to_the_namespaces_that_are_watched() {
         wait_for_release(&tagway, "v1").await;
         assert_eq!(tagway.problems().await, [json!(null); 0]);
     }
+}
+
+#[tokio::test]
+async fn all_the_nomad_policies_together_cannot_run_or_stop_a_job() {
+    let (nomad, job) = (nomad_with_acls().await, Job::new("shop"));
+    nomad.deploy(&job).await;
+    let allocation = nomad.running(&job).await.remove(0);
+    let policies = [NOMAD_WRITE, NOMAD_ROLLOUTS, NOMAD_SECRETS].concat();
+    let token = nomad.token(&policies).await;
+    let spec = json!({"Job": job.version("v2").json()});
+    let scale = json!({"Count": 0, "Target": {"Group": "web"}});
+    let stop_allocation = format!("/v1/allocation/{allocation}/stop");
+    let items = json!({"Items": {"a": "b"}});
+    for (method, path, body) in [
+        (Method::POST, "/v1/jobs", spec),
+        (Method::DELETE, "/v1/job/shop", json!({})),
+        (Method::POST, "/v1/job/shop/scale", scale),
+        (Method::POST, &stop_allocation, json!({})),
+        (Method::PUT, "/v1/var/nomad/jobs/shop", items),
+    ] {
+        let request = client().request(method, nomad.url() + path);
+        let request = request.header("x-nomad-token", &token).json(&body);
+        assert_eq!(request.reply().await.status, 403, "{path}");
+    }
+}
+
+#[tokio::test]
+async fn a_rollout_names_the_right_that_it_lacks() {
+    let nomad = nomad_with_acls().await;
+    let job = Job::new("shop").tags(&[ROUTE, "tagway.rollout=50"]);
+    let job = job.canaries(1);
+    nomad.deploy(&job).await;
+    let rollouts = edited(NOMAD_ROLLOUTS, r#", "fail-deployment""#, "");
+    let launch = on_nomad(&nomad, &[NOMAD_WRITE, &rollouts].concat()).await;
+    // With the wildcard, the lock is in the default namespace.
+    let tagway = launch.env("NOMAD_NAMESPACE", "*").start().await;
+    nomad.run(&job.version("v2")).await;
+    wait_for_release(&tagway, "v2").await;
+    let lock = nomad.get("/v1/var/tagway-rollouts/leader").await;
+    assert_eq!(lock["Namespace"], "default");
+    let aborted = tagway.command(&["rollout", "abort", "shop"]).await;
+    aborted.success();
+    tagway.wait_for_problem(&["needs fail-deployment"]).await;
 }
 
 async fn consul_with_colors() -> (Consul, [Backend; 2]) {

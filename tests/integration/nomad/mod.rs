@@ -3,6 +3,9 @@
 mod access;
 mod agent;
 mod deploys;
+mod front;
+mod lag;
 mod policy;
+mod probes;
 mod shipped;
 mod source;

@@ -129,6 +129,42 @@ async fn policy_survives_a_start_with_nomad_down_and_nomad_coming_back_empty() {
     .await;
 }
 
+async fn wait_until_saved(tagway: &Tagway, text: &str) {
+    let file = tagway.state_dir().join("catalog-nomad.json");
+    let saved = async || std::fs::read_to_string(&file).is_ok_and(|saved| saved.contains(text));
+    eventually(&format!("{text} to be saved"), saved).await;
+}
+
+#[tokio::test]
+async fn a_cleared_split_does_not_return_on_a_replica_that_was_away() {
+    for lost_by_nomad in [false, true] {
+        let mut nomad = Nomad::start().await;
+        let backends = [Backend::start("blue")];
+        let replica =
+            async || with_shop(Tagway::run().nomad(&nomad).start().await, "shop", &backends).await;
+        let (present, mut away) = (replica().await, replica().await);
+        put(&nomad, json!({"split": "green=1"})).await;
+        for tagway in [&present, &away] {
+            tagway.wait_for_answerer("/", "503").await;
+        }
+        wait_until_saved(&away, "green=1").await;
+        if lost_by_nomad {
+            nomad.restart().await;
+            present.wait_for_problem(&["policy-held"]).await;
+            wait_until_saved(&away, "Lost").await;
+        }
+        away.process.kill();
+        let cleared = present.command(&["split", "shop", "--clear"]).await;
+        cleared.success();
+
+        away.restart().await;
+        for tagway in [&present, &away] {
+            tagway.wait_for_answerer("/", "blue").await;
+            eventually("no problems", async || tagway.problems().await.is_empty()).await;
+        }
+    }
+}
+
 #[tokio::test]
 async fn policy_that_the_token_may_no_longer_read_stands() {
     let options = NomadOptions {

@@ -1,29 +1,23 @@
 //! Nomad's own services: their health, namespaces and outages.
 
 use std::fs;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
-use axum::body::Body;
-use axum::http::{StatusCode, Uri};
-use axum::response::IntoResponse;
 use reqwest::Method;
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
-use tokio_util::task::AbortOnDropHandle;
 
+use super::front::{Fault, Front};
 use crate::support::*;
 
 const AN_HOUR: u128 = Duration::from_secs(3600).as_nanos();
 
 /// At `NAME.test`.
-fn routed(name: &str) -> Job {
+pub(super) fn routed(name: &str) -> Job {
     Job::new(name).tags(&[&format!("tagway.route={name}.test")])
 }
 
 /// Submits `job` with its group changed by `edit`.
-async fn submit(nomad: &Nomad, job: &Job, edit: impl FnOnce(&mut Value)) {
+pub(super) async fn submit(nomad: &Nomad, job: &Job, edit: impl FnOnce(&mut Value)) {
     let mut job = job.json();
     edit(&mut job["TaskGroups"][0]);
     nomad.post("/v1/jobs", &json!({"Job": job})).await;
@@ -36,7 +30,7 @@ async fn signal_app(nomad: &Nomad, job: &Job, signal: &str) {
 }
 
 /// Sorted, with a star on the instances that are held.
-async fn health(tagway: &Tagway, service: &str) -> Vec<String> {
+pub(super) async fn health(tagway: &Tagway, service: &str) -> Vec<String> {
     let shown = |instance: &Value| {
         let star = if instance["held"] == true { "*" } else { "" };
         format!("{}{star}", instance["health"].as_str().unwrap())
@@ -46,7 +40,7 @@ async fn health(tagway: &Tagway, service: &str) -> Vec<String> {
     all
 }
 
-async fn wait_for_health(tagway: &Tagway, service: &str, expected: &[&str]) {
+pub(super) async fn wait_for_health(tagway: &Tagway, service: &str, expected: &[&str]) {
     let observe = async || health(tagway, service).await;
     eventually_eq(&format!("the health of {service}"), observe, expected).await;
 }
@@ -60,42 +54,6 @@ async fn wait_until_saved(tagway: &Tagway, text: &str) {
     let file = tagway.state_dir().join("catalog-nomad.json");
     let saved = async || fs::read_to_string(&file).is_ok_and(|saved| saved.contains(text));
     eventually(&format!("{text} to be saved"), saved).await;
-}
-
-/// Passes requests on to Nomad, but can refuse those for checks, as for a node that is cut off.
-struct Front {
-    url: String,
-    checks_status: Arc<AtomicU16>,
-    _task: AbortOnDropHandle<std::io::Result<()>>,
-}
-
-impl Front {
-    async fn of(nomad: &Nomad) -> Self {
-        let checks_status = Arc::new(AtomicU16::new(200));
-        let (client, target, status) = (client(), nomad.url(), checks_status.clone());
-        let pass = async move |uri: Uri| {
-            let status = StatusCode::from_u16(status.load(Ordering::Relaxed)).unwrap();
-            if uri.path().ends_with("/checks") && !status.is_success() {
-                return status.into_response();
-            }
-            let reply = client.get(format!("{target}{uri}")).send().await.unwrap();
-            let (status, headers) = (reply.status(), reply.headers().clone());
-            (status, headers, Body::from_stream(reply.bytes_stream())).into_response()
-        };
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        let server = axum::serve(listener, axum::Router::new().fallback(pass));
-        let _task = AbortOnDropHandle::new(tokio::spawn(server.into_future()));
-        Self {
-            url,
-            checks_status,
-            _task,
-        }
-    }
-
-    fn answer_checks_with(&self, status: u16) {
-        self.checks_status.store(status, Ordering::Relaxed);
-    }
 }
 
 #[tokio::test]
@@ -193,19 +151,19 @@ async fn unreadable_checks_keep_the_last_verdict() {
     let mut tagway = Tagway::run().args(&["--nomad", &front.url]).start().await;
     wait_for_health(&tagway, "shop", &["passing"]).await;
 
-    front.answer_checks_with(500);
+    front.cause(Fault::Checks(500));
     nomad.deploy(&job.count(2)).await;
     tagway.wait_for_problem(&["nomad-checks", "500"]).await;
     wait_for_health(&tagway, "shop", &["critical", "passing"]).await;
 
     wait_until_saved(&tagway, r#""health":"critical""#).await;
-    front.answer_checks_with(403);
+    front.cause(Fault::Checks(403));
     tagway.restart().await;
     tagway.wait_for_problem(&["nomad-checks", "read-job"]).await;
     wait_for_source(&tagway, true).await;
     wait_for_health(&tagway, "shop", &["critical", "passing"]).await;
 
-    front.answer_checks_with(200);
+    front.mend();
     wait_for_health(&tagway, "shop", &["passing", "passing"]).await;
     eventually("no problems", async || tagway.problems().await.is_empty()).await;
 }

@@ -33,6 +33,8 @@ pub struct NomadOptions {
     pub datacenter: Option<&'static str>,
     /// More agent configuration, as HCL.
     pub hcl: String,
+    /// The RPC port of the server to join, as a client only. See `Nomad::add_client`.
+    pub server: Option<u16>,
 }
 
 pub struct Nomad {
@@ -84,6 +86,16 @@ impl Nomad {
         };
         nomad.wait_until_ready().await;
         nomad
+    }
+
+    /// A second node, in a datacenter of its own so that a job can choose it.
+    pub async fn add_client(&self, datacenter: &'static str) -> Self {
+        Self::start_with(NomadOptions {
+            datacenter: Some(datacenter),
+            server: Some(self.ports.rpc.number()),
+            ..NomadOptions::default()
+        })
+        .await
     }
 
     /// Kills the agent. Its tasks run on, and its ports stay reserved for `restart`.
@@ -308,7 +320,11 @@ fn spawn(folder: &Path, options: &NomadOptions) -> Process {
     let mut command = Command::new(program(options));
     command.env_clear().current_dir(folder);
     command.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
-    command.args(["agent", "-dev", "-config=agent.hcl", "-config=more.hcl"]);
+    command.args(["agent", "-config=agent.hcl", "-config=more.hcl"]);
+    match options.server {
+        Some(port) => command.args(["-client", &format!("-servers=127.0.0.1:{port}")]),
+        None => command.arg("-dev"),
+    };
     Process::spawn(command)
 }
 

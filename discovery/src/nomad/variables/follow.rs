@@ -10,16 +10,16 @@ use tagway_config::Problem;
 use tokio::time::Instant;
 
 use super::ledger::{Entry, Hold, Variable};
+use super::watch::{Listing, Watch};
 use super::{Error, Namespaces, Store};
 use crate::Feed;
 use crate::backoff::{self, Pace};
-use crate::nomad::follower::visible_namespaces;
+use crate::nomad::access::visible_namespaces;
+use crate::nomad::client::READS_AT_ONCE;
+use crate::nomad::lag::Lag;
 use crate::nomad::records::service_key;
 
 const FIRST_READ: &str = "policy";
-/// Short, since a token that gains or loses a right wakes no query.
-const WAIT: Duration = Duration::from_secs(10);
-const READS_AT_ONCE: usize = 4;
 /// A name to try the right to read on. It need not exist.
 const PROBE: &str = "tagway";
 
@@ -44,10 +44,23 @@ impl Store {
 
     async fn follow_namespace(self: Arc<Self>, namespace: String, first_read: Arc<FirstRead>) {
         let mut pace = Pace::new(Duration::from_millis(25), 4);
-        let (mut index, mut failures, mut first_read) = (None, 0, Some(first_read));
+        let lag = Lag::start(
+            &self.feed,
+            format!("nomad/variables/lag/{namespace}"),
+            format!("the policies in the Nomad namespace {namespace}"),
+        );
+        let mut watch = Watch::new(&self, &namespace, lag.clone());
+        let (mut last, mut failures, mut first_read) = (None, 0, Some(first_read));
         loop {
-            // An error leaves no index: Nomad may be back with a lower one.
-            let outcome = self.read_changes(&namespace, index.take()).await;
+            // An error leaves no listing to wait on: Nomad may be back with a lower index.
+            let outcome = self.read_changes(&namespace, &mut watch, last.take()).await;
+            match &outcome {
+                Err(error) if !error.is(StatusCode::FORBIDDEN) => {
+                    lag.record_read_error(error.to_string());
+                }
+                // A denial has a problem of its own.
+                _ => lag.confirm(),
+            }
             let denied = match &outcome {
                 Ok(_) => self.silent_denial(&namespace).await,
                 Err(error) => error.is(StatusCode::FORBIDDEN).then(|| error.clone()),
@@ -64,9 +77,9 @@ impl Store {
             }
             self.feed
                 .set_problem(&format!("nomad/variables/{namespace}"), problem);
-            (index, failures) = match outcome {
+            (last, failures) = match outcome {
                 // A blocking query keeps the rights that it began with, so it would miss a grant.
-                Ok(index) if !is_denied => (Some(index), 0),
+                Ok(listing) if !is_denied => (Some(listing), 0),
                 _ => (None, failures + 1),
             };
             let pause = if failures > 0 {
@@ -102,17 +115,17 @@ impl Store {
         denial
     }
 
-    /// Returns the index to wait on next.
-    async fn read_changes(&self, namespace: &str, after: Option<u64>) -> Result<u64, Error> {
-        let url = self.client.url(
-            ["vars"],
-            &[("namespace", namespace), ("prefix", &self.prefix)],
-        );
-        let reply = match after {
-            Some(index) => self.client.watch(url, index, WAIT).await?,
-            None => self.client.get(url).await?,
-        };
-        let (index, mut listed) = (reply.index()?, reply.json::<Vec<Variable>>()?);
+    /// Returns the listing to wait on next.
+    async fn read_changes(
+        &self,
+        namespace: &str,
+        watch: &mut Watch<'_>,
+        last: Option<Listing>,
+    ) -> Result<Listing, Error> {
+        let listing = watch.next(last.as_ref()).await?;
+        // After a break or a fall, the same index may stand for another write.
+        let is_continuous = last.is_some_and(|last| last.index <= listing.index);
+        let mut listed = listing.variables.clone();
         // Of two paths that differ only in letter case, the one written last counts.
         listed.sort_by_key(|variable| variable.modify_index);
         let listed: BTreeMap<_, _> = listed
@@ -126,7 +139,7 @@ impl Store {
         for (service, variable) in listed {
             let before = known.remove(&service);
             let is_current = |entry: &Entry| {
-                after.is_some()
+                is_continuous
                     && entry.hold.is_none()
                     && entry.variable.modify_index == variable.modify_index
             };
@@ -143,18 +156,17 @@ impl Store {
         );
 
         let reads = stream::iter(to_read).map(|(service, place, before)| async move {
-            Ok((service, self.read_entry(place, before, index).await?))
+            Ok((service, self.read_entry(place, before).await?))
         });
         let changes = reads.buffer_unordered(READS_AT_ONCE).try_collect().await?;
         self.ledger.lock().apply(changes);
-        Ok(index)
+        Ok(listing)
     }
 
     async fn read_entry(
         &self,
         place: Variable,
         before: Option<Entry>,
-        index: u64,
     ) -> Result<Option<Entry>, Error> {
         let held = |entry: Entry, hold| Entry {
             hold: Some(hold),
@@ -162,10 +174,15 @@ impl Store {
         };
         match self.read(&place).await {
             Ok(Some(variable)) => Ok(Some(Entry::new(variable))),
-            // A deletion would have raised the index past the Variable's own.
-            Ok(None) => Ok(before
-                .filter(|entry| index <= entry.variable.modify_index)
-                .map(|entry| held(entry, Hold::Lost))),
+            Ok(None) => {
+                let Some(entry) = before else {
+                    return Ok(None);
+                };
+                // A deletion raises the index of all Variables past the Variable's own, for good.
+                // The index is read anew, since the listing may be from before the deletion.
+                let index = self.index(&place.namespace).await?;
+                Ok((index <= entry.variable.modify_index).then(|| held(entry, Hold::Lost)))
+            }
             Err(error) if error.is(StatusCode::FORBIDDEN) => Ok(Some(held(
                 before.unwrap_or_else(|| Entry::new(place)),
                 Hold::Denied,

@@ -76,10 +76,18 @@ impl Entry {
 
 impl Ledger {
     pub fn new(feed: Feed, saved: &Saved) -> Self {
-        Self {
+        let mut ledger = Self {
             feed,
-            entries: saved.bookmark(BOOKMARK),
+            entries: BTreeMap::new(),
+        };
+        // The file may have been saved between a change to the ledger and the same change to the
+        // policies. The ledger decides: no read would ever delete a policy that it lacks.
+        let mut changes: BTreeMap<String, Option<Entry>> = saved.bookmark(BOOKMARK);
+        for service in saved.policies.keys() {
+            changes.entry(service.clone()).or_default();
         }
+        ledger.apply(changes.into_iter().collect());
+        ledger
     }
 
     /// `None` is a deletion. All the changes reach the consumer together.
@@ -114,6 +122,28 @@ impl Ledger {
 mod tests {
     use super::*;
     use crate::testing::released_catalog;
+
+    #[tokio::test]
+    async fn a_saved_policy_that_the_ledger_had_deleted_is_withdrawn() {
+        let mut saved = released_catalog("nomad/state/catalog-nomad.json");
+        let policy = saved.policies["shop"].clone();
+        saved.policies.insert("deleted".into(), policy.clone());
+        let feed = Feed::default();
+        feed.publish_policies(saved.policies.clone());
+        Ledger::new(feed.clone(), &saved);
+        let policies = feed.changes().await.policies;
+        assert_eq!(policies["deleted"], PolicyKeys::new());
+        assert_eq!(policies["shop"], policy);
+    }
+
+    #[test]
+    fn a_saved_hold_is_listed_again() {
+        let saved = released_catalog("nomad/after-data-loss/catalog-nomad.json");
+        let feed = Feed::default();
+        Ledger::new(feed.clone(), &saved);
+        let kinds: Vec<_> = feed.problems().into_iter().map(|one| one.kind).collect();
+        assert_eq!(kinds, ["policy-held"; 3]);
+    }
 
     #[test]
     fn the_released_bookmark_is_read() {

@@ -2,6 +2,7 @@
 
 mod follow;
 mod ledger;
+mod watch;
 
 use std::sync::Arc;
 
@@ -15,6 +16,9 @@ use crate::feed::Saved;
 use crate::{Feed, PolicyKeys, WriteError, backoff};
 
 const ATTEMPTS: u32 = 8;
+/// An item that keeps a restored Variable in being after its policy is cleared. A replica that
+/// holds what Nomad lost cannot see a deletion, since to it the Variable is missing either way.
+const RESTORED_ITEM: &str = "tagway-restored";
 
 pub(super) struct Store {
     client: Arc<Client>,
@@ -62,7 +66,7 @@ impl Store {
         )?;
         let lost = known.filter(|known| known.hold == Some(Hold::Lost));
         let failed = |error: Error| {
-            let right = "the right to read and write this Variable";
+            let right = "the rights to read, write and destroy this Variable";
             WriteError::Store(error.needing(right, &place.namespace).to_string())
         };
         for attempt in 1..=ATTEMPTS {
@@ -72,11 +76,15 @@ impl Store {
             let mut policy = in_force.map(Variable::policy).unwrap_or_default();
             edit(&mut policy).map_err(WriteError::Refused)?;
 
+            let restores = stored.is_none() && lost.is_some();
             let (modify_index, mut items) = stored
                 .map(|v| (v.modify_index, v.items))
                 .unwrap_or_default();
             items.retain(|name, _| policy_key(name).is_none());
             items.extend(policy.clone());
+            if restores {
+                items.insert(RESTORED_ITEM.to_owned(), "true".to_owned());
+            }
             let variable = Variable {
                 modify_index,
                 items,
@@ -87,13 +95,7 @@ impl Store {
                     backoff::wait(backoff::pause_after(attempt) / 4).await
                 }
                 Err(error) => return Err(failed(error)),
-                Ok(()) => {
-                    // Clearing what Nomad had lost changes nothing there, so no watch will tell.
-                    if lost.is_some() && policy.is_empty() {
-                        self.ledger.lock().apply(vec![(service.to_owned(), None)]);
-                    }
-                    return Ok(policy);
-                }
+                Ok(()) => return Ok(policy),
             }
         }
         Err(WriteError::Store(format!(

@@ -1,18 +1,19 @@
 //! What Nomad has: one full list, kept current by the events that came after it.
 
+mod repair;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 
-use super::client::{Client, Error, Reply};
+pub(super) use self::repair::{ReadPlan, Readings};
+use super::client::{Client, Error, READS_AT_ONCE};
 use super::events::{Change, Event};
 use super::records::{Allocation, Registration, service_key};
 use super::settings::Namespaces;
 use crate::Selector;
 use crate::endpoint::or_default;
-
-const READS_AT_ONCE: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Catalog {
@@ -22,25 +23,28 @@ pub(super) struct Catalog {
     pub index: u64,
     services: BTreeMap<String, Service>,
     /// By the `?namespace=` that was listed.
-    listed_at: HashMap<String, ListIndexes>,
+    listed_at: HashMap<String, Indexes>,
+    /// Outlives the service, so that a late event cannot bring back what a read found gone.
+    read_at: HashMap<Name, u64>,
     /// The keys of the services that each allocation has registered.
     keys: HashMap<String, BTreeSet<String>>,
 }
 
-struct ListIndexes {
-    allocations: u64,
-    services: u64,
+/// The indexes of Nomad's two tables.
+#[derive(Clone, Copy)]
+pub(super) struct Indexes {
+    pub allocations: u64,
+    pub services: u64,
 }
 
 /// A namespace and a name. Names that differ only in letter case are one service to tagway.
-type Name = (String, String);
+pub(super) type Name = (String, String);
 
 #[derive(Default)]
 struct Service {
     followed: bool,
     /// The names that were listed and have yet to be read, with their tags.
     unread: BTreeMap<Name, Vec<String>>,
-    read_at: BTreeMap<Name, u64>,
     registrations: BTreeMap<String, Registration>,
 }
 
@@ -78,8 +82,8 @@ impl Catalog {
         let (mut catalog, mut remembered) = (Self::default(), HashSet::new());
         for scope in namespaces.names() {
             let (allocations, services) = tokio::try_join!(
-                get(client, &["allocations"], &scope),
-                get(client, &["services"], &scope),
+                client.get_in(&scope, &["allocations"]),
+                client.get_in(&scope, &["services"]),
             )?;
             for allocation in allocations.json::<Vec<Allocation>>()? {
                 remembered.insert(allocation.id.clone());
@@ -97,7 +101,7 @@ impl Catalog {
                     (service.or_default().unread).insert((namespace.clone(), service_name), tags);
                 }
             }
-            let indexes = ListIndexes {
+            let indexes = Indexes {
                 allocations: allocations.index()?,
                 services: services.index()?,
             };
@@ -105,6 +109,15 @@ impl Catalog {
             catalog.listed_at.insert(scope, indexes);
         }
         Ok((catalog, remembered))
+    }
+
+    /// The indexes up to which the lists of all namespaces are complete.
+    pub fn listed_indexes(&self) -> Indexes {
+        let lists = || self.listed_at.values();
+        Indexes {
+            allocations: lists().map(|list| list.allocations).min().unwrap_or(0),
+            services: lists().map(|list| list.services).min().unwrap_or(0),
+        }
     }
 
     pub fn service_keys(&self) -> BTreeSet<String> {
@@ -154,7 +167,7 @@ impl Catalog {
             .flat_map(|service| service.unread.keys().cloned())
             .collect();
         let reads = unread.into_iter().map(|name| async move {
-            let reply = get(client, &["service", &name.1], &name.0).await?;
+            let reply = client.get_in(&name.0, &["service", &name.1]).await?;
             Ok::<_, Error>((name, reply.index()?, reply.json::<Vec<Registration>>()?))
         });
         let mut reads = stream::iter(reads).buffer_unordered(READS_AT_ONCE);
@@ -167,7 +180,8 @@ impl Catalog {
                 .registrations
                 .retain(|_, old| old.service_name != name.1);
             service.unread.remove(&name);
-            service.read_at.insert(name, index);
+            self.read_at.insert(name, index);
+            self.index = self.index.max(index);
             registrations.into_iter().for_each(|new| self.register(new));
         }
         Ok(())
@@ -181,11 +195,7 @@ impl Catalog {
                 Change::Allocation(allocation) => {
                     let listed = self.listed_at(&allocation.namespace, namespaces);
                     if listed.is_some_and(|listed| index > listed.allocations) {
-                        touched
-                            .services
-                            .extend(self.services_of(&allocation.id).cloned());
-                        touched.allocations.insert(allocation.id.clone());
-                        self.set_allocation(allocation);
+                        self.change_allocation(allocation, &mut touched);
                     }
                 }
                 Change::Registered(new) if self.is_news(&new, index, namespaces) => {
@@ -225,7 +235,7 @@ impl Catalog {
         .filter(move |registration| registration.allocation == allocation)
     }
 
-    fn listed_at(&self, namespace: &str, namespaces: &Namespaces) -> Option<&ListIndexes> {
+    fn listed_at(&self, namespace: &str, namespaces: &Namespaces) -> Option<&Indexes> {
         self.listed_at.get(match namespaces {
             Namespaces::All => Namespaces::WILDCARD,
             Namespaces::Named(_) => namespace,
@@ -233,13 +243,17 @@ impl Catalog {
     }
 
     fn is_news(&self, registration: &Registration, index: u64, namespaces: &Namespaces) -> bool {
-        let name = (
-            registration.namespace.clone(),
-            registration.service_name.clone(),
-        );
-        let read_at = (self.services.get(&registration.key())).and_then(|s| s.read_at.get(&name));
+        let name = registration.name();
+        let read_at = self.read_at.get(&name);
         let listed = self.listed_at(&name.0, namespaces);
         listed.is_some_and(|listed| index > *read_at.unwrap_or(&listed.services))
+    }
+
+    fn change_allocation(&mut self, allocation: Allocation, touched: &mut Touched) {
+        let services = self.services_of(&allocation.id).cloned();
+        touched.services.extend(services);
+        touched.allocations.insert(allocation.id.clone());
+        self.set_allocation(allocation);
     }
 
     fn set_allocation(&mut self, allocation: Allocation) {
@@ -277,11 +291,6 @@ impl Catalog {
     }
 }
 
-async fn get(client: &Client, path: &[&str], namespace: &str) -> Result<Reply, Error> {
-    let url = client.url(path.iter().copied(), &[("namespace", namespace)]);
-    (client.get(url).await).map_err(|error| error.needing("read-job", namespace))
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -291,7 +300,7 @@ mod tests {
     #[test]
     fn only_events_after_the_list_and_in_its_namespaces_count() {
         let mut catalog = Catalog::default();
-        let indexes = ListIndexes {
+        let indexes = Indexes {
             allocations: 20,
             services: 10,
         };
