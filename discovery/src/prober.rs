@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use reqwest::{Client, header, redirect};
+use reqwest::{Client, Method, RequestBuilder, header, redirect};
 use tagway_config::{Address, Check, Probe};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::task::JoinSet;
@@ -42,6 +42,11 @@ impl Prober {
     pub async fn probe(&self, address: &Address, check: &Check) -> Result<(), String> {
         let outcome = tokio::time::timeout(check.timeout, self.ask(address, check)).await;
         outcome.unwrap_or_else(|_| Err(format!("no answer in {:?}", check.timeout)))
+    }
+
+    /// For an HTTP check that a [`Probe`] cannot express. The caller sets the time limit.
+    pub(crate) fn request(&self, method: Method, url: &str) -> RequestBuilder {
+        self.0.request(method, url)
     }
 
     async fn ask(&self, address: &Address, check: &Check) -> Result<(), String> {
