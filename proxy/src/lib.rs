@@ -3,6 +3,8 @@
 //! To follow a catalog change, read `control/reconciler.rs`, then `control/model.rs`.
 //! A module imports only those that are declared above it here, and a test holds that.
 
+mod clock;
+
 mod control;
 
 mod rollout;
@@ -16,6 +18,9 @@ mod admin;
 mod server;
 
 mod cli;
+
+#[cfg(test)]
+mod simulation;
 
 pub use cli::main;
 #[doc(hidden)]

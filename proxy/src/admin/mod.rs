@@ -36,6 +36,7 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use crate::clock;
 use crate::control::{PolicyStore, Published, Snapshot};
 use crate::rollout::Rollouts;
 use access::Caller;
@@ -67,10 +68,10 @@ impl Admin {
         self.published.load().loaded && !self.engine.is_shutting_down()
     }
 
-    fn problems(&self, snapshot: &Snapshot) -> Vec<Problem> {
+    pub fn problems(&self, snapshot: &Snapshot) -> Vec<Problem> {
         let mut problems = self.feed.problems();
         problems.extend(snapshot.problems().cloned());
-        problems.extend(self.published.drains.problems(Instant::now()));
+        problems.extend(self.published.drains.problems(clock::now()));
         problems.sort();
         // A clash is found once on each listener.
         problems.dedup();

@@ -14,6 +14,7 @@ use super::model::Model;
 use super::probes::Probes;
 use super::users_files::FileWatchers;
 use super::{AdminPort, Published};
+use crate::clock;
 
 pub struct Reconciler {
     model: Model,
@@ -35,7 +36,7 @@ pub struct Reconciler {
 impl Reconciler {
     pub fn new(mut config: watch::Receiver<Arc<Config>>, usage: Usage) -> Self {
         let mut model = Model::new(config.borrow_and_update().clone(), usage);
-        let first = model.rebuild(Instant::now()).snapshot;
+        let first = model.rebuild(clock::now()).snapshot;
         let (admin_port, admin_bound) = mpsc::channel(1);
         let (refresh, refreshed) = mpsc::unbounded_channel();
         let (ping, pinged) = mpsc::channel(1);
@@ -108,9 +109,9 @@ impl Reconciler {
         if self.model.needs_host_addresses() {
             self.model.set_host_addresses(host_addresses());
         }
-        let now = Instant::now();
+        let now = clock::now();
         let rebuilt = self.model.rebuild(now);
-        self.published.rebuilds.record(now.elapsed());
+        self.published.rebuilds.record(clock::now() - now);
         let old = self.published.swap(rebuilt.snapshot);
         let new = self.published.load();
         for name in &rebuilt.services {
@@ -129,7 +130,7 @@ impl Reconciler {
     }
 
     fn advance_drains(&self) -> Option<Instant> {
-        (self.published.drains).advance(&self.published.load(), Instant::now())
+        (self.published.drains).advance(&self.published.load(), clock::now())
     }
 }
 

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 
 use super::drains::Drains;
 use super::{Member, Trial};
+use crate::clock;
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -140,7 +141,7 @@ impl Published {
     /// Waits for a snapshot newer than `seen`. False if `deadline` comes first.
     pub async fn newer_than(&self, seen: u64, deadline: Instant) -> bool {
         let newer = self.until(|| self.load().generation > seen);
-        Instant::now() < deadline
+        clock::now() < deadline
             && tokio::time::timeout_at(deadline.into(), newer)
                 .await
                 .is_ok()

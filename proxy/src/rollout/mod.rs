@@ -18,7 +18,6 @@ mod webhook;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use tagway_config::{Phase, Policy, Problem, Rollout, Split};
 use tagway_discovery::{Feed, Nomad, PolicyKeys, SharedStore, WriteError};
@@ -30,6 +29,7 @@ use counts::{Peers, Period};
 pub use told::Told;
 pub use view::{RolloutView, SideView};
 
+use crate::clock::unix_millis as now;
 use crate::control::{PolicyStore, Published, Service};
 
 pub struct Rollouts {
@@ -137,10 +137,4 @@ impl Rollouts {
         let key = format!("rollout {key} {}", service.unwrap_or_default());
         self.feed.set_problem(&key, problem);
     }
-}
-
-/// In Unix milliseconds.
-fn now() -> u64 {
-    let since = SystemTime::now().duration_since(UNIX_EPOCH);
-    since.unwrap_or_default().as_millis() as u64
 }

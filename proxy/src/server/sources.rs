@@ -3,7 +3,8 @@
 use anyhow::Context;
 use tagway_config::{Colors, Config, Dialect, Switch, TAG_PREFIX};
 use tagway_discovery::{
-    Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector, Usage,
+    Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector,
+    SettingError, Usage,
 };
 use tokio::sync::watch;
 
@@ -21,6 +22,18 @@ pub struct Sources {
 
 impl Sources {
     pub fn start(config: &Config, feed: &Feed, usage: &Usage) -> anyhow::Result<Self> {
+        let (consul, nomad) = (ConsulSettings::from_env, NomadSettings::from_env);
+        Self::start_with(config, feed, usage, consul, nomad)
+    }
+
+    /// Each of the two functions takes the configured URL, and says how to reach that server.
+    pub fn start_with(
+        config: &Config,
+        feed: &Feed,
+        usage: &Usage,
+        reach_consul: impl FnOnce(Option<&str>) -> Result<ConsulSettings, SettingError>,
+        reach_nomad: impl FnOnce(Option<&str>) -> Result<NomadSettings, SettingError>,
+    ) -> anyhow::Result<Self> {
         let startup = &config.startup;
         let state_dir = startup.state_dir.as_deref();
         feed.prepare_for_outages(startup.hold_grace, state_dir);
@@ -31,8 +44,7 @@ impl Sources {
         let nomad = match &startup.nomad {
             Switch::Off => None,
             Switch::On(url) => {
-                let mut settings =
-                    NomadSettings::from_env(url.as_deref()).context("cannot use Nomad")?;
+                let mut settings = reach_nomad(url.as_deref()).context("cannot use Nomad")?;
                 settings.namespaces = startup.nomad_namespaces.clone();
                 settings.policy_prefix =
                     (startup.consul == Switch::Off).then(|| startup.kv_prefix.clone());
@@ -52,8 +64,7 @@ impl Sources {
                 )),
             },
             Switch::On(url) => {
-                let mut settings =
-                    ConsulSettings::from_env(url.as_deref()).context("cannot use Consul")?;
+                let mut settings = reach_consul(url.as_deref()).context("cannot use Consul")?;
                 settings.kv_prefix = startup.kv_prefix.clone();
                 settings.max_connections = startup.consul_connections;
                 settings.fabio_path = fabio_path.subscribe();

@@ -4,7 +4,7 @@ mod edit;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::Json;
 use axum::body::Bytes;
@@ -19,6 +19,7 @@ use super::error::parse_body;
 use super::reads::ServiceName;
 use super::views::{ColorsView, ServiceView};
 use super::{Admin, ApiError, Caller, Shared};
+use crate::clock;
 use crate::control::Service;
 use edit::Edit;
 
@@ -207,7 +208,7 @@ impl Admin {
         keys: &PolicyKeys,
     ) -> Result<Arc<Service>, ApiError> {
         let written = Policy::read(keys, &before.policy, &self.colors()).0;
-        let deadline = Instant::now() + WAIT_FOR_EFFECT;
+        let deadline = clock::now() + WAIT_FOR_EFFECT;
         loop {
             let generation = self.published.load().generation;
             let service = self.service(&before.name)?;

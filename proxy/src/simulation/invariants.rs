@@ -1,0 +1,408 @@
+//! What must hold in every seed, with the bounds.
+//!
+//! A change is *overdue* at a replica once [`CALM_BOUND`] has passed, or [`FAULT_BOUND`] if the
+//! replica met a fault meanwhile. It is not overdue while the replica *says that it is behind*, nor
+//! for [`CALM_BOUND`] after that. A replica says so by a failure in its source's status, or by a
+//! problem. A problem that blames the server counts only if the server has given it cause.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use tagway_config::{Phase, Policy, Problem, Role};
+use tagway_discovery::Source;
+
+use super::fleet::{Instance, Stage};
+use super::history::{Version, describe};
+use super::operator::{Action, Command, short_name};
+use super::replica::Replica;
+use super::setup::{BUSY_SERVICES, HOLD_GRACE};
+use super::world::{Server, World};
+use crate::control::{has_colors_of, mark};
+
+/// tagway's half second, and as much again for the steps of the clocks and the network.
+pub const CALM_BOUND: Duration = Duration::from_secs(1);
+/// tagway notices a watch that hangs or lags within 5 s.
+pub const FAULT_BOUND: Duration = Duration::from_secs(6);
+/// After a fault has ended, a replica may still be pausing between its tries.
+const AFTERMATH: Duration = Duration::from_secs(2);
+/// A watch that began without a right lasts for up to this long after the right is back.
+const DENIAL_AFTERMATH: Duration = Duration::from_secs(32);
+/// From the end of all faults and deploys. A hold may take all of its grace.
+pub const AGREEMENT_BOUND: Duration = HOLD_GRACE.saturating_add(FAULT_BOUND);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Invariant {
+    /// A request goes to a color, a canary or a drained instance only if the stored policy allows
+    /// that, or an earlier one did whose replacement is not overdue.
+    TrafficFollowsPolicy,
+    /// A replica has the stored policy, or an earlier one whose replacement is not overdue. While it
+    /// runs, it never goes back to an earlier one.
+    PolicyIsCurrent,
+    /// The same, where the replica has a split or a drain that was deleted. Nor does a replica store
+    /// a split or a drain that no command asked for.
+    DeletedPolicyStaysDeleted,
+    /// An instance gets no request before it is healthy, nor once its leaving is overdue.
+    LeftInstanceGetsNothing,
+    /// A write that was answered with 200 is in the store, and no replica undoes it unasked.
+    AcknowledgedWriteIsKept,
+    /// Within [`AGREEMENT_BOUND`], every replica has the stored policy and serves exactly the healthy
+    /// instances, and none says that it is behind.
+    ReplicasAgree,
+    NothingPanics,
+}
+
+#[derive(Debug, Clone)]
+pub struct Violation {
+    pub invariant: Invariant,
+    pub detail: String,
+}
+
+/// Judges one replica, from its start to its end.
+pub struct Observer {
+    host: usize,
+    /// For each service with policy, the oldest version that the replica may still have.
+    oldest_version: [usize; BUSY_SERVICES],
+    /// When it last said that it is behind with each of these.
+    behind_on_policy: Option<Duration>,
+    behind_on_instances: Option<Duration>,
+    behind_on_allocations: Option<Duration>,
+    /// What it says, for the trace.
+    says: BTreeSet<String>,
+}
+
+impl Observer {
+    pub fn new(host: usize) -> Self {
+        Self {
+            host,
+            oldest_version: [0; BUSY_SERVICES],
+            behind_on_policy: None,
+            behind_on_instances: None,
+            behind_on_allocations: None,
+            says: BTreeSet::new(),
+        }
+    }
+
+    /// Reads the replica's status, and checks its policy.
+    pub fn look(&mut self, world: &World, replica: &Replica) {
+        self.read_status(world, replica);
+        let snapshot = replica.admin.published.load();
+        for service in 0..BUSY_SERVICES {
+            if let Some(known) = snapshot.services.get(&*world.setup.services[service].key) {
+                self.check_policy(world, service, &known.policy);
+            }
+        }
+    }
+
+    pub fn check_request(&mut self, world: &World, replica: &Replica, instance: &Instance) {
+        if self.judge_request(world, replica, instance).is_none() {
+            return;
+        }
+        // The request may have waited, and the status may have changed meanwhile.
+        self.read_status(world, replica);
+        if let Some((invariant, cause)) = self.judge_request(world, replica, instance) {
+            let (host, name) = (&world.hosts[self.host].name, &instance.name);
+            world.violate(
+                invariant,
+                format!("{host} sent a request to {name}, {cause}"),
+            );
+        }
+    }
+
+    fn judge_request(
+        &self,
+        world: &World,
+        replica: &Replica,
+        instance: &Instance,
+    ) -> Option<(Invariant, String)> {
+        if instance.stage < Stage::Healthy {
+            let cause = "which has never been healthy".into();
+            return Some((Invariant::LeftInstanceGetsNothing, cause));
+        }
+        if let Some(left_at) = instance.left_at
+            && self.is_overdue(world, left_at, self.behind_on_instances)
+        {
+            let cause = format!("which left {:?} ago", world.now() - left_at);
+            return Some((Invariant::LeftInstanceGetsNothing, cause));
+        }
+        if instance.service >= BUSY_SERVICES {
+            return None;
+        }
+        // A replica that cannot hear Nomad cannot tell a canary from the others.
+        let is_canary = world.is_canary(instance) && !is_recent(world, self.behind_on_allocations);
+        let canary_mark = is_canary.then(|| mark_of(world, replica, instance));
+        let history = world.history.lock();
+        let versions = history.of(instance.service);
+        let mut tolerated = (self.oldest_version[instance.service]..versions.len())
+            .rev()
+            .take_while(|number| !self.is_outdated(world, versions, *number));
+        if tolerated.any(|it| allows(&versions[it].policy, instance, canary_mark.as_deref())) {
+            return None;
+        }
+        let policy = describe(history.latest(instance.service));
+        let cause = format!("which the policy {policy} does not allow");
+        Some((Invariant::TrafficFollowsPolicy, cause))
+    }
+
+    fn check_policy(&mut self, world: &World, service: usize, policy: &Policy) {
+        let history = world.history.lock();
+        let versions = history.of(service);
+        let mut matching = (self.oldest_version[service]..versions.len())
+            .filter(|number| versions[*number].policy == *policy);
+        if let Some(oldest) = matching.next() {
+            self.oldest_version[service] = oldest;
+            if !self.is_outdated(world, versions, matching.next_back().unwrap_or(oldest)) {
+                return;
+            }
+        }
+        let latest = history.latest(service);
+        let has_deleted_key = policy.split.is_some() && latest.split.is_none()
+            || !drains(policy).is_subset(&drains(latest));
+        let invariant = if has_deleted_key {
+            Invariant::DeletedPolicyStaysDeleted
+        } else {
+            Invariant::PolicyIsCurrent
+        };
+        let detail = format!(
+            "{} has {} for {}, whose policy has been {} for {:?}",
+            world.hosts[self.host].name,
+            describe(policy),
+            world.setup.services[service].key,
+            describe(latest),
+            world.now() - versions[versions.len() - 1].since,
+        );
+        world.violate(invariant, detail);
+    }
+
+    fn is_outdated(&self, world: &World, versions: &[Version], number: usize) -> bool {
+        let replacement = versions.get(number + 1);
+        replacement.is_some_and(|it| self.is_overdue(world, it.since, self.behind_on_policy))
+    }
+
+    fn is_overdue(&self, world: &World, changed_at: Duration, behind: Option<Duration>) -> bool {
+        let disturbed_at = world.hosts[self.host].exposure.lock().disturbed_at;
+        let met_a_fault = disturbed_at + AFTERMATH >= changed_at;
+        let bound = if met_a_fault { FAULT_BOUND } else { CALM_BOUND };
+        world.now() > changed_at + bound && !is_recent(world, behind)
+    }
+
+    fn read_status(&mut self, world: &World, replica: &Replica) {
+        let (admin, now) = (&replica.admin, Some(world.now()));
+        let mut says = BTreeSet::new();
+        for status in admin.feed.sources() {
+            if status.failure.is_none() {
+                continue;
+            }
+            says.insert(format!("{} fails", status.source.name()));
+            if status.source == Source::Nomad {
+                self.behind_on_allocations = now;
+            }
+            if (status.source == Source::Consul) == (world.primary() == Server::Consul) {
+                (self.behind_on_policy, self.behind_on_instances) = (now, now);
+            }
+        }
+        let exposure = world.hosts[self.host].exposure.lock();
+        let within = |at: Option<Duration>, span| at.is_some_and(|at| world.now() <= at + span);
+        let was_denied = within(exposure.denied_at, DENIAL_AFTERMATH);
+        let lost_state = exposure.state_lost_at.is_some();
+        for Problem { kind, .. } in admin.problems(&admin.published.load()) {
+            match kind.as_str() {
+                "source-lagging" => {
+                    (self.behind_on_policy, self.behind_on_instances) = (now, now);
+                    self.behind_on_allocations = now;
+                }
+                "policy-denied" | "policy-held" if was_denied => self.behind_on_policy = now,
+                "consul-unreadable" => self.behind_on_instances = now,
+                "instance-held" | "consul-no-services" | "consul-no-instances"
+                    if was_denied || lost_state =>
+                {
+                    self.behind_on_instances = now;
+                }
+                _ => {}
+            }
+            says.insert(kind);
+        }
+        if says != self.says {
+            let host = &world.hosts[self.host].name;
+            world.log(format_args!("{host} says {:?}", Vec::from_iter(&says)));
+            self.says = says;
+        }
+    }
+}
+
+fn is_recent(world: &World, at: Option<Duration>) -> bool {
+    at.is_some_and(|at| world.now() <= at + CALM_BOUND)
+}
+
+/// How a rollout's list of members names the instance.
+fn mark_of(world: &World, replica: &Replica, instance: &Instance) -> String {
+    let snapshot = replica.admin.published.load();
+    let service = &snapshot.services[&*world.setup.services[instance.service].key];
+    let mut members = service.members.iter();
+    let member = members.find(|member| member.instance.id == instance.id);
+    member.map(mark).unwrap_or_default()
+}
+
+/// The documented rules, stated apart from the code that routes by them.
+fn allows(policy: &Policy, instance: &Instance, canary_mark: Option<&str>) -> bool {
+    if policy.drained.contains(&instance.id, &instance.node) {
+        return false;
+    }
+    let in_split = |pool: &str| {
+        let mut weights = policy.split.iter().flat_map(|split| split.weights());
+        weights.any(|(name, weight)| name.to_string() == pool && *weight > 0.0)
+    };
+    if let Some(mark) = canary_mark {
+        return match policy
+            .rollout
+            .as_ref()
+            .filter(|it| it.members.contains(mark))
+        {
+            Some(rollout) if rollout.is_live() => true,
+            Some(rollout) if rollout.phase == Phase::Failed => false,
+            _ => in_split("canary"),
+        };
+    }
+    let Some(color) = instance.version.color else {
+        return true;
+    };
+    let trial = policy.rollout.as_ref();
+    let trial = trial.filter(|rollout| rollout.is_live() && has_colors_of(policy, rollout));
+    if let Some((live, stage)) = trial.and_then(|rollout| rollout.colors.as_ref()) {
+        return color == live || color == stage;
+    }
+    match (&policy.split, policy.colors.get(&Role::Live)) {
+        (Some(_), _) => in_split(color),
+        (None, live) => live.is_none_or(|live| live.to_string() == color),
+    }
+}
+
+fn drains(policy: &Policy) -> BTreeSet<&str> {
+    policy.drained.entries().collect()
+}
+
+/// Checks that each change that the host's replica has stored was asked of it, or is a rollout's.
+pub fn check_write(world: &World, host: usize, service: usize, before: &Policy, after: &Policy) {
+    let commands = world.hosts[host].commands.lock().clone();
+    let of_service = commands.iter().filter(|command| command.service == service);
+    let asked: Vec<_> = of_service.map(|command| &command.action).collect();
+    let rollout_became =
+        |phase| after.rollout != before.rollout && after.rollout.iter().any(|it| it.phase == phase);
+    let switches = asked.contains(&&Action::Promote)
+        || asked.contains(&&Action::Rollback)
+        || rollout_became(Phase::Promoted);
+    let is_registered = |entry: &str| {
+        let registered = world.registered(service);
+        registered
+            .iter()
+            .any(|it| entry.starts_with(&format!("{}@", it.id)))
+    };
+    let (drained_before, drained_after) = (drains(before), drains(after));
+
+    let adds_split = after.split.is_some()
+        && after.split != before.split
+        && !asked.iter().any(|it| matches!(it, Action::Split(_)));
+    let adds_drain = drained_after
+        .difference(&drained_before)
+        .any(|entry| !asked.contains(&&Action::Drain(entry.to_string())));
+    let may_clear_split =
+        asked.contains(&&Action::ClearSplit) || switches || rollout_became(Phase::Failed);
+    let drops_split = before.split.is_some() && after.split.is_none() && !may_clear_split;
+    let drops_drain = drained_before
+        .difference(&drained_after)
+        .any(|entry| is_registered(entry) && !asked.contains(&&Action::Undrain(entry.to_string())));
+    let changes_colors = after.colors != before.colors
+        && !switches
+        && !asked.iter().any(|it| matches!(it, Action::Colors { .. }));
+    let since = |policy: &Policy| policy.rollout.as_ref().map(|rollout| rollout.since);
+    let rewinds_rollout = since(after) < since(before);
+
+    let invariant = if adds_split || adds_drain {
+        Invariant::DeletedPolicyStaysDeleted
+    } else if drops_split || drops_drain || changes_colors || rewinds_rollout {
+        Invariant::AcknowledgedWriteIsKept
+    } else {
+        return;
+    };
+    let (host, before, after) = (&world.hosts[host].name, describe(before), describe(after));
+    world.violate(
+        invariant,
+        format!("{host} stored {after} over {before} unasked"),
+    );
+}
+
+/// Checks that some version since `first_version` shows what `command` asked for.
+pub fn check_acknowledgement(world: &World, command: &Command, first_version: usize) {
+    let shows = |policy: &Policy| {
+        let color = |role| policy.colors.get(&role).map(ToString::to_string);
+        let phase = policy.rollout.as_ref().map(|rollout| rollout.phase);
+        match &command.action {
+            Action::Split(asked) => policy.split.iter().any(|split| {
+                let stored = split.to_string();
+                asked.split(' ').all(|pair| stored.contains(pair))
+            }),
+            Action::ClearSplit | Action::Promote | Action::Rollback => policy.split.is_none(),
+            Action::Colors { live, stage } => {
+                color(Role::Live).as_deref() == Some(live)
+                    && color(Role::Stage).as_deref() == Some(stage)
+            }
+            Action::Drain(entry) => drains(policy).contains(entry.as_str()),
+            Action::Undrain(entry) => !drains(policy).contains(entry.as_str()),
+            Action::Rollout("abort") => phase == Some(Phase::Failed),
+            Action::Rollout("pause") => phase == Some(Phase::Paused),
+            Action::Rollout(_) => policy.rollout.iter().any(|rollout| rollout.is_live()),
+        }
+    };
+    // There is nothing to store for an instance that has left.
+    if let Action::Drain(entry) = &command.action {
+        let registered = world.registered(command.service);
+        if !registered
+            .iter()
+            .any(|it| entry.starts_with(&format!("{}@", it.id)))
+        {
+            return;
+        }
+    }
+    let history = world.history.lock();
+    let versions = &history.of(command.service)[first_version..];
+    if !versions.iter().any(|version| shows(&version.policy)) {
+        let detail = format!("`{}` was answered with 200, and not stored", command.action);
+        world.violate(Invariant::AcknowledgedWriteIsKept, detail);
+    }
+}
+
+/// The first way in which a replica differs from the store or the fleet, if there is one.
+pub fn disagreement(world: &World) -> Option<String> {
+    for host in &world.hosts {
+        let name = &host.name;
+        let Some(replica) = host.replica() else {
+            return Some(format!("{name} does not run"));
+        };
+        let mut observer = replica.observer.lock();
+        observer.read_status(world, &replica);
+        let is_behind = |said: &&String| {
+            said.ends_with("fails") || ["source-lagging", "policy-denied"].contains(&said.as_str())
+        };
+        if let Some(said) = observer.says.iter().find(is_behind) {
+            return Some(format!("{name} still says {said:?}"));
+        }
+        let snapshot = replica.admin.published.load();
+        for (number, service) in world.setup.services.iter().enumerate() {
+            let key = &service.key;
+            let Some(known) = snapshot.services.get(&**key) else {
+                return Some(format!("{name} does not know {key}"));
+            };
+            if number < BUSY_SERVICES && *known.policy != *world.history.lock().latest(number) {
+                return Some(format!("{name} has {} for {key}", describe(&known.policy)));
+            }
+            let members = known.members.iter().filter(|it| it.serves() || it.drained);
+            let served: BTreeSet<_> = members.map(|it| short_name(&it.instance.id)).collect();
+            let registered = world.registered(number);
+            let healthy = registered.iter().filter(|it| it.stage == Stage::Healthy);
+            let healthy: BTreeSet<_> = healthy.map(|it| it.name.as_str()).collect();
+            if served != healthy {
+                return Some(format!("{name} serves {served:?} in place of {healthy:?}"));
+            }
+        }
+    }
+    None
+}

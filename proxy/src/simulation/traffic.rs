@@ -1,0 +1,76 @@
+//! Requests, as far as the control plane meets them: each is routed by the replica's real table.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use tagway_engine::routing::{Picked, Request, Ticket, dispatch};
+use tagway_engine::upstream::{Attempts, Picker};
+use tagway_wire::Headers;
+use tokio::time::sleep;
+
+use super::fleet::Stage;
+use super::replica::Replica;
+use super::setup::BUSY_SERVICES;
+use super::world::World;
+use crate::clock;
+
+const ROUND_PAUSE: Duration = Duration::from_millis(200);
+const REQUESTS_PER_ROUND: usize = 2;
+/// In one of this many rounds, one of the quiet services gets a request.
+const ROUNDS_PER_QUIET_REQUEST: u8 = 5;
+
+/// Runs among the replica's own tasks, for as long as it lives.
+pub async fn run(world: Arc<World>, replica: Arc<Replica>) {
+    let mut rng = Rng::new();
+    let quiet_services = BUSY_SERVICES..world.setup.services.len();
+    loop {
+        replica.observer.lock().look(&world, &replica);
+        let busy = (0..BUSY_SERVICES).cycle();
+        let quiet = rng.choice(quiet_services.clone());
+        let quiet = quiet.filter(|_| rng.u8(..ROUNDS_PER_QUIET_REQUEST) == 0);
+        for service in busy.take(BUSY_SERVICES * REQUESTS_PER_ROUND).chain(quiet) {
+            let host = &world.setup.services[service].host;
+            match send_request(&replica, host, rng.fork()).await {
+                Some(picked) => serve(&world, &replica, service, &picked),
+                None => world.count("requests with no instance"),
+            }
+        }
+        sleep(ROUND_PAUSE).await;
+    }
+}
+
+/// Picks an instance as the engine does, which also marks the service as used.
+async fn send_request(replica: &Replica, host: &str, mut rng: Rng) -> Option<Picked> {
+    let routes = replica.admin.engine.routes.load();
+    let (headers, ticket) = (Headers::default(), Ticket(rng.u64(..)));
+    let picker = &mut Picker {
+        attempts: &Attempts::default(),
+        settings: &routes.settings.config.upstream,
+        now: clock::now(),
+        rng,
+    };
+    let request = Request::sample(host, "/", &headers);
+    let sent = dispatch(&routes.table, &request, None, ticket, picker)?;
+    sent.instance.ok()
+}
+
+/// Has the request judged, and then tells the replica how the instance answered.
+fn serve(world: &World, replica: &Replica, service: usize, picked: &Picked) {
+    world.count("requests routed");
+    let key = &picked.endpoint.key;
+    let instance = world.fleet.lock().instances[&key.id].clone();
+    let mut observer = replica.observer.lock();
+    observer.check_request(world, replica, &instance);
+    let refuses = !matches!(instance.stage, Stage::Healthy | Stage::Leaving);
+    if refuses {
+        let control = &replica.admin.engine.control;
+        control.connection_refused(&world.setup.services[service].key, key.address);
+    }
+    if let Some(arm) = &picked.arm {
+        let mut observation = arm.observe();
+        if refuses || instance.version.is_broken {
+            observation.failed();
+        }
+    }
+}
