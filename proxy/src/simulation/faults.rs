@@ -238,6 +238,7 @@ async fn miss_a_change(world: &World, absentee: usize, rng: &mut Rng) {
 
 /// What no replica has seen cannot outlive the store, so the loss waits for a calm moment.
 async fn lose_state(world: &World, fault: Fault, rng: &mut Rng) {
+    let snapshot_time = world.now();
     let snapshot = world
         .consul
         .as_ref()
@@ -255,6 +256,15 @@ async fn lose_state(world: &World, fault: Fault, rng: &mut Rng) {
         _ => unreachable!("every platform has a server"),
     }
     history::record_loss(world);
+    let resync_delay = Duration::from_millis(rng.u64(2000..6000));
+    if fault == Fault::Restore {
+        // The snapshot lists these again, so they leave a second time when their agents notice.
+        let mut fleet = world.fleet.lock();
+        let instances = fleet.instances.values_mut();
+        for instance in instances.filter(|it| it.left_at >= Some(snapshot_time)) {
+            instance.left_at = Some(world.now() + resync_delay);
+        }
+    }
     for host in &world.hosts {
         if fault == Fault::Rebuild {
             host.wire(world.primary()).lock().reset_all();
@@ -263,7 +273,7 @@ async fn lose_state(world: &World, fault: Fault, rng: &mut Rng) {
         exposure.state_lost_at = Some(world.now());
         exposure.active_faults += 1;
     }
-    pause(rng, 2000..6000).await;
+    sleep(resync_delay).await;
     world.resync();
     for host in &world.hosts {
         host.exposure.lock().active_faults -= 1;
