@@ -12,6 +12,7 @@ mod consul_clusters;
 mod consul_health;
 mod consul_policy;
 mod consul_scale;
+mod contract;
 mod dashboard;
 mod datacenters;
 mod dialects;

@@ -212,7 +212,10 @@ impl Observer {
                 }
                 "policy-denied" | "policy-held" if was_denied => self.behind_on_policy = now,
                 "consul-unreadable" => self.behind_on_instances = now,
-                "instance-held" | "consul-no-services" | "consul-no-instances"
+                "instance-held"
+                | "consul-no-services"
+                | "consul-no-instances"
+                | "consul-filtered"
                     if was_denied || lost_state =>
                 {
                     self.behind_on_instances = now;

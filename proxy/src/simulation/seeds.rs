@@ -35,7 +35,6 @@ fn the_invariants_hold() {
     }
     let mut by_invariant = BTreeMap::<_, usize>::new();
     for failure in failures.values() {
-        println!("{}", verdict(failure));
         let invariant = failure.violation.as_ref().map(|it| it.invariant);
         *by_invariant.entry(invariant.unwrap()).or_default() += 1;
     }
@@ -64,6 +63,7 @@ fn run_all(seeds: &[u64]) -> Summary {
                 *summary.counts.entry(what.clone()).or_default() += count;
             }
             if outcome.violation.is_some() {
+                println!("{}", verdict(&outcome));
                 summary.failures.insert(*seed, outcome);
             }
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tagway_engine::routing::{Picked, Request, Ticket, dispatch};
+use tagway_engine::routing::{Dispatch, Request, Ticket, dispatch};
 use tagway_engine::upstream::{Attempts, Picker};
 use tagway_wire::Headers;
 use tokio::time::sleep;
@@ -32,31 +32,41 @@ pub async fn run(world: Arc<World>, replica: Arc<Replica>) {
         for service in busy.take(BUSY_SERVICES * REQUESTS_PER_ROUND).chain(quiet) {
             let host = &world.setup.services[service].host;
             match send_request(&replica, host, rng.fork()).await {
-                Some(picked) => serve(&world, &replica, service, &picked),
-                None => world.count("requests with no instance"),
+                Some(sent) => serve(&world, &replica, &sent),
+                None => world.count("requests with no route"),
             }
         }
         sleep(ROUND_PAUSE).await;
     }
 }
 
-/// Picks an instance as the engine does, which also marks the service as used.
-async fn send_request(replica: &Replica, host: &str, mut rng: Rng) -> Option<Picked> {
-    let routes = replica.admin.engine.routes.load();
-    let (headers, ticket) = (Headers::default(), Ticket(rng.u64(..)));
-    let picker = &mut Picker {
-        attempts: &Attempts::default(),
-        settings: &routes.settings.config.upstream,
-        now: clock::now(),
-        rng,
-    };
+/// Routes one request as the engine's `Exchange::route` does: it marks the service as used, and
+/// waits for a fresh list of instances if the one in the table may be out of date.
+async fn send_request(replica: &Replica, host: &str, mut rng: Rng) -> Option<Dispatch> {
+    let (headers, ticket, arrival) = (Headers::default(), Ticket(rng.u64(..)), clock::now());
     let request = Request::sample(host, "/", &headers);
-    let sent = dispatch(&routes.table, &request, None, ticket, picker)?;
-    sent.instance.ok()
+    loop {
+        let routes = replica.admin.engine.routes.load();
+        let picker = &mut Picker {
+            attempts: &Attempts::default(),
+            settings: &routes.settings.config.upstream,
+            now: clock::now(),
+            rng: rng.fork(),
+        };
+        let sent = dispatch(&routes.table, &request, None, ticket, picker)?;
+        drop(routes);
+        if sent.target.in_use.is_fresh(arrival) {
+            return Some(sent);
+        }
+        sent.target.in_use.wait_until_fresh(arrival).await;
+    }
 }
 
 /// Has the request judged, and then tells the replica how the instance answered.
-fn serve(world: &World, replica: &Replica, service: usize, picked: &Picked) {
+fn serve(world: &World, replica: &Replica, sent: &Dispatch) {
+    let Ok(picked) = &sent.instance else {
+        return world.count("requests with no instance");
+    };
     world.count("requests routed");
     let key = &picked.endpoint.key;
     let instance = world.fleet.lock().instances[&key.id].clone();
@@ -65,7 +75,8 @@ fn serve(world: &World, replica: &Replica, service: usize, picked: &Picked) {
     let refuses = !matches!(instance.stage, Stage::Healthy | Stage::Leaving);
     if refuses {
         let control = &replica.admin.engine.control;
-        control.connection_refused(&world.setup.services[service].key, key.address);
+        control.connection_refused(&sent.target.service, key.address);
+        sent.target.in_use.expire();
     }
     if let Some(arm) = &picked.arm {
         let mut observation = arm.observe();

@@ -1,0 +1,9 @@
+//! Keeps the simulation's models of Consul and Nomad honest. Each test runs one script on a model
+//! and on the real server, and compares what the script noted of the two.
+
+mod consul;
+#[allow(dead_code, unused_imports, reason = "the simulation uses the rest")]
+#[path = "../../../proxy/src/simulation/models/mod.rs"]
+mod models;
+mod nomad;
+mod transcript;
