@@ -1,6 +1,6 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint bench package schema semver build-tools test-tools
+.PHONY: demo test chaos lint bench package schema semver build-tools test-tools
 
 # The proxy with sample apps. Needs no Consul.
 demo: build-tools
@@ -8,6 +8,11 @@ demo: build-tools
 
 test: build-tools test-tools
 	cargo test --locked
+
+# The simulation of the control plane, for many seeds: see docs/simulation.md.
+SEEDS ?= 10000
+chaos: build-tools
+	CHAOS_SEEDS=$(SEEDS) cargo test --locked --profile quick --package tagway-proxy --lib -- --nocapture simulation::
 
 lint: build-tools
 	@scripts/install-lint-tools

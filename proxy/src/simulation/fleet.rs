@@ -222,8 +222,9 @@ impl World {
 }
 
 impl Instance {
+    /// From the range for documentation. Nothing connects to it.
     fn address(&self) -> String {
-        format!("10.0.1.{}", self.number % 4)
+        format!("192.0.2.{}", self.number % 4)
     }
 
     fn port(&self) -> u16 {

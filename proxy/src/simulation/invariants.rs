@@ -48,7 +48,8 @@ pub enum Invariant {
     /// Within [`AGREEMENT_BOUND`], every replica has the stored policy and serves exactly the healthy
     /// instances, and none says that it is behind.
     ReplicasAgree,
-    NothingPanics,
+    /// No task panics, or loops without waiting.
+    NothingPanicsOrSpins,
 }
 
 #[derive(Debug, Clone)]

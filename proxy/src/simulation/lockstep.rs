@@ -7,13 +7,14 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::panic;
 use std::path::Path;
 use std::sync::{Arc, Once};
 use std::time::Duration;
+use std::{panic, thread};
 
 use tokio::runtime::{Builder, Runtime};
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::Notify;
+use tokio::time::{Instant, advance, sleep_until};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::invariants::{Invariant, Violation};
@@ -28,6 +29,8 @@ const STEP: Duration = Duration::from_millis(50);
 const SHORT_STEP: Duration = Duration::from_millis(5);
 /// While no replica runs.
 const IDLE_STEP: Duration = Duration::from_secs(1);
+const PULSES_OF_A_BUSY_LOOP: u32 = 5;
+const PULSES_OF_AN_ENDLESS_LOOP: u32 = 30;
 const EPOCH_MILLIS: u64 = 1_800_000_000_000;
 
 thread_local! {
@@ -65,10 +68,47 @@ impl Clocked {
         }
     }
 
-    fn run_until(&self, now: Duration) {
+    /// A paused clock moves only when every task waits. A task that keeps waiting for a deadline of
+    /// "now" gets past it on a real clock, so a runtime that stays busy has its clock moved too.
+    fn run_until(&self, now: Duration, world: &World, pulse: &Notify) {
         let deadline = self.origin + (now - self.began);
-        self.runtime.block_on(async { sleep_until(deadline).await });
+        let metrics = self.runtime.metrics();
+        let move_a_busy_clock = async {
+            let mut busy_pulses = 0;
+            loop {
+                let parks = metrics.worker_park_count(0);
+                pulse.notified().await;
+                let stayed_busy = metrics.worker_park_count(0) == parks;
+                busy_pulses = if stayed_busy { busy_pulses + 1 } else { 0 };
+                if busy_pulses >= PULSES_OF_A_BUSY_LOOP {
+                    world.count("milliseconds of a busy loop");
+                    advance(Duration::from_millis(1)).await;
+                }
+                if busy_pulses == PULSES_OF_AN_ENDLESS_LOOP {
+                    world.violate(Invariant::NothingPanicsOrSpins, "a task never waits".into());
+                }
+            }
+        };
+        self.runtime.block_on(async {
+            tokio::select! {
+                biased;
+                () = sleep_until(deadline) => {}
+                () = move_a_busy_clock => {}
+            }
+        });
     }
+}
+
+/// Notifies every millisecond of real time, for as long as it is held.
+fn start_pulse() -> Arc<Notify> {
+    let pulse = Arc::new(Notify::new());
+    let held = Arc::downgrade(&pulse);
+    thread::spawn(move || {
+        while held.upgrade().map(|pulse| pulse.notify_one()).is_some() {
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+    pulse
 }
 
 pub fn run(setup: Setup, traces_requests: bool) -> Outcome {
@@ -78,6 +118,7 @@ pub fn run(setup: Setup, traces_requests: bool) -> Outcome {
     let folder = memory.map_or_else(tempfile::tempdir, tempfile::tempdir_in);
     let folder = folder.unwrap();
     let world = Arc::new(World::new(setup, folder.path(), traces_requests));
+    let pulse = start_pulse();
     let director = Clocked::new(Duration::ZERO);
     let scenario = director.runtime.spawn(scenario::play(world.clone()));
     let mut runtimes: Vec<Option<Clocked>> = world.hosts.iter().map(|_| None).collect();
@@ -86,18 +127,18 @@ pub fn run(setup: Setup, traces_requests: bool) -> Outcome {
         let now = before + next_step(&world);
         world.advance_to(now);
         SIMULATED_UNIX_MILLIS.set(Some(EPOCH_MILLIS + now.as_millis() as u64));
-        director.run_until(now);
+        director.run_until(now, &world, &pulse);
         for (host, runtime) in runtimes.iter_mut().enumerate() {
             // Seeded for each turn, so that a stray difference in one does not spread to the next.
             let turn = (now.as_millis() as usize * 8 + host).to_le_bytes();
             fastrand::seed(xxh3_64_with_seed(&turn, world.setup.seed));
             start_or_end(&world, host, runtime, now);
             if let Some(runtime) = runtime {
-                runtime.run_until(now);
+                runtime.run_until(now, &world, &pulse);
             }
         }
         if let Some(message) = PANIC.take() {
-            world.violate(Invariant::NothingPanics, message);
+            world.violate(Invariant::NothingPanicsOrSpins, message);
         }
     }
     SIMULATED_UNIX_MILLIS.set(None);

@@ -14,6 +14,7 @@ use crate::support::{Job, Nomad, NomadOptions, eventually, in_time};
 const VARIABLE: &[&str] = &["/Namespace", "/Path", "/Items"];
 const REGISTRATION: &[&str] = &[
     "/ServiceName",
+    "/JobID",
     "/Namespace",
     "/Datacenter",
     "/Tags",
@@ -21,6 +22,7 @@ const REGISTRATION: &[&str] = &[
 ];
 const ALLOCATION: &[&str] = &[
     "/Namespace",
+    "/JobID",
     "/ClientStatus",
     "/DesiredStatus",
     "/DeploymentStatus/Canary",
@@ -162,6 +164,10 @@ async fn what_acls_hide_and_refuse() {
             "services?namespace=other",
             "allocations",
             "var/p/missing",
+            "job/unknown/allocations",
+            "job/unknown/allocations?namespace=other",
+            "job/unknown/allocations?namespace=*",
+            "service/unknown?namespace=*",
         ] {
             let answer = nomad.get(path).await;
             nomad.note(
@@ -326,6 +332,7 @@ async fn read_lists(nomad: &mut Transcript) {
         .await;
     nomad.read("service/shop", REGISTRATION).await;
     nomad.read("service/unknown", REGISTRATION).await;
+    nomad.read("job/unknown/allocations", ALLOCATION).await;
     let mut allocations = nomad.get("allocations?namespace=*").await.json;
     let listed = allocations.as_array_mut().unwrap();
     listed.retain(|allocation| allocation["DesiredStatus"] == "run");

@@ -147,7 +147,7 @@ impl Store {
     fn index_of(&self, call: &Call) -> u64 {
         let index = match call.path.split('/').next() {
             Some("services" | "service") => self.workloads.services_index,
-            Some("allocations" | "allocation") => self.workloads.allocations_index,
+            Some("allocations" | "allocation" | "job") => self.workloads.allocations_index,
             Some("vars" | "var") => self.variables.index,
             _ => 1,
         };
@@ -171,6 +171,7 @@ impl Store {
             ["services"] => self.list_services(namespace, rights),
             ["service", name] => self.get_service(namespace, name),
             ["allocations"] => self.list_allocations(namespace, rights),
+            ["job", job, "allocations"] => self.list_allocations_of_job(namespace, job),
             ["allocation", id] => self.get_allocation(id),
             ["client", "allocation", id, "checks"] => self.get_checks(id),
             ["deployment", id] => self.get_deployment(id),

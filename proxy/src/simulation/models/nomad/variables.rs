@@ -85,7 +85,10 @@ impl Store {
                 && rights.shows(namespace_of(call), &place.namespace)
                 && place.path.starts_with(prefix)
         });
-        let listed = shown.map(|(place, variable)| variable.metadata(place));
+        let page = call.number("per_page").map_or(usize::MAX, |it| it as usize);
+        let listed = shown
+            .take(page)
+            .map(|(place, variable)| variable.metadata(place));
         Reply::json(200, Value::from_iter(listed))
     }
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::super::api::Reply;
 use super::{Rights, Store};
 
-/// One group with one task, and one service that has one check.
+/// One group with one task, and one service that has one check. The job has the service's name.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Allocation {
     pub id: String,
@@ -59,7 +59,7 @@ impl Allocation {
             "ID": self.id,
             "Namespace": self.namespace,
             "NodeID": self.node,
-            "TaskGroup": "web",
+            "JobID": self.service, "TaskGroup": "web",
             "ClientStatus": self.client_status,
             "DesiredStatus": self.desired_status,
             "DeploymentStatus": {"Canary": self.is_canary},
@@ -75,7 +75,7 @@ impl Registered {
             "ID": registration.id,
             "ServiceName": registration.service,
             "Namespace": registration.namespace,
-            "AllocID": registration.allocation,
+            "JobID": registration.service, "AllocID": registration.allocation,
             "NodeID": registration.node,
             "Datacenter": "dc1",
             "Tags": registration.tags,
@@ -161,12 +161,19 @@ impl Store {
         Reply::json(200, Value::from_iter(shown.map(Allocation::to_json)))
     }
 
+    pub(super) fn list_allocations_of_job(&self, namespace: &str, job: &str) -> Reply {
+        let allocations = self.workloads.allocations.values();
+        let own = allocations.filter(|it| it.namespace == namespace && it.service == job);
+        Reply::json(200, Value::from_iter(own.map(Allocation::to_json)))
+    }
+
     pub(super) fn get_allocation(&self, id: &str) -> Reply {
         let Some(allocation) = self.allocation(id) else {
             return Reply::text(404, "alloc not found");
         };
         let mut described = allocation.to_json();
         described["DeploymentID"] = json!(allocation.deployment.as_deref().unwrap_or_default());
+        // The job names no check, so tagway has nothing to probe by itself.
         described["Job"] = json!({"TaskGroups": [{"Name": "web", "Tasks": [{"Name": "app"}]}]});
         Reply::json(200, described)
     }
