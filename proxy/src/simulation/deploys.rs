@@ -111,9 +111,12 @@ async fn canary(world: &Arc<World>, rng: &mut Rng) {
     }
     let is_promoted = await_verdict(world, &deployment.id, rng).await;
     if let Some(nomad) = &world.nomad {
-        nomad.write(|store| match is_promoted {
-            true => store.promote(&deployment.id),
-            false => store.fail(&deployment.id),
+        nomad.write(|store| {
+            if is_promoted {
+                store.promote(&deployment.id)
+            } else {
+                store.fail(&deployment.id)
+            }
         });
     }
     if !is_promoted {

@@ -291,6 +291,7 @@ async fn await_calm(world: &World) -> bool {
             && world.fleet.lock().deploys_under_way == 0
             && world.history.lock().last_change() + SAVING_TIME < world.now()
             && invariants::disagreement(world).is_none()
+            && invariants::complaint(world).is_none()
     };
     let mut calm_looks = 0;
     for _ in 0..40 {

@@ -29,6 +29,8 @@ const AFTERMATH: Duration = Duration::from_secs(2);
 const DENIAL_AFTERMATH: Duration = Duration::from_secs(32);
 /// From the end of all faults and deploys. A hold may take all of its grace.
 pub const AGREEMENT_BOUND: Duration = HOLD_GRACE.saturating_add(FAULT_BOUND);
+/// From the same moment. `source-lagging` stays for up to 30 s after its last sign, so as not to flap.
+pub const ALL_CLEAR_BOUND: Duration = Duration::from_secs(45);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Invariant {
@@ -36,7 +38,8 @@ pub enum Invariant {
     /// that, or an earlier one did whose replacement is not overdue.
     TrafficFollowsPolicy,
     /// A replica has the stored policy, or an earlier one whose replacement is not overdue. While it
-    /// runs, it never goes back to an earlier one.
+    /// runs, it never goes back to an earlier one. While it says that it is behind, it may hold some
+    /// keys of one version beside those of a later one.
     PolicyIsCurrent,
     /// The same, where the replica has a split or a drain that was deleted. Nor does a replica store
     /// a split or a drain that no command asked for.
@@ -46,7 +49,7 @@ pub enum Invariant {
     /// A write that was answered with 200 is in the store, and no replica undoes it unasked.
     AcknowledgedWriteIsKept,
     /// Within [`AGREEMENT_BOUND`], every replica has the stored policy and serves exactly the healthy
-    /// instances, and none says that it is behind.
+    /// instances. Within [`ALL_CLEAR_BOUND`], none says any more that it is behind.
     ReplicasAgree,
     /// No task panics, or loops without waiting.
     NothingPanicsOrSpins,
@@ -154,6 +157,10 @@ impl Observer {
             if !self.is_outdated(world, versions, matching.next_back().unwrap_or(oldest)) {
                 return;
             }
+        }
+        let candidates = &versions[self.oldest_version[service]..];
+        if is_recent(world, self.behind_on_policy) && is_mix_of(candidates, policy) {
+            return;
         }
         let latest = history.latest(service);
         let has_deleted_key = policy.split.is_some() && latest.split.is_none()
@@ -280,6 +287,16 @@ fn allows(policy: &Policy, instance: &Instance, canary_mark: Option<&str>) -> bo
     }
 }
 
+/// Whether each key of `policy` is as one of `versions` has it.
+fn is_mix_of(versions: &[Version], policy: &Policy) -> bool {
+    let policies = || versions.iter().map(|version| &version.policy);
+    let has_color = |role| policies().any(|it| it.colors.get(role) == policy.colors.get(role));
+    Role::ALL.iter().all(has_color)
+        && policies().any(|it| it.split == policy.split)
+        && policies().any(|it| it.drained == policy.drained)
+        && policies().any(|it| it.rollout == policy.rollout)
+}
+
 fn drains(policy: &Policy) -> BTreeSet<&str> {
     policy.drained.entries().collect()
 }
@@ -381,14 +398,6 @@ pub fn disagreement(world: &World) -> Option<String> {
         let Some(replica) = host.replica() else {
             return Some(format!("{name} does not run"));
         };
-        let mut observer = replica.observer.lock();
-        observer.read_status(world, &replica);
-        let is_behind = |said: &&String| {
-            said.ends_with("fails") || ["source-lagging", "policy-denied"].contains(&said.as_str())
-        };
-        if let Some(said) = observer.says.iter().find(is_behind) {
-            return Some(format!("{name} still says {said:?}"));
-        }
         let snapshot = replica.admin.published.load();
         for (number, service) in world.setup.services.iter().enumerate() {
             let key = &service.key;
@@ -409,4 +418,17 @@ pub fn disagreement(world: &World) -> Option<String> {
         }
     }
     None
+}
+
+/// The first replica that says that it is behind, with what it says.
+pub fn complaint(world: &World) -> Option<String> {
+    let is_behind = |said: &&String| {
+        said.ends_with("fails") || ["source-lagging", "policy-denied"].contains(&said.as_str())
+    };
+    world.hosts.iter().find_map(|host| {
+        let replica = host.replica()?;
+        let observer = replica.observer.lock();
+        let said = observer.says.iter().find(is_behind)?;
+        Some(format!("{} still says {said:?}", host.name))
+    })
 }

@@ -10,7 +10,7 @@ use tagway_config::Role;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
-use super::invariants::{self, AGREEMENT_BOUND, Invariant};
+use super::invariants::{self, AGREEMENT_BOUND, ALL_CLEAR_BOUND, Invariant};
 use super::operator::{self, Command};
 use super::setup::{BUSY_SERVICES, Fault, SHOP};
 use super::world::World;
@@ -119,12 +119,17 @@ async fn await_agreement(world: &World) {
         host.nomad_wire.lock().reset_hung();
     }
     world.log("all faults and deploys have ended");
-    let deadline = Instant::now() + AGREEMENT_BOUND;
-    while let Some(difference) = invariants::disagreement(world) {
+    let ended = Instant::now();
+    expect_none(world, invariants::disagreement, ended + AGREEMENT_BOUND).await;
+    world.log("the replicas agree");
+    expect_none(world, invariants::complaint, ended + ALL_CLEAR_BOUND).await;
+}
+
+async fn expect_none(world: &World, find: fn(&World) -> Option<String>, deadline: Instant) {
+    while let Some(found) = find(world) {
         if Instant::now() >= deadline {
-            return world.violate(Invariant::ReplicasAgree, difference);
+            world.violate(Invariant::ReplicasAgree, found);
         }
         sleep(LOOK_STEP).await;
     }
-    world.log("the replicas agree");
 }

@@ -10,8 +10,18 @@ use parking_lot::Mutex;
 use super::lockstep::{self, Outcome};
 use super::setup::{Fault, Setup};
 
-/// What `cargo test` runs.
-const FIXED_SEEDS: [u64; 6] = [0, 1, 2, 3, 4, 5];
+/// What `cargo test` runs. A change to what the scenario draws gives each seed another course, so
+/// choose them again after one.
+const FIXED_SEEDS: [u64; 8] = [
+    2,  // Nomad and Consul together.
+    19, // Nomad's token is confined to some namespaces.
+    24, // An instance leaves a service that has no watch.
+    25, // The watch on Nomad's Variables hangs.
+    30, // A split is cleared while a replica is away, and its tombstone is collected.
+    51, // The watch on a shared KV store hangs.
+    66, // As 30, with tombstones that last for seconds.
+    81, // Consul's streamed view freezes.
+];
 
 #[test]
 fn the_invariants_hold() {

@@ -102,6 +102,10 @@ impl Store {
         let service = catalog.services.entry(name).or_default();
         let before = service.entries.get(&registration.id);
         let old = before.map(|entry| &entry.registration);
+        // Any write of a check counts as a change to that table.
+        if registration.check.is_some() {
+            catalog.checks_index = index;
+        }
         if old == Some(&registration) {
             return;
         }
@@ -116,10 +120,7 @@ impl Store {
             _ => index,
         };
         catalog.services_index = catalog.services_index.max(modified);
-        // A check carries a copy of its service's tags.
-        if old.and_then(Registration::check_json) != registration.check_json() {
-            catalog.checks_index = index;
-        }
+
         let entry = Entry {
             created: before.map_or(index, |entry| entry.created),
             modified,

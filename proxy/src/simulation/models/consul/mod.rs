@@ -220,10 +220,12 @@ impl Consul {
         if is_streamed {
             return reply.with("x-consul-query-backend", "streaming");
         }
-        let consistency = match may_lag {
-            true => "stale",
-            false if call.has("consistent") => "consistent",
-            false => "leader",
+        let consistency = if may_lag {
+            "stale"
+        } else if call.has("consistent") {
+            "consistent"
+        } else {
+            "leader"
         };
         reply
             .with("x-consul-effective-consistency", consistency)

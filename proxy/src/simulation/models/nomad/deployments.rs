@@ -28,7 +28,7 @@ impl Store {
 
     pub fn promote(&mut self, id: &str) -> Reply {
         let Some(deployment) = self.running(id) else {
-            return Reply::text(400, "can't promote terminal deployment");
+            return Reply::text(500, "can't promote terminal deployment");
         };
         if self.healthy_canaries(&deployment) < deployment.canaries.len() {
             return Reply::text(500, "Task group \"web\" has too few healthy allocations");
@@ -51,7 +51,7 @@ impl Store {
     /// The canaries of a failed deployment stay marked as canaries.
     pub fn fail(&mut self, id: &str) -> Reply {
         let Some(deployment) = self.running(id) else {
-            return Reply::text(400, "can't fail terminal deployment");
+            return Reply::text(500, "can't fail terminal deployment");
         };
         self.put_deployment(Deployment {
             status: "failed",

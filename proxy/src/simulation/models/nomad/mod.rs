@@ -159,14 +159,15 @@ impl Store {
         let may_read_jobs = rights.read_jobs && (namespace == "*" || rights.covers(namespace));
         match call.path.split('/').collect::<Vec<_>>()[..] {
             ["namespaces"] => {
-                let has_any_right = rights.read_jobs || rights.read_variables;
+                // A right to Variables alone shows no namespace.
                 let visible = NAMESPACES
                     .into_iter()
-                    .filter(|name| has_any_right && rights.covers(name));
+                    .filter(|name| rights.read_jobs && rights.covers(name));
                 Reply::json(200, Value::from_iter(visible.map(|it| json!({"Name": it}))))
             }
             ["vars"] => self.list_variables(call, rights),
             ["var", ..] => self.get_variable(call, rights),
+            ["services"] if namespace == "*" && !rights.read_jobs => Reply::text(200, "[]"),
             _ if !may_read_jobs => Reply::denied(),
             ["services"] => self.list_services(namespace, rights),
             ["service", name] => self.get_service(namespace, name),
