@@ -47,6 +47,9 @@ fn model(settings: Settings) -> (Arc<Model>, Transcript) {
 
 async fn real(options: ConsulOptions) -> (Consul, Transcript) {
     let consul = Consul::start_with(options).await;
+    // The agent's first sync moves the catalog's indexes, at a time of its own choosing.
+    let has_synced = async || consul.log().contains("Synced node info");
+    eventually("the agent to sync", has_synced).await;
     let transcript = Transcript::new(Server::Real(consul.url()), "");
     (consul, transcript)
 }
@@ -232,13 +235,6 @@ async fn the_catalog_and_its_watches() {
     compare(async |consul| {
         register(consul, "shop-1", "blue", Some("passing")).await;
         register(consul, "cart-1", "blue", None).await;
-        // The real agent's own check comes and changes when it will, and would wake the watches.
-        eventually("the agent to have synced", async || {
-            let answer = consul.get("health/service/consul").await;
-            let checks = &answer.json[0]["Checks"];
-            answer.json[0]["Node"]["Node"] == "server" || checks[0]["Status"] == "passing"
-        })
-        .await;
         read_catalog(consul).await;
         let paths = [
             "catalog/services",
