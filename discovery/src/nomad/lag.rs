@@ -28,8 +28,9 @@ pub(super) struct Lag {
 }
 
 struct State {
-    confirmed_at: Instant,
-    /// The last failed read since then.
+    /// When the copy counts as out of date, unless it is confirmed before.
+    overdue_at: Instant,
+    /// The last failed read since the copy was confirmed.
     read_error: Option<String>,
     /// The latest fault of the stream or watch, which may have expired.
     fault: Option<Fault>,
@@ -54,7 +55,7 @@ impl Lag {
             problem_key,
             subject,
             state: Mutex::new(State {
-                confirmed_at: Instant::now(),
+                overdue_at: Instant::now() + OVERDUE,
                 read_error: None,
                 fault: None,
             }),
@@ -73,9 +74,15 @@ impl Lag {
     /// Records that a plain read has shown tagway's copy to be current, or has made it so.
     pub fn confirm(&self) {
         self.update(|state| {
-            state.confirmed_at = Instant::now();
+            state.overdue_at = Instant::now() + OVERDUE;
             state.read_error = None;
         });
+    }
+
+    /// Lists the problem before `limit` has passed, unless the copy is confirmed by then.
+    pub fn expect_confirmation_within(&self, limit: Duration) {
+        let deadline = Instant::now() + limit.saturating_sub(REVIEW_STEP);
+        self.update(|state| state.overdue_at = state.overdue_at.min(deadline));
     }
 
     pub fn record_read_error(&self, error: String) {
@@ -109,7 +116,7 @@ impl Lag {
         let mut state = self.state.lock();
         change(&mut state);
         let subject = &self.subject;
-        let message = if state.confirmed_at.elapsed() >= OVERDUE {
+        let message = if Instant::now() >= state.overdue_at {
             let cause = state.read_error.as_deref();
             let cause = cause.unwrap_or("Nomad is slow to answer");
             Some(format!("{subject} may be out of date: {cause}"))

@@ -201,7 +201,8 @@ impl Polls {
                 (id, now, outcome)
             });
         }
-        let later = self.queue.range((now, String::new())..).next();
+        // Allocations that are due but have no turn yet are started when an answer comes.
+        let later = self.queue.iter().find(|(due, _)| *due > now);
         later.map_or(now + EAGER_FOR, |(due, _)| *due)
     }
 

@@ -89,6 +89,35 @@ async fn a_lost_key_that_one_replica_clears_is_cleared_for_all() {
     assert_eq!(second.shares("shop").await, json!({"blue": 100.0}));
 }
 
+#[tokio::test]
+async fn a_lost_key_that_is_written_back_and_cleared_is_cleared_for_a_replica_that_was_away() {
+    let mut consul = Consul::start().await;
+    let _colors = register_colors(&consul).await;
+    consul.kv_put(LIVE, "blue").await;
+    consul.kv_put(SPLIT, "green=100").await;
+    let present = Tagway::run().consul(&consul).start().await;
+    let mut away = Tagway::run().consul(&consul).start().await;
+    consul.restart().await;
+    let _colors = register_colors(&consul).await;
+    present.wait_for_problem(&["policy-held", SPLIT]).await;
+    let file = away.state_dir().join("catalog-consul.json");
+    eventually("the loss to be saved", async || {
+        let saved = std::fs::read_to_string(&file).unwrap_or_default();
+        saved.contains(r#"["shop","split"]"#)
+    })
+    .await;
+
+    away.process.kill();
+    let written_back = present.command(&["colors", "shop", "--stage", "green"]);
+    written_back.await.success();
+    wait_for_no_problems(&present).await;
+    let cleared = present.command(&["split", "shop", "--clear"]);
+    cleared.await.success();
+    away.restart().await;
+    away.wait_for_answerer("shop.test", "blue").await;
+    wait_for_no_problems(&away).await;
+}
+
 /// Consul Enterprise takes the namespace and the partition from the URL, except in a transaction,
 /// where each operation has its own. Two real agents stand for the team's scope and the default one.
 #[tokio::test]

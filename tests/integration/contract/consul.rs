@@ -12,7 +12,7 @@ use super::models::consul::{Consul as Model, Rights, Settings};
 use super::transcript::{Server, Transcript, project};
 use crate::support::{Consul, ConsulOptions, eventually};
 
-const PAIR: &[&str] = &["/Key", "/Value"];
+const PAIR: &[&str] = &["/Key", "/Value", "/Flags"];
 const NAMES: &[&str] = &[""];
 const SERVICES: &[&str] = &["/shop", "/cart"];
 const CHECK: &[&str] = &[
@@ -101,7 +101,7 @@ async fn transact(consul: &mut Transcript, operations: &[(&str, &str, Value)]) {
             "Index"
         };
         let value = BASE64_STANDARD.encode(verb);
-        json!({"KV": {"Verb": verb, "Key": key, "Value": value, field: condition}})
+        json!({"KV": {"Verb": verb, "Key": key, "Value": value, "Flags": 7, field: condition}})
     };
     let body = Value::from_iter(operations.iter().map(encode));
     let answer = consul.send(Method::PUT, "txn", &body).await;

@@ -165,6 +165,9 @@ impl Follower {
                 if absence == Absence::Denied {
                     denied = true;
                     new.index = new.index.max(old.index);
+                } else if absence == Absence::Present {
+                    // The listing is out of date. The next one brings the key's value.
+                    new.index = new.index.max(old.index);
                 } else if rebuilt || absence.is_unexplained(old.index) {
                     new.lost.insert(key.clone());
                 } else {

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::ledger::Listing;
-use super::{CommandLink, Store};
+use super::{Absence, CommandLink, Store};
 use crate::backoff::{self, Pace};
 use crate::consul::audit::Servers;
 use crate::consul::client::Error;
@@ -203,12 +203,29 @@ impl Store {
     }
 
     /// Finds out why keys have vanished, and then publishes.
-    async fn settle(&self, listing: Listing) -> Result<(), Error> {
+    async fn settle(&self, mut listing: Listing) -> Result<(), Error> {
         let vanished = self.ledger.lock().vanished(&listing);
         let mut absences = BTreeMap::new();
-        for path in vanished {
-            let absence = self.explain_absence(&path).await?;
-            absences.insert(path, absence);
+        let mut outdated_services = BTreeSet::new();
+        for key in vanished {
+            let absence = self.explain_absence(&key.path).await?;
+            if absence == Absence::Present {
+                outdated_services.insert(key.service);
+            }
+            absences.insert(key.path, absence);
+        }
+        // A listing that lacks a key which exists is out of date, and must not delete the key.
+        if !outdated_services.is_empty() {
+            let keys = &mut listing.keys;
+            keys.retain(|key| !outdated_services.contains(&key.service));
+            keys.extend(self.read(&outdated_services).await?);
+            let vanished = self.ledger.lock().vanished(&listing);
+            for key in vanished {
+                if outdated_services.contains(&key.service) {
+                    let absence = self.explain_absence(&key.path).await?;
+                    absences.insert(key.path, absence);
+                }
+            }
         }
         // Nothing to see may mean no right to see it. A shared store is often granted only in part.
         let prefix = &self.prefix;

@@ -86,6 +86,7 @@ impl Ledger {
                     name,
                     path: version.path,
                     value: value.clone(),
+                    was_lost: false,
                     created: version.created,
                     modified: version.modified,
                 };
@@ -109,12 +110,12 @@ impl Ledger {
         self.published.keys()
     }
 
-    /// The paths that `listing` lacks, and that may have been either deleted or denied.
-    pub fn vanished(&self, listing: &Listing) -> Vec<String> {
+    /// The keys that `listing` lacks, and that may have been either deleted or denied.
+    pub fn vanished(&self, listing: &Listing) -> Vec<Stored> {
         let listed: BTreeSet<_> = listing.keys.iter().map(|key| &key.path).collect();
         (self.keys.values())
             .filter(|(key, hold)| *hold != Some(Hold::Lost) && !listed.contains(&key.path))
-            .map(|(key, _)| key.path.clone())
+            .map(|(key, _)| key.clone())
             .collect()
     }
 
@@ -175,14 +176,6 @@ impl Ledger {
             .filter(|(key, _)| !key.value.is_empty())
             .map(|(key, _)| (key.name.to_owned(), key.value.clone()))
             .collect()
-    }
-
-    /// Drops the lost keys that a write left out of `policy`: no watch will see those go.
-    pub fn written(&mut self, service: &str, policy: &PolicyKeys) {
-        self.keys.retain(|_, (key, hold)| {
-            key.service != service || *hold != Some(Hold::Lost) || policy.contains_key(key.name)
-        });
-        self.publish();
     }
 
     /// Lists why the store as a whole may not be read, or with `None` that it may.

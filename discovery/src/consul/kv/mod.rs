@@ -28,6 +28,10 @@ use crate::{Feed, POLICY_KEYS};
 
 /// The most operations that Consul takes in a transaction.
 const TRANSACTION_LIMIT: usize = 64;
+/// The `Flags` of a key that Consul once lost. A replica that has been away since then still holds
+/// the lost value, and cannot tell a deletion from the loss. So tagway never deletes such a key,
+/// but clears it with an empty value.
+const ONCE_LOST_FLAG: u64 = 0x7461_6777;
 
 pub(super) struct Store {
     client: Arc<Client>,
@@ -46,8 +50,9 @@ enum Absence {
     /// Consul goes back in time. A folder's index is no such sign: it also falls when Consul clears
     /// away the tombstone of a deleted key, after about 15 minutes.
     Missing { store_index: u64 },
-    /// It has been written again since the listing.
-    Rewritten,
+    /// The key exists: it has been written again since the listing, or the token has regained
+    /// the right to read it.
+    Present,
 }
 
 impl Absence {
@@ -63,6 +68,8 @@ impl Absence {
 struct Pair {
     key: String,
     value: Option<String>,
+    #[serde(default)]
+    flags: u64,
     create_index: u64,
     modify_index: u64,
 }
@@ -75,6 +82,8 @@ struct Stored {
     name: &'static str,
     path: String,
     value: String,
+    /// Whether the key has [`ONCE_LOST_FLAG`].
+    was_lost: bool,
     created: u64,
     modified: u64,
 }
@@ -183,6 +192,7 @@ impl Store {
                 service: service.to_lowercase(),
                 name: (POLICY_KEYS.into_iter()).find(|key| key.eq_ignore_ascii_case(name))?,
                 value: String::from_utf8_lossy(&value).into_owned(),
+                was_lost: pair.flags == ONCE_LOST_FLAG,
                 created: pair.create_index,
                 modified: pair.modify_index,
                 path: pair.key,
@@ -239,7 +249,7 @@ impl Store {
             Ok(reply) if reply.is_not_found() => Ok(Absence::Missing {
                 store_index: reply.index()?,
             }),
-            Ok(_) => Ok(Absence::Rewritten),
+            Ok(_) => Ok(Absence::Present),
             Err(error) if error.is(StatusCode::FORBIDDEN) => Ok(Absence::Denied),
             Err(error) => Err(error),
         }

@@ -1,10 +1,12 @@
 //! Changes a service's policy with check-and-set.
 
+use std::collections::BTreeSet;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
-use super::{Store, Stored};
+use super::{ONCE_LOST_FLAG, Store, Stored};
 use crate::consul::client::Error;
 use crate::{POLICY_KEYS, PolicyKeys, WriteError, backoff};
 
@@ -31,19 +33,15 @@ impl Store {
             policy.retain(|_, value| !value.is_empty());
             edit(&mut policy).map_err(WriteError::Refused)?;
 
-            // Other replicas hold a lost key until they see it written, and would never see it
-            // deleted. So it is cleared with an empty value, which stays for those that are away.
-            let mut to_store = policy.clone();
-            let blank = stored.iter().filter(|key| key.value.is_empty());
-            for name in lost.into_keys().chain(blank.map(|key| key.name.to_owned())) {
-                to_store.entry(name).or_default();
-            }
-            let operations = self.operations(service, &stored, &to_store);
+            // An empty value that was written by hand may have cleared a lost key too.
+            let flagged = stored
+                .iter()
+                .filter(|key| key.was_lost || key.value.is_empty());
+            let mut once_lost: BTreeSet<_> = lost.keys().map(String::as_str).collect();
+            once_lost.extend(flagged.map(|key| key.name));
+            let operations = self.operations(service, &stored, &policy, &once_lost);
             match self.client.transact(operations).await {
-                Ok(_) => {
-                    self.ledger.lock().written(service, &policy);
-                    return Ok(policy);
-                }
+                Ok(_) => return Ok(policy),
                 Err(error) if is_lost_race(&error) => {
                     backoff::wait(backoff::pause_after(attempt) / 4).await;
                 }
@@ -56,17 +54,32 @@ impl Store {
     }
 
     /// Turns `stored` into `policy`, provided that none of the service's keys changed meanwhile.
-    fn operations(&self, service: &str, stored: &[Stored], policy: &PolicyKeys) -> Vec<Value> {
-        let operation = |verb: &str, path: &str, index: u64, value: Option<&String>| {
-            let value = value.map(|value| BASE64_STANDARD.encode(value));
-            json!({"Verb": verb, "Key": path, "Index": index, "Value": value})
+    /// The keys named in `once_lost` get [`ONCE_LOST_FLAG`], and are never deleted.
+    fn operations(
+        &self,
+        service: &str,
+        stored: &[Stored],
+        policy: &PolicyKeys,
+        once_lost: &BTreeSet<&str>,
+    ) -> Vec<Value> {
+        let new_value = |name: &str| {
+            let cleared = once_lost.contains(name).then_some("");
+            policy.get(name).map(String::as_str).or(cleared)
         };
-        let existing = stored.iter().map(|key| match policy.get(key.name) {
-            None => operation("delete-cas", &key.path, key.modified, None),
-            Some(same) if *same == key.value => {
-                operation("check-index", &key.path, key.modified, None)
+        let operation =
+            |verb: &str, path: &str, index: u64| json!({"Verb": verb, "Key": path, "Index": index});
+        let write = |name: &str, path: &str, index: u64, value: &str| {
+            let mut write = operation("cas", path, index);
+            write["Value"] = BASE64_STANDARD.encode(value).into();
+            if once_lost.contains(name) {
+                write["Flags"] = ONCE_LOST_FLAG.into();
             }
-            value => operation("cas", &key.path, key.modified, value),
+            write
+        };
+        let existing = stored.iter().map(|key| match new_value(key.name) {
+            None => operation("delete-cas", &key.path, key.modified),
+            Some(same) if same == key.value => operation("check-index", &key.path, key.modified),
+            Some(value) => write(key.name, &key.path, key.modified, value),
         });
         let folder = match stored.last().and_then(|key| key.path.rsplit_once('/')) {
             Some((folder, _)) => folder.to_owned(),
@@ -75,9 +88,9 @@ impl Store {
         let is_absent = |name: &&str| stored.iter().all(|key| key.name != *name);
         let absent = POLICY_KEYS.into_iter().filter(is_absent).map(|name| {
             let path = format!("{folder}/{name}");
-            match policy.get(name) {
-                None => operation("check-not-exists", &path, 0, None),
-                value => operation("cas", &path, 0, value),
+            match new_value(name) {
+                None => operation("check-not-exists", &path, 0),
+                Some(value) => write(name, &path, 0, value),
             }
         });
         existing.chain(absent).collect()

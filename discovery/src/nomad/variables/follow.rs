@@ -24,11 +24,15 @@ const FIRST_READ: &str = "policy";
 const PROBE: &str = "tagway";
 
 /// Keeps instances from serving before their policy is known, until every clone has been dropped.
-struct FirstRead(Feed);
+struct FirstRead {
+    feed: Feed,
+    /// After this time they serve anyway.
+    limit: Duration,
+}
 
 impl Drop for FirstRead {
     fn drop(&mut self) {
-        self.0.release(FIRST_READ);
+        self.feed.release(FIRST_READ);
     }
 }
 
@@ -36,7 +40,10 @@ impl Store {
     pub(super) fn follow(self: &Arc<Self>, has_saved_policy: bool) {
         let limit = Duration::from_secs(if has_saved_policy { 1 } else { 10 });
         self.feed.hold_back(FIRST_READ, limit);
-        let first_read = Arc::new(FirstRead(self.feed.clone()));
+        let first_read = Arc::new(FirstRead {
+            feed: self.feed.clone(),
+            limit,
+        });
         for namespace in self.namespaces.names() {
             tokio::spawn(self.clone().follow_namespace(namespace, first_read.clone()));
         }
@@ -49,6 +56,8 @@ impl Store {
             format!("nomad/variables/lag/{namespace}"),
             format!("the policies in the Nomad namespace {namespace}"),
         );
+        // Instances must not serve by a saved policy, or by none, without a problem that says so.
+        lag.expect_confirmation_within(first_read.limit);
         let mut watch = Watch::new(&self, &namespace, lag.clone());
         let (mut last, mut failures, mut first_read) = (None, 0, Some(first_read));
         loop {
@@ -73,7 +82,10 @@ impl Store {
             });
             // One failure may be a blip, which must not let the wrong color serve.
             if outcome.is_ok() || is_denied || failures > 0 {
-                drop(first_read.take());
+                let was_first = first_read.take().is_some();
+                if was_first && outcome.is_err() && !is_denied {
+                    lag.expect_confirmation_within(Duration::ZERO);
+                }
             }
             self.feed
                 .set_problem(&format!("nomad/variables/{namespace}"), problem);

@@ -100,8 +100,12 @@ pub async fn drain(
     let add = |drained: &mut Drained| {
         let members = &found.service.members;
         let is_listed = |entry: &str| members.iter().any(|m| entry.starts_with(&m.instance.id));
-        drained.retain(|entry| !entry.starts_with(NOMAD_ID) || is_listed(entry));
-        drained.add(&found.id, &found.node)?;
+        if drained.add(&found.id, &found.node).is_err() {
+            // Allocations that have left make room, but only in a full list: an allocation that
+            // this replica does not know may be a new one, which another replica has drained.
+            drained.retain(|entry| !entry.starts_with(NOMAD_ID) || is_listed(entry));
+            drained.add(&found.id, &found.node)?;
+        }
         match found.emptied_route(&snapshot.table, drained) {
             Some(route) if !options.force => Err(format!(
                 "it is the last instance that works on the route {route}; force the change to make it anyway"

@@ -22,6 +22,7 @@ pub(super) struct Kv {
 pub(super) struct Pair {
     pub value: String,
     pub session: Option<String>,
+    pub flags: u64,
     created: u64,
     pub modified: u64,
 }
@@ -35,7 +36,7 @@ struct Tombstone {
 impl Store {
     pub fn put_key(&mut self, key: &str, value: &str) {
         let index = self.next_index();
-        self.kv.set(key, value, index);
+        self.kv.set(key, value, 0, index);
     }
 
     pub fn delete_key(&mut self, key: &str) {
@@ -61,9 +62,9 @@ impl Store {
 }
 
 impl Kv {
-    pub fn set(&mut self, key: &str, value: &str, index: u64) {
+    pub fn set(&mut self, key: &str, value: &str, flags: u64, index: u64) {
         let session = self.pairs.get(key).and_then(|pair| pair.session.clone());
-        self.set_with_session(key, value, session, index);
+        self.set_with_session(key, value, flags, session, index);
     }
 
     /// Writing what is there already moves no index.
@@ -71,16 +72,20 @@ impl Kv {
         &mut self,
         key: &str,
         value: &str,
+        flags: u64,
         session: Option<String>,
         index: u64,
     ) {
         let before = self.pairs.get(key);
-        if before.is_some_and(|pair| pair.value == value && pair.session == session) {
+        if before.is_some_and(|pair| {
+            pair.value == value && pair.flags == flags && pair.session == session
+        }) {
             return;
         }
         let pair = Pair {
             value: value.to_owned(),
             session,
+            flags,
             created: before.map_or(index, |pair| pair.created),
             modified: index,
         };
@@ -147,6 +152,7 @@ impl Kv {
             "Key": key,
             "Value": value,
             "Session": pair.session,
+            "Flags": pair.flags,
             "CreateIndex": pair.created,
             "ModifyIndex": pair.modified,
         }))

@@ -50,7 +50,8 @@ impl Store {
         };
         for (key, pair) in self.kv.pairs.clone() {
             if pair.session.as_deref() == Some(id) {
-                self.kv.set_with_session(&key, &pair.value, None, index);
+                self.kv
+                    .set_with_session(&key, &pair.value, pair.flags, None, index);
                 let until = self.now + session.lock_delay;
                 self.sessions.lock_delays.insert(key, until);
             }

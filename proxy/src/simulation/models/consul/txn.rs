@@ -53,6 +53,7 @@ impl Store {
         let value = String::from_utf8(value.unwrap()).unwrap();
         let session = text_of(&operation["Session"]);
         let expected = operation["Index"].as_u64().unwrap_or_default();
+        let flags = operation["Flags"].as_u64().unwrap_or_default();
         let stored = kv.pairs.get(&key).map(|pair| pair.modified);
         let holder = kv.pairs.get(&key).and_then(|pair| pair.session.clone());
         match verb.as_str() {
@@ -67,7 +68,7 @@ impl Store {
             "check-not-exists" if stored.is_some() => return Err("key exists"),
             "check-not-exists" => {}
             "cas" if stored.unwrap_or(0) != expected => return Err("index is stale"),
-            "cas" | "set" => kv.set(&key, &value, index),
+            "cas" | "set" => kv.set(&key, &value, flags, index),
             // A key that has gone already counts as deleted, whatever the index.
             "delete-cas" if stored.is_some_and(|stored| stored != expected) => {
                 return Err("index is stale");
@@ -77,9 +78,9 @@ impl Store {
             "lock" if holder.as_ref().is_some_and(|holder| *holder != session) => {
                 return Err("lock is already held");
             }
-            "lock" => kv.set_with_session(&key, &value, Some(session), index),
+            "lock" => kv.set_with_session(&key, &value, flags, Some(session), index),
             "unlock" if holder != Some(session) => return Err("lock isn't held"),
-            "unlock" => kv.set_with_session(&key, &value, None, index),
+            "unlock" => kv.set_with_session(&key, &value, flags, None, index),
             _ => panic!("the model lacks the verb {verb}"),
         }
         let without_value = |mut pair: Value| {
