@@ -7,13 +7,15 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 /// The forms that count when they are the whole text, whatever they enclose.
-const WHOLE: [&str; 7] = [
+const WHOLE: [&str; 9] = [
     r"\$?\$\{.*\}",
     r"\$\(.+\)",
     r"`[A-Za-z/].*`",
     r"\$?\{\{.*\}\}",
     r"\[\[ .+ \]\]",
     r"<%.+%>",
+    r"\$[A-Z0-9]*(?:TOKEN|SECRET|PASSWORD|KEY)",
+    r"(?:\$[A-Z_]{3,}[0-9]{0,2}){2,}",
     r"(?i:\$env:[A-Za-z0-9_]+|\{env\.[A-Za-z0-9_]+\}|\{\$[A-Za-z0-9_]+(:.*)?\}|\$[a-z]*token|%[a-z]*token%)",
 ];
 /// The name of a variable, as opposed to random characters: words in one letter case.
@@ -25,12 +27,14 @@ static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
     let whole = WHOLE.join("|");
     let bare = format!(r"\$?\${NAME}|%{NAME}%|@{LONG_NAME}@|__{LONG_NAME}__|#\{{{NAME}\}}");
     let inside = [
-        format!(r"\$\{{ ?(?:{LONG_NAME}|[a-z][a-z_.]{{2,}}|[A-Z]) ?(?:[:?-][^}}]*)?\}}"),
+        format!(
+            r"\$\{{ ?(?:{LONG_NAME}|[A-Za-z][a-z][A-Za-z_.]+|[a-z][a-z_.]{{2,}}|[A-Z]) ?(?:[:?-][^}}]*)?\}}"
+        ),
         format!(r"\$\((?:{LONG_NAME}|[a-z]+ [^)]+)\)"),
         format!(
             r"\{{\{{(?:-? [^}}]+|(?:env|key|with) [^}}]+|\.[A-Za-z][A-Za-z0-9_.]+ ?|{LONG_NAME}|[a-z_]{{3,}})\}}\}}"
         ),
-        format!(r"(?:^|[ /:=_-])(?:\${LONG_NAME}|%{LONG_NAME}%)(?:$|[ /:&?@.-])"),
+        format!(r"(?:^|[ /:=_-])(?:\${LONG_NAME}|\$[a-z_]*token|%{LONG_NAME}%)(?:$|[ /:&?@.-])"),
     ];
     let inside = inside.join("|");
     Regex::new(&format!("(?s)^(?:{whole}|{bare})$|{inside}")).expect("a valid pattern")
@@ -101,6 +105,10 @@ mod tests {
             "Bearer $TOKEN",
             "Bearer {{ env \"X\" }}",
             "prod-${TOKEN}",
+            "prod-${Token}",
+            "prod-$token",
+            "$K8STOKEN",
+            "$PREFIX$TOKEN",
             "${A}${B}x",
             "me:$PASSWORD",
             "https://chat.test/hooks/${HOOK_ID}/x",

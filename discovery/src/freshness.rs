@@ -24,18 +24,47 @@ pub(crate) const WAIVER: Duration = Duration::from_secs(1);
 pub(crate) struct Freshness {
     service: Arc<str>,
     created: Instant,
-    /// The earliest expiry among the lists in use, as [`Self::nanos`] gives it. Every request
-    /// reads it, so it takes no lock.
-    expiry: AtomicU64,
+    /// For each [`ListScope`], the earliest expiry among its lists, as [`Self::nanos`] gives it.
+    /// Every request reads one, so they take no lock.
+    expiries: [AtomicU64; 2],
     leases: Mutex<BTreeMap<Source, Lease>>,
     renewed: Notify,
+}
+
+/// The lists of a service that a request depends on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ListScope {
+    /// The request goes to an instance in this datacenter, so it need not wait for another's list.
+    Local,
+    /// The request goes to another datacenter, or has found no instance.
+    AllDatacenters,
+}
+
+impl ListScope {
+    /// `picked` is the [`Source::name`] of the instance that the request would go to, if any.
+    pub fn of_request(picked: Option<&str>) -> Self {
+        if picked.is_none_or(Source::is_remote_name) {
+            Self::AllDatacenters
+        } else {
+            Self::Local
+        }
+    }
+
+    fn leases(self, leases: &mut BTreeMap<Source, Lease>) -> impl Iterator<Item = &mut Lease> {
+        let covers = move |source: &Source| {
+            self == Self::AllDatacenters || source.remote_datacenter().is_none()
+        };
+        leases
+            .iter_mut()
+            .filter_map(move |(source, lease)| covers(source).then_some(lease))
+    }
 }
 
 /// One source's word on its list.
 #[derive(Debug)]
 pub(crate) struct Lease {
     expiry: Instant,
-    has_healthy_instance: bool,
     demands: mpsc::UnboundedSender<Demand>,
     /// Whether a demand is on its way, so that many waiting requests send only one.
     is_demanded: bool,
@@ -59,14 +88,9 @@ pub(crate) struct Renewal {
 }
 
 impl Lease {
-    pub fn new(
-        expiry: Instant,
-        has_healthy_instance: bool,
-        demands: mpsc::UnboundedSender<Demand>,
-    ) -> Self {
+    pub fn new(expiry: Instant, demands: mpsc::UnboundedSender<Demand>) -> Self {
         Self {
             expiry,
-            has_healthy_instance,
             demands,
             is_demanded: false,
         }
@@ -89,31 +113,31 @@ impl Freshness {
         Self {
             service: service.into(),
             created: Instant::now(),
-            expiry: AtomicU64::new(u64::MAX),
+            expiries: [u64::MAX; 2].map(AtomicU64::new),
             leases: Mutex::default(),
             renewed: Notify::new(),
         }
     }
 
-    pub fn is_fresh(&self, at: Instant) -> bool {
-        let expiry = self.expiry.load(Ordering::Acquire);
+    pub fn is_fresh(&self, at: Instant, scope: ListScope) -> bool {
+        let expiry = self.expiries[scope as usize].load(Ordering::Acquire);
         expiry == u64::MAX || self.nanos(at) < expiry
     }
 
     /// Returns once the lists are fresh for a request that came at `arrival`, or after [`MAX_WAIT`].
-    pub async fn wait(&self, arrival: Instant) {
+    pub async fn wait(&self, arrival: Instant, scope: ListScope) {
         let fresh = async {
             loop {
                 let renewed = self.renewed.notified();
-                if self.is_fresh(arrival) {
+                if self.is_fresh(arrival, scope) {
                     return;
                 }
-                self.demand(arrival);
+                self.demand(arrival, scope);
                 renewed.await;
             }
         };
         if timeout(MAX_WAIT, fresh).await.is_err() {
-            self.give_up(arrival);
+            self.give_up(arrival, scope);
         }
     }
 
@@ -127,8 +151,8 @@ impl Freshness {
         });
     }
 
-    fn demand(&self, arrival: Instant) {
-        for lease in in_use(&mut self.leases.lock()) {
+    fn demand(&self, arrival: Instant, scope: ListScope) {
+        for lease in scope.leases(&mut self.leases.lock()) {
             if lease.expiry <= arrival && !lease.is_demanded {
                 lease.is_demanded = true;
                 lease.demands.send(Demand::Renew(self.service.clone())).ok();
@@ -137,9 +161,9 @@ impl Freshness {
     }
 
     /// Spares the next requests the same wait.
-    fn give_up(&self, arrival: Instant) {
+    fn give_up(&self, arrival: Instant, scope: ListScope) {
         self.change(|leases| {
-            for lease in in_use(leases).filter(|lease| lease.expiry <= arrival) {
+            for lease in scope.leases(leases).filter(|lease| lease.expiry <= arrival) {
                 lease.expiry = Instant::now() + WAIVER;
                 lease.is_demanded = false;
                 lease.demands.send(Demand::TimedOut).ok();
@@ -150,9 +174,11 @@ impl Freshness {
     fn change(&self, change: impl FnOnce(&mut BTreeMap<Source, Lease>)) {
         let mut leases = self.leases.lock();
         change(&mut leases);
-        let earliest = in_use(&mut leases).map(|lease| lease.expiry).min();
-        let expiry = earliest.map_or(u64::MAX, |earliest| self.nanos(earliest));
-        self.expiry.store(expiry, Ordering::Release);
+        for scope in [ListScope::Local, ListScope::AllDatacenters] {
+            let earliest = scope.leases(&mut leases).map(|lease| lease.expiry).min();
+            let expiry = earliest.map_or(u64::MAX, |earliest| self.nanos(earliest));
+            self.expiries[scope as usize].store(expiry, Ordering::Release);
+        }
         self.renewed.notify_waiters();
     }
 
@@ -163,32 +189,18 @@ impl Freshness {
     }
 }
 
-/// The leases of the lists that requests go out on. Other datacenters get requests only when the
-/// local one has no healthy instance, so no request waits for them before that.
-fn in_use(leases: &mut BTreeMap<Source, Lease>) -> impl Iterator<Item = &mut Lease> {
-    let local = leases.get(&Source::Consul);
-    let is_served_locally = local.is_some_and(|lease| lease.has_healthy_instance);
-    let is_in_use = move |source: &Source| *source == Source::Consul || !is_served_locally;
-    leases
-        .iter_mut()
-        .filter_map(move |(source, lease)| is_in_use(source).then_some(lease))
-}
-
 #[cfg(test)]
 mod tests {
+    use super::ListScope::Local;
     use super::*;
     use crate::Remote;
 
-    fn lease(
-        freshness: &Arc<Freshness>,
-        source: Source,
-        is_healthy: bool,
-    ) -> mpsc::UnboundedReceiver<Demand> {
+    fn lease(freshness: &Arc<Freshness>, source: Source) -> mpsc::UnboundedReceiver<Demand> {
         let (demands, received) = mpsc::unbounded_channel();
         let renewal = Renewal {
             freshness: freshness.clone(),
             source,
-            lease: Some(Lease::new(Instant::now(), is_healthy, demands)),
+            lease: Some(Lease::new(Instant::now(), demands)),
         };
         renewal.apply();
         received
@@ -197,28 +209,37 @@ mod tests {
     #[tokio::test]
     async fn requests_share_one_demand_and_give_up_together() {
         let freshness = Arc::new(Freshness::new("shop"));
-        assert!(freshness.is_fresh(Instant::now()));
-        let mut demands = lease(&freshness, Source::Consul, true);
+        assert!(freshness.is_fresh(Instant::now(), Local));
+        let mut demands = lease(&freshness, Source::Consul);
         let arrival = Instant::now();
-        assert!(!freshness.is_fresh(arrival));
+        assert!(!freshness.is_fresh(arrival, Local));
 
-        tokio::join!(freshness.wait(arrival), freshness.wait(arrival));
-        assert!(freshness.is_fresh(arrival));
+        tokio::join!(
+            freshness.wait(arrival, Local),
+            freshness.wait(arrival, Local)
+        );
+        assert!(freshness.is_fresh(arrival, Local));
         assert!(matches!(demands.try_recv(), Ok(Demand::Renew(_))));
         assert!(matches!(demands.try_recv(), Ok(Demand::TimedOut)));
         assert!(demands.try_recv().is_err());
     }
 
     #[tokio::test]
-    async fn another_datacenter_is_asked_only_when_it_would_serve() {
-        for is_healthy_locally in [true, false] {
+    async fn another_datacenter_is_asked_unless_a_local_instance_was_picked() {
+        let remote_source = Source::Remote(Remote::new("dc2").unwrap());
+        for (picked, is_asked) in [
+            (Some(Source::Consul), false),
+            (Some(Source::Nomad), false),
+            (Some(remote_source), true),
+            (None, true),
+        ] {
             let freshness = Arc::new(Freshness::new("shop"));
-            let remote = Source::Remote(Remote::new("dc2").unwrap());
-            let mut local = lease(&freshness, Source::Consul, is_healthy_locally);
-            let mut remote = lease(&freshness, remote, true);
-            freshness.demand(Instant::now());
+            let mut local = lease(&freshness, Source::Consul);
+            let mut remote = lease(&freshness, remote_source);
+            let scope = ListScope::of_request(picked.as_ref().map(Source::name));
+            freshness.demand(Instant::now(), scope);
             assert!(local.try_recv().is_ok());
-            assert_eq!(remote.try_recv().is_err(), is_healthy_locally);
+            assert_eq!(remote.try_recv().is_ok(), is_asked);
         }
     }
 }

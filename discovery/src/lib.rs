@@ -29,6 +29,7 @@ pub use consul::{Consul, ConsulSettings, SelfRegistration};
 pub use endpoint::{ServerModel, SettingError};
 pub use feed::{Changes, Feed, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
+pub use freshness::ListScope;
 pub use instance::{Health, Instance, OwnChecks, Placement};
 pub use leftovers::remove_leftovers;
 pub use local_policy::LocalPolicy;

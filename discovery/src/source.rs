@@ -33,6 +33,11 @@ impl Source {
         }
     }
 
+    /// Whether `name` is that of a [`Self::Remote`].
+    pub(crate) fn is_remote_name(name: &str) -> bool {
+        name.starts_with(REMOTE_PREFIX)
+    }
+
     pub fn is_consul(self) -> bool {
         matches!(self, Self::Consul | Self::Remote(_))
     }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::freshness::Freshness;
+use crate::freshness::{Freshness, ListScope};
 
 #[derive(Debug, Clone)]
 pub struct Usage {
@@ -125,14 +125,14 @@ impl UseMarker {
 
     /// Whether a request that came at `arrival` may go out on the instances that are known.
     /// Meant for every request: it takes no lock.
-    pub fn is_fresh(&self, arrival: Instant) -> bool {
-        self.freshness.is_fresh(arrival.into())
+    pub fn is_fresh(&self, arrival: Instant, scope: ListScope) -> bool {
+        self.freshness.is_fresh(arrival.into(), scope)
     }
 
     /// Has the service read again, and returns when the feed's consumer has dealt with the result.
     /// It waits for half a second at most; the source then lists a problem.
-    pub async fn wait_until_fresh(&self, arrival: Instant) {
-        self.freshness.wait(arrival.into()).await;
+    pub async fn wait_until_fresh(&self, arrival: Instant, scope: ListScope) {
+        self.freshness.wait(arrival.into(), scope).await;
     }
 
     /// Reports a sign that the known instances are out of date, such as a refused connection.

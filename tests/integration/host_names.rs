@@ -200,3 +200,16 @@ async fn a_name_that_leads_to_the_admin_listener_by_any_address_gets_no_traffic(
     tagway.wait_for_problem(&["admin-port"]).await;
     assert_eq!(tagway.answerer("/").await, "503");
 }
+
+#[tokio::test]
+async fn an_address_that_leaves_the_name_gets_no_more_requests_on_idle_connections() {
+    let node = Node::start("127.0.0.3", false).await;
+    let launch = node.tagway().config(&node.service(&["tagway.route=/"]));
+    let tagway = launch.start().await;
+    tagway.wait_for_answerer("/", "app").await;
+
+    let first = SocketAddr::from(([127, 0, 0, 1], node.port.number()));
+    let _other = Backend::on(first, "other", Router::new());
+    std::fs::write(&node.hosts, "127.0.0.1 node.test\n").unwrap();
+    tagway.wait_for_answerer("/", "other").await;
+}

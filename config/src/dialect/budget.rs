@@ -85,6 +85,13 @@ pub struct Receipt {
     refused_after: Option<u64>,
 }
 
+impl Receipt {
+    /// Whether the budget had no room for something.
+    pub fn has_refusal(&self) -> bool {
+        self.refused_after.is_some()
+    }
+}
+
 #[derive(Debug, Default)]
 struct Ledger {
     used: [usize; Resource::COUNT],

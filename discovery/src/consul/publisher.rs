@@ -208,14 +208,15 @@ impl Publisher {
         let all_ready =
             || all_read && progress.answered.is_some() && self.services.values().all(has_policy);
         let load = self.loaded || all_ready();
-        // Fresh instances with the saved policy are better than saved instances with it.
-        let is_ready = |key: &String, _: &mut _| match self.services.get(key) {
-            Some(service) => load && has_policy(service) || policy_fails && service.saved,
-            None => load || policy_fails,
+        // A saved list may be served before the first load is complete, so a fresh one replaces it
+        // as soon as possible. If policy cannot be read, it does so with the saved policy.
+        let replaces_saved = |service: &Published| {
+            service.saved && (policy_fails || complete && has_policy(service))
         };
-        if !load && !policy_fails {
-            return;
-        }
+        let is_ready = |key: &String, _: &mut _| match self.services.get(key) {
+            Some(service) => load && has_policy(service) || replaces_saved(service),
+            None => load || policy_fails || complete && progress.answered.is_some(),
+        };
         let ready: Vec<_> = self.pending.extract_if(.., is_ready).collect();
         if !ready.is_empty() {
             self.feed.publish(self.source, ready);

@@ -95,7 +95,6 @@ pub(super) struct Service {
     digest: Option<u64>,
     /// The node and id of each instance in the last reading.
     members: BTreeSet<(String, String)>,
-    pub has_healthy_instance: bool,
     /// Whether the last fetch left out instances that the token may not read.
     pub is_filtered: bool,
     /// Whether its last answer was empty although the catalog listed it.
@@ -156,7 +155,6 @@ impl Service {
             index: 0,
             digest: None,
             members: BTreeSet::new(),
-            has_healthy_instance: false,
             is_filtered: false,
             seemed_hidden: false,
             read_at: now,
@@ -178,7 +176,6 @@ impl Service {
         self.fingerprint = std::mem::take(&mut reading.fingerprint);
         self.proven = std::mem::take(&mut reading.proven);
         self.members = members(&reading.instances);
-        self.has_healthy_instance = reading.instances.iter().any(|it| it.health.serves());
         self.seemed_hidden = false;
     }
 

@@ -13,6 +13,8 @@ use crate::Source;
 pub struct SourceStatus {
     pub source: Source,
     pub loaded: bool,
+    /// Whether its saved catalog is served while its first read, which has not failed, goes on.
+    pub is_catching_up: bool,
     /// Why the source cannot be read, and the age of what is known of it.
     pub failure: Option<(String, Duration)>,
 }
@@ -73,6 +75,7 @@ impl Feed {
         let status = |(source, state): (&Source, &SourceState)| SourceStatus {
             source: *source,
             loaded: state.is_loaded(),
+            is_catching_up: state.standing == Standing::Saved && state.failure.is_none(),
             failure: state.staleness(),
         };
         self.0.state.lock().sources.iter().map(status).collect()

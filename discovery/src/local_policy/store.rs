@@ -192,7 +192,7 @@ impl Store {
         let is_missing = self.text.is_none() && !policies.is_empty();
         let problem = self.file.as_ref().filter(|_| is_missing).map(|file| {
             file.error("is missing".to_owned()).problem(
-                "the last good policy stands. To clear all policy, leave only `format = 1` in the file",
+                "the last good policy stands. To clear all policy, leave only `format = 1` and a comment in the file",
             )
         });
         self.feed.set_problem("policy/file", problem);

@@ -163,14 +163,17 @@ impl<'a> Exchange<'a> {
         loop {
             let routes = self.engine.routes.load();
             let picked = self.pick(&routes, request, now);
-            if let Some(Dispatch { target, .. }) = &self.dispatch
+            if let Some(dispatch @ Dispatch { target, .. }) = &self.dispatch
                 && target.spec.action == Action::Forward
             {
                 // A fresh list may have arrived after the pick, so the table is checked second.
-                let is_fresh = target.in_use.is_fresh(arrival);
+                let is_fresh = target.in_use.is_fresh(arrival, dispatch.source());
                 if !is_fresh || !self.engine.routes.is_newest(&routes) {
                     drop(routes);
-                    target.in_use.wait_until_fresh(arrival).await;
+                    target
+                        .in_use
+                        .wait_until_fresh(arrival, dispatch.source())
+                        .await;
                     now = Instant::now();
                     continue;
                 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tagway_config::{
-    Check, Config, Drained, HealthRule, InstanceTags, Locality, Note, PoolName, Problem, RouteSpec,
-    StartupSettings, Weight,
+    Action, Check, Config, Drained, FilterRef, HealthRule, InstanceTags, Locality, Note, PoolName,
+    Problem, RouteSpec, StartupSettings, Weight,
 };
 use tagway_discovery::{Health, Instance, OwnChecks, Placement, Source};
 use tagway_engine::upstream::{Backend, Endpoint, EndpointKey};
 
-use super::readings::Port;
+use super::readings::{Port, Unready};
 
 #[derive(Debug, Clone)]
 pub struct Member {
@@ -36,6 +36,7 @@ pub struct Member {
     /// See [`Port`].
     pub(super) is_extra_port: bool,
     lacks_check: bool,
+    unready: Option<Unready>,
     /// Its address is this replica's admin listener, which must never be published.
     pub is_admin_port: bool,
 }
@@ -94,6 +95,7 @@ impl Member {
                 routes: routes.clone(),
                 is_extra_port: port.is_extra,
                 lacks_check: port.lacks_check,
+                unready: port.unready,
                 is_admin_port: port.is_admin_port,
                 standing: Standing::Out,
                 reason: "",
@@ -135,6 +137,7 @@ impl Member {
                 member.standing = Standing::Out;
             }
         }
+        set_aside_unready(&mut members);
         members
     }
 
@@ -263,6 +266,45 @@ impl Member {
             .chain(no_check)
             .chain(overdue)
             .map(|problem| problem.on_instance(&self.instance.id))
+    }
+}
+
+/// One instance's shut route is shut for the whole service. So while other instances serve, a new
+/// version whose guards cannot be built yet gets no traffic, and declares no routes.
+fn set_aside_unready(members: &mut [Member]) {
+    let serves =
+        |member: &&Member| member.unready.is_none() && member.standing <= Standing::Reserve;
+    if members.iter().all(|member| member.unready.is_none()) || !members.iter().any(|m| serves(&m))
+    {
+        return;
+    }
+    let serving_routes = members
+        .iter()
+        .filter(serves)
+        .flat_map(|member| member.routes.iter());
+    let guarded_origins: HashSet<String> = serving_routes
+        .filter(|route| route.filters.iter().any(FilterRef::is_guard))
+        .map(|route| route.origin.clone())
+        .collect();
+    for member in members {
+        let mut shut = member
+            .routes
+            .iter()
+            .filter(|route| route.action == Action::Shut)
+            .peekable();
+        if shut.peek().is_none() {
+            continue;
+        }
+        member.reason = match member.unready {
+            Some(Unready::AwaitsFile) => "a file that its tags name has yet to be read",
+            // This may last, so a guard that the serving version lacks still shuts its route.
+            Some(Unready::OverBudget) if shut.all(|it| guarded_origins.contains(&it.origin)) => {
+                "its tags do not fit in the service's budget beside those of older instances"
+            }
+            _ => continue,
+        };
+        member.standing = Standing::Out;
+        member.routes = Arc::default();
     }
 }
 

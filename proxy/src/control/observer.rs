@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use futures::future::BoxFuture;
-use tagway_discovery::UseMarker;
+use tagway_discovery::{ListScope, UseMarker};
 use tagway_engine::routing::ServiceObserver;
 
 #[derive(Debug)]
@@ -14,12 +14,15 @@ impl ServiceObserver for Observer {
         self.0.mark();
     }
 
-    fn is_fresh(&self, arrival: Instant) -> bool {
-        self.0.is_fresh(arrival)
+    fn is_fresh(&self, arrival: Instant, source: Option<&str>) -> bool {
+        self.0.is_fresh(arrival, ListScope::of_request(source))
     }
 
-    fn wait_until_fresh(&self, arrival: Instant) -> BoxFuture<'_, ()> {
-        Box::pin(self.0.wait_until_fresh(arrival))
+    fn wait_until_fresh(&self, arrival: Instant, source: Option<&str>) -> BoxFuture<'_, ()> {
+        Box::pin(
+            self.0
+                .wait_until_fresh(arrival, ListScope::of_request(source)),
+        )
     }
 
     fn expire(&self) {

@@ -49,6 +49,14 @@ pub struct Port {
     /// It declares routes that are served only by instances with a check, and has none.
     pub lacks_check: bool,
     pub is_admin_port: bool,
+    pub unready: Option<Unready>,
+}
+
+/// Why some of an instance's routes are shut for now, although its tags may be sound.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unready {
+    AwaitsFile,
+    OverBudget,
 }
 
 impl Readings {
@@ -111,9 +119,19 @@ impl Readings {
         library: &Library,
         keep_registered: bool,
     ) -> Vec<Port> {
-        let Some(Reading { tags, routes, .. }) = self.by_tags.get(&SameTags(instance.clone()))
+        let Some(Reading {
+            tags,
+            routes,
+            receipt,
+        }) = self.by_tags.get(&SameTags(instance.clone()))
         else {
             return Vec::new();
+        };
+        let is_unread = |path: &String| !library.files.contains_key(path);
+        let unready = if tags.files.iter().any(is_unread) {
+            Some(Unready::AwaitsFile)
+        } else {
+            receipt.has_refusal().then_some(Unready::OverBudget)
         };
         let mut routes = routes.to_vec();
         let (service, address) = (&instance.service, &instance.address);
@@ -141,6 +159,7 @@ impl Readings {
                 tags: tags.clone(),
                 is_extra: several && port != address.port(),
                 lacks_check,
+                unready,
                 is_admin_port: library.admin.is_some_and(|admin| {
                     let own = library.host_addresses.as_deref();
                     instance

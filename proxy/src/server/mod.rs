@@ -30,7 +30,7 @@ use tagway_engine::upstream::Connector;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -312,6 +312,13 @@ impl Server {
     }
 }
 
+/// Returns once every source has been read in full, or has failed.
+async fn caught_up(feed: &Feed) {
+    while feed.sources().iter().any(|source| source.is_catching_up) {
+        sleep(Duration::from_millis(25)).await;
+    }
+}
+
 async fn open_sockets(
     startup: &StartupSettings,
     is_successor: bool,
@@ -327,6 +334,8 @@ async fn open_sockets(
             "the routes did not load, so the old process stays ({})",
             systemd::status(published, feed)
         );
+        // The old process has a fresher table than the saved catalog, so let it serve meanwhile.
+        timeout(WAIT_FOR_TABLE, caught_up(feed)).await.ok();
         // ACME alone has no certificate until a route needs one.
         let expects_files = published.load().config.tls.cert_dir.is_some();
         ensure!(

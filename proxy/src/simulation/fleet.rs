@@ -24,6 +24,7 @@ pub struct Instance {
     pub node: String,
     pub allocation: String,
     pub stage: Stage,
+    pub stage_since: Duration,
     pub left_at: Option<Duration>,
     pub version: Version,
     number: u16,
@@ -68,6 +69,7 @@ impl World {
             node: format!("node{}", number % 4),
             allocation,
             stage,
+            stage_since: self.now(),
             left_at: None,
             version,
             number,
@@ -81,7 +83,7 @@ impl World {
     pub fn set_stage(&self, id: &str, stage: Stage) {
         let mut fleet = self.fleet.lock();
         let instance = fleet.instances.get_mut(id).unwrap();
-        instance.stage = stage;
+        (instance.stage, instance.stage_since) = (stage, self.now());
         if stage == Stage::Leaving {
             instance.left_at = Some(self.now());
         }

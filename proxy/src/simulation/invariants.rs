@@ -46,6 +46,9 @@ pub enum Invariant {
     DeletedPolicyStaysDeleted,
     /// An instance gets no request before it is healthy, nor once its leaving is overdue.
     LeftInstanceGetsNothing,
+    /// A request finds an instance if the policy allows one whose arrival is overdue, unless the
+    /// replica lists some problem.
+    HealthyInstanceGetsTraffic,
     /// A write that was answered with 200 is in the store, and no replica undoes it unasked.
     AcknowledgedWriteIsKept,
     /// Within [`AGREEMENT_BOUND`], every replica has the stored policy and serves exactly the healthy
@@ -109,6 +112,34 @@ impl Observer {
                 invariant,
                 format!("{host} sent a request to {name}, {cause}"),
             );
+        }
+    }
+
+    /// Checks a request to `service` that found no route, or no instance.
+    pub fn check_lost_request(&mut self, world: &World, replica: &Replica, service: usize) {
+        self.read_status(world, replica);
+        let is_loading = !replica.admin.published.load().loaded;
+        let has_problem = self.says.iter().any(|said| said != "consul-slower");
+        if is_loading || has_problem || service >= BUSY_SERVICES {
+            return;
+        }
+        let registered = world.registered(service);
+        let history = world.history.lock();
+        let version = history.of(service).last().unwrap();
+        if !self.is_overdue(world, version.since, self.behind_on_policy) {
+            return;
+        }
+        let should_serve = |instance: &&Instance| {
+            instance.stage == Stage::Healthy
+                && !instance.version.is_canary
+                && allows(&version.policy, instance, None)
+                // Nomad's checks are polled, and `FAULT_BOUND` covers that too.
+                && self.is_overdue(world, instance.stage_since + FAULT_BOUND, self.behind_on_instances)
+        };
+        if let Some(instance) = registered.iter().find(should_serve) {
+            let (host, name) = (&world.hosts[self.host].name, &instance.name);
+            let detail = format!("{host} lost a request, with no problem, while {name} is healthy");
+            world.violate(Invariant::HealthyInstanceGetsTraffic, detail);
         }
     }
 
@@ -212,11 +243,17 @@ impl Observer {
         let within = |at: Option<Duration>, span| at.is_some_and(|at| world.now() <= at + span);
         let was_denied = within(exposure.denied_at, DENIAL_AFTERMATH);
         let lost_state = exposure.state_lost_at.is_some();
-        for Problem { kind, .. } in admin.problems(&admin.published.load()) {
+        for Problem { kind, message, .. } in admin.problems(&admin.published.load()) {
             match kind.as_str() {
                 "source-lagging" => {
-                    (self.behind_on_policy, self.behind_on_instances) = (now, now);
-                    self.behind_on_allocations = now;
+                    // One server's lag is no excuse for what the other one knows.
+                    let is_of_nomad = message.contains("Nomad");
+                    if is_of_nomad {
+                        self.behind_on_allocations = now;
+                    }
+                    if is_of_nomad == (world.primary() == Server::Nomad) {
+                        (self.behind_on_policy, self.behind_on_instances) = (now, now);
+                    }
                 }
                 "policy-denied" | "policy-held" if was_denied => self.behind_on_policy = now,
                 "consul-unreadable" => self.behind_on_instances = now,
@@ -385,7 +422,10 @@ pub fn check_acknowledgement(world: &World, command: &Command, first_version: us
     }
     let history = world.history.lock();
     let versions = &history.of(command.service)[first_version..];
-    if !versions.iter().any(|version| shows(&version.policy)) {
+    // A switch of colors asks for no particular policy, but must change the one before it.
+    let is_switch = matches!(command.action, Action::Promote | Action::Rollback);
+    let mut candidates = versions.iter().skip(usize::from(is_switch));
+    if !candidates.any(|version| shows(&version.policy)) {
         let detail = format!("`{}` was answered with 200, and not stored", command.action);
         world.violate(Invariant::AcknowledgedWriteIsKept, detail);
     }
@@ -423,7 +463,10 @@ pub fn disagreement(world: &World) -> Option<String> {
 /// The first replica that says that it is behind, with what it says.
 pub fn complaint(world: &World) -> Option<String> {
     let is_behind = |said: &&String| {
-        said.ends_with("fails") || ["source-lagging", "policy-denied"].contains(&said.as_str())
+        // `policy-held` rightly stays until a lost key is written again.
+        let kinds = ["source-lagging", "policy-denied", "instance-held"];
+        let is_of_consul = said.starts_with("consul-") && *said != "consul-slower";
+        said.ends_with("fails") || is_of_consul || kinds.contains(&said.as_str())
     };
     world.hosts.iter().find_map(|host| {
         let replica = host.replica()?;

@@ -31,9 +31,14 @@ pub async fn run(world: Arc<World>, replica: Arc<Replica>) {
         let quiet = quiet.filter(|_| rng.u8(..ROUNDS_PER_QUIET_REQUEST) == 0);
         for service in busy.take(BUSY_SERVICES * REQUESTS_PER_ROUND).chain(quiet) {
             let host = &world.setup.services[service].host;
-            match send_request(&replica, host, rng.fork()).await {
-                Some(sent) => serve(&world, &replica, &sent),
+            let sent = send_request(&replica, host, rng.fork()).await;
+            match &sent {
+                Some(sent) => serve(&world, &replica, sent),
                 None => world.count("requests with no route"),
+            }
+            if sent.is_none_or(|sent| sent.instance.is_err()) {
+                let mut observer = replica.observer.lock();
+                observer.check_lost_request(&world, &replica, service);
             }
         }
         sleep(ROUND_PAUSE).await;
@@ -55,10 +60,13 @@ async fn send_request(replica: &Replica, host: &str, mut rng: Rng) -> Option<Dis
         };
         let sent = dispatch(&routes.table, &request, None, ticket, picker)?;
         drop(routes);
-        if sent.target.in_use.is_fresh(arrival) {
+        if sent.target.in_use.is_fresh(arrival, sent.source()) {
             return Some(sent);
         }
-        sent.target.in_use.wait_until_fresh(arrival).await;
+        sent.target
+            .in_use
+            .wait_until_fresh(arrival, sent.source())
+            .await;
     }
 }
 

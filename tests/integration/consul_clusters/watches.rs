@@ -193,3 +193,37 @@ async fn a_crash_loop_leaves_connections_for_the_agents_other_clients() {
     let most = relay.most_connections();
     assert!(most <= 160, "{most} connections");
 }
+
+#[tokio::test]
+async fn a_saved_list_is_read_again_for_a_request_while_the_first_load_goes_on() {
+    let (consul, [old, new]) = (Consul::start().await, ["old", "new"].map(Backend::start));
+    consul.register(&shop(&old)).await;
+    let slow = Service::at("slow", "slow", old.address());
+    consul
+        .register(&slow.tags(&["tagway.route=slow.test"]))
+        .await;
+    let (url, is_slow) = (consul.url(), Arc::new(AtomicBool::new(false)));
+    let flag = is_slow.clone();
+    let interceptor = Interceptor::start(move |call: Call| {
+        let (url, is_slow) = (url.clone(), flag.load(SeqCst));
+        async move {
+            if is_slow && call.path == format!("{HEALTH}slow") {
+                std::future::pending::<()>().await;
+            }
+            call.send(&url).await
+        }
+    });
+    let mut tagway = interceptor.launch().start().await;
+    let file = tagway.state_dir().join("catalog-consul.json");
+    eventually("the catalog to be saved", async || {
+        std::fs::read_to_string(&file).is_ok_and(|saved| saved.contains("shop.test"))
+    })
+    .await;
+
+    tagway.process.kill();
+    is_slow.store(true, SeqCst);
+    consul.register(&shop(&new)).await;
+    consul.deregister("old").await;
+    tagway.restart().await;
+    assert_eq!(tagway.answerer("shop.test").await, "new");
+}

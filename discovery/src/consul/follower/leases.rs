@@ -79,7 +79,7 @@ impl Leases {
             UNWATCHED_LEASE
         };
         let expiry = service.usable_until.max(service.read_at + term);
-        Lease::new(expiry, service.has_healthy_instance, self.sender.clone())
+        Lease::new(expiry, self.sender.clone())
     }
 }
 
@@ -99,7 +99,7 @@ impl Follower {
             return;
         };
         let now = Instant::now();
-        if self.failure.is_some() || !self.publisher.is_loaded() || service.fetch.failures > 0 {
+        if self.failure.is_some() || !self.audited || service.fetch.failures > 0 {
             // The last good state stands, and the source's status or a problem says why.
             return self.allow_use(key, WAIVER);
         }

@@ -97,6 +97,11 @@ impl Follower {
             .filter_map(|(key, instances)| Service::saved(&client, &usage, key, instances))
             .for_each(|service| services.insert(service));
         publisher.expect_saved(services.iter().map(|s| s.key.to_string()).collect());
+        // Saved lists get a lease that ends at once, so a request has its service read first.
+        let mut leases = Leases::new();
+        for service in services.iter() {
+            leases.mark_changed(&service.key);
+        }
         Self {
             client,
             publisher,
@@ -106,7 +111,7 @@ impl Follower {
             services,
             watches_running: 0,
             watches_begun: 0,
-            leases: Leases::new(),
+            leases,
             catalog: None,
             catalog_index: 0,
             auditing: Auditing::new(saved.bookmark(BOOKMARK)),

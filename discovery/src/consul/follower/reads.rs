@@ -12,6 +12,7 @@ use crate::backoff;
 use crate::consul::client::{Error, Reply};
 use crate::consul::entries::{Entry, Reading};
 use crate::consul::service::{FetchState, Service, WatchVerdict};
+use crate::consul::watch_health::WatchHealth;
 use crate::freshness::WAIVER;
 
 /// What held when a fetch began.
@@ -255,9 +256,13 @@ impl Follower {
         if self.failure.is_some() {
             return;
         }
-        let mut hung = Vec::new();
+        let (mut hung, mut without_slot) = (Vec::new(), Vec::new());
         for service in self.services.iter() {
             let watch = &service.watch;
+            if !service.is_watched() && !service.is_being_read() && !watch.health.is_trusted() {
+                without_slot.push(service.key.clone());
+                continue;
+            }
             if let Some(cause) = watch.health.lag(&service.key) {
                 self.client.watch_lag.note(cause);
             }
@@ -267,6 +272,12 @@ impl Follower {
         }
         for key in hung {
             self.reject_watch(&key, None);
+        }
+        // A service that has lost its slot gets no watch that could show the fault to be over.
+        for key in without_slot {
+            self.services.update(&key, |service| {
+                service.watch.health = WatchHealth::default()
+            });
         }
     }
 

@@ -4,6 +4,8 @@
 
 use std::sync::Arc;
 
+use tagway_config::{FilterRef, FilterSpec};
+
 use super::evasion::{is_guarded, is_refusing};
 use super::scope::is_narrower;
 use super::{Request, Route, Target};
@@ -39,23 +41,47 @@ pub(super) fn choose<'t>(
         let by_closeness = b.key.closeness().cmp(&a.key.closeness());
         by_closeness.then_with(|| is_guarded(b).cmp(&is_guarded(a)))
     })?;
-    let mut found = Match::of(closest);
-    for rival in picks {
-        if Arc::ptr_eq(rival, closest)
-            || !is_guarded(rival)
-            || is_narrower(&found.route.key, &rival.key, request)
-        {
+    let guards_against = |rival: &Arc<Route>, route: &Arc<Route>| {
+        !Arc::ptr_eq(rival, route)
+            && is_guarded(rival)
+            && !is_narrower(&route.key, &rival.key, request)
+    };
+    let mut winner = closest;
+    for rival in picks.clone() {
+        if only_limits(rival) || !guards_against(rival, winner) {
             continue;
         }
-        // A route that refuses everyone has no filter that could run on another route.
-        if !is_guarded(found.route)
-            || (is_refusing(rival) && !is_refusing(found.route))
-            || is_narrower(&rival.key, &found.route.key, request)
-        {
-            found.route = rival;
-        } else {
-            found.also_guarded_by.push(rival);
+        if !is_guarded(winner) || is_narrower(&rival.key, &winner.key, request) {
+            winner = rival;
         }
     }
+    let mut found = Match::of(winner);
+    for rival in picks.filter(|rival| guards_against(rival, winner)) {
+        // A route that refuses everyone has no filter that could run on another route.
+        if is_refusing(rival) && !is_refusing(winner) {
+            return Some(Match::of(rival));
+        }
+        found.also_guarded_by.push(rival);
+    }
     Some(found)
+}
+
+/// Whether the route's only guards are limits on rate or concurrency. Such guards keep nobody out
+/// of the route's service, so they apply to the closest route and do not take its requests.
+fn only_limits(route: &Route) -> bool {
+    let is_limit = |guard: &FilterRef| match guard {
+        FilterRef::Inline(filter) => {
+            matches!(
+                filter.spec,
+                FilterSpec::Rate(_) | FilterSpec::InFlight { .. }
+            )
+        }
+        _ => false,
+    };
+    let mut guards = route.targets.iter().flat_map(|target| &target.guards);
+    let has_overlaps = route
+        .targets
+        .iter()
+        .any(|target| !target.overlaps.is_empty());
+    !is_refusing(route) && !has_overlaps && guards.all(is_limit)
 }

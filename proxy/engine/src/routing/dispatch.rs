@@ -32,6 +32,11 @@ impl Dispatch {
         spec.filters.iter().chain(guards)
     }
 
+    /// The name of the source that lists the picked instance.
+    pub fn source(&self) -> Option<&str> {
+        Some(&self.instance.as_ref().ok()?.endpoint.key.source)
+    }
+
     /// The pool that was picked.
     pub fn pool(&self) -> Option<&Pool> {
         let mut pools = self.target.shares.iter().map(|share| &share.pool);

@@ -58,10 +58,11 @@ pub trait ServiceObserver: fmt::Debug + Send + Sync {
     fn mark(&self);
 
     /// Whether a request that came at `arrival` may use the instances in the table. Called for every request.
-    fn is_fresh(&self, arrival: Instant) -> bool;
+    /// `source` names the source of the instance that was picked for it, if any.
+    fn is_fresh(&self, arrival: Instant, source: Option<&str>) -> bool;
 
     /// Returns, within a bounded time, once `is_fresh` holds for `arrival`.
-    fn wait_until_fresh(&self, arrival: Instant) -> BoxFuture<'_, ()>;
+    fn wait_until_fresh(&self, arrival: Instant, source: Option<&str>) -> BoxFuture<'_, ()>;
 
     /// Reports a sign that the instances in the table are out of date.
     fn expire(&self);

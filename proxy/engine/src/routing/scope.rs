@@ -33,11 +33,19 @@ struct Scope<'r> {
 /// Whether `outer` takes all that `inner` does, and a neighbouring host or path as well.
 /// Both match `request`.
 pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<'_>) -> bool {
-    let is_unknown = outer.matcher.ranked.iter().any(|rule| rule.is_partial);
+    // A refused rule may stand for a whole domain, and must not shut the hosts that others name.
+    let outer_host = &outer.matcher.host;
+    let is_domain = !outer_host.is_exact() && !outer_host.suffix().is_empty();
+    let names_one_host = is_domain && inner.matcher.host.is_exact();
+    let is_unknown = !names_one_host && outer.matcher.ranked.iter().any(|rule| rule.is_partial);
     if is_unknown || inner.closeness() == outer.closeness() {
         return false;
     }
     let scope = Scope::of(&inner.matcher, request);
+    let mut outer_rules = outer.matcher.ranked.iter();
+    if outer_rules.any(|ranked| excludes_path_under(&ranked.rule, &scope.path_prefix, false)) {
+        return false;
+    }
     let headers = scope.tested_headers(request);
     let any_method = Method::from_bytes(ANY_LABEL.as_bytes()).unwrap_or_default();
     let mut sample = Request {
@@ -74,6 +82,18 @@ pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<
     let mut other_hosts = neighbours(&host, suffix_start..host.len());
     let mut other_paths = neighbours(path, (0..path.len()).rev());
     other_paths.any(|other| covers(&host, &other)) || other_hosts.any(|other| covers(&other, path))
+}
+
+/// Whether `rule` makes an exception for some path under `prefix`, which no sample would meet.
+fn excludes_path_under(rule: &Rule, prefix: &str, is_negated: bool) -> bool {
+    match rule {
+        Rule::All(parts) | Rule::Any(parts) => parts
+            .iter()
+            .any(|part| excludes_path_under(part, prefix, is_negated)),
+        Rule::Not(part) => excludes_path_under(part, prefix, !is_negated),
+        Rule::Path(text) => is_negated && text.path_prefix().starts_with(prefix),
+        _ => false,
+    }
 }
 
 /// Whether a pattern in `rule` picks `host` out from the other names that end in `suffix`.

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -20,6 +21,7 @@ pub struct Addresses {
     primary: SocketAddr,
     /// In the order in which they are tried. `None` if there is only the primary one.
     several: ArcSwapOption<Vec<SocketAddr>>,
+    removals: AtomicU32,
 }
 
 impl Addresses {
@@ -27,17 +29,27 @@ impl Addresses {
         Self {
             primary,
             several: ArcSwapOption::empty(),
+            removals: AtomicU32::new(0),
         }
     }
 
     /// Takes in a new answer from DNS. The address that last worked stays first, if it is still there.
     pub fn set(&self, all: &[SocketAddr]) {
+        let before = self.several.load_full();
         if all.len() > 1 {
             let order = try_order(all, self.preferred());
             self.several.store(Some(Arc::new(order)));
-        } else if self.several.load().is_some() {
+        } else if before.is_some() {
             self.several.store(None);
         }
+        if before.is_some_and(|before| before.iter().any(|address| !all.contains(address))) {
+            self.removals.fetch_add(1, Ordering::Release);
+        }
+    }
+
+    /// Counts the answers that dropped an address. Older connections may lead to that address.
+    pub(super) fn removals(&self) -> u32 {
+        self.removals.load(Ordering::Acquire)
     }
 
     /// The address that last accepted a connection, or else the first to try.

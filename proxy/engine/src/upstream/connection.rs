@@ -15,6 +15,8 @@ use crate::transport::{BodyStream, ByteQueue, Error, Http1Upstream, Http2Upstrea
 pub struct PoolKey {
     pub is_http2: bool,
     pub tls: Option<TlsKey>,
+    /// Changes when the instance's host name loses an address, which must then get no more requests.
+    pub address_removals: u32,
 }
 
 #[derive(Debug, Clone, PartialEq)]

@@ -67,6 +67,7 @@ impl Dial<'_> {
         let protocol = self.protocol;
         PoolKey {
             is_http2: protocol.is_http2(),
+            address_removals: self.endpoint.addresses.removals(),
             tls: protocol.is_tls().then(|| TlsKey {
                 host: self.forwarding.host.clone(),
                 verifies: !self.forwarding.trust_any_certificate,

@@ -64,3 +64,41 @@ fn a_file_that_is_never_read_shuts_its_route_and_delays_a_start_only_briefly() {
     world.remove("a");
     assert_eq!(world.model.files(), [""; 0]);
 }
+
+/// An instance with a guarded router for each of `rules`.
+fn guarded_routers(id: u32, rules: &[String], guard: &str) -> String {
+    let mut tags = vec![format!("{id} traefik.enable=true")];
+    tags.push(format!("traefik.http.middlewares.m.{guard}"));
+    for (number, rule) in rules.iter().enumerate() {
+        tags.push(format!("traefik.http.routers.r{number}.rule={rule}"));
+        tags.push(format!("traefik.http.routers.r{number}.middlewares=m"));
+    }
+    tags.join(";")
+}
+
+#[test]
+fn a_new_version_that_waits_for_its_file_shuts_nothing_of_the_old() {
+    let rules = ["Host(`a.com`)".to_owned()];
+    let old = guarded_routers(1, &rules, "ipallowlist.sourcerange=::1");
+    let new = guarded_routers(2, &rules, "basicauth.usersfile=/slow/users");
+    let mut world = World::new(BOTH);
+    world.set("a", &[old, new]);
+    assert_eq!(world.answers("a.com/"), "#1");
+}
+
+#[test]
+fn a_new_version_that_overflows_the_budget_waits_for_the_old_to_leave() {
+    let version = |id, length| {
+        let rule = |n| format!("Host(`a.com`) && PathRegexp(`^/r{n}/[^/]{{1,{length}}}$`)");
+        let rules = Vec::from_iter((0..20).map(rule));
+        guarded_routers(id, &rules, "ipallowlist.sourcerange=::1")
+    };
+    let mut world = World::new(BOTH);
+    world.set("a", &[version(1, 32), version(2, 40)]);
+    assert!(world.problems().iter().any(|kind| *kind == "bad-tag"));
+    for n in 0..20 {
+        assert_eq!(world.answers(&format!("a.com/r{n}/x")), "#1");
+    }
+    world.set("a", &[version(2, 40)]);
+    assert_eq!(world.answers("a.com/r19/x"), "#2");
+}

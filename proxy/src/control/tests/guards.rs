@@ -66,6 +66,7 @@ fn a_guarded_route_keeps_its_requests_from_one_that_is_not_narrower() {
         Host(`a.com`) && (PathPrefix(`/api/admin`) || Path(`/x`)) ~ a.com/api ~ a.com/api/admin
         Host(`a.com`) && (Path(`/api`) || Path(`/b`)) ~ a.com/api ~ a.com/api
         Host(`a.com`) && Method(`GET`) ~ a.com/api ~ a.com/api
+        Host(`a.com`) && !PathPrefix(`/api/public`) ~ a.com/api ~ a.com/api/secret
         Host(`a.com`) && ClientIP(`127.0.0.1`) ~ a.com/api ~ a.com/api
         HostRegexp(`^admin[0-9]*\.a\.com$`) ~ *.a.com ~ admin1.a.com/
         HostRegexp(`^admin[0-9]*\.a\.com$`) ~ *.a.com/api ~ admin1.a.com/api
@@ -126,6 +127,7 @@ fn a_guarded_rule_that_is_refused_shuts_what_it_may_have_meant() {
         Host(`a.com`) && PathRegexp(`^/api/v[0-9+/admin`) ~ a.com ~ a.com/shop
         HostRegexp(`^admin(?!x).*\.a\.com$`) ~ *.a.com ~ www.a.com/
         urlprefix-[9-0].a.com/ proto=grpc ~ urlprefix-/ ~ b.com/
+        HostRegexp(`^(pr|qa)[0-9]+\.a\.com$`) && PathRegexp(`/x(?!y)`) ~ www.a.com ~ www.a.com/
         PathRegexp(`(?!x)`) ~ a.com ~ a.com/";
     assert_answers("", spared, "second");
 }
@@ -162,6 +164,26 @@ fn of_two_guarded_routes_the_narrower_wins_or_else_both_guards_hold() {
     let plugin = open("PathPrefix(`/private`)") + ";traefik.http.routers.r.middlewares=none";
     let shut = world("", &plugin, "route=a.com deny=10.0.0.1");
     assert_eq!(shut.answers("a.com/private"), "shut");
+}
+
+#[test]
+fn a_rate_limit_applies_to_a_closer_route_and_does_not_take_its_requests() {
+    let limit =
+        "traefik.http.routers.r.middlewares=m;traefik.http.middlewares.m.ratelimit.average=9";
+    let limited = format!("{};{limit}", open("PathPrefix(`/api`)"));
+    let world = world("", &limited, "route=a.com");
+    assert_eq!(world.answers("a.com/api"), "#2");
+    assert_eq!(world.send("a.com/api", 0).unwrap().filters().count(), 1);
+}
+
+#[test]
+fn a_route_that_takes_over_passes_the_guards_of_a_third_dialect() {
+    let fabio = "urlprefix-a.com/admin allow=ip:10.0.0.1";
+    let mut world = world("", fabio, &guarded("Host(`a.com`) && Method(`GET`)"));
+    world.set("third", &["3 route=a.com/admin/health".to_owned()]);
+    let sent = world.send("a.com/admin/health", 0).unwrap();
+    let is_fabios = |filter: &_| matches!(filter, &tagway_config::FilterRef::Allow(_));
+    assert!(sent.filters().any(is_fabios));
 }
 
 #[test]

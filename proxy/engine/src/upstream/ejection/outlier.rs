@@ -128,18 +128,22 @@ impl Outlier {
 }
 
 /// An instance with this run of failures is ejected if at least half of the peers in service do
-/// better, and if at least half of the whole group stays in service.
+/// better, and if at least half of the whole group stays in service. Peers that fail every request
+/// are left out of the comparison, or a broken majority would keep itself in service.
 fn may_eject<'p>(run: u32, peers: impl Iterator<Item = &'p Outlier>) -> bool {
-    let (mut ejected, mut in_service, mut better) = (0, 0, 0);
+    let (mut ejected, mut in_service, mut compared, mut better) = (0, 0, 0, 0);
     for peer in peers {
         if peer.is_ejected() {
             ejected += 1;
-        } else {
-            in_service += 1;
+            continue;
+        }
+        in_service += 1;
+        if !peer.is_failing() {
+            compared += 1;
             better += usize::from(peer.does_better_than(run));
         }
     }
-    ejected < in_service && 2 * better >= in_service
+    ejected < in_service && better > 0 && 2 * better >= compared
 }
 
 /// Writes only if it must, since all cores share the cache line.

@@ -126,6 +126,16 @@ fn instances_that_fail_alike_are_not_ejected() {
 }
 
 #[test]
+fn a_broken_majority_is_ejected_up_to_the_cap() {
+    let route = Route::new(4, 0);
+    for _ in 0..10 {
+        route.send(0, Served, 1);
+        (1..4).for_each(|id| route.send(id, Failed, 1));
+    }
+    assert_eq!(route.ejected(), 2);
+}
+
+#[test]
 fn a_bad_url_among_good_requests_seldom_ejects_and_a_broken_instance_still_does() {
     for bad_share in [0.05, 0.3, 0.6, 0.9] {
         let mut route = Route::new(3, 0);
