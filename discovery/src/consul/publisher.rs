@@ -109,6 +109,7 @@ impl Publisher {
     }
 
     pub fn forget(&mut self, service: &str) {
+        self.conclude(service, Vec::new());
         self.services.remove(service);
         self.policy.withdraw(service);
     }

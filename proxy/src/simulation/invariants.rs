@@ -423,7 +423,12 @@ pub fn check_acknowledgement(world: &World, command: &Command, first_version: us
     let history = world.history.lock();
     let versions = &history.of(command.service)[first_version..];
     // A switch of colors asks for no particular policy, but must change the one before it.
-    let is_switch = matches!(command.action, Action::Promote | Action::Rollback);
+    let colors = &versions[0].policy.colors;
+    let is_switch = match command.action {
+        Action::Promote => colors.get(&Role::Stage) != colors.get(&Role::Live),
+        Action::Rollback => colors.get(&Role::Last) != colors.get(&Role::Live),
+        _ => false,
+    };
     let mut candidates = versions.iter().skip(usize::from(is_switch));
     if !candidates.any(|version| shows(&version.policy)) {
         let detail = format!("`{}` was answered with 200, and not stored", command.action);

@@ -121,7 +121,7 @@ impl Ledger {
 
     /// Whether `listing` is of another history than the known keys: of a cluster that was rebuilt,
     /// or restored from a snapshot. Its index may have passed the old one by the time we look.
-    fn is_other_history(&self, listing: &Listing) -> bool {
+    fn is_other_history(&self, listing: &Listing, has_denial: bool) -> bool {
         let (mut has_survivor, mut has_older_version) = (false, false);
         for key in &listing.keys {
             if let Some((known, None | Some(Hold::Denied))) =
@@ -137,6 +137,8 @@ impl Ledger {
         };
         let is_rebuilt = match self.servers.matches(servers) {
             Some(are_same) => !are_same,
+            // The token cannot see the servers, nor some keys, so their absence shows nothing.
+            None if has_denial => false,
             // The token cannot see the servers. One service may well lose all its policy while
             // this replica is away, but several hardly do.
             None => self.published.len() > 1 && self.keys.values().all(|(it, _)| it.created > 0),
@@ -146,7 +148,8 @@ impl Ledger {
 
     /// `absences` has what was found out about each path from [`Self::vanished`].
     pub fn apply(&mut self, listing: Listing, absences: &BTreeMap<String, Absence>) {
-        let is_other_history = self.is_other_history(&listing);
+        let has_denial = absences.values().any(|it| *it == Absence::Denied);
+        let is_other_history = self.is_other_history(&listing, has_denial);
         if let Some(servers) = listing.after_outage {
             self.servers = servers;
         }

@@ -34,8 +34,8 @@ struct Scope<'r> {
 /// Both match `request`.
 pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<'_>) -> bool {
     // A refused rule may stand for a whole domain, and must not shut the hosts that others name.
-    let outer_host = &outer.matcher.host;
-    let is_domain = !outer_host.is_exact() && !outer_host.suffix().is_empty();
+    let is_domain = !outer.matcher.host.is_exact()
+        && outer.matcher.ranked.iter().any(|it| tests_host(&it.rule));
     let names_one_host = is_domain && inner.matcher.host.is_exact();
     let is_unknown = !names_one_host && outer.matcher.ranked.iter().any(|rule| rule.is_partial);
     if is_unknown || inner.closeness() == outer.closeness() {
@@ -82,6 +82,13 @@ pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<
     let mut other_hosts = neighbours(&host, suffix_start..host.len());
     let mut other_paths = neighbours(path, (0..path.len()).rev());
     other_paths.any(|other| covers(&host, &other)) || other_hosts.any(|other| covers(&other, path))
+}
+
+fn tests_host(rule: &Rule) -> bool {
+    match rule {
+        Rule::All(parts) | Rule::Any(parts) => parts.iter().any(tests_host),
+        _ => matches!(rule, Rule::Host(_)),
+    }
 }
 
 /// Whether `rule` makes an exception for some path under `prefix`, which no sample would meet.

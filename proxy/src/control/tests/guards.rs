@@ -182,7 +182,7 @@ fn a_route_that_takes_over_passes_the_guards_of_a_third_dialect() {
     let mut world = world("", fabio, &guarded("Host(`a.com`) && Method(`GET`)"));
     world.set("third", &["3 route=a.com/admin/health".to_owned()]);
     let sent = world.send("a.com/admin/health", 0).unwrap();
-    let is_fabios = |filter: &_| matches!(filter, &tagway_config::FilterRef::Allow(_));
+    let is_fabios = |filter| format!("{filter:?}").contains("10.0.0.1");
     assert!(sent.filters().any(is_fabios));
 }
 
