@@ -11,7 +11,7 @@ use crate::{Instance, Placement};
 
 pub(super) const FIRST_LIST: &str = "allocations";
 /// Before the first list, a canary looks like any other instance.
-const WAIT_FOR_FIRST_LIST: Duration = Duration::from_millis(1500);
+pub(crate) const WAIT_FOR_FIRST_LIST: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Allocation {

@@ -24,8 +24,8 @@ use tagway_config::{FabioKeys, Problem};
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-pub(crate) use self::allocations::Allocation;
 use self::allocations::Allocations;
+pub(crate) use self::allocations::{Allocation, WAIT_FOR_FIRST_LIST};
 use self::holds::Holds;
 pub(crate) use self::saved::{HEAD_START, Origin, Saved};
 pub use self::sources::SourceStatus;

@@ -17,7 +17,7 @@ use super::publisher::Publisher;
 use super::settings::Namespaces;
 use super::subscription::{Delivery, Subscription};
 use crate::backoff::pause_after;
-use crate::feed::Saved;
+use crate::feed::{Saved, WAIT_FOR_FIRST_LIST};
 use crate::{Feed, Selector, Source};
 
 /// How long a list waits for the event streams to open.
@@ -53,10 +53,13 @@ impl Follower {
         saved: &Saved,
         selector: watch::Receiver<Selector>,
     ) -> Self {
+        // Once the feed stops waiting for the first list, a canary may serve unrecognised.
+        let lag = Lag::start(feed, "nomad/lag".into(), "Nomad's services".into());
+        lag.expect_confirmation_within(WAIT_FOR_FIRST_LIST);
         Self {
             verdicts: Verdicts::new(client.clone(), saved),
             publisher: Publisher::new(feed.clone(), saved),
-            lag: Lag::start(feed, "nomad/lag".into(), "Nomad's services".into()),
+            lag,
             feed: feed.clone(),
             patience: FIRST_VERDICTS,
             client,

@@ -67,6 +67,7 @@ pub struct Violation {
 /// Judges one replica, from its start to its end.
 pub struct Observer {
     host: usize,
+    started_at: Duration,
     /// For each service with policy, the oldest version that the replica may still have.
     oldest_version: [usize; BUSY_SERVICES],
     /// When it last said that it is behind with each of these.
@@ -78,9 +79,10 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn new(host: usize) -> Self {
+    pub fn new(host: usize, started_at: Duration) -> Self {
         Self {
             host,
+            started_at,
             oldest_version: [0; BUSY_SERVICES],
             behind_on_policy: None,
             behind_on_instances: None,
@@ -120,7 +122,10 @@ impl Observer {
         self.read_status(world, replica);
         let is_loading = !replica.admin.published.load().loaded;
         let has_problem = self.says.iter().any(|said| said != "consul-slower");
-        if is_loading || has_problem || service >= BUSY_SERVICES {
+        // A snapshot may show a healthy instance as a canary or as failing, until its agent syncs.
+        let lost_at = world.hosts[self.host].exposure.lock().state_lost_at;
+        let is_misinformed = lost_at.is_some_and(|at| world.now() <= at + AGREEMENT_BOUND);
+        if is_loading || has_problem || is_misinformed || service >= BUSY_SERVICES {
             return;
         }
         let registered = world.registered(service);
@@ -241,7 +246,9 @@ impl Observer {
         }
         let exposure = world.hosts[self.host].exposure.lock();
         let within = |at: Option<Duration>, span| at.is_some_and(|at| world.now() <= at + span);
-        let was_denied = within(exposure.denied_at, DENIAL_AFTERMATH);
+        // A replica saves that it was denied, and acts on that when it next starts.
+        let denial_met_at = exposure.denied_at.map(|at| at.max(self.started_at));
+        let was_denied = within(denial_met_at, DENIAL_AFTERMATH);
         let lost_state = exposure.state_lost_at.is_some();
         for Problem { kind, message, .. } in admin.problems(&admin.published.load()) {
             match kind.as_str() {

@@ -106,7 +106,7 @@ impl Replica {
         let replica = Arc::new(Self {
             admin: Arc::new(admin),
             stop_leading,
-            observer: Mutex::new(Observer::new(host)),
+            observer: Mutex::new(Observer::new(host, world.now())),
             runtime: Handle::current(),
             router: OnceLock::new(),
             _sources: sources,

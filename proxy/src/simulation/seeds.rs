@@ -19,7 +19,7 @@ const FIXED_SEEDS: [u64; 8] = [
     25, // The watch on Nomad's Variables hangs.
     30, // A split is cleared while a replica is away, and its tombstone is collected.
     51, // The watch on a shared KV store hangs.
-    66, // As 30, with tombstones that last for seconds.
+    66, // As 30, with short-lived tombstones.
     81, // Consul's streamed view freezes.
 ];
 

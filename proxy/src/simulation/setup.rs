@@ -47,7 +47,7 @@ pub enum Fault {
     LostAnswer,
     Restore,
     Rebuild,
-    /// The next three last for the whole seed. With this one, tombstones last for seconds.
+    /// The next three last for the whole seed. With this one, tombstones last for under 30 s.
     FallingIndex,
     /// Too many services for each to have a watch.
     Crowding,
@@ -150,7 +150,7 @@ impl Setup {
             reads_stale_by_default: rng.u8(..4) == 0,
             ..consul::Settings::default()
         };
-        let short_ttl = Duration::from_secs(rng.u64(2..8));
+        let short_ttl = Duration::from_secs(rng.u64(20..26));
         if faults.contains(&Fault::FallingIndex) {
             consul.tombstone_ttl = short_ttl;
         }

@@ -18,6 +18,8 @@ use crate::consul::client::Error;
 pub(super) const WAIT: Duration = Duration::from_secs(10);
 pub(super) const STEP: Duration = Duration::from_millis(25);
 pub(super) const BURST: u32 = 8;
+/// Longer than a watch, and far shorter than the 15 minutes for which Consul keeps a tombstone.
+const RECENT: Duration = Duration::from_secs(15);
 /// In a shared store, reading this many keys is paced like one more request.
 const KEYS_PER_STEP: usize = 64;
 
@@ -103,22 +105,28 @@ impl Store {
         let url = self.url(&self.prefix, &[("recurse", "")]);
         let mut cursor = self.cursor("policy", url, &self.prefix);
         let (mut after_outage, mut failures) = (true, 0);
+        let mut listed_at = None::<Instant>;
         loop {
             let read = async {
                 let era = cursor.era();
                 let pairs = self.next_pairs(&mut cursor, &self.prefix).await?;
-                self.settle(Listing {
+                let is_recent = listed_at.is_some_and(|at| at.elapsed() < RECENT);
+                let listing = Listing {
                     is_filtered: cursor.is_filtered(),
                     keys: self.policy_in(pairs),
+                    folder_index: cursor.index().filter(|_| is_recent),
                     after_outage: self.servers_if(after_outage || cursor.era() != era).await?,
-                })
-                .await
+                };
+                self.settle(listing, Some(self.prefix.clone())).await
             };
             let outcome = read.await;
             after_outage = outcome
                 .as_ref()
                 .is_err_and(|error| after_outage || is_outage(error));
             failures = if outcome.is_ok() { 0 } else { failures + 1 };
+            if outcome.is_ok() {
+                listed_at = Some(Instant::now());
+            }
             self.report(&report, u64::MAX, outcome);
             if failures > 0 && cursor.failures() == 0 {
                 cursor.rewind();
@@ -153,11 +161,13 @@ impl Store {
                     // A shared store is often granted only in part.
                     is_filtered: false,
                     keys,
+                    folder_index: None,
                     after_outage: self
                         .servers_if(Some(outages_seen) != outages_settled)
                         .await?,
                 };
-                self.settle(listing).await.map(|()| steps)
+                let folder = services.first().map(|service| format!("{service}/"));
+                self.settle(listing, folder).await.map(|()| steps)
             };
             let outcome = read.await;
             self.report(&report, request, outcome.clone().map(drop));
@@ -202,8 +212,9 @@ impl Store {
         }
     }
 
-    /// Finds out why keys have vanished, and then publishes.
-    async fn settle(&self, mut listing: Listing) -> Result<(), Error> {
+    /// Finds out why keys have vanished, and then publishes. If the listing is empty, the right to
+    /// read is tried on `folder`.
+    async fn settle(&self, mut listing: Listing, folder: Option<String>) -> Result<(), Error> {
         let vanished = self.ledger.lock().vanished(&listing);
         let mut absences = BTreeMap::new();
         let mut outdated_services = BTreeSet::new();
@@ -227,13 +238,17 @@ impl Store {
                 }
             }
         }
-        // Nothing to see may mean no right to see it. A shared store is often granted only in part.
-        let prefix = &self.prefix;
-        let blind = listing.is_filtered
-            || listing.keys.is_empty() && !self.is_shared() && self.is_denied(prefix).await?;
-        let cause = format!("the token lacks key_prefix {prefix:?} {{ policy = \"read\" }}");
+        // Nothing to see may mean no right to see it.
+        let mut denied_folder = None;
+        if let Some(folder) = folder
+            && (listing.is_filtered || listing.keys.is_empty() && self.is_denied(&folder).await?)
+        {
+            denied_folder = Some(folder);
+        }
+        let cause =
+            |folder| format!("the token lacks key_prefix {folder:?} {{ policy = \"read\" }}");
         let mut ledger = self.ledger.lock();
-        ledger.set_denied(blind.then_some(cause));
+        ledger.set_denied(denied_folder.map(cause));
         ledger.apply(listing, &absences);
         Ok(())
     }

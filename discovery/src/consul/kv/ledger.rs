@@ -57,6 +57,9 @@ pub(super) struct Listing {
     /// Whether Consul says that it left out keys which the token may not read.
     pub is_filtered: bool,
     pub keys: Vec<Stored>,
+    /// The index of the folder, if the last listing is so recent that a deletion since then must
+    /// still have its tombstone. A key that went without raising this index was not deleted.
+    pub folder_index: Option<u64>,
     /// Who answers now, if Consul was out of reach since the last one, or this is the first.
     pub after_outage: Option<Servers>,
 }
@@ -147,17 +150,29 @@ impl Ledger {
     }
 
     /// `absences` has what was found out about each path from [`Self::vanished`].
-    pub fn apply(&mut self, listing: Listing, absences: &BTreeMap<String, Absence>) {
+    pub fn apply(&mut self, mut listing: Listing, absences: &BTreeMap<String, Absence>) {
         let has_denial = absences.values().any(|it| *it == Absence::Denied);
         let is_other_history = self.is_other_history(&listing, has_denial);
-        if let Some(servers) = listing.after_outage {
+        if let Some(servers) = listing.after_outage.take() {
             self.servers = servers;
+        }
+        // A write by hand drops a key's flag, so the ledger remembers it too.
+        for key in &mut listing.keys {
+            let known = self.keys.get(&(key.service.clone(), key.name));
+            key.was_lost |=
+                known.is_some_and(|(it, hold)| it.was_lost || *hold == Some(Hold::Lost));
         }
         let saved_index = self.saved_index;
         self.keys.retain(|_, (key, hold)| {
             let is_unexplained = |it: &Absence| it.is_unexplained(written_at(key, saved_index));
             let absence = absences.get(&key.path);
-            let is_lost = is_other_history || absence.is_some_and(is_unexplained);
+            let left_no_tombstone = hold.is_none()
+                && matches!(absence, Some(Absence::Missing { .. }))
+                && listing
+                    .folder_index
+                    .is_some_and(|index| index < key.modified);
+            let is_lost =
+                is_other_history || left_no_tombstone || absence.is_some_and(is_unexplained);
             *hold = if is_lost || *hold == Some(Hold::Lost) {
                 Some(Hold::Lost)
             } else if absence == Some(&Absence::Denied) {
@@ -178,6 +193,15 @@ impl Ledger {
             .filter(|(key, hold)| key.service == service && *hold == Some(Hold::Lost))
             .filter(|(key, _)| !key.value.is_empty())
             .map(|(key, _)| (key.name.to_owned(), key.value.clone()))
+            .collect()
+    }
+
+    /// The keys of `service` that Consul has lost at some time.
+    pub fn once_lost(&self, service: &str) -> BTreeSet<&'static str> {
+        let of_service = self.keys.values().filter(|(key, _)| key.service == service);
+        of_service
+            .filter(|(key, hold)| key.was_lost || *hold == Some(Hold::Lost))
+            .map(|(key, _)| key.name)
             .collect()
     }
 

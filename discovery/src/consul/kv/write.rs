@@ -27,8 +27,7 @@ impl Store {
             let services = [service.to_owned()].into();
             let stored = self.read(&services).await.map_err(failed)?;
             // The edit starts from the policy in force, so a write restores what Consul lost.
-            let lost = self.ledger.lock().lost(service);
-            let mut policy = lost.clone();
+            let mut policy = self.ledger.lock().lost(service);
             policy.extend((stored.iter()).map(|key| (key.name.to_owned(), key.value.clone())));
             policy.retain(|_, value| !value.is_empty());
             edit(&mut policy).map_err(WriteError::Refused)?;
@@ -37,7 +36,7 @@ impl Store {
             let flagged = stored
                 .iter()
                 .filter(|key| key.was_lost || key.value.is_empty());
-            let mut once_lost: BTreeSet<_> = lost.keys().map(String::as_str).collect();
+            let mut once_lost = self.ledger.lock().once_lost(service);
             once_lost.extend(flagged.map(|key| key.name));
             let operations = self.operations(service, &stored, &policy, &once_lost);
             match self.client.transact(operations).await {

@@ -62,7 +62,17 @@ impl Store {
         let (mut last, mut failures, mut first_read) = (None, 0, Some(first_read));
         loop {
             // An error leaves no listing to wait on: Nomad may be back with a lower index.
-            let outcome = self.read_changes(&namespace, &mut watch, last.take()).await;
+            let is_plain_read = last.is_none();
+            let mut outcome = self.read_changes(&namespace, &mut watch, last.take()).await;
+            let mut denied = None;
+            if outcome.is_ok() {
+                denied = self.silent_denial(&namespace).await;
+            }
+            // An empty listing may come from just before a right was granted, which wakes no query.
+            let is_empty = outcome.as_ref().is_ok_and(|it| it.variables.is_empty());
+            if is_plain_read && is_empty && denied.is_none() {
+                outcome = self.read_changes(&namespace, &mut watch, None).await;
+            }
             match &outcome {
                 Err(error) if !error.is(StatusCode::FORBIDDEN) => {
                     lag.record_read_error(error.to_string());
@@ -70,10 +80,9 @@ impl Store {
                 // A denial has a problem of its own.
                 _ => lag.confirm(),
             }
-            let denied = match &outcome {
-                Ok(_) => self.silent_denial(&namespace).await,
-                Err(error) => error.is(StatusCode::FORBIDDEN).then(|| error.clone()),
-            };
+            if let Err(error) = &outcome {
+                denied = error.is(StatusCode::FORBIDDEN).then(|| error.clone());
+            }
             let is_denied = denied.is_some();
             let problem = denied.map(|error| {
                 let right = format!("the right to read the Variables {}*", self.prefix);
