@@ -119,6 +119,8 @@ impl Follower {
         let (mut catalog, remembered) = Catalog::list(&self.client, &self.namespaces).await?;
         let flags = (catalog.allocations.iter()).map(|(id, one)| (id.clone(), one.flags()));
         self.feed.replace_allocations(flags.collect());
+        // Canaries can be told apart from here on, however long the rest of the load takes.
+        self.lag.confirm();
         self.select_all(&mut catalog).await?;
         self.lag.confirm();
         let listed = catalog.listed_indexes();

@@ -92,12 +92,17 @@ async fn a_namespace_that_is_created_or_granted_later_gets_its_stream() {
     let granted = json!({"Name": name, "Rules": rules});
     nomad.post(&path, &granted).await;
     wait_for_health(&tagway, "cart.granted", &["passing"]).await;
-    assert!(front.asked("topic=Allocation&namespace=granted") > 0);
+    // The audit may list a service before its stream has opened.
+    let wait_for_stream = async |namespace: &str| {
+        let query = format!("topic=Allocation&namespace={namespace}");
+        eventually("the stream", async || front.asked(&query) > 0).await;
+    };
+    wait_for_stream("granted").await;
 
     nomad.create_namespace("created").await;
     nomad.run(&routed("shop").namespace("created")).await;
     wait_for_health(&tagway, "shop.created", &["passing"]).await;
-    assert!(front.asked("topic=Allocation&namespace=created") > 0);
+    wait_for_stream("created").await;
     assert!(!tagway.process.log().contains(LAGGING));
 }
 

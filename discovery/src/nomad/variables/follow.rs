@@ -63,14 +63,16 @@ impl Store {
         loop {
             // An error leaves no listing to wait on: Nomad may be back with a lower index.
             let is_plain_read = last.is_none();
+            let had_denied_entry = self.has_denied_entry(&namespace);
             let mut outcome = self.read_changes(&namespace, &mut watch, last.take()).await;
             let mut denied = None;
             if outcome.is_ok() {
                 denied = self.silent_denial(&namespace).await;
             }
-            // An empty listing may come from just before a right was granted, which wakes no query.
+            // A listing may come from just before a right was granted, which wakes no query.
             let is_empty = outcome.as_ref().is_ok_and(|it| it.variables.is_empty());
-            if is_plain_read && is_empty && denied.is_none() {
+            let has_regained_right = had_denied_entry && !self.has_denied_entry(&namespace);
+            if has_regained_right || is_plain_read && is_empty && denied.is_none() {
                 outcome = self.read_changes(&namespace, &mut watch, None).await;
             }
             match &outcome {
@@ -110,6 +112,12 @@ impl Store {
             };
             backoff::wait(pause.max(pace.spend(1, Instant::now()))).await;
         }
+    }
+
+    fn has_denied_entry(&self, namespace: &str) -> bool {
+        let ledger = self.ledger.lock();
+        let mut entries = ledger.entries.values();
+        entries.any(|entry| entry.is_in(namespace) && entry.hold == Some(Hold::Denied))
     }
 
     /// A denied listing is an empty one, but a denied read is 403 even where there is no Variable.
