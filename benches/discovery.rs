@@ -33,7 +33,10 @@ async fn main() {
     // First, since Consul goes on to answer the watches of a process that has ended, and their
     // megabytes would hold up a change.
     let tagway = Tagway::run().consul(&consul).start().await;
-    let (written, followed) = (time_changes(&consul, &tagway, &backends).await.into_iter()).unzip();
+    let (written, followed) = time_changes(&consul, &tagway, &backends)
+        .await
+        .into_iter()
+        .unzip();
     report("change sent until Consul confirms it", written);
     report("change sent to Consul until traffic follows", followed);
     drop(tagway);

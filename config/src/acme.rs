@@ -27,7 +27,10 @@ pub struct AcmeSettings {
 impl AcmeSettings {
     /// Whether `host`, in lower case, is one of the domains or lies under one.
     pub fn allows(&self, host: &str) -> bool {
-        let mut rests = (self.domains.iter()).filter_map(|domain| host.strip_suffix(domain));
+        let mut rests = self
+            .domains
+            .iter()
+            .filter_map(|domain| host.strip_suffix(domain));
         rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 }
@@ -68,7 +71,9 @@ impl TryFrom<Table> for AcmeSettings {
         }
         let email = table.email.map(|email| email.trim().to_owned());
         if let Some(email) = &email
-            && !(email.split_once('@')).is_some_and(|(_, host)| is_host_name(host))
+            && !email
+                .split_once('@')
+                .is_some_and(|(_, host)| is_host_name(host))
         {
             return Err(format!("in [acme], {email:?} is not an email address"));
         }

@@ -46,7 +46,7 @@ pub fn mask(text: &str) -> String {
         }
         shown
     };
-    (SECRETS.iter()).fold(text.to_owned(), |text, secret| {
+    SECRETS.iter().fold(text.to_owned(), |text, secret| {
         secret.replace_all(&text, hide).into_owned()
     })
 }
@@ -58,7 +58,8 @@ pub(crate) fn mask_remark(remark: &str, tag: &str) -> String {
     // A remark may quote one word of it.
     let secrets =
         secrets.flat_map(|secret| std::iter::once(secret).chain(secret.split(' ').next_back()));
-    (secrets.filter(|secret| secret.len() >= MIN_QUOTED_LEN))
+    secrets
+        .filter(|secret| secret.len() >= MIN_QUOTED_LEN)
         .fold(mask(remark), |remark, secret| {
             remark.replace(secret, MASKED)
         })
@@ -120,7 +121,10 @@ mod tests {
             let tags = [format!("tagway.route={route}")];
             let read = InstanceTags::parse(&tags, &Config::default().routing.known);
             let errors = read.errors.iter().map(ToString::to_string);
-            let routes = (read.routes.iter()).map(|r| format!("{} {}", r.origin, r.matcher));
+            let routes = read
+                .routes
+                .iter()
+                .map(|r| format!("{} {}", r.origin, r.matcher));
             let shown: String = errors.chain(routes).collect();
             assert!(
                 shown.contains(MASKED) && !shown.contains("hunter2"),

@@ -40,7 +40,8 @@ fn decode_unreserved(path: &str) -> Result<String, BadPath> {
     let mut pieces = path.split('%');
     let mut decoded = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        let byte = (piece.get(..2))
+        let byte = piece
+            .get(..2)
             .filter(|hex| hex.bytes().all(|digit| digit.is_ascii_hexdigit()))
             .and_then(|hex| u8::from_str_radix(hex, 16).ok())
             .ok_or(BadPath::BrokenEscape)?;

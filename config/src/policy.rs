@@ -88,7 +88,9 @@ fn read_key<T>(
         value if value.len() > limit => Err(format!("longer than {limit} bytes")),
         value => parse(value),
     };
-    (parsed.map(Some)).map_err(|cause| format!("{key} keeps its last good value: {cause}"))
+    parsed
+        .map(Some)
+        .map_err(|cause| format!("{key} keeps its last good value: {cause}"))
 }
 
 /// Relative weights of pools, at least one of them above zero.
@@ -101,7 +103,7 @@ impl Split {
     /// Reads `blue=90 green=10`.
     fn parse(text: &str, colors: &Colors) -> Result<Self, String> {
         let pair = |word: &String| {
-            (word.split_once('='))
+            word.split_once('=')
                 .and_then(|(pool, weight)| {
                     Some((pool.to_owned(), weight.trim_end_matches('%').parse().ok()?))
                 })

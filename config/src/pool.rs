@@ -144,10 +144,12 @@ impl Colors {
             return Ok(PoolRef::Role(role));
         }
         let roles = Role::ALL.map(Role::name);
-        (self.pool(word).map(PoolRef::Pool)).map_err(|error| match closest(word, &roles) {
-            Some(_) => unknown("pool", word, &roles),
-            None => error,
-        })
+        self.pool(word)
+            .map(PoolRef::Pool)
+            .map_err(|error| match closest(word, &roles) {
+                Some(_) => unknown("pool", word, &roles),
+                None => error,
+            })
     }
 
     fn names(&self) -> Vec<&str> {

@@ -326,7 +326,10 @@ impl TryFrom<toml::Value> for Secret {
     type Error = &'static str;
 
     fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
-        (value.as_str().and_then(Self::new)).ok_or("expected text in quotes, not empty")
+        value
+            .as_str()
+            .and_then(Self::new)
+            .ok_or("expected text in quotes, not empty")
     }
 }
 

@@ -209,13 +209,17 @@ pub(crate) fn shortened(tag: &str) -> String {
 
 /// Options that hide inside a word, as in `strip=/a,allow=::1`, and would pass as part of it.
 fn glued_options(word: &str) -> impl Iterator<Item = String> {
-    (word.split([',', ';']).skip(1))
+    word.split([',', ';'])
+        .skip(1)
         .filter_map(|piece| Some(as_option(piece)?.0))
         .filter(|name| is_option(name))
 }
 
 fn weight(value: &str) -> Result<u32, String> {
-    (value.parse().ok().filter(|weight| *weight <= MAX_WEIGHT))
+    value
+        .parse()
+        .ok()
+        .filter(|weight| *weight <= MAX_WEIGHT)
         .ok_or_else(|| format!("the weight must be a whole number from 0 to {MAX_WEIGHT}"))
 }
 

@@ -41,7 +41,9 @@ pub(crate) fn canonical(name: &str) -> String {
 }
 
 pub(crate) fn split_list(text: &str) -> impl Iterator<Item = &str> {
-    (text.split(',').map(str::trim)).filter(|item| !item.is_empty())
+    text.split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
 }
 
 /// The known word that `word` is most likely a slip for.
@@ -55,6 +57,9 @@ pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
 pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     match closest(word, known) {
         Some(meant) => format!("unknown {what} {word:?}: did you mean `{meant}`?"),
+        None if known.is_empty() => {
+            format!("unknown {what} {word:?}: none is allowed here, so remove it")
+        }
         None => format!(
             "unknown {what} {word:?}: expected one of {}",
             known.join(", ")

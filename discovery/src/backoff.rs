@@ -11,7 +11,9 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The pause after `failures` failures in a row. Jitter keeps replicas from retrying in step.
 pub(crate) fn pause_after(failures: u32) -> Duration {
     let doubled = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1)));
-    (doubled.min(LONGEST_PAUSE)).mul_f64(0.5 + fastrand::f64() / 2.0)
+    doubled
+        .min(LONGEST_PAUSE)
+        .mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
 /// A token bucket: a lone change is followed at once, and a storm at a steady rate.

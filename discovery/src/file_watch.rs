@@ -32,7 +32,9 @@ pub fn watch_file(path: &Path) -> io::Result<FileWatch> {
     let touched = Arc::new(Notify::new());
     let handler = wake_on_change(path.clone(), touched.clone());
     let mut watcher = notify::recommended_watcher(handler).map_err(io::Error::other)?;
-    (watcher.watch(&folder, RecursiveMode::NonRecursive)).map_err(io::Error::other)?;
+    watcher
+        .watch(&folder, RecursiveMode::NonRecursive)
+        .map_err(io::Error::other)?;
     let mut watch = FileWatch {
         path,
         folder,

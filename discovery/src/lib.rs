@@ -27,7 +27,7 @@ mod usage;
 
 pub use consul::{Consul, ConsulSettings, SelfRegistration};
 pub use endpoint::{ServerModel, SettingError};
-pub use feed::{Changes, Feed, SourceStatus};
+pub use feed::{Changes, Feed, ProblemReporter, SourceStatus};
 pub use file_watch::{FileWatch, watch_file};
 pub use freshness::ListScope;
 pub use instance::{Health, Instance, OwnChecks, Placement};

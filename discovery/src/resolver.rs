@@ -176,7 +176,9 @@ impl Resolver {
 }
 
 fn host_names(instances: &[Instance]) -> BTreeSet<String> {
-    (instances.iter().map(|instance| &instance.address))
+    instances
+        .iter()
+        .map(|instance| &instance.address)
         .filter(|address| address.literal().is_none())
         .map(|address| address.host().to_owned())
         .collect()
@@ -185,7 +187,8 @@ fn host_names(instances: &[Instance]) -> BTreeSet<String> {
 /// Staying put keeps pooled connections when a name server rotates its answers. IPv4 comes first
 /// because `localhost` and many hosts have an IPv6 address that their services do not listen on.
 fn choose(current: Option<IpAddr>, answers: &[IpAddr]) -> Option<IpAddr> {
-    (current.filter(|ip| answers.contains(ip)))
+    current
+        .filter(|ip| answers.contains(ip))
         .or_else(|| answers.iter().copied().min_by_key(IpAddr::is_ipv6))
         .or(current)
 }

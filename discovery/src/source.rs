@@ -95,7 +95,10 @@ impl TryFrom<String> for Remote {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        Self::new((name.strip_prefix(REMOTE_PREFIX)).ok_or(format!("{name:?} is no source"))?)
+        Self::new(
+            name.strip_prefix(REMOTE_PREFIX)
+                .ok_or(format!("{name:?} is no source"))?,
+        )
     }
 }
 

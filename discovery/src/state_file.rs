@@ -192,7 +192,9 @@ impl StateFile {
     }
 
     pub(crate) fn create_folder(&self) -> Result<(), StateError> {
-        (DirBuilder::new().recursive(true).mode(0o700))
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
             .create(&self.folder)
             .map_err(|error| self.error(format!("its folder cannot be created: {error}")))
     }

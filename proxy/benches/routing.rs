@@ -42,7 +42,9 @@ impl Catalog {
     fn load(&self) -> Fixture {
         let config = Config::parse("", "tags = 'fabio,traefik'", &Overrides::default());
         let mut fixture = Fixture::new(config.expect("the config is valid"));
-        (self.names.iter()).for_each(|name| fixture.apply(self.change(name, 0)));
+        self.names
+            .iter()
+            .for_each(|name| fixture.apply(self.change(name, 0)));
         fixture
     }
 
@@ -57,7 +59,9 @@ impl Catalog {
         };
         let mut changes = Changes::default();
         let instances = (0..INSTANCES).map(instance).collect();
-        (changes.instances).insert((name.into(), Source::Consul), instances);
+        changes
+            .instances
+            .insert((name.into(), Source::Consul), instances);
         changes
     }
 

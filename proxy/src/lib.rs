@@ -11,8 +11,6 @@ mod rollout;
 
 mod certs;
 
-mod acme;
-
 mod admin;
 
 mod server;

@@ -164,7 +164,9 @@ impl World {
         self.apps.push(app);
         eventually("the new app to serve", async || {
             let instances = self.tagway.instances("shop").await;
-            (instances.iter()).any(|i| i["id"] == name && i["serving"] == true)
+            instances
+                .iter()
+                .any(|i| i["id"] == name && i["serving"] == true)
         })
         .await;
     }

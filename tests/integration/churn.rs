@@ -49,7 +49,9 @@ fn resident_kib(tagway: &Tagway) -> u64 {
 #[tokio::test]
 async fn memory_and_metric_series_stay_flat_over_ten_thousand_changes() {
     // By default the allocator takes 2 MiB at a time and gives it back late, which swings by more than a leak would.
-    let launch = (Tagway::run().env("MIMALLOC_ALLOW_THP", "0")).env("MIMALLOC_PURGE_DELAY", "0");
+    let launch = Tagway::run()
+        .env("MIMALLOC_ALLOW_THP", "0")
+        .env("MIMALLOC_PURGE_DELAY", "0");
     let (tagway, backend) = (launch.start().await, Backend::start("a"));
     churn(&tagway, &backend, 0..WARM_UP).await;
     let (series_before, before) = (series(&tagway).await, resident_kib(&tagway));

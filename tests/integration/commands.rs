@@ -126,7 +126,8 @@ async fn every_command_has_an_example_completions_and_a_line_in_the_manual() {
     let help = run_tagway(&["--help"]).await.success();
     let completions = run_tagway(&["completions", "fish"]).await.success();
     let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let names: Vec<_> = (listed.take_while(|line| !line.starts_with("  help")))
+    let names: Vec<_> = listed
+        .take_while(|line| !line.starts_with("  help"))
         .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
         .filter(|name| !name.is_empty())
         .collect();

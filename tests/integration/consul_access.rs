@@ -110,7 +110,8 @@ async fn a_client_certificate_is_presented() {
         ..ConsulOptions::default()
     };
     let (consul, _app) = consul_with_shop(options).await;
-    let launch = (Tagway::run().args(&["--consul", &consul.tls_url()]))
+    let launch = Tagway::run()
+        .args(&["--consul", &consul.tls_url()])
         .env("CONSUL_CACERT", consul.ca_file().to_str().unwrap())
         .env("CONSUL_CLIENT_CERT", &path("own.pem"))
         .env("CONSUL_CLIENT_KEY", &path("own.key"));

@@ -17,7 +17,10 @@ async fn register_on_node(consul: &Consul, backend: &Backend, fields: Value, che
         "Port": backend.address().port(),
         "Tags": [ROUTE],
     });
-    (service.as_object_mut().unwrap()).extend(fields.as_object().unwrap().clone());
+    service
+        .as_object_mut()
+        .unwrap()
+        .extend(fields.as_object().unwrap().clone());
     let entry = json!({
         "Node": backend.name(),
         "Address": "127.0.0.1",
@@ -103,7 +106,9 @@ async fn an_instance_with_no_port_is_listed_and_harms_no_other() {
     register_on_node(&consul, &good, json!({}), Value::Null).await;
     register_on_node(&consul, &portless, json!({"Port": 0}), Value::Null).await;
     let tagway = Tagway::run().consul(&consul).start().await;
-    (tagway.wait_for_problem(&["bad-instance", "shop", "portless"])).await;
+    tagway
+        .wait_for_problem(&["bad-instance", "shop", "portless"])
+        .await;
     assert_eq!(tagway.answerer("shop.test").await, "good");
 
     register_on_node(&consul, &portless, json!({}), Value::Null).await;
@@ -115,9 +120,15 @@ async fn an_instance_with_no_port_is_listed_and_harms_no_other() {
 async fn spellings_of_a_name_are_one_service_and_unrouted_ones_are_not_read() {
     let consul = Consul::start().await;
     let (upper, lower) = (Backend::start("upper"), Backend::start("lower"));
-    (consul.register(&Service::on("Shop", &upper).tags(&[ROUTE]))).await;
-    (consul.register(&Service::on("shop", &lower).tags(&[ROUTE]))).await;
-    (consul.register(&Service::at("database", "db", lower.address()))).await;
+    consul
+        .register(&Service::on("Shop", &upper).tags(&[ROUTE]))
+        .await;
+    consul
+        .register(&Service::on("shop", &lower).tags(&[ROUTE]))
+        .await;
+    consul
+        .register(&Service::at("database", "db", lower.address()))
+        .await;
     let relay = Relay::to(&consul.url()).await;
     let launch = Tagway::run().args(&["--consul", &relay.address.to_string()]);
     let tagway = launch.start().await;

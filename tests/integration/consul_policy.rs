@@ -15,7 +15,9 @@ async fn register_colors(consul: &Consul, service: &str, colors: &[Backend; 2]) 
     for color in colors {
         let id = format!("{service}-{}", color.name());
         let instance = Service::at(service, &id, color.address());
-        (consul.register(&instance.tags(&[&route, color.name()]))).await;
+        consul
+            .register(&instance.tags(&[&route, color.name()]))
+            .await;
     }
 }
 

@@ -84,7 +84,8 @@ async fn over_tls_every_service_is_watched() {
     };
     fleet.register(&consul, &old).await;
     let relay = Relay::to(&consul.tls_url()).await;
-    let launch = (Tagway::run().args(&["--consul", &format!("https://{}", relay.address)]))
+    let launch = Tagway::run()
+        .args(&["--consul", &format!("https://{}", relay.address)])
         .env("CONSUL_CACERT", consul.ca_file().to_str().unwrap());
     let tagway = launch.start().await;
 

@@ -159,7 +159,8 @@ async fn names_and_tags_stay_text_as_they_arrive() {
 #[tokio::test]
 async fn it_asks_for_a_token_and_outlives_a_restart() {
     let (port, app) = (Port::reserve(), Backend::start("app"));
-    let mut tagway = (Tagway::run().admin(&port.address().to_string()))
+    let mut tagway = Tagway::run()
+        .admin(&port.address().to_string())
         .env("TAGWAY_ADMIN_TOKEN", "to-write")
         .env("TAGWAY_ADMIN_READ_TOKEN", "to-read")
         .start()

@@ -187,7 +187,9 @@ async fn a_hung_or_dead_datacenter_stalls_nothing_and_keeps_its_last_state() {
     .await;
 
     dc2.signal(Signal::SIGSTOP);
-    (tagway.wait_for_problem(&["datacenter-unreachable", "dc2"])).await;
+    tagway
+        .wait_for_problem(&["datacenter-unreachable", "dc2"])
+        .await;
     let _blog = add(&dc1, "blog", "blog", &["tagway.route=/blog"]).await;
     tagway.wait_for_answerer("/blog", "blog").await;
     wait_for_sources(&tagway, json!({"consul": true, "consul:dc2": false})).await;
@@ -228,7 +230,9 @@ async fn a_datacenter_that_comes_back_empty_has_only_its_own_instances_held() {
     tagway.wait_for_instances("shop", 2).await;
     dc2.restart().await;
     dc1.join(&dc2).await;
-    (tagway.wait_for_problem(&["instance-held", "consul:dc2", "far"])).await;
+    tagway
+        .wait_for_problem(&["instance-held", "consul:dc2", "far"])
+        .await;
     dc1.deregister("near").await;
     tagway.wait_for_answerer("/", "far").await;
 }
@@ -242,7 +246,9 @@ async fn the_own_datacenter_is_followed_once_and_an_unknown_one_is_listed() {
     let tagway = launch.start().await;
     let sources = json!({"consul": true, "consul:dc1": true, "consul:mars": false});
     wait_for_sources(&tagway, sources).await;
-    (tagway.wait_for_problem(&["datacenter-unreachable", "mars"])).await;
+    tagway
+        .wait_for_problem(&["datacenter-unreachable", "mars"])
+        .await;
     tagway.wait_for_instances("shop", 2).await;
     for instance in tagway.instances("shop").await {
         let datacenter = if instance["id"] == "far" {

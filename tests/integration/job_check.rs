@@ -75,7 +75,9 @@ async fn a_missing_check_warns_and_a_bad_tag_fails() {
     let not_ours = check(&[&service("database", "")], &[]).await;
     assert!(!not_ours.success().contains("no check"));
     let typo = service("tagway.route=/", r#"canary_tags = ["tagway.canery=10"]"#);
-    (check(&[&typo], &[]).await).assert_failure(&["shop", "did you mean `canary`"]);
+    check(&[&typo], &[])
+        .await
+        .assert_failure(&["shop", "did you mean `canary`"]);
     let not_json = run_tagway(&["check", "--job", "Cargo.toml"]).await;
     not_json.assert_failure(&["nomad job run -output"]);
 }

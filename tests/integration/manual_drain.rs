@@ -120,7 +120,10 @@ async fn the_only_instance_of_a_route_is_kept_and_one_that_has_left_is_waited_fo
     tagway.deregister("shop", "a").await;
     tagway.wait_for_instances("shop", 1).await;
     let impatient = ["drain", "a", "--wait", "--timeout", "200ms"];
-    (tagway.command(&impatient).await).assert_failure(&["1 still in flight"]);
+    tagway
+        .command(&impatient)
+        .await
+        .assert_failure(&["1 still in flight"]);
     release.add_permits(1);
     assert_eq!(in_flight.await.unwrap().unwrap().status(), 200);
 }

@@ -25,7 +25,8 @@ async fn raw_get(tagway: &Tagway, target: &str, headers: &str) -> Reply {
 async fn forwarded_headers(config: &str) -> Value {
     let backend = Backend::start("app");
     let tagway = proxy(config, &backend, &[EVERYTHING]).await;
-    let request = (tagway.get("shop.example.com"))
+    let request = tagway
+        .get("shop.example.com")
         .header("x-forwarded-for", "203.0.113.7")
         .header("x-forwarded-proto", "https")
         .header("x-forwarded-host", "claimed.example.com")

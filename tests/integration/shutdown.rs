@@ -197,7 +197,8 @@ async fn it_is_in_consul_through_an_upgrade_and_leaves_before_it_stops_serving()
     let ports = async || {
         let services = consul.get("/v1/agent/services").await;
         let services = services.as_object().unwrap().values();
-        (services.filter(|service| service["Service"] == "edge"))
+        services
+            .filter(|service| service["Service"] == "edge")
             .map(|service| service["Port"].clone())
             .collect::<Vec<_>>()
     };

@@ -41,7 +41,8 @@ impl Greeter {
         let made = generate_simple_self_signed([]).unwrap();
         let key = PrivatePkcs8KeyDer::from(made.signing_key.serialize_der());
         #[allow(deprecated, reason = "the shared client has installed ring")]
-        let config = (ServerConfig::builder().with_no_client_auth())
+        let config = ServerConfig::builder()
+            .with_no_client_auth()
             .with_single_cert(vec![made.cert.into()], key.into());
         let acceptor = TlsAcceptor::from(Arc::new(config.unwrap()));
         Self::serve(name, move |socket| {

@@ -108,7 +108,9 @@ pub async fn serve(acceptor: TlsAcceptor) -> SocketAddr {
 /// Makes `address` the only instance of `name`, at the host `name`.
 async fn publish(tagway: &Tagway, name: &str, address: SocketAddr, options: &str) {
     let route = format!("tagway.route={name}/ proto=https {options}");
-    (tagway.register(&Service::at(name, name, address).tags(&[&route]))).await;
+    tagway
+        .register(&Service::at(name, name, address).tags(&[&route]))
+        .await;
     tagway.wait_for_instances(name, 1).await;
 }
 
@@ -199,7 +201,9 @@ async fn a_failed_handshake_is_a_failed_connect() {
 
     for name in ["127.0.0.1", "wrong", "wrong.too"] {
         let address = serve(ca.acceptor(name, false)).await;
-        (tagway.register(&Service::at("app", name, address).tags(&route))).await;
+        tagway
+            .register(&Service::at("app", name, address).tags(&route))
+            .await;
     }
     tagway.wait_for_instances("app", 3).await;
     let retried = async || {

@@ -16,7 +16,8 @@ impl Definitions {
     pub fn set(&mut self, service: &str, exports: Exports) -> BTreeSet<String> {
         let old = self.by_service.remove(service).unwrap_or_default();
         let keys = old.keys().chain(exports.keys());
-        let changed: BTreeSet<_> = (keys.filter(|key| old.get(*key) != exports.get(*key)))
+        let changed: BTreeSet<_> = keys
+            .filter(|key| old.get(*key) != exports.get(*key))
             .cloned()
             .collect();
         for key in &changed {
@@ -35,9 +36,13 @@ impl Definitions {
 
     /// Each service that defines `key`, in order of name, with its tags.
     pub(crate) fn get(&self, key: &str) -> impl Iterator<Item = (&str, &[String])> {
-        (self.definers.get(key).into_iter().flatten()).filter_map(move |service| {
-            let tags = self.by_service.get(service)?.get(key)?;
-            Some((service.as_str(), tags.as_slice()))
-        })
+        self.definers
+            .get(key)
+            .into_iter()
+            .flatten()
+            .filter_map(move |service| {
+                let tags = self.by_service.get(service)?.get(key)?;
+                Some((service.as_str(), tags.as_slice()))
+            })
     }
 }

@@ -39,7 +39,9 @@ pub fn assume_listeners<'a>(
     for tags in instances {
         let tags: Vec<_> = tags.iter().map(|t| t.trim().to_ascii_lowercase()).collect();
         let after = |prefix: &str| -> Vec<_> {
-            (tags.iter().filter_map(|tag| tag.strip_prefix(prefix))).collect()
+            tags.iter()
+                .filter_map(|tag| tag.strip_prefix(prefix))
+                .collect()
         };
         wanted.read_routes(&after("tagway.route="));
         for dialect in &settings.dialects {
@@ -110,7 +112,8 @@ impl Wanted {
             };
             let unnamed = said.iter().all(|said| said.entrypoints.is_empty());
             self.tls |= unnamed && (kind == Kind::Tls || passthrough);
-            (said.iter()).for_each(|said| self.name(said.entrypoints, kind));
+            said.iter()
+                .for_each(|said| self.name(said.entrypoints, kind));
         }
     }
 

@@ -39,7 +39,9 @@ impl Dialect {
 
     /// Reads the items of `--tags`. tagway's own tags are always read, so naming them adds nothing.
     pub(crate) fn list(names: &[String]) -> Result<Vec<Self>, String> {
-        let foreign = (names.iter()).filter(|name| !name.eq_ignore_ascii_case("tagway"));
+        let foreign = names
+            .iter()
+            .filter(|name| !name.eq_ignore_ascii_case("tagway"));
         let mut dialects: Vec<Self> = foreign.map(|name| name.parse()).collect::<Result<_, _>>()?;
         dialects.sort();
         dialects.dedup();
@@ -51,7 +53,8 @@ impl Dialect {
         let prefix = self.prefix(settings);
         tags.iter().any(|tag| {
             let tag = tag.trim().to_ascii_lowercase();
-            (tag.strip_prefix(&prefix)).is_some_and(|rest| rest.replace(' ', "") != "enable=false")
+            tag.strip_prefix(&prefix)
+                .is_some_and(|rest| rest.replace(' ', "") != "enable=false")
         })
     }
 
@@ -79,7 +82,9 @@ impl FromStr for Dialect {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let named = |dialect: &Self| dialect.to_string().eq_ignore_ascii_case(name.trim());
-        (Self::ALL.into_iter().find(named))
+        Self::ALL
+            .into_iter()
+            .find(named)
             .ok_or_else(|| unknown("kind of tags", name, &["tagway", "fabio", "traefik"]))
     }
 }

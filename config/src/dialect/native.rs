@@ -177,11 +177,20 @@ fn listeners(
     term: &mut Term,
     settings: &RoutingSettings,
 ) -> Option<Option<String>> {
-    let is_tls = |name: &str| (settings.known.sockets.iter()).any(|l| l.name == name && l.tls);
+    let is_tls = |name: &str| {
+        settings
+            .known
+            .sockets
+            .iter()
+            .any(|l| l.name == name && l.tls)
+    };
     let mut names = route.listeners_or(&settings.default_listeners).to_vec();
     names.retain(|name| term.https.is_none_or(|https| https == is_tls(name)));
     let first = is_tls(names.first()?);
-    term.https = (names.iter().all(|name| is_tls(name) == first)).then_some(first);
+    term.https = names
+        .iter()
+        .all(|name| is_tls(name) == first)
+        .then_some(first);
     let needed = route.matcher.tcp || names != settings.default_listeners;
     Some(needed.then(|| format!("listener={}", names.join(","))))
 }
@@ -225,15 +234,19 @@ impl Draft {
         let host = forwarding.host.as_ref().and_then(|host| host.to_str().ok());
         let options = [
             (forwarding.protocol != Protocol::Http).then_some(protocol),
-            (forwarding.trust_any_certificate).then(|| "tls-verify=false".into()),
+            forwarding
+                .trust_any_certificate
+                .then(|| "tls-verify=false".into()),
             forwarding.ends_tls.then(|| "end-tls=true".into()),
             forwarding.proxy_protocol.map(|version| match version {
                 ProxyProtocol::V1 => "proxy-protocol=v1".into(),
                 ProxyProtocol::V2 => "proxy-protocol=v2".into(),
             }),
             host.map(|host| format!("host={host}")),
-            (forwarding.timeout).map(|timeout| format!("timeout={}", format_duration(timeout))),
-            (route.datacenter.as_ref()).map(|name| format!("dc={name}")),
+            forwarding
+                .timeout
+                .map(|timeout| format!("timeout={}", format_duration(timeout))),
+            route.datacenter.as_ref().map(|name| format!("dc={name}")),
             action,
         ];
         self.options.extend(options.into_iter().flatten());

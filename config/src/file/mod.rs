@@ -230,8 +230,12 @@ impl File {
                 h2c: self.h2c,
                 fast_path: flags.fast_path.or(self.fast_path).unwrap_or(true),
                 timeout: seconds(self.timeout.map(Spanned::into_inner), 60),
-                shutdown_delay: (flags.shutdown_delay).unwrap_or(seconds(self.shutdown_delay, 0)),
-                drain_timeout: (flags.drain_timeout).unwrap_or(seconds(self.drain_timeout, 30)),
+                shutdown_delay: flags
+                    .shutdown_delay
+                    .unwrap_or(seconds(self.shutdown_delay, 0)),
+                drain_timeout: flags
+                    .drain_timeout
+                    .unwrap_or(seconds(self.drain_timeout, 30)),
             },
             limits: self.limits,
             tls: self.tls.validated(flags.cert_dir.or(self.cert_dir))?,
@@ -277,21 +281,32 @@ impl File {
         let listen_tcp = flags.listen_tcp.as_ref().unwrap_or(&self.listen_tcp.0);
         let kv_prefix = flags.kv_prefix.as_ref().or(self.kv_prefix.as_ref());
         let kv_prefix = kv_prefix.map_or("tagway/", |prefix| prefix.trim());
-        let secret_prefix = (flags.secret_prefix.as_deref()).or(self.secret_prefix.as_deref());
+        let secret_prefix = flags
+            .secret_prefix
+            .as_deref()
+            .or(self.secret_prefix.as_deref());
         let register_as = flags.register_as.as_ref().or(self.register_as.as_ref());
         let register_as = register_as.map(|name| name.trim().to_owned());
         register_as.as_deref().map(check_name).transpose()?;
         Ok(StartupSettings {
             listeners: name_listeners(listen.clone(), listen_tls, listen_tcp)?,
             admin: flags.admin.unwrap_or(admin),
-            consul: (flags.consul.clone().or(self.consul.clone())).unwrap_or(Switch::Off),
+            consul: flags
+                .consul
+                .clone()
+                .or(self.consul.clone())
+                .unwrap_or(Switch::Off),
             consul_connections,
             consul_tagged_address: names(
                 flags.consul_tagged_address.as_slice(),
                 self.consul_tagged_address.as_slice(),
             )
             .pop(),
-            nomad: (flags.nomad.clone().or(self.nomad.clone())).unwrap_or(Switch::Off),
+            nomad: flags
+                .nomad
+                .clone()
+                .or(self.nomad.clone())
+                .unwrap_or(Switch::Off),
             nomad_namespaces: names(&flags.nomad_namespaces, &self.nomad_namespaces.0),
             datacenter: names(flags.datacenter.as_slice(), self.datacenter.as_slice()).pop(),
             nomad_datacenter: names(flags.nomad_datacenter.as_slice(), &[]).pop(),
@@ -304,7 +319,10 @@ impl File {
             register_as,
             log: LogSettings {
                 format: flags.log_format.unwrap_or(self.log_format),
-                access: (flags.access_log.clone().or(self.access_log.clone()))
+                access: flags
+                    .access_log
+                    .clone()
+                    .or(self.access_log.clone())
                     .filter(|path| !path.as_os_str().is_empty()),
                 access_format: flags.access_log_format.unwrap_or(self.access_log_format),
                 access_query: self.access_log_query,
@@ -321,7 +339,9 @@ impl File {
         listeners: &[Listener],
         filters: &BTreeMap<String, FilterSpec>,
     ) -> Result<RoutingSettings, Fault> {
-        let guards = (filters.iter()).map(|(name, spec)| (name.clone(), spec.is_guard()));
+        let guards = filters
+            .iter()
+            .map(|(name, spec)| (name.clone(), spec.is_guard()));
         let request_filters = filters.iter().filter(|(_, spec)| spec.needs_request());
         let mut known = Vocabulary {
             acme: self.acme.clone(),
@@ -334,9 +354,13 @@ impl File {
         };
         for name in &self.private_listeners {
             let private = known.listener(name.get_ref());
-            (known.private).insert(private.map_err(|e| Fault::at(name, e))?);
+            known
+                .private
+                .insert(private.map_err(|e| Fault::at(name, e))?);
         }
-        let public = (listeners.iter()).filter(|l| !l.tcp && !known.private.contains(&l.name));
+        let public = listeners
+            .iter()
+            .filter(|l| !l.tcp && !known.private.contains(&l.name));
         let default_listeners: Vec<_> = public.map(|l| l.name.clone()).collect();
         Ok(RoutingSettings {
             color_routes: flags.color_routes.unwrap_or(self.color_routes),

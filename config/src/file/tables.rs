@@ -74,7 +74,8 @@ fn route(
         target.ok_or_else(|| Fault::at(table, "a route needs match = \"HOST/PATH\""))?;
     (spec.matcher.host, spec.matcher.path) = (target.host, target.path);
     spec.matcher.tcp = target.tcp;
-    (spec.complete(port, known)).map_err(|cause| Fault::at(table, cause))?;
+    spec.complete(port, known)
+        .map_err(|cause| Fault::at(table, cause))?;
     spec.origin = format!("[[route]] {}", spec.matcher);
     if services.is_empty() {
         if spec.action == Action::Forward {
@@ -113,7 +114,8 @@ fn set_option(
 
 fn weighted_services(value: &Value) -> Result<Vec<(String, f64)>, String> {
     let weighted = |name: &str, weight: &Value| {
-        let weight = (weight.as_float())
+        let weight = weight
+            .as_float()
             .or(weight.as_integer().map(|whole| whole as f64))
             .filter(|weight| (0.0..=1e6).contains(weight))
             .ok_or_else(|| format!("the weight of {name:?} must be from 0 to 1000000"))?;
@@ -121,7 +123,8 @@ fn weighted_services(value: &Value) -> Result<Vec<(String, f64)>, String> {
     };
     let services: Vec<_> = match value {
         Value::String(name) => vec![(lower_case_name(name)?, 1.0)],
-        Value::Table(weights) => (weights.iter())
+        Value::Table(weights) => weights
+            .iter()
             .map(|(name, weight)| weighted(name, weight))
             .collect::<Result<_, String>>()?,
         _ => return Err("write service = \"shop\" or services = { shop = 90, new = 10 }".into()),

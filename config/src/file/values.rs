@@ -40,7 +40,7 @@ pub(crate) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> 
         toml::Value::String(text) => parse_size::parse_size(text.trim()).ok(),
         _ => None,
     };
-    (size.filter(|size| *size > 0))
+    size.filter(|size| *size > 0)
         .ok_or_else(|| de::Error::custom("write a size above 0, like \"64 KiB\""))
 }
 

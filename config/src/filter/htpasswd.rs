@@ -33,7 +33,9 @@ impl Htpasswd {
     pub(crate) fn user(entry: &str) -> Option<(String, Secret)> {
         // A third field is a comment.
         let mut fields = entry.split(':').map(str::trim);
-        (fields.next().zip(fields.next()))
+        fields
+            .next()
+            .zip(fields.next())
             .filter(|(_, hash)| PASSWORD_HASH.is_match(hash))
             .and_then(|(user, hash)| Some((user.to_owned(), Secret::new(hash)?)))
     }

@@ -68,7 +68,9 @@ pub struct InlineFilter {
 impl InlineFilter {
     /// Keeps the running filter with its route, so that no swap of tables can part the two.
     pub fn running<T: Any + Send + Sync>(&self, start: impl FnOnce() -> T) -> Option<&T> {
-        (self.running.get_or_init(|| Box::new(start()))).downcast_ref()
+        self.running
+            .get_or_init(|| Box::new(start()))
+            .downcast_ref()
     }
 }
 
@@ -277,7 +279,8 @@ fn found() -> StatusCode {
 }
 
 fn redirect_code<'de, D: Deserializer<'de>>(from: D) -> Result<StatusCode, D::Error> {
-    (StatusCode::from_u16(u16::deserialize(from)?).ok())
+    StatusCode::from_u16(u16::deserialize(from)?)
+        .ok()
         .filter(StatusCode::is_redirection)
         .ok_or_else(|| D::Error::custom("the code must be from 300 to 399"))
 }

@@ -86,7 +86,10 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
             format!("group {:?}", group.name()),
             group.tasks.iter().flatten(),
         );
-        let update = (group.update.unwrap_or_default()).or(job.update.unwrap_or_default());
+        let update = group
+            .update
+            .unwrap_or_default()
+            .or(job.update.unwrap_or_default());
         // A sidecar's delay does not keep the main task alive.
         let mut main_tasks = tasks.clone().filter(|task| task.lifecycle.is_none());
         let delayed = group.has_delay() || main_tasks.any(Part::has_delay);
@@ -185,8 +188,13 @@ impl Service {
         let name = self.name().to_lowercase();
         let tags: Vec<_> = self.all_tags().cloned().collect();
         (!name.is_empty() && settings.routes.contains_key(&name))
-            || (settings.dialects.iter()).any(|dialect| dialect.is_used_by(&tags, settings))
-            || (tags.iter().map(|tag| tag.trim().to_ascii_lowercase()))
+            || settings
+                .dialects
+                .iter()
+                .any(|dialect| dialect.is_used_by(&tags, settings))
+            || tags
+                .iter()
+                .map(|tag| tag.trim().to_ascii_lowercase())
                 .any(|tag| tag.starts_with(TAG_PREFIX) || (settings.color_routes && tag == "http"))
     }
 }
@@ -198,7 +206,9 @@ fn has_variable(tag: &str) -> bool {
 impl JobReport {
     fn of(services: &[Placed<'_>], settings: &RoutingSettings) -> Self {
         let literal: Vec<_> = services.iter().map(|p| p.service.literal_tags()).collect();
-        let instances: Vec<_> = (services.iter().zip(&literal))
+        let instances: Vec<_> = services
+            .iter()
+            .zip(&literal)
             .flat_map(|(placed, sets)| sets.iter().map(|tags| (placed.service.name(), &tags[..])))
             .collect();
         let mut report = Self {
@@ -222,8 +232,11 @@ impl JobReport {
             return;
         }
         self.services += 1;
-        let unknown: Vec<_> =
-            (service.all_tags().filter(|tag| has_variable(tag)).cloned()).collect();
+        let unknown: Vec<_> = service
+            .all_tags()
+            .filter(|tag| has_variable(tag))
+            .cloned()
+            .collect();
         for tag in unknown
             .iter()
             .filter_map(|tag| shown_if_read(tag, settings))
@@ -242,7 +255,10 @@ impl JobReport {
         }
         let checked = sets.first().is_some_and(|set| set.read.check.is_some())
             || service.checks.as_ref().is_some_and(|c| !c.is_empty());
-        let faults = (placed.delay_fault.into_iter()).chain((!checked).then_some(NO_CHECK));
+        let faults = placed
+            .delay_fault
+            .into_iter()
+            .chain((!checked).then_some(NO_CHECK));
         self.warnings.extend(faults.map(at));
         let collisions = placed.collisions.iter().map(|text| at(text));
         self.warnings.extend(collisions);

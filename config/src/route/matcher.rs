@@ -49,7 +49,9 @@ impl Matcher {
             return Err(format!("write {text:?} without its scheme, as HOST/PATH"));
         }
         let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
-        let tcp = (host.strip_prefix(':')).is_some_and(|port| port.parse::<u16>().is_ok());
+        let tcp = host
+            .strip_prefix(':')
+            .is_some_and(|port| port.parse::<u16>().is_ok());
         Ok(Self {
             tcp,
             host: HostPattern::parse(if tcp { "" } else { host })?,

@@ -96,7 +96,9 @@ impl RouteSpec {
 }
 
 fn boolean(name: &str, value: &str) -> Result<bool, String> {
-    (value.to_ascii_lowercase().parse())
+    value
+        .to_ascii_lowercase()
+        .parse()
         .map_err(|_| format!("{name}= is true or false, not {value:?}"))
 }
 
@@ -123,7 +125,8 @@ fn status(text: &str, allowed: std::ops::RangeInclusive<u16>) -> Result<StatusCo
 }
 
 fn redirect(value: &str) -> Result<Action, String> {
-    let (code, url) = (value.split_once(','))
+    let (code, url) = value
+        .split_once(',')
         .ok_or("write redirect=CODE,URL, as in redirect=301,https://example.com$path")?;
     // `$path` brings its own slash, and a location starting `//` would name a host.
     let url = url.trim().replace("/$path", "$path");

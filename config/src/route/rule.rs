@@ -97,7 +97,8 @@ impl Rule {
         match self {
             Self::Host(Text::Is(host)) => Some([host.as_str()].into()),
             Self::All(parts) => parts.iter().filter_map(Self::hosts).reduce(|a, b| &a & &b),
-            Self::Any(parts) => (parts.iter())
+            Self::Any(parts) => parts
+                .iter()
                 .try_fold(BTreeSet::new(), |hosts, part| Some(&hosts | &part.hosts()?)),
             _ => None,
         }

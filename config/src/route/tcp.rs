@@ -46,7 +46,11 @@ impl RouteSpec {
         if self.forwarding.ends_tls {
             return Err("end-tls= needs proto=tcp".into());
         }
-        match (known.sockets.iter()).find(|l| l.tcp && self.listeners.contains(&l.name)) {
+        match known
+            .sockets
+            .iter()
+            .find(|l| l.tcp && self.listeners.contains(&l.name))
+        {
             Some(listener) => Err(format!(
                 "the listener {} takes only proto=tcp",
                 listener.name
@@ -87,8 +91,11 @@ impl RouteSpec {
             None if named.is_empty() => listener.tls && !known.private.contains(&listener.name),
             _ => named.is_empty() || named.contains(&listener.name),
         };
-        let (fit, plain): (Vec<_>, Vec<_>) =
-            (known.sockets.iter().filter(asked)).partition(|l| l.tls || l.tcp);
+        let (fit, plain): (Vec<_>, Vec<_>) = known
+            .sockets
+            .iter()
+            .filter(asked)
+            .partition(|l| l.tls || l.tcp);
         self.listeners = fit.iter().map(|listener| listener.name.clone()).collect();
         match (plain.first(), port) {
             (Some(listener), _) => Err(format!(

@@ -143,7 +143,9 @@ impl History {
         }
         let was_blind = self.is_blind();
         let blind = audit.servers.0.is_empty() && !self.servers.0.is_empty();
-        self.blind_since = (self.blind_since.or(Some(Instant::now())))
+        self.blind_since = self
+            .blind_since
+            .or(Some(Instant::now()))
             .filter(|since| blind && since.elapsed() < BLIND_FOR);
         if !self.is_blind() {
             self.servers.clone_from(&audit.servers);

@@ -55,7 +55,9 @@ impl Catalog {
     }
 
     pub fn tags(&self, service: &str) -> Vec<String> {
-        let places = (self.spellings(service)).flat_map(|listing| &self.tags[listing.tags.clone()]);
+        let places = self
+            .spellings(service)
+            .flat_map(|listing| &self.tags[listing.tags.clone()]);
         places.map(|tag| self.text[tag.clone()].into()).collect()
     }
 
@@ -80,7 +82,9 @@ impl Catalog {
     }
 
     fn digests(&self) -> impl Iterator<Item = (&str, u64)> {
-        (self.listings.iter()).map(|listing| (self.service(listing), listing.digest))
+        self.listings
+            .iter()
+            .map(|listing| (self.service(listing), listing.digest))
     }
 
     fn service(&self, listing: &Listing) -> &str {
@@ -88,14 +92,19 @@ impl Catalog {
     }
 
     fn spellings(&self, service: &str) -> impl Iterator<Item = &Listing> {
-        let first = (self.listings).partition_point(|listing| self.service(listing) < service);
-        (self.listings[first..].iter()).take_while(move |listing| self.service(listing) == service)
+        let first = self
+            .listings
+            .partition_point(|listing| self.service(listing) < service);
+        self.listings[first..]
+            .iter()
+            .take_while(move |listing| self.service(listing) == service)
     }
 
     fn add(&mut self, name: Range<usize>, tags: Range<usize>) {
         let spelled = &self.text[name.clone()];
         let seed = xxh3_64(spelled.as_bytes());
-        let digest = (self.tags[tags.clone()].iter())
+        let digest = self.tags[tags.clone()]
+            .iter()
             .map(|tag| xxh3_64_with_seed(self.text[tag.clone()].as_bytes(), seed))
             .fold(seed, u64::wrapping_add);
         let is_lower_case = |byte: u8| byte.is_ascii() && !byte.is_ascii_uppercase();
@@ -135,7 +144,8 @@ impl<'de> Visitor<'de> for Catalog {
             self.add(name, first..self.tags.len());
         }
         let text = &self.text;
-        (self.listings).sort_by_key(|listing| (&text[listing.lower_case.clone()], listing.digest));
+        self.listings
+            .sort_by_key(|listing| (&text[listing.lower_case.clone()], listing.digest));
         Ok(self)
     }
 }

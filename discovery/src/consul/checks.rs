@@ -56,9 +56,11 @@ impl Check {
     fn digest(&self) -> u64 {
         let fields = [&self.node, &self.id, &self.status].into_iter();
         // A first run that fails changes only the output.
-        (fields.chain(&self.service_tags)).fold(self.is_blank().into(), |digest, field| {
-            xxh3_64_with_seed(field.as_bytes(), digest)
-        })
+        fields
+            .chain(&self.service_tags)
+            .fold(self.is_blank().into(), |digest, field| {
+                xxh3_64_with_seed(field.as_bytes(), digest)
+            })
     }
 }
 
@@ -95,7 +97,10 @@ pub(super) struct Fingerprint {
 impl Fingerprint {
     pub fn add_instance(&mut self, node: &str, checks: &[Check]) {
         self.nodes.push(node.to_lowercase());
-        self.digest = (checks.iter().map(Check::digest)).fold(self.digest, u64::wrapping_add);
+        self.digest = checks
+            .iter()
+            .map(Check::digest)
+            .fold(self.digest, u64::wrapping_add);
     }
 }
 
@@ -108,7 +113,10 @@ pub(super) struct AllChecks {
 
 impl AllChecks {
     pub fn agree_with(&self, service: &str, fingerprint: &Fingerprint) -> bool {
-        let of_nodes = (fingerprint.nodes.iter()).filter_map(|node| self.nodes.get(node));
+        let of_nodes = fingerprint
+            .nodes
+            .iter()
+            .filter_map(|node| self.nodes.get(node));
         let digests = of_nodes.chain(self.services.get(service));
         digests.copied().fold(0, u64::wrapping_add) == fingerprint.digest
     }

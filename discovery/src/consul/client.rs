@@ -60,7 +60,9 @@ impl Reply {
 
     pub fn json<T: DeserializeOwned + Default>(&self) -> Result<T, Error> {
         let parsed = serde_json::from_slice::<Option<T>>(self.body.as_deref().unwrap_or(b"null"));
-        (parsed.map(Option::unwrap_or_default)).map_err(|error| Error::Garbled(error.to_string()))
+        parsed
+            .map(Option::unwrap_or_default)
+            .map_err(|error| Error::Garbled(error.to_string()))
     }
 }
 
@@ -142,7 +144,9 @@ impl Client {
     }
 
     pub fn watch_slots(&self) -> usize {
-        (self.connections.budget).watches(self.multiplexed.load(Ordering::Relaxed))
+        self.connections
+            .budget
+            .watches(self.multiplexed.load(Ordering::Relaxed))
     }
 
     /// Whether so young a process may begin another watch, with `running` under way.
@@ -252,10 +256,16 @@ impl Client {
         let url = self.with_consistency(url);
         let stream;
         let request = if is_multiplexed {
-            stream = (self.connections.stream(&self.settings)).map_err(|e| self.unreachable(&e))?;
+            stream = self
+                .connections
+                .stream(&self.settings)
+                .map_err(|e| self.unreachable(&e))?;
             stream.get(url)
         } else {
-            (self.connections.single_use.get(url)).header(CONNECTION, "close")
+            self.connections
+                .single_use
+                .get(url)
+                .header(CONNECTION, "close")
         };
         // Consul adds up to a sixteenth to the wait.
         let request = request.timeout(wait + wait / 16 + ANSWER_TIMEOUT);

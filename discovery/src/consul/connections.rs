@@ -63,7 +63,9 @@ impl Budget {
     /// How many services can have a watch of their own.
     pub fn watches(self, multiplexed: bool) -> usize {
         match multiplexed {
-            true => (self.watch_connections).saturating_mul(STREAMS_PER_CONNECTION),
+            true => self
+                .watch_connections
+                .saturating_mul(STREAMS_PER_CONNECTION),
             false => self.watch_connections,
         }
     }

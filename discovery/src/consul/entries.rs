@@ -107,13 +107,15 @@ impl Reading {
                     unchecked,
                     ..entry.into_instance(address)
                 }),
-                Err(cause) => {
-                    (reading.unusable).push((entry.service.id.unwrap_or_default(), cause))
-                }
+                Err(cause) => reading
+                    .unusable
+                    .push((entry.service.id.unwrap_or_default(), cause)),
             }
         }
         // Consul promises no order, and a new order is no change.
-        (reading.instances).sort_by(|a, b| (&a.node, &a.id).cmp(&(&b.node, &b.id)));
+        reading
+            .instances
+            .sort_by(|a, b| (&a.node, &a.id).cmp(&(&b.node, &b.id)));
         reading
     }
 
@@ -172,9 +174,14 @@ impl Entry {
             find_tagged(&self.node.tagged_addresses, tag),
             self.node.address.as_ref(),
         ];
-        let host = (hosts.into_iter().flatten()).find(|host| !host.trim().is_empty());
+        let host = hosts
+            .into_iter()
+            .flatten()
+            .find(|host| !host.trim().is_empty());
         let host = host.map_or("", String::as_str);
-        (Address::new(host, port).to_string().parse())
+        Address::new(host, port)
+            .to_string()
+            .parse()
             .map_err(|_| format!("its address {host:?} is neither an IP address nor a host name"))
     }
 
@@ -184,7 +191,11 @@ impl Entry {
             service,
             checks,
         } = self;
-        let health = (checks.iter().map(Check::health).max()).unwrap_or(Health::Passing);
+        let health = checks
+            .iter()
+            .map(Check::health)
+            .max()
+            .unwrap_or(Health::Passing);
         let weight = service.weights.and_then(|weights| match health {
             Health::Warning => weights.warning,
             _ => weights.passing,

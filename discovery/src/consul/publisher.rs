@@ -158,7 +158,7 @@ impl Publisher {
         let before = std::mem::replace(&mut published.problems, problems.len());
         let mut problems = problems.into_iter().map(|p| p.in_service(service));
         for place in 0..before.max(published.problems) {
-            (self.feed).set_problem(
+            self.feed.set_problem(
                 &format!("{}/service/{service}/{place}", self.source.name()),
                 problems.next(),
             );
@@ -167,7 +167,8 @@ impl Publisher {
 
     pub fn set_problem(&self, kind: &'static str, message: Option<String>) {
         let problem = message.map(|message| self.problem(kind, message));
-        (self.feed).set_problem(&format!("{}/{kind}", self.source.name()), problem);
+        self.feed
+            .set_problem(&format!("{}/{kind}", self.source.name()), problem);
     }
 
     fn problem(&self, kind: &'static str, message: String) -> Problem {

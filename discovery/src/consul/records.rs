@@ -129,7 +129,12 @@ impl Records {
 
 impl Lease {
     pub async fn renew(&self) -> Result<bool, StoreError> {
-        match (self.records.0.put(["session", "renew", &self.session], &())).await {
+        match self
+            .records
+            .0
+            .put(["session", "renew", &self.session], &())
+            .await
+        {
             Err(error) if error.is(StatusCode::NOT_FOUND) => return Ok(false),
             renewed => renewed?,
         };

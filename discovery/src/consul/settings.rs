@@ -46,13 +46,15 @@ impl ConsulSettings {
     }
 
     fn from_variables(url: Option<&str>, variables: &Variables) -> Result<Self, SettingError> {
-        let address = (url.and_then(non_blank))
+        let address = url
+            .and_then(non_blank)
             .or_else(|| variables.text("CONSUL_HTTP_ADDR"))
             .unwrap_or_else(|| "127.0.0.1:8500".to_owned());
         let tls = variables.flag("CONSUL_HTTP_SSL")? == Some(true);
         let skip_verify = variables.flag("CONSUL_HTTP_SSL_VERIFY")? == Some(false);
         // Unlike a later one, the first read of the token file must work.
-        let token = (variables.file("CONSUL_HTTP_TOKEN_FILE")?)
+        let token = variables
+            .file("CONSUL_HTTP_TOKEN_FILE")?
             .and_then(|bytes| non_blank(&String::from_utf8_lossy(&bytes)))
             .or_else(|| variables.text("CONSUL_HTTP_TOKEN"));
         let token_file = variables.text("CONSUL_HTTP_TOKEN_FILE").map(Into::into);
@@ -81,7 +83,8 @@ impl ConsulSettings {
             ("partition", &self.partition),
             ("tagged_address", &self.tagged_address),
         ];
-        let named = (scopes.into_iter())
+        let named = scopes
+            .into_iter()
             .filter_map(|(kind, name)| Some(format!(" {kind}={}", name.as_ref()?)));
         self.address() + &named.collect::<String>()
     }

@@ -27,7 +27,10 @@ impl Credentials {
         token_file: Option<PathBuf>,
         variables: &Variables,
     ) -> Result<Self, SettingError> {
-        if (token.as_ref()).is_some_and(|token| token.contains(char::is_control)) {
+        if token
+            .as_ref()
+            .is_some_and(|token| token.contains(char::is_control))
+        {
             return refuse(format!("the {product} token must be a single line"));
         }
         let prefix = product.to_uppercase();

@@ -102,10 +102,13 @@ impl Endpoint {
 
     /// A client that keeps up to `idle` sockets between requests.
     pub fn client(&self, idle: usize) -> Result<reqwest::Client, SettingError> {
-        (self.builder().pool_max_idle_per_host(idle).build()).or_else(|error| {
-            let (product, cause) = (self.product, root_cause(&error));
-            refuse(format!("cannot set up TLS for {product}: {cause}"))
-        })
+        self.builder()
+            .pool_max_idle_per_host(idle)
+            .build()
+            .or_else(|error| {
+                let (product, cause) = (self.product, root_cause(&error));
+                refuse(format!("cannot set up TLS for {product}: {cause}"))
+            })
     }
 
     pub fn builder(&self) -> ClientBuilder {

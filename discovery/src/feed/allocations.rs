@@ -120,7 +120,9 @@ impl Feed {
                 (entry.listed, entry.last_known) = (true, Some(allocation));
             }));
         }
-        (allocations.entries).retain(|_, entry| entry.listed || !entry.services.is_empty());
+        allocations
+            .entries
+            .retain(|_, entry| entry.listed || !entry.services.is_empty());
         self.pass_on(&mut state, changed);
         drop(state);
         self.release(FIRST_LIST);

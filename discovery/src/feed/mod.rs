@@ -7,6 +7,7 @@
 mod allocations;
 mod commands;
 mod holds;
+mod problems;
 mod renewals;
 mod saved;
 mod sources;
@@ -27,6 +28,7 @@ use tokio::time::{Instant, timeout_at};
 use self::allocations::Allocations;
 pub(crate) use self::allocations::{Allocation, WAIT_FOR_FIRST_LIST};
 use self::holds::Holds;
+pub use self::problems::ProblemReporter;
 pub(crate) use self::saved::{HEAD_START, Origin, Saved};
 pub use self::sources::SourceStatus;
 use self::sources::{SourceState, Standing};
@@ -55,6 +57,7 @@ pub struct Feed(Arc<Shared>);
 #[derive(Debug, Default)]
 struct Shared {
     state: Mutex<State>,
+    problems: ProblemReporter,
     changed: Notify,
     released: Notify,
     saving_stopped: AtomicBool,
@@ -65,7 +68,6 @@ struct Shared {
 struct State {
     pending: Changes,
     sources: BTreeMap<Source, SourceState>,
-    problems: BTreeMap<String, Problem>,
     holds: Holds,
     allocations: Allocations,
     /// What the consumer should not go without, each with the time until which it waits.
@@ -113,24 +115,22 @@ impl Feed {
     }
 
     pub fn problems(&self) -> Vec<Problem> {
+        let mut problems = self.0.problems.list();
         let state = self.0.state.lock();
-        let listed = state.problems.values().cloned();
-        (listed.chain(state.holds.problems()))
-            .chain(state.resolver.problems())
-            .collect()
+        problems.extend(state.unread_tags.problems.values().cloned());
+        problems.extend(state.holds.problems());
+        problems.extend(state.resolver.problems());
+        problems
     }
 
     /// Lists `problem` under `key`, or with `None` withdraws it. Logs each new one once.
     pub fn set_problem(&self, key: &str, problem: Option<Problem>) {
-        let problems = &mut self.0.state.lock().problems;
-        match problem {
-            Some(problem) if problems.get(key) != Some(&problem) => {
-                tracing::warn!(kind = problem.kind, "{problem}");
-                problems.insert(key.to_owned(), problem);
-            }
-            Some(_) => {}
-            None => drop(problems.remove(key)),
-        }
+        self.0.problems.set(key, problem);
+    }
+
+    /// A handle for a part that needs nothing of the feed but [`Self::set_problem`].
+    pub fn problem_reporter(&self) -> ProblemReporter {
+        self.0.problems.clone()
     }
 
     /// Reports a refused connect, which ends a hold on the instance at `socket`.
@@ -233,7 +233,10 @@ impl Feed {
 
     fn pass_on(&self, state: &mut State, services: impl IntoIterator<Item = ServiceKey>) {
         for key in services {
-            if let Some(unsaved) = (state.sources.get_mut(&key.1)).and_then(|s| s.unsaved.as_mut())
+            if let Some(unsaved) = state
+                .sources
+                .get_mut(&key.1)
+                .and_then(|s| s.unsaved.as_mut())
             {
                 unsaved.insert(key.0.clone());
             }
@@ -242,15 +245,19 @@ impl Feed {
                 continue;
             }
             // Alone, an added route would take the requests of the catalog's narrower ones.
-            let has_catalog =
-                (state.sources.get(&Source::Consul)).is_some_and(SourceState::is_loaded);
+            let has_catalog = state
+                .sources
+                .get(&Source::Consul)
+                .is_some_and(SourceState::is_loaded);
             if key.1 == Source::Fabio && !has_catalog {
                 continue;
             }
             let loaded = source.is_some_and(SourceState::is_loaded);
             let mut instances = state.allocations.annotate(state.holds.served(&key));
             state.allocations.track(&key, &instances);
-            (state.resolver).track(&self.downgrade(), &key, &mut instances, loaded);
+            state
+                .resolver
+                .track(&self.downgrade(), &key, &mut instances, loaded);
             state.pending.instances.insert(key, instances);
             state.revision += 1;
             self.0.changed.notify_one();

@@ -47,7 +47,9 @@ impl Saved {
     /// What the source gave [`Feed::set_bookmark`].
     pub fn bookmark<T: DeserializeOwned + Default>(&self, name: &str) -> T {
         let value = self.bookmarks.get(name);
-        (value.and_then(|value| T::deserialize(value).ok())).unwrap_or_default()
+        value
+            .and_then(|value| T::deserialize(value).ok())
+            .unwrap_or_default()
     }
 }
 
@@ -91,7 +93,13 @@ impl Feed {
         // The policy for another datacenter's instances is saved with the local catalog.
         let has_policy = |local: &SourceState| local.standing != Standing::Nothing;
         let usable = source.remote_datacenter().is_none()
-            || (self.0.state.lock().sources.get(&Source::Consul)).is_some_and(has_policy);
+            || self
+                .0
+                .state
+                .lock()
+                .sources
+                .get(&Source::Consul)
+                .is_some_and(has_policy);
         let saved = saved.filter(|_| usable);
         if let Some(saved) = &saved {
             self.restore(source, saved, saver.file.modified());
@@ -253,7 +261,11 @@ impl Saver {
             let instances = state.allocations.annotate(state.holds.served(&key));
             (key.0, instances)
         };
-        let policies = (self.origin.policy_prefix.as_ref()).map(|_| state.policies.clone());
+        let policies = self
+            .origin
+            .policy_prefix
+            .as_ref()
+            .map(|_| state.policies.clone());
         Saved {
             origin: self.origin.clone(),
             services: changed.into_iter().map(served).collect(),

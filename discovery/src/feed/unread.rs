@@ -9,6 +9,7 @@ use crate::Source;
 
 #[derive(Debug, Default)]
 pub(super) struct UnreadTags {
+    pub problems: BTreeMap<Dialect, Problem>,
     settings: Option<RoutingSettings>,
     /// Kept for all services, since a reload may change which dialects are off, or their prefixes.
     listed: BTreeMap<ServiceKey, Vec<String>>,
@@ -51,12 +52,16 @@ impl State {
     /// Logs a problem as it appears, and not again as services come and go.
     fn list_unread_tags(&mut self) {
         for dialect in Dialect::ALL {
-            let key = format!("dialect-off/{dialect}");
             let Some(problem) = self.unread_tags.problem(dialect) else {
-                self.problems.remove(&key);
+                self.unread_tags.problems.remove(&dialect);
                 continue;
             };
-            if self.problems.insert(key, problem.clone()).is_none() {
+            if self
+                .unread_tags
+                .problems
+                .insert(dialect, problem.clone())
+                .is_none()
+            {
                 tracing::warn!(kind = problem.kind, "{problem}");
             }
         }
@@ -91,7 +96,12 @@ impl Feed {
     /// Likewise for all the services that `source` has.
     pub(crate) fn list_all_tags(&self, source: Source, mut all: BTreeMap<String, Vec<String>>) {
         let state = self.0.state.lock();
-        for (service, _) in (state.unread_tags.listed.keys()).filter(|key| key.1 == source) {
+        for (service, _) in state
+            .unread_tags
+            .listed
+            .keys()
+            .filter(|key| key.1 == source)
+        {
             all.entry(service.clone()).or_default();
         }
         drop(state);
@@ -100,6 +110,10 @@ impl Feed {
 
     pub(crate) fn has_unread_tags(&self, source: Source, service: &str) -> bool {
         let (state, key) = (self.0.state.lock(), (service.to_owned(), source));
-        (state.unread_tags.carriers.values()).any(|carriers| carriers.contains(&key))
+        state
+            .unread_tags
+            .carriers
+            .values()
+            .any(|carriers| carriers.contains(&key))
     }
 }

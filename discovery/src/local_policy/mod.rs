@@ -94,7 +94,10 @@ fn watch(feed: &Feed, file: &StateFile) -> Option<FileWatch> {
     let watch = file.create_folder().and_then(|()| {
         watch_file(file.path()).map_err(|error| file.error(format!("cannot be watched: {error}")))
     });
-    let problem = (watch.as_ref().err()).map(|e| e.problem("edits by hand need a restart"));
+    let problem = watch
+        .as_ref()
+        .err()
+        .map(|e| e.problem("edits by hand need a restart"));
     feed.set_problem("policy/watch", problem);
     watch.ok()
 }

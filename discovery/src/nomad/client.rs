@@ -62,7 +62,9 @@ impl Reply {
 
     pub fn json<T: DeserializeOwned + Default>(&self) -> Result<T, Error> {
         let parsed = serde_json::from_slice::<Option<T>>(&self.body);
-        (parsed.map(Option::unwrap_or_default)).map_err(|error| Error::Garbled(error.to_string()))
+        parsed
+            .map(Option::unwrap_or_default)
+            .map_err(|error| Error::Garbled(error.to_string()))
     }
 }
 
@@ -162,12 +164,17 @@ impl Client {
     }
 
     fn request(&self, method: Method, url: Url) -> RequestBuilder {
-        (self.pooled.lock().request(method, url)).timeout(ANSWER_TIMEOUT)
+        self.pooled
+            .lock()
+            .request(method, url)
+            .timeout(ANSWER_TIMEOUT)
     }
 
     async fn exchange(&self, request: RequestBuilder) -> Result<Reply, Error> {
         let response = self.send(request).await?;
-        let index = (response.headers().get("X-Nomad-Index"))
+        let index = response
+            .headers()
+            .get("X-Nomad-Index")
             .and_then(|index| index.to_str().ok()?.parse().ok());
         let body = response.bytes().await;
         let body = body.map_err(|e| self.unreachable(root_cause(&e)))?.into();

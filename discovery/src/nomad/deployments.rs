@@ -46,13 +46,19 @@ impl Deployment {
     }
 
     pub fn has_canary(&self, allocation: &str) -> bool {
-        (self.groups().flat_map(|group| &group.placed_canaries)).any(|id| id == allocation)
+        self.groups()
+            .flat_map(|group| &group.placed_canaries)
+            .any(|id| id == allocation)
     }
 
     /// Whether the groups of these allocations are promoted; with none of its own, whether all are.
     pub fn is_promoted(&self, allocations: &[&str]) -> bool {
-        let is_named =
-            |group: &&Group| (group.placed_canaries.iter()).any(|id| allocations.contains(&&**id));
+        let is_named = |group: &&Group| {
+            group
+                .placed_canaries
+                .iter()
+                .any(|id| allocations.contains(&&**id))
+        };
         let mut groups: Vec<_> = self.groups().filter(is_named).collect();
         if groups.is_empty() {
             groups.extend(self.groups());
@@ -68,7 +74,9 @@ impl Deployment {
     }
 
     fn groups(&self) -> impl Iterator<Item = &Group> {
-        (self.task_groups.values()).filter(|group| group.desired_canaries > 0)
+        self.task_groups
+            .values()
+            .filter(|group| group.desired_canaries > 0)
     }
 }
 

@@ -117,7 +117,10 @@ impl Follower {
     /// Returns `Ok` when everything must be listed again.
     async fn list_and_follow(&mut self, streams: &mut Subscription) -> Result<(), Error> {
         let (mut catalog, remembered) = Catalog::list(&self.client, &self.namespaces).await?;
-        let flags = (catalog.allocations.iter()).map(|(id, one)| (id.clone(), one.flags()));
+        let flags = catalog
+            .allocations
+            .iter()
+            .map(|(id, one)| (id.clone(), one.flags()));
         self.feed.replace_allocations(flags.collect());
         // Canaries can be told apart from here on, however long the rest of the load takes.
         self.lag.confirm();
@@ -203,7 +206,8 @@ impl Follower {
         let noticed = |key: &&String| self.feed.has_unread_tags(Source::Nomad, key);
         let noticed = touched.services.iter().filter(noticed).collect();
         catalog.read(&self.client, noticed).await?;
-        (self.feed).list_tags(Source::Nomad, catalog.tags(&touched.services));
+        self.feed
+            .list_tags(Source::Nomad, catalog.tags(&touched.services));
         for registration in touched.deregistered {
             self.verdicts.forget(&registration);
             touched.allocations.insert(registration.allocation);

@@ -47,7 +47,8 @@ struct Rate {
 
 impl Rate {
     fn step_among(&self, allocations: usize) -> Duration {
-        (self.step).max(Duration::from_secs_f64(allocations as f64) / self.per_second)
+        self.step
+            .max(Duration::from_secs_f64(allocations as f64) / self.per_second)
     }
 }
 
@@ -163,7 +164,9 @@ impl Polls {
     }
 
     pub fn problem(&self) -> Option<Problem> {
-        let (id, (_, error)) = (self.errors.iter())
+        let (id, (_, error)) = self
+            .errors
+            .iter()
             .find(|(_, (count, error))| *count >= PATIENCE || error.is(StatusCode::FORBIDDEN))?;
         let message = format!(
             "cannot read the checks of allocation {id}, so its instances keep their last health, \
@@ -210,7 +213,9 @@ impl Polls {
         if self.asking.len() >= AT_ONCE {
             return None;
         }
-        let retries = (self.asking.keys())
+        let retries = self
+            .asking
+            .keys()
             .filter(|id| self.errors.contains_key(*id))
             .count();
         let has_turn = |id: &&String| {

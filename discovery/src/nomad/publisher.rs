@@ -26,11 +26,11 @@ impl Publisher {
         let ids = |instances: &[Instance]| instances.iter().map(pair).collect();
         Self {
             feed,
-            published: (saved
+            published: saved
                 .services
                 .iter()
-                .map(|(key, all)| (key.clone(), ids(all))))
-            .collect(),
+                .map(|(key, all)| (key.clone(), ids(all)))
+                .collect(),
             index: saved.bookmark(INDEX_BOOKMARK),
         }
     }

@@ -60,7 +60,7 @@ impl Registration {
         let Ok(port @ 1..) = u16::try_from(port) else {
             return Err(format!("its port is {port}: give the service block a port"));
         };
-        let address = (Address::new(host, port).to_string().parse()).map_err(|_| {
+        let address = Address::new(host, port).to_string().parse().map_err(|_| {
             format!("its address {host:?} is neither an IP address nor a host name")
         })?;
         Ok(Instance {
@@ -160,22 +160,31 @@ impl Allocation {
     /// Whether it takes the job to tell if it is up: a task that does not run may be a main task
     /// that waits its turn, or one that is meant to run only before or after those.
     pub fn has_idle_task(&self) -> bool {
-        (self.task_states.values()).any(|task| task.state != "running")
+        self.task_states
+            .values()
+            .any(|task| task.state != "running")
     }
 
     /// `None` while a task behind `registration` is down. Nomad calls an allocation running as
     /// soon as any one of its tasks is.
     pub fn run(&self, registration: &Registration, main_tasks: &BTreeSet<String>) -> Option<Run> {
-        let own = (self.task_states.keys()).find(|name| registration.is_of_task(name));
-        let tasks =
-            || (self.task_states.iter()).filter(|(name, _)| own.is_none_or(|own| own == *name));
+        let own = self
+            .task_states
+            .keys()
+            .find(|name| registration.is_of_task(name));
+        let tasks = || {
+            self.task_states
+                .iter()
+                .filter(|(name, _)| own.is_none_or(|own| own == *name))
+        };
         let is_down = |(name, task): (&String, &TaskState)| match task.state.as_str() {
             "running" => false,
             _ if own.is_some() || main_tasks.contains(name) => true,
             "pending" => task.restarts > 0,
             _ => task.failed,
         };
-        let restarts = (tasks().filter(|(_, task)| task.restarts > 0))
+        let restarts = tasks()
+            .filter(|(_, task)| task.restarts > 0)
             .flat_map(|(_, task)| &task.events)
             .filter(|event| event.r#type == "Started");
         (self.is_running() && !tasks().any(is_down)).then(|| Run {

@@ -40,8 +40,11 @@ impl NomadSettings {
 
     fn from_variables(url: Option<&str>, variables: &Variables) -> Result<Self, SettingError> {
         let secrets = variables.text("NOMAD_SECRETS_DIR");
-        let given = (url.and_then(non_blank)).or_else(|| variables.text("NOMAD_ADDR"));
-        let task_api = (variables.text("NOMAD_UNIX_ADDR"))
+        let given = url
+            .and_then(non_blank)
+            .or_else(|| variables.text("NOMAD_ADDR"));
+        let task_api = variables
+            .text("NOMAD_UNIX_ADDR")
             .or_else(|| Some(format!("{}/api.sock", secrets.as_ref()?)))
             .map(|path| format!("unix://{}", path.trim_start_matches("unix://")));
         let address = given.as_ref().or(task_api.as_ref());
@@ -49,12 +52,15 @@ impl NomadSettings {
 
         // A workload identity is a JWT, which Nomad renews in the file only. An ACL token has no dot.
         let token = variables.text("NOMAD_TOKEN");
-        let identity_file = (secrets.map(|folder| PathBuf::from(folder).join("nomad_token")))
+        let identity_file = secrets
+            .map(|folder| PathBuf::from(folder).join("nomad_token"))
             .filter(|_| token.as_ref().is_none_or(|token| token.contains('.')));
         Ok(Self {
             namespaces: Vec::new(),
             policy_prefix: None,
-            namespace: (variables.text("NOMAD_NAMESPACE")).unwrap_or_else(|| "default".into()),
+            namespace: variables
+                .text("NOMAD_NAMESPACE")
+                .unwrap_or_else(|| "default".into()),
             region: variables.text("NOMAD_REGION"),
             through_task_api: task_api.is_some() && address == task_api.as_ref(),
             endpoint: Endpoint::new(

@@ -82,7 +82,9 @@ impl Entry {
     }
 
     pub fn has_expired(&self) -> bool {
-        (self.expiry.as_ref()).is_some_and(|expiry| expiry.at <= Instant::now())
+        self.expiry
+            .as_ref()
+            .is_some_and(|expiry| expiry.at <= Instant::now())
     }
 
     pub fn first_results(&self) -> impl Iterator<Item = impl Future<Output = ()> + use<>> {
@@ -96,7 +98,10 @@ impl Entry {
             order,
             registration,
         } = &self.definition;
-        let passing = (self.checks.iter()).all(|check| check.passing() == Some(true));
+        let passing = self
+            .checks
+            .iter()
+            .all(|check| check.passing() == Some(true));
         Instance {
             tags: registration.tags.clone(),
             weight: registration.weight,

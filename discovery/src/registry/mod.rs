@@ -105,7 +105,9 @@ impl Registry {
 
     /// Replaces the config file's instances. They displace any registered under the same id.
     pub fn set_fixed(&self, fixed: Vec<(String, String, Registration)>) {
-        let definitions: BTreeMap<_, _> = (fixed.into_iter().zip(0..))
+        let definitions: BTreeMap<_, _> = fixed
+            .into_iter()
+            .zip(0..)
             .map(|((service, id, registration), order)| Definition {
                 service,
                 id,
@@ -147,7 +149,8 @@ impl Registry {
         id: &str,
         registration: Registration,
     ) -> Result<Put, RegistryError> {
-        (check_name(service).and(check_name(id)))
+        check_name(service)
+            .and(check_name(id))
             .and(registration.validate())
             .map_err(RegistryError::Invalid)?;
         let outcome = {
@@ -261,12 +264,16 @@ impl Registry {
     /// Asks for the locked state so that a stale list can never be published after a newer one.
     fn publish(&self, state: &State, services: impl IntoIterator<Item = String>) {
         let with_instances = |service: String| {
-            let instances = (state.entries.range((service.clone(), String::new())..))
+            let instances = state
+                .entries
+                .range((service.clone(), String::new())..)
                 .take_while(|((name, _), _)| *name == service)
                 .map(|(_, entry)| entry.instance())
                 .collect::<Vec<_>>();
             let tags = instances.iter().flat_map(|instance| instance.tags.clone());
-            (self.0.feed).list_tags(Source::Registry, [(service.clone(), tags.collect())]);
+            self.0
+                .feed
+                .list_tags(Source::Registry, [(service.clone(), tags.collect())]);
             (service, instances)
         };
         let services: Vec<_> = services.into_iter().map(with_instances).collect();

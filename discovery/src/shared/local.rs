@@ -123,7 +123,11 @@ impl Records {
     pub async fn lock(&self, path: &str) -> Result<Option<File>, StoreError> {
         self.at(path, |place| {
             file(place).create_folder()?;
-            let opened = (File::options().append(true).create(true).mode(0o600)).open(place);
+            let opened = File::options()
+                .append(true)
+                .create(true)
+                .mode(0o600)
+                .open(place);
             let opened = opened.map_err(failed(place))?;
             match opened.try_lock() {
                 Ok(()) => Ok(Some(opened)),

@@ -9,7 +9,7 @@ use tagway_fuzz::{SETTINGS, read, tags};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (lines, tags): (Vec<_>, Vec<_>) =
-        (tags(input).into_iter()).partition(|tag| tag.starts_with("route"));
+        tags(input).into_iter().partition(|tag| tag.starts_with("route"));
     let keys = FabioKeys::from([("fabio/config".into(), lines.join("\n"))]);
     let commands = FabioCommands::parse(&keys, &SETTINGS);
 

@@ -9,9 +9,9 @@ use tagway_wire::Headers;
 use crate::client::{Client, Peer};
 use crate::filters::Chain;
 use crate::reply::ProxyError;
-use crate::routing::{Dispatch, NoInstance, Picked, Request, Ticket, dispatch, evades_a_guard};
+use crate::routing::{Dispatch, HashKey, NoInstance, Picked, Request, dispatch, is_ambiguous_path};
 use crate::state::{Engine, Routes, Settings, WAIT_FOR_FIRST_TABLE};
-use crate::telemetry::{Arm, Counters, Observation, RequestRecord, milliseconds};
+use crate::telemetry::{CohortStats, Counters, Observation, RequestRecord, milliseconds};
 use crate::upstream::{Attempts, Delivery, Dial, Endpoint, Lease, Outcome, Picker, Upstream};
 
 /// nginx's status for a client that left before its response.
@@ -31,7 +31,7 @@ pub struct Exchange<'a> {
     /// The present attempt, if a rollout judges by it.
     pub observation: Option<Observation>,
     pub summary: Summary,
-    ticket: Ticket,
+    hash_key: HashKey,
     /// When the instance was picked.
     picked_at: Instant,
     attempts: Attempts,
@@ -95,7 +95,7 @@ impl<'a> Exchange<'a> {
                 connect_time: None,
                 retries: 0,
             },
-            ticket: Ticket(fastrand::u64(..)),
+            hash_key: HashKey(fastrand::u64(..)),
             attempts: Attempts::default(),
             lease: None,
             last_failed: None,
@@ -167,11 +167,11 @@ impl<'a> Exchange<'a> {
                 && target.spec.action == Action::Forward
             {
                 // A fresh list may have arrived after the pick, so the table is checked second.
-                let is_fresh = target.in_use.is_fresh(arrival, dispatch.source());
+                let is_fresh = target.observer.is_fresh(arrival, dispatch.source());
                 if !is_fresh || !self.engine.routes.is_newest(&routes) {
                     drop(routes);
                     target
-                        .in_use
+                        .observer
                         .wait_until_fresh(arrival, dispatch.source())
                         .await;
                     now = Instant::now();
@@ -210,7 +210,7 @@ impl<'a> Exchange<'a> {
         }
         self.dispatch = None;
         self.picked_at = now;
-        if evades_a_guard(&routes.table, request) {
+        if is_ambiguous_path(&routes.table, request) {
             return Err(ProxyError::AMBIGUOUS_PATH);
         }
         let picker = &mut Picker {
@@ -223,7 +223,7 @@ impl<'a> Exchange<'a> {
             &routes.table,
             request,
             self.wanted_pool.as_ref(),
-            self.ticket,
+            self.hash_key,
             picker,
         );
         let Some(Dispatch {
@@ -276,7 +276,7 @@ impl<'a> Exchange<'a> {
             if !self.attempts.is_retry() {
                 target.retry_budget.note_request();
                 // Rollouts do not sample retries: their pool is not picked at random.
-                self.observation = picked.arm.as_ref().map(Arm::observe);
+                self.observation = picked.cohort.as_ref().map(CohortStats::observe);
             }
             let forwarding = &picked.spec.forwarding;
             let lease = self.lease.insert(picked.endpoint.lease(forwarding, now));
@@ -325,7 +325,7 @@ impl<'a> Exchange<'a> {
                 .control
                 .connection_refused(&dispatch.target.service, instance.key.address);
             // The instance may have left unseen, so the retry waits for a fresh list.
-            dispatch.target.in_use.expire();
+            dispatch.target.observer.expire();
         }
         if self.started.elapsed() >= self.timeout() {
             return Err(error);

@@ -38,7 +38,7 @@ pub async fn guard(
     mut request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let config = admin.published.load().config.clone();
+    let config = admin.snapshots.load().config.clone();
     let claim = Claim {
         headers: request.headers(),
         peer: address.ip(),
@@ -91,7 +91,8 @@ impl Claim<'_> {
     }
 
     fn shows(&self, token: &Option<Secret>) -> bool {
-        let given = (self.text(header::AUTHORIZATION))
+        let given = self
+            .text(header::AUTHORIZATION)
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map_or("", |(_, given)| given.trim());
@@ -107,9 +108,11 @@ impl Claim<'_> {
         let authority = self.text(header::HOST).unwrap_or_default();
         let host = normalize_host(authority);
         let is_address = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-        let is_cross_site = (self.text(header::ORIGIN))
+        let is_cross_site = self
+            .text(header::ORIGIN)
             .is_some_and(|origin| origin.strip_prefix("http://") != Some(authority))
-            || (self.text(HeaderName::from_static("sec-fetch-site")))
+            || self
+                .text(HeaderName::from_static("sec-fetch-site"))
                 .is_some_and(|site| !matches!(site, "same-origin" | "none"));
         let is_proxied = self.headers.keys().map(HeaderName::as_str).any(|name| {
             name.starts_with("x-forwarded-") || matches!(name, "forwarded" | "via" | "x-real-ip")

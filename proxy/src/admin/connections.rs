@@ -65,7 +65,9 @@ fn make_room(seats: &mut Vec<Arc<Seat>>) -> bool {
     if seats.len() < MAX_CONNECTIONS {
         return true;
     }
-    let idle = (seats.iter()).filter_map(|seat| Some(((*seat.idle_since.lock())?, seat)));
+    let idle = seats
+        .iter()
+        .filter_map(|seat| Some(((*seat.idle_since.lock())?, seat)));
     match idle.min_by_key(|(since, _)| *since) {
         Some((since, seat)) if since.elapsed() >= GRACE => {
             seat.vacated.cancel();

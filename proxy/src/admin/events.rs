@@ -110,7 +110,7 @@ struct Follower {
 
 impl Follower {
     fn new(admin: Arc<Admin>, place: OwnedSemaphorePermit) -> Self {
-        let snapshot = Arc::clone(&admin.published.load());
+        let snapshot = Arc::clone(&admin.snapshots.load());
         let mut follower = Self {
             writes: admin.events.writes.subscribe(),
             problems: admin.problems(&snapshot).into_iter().collect(),
@@ -130,7 +130,7 @@ impl Follower {
 
     /// A reader must show its token again once that may have been withdrawn.
     fn has_same_tokens(&self) -> bool {
-        let (old, new) = (&self.snapshot.config, &self.admin.published.load().config);
+        let (old, new) = (&self.snapshot.config, &self.admin.snapshots.load().config);
         (&old.admin_token, &old.admin_read_token) == (&new.admin_token, &new.admin_read_token)
     }
 
@@ -164,7 +164,7 @@ impl Follower {
     }
 
     fn tell_changes(&mut self, fell_behind: bool, news: &mut Vec<Event>) {
-        let old = std::mem::replace(&mut self.snapshot, Arc::clone(&self.admin.published.load()));
+        let old = std::mem::replace(&mut self.snapshot, Arc::clone(&self.admin.snapshots.load()));
         let was_draining = std::mem::replace(&mut self.draining, draining(&self.admin));
         let drained = was_draining.symmetric_difference(&self.draining);
         let mut names: BTreeSet<&str> = drained.map(|(service, _)| &**service).collect();
@@ -199,8 +199,11 @@ impl Follower {
     /// The reason may change with no new snapshot, as when a step begins to wait for traffic.
     fn tell_rollouts(&mut self, news: &mut Vec<Event>) {
         let mut before = std::mem::take(&mut self.rollouts);
-        let services =
-            (self.snapshot.with_rollout.iter()).filter_map(|name| self.snapshot.services.get(name));
+        let services = self
+            .snapshot
+            .with_rollout
+            .iter()
+            .filter_map(|name| self.snapshot.services.get(name));
         for rollout in services.filter_map(|it| self.admin.rollouts.view(it)) {
             let mut told = before.remove(&rollout.service).unwrap_or_default();
             if told.update(&rollout) {
@@ -224,7 +227,7 @@ impl Follower {
 }
 
 fn draining(admin: &Admin) -> BTreeSet<(Arc<str>, String)> {
-    let drains = admin.published.drains.list().into_iter();
+    let drains = admin.snapshots.drains.list().into_iter();
     drains
         .map(|drain| (drain.service, drain.endpoint.key.id.clone()))
         .collect()

@@ -18,7 +18,7 @@ use crate::rollout::{RolloutView, SideView};
     (status = 200, description = "In the text format", body = String),
 ))]
 pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError> {
-    let snapshot = admin.published.load();
+    let snapshot = admin.snapshots.load();
     let mut out = Exposition::default();
     of_connections(&mut out, &admin);
     of_traffic(&mut out, &admin, &snapshot);
@@ -313,7 +313,7 @@ fn of_control_plane(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
         "table_rebuild_duration_seconds",
         "Time taken to build a routing table.",
     )
-    .add_durations(&[], &admin.published.rebuilds.read().unwrap_or_default());
+    .add_durations(&[], &admin.snapshots.rebuilds.read().unwrap_or_default());
     out.gauge("routes", "Routes in the table.")
         .add(&[], snapshot.table.route_count() as f64);
     out.gauge("ready", "Whether /readyz answers 200.")

@@ -37,7 +37,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::clock;
-use crate::control::{PolicyStore, Published, Snapshot};
+use crate::control::{PolicyStore, Snapshot, SnapshotStore};
 use crate::rollout::Rollouts;
 use access::Caller;
 pub use connections::serve;
@@ -51,7 +51,7 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Admin {
     pub address: SocketAddr,
     pub started: Instant,
-    pub published: Arc<Published>,
+    pub snapshots: Arc<SnapshotStore>,
     pub feed: Feed,
     pub registry: Registry,
     pub policy: PolicyStore,
@@ -65,13 +65,13 @@ type Shared = State<Arc<Admin>>;
 
 impl Admin {
     fn is_ready(&self) -> bool {
-        self.published.load().loaded && !self.engine.is_shutting_down()
+        self.snapshots.load().loaded && !self.engine.is_shutting_down()
     }
 
     pub fn problems(&self, snapshot: &Snapshot) -> Vec<Problem> {
         let mut problems = self.feed.problems();
         problems.extend(snapshot.problems().cloned());
-        problems.extend(self.published.drains.problems(clock::now()));
+        problems.extend(self.snapshots.drains.problems(clock::now()));
         problems.sort();
         // A clash is found once on each listener.
         problems.dedup();
@@ -134,7 +134,9 @@ async fn finish_writes(request: Request, next: Next) -> Result<Response, ApiErro
     };
     let body = body.map_err(|refusal| ApiError::new(refusal.status(), refusal.body_text()))?;
     let write = tokio::spawn(next.run(Request::from_parts(head, body.into())));
-    (write.await).map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the write failed"))
+    write
+        .await
+        .map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the write failed"))
 }
 
 /// Whether the process runs
@@ -152,6 +154,8 @@ async fn alive() -> &'static str {
 ))]
 async fn ready(State(admin): Shared) -> Result<&'static str, ApiError> {
     let cause = "tagway is still loading its routes, or is shutting down";
-    (admin.is_ready().then_some("ready\n"))
+    admin
+        .is_ready()
+        .then_some("ready\n")
         .ok_or(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause))
 }

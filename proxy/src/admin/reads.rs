@@ -25,7 +25,7 @@ pub struct ServiceName {
     (status = 200, description = "As this replica sees it now", body = StatusView),
 ))]
 pub async fn status(State(admin): Shared) -> Json<StatusView> {
-    let snapshot = admin.published.load();
+    let snapshot = admin.snapshots.load();
     let listeners = admin.engine.listeners.iter().map(|listener| ListenerView {
         name: listener.name.clone(),
         address: listener.address,
@@ -52,7 +52,7 @@ pub async fn status(State(admin): Shared) -> Json<StatusView> {
     (status = 200, description = "As this replica sees it now", body = Vec<RouteView>),
 ))]
 pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
-    let snapshot = admin.published.load();
+    let snapshot = admin.snapshots.load();
     Json(RouteView::list(snapshot.table.routes().collect()))
 }
 
@@ -61,7 +61,7 @@ pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
     (status = 200, description = "As this replica sees it now", body = Vec<ServiceView>),
 ))]
 pub async fn services(State(admin): Shared) -> Json<Vec<ServiceView>> {
-    Json(admin.service_views(&admin.published.load()))
+    Json(admin.service_views(&admin.snapshots.load()))
 }
 
 /// One service, with its policy, pools and instances
@@ -81,12 +81,12 @@ pub async fn service(
     (status = 200, description = "As this replica sees it now", body = Vec<Problem>),
 ))]
 pub async fn problems(State(admin): Shared) -> Json<Vec<Problem>> {
-    Json(admin.problems(&admin.published.load()))
+    Json(admin.problems(&admin.snapshots.load()))
 }
 
 impl Admin {
     pub(super) fn service_views(&self, snapshot: &Snapshot) -> Vec<ServiceView> {
-        let drains = self.published.drains.list();
+        let drains = self.snapshots.drains.list();
         let services = snapshot.services.values().filter(|s| !s.name.is_empty());
         services
             .map(|s| ServiceView::new(s, &drains, &self.rollouts))
@@ -94,12 +94,12 @@ impl Admin {
     }
 
     pub(super) fn service_view(&self, service: &Service) -> ServiceView {
-        ServiceView::new(service, &self.published.drains.list(), &self.rollouts)
+        ServiceView::new(service, &self.snapshots.drains.list(), &self.rollouts)
     }
 
     pub(super) fn service(&self, name: &str) -> Result<Arc<Service>, ApiError> {
         let found = self
-            .published
+            .snapshots
             .load()
             .services
             .get(&*name.trim().to_lowercase())

@@ -70,7 +70,11 @@ impl Sampler {
         let earlier = std::mem::take(&mut self.readings);
         let since = std::mem::replace(&mut self.taken, Instant::now());
         let mut pools = Vec::new();
-        for service in (snapshot.services.values()).filter(|service| !service.name.is_empty()) {
+        for service in snapshot
+            .services
+            .values()
+            .filter(|service| !service.name.is_empty())
+        {
             for (pool, counters) in &service.counters {
                 let Some(now) = Reading::of(counters) else {
                     continue;

@@ -265,7 +265,10 @@ impl From<&Policy> for PolicyView {
         Self {
             colors: ColorsView { live, last, stage },
             drained: policy.drained.entries().map(String::from).collect(),
-            split: (policy.split.as_ref()).map(|split| split.weights().iter().map(named).collect()),
+            split: policy
+                .split
+                .as_ref()
+                .map(|split| split.weights().iter().map(named).collect()),
         }
     }
 }
@@ -282,7 +285,10 @@ impl From<&Member> for InstanceView {
             health: instance.health,
             weight: member.weight,
             serving: member.serves(),
-            ejected: (member.endpoint.as_ref()).is_some_and(|e| e.ejection.is_ejected()),
+            ejected: member
+                .endpoint
+                .as_ref()
+                .is_some_and(|e| e.ejection.is_ejected()),
             held: instance.held,
             stopping: instance.stopping,
             drained: member.drained,

@@ -1,8 +1,8 @@
 //! Certificates from files, kept in step with the engine's TLS.
 
-mod folder;
+pub mod acme;
+mod files;
 mod problems;
-mod reloader;
 
+pub use files::CertReloader;
 pub use problems::ProblemSet;
-pub use reloader::CertReloader;

@@ -44,7 +44,9 @@ pub fn run(args: CheckArgs) -> anyhow::Result<()> {
     let mut found = Findings::default();
     let finished = examine(&args, &mut found);
     if args.json {
-        (found.errors).extend(finished.as_ref().err().map(ToString::to_string));
+        found
+            .errors
+            .extend(finished.as_ref().err().map(ToString::to_string));
         print(serde_json::to_string_pretty(&found)?)?;
     } else {
         let warnings = found.warnings.iter().map(|text| format!("warning: {text}"));
@@ -80,10 +82,15 @@ fn examine(args: &CheckArgs, found: &mut Findings) -> anyhow::Result<()> {
 
 /// Loading the file has judged only their native tags.
 fn fixed_instances(config: &Config, found: &mut Findings) {
-    let instances: Vec<_> = (config.instances.iter())
+    let instances: Vec<_> = config
+        .instances
+        .iter()
         .map(|(service, _, registration)| (service.as_str(), registration.tags.as_slice()))
         .collect();
-    for ((service, _), checked) in (instances.iter()).zip(check_tags(&instances, &config.routing)) {
+    for ((service, _), checked) in instances
+        .iter()
+        .zip(check_tags(&instances, &config.routing))
+    {
         let at = |text: &String| format!("service {service:?}: {text}");
         found.warnings.extend(checked.warnings.iter().map(at));
         found.errors.extend(checked.errors.iter().map(at));

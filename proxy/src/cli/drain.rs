@@ -49,7 +49,10 @@ impl InstanceArgs {
     fn request(&self, method: Method) -> anyhow::Result<RequestBuilder> {
         let path = ["v1", "instances", &self.instance, "drain"];
         let service = self.service.iter().map(|name| ("service", name));
-        Ok((self.client.request(method, &path)?).query(&Vec::from_iter(service)))
+        Ok(self
+            .client
+            .request(method, &path)?
+            .query(&Vec::from_iter(service)))
     }
 }
 

@@ -89,7 +89,10 @@ fn describe(name: &str, data: &Value) -> Vec<String> {
         },
         "problem" => fields(&["state", "kind", "service", "instance", "message"], ": "),
         "traffic" => {
-            return (data["pools"].as_array().into_iter().flatten())
+            return data["pools"]
+                .as_array()
+                .into_iter()
+                .flatten()
                 .map(traffic)
                 .collect();
         }

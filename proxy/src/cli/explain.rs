@@ -50,7 +50,7 @@ fn render(view: ExplainView) -> String {
     let mut parts = vec![lines.collect::<Vec<_>>().join("\n")];
     if !view.filters.is_empty() {
         let rows = view.filters.into_iter().map(|f| [f.name, f.kind, f.from]);
-        parts.push(table(["FILTER", "TYPE", "OF THE"], rows));
+        parts.push(table(["FILTER", "TYPE", "SET ON"], rows));
     }
     if !view.instances.is_empty() {
         let rows = view.instances.into_iter().map(|it| {

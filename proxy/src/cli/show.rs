@@ -126,7 +126,10 @@ fn health(instance: &InstanceView) -> String {
         (instance.ejected, ", ejected"),
         (instance.held, ", held"),
     ];
-    (notes.iter().filter(|(applies, _)| *applies)).fold(health, |text, (_, note)| text + note)
+    notes
+        .iter()
+        .filter(|(applies, _)| *applies)
+        .fold(health, |text, (_, note)| text + note)
 }
 
 fn roles(policy: &PolicyView, pool: &str) -> String {

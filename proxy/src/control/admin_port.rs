@@ -13,9 +13,9 @@ pub struct AdminPort(pub(super) mpsc::Sender<(SocketAddr, oneshot::Sender<()>)>)
 impl AdminPort {
     /// Returns once no route leads to `admin`.
     pub async fn withhold(&self, admin: SocketAddr) -> anyhow::Result<()> {
-        let (done, published) = oneshot::channel();
+        let (done, snapshots) = oneshot::channel();
         self.0.send((admin, done)).await?;
-        Ok(published.await?)
+        Ok(snapshots.await?)
     }
 }
 

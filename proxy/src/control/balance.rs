@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tagway_config::Weight;
 use tagway_engine::routing::Target;
-use tagway_engine::upstream::{Backend, Pool};
+use tagway_engine::upstream::{Pool, WeightedEndpoint};
 
 /// The whole route, in the units of a backend's weight.
 const WHOLE: f64 = 1e6;
@@ -26,7 +26,7 @@ pub fn balance(targets: &[Arc<Target>]) -> Vec<Arc<Target>> {
             let of_pool = pool.backends().iter().filter(|b| b.distance == 0);
             let of_pool: f64 = of_pool.map(|backend| parts.part(backend)).sum();
             share.fraction = if weight > 0.0 { of_pool / weight } else { 0.0 };
-            let reweighed = pool.backends().iter().map(|backend| Backend {
+            let reweighed = pool.backends().iter().map(|backend| WeightedEndpoint {
                 weight: (parts.part(backend) * WHOLE).ceil() as u32,
                 ..backend.clone()
             });
@@ -38,7 +38,7 @@ pub fn balance(targets: &[Arc<Target>]) -> Vec<Arc<Target>> {
     targets.iter().map(balanced).collect()
 }
 
-fn nearest(target: &Target) -> impl Iterator<Item = &Backend> + Clone {
+fn nearest(target: &Target) -> impl Iterator<Item = &WeightedEndpoint> + Clone {
     let shares = target.shares.iter().filter(|share| share.fraction > 0.0);
     let backends = shares.flat_map(|share| share.pool.backends());
     backends.filter(|backend| backend.distance == 0)
@@ -53,7 +53,7 @@ struct Parts {
 }
 
 impl Parts {
-    fn of<'a>(backends: impl Iterator<Item = &'a Backend> + Clone) -> Self {
+    fn of<'a>(backends: impl Iterator<Item = &'a WeightedEndpoint> + Clone) -> Self {
         let mut parts = Self::default();
         for backend in backends.clone() {
             if let Some(Weight::Divided { id, .. }) = asked(backend) {
@@ -74,7 +74,7 @@ impl Parts {
         parts
     }
 
-    fn fraction(&self, backend: &Backend) -> Option<f64> {
+    fn fraction(&self, backend: &WeightedEndpoint) -> Option<f64> {
         match asked(backend)? {
             Weight::Relative(_) => None,
             Weight::Fraction(fraction) => Some(fraction),
@@ -84,7 +84,7 @@ impl Parts {
         }
     }
 
-    fn part(&self, backend: &Backend) -> f64 {
+    fn part(&self, backend: &WeightedEndpoint) -> f64 {
         match self.fraction(backend) {
             Some(fraction) => fraction * self.per_fraction,
             None => f64::from(backend.weight) * self.per_weight,
@@ -92,6 +92,6 @@ impl Parts {
     }
 }
 
-fn asked(backend: &Backend) -> Option<Weight> {
+fn asked(backend: &WeightedEndpoint) -> Option<Weight> {
     Some(backend.spec.sharing.as_ref()?.weight)
 }

@@ -66,7 +66,8 @@ pub fn declare(
             }
         }
     }
-    let mut declared: Declarations = (by_key.into_iter())
+    let mut declared: Declarations = by_key
+        .into_iter()
         .filter_map(|(key, specs)| Some((key, from_tags(specs, members, incumbent)?)))
         .collect();
     for route in configured {
@@ -108,7 +109,11 @@ fn guarded_by(spec: &Arc<RouteSpec>, other: &Arc<RouteSpec>) -> Arc<RouteSpec> {
         return other.clone();
     }
     let mut spec = spec.clone();
-    if (other.filters.iter()).any(|filter| filter.is_guard() && !spec.filters.contains(filter)) {
+    if other
+        .filters
+        .iter()
+        .any(|filter| filter.is_guard() && !spec.filters.contains(filter))
+    {
         add_guards(&mut Arc::make_mut(&mut spec).filters, other);
     }
     spec

@@ -49,7 +49,9 @@ impl Drains {
 
     /// Starts draining the instances of `old` that have left `new`, or that Nomad is stopping.
     pub(super) fn begin(&self, old: &Service, new: Option<&Service>, now: Instant) {
-        let listed: HashMap<&EndpointKey, bool> = (new.into_iter().flat_map(Service::endpoints))
+        let listed: HashMap<&EndpointKey, bool> = new
+            .into_iter()
+            .flat_map(Service::endpoints)
             .map(|(member, endpoint)| (&endpoint.key, member.instance.stopping))
             .collect();
         let draining = &mut self.0.lock().draining;

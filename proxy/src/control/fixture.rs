@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tagway_config::Config;
 use tagway_discovery::{Changes, Feed, Usage};
-use tagway_engine::routing::{Request, Ticket, dispatch};
+use tagway_engine::routing::{HashKey, Request, dispatch};
 use tagway_engine::upstream::{Attempts, Picker};
 use tokio::sync::watch;
 
@@ -36,7 +36,7 @@ impl Fixture {
 
     /// Whether a route matches.
     pub fn matches(&self, host: &str, path: &str) -> bool {
-        let snapshot = self.reconciler.published.load();
+        let snapshot = self.reconciler.snapshots.load();
         snapshot
             .table
             .find(&Request::sample(host, path, &self.headers))
@@ -45,18 +45,18 @@ impl Fixture {
 
     /// Whether a request gets an instance.
     pub fn picks(&self, host: &str, path: &str, now: Instant) -> bool {
-        let snapshot = self.reconciler.published.load();
+        let snapshot = self.reconciler.snapshots.load();
         let picker = &mut Picker {
             attempts: &Attempts::default(),
             settings: &snapshot.config.upstream,
             now,
             rng: fastrand::Rng::new(),
         };
-        let (request, ticket) = (
+        let (request, hash_key) = (
             Request::sample(host, path, &self.headers),
-            Ticket(picker.rng.u64(..)),
+            HashKey(picker.rng.u64(..)),
         );
-        dispatch(&snapshot.table, &request, None, ticket, picker)
+        dispatch(&snapshot.table, &request, None, hash_key, picker)
             .is_some_and(|sent| sent.instance.is_ok())
     }
 }

@@ -20,7 +20,10 @@ impl Importers {
             }
         }
         for key in keys.difference(&old) {
-            (self.by_key.entry(key.clone()).or_default()).insert(service.clone());
+            self.by_key
+                .entry(key.clone())
+                .or_default()
+                .insert(service.clone());
         }
         if !keys.is_empty() {
             self.by_service.insert(service.clone(), keys);

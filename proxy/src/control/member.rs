@@ -9,7 +9,7 @@ use tagway_config::{
     Problem, RouteSpec, StartupSettings, Weight,
 };
 use tagway_discovery::{Health, Instance, OwnChecks, Placement, Source};
-use tagway_engine::upstream::{Backend, Endpoint, EndpointKey};
+use tagway_engine::upstream::{Endpoint, EndpointKey, WeightedEndpoint};
 
 use super::readings::{Port, Unready};
 
@@ -69,7 +69,8 @@ impl Member {
         config: &Config,
         now: Instant,
     ) -> Vec<Self> {
-        let previous: HashMap<_, _> = (previous.iter())
+        let previous: HashMap<_, _> = previous
+            .iter()
             .filter_map(|member| Some((&member.endpoint.as_ref()?.key, member)))
             .collect();
         let member = |port: Port| {
@@ -89,7 +90,9 @@ impl Member {
                 pool: tags
                     .pool
                     .with_canary(tags.pool.is_canary() || instance.placement == Placement::Canary),
-                weight: (tags.weight).unwrap_or(if is_foreign { 1 } else { instance.weight }),
+                weight: tags
+                    .weight
+                    .unwrap_or(if is_foreign { 1 } else { instance.weight }),
                 endpoint: known.or_else(|| Some(Arc::new(Endpoint::new(key?)))),
                 tags: tags.clone(),
                 routes: routes.clone(),
@@ -148,7 +151,9 @@ impl Member {
 
     fn awaits_tags(&self, before: &Self, now: Instant) -> Option<Instant> {
         let promoted = before.is_canary() && !self.is_canary();
-        let until = (promoted.then(|| now + RETAGGING)).or(before.awaits_tags_until);
+        let until = promoted
+            .then(|| now + RETAGGING)
+            .or(before.awaits_tags_until);
         until.filter(|until| now < *until && self.instance.tags == before.instance.tags)
     }
 
@@ -190,7 +195,9 @@ impl Member {
         let Some(endpoint) = &self.endpoint else {
             return (Out, "its host name has not resolved");
         };
-        let passes_check = (self.check()).map_or(Some(true), |_| *endpoint.passes_check.lock());
+        let passes_check = self
+            .check()
+            .map_or(Some(true), |_| *endpoint.passes_check.lock());
         let failing = if fail_open { FailOpen } else { Out };
         match (self.health(), passes_check) {
             _ if self.is_admin_port => (Out, "its address is tagway's own admin listener"),
@@ -218,7 +225,7 @@ impl Member {
         self.standing == Standing::Serving
     }
 
-    pub(super) fn backend(&self, spec: &Arc<RouteSpec>) -> Option<Backend> {
+    pub(super) fn backend(&self, spec: &Arc<RouteSpec>) -> Option<WeightedEndpoint> {
         let own_weight = if self.has_zero_warning_weight() {
             1
         } else {
@@ -229,7 +236,7 @@ impl Member {
             Some(Weight::Relative(factor)) => own_weight.saturating_mul(factor),
             _ => own_weight,
         };
-        Some(Backend {
+        Some(WeightedEndpoint {
             endpoint: self.endpoint.clone()?,
             weight,
             serving_since: self.serving_since,
@@ -239,13 +246,16 @@ impl Member {
     }
 
     pub(super) fn problems(&self, now: Instant) -> impl Iterator<Item = Problem> {
-        let bad_tags =
-            (self.tags.errors.iter()).map(|error| Problem::new("bad-tag", error.to_string()));
+        let bad_tags = self
+            .tags
+            .errors
+            .iter()
+            .map(|error| Problem::new("bad-tag", error.to_string()));
         let overdue = self.overdue_at().filter(|overdue| *overdue <= now).map(|_| {
             let message = "Nomad has not said whether its allocation is a canary, so it serves only if no other instance can; check that tagway reaches Nomad and reads this job's namespace";
             Problem::new("unclassified", message)
         });
-        let unsupported = (self.tags.notes.iter().filter(|note| note.unsupported)).map(
+        let unsupported = self.tags.notes.iter().filter(|note| note.unsupported).map(
             |Note { tag, text, .. }| {
                 Problem::new("unsupported-tag", format!("tag {tag:?}: {text}"))
             },

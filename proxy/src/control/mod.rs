@@ -30,5 +30,5 @@ pub use member::Member;
 pub use model::Model;
 pub use policy_store::PolicyStore;
 pub use reconciler::Reconciler;
-pub use snapshot::{Published, Service, Snapshot};
+pub use snapshot::{Service, Snapshot, SnapshotStore};
 pub use trial::{Trial, candidates, has_baseline, has_colors_of, mark, marks};

@@ -62,7 +62,9 @@ impl Model {
 
     pub fn configure(&mut self, config: Arc<Config>) {
         self.dirty.extend(self.services.keys().cloned());
-        (self.services.values_mut()).for_each(|state| state.readings.forget());
+        self.services
+            .values_mut()
+            .for_each(|state| state.readings.forget());
         for service in config.routing.routes.keys() {
             self.touch(service);
         }
@@ -93,7 +95,11 @@ impl Model {
     pub fn set_admin(&mut self, admin: SocketAddr) {
         self.library.admin = Some(admin);
         let at_port = self.services.iter().filter(|(_, state)| {
-            (state.compiled.members.iter()).any(|m| m.instance.address.port() == admin.port())
+            state
+                .compiled
+                .members
+                .iter()
+                .any(|m| m.instance.address.port() == admin.port())
         });
         self.dirty.extend(at_port.map(|(name, _)| name.clone()));
     }

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Published, Service};
+use super::{Service, SnapshotStore};
 
 /// One lost probe is no reason to take an instance out.
 const FAILURES_TO_FAIL: u32 = 2;
@@ -47,9 +47,9 @@ impl Plan {
         }
     }
 
-    async fn probe(&self, endpoint: &Endpoint, published: &Published) -> Result<(), String> {
+    async fn probe(&self, endpoint: &Endpoint, snapshots: &SnapshotStore) -> Result<(), String> {
         let Self { check, forwarding } = self;
-        let settings = published.load().settings.clone();
+        let settings = snapshots.load().settings.clone();
         let (config, tls) = (&settings.config, &settings.upstream_tls);
         let probe = upstream::probe(endpoint, check, forwarding, config, tls);
         match timeout(check.timeout, Box::pin(probe)).await {
@@ -61,16 +61,16 @@ impl Plan {
 
 pub struct Probes {
     /// For the newest config.
-    published: Arc<Published>,
+    snapshots: Arc<SnapshotStore>,
     running: HashMap<Arc<str>, Running>,
     /// Names the service of an instance whose verdict has changed.
     changed: mpsc::UnboundedSender<Arc<str>>,
 }
 
 impl Probes {
-    pub fn new(changed: mpsc::UnboundedSender<Arc<str>>, published: Arc<Published>) -> Self {
+    pub fn new(changed: mpsc::UnboundedSender<Arc<str>>, snapshots: Arc<SnapshotStore>) -> Self {
         Self {
-            published,
+            snapshots,
             running: HashMap::new(),
             changed,
         }
@@ -79,7 +79,7 @@ impl Probes {
     /// Starts and stops probes to match the service as it now is.
     pub fn follow(&mut self, name: &Arc<str>, service: Option<&Service>) {
         let mut before = self.running.remove(name).unwrap_or_default();
-        let config = self.published.load().config.clone();
+        let config = self.snapshots.load().config.clone();
         for (member, endpoint) in service.into_iter().flat_map(Service::endpoints) {
             let Some(check) = member.check() else {
                 continue;
@@ -92,7 +92,7 @@ impl Probes {
                 .filter(|(old, _)| *old == plan);
             let probe = unchanged.unwrap_or_else(|| {
                 let task = run(
-                    self.published.clone(),
+                    self.snapshots.clone(),
                     plan.clone(),
                     endpoint.clone(),
                     name.clone(),
@@ -109,7 +109,7 @@ impl Probes {
 }
 
 async fn run(
-    published: Arc<Published>,
+    snapshots: Arc<SnapshotStore>,
     plan: Plan,
     endpoint: Arc<Endpoint>,
     service: Arc<str>,
@@ -118,7 +118,7 @@ async fn run(
     let check = &plan.check;
     let mut failures = 0u32;
     loop {
-        let result = plan.probe(&endpoint, &published).await;
+        let result = plan.probe(&endpoint, &snapshots).await;
         failures = if result.is_ok() {
             0
         } else {

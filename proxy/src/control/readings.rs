@@ -135,10 +135,15 @@ impl Readings {
         };
         let mut routes = routes.to_vec();
         let (service, address) = (&instance.service, &instance.address);
-        (library.commands).apply(service, address, &instance.tags, &mut routes);
+        library
+            .commands
+            .apply(service, address, &instance.tags, &mut routes);
         let needs_check = |spec: &mut Arc<RouteSpec>| {
             instance.own_checks == Some(OwnChecks::Absent)
-                && (spec.sharing.as_ref()).is_some_and(|s| s.health == HealthRule::OnePassing)
+                && spec
+                    .sharing
+                    .as_ref()
+                    .is_some_and(|s| s.health == HealthRule::OnePassing)
         };
         let lacks_check = routes.extract_if(.., needs_check).count() > 0;
 

@@ -13,7 +13,7 @@ use super::commands::Commands;
 use super::model::Model;
 use super::probes::Probes;
 use super::users_files::FileWatchers;
-use super::{AdminPort, Published};
+use super::{AdminPort, SnapshotStore};
 use crate::clock;
 
 pub struct Reconciler {
@@ -22,7 +22,7 @@ pub struct Reconciler {
     commands: Commands,
     files: FileWatchers,
     config: watch::Receiver<Arc<Config>>,
-    pub published: Arc<Published>,
+    pub snapshots: Arc<SnapshotStore>,
     /// Takes the services whose live state has changed.
     pub refresh: mpsc::UnboundedSender<Arc<str>>,
     refreshed: mpsc::UnboundedReceiver<Arc<str>>,
@@ -40,9 +40,9 @@ impl Reconciler {
         let (admin_port, admin_bound) = mpsc::channel(1);
         let (refresh, refreshed) = mpsc::unbounded_channel();
         let (ping, pinged) = mpsc::channel(1);
-        let published = Arc::new(Published::new(first));
+        let snapshots = Arc::new(SnapshotStore::new(first));
         Self {
-            probes: Probes::new(refresh.clone(), published.clone()),
+            probes: Probes::new(refresh.clone(), snapshots.clone()),
             refresh,
             refreshed,
             admin_port: AdminPort(admin_port),
@@ -53,7 +53,7 @@ impl Reconciler {
             commands: Commands::default(),
             files: FileWatchers::default(),
             config,
-            published,
+            snapshots,
         }
     }
 
@@ -111,13 +111,13 @@ impl Reconciler {
         }
         let now = clock::now();
         let rebuilt = self.model.rebuild(now);
-        self.published.rebuilds.record(clock::now() - now);
-        let old = self.published.swap(rebuilt.snapshot);
-        let new = self.published.load();
+        self.snapshots.rebuilds.record(clock::now() - now);
+        let old = self.snapshots.swap(rebuilt.snapshot);
+        let new = self.snapshots.load();
         for name in &rebuilt.services {
             let service = new.services.get(name).map(AsRef::as_ref);
             if let Some(old) = old.services.get(name) {
-                self.published.drains.begin(old, service, now);
+                self.snapshots.drains.begin(old, service, now);
             }
             self.probes.follow(name, service);
         }
@@ -130,7 +130,9 @@ impl Reconciler {
     }
 
     fn advance_drains(&self) -> Option<Instant> {
-        (self.published.drains).advance(&self.published.load(), clock::now())
+        self.snapshots
+            .drains
+            .advance(&self.snapshots.load(), clock::now())
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tagway_config::{Action, Config, Policy, PoolName, Problem, Role};
 use tagway_discovery::{Instance, PolicyKeys, Source, UseMarker};
-use tagway_engine::routing::{RouteKey, Target, UseObserver};
+use tagway_engine::routing::{RouteKey, SharedObserver, Target};
 use tagway_engine::upstream::RetryBudget;
 
 use super::balance::balance;
@@ -35,11 +35,11 @@ pub struct ServiceState {
     declared: Declarations,
     next_deadline: Option<Instant>,
     retry_budget: Arc<RetryBudget>,
-    in_use: UseObserver,
+    observer: SharedObserver,
 }
 
 impl ServiceState {
-    pub fn new(name: Arc<str>, in_use: UseMarker) -> Self {
+    pub fn new(name: Arc<str>, observer: UseMarker) -> Self {
         Self {
             instances: BTreeMap::new(),
             readings: Readings::default(),
@@ -58,7 +58,7 @@ impl ServiceState {
             declared: Declarations::new(),
             next_deadline: None,
             retry_budget: Arc::default(),
-            in_use: Arc::new(Observer(in_use)),
+            observer: Arc::new(Observer(observer)),
         }
     }
 
@@ -90,8 +90,11 @@ impl ServiceState {
     pub fn compile(&mut self, config: &Config, library: &Library, now: Instant) {
         let settings = &config.routing;
         let old = self.compiled.clone();
-        let configured = (settings.routes.get(&*old.name)).map_or(&[][..], Vec::as_slice);
-        let ports = (self.instances.values().flatten()).flat_map(|instance| {
+        let configured = settings
+            .routes
+            .get(&*old.name)
+            .map_or(&[][..], Vec::as_slice);
+        let ports = self.instances.values().flatten().flat_map(|instance| {
             self.readings
                 .ports(instance, library, !configured.is_empty())
         });
@@ -133,14 +136,16 @@ impl ServiceState {
                 .iter()
                 .find_map(|member| member.tags.sticky.as_ref()),
             retry_budget: &self.retry_budget,
-            in_use: &self.in_use,
+            observer: &self.observer,
             counters: &mut counters,
         };
         let (claims, too_many_overlaps) = claims(&declared, &mut builder, &self.claims, now);
         self.claims = claims;
         let shares = shares_by_instance(&self.claims).unwrap_or_else(|| builder.service_shares());
 
-        let problems = (members.iter().flat_map(|member| member.problems(now)))
+        let problems = members
+            .iter()
+            .flat_map(|member| member.problems(now))
             .chain(
                 policy_errors
                     .into_iter()
@@ -246,7 +251,9 @@ fn claims<'a>(
             old => old.and_then(|old| old.wait_until),
         };
         let is_held_back = route.only_canaries && !target.by_instance;
-        let shared = (routes.iter()).take_while(|(_, other)| is_held_back && !other.only_canaries);
+        let shared = routes
+            .iter()
+            .take_while(|(_, other)| is_held_back && !other.only_canaries);
         for (other_key, other) in shared {
             if other_key.listener == key.listener && may_overlap(&other_key.matcher, &key.matcher) {
                 overlaps += 1;
@@ -281,9 +288,12 @@ fn claims<'a>(
 fn shares_by_instance(claims: &BTreeMap<RouteKey, Claim>) -> Option<BTreeMap<PoolName, f64>> {
     let targets = claims.values().map(|claim| &claim.target);
     let size = |target: &&Arc<Target>| -> usize {
-        (target.shares.iter().map(|s| s.pool.backends().len())).sum()
+        target.shares.iter().map(|s| s.pool.backends().len()).sum()
     };
-    let largest = (targets.clone().all(|t| t.by_instance)).then(|| targets.max_by_key(size))??;
+    let largest = targets
+        .clone()
+        .all(|t| t.by_instance)
+        .then(|| targets.max_by_key(size))??;
     let balanced = balance(std::slice::from_ref(largest));
     let shares = balanced[0].weighted();
     Some(shares.map(|s| (s.pool.name.clone(), s.fraction)).collect())
@@ -336,7 +346,8 @@ fn undecided(
     if policy.split.is_some() || policy.colors.contains_key(&Role::Live) {
         return None;
     }
-    let unpinned = (declared.iter())
+    let unpinned = declared
+        .iter()
         .filter(|(key, route)| route.spec.pool.is_none() && !claims[*key].target.by_instance);
     let rivals = unpinned.map(|(_, route)| {
         let on_route = |pool: &&PoolName| route.members.keys().any(|p| members[*p].pool == **pool);

@@ -57,7 +57,9 @@ impl PartialEq for Service {
 
 impl Service {
     pub fn endpoints(&self) -> impl Iterator<Item = (&Member, &Arc<Endpoint>)> {
-        (self.members.iter()).filter_map(|member| Some((member, member.endpoint.as_ref()?)))
+        self.members
+            .iter()
+            .filter_map(|member| Some((member, member.endpoint.as_ref()?)))
     }
 }
 
@@ -92,7 +94,7 @@ impl Snapshot {
 }
 
 /// The newest snapshot. Reading it takes no lock.
-pub struct Published {
+pub struct SnapshotStore {
     pub routes: Arc<RouteStore>,
     current: ArcSwap<Snapshot>,
     generation: watch::Sender<u64>,
@@ -102,7 +104,7 @@ pub struct Published {
     pub rebuilds: Histogram,
 }
 
-impl Published {
+impl SnapshotStore {
     pub(super) fn new(first: Snapshot) -> Self {
         Self {
             generation: watch::Sender::new(first.generation),

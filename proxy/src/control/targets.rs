@@ -7,9 +7,9 @@ use std::time::Instant;
 use tagway_config::{
     Action, Matcher, Percent, Policy, PoolName, PoolRef, RouteSpec, Sticky, strip_path_prefix,
 };
-use tagway_engine::routing::{Rules, Salt, Share, Target, UseObserver, shares};
+use tagway_engine::routing::{HashSeed, Share, ShareRules, SharedObserver, Target, shares};
 use tagway_engine::telemetry::Counters;
-use tagway_engine::upstream::{Backend, Pool, RetryBudget};
+use tagway_engine::upstream::{Pool, RetryBudget, WeightedEndpoint};
 
 use super::Member;
 use super::declarations::Declaration;
@@ -28,7 +28,7 @@ pub struct TargetBuilder<'a> {
     pub has_policy: bool,
     pub sticky: Option<&'a Sticky>,
     pub retry_budget: &'a Arc<RetryBudget>,
-    pub in_use: &'a UseObserver,
+    pub observer: &'a SharedObserver,
     pub counters: &'a mut BTreeMap<Option<PoolName>, Arc<Counters>>,
 }
 
@@ -59,7 +59,10 @@ impl<'a> TargetBuilder<'a> {
         let own = self.declarers(canaries);
         let mut reached = [self.declarers(others), self.heirs(others)].concat();
         let declares = |member: &Member| {
-            (canaries.members.keys()).any(|p| std::ptr::eq(&self.members[*p], member))
+            canaries
+                .members
+                .keys()
+                .any(|p| std::ptr::eq(&self.members[*p], member))
         };
         reached.retain(|(member, _)| !declares(member));
         reached.extend(own);
@@ -84,7 +87,7 @@ impl<'a> TargetBuilder<'a> {
     /// The shares of a route that every instance declares and that has no `pool=`.
     pub fn service_shares(&self) -> BTreeMap<PoolName, f64> {
         let serving = self.members.iter().filter(|member| member.serves());
-        shares(&Rules {
+        shares(&ShareRules {
             pin: None,
             policy: self.policy,
             incumbent: &self.succession[0],
@@ -116,7 +119,8 @@ impl<'a> TargetBuilder<'a> {
             let mut declarers = route.members.keys().map(|p| &self.members[*p].instance);
             declarers.any(|it| (&it.id, &it.node) == (&canary.instance.id, &canary.instance.node))
         };
-        (self.members.iter())
+        self.members
+            .iter()
             .filter(|member| member.is_canary() && !member.is_extra_port && !declares(member))
             .map(|canary| (canary, inherited(canary)))
             .collect()
@@ -130,10 +134,11 @@ impl<'a> TargetBuilder<'a> {
         by_instance: bool,
     ) -> Target {
         let is_there = |member: &Member| {
-            (spec.datacenter.as_ref())
+            spec.datacenter
+                .as_ref()
                 .is_none_or(|dc| dc.eq_ignore_ascii_case(&member.instance.datacenter))
         };
-        let mut pools = BTreeMap::<PoolName, Vec<Backend>>::new();
+        let mut pools = BTreeMap::<PoolName, Vec<WeightedEndpoint>>::new();
         let mut fractions = BTreeMap::new();
         for standing in [Standing::Serving, Standing::Reserve, Standing::FailOpen] {
             let filled = |pool: &PoolName| pools.get(pool).is_some_and(|b| !b.is_empty());
@@ -172,12 +177,12 @@ impl<'a> TargetBuilder<'a> {
             let mut tried = fractions.keys().filter(|pool| it.tries(pool));
             is_shared && tried.any(|pool| spec.pool.is_none() || pool.is_canary())
         });
-        let share = |(name, backends): (PoolName, Vec<Backend>)| {
+        let share = |(name, backends): (PoolName, Vec<WeightedEndpoint>)| {
             let counters = self.counters.entry(Some(name.clone())).or_default();
             let mut pool = Pool::new(name.clone(), backends, counters.clone());
-            pool.arm = comparison.map(|it| it.arm(&name));
+            pool.cohort = comparison.map(|it| it.cohort(&name));
             Share {
-                salt: Salt::of(&format!("{}/{name}", self.service)),
+                seed: HashSeed::of(&format!("{}/{name}", self.service)),
                 fraction: fractions.get(&name).copied().unwrap_or(0.0),
                 pool,
             }
@@ -185,7 +190,7 @@ impl<'a> TargetBuilder<'a> {
         Target {
             shares: pools.into_iter().map(share).collect(),
             service: self.service.clone(),
-            salt: Salt::of(self.service),
+            seed: HashSeed::of(self.service),
             weight: route.weight,
             by_instance,
             guards: route.guards.clone(),
@@ -196,7 +201,7 @@ impl<'a> TargetBuilder<'a> {
             overlaps: Vec::new(),
             counters: self.counters.entry(None).or_default().clone(),
             retry_budget: self.retry_budget.clone(),
-            in_use: self.in_use.clone(),
+            observer: self.observer.clone(),
         }
     }
 
@@ -204,14 +209,14 @@ impl<'a> TargetBuilder<'a> {
         &self,
         route: &Declaration,
         spec: &RouteSpec,
-        pools: &BTreeMap<PoolName, Vec<Backend>>,
+        pools: &BTreeMap<PoolName, Vec<WeightedEndpoint>>,
     ) -> BTreeMap<PoolName, f64> {
         if route.only_canaries && spec.pool.is_none() {
             return even_shares(pools);
         }
         let serving: Vec<_> = even_shares(pools).into_keys().collect();
         let on_route = self.succession.iter().find(|pool| pools.contains_key(pool));
-        shares(&Rules {
+        shares(&ShareRules {
             pin: spec.pool.as_ref(),
             policy: self.policy,
             incumbent: on_route.unwrap_or(&self.succession[0]),
@@ -222,7 +227,7 @@ impl<'a> TargetBuilder<'a> {
 }
 
 /// Between the pools that have a backend.
-fn even_shares(pools: &BTreeMap<PoolName, Vec<Backend>>) -> BTreeMap<PoolName, f64> {
+fn even_shares(pools: &BTreeMap<PoolName, Vec<WeightedEndpoint>>) -> BTreeMap<PoolName, f64> {
     let serving = pools.iter().filter(|(_, backends)| !backends.is_empty());
     let even = 1.0 / serving.clone().count() as f64;
     serving.map(|(pool, _)| (pool.clone(), even)).collect()

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use tagway_config::{Percent, Phase, Policy, PoolName, Problem, Role, Rollout, Split};
-use tagway_engine::telemetry::Arm;
+use tagway_engine::telemetry::CohortStats;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Member;
@@ -14,7 +14,7 @@ use super::Member;
 pub struct Trial {
     pub run: u64,
     /// For each step, the candidate's and the baseline's.
-    pub arms: Vec<[Arc<Arm>; 2]>,
+    pub arms: Vec<[Arc<CohortStats>; 2]>,
     /// Why this replica has stopped the candidate. That holds even if the store cannot be told.
     pub stopped: OnceLock<String>,
 }
@@ -44,11 +44,16 @@ pub fn candidates<'m>(
         Some(stage) => member.pool.to_string() == stage,
         None => member.is_canary(),
     };
-    (members.iter().filter(is_tried)).filter(|member| !member.instance.stopping)
+    members
+        .iter()
+        .filter(is_tried)
+        .filter(|member| !member.instance.stopping)
 }
 
 pub fn has_baseline(members: &[Member]) -> bool {
-    (members.iter()).any(|member| member.serves() && !member.is_canary())
+    members
+        .iter()
+        .any(|member| member.serves() && !member.is_canary())
 }
 
 /// A canary that waits for a comparison that cannot be made, as when it is the fix for an outage.
@@ -77,9 +82,16 @@ pub fn marks<'m>(members: impl Iterator<Item = &'m Member>) -> BTreeSet<String> 
 
 /// Whether the live and stage colors are still those that `rollout` compares.
 pub fn has_colors_of(policy: &Policy, rollout: &Rollout) -> bool {
-    let is =
-        |role, color: &str| (policy.colors.get(&role)).is_some_and(|it| it.to_string() == color);
-    (rollout.colors.iter()).all(|(live, stage)| is(Role::Live, live) && is(Role::Stage, stage))
+    let is = |role, color: &str| {
+        policy
+            .colors
+            .get(&role)
+            .is_some_and(|it| it.to_string() == color)
+    };
+    rollout
+        .colors
+        .iter()
+        .all(|(live, stage)| is(Role::Live, live) && is(Role::Stage, stage))
 }
 
 /// The shares that a service is routed by. A rollout writes no split, so it leaves none behind.
@@ -93,15 +105,17 @@ pub(super) struct Steering {
 pub(super) struct Comparison {
     /// `None` for the canaries.
     stage: Option<PoolName>,
-    arms: [Arc<Arm>; 2],
+    arms: [Arc<CohortStats>; 2],
 }
 
 impl Comparison {
     pub fn tries(&self, pool: &PoolName) -> bool {
-        (self.stage.as_ref()).map_or(pool.is_canary(), |stage| stage == pool)
+        self.stage
+            .as_ref()
+            .map_or(pool.is_canary(), |stage| stage == pool)
     }
 
-    pub fn arm(&self, pool: &PoolName) -> Arc<Arm> {
+    pub fn cohort(&self, pool: &PoolName) -> Arc<CohortStats> {
         self.arms[usize::from(!self.tries(pool))].clone()
     }
 }

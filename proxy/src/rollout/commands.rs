@@ -59,7 +59,10 @@ impl Rollouts {
 }
 
 fn start(service: &Service, stored: &Policy, plan: &str, stage: bool) -> Result<Rollout, String> {
-    let plan = (tagged_plan(service).cloned().unwrap_or_default()).amended(plan)?;
+    let plan = tagged_plan(service)
+        .cloned()
+        .unwrap_or_default()
+        .amended(plan)?;
     let color = |role| Some(stored.colors.get(&role)?.to_string());
     let has_canary = candidates(&service.members, None).any(Member::serves);
     let colors = match color(Role::Live).zip(color(Role::Stage)) {

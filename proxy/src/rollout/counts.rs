@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tagway_config::Evidence;
 use tagway_discovery::{Record, SharedStore, StoreError, Version};
-use tagway_engine::telemetry::{Arm, Tally};
+use tagway_engine::telemetry::{CohortCounts, CohortStats};
 use tokio::time::sleep;
 
 use super::{Rollouts, now};
@@ -22,8 +22,8 @@ const KEPT_UNUSED: u64 = 600_000;
 /// One step's attempts. Both sides cover the same time and the same routes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Period {
-    pub candidate: Tally,
-    pub baseline: Tally,
+    pub candidate: CohortCounts,
+    pub baseline: CohortCounts,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -51,7 +51,7 @@ impl Period {
 }
 
 fn own_periods(trial: &Trial) -> Vec<Period> {
-    let read = |[candidate, baseline]: &[Arc<Arm>; 2]| Period {
+    let read = |[candidate, baseline]: &[Arc<CohortStats>; 2]| Period {
         candidate: candidate.read(),
         baseline: baseline.read(),
     };
@@ -79,7 +79,9 @@ impl Rollouts {
         };
         let mut periods = own_periods(trial);
         let peers = self.peers.0.lock();
-        let runs = (peers.values()).filter_map(|(counts, _)| counts.runs.get(&*service.name));
+        let runs = peers
+            .values()
+            .filter_map(|(counts, _)| counts.runs.get(&*service.name));
         for (_, theirs) in runs.filter(|(run, _)| *run == trial.run) {
             for (ours, theirs) in periods.iter_mut().zip(theirs) {
                 *ours = ours.plus(theirs);
@@ -131,7 +133,9 @@ impl Rollouts {
                 store.delete(own_key, version).await?;
             }
         } else if version.is_none() || own.runs != written.runs {
-            (store.put(own_key, &own, version.unwrap_or(Version::ABSENT))).await?;
+            store
+                .put(own_key, &own, version.unwrap_or(Version::ABSENT))
+                .await?;
         }
         *written = own;
 
@@ -152,7 +156,7 @@ impl Rollouts {
                 _ => continue,
             };
             let is_ours = |(name, (run, _)): (&String, &(u64, _))| {
-                (written.runs.get(name)).is_some_and(|own| own.0 == *run)
+                written.runs.get(name).is_some_and(|own| own.0 == *run)
             };
             if !counts.runs.iter().any(is_ours)
                 && counts.written.saturating_add(KEPT_UNUSED) < now()

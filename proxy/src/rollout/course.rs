@@ -65,7 +65,11 @@ fn owes_failure(rollout: &Rollout) -> bool {
 
 /// The rollout that has yet to be seen through, in tagway or in Nomad.
 pub fn unfinished(service: &Service) -> Option<&Rollout> {
-    (service.policy.rollout.as_ref()).filter(|it| it.is_live() || owes_failure(it))
+    service
+        .policy
+        .rollout
+        .as_ref()
+        .filter(|it| it.is_live() || owes_failure(it))
 }
 
 pub fn needs_leader(service: &Service) -> bool {
@@ -73,13 +77,19 @@ pub fn needs_leader(service: &Service) -> bool {
 }
 
 fn is_stopped(service: &Service) -> bool {
-    (service.trial.iter()).any(|trial| trial.stopped.get().is_some())
+    service
+        .trial
+        .iter()
+        .any(|trial| trial.stopped.get().is_some())
 }
 
 /// Whether the service keeps `deployment` from being promoted.
 pub fn lags(service: &Service, deployment: &Deployment) -> bool {
-    let own = (service.policy.rollout.as_ref())
-        .filter(|it| (it.deployment.iter()).any(|(id, _)| *id == deployment.id));
+    let own = service
+        .policy
+        .rollout
+        .as_ref()
+        .filter(|it| it.deployment.iter().any(|(id, _)| *id == deployment.id));
     let mut allocations =
         candidates(&service.members, None).filter_map(|m| m.instance.allocation());
     match own {
@@ -138,7 +148,8 @@ impl Facts<'_> {
     }
 
     fn deployment_name(&self) -> Option<(String, String)> {
-        (self.deployment).map(|it| (it.id.clone(), it.namespace.clone()))
+        self.deployment
+            .map(|it| (it.id.clone(), it.namespace.clone()))
     }
 
     fn settle(&self, rollout: &Rollout) -> Next {
@@ -159,8 +170,9 @@ impl Facts<'_> {
                 it.deployment = self.deployment_name()
             }));
         }
-        if let Some(ended) =
-            (self.outcome_in_nomad(rollout)).or_else(|| self.outcome_in_catalog(rollout))
+        if let Some(ended) = self
+            .outcome_in_nomad(rollout)
+            .or_else(|| self.outcome_in_catalog(rollout))
         {
             return Next::Become(ended);
         }
@@ -204,7 +216,11 @@ impl Facts<'_> {
 
     fn outcome_in_nomad(&self, rollout: &Rollout) -> Option<Rollout> {
         rollout.deployment.as_ref()?;
-        let own = (self.service.members.iter()).filter(|m| rollout.members.contains(&mark(m)));
+        let own = self
+            .service
+            .members
+            .iter()
+            .filter(|m| rollout.members.contains(&mark(m)));
         let allocations: Vec<_> = own.filter_map(|m| m.instance.allocation()).collect();
         let (phase, reason) = match self.deployment {
             None => (Phase::Ended, "Nomad no longer knows its deployment".into()),

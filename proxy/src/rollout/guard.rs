@@ -55,7 +55,10 @@ impl Rollouts {
             return;
         };
         let fail = |stored: &Policy, _: &mut PolicyKeys| {
-            let rollout = (stored.rollout.as_ref()).filter(|it| it.run == run && it.is_live());
+            let rollout = stored
+                .rollout
+                .as_ref()
+                .filter(|it| it.run == run && it.is_live());
             Ok(rollout
                 .ok_or("it has ended")?
                 .moved(Phase::Failed, reason, now()))

@@ -30,10 +30,10 @@ pub use told::Told;
 pub use view::{RolloutView, SideView};
 
 use crate::clock::unix_millis as now;
-use crate::control::{PolicyStore, Published, Service};
+use crate::control::{PolicyStore, Service, SnapshotStore};
 
 pub struct Rollouts {
-    published: Arc<Published>,
+    snapshots: Arc<SnapshotStore>,
     policy: PolicyStore,
     /// For the leader's lock and the counts. `None` where policy is local, so there is one replica.
     shared: Option<SharedStore>,
@@ -47,20 +47,20 @@ pub struct Rollouts {
 
 impl Rollouts {
     pub fn new(
-        published: Arc<Published>,
+        snapshots: Arc<SnapshotStore>,
         policy: PolicyStore,
         nomad: Option<Nomad>,
         feed: Feed,
         refresh: mpsc::UnboundedSender<Arc<str>>,
     ) -> Self {
         // Beside the policy and not under it, where each write would wake every replica's watch.
-        let prefix = match published.load().config.startup.kv_prefix.trim_matches('/') {
+        let prefix = match snapshots.load().config.startup.kv_prefix.trim_matches('/') {
             "" => "tagway-rollouts".to_owned(),
             folder => format!("{folder}-rollouts"),
         };
         Self {
             shared: policy.shared_store(&prefix),
-            published,
+            snapshots,
             policy,
             nomad,
             feed,
@@ -72,7 +72,7 @@ impl Rollouts {
 
     /// Once `leaving` is cancelled it hands the lead on, and goes on guarding.
     pub async fn run(self: Arc<Self>, leaving: CancellationToken) {
-        self.published.loaded().await;
+        self.snapshots.loaded().await;
         tokio::join!(
             self.guard(),
             self.share_counts(),
@@ -86,7 +86,7 @@ impl Rollouts {
 
     /// Those that have had a rollout, or are due for one.
     fn services(&self) -> Vec<Arc<Service>> {
-        let snapshot = self.published.load();
+        let snapshot = self.snapshots.load();
         let names = snapshot.with_rollout.iter();
         let services = names.filter_map(|name| snapshot.services.get(name));
         services.cloned().collect()
@@ -95,7 +95,7 @@ impl Rollouts {
     /// Waits until `wanted` holds for one of them.
     async fn until_any(&self, wanted: impl Fn(&Service) -> bool) {
         let holds = || self.services().iter().any(|service| wanted(service));
-        self.published.until(holds).await;
+        self.snapshots.until(holds).await;
     }
 
     /// Stores what `edit` makes of the stored policy's rollout. It may change other keys too.
@@ -104,7 +104,7 @@ impl Rollouts {
         service: &Service,
         edit: impl Fn(&Policy, &mut PolicyKeys) -> Result<Rollout, String> + Send + Sync,
     ) -> Result<PolicyKeys, WriteError> {
-        let colors = self.published.load().config.routing.known.colors.clone();
+        let colors = self.snapshots.load().config.routing.known.colors.clone();
         let evidence = counts::evidence(&self.periods(service));
         let edit_keys = |keys: &mut PolicyKeys| {
             let (stored, faults) = Policy::read(keys, &service.policy, &colors);

@@ -78,7 +78,10 @@ impl Rollouts {
             true => counts::evidence(&periods),
             false => rollout.evidence,
         };
-        let (live, stage) = (rollout.colors.clone()).unwrap_or(("stable".into(), "canary".into()));
+        let (live, stage) = rollout
+            .colors
+            .clone()
+            .unwrap_or(("stable".into(), "canary".into()));
         let needs_a_person = (rollout.plan.confirm && !rollout.approved)
             || (rollout.deployment.is_none() && rollout.colors.is_none());
         // The formatter panics past the year 9999, and the key may have been edited.

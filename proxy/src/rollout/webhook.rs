@@ -19,7 +19,7 @@ const NEWS_FOR: u64 = 3_600_000;
 impl Rollouts {
     pub(super) fn has_news(&self, service: &Service) -> bool {
         let is_news = |it: &Rollout| !it.announced && now() < it.since.saturating_add(NEWS_FOR);
-        self.published.load().config.rollout_webhook.is_some()
+        self.snapshots.load().config.rollout_webhook.is_some()
             && service.policy.rollout.iter().any(is_news)
     }
 
@@ -40,7 +40,7 @@ impl Rollouts {
     }
 
     async fn announce_one(&self, service: &Service) -> Result<(), String> {
-        let url = self.published.load().config.rollout_webhook.clone();
+        let url = self.snapshots.load().config.rollout_webhook.clone();
         let (Some(url), Some(view), Some(told)) =
             (url, self.view(service), &service.policy.rollout)
         else {

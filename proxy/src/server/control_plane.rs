@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use tagway_discovery::Feed;
 use tagway_engine::state::ControlPlane;
 
-use crate::acme::Challenges;
+use crate::certs::acme::Challenges;
 
 pub struct Hooks {
     pub feed: Feed,

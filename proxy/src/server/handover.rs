@@ -111,7 +111,8 @@ impl Handover {
         let (Some(folder), false) = (&self.folder, request.is_empty()) else {
             return Ok(false);
         };
-        let inbox = (request.strip_prefix(REQUEST))
+        let inbox = request
+            .strip_prefix(REQUEST)
             .and_then(|number| number.trim_end().parse().ok())
             .context("the request is of an unknown version")?;
         let (inbox, sockets) = (inbox_path(folder, inbox)?, sockets.duplicate()?);

@@ -38,10 +38,10 @@ pub use reload::ConfigSource;
 pub use sources::Sources;
 pub use tagway_engine::tls::install_default_crypto_provider;
 
-use crate::acme::{Challenges, Manager};
 use crate::admin::{self, Admin};
 use crate::certs::CertReloader;
-use crate::control::{Published, Reconciler};
+use crate::certs::acme::{Challenges, Manager};
+use crate::control::{Reconciler, SnapshotStore};
 use crate::rollout::Rollouts;
 use control_plane::Hooks;
 use handover::{Handover, Predecessor};
@@ -134,7 +134,7 @@ impl Server {
         let (registry, policy) = (sources.registry.clone(), sources.policy.clone());
         let (reconfigure, config) = watch::channel(Arc::new(config));
         let reconciler = Reconciler::new(config.clone(), usage);
-        let published = reconciler.published.clone();
+        let snapshots = reconciler.snapshots.clone();
         let admin_port = reconciler.admin_port.clone();
         let liveness = Liveness {
             data_plane: data_plane.clone(),
@@ -142,7 +142,7 @@ impl Server {
         };
         let (nomad, refresh) = (sources.nomad.clone(), reconciler.refresh.clone());
         let rollouts = Rollouts::new(
-            published.clone(),
+            snapshots.clone(),
             policy.clone(),
             nomad,
             feed.clone(),
@@ -153,7 +153,7 @@ impl Server {
         if let Some(log) = access_log.clone() {
             tasks.spawn(log.reopen_on_hangup()?);
         }
-        let systemd = Arc::new(Systemd::new(published.clone(), is_successor));
+        let systemd = Arc::new(Systemd::new(snapshots.clone(), is_successor));
         tasks.spawn(systemd.clone().report_status(feed.clone()));
         tasks.spawn(state_folder::keep_swept(startup.state_dir.clone()));
         let reloader = Reloader::new(source, reconfigure, sources, feed.clone())?;
@@ -170,16 +170,20 @@ impl Server {
         let mut acme = None;
         let has_certificates =
             config.borrow().tls.cert_dir.is_some() || config.borrow().acme.is_some();
-        if (startup.listeners.iter()).any(|l| l.tls || (l.tcp && has_certificates)) {
+        if startup
+            .listeners
+            .iter()
+            .any(|l| l.tls || (l.tcp && has_certificates))
+        {
             let certificates = CertReloader::start(tls.clone(), &config.borrow(), feed.clone())?;
             tasks.spawn(certificates.run(config.clone()));
-            let (published, tls) = (published.clone(), tls.clone());
-            acme = Some(Manager::start(secrets, copy, published, tls, feed.clone()).await);
+            let (snapshots, tls) = (snapshots.clone(), tls.clone());
+            acme = Some(Manager::start(secrets, copy, snapshots, tls, feed.clone()).await);
         }
 
         let (sockets, predecessor) = tokio::select! {
             biased;
-            opened = open_sockets(&startup, is_successor, &published, &tls, &registry, &feed) => opened?,
+            opened = open_sockets(&startup, is_successor, &snapshots, &tls, &registry, &feed) => opened?,
             () = signals.reach(1) => bail!("stopped before it began to listen"),
         };
         admin_port.withhold(sockets.admin.local_addr()?).await?;
@@ -189,7 +193,7 @@ impl Server {
             .map(|(listener, _)| listener.clone())
             .collect();
         let engine = Engine {
-            routes: published.routes.clone(),
+            routes: snapshots.routes.clone(),
             control: Box::new(Hooks {
                 feed: feed.clone(),
                 challenges,
@@ -213,7 +217,7 @@ impl Server {
         let admin = Arc::new(Admin {
             address: sockets.admin.local_addr()?,
             started: Instant::now(),
-            published,
+            snapshots,
             feed: feed.clone(),
             registry,
             policy,
@@ -322,22 +326,22 @@ async fn caught_up(feed: &Feed) {
 async fn open_sockets(
     startup: &StartupSettings,
     is_successor: bool,
-    published: &Published,
+    snapshots: &SnapshotStore,
     tls: &Tls,
     registry: &Registry,
     feed: &Feed,
 ) -> anyhow::Result<(Sockets, Option<(Predecessor, StateReceiver)>)> {
-    let table_in_time = async || timeout(WAIT_FOR_TABLE, published.loaded()).await.is_ok();
+    let table_in_time = async || timeout(WAIT_FOR_TABLE, snapshots.loaded()).await.is_ok();
     if let Some(state_dir) = startup.state_dir.as_deref().filter(|_| is_successor) {
         ensure!(
             table_in_time().await,
             "the routes did not load, so the old process stays ({})",
-            systemd::status(published, feed)
+            systemd::status(snapshots, feed)
         );
         // The old process has a fresher table than the saved catalog, so let it serve meanwhile.
         timeout(WAIT_FOR_TABLE, caught_up(feed)).await.ok();
         // ACME alone has no certificate until a route needs one.
-        let expects_files = published.load().config.tls.cert_dir.is_some();
+        let expects_files = snapshots.load().config.tls.cert_dir.is_some();
         ensure!(
             !startup.listeners.iter().any(|l| l.tls) || !expects_files || tls.has_certificates(),
             "no certificate loaded, so the old process stays"
@@ -346,7 +350,7 @@ async fn open_sockets(
             .await
             .context("the old process did not hand over")?;
         let sockets = Sockets::open(startup, inherited)?;
-        let state = StateReceiver::catch_up(state_dir, registry, feed, published)
+        let state = StateReceiver::catch_up(state_dir, registry, feed, snapshots)
             .await
             .context("state would be lost, so the old process stays")?;
         return Ok((sockets, Some((predecessor, state))));

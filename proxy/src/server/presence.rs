@@ -32,7 +32,7 @@ impl Presence {
         let (announced, leaving) = (CancellationToken::new(), CancellationToken::new());
         let (admin, announcing, left) = (admin.clone(), announced.clone(), leaving.clone());
         let task = tokio::spawn(async move {
-            let ready = left.run_until_cancelled(admin.published.loaded());
+            let ready = left.run_until_cancelled(admin.snapshots.loaded());
             if ready.await.is_some() {
                 let registration = consul.register_self(&name, address).await;
                 announcing.cancel();

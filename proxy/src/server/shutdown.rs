@@ -38,7 +38,7 @@ impl Server {
         };
         let sockets_are_lent = self.handover.close();
         let admin = self.admin;
-        let config = admin.published.load().config.clone();
+        let config = admin.snapshots.load().config.clone();
         let deregistered = OptionFuture::from(self.presence.map(Presence::withdraw));
         let leave = async {
             self.goaway.fire();

@@ -18,7 +18,7 @@ use tokio_util::task::TaskTracker;
 
 use super::systemd::Systemd;
 use super::{WAIT_FOR_TABLE, handover};
-use crate::control::Published;
+use crate::control::SnapshotStore;
 
 pub const STATE_SOCKET: &str = "state.sock";
 /// Longer than the old process takes to end its admin connections and to flush.
@@ -116,7 +116,7 @@ impl StateReceiver {
         state_dir: &Path,
         registry: &Registry,
         feed: &Feed,
-        published: &Published,
+        snapshots: &SnapshotStore,
     ) -> anyhow::Result<Self> {
         let mut receiver = Self {
             registry: registry.clone(),
@@ -138,11 +138,11 @@ impl StateReceiver {
                 .await
                 .map_err(|cause| anyhow!(cause))?,
         };
-        let generation = published.load().generation;
+        let generation = snapshots.load().generation;
         if registry.adopt(registrations) {
             registry.first_checks().await;
             let deadline = Instant::now() + WAIT_FOR_REBUILD;
-            published.newer_than(generation, deadline.into()).await;
+            snapshots.newer_than(generation, deadline.into()).await;
         }
         Ok(receiver)
     }

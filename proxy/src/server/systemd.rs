@@ -10,7 +10,7 @@ use tagway_discovery::Feed;
 use tokio::time::sleep;
 
 use super::liveness::Liveness;
-use crate::control::Published;
+use crate::control::SnapshotStore;
 
 const WAIT_FOR_NEW_TABLE: Duration = Duration::from_secs(5);
 const STATUS_STEP: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ enum Phase {
 }
 
 pub struct Systemd {
-    published: Arc<Published>,
+    snapshots: Arc<SnapshotStore>,
     /// The end of a reload says READY, which is untrue before the first table or after a stop.
     phase: Mutex<Phase>,
     /// How long systemd waits for a ping, if it expects any.
@@ -37,14 +37,14 @@ pub struct Systemd {
 
 impl Systemd {
     /// A successor says nothing until `took_over`.
-    pub fn new(published: Arc<Published>, is_successor: bool) -> Self {
+    pub fn new(snapshots: Arc<SnapshotStore>, is_successor: bool) -> Self {
         let phase = if is_successor {
             Phase::Silent
         } else {
             Phase::Starting
         };
         Self {
-            published,
+            snapshots,
             phase: Mutex::new(phase),
             watchdog: Mutex::new(sd_notify::watchdog_enabled().filter(|limit| !limit.is_zero())),
         }
@@ -87,7 +87,7 @@ impl Systemd {
         let mut reported = String::new();
         loop {
             sleep(STATUS_STEP).await;
-            let status = status(&self.published, &feed);
+            let status = status(&self.snapshots, &feed);
             let quiet = [Phase::Silent, Phase::Stopping];
             if status != reported && self.notify_unless(&quiet, NotifyState::Status(&status)) {
                 reported = status;
@@ -96,7 +96,7 @@ impl Systemd {
     }
 
     pub async fn announce_ready(self: Arc<Self>) {
-        self.published.loaded().await;
+        self.snapshots.loaded().await;
         self.advance(Phase::Starting, Phase::Ready, &[NotifyState::Ready]);
     }
 
@@ -111,11 +111,11 @@ impl Systemd {
     pub async fn reloaded(&self, config: &Config) {
         let deadline = Instant::now() + WAIT_FOR_NEW_TABLE;
         let outdated_generation = || {
-            let snapshot = self.published.load();
+            let snapshot = self.snapshots.load();
             (*snapshot.config != *config).then_some(snapshot.generation)
         };
         while let Some(seen) = outdated_generation()
-            && self.published.newer_than(seen, deadline).await
+            && self.snapshots.newer_than(seen, deadline).await
         {}
         self.advance(Phase::Reloading, Phase::Ready, &[NotifyState::Ready]);
     }
@@ -148,8 +148,8 @@ impl Systemd {
 }
 
 /// What the process is doing, and what keeps it from being ready or up to date. One line.
-pub fn status(published: &Published, feed: &Feed) -> String {
-    let snapshot = published.load();
+pub fn status(snapshots: &SnapshotStore, feed: &Feed) -> String {
+    let snapshot = snapshots.load();
     let mut parts = vec![match snapshot.services.len() {
         _ if !snapshot.loaded => "Waiting for the routes to load".to_owned(),
         1 => "Serving 1 service".to_owned(),

@@ -94,7 +94,7 @@ impl Observer {
     /// Reads the replica's status, and checks its policy.
     pub fn look(&mut self, world: &World, replica: &Replica) {
         self.read_status(world, replica);
-        let snapshot = replica.admin.published.load();
+        let snapshot = replica.admin.snapshots.load();
         for service in 0..BUSY_SERVICES {
             if let Some(known) = snapshot.services.get(&*world.setup.services[service].key) {
                 self.check_policy(world, service, &known.policy);
@@ -120,7 +120,7 @@ impl Observer {
     /// Checks a request to `service` that found no route, or no instance.
     pub fn check_lost_request(&mut self, world: &World, replica: &Replica, service: usize) {
         self.read_status(world, replica);
-        let is_loading = !replica.admin.published.load().loaded;
+        let is_loading = !replica.admin.snapshots.load().loaded;
         let has_problem = self.says.iter().any(|said| said != "consul-slower");
         // A snapshot may show a healthy instance as a canary or as failing, until its agent syncs.
         let lost_at = world.hosts[self.host].exposure.lock().state_lost_at;
@@ -250,7 +250,7 @@ impl Observer {
         let denial_met_at = exposure.denied_at.map(|at| at.max(self.started_at));
         let was_denied = within(denial_met_at, DENIAL_AFTERMATH);
         let lost_state = exposure.state_lost_at.is_some();
-        for Problem { kind, message, .. } in admin.problems(&admin.published.load()) {
+        for Problem { kind, message, .. } in admin.problems(&admin.snapshots.load()) {
             match kind.as_str() {
                 "source-lagging" => {
                     // One server's lag is no excuse for what the other one knows.
@@ -290,7 +290,7 @@ fn is_recent(world: &World, at: Option<Duration>) -> bool {
 
 /// How a rollout's list of members names the instance.
 fn mark_of(world: &World, replica: &Replica, instance: &Instance) -> String {
-    let snapshot = replica.admin.published.load();
+    let snapshot = replica.admin.snapshots.load();
     let service = &snapshot.services[&*world.setup.services[instance.service].key];
     let mut members = service.members.iter();
     let member = members.find(|member| member.instance.id == instance.id);
@@ -450,7 +450,7 @@ pub fn disagreement(world: &World) -> Option<String> {
         let Some(replica) = host.replica() else {
             return Some(format!("{name} does not run"));
         };
-        let snapshot = replica.admin.published.load();
+        let snapshot = replica.admin.snapshots.load();
         for (number, service) in world.setup.services.iter().enumerate() {
             let key = &service.key;
             let Some(known) = snapshot.services.get(&**key) else {

@@ -130,8 +130,8 @@ impl Link {
         let call = Call::new(request);
         // By what is asked and when, so that the order of requests within an instant does not matter.
         let moment = self.opened.elapsed().as_millis() as u64 * 8 + self.host as u64;
-        let salt = self.world.setup.seed.rotate_left(32) ^ moment;
-        let mut rng = Rng::with_seed(xxh3_64_with_seed(request.url().as_str().as_bytes(), salt));
+        let seed = self.world.setup.seed.rotate_left(32) ^ moment;
+        let mut rng = Rng::with_seed(xxh3_64_with_seed(request.url().as_str().as_bytes(), seed));
         let connection = Arc::new(Connection {
             dice: rng.u64(..),
             is_watch: call.blocks_after().is_some() || call.path == "event/stream",

@@ -69,9 +69,9 @@ impl Replica {
         let sources = sources.unwrap();
         let config = watch::Sender::new(Arc::new(config));
         let reconciler = Reconciler::new(config.subscribe(), usage);
-        let published = reconciler.published.clone();
+        let snapshots = reconciler.snapshots.clone();
         let rollouts = Arc::new(Rollouts::new(
-            published.clone(),
+            snapshots.clone(),
             sources.policy.clone(),
             sources.nomad.clone(),
             feed.clone(),
@@ -81,7 +81,7 @@ impl Replica {
         tokio::spawn(reconciler.run(feed.clone()));
         tokio::spawn(rollouts.clone().run(stop_leading.clone()));
         let engine = Engine {
-            routes: published.routes.clone(),
+            routes: snapshots.routes.clone(),
             control: Box::new(Hooks(feed.clone())),
             connector: Connector::new(MAX_CLIENTS),
             tls: Arc::default(),
@@ -94,7 +94,7 @@ impl Replica {
         let admin = Admin {
             address: loopback(),
             started: clock::now(),
-            published,
+            snapshots,
             feed,
             registry: sources.registry.clone(),
             policy: sources.policy.clone(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use tagway_engine::routing::{Dispatch, Request, Ticket, dispatch};
+use tagway_engine::routing::{Dispatch, HashKey, Request, dispatch};
 use tagway_engine::upstream::{Attempts, Picker};
 use tagway_wire::Headers;
 use tokio::time::sleep;
@@ -48,7 +48,7 @@ pub async fn run(world: Arc<World>, replica: Arc<Replica>) {
 /// Routes one request as the engine's `Exchange::route` does: it marks the service as used, and
 /// waits for a fresh list of instances if the one in the table may be out of date.
 async fn send_request(replica: &Replica, host: &str, mut rng: Rng) -> Option<Dispatch> {
-    let (headers, ticket, arrival) = (Headers::default(), Ticket(rng.u64(..)), clock::now());
+    let (headers, hash_key, arrival) = (Headers::default(), HashKey(rng.u64(..)), clock::now());
     let request = Request::sample(host, "/", &headers);
     loop {
         let routes = replica.admin.engine.routes.load();
@@ -58,13 +58,13 @@ async fn send_request(replica: &Replica, host: &str, mut rng: Rng) -> Option<Dis
             now: clock::now(),
             rng: rng.fork(),
         };
-        let sent = dispatch(&routes.table, &request, None, ticket, picker)?;
+        let sent = dispatch(&routes.table, &request, None, hash_key, picker)?;
         drop(routes);
-        if sent.target.in_use.is_fresh(arrival, sent.source()) {
+        if sent.target.observer.is_fresh(arrival, sent.source()) {
             return Some(sent);
         }
         sent.target
-            .in_use
+            .observer
             .wait_until_fresh(arrival, sent.source())
             .await;
     }
@@ -84,10 +84,10 @@ fn serve(world: &World, replica: &Replica, sent: &Dispatch) {
     if refuses {
         let control = &replica.admin.engine.control;
         control.connection_refused(&sent.target.service, key.address);
-        sent.target.in_use.expire();
+        sent.target.observer.expire();
     }
-    if let Some(arm) = &picked.arm {
-        let mut observation = arm.observe();
+    if let Some(cohort) = &picked.cohort {
+        let mut observation = cohort.observe();
         if refuses || instance.version.is_broken {
             observation.failed();
         }

@@ -108,7 +108,9 @@ async fn replicas_share_one_order_through_consul_and_outlast_it() {
     consul.stop();
     tagway.restart_unready().await;
     assert_eq!(pebble.certificate(&tagway, "shop.test").await, certificate);
-    (tagway.wait_for_problem(&["acme", "cannot reach Consul"])).await;
+    tagway
+        .wait_for_problem(&["acme", "cannot reach Consul"])
+        .await;
     assert_eq!(pebble.orders(), 2);
 }
 

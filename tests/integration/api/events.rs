@@ -44,7 +44,10 @@ impl Stream {
     }
 
     pub fn all(&self, name: &str) -> impl Iterator<Item = &Value> {
-        (self.seen.iter().filter(move |(kind, _)| kind == name)).map(|(_, fields)| fields)
+        self.seen
+            .iter()
+            .filter(move |(kind, _)| kind == name)
+            .map(|(_, fields)| fields)
     }
 
     /// Waits for an event that has `value` at the JSON `pointer`.

@@ -20,9 +20,15 @@ async fn assert_shows(tagway: &Tagway, line: &str, part: &str) {
 async fn commands_steer_a_rollout_and_each_change_is_an_event() {
     let tagway = Tagway::run().start().await;
     let _backends = blue_and_green(&tagway).await;
-    (run(&tagway, "rollout status shop").await).assert_failure(&["has had no rollout"]);
-    (run(&tagway, "rollout start shop").await).assert_failure(&["nothing to try"]);
-    (run(&tagway, "colors shop --live blue --stage green").await).success();
+    run(&tagway, "rollout status shop")
+        .await
+        .assert_failure(&["has had no rollout"]);
+    run(&tagway, "rollout start shop")
+        .await
+        .assert_failure(&["nothing to try"]);
+    run(&tagway, "colors shop --live blue --stage green")
+        .await
+        .success();
     for (order, status) in [
         (json!({"action": "start", "plan": "50,25"}), 400),
         (json!({"action": "abort", "plan": "5"}), 400),
@@ -74,7 +80,9 @@ async fn commands_steer_a_rollout_and_each_change_is_an_event() {
     stream.expect("rollout", "/phase", json!("failed")).await;
     assert_eq!(stream.all("rollout").count(), 4);
     assert_eq!(stream.all("policy").count(), 0);
-    (run(&tagway, "rollout status shop --watch").await).assert_failure(&["aborted by hand"]);
+    run(&tagway, "rollout status shop --watch")
+        .await
+        .assert_failure(&["aborted by hand"]);
 
     let start = "rollout start shop 50 interval=1ms min-requests=1 --confirm";
     run(&tagway, start).await.success();

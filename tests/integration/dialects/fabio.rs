@@ -24,7 +24,11 @@ async fn serve(consul: &Consul, name: &str, tags: &[&str]) -> Backend {
 /// Each service's whole percentage of a route, if it has any.
 async fn shares(tagway: &Tagway, source: &str) -> Value {
     let routes = tagway.read("/v1/routes").await;
-    let route = (routes.as_array().unwrap().iter()).filter(|route| route["route"] == source);
+    let route = routes
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|route| route["route"] == source);
     let mut shares = json!({});
     for pool in route.flat_map(|route| route["pools"].as_array().unwrap()) {
         let percent = pool["percent"].as_f64().unwrap().round() as u64;
@@ -105,7 +109,9 @@ async fn weights_follow_fabios_arithmetic() {
     for name in ["new-1", "new-2", "new-3"] {
         let backend = Backend::start(name);
         let service = Service::on("new", &backend).check("passing");
-        (consul.register(&service.tags(&["urlprefix-/a weight=0.1", "canary"]))).await;
+        consul
+            .register(&service.tags(&["urlprefix-/a weight=0.1", "canary"]))
+            .await;
         backends.push(backend);
     }
     let one = ["/a", "/b weight=0.1", "/c weight=5", "/d weight=0"];
@@ -140,7 +146,9 @@ async fn weights_follow_fabios_arithmetic() {
 async fn one_passing_check_of_its_own_is_needed_and_enough() {
     let consul = Consul::start().await;
     let (bare, twice) = (Backend::start("bare"), Backend::start("twice"));
-    (consul.register(&Service::on("bare", &bare).tags(&["urlprefix-/bare"]))).await;
+    consul
+        .register(&Service::on("bare", &bare).tags(&["urlprefix-/bare"]))
+        .await;
     let service = Service::on("twice", &twice).tags(&["urlprefix-/twice"]);
     consul.register(&service.check("passing")).await;
     for (name, service) in [("second", "twice"), ("disk", "")] {

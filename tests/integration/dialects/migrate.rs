@@ -27,7 +27,9 @@ async fn report(args: &[&str]) -> Value {
 
 fn service<'a>(report: &'a Value, name: &str) -> &'a Value {
     let mut services = report["services"].as_array().unwrap().iter();
-    (services.find(|service| service["name"] == name)).unwrap_or_else(|| panic!("{report:#}"))
+    services
+        .find(|service| service["name"] == name)
+        .unwrap_or_else(|| panic!("{report:#}"))
 }
 
 async fn wait_for_notices(tagway: &Tagway, expected: &[&str]) {
@@ -179,10 +181,14 @@ async fn the_native_tags_route_alike() {
 
 #[tokio::test]
 async fn without_a_catalog_it_says_why() {
-    (run_tagway(&["migrate"]).await).assert_failure(&["--consul", "--nomad"]);
+    run_tagway(&["migrate"])
+        .await
+        .assert_failure(&["--consul", "--nomad"]);
     let closed = Port::reserve();
     let url = format!("http://{}", closed.address());
-    (run_tagway(&["migrate", "--consul", &url]).await).assert_failure(&["cannot read consul"]);
+    run_tagway(&["migrate", "--consul", &url])
+        .await
+        .assert_failure(&["cannot read consul"]);
 }
 
 #[tokio::test]
@@ -242,7 +248,9 @@ async fn check_reads_the_dialects_that_are_on() {
         run_tagway(&args.collect::<Vec<_>>()).await
     };
     assert!(check(&SHOP).await.success().contains("PathPrefix(`/api`)"));
-    (check(&["urlprefix-/x weight=abc"]).await).assert_failure(&["weight"]);
+    check(&["urlprefix-/x weight=abc"])
+        .await
+        .assert_failure(&["weight"]);
     let udp = check(&[SHOP[0], "traefik.udp.routers.dns.entrypoints=dns"]).await;
     assert!(udp.success().starts_with("warning:"));
     assert!(check(&SHOP[..4]).await.success().contains("another job"));
@@ -265,5 +273,7 @@ async fn check_reads_the_dialects_that_are_on() {
 
     let fixed = "tags = 'fabio'\n[[service]]\nname = 'old'\naddress = '127.0.0.1:1'\ntags = ['urlprefix-/x weight=abc']";
     fs::write(&file, fixed).unwrap();
-    (run_tagway(&["check", path]).await).assert_failure(&["old", "weight"]);
+    run_tagway(&["check", path])
+        .await
+        .assert_failure(&["old", "weight"]);
 }

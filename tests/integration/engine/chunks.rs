@@ -36,7 +36,9 @@ fn malformed() -> Vec<(&'static str, String)> {
         ("no CRLF at the end", "0\r\n"),
         ("a huge extension", &format!("2;{huge}\r\nhi\r\n0\r\n\r\n")),
     ];
-    (cases.map(|(what, rest)| (what, format!("{rest}{SMUGGLED}")))).into()
+    cases
+        .map(|(what, rest)| (what, format!("{rest}{SMUGGLED}")))
+        .into()
 }
 
 async fn expect_refusal(client: &mut Socket) {

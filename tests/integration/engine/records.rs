@@ -32,9 +32,9 @@ async fn assert_each_refused(rig: &Rig, requests: &[&str], status: u16) {
 
 async fn refusals(rig: &Rig, reason: &str) -> f64 {
     let label = format!("reason=\"{reason}\"");
-    (rig.tagway
-        .metric_sum("connections_refused_total", &[&label]))
-    .await
+    rig.tagway
+        .metric_sum("connections_refused_total", &[&label])
+        .await
 }
 
 #[tokio::test]

@@ -37,12 +37,13 @@ async fn networks_are_judged_by_the_client_and_not_by_what_it_claims() {
 async fn one_instances_guard_holds_for_all_but_a_canarys_only_for_itself() {
     let (tagway, _open) = proxy("", "").await;
     let (canary, guarded) = (Backend::start("canary"), Backend::start("guarded"));
-    (tagway.publish(
-        "shop",
-        &canary,
-        &["canary", "tagway.route=/ allow=10.0.0.1"],
-    ))
-    .await;
+    tagway
+        .publish(
+            "shop",
+            &canary,
+            &["canary", "tagway.route=/ allow=10.0.0.1"],
+        )
+        .await;
     assert_eq!(tagway.answerer("/").await, "app");
     let twice = [
         "tagway.weight=0",
@@ -219,10 +220,9 @@ async fn a_rate_limit_counts_a_request_once_however_often_it_is_retried() {
     let config = "[filter.slow]\ntype = 'rate_limit'\nrequests = 20\nper = '10h'";
     let (tagway, _backend) = proxy(config, "use=slow").await;
     let closed = Port::reserve();
-    (tagway.register(
-        &Service::at("shop", "dead", closed.address()).tags(&["tagway.route=/ use=slow"]),
-    ))
-    .await;
+    tagway
+        .register(&Service::at("shop", "dead", closed.address()).tags(&["tagway.route=/ use=slow"]))
+        .await;
     tagway.wait_for_instances("shop", 2).await;
     for _ in 0..20 {
         assert_eq!(tagway.answerer("/").await, "app");

@@ -11,6 +11,8 @@ async fn proxy(config: &str, options: &str) -> (Tagway, Backend) {
         Tagway::run().config(config).start().await,
         Backend::start("app"),
     );
-    (tagway.publish("shop", &backend, &[&format!("tagway.route=/ {options}")])).await;
+    tagway
+        .publish("shop", &backend, &[&format!("tagway.route=/ {options}")])
+        .await;
     (tagway, backend)
 }

@@ -28,7 +28,9 @@ pub struct Counts {
 }
 
 fn take_one(count: &AtomicUsize) -> bool {
-    (count.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))).is_ok()
+    count
+        .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+        .is_ok()
 }
 
 pub async fn serve(name: &'static str, tls: Option<TlsAcceptor>) -> (SocketAddr, Arc<Counts>) {
@@ -118,7 +120,8 @@ async fn answer(
     {
         match method {
             "Join" => joined += &message,
-            "Split" => (message.split(' '))
+            "Split" => message
+                .split(' ')
                 .try_for_each(|word| out.send_data(frame(word), false))
                 .ok()?,
             "Twice" => (0..2)
@@ -187,7 +190,11 @@ impl Channel {
     }
 
     pub async fn is_going_away(&self) -> bool {
-        (self.0.clone().ready().await).is_err_and(|error| error.is_go_away())
+        self.0
+            .clone()
+            .ready()
+            .await
+            .is_err_and(|error| error.is_go_away())
     }
 
     /// A call whose request stays open.

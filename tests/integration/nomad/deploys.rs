@@ -49,9 +49,13 @@ async fn stops_with_notice_lose_nothing(cluster: &Cluster) {
     let placements = [
         on_group("group-delay-group").group_delay(DELAY),
         on_group("group-delay-task").task_delay(DELAY),
-        (on_group("group-delay-both").group_delay(DELAY)).task_delay(DELAY),
+        on_group("group-delay-both")
+            .group_delay(DELAY)
+            .task_delay(DELAY),
         on_task("task-delay-task").task_delay(DELAY),
-        (on_task("task-delay-both").group_delay(DELAY)).task_delay(DELAY),
+        on_task("task-delay-both")
+            .group_delay(DELAY)
+            .task_delay(DELAY),
         // The signal comes before the service leaves. Only the allocation gives notice.
         on_task("task-delay-group").group_delay(DELAY),
     ];
@@ -92,7 +96,10 @@ async fn promote_a_canary(cluster: &Cluster, name: &str, canary_tags: &[&str]) {
     let load = cluster.load(&job);
     load.reaches("v1").await;
     cluster.nomad.promote(&deployment).await;
-    (cluster.nomad.wait_for_deployment(&deployment, "successful")).await;
+    cluster
+        .nomad
+        .wait_for_deployment(&deployment, "successful")
+        .await;
     cluster.wait_until_served_by(&job, "v2", &load).await;
     let stable = cluster.pool(&job, "stable").await;
     assert!(stable.iter().any(|instance| instance["id"] == canary["id"]));
@@ -106,14 +113,19 @@ async fn revert_a_bad_canary(cluster: &Cluster) {
     let job = job.canary_tags(&["canary", "tagway.canary=50"]);
     let load = cluster.serve(&job).await;
 
-    let bad = (job.clone().version("v2"))
+    let bad = job
+        .clone()
+        .version("v2")
         .env("APP_HEALTH_STATUS", "500")
         .env("APP_FAIL_PERCENT", "100")
         .auto_revert_after(Duration::from_secs(8));
     let deployment = cluster.nomad.run(&bad).await;
     let canaries = async || cluster.pool(&job, "canary").await.len();
     eventually_eq("the number of canaries", canaries, 1).await;
-    (cluster.nomad.wait_for_deployment(&deployment, "failed")).await;
+    cluster
+        .nomad
+        .wait_for_deployment(&deployment, "failed")
+        .await;
 
     let latest = async || {
         let mut latest = cluster.nomad.poll(&job.path("/deployment")).await;
@@ -192,7 +204,9 @@ impl Cluster {
     /// Two instances, which Nomad registers well before they listen.
     fn job(&self, name: &str) -> Job {
         let (post_log, path) = self.posts.variable();
-        (Job::new(name).provider(self.provider).count(2))
+        Job::new(name)
+            .provider(self.provider)
+            .count(2)
             .tags(&[&format!("tagway.route={name}.test/")])
             .env(post_log, path)
             .env("APP_LISTEN_DELAY_MS", "500")
@@ -207,7 +221,9 @@ impl Cluster {
         self.nomad.deploy(job).await;
         let host = format!("{}.test/", job.name);
         for id in self.nomad.running(job).await {
-            (self.tagway.wait_for_answerer(&host, &format!("v1-{id}"))).await;
+            self.tagway
+                .wait_for_answerer(&host, &format!("v1-{id}"))
+                .await;
         }
         let load = self.load(job);
         load.advance(50).await;
@@ -226,7 +242,8 @@ impl Cluster {
         let path = format!("/v1/services/{}", job.name);
         let service = self.tagway.read(&path).await;
         let pools = service["pools"].as_array().unwrap().iter();
-        (pools.filter(|pool| pool["name"] == name))
+        pools
+            .filter(|pool| pool["name"] == name)
             .flat_map(|pool| pool["instances"].as_array().unwrap().clone())
             .collect()
     }

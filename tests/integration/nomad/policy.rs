@@ -76,9 +76,9 @@ async fn a_service_keeps_its_variable_in_its_own_namespace_until_it_is_empty() {
         .await;
     let tagway = with_shop(tagway, "shop.prod", &backends).await;
     tagway.wait_for_answerer("/", "blue").await;
-    (tagway
+    tagway
         .command(&["split", "shop.prod", "green=1", "--force"])
-        .await)
+        .await
         .success();
     tagway.wait_for_answerer("/", "green").await;
     let path = format!("{VARIABLE}?namespace=prod");

@@ -162,7 +162,9 @@ async fn the_job_gets_its_rights_from_its_workload_identity() {
     grant_to_job(&nomad, "acl/nomad-write.hcl").await;
     edge.wait_for_shop("v1").await;
     let first = nomad.get("/v1/job/shop/deployment").await["ID"].take();
-    (nomad.wait_for_deployment(first.as_str().unwrap(), "successful")).await;
+    nomad
+        .wait_for_deployment(first.as_str().unwrap(), "successful")
+        .await;
     run_app(&nomad, "v2").await;
     edge.wait_for_shop("v2").await;
 

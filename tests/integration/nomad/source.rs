@@ -26,7 +26,9 @@ pub(super) async fn submit(nomad: &Nomad, job: &Job, edit: impl FnOnce(&mut Valu
 async fn signal_app(nomad: &Nomad, job: &Job, signal: &str) {
     let allocation = nomad.running(job).await.remove(0);
     let path = format!("/v1/client/allocation/{allocation}/signal");
-    (nomad.post(&path, &json!({"Task": "app", "Signal": signal}))).await;
+    nomad
+        .post(&path, &json!({"Task": "app", "Signal": signal}))
+        .await;
 }
 
 /// Sorted, with a star on the instances that are held.
@@ -274,7 +276,9 @@ async fn tls_is_verified_and_the_first_load_has_its_verdicts() {
     let authority = nomad.ca_file().display().to_string();
     let launch = |name| {
         let launch = Tagway::run().args(&["--nomad", &nomad.url()]);
-        (launch.env("NOMAD_CACERT", &authority)).env("NOMAD_TLS_SERVER_NAME", name)
+        launch
+            .env("NOMAD_CACERT", &authority)
+            .env("NOMAD_TLS_SERVER_NAME", name)
     };
     let trusting = launch("localhost").start().await;
     assert_eq!(health(&trusting, "shop").await, ["passing"]);

@@ -14,7 +14,9 @@ async fn register_with_new_check(consul: &Consul, a: &App, check: &str) {
 
 async fn report(consul: &Consul, check: &str, status: &str, output: &str) {
     let result = json!({"Status": status, "Output": output});
-    (consul.put(&format!("/v1/agent/check/update/{check}"), &result)).await;
+    consul
+        .put(&format!("/v1/agent/check/update/{check}"), &result)
+        .await;
 }
 
 /// Registers an instance with no agent behind it, so that `drop_node` can remove many at once.
@@ -26,7 +28,9 @@ async fn register_on_node(consul: &Consul, service: &str, id: &str, app: &App) {
 }
 
 async fn drop_node(consul: &Consul) {
-    (consul.put("/v1/catalog/deregister", &json!({"Node": "far"}))).await;
+    consul
+        .put("/v1/catalog/deregister", &json!({"Node": "far"}))
+        .await;
 }
 
 #[tokio::test]
@@ -60,17 +64,19 @@ async fn a_result_or_maintenance_ends_a_new_checks_grace() {
     };
     register_with_new_check(&consul, &a, "second").await;
     wait_for("passing", true).await;
-    (consul.put(
-        "/v1/agent/service/maintenance/shop-a?enable=true",
-        &Value::Null,
-    ))
-    .await;
+    consul
+        .put(
+            "/v1/agent/service/maintenance/shop-a?enable=true",
+            &Value::Null,
+        )
+        .await;
     wait_for("maintenance", false).await;
-    (consul.put(
-        "/v1/agent/service/maintenance/shop-a?enable=false",
-        &Value::Null,
-    ))
-    .await;
+    consul
+        .put(
+            "/v1/agent/service/maintenance/shop-a?enable=false",
+            &Value::Null,
+        )
+        .await;
     wait_for("critical", false).await;
 
     // A check that has run gets no grace, even when it fails without a word.
@@ -133,7 +139,9 @@ async fn a_rebuilt_consul_is_recognised_although_its_index_is_higher() {
     tagway.process.signal(Signal::SIGSTOP);
     consul.restart().await;
     for number in 0..30 {
-        (consul.register(&Service::at("filler", &number.to_string(), a.address()))).await;
+        consul
+            .register(&Service::at("filler", &number.to_string(), a.address()))
+            .await;
     }
     tagway.process.signal(Signal::SIGCONT);
     wait_for_ids(&tagway, "shop", &["shop-a*"]).await;

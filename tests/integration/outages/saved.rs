@@ -26,7 +26,9 @@ async fn wait_until_saved(tagway: &Tagway, text: &str) {
 async fn the_saved_catalog_and_policy_serve_with_consul_down_and_then_empty() {
     let (mut consul, blue, green) = (Consul::start().await, app("blue").await, app("green").await);
     for color in [&blue, &green] {
-        (consul.register(&routed("shop", color).tags(&[color.name()]))).await;
+        consul
+            .register(&routed("shop", color).tags(&[color.name()]))
+            .await;
     }
     consul.kv_put("tagway/shop/color-live-pool", "green").await;
     let mut tagway = Tagway::run().consul(&consul).start().await;

@@ -105,7 +105,9 @@ async fn two_replicas_pass_a_canary_together_and_both_shut_it_out_when_it_fails(
     webhook.hears("passed").await;
     load.finish().await.assert_no_failures();
     for replica in &replicas {
-        (Load::sample(replica.get("shop.test/"), 200).await).assert_share("new", 50.0);
+        Load::sample(replica.get("shop.test/"), 200)
+            .await
+            .assert_share("new", 50.0);
     }
 
     failing.store(100, Relaxed);
@@ -116,7 +118,9 @@ async fn two_replicas_pass_a_canary_together_and_both_shut_it_out_when_it_fails(
     for replica in &replicas {
         let split = ["split", "shop", "stable=1", "canary=9"];
         replica.command(&split).await.success();
-        (Load::sample(replica.get("shop.test/"), 100).await).assert_share("old", 100.0);
+        Load::sample(replica.get("shop.test/"), 100)
+            .await
+            .assert_share("old", 100.0);
     }
 
     let next = Backend::start("next");
@@ -181,7 +185,10 @@ async fn a_common_outage_blames_nobody_and_a_bad_canary_is_stopped_without_consu
     let tagway = Tagway::run().consul(&consul).start().await;
     let failing: [Arc<AtomicU8>; 2] = Default::default();
     let fail = |percents: [u8; 2]| {
-        (failing.iter().zip(percents)).for_each(|(it, percent)| it.store(percent, Relaxed));
+        failing
+            .iter()
+            .zip(percents)
+            .for_each(|(it, percent)| it.store(percent, Relaxed));
     };
     let (old, new) = (fallible("old", &failing[0]), fallible("new", &failing[1]));
     let tags = ["canary", "tagway.rollout=25,50 interval=1h"];

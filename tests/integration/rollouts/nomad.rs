@@ -55,7 +55,10 @@ async fn bad_then_good(provider: Provider, replicas: usize) {
     }
     let promoted = json!({"deployment": deployment, "phase": "promoted", "step": 3});
     wait_for(tagway, "shop", promoted).await;
-    (cluster.nomad.wait_for_deployment(&deployment, "successful")).await;
+    cluster
+        .nomad
+        .wait_for_deployment(&deployment, "successful")
+        .await;
     cluster.nomad.wait_for_running(&job, 2).await;
     for id in cluster.nomad.running(&job).await {
         load.reaches(&format!("v3-{id}")).await;
@@ -67,14 +70,21 @@ async fn bad_then_good(provider: Provider, replicas: usize) {
 
 /// Returns how many requests failed.
 async fn revert_a_bad_version(cluster: &Cluster, job: &Job) -> usize {
-    let loads: Vec<_> = (cluster.replicas.iter().map(|it| trickle(it, "shop"))).collect();
+    let loads: Vec<_> = cluster
+        .replicas
+        .iter()
+        .map(|it| trickle(it, "shop"))
+        .collect();
     let bad = job.clone().version("v2").env("APP_FAIL_PERCENT", "30");
     let deployment = cluster.nomad.run(&bad).await;
     for replica in &cluster.replicas {
         let failed = json!({"deployment": deployment, "phase": "failed", "percent": 0.0});
         wait_for(replica, "shop", failed).await;
     }
-    (cluster.nomad.wait_for_deployment(&deployment, "failed")).await;
+    cluster
+        .nomad
+        .wait_for_deployment(&deployment, "failed")
+        .await;
     let latest = async || {
         let latest = cluster.nomad.poll(&job.path("/deployment")).await;
         json!([latest["JobVersion"], latest["Status"]])
@@ -132,7 +142,10 @@ async fn a_deployment_waits_for_all_its_services_and_nomad_may_overrule() {
     }
     assert_eq!(rollout(tagway, "shop").await["phase"], "passed");
     assert_eq!(cluster.orders(&id), [""; 0]);
-    (tagway.command(&["rollout", "promote", "cart"]).await).success();
+    tagway
+        .command(&["rollout", "promote", "cart"])
+        .await
+        .success();
     both_reach(phase(&id, "promoted")).await;
     nomad.wait_for_deployment(&id, "successful").await;
     assert_eq!(cluster.orders(&id), ["promote"]);
@@ -142,7 +155,9 @@ async fn a_deployment_waits_for_all_its_services_and_nomad_may_overrule() {
         both_reach(phase(&id, "running")).await;
         nomad.wait_for_canaries(&id).await;
         let order = json!({"DeploymentID": id, "All": true});
-        (nomad.post(&format!("/v1/deployment/{verb}/{id}"), &order)).await;
+        nomad
+            .post(&format!("/v1/deployment/{verb}/{id}"), &order)
+            .await;
         both_reach(json!({"deployment": id, "phase": outcome, "reason": "in Nomad"})).await;
         for service in ["shop", "cart"] {
             tagway.wait_for_instances(service, 1).await;
@@ -180,7 +195,7 @@ impl Cluster {
             Provider::Consul => Some(Consul::start().await),
         };
         let nomad = Nomad::start_with(NomadOptions {
-            consul: (consul.as_ref()).map(|it| format!("127.0.0.1:{}", it.port())),
+            consul: consul.as_ref().map(|it| format!("127.0.0.1:{}", it.port())),
             acl: consul.is_none(),
             hcl: r#"log_level = "DEBUG""#.into(),
             ..NomadOptions::default()

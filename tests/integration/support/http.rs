@@ -67,7 +67,10 @@ impl Reply {
             .await
             .unwrap();
         let (head, body) = text.split_once("\r\n\r\n").expect("a whole reply");
-        let headers = (head.lines().skip(1).filter_map(|line| line.split_once(':')))
+        let headers = head
+            .lines()
+            .skip(1)
+            .filter_map(|line| line.split_once(':'))
             .map(|(name, value)| (name.parse().unwrap(), value.trim().parse().unwrap()));
         Self {
             status: head.split(' ').nth(1).unwrap().parse().unwrap(),
@@ -82,7 +85,8 @@ impl Reply {
 
     /// The name of the `Backend` that answered, or else the status, as in `"503"`.
     pub fn answerer(&self) -> String {
-        (self.header(NAME_HEADER)).map_or_else(|| self.status.to_string(), str::to_owned)
+        self.header(NAME_HEADER)
+            .map_or_else(|| self.status.to_string(), str::to_owned)
     }
 
     #[track_caller]

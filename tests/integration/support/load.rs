@@ -84,7 +84,9 @@ impl Tally {
                 let id = head.headers().get(POST_ID_HEADER);
                 tally.posts.extend(id.map(|id| id.to_str().unwrap().into()));
             }
-            failure => (tally.failures).push(format!("{} {failure:?}", head.method())),
+            failure => tally
+                .failures
+                .push(format!("{} {failure:?}", head.method())),
         }
     }
 }

@@ -242,7 +242,9 @@ impl Nomad {
 
     /// The ids of the job's allocations that run.
     pub async fn running(&self, job: &Job) -> Vec<String> {
-        (self.allocations(job).await.iter())
+        self.allocations(job)
+            .await
+            .iter()
             .filter(|allocation| allocation["ClientStatus"] == "running")
             .map(|allocation| allocation["ID"].as_str().unwrap().to_owned())
             .collect()

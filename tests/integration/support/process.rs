@@ -16,7 +16,8 @@ const LINES_SHOWN: usize = 60;
 pub fn tool(name: &str) -> PathBuf {
     let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools/bin");
     let path = env::var_os("PATH").unwrap_or_default();
-    (std::iter::once(installed).chain(env::split_paths(&path)))
+    std::iter::once(installed)
+        .chain(env::split_paths(&path))
         .map(|folder| folder.join(name))
         .find(|program| program.is_file())
         .unwrap_or_else(|| {

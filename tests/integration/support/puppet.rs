@@ -53,7 +53,11 @@ impl Connection {
     async fn read_request(&mut self) -> Option<String> {
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
-            (self.0.read_line(&mut head).await.ok()).filter(|&length| length > 0)?;
+            self.0
+                .read_line(&mut head)
+                .await
+                .ok()
+                .filter(|&length| length > 0)?;
         }
         let length = head.lines().find_map(|line| {
             let line = line.to_ascii_lowercase();

@@ -10,7 +10,9 @@ const PAUSE: Duration = Duration::from_millis(10);
 
 /// `what` finishes the sentence "waiting for ...".
 pub async fn in_time<T>(what: &str, future: impl Future<Output = T>) -> T {
-    (timeout(DEADLINE, future).await).unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    timeout(DEADLINE, future)
+        .await
+        .unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
 pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {

@@ -53,7 +53,8 @@ async fn a_line_says_where_a_request_went_and_holds_no_secret() {
         .publish("shop", &app, &["tagway.route=shop.test/cart strip=/cart"])
         .await;
     let parent = format!("00-{TRACE}-b7ad6b7169203331-01");
-    let reply = (tagway.request(Method::POST, "shop.test/cart/1?key=secret"))
+    let reply = tagway
+        .request(Method::POST, "shop.test/cart/1?key=secret")
         .header("traceparent", &parent)
         .header("tracestate", "a=1, b=2")
         .header("referer", "https://me:secret@shop.test/from?secret")

@@ -38,8 +38,11 @@ impl Prometheus {
         command.arg(format!("--web.listen-address={}", port.address()));
         let process = Process::spawn(command);
         let ready = format!("http://{}/-/ready", port.address());
-        let is_ready =
-            async || (Reply::to(client().get(&ready)).await).is_ok_and(|r| r.status == 200);
+        let is_ready = async || {
+            Reply::to(client().get(&ready))
+                .await
+                .is_ok_and(|r| r.status == 200)
+        };
         eventually("Prometheus to start", is_ready).await;
         Self {
             _process: process,
@@ -86,9 +89,13 @@ fn list(value: &Value) -> &[Value] {
 /// With the values that Grafana gives its variables at first.
 fn panel_queries() -> Vec<String> {
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
-    let targets = (list(&dashboard["panels"]).iter()).flat_map(|panel| list(&panel["targets"]));
+    let targets = list(&dashboard["panels"])
+        .iter()
+        .flat_map(|panel| list(&panel["targets"]));
     let filled = |target: &Value| {
-        (target["expr"].as_str().unwrap())
+        target["expr"]
+            .as_str()
+            .unwrap()
             .replace("$__rate_interval", "1m")
             .replace("$instance", ".*")
             .replace("$service", ".*")

@@ -113,7 +113,10 @@ fn message(parts: &Parts) -> Message {
 }
 
 fn fields(map: &HeaderMap) -> Fields {
-    Fields::from_iter((map.iter()).map(|(name, value)| (name.to_string(), value.as_bytes().into())))
+    Fields::from_iter(
+        map.iter()
+            .map(|(name, value)| (name.to_string(), value.as_bytes().into())),
+    )
 }
 
 fn header_map(fields: &Fields) -> Option<HeaderMap> {

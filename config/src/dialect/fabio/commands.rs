@@ -64,7 +64,10 @@ impl AddedInstance {
     fn of(addition: &Addition) -> Self {
         Self {
             service: addition.service.clone(),
-            address: (addition.address.clone()).unwrap_or(Address::new("0.0.0.0", 0)),
+            address: addition
+                .address
+                .clone()
+                .unwrap_or(Address::new("0.0.0.0", 0)),
             tags: [&[ADDED_TAG.to_owned()], &addition.tags[..]].concat(),
         }
     }
@@ -162,7 +165,8 @@ impl FabioCommands {
     }
 
     fn list(&mut self, kind: &'static str, place: &str, text: &str) {
-        (self.problems).push(Problem::new(kind, format!("{place}: {text}")));
+        self.problems
+            .push(Problem::new(kind, format!("{place}: {text}")));
     }
 
     pub fn problems(&self) -> &[Problem] {
@@ -213,7 +217,10 @@ impl FabioCommands {
 impl Selection {
     fn has_instance(&self, service: &str, tags: &[String]) -> bool {
         self.service.as_ref().is_none_or(|named| named == service)
-            && (self.tags.iter()).all(|wanted| tags.iter().any(|tag| tag.trim() == wanted))
+            && self
+                .tags
+                .iter()
+                .all(|wanted| tags.iter().any(|tag| tag.trim() == wanted))
     }
 
     fn has_route(&self, route: &RouteSpec, address: &Address) -> bool {

@@ -16,10 +16,13 @@ pub(super) fn compile(glob: &str, patterns: &PatternCompiler<'_>) -> Result<Patt
             '?' => regex.push('.'),
             '\\' => regex.push_str(&literal(chars.next().ok_or("a glob ends in \\")?)),
             '[' => {
-                let (class, rest) = (chars.as_str().split_once(']')).ok_or("a [ is not closed")?;
+                let (class, rest) = chars.as_str().split_once(']').ok_or("a [ is not closed")?;
                 let negated = class.strip_prefix('!');
-                let ends: Vec<_> =
-                    (negated.unwrap_or(class).split('-').map(regex::escape)).collect();
+                let ends: Vec<_> = negated
+                    .unwrap_or(class)
+                    .split('-')
+                    .map(regex::escape)
+                    .collect();
                 let not = if negated.is_some() { "^" } else { "" };
                 if ends == [""] {
                     return Err("a [] is empty".into());

@@ -66,7 +66,8 @@ impl Line {
         // A service may be called `weight` or `tags`, so a clause cannot begin just anywhere.
         match verb.to_ascii_lowercase().as_str() {
             "add" => Addition::parse(&Words::new(rest, 3).ok_or(ADD)?).map(Self::Add),
-            "del" => (Words::new(rest, 0).and_then(|words| words.deletion()))
+            "del" => Words::new(rest, 0)
+                .and_then(|words| words.deletion())
                 .map(Self::Delete)
                 .ok_or(DEL.into()),
             "weight" => {
@@ -120,7 +121,9 @@ impl<'a> Words<'a> {
     }
 
     fn tags(&self) -> Vec<String> {
-        (split_list(self.tags.unwrap_or_default()).map(String::from)).collect()
+        split_list(self.tags.unwrap_or_default())
+            .map(String::from)
+            .collect()
     }
 
     fn selection(&self, service: Option<&str>, source: Option<&str>) -> Selection {
@@ -197,7 +200,9 @@ impl Addition {
 
     /// What stands in for a line that cannot be read, if it seems to add a route with a guard.
     fn shut(text: &str, cause: &str) -> Option<Self> {
-        let words: Vec<_> = (text.split_whitespace().map(|word| word.trim_matches('"')))
+        let words: Vec<_> = text
+            .split_whitespace()
+            .map(|word| word.trim_matches('"'))
             .skip_while(|word| !word.eq_ignore_ascii_case("add"))
             .collect();
         let is_source = |word: &&&str| word.contains(['/', ':']) && !word.contains("://");

@@ -56,7 +56,9 @@ impl Options {
                 let text = "register= has no effect: tagway takes no names for itself from routes";
                 options.unsupported.push(text.into());
             } else if !known {
-                (options.unsupported).push(format!("the unknown option {name:?} has no effect"));
+                options
+                    .unsupported
+                    .push(format!("the unknown option {name:?} has no effect"));
             }
             options.set(&name, value);
         }
@@ -77,13 +79,14 @@ impl Options {
     }
 
     pub fn is_on(&self, name: &str) -> bool {
-        (self.get(name)).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+        self.get(name)
+            .is_some_and(|value| value.eq_ignore_ascii_case("true"))
     }
 }
 
 /// For text that cannot be split into options.
 pub(super) fn mentions_guard(text: &str) -> bool {
-    (text.split(|c: char| c.is_whitespace() || ",;\"'".contains(c)))
+    text.split(|c: char| c.is_whitespace() || ",;\"'".contains(c))
         .filter_map(as_option)
         .any(|(name, _)| looks_like_guard(&name))
 }

@@ -31,7 +31,9 @@ pub(super) fn leads_back(
         None => same.push(Rule::Authority(Text::Is(host.to_ascii_lowercase()))),
     }
     let stripped = Rule::Path(Text::StartsWith(forwarding.strip.clone()));
-    let added = (path.strip_suffix("$path")).map(|start| format!("{start}{}", forwarding.prepend));
+    let added = path
+        .strip_suffix("$path")
+        .map(|start| format!("{start}{}", forwarding.prepend));
     same.push(match added {
         Some(added) if added == forwarding.strip => stripped,
         Some(added) if added.is_empty() => Rule::Not(Box::new(stripped)),

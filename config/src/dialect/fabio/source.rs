@@ -162,7 +162,7 @@ impl Source {
             rule: Rule::All(parts),
             is_partial: false,
         };
-        let mut matcher = (ranked.matchers().pop()).ok_or("no host can match")?;
+        let mut matcher = ranked.matchers().pop().ok_or("no host can match")?;
         let domain = self.literal_end().and_then(|end| end.split_once('.'));
         if let Some((_, domain)) = domain.filter(|_| !grpc) {
             matcher.host = HostPattern::parse(&format!("*.{domain}")).unwrap_or_default();
@@ -191,7 +191,9 @@ impl Source {
     /// What follows the last wildcard, if the host is a glob.
     fn literal_end(&self) -> Option<&str> {
         let name = self.name();
-        (name.rsplit_once(glob::MARKS).map(|(_, end)| end)).filter(|_| is_glob(name))
+        name.rsplit_once(glob::MARKS)
+            .map(|(_, end)| end)
+            .filter(|_| is_glob(name))
     }
 
     fn host_rules(&self, patterns: &PatternCompiler<'_>) -> Result<Vec<Rule>, String> {

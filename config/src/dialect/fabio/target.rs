@@ -138,8 +138,9 @@ impl Builder<'_> {
         };
         let name = if allow { "allow" } else { "deny" };
         let list = list.to_ascii_lowercase();
-        let items: Option<Vec<_>> = (split_list(&list).map(|i| i.strip_prefix("ip:"))).collect();
-        let items = (items.filter(|items| !items.is_empty()))
+        let items: Option<Vec<_>> = split_list(&list).map(|i| i.strip_prefix("ip:")).collect();
+        let items = items
+            .filter(|items| !items.is_empty())
             .ok_or_else(|| format!("write {name}=ip:10.0.0.0/8,ip:::1, each item with its ip:"))?;
         let networks = Networks::parse(items.into_iter())?;
         self.route.filters.push(match self.is_tcp() {
@@ -181,18 +182,24 @@ impl Builder<'_> {
         self.route.matcher = self.source.tcp_matcher()?;
         self.route.forwarding.proxy_protocol =
             options.is_on("pxyproto").then_some(ProxyProtocol::V1);
-        (self.route).complete(self.source.port(), &self.settings.known)
+        self.route
+            .complete(self.source.port(), &self.settings.known)
     }
 
     fn build_http(&mut self) -> Result<(), String> {
         let (options, known) = (self.options, &self.settings.known);
         let protocol = self.route.forwarding.protocol;
         if options.is_on("pxyproto") {
-            (self.target.unsupported).push("pxyproto= has no effect without proto=tcp".into());
+            self.target
+                .unsupported
+                .push("pxyproto= has no effect without proto=tcp".into());
         }
         self.route.forwarding.trust_any_certificate = options.is_on("tlsskipverify");
         let server_name = options.get("grpcservername");
-        match (server_name.filter(|_| protocol == Protocol::Grpcs)).or(options.get("host")) {
+        match server_name
+            .filter(|_| protocol == Protocol::Grpcs)
+            .or(options.get("host"))
+        {
             Some(host) if host.eq_ignore_ascii_case("dst") => self.route.forwarding.own_host = true,
             Some(host) if host.contains('@') => return Err("host= takes a host name".into()),
             Some(host) => self.route.set("host", host, known)?,
@@ -218,7 +225,8 @@ impl Builder<'_> {
         };
         let paths = self.settings.fabio.matcher;
         self.route.matcher =
-            (self.source).http_matcher(paths, protocol.is_grpc(), unless, &self.patterns)?;
+            self.source
+                .http_matcher(paths, protocol.is_grpc(), unless, &self.patterns)?;
         Ok(())
     }
 
@@ -231,10 +239,14 @@ impl Builder<'_> {
             }
         }
         if redirect.contains("$host") {
-            (self.target.differences).push("$host is the request's host without its port".into());
+            self.target
+                .differences
+                .push("$host is the request's host without its port".into());
         }
         if !self.route.forwarding.strip.is_empty() {
-            (self.target.differences).push("on a redirect, strip= cuts only whole segments".into());
+            self.target
+                .differences
+                .push("on a redirect, strip= cuts only whole segments".into());
         }
         Ok(())
     }
@@ -242,9 +254,13 @@ impl Builder<'_> {
     fn edit_path(&mut self) -> Result<(), String> {
         let strip = self.path_option("strip")?;
         let strip = strip.map(|prefix| ("strip", PathEdit::StripPrefix(vec![prefix])));
-        let prepend = (self.path_option("prepend")?).map(|p| ("prepend", PathEdit::Prepend(p)));
+        let prepend = self
+            .path_option("prepend")?
+            .map(|p| ("prepend", PathEdit::Prepend(p)));
         let filter = |(name, edit)| FilterRef::inline(name, FilterSpec::EditPath(edit));
-        (self.route.filters).extend(strip.into_iter().chain(prepend).map(filter));
+        self.route
+            .filters
+            .extend(strip.into_iter().chain(prepend).map(filter));
         Ok(())
     }
 

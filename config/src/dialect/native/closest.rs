@@ -70,10 +70,10 @@ fn cors(lists: CorsLists) -> Option<FilterSpec> {
     let max_age = value(header::ACCESS_CONTROL_MAX_AGE).and_then(|age| age.parse().ok());
     let cors = FilterSpec::Cors {
         credentials: value(header::ACCESS_CONTROL_ALLOW_CREDENTIALS).is_some(),
-        expose: (expose
+        expose: expose
             .split(',')
-            .filter_map(|name| name.trim().parse().ok()))
-        .collect(),
+            .filter_map(|name| name.trim().parse().ok())
+            .collect(),
         max_age: Duration::from_secs(max_age.unwrap_or(0)),
         origins: lists.origins,
     };

@@ -59,7 +59,9 @@ impl Tables {
 
 impl fmt::Display for Tables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        (self.tables.iter()).try_for_each(|(name, _, keys)| write!(f, "[filter.{name}]\n{keys}"))
+        self.tables
+            .iter()
+            .try_for_each(|(name, _, keys)| write!(f, "[filter.{name}]\n{keys}"))
     }
 }
 
@@ -93,7 +95,8 @@ impl Draft {
                 }
             };
             let closest = closest(&inline.spec);
-            (self.caveats).extend(closest.iter().map(|(_, caveat)| caveat.to_string()));
+            self.caveats
+                .extend(closest.iter().map(|(_, caveat)| caveat.to_string()));
             match closest.as_ref().map_or(&inline.spec, |(spec, _)| spec) {
                 FilterSpec::Allow { networks } => options.push(format!("allow={networks}")),
                 FilterSpec::Deny { networks } => options.push(format!("deny={networks}")),
@@ -157,7 +160,8 @@ impl Draft {
         }
         let prefix = first.trim_end_matches('/');
         if crate::strip_path_prefix(path, prefix).is_none() {
-            (self.caveats).push(format!("strip={prefix} cuts only whole segments"));
+            self.caveats
+                .push(format!("strip={prefix} cuts only whole segments"));
         }
         Ok(prefix.to_owned())
     }

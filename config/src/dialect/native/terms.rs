@@ -55,7 +55,8 @@ impl Term {
             Rule::Host(host) => drop(self.set_host(host)?),
             Rule::Authority(host) => {
                 let port = self.set_host(host)?;
-                (self.caveats).push("a native route takes its host with any port".into());
+                self.caveats
+                    .push("a native route takes its host with any port".into());
                 if let Some(port @ (80 | 443)) = port {
                     return Ok(self.with_scheme(port == 443));
                 }
@@ -137,7 +138,8 @@ impl Term {
             }),
         };
         let port = name.as_deref().and_then(port_of);
-        let host = (name.and_then(|name| HostPattern::parse(&name).ok()))
+        let host = name
+            .and_then(|name| HostPattern::parse(&name).ok())
             .ok_or("a native host is a name or *.NAME, and no other pattern")?;
         match self.host.replace(host.clone()) {
             Some(other) if other != host => Err("a native route tests the host only once".into()),

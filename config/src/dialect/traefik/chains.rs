@@ -134,7 +134,9 @@ impl Reader<'_> {
             Ok(filters) => draft.route.filters.extend(filters),
             Err(Fault { cause, may_guard }) => {
                 draft.may_guard |= may_guard;
-                (draft.faults).push(format!("the middleware {name:?}: {cause}"));
+                draft
+                    .faults
+                    .push(format!("the middleware {name:?}: {cause}"));
             }
         }
     }
@@ -149,7 +151,8 @@ impl Reader<'_> {
         if self.kind == Kind::Tcp {
             let networks = tcp::admitted(fields).map_err(unreadable)?;
             if networks.is_none() {
-                (self.read).note_unsupported(&tag, "inflightconn has no effect");
+                self.read
+                    .note_unsupported(&tag, "inflightconn has no effect");
             }
             return Ok(networks.into_iter().map(FilterRef::Allow).collect());
         }

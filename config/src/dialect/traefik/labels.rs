@@ -40,7 +40,9 @@ impl Labels {
         // Of one spelling the last wins. Of several spellings, the one that sorts last.
         let mut written = BTreeMap::new();
         for tag in tags {
-            let Some((_, rest)) = (tag.trim().split_at_checked(prefix.len()))
+            let Some((_, rest)) = tag
+                .trim()
+                .split_at_checked(prefix.len())
                 .filter(|(start, _)| start.eq_ignore_ascii_case(prefix))
             else {
                 continue;
@@ -89,22 +91,28 @@ pub(super) fn key_part(key: &str) -> &str {
 
 /// The items of `key=a,b` and of `key[0]=a`.
 pub(super) fn list<'a>(fields: &'a Fields, key: &str) -> Vec<&'a str> {
-    let mut values: Vec<_> = (fields.iter())
+    let mut values: Vec<_> = fields
+        .iter()
         .filter(|(field, _)| without_index(field) == key)
         .collect();
     values.sort_by_key(|(field, _)| field.len());
-    (values.into_iter().flat_map(|(_, value)| split_list(value))).collect()
+    values
+        .into_iter()
+        .flat_map(|(_, value)| split_list(value))
+        .collect()
 }
 
 pub(super) fn without_index(key: &str) -> &str {
-    (key.strip_suffix(']').and_then(|key| key.rsplit_once('[')))
+    key.strip_suffix(']')
+        .and_then(|key| key.rsplit_once('['))
         .filter(|(_, index)| index.parse::<usize>().is_ok())
         .map_or(key, |(key, _)| key)
 }
 
 /// The fields whose keys begin with `start`, without it.
 pub(super) fn under(fields: &Fields, start: &str) -> Fields {
-    (fields.iter())
+    fields
+        .iter()
         .filter_map(|(key, value)| Some((key.strip_prefix(start)?.to_owned(), value.clone())))
         .collect()
 }
@@ -133,8 +141,11 @@ pub(super) fn flag(fields: &Fields, key: &str) -> Result<Option<bool>, String> {
 }
 
 pub(super) fn number(fields: &Fields, key: &str) -> Result<Option<i64>, String> {
-    let parse =
-        |value: &String| (value.parse()).map_err(|_| format!("{key} must be a whole number"));
+    let parse = |value: &String| {
+        value
+            .parse()
+            .map_err(|_| format!("{key} must be a whole number"))
+    };
     fields.get(key).map(parse).transpose()
 }
 
@@ -143,7 +154,10 @@ pub(super) fn text<'a>(fields: &'a Fields, key: &str) -> &'a str {
 }
 
 pub(super) fn check_lengths(fields: &Fields) -> Result<(), String> {
-    match (fields.iter()).find(|(key, value)| key.len() + value.len() > MAX_TAG_LEN) {
+    match fields
+        .iter()
+        .find(|(key, value)| key.len() + value.len() > MAX_TAG_LEN)
+    {
         Some(_) => Err(format!("a tag may be at most {MAX_TAG_LEN} bytes long")),
         None => Ok(()),
     }

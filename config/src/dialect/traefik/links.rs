@@ -42,7 +42,9 @@ impl Reader<'_> {
         let section = self.section;
         let mut routes = Routes::default();
         self.declare_middlewares();
-        let drafts: BTreeMap<_, _> = (section.services.iter())
+        let drafts: BTreeMap<_, _> = section
+            .services
+            .iter()
             .map(|(name, fields)| (name.as_str(), self.service(name, fields)))
             .collect();
         let past_the_limit = past_the_limit(&drafts);
@@ -111,7 +113,10 @@ impl Reader<'_> {
             let mut routers = Objects::new();
             for (key, value) in exported {
                 let (name, key) = key.split_once('.').unwrap_or((&key, ""));
-                (routers.entry(name.into()).or_default()).insert(key.into(), value);
+                routers
+                    .entry(name.into())
+                    .or_default()
+                    .insert(key.into(), value);
             }
             for (name, fields) in &routers {
                 if owner == self.context.service && self.section.routers.contains_key(name) {

@@ -87,7 +87,10 @@ impl<'a> Reader<'a> {
             let pairs = tags.iter().filter_map(|tag| tag.split_once('='));
             pairs.map(|(k, v)| (k.into(), v.into())).collect()
         };
-        let found = (self.context.definitions.get(&key))
+        let found = self
+            .context
+            .definitions
+            .get(&key)
             .map(|(service, tags)| (service, fields(tags)))
             .collect();
         self.read.imports.insert(key);
@@ -109,7 +112,8 @@ impl<'a> Reader<'a> {
         if let Some(cause) = draft.faults.first() {
             let guarded = draft.may_guard || route.filters.iter().any(FilterRef::is_guard);
             if !guarded || !placed {
-                (self.read).refuse(tag, format!("{cause} (the router is refused)"));
+                self.read
+                    .refuse(tag, format!("{cause} (the router is refused)"));
                 return Vec::new();
             }
             // Dropping it would hand its requests to a broader route, past the guard.

@@ -100,7 +100,9 @@ impl Reader<'_> {
                 let text = format!("Traefik passes over {key}[N], and tagway reads it as a list");
                 self.read.note_difference(&router.tag, text);
             }
-            let domain_field = (key.strip_prefix("tls.").and_then(|key| key.split_once('.')))
+            let domain_field = key
+                .strip_prefix("tls.")
+                .and_then(|key| key.split_once('.'))
                 .filter(|(table, _)| *table != "domains" && without_index(table) == "domains");
             if key.starts_with("observability.") && self.kind == Kind::Http {
                 let text = "observability has no effect: logs and metrics cover every route";
@@ -155,7 +157,13 @@ impl Reader<'_> {
                 (true, false) => listener.tcp,
                 _ => !listener.tcp && (!listener.tls || self.settings.tls_by_default),
             };
-            listeners.extend((known.sockets.iter().filter(is_default)).map(|l| l.name.clone()));
+            listeners.extend(
+                known
+                    .sockets
+                    .iter()
+                    .filter(is_default)
+                    .map(|l| l.name.clone()),
+            );
         }
         for name in named {
             let name = known.listener(name).and_then(|name| {
@@ -169,7 +177,8 @@ impl Reader<'_> {
             });
             match name {
                 Ok(name) => listeners.push(name),
-                Err(cause) => (self.read)
+                Err(cause) => self
+                    .read
                     .note_unsupported(&router.tag, format!("an entrypoint is left out: {cause}")),
             }
         }
@@ -244,7 +253,9 @@ fn ranked(router: &Router, rule: Rule) -> Ranked {
     let priority = number(router.fields, "priority").unwrap_or_default();
     Ranked {
         dialect: Dialect::Traefik,
-        priority: (priority.filter(|priority| *priority != 0)).unwrap_or(written.len() as i64),
+        priority: priority
+            .filter(|priority| *priority != 0)
+            .unwrap_or(written.len() as i64),
         text: written.to_owned(),
         rule,
         is_partial: false,

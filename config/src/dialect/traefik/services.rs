@@ -37,7 +37,10 @@ impl Reader<'_> {
         let sticky = under(&balancer, "sticky.");
         if is_on(&balancer, "sticky") && is_on(&sticky, "cookie") {
             let spec = draft.take(middlewares::sticky(name, &sticky));
-            (draft.route.filters).extend(spec.map(|spec| FilterRef::inline("sticky", spec)));
+            draft
+                .route
+                .filters
+                .extend(spec.map(|spec| FilterRef::inline("sticky", spec)));
         }
         let healthcheck = under(&balancer, "healthcheck.");
         match check(&healthcheck, &draft.route.forwarding) {
@@ -49,9 +52,9 @@ impl Reader<'_> {
                     self.read.note_difference(&tag, text);
                 }
             }
-            Err(cause) => {
-                (self.read).note_unsupported(&tag, format!("the health check is not run: {cause}"))
-            }
+            Err(cause) => self
+                .read
+                .note_unsupported(&tag, format!("the health check is not run: {cause}")),
         }
         for cause in &mut draft.faults {
             *cause = format!("the service {name:?}: {cause}");
@@ -81,7 +84,8 @@ impl Reader<'_> {
             ("passivehealthcheck", _) => "failing instances are always set aside",
             _ => return Err(format!("unknown key {:?}", key_part(key))),
         };
-        (self.read).note_difference(tag, format!("{table} has no effect: {difference}"));
+        self.read
+            .note_difference(tag, format!("{table} has no effect: {difference}"));
         Ok(())
     }
 
@@ -97,7 +101,11 @@ impl Reader<'_> {
         }
         let port = match text(balancer, "server.port") {
             "" => None,
-            port => (port.parse().ok().filter(|port| *port > 0).map(Some))
+            port => port
+                .parse()
+                .ok()
+                .filter(|port| *port > 0)
+                .map(Some)
                 .ok_or("server.port must be from 1 to 65535")?,
         };
         let protocol = match text(balancer, "server.scheme").to_lowercase().as_str() {
@@ -142,9 +150,10 @@ fn check(fields: &Fields, forwarding: &Forwarding) -> Result<Option<Check>, Stri
     let path = fields.get("path").ok_or("it has no path")?;
     let period = |key: &str, default| {
         let period = match fields.get(key) {
-            Some(text) => {
-                (text.parse().map(Duration::from_secs)).or_else(|_| parse_duration(text))?
-            }
+            Some(text) => text
+                .parse()
+                .map(Duration::from_secs)
+                .or_else(|_| parse_duration(text))?,
             None => Duration::from_secs(default),
         };
         check_period(key, period).map(|()| period)

@@ -72,7 +72,8 @@ impl Template {
             Piece::Text(text) => text.clone(),
             Piece::Name => name.to_owned(),
             Piece::NormalizedName => normalize(name),
-            Piece::Label(key) => (key.strip_prefix("traefik."))
+            Piece::Label(key) => key
+                .strip_prefix("traefik.")
                 .and_then(|key| labels.other.get(key).cloned())
                 .unwrap_or_default(),
         };
@@ -87,7 +88,7 @@ impl TryFrom<String> for Template {
         let mut pieces = Vec::new();
         let mut rest = text.trim();
         while let Some((before, after)) = rest.split_once("{{") {
-            let (action, after) = (after.split_once("}}")).ok_or("default_rule lacks a }}")?;
+            let (action, after) = after.split_once("}}").ok_or("default_rule lacks a }}")?;
             pieces.extend([Piece::Text(before.into()), piece(action)?]);
             rest = after;
         }

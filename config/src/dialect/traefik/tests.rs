@@ -95,8 +95,10 @@ fn a_fault_spoils_only_its_router_and_names_its_cause() {
             "http.middlewares.loop.chain.middlewares=loop,loop,zip@file",
         ]);
         assert!(remarks(&read).contains(cause), "{}", remarks(&read));
-        let (shut_ones, open): (Vec<_>, Vec<_>) =
-            (read.routes.iter()).partition(|route| route.action == Action::Shut);
+        let (shut_ones, open): (Vec<_>, Vec<_>) = read
+            .routes
+            .iter()
+            .partition(|route| route.action == Action::Shut);
         assert_eq!((shut_ones.len(), open.len()), (shut.into(), 1), "{tag}");
         assert_eq!(open[0].matcher.host.suffix(), "good.test");
     }

@@ -30,7 +30,10 @@ pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceT
     let mut frontends = Objects::new();
     for (key, value) in under(labels, "frontends.") {
         let (name, key) = key.split_once('.').unwrap_or((&key, ""));
-        (frontends.entry(format!("frontends.{name}")).or_default()).insert(key.into(), value);
+        frontends
+            .entry(format!("frontends.{name}"))
+            .or_default()
+            .insert(key.into(), value);
     }
     let unnamed = under(labels, "frontend.");
     if !unnamed.is_empty() || frontends.is_empty() {

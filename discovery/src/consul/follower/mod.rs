@@ -93,7 +93,9 @@ impl Follower {
             Pace::new(Duration::from_secs(1), 2),
         );
         let mut services = Roster::default();
-        (saved.services.iter())
+        saved
+            .services
+            .iter()
             .filter_map(|(key, instances)| Service::saved(&client, &usage, key, instances))
             .for_each(|service| services.insert(service));
         publisher.expect_saved(services.iter().map(|s| s.key.to_string()).collect());
@@ -176,7 +178,8 @@ impl Follower {
             self.renew_leases();
             self.publisher.caveat = self.client.reads_stale().then_some(diagnosis::NO_LEADER);
             let failure = self.failure.as_ref().map(Error::to_string);
-            (self.publisher).flush(failure.or_else(|| self.auditing.silence()));
+            self.publisher
+                .flush(failure.or_else(|| self.auditing.silence()));
         }
     }
 
@@ -252,7 +255,9 @@ impl Follower {
     }
 
     fn accept_checks(&mut self, cursor: &Cursor, checks: Result<AllChecks, Error>) {
-        let failure = (checks.as_ref().err())
+        let failure = checks
+            .as_ref()
+            .err()
             .filter(|_| cursor.failures() >= FAILURES_TO_LIST)
             .map(|error| format!("services without a watch follow by the sweep alone: {error}"));
         self.publisher.set_problem("consul-checks", failure);
@@ -347,7 +352,8 @@ impl Follower {
         self.publisher.set_problem("consul-no-services", hidden);
         let hidden = diagnosis::hidden_instances(&self.services).filter(|_| self.failure.is_none());
         self.publisher.set_problem("consul-no-instances", hidden);
-        (self.publisher).set_problem("consul-slower", diagnosis::slower(self.slots()));
+        self.publisher
+            .set_problem("consul-slower", diagnosis::slower(self.slots()));
         let lagging = diagnosis::lagging(&self.client, &self.leases.unconfirmed);
         self.publisher.set_problem("source-lagging", lagging);
     }

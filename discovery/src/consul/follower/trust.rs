@@ -84,7 +84,10 @@ impl Auditing {
     }
 
     pub fn silence(&self) -> Option<String> {
-        let silent = (self.running.as_ref()).is_some_and(|audit| audit.since.elapsed() >= SILENT);
+        let silent = self
+            .running
+            .as_ref()
+            .is_some_and(|audit| audit.since.elapsed() >= SILENT);
         silent.then(|| "Consul does not answer: it may hang, or have no leader".to_owned())
     }
 
@@ -116,7 +119,8 @@ impl Follower {
             parked: std::mem::take(&mut auditing.parked),
         });
         let client = self.client.clone();
-        (self.reads).spawn(async move { Answer::Audit(Audit::run(&client, thorough).await) });
+        self.reads
+            .spawn(async move { Answer::Audit(Audit::run(&client, thorough).await) });
     }
 
     /// Nothing more is read, and nothing is believed, until an audit passes.
@@ -152,7 +156,10 @@ impl Follower {
         };
         match catalog {
             Some((_, catalog)) => self.believe(running.parked, &catalog),
-            None => (running.parked.into_iter()).for_each(|p| self.read_again(&p.start.key)),
+            None => running
+                .parked
+                .into_iter()
+                .for_each(|p| self.read_again(&p.start.key)),
         }
     }
 
@@ -208,7 +215,8 @@ impl Follower {
             let hidden = lost && reading.is_empty() && catalog.lists(&service.name);
             // A new instance may have registered between the two answers.
             if hidden && !service.seemed_hidden {
-                (self.services).update(&key, |service| service.seemed_hidden = true);
+                self.services
+                    .update(&key, |service| service.seemed_hidden = true);
                 self.read_again(&key);
                 continue;
             }
@@ -222,10 +230,14 @@ impl Follower {
     }
 
     fn doubt_an_exodus(&mut self, catalog: &Catalog) {
-        let populated: Vec<_> = (self.services.iter())
+        let populated: Vec<_> = self
+            .services
+            .iter()
             .filter_map(|service| Some((service, service.an_instance_id()?)))
             .collect();
-        let gone = (populated.iter()).filter(|(service, _)| !catalog.lists(&service.name));
+        let gone = populated
+            .iter()
+            .filter(|(service, _)| !catalog.lists(&service.name));
         let (keys, ids): (Vec<_>, Vec<_>) = gone.map(|(service, id)| (&service.key, *id)).unzip();
         if audit::is_exodus(&ids, populated.len()) {
             keys.into_iter().for_each(|key| self.publisher.doubt(key));

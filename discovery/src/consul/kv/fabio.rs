@@ -122,11 +122,15 @@ impl Follower {
             let read = async {
                 let era = cursor.era();
                 let pairs = store.next_pairs(&mut cursor, path).await?;
-                let servers = (store.servers_if(after_outage || cursor.era() != era)).await?;
+                let servers = store
+                    .servers_if(after_outage || cursor.era() != era)
+                    .await?;
                 self.settle(path, pairs, servers).await
             };
             let error = read.await.err();
-            after_outage = (error.as_ref()).is_some_and(|error| after_outage || is_outage(error));
+            after_outage = error
+                .as_ref()
+                .is_some_and(|error| after_outage || is_outage(error));
             failures = if error.is_none() { 0 } else { failures + 1 };
             self.conclude(path, error);
             if failures > 0 && cursor.failures() == 0 {
@@ -213,7 +217,8 @@ impl Follower {
         });
         self.feed.set_problem("consul/fabio/denied", denied);
         self.feed.set_problem("consul/fabio/lost", lost);
-        (self.feed).set_bookmark(Source::Consul, BOOKMARK, &self.known);
+        self.feed
+            .set_bookmark(Source::Consul, BOOKMARK, &self.known);
         self.feed.publish_commands(&self.known.keys);
     }
 }

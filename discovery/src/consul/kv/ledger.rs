@@ -116,7 +116,8 @@ impl Ledger {
     /// The keys that `listing` lacks, and that may have been either deleted or denied.
     pub fn vanished(&self, listing: &Listing) -> Vec<Stored> {
         let listed: BTreeSet<_> = listing.keys.iter().map(|key| &key.path).collect();
-        (self.keys.values())
+        self.keys
+            .values()
             .filter(|(key, hold)| *hold != Some(Hold::Lost) && !listed.contains(&key.path))
             .map(|(key, _)| key.clone())
             .collect()
@@ -189,7 +190,8 @@ impl Ledger {
 
     /// The keys of `service` that count although Consul lost them.
     pub fn lost(&self, service: &str) -> PolicyKeys {
-        (self.keys.values())
+        self.keys
+            .values()
             .filter(|(key, hold)| key.service == service && *hold == Some(Hold::Lost))
             .filter(|(key, _)| !key.value.is_empty())
             .map(|(key, _)| (key.name.to_owned(), key.value.clone()))
@@ -255,14 +257,16 @@ impl Ledger {
         for service in services {
             let held = holds.get(service);
             let problem = held.map(|(hold, paths)| hold.problem(paths).in_service(service));
-            (self.feed).set_problem(&format!("consul/policy/{service}"), problem);
+            self.feed
+                .set_problem(&format!("consul/policy/{service}"), problem);
             let policy = policies.get(service);
             if policy != self.published.get(service) {
                 changed.push((service.clone(), policy.cloned().unwrap_or_default()));
             }
         }
         self.published = policies;
-        (self.feed).set_bookmark(Source::Consul, BOOKMARK, &self.bookmark());
+        self.feed
+            .set_bookmark(Source::Consul, BOOKMARK, &self.bookmark());
         if !changed.is_empty() {
             self.feed.publish_policies(changed);
         }

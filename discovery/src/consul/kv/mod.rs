@@ -190,7 +190,9 @@ impl Store {
                 .ok()?;
             Some(Stored {
                 service: service.to_lowercase(),
-                name: (POLICY_KEYS.into_iter()).find(|key| key.eq_ignore_ascii_case(name))?,
+                name: POLICY_KEYS
+                    .into_iter()
+                    .find(|key| key.eq_ignore_ascii_case(name))?,
                 value: String::from_utf8_lossy(&value).into_owned(),
                 was_lost: pair.flags == ONCE_LOST_FLAG,
                 created: pair.create_index,
@@ -222,14 +224,16 @@ impl Store {
             let name = folder.strip_prefix(&self.prefix)?.strip_suffix('/')?;
             Some(name.to_lowercase()).filter(|service| services.contains(service))
         };
-        let mut folders: Vec<_> = (folders.into_iter())
+        let mut folders: Vec<_> = folders
+            .into_iter()
             .filter_map(|folder| Some((service_of(&folder)?, folder)))
             .collect();
         folders.sort();
 
         let mut transactions: Vec<Vec<String>> = Vec::new();
         for spellings in folders.chunk_by(|a, b| a.0 == b.0) {
-            let trees: Vec<_> = (spellings.iter())
+            let trees: Vec<_> = spellings
+                .iter()
                 .flat_map(|(_, folder)| starts.iter().map(move |start| format!("{folder}{start}")))
                 .collect();
             match transactions.last_mut() {

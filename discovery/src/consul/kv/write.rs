@@ -28,7 +28,11 @@ impl Store {
             let stored = self.read(&services).await.map_err(failed)?;
             // The edit starts from the policy in force, so a write restores what Consul lost.
             let mut policy = self.ledger.lock().lost(service);
-            policy.extend((stored.iter()).map(|key| (key.name.to_owned(), key.value.clone())));
+            policy.extend(
+                stored
+                    .iter()
+                    .map(|key| (key.name.to_owned(), key.value.clone())),
+            );
             policy.retain(|_, value| !value.is_empty());
             edit(&mut policy).map_err(WriteError::Refused)?;
 

@@ -105,7 +105,10 @@ impl Holds {
     pub fn served(&self, key: &ServiceKey) -> Vec<Instance> {
         let held = || self.holds_of(key);
         let overridden: HashSet<_> = held().map(|hold| identity(&hold.instance)).collect();
-        (self.listed.get(key).into_iter().flatten())
+        self.listed
+            .get(key)
+            .into_iter()
+            .flatten()
             .filter(|instance| !overridden.contains(&identity(instance)))
             .chain(held().map(|hold| &hold.instance))
             .cloned()
@@ -314,8 +317,11 @@ fn identity(instance: &Instance) -> (&str, &str, &str) {
 /// The addresses of instances that are new or have moved. One that merely returns takes nothing
 /// from others, since a process may be registered under several names.
 fn newcomers(before: &[Instance], list: &[Instance]) -> HashSet<Address> {
-    let known: HashSet<_> = (before.iter().map(|old| (identity(old), &old.address))).collect();
-    (list.iter())
+    let known: HashSet<_> = before
+        .iter()
+        .map(|old| (identity(old), &old.address))
+        .collect();
+    list.iter()
         .filter(|new| !known.contains(&(identity(new), &new.address)))
         .map(|new| new.address.clone())
         .collect()

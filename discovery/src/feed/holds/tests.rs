@@ -46,7 +46,9 @@ fn restored(holds: &Holds, age: Duration, now: Instant) -> Holds {
 
 /// The ids that get traffic from `shop`, with a star on those that are held.
 fn serving(holds: &Holds) -> Vec<String> {
-    (holds.served(&key("shop")).iter())
+    holds
+        .served(&key("shop"))
+        .iter()
         .filter(|instance| instance.health.serves())
         .map(|instance| format!("{}{}", instance.id, if instance.held { "*" } else { "" }))
         .collect()

@@ -98,7 +98,10 @@ impl Catalog {
                     let service = catalog
                         .services
                         .entry(service_key(&namespace, &service_name));
-                    (service.or_default().unread).insert((namespace.clone(), service_name), tags);
+                    service
+                        .or_default()
+                        .unread
+                        .insert((namespace.clone(), service_name), tags);
                 }
             }
             let indexes = Indexes {
@@ -163,7 +166,9 @@ impl Catalog {
 
     /// Reads those of `keys` that have only been listed.
     pub async fn read(&mut self, client: &Client, keys: Vec<&String>) -> Result<(), Error> {
-        let unread: Vec<_> = (keys.into_iter().filter_map(|key| self.services.get(key)))
+        let unread: Vec<_> = keys
+            .into_iter()
+            .filter_map(|key| self.services.get(key))
             .flat_map(|service| service.unread.keys().cloned())
             .collect();
         let reads = unread.into_iter().map(|name| async move {
@@ -229,10 +234,9 @@ impl Catalog {
 
     /// An allocation's registrations in the services that are followed.
     pub fn registrations_of(&self, allocation: &str) -> impl Iterator<Item = &Registration> {
-        (self
-            .services_of(allocation)
-            .flat_map(|key| self.registrations(key)))
-        .filter(move |registration| registration.allocation == allocation)
+        self.services_of(allocation)
+            .flat_map(|key| self.registrations(key))
+            .filter(move |registration| registration.allocation == allocation)
     }
 
     fn listed_at(&self, namespace: &str, namespaces: &Namespaces) -> Option<&Indexes> {
@@ -278,7 +282,10 @@ impl Catalog {
             return;
         };
         service.registrations.remove(&old.id);
-        let has_more = (service.registrations.values()).any(|r| r.allocation == old.allocation);
+        let has_more = service
+            .registrations
+            .values()
+            .any(|r| r.allocation == old.allocation);
         if !has_more && let Some(keys) = self.keys.get_mut(&old.allocation) {
             keys.remove(&key);
             if keys.is_empty() {

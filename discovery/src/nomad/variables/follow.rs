@@ -122,7 +122,13 @@ impl Store {
 
     /// A denied listing is an empty one, but a denied read is 403 even where there is no Variable.
     async fn silent_denial(&self, namespace: &str) -> Option<Error> {
-        if (self.ledger.lock().entries.values()).any(|entry| entry.is_in(namespace)) {
+        if self
+            .ledger
+            .lock()
+            .entries
+            .values()
+            .any(|entry| entry.is_in(namespace))
+        {
             return None;
         }
         let candidates = match namespace {

@@ -106,7 +106,10 @@ impl Store {
     /// Nomad allows no dot in a service's name, so whatever follows one is the namespace.
     fn place_for(&self, service: &str) -> Result<Variable, WriteError> {
         let (name, namespace) = service.split_once('.').unwrap_or((service, "default"));
-        let spelled = (self.namespaces.names().into_iter())
+        let spelled = self
+            .namespaces
+            .names()
+            .into_iter()
             .find(|known| known.eq_ignore_ascii_case(namespace));
         let namespace = spelled.unwrap_or(namespace.to_owned());
         let fits = |c: char| c.is_ascii_alphanumeric() || "-_~".contains(c);

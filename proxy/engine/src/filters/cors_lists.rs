@@ -9,9 +9,19 @@ use super::{Filter, FilterContext, FilterResult, Next, Reply, ResponseContext};
 
 fn allowed_origin<'a>(lists: &'a CorsLists, request: &'a RequestHead) -> Option<&'a str> {
     let origin = request.headers.get_str(&header::ORIGIN).unwrap_or_default();
-    let listed = (lists.origins.iter()).find(|ours| *ours == "*" || *ours == origin);
-    let matches = || (lists.origin_patterns.iter()).any(|pattern| pattern.0.is_match(origin));
-    (listed.map(String::as_str)).or_else(|| matches().then_some(origin))
+    let listed = lists
+        .origins
+        .iter()
+        .find(|ours| *ours == "*" || *ours == origin);
+    let matches = || {
+        lists
+            .origin_patterns
+            .iter()
+            .any(|pattern| pattern.0.is_match(origin))
+    };
+    listed
+        .map(String::as_str)
+        .or_else(|| matches().then_some(origin))
 }
 
 fn vary_by_origin(response: &mut ResponseHead) {

@@ -148,7 +148,10 @@ impl ForwardAuth {
 
     fn copies_cookie(&self, line: &HeaderValue) -> bool {
         let name = line.as_bytes().split(|byte| *byte == b'=').next();
-        (self.service.copy_cookies.iter()).any(|ours| Some(ours.as_bytes()) == name)
+        self.service
+            .copy_cookies
+            .iter()
+            .any(|ours| Some(ours.as_bytes()) == name)
     }
 
     /// `name` is in lower case.

@@ -24,7 +24,11 @@ impl Inline {
 
     fn intern(&self, name: &str, spec: &FilterSpec) -> Arc<Running> {
         let mut by_name = self.0.lock();
-        let mut alive = (by_name.get(name).into_iter().flatten()).filter_map(Weak::upgrade);
+        let mut alive = by_name
+            .get(name)
+            .into_iter()
+            .flatten()
+            .filter_map(Weak::upgrade);
         if let Some(equal) = alive.find(|running| running.spec == *spec) {
             return equal;
         }

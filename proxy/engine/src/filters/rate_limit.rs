@@ -57,7 +57,9 @@ impl RateLimit {
         let charge = |paid_until| (early(paid_until) <= self.patience).then(|| next(paid_until));
         let wait = |paid_until| Duration::from_nanos(early(paid_until));
         let slot = &self.paid_until[client as usize % self.paid_until.len()];
-        (slot.fetch_update(Relaxed, Relaxed, charge).map(wait)).map_err(wait)
+        slot.fetch_update(Relaxed, Relaxed, charge)
+            .map(wait)
+            .map_err(wait)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::filters::Mirror;
 use crate::headers::logs_in_the_connection;
 use crate::state::{Engine, Settings};
 use crate::transport::ByteQueue;
-use crate::upstream::{Attempts, Backend, Dial, Picker};
+use crate::upstream::{Attempts, Dial, Picker, WeightedEndpoint};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -35,7 +35,7 @@ fn note_drop(engine: &Engine, cause: &str) {
 }
 
 /// `None` if the mirror's pool is empty, or has had the real request and must not act on it twice.
-fn pick<'e>(exchange: &'e Exchange<'_>, mirror: &Mirror) -> Option<&'e Backend> {
+fn pick<'e>(exchange: &'e Exchange<'_>, mirror: &Mirror) -> Option<&'e WeightedEndpoint> {
     let (dispatch, config) = (exchange.dispatch.as_ref()?, exchange.config());
     let wanted = config
         .routing
@@ -60,7 +60,7 @@ fn pick<'e>(exchange: &'e Exchange<'_>, mirror: &Mirror) -> Option<&'e Backend> 
 fn start(
     exchange: &Exchange<'_>,
     mirror: &Mirror,
-    backend: Backend,
+    backend: WeightedEndpoint,
     request: &RequestHead,
     body: &RequestBody,
 ) -> Result<(), &'static str> {
@@ -100,7 +100,7 @@ fn start(
 async fn send(
     engine: &Engine,
     settings: &Settings,
-    backend: &Backend,
+    backend: &WeightedEndpoint,
     copy: RequestHead,
     body: ByteQueue,
 ) -> anyhow::Result<()> {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tagway_config::{Action, FilterRef, PoolRef, RouteSpec};
 
-use super::{Request, Route, Table, Target, Ticket};
-use crate::telemetry::{Arm, Counters};
-use crate::upstream::{Backend, Endpoint, Picker, Pool};
+use super::{HashKey, Request, Route, Table, Target};
+use crate::telemetry::{CohortStats, Counters};
+use crate::upstream::{Endpoint, Picker, Pool, WeightedEndpoint};
 
 /// It holds no part of the table but its own target, so a long request pins no old snapshot.
 pub struct Dispatch {
@@ -72,7 +72,7 @@ impl Dispatch {
         *picked = Picked {
             endpoint: endpoint.clone(),
             spec: backend.spec.clone(),
-            arm: pool.arm.clone().filter(|_| wanted.is_none()),
+            cohort: pool.cohort.clone().filter(|_| wanted.is_none()),
         };
         self.counters = pool.counters.clone();
         true
@@ -85,7 +85,7 @@ pub struct Picked {
     /// The route as the picked instance declares it.
     pub spec: Arc<RouteSpec>,
     /// Where a rollout counts the attempt.
-    pub arm: Option<Arc<Arm>>,
+    pub cohort: Option<Arc<CohortStats>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -101,17 +101,17 @@ pub fn dispatch(
     table: &Table,
     request: &Request<'_>,
     wanted: Option<&PoolRef>,
-    ticket: Ticket,
+    hash_key: HashKey,
     picker: &mut Picker<'_>,
 ) -> Option<Dispatch> {
     let found = table.lookup(request)?;
     let route = found.route;
-    let target = route.target(request, ticket);
-    target.in_use.mark();
+    let target = route.target(request, hash_key);
+    target.observer.mark();
     let pool = match wanted {
         _ if target.spec.action != Action::Forward => None,
         Some(wanted) => target.named_pool(wanted),
-        None => target.pool(request, ticket),
+        None => target.pool(request, hash_key),
     };
     let mut choice = pool.and_then(|pool| Some((target, pool, picker.pick(pool)?)));
     if pool.is_some() && wanted.is_none() && picker.attempts.is_retry() {
@@ -123,7 +123,9 @@ pub fn dispatch(
     }
     let mut sharers = match route.targets.as_slice() {
         [_] => Vec::new(),
-        targets => (targets.iter().map(|other| other.for_request(request)))
+        targets => targets
+            .iter()
+            .map(|other| other.for_request(request))
             .filter(|other| !Arc::ptr_eq(other, target) && !other.guards.is_empty())
             .cloned()
             .collect(),
@@ -140,7 +142,7 @@ pub fn dispatch(
                 endpoint: backend.endpoint.clone(),
                 spec: backend.spec.clone(),
                 // A tester who picks the pool is no sample of its traffic.
-                arm: pool.arm.clone().filter(|_| wanted.is_none()),
+                cohort: pool.cohort.clone().filter(|_| wanted.is_none()),
             }),
         },
         None => Dispatch {
@@ -162,8 +164,11 @@ fn fallbacks<'r>(
     request: &Request<'_>,
     chosen: &'r Arc<Target>,
     picker: &mut Picker<'_>,
-) -> impl Iterator<Item = (&'r Arc<Target>, &'r Pool, &'r Backend)> {
-    let others = (route.targets.iter().map(|other| other.for_request(request)))
+) -> impl Iterator<Item = (&'r Arc<Target>, &'r Pool, &'r WeightedEndpoint)> {
+    let others = route
+        .targets
+        .iter()
+        .map(|other| other.for_request(request))
         .filter(|other| other.service != chosen.service && other.weight > 0.0)
         .filter(|other| other.spec.action == Action::Forward);
     std::iter::once(chosen)

@@ -25,7 +25,7 @@ const HABITS: [fn(&str) -> String; 8] = [
 ];
 
 /// Whether another plausible reading of the path leads to a guarded route other than its own.
-pub fn evades_a_guard(table: &Table, request: &Request<'_>) -> bool {
+pub fn is_ambiguous_path(table: &Table, request: &Request<'_>) -> bool {
     let path = request.path;
     if !table.has_guards() || !(path.contains(['%', '\\', ';']) || path.contains("//")) {
         return false;
@@ -36,7 +36,8 @@ pub fn evades_a_guard(table: &Table, request: &Request<'_>) -> bool {
     let own = targets(table, request);
     readings.iter().any(|path| {
         let others = targets(table, &Request { path, ..*request });
-        (others.into_iter())
+        others
+            .into_iter()
             .any(|other| !own.iter().any(|own| Arc::ptr_eq(own, other)) && has_guard(other))
     })
 }
@@ -69,7 +70,9 @@ fn readings(path: &str) -> Option<Vec<String>> {
 }
 
 fn without_parameters(path: &str) -> String {
-    let bare = (path.split('/')).map(|segment| segment.split(';').next().unwrap_or_default());
+    let bare = path
+        .split('/')
+        .map(|segment| segment.split(';').next().unwrap_or_default());
     bare.collect::<Vec<_>>().join("/")
 }
 
@@ -81,11 +84,11 @@ fn with_merged_slashes(path: &str) -> String {
 
 pub(super) fn is_guarded(route: &Route) -> bool {
     let overlaps = route.targets.iter().flat_map(|target| &target.overlaps);
-    (route
+    route
         .targets
         .iter()
-        .chain(overlaps.map(|(_, target)| target)))
-    .any(|t| has_guard(t))
+        .chain(overlaps.map(|(_, target)| target))
+        .any(|t| has_guard(t))
 }
 
 /// Whether the route lets nobody in.
@@ -99,7 +102,9 @@ fn has_guard(target: &Target) -> bool {
     let backends = target.shares.iter().flat_map(|share| share.pool.backends());
     !target.guards.is_empty()
         || refuses(&target.spec.action)
-        || (backends.flat_map(|backend| &backend.spec.filters)).any(FilterRef::is_guard)
+        || backends
+            .flat_map(|backend| &backend.spec.filters)
+            .any(FilterRef::is_guard)
 }
 
 fn refuses(action: &Action) -> bool {

@@ -13,7 +13,8 @@ impl Table {
         request: &Request<'_>,
         winner: Option<&RouteKey>,
     ) -> Vec<(&Route, String)> {
-        let mut near: Vec<_> = (self.routes())
+        let mut near: Vec<_> = self
+            .routes()
             .filter(|route| route.key.matcher.tcp == request.tcp)
             .filter(|route| winner.is_none_or(|winner| winner.matcher != route.key.matcher))
             .filter_map(|route| Some((judge(self, &route.key, request, winner)?, &**route)))

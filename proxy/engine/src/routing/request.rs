@@ -54,7 +54,9 @@ impl<'a> Request<'a> {
 
     pub(super) fn meets_condition(&self, condition: &Condition) -> bool {
         let is = |wanted: &Option<String>, value: &[u8]| {
-            (wanted.as_ref()).is_none_or(|wanted| wanted.as_bytes() == value)
+            wanted
+                .as_ref()
+                .is_none_or(|wanted| wanted.as_bytes() == value)
         };
         match condition {
             Condition::Method(methods) => methods.contains(self.method.as_str()),

@@ -7,7 +7,7 @@ use std::time::Instant;
 use futures::future::BoxFuture;
 use tagway_config::{FilterRef, Matcher, Policy, PoolRef, RouteSpec, Sticky};
 
-use super::{Request, Salt, Ticket};
+use super::{HashKey, HashSeed, Request};
 use crate::telemetry::Counters;
 use crate::upstream::{Pool, RetryBudget};
 
@@ -29,7 +29,7 @@ pub struct Route {
 #[derive(Debug, Clone)]
 pub struct Target {
     pub service: Arc<str>,
-    pub salt: Salt,
+    pub seed: HashSeed,
     /// Against the route's other services.
     pub weight: f64,
     pub spec: Arc<RouteSpec>,
@@ -49,7 +49,7 @@ pub struct Target {
     /// Counts the requests that reach no pool.
     pub counters: Arc<Counters>,
     pub retry_budget: Arc<RetryBudget>,
-    pub in_use: UseObserver,
+    pub observer: SharedObserver,
 }
 
 /// A service's link to discovery.
@@ -68,26 +68,27 @@ pub trait ServiceObserver: fmt::Debug + Send + Sync {
     fn expire(&self);
 }
 
-pub type UseObserver = Arc<dyn ServiceObserver>;
+pub type SharedObserver = Arc<dyn ServiceObserver>;
 
 #[derive(Debug, Clone)]
 pub struct Share {
     pub pool: Pool,
-    pub salt: Salt,
+    pub seed: HashSeed,
     pub fraction: f64,
 }
 
 impl Route {
     /// Picks the service. One with nothing to send to leaves its weight to the others.
-    pub fn target(&self, request: &Request<'_>, ticket: Ticket) -> &Arc<Target> {
+    pub fn target(&self, request: &Request<'_>, hash_key: HashKey) -> &Arc<Target> {
         let target = match self.targets.as_slice() {
             [only] => only,
             targets => {
-                targets.iter().for_each(|target| target.in_use.mark());
+                targets.iter().for_each(|target| target.observer.mark());
                 let sticky = targets.iter().find_map(|target| target.sticky.as_ref());
                 let serving = targets.iter().filter(|t| t.weight > 0.0 && t.can_serve());
-                let chosen = (ticket.for_user(sticky, request))
-                    .choose(serving.map(|target| (target, target.salt, target.weight)));
+                let chosen = hash_key
+                    .for_user(sticky, request)
+                    .choose(serving.map(|target| (target, target.seed, target.weight)));
                 let weighted = targets.iter().filter(|target| target.weight > 0.0);
                 let last_to_empty = || weighted.max_by_key(|target| target.wait_until);
                 chosen.or_else(last_to_empty).unwrap_or(&targets[0])
@@ -100,16 +101,19 @@ impl Route {
 impl Target {
     /// The overlap that covers the request, or else this target.
     pub fn for_request<'t>(self: &'t Arc<Self>, request: &Request<'_>) -> &'t Arc<Self> {
-        let overlap = (self.overlaps.iter()).find(|(matcher, _)| request.matches(matcher));
+        let overlap = self
+            .overlaps
+            .iter()
+            .find(|(matcher, _)| request.matches(matcher));
         overlap.map_or(self, |(_, shared)| shared)
     }
 
     /// The pool may be empty. `None` for a role that is not set.
-    pub fn pool(&self, request: &Request<'_>, ticket: Ticket) -> Option<&Pool> {
+    pub fn pool(&self, request: &Request<'_>, hash_key: HashKey) -> Option<&Pool> {
         let options = self
             .weighted()
-            .map(|share| (&share.pool, share.salt, share.fraction));
-        ticket
+            .map(|share| (&share.pool, share.seed, share.fraction));
+        hash_key
             .for_user(self.sticky.as_ref(), request)
             .choose(options)
     }

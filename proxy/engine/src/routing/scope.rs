@@ -1,6 +1,6 @@
 //! Whether one route lies inside another, as `/admin/health` lies inside `/admin`.
 //!
-//! Rules may hold regular expressions, which cannot be compared by their text. So the outer route is
+//! ShareRules may hold regular expressions, which cannot be compared by their text. So the outer route is
 //! tried on sample requests that stand for all that the inner one takes.
 
 use std::net::Ipv6Addr;

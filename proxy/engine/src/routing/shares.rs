@@ -6,7 +6,7 @@ use tagway_config::{Percent, Policy, PoolName, PoolRef, Role, Split};
 
 type Weights = BTreeMap<PoolName, f64>;
 
-pub struct Rules<'a> {
+pub struct ShareRules<'a> {
     /// The route's `pool=`.
     pub pin: Option<&'a PoolRef>,
     pub policy: &'a Policy,
@@ -19,7 +19,7 @@ pub struct Rules<'a> {
 
 /// Fractions that sum to 1, or nothing for an unset role. A share may go to a pool that is not
 /// serving: those requests have nowhere to go.
-pub fn shares(rules: &Rules<'_>) -> Weights {
+pub fn shares(rules: &ShareRules<'_>) -> Weights {
     let mut weights = match rules.pin {
         None => rules.unpinned(),
         Some(PoolRef::Pool(pool)) => rules.pinned(pool),
@@ -38,7 +38,7 @@ fn only(pool: &PoolName) -> Weights {
     Weights::from([(pool.clone(), 1.0)])
 }
 
-impl Rules<'_> {
+impl ShareRules<'_> {
     fn serves(&self, pool: &PoolName) -> bool {
         self.serving.contains(pool)
     }
@@ -147,7 +147,7 @@ mod tests {
             .split_whitespace()
             .map(|p| colors.pool(p).unwrap())
             .collect();
-        let shares = shares(&Rules {
+        let shares = shares(&ShareRules {
             pin: value("pin:")
                 .map(|pin| colors.pool_or_role(pin).unwrap())
                 .as_ref(),

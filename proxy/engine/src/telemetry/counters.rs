@@ -52,7 +52,8 @@ impl Counters {
     /// The status codes seen, each with its count.
     pub fn requests(&self) -> impl Iterator<Item = (usize, u64)> {
         let hundreds = self.requests.iter().enumerate();
-        (hundreds.filter_map(|(hundred, counts)| Some((hundred * 100..).zip(counts.get()?.iter()))))
+        hundreds
+            .filter_map(|(hundred, counts)| Some((hundred * 100..).zip(counts.get()?.iter())))
             .flatten()
             .map(|(status, count)| (status, count.load(Ordering::Relaxed)))
             .filter(|(_, count)| *count > 0)

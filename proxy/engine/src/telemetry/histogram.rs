@@ -191,7 +191,8 @@ mod tests {
 
     fn of_micros(all: impl IntoIterator<Item = u64>) -> Durations {
         let histogram = Histogram::default();
-        (all.into_iter()).for_each(|micros| histogram.record(Duration::from_micros(micros)));
+        all.into_iter()
+            .for_each(|micros| histogram.record(Duration::from_micros(micros)));
         histogram.read().unwrap_or_default()
     }
 

@@ -1,14 +1,14 @@
 //! Metrics and logs.
 
 mod access;
-mod arm;
+mod cohort;
 mod counters;
 mod histogram;
 mod log;
 mod spool;
 
 pub use access::{AccessLog, RequestRecord};
-pub use arm::{Arm, Observation, Tally};
+pub use cohort::{CohortCounts, CohortStats, Observation};
 pub use counters::{Count, Counters};
 pub use histogram::{Durations, Histogram};
 pub use log::Log;

@@ -73,7 +73,9 @@ impl Spool {
             batch: Vec::new(),
             failing: false,
         };
-        (std::thread::Builder::new().name(name.into())).spawn(move || writer.run(&messages))?;
+        std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || writer.run(&messages))?;
         Ok(Self { queue, tally })
     }
 

@@ -50,7 +50,9 @@ impl Certificate {
         let malformed = || anyhow!("the first certificate in {chain_name} is malformed");
         let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0]).map_err(|_| malformed())?;
         let names = leaf.subject_alternative_name().map_err(|_| malformed())?;
-        let hosts = (names.iter().flat_map(|names| &names.value.general_names))
+        let hosts = names
+            .iter()
+            .flat_map(|names| &names.value.general_names)
             .filter_map(|name| match name {
                 GeneralName::DNSName(host) => Some(host.to_ascii_lowercase()),
                 _ => None,

@@ -40,7 +40,8 @@ impl Clients {
             Some(file) => {
                 let mut roots = RootCertStore::empty();
                 for certificate in read_certificates(file)? {
-                    (roots.add(certificate))
+                    roots
+                        .add(certificate)
                         .with_context(|| format!("{} holds a bad certificate", file.display()))?;
                 }
                 let verifier =

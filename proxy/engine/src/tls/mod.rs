@@ -51,7 +51,10 @@ impl Tls {
     pub fn expiries(&self) -> Vec<(String, i64)> {
         let (files, ordered) = (self.resolver.files.load(), self.resolver.ordered.load());
         let renewed = ordered.values().filter(|ordered| ordered.is_renewed);
-        let all = (files.all.iter()).chain(renewed.map(|ordered| &ordered.certificate));
+        let all = files
+            .all
+            .iter()
+            .chain(renewed.map(|ordered| &ordered.certificate));
         all.map(|c| (c.name.clone(), c.expires)).collect()
     }
 
@@ -81,7 +84,9 @@ impl Tls {
 
     /// Replaces the certificates from ACME, by host.
     pub fn set_ordered(&self, ordered: impl IntoIterator<Item = (String, Ordered)>) {
-        (self.resolver.ordered).store(Arc::new(ordered.into_iter().collect()));
+        self.resolver
+            .ordered
+            .store(Arc::new(ordered.into_iter().collect()));
     }
 }
 
@@ -113,10 +118,13 @@ impl ResolvesServerCert for Resolver {
         let (files, ordered) = (self.files.load(), self.ordered.load());
         let schemes = hello.signature_schemes();
         let usable = |c: &&Arc<Certificate>| c.key.key.choose_scheme(schemes).is_some();
-        let named = (files.matching(host)).chain(ordered.get(host).map(|o| &o.certificate));
+        let named = files
+            .matching(host)
+            .chain(ordered.get(host).map(|o| &o.certificate));
         let now = now();
         // Of equals the first is taken, so one that is out of date serves only as a last resort.
-        (named.filter(usable))
+        named
+            .filter(usable)
             .min_by_key(|c| !(c.begins..=c.expires).contains(&now))
             .or_else(|| files.all.iter().find(usable))
             .map(|certificate| certificate.key.clone())

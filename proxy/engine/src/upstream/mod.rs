@@ -17,7 +17,7 @@ pub(crate) use connector::Dial;
 pub use ejection::Outcome;
 pub use endpoint::{Endpoint, EndpointKey, Lease};
 pub(crate) use idle::PinnedConnections;
-pub use pool::{Backend, Picker, Pool};
+pub use pool::{Picker, Pool, WeightedEndpoint};
 pub use probe::{GRPC_HEALTH, probe};
 pub(crate) use retry::Delivery;
 pub use retry::{Attempts, RetryBudget};

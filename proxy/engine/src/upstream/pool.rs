@@ -7,13 +7,13 @@ use fastrand::Rng;
 use tagway_config::{PoolName, RouteSpec, UpstreamSettings};
 
 use super::{Attempts, Endpoint};
-use crate::telemetry::{Arm, Counters};
+use crate::telemetry::{CohortStats, Counters};
 
 /// A new instance starts at this part of its weight.
 const COLDEST: f64 = 0.1;
 
 #[derive(Debug, Clone)]
-pub struct Backend {
+pub struct WeightedEndpoint {
     pub endpoint: Arc<Endpoint>,
     /// Above zero.
     pub weight: u32,
@@ -24,7 +24,7 @@ pub struct Backend {
     pub spec: Arc<RouteSpec>,
 }
 
-impl Backend {
+impl WeightedEndpoint {
     /// When its next trial is due, if it is ejected for a failed connect.
     fn next_connect_trial(&self) -> Option<Instant> {
         let reachability = &self.endpoint.ejection.reachability;
@@ -41,8 +41,8 @@ pub struct Pool {
     pub name: PoolName,
     pub counters: Arc<Counters>,
     /// Its side of a rollout that compares it on this route.
-    pub arm: Option<Arc<Arm>>,
-    backends: Vec<Backend>,
+    pub cohort: Option<Arc<CohortStats>>,
+    backends: Vec<WeightedEndpoint>,
     /// The sum of the weights up to and including each of the nearest backends, which come first.
     running_totals: Vec<u64>,
     /// The backends' positions, in the order of their affinity tokens. Few pools ever need it.
@@ -50,32 +50,36 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(name: PoolName, mut backends: Vec<Backend>, counters: Arc<Counters>) -> Self {
+    pub fn new(
+        name: PoolName,
+        mut backends: Vec<WeightedEndpoint>,
+        counters: Arc<Counters>,
+    ) -> Self {
         backends.sort_by_key(|backend| backend.distance);
         let least = backends.first().map_or(0, |nearest| nearest.distance);
         backends
             .iter_mut()
             .for_each(|backend| backend.distance -= least);
         let nearest = backends.iter().take_while(|backend| backend.distance == 0);
-        let add = |total: &mut u64, backend: &Backend| {
+        let add = |total: &mut u64, backend: &WeightedEndpoint| {
             *total += u64::from(backend.weight);
             Some(*total)
         };
         Self {
             name,
             counters,
-            arm: None,
+            cohort: None,
             running_totals: nearest.scan(0, add).collect(),
             by_token: OnceLock::new(),
             backends,
         }
     }
 
-    pub fn backends(&self) -> &[Backend] {
+    pub fn backends(&self) -> &[WeightedEndpoint] {
         &self.backends
     }
 
-    pub fn find(&self, affinity_token: u64) -> Option<&Backend> {
+    pub fn find(&self, affinity_token: u64) -> Option<&WeightedEndpoint> {
         let token_at = |position: &usize| self.backends[*position].endpoint.affinity_token;
         let positions = self.by_token.get_or_init(|| {
             let mut positions: Box<[_]> = (0..self.backends.len()).collect();
@@ -91,13 +95,16 @@ impl Pool {
     }
 
     /// Whether `backend` is ejected from this pool.
-    pub fn ejects(&self, backend: &Backend) -> bool {
+    pub fn ejects(&self, backend: &WeightedEndpoint) -> bool {
         self.next_trial(backend).is_some()
     }
 
     /// The other reachable backends at the endpoint's distance. Its answers are compared with theirs.
-    pub(super) fn peers_of(&self, endpoint: &Arc<Endpoint>) -> impl Iterator<Item = &Backend> {
-        let is_own = move |backend: &Backend| Arc::ptr_eq(&backend.endpoint, endpoint);
+    pub(super) fn peers_of(
+        &self,
+        endpoint: &Arc<Endpoint>,
+    ) -> impl Iterator<Item = &WeightedEndpoint> {
+        let is_own = move |backend: &WeightedEndpoint| Arc::ptr_eq(&backend.endpoint, endpoint);
         self.tiers()
             .filter(move |tier| tier.iter().any(is_own))
             .flatten()
@@ -105,11 +112,11 @@ impl Pool {
     }
 
     /// The backends, grouped by distance.
-    fn tiers(&self) -> impl Iterator<Item = &[Backend]> {
+    fn tiers(&self) -> impl Iterator<Item = &[WeightedEndpoint]> {
         self.backends.chunk_by(|a, b| a.distance == b.distance)
     }
 
-    fn next_trial(&self, backend: &Backend) -> Option<Instant> {
+    fn next_trial(&self, backend: &WeightedEndpoint) -> Option<Instant> {
         if !backend.endpoint.ejection.outlier.is_ejected() {
             return backend.next_connect_trial();
         }
@@ -122,7 +129,7 @@ impl Pool {
     /// Outliers past half of a tier's reachable backends stay in service, so bad answers never send
     /// traffic to another tier. The cap is applied here too because an outlier may have been ejected
     /// on another route, or before its peers left.
-    fn next_trials(&self) -> impl Iterator<Item = (&Backend, Option<Instant>)> {
+    fn next_trials(&self) -> impl Iterator<Item = (&WeightedEndpoint, Option<Instant>)> {
         self.tiers().flat_map(|tier| {
             let mut allowance = tier.iter().filter(|it| it.is_reachable()).count() / 2;
             tier.iter().map(move |backend| {
@@ -155,11 +162,11 @@ pub struct Picker<'a> {
 
 impl Picker<'_> {
     /// The less loaded of two weighted random backends.
-    pub fn pick<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
+    pub fn pick<'p>(&mut self, pool: &'p Pool) -> Option<&'p WeightedEndpoint> {
         let first = self.draw(pool)?;
         let second = self.draw(pool).unwrap_or(first);
         // Requests per unit of weight, cross-multiplied.
-        let load = |of: &Backend, other: &Backend| {
+        let load = |of: &WeightedEndpoint, other: &WeightedEndpoint| {
             of.endpoint.in_flight() as u64 * u64::from(other.weight)
         };
         Some(if load(second, first) < load(first, second) {
@@ -170,11 +177,11 @@ impl Picker<'_> {
     }
 
     /// Ejection only ranks a backend lower, so a pool whose backends are all ejected is still used.
-    pub fn doubt(&self, pool: &Pool, backend: &Backend) -> Doubt {
+    pub fn doubt(&self, pool: &Pool, backend: &WeightedEndpoint) -> Doubt {
         self.doubt_until(pool.next_trial(backend), backend)
     }
 
-    fn doubt_until(&self, next_trial: Option<Instant>, backend: &Backend) -> Doubt {
+    fn doubt_until(&self, next_trial: Option<Instant>, backend: &WeightedEndpoint) -> Doubt {
         Doubt {
             // A retry is no time for a trial.
             ejected: next_trial.is_some_and(|due| self.attempts.is_retry() || self.now < due),
@@ -183,7 +190,7 @@ impl Picker<'_> {
         }
     }
 
-    fn draw<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
+    fn draw<'p>(&mut self, pool: &'p Pool) -> Option<&'p WeightedEndpoint> {
         let point = self.rng.u64(..*pool.running_totals.last()?);
         let drawn = &pool.backends[pool.running_totals.partition_point(|total| *total <= point)];
         if self.allows(drawn)
@@ -196,7 +203,7 @@ impl Picker<'_> {
     }
 
     /// The slow way, for when the quick draw hit an unfit or cold backend. The odds are the same.
-    fn scan<'p>(&mut self, pool: &'p Pool) -> Option<&'p Backend> {
+    fn scan<'p>(&mut self, pool: &'p Pool) -> Option<&'p WeightedEndpoint> {
         let (mut chosen, mut least_doubt, mut total) = (None, None, 0.0);
         for (backend, next_trial) in pool.next_trials() {
             let doubt = self.doubt_until(next_trial, backend);
@@ -215,12 +222,12 @@ impl Picker<'_> {
         chosen
     }
 
-    fn allows(&self, backend: &Backend) -> bool {
+    fn allows(&self, backend: &WeightedEndpoint) -> bool {
         backend.endpoint.in_flight() < self.settings.max_requests.get()
             && !self.attempts.rules_out(&backend.endpoint)
     }
 
-    fn warmth(&self, backend: &Backend) -> f64 {
+    fn warmth(&self, backend: &WeightedEndpoint) -> f64 {
         match self.now.saturating_duration_since(backend.serving_since) {
             age if age >= self.settings.slow_start => 1.0,
             age => age.div_duration_f64(self.settings.slow_start).max(COLDEST),
@@ -238,7 +245,7 @@ mod tests {
     /// Each backend has a weight and an age in seconds at the time returned.
     fn pool(backends: &[(u32, u64)]) -> (Pool, Instant) {
         let now = Instant::now() + Duration::from_secs(100);
-        let backend = |(id, (weight, age)): (usize, &(u32, u64))| Backend {
+        let backend = |(id, (weight, age)): (usize, &(u32, u64))| WeightedEndpoint {
             endpoint: Endpoint::sample(id),
             weight: *weight,
             serving_since: now - Duration::from_secs(*age),

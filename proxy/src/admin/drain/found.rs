@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use tagway_config::{Drained, Matcher};
 use tagway_engine::routing::{Route, Table};
-use tagway_engine::upstream::Backend;
+use tagway_engine::upstream::WeightedEndpoint;
 
 use crate::admin::{Admin, ApiError};
 use crate::control::{Member, Service};
@@ -27,7 +27,7 @@ impl Found {
         let name = name.trim();
         let services = match service {
             Some(service) => vec![admin.service(service)?],
-            None => admin.published.load().services.values().cloned().collect(),
+            None => admin.snapshots.load().services.values().cloned().collect(),
         };
         let mut found: Vec<_> = services.iter().flat_map(|it| named(it, name)).collect();
         // An instance is a member once for each port that it serves on.
@@ -67,7 +67,7 @@ impl Found {
 
     /// A route that it serves, and that `drained` leaves with no instance that works.
     pub fn emptied_route<'t>(&self, table: &'t Table, drained: &Drained) -> Option<&'t Matcher> {
-        let member = |backend: &Backend| {
+        let member = |backend: &WeightedEndpoint| {
             let mut endpoints = self.service.endpoints();
             let (member, _) = endpoints.find(|(_, own)| Arc::ptr_eq(own, &backend.endpoint))?;
             Some(member)
@@ -77,7 +77,8 @@ impl Found {
             let pools = targets.flat_map(|target| target.weighted().map(|share| &share.pool));
             // Canaries never take more than their share, unless the route is theirs alone.
             let only_canaries = pools.clone().all(|pool| pool.name.is_canary());
-            let working = (pools.filter(|pool| only_canaries || !pool.name.is_canary()))
+            let working = pools
+                .filter(|pool| only_canaries || !pool.name.is_canary())
                 .flat_map(|pool| pool.backends())
                 .filter(|backend| !backend.endpoint.ejection.is_ejected())
                 .map(member);
@@ -121,7 +122,7 @@ fn named(service: &Arc<Service>, name: &str) -> Vec<Found> {
 
 /// One that has left the catalog, and still has requests.
 fn draining(admin: &Admin, services: &[Arc<Service>], name: &str) -> Option<Found> {
-    admin.published.drains.list().into_iter().find_map(|drain| {
+    admin.snapshots.drains.list().into_iter().find_map(|drain| {
         let key = &drain.endpoint.key;
         if key.id != name && key.address.to_string() != name {
             return None;

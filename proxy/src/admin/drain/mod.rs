@@ -96,7 +96,7 @@ pub async fn drain(
         // It has left, so there is nothing to store, and only its last requests to wait for.
         return Ok(Json(admin.drained_view(&found)));
     }
-    let snapshot = Arc::clone(&admin.published.load());
+    let snapshot = Arc::clone(&admin.snapshots.load());
     let add = |drained: &mut Drained| {
         let members = &found.service.members;
         let is_listed = |entry: &str| members.iter().any(|m| entry.starts_with(&m.instance.id));
@@ -187,7 +187,7 @@ impl Admin {
         let Found { service, id, node } = found;
         let listed = service.endpoints().filter(|(member, _)| found.is(member));
         let mut endpoints: Vec<_> = listed.map(|(_, endpoint)| endpoint.clone()).collect();
-        for left in self.published.drains.list() {
+        for left in self.snapshots.drains.list() {
             let is_new = !endpoints
                 .iter()
                 .any(|known| Arc::ptr_eq(known, &left.endpoint));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Query, State};
 use tagway_config::{Action, FilterRef, PoolRef};
-use tagway_engine::routing::{Request, Route, Target, Ticket, evades_a_guard};
+use tagway_engine::routing::{HashKey, Request, Route, Target, is_ambiguous_path};
 
 pub use views::ExplainView;
 
@@ -29,7 +29,7 @@ pub async fn explain(
     State(admin): Shared,
     Query(pairs): Query<Vec<(String, String)>>,
 ) -> Result<Json<ExplainView>, ApiError> {
-    let snapshot = admin.published.load();
+    let snapshot = admin.snapshots.load();
     let question = Question::new(
         pairs.into_iter().collect(),
         &admin.engine.listeners,
@@ -39,7 +39,9 @@ pub async fn explain(
     let request = question.request();
     let found = snapshot.table.lookup(&request);
     let route = found.as_ref().map(|found| found.route);
-    let near = (snapshot.table).near_misses(&request, route.map(|route| &route.key));
+    let near = snapshot
+        .table
+        .near_misses(&request, route.map(|route| &route.key));
     let near = near.into_iter().take(MAX_NEAR_MISSES);
     let of_listener = snapshot.config.listener_filters.get(request.listener);
     let mut view = ExplainView {
@@ -61,7 +63,7 @@ pub async fn explain(
     }
     if question.is_sent_to_https {
         view.outcome = "This listener redirects to HTTPS before any route is tried.".into();
-    } else if evades_a_guard(&snapshot.table, &request) {
+    } else if is_ambiguous_path(&snapshot.table, &request) {
         view.outcome =
             "Some servers would read this path as a guarded one, so the answer is 400.".into();
     } else if request.tcp && route.is_none() {
@@ -120,7 +122,9 @@ impl ExplainView {
     ) {
         for filter in filters {
             let view = FilterView::new(filter, from, &snapshot.config);
-            if !(self.filters.iter())
+            if !self
+                .filters
+                .iter()
                 .any(|known| (&known.name, &known.kind) == (&view.name, &view.kind))
             {
                 self.filters.push(view);
@@ -151,8 +155,8 @@ fn pin(pools: &mut [ShareView], targets: &[Arc<Target>], wanted: &PoolRef) {
 
 /// A request with no sticky key keeps the ticket that it drew.
 fn sticky_pool(route: &Route, request: &Request<'_>) -> Option<String> {
-    let target = route.target(request, Ticket(0));
-    let [a, b] = [0, 1].map(|drawn| Ticket(drawn).for_user(target.sticky.as_ref(), request));
+    let target = route.target(request, HashKey(0));
+    let [a, b] = [0, 1].map(|drawn| HashKey(drawn).for_user(target.sticky.as_ref(), request));
     let pool = target.pool(request, a).filter(|_| a.0 == b.0)?;
     Some(pool.name.to_string())
 }
@@ -171,7 +175,9 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
             serving,
         } = pool;
         match serving {
-            0 => format!("{percent}% finds no instance in {service}/{name}, and gets {empty}"),
+            0 => format!(
+                "{percent}% of requests get a {empty}, because the pool {service}/{name} has no instance that can serve them"
+            ),
             _ => format!("{percent}% goes to {service}/{name}"),
         }
     };
@@ -191,8 +197,9 @@ fn verdict(
     shares: &[ShareView],
 ) -> VerdictView {
     let pool = member.pool.to_string();
-    let has_share =
-        (shares.iter()).any(|s| s.service == *target.service && s.name == pool && s.percent > 0.0);
+    let has_share = shares
+        .iter()
+        .any(|s| s.service == *target.service && s.name == pool && s.percent > 0.0);
     let mut backends = target.shares.iter().flat_map(|share| share.pool.backends());
     let is_own = |endpoint| {
         member

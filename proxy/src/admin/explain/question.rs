@@ -155,15 +155,16 @@ impl Question {
 }
 
 fn parse_url(text: &str) -> Result<Uri, String> {
-    let has_scheme =
-        (text.split_once("://")).is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
+    let has_scheme = text
+        .split_once("://")
+        .is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
     let url = match text {
         "" => return Err("give a URL, as in url=shop.example.com/api".into()),
         _ if has_scheme => text.to_owned(),
         _ if text.starts_with(['/', ':']) => format!("any://localhost{text}"),
         _ => format!("any://{text}"),
     };
-    (url.parse())
+    url.parse()
         .map_err(|cause| format!("that is not a URL such as shop.example.com/api: {cause}"))
 }
 
@@ -186,7 +187,7 @@ fn listener_for<'l>(
 }
 
 fn header(line: &str) -> Result<(HeaderName, HeaderValue), String> {
-    (line.split_once(':'))
+    line.split_once(':')
         .and_then(|(name, value)| Some((name.trim().parse().ok()?, value.trim().parse().ok()?)))
         .ok_or("write a header as NAME:VALUE".into())
 }

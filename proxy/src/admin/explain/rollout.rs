@@ -8,8 +8,10 @@ use crate::control::{Member, Service, mark};
 /// For a member whose pool has a share of `target`.
 pub fn why_share(member: &Member, service: &Service, target: &Target) -> Option<String> {
     let rollout = service.policy.rollout.as_ref()?;
-    let is_compared =
-        (target.shares.iter()).any(|it| it.pool.name == member.pool && it.pool.arm.is_some());
+    let is_compared = target
+        .shares
+        .iter()
+        .any(|it| it.pool.name == member.pool && it.pool.cohort.is_some());
     (is_compared && rollout.members.contains(&mark(member))).then(|| {
         format!(
             "the rollout gives it {}% at step {} of {}",

@@ -112,7 +112,8 @@ pub async fn colors(
 ) -> Written {
     let given: BTreeMap<Role, Option<String>> = parse_body(&body)?;
     let known = admin.colors();
-    let colors = (given.into_iter())
+    let colors = given
+        .into_iter()
         .filter_map(|(role, color)| Some(known.base_pool(&color?).map(|pool| (role, pool))))
         .collect::<Result<_, _>>();
     let edit = Edit::Colors(colors.map_err(ApiError::invalid)?);
@@ -159,7 +160,7 @@ pub async fn rollback(
 
 impl Admin {
     pub(super) fn colors(&self) -> Colors {
-        self.published.load().config.routing.known.colors.clone()
+        self.snapshots.load().config.routing.known.colors.clone()
     }
 
     /// Answers once this replica routes by the new policy.
@@ -210,9 +211,9 @@ impl Admin {
         let written = Policy::read(keys, &before.policy, &self.colors()).0;
         let deadline = clock::now() + WAIT_FOR_EFFECT;
         loop {
-            let generation = self.published.load().generation;
+            let generation = self.snapshots.load().generation;
             let service = self.service(&before.name)?;
-            if *service.policy == written || !self.published.newer_than(generation, deadline).await
+            if *service.policy == written || !self.snapshots.newer_than(generation, deadline).await
             {
                 return Ok(service);
             }
@@ -222,7 +223,10 @@ impl Admin {
 
 /// The policy that a write left, as in `live=green last=blue (forced)`.
 fn describe(policy: &Policy, options: &Options) -> String {
-    let colors = (policy.colors.iter()).map(|(role, pool)| format!("{}={pool}", role.name()));
+    let colors = policy
+        .colors
+        .iter()
+        .map(|(role, pool)| format!("{}={pool}", role.name()));
     let split = policy.split.iter().map(|split| format!("split {split}"));
     let forced = options.force.then(|| "(forced)".to_owned());
     Vec::from_iter(colors.chain(split).chain(forced)).join(" ")

@@ -100,7 +100,10 @@ async fn load(feed: &Feed) -> anyhow::Result<Vec<Changes>> {
         }
         let unloaded: Vec<_> = feed.sources().into_iter().filter(|s| !s.loaded).collect();
         // Another datacenter that is out of reach is a problem in the report.
-        for status in (unloaded.iter()).filter(|s| s.source.remote_datacenter().is_none()) {
+        for status in unloaded
+            .iter()
+            .filter(|s| s.source.remote_datacenter().is_none())
+        {
             if let Some((cause, age)) = &status.failure
                 && *age >= FAILING_TOO_LONG
             {
@@ -108,7 +111,9 @@ async fn load(feed: &Feed) -> anyhow::Result<Vec<Changes>> {
             }
         }
         if began.elapsed() >= LOADING_TOO_LONG {
-            let late = (unloaded.first()).map_or("the instances' host names", |s| s.source.name());
+            let late = unloaded
+                .first()
+                .map_or("the instances' host names", |s| s.source.name());
             bail!("cannot read {late}: no full answer in {LOADING_TOO_LONG:?}");
         }
     }

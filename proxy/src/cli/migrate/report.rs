@@ -69,7 +69,11 @@ impl Report {
         }
         let mut problems = Vec::new();
         for problem in snapshot.clashes.values().cloned().chain(of_sources) {
-            match (problem.service.as_deref()).and_then(|name| services.get_mut(name)) {
+            match problem
+                .service
+                .as_deref()
+                .and_then(|name| services.get_mut(name))
+            {
                 Some(service) => drop(service.findings.insert(Finding::from(&problem))),
                 None => problems.push(problem),
             }
@@ -99,7 +103,10 @@ impl Report {
 fn flags(snapshot: &Snapshot) -> Vec<String> {
     let config = &snapshot.config;
     let members = || snapshot.services.values().flat_map(|s| &s.members);
-    let dialects: Vec<_> = (config.routing.dialects.iter())
+    let dialects: Vec<_> = config
+        .routing
+        .dialects
+        .iter()
         .filter(|dialect| {
             members().any(|member| {
                 let mut rules = member.routes.iter().flat_map(|r| &r.matcher.ranked);
@@ -110,7 +117,10 @@ fn flags(snapshot: &Snapshot) -> Vec<String> {
         .map(ToString::to_string)
         .collect();
     let tags = (!dialects.is_empty()).then(|| format!("--tags {}", dialects.join(",")));
-    let listeners = (config.startup.listeners.iter())
+    let listeners = config
+        .startup
+        .listeners
+        .iter()
         .map(|listener| format!("{} {}={}", listener.flag(), listener.name, listener.address));
     tags.into_iter().chain(listeners).collect()
 }

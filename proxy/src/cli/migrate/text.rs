@@ -13,12 +13,20 @@ pub fn render(report: &Report) -> String {
     if services == 0 {
         lines.push("  No service has tags that tagway reads: check --tags, their prefix, and what the token may read.".into());
     }
-    let counts = (summary.findings.iter()).map(|(kind, count)| format!("{kind}: {count}"));
+    let counts = summary
+        .findings
+        .iter()
+        .map(|(kind, count)| format!("{kind}: {count}"));
     lines.push(match counts.collect::<Vec<_>>().join(", ") {
         none if none.is_empty() => "  Nothing is refused, unsupported or different.".into(),
         counts => format!("  {counts}"),
     });
-    lines.extend((report.problems.iter()).map(|problem| format!("  {}: {problem}", problem.kind)));
+    lines.extend(
+        report
+            .problems
+            .iter()
+            .map(|problem| format!("  {}: {problem}", problem.kind)),
+    );
     lines.push(format!(
         "  To cut over, run with: {}",
         report.flags.join(" ")
@@ -40,7 +48,12 @@ fn service(service: &ServiceReport) -> Vec<String> {
         true => lines.push("  No routes.".into()),
         false => lines.extend(indented("  ", &route_table(&service.routes))),
     }
-    lines.extend((service.findings.iter()).map(|f| format!("  {}: {}", f.kind, f.message)));
+    lines.extend(
+        service
+            .findings
+            .iter()
+            .map(|f| format!("  {}: {}", f.kind, f.message)),
+    );
     for Translation { instances, native } in &service.native {
         lines.push(match instances.as_slice() {
             all if all.len() == service.instances => "  As native tags:".into(),
@@ -61,5 +74,6 @@ fn service(service: &ServiceReport) -> Vec<String> {
 }
 
 fn indented(margin: &str, text: &str) -> impl Iterator<Item = String> {
-    (text.lines()).map(move |line| format!("{margin}{line}").trim_end().to_owned())
+    text.lines()
+        .map(move |line| format!("{margin}{line}").trim_end().to_owned())
 }

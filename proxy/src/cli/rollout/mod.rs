@@ -110,8 +110,14 @@ impl StartArgs {
     async fn run(self) -> anyhow::Result<()> {
         let mut words = self.plan;
         words.extend(self.steps);
-        words.extend((self.interval).map(|span| format!("interval={}ms", span.as_millis())));
-        words.extend((self.min_requests).map(|count| format!("min-requests={count}")));
+        words.extend(
+            self.interval
+                .map(|span| format!("interval={}ms", span.as_millis())),
+        );
+        words.extend(
+            self.min_requests
+                .map(|count| format!("min-requests={count}")),
+        );
         words.extend(self.confirm.then(|| "confirm=true".into()));
         let order = json!({"action": "start", "plan": words.join(" "), "stage": self.stage});
         let rollout = self.target.order(order).await?;
@@ -132,7 +138,8 @@ impl ServiceArgs {
     }
 
     fn request(&self, method: Method) -> anyhow::Result<RequestBuilder> {
-        (self.client).request(method, &["v1", "services", &self.service, "rollout"])
+        self.client
+            .request(method, &["v1", "services", &self.service, "rollout"])
     }
 
     async fn show(&self, rollout: RolloutView, watch: bool) -> anyhow::Result<()> {
@@ -143,7 +150,8 @@ impl ServiceArgs {
     }
 
     fn print(&self, rollout: &RolloutView) -> anyhow::Result<()> {
-        (self.client).print_body(&serde_json::to_string(rollout)?, |it| text::report(&it))
+        self.client
+            .print_body(&serde_json::to_string(rollout)?, |it| text::report(&it))
     }
 }
 

@@ -14,7 +14,7 @@ const POLL_PAUSE: Duration = Duration::from_millis(250);
 
 impl ServiceArgs {
     pub(super) async fn watch(&self, mut rollout: RolloutView) -> anyhow::Result<()> {
-        let progress = (std::io::stdout().is_terminal()).then(|| Progress::start(""));
+        let progress = std::io::stdout().is_terminal().then(|| Progress::start(""));
         let (started, mut told) = (rollout.started.clone(), Told::default());
         while rollout.live && !rollout.held {
             match &progress {

@@ -95,7 +95,7 @@ fn a_new_version_that_overflows_the_budget_waits_for_the_old_to_leave() {
     };
     let mut world = World::new(BOTH);
     world.set("a", &[version(1, 32), version(2, 40)]);
-    assert!(world.problems().iter().any(|kind| *kind == "bad-tag"));
+    assert!(world.problems().contains(&"bad-tag"));
     for n in 0..20 {
         assert_eq!(world.answers(&format!("a.com/r{n}/x")), "#1");
     }

@@ -1,6 +1,6 @@
 //! A guarded route beside routes of other dialects.
 
-use tagway_engine::routing::evades_a_guard;
+use tagway_engine::routing::is_ambiguous_path;
 
 use super::*;
 
@@ -159,7 +159,7 @@ fn of_two_guarded_routes_the_narrower_wins_or_else_both_guards_hold() {
     assert_eq!(["a.com/private", "a.com/"].map(has_office), [true, false]);
     let headers = tagway_wire::Headers::default();
     let disguised = Request::sample("a.com", "/x/..%2fprivate", &headers);
-    assert!(evades_a_guard(&crossing.snapshot.table, &disguised));
+    assert!(is_ambiguous_path(&crossing.snapshot.table, &disguised));
 
     let plugin = open("PathPrefix(`/private`)") + ";traefik.http.routers.r.middlewares=none";
     let shut = world("", &plugin, "route=a.com deny=10.0.0.1");

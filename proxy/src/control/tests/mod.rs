@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use tagway_config::{Action, Config, Overrides};
 use tagway_discovery::{Changes, Health, Instance, Placement, Source, Usage};
-use tagway_engine::routing::{Dispatch, Request, Ticket, dispatch};
+use tagway_engine::routing::{Dispatch, HashKey, Request, dispatch};
 use tagway_engine::upstream::{Attempts, Picker};
 
 use super::Snapshot;
@@ -103,7 +103,7 @@ impl World {
         self.snapshot = self.model.rebuild(self.now).snapshot;
     }
 
-    fn send(&self, url: &str, ticket: u64) -> Option<Dispatch> {
+    fn send(&self, url: &str, hash_key: u64) -> Option<Dispatch> {
         let (host, path) = url.split_at(url.find('/').unwrap());
         let headers = tagway_wire::Headers::default();
         let request = Request::sample(host, path, &headers);
@@ -111,16 +111,22 @@ impl World {
             attempts: &Attempts::default(),
             settings: &self.snapshot.config.upstream,
             now: self.now,
-            rng: fastrand::Rng::with_seed(ticket),
+            rng: fastrand::Rng::with_seed(hash_key),
         };
-        dispatch(&self.snapshot.table, &request, None, Ticket(ticket), picker)
+        dispatch(
+            &self.snapshot.table,
+            &request,
+            None,
+            HashKey(hash_key),
+            picker,
+        )
     }
 
     /// Who answers, each with a percentage to the nearest ten unless it is everything.
     pub fn answers(&self, url: &str) -> String {
         let mut counts = BTreeMap::<String, u32>::new();
-        for ticket in 0..1000 {
-            let answer = match self.send(url, ticket) {
+        for hash_key in 0..1000 {
+            let answer = match self.send(url, hash_key) {
                 None => "404".into(),
                 Some(Dispatch {
                     instance: Ok(picked),

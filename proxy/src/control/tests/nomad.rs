@@ -37,7 +37,9 @@ fn a_route_waits_briefly_for_the_tags_of_a_promoted_canary() {
             canary.placement = placement;
             let others = others.iter().map(|text| instance("shop", text));
             let (key, mut changes) = (("shop".into(), Source::Consul), Changes::default());
-            (changes.instances).insert(key, others.chain([canary]).collect());
+            changes
+                .instances
+                .insert(key, others.chain([canary]).collect());
             world.model.apply(changes);
             world.wait(0);
             world.answers("a.com/")

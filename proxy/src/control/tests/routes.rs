@@ -204,7 +204,7 @@ fn a_guard_that_covers_a_canarys_route_binds_those_who_share_it() {
     let mut world = World::new("[[clash]]\nmatch = '/a'\nshare = true");
     world.set("a", &["1 route=/ allow=::1", "2 canary;route=/a"]);
     world.set("b", &["3 route=/a"]);
-    for ticket in 0..20 {
-        assert_ne!(world.send("/a", ticket).unwrap().filters().count(), 0);
+    for hash_key in 0..20 {
+        assert_ne!(world.send("/a", hash_key).unwrap().filters().count(), 0);
     }
 }

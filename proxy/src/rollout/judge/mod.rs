@@ -15,7 +15,7 @@ use tagway_config::Tolerance;
 
 use super::Period;
 use sequential::{Proof, Sample, Stratum, worse_since};
-use tagway_engine::telemetry::Tally;
+use tagway_engine::telemetry::CohortCounts;
 
 const OF_ERRORS: Proof = Proof {
     level: 0.005,
@@ -120,14 +120,16 @@ fn damning(
     periods: &[Period],
     stratum: impl Fn(&Period) -> Stratum,
     proof: Proof,
-) -> Option<[Tally; 2]> {
+) -> Option<[CohortCounts; 2]> {
     let strata: Vec<_> = periods.iter().map(stratum).collect();
     let since = worse_since(&strata, proof)?;
-    let add = |[ours, theirs]: [Tally; 2], it: &Period| [ours + it.candidate, theirs + it.baseline];
+    let add = |[ours, theirs]: [CohortCounts; 2], it: &Period| {
+        [ours + it.candidate, theirs + it.baseline]
+    };
     Some(periods[since..].iter().fold(Default::default(), add))
 }
 
-fn errors(tally: &Tally) -> Sample {
+fn errors(tally: &CohortCounts) -> Sample {
     Sample {
         hits: tally.errors.min(tally.attempts) as f64,
         of: tally.attempts as f64,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tagway_config::{Rollout, RolloutPlan};
-use tagway_engine::telemetry::{Durations, Histogram, Tally};
+use tagway_engine::telemetry::{CohortCounts, Durations, Histogram};
 
 use super::condemn;
 use crate::rollout::{Period, course};
@@ -68,7 +68,7 @@ impl Backend {
     }
 
     /// Arrivals are Poisson, so each kind of outcome can be drawn by itself.
-    fn serve(&self, expected: f64, is_out: bool, tally: &mut Tally, rng: &mut Rng) {
+    fn serve(&self, expected: f64, is_out: bool, tally: &mut CohortCounts, rng: &mut Rng) {
         let error_rate = match is_out {
             true => OUTAGE_ERRORS,
             false => self.error_rate,
@@ -142,8 +142,10 @@ impl Scenario {
                 let is_out = matches!(self.canary, Canary::InSharedOutage) && OUTAGE.contains(&now);
                 let (period, requests) = (&mut periods[step], rate * pause);
                 let (ours, theirs) = (requests * share, requests * (1.0 - share));
-                (self.candidate).serve(ours, is_out, &mut period.candidate, rng);
-                (self.baseline).serve(theirs, is_out, &mut period.baseline, rng);
+                self.candidate
+                    .serve(ours, is_out, &mut period.candidate, rng);
+                self.baseline
+                    .serve(theirs, is_out, &mut period.baseline, rng);
                 (age, now) = (age + pause, now + pause);
                 if condemn(&periods, &rollout.plan.tolerance).is_some() {
                     return Some(periods);

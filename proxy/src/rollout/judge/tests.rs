@@ -3,29 +3,29 @@ use tagway_engine::telemetry::Histogram;
 
 use super::*;
 
-fn failing(errors: u64, attempts: u64) -> Tally {
-    Tally {
+fn failing(errors: u64, attempts: u64) -> CohortCounts {
+    CohortCounts {
         attempts,
         errors,
-        ..Tally::default()
+        ..CohortCounts::default()
     }
 }
 
 /// From pairs of a count and a latency in microseconds.
-fn taking(groups: &[(u64, u64)]) -> Tally {
+fn taking(groups: &[(u64, u64)]) -> CohortCounts {
     let histogram = Histogram::default();
     for (count, micros) in groups {
         (0..*count).for_each(|_| histogram.record(Duration::from_micros(*micros)));
     }
     let latency = histogram.read().unwrap();
-    Tally {
+    CohortCounts {
         latency,
         ..failing(0, latency.count())
     }
 }
 
-fn verdict_under(plan: &str, steps: &[(Tally, Tally)]) -> Option<String> {
-    let period = |&(candidate, baseline): &(Tally, Tally)| Period {
+fn verdict_under(plan: &str, steps: &[(CohortCounts, CohortCounts)]) -> Option<String> {
+    let period = |&(candidate, baseline): &(CohortCounts, CohortCounts)| Period {
         candidate,
         baseline,
     };
@@ -33,7 +33,7 @@ fn verdict_under(plan: &str, steps: &[(Tally, Tally)]) -> Option<String> {
     condemn(&periods, &plan.parse::<RolloutPlan>().unwrap().tolerance)
 }
 
-fn verdict(steps: &[(Tally, Tally)]) -> Option<String> {
+fn verdict(steps: &[(CohortCounts, CohortCounts)]) -> Option<String> {
     verdict_under("", steps)
 }
 
@@ -117,7 +117,7 @@ fn latency_within_the_tolerance_or_the_floor_or_from_a_short_stall_is_let_pass()
 #[test]
 fn a_baseline_that_fails_fast_does_not_condemn_its_cure() {
     for errors in [400, 900, 1_000] {
-        let broken = Tally {
+        let broken = CohortCounts {
             errors,
             ..taking(&[(errors, 500), (1_000 - errors, 45_000)])
         };

@@ -141,7 +141,8 @@ impl Socket {
 
     pub(super) async fn head(&mut self) -> Option<Head> {
         let line = self.line().await.ok()?;
-        let start = (line.strip_prefix("HTTP/1.1 "))
+        let start = line
+            .strip_prefix("HTTP/1.1 ")
             .or(line.strip_suffix(" HTTP/1.1"))
             .unwrap_or_else(|| panic!("not the start of a message: {line:?}"));
         let head = self.fields(start).await.ok()?;

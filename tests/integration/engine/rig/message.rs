@@ -52,7 +52,9 @@ impl Head {
 
     /// Whether `item` is in the comma-separated values of the field `name`.
     pub fn lists(&self, name: &str, item: &str) -> bool {
-        (self.fields.iter().filter(|(known, _)| known == name))
+        self.fields
+            .iter()
+            .filter(|(known, _)| known == name)
             .flat_map(|(_, value)| value.split(','))
             .any(|listed| listed.trim().eq_ignore_ascii_case(item))
     }

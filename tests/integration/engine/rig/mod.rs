@@ -137,7 +137,9 @@ impl Rig {
         soon(&what, eventually(&what, is_written)).await;
         let log = read();
         assert_eq!(log.lines().count(), count, "{log}");
-        (log.lines().map(|line| serde_json::from_str(line).unwrap())).collect()
+        log.lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     /// Asserts that the access log and the metrics hold requests with these statuses, and no other.

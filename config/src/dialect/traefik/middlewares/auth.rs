@@ -47,7 +47,10 @@ pub fn basic(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
         );
     }
     let realm = fields.parsed("realm", "text for a header", header_text)?;
-    let realm = (realm.unwrap_or("traefik").replace('\\', r"\\")).replace('"', "\\\"");
+    let realm = realm
+        .unwrap_or("traefik")
+        .replace('\\', r"\\")
+        .replace('"', "\\\"");
     Ok(vec![FilterSpec::Login(Login {
         users,
         challenge: format!("Basic realm=\"{realm}\""),
@@ -80,7 +83,8 @@ pub fn forward(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
         fields.differs("a refusal's body may have 64 KiB, whatever `maxresponsebodysize` says");
     }
     // Traefik matches names as `X-Auth-User`, and ours are in lower case.
-    let copy_matching = (fields.text("authresponseheadersregex"))
+    let copy_matching = fields
+        .text("authresponseheadersregex")
         .map(|text| fields.compile("authresponseheadersregex", &format!("(?i){text}")));
     let cookies = fields.list("addauthcookiestoresponse");
     let sign_in = fields.parsed("authsigninurl", "a URL", header_text)?;

@@ -17,7 +17,9 @@ pub fn sticky(service: &str, tags: &BTreeMap<String, String>) -> Result<FilterSp
     if !fields.flag_or("", true)? {
         return Err(fields.fault("", "is off"));
     }
-    let cookie = (fields.text("name")).map_or_else(|| default_name(service), as_token);
+    let cookie = fields
+        .text("name")
+        .map_or_else(|| default_name(service), as_token);
     let mut attribute = |field| {
         let is_plain = |byte: u8| byte.is_ascii_graphic() && byte != b';';
         fields.parsed(field, "plain text with no `;`", |text| {

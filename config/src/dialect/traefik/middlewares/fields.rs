@@ -60,7 +60,8 @@ impl<'a> Fields<'a> {
     }
 
     pub fn required(&mut self, field: &str) -> Result<&'a str, String> {
-        (self.text(field)).ok_or_else(|| self.fault(field, "is missing"))
+        self.text(field)
+            .ok_or_else(|| self.fault(field, "is missing"))
     }
 
     pub fn parsed<T>(
@@ -90,7 +91,9 @@ impl<'a> Fields<'a> {
     /// A bare number is seconds.
     pub fn duration(&mut self, field: &str) -> Result<Option<Duration>, String> {
         self.parsed(field, "a duration, like 30s", |text| {
-            (parse_duration(text).or_else(|_| parse_duration(&format!("{text}s")))).ok()
+            parse_duration(text)
+                .or_else(|_| parse_duration(&format!("{text}s")))
+                .ok()
         })
     }
 
@@ -101,7 +104,8 @@ impl<'a> Fields<'a> {
             rest.strip_suffix(']')?.parse().ok()
         };
         let mut items = BTreeMap::new();
-        (self.unread).retain(|key, value| index(key).map(|at| items.insert(at, *value)).is_none());
+        self.unread
+            .retain(|key, value| index(key).map(|at| items.insert(at, *value)).is_none());
         let listed = split_list(self.text(field).unwrap_or_default());
         let indexed = items.into_values().filter(|item| !item.is_empty());
         listed.chain(indexed).collect()
@@ -111,7 +115,9 @@ impl<'a> Fields<'a> {
     pub fn table(&mut self, field: &str) -> Vec<(&'a str, &'a str)> {
         let mut entries = Vec::new();
         self.unread.retain(|key, value| {
-            let name = (key.strip_prefix(field)).and_then(|rest| rest.strip_prefix('.'));
+            let name = key
+                .strip_prefix(field)
+                .and_then(|rest| rest.strip_prefix('.'));
             entries.extend(name.map(|name| (name, *value)));
             name.is_none()
         });
@@ -130,7 +136,9 @@ impl<'a> Fields<'a> {
     pub fn networks(&mut self, field: &str) -> Result<Option<Networks>, String> {
         let items = self.list(field);
         let networks = (!items.is_empty()).then(|| Networks::parse(items.into_iter()));
-        (networks.transpose()).map_err(|_| self.fault(field, "must list networks, like 10.0.0.0/8"))
+        networks
+            .transpose()
+            .map_err(|_| self.fault(field, "must list networks, like 10.0.0.0/8"))
     }
 
     pub fn compile(&self, field: &str, text: &str) -> Result<Pattern, String> {

@@ -78,7 +78,9 @@ fn edits(request: HeaderEdits, response: HeaderEdits) -> Option<FilterSpec> {
 }
 
 fn set(edits: &mut HeaderEdits, name: &'static str, value: Option<HeaderValue>) {
-    (edits.0).extend(value.map(|value| (HeaderName::from_static(name), Some(value))));
+    edits
+        .0
+        .extend(value.map(|value| (HeaderName::from_static(name), Some(value))));
 }
 
 fn checked(fields: &Fields<'_>, field: &str, text: &str) -> Result<Option<HeaderValue>, String> {
@@ -116,13 +118,17 @@ fn custom(fields: &mut Fields<'_>, table: &str) -> Result<HeaderEdits, String> {
 fn security(fields: &mut Fields<'_>) -> Result<HeaderEdits, String> {
     let mut edits = HeaderEdits::default();
     for (field, flag, standard, name) in SECURITY_FLAGS {
-        let standard = (fields.flag(flag)?).then(|| HeaderValue::from_static(standard));
+        let standard = fields
+            .flag(flag)?
+            .then(|| HeaderValue::from_static(standard));
         set(&mut edits, name, value(fields, field)?.or(standard));
     }
     for (field, name) in SECURITY_VALUES {
         set(&mut edits, name, value(fields, field)?);
     }
-    let nosniff = (fields.flag("contenttypenosniff")?).then(|| HeaderValue::from_static("nosniff"));
+    let nosniff = fields
+        .flag("contenttypenosniff")?
+        .then(|| HeaderValue::from_static("nosniff"));
     set(&mut edits, "x-content-type-options", nosniff);
     Ok(edits)
 }
@@ -186,7 +192,9 @@ fn cors(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> {
     };
     let credentials = (
         header::ACCESS_CONTROL_ALLOW_CREDENTIALS,
-        (fields.flag("accesscontrolallowcredentials")?).then(|| HeaderValue::from_static("true")),
+        fields
+            .flag("accesscontrolallowcredentials")?
+            .then(|| HeaderValue::from_static("true")),
     );
     let mut origins = fields.list("accesscontrolalloworiginlist");
     // The name that early releases of version 2 had for it.
@@ -218,6 +226,8 @@ fn cors(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> {
     if lists == CorsLists::default() && max_age == 0 {
         return Ok(None);
     }
-    (lists.on_preflight).push((header::ACCESS_CONTROL_MAX_AGE, max_age.into()));
+    lists
+        .on_preflight
+        .push((header::ACCESS_CONTROL_MAX_AGE, max_age.into()));
     Ok(Some(FilterSpec::CorsLists(lists)))
 }

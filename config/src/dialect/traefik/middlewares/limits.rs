@@ -18,7 +18,9 @@ fn ip_strategy(fields: &mut Fields<'_>, at: &str) -> Result<Option<ClientKey>, S
     let depth = fields.number::<isize>(&format!("{at}.depth"))?;
     let excluded = fields.networks(&format!("{at}.excludedips"))?;
     let hop = depth.and_then(|depth| NonZeroUsize::new(depth.try_into().ok()?));
-    let key = (hop.map(ClientKey::Hop)).or(excluded.map(ClientKey::LastHopOutside));
+    let key = hop
+        .map(ClientKey::Hop)
+        .or(excluded.map(ClientKey::LastHopOutside));
     Ok(key.or((is_named || depth.is_some()).then_some(ClientKey::Peer)))
 }
 
@@ -29,8 +31,12 @@ fn criterion(fields: &mut Fields<'_>, default: ClientKey) -> Result<ClientKey, S
     }
     let keys = [
         ip_strategy(fields, "sourcecriterion.ipstrategy")?,
-        (fields.header("sourcecriterion.requestheadername")?).map(ClientKey::Header),
-        (fields.flag("sourcecriterion.requesthost")?).then_some(ClientKey::Host),
+        fields
+            .header("sourcecriterion.requestheadername")?
+            .map(ClientKey::Header),
+        fields
+            .flag("sourcecriterion.requesthost")?
+            .then_some(ClientKey::Host),
     ];
     let mut keys = keys.into_iter().flatten();
     match (keys.next(), keys.next()) {
@@ -54,7 +60,9 @@ pub fn allow_list(fields: &mut Fields<'_>) -> Filters {
 
 pub fn rate(fields: &mut Fields<'_>) -> Filters {
     let key = criterion(fields, ClientKey::Peer)?;
-    let period = (fields.duration("period")?).filter(|period| !period.is_zero());
+    let period = fields
+        .duration("period")?
+        .filter(|period| !period.is_zero());
     let burst = fields.number("burst")?.and_then(NonZeroU32::new);
     if !fields.table("redis").is_empty() {
         fields.ignore("redis", "each tagway counts for itself");

@@ -101,7 +101,10 @@ pub(super) fn compile(
     tags: &BTreeMap<String, String>,
     supplies: &Supplies<'_>,
 ) -> Result<Middleware, Fault> {
-    let kinds: BTreeSet<&str> = (tags.keys().filter_map(|key| key.split('.').next())).collect();
+    let kinds: BTreeSet<&str> = tags
+        .keys()
+        .filter_map(|key| key.split('.').next())
+        .collect();
     let is_harmless = |kind: &&str| OTHERS.iter().any(|(known, _)| known == kind);
     let is_guard = !kinds.iter().all(is_harmless);
     let fault = |cause| Fault {
@@ -114,14 +117,15 @@ pub(super) fn compile(
         return Err(fault(format!("a middleware has one type, not [{kinds}]")));
     };
     let mut readers = GUARDS.iter().chain(&OTHERS);
-    let (_, read) =
-        (readers.find(|(known, _)| *known == kind)).ok_or_else(|| fault(not_supported(kind)))?;
+    let (_, read) = readers
+        .find(|(known, _)| *known == kind)
+        .ok_or_else(|| fault(not_supported(kind)))?;
     let mut fields = Fields::of(kind, tags, supplies);
     let filters = read(&mut fields).map_err(fault)?;
     for key in fields.take_rest() {
         match is_guard {
             true => return Err(fault(format!("{key} is not supported"))),
-            false => (fields.unsupported).push(format!("{key} is not supported")),
+            false => fields.unsupported.push(format!("{key} is not supported")),
         }
     }
     Ok(Middleware {

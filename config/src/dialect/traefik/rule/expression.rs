@@ -107,7 +107,9 @@ impl Parser<'_> {
     }
 
     fn name(&mut self) -> Result<&'static str, String> {
-        let rest = (self.rest).trim_start_matches(|c: char| c.is_ascii_alphanumeric());
+        let rest = self
+            .rest
+            .trim_start_matches(|c: char| c.is_ascii_alphanumeric());
         let word = &self.rest[..self.rest.len() - rest.len()];
         if word.is_empty() {
             return Err(self.expected("a matcher"));
@@ -116,15 +118,23 @@ impl Parser<'_> {
         // Traefik also knows each name in lower case, in upper case, and with one capital.
         let after_capital = word.strip_prefix(|c: char| c.is_ascii_uppercase());
         let plain = word == word.to_ascii_uppercase()
-            || !(after_capital.unwrap_or(word)).contains(|c: char| c.is_ascii_uppercase());
+            || !after_capital
+                .unwrap_or(word)
+                .contains(|c: char| c.is_ascii_uppercase());
         let is_meant = |name: &&str| *name == word || (plain && name.eq_ignore_ascii_case(word));
-        (self.names.iter().copied().find(is_meant))
+        self.names
+            .iter()
+            .copied()
+            .find(is_meant)
             .ok_or_else(|| unknown("matcher", word, self.names))
     }
 
     fn string(&mut self) -> Result<String, String> {
         if self.take("`") {
-            let (raw, rest) = (self.rest.split_once('`')).ok_or("a backtick is not closed")?;
+            let (raw, rest) = self
+                .rest
+                .split_once('`')
+                .ok_or("a backtick is not closed")?;
             self.rest = rest;
             return Ok(raw.replace('\r', ""));
         }
@@ -133,7 +143,10 @@ impl Parser<'_> {
         }
         let mut bytes = Vec::new();
         loop {
-            let end = (self.rest.find(['"', '\\'])).ok_or("a double quote is not closed")?;
+            let end = self
+                .rest
+                .find(['"', '\\'])
+                .ok_or("a double quote is not closed")?;
             let (plain, marked) = self.rest.split_at(end);
             bytes.extend(plain.bytes());
             self.rest = &marked[1..];
@@ -154,7 +167,9 @@ impl Parser<'_> {
     }
 
     fn require(&mut self, token: &str) -> Result<(), String> {
-        (self.take(token).then_some(())).ok_or_else(|| self.expected(token))
+        self.take(token)
+            .then_some(())
+            .ok_or_else(|| self.expected(token))
     }
 
     /// Gives a position and no quotation, since a rule may test a header for a secret.

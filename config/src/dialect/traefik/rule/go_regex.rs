@@ -194,7 +194,9 @@ impl<'a> Reader<'a> {
 
     fn item(&mut self) -> Result<Item, String> {
         match self.next() {
-            Some('\\') => (self.escape()).ok_or_else(|| invalid("Go knows no such escape")),
+            Some('\\') => self
+                .escape()
+                .ok_or_else(|| invalid("Go knows no such escape")),
             Some(c) => Ok(Item::Char(c)),
             None => Err(invalid("a [ is not closed")),
         }
@@ -203,7 +205,11 @@ impl<'a> Reader<'a> {
     /// What follows a backslash.
     fn escape(&mut self) -> Option<Item> {
         let coded = |digits, radix| char::from_u32(u32::from_str_radix(digits, radix).ok()?);
-        let octal = (self.0.bytes().take(3)).take_while(|digit| (b'0'..=b'7').contains(digit));
+        let octal = self
+            .0
+            .bytes()
+            .take(3)
+            .take_while(|digit| (b'0'..=b'7').contains(digit));
         let octal = octal.count();
         // A lone digit would be a back-reference.
         if octal > 1 || self.0.starts_with('0') {

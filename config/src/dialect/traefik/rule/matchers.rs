@@ -167,7 +167,9 @@ fn literal_path(path: &str, test: fn(String) -> Text) -> Result<Rule, String> {
 }
 
 pub(super) fn absolute(path: &str) -> Result<&str, String> {
-    (path.starts_with('/').then_some(path)).ok_or_else(|| "a path must start with /".into())
+    path.starts_with('/')
+        .then_some(path)
+        .ok_or_else(|| "a path must start with /".into())
 }
 
 fn header(name: &str, value: Text) -> Rule {
@@ -176,7 +178,9 @@ fn header(name: &str, value: Text) -> Rule {
 
 fn headers(values: &[&str], test: impl Fn(&str) -> Result<Text, String>) -> Result<Rule, String> {
     let last_of_each: BTreeMap<_, _> = pairs(values)?.iter().map(|&[k, v]| (k, v)).collect();
-    all((last_of_each.into_iter()).map(|(name, value)| Ok(header(name, test(value)?))))
+    all(last_of_each
+        .into_iter()
+        .map(|(name, value)| Ok(header(name, test(value)?))))
 }
 
 fn query(name: &str, value: &str, patterns: &PatternCompiler<'_>) -> Result<Rule, String> {

@@ -36,7 +36,9 @@ struct Selection<'a> {
 impl<'a> Selection<'a> {
     fn of(expression: &'a Expression) -> Result<Self, String> {
         let combine = |parts: &'a [Expression], join: fn(Self, Self) -> Option<Self>| {
-            let joined = (parts.iter().map(Self::of))
+            let joined = parts
+                .iter()
+                .map(Self::of)
                 .reduce(|a, b| join(a?, b?).ok_or_else(|| TOO_INVOLVED.to_owned()));
             joined.unwrap_or(Ok(Self::default()))
         };

@@ -36,14 +36,18 @@ pub(in crate::dialect::traefik) fn parse_v1(
     let mut frontend = Frontend::default();
     let mut value_count = 0;
     for term in text.split(';').filter(|term| !term.trim().is_empty()) {
-        let (name, list) = (term.split_once(':'))
+        let (name, list) = term
+            .split_once(':')
             .ok_or("write each part of a v1 rule as Name:value, as in Host:example.com")?;
-        let name = (NAMES.iter())
+        let name = NAMES
+            .iter()
             .find(|known| known.eq_ignore_ascii_case(name.trim()))
             .ok_or_else(|| unknown("matcher", name.trim(), NAMES))?;
         value_count += split_list(list).count();
         check_value_count(value_count)?;
-        (frontend.add(name, list, patterns)).map_err(|cause| format!("{name}: {cause}"))?;
+        frontend
+            .add(name, list, patterns)
+            .map_err(|cause| format!("{name}: {cause}"))?;
     }
     if value_count == 0 {
         return Err("the rule is empty".into());
@@ -102,8 +106,9 @@ impl Frontend {
             let prefixes = values.into_iter().map(encode_path);
             self.strip = Some(PathEdit::StripPrefix(prefixes.collect()));
         } else if name.ends_with("StripRegex") {
-            let prefixes =
-                (values.iter()).map(|path| template::pattern(path, Part::PathPrefix, patterns));
+            let prefixes = values
+                .iter()
+                .map(|path| template::pattern(path, Part::PathPrefix, patterns));
             self.strip_pattern = Some(PathEdit::StripPattern(prefixes.collect::<Result<_, _>>()?));
         }
         Ok(())

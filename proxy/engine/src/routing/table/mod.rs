@@ -65,7 +65,9 @@ impl Table {
     fn find_native(&self, request: &Request<'_>, path: &str) -> Option<&Arc<Route>> {
         let ends_a_segment = |rest: &str| rest.is_empty() || rest.starts_with('/');
         of_host(&self.hosts, request.host).find_map(|paths| {
-            (paths.along(path, ends_a_segment)).find_map(|routes| first_fit(routes, request))
+            paths
+                .along(path, ends_a_segment)
+                .find_map(|routes| first_fit(routes, request))
         })
     }
 
@@ -100,15 +102,23 @@ impl Table {
 
     /// Whether the choice between the listener's TCP routes depends on SNI.
     pub fn has_tcp_names(&self, listener: &str) -> bool {
-        (self.tcp.get(listener)).is_some_and(|routes| routes.keys().any(|host| !host.is_empty()))
+        self.tcp
+            .get(listener)
+            .is_some_and(|routes| routes.keys().any(|host| !host.is_empty()))
     }
 
     /// On a TLS listener, a TCP route takes a name only if no HTTP route names it as closely.
     /// `None` if no route of either kind covers the name.
     pub fn passes_through(&self, listener: &str, host: &str) -> Option<bool> {
         let has_http = |suffix: &str| {
-            let paths = (self.hosts.get(suffix).into_iter()).chain(self.ranked.get(suffix));
-            (paths.flat_map(|paths| paths.routes())).any(|route| *route.key.listener == *listener)
+            let paths = self
+                .hosts
+                .get(suffix)
+                .into_iter()
+                .chain(self.ranked.get(suffix));
+            paths
+                .flat_map(|paths| paths.routes())
+                .any(|route| *route.key.listener == *listener)
         };
         let tcp = self.tcp.get(listener);
         let has_tcp = |suffix: &str| tcp.is_some_and(|routes| routes.contains_key(suffix));
@@ -140,7 +150,8 @@ impl Table {
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
         let http = self.hosts.values().chain(self.ranked.values());
-        (http.flat_map(|paths| paths.routes())).chain(self.tcp_routes())
+        http.flat_map(|paths| paths.routes())
+            .chain(self.tcp_routes())
     }
 
     fn tcp_routes(&self) -> impl Iterator<Item = &Arc<Route>> {
@@ -207,7 +218,9 @@ impl RouteKey {
         let Matcher {
             host, path, ranked, ..
         } = &self.matcher;
-        let path_len = (ranked.as_ref()).map_or(path.len(), |ranked| ranked.rule.path_len());
+        let path_len = ranked
+            .as_ref()
+            .map_or(path.len(), |ranked| ranked.rule.path_len());
         (host.is_exact(), host.suffix().len(), path_len)
     }
 }

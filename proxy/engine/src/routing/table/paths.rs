@@ -30,11 +30,18 @@ impl Paths {
             let (prefix, rest) = path.split_at_checked(*length)?;
             may_end(rest).then(|| self.by_prefix.get(prefix))?
         };
-        (self.lengths.iter().rev().filter_map(under)).chain([&self.anywhere])
+        self.lengths
+            .iter()
+            .rev()
+            .filter_map(under)
+            .chain([&self.anywhere])
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        (self.by_prefix.values().chain([&self.anywhere])).flat_map(|routes| routes.iter())
+        self.by_prefix
+            .values()
+            .chain([&self.anywhere])
+            .flat_map(|routes| routes.iter())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -82,7 +89,11 @@ impl Paths {
             false => self.by_prefix.remove(prefix),
         };
         let place = self.lengths.partition_point(|(other, _)| *other < length);
-        if (self.lengths.get(place)).is_none_or(|(other, _)| *other != length) {
+        if self
+            .lengths
+            .get(place)
+            .is_none_or(|(other, _)| *other != length)
+        {
             self.lengths.insert(place, (length, 0));
         }
         self.lengths[place].1 += usize::from(stays);
@@ -96,7 +107,10 @@ fn place(routes: &[Arc<Route>], key: &RouteKey) -> usize {
 }
 
 fn prefix(matcher: &Matcher) -> &str {
-    (matcher.ranked.as_ref()).map_or(&matcher.path, |ranked| required_prefix(&ranked.rule))
+    matcher
+        .ranked
+        .as_ref()
+        .map_or(&matcher.path, |ranked| required_prefix(&ranked.rule))
 }
 
 /// What every path that meets the rule begins with. Too short an answer costs only time.

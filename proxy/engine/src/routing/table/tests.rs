@@ -42,13 +42,15 @@ fn matchers(kind: usize, host: &str, [one, other]: [&str; 2]) -> Vec<Matcher> {
 
 fn search<'k>(keys: &'k BTreeSet<RouteKey>, request: &Request<'_>) -> Option<&'k RouteKey> {
     let winner = |dialect: Option<Dialect>| {
-        (keys.iter())
+        keys.iter()
             .filter(|key| key.dialect() == dialect && *key.listener == *request.listener)
             .filter(|key| request.matches(&key.matcher))
             .min_by_key(|key| key.precedence())
     };
     let dialects = [None].into_iter().chain(Dialect::ALL.map(Some));
-    (dialects.filter_map(winner)).min_by_key(|key| Reverse(key.closeness()))
+    dialects
+        .filter_map(winner)
+        .min_by_key(|key| Reverse(key.closeness()))
 }
 
 proptest! {
@@ -59,7 +61,7 @@ proptest! {
         declared in prop::collection::vec((0..5usize, select(HOSTS), [select(PATHS), select(PATHS)]), 1..12),
         edits in prop::collection::vec(any::<(prop::sample::Index, bool, u8)>(), 40),
     ) {
-        let declared: Vec<_> = (declared.into_iter())
+        let declared: Vec<_> = declared.into_iter()
             .flat_map(|(kind, host, paths)| matchers(kind, host, paths))
             .collect();
         let (mut table, mut keys) = (Table::default(), BTreeSet::new());

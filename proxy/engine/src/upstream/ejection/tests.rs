@@ -5,7 +5,7 @@ use tagway_config::{PoolName, Protocol, RouteSpec, UpstreamSettings};
 
 use super::Outcome::{BrokeOff, Failed, Served, Unreachable};
 use super::*;
-use crate::upstream::{Attempts, Backend, Endpoint, Picker, Pool};
+use crate::upstream::{Attempts, Endpoint, Picker, Pool, WeightedEndpoint};
 
 /// A pool on one route, with the time under the test's control.
 struct Route {
@@ -18,7 +18,7 @@ impl Route {
     /// The instances are numbered from 0, and the far ones come last.
     fn new(near: usize, far: usize) -> Self {
         let now = Instant::now();
-        let backend = |id| Backend {
+        let backend = |id| WeightedEndpoint {
             endpoint: Endpoint::sample(id),
             weight: 1,
             serving_since: now,
@@ -28,7 +28,7 @@ impl Route {
         Self::of((0..near + far).map(backend).collect(), now)
     }
 
-    fn of(backends: Vec<Backend>, now: Instant) -> Self {
+    fn of(backends: Vec<WeightedEndpoint>, now: Instant) -> Self {
         Self {
             pool: Pool::new(PoolName::default(), backends, Arc::default()),
             now,
@@ -41,7 +41,7 @@ impl Route {
         let mut spec = RouteSpec::default();
         spec.forwarding.protocol = protocol;
         let spec = Arc::new(spec);
-        let backend = |id: &usize| Backend {
+        let backend = |id: &usize| WeightedEndpoint {
             spec: spec.clone(),
             ..self.pool.backends()[*id].clone()
         };

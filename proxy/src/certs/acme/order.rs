@@ -13,7 +13,9 @@ use super::challenge::Challenge;
 use super::host::Pair;
 use super::{Keys, authority};
 
-const POLLING: RetryPolicy = (RetryPolicy::new().backoff(1.5)).timeout(Duration::from_secs(60));
+const POLLING: RetryPolicy = RetryPolicy::new()
+    .backoff(1.5)
+    .timeout(Duration::from_secs(60));
 
 /// Call it with the lock held.
 pub async fn place(
@@ -56,5 +58,7 @@ async fn why_not_validated(order: &mut Order) -> Option<String> {
     let mut authorizations = order.authorizations();
     let mut authorization = authorizations.next().await?.ok()?;
     let challenges = &authorization.refresh().await.ok()?.challenges;
-    (challenges.iter()).find_map(|challenge| challenge.error.as_ref()?.detail.clone())
+    challenges
+        .iter()
+        .find_map(|challenge| challenge.error.as_ref()?.detail.clone())
 }

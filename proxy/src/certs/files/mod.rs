@@ -2,6 +2,8 @@
 //!
 //! The files are polled: a watch would miss the targets of links, and network file systems.
 
+mod folder;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +15,8 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
+use self::folder::{Folder, Stamp};
 use super::ProblemSet;
-use super::folder::{Folder, Stamp};
 
 const SCAN_PAUSE: Duration = Duration::from_secs(1);
 
@@ -67,7 +69,9 @@ impl CertReloader {
             self.tls.set_files(Vec::new());
             return Ok(());
         };
-        let changed = (self.folder.scan(folder, settings.client_ca.as_deref()))
+        let changed = self
+            .folder
+            .scan(folder, settings.client_ca.as_deref())
             .with_context(|| format!("cannot read the certificates in {}", folder.display()))?;
         if changed {
             self.tls

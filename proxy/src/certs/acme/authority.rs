@@ -74,9 +74,14 @@ struct Https(reqwest::Client);
 
 impl Https {
     fn new(settings: &AcmeSettings) -> reqwest::Result<Self> {
-        let mut builder = (reqwest::Client::builder().https_only(true)).timeout(ANSWER_TIMEOUT);
+        let mut builder = reqwest::Client::builder()
+            .https_only(true)
+            .timeout(ANSWER_TIMEOUT);
         if let Some(ca) = &settings.ca {
-            let roots = (ca.der().iter()).map(|der| reqwest::Certificate::from_der(der));
+            let roots = ca
+                .der()
+                .iter()
+                .map(|der| reqwest::Certificate::from_der(der));
             builder = builder.tls_certs_only(roots.collect::<Result<Vec<_>, _>>()?);
         }
         builder.build().map(Self)
@@ -101,7 +106,7 @@ impl HttpClient for Https {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::acme::tests::{released_keys, released_record};
+    use crate::certs::acme::tests::{released_keys, released_record};
 
     /// The credentials are in the ACME library's format, so its next version may break them.
     #[tokio::test]

@@ -15,7 +15,7 @@ use super::host::Host;
 use super::stock::Stock;
 use super::{Keys, authority, order};
 use crate::certs::ProblemSet;
-use crate::control::{Published, Snapshot};
+use crate::control::{Snapshot, SnapshotStore};
 
 const ROUND_PAUSE: Duration = Duration::from_secs(1);
 /// Between reads of the store while no order is awaited.
@@ -26,7 +26,7 @@ const FIRST_READ: Duration = Duration::from_secs(2);
 pub struct Manager {
     store: SharedStore,
     copy: Option<SharedStore>,
-    published: Arc<Published>,
+    snapshots: Arc<SnapshotStore>,
     tls: Arc<Tls>,
     problems: ProblemSet,
     /// `None` without an `[acme]` table.
@@ -40,15 +40,15 @@ impl Manager {
     pub async fn start(
         store: SharedStore,
         copy: Option<SharedStore>,
-        published: Arc<Published>,
+        snapshots: Arc<SnapshotStore>,
         tls: Arc<Tls>,
         feed: Feed,
     ) -> Self {
-        let config = published.load().config.clone();
+        let config = snapshots.load().config.clone();
         let mut manager = Self {
             store,
             copy,
-            published,
+            snapshots,
             tls,
             problems: ProblemSet::new(feed, "acme"),
             stock: None,
@@ -70,7 +70,7 @@ impl Manager {
     /// Each of `flushes` has what is unsaved written between two rounds, and is then answered.
     pub async fn run(mut self, mut flushes: mpsc::Receiver<oneshot::Sender<()>>) {
         loop {
-            let config = self.published.load().config.clone();
+            let config = self.snapshots.load().config.clone();
             match &config.acme {
                 Some(settings) => self.round(settings).await,
                 None if self.stock.take().is_some() => {
@@ -112,7 +112,7 @@ impl Manager {
 
     async fn round(&mut self, settings: &AcmeSettings) {
         let mut stock = self.take_stock(settings).await;
-        self.wanted = wanted_hosts(&self.published.load(), settings, &self.tls);
+        self.wanted = wanted_hosts(&self.snapshots.load(), settings, &self.tls);
         let shared = self.share(&mut stock, settings).await;
         let shared = shared.context("certificates cannot be ordered or shared");
         let copied = stock.save_copy().await;
@@ -130,9 +130,14 @@ impl Manager {
                 "the order for {name} failed, and is tried again at {retry_at}: {failure}"
             ))
         });
-        let faults = (stock.faults.values()).map(|fault| format!("{fault}; it is left as it is"));
+        let faults = stock
+            .faults
+            .values()
+            .map(|fault| format!("{fault}; it is left as it is"));
         let messages = errors.map(|cause| format!("{cause:#}"));
-        let problems: Vec<_> = (messages.chain(faults).chain(failed))
+        let problems: Vec<_> = messages
+            .chain(faults)
+            .chain(failed)
             .map(|message| Problem::new("acme", message))
             .collect();
         self.problems.replace(problems);
@@ -163,7 +168,9 @@ impl Manager {
             lock.release().await;
             ordered?;
         }
-        let abandoned = (stock.hosts().filter(|host| host.is_abandoned(now())))
+        let abandoned = stock
+            .hosts()
+            .filter(|host| host.is_abandoned(now()))
             .map(|host| host.record.name.clone())
             .filter(|name| !self.wanted.contains(name));
         for name in abandoned.collect::<Vec<_>>() {
@@ -185,7 +192,10 @@ impl Manager {
         let Some(name) = self.next_to_order(stock, settings) else {
             return Ok(());
         };
-        let before = (stock.host(name).cloned()).unwrap_or_else(|| Host::named(name));
+        let before = stock
+            .host(name)
+            .cloned()
+            .unwrap_or_else(|| Host::named(name));
         let mut host = before.clone();
         host.begin_attempt(now());
         stock.set(host.clone());
@@ -229,14 +239,15 @@ impl Manager {
         settings: &AcmeSettings,
     ) -> impl Iterator<Item = &'a String> {
         let (renew_before, now) = (settings.renew_before, now());
-        (self.wanted.iter())
-            .filter(move |name| (stock.host(name)).is_none_or(|h| h.is_due(renew_before, now)))
+        self.wanted
+            .iter()
+            .filter(move |name| stock.host(name).is_none_or(|h| h.is_due(renew_before, now)))
     }
 
     /// Hosts that have failed less come first.
     fn next_to_order(&self, stock: &Stock, settings: &AcmeSettings) -> Option<&String> {
         let record = |name: &str| stock.host(name).map(|host| &host.record);
-        (self.due(stock, settings))
+        self.due(stock, settings)
             .filter(|name| !stock.faults.contains_key(&stock.keys.host(name)))
             .filter(|name| record(name).is_none_or(|record| record.retry_at <= now()))
             .min_by_key(|name| record(name).map_or(0, |record| record.attempts))
@@ -258,7 +269,9 @@ impl Manager {
 fn wanted_hosts(snapshot: &Snapshot, settings: &AcmeSettings, tls: &Tls) -> BTreeSet<String> {
     let listeners = &snapshot.config.startup.listeners;
     let is_secure = |name: &str| listeners.iter().any(|l| l.tls && l.name == name);
-    (snapshot.table.routes())
+    snapshot
+        .table
+        .routes()
         .filter(|route| match route.key.matcher.tcp {
             true => route.targets.iter().any(|t| t.spec.forwarding.ends_tls),
             false => is_secure(&route.key.listener),

@@ -86,7 +86,8 @@ impl Host {
     }
 
     pub fn is_due(&self, renew_before: Option<Duration>, now: i64) -> bool {
-        (self.certificate.as_ref())
+        self.certificate
+            .as_ref()
             .is_none_or(|c| now >= renewal_time(c.begins, c.expires, renew_before))
     }
 
@@ -102,7 +103,10 @@ impl Host {
     pub fn failure(&self, now: i64) -> Option<&str> {
         let record = &self.record;
         let was_cut_off = record.attempts > 0 && record.began < now - LONGEST_ORDER;
-        (record.failure.as_deref()).or(was_cut_off.then_some("its replica stopped"))
+        record
+            .failure
+            .as_deref()
+            .or(was_cut_off.then_some("its replica stopped"))
     }
 
     /// Whether it has long been of no use to any replica.

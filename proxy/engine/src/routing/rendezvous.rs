@@ -11,19 +11,19 @@ use crate::headers::cookie;
 
 /// Drawn once for a request, so that waiting or retrying is no second chance at a canary.
 #[derive(Debug, Clone, Copy)]
-pub struct Ticket(pub u64);
+pub struct HashKey(pub u64);
 
 /// An option's name, hashed. The hash is fixed, so replicas and releases agree.
 #[derive(Debug, Clone, Copy)]
-pub struct Salt(u64);
+pub struct HashSeed(u64);
 
-impl Salt {
+impl HashSeed {
     pub fn of(name: &str) -> Self {
         Self(xxh3_64(name.as_bytes()))
     }
 }
 
-impl Ticket {
+impl HashKey {
     /// The user's own ticket if the request has the sticky key, else this one.
     pub fn for_user(self, sticky: Option<&Sticky>, request: &Request<'_>) -> Self {
         let hash = |key: &[u8]| (!key.is_empty()).then(|| xxh3_64(key));
@@ -37,9 +37,9 @@ impl Ticket {
     }
 
     /// Each option comes with its salt and a weight above zero.
-    pub fn choose<T>(self, options: impl Iterator<Item = (T, Salt, f64)>) -> Option<T> {
-        let time = |(_, salt, weight): &(T, Salt, f64)| {
-            let hash = xxh3_64_with_seed(&self.0.to_le_bytes(), salt.0);
+    pub fn choose<T>(self, options: impl Iterator<Item = (T, HashSeed, f64)>) -> Option<T> {
+        let time = |(_, seed, weight): &(T, HashSeed, f64)| {
+            let hash = xxh3_64_with_seed(&self.0.to_le_bytes(), seed.0);
             let uniform = ((hash >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
             -uniform.ln() / weight
         };
@@ -55,13 +55,13 @@ mod tests {
 
     use super::*;
 
-    fn choose(ticket: u64, weights: &[f64]) -> usize {
+    fn choose(hash_key: u64, weights: &[f64]) -> usize {
         let names = ["blue", "green", "yellow", "canary"];
         let options = weights
             .iter()
             .enumerate()
-            .map(|(i, w)| (i, Salt::of(names[i]), *w));
-        Ticket(ticket).choose(options).unwrap()
+            .map(|(i, w)| (i, HashSeed::of(names[i]), *w));
+        HashKey(hash_key).choose(options).unwrap()
     }
 
     proptest! {
@@ -70,7 +70,7 @@ mod tests {
         #[test]
         fn shares_hold(weights in prop::collection::vec(1.0..100.0, 1..=4)) {
             let mut counts = vec![0.0; weights.len()];
-            (0..4000).for_each(|ticket| counts[choose(ticket, &weights)] += 1.0 / 4000.0);
+            (0..4000).for_each(|hash_key| counts[choose(hash_key, &weights)] += 1.0 / 4000.0);
             let total: f64 = weights.iter().sum();
             for (count, weight) in counts.iter().zip(&weights) {
                 prop_assert!((count - weight / total).abs() < 0.03);

@@ -58,7 +58,9 @@ impl Stock {
     }
 
     pub fn host(&self, name: &str) -> Option<&Host> {
-        (self.entries.get(&self.keys.host(name))).map(|entry| &entry.host)
+        self.entries
+            .get(&self.keys.host(name))
+            .map(|entry| &entry.host)
     }
 
     /// Reads what has changed in the store. A certificate that it has lost is kept.
@@ -105,7 +107,10 @@ impl Stock {
     pub fn set(&mut self, host: Host) {
         let key = self.keys.host(&host.record.name);
         let mut entry = Entry::new(host);
-        entry.version = (self.entries.get(&key)).map_or(Version::ABSENT, |old| old.version);
+        entry.version = self
+            .entries
+            .get(&key)
+            .map_or(Version::ABSENT, |old| old.version);
         self.entries.insert(key, entry);
     }
 
@@ -116,7 +121,11 @@ impl Stock {
             if entry.is_stored || self.faults.contains_key(key) {
                 continue;
             }
-            match (self.store.put(key, &entry.host.record, entry.version)).await? {
+            match self
+                .store
+                .put(key, &entry.host.record, entry.version)
+                .await?
+            {
                 Some(version) => (entry.version, entry.is_stored) = (version, true),
                 None => all_written = false,
             }

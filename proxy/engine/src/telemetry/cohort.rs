@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Count, Durations, Histogram};
 
 #[derive(Debug, Default)]
-pub struct Arm {
+pub struct CohortStats {
     attempts: Count,
     errors: Count,
     latency: Histogram,
@@ -19,25 +19,25 @@ pub struct Arm {
 
 /// An arm at one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct CohortCounts {
     pub attempts: u64,
     pub errors: u64,
     /// To the response's head. Attempts that failed before one are left out: failing fast is no merit.
     pub latency: Durations,
 }
 
-impl Arm {
+impl CohortStats {
     pub fn observe(self: &Arc<Self>) -> Observation {
         Observation {
-            arm: self.clone(),
+            cohort: self.clone(),
             began: Some(Instant::now()),
             failed: false,
         }
     }
 
-    pub fn read(&self) -> Tally {
+    pub fn read(&self) -> CohortCounts {
         let errors = self.errors.get();
-        Tally {
+        CohortCounts {
             attempts: self.attempts.get().max(errors),
             errors,
             latency: self.latency.read().unwrap_or_default(),
@@ -47,7 +47,7 @@ impl Arm {
 
 /// One attempt. If it is dropped unanswered, the wait until then counts as its latency.
 pub struct Observation {
-    arm: Arc<Arm>,
+    cohort: Arc<CohortStats>,
     /// Taken when the attempt is counted.
     began: Option<Instant>,
     failed: bool,
@@ -56,19 +56,19 @@ pub struct Observation {
 impl Observation {
     pub fn answered(&mut self) {
         if let Some(began) = self.began.take() {
-            self.arm.attempts.add(1);
-            self.arm.latency.record(began.elapsed());
+            self.cohort.attempts.add(1);
+            self.cohort.latency.record(began.elapsed());
         }
     }
 
     /// It may follow `answered`, as a broken body or a gRPC status does.
     pub fn failed(&mut self) {
         if self.began.take().is_some() {
-            self.arm.attempts.add(1);
+            self.cohort.attempts.add(1);
         }
         if !self.failed {
             self.failed = true;
-            self.arm.errors.add(1);
+            self.cohort.errors.add(1);
         }
     }
 }
@@ -79,13 +79,13 @@ impl Drop for Observation {
     }
 }
 
-impl Tally {
+impl CohortCounts {
     pub fn successes(&self) -> u64 {
         self.attempts.saturating_sub(self.errors)
     }
 }
 
-impl Add for Tally {
+impl Add for CohortCounts {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
