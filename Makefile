@@ -1,10 +1,10 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test chaos lint bench package schema semver build-tools test-tools
+.PHONY: demo test chaos lint bench package dist test-image schema semver build-tools test-tools
 
 # The proxy with sample apps. Needs no Consul.
 demo: build-tools
-	cargo run --locked -- demo
+	cargo run --locked --profile demo -- demo
 
 test: build-tools test-tools
 	cargo test --locked
@@ -18,6 +18,8 @@ lint: build-tools
 	@scripts/install-lint-tools
 	cargo fmt --all --check
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo deny --locked check licenses bans sources
+	actionlint
 	shellcheck deploy/debian/* scripts/* .ci/run fuzz/run
 	cd proxy/dashboard && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
 	cd benches && ruff check && ruff format --check && mypy --strict compare && python3 -B -m unittest
@@ -26,16 +28,28 @@ lint: build-tools
 # COMPARE holds options for the comparison: see python3 -m benches.compare --help
 bench: build-tools
 	@scripts/install-bench-tools
-	cargo build --release --locked
-	python3 -B -m benches.compare --tagway $(CARGO_TARGET_DIR)/release/tagway $(COMPARE)
+	cargo build --locked --profile dist
+	python3 -B -m benches.compare --tagway $(CARGO_TARGET_DIR)/dist/tagway $(COMPARE)
 	cargo bench --locked --profile quick --bench routing --bench discovery
 
-# A Debian package, in target/debian.
-PROFILE ?= release
+# The profile of the binary that is packaged. PROFILE=release builds sooner.
+PROFILE ?= dist
 CARGO_TARGET_DIR ?= target
+BINARY = $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)/tagway
+
+# A Debian package, in target/debian. MAINTAINER defaults to your name and address in git.
 package: build-tools
 	cargo build --locked --profile $(PROFILE)
-	scripts/package $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)/tagway $(CARGO_TARGET_DIR)/debian
+	scripts/package $(BINARY) $(CARGO_TARGET_DIR)/debian
+
+# A tarball and its checksum, in target/tarball.
+dist: build-tools
+	cargo build --locked --profile $(PROFILE)
+	scripts/dist $(BINARY) $(CARGO_TARGET_DIR)/tarball
+
+# Builds the Dockerfile and runs the result, with no container engine. Needs root. Not part of CI.
+test-image:
+	scripts/test-image
 
 # Run it after a change to the config's keys.
 schema: build-tools

@@ -40,13 +40,15 @@ jobs:
       - uses: actions/checkout@v4
       - name: Install Rust
         run: rustup default "$RUST_VERSION"
-      - run: make package dist
+      - name: Build the tarball and the Debian package
+        run: |
+          make dist package
+          mkdir packages
+          cp target/tarball/*.tar.gz target/debian/*.deb packages/
       - uses: actions/upload-artifact@v4
         with:
           name: packages-${{ matrix.runner }}
-          path: |
-            target/packages/*.tar.gz
-            target/packages/*.deb
+          path: packages
           if-no-files-found: error
 
   images:
