@@ -31,6 +31,8 @@ const SHORT_STEP: Duration = Duration::from_millis(5);
 const IDLE_STEP: Duration = Duration::from_secs(1);
 const PULSES_OF_A_BUSY_LOOP: u32 = 5;
 const PULSES_OF_AN_ENDLESS_LOOP: u32 = 30;
+/// Several times the longest scenario, which has two absences.
+const TIME_LIMIT: Duration = Duration::from_secs(2 * 3600);
 const EPOCH_MILLIS: u64 = 1_800_000_000_000;
 
 thread_local! {
@@ -136,6 +138,10 @@ pub fn run(setup: Setup, traces_requests: bool) -> Outcome {
             if let Some(runtime) = runtime {
                 runtime.run_until(now, &world, &pulse);
             }
+        }
+        if now > TIME_LIMIT {
+            let detail = "a step of the scenario never ends".into();
+            world.violate(Invariant::NothingPanicsOrSpins, detail);
         }
         if let Some(message) = PANIC.take() {
             world.violate(Invariant::NothingPanicsOrSpins, message);
