@@ -16,7 +16,7 @@ const FLEET: Fleet = Fleet {
 };
 const STARTS: usize = 5;
 const SERVICES_IN_USE: usize = 20;
-/// An even number for each service, which so ends on the first backend.
+/// Each service gets an even number of changes, so that it ends on the first backend.
 const CHANGES: usize = 200;
 const BETWEEN_CHANGES: Duration = Duration::from_millis(100);
 
@@ -30,8 +30,8 @@ async fn main() {
         FLEET.services, FLEET.instances
     );
 
-    // First, since Consul goes on to answer the watches of a process that has ended, and their
-    // megabytes would hold up a change.
+    // The changes are timed before the starts. Consul goes on answering the watches of a process
+    // that has ended, and those megabytes would delay a change.
     let tagway = Tagway::run().consul(&consul).start().await;
     let (written, followed) = time_changes(&consul, &tagway, &backends)
         .await
@@ -50,7 +50,7 @@ async fn main() {
     report("start until each has answered a request", answered);
 }
 
-/// Until `/readyz`, and until one request to each route in turn has shown that it was right.
+/// Returns the time until `/readyz` passes, and the time until each route has served a request.
 async fn time_start(consul: &Consul, backend: &Backend) -> (Duration, Duration) {
     let started = Instant::now();
     let tagway = Tagway::run().consul(consul).start().await;

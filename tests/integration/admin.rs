@@ -1,4 +1,4 @@
-//! The admin listener, and the commands that read it.
+//! Tests the admin listener, and the commands that read from it.
 
 use reqwest::Method;
 use serde_json::{Value, json};

@@ -1,4 +1,5 @@
-//! Everything that can happen to a service, in a seeded order, with default settings.
+//! Tests a service under load through every kind of deploy and fault, in a seeded order and with
+//! default settings.
 //!
 //! `CHAOS_SEED=7 cargo test --test integration chaos` tries another order.
 
@@ -41,11 +42,12 @@ struct World {
     consul: Consul,
     tagway: Tagway,
     post_log: PostLog,
-    /// Absent while an app crashes: a POST that dies with its app cannot be saved.
+    /// The load of POSTs. It is `None` while an app crashes, since a POST that dies with its app
+    /// cannot be retried.
     posts: Option<Load>,
     live: &'static str,
     apps: Vec<App>,
-    /// Their ports stay reserved.
+    /// The killed apps, which are kept so that their ports stay reserved.
     dead: Vec<App>,
     posts_sent: usize,
 }

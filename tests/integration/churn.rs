@@ -1,4 +1,4 @@
-//! A catalog that never stops changing leaves nothing behind.
+//! Tests that a catalog that never stops changing leaks no memory.
 
 use std::ops::Range;
 use std::process::Command;
@@ -12,7 +12,7 @@ const SERVICES: usize = 20;
 const CHANGES_A_ROUND: usize = 2 * SERVICES;
 const WARM_UP: usize = 2_000 / CHANGES_A_ROUND;
 const ROUNDS: usize = 10_000 / CHANGES_A_ROUND;
-/// A leak of 1 KiB for each of the 5,000 instances would exceed it.
+/// A leak of 1 KiB for each of the 5,000 instances would exceed this limit.
 const ALLOWED_GROWTH_KIB: u64 = 4096;
 
 /// In each round, every service replaces its instance with one never seen before, and serves a request.

@@ -1,4 +1,4 @@
-//! The config file, flags and variables, and starting up.
+//! Tests the config file, flags and variables, and how tagway starts.
 
 use std::fs;
 use std::net::TcpListener;

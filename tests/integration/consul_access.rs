@@ -1,4 +1,5 @@
-//! Reaching Consul: tokens, TLS, sockets, and its absence.
+//! Tests how tagway reaches Consul: with tokens, over TLS or a Unix socket, and while Consul is
+//! absent.
 
 use std::fs;
 

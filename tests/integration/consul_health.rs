@@ -1,4 +1,4 @@
-//! Which of Consul's instances serve, and at what address.
+//! Tests which of Consul's instances serve, and at what address.
 
 use std::net::Ipv6Addr;
 

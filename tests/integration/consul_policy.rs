@@ -1,4 +1,4 @@
-//! Traffic policy in Consul's KV store.
+//! Tests traffic policy in Consul's KV store.
 
 use serde_json::json;
 use tagway_discovery::{ConsulSettings, Feed, PolicyKeys, Selector, Usage, WriteError};

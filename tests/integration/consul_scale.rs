@@ -1,4 +1,4 @@
-//! Catalogs with more services than Consul allows connections.
+//! Tests catalogs with more services than Consul allows connections.
 
 use std::collections::BTreeSet;
 
@@ -31,7 +31,7 @@ async fn a_thousand_services_are_followed_within_64_connections() {
     let tagway = launch.start().await;
     tagway.wait_for_problem(&["consul-slower", "40 s"]).await;
 
-    // A service in use gets a watch, and its change has no other service read.
+    // A service in use gets a watch, so a change to it makes tagway read no other service.
     assert_eq!(tagway.answerer(&Fleet::host(990)).await, "old");
     eventually("a watch", async || is_watched(&relay, 990)).await;
     let before = relay.gets().len();
@@ -46,7 +46,8 @@ async fn a_thousand_services_are_followed_within_64_connections() {
     let read: BTreeSet<usize> = gets.iter().filter_map(number).collect();
     assert!(read.range(900..).eq(&[990, 999]), "{read:?}");
 
-    // Only the sweep finds a new port of an idle service with no check. It is about to pass this one.
+    // Only the sweep finds a new port of an idle service with no check. The test picks a service
+    // that the sweep is about to reach.
     let swept = read.range(..900).last().map_or(100, |last| last + 50);
     fleet.move_to(&consul, swept, &new).await;
     wait_until_shown(&tagway, swept, &new.address().to_string()).await;
@@ -76,7 +77,7 @@ async fn over_tls_every_service_is_watched() {
     };
     let consul = Consul::start_with(options).await;
     let (old, new) = (Backend::start("old"), Backend::start("new"));
-    // More than the 250 streams that Consul allows on a connection.
+    // There are more services than the 250 streams that Consul allows on a connection.
     let fleet = Fleet {
         services: 300,
         instances: 1,

@@ -1,4 +1,4 @@
-//! The dashboard of the real binary, in a real browser.
+//! Tests the dashboard of the real binary, in a real browser.
 
 use reqwest::Method;
 use serde_json::json;

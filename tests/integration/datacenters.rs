@@ -1,4 +1,4 @@
-//! Several Consul datacenters, joined over the WAN and read through the agent of `dc1`.
+//! Tests several Consul datacenters, joined over the WAN and read through the agent of `dc1`.
 
 use axum::Router;
 use axum::body::{Body, Bytes};
@@ -214,7 +214,8 @@ async fn a_hung_or_dead_datacenter_stalls_nothing_and_keeps_its_last_state() {
     tagway.restart().await;
     assert_eq!(tagway.answerer("/").await, "far");
 
-    // The policy was saved with the local catalog, so the other is of no use without it.
+    // The policy was saved with the local catalog, so the remote catalog is of no use without that
+    // file.
     std::fs::remove_file(tagway.state_dir().join("catalog-consul.json")).unwrap();
     tagway.restart_unready().await;
     wait_for_sources(&tagway, json!({"consul": false, "consul:dc2": false})).await;

@@ -1,4 +1,4 @@
-//! An instance leaves, and nothing that it was doing is lost.
+//! Tests that no request or connection in flight is lost when an instance leaves.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use crate::support::{eventually, eventually_eq};
 
 const ROUTE: &[&str] = &["tagway.route=/"];
 const SHUTDOWN_DELAY: Duration = Duration::from_millis(1500);
-/// So that no idle connection closes merely because it is old.
+/// A long idle timeout, so that no idle connection closes merely because it is old.
 const KEEP_IDLE: &str = "[upstream]\nidle_timeout = '1h'";
 const STREAM_HEAD: &str =
     "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n";
@@ -99,7 +99,7 @@ async fn a_draining_instance_is_shown_gets_nothing_new_and_finishes_its_work() {
 
 #[tokio::test]
 async fn each_connection_to_a_draining_instance_closes_as_soon_as_it_is_idle() {
-    // The drain's own end would close them too.
+    // The end of the drain would close the connections too.
     let launch = Tagway::run().args(&["--drain-timeout", "1h"]);
     let tagway = launch.config(KEEP_IDLE).start().await;
     let puppet = only_instance(&tagway).await;
@@ -130,7 +130,8 @@ async fn a_new_instance_at_the_same_address_gets_no_old_connection() {
     old.answer().await;
     request.await.unwrap().unwrap();
 
-    // While the first is still registered, so that its connection is there to be taken.
+    // The successor registers while the first instance is still there, so that it could take over
+    // that connection.
     let successor = Service::at("shop", "b", puppet.address()).tags(&["tagway.route=/new"]);
     tagway.register(&successor).await;
     tagway.wait_for_instances("shop", 2).await;

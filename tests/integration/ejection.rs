@@ -1,4 +1,5 @@
-//! Which of a pool's instances get traffic: ejection, active checks, slow start and fail-open.
+//! Tests which of a pool's instances get traffic: ejection, active checks, slow start and
+//! fail-open.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -87,7 +88,8 @@ async fn instances_that_fail_alike_all_stay_in_service() {
     }
     Load::sample(tagway.get("/"), 100).await;
     assert_eq!(backends.iter().map(Backend::replies).sum::<usize>(), 100);
-    // Chance may give one of them five errors before the other has any. Its first trial ends that.
+    // By chance, one instance may have five errors and be ejected before the other has any. Its
+    // first trial request ends that ejection.
     eventually("both to be in service", async || {
         tagway.get("/").reply().await;
         !is(&tagway, "a", "ejected").await && !is(&tagway, "b", "ejected").await
@@ -142,7 +144,7 @@ async fn an_active_check_takes_an_instance_out_after_two_failures_and_back_after
     let mut pending = probe().await;
     for (status, serving) in [(200, true), (500, true), (500, false), (200, true)] {
         pending.send(StatusCode::from_u16(status).unwrap()).unwrap();
-        // Once the next probe is here, this one has been counted.
+        // Once the next probe has arrived, tagway has counted the previous one.
         pending = probe().await;
         assert_eq!(is(&tagway, "checked", "serving").await, serving);
     }

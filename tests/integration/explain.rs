@@ -1,4 +1,4 @@
-//! `tagway explain`.
+//! Tests `tagway explain`, which says how a request would be routed.
 
 use reqwest::Method;
 use serde_json::{Value, json};

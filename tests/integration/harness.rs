@@ -1,4 +1,5 @@
-//! The harness itself: a test that passes because its tools are blind proves nothing.
+//! Tests the helpers in `support`. A helper that missed failures would let other tests pass
+//! wrongly.
 
 use crate::support::{Backend, Consul, ConsulOptions, Load, Port, Service, client};
 

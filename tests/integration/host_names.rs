@@ -1,4 +1,4 @@
-//! A host name with several addresses, of which only one answers.
+//! Tests a host name with several addresses, of which only one answers.
 
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
@@ -44,7 +44,8 @@ impl Node {
         }
     }
 
-    /// For each family, with the other addresses refusing and with them hanging.
+    /// Returns nodes for each address family: one whose other addresses refuse, and one whose other
+    /// addresses hang.
     async fn of_each_kind() -> Vec<Self> {
         let mut nodes = Vec::new();
         for live in ["127.0.0.3", "::1"] {

@@ -1,4 +1,4 @@
-//! HTTP/2 from clients, without TLS.
+//! Tests HTTP/2 from clients, without TLS.
 
 use axum::Router;
 use axum::body::Bytes;
@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::support::{Backend, Reply, Request, Signal, Tagway, client, eventually, in_time};
 
-/// With an empty SETTINGS frame.
+/// The connection preface, with an empty SETTINGS frame.
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 /// `GET http://a/` on stream 1.
 const GET: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01a";
@@ -58,7 +58,7 @@ async fn both_versions_share_a_port_and_cookies_are_joined() {
     assert_eq!(response.text().await.unwrap(), r#"["a=1; b=2"]"#);
     let upload = client.post(url("/length")).body(vec![0; 1_500_000]);
     assert_eq!(upload.reply().await.body, "1500000");
-    // Shorter than the preface.
+    // This request is shorter than the HTTP/2 preface.
     let short = Reply::to_raw(tagway.address(), "GET / HTTP/1.0\r\n\r\n").await;
     assert_eq!(short.answerer(), "app");
 }

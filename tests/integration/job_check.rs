@@ -1,4 +1,4 @@
-//! `tagway check --job`, on what the real `nomad job run -output` prints.
+//! Tests `tagway check --job`, on the output of the real `nomad job run -output`.
 
 use std::fs;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! Clients that are too many, too slow or too large.
+//! Tests the limits on clients that are too many, too slow or too large.
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -202,7 +202,7 @@ async fn the_limit_on_open_files_is_raised_and_caps_connections() {
     let (mut tagway, _backend) = limited("").await;
     tagway.restart_with_open_files(40, 200).await;
     let mut held = Vec::new();
-    // Half of the files are kept back, and each client may need two.
+    // Half of the file descriptors are kept back, and each client may need two.
     for _ in 0..50 {
         let mut wire = Wire::open(tagway.address()).await;
         wire.get("/").await.success();
@@ -235,7 +235,7 @@ async fn running_out_of_files_is_survived_by_every_listener() {
 
     drop(crowd);
     probe.reply().await.success();
-    // It may be accepted while there is still no file for its backend.
+    // The client may be accepted while there is still no file descriptor for its backend.
     client.reply().await;
     tagway.wait_for_answerer("/", "app").await;
 }

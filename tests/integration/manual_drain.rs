@@ -1,4 +1,4 @@
-//! `tagway drain` and `undrain`.
+//! Tests `tagway drain` and `tagway undrain`.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Text such as `${TOKEN}` that nothing has replaced.
+//! Tests settings with text such as `${TOKEN}` that nothing has replaced.
 
 use crate::support::{Port, Tagway, run_tagway};
 

@@ -1,4 +1,4 @@
-//! Which pool and which service a request reaches, and how an operator changes that.
+//! Tests which pool and which service a request reaches, and how an operator changes that.
 
 use std::fs;
 
@@ -187,7 +187,7 @@ async fn a_command_on_one_replica_reaches_the_other_through_consul() {
 async fn replicas_give_a_clashing_route_to_the_service_registered_first() {
     let consul = Consul::start().await;
     let (first, second) = (Backend::start("first"), Backend::start("second"));
-    // One replica sees the services arrive, and the other finds them both there.
+    // The early replica sees the services arrive, and the other finds them both already there.
     let early = Tagway::run().consul(&consul).start().await;
     consul
         .register(&Service::on("zebra", &first).tags(&[ROUTE]))

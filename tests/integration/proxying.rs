@@ -1,4 +1,4 @@
-//! What happens to a request and its reply on the way through.
+//! Tests what tagway does to a request and its response on the way through.
 
 use axum::Router;
 use axum::routing::get;

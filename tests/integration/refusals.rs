@@ -1,4 +1,4 @@
-//! Requests that must not reach a backend, or not for long.
+//! Tests requests that tagway must refuse, or cut off once they have begun.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -24,7 +24,7 @@ async fn a_body_over_the_limit_is_413_with_a_length_or_in_chunks() {
         Body::wrap_stream(futures::stream::iter(chunks.map(Ok::<_, Infallible>)))
     };
 
-    // Refused on its word, before any of it is sent.
+    // The request is refused for its `Content-Length`, before any of the body is sent.
     let head = "POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 1025\r\nConnection: close\r\n\r\n";
     assert_eq!(Reply::to_raw(tagway.address(), head).await.status, 413);
     assert_eq!(backend.replies(), 0);

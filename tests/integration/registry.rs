@@ -1,4 +1,4 @@
-//! The built-in registry, through the admin API and the config file.
+//! Tests the built-in registry, through the admin API and the config file.
 
 use std::fs;
 use std::sync::Arc;

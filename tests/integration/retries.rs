@@ -1,4 +1,4 @@
-//! An instance fails: which requests are sent again, and where to.
+//! Tests which requests are retried when an instance fails, and where they go.
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -77,7 +77,7 @@ async fn posts_succeed_with_two_of_three_instances_dead_but_passing() {
     let (consul, posts) = (Consul::start().await, PostLog::create());
     let tagway = Tagway::run().consul(&consul).start().await;
     let mut apps = three_apps(&consul, &tagway, &posts).await;
-    // Leaves idle connections to the instances that are about to die.
+    // The warm-up leaves idle connections to the instances that are about to die.
     let warm = Load::sample(tagway.get("/"), 200).await;
     assert_eq!(warm.backends(), ["a", "b", "c"]);
     apps[0].process.kill();
@@ -85,7 +85,7 @@ async fn posts_succeed_with_two_of_three_instances_dead_but_passing() {
 
     let kinds = [Kind::Post, Kind::Post, Kind::Post, Kind::SlowPost];
     let load = Load::of(tagway.get("/"), &kinds);
-    // Past the end of the first ejections, when the dead are tried again.
+    // The load runs past the end of the first ejections, when the dead instances are tried again.
     tokio::join!(load.advance(1000), sleep(Duration::from_millis(1500)));
     let tally = load.finish().await;
     tally.assert_share("c", 100.0);
@@ -116,7 +116,8 @@ async fn a_backend_that_closes_idle_connections_early_fails_no_get_and_doubles_n
         let request = tagway.get(&format!("/{client}"));
         for kind in [Kind::Plain, Kind::Post].repeat(20) {
             Tally::send(&tally, kind.of(&request)).await;
-            // Aims at the moment of the close.
+            // The pause makes the next request arrive just as the instance closes its idle
+            // connection.
             sleep(Duration::from_micros(fastrand::u64(94_000..101_000))).await;
         }
     }))
@@ -224,7 +225,7 @@ async fn a_large_post_finds_the_last_living_instance_of_a_large_pool() {
     let dead = Port::reserve();
     add(&tagway, [dead.address(); 60], &[ROUTE]).await;
     add(&tagway, [backend.address()], &[ROUTE]).await;
-    // Together they need more retries than the budget for replays holds.
+    // Together these requests need more retries than the budget for replays allows.
     let body = "x".repeat(100_000);
     let post = || tagway.request(Method::POST, "/").body(body.clone()).reply();
     for reply in join_all((0..20).map(|_| post())).await {

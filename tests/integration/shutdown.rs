@@ -1,4 +1,4 @@
-//! Stopping on a signal.
+//! Tests how tagway stops on a signal.
 
 use std::io::ErrorKind;
 use std::net::SocketAddr;
@@ -70,7 +70,7 @@ async fn load_until_refused(address: SocketAddr, requests_per_connection: usize)
 #[tokio::test]
 async fn a_stop_signal_under_load_loses_no_request() {
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
-        // Reserved, so that no other test's server takes the port once it is closed.
+        // The port is reserved, so that no other test's server takes it once it is closed.
         let port = Port::reserve();
         let launch = Tagway::run().listen(Some(&port.address().to_string()));
         let mut tagway = launch.args(&["--drain-timeout", "1h"]).start().await;

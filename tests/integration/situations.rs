@@ -1,4 +1,4 @@
-//! Deploys and catalogs that other proxies get wrong, on a real Consul.
+//! Tests deploys and catalogs that other proxies get wrong, on a real Consul.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The registry and the local policy through damage, crashes, a full disk and upgrades.
+//! Tests that the registry and the local policy survive damage, crashes, a full disk and upgrades.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -314,7 +314,7 @@ async fn a_successor_that_fails_writes_nothing() {
         .await
         .unwrap()
         .success();
-    // Only the successor reads this TTL, which lapses long before it gives up.
+    // Only the successor reads this TTL, which lapses long before the successor gives up.
     let file = tagway.state_dir().join("registry.json");
     let edited = fs::read_to_string(&file)
         .unwrap()

@@ -1,5 +1,5 @@
-//! Bodies and connections that stay open. Each side sends more only once its last part has arrived,
-//! so a proxy that buffers would hang.
+//! Tests bodies and connections that stay open. Each side sends more only once its last part has
+//! arrived, so a proxy that buffers would hang.
 
 use std::convert::Infallible;
 use std::sync::Arc;

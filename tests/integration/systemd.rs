@@ -1,4 +1,5 @@
-//! What systemd is told, read from a socket of the test's own.
+//! Tests the notifications that tagway sends to systemd, by reading them from the test's own
+//! socket.
 
 use tempfile::TempDir;
 use tokio::net::UnixDatagram;

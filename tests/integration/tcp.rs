@@ -1,4 +1,4 @@
-//! TCP routes and the PROXY protocol.
+//! Tests TCP routes and the PROXY protocol.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -18,7 +18,7 @@ use crate::support::{
     in_time, tool,
 };
 
-/// Speaks first, with its name on a line, and then echoes.
+/// A TCP server that first sends its name on a line, and then echoes.
 struct Greeter {
     name: &'static str,
     address: SocketAddr,
@@ -88,7 +88,7 @@ impl Line {
         Self(BufReader::new(socket.unwrap()))
     }
 
-    /// Empty once the connection is closed.
+    /// Returns the next line, which is empty once the connection is closed.
     async fn hear(&mut self) -> String {
         let mut line = String::new();
         let _ = in_time("a line", self.0.read_line(&mut line)).await;
@@ -145,7 +145,7 @@ async fn the_drain_timeout_cuts_a_connection_and_shutdown_waits_for_one() {
     let launch = Tagway::run().args(ON_TCP).config(&config("200ms"));
     let mut tagway = launch.start().await;
     let app = Greeter::start("app").await;
-    // Neither it nor its client closes after the cut, and shutdown must not wait for them.
+    // Neither this server nor its client closes after the cut, and shutdown must not wait for them.
     let mute = Greeter::serve("app", |mut socket| async move {
         socket.write_all(b"app\n").await?;
         std::future::pending().await

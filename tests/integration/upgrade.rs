@@ -1,4 +1,4 @@
-//! Replacing the process while its ports stay open.
+//! Tests replacing the process while its ports stay open.
 
 use std::os::unix::fs::PermissionsExt;
 
@@ -75,7 +75,7 @@ async fn a_failed_hand_over_leaves_the_old_process_serving_and_able_to_hand_over
     assert!(successor.log().contains("cannot listen"));
     failures(1).await;
 
-    // These die before the sockets are sent, or speak another version.
+    // These successors die before the sockets are sent, or speak another version.
     let control = tagway.state_dir().join("handover/control.sock");
     for (request, count) in [("tagway-handover 1 7\n", 2), ("tagway-handover 2\n", 3)] {
         let mut caller = UnixStream::connect(&control).await.unwrap();

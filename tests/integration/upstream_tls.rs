@@ -1,4 +1,4 @@
-//! Instances that speak TLS.
+//! Tests instances that speak TLS.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -68,9 +68,10 @@ impl Authority {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).unwrap();
         let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-        let clients = match needs_client_certificate {
-            true => clients.build().unwrap(),
-            false => WebPkiClientVerifier::no_client_auth(),
+        let clients = if needs_client_certificate {
+            clients.build().unwrap()
+        } else {
+            WebPkiClientVerifier::no_client_auth()
         };
         let (certificate, key) = self.issue(name);
         let key = key.serialize_der().try_into().unwrap();

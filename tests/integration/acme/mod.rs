@@ -1,4 +1,4 @@
-//! Certificates from a real ACME server.
+//! Tests that tagway orders, shares and renews certificates, against a real ACME server.
 
 mod pebble;
 mod store;
@@ -44,9 +44,12 @@ fn route(matcher: &str) -> String {
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(folder).unwrap().map(|e| e.unwrap().path());
-    let flatten = |path: PathBuf| match path.is_dir() {
-        true => files_in(&path),
-        false => vec![path],
+    let flatten = |path: PathBuf| {
+        if path.is_dir() {
+            files_in(&path)
+        } else {
+            vec![path]
+        }
     };
     paths.flat_map(flatten).collect()
 }
@@ -59,7 +62,8 @@ async fn replicas_share(pebble: &Pebble, join: impl Fn(Launch) -> Launch) -> Tag
         join(replica(pebble, &config)).start(),
         join(replica(pebble, &config)).start()
     );
-    // The replica in front has no route for the host, so it answered another's challenge.
+    // The replica in front has no route for the host, so it answered the challenge of another
+    // replica's order.
     let certificate = pebble.certificate(&one, "shop.test").await;
     assert_eq!(pebble.certificate(&two, "shop.test").await, certificate);
 
@@ -139,7 +143,7 @@ async fn only_the_hosts_that_need_one_get_a_certificate() {
     fs::write(certs.path().join("own.pem"), pem).unwrap();
     let config = format!("cert_dir = {:?}", certs.path());
     let mut tagway = reachable(&pebble, &config).start().await;
-    // Orders go by the alphabet, so a needless one would come before the last host's.
+    // Hosts are ordered alphabetically, so a needless order would come before the last host's.
     let tags = [
         "tagway.route=badshop.test/",
         "tagway.route=*.shop.test/",

@@ -14,7 +14,7 @@ use crate::support::{Port, Process, Tagway, client, eventually, eventually_some,
 pub struct Pebble {
     process: Process,
     _names: Process,
-    /// Where challenges are asked for.
+    /// The port to which the CA sends its HTTP challenges.
     http: Port,
     api: Port,
     _ports: [Port; 3],
@@ -23,7 +23,7 @@ pub struct Pebble {
 }
 
 impl Pebble {
-    /// Its certificates last for `lifetime` seconds.
+    /// Starts a CA whose certificates last for `lifetime` seconds.
     pub async fn start(lifetime: u32) -> Self {
         let [http, api, management, dns, dns_management] = [(); 5].map(|()| Port::reserve());
         let address = |port: &Port| port.address().to_string();
@@ -111,7 +111,7 @@ impl Pebble {
 }
 
 fn trusting(root: Certificate) -> ClientBuilder {
-    // This installs the crypto provider.
+    // Building the shared client installs the crypto provider.
     client();
     Client::builder().no_proxy().tls_certs_only([root])
 }

@@ -1,4 +1,4 @@
-//! The shared store and its lock, over each of the three back ends.
+//! Tests ACME's shared store and its lock, on each of the three storage back ends.
 
 use serde::{Deserialize, Serialize};
 use tagway_discovery::{self as discovery, Feed, Record, Selector, SharedStore, Usage, Version};
@@ -69,7 +69,7 @@ async fn in_nomad() {
     check_records_and_lock(&store).await;
 
     let lock = store.try_lock("lock").await.unwrap().unwrap();
-    // Longer than a lock is trusted without a renewal.
+    // The wait is longer than a lock is trusted without a renewal.
     let held = tokio::time::timeout(std::time::Duration::from_secs(14), lock.lost());
     assert!(held.await.is_err());
     nomad.stop();

@@ -1,3 +1,5 @@
+//! Tests who may reach the admin API, and that it shows no credentials.
+
 use axum::Router;
 use reqwest::Method;
 use serde_json::json;

@@ -1,3 +1,5 @@
+//! Tests the event stream of the admin API, and the limits on its connections.
+
 use reqwest::{Method, Response};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
@@ -27,7 +29,7 @@ impl Stream {
         }
     }
 
-    /// False at the end of the stream.
+    /// Reads more of the stream. Returns false at its end.
     async fn read(&mut self) -> bool {
         let Some(chunk) = self.response.chunk().await.unwrap() else {
             return false;

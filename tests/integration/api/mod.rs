@@ -1,4 +1,4 @@
-//! The `/v1` API: its description, its events, its writes and who may use it.
+//! Tests the `/v1` API: its OpenAPI description, its events, its writes and who may use it.
 
 mod access;
 mod events;

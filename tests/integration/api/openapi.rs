@@ -1,3 +1,5 @@
+//! Tests with Schemathesis that the admin API behaves as its OpenAPI description says.
+
 use std::fs;
 use std::process::Command;
 
@@ -6,7 +8,8 @@ use crate::support::{Backend, Tagway, tool};
 
 const TOKEN: &str = "correct-horse";
 
-/// Most generated names are of no service, so these have the answers of a real one checked too.
+/// Most generated names match no service. These settings make Schemathesis check the responses for
+/// a real service too.
 const SETTINGS: &str = r#"
 [dictionaries.services]
 values = ["shop"]

@@ -1,4 +1,4 @@
-//! Rollouts as the commands, events, metrics and `explain` show them.
+//! Tests how the commands, events, metrics and `explain` show a rollout.
 
 use reqwest::Method;
 use serde_json::{Value, json};

@@ -1,3 +1,5 @@
+//! Tests policy writes through the admin API: refusals, force, and writers that race.
+
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -68,7 +70,7 @@ async fn writers_on_two_replicas_do_not_overwrite_each_other() {
     let colors = json!({"live": "blue", "last": "yellow", "stage": "green"});
     assert_eq!(write(&one, "colors", colors).await, 200);
 
-    // A promotion turns the three colors by one place, so a lost one would show.
+    // A promotion rotates the three colors by one place, so a lost promotion would show.
     let promote = |replica| write(replica, "promote?force=true", Value::Null);
     for expected in [
         "yellow green blue",

@@ -1,4 +1,5 @@
-//! What a real catalog holds, and how fresh tagway's copy of a large one is.
+//! Tests the entries that a production catalog holds, and how fresh tagway's copy of a large one
+//! is.
 
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ async fn a_sidecar_takes_no_route() {
     };
     let consul = Consul::start_with(options).await;
     let [app, sidecar] = ["app", "sidecar"].map(Backend::start);
-    // Registered first, so it would win a clash.
+    // The sidecar is registered first, so it would win a route clash.
     let mut proxy = shop(&sidecar).for_consul();
     proxy["Name"] = json!("shop-sidecar-proxy");
     proxy["Kind"] = json!("connect-proxy");
@@ -67,7 +68,7 @@ async fn an_instance_with_a_warning_weight_of_0_serves_only_when_alone() {
     tagway.wait_for_answerer("shop.test", "warned").await;
 }
 
-/// Consul 1.11 and later say so in a header.
+/// Consul 1.11 and later say in a header that ACLs have filtered a response.
 #[tokio::test]
 async fn instances_that_the_token_may_not_see_are_listed() {
     let (consul, app) = (Consul::start().await, Backend::start("app"));

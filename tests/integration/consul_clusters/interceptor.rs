@@ -1,4 +1,4 @@
-//! Stands in front of a real Consul, and changes its answers into those of versions, editions and
+//! A proxy in front of a real Consul. It rewrites responses to imitate the versions, editions and
 //! faults that the tests cannot run.
 
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ use crate::support::*;
 
 pub struct Interceptor(Backend);
 
-/// One request from tagway.
+/// A request that tagway has sent to Consul.
 #[derive(Clone)]
 pub struct Call {
     method: Method,
@@ -71,7 +71,7 @@ impl Call {
         tagway_config::parse_duration(&self.query["wait"]).unwrap()
     }
 
-    /// Passes it on to the Consul at `url`.
+    /// Forwards the request to the Consul at `url`.
     pub async fn send(&self, url: &str) -> Answer {
         let request = self
             .client

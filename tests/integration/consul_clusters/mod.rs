@@ -1,4 +1,5 @@
-//! Consul as it behaves in production: current versions, Enterprise, ACLs, Connect and large catalogs.
+//! Tests Consul as it behaves in production: current versions, Enterprise, ACLs, Connect and large
+//! catalogs.
 
 mod catalog;
 mod interceptor;

@@ -1,4 +1,5 @@
-//! Policy stays as it was last written, whatever Consul's indexes, namespaces and ACLs do.
+//! Tests that policy stays as it was last written, whatever Consul's indexes, namespaces and ACLs
+//! do.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Watches that freeze, hang or fail while plain reads work.
+//! Tests watches that freeze, hang or fail while plain reads still work.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};

@@ -1,4 +1,4 @@
-//! The model of Consul beside a real agent.
+//! Tests that the simulation's model of Consul responds as a real agent does.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The model of Nomad beside a real agent.
+//! Tests that the simulation's model of Nomad responds as a real agent does.
 
 use std::sync::Arc;
 
@@ -290,7 +290,7 @@ async fn await_event(stream: &mut Response, allocation: &str, field: &str, value
     }
 }
 
-/// Notes all that tagway reads of a deployment with a healthy canary. Returns the canary's id.
+/// Records all that tagway reads of a deployment with a healthy canary. Returns the canary's id.
 async fn read_deployment(nomad: &mut Transcript, id: &str) -> String {
     let deployment = nomad.get(&format!("deployment/{id}")).await.json;
     nomad.note("the deployment", project(&deployment, DEPLOYMENT));

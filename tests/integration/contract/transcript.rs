@@ -1,4 +1,5 @@
-//! Sends a script's requests to a model or a real server, and notes what matters of the answers.
+//! Sends a script's requests to a model or a real server, and records the parts of each response
+//! that matter to tagway.
 
 use std::collections::HashMap;
 use std::fmt::Display;
@@ -14,12 +15,13 @@ use super::models::consul::Consul;
 use super::models::nomad::Nomad;
 use crate::support::{client, in_time};
 
-/// A watch that is to wake does so before the write is answered, so this only has to outlast load.
+/// How long to wait before concluding that a watch did not wake. A watch wakes before the write is
+/// answered, so this only has to outlast a busy machine.
 pub const SILENCE: Duration = Duration::from_millis(1500);
 
 #[derive(Clone)]
 pub enum Server {
-    /// With its URL.
+    /// A real server, at this URL.
     Real(String),
     ConsulModel(Arc<Consul>),
     NomadModel(Arc<Nomad>),
@@ -28,7 +30,7 @@ pub enum Server {
 pub struct Answer {
     pub status: u16,
     pub index: Option<u64>,
-    /// Null unless the body is JSON.
+    /// The parsed body, or null if the body is not JSON.
     pub json: Value,
     pub text: String,
 }
@@ -37,14 +39,14 @@ pub struct Transcript {
     pub token: String,
     server: Server,
     client: Client,
-    /// Of the last answer for each path.
+    /// The index of the last response for each path.
     indexes: HashMap<String, u64>,
     lines: Vec<String>,
 }
 
 impl Transcript {
     pub fn new(server: Server, token: &str) -> Self {
-        // For the crypto provider that it installs.
+        // Building the shared client installs the crypto provider.
         client();
         // A connection for each request, so that a limit on connections counts requests.
         let client = Client::builder().no_proxy().pool_max_idle_per_host(0);
@@ -72,7 +74,7 @@ impl Transcript {
         Some(reply.into_response())
     }
 
-    /// Notes nothing.
+    /// Sends a request, and records nothing.
     pub async fn send(&self, method: Method, path: &str, body: &Value) -> Answer {
         let response = self.open(method, path, body).await.expect("an answer");
         let headers = response.headers();
@@ -93,14 +95,15 @@ impl Transcript {
         self.send(Method::GET, path, &Value::Null).await
     }
 
-    /// Notes the status under the name `step`.
+    /// Sends a write, and records its status under the name `step`.
     pub async fn write(&mut self, step: &str, method: Method, path: &str, body: Value) -> Answer {
         let answer = self.send(method, path, &body).await;
         self.note(step, answer.status);
         answer
     }
 
-    /// Notes the status, how the index moved since the last read of `path`, and the body's `fields`.
+    /// Records the status, how the index moved since the last read of `path`, and the body's
+    /// `fields`.
     pub async fn read(&mut self, path: &str, fields: &[&str]) -> Answer {
         let answer = self.get(path).await;
         let index = answer.index.filter(|_| matches!(answer.status, 200 | 404));
@@ -111,7 +114,7 @@ impl Transcript {
         answer
     }
 
-    /// Notes which of the watches on `paths` wake when `change` is made.
+    /// Records which of the watches on `paths` wake when `change` is made.
     pub async fn watch(&mut self, step: &str, paths: &[&str], change: impl AsyncFnOnce(&Self)) {
         let mut watched = Vec::new();
         for path in paths {

@@ -1,4 +1,4 @@
-//! Real Traefik beside tagway on one Consul: given generated rules, both must route alike.
+//! Tests that tagway routes generated rules as real Traefik does, with both on one Consul.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
@@ -13,7 +13,7 @@ const SERVICES: [&str; 4] = ["app1", "app2", "app3", "app4"];
 const ROUTERS_PER_SERVICE: usize = 2;
 const REQUESTS_PER_ROUND: usize = 60;
 
-/// Traefik's copy of the tags has this prefix. It alone is always told which rules are v2's.
+/// The prefix of Traefik's copy of the tags. Only that copy always says which rules are v2's.
 const REFERENCE: &str = "reference";
 
 async fn answerer(proxy: SocketAddr, head: &str) -> String {
@@ -22,7 +22,7 @@ async fn answerer(proxy: SocketAddr, head: &str) -> String {
 }
 
 /// A router that outranks all others, and shows that a proxy has read this round's tags.
-/// It redirects, which no generated router does.
+/// The router redirects, which no generated router does.
 fn marker(service: &str, host: &str) -> Vec<String> {
     let router = format!("http.routers.{service}-marker");
     vec![

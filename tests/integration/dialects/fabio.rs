@@ -1,4 +1,4 @@
-//! Fabio's tags and route commands, from a real Consul.
+//! Tests Fabio's tags and route commands, from a real Consul.
 
 use std::fs;
 
@@ -173,7 +173,7 @@ async fn one_passing_check_of_its_own_is_needed_and_enough() {
     };
     let (both, spare) = (json!({"twice": 50, "spare": 50}), json!({"spare": 100}));
     wait_for(both.clone()).await;
-    // Its overall health is critical throughout.
+    // The instance's overall health is critical throughout.
     consul.set_check("twice", "warning").await;
     wait_for(spare.clone()).await;
     consul.set_check("twice", "passing").await;

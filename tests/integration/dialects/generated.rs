@@ -1,4 +1,4 @@
-//! Random Traefik rules and requests, from few enough words that they often meet.
+//! Generates random Traefik rules and requests, from so few words that they often match.
 
 use fastrand::Rng;
 
@@ -48,8 +48,8 @@ Query(`k=1`, `q=a b`)
 Query(`k={n:[0-9]+}`)
 ClientIP(`10.0.0.0/8`, `127.0.0.1`)"#;
 
-/// One thing is left out because it differs: a class such as `\d` can match inside a path's `%20`,
-/// which Traefik decodes.
+/// These matchers leave out one known difference: in tagway a class such as `\d` can match inside a
+/// path's `%20`, which Traefik decodes.
 const V3: &str = r#"Host(`*.a.test`)
 Host(`*.Test`)
 Host(`*`)
@@ -109,7 +109,7 @@ pub fn request(rng: &mut Rng, tags: &str) -> String {
     // tagway drops a host's trailing dot for patterns too.
     let dotted = !tags.contains("HostRegexp") && !tags.contains("`*.");
     let host = pick(rng, HOSTS.split(' ').chain(dotted.then_some("a.test.")));
-    // Of a repeated parameter, v2 tests only the first value.
+    // If a parameter is repeated, v2 tests only its first value.
     let repeated = (!tags.contains("`k=")).then_some("?k=x&k=1");
     let query = pick(rng, QUERIES.split(' ').chain(["", ""]).chain(repeated));
     let method = pick(rng, ["GET", "POST", "PUT"].into_iter());

@@ -1,4 +1,5 @@
-//! Logins from tags: beside other dialects' routes, with their files, and past their limits.
+//! Tests basic auth that tags define: beside other dialects' routes, with password files, and past
+//! its limits.
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -1,9 +1,11 @@
 //! The middlewares and requests on which tagway is compared with Traefik.
 
 pub struct Case {
-    /// Each is a type and its fields, parted by ` | `. `cookie` is the service's sticky cookie.
+    /// Each middleware is a type and its fields, separated by ` | `. `cookie` is the service's
+    /// sticky cookie.
     pub middlewares: &'static [&'static str],
-    /// Each has the status that it must get. ` :80` after the target is the port in `Host`.
+    /// Each request comes with the status that it must get. ` :80` after the target is the port in
+    /// `Host`.
     pub requests: &'static [(u16, &'static str)],
 }
 

@@ -1,4 +1,4 @@
-//! Real Traefik beside tagway on one Consul: given the same middlewares, both must answer alike.
+//! Tests that tagway's middlewares respond as real Traefik's do, with both on one Consul.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use axum::routing::any;
 use super::middleware_cases::{BEHIND_A_PROXY, Case, DIRECT};
 use crate::support::{Backend, Consul, Reply, Service, Tagway, Traefik, eventually};
 
-/// They differ between any two proxies, or between two proxies' own pages.
+/// Headers that differ between any two proxies, or between their local replies.
 const OWN_RESPONSE_HEADERS: [&str; 8] = [
     "date",
     "connection",
@@ -82,7 +82,7 @@ async fn ask(proxy: SocketAddr, host: &str, request: &str) -> Reply {
     Reply::to_raw(proxy, &request).await
 }
 
-/// What the client got, and what the backend saw.
+/// Describes the response that the client got, and the request that the backend saw.
 fn observed(reply: &Reply) -> BTreeMap<String, String> {
     let mut seen = BTreeMap::from([("status".to_owned(), reply.status.to_string())]);
     for (name, value) in &reply.headers {

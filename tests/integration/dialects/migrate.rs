@@ -1,4 +1,4 @@
-//! `tagway migrate`, `tagway check --tags`, and the notice for a dialect that is off.
+//! Tests `tagway migrate`, `tagway check --tags`, and the problem for a dialect that is off.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Other proxies' tags.
+//! Tests the tags of other proxies: Fabio and Traefik.
 
 mod differential;
 mod fabio;

@@ -1,4 +1,4 @@
-//! Traefik's tags, from Consul and from Nomad.
+//! Tests Traefik's tags, from Consul and from Nomad.
 
 use std::process::Command;
 
@@ -179,7 +179,7 @@ async fn each_service_of_an_instance_has_its_own_port() {
     tagway.wait_for_answerer("side.test", "side").await;
 }
 
-/// With a certificate for `*.example.test`.
+/// Starts a proxy that has a certificate for `*.example.test`.
 async fn with_tls() -> (Tagway, TempDir) {
     let certs = tempfile::tempdir().unwrap();
     let made = generate_simple_self_signed(["*.example.test".into()]).unwrap();

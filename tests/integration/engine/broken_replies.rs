@@ -1,4 +1,4 @@
-//! Replies that end within their body, and whose fault that is.
+//! Tests responses that end in the middle of their body, and which side tagway blames.
 
 use super::rig::{Call, Pair, Peer, Rig};
 
@@ -79,9 +79,10 @@ async fn a_client_that_leaves_a_download_does_not_count_against_the_instance(pai
     let rig = Rig::with_peer(pair, "", "").await;
     for round in 0..10 {
         let (mut client, _call) = begin_download(&rig, [WITH_LENGTH, STREAMED][round % 2]).await;
-        match round < 5 {
-            true => client.reset(),
-            false => drop(client),
+        if round < 5 {
+            client.reset();
+        } else {
+            drop(client);
         }
         let line = &rig.log_lines(round + 1).await[round];
         assert!(line["status"] == 200 || line["status"] == 499, "{line}");

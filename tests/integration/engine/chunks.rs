@@ -1,4 +1,4 @@
-//! Chunk framing that two parsers could read differently, which is how requests are smuggled.
+//! Tests chunk framing that two parsers could read differently, which is how requests are smuggled.
 
 use super::rig::{Pair, Rig, Socket};
 

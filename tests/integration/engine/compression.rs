@@ -1,4 +1,4 @@
-//! The `compress` filter: when it codes a reply, with what, and how promptly.
+//! Tests the `compress` filter: when it compresses a response, with which coding, and how promptly.
 
 use std::io::Read;
 
@@ -14,7 +14,7 @@ async fn start(pair: Pair) -> Rig {
     Rig::with(pair, "[filter.zip]\ntype = 'compress'", "use=zip").await
 }
 
-/// As much as can be decoded, and whether `coded` is complete.
+/// Returns as much as can be decoded, and whether `coded` is complete.
 fn decode(coding: &str, coded: &[u8]) -> (String, bool) {
     let mut decoder: Box<dyn Read> = match coding {
         "gzip" => Box::new(flate2::read::GzDecoder::new(coded)),
@@ -138,7 +138,7 @@ async fn event_streams_ranges_and_coded_replies_are_left_alone() {
     }
 }
 
-/// Also the plain variant says so, or a cache would give it to every client.
+/// The uncompressed variant needs `Vary` too, or a cache would give it to every client.
 #[tokio::test]
 async fn a_reply_that_may_be_coded_varies_by_accept_encoding() {
     let rig = start(Pair::HTTP1).await;

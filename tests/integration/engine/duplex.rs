@@ -1,4 +1,4 @@
-//! A request and its reply under way at the same time.
+//! Tests a request and its response that are under way at the same time.
 
 use axum::Router;
 use axum::body::Body;
@@ -77,7 +77,7 @@ async fn a_final_status_in_place_of_continue_reaches_the_client(pair: Pair) {
         assert_eq!(client.head().await.unwrap().status(), status);
         assert_eq!(client.body().await.text(), "no");
 
-        // The instance is still owed a body, and must not be given the next request as that.
+        // The instance still expects a body, and must not be given the next request in its place.
         let (mut next, call) = rig.ask("GET /next").await;
         call.answer("200", "next").await;
         assert_eq!(next.success().await, "next");

@@ -1,4 +1,5 @@
-//! A released setting and metric that have no effect, and stay so that deployments keep working.
+//! Tests a released setting and metric that have no effect, and stay so that deployments keep
+//! working.
 
 use reqwest::Method;
 

@@ -1,4 +1,5 @@
-//! `X-Forwarded-Port` is the port that the client used, which a mapping may hide from the listener.
+//! Tests that `X-Forwarded-Port` is the port that the client used, which a port mapping may hide
+//! from the listener.
 
 use super::rig::{Pair, Rig};
 

@@ -1,4 +1,4 @@
-//! HTTP/2 clients whose frames come in bursts, or late, written by hand.
+//! Tests HTTP/2 clients whose frames come in bursts, or late. The tests write the frames by hand.
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -97,7 +97,7 @@ async fn a_download_that_is_still_in_the_kernel_outlasts_a_stop() {
     call.answer("200", &"a".repeat(SIZE)).await;
     rig.assert_records(&[200]).await;
     rig.tagway.process.signal(Signal::SIGTERM);
-    // Linux shows tagway's end in FIN_WAIT1 once that is closed with bytes still to send.
+    // Linux shows tagway's socket in FIN_WAIT1 once it is closed with bytes still to send.
     let closing = format!(":{:04X} 04 ", socket.local_addr().unwrap().port());
     let is_closing = async || {
         std::fs::read_to_string("/proc/net/tcp")

@@ -1,4 +1,4 @@
-//! Many streams on one connection, from a client and to an instance.
+//! Tests many HTTP/2 streams on one connection, from a client and to an instance.
 
 use std::collections::HashSet;
 

@@ -1,4 +1,4 @@
-//! Connections to instances between requests.
+//! Tests the connections to instances that are idle between requests.
 
 use super::rig::{Instance, Manner, Pair, Rig, service};
 
@@ -21,7 +21,7 @@ async fn they_do_not_use_up_the_open_files(pair: Pair) {
         }
     };
     let ask = async {
-        // Each new client needs a file too.
+        // Each new client needs a file descriptor too.
         for _ in 0..4 * FILES {
             let mut client = rig.client().await;
             client.send("GET /", b"");

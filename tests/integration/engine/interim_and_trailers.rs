@@ -1,4 +1,4 @@
-//! What comes before a reply's head and after a body.
+//! Tests interim (1xx) responses and trailers.
 
 use super::rig::{Pair, Rig};
 

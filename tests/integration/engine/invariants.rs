@@ -1,4 +1,4 @@
-//! What holds for every exchange, tried on ones that are drawn at random from a fixed seed.
+//! Tests the properties that hold for every exchange, on random exchanges from a fixed seed.
 
 use fastrand::Rng;
 
@@ -11,7 +11,7 @@ const METHODS: [&str; 8] = [
 ];
 const TARGETS: [&str; 4] = ["/", "/api", "/api/a?b=c&d", "/a%2Fb?%zz"];
 const STATUSES: [&str; 7] = ["200", "200", "201", "204", "304", "404", "503"];
-/// Most are small, and the rest lie about the size of some buffer.
+/// Body sizes. Most are small, and the rest are close to the size of some buffer.
 const SIZES: [usize; 12] = [
     0, 1, 20, 20, 300, 1024, 4096, 16_300, 16_385, 32_769, 65_536, 150_000,
 ];
@@ -23,7 +23,7 @@ const END_TO_END: [&str; 6] = [
     "x-twice: 1\nx-twice: 2",
     "set-cookie: a=1\nset-cookie: b=2",
 ];
-/// HTTP/2 has no way to send these.
+/// HTTP/2 has no way to send these fields.
 const HOP_BY_HOP: [&str; 5] = [
     "connection: keep-alive, X-Hop\nx-hop: 1",
     "x-hop: 1\nconnection: keep-alive\nconnection: x-hop",
@@ -101,9 +101,10 @@ impl Message {
             Vec::from_iter(head.fields.iter().filter(|field| field.0 == name).cloned())
         };
         // An HTTP/1 status has a reason after it.
-        let start = match received.is_reply() {
-            true => &received.start[..3],
-            false => &received.start,
+        let start = if received.is_reply() {
+            &received.start[..3]
+        } else {
+            &received.start
         };
         assert_eq!(start, sent.start);
         for (name, _) in &sent.fields {

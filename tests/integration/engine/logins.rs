@@ -1,9 +1,10 @@
-//! NTLM and Negotiate log in a connection, not a request, so that connection belongs to one client.
+//! Tests NTLM and Negotiate. They log in a connection, not a request, so an upstream connection
+//! that uses them must belong to one client.
 
 use super::rig::{Instance, Manner, Pair, Peer, Rig, service};
 
 const SCHEMES: [&str; 3] = ["NTLM", "Negotiate", "ntlm"];
-/// So that only a client's leaving closes a connection.
+/// A long idle timeout, so that a connection closes only when its client leaves.
 const CONFIG: &str = "[upstream]\nidle_timeout = '1h'\nslow_start = '0s'\n";
 
 for_both_clients!(
@@ -82,7 +83,7 @@ async fn other_schemes_leave_the_connection_to_all(pair: Pair) {
         let mut client = rig.client().await;
         exchange(&rig, &mut client, &format!("authorization: {value}"), "200").await;
         clients.push(client);
-        // By the time of its record, a request has given its connection back.
+        // By the time that a request is logged, it has given its connection back.
         rig.log_lines(index + 1).await;
     }
     exchange(&rig, &mut rig.client().await, "", "200").await;

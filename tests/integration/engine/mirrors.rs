@@ -1,4 +1,4 @@
-//! A mirror's copy is sent in the protocol of the instance that gets it.
+//! Tests that a mirrored request is sent in the protocol of the instance that gets it.
 
 use std::net::SocketAddr;
 

@@ -1,4 +1,4 @@
-//! The HTTP engine from outside: a test plays both the client and the instance.
+//! Tests the HTTP engine from outside. Each test plays both the client and the instance.
 
 /// Makes a test of each function for every pairing of HTTP/1.1 and HTTP/2 clients and instances.
 macro_rules! for_every_pair {

@@ -1,4 +1,4 @@
-//! Guards run once, and the instance is picked after them.
+//! Tests that guards run once, and that the instance is picked after them.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! Requests that are sent before the last one has been answered.
+//! Tests pipelining: requests that are sent before the previous one has been answered.
 
 use super::rig::{Pair, Rig, Socket};
 

@@ -1,4 +1,4 @@
-//! However a request ends, it has one count and one line in the access log.
+//! Tests that a request is counted once and logged once, however it ends.
 
 use super::rig::{Pair, Rig};
 
@@ -141,9 +141,10 @@ async fn a_client_that_leaves_before_the_reply_is_499(pair: Pair) {
             client.send("GET /", b"");
         }
         let _call = rig.instance.next().await;
-        match resets {
-            true => client.reset(),
-            false => drop(client),
+        if resets {
+            client.reset();
+        } else {
+            drop(client);
         }
         assert_eq!(rig.log_lines(index + 1).await[index]["service"], "app");
     }

@@ -1,4 +1,4 @@
-//! Which timeout applies, and which side is blamed when it passes.
+//! Tests which timeout applies, and which side is blamed when it passes.
 //!
 //! To show that a timeout does not apply, a test waits until it has ended a later exchange.
 
@@ -86,7 +86,7 @@ async fn an_instance_that_does_not_read_is_timed_out_by_the_route_and_ejected(pa
 async fn an_instance_that_pauses_reading_is_not_the_clients_fault(pair: Pair) {
     let rig = Rig::with(pair, SHORT_READ_TIMEOUT, "").await;
     let (mut client, paused) = begin_large_upload(&rig).await;
-    // Twice, as the large upload moves for a while before the buffers are full.
+    // The test stalls twice, since the large upload moves for a while before the buffers are full.
     for _ in 0..2 {
         stall_an_upload(&rig, "POST /stalls").await;
     }

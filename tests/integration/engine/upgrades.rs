@@ -1,4 +1,4 @@
-//! Switches to another protocol, which make a tunnel of the connection.
+//! Tests protocol upgrades, which turn the connection into a tunnel.
 
 use super::rig::{Call, Pair, Rig, Socket};
 

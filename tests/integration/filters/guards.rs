@@ -1,4 +1,4 @@
-//! The filters that keep someone out.
+//! Tests guards: the filters that decide who may pass.
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode};
@@ -164,17 +164,13 @@ async fn basic_auth_admits_only_the_right_password_and_keeps_it_from_the_instanc
 
 #[tokio::test]
 async fn forward_auth_passes_on_its_verdict_and_fails_shut() {
-    let verdict = async |headers: HeaderMap| match headers.contains_key("cookie") {
-        true => {
-            let user = [("x-user", headers["x-forwarded-uri"].clone())];
-            (
-                user,
-                AppendHeaders([("x-group", "a"), ("x-group", "b")]),
-                (),
-            )
-                .into_response()
+    let verdict = async |headers: HeaderMap| {
+        if !headers.contains_key("cookie") {
+            return (StatusCode::FOUND, [("location", "/login")], "log in").into_response();
         }
-        false => (StatusCode::FOUND, [("location", "/login")], "log in").into_response(),
+        let user = [("x-user", headers["x-forwarded-uri"].clone())];
+        let groups = AppendHeaders([("x-group", "a"), ("x-group", "b")]);
+        (user, groups, ()).into_response()
     };
     let port = Port::reserve();
     let auth = Backend::on(

@@ -1,4 +1,4 @@
-//! Filters, with the real binary.
+//! Tests filters, with the real binary.
 
 mod guards;
 mod shaping;

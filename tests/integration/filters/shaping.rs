@@ -1,4 +1,4 @@
-//! The filters that change a request, its answer or where it goes.
+//! Tests the filters that change a request, its response or where it goes.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Instances that speak HTTP/2, and gRPC on top of it.
+//! Tests instances that speak HTTP/2, and gRPC on top of it.
 
 pub mod peers;
 

@@ -79,9 +79,10 @@ async fn turn_away(mut socket: TcpStream) {
 async fn converse(name: &'static str, io: impl AsyncRead + AsyncWrite + Unpin, counts: &Counts) {
     let mut connection = h2::server::handshake(io).await.unwrap();
     while let Some(Ok((request, mut respond))) = connection.accept().await {
-        match take_one(&counts.to_refuse) {
-            true => respond.send_reset(Reason::REFUSED_STREAM),
-            false => drop(tokio::spawn(answer(name, request, respond))),
+        if take_one(&counts.to_refuse) {
+            respond.send_reset(Reason::REFUSED_STREAM);
+        } else {
+            tokio::spawn(answer(name, request, respond));
         }
     }
 }
@@ -167,7 +168,7 @@ impl Inbox {
     }
 }
 
-/// One connection to the proxy.
+/// A client's HTTP/2 connection to the proxy.
 pub struct Channel(SendRequest<Bytes>);
 
 impl Channel {

@@ -1,4 +1,4 @@
-//! The policies in `deploy/acl`: each suffices, and each right in them is missed when it goes.
+//! Tests the ACL policies in `deploy/acl`: each is enough, and each right in them is needed.
 
 use reqwest::Method;
 use serde_json::json;
@@ -57,7 +57,8 @@ async fn nomad_read_gives_routes_checks_canaries_and_policy_in_any_namespace() {
     let launch = on_nomad(&nomad, NOMAD_READ).await;
     let tagway = launch.args(&["--nomad-namespaces", "*"]).start().await;
 
-    // Started after tagway, so the events are needed. It serves only once its check is seen to pass.
+    // The job starts after tagway, so tagway needs the event stream. The instance serves only once
+    // tagway sees its check pass.
     let job = Job::new("shop").namespace("team").tags(&[ROUTE]);
     let job = job.canaries(1);
     nomad.deploy(&job).await;

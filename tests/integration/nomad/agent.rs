@@ -1,4 +1,4 @@
-//! The agent that the other tests rely on.
+//! Tests the helper that runs a Nomad agent, on which the other tests rely.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Deploys under load, with default settings and apps that die at once on a signal.
+//! Tests deploys under load, with default settings and apps that die at once on a signal.
 
 use std::time::Duration;
 
@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 use crate::support::{Consul, Job, Load, Nomad, PostLog, Provider, Tagway, Tally};
 use crate::support::{eventually, eventually_eq, eventually_some};
 
-/// Several times the slowest request, since a busy machine stretches those.
+/// The shutdown delay is several times the slowest request, since a busy machine slows requests
+/// down.
 const DELAY: Duration = Duration::from_secs(3);
-/// More loads than this starve two cores, until requests outlast any short delay.
+/// More jobs under load than this starve two cores, until requests outlast any short delay.
 const JOBS_AT_ONCE: usize = 2;
 
 /// Runs each scenario as two tests, one for each provider.
@@ -42,7 +43,8 @@ async fn canary_deploys_lose_nothing(cluster: &Cluster) {
     revert_a_bad_canary(cluster).await;
 }
 
-/// Each place for the service and `shutdown_delay` with which Nomad tells before it signals.
+/// Tries each placement of the service and `shutdown_delay` with which Nomad gives notice before it
+/// signals the task.
 async fn stops_with_notice_lose_nothing(cluster: &Cluster) {
     let on_group = |name| cluster.job(name);
     let on_task = |name| cluster.job(name).service_on_task();
@@ -173,7 +175,7 @@ async fn stop_the_only_instance(cluster: &Cluster) {
     cluster.assert_nothing_lost(&job, load).await;
 }
 
-/// The scenarios of a test share one, each with a job and a host of its own.
+/// A cluster that the scenarios of one test share. Each scenario has its own job and host.
 struct Cluster {
     tagway: Tagway,
     nomad: Nomad,

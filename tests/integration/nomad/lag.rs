@@ -1,4 +1,4 @@
-//! Event streams and blocking queries that are refused, fail or hang, and what tagway polls.
+//! Tests event streams and blocking queries that are refused, fail or hang, and what tagway polls.
 
 use std::time::{Duration, Instant};
 
@@ -234,6 +234,6 @@ async fn settled_allocations_share_a_budget_of_polls() {
 
     let (before, began) = (front.asked("/checks"), Instant::now());
     eventually("more polls", async || front.asked("/checks") >= before + 45).await;
-    // At 5 a second they take about 9 s, and a slow machine only adds to that.
+    // At 5 polls a second this takes about 9 s, and a slow machine only adds to that.
     assert!(began.elapsed() > Duration::from_secs(5));
 }

@@ -1,4 +1,4 @@
-//! Against real Nomad.
+//! Tests tagway against a real Nomad agent.
 
 mod access;
 mod agent;

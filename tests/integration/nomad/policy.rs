@@ -1,4 +1,5 @@
-//! Traffic policy in Nomad Variables. The instances are in the built-in registry, to stay put.
+//! Tests traffic policy in Nomad Variables. The instances are in the built-in registry, so that
+//! nothing in Nomad affects them.
 
 use reqwest::Method;
 use serde_json::{Value, json};

@@ -1,4 +1,4 @@
-//! Instances that Nomad's checks do not speak for, and that tagway probes itself.
+//! Tests instances whose Nomad checks cannot be used, and that tagway probes itself.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The jobs in `deploy/nomad`, run as they are with the commands of the guide.
+//! Tests the jobs in `deploy/nomad` unchanged, with the commands that the manual gives.
 
 use std::path::Path;
 
@@ -189,7 +189,7 @@ async fn an_update_of_the_job_finishes_requests_and_keeps_the_saved_catalog() {
 
     // With no rights left, the next allocation can only know the app from the state folder.
     cli(&nomad, &["acl", "policy", "delete", "tagway"]).await;
-    // Longer than both delays and Nomad's default kill_timeout together.
+    // The request takes longer than both delays and Nomad's default kill_timeout together.
     let slow = edge.shop().header(DELAY_HEADER, "9000");
     let (reply, ()) = tokio::join!(slow.reply(), edge.run(&nomad, "2s"));
     assert_eq!(reply.answerer(), "v1");

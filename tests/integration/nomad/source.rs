@@ -1,4 +1,4 @@
-//! Nomad's own services: their health, namespaces and outages.
+//! Tests Nomad's own services: their health, namespaces and outages.
 
 use std::fs;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::support::*;
 
 const AN_HOUR: u128 = Duration::from_secs(3600).as_nanos();
 
-/// At `NAME.test`.
+/// A job that is published at `NAME.test`.
 pub(super) fn routed(name: &str) -> Job {
     Job::new(name).tags(&[&format!("tagway.route={name}.test")])
 }
@@ -31,7 +31,7 @@ async fn signal_app(nomad: &Nomad, job: &Job, signal: &str) {
         .await;
 }
 
-/// Sorted, with a star on the instances that are held.
+/// The health of the service's instances, sorted, with a star on those that are held.
 pub(super) async fn health(tagway: &Tagway, service: &str) -> Vec<String> {
     let shown = |instance: &Value| {
         let star = if instance["held"] == true { "*" } else { "" };

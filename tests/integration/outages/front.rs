@@ -1,4 +1,4 @@
-//! Stands in front of a real Consul, for the faults that it cannot be made to have.
+//! A proxy in front of a real Consul, for the faults that Consul cannot be made to have.
 
 use axum::Router;
 use axum::extract::Request;

@@ -1,4 +1,4 @@
-//! Which instances keep serving when Consul drops them, and until when.
+//! Tests which instances keep serving when Consul drops them, and until when.
 
 use serde_json::json;
 
@@ -79,7 +79,7 @@ async fn a_result_or_maintenance_ends_a_new_checks_grace() {
         .await;
     wait_for("critical", false).await;
 
-    // A check that has run gets no grace, even when it fails without a word.
+    // A check that has run gets no grace period, even when it fails with no output.
     report(&consul, "second", "passing", "").await;
     wait_for("passing", false).await;
     report(&consul, "second", "critical", "").await;

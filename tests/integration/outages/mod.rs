@@ -1,4 +1,4 @@
-//! The catalog fails, and traffic goes on.
+//! Tests that traffic goes on when Consul fails.
 
 mod front;
 mod holds;

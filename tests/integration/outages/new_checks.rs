@@ -1,4 +1,4 @@
-//! Which instances get no grace for a check that has yet to run.
+//! Tests which instances get no grace period for a check that has not run yet.
 
 use serde_json::json;
 
@@ -52,7 +52,7 @@ async fn a_new_registration_of_the_same_id_and_address_gets_none() {
     consul.put("/v1/txn", &json!(set("old", "passing"))).await;
     wait_for_ids(&tagway, "shop", &["b", "shop-a"]).await;
 
-    // In one transaction, so that tagway never sees the instance absent.
+    // The instance is replaced in one transaction, so that tagway never sees it absent.
     let old = json!({"ID": "b", "Service": "shop"});
     let delete = json!({"Service": {"Verb": "delete", "Node": "far", "Service": old}});
     let [service, check] = set("new", "critical");

@@ -1,4 +1,4 @@
-//! tagway's own registration.
+//! Tests tagway's own registration in Consul (`--register-as`).
 
 use tagway_discovery::{ConsulSettings, Feed, Selector, Usage};
 use tokio::sync::watch;

@@ -1,4 +1,4 @@
-//! Starting from the saved catalog.
+//! Tests starting from the saved catalog.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -62,7 +62,7 @@ async fn the_saved_catalog_and_policy_serve_with_consul_down_and_then_empty() {
     tally.assert_no_failures();
     assert_eq!(tally.backends(), ["green"]);
 
-    // What is held outlives another restart of tagway.
+    // Held instances and policy survive another restart of tagway.
     wait_until_saved(&tagway, r#""held":true"#).await;
     wait_until_saved(&tagway, r#""lost":[["shop""#).await;
     tagway.restart().await;
@@ -151,7 +151,7 @@ async fn a_damaged_file_is_listed_and_replaced() {
 async fn an_unwritable_file_is_listed_until_it_can_be_written() {
     let (consul, _a) = consul_with_shop(ConsulOptions::default()).await;
     let launch = Tagway::run().consul(&consul);
-    // Unlike permissions, this stops root as well.
+    // A folder in the file's place blocks the write. Unlike permissions, it stops root as well.
     let obstacle = launch.state_dir().join("catalog-consul.json");
     fs::create_dir_all(&obstacle).unwrap();
     let tagway = launch.start().await;

@@ -1,4 +1,5 @@
-//! While Consul cannot be read the table stands, its age shows, and then tagway catches up.
+//! Tests that while Consul cannot be read, the routes stay and their age shows, and that tagway
+//! catches up afterwards.
 
 use std::process::Command;
 use std::time::Instant;

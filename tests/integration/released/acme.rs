@@ -1,4 +1,4 @@
-//! The recorded ACME records, for a proxy whose authority is out of reach.
+//! Tests the ACME records that the release stored, with a proxy whose CA is out of reach.
 
 use reqwest::Client;
 use reqwest::tls::TlsInfo;
@@ -10,7 +10,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::support::{Launch, Port, Request, Tagway, eventually_eq};
 
 const HOST: &str = "www.shop.test";
-/// Under `tagway-secrets`. It is named after the hash of the recorded directory's URL.
+/// The folder of the records, under `tagway-secrets`. It is named after the hash of the recorded
+/// directory's URL.
 const FOLDER: &str = "acme/b1790404371d7f90";
 
 /// The key of the record that has a certificate.
@@ -22,7 +23,7 @@ pub fn challenge_key() -> String {
     format!("tagway-secrets/{FOLDER}/challenge")
 }
 
-/// Nothing listens on its port, so any certificate that the proxy shows is a stored one.
+/// A CA on whose port nothing listens, so any certificate that the proxy shows is a stored one.
 pub struct AbsentAuthority(Port);
 
 impl AbsentAuthority {

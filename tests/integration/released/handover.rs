@@ -1,6 +1,6 @@
-//! `--upgrade` to and from the release, whose side these tests speak.
+//! Tests `--upgrade` to and from the release. The tests play the release's side.
 //!
-//! They use no Pingora, so that a change in its `Fds` message shows here. That message is the
+//! The tests use no Pingora, so that a change in its `Fds` message shows here. That message is the
 //! listeners' names with spaces between, and their descriptors in the same order as `SCM_RIGHTS`.
 
 use std::collections::BTreeMap;
@@ -18,7 +18,7 @@ use tokio::net::{UnixListener, UnixStream};
 use super::fixture;
 use crate::support::{Launch, Tagway, eventually_some, in_time};
 
-/// With the listeners `web` and `db`, as recorded.
+/// A proxy with the listeners `web` and `db`, as recorded.
 fn launch() -> Launch {
     Tagway::run().args(&["--listen-tcp", "db=127.0.0.1:0"])
 }
@@ -110,7 +110,7 @@ async fn this_version_takes_over_from_the_release() {
 
     let release = async move {
         let mut request = String::new();
-        // A caller that sends nothing only looked whether anybody is here.
+        // A caller that sends nothing was only checking whether a process is listening.
         let mut caller = loop {
             let mut caller = BufReader::new(control.accept().await.unwrap().0);
             if caller.read_line(&mut request).await.unwrap() > 0 {

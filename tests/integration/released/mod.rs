@@ -1,6 +1,7 @@
-//! What version 0.1.0 stored, sent and exported, which every later version must still accept.
+//! Tests that tagway still accepts everything that version 0.1.0 stored, sent and exported.
 //!
-//! A failure here is a broken upgrade. Mend the code, and leave the fixtures and answers alone.
+//! A failure here is a broken upgrade. Fix the code, and leave the fixtures and expected values
+//! alone.
 
 mod acme;
 mod handover;

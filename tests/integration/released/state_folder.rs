@@ -1,4 +1,4 @@
-//! Starting on a state folder that the release left behind.
+//! Tests starting on a state folder that the release left behind.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -54,7 +54,8 @@ async fn registrations_policy_and_acme_records_are_read_and_written_back() {
     acme::wait_for_challenge(&tagway, &shared_record("local", &acme::challenge_key())).await;
     assert_eq!(tagway.problems().await, [] as [Value; 0]);
 
-    // Each file is written anew, which shows what the admin API does not, such as checks and TTL.
+    // tagway rewrites each file, and the files show what the admin API does not, such as checks and
+    // TTL.
     let written = |name| fs::read_to_string(tagway.state_dir().join(name)).unwrap();
     let registrations = parse(&written("registry.json"));
     tagway.publish("extra", &api, &[]).await;

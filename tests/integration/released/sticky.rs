@@ -1,4 +1,5 @@
-//! Where the release sent each sticky user. Another hash would move users during an upgrade.
+//! Tests that each sticky user goes where the release sent them. Another hash would move users
+//! during an upgrade.
 
 use serde_json::json;
 use xxhash_rust::xxh3::xxh3_64;

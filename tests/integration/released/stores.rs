@@ -1,4 +1,5 @@
-//! Joining replicas of the release, through the keys that they share in Consul or Nomad.
+//! Tests running beside replicas of the release, through the keys that they share in Consul or
+//! Nomad.
 
 use std::fs;
 

@@ -1,4 +1,4 @@
-//! Rollouts with Consul alone.
+//! Tests rollouts with Consul alone.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -22,9 +22,12 @@ const POLICIES: &str = concat!(
 /// A backend that fails the percentage of its requests that `failing` holds.
 fn fallible(name: &str, failing: &Arc<AtomicU8>) -> Backend {
     let failing = failing.clone();
-    let status = async move || match fastrand::u8(..100) < failing.load(Relaxed) {
-        true => StatusCode::INTERNAL_SERVER_ERROR,
-        false => StatusCode::OK,
+    let status = async move || {
+        if fastrand::u8(..100) < failing.load(Relaxed) {
+            StatusCode::INTERNAL_SERVER_ERROR
+        } else {
+            StatusCode::OK
+        }
     };
     Backend::with_routes(name, Router::new().route("/", get(status)))
 }
@@ -161,7 +164,7 @@ async fn failures_count_though_a_retry_or_a_status_of_200_hides_them() {
     wait_for(&tagway, "rpc", json!({"phase": "running"})).await;
     let channel = Channel::to(&tagway).await;
     let status = async |method| channel.call(method, &["a"]).await.rest().await;
-    // NOT_FOUND is the caller's doing.
+    // NOT_FOUND is the caller's fault, not the instance's.
     for _ in 0..40 {
         assert_eq!(status("/Missing").await, ["5"]);
     }

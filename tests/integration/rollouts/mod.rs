@@ -1,4 +1,4 @@
-//! Canaries that judge themselves, on real Nomad and Consul.
+//! Tests rollouts, in which tagway judges a canary, on real Nomad and Consul.
 
 mod consul;
 mod nomad;
@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::support::{Kind, Load, Request, Tagway, eventually_eq, eventually_some};
 
-/// These waits are long, and a tight loop would starve the traffic that they wait for.
+/// The waits in these tests are long, and a tight loop would starve the traffic that they wait for.
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 
 /// The tag for short steps with these shares. Options may follow them.
@@ -23,12 +23,12 @@ fn route(service: &str) -> String {
     format!("tagway.route={service}.test")
 }
 
-/// One connection, which leaves the machine time for the tests alongside.
+/// Sends traffic over a single connection, which leaves the machine time for the tests alongside.
 fn trickle(tagway: &Tagway, service: &str) -> Load {
     Load::of(tagway.get(&format!("{service}.test/")), &[Kind::Plain])
 }
 
-/// With no fields if the service has had none.
+/// Returns the service's rollout, which has no fields if the service has had none.
 async fn rollout(tagway: &Tagway, service: &str) -> Value {
     let path = format!("/v1/services/{service}/rollout");
     let reply = tagway.admin(Method::GET, &path).reply().await;

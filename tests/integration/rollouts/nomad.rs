@@ -1,4 +1,4 @@
-//! Rollouts that end in a verdict on a Nomad deployment.
+//! Tests rollouts that end by promoting or failing a Nomad deployment.
 
 use std::time::{Duration, Instant};
 
@@ -100,7 +100,7 @@ async fn revert_a_bad_version(cluster: &Cluster, job: &Job) -> usize {
     hurt
 }
 
-/// The traffic stops as that step begins, so it cannot pass before the kill.
+/// The traffic stops as the second step begins, so that step cannot pass before the kill.
 async fn kill_the_leader_in_the_second_step(replicas: &mut Vec<Tagway>, deployment: &str) {
     let at = |step: usize| json!({"deployment": deployment, "phase": "running", "step": step});
     wait_for(&replicas[0], "shop", at(1)).await;
@@ -216,7 +216,7 @@ impl Cluster {
         }
     }
 
-    /// What Nomad has been told to do to a deployment, by its own log of requests.
+    /// Returns the actions requested on a deployment, according to Nomad's own log of requests.
     fn orders(&self, deployment: &str) -> Vec<String> {
         let verb = |line: &str| {
             let (_, request) = line.split_once("request complete")?;

@@ -49,7 +49,7 @@ const ENTRY_POINT: &str = "support::app::an_app_records_posts_and_dies_on_a_sign
 /// Ends an app whose test was killed before it could clean up.
 const LIFETIME: Duration = Duration::from_secs(600);
 
-/// Its port stays reserved after the process has been killed.
+/// An app in its own process, which a test can kill. The port stays reserved after the kill.
 #[derive(Debug)]
 pub struct App {
     pub process: Process,
@@ -130,7 +130,8 @@ impl PostLog {
     }
 }
 
-/// Also the app's `main`: a binary of its own would not be built by `cargo test --test integration`.
+/// This test is also the app's `main`, because `cargo test --test integration` would not build a
+/// separate binary.
 #[tokio::test]
 async fn an_app_records_posts_and_dies_on_a_signal() {
     use super::Signal::{SIGINT, SIGTERM};
@@ -188,16 +189,17 @@ async fn serve(name: String) {
 async fn work(name: String, headers: HeaderMap) -> impl IntoResponse {
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap());
     if let Some((id, log)) = header(POST_ID_HEADER).zip(variable::<String>("APP_POST_LOG")) {
-        // One write, so that the lines of several apps never mix.
+        // The line goes out in one write, so that the lines of several apps never mix.
         let mut log = File::options().append(true).open(log).unwrap();
         log.write_all(format!("{id}\n").as_bytes()).unwrap();
     }
     if let Some(delay) = header(DELAY_HEADER) {
         sleep(Duration::from_millis(delay.parse().unwrap())).await;
     }
-    let status = match fastrand::u8(..100) < variable("APP_FAIL_PERCENT").unwrap_or(0) {
-        true => StatusCode::INTERNAL_SERVER_ERROR,
-        false => StatusCode::OK,
+    let status = if fastrand::u8(..100) < variable("APP_FAIL_PERCENT").unwrap_or(0) {
+        StatusCode::INTERNAL_SERVER_ERROR
+    } else {
+        StatusCode::OK
     };
     (status, [(NAME_HEADER, name.clone())], name)
 }

@@ -1,4 +1,4 @@
-//! An app to send traffic to.
+//! An HTTP server inside the test's process, to which tagway sends traffic.
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpListener};
@@ -16,6 +16,8 @@ use tokio::sync::oneshot;
 
 pub(super) const NAME_HEADER: &str = "x-backend";
 
+/// An HTTP server that stands in for an instance.
+///
 /// Puts its name on every reply, and answers with what it received:
 /// `{"method": "GET", "target": "/path?query", "headers": {"host": "..."}, "body": ""}`.
 ///
@@ -38,8 +40,8 @@ impl Backend {
         Self::on(([127, 0, 0, 1], 0).into(), name, routes)
     }
 
-    /// For a backend that stops while it is still registered, use a reserved `Port`: the kernel
-    /// may give any other to the next test.
+    /// Starts a backend on `address`. If it will stop while it is still registered, use a reserved
+    /// `Port`, since the kernel may give any other port to the next test.
     pub fn on(address: SocketAddr, name: &str, routes: Router) -> Self {
         let listener = TcpListener::bind(address).unwrap();
         let address = listener.local_addr().unwrap();

@@ -19,6 +19,7 @@ pub mod key {
     pub const END: &str = "\u{e010}";
 }
 
+/// A headless Chromium session, and the chromedriver process behind it.
 pub struct Browser {
     session: String,
     client: Client,
@@ -110,7 +111,7 @@ impl Browser {
         eventually_eq(selector, async || self.count(selector).await, count).await;
     }
 
-    /// What the elements show, with single spaces for all white space.
+    /// Returns the text that the elements show, with single spaces for all white space.
     pub async fn text(&self, selector: &str) -> String {
         let all = format!(
             "[...document.querySelectorAll({})].map(e => e.innerText).join(' ')",

@@ -9,6 +9,7 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream, connect_async};
 
 use super::in_time;
 
+/// The client end of a WebSocket to an `App`.
 pub struct Chat(WebSocketStream<MaybeTlsStream<TcpStream>>);
 
 impl Chat {

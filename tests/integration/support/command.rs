@@ -1,4 +1,4 @@
-//! Runs of tagway that end by themselves.
+//! Runs tagway commands that exit by themselves, and captures their output.
 
 use std::process::Command;
 
@@ -11,6 +11,7 @@ pub async fn run_tagway(args: &[&str]) -> Outcome {
     Outcome::of(command).await
 }
 
+/// The exit code and output of a command that has ended.
 #[derive(Debug)]
 pub struct Outcome {
     pub code: Option<i32>,

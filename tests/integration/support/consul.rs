@@ -1,4 +1,4 @@
-//! A real Consul agent.
+//! Runs a real Consul agent on loopback for a test.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,13 +14,15 @@ use super::{Port, Process, Reply, Request, Service, Signal, client, eventually, 
 const MANAGEMENT_TOKEN: &str = "3f0c1a52-7d1e-4b0a-9a55-0c6e2f1d8b47";
 const NODE: &str = "agent";
 
+/// The settings with which a `Consul` starts.
 #[derive(Debug, Clone, Default)]
 pub struct ConsulOptions {
     /// Denies by default. The helpers use a management token; `Consul::token` makes others.
     pub acl: bool,
     /// Serves HTTPS as well, at `Consul::tls_url`.
     pub tls: bool,
-    /// Keeps its data over a restart, but takes seconds to start. Otherwise it comes back empty.
+    /// Keeps the agent's data over a restart, but takes seconds to start. Otherwise the agent comes
+    /// back empty.
     pub persistent: bool,
     /// Names its datacenter, and opens the WAN port for `Consul::join`.
     pub datacenter: Option<&'static str>,
@@ -28,6 +30,7 @@ pub struct ConsulOptions {
     pub hcl: String,
 }
 
+/// A running Consul agent, with methods that call its API. Dropping it kills the agent.
 pub struct Consul {
     process: Process,
     options: ConsulOptions,
@@ -36,6 +39,7 @@ pub struct Consul {
     folder: TempDir,
 }
 
+/// The ports that are reserved for the agent, so that a restart can use the same ones.
 struct Ports {
     http: Port,
     https: Port,
@@ -129,9 +133,10 @@ impl Consul {
     /// A request with every right, for a `path` such as `/v1/txn`.
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.client.request(method, self.url() + path);
-        match self.options.acl {
-            true => request.header("x-consul-token", MANAGEMENT_TOKEN),
-            false => request,
+        if self.options.acl {
+            request.header("x-consul-token", MANAGEMENT_TOKEN)
+        } else {
+            request
         }
     }
 
@@ -198,7 +203,7 @@ impl Consul {
         token.json()["SecretID"].as_str().unwrap().to_owned()
     }
 
-    /// The agent lists itself once it leads. Its ACL system comes up separately.
+    /// The agent lists itself once it is the leader. The ACL system comes up separately.
     async fn wait_until_ready(&mut self) {
         self.wait_for("/v1/catalog/service/consul", NODE).await;
         if self.options.acl {
@@ -220,10 +225,11 @@ fn spawn(folder: &Path, options: &ConsulOptions) -> Process {
     let mut command = Command::new(tool("consul"));
     command.env_clear().current_dir(folder);
     command.args(["agent", "-config-file=agent.json", "-config-file=more.hcl"]);
-    match options.persistent {
-        true => command.args(["-server", "-bootstrap", "-data-dir=data"]),
-        false => command.arg("-dev"),
-    };
+    if options.persistent {
+        command.args(["-server", "-bootstrap", "-data-dir=data"]);
+    } else {
+        command.arg("-dev");
+    }
     Process::spawn(command)
 }
 

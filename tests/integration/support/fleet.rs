@@ -7,7 +7,8 @@ use super::{Backend, Consul};
 const NODES: usize = 100;
 const TRANSACTION_LIMIT: usize = 64;
 
-/// Service number 7 is named `svc-0007`, and has the route `svc-0007.test`.
+/// A set of generated services. Service number 7 is named `svc-0007`, and has the route
+/// `svc-0007.test`.
 #[derive(Debug, Clone, Copy)]
 pub struct Fleet {
     pub services: usize,

@@ -29,6 +29,7 @@ pub fn client() -> Client {
         .unwrap()
 }
 
+/// Adds `reply` to reqwest's request builder.
 pub trait Request {
     /// Sends the request. Panics if no reply comes, but not on an error status.
     async fn reply(self) -> Reply;
@@ -40,6 +41,7 @@ impl Request for RequestBuilder {
     }
 }
 
+/// An HTTP response whose body has been read to the end.
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,

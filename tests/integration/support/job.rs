@@ -13,10 +13,11 @@ pub enum Provider {
     Consul,
 }
 
-/// By default one instance of version `v1`, with a checked service on the group and no delays.
+/// A builder for a Nomad job. By default the job has one instance of version `v1`, with a checked
+/// service on the group and no delays.
 #[derive(Debug, Clone)]
 pub struct Job {
-    /// Of the job and of its service.
+    /// The name of the job and of its service.
     pub name: String,
     namespace: String,
     service_on_task: bool,
@@ -159,9 +160,10 @@ impl Job {
 
     fn whole_group(&self) -> Value {
         let (mut group, mut task) = (self.group.clone(), self.task.clone());
-        match self.service_on_task {
-            true => task["Services"] = json!([self.service]),
-            false => group["Services"] = json!([self.service]),
+        if self.service_on_task {
+            task["Services"] = json!([self.service]);
+        } else {
+            group["Services"] = json!([self.service]);
         }
         group["Tasks"] = json!([task]);
         group

@@ -9,7 +9,8 @@ use tempfile::TempDir;
 use super::command::binary;
 use super::{Consul, Nomad, Outcome, Tagway};
 
-/// How to start a proxy. It gets free ports, a state folder of its own and an empty environment.
+/// A builder that starts a proxy. The proxy gets free ports, its own state folder and an empty
+/// environment.
 #[derive(Debug)]
 pub struct Launch {
     subcommand: &'static str,
@@ -83,7 +84,7 @@ impl Launch {
         Tagway::spawn(self).await
     }
 
-    /// For a start that should end by itself.
+    /// Runs a start that should exit by itself, and returns its exit code and output.
     pub async fn outcome(self) -> Outcome {
         Outcome::of(self.command()).await
     }

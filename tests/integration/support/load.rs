@@ -15,15 +15,16 @@ use super::{Reply, eventually};
 
 const CONNECTIONS: usize = 4;
 const MAX_REQUESTS_EACH: usize = 50_000;
-/// Leaves a small machine some time for the tests that run alongside.
+/// The pause between requests, which leaves a small machine some time for the tests alongside.
 const PAUSE: Duration = Duration::from_millis(1);
 const SLOW_MILLISECONDS: u64 = 400;
 
+/// The results of a `Load`: which backends answered, and which requests failed.
 #[derive(Debug, Default)]
 pub struct Tally {
     /// Replies with a 2xx status, by backend.
     pub answers: BTreeMap<String, usize>,
-    /// Each starts with the request's method.
+    /// A description of each failure, which starts with the request's method.
     pub failures: Vec<String>,
     /// The ids of the POSTs that succeeded.
     pub posts: Vec<String>,
@@ -43,7 +44,7 @@ impl Tally {
         matching.map(|(_, count)| count).sum()
     }
 
-    /// In alphabetical order.
+    /// The names of the backends that answered, in alphabetical order.
     pub fn backends(&self) -> Vec<&str> {
         self.answers.keys().map(String::as_str).collect()
     }
@@ -91,7 +92,7 @@ impl Tally {
     }
 }
 
-/// What to make of a request to an `App`.
+/// The kind of request that a `Load` sends to an `App`.
 #[derive(Debug, Clone, Copy)]
 pub enum Kind {
     Plain,
@@ -146,7 +147,7 @@ impl Load {
         Self::of(request, &[Plain, Plain, Slow, Slow, Slow, Slow, Slow, Slow])
     }
 
-    /// One connection for each of `kinds`.
+    /// Starts a load with one connection for each of `kinds`.
     pub fn of(request: RequestBuilder, kinds: &[Kind]) -> Self {
         Self::bounded(request, kinds, MAX_REQUESTS_EACH)
     }

@@ -1,4 +1,5 @@
-//! What tests are built from. Everything here listens on loopback and stops when it is dropped.
+//! The helpers that the tests are built from. Everything here listens on loopback, and stops when
+//! it is dropped.
 
 #![allow(
     dead_code,

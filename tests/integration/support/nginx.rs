@@ -30,6 +30,7 @@ const FILES: &str = "
     uwsgi_temp_path uwsgi;
 ";
 
+/// A running nginx. Dropping it kills the process and removes its folder.
 pub struct Nginx {
     _process: Process,
     _folder: TempDir,

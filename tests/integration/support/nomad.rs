@@ -20,6 +20,7 @@ use super::{client, eventually, eventually_eq, eventually_some, tool};
 const POLL_PAUSE: Duration = Duration::from_millis(100);
 const MANAGEMENT_TOKEN: &str = "9b1d6c0e-52a7-4f38-8c14-7e3a5d20f6b9";
 
+/// The settings with which a `Nomad` starts.
 #[derive(Debug, Clone, Default)]
 pub struct NomadOptions {
     /// The `HOST:PORT` of a Consul agent, for the Consul provider. Each Nomad needs its own. This
@@ -37,6 +38,8 @@ pub struct NomadOptions {
     pub server: Option<u16>,
 }
 
+/// A running Nomad agent, with methods that call its API. Dropping it kills the agent and its
+/// tasks.
 pub struct Nomad {
     process: Process,
     options: NomadOptions,
@@ -45,6 +48,7 @@ pub struct Nomad {
     folder: TempDir,
 }
 
+/// The ports that are reserved for the agent, so that a restart can use the same ones.
 struct Ports {
     http: Port,
     rpc: Port,
@@ -149,9 +153,10 @@ impl Nomad {
     /// A request with every right, for a `path` such as `/v1/jobs`.
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.client.request(method, self.url() + path);
-        match self.options.acl {
-            true => request.header("x-nomad-token", MANAGEMENT_TOKEN),
-            false => request,
+        if self.options.acl {
+            request.header("x-nomad-token", MANAGEMENT_TOKEN)
+        } else {
+            request
         }
     }
 
@@ -235,7 +240,7 @@ impl Nomad {
             .await;
     }
 
-    /// Ended ones too.
+    /// Returns the job's allocations, including those that have ended.
     pub async fn allocations(&self, job: &Job) -> Vec<Value> {
         serde_json::from_value(self.poll(&job.path("/allocations")).await).unwrap()
     }
@@ -263,7 +268,7 @@ impl Nomad {
         eventually("Nomad to start", async || {
             self.process.assert_running();
             if self.options.acl {
-                // Refused once it has been done, which is as good.
+                // Nomad refuses a second bootstrap, which does no harm.
                 let url = self.url() + "/v1/acl/bootstrap";
                 let secret = json!({"BootstrapSecret": MANAGEMENT_TOKEN});
                 Reply::to(self.client.post(url).json(&secret)).await.ok();
@@ -280,7 +285,7 @@ impl Drop for Nomad {
     fn drop(&mut self) {
         self.stop();
         let folder = self.folder.path().canonicalize().unwrap();
-        // More than once, since an executor may be starting its task just now.
+        // The loop repeats, since an executor may be starting its task at this moment.
         while let offspring @ [_, ..] = &processes_in(&folder)[..] {
             for &process in offspring {
                 kill(process, Signal::SIGKILL).ok();
@@ -300,7 +305,8 @@ impl Drop for Nomad {
     }
 }
 
-/// All that the agent starts works in the agent's private folder, and nothing else does.
+/// Every process that the agent starts has its working directory in the agent's private folder, and
+/// no other process does.
 fn processes_in(folder: &Path) -> Vec<Pid> {
     let inside = |entry: fs::DirEntry| {
         let id = entry.file_name().to_str()?.parse().ok()?;
@@ -395,7 +401,7 @@ plugin "docker" {{ config {{ endpoint = "unix://{path}/no-docker.sock" }} }}
             "client {\n  preferred_address_family = \"ipv4\"\n",
         );
     } else {
-        // It would give them random names, which cannot be told from another agent's.
+        // Nomad would give the cgroups random names, which cannot be told from another agent's.
         config = config.replace("config { enabled", "config { no_cgroups = true, enabled");
     }
     fs::write(folder.join("agent.hcl"), config).unwrap();

@@ -59,7 +59,7 @@ impl PortRange {
         Self((0..1000).find_map(claim).expect("no free range of ports"))
     }
 
-    /// The first and the last.
+    /// Returns the first and the last port of the range.
     pub fn bounds(&self) -> (u16, u16) {
         let below = self.0.local_addr().unwrap().port();
         (below + 1, below + Self::SIZE - 1)

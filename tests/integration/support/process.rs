@@ -25,6 +25,7 @@ pub fn tool(name: &str) -> PathBuf {
         })
 }
 
+/// A child process whose output goes to a temporary file. Dropping it kills the process.
 #[derive(Debug)]
 pub struct Process {
     name: String,
@@ -50,7 +51,7 @@ impl Process {
         self.child.id()
     }
 
-    /// The most memory that it has had resident.
+    /// The most memory that the process has had resident.
     pub fn peak_memory(&self) -> usize {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
         let (_, rest) = status.split_once("VmHWM:").unwrap();

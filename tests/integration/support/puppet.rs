@@ -32,6 +32,7 @@ impl Puppet {
     }
 }
 
+/// A connection from tagway that a `Puppet` has accepted.
 pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {
@@ -69,7 +70,7 @@ impl Connection {
     }
 }
 
-/// A backend that reads a request, sends its last words, and hangs up.
+/// A backend that reads a request, sends some fixed bytes, and closes the connection.
 pub struct Breaker {
     pub address: SocketAddr,
     requests: Arc<AtomicUsize>,

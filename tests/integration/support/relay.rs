@@ -9,12 +9,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
+/// A TCP relay in front of a server, which counts connections and records what clients send.
 pub struct Relay {
     pub address: SocketAddr,
     seen: Arc<Mutex<Seen>>,
     _task: AbortOnDropHandle<()>,
 }
 
+/// The connections and bytes that a `Relay` has seen so far.
 #[derive(Default)]
 struct Seen {
     open: usize,

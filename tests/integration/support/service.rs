@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::Backend;
 
+/// A builder for the registration of one instance.
 #[derive(Debug, Clone)]
 pub struct Service {
     pub name: String,

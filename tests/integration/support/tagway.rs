@@ -1,4 +1,4 @@
-//! A running proxy.
+//! A running tagway process, with methods to send it traffic and to use its admin API.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -12,6 +12,7 @@ use super::command::binary;
 use super::{Backend, Launch, Outcome, Process, Request, Service, client};
 use super::{eventually, eventually_eq, eventually_some};
 
+/// A running tagway process. Start one with `Tagway::run()`. Dropping it kills the process.
 #[derive(Debug)]
 pub struct Tagway {
     pub process: Process,
@@ -190,7 +191,7 @@ impl Tagway {
         serde_json::from_value(self.read("/v1/problems").await).unwrap()
     }
 
-    /// Empty for an unknown service.
+    /// Returns the service's instances, or none for an unknown service.
     pub async fn instances(&self, service: &str) -> Vec<Value> {
         let reply = self
             .admin(Method::GET, &format!("/v1/services/{service}"))

@@ -8,6 +8,7 @@ use tokio::net::TcpStream;
 
 use super::{Consul, Port, Process, eventually, tool};
 
+/// A running Traefik. Dropping it kills the process.
 pub struct Traefik {
     _process: Process,
     port: Port,

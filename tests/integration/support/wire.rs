@@ -1,4 +1,4 @@
-//! One client connection, driven byte for byte.
+//! A client connection that a test drives byte for byte.
 
 use std::io;
 use std::net::SocketAddr;
@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 
 use super::{Reply, in_time};
 
+/// A raw HTTP/1.1 client connection, for tests that must control each byte and each close.
 pub struct Wire(BufReader<TcpStream>);
 
 impl Wire {

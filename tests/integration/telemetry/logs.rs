@@ -1,4 +1,4 @@
-//! The access log, and tagway's own.
+//! Tests the access log, and tagway's own log.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -168,7 +168,7 @@ async fn a_pipe_that_nobody_reads_holds_up_neither_requests_nor_the_exit() {
     mkfifo.arg(&path);
     Outcome::of(mkfifo).await.success();
     let mut tagway = logging_to(&path).start().await;
-    // Once it is open the writer can fill the pipe, and then blocks.
+    // Once the pipe is open for reading, the writer can fill it, and then blocks.
     let _unread = fs::File::options()
         .read(true)
         .write(true)

@@ -1,4 +1,4 @@
-//! What `/metrics` counts.
+//! Tests the counts that `/metrics` reports.
 
 use std::time::Duration;
 

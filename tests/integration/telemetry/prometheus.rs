@@ -1,4 +1,4 @@
-//! The shipped dashboard and alert rules, against a real Prometheus.
+//! Tests the shipped dashboard and alert rules, against a real Prometheus.
 
 use std::fs;
 use std::path::Path;
@@ -86,7 +86,7 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// With the values that Grafana gives its variables at first.
+/// Returns the dashboard's queries, with the values that Grafana first gives to its variables.
 fn panel_queries() -> Vec<String> {
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
     let targets = list(&dashboard["panels"])

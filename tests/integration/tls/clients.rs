@@ -1,4 +1,4 @@
-//! grpcurl, h2load, curl and a WebSocket library, through a TLS listener.
+//! Tests grpcurl, h2load, curl and a WebSocket library through a TLS listener.
 
 use std::process::Command;
 
@@ -28,9 +28,10 @@ service Guarded { rpc Echo(Words) returns (Words); }";
 
 /// Sends one message for each word.
 async fn grpcurl(site: &Site, tagway: &Tagway, tls: bool, method: &str, words: &[&str]) -> Outcome {
-    let (listener, security) = match tls {
-        true => ("websecure", "-cacert=ca.pem"),
-        false => ("web", "-plaintext"),
+    let (listener, security) = if tls {
+        ("websecure", "-cacert=ca.pem")
+    } else {
+        ("web", "-plaintext")
     };
     let messages: String = words
         .iter()

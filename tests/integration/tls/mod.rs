@@ -1,4 +1,4 @@
-//! TLS from clients, as curl sees it.
+//! Tests TLS from clients, as curl sees it.
 
 mod clients;
 mod settings;

@@ -1,4 +1,4 @@
-//! The keys of `[tls]`, what they mean for filters, and certificates that end.
+//! Tests the keys of `[tls]`, what they mean for filters, and certificates that expire.
 
 use std::fs;
 

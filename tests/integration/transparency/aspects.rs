@@ -1,4 +1,5 @@
-//! What the instance and the client saw, as named values that can be compared one by one.
+//! Splits what the instance and the client saw into aspects: named values that can be compared one
+//! by one.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -19,7 +20,7 @@ pub const REPLIES: &str = "replies";
 pub const INTERIM: &str = "interim replies";
 pub const STATUS: &str = "status";
 pub const REPLY_BODY: &str = "reply body";
-/// What became of the client's connection: `KEPT`, `CLOSED`, or a fault.
+/// The final state of the client's connection: `KEPT`, `CLOSED`, or a fault.
 pub const CONNECTION: &str = "connection";
 pub const HUNG: &str = "hung";
 
@@ -40,9 +41,9 @@ const NOT_COMPARED: &[&str] = &[
     "x-request-id",
     "x-row",
     "x-through",
-    // Each hop may meet this itself. What counts is that the client gets its 100.
+    // Each hop may handle `Expect` itself. The client only has to get its 100.
     "expect",
-    // Whether it is needed depends on the framing.
+    // The framing decides whether this header is needed.
     "trailer",
 ];
 
@@ -51,7 +52,7 @@ const LONGEST_SHOWN: usize = 80;
 #[derive(Default)]
 pub struct Seen {
     pub requests: Vec<Message>,
-    /// Interim and final ones, in order.
+    /// The interim and final responses, in order.
     pub replies: Vec<Message>,
     pub connection: Option<&'static str>,
     pub hung: bool,
@@ -111,7 +112,7 @@ fn of_message(kind: &str, message: &Message) -> Aspects {
         aspects.insert(format!("{kind} trailer {name}"), show(&value));
     }
     if message.is_cut_short {
-        // How much of it came depends on timing.
+        // Timing decides how much of a cut body arrives.
         aspects.insert(format!("{kind} body"), "(cut short)".into());
     } else if !message.body.is_empty() {
         aspects.insert(format!("{kind} body"), show(&message.body));

@@ -12,7 +12,7 @@ use super::instance::{PROBE_BODY, PROBE_PATH};
 use super::message::Message;
 use super::row::{Step, row};
 
-/// Sent through a tunnel, which the instance echoes. Its last byte marks the end.
+/// The bytes sent through a tunnel, which the instance echoes. The last byte marks the end.
 pub const THROUGH_TUNNEL: &[u8] = b"ping\0";
 
 struct Client {

@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use super::Run;
 use super::message::Message;
 
-/// Asked for after a row, to learn whether the client's connection still works.
+/// The path that is requested after a row, to learn whether the client's connection still works.
 pub const PROBE_PATH: &str = "/probe";
 pub const PROBE_BODY: &str = "probed";
 

@@ -18,7 +18,7 @@ pub struct Message {
     /// The words of the request line or status line.
     pub start: Vec<Vec<u8>>,
     pub headers: Fields,
-    /// Without the chunks' boundaries. After a 101, what came through the tunnel.
+    /// The body without its chunk boundaries. After a 101, the bytes that came through the tunnel.
     pub body: Vec<u8>,
     pub trailers: Fields,
     pub is_cut_short: bool,

@@ -34,14 +34,14 @@ const ROWS_AT_ONCE: usize = 24;
 /// Ends only an exchange that has hung, which is always a fault.
 const PATIENCE: Duration = Duration::from_secs(15);
 
-/// What the client speaks. Instances always speak HTTP/1.
+/// The protocol that the client speaks. Instances always speak HTTP/1.
 #[derive(Clone, Copy, PartialEq)]
 enum Protocol {
     Http1,
     Http2,
 }
 
-/// One row through one proxy: what its client and its instance share.
+/// The state that the client and the instance share while one row goes through one proxy.
 struct Run<'a> {
     row: &'a Row,
     address: SocketAddr,
@@ -100,7 +100,8 @@ async fn check(protocol: Protocol, mut rows: Vec<Row>) {
     };
     let judged = stream::iter(rows.iter().zip(instances).enumerate()).map(judge);
     let reports: Vec<_> = judged.buffer_unordered(ROWS_AT_ONCE).collect().await;
-    // Stopped first, since a panic would have them print their logs over the reports.
+    // The proxies are stopped first, since a panic would make them print their logs over the
+    // reports.
     drop(proxies);
 
     let mut reports = Vec::from_iter(reports.into_iter().flatten());

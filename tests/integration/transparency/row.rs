@@ -1,23 +1,24 @@
-//! The words that the table is written in.
+//! The builder with which the table's rows are written.
 //!
-//! A new row is a plain GET and a plain 200, which its methods change. It expects tagway to pass
-//! both on as they were sent, in tidy syntax, and to keep the connection, unless it says otherwise.
+//! A new row is a plain GET and a plain 200, which its methods change. Unless it says otherwise, a
+//! row expects tagway to pass both on as they were sent, in tidy syntax, and to keep the
+//! connection.
 
 use super::Protocol;
 use super::aspects::{ABSENT, CLOSED, CONNECTION, REPLIES, REQUESTS, STATUS};
 use super::message::Message;
 use super::proxies::Proxy;
 
-/// One request and the instance's answer.
+/// A request, and the instance's response to it.
 pub struct Step {
     line: Vec<u8>,
     host: Option<Vec<u8>>,
     headers: Vec<Vec<u8>>,
     line_end: &'static str,
-    /// As sent, with its framing and any bytes behind it.
+    /// The body as it is sent, with its framing and any bytes behind it.
     pub body: Vec<u8>,
     pub reply: Vec<u8>,
-    /// Held back until the client has the reply's head.
+    /// Bytes that the instance holds back until the client has the response's head.
     pub rest_of_reply: Option<Vec<u8>>,
     pub instance_closes: bool,
 }
@@ -35,7 +36,7 @@ pub struct Row {
 
     /// The peers that are known not to pass the row. Any other must, or nothing is being compared.
     pub not_passed_by: Vec<Proxy>,
-    /// Where nginx would hang, and so is not asked.
+    /// The protocols over which nginx would hang, and so is not asked.
     pub stalls_nginx_over: Vec<Protocol>,
     /// The aspects that should not be as sent. `None` leaves one to the peers' agreement.
     pub expected: Vec<(&'static str, Option<String>)>,
@@ -72,7 +73,7 @@ impl Step {
     }
 }
 
-/// What the client sends.
+/// Methods that set what the client sends.
 impl Row {
     /// Begins another exchange on the same connection. Later calls change that one.
     pub fn then(mut self) -> Self {
@@ -160,7 +161,8 @@ impl Row {
         self.http1_only()
     }
 
-    /// That looks like a client that has left, so it is owed no reply, only a close.
+    /// The client half-closes after its request. That looks like a client that has left, so it is
+    /// owed no response, only a close.
     pub fn half_closes(mut self) -> Self {
         self.client_half_closes = true;
         self.is_stopped = true;
@@ -177,7 +179,7 @@ impl Row {
     }
 }
 
-/// What the instance does.
+/// Methods that set what the instance does.
 impl Row {
     pub fn reply(mut self, bytes: impl AsRef<[u8]>) -> Self {
         self.step().reply = bytes.as_ref().into();
@@ -231,7 +233,7 @@ impl Row {
     }
 }
 
-/// What should come of it.
+/// Methods that set the expected outcome.
 impl Row {
     pub fn expect(mut self, aspect: &'static str, value: &str) -> Self {
         self.expected.push((aspect, Some(value.into())));
@@ -255,7 +257,7 @@ impl Row {
         row.expect(REQUESTS, "0").expect(REPLIES, "1")
     }
 
-    /// Where the request ends is in doubt, so nothing after it may be read as another.
+    /// The end of the request is ambiguous, so nothing after it may be read as another request.
     pub fn refused_and_closed(self) -> Self {
         self.refused(400).expect(CONNECTION, CLOSED)
     }
@@ -266,7 +268,8 @@ impl Row {
         self.expect(STATUS, "502").expect(REPLIES, "1")
     }
 
-    /// For sloppiness that the RFCs let a proxy either mend or refuse.
+    /// Also accepts a refusal with `status`, for sloppy syntax that the RFCs let a proxy either fix
+    /// or refuse.
     pub fn or_refused(mut self, status: u16) -> Self {
         self.may_be_stopped_with = Some(status);
         self

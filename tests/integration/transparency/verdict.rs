@@ -112,7 +112,7 @@ fn is_fairly_refused(row: &Row, tagway: &Aspects) -> bool {
         && !tagway.contains_key(HUNG)
 }
 
-/// What would be seen through a proxy that changed nothing but sloppy syntax.
+/// Returns what would be seen through a proxy that changed nothing but sloppy syntax.
 fn as_sent(row: &Row, protocol: Protocol) -> Seen {
     let mut seen = Seen::default();
     for step in &row.steps {

@@ -1,4 +1,4 @@
-//! One end of an HTTP/1.1 connection. It panics on framing that tagway should never send.
+//! The test's end of an HTTP/1.1 connection. It panics on framing that tagway should never send.
 
 use std::net::SocketAddr;
 
@@ -108,9 +108,10 @@ impl Socket {
     }
 
     pub(super) fn send_head(&mut self, head: &Head, has_body: bool) {
-        let start = match head.is_reply() {
-            true => format!("HTTP/1.1 {} Reason", head.start),
-            false => format!("{} HTTP/1.1", head.start),
+        let start = if head.is_reply() {
+            format!("HTTP/1.1 {} Reason", head.start)
+        } else {
+            format!("{} HTTP/1.1", head.start)
         };
         let has_length = head.get("content-length").is_some();
         self.sends_chunks = has_body && !has_length;

@@ -1,4 +1,4 @@
-//! One end of an HTTP/2 stream.
+//! The test's end of an HTTP/2 stream.
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
@@ -98,7 +98,8 @@ impl Stream {
         Self::new(Role::Client { connection, reply }, None)
     }
 
-    /// The number of streams that tagway's SETTINGS allow. Those have come once a reply has.
+    /// The number of streams that tagway's SETTINGS allow. The SETTINGS have arrived once a
+    /// response has.
     pub fn stream_limit(&self) -> usize {
         let Role::Client { connection, .. } = &self.role else {
             panic!("only a client opens streams");
@@ -133,10 +134,11 @@ impl Stream {
 
     pub(super) fn end(&mut self, trailers: &Head) {
         if let Some(sending) = &mut self.sending {
-            match trailers.fields.is_empty() {
-                true => sending.send_data(Bytes::new(), true).ok(),
-                false => sending.send_trailers(to_map(trailers)).ok(),
-            };
+            if trailers.fields.is_empty() {
+                sending.send_data(Bytes::new(), true).ok();
+            } else {
+                sending.send_trailers(to_map(trailers)).ok();
+            }
         }
     }
 

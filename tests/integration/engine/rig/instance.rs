@@ -67,7 +67,7 @@ impl Instance {
         }
     }
 
-    /// One more address, which tagway takes for another instance.
+    /// Listens on one more address, which tagway takes for another instance.
     pub async fn another_address(&self) -> SocketAddr {
         listen(self.shared.clone()).await
     }
@@ -182,7 +182,7 @@ impl Shared {
     }
 }
 
-/// By raw frames, because `h2` never leaves a stream that it has read out of a GOAWAY.
+/// Writes raw frames, because `h2` never sends a GOAWAY that leaves out a stream which it has read.
 async fn decline_by_goaway(mut socket: TcpStream) -> std::io::Result<()> {
     const PREFACE_LENGTH: usize = 24;
     const HEADERS: u8 = 1;

@@ -1,6 +1,7 @@
 //! The parts of a message, whichever HTTP version carries it.
 
-/// Tests write one as text with no version: `"POST /path\nname: value"` or `"200\nname: value"`.
+/// A message's head. Tests write it as text with no version: `"POST /path\nname: value"` or
+/// `"200\nname: value"`.
 #[derive(Debug, Clone, Default)]
 pub struct Head {
     /// The method and target, or the status.
@@ -12,7 +13,7 @@ pub struct Head {
 pub struct Body {
     pub bytes: Vec<u8>,
     pub trailers: Head,
-    /// False if the receiver can tell that it was cut.
+    /// False if the receiver can tell that the body was cut short.
     pub is_whole: bool,
 }
 
@@ -69,7 +70,7 @@ impl Head {
 }
 
 impl Body {
-    /// Asserts that it is whole.
+    /// Returns the body as text, and asserts that it is whole.
     #[track_caller]
     pub fn text(&self) -> &str {
         assert!(self.is_whole, "cut after {} bytes", self.bytes.len());

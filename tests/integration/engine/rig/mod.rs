@@ -22,7 +22,7 @@ pub use peer::Peer;
 
 use crate::support::{Tagway, eventually};
 
-/// More than the buffers between a client and an instance can hold.
+/// A size that is more than the buffers between a client and an instance can hold.
 pub const LARGE: usize = 16 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -84,8 +84,8 @@ impl Rig {
         Self::around(instance, pair.client, config, options).await
     }
 
-    /// For tests of ejection, which spares a lone instance. The peer is at the same address, and has
-    /// a millionth of the weight.
+    /// Starts a rig with a second instance, for tests of ejection, which spares a lone instance.
+    /// The second instance is at the same address, and has a millionth of the weight.
     pub async fn with_peer(pair: Pair, config: &str, options: &str) -> Self {
         let instance = Instance::start(pair.instance, Manner::Plain).await;
         let peer = service("peer", instance.address, instance.version, options);

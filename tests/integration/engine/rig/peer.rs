@@ -103,7 +103,7 @@ impl Peer {
         }
     }
 
-    /// What has come of the body, or `None` at its end.
+    /// Returns the next part of the body, or `None` at its end.
     pub async fn part(&mut self) -> Result<Option<Vec<u8>>, Cut> {
         match self {
             Self::Http1(socket) => soon("more of a body", socket.part()).await,

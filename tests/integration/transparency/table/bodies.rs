@@ -1,4 +1,4 @@
-//! How requests' bodies are framed and asked for.
+//! Rows that test how request bodies are framed and asked for.
 
 use super::super::Protocol::Http2;
 use super::super::aspects::{CONNECTION, INTERIM};

@@ -1,4 +1,4 @@
-//! What becomes of connections: reuse, pipelining, half-closes, early replies and upgrades.
+//! Rows that test connections: reuse, pipelining, half-closes, early responses and upgrades.
 
 use super::super::aspects::REQUESTS;
 use super::super::row::{Row, row};

@@ -1,4 +1,5 @@
-//! The exchanges, in the words of `row`. They are kept from rustfmt, so that each stays a row.
+//! The table of exchanges, written with the builder in `row`. rustfmt skips the rows, to keep each
+//! one compact.
 
 mod bodies;
 mod connections;

@@ -1,4 +1,4 @@
-//! What instances answer, well or sloppily.
+//! Rows that test the responses of instances, both well-formed and sloppy.
 
 use super::super::Protocol::Http1;
 use super::super::aspects::{CLOSED, CONNECTION, INTERIM, REPLY_BODY};

@@ -1,4 +1,4 @@
-//! Request lines and request headers.
+//! Rows that test request lines and request headers.
 
 use super::super::aspects::{CLOSED, CONNECTION, HOST, TARGET};
 use super::super::row::{Row, row};
