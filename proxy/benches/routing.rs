@@ -13,7 +13,7 @@ use tagway_proxy::Fixture;
 
 const SIZES: [usize; 3] = [10, 1_000, 10_000];
 const INSTANCES: u16 = 5;
-/// Each kind of route, with the tags that declare it for the service `NAME`.
+/// Each kind of route, with the tags that declare it. `NAME` stands for the service's name.
 const KINDS: [(&str, &[&str]); 4] = [
     ("host", &["tagway.route=NAME.example.com"]),
     ("path", &["tagway.route=/NAME"]),

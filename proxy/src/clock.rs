@@ -1,4 +1,6 @@
-//! The control plane's two clocks. The simulation sets both.
+//! The control plane's two clocks: a monotonic one for deadlines, and the wall clock for times that
+//! replicas share. Code that the simulation runs reads the time here, so that the simulation can
+//! set both.
 
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
@@ -8,7 +10,7 @@ thread_local! {
     pub static SIMULATED_UNIX_MILLIS: std::cell::Cell<Option<u64>> = const { std::cell::Cell::new(None) };
 }
 
-/// The time by the runtime's clock, which its timers follow too.
+/// The monotonic time by Tokio's clock, which Tokio's timers follow too.
 pub fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }

@@ -1,4 +1,7 @@
-//! Keeps the admin listener from being published as an instance.
+//! Keeps routes from leading to tagway's own admin listener.
+//!
+//! A registration with the admin listener's address would publish the admin API on a public
+//! listener. The tag cache finds such an instance with [`leads_to`], and it gets no traffic.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -13,9 +16,9 @@ pub struct AdminPort(pub(super) mpsc::Sender<(SocketAddr, oneshot::Sender<()>)>)
 impl AdminPort {
     /// Returns once no route leads to `admin`.
     pub async fn withhold(&self, admin: SocketAddr) -> anyhow::Result<()> {
-        let (done, snapshots) = oneshot::channel();
+        let (done, published) = oneshot::channel();
         self.0.send((admin, done)).await?;
-        Ok(snapshots.await?)
+        Ok(published.await?)
     }
 }
 
@@ -28,7 +31,7 @@ pub(super) fn leads_to(target: SocketAddr, admin: SocketAddr, host: Option<&[IpA
         && (ip == bound || ip.is_unspecified() || (bound.is_unspecified() && is_this_host()))
 }
 
-/// `None` if the kernel does not tell.
+/// The addresses of this host's interfaces. `None` if the kernel does not list them.
 pub(super) fn host_addresses() -> Option<Vec<IpAddr>> {
     let ip = |own: SockaddrStorage| {
         let v4 = own.as_sockaddr_in().map(|own| own.ip().into());

@@ -1,100 +1,132 @@
-//! Who gets a route that several services claim.
+//! Decides which services get a route when several claim it.
+//!
+//! The model calls [`resolve_conflict`] for every route that a changed service claims. The config
+//! file's `[[route]]` wins, then a `[[clash]]` rule, and then the service with the oldest instance.
+//! The result depends on the claims alone and not on their order, so all replicas agree.
 
 use std::sync::Arc;
 
 use tagway_config::{Action, ClashRule, Problem};
 use tagway_engine::routing::{Route, RouteKey, Target};
 
-use super::balance::balance;
-use super::declarations::Author;
+use super::compat;
+use super::declarations::DeclaredBy;
 
+/// A service's claim on one route.
 #[derive(Debug, Clone)]
-pub struct Claim {
-    /// The service has no instance left.
+pub struct RouteClaim {
+    /// The service has no instance left, so its claim ranks below those of services that have.
     pub vacant: bool,
-    pub author: Author,
+    pub declared_by: DeclaredBy,
+    /// Where the route's requests go if the claim wins.
     pub target: Arc<Target>,
 }
 
-impl Claim {
+/// The route as it goes into the table, and the problem to list if a service has lost it.
+pub struct Resolution {
+    pub route: Route,
+    pub clash: Option<Problem>,
+}
+
+impl RouteClaim {
     fn group(&self) -> Option<&str> {
-        Some(&self.target.spec.sharing.as_ref()?.group)
+        compat::sharing_group(&self.target)
     }
 
-    fn is_guarded(&self) -> bool {
-        !self.target.guards.is_empty() || self.target.spec.action == Action::Shut
-    }
-
-    /// An open tag of another dialect does not take a guarded route, however old its instance is.
     fn keeps_guard_against(&self, older: &Self) -> bool {
-        self.is_guarded()
-            && !older.is_guarded()
-            && older.author != Author::Config
+        older.declared_by != DeclaredBy::Config
             && self.vacant == older.vacant
-            && self.target.spec.dialect() != older.target.spec.dialect()
+            && compat::keeps_guard_against(&self.target, &older.target)
+    }
+
+    /// Whether this claim gets a part of the route. `first` is the claim that ranks highest, and
+    /// `owner` that of the service which the `[[clash]]` rule names.
+    fn wins(&self, first: &Self, owner: Option<&Self>, rule: Option<&ClashRule>) -> bool {
+        if first.declared_by == DeclaredBy::Config {
+            return self.declared_by == DeclaredBy::Config;
+        }
+        if matches!(rule, Some(ClashRule::Share)) {
+            return true;
+        }
+        if let Some(owner) = owner {
+            return std::ptr::eq(self, owner);
+        }
+        if first.group().is_some() {
+            return self.group() == first.group() && self.vacant == first.vacant;
+        }
+        std::ptr::eq(self, first)
     }
 }
 
-/// The result depends on the claims alone, not on the order in which they arrived.
-pub fn settle(
+/// Builds a route from the claims on it. `None` if there are none.
+pub fn resolve_conflict(
     key: &RouteKey,
-    mut claims: Vec<&Claim>,
+    mut claims: Vec<&RouteClaim>,
     rule: Option<&ClashRule>,
-) -> Option<(Route, Option<Problem>)> {
-    claims.sort_by_key(|claim| (claim.vacant, claim.author, &claim.target.service));
+) -> Option<Resolution> {
+    claims.sort_by_key(|claim| (claim.vacant, claim.declared_by, &claim.target.service));
     let oldest = *claims.first()?;
-    // HTTP routes of different dialects have different keys, and the table keeps their guards.
-    let guarded = claims
-        .iter()
-        .copied()
-        .find(|claim| key.matcher.tcp && rule.is_none() && claim.keeps_guard_against(oldest));
+    // Only TCP routes need this: HTTP routes of different dialects have different keys, and the
+    // table keeps their guards.
+    let guarded = if key.matcher.tcp && rule.is_none() {
+        claims
+            .iter()
+            .copied()
+            .find(|claim| claim.keeps_guard_against(oldest))
+    } else {
+        None
+    };
     let first = guarded.unwrap_or(oldest);
-    let owner = claims.iter().find(|claim| {
+    let owner = claims.iter().copied().find(|claim| {
         matches!(rule, Some(ClashRule::Owner(owner)) if *claim.target.service == **owner)
             && claim.vacant == first.vacant
     });
-    let wins = |claim: &&Claim| match (first.author, rule, owner) {
-        (Author::Config, ..) => claim.author == Author::Config,
-        (_, Some(ClashRule::Share), _) => true,
-        (.., Some(owner)) => std::ptr::eq(*claim, *owner),
-        _ if first.group().is_some() => {
-            (claim.group(), claim.vacant) == (first.group(), first.vacant)
-        }
-        _ => std::ptr::eq(*claim, first),
+    let (winners, mut losers): (Vec<&RouteClaim>, Vec<&RouteClaim>) = claims
+        .iter()
+        .copied()
+        .partition(|claim| claim.wins(first, owner, rule));
+
+    // A loss is no problem if the service has no instance, or if a rule has named the owner.
+    losers.retain(|claim| !claim.vacant && owner.is_none());
+    let clash = losers.first().map(|loser| {
+        clash_problem(key, first, guarded.is_some(), &losers).in_service(&loser.target.service)
+    });
+    let route = Route {
+        key: key.clone(),
+        targets: targets_of(winners),
     };
-    let (mut winners, mut losers): (Vec<&Claim>, Vec<&Claim>) =
-        claims.iter().copied().partition(wins);
-    // One service's guard holds for everyone who shares the route.
+    Some(Resolution { route, clash })
+}
+
+fn targets_of(mut winners: Vec<&RouteClaim>) -> Vec<Arc<Target>> {
+    // A route that one service has shut is shut for every service that shares it.
     if let Some(shut) = winners
         .iter()
         .find(|claim| claim.target.spec.action == Action::Shut)
     {
         winners = vec![shut];
     }
-    losers.retain(|claim| !claim.vacant && owner.is_none());
-    let mut targets: Vec<_> = winners.iter().map(|claim| claim.target.clone()).collect();
+    let targets: Vec<_> = winners.iter().map(|claim| claim.target.clone()).collect();
     if winners.iter().all(|claim| claim.group().is_some()) {
-        targets = balance(&targets);
+        return compat::balance(&targets);
     }
-    let route = Route {
-        key: key.clone(),
-        targets,
-    };
-    let problem = losers.first().map(|loser| {
-        clash(key, first, guarded.is_some(), &losers).in_service(&loser.target.service)
-    });
-    Some((route, problem))
+    targets
 }
 
-fn clash(key: &RouteKey, winner: &Claim, by_guard: bool, losers: &[&Claim]) -> Problem {
+fn clash_problem(
+    key: &RouteKey,
+    winner: &RouteClaim,
+    by_guard: bool,
+    losers: &[&RouteClaim],
+) -> Problem {
     let losers: Vec<&str> = losers.iter().map(|claim| &*claim.target.service).collect();
-    let keeper = match winner.author {
-        Author::Config => "the config file's [[route]] keeps it".into(),
-        Author::Instance(_) if by_guard => format!(
+    let keeper = match winner.declared_by {
+        DeclaredBy::Config => "the config file's [[route]] keeps it".into(),
+        DeclaredBy::Instance(_) if by_guard => format!(
             "{} keeps it since it has a guard; settle this with a [[clash]] table",
             winner.target.service
         ),
-        Author::Instance(_) => format!(
+        DeclaredBy::Instance(_) => format!(
             "{} keeps it while it has the oldest instance; settle this with a [[clash]] table",
             winner.target.service
         ),

@@ -1,4 +1,8 @@
-//! Which routes a service has, and which of its instances declare each.
+//! Works out which routes a service has, and which of its instances declare each.
+//!
+//! Instances may disagree, as during a deployment, and the config file may declare the same route.
+//! [`declare_routes`] merges all that into one [`RouteDeclaration`] for each route, and never drops
+//! a guard in doing so.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,103 +11,139 @@ use std::time::{Duration, Instant};
 use tagway_config::{Action, ConfigRoute, FilterRef, PoolName, RouteSpec, RoutingSettings};
 use tagway_engine::routing::RouteKey;
 
-use super::Member;
-use super::member::{Seniority, Standing};
+use super::ServiceInstance;
+use super::instance::{Availability, RegistrationOrder};
 
 /// How long a route outlives the instances that declared it.
-const LINGER: Duration = Duration::from_secs(60);
+const LINGER_PERIOD: Duration = Duration::from_secs(60);
 
-/// Who stands behind a route. In a clash the least wins.
+/// Who declared a route. In a clash the lowest value wins: the config file, then the oldest
+/// instance.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Author {
+pub enum DeclaredBy {
     Config,
-    Instance(Seniority),
+    Instance(RegistrationOrder),
 }
 
 /// A route as the service as a whole declares it.
 #[derive(Debug, Clone)]
-pub struct Declaration {
-    /// Decides what instances cannot decide singly: the action and the `pool=`.
+pub struct RouteDeclaration {
+    /// The version of the route that decides for all instances: its action and its `pool=`.
     pub spec: Arc<RouteSpec>,
-    /// Those of all its instances but canaries, unless there are only canaries.
+    /// The guards of every instance that declares the route. Canaries count only if there is no
+    /// other.
     pub guards: Vec<FilterRef>,
-    pub author: Author,
+    pub declared_by: DeclaredBy,
+    /// The service's weight on a route that several services share.
     pub weight: f64,
+    /// Only canaries declare the route.
     pub only_canaries: bool,
-    /// Declared only by instances that may yet turn out to be canaries.
+    /// The deciding instance is unclassified, so it may yet turn out to be a canary.
     provisional: bool,
-    /// Positions in the member list, each with that member's own version of the route.
-    pub members: BTreeMap<usize, Arc<RouteSpec>>,
-    /// Set once the instances that declared it have gone.
+    /// The instances that declare the route, by index in the service's list, each with its own
+    /// version of the route.
+    pub instances: RouteVersions,
+    /// When the route is dropped. Set once the instances that declared it have gone.
     pub expires: Option<Instant>,
 }
 
-pub type Declarations = BTreeMap<RouteKey, Declaration>;
+pub type RouteDeclarations = BTreeMap<RouteKey, RouteDeclaration>;
 
-pub fn declare(
-    members: &[Member],
+/// Each instance's own version of one route, by the instance's index in the service's list.
+type RouteVersions = BTreeMap<usize, Arc<RouteSpec>>;
+
+/// Merges the routes in the instances' tags with those that the config file gives the service.
+pub fn declare_routes(
+    instances: &[ServiceInstance],
     configured: &[ConfigRoute],
     incumbent: &PoolName,
     settings: &RoutingSettings,
-) -> Declarations {
-    let any_serves = members
-        .iter()
-        .any(|member| member.standing <= Standing::Reserve);
-    let mut by_key = BTreeMap::<RouteKey, BTreeMap<usize, Arc<RouteSpec>>>::new();
-    for (position, member) in members.iter().enumerate() {
-        // Its routes may be a canary's, and must not displace those of the instances that serve.
-        let is_sidelined = member.is_unclassified() && member.standing == Standing::Out;
-        let keeps =
-            |spec: &&Arc<RouteSpec>| !is_sidelined || !any_serves || spec.action == Action::Shut;
-        for spec in member.routes.iter().filter(keeps) {
-            for key in keys(spec, settings) {
-                let own = by_key
-                    .entry(key)
-                    .or_default()
-                    .entry(position)
-                    .or_insert(spec.clone());
-                *own = guarded_by(own, spec);
-            }
-        }
-    }
-    let mut declared: Declarations = by_key
+) -> RouteDeclarations {
+    let mut declared: RouteDeclarations = tagged_routes(instances, settings)
         .into_iter()
-        .filter_map(|(key, specs)| Some((key, from_tags(specs, members, incumbent)?)))
+        .filter_map(|(key, versions)| Some((key, from_tags(versions, instances, incumbent)?)))
         .collect();
     for route in configured {
         let spec = Arc::new(route.spec.clone());
         for key in keys(&spec, settings) {
-            let tags = declared.remove(&key);
-            let version = |position: usize| {
-                let own = tags.as_ref().and_then(|tags| tags.members.get(&position));
-                own.filter(|_| members[position].is_canary())
-                    .map_or(spec.clone(), |own| guarded_by(&spec, own))
-            };
-            let registered = (0..members.len()).filter(|p| !members[*p].is_extra_port);
-            let versions = registered.map(|p| (p, version(p))).collect();
-            let tags = tags.filter(|tags| !tags.only_canaries);
-            let (of_tags, guards) = tags.map(|tags| (tags.spec, tags.guards)).unzip();
-            let mut guards = guards.unwrap_or_default();
-            add_guards(&mut guards, &spec);
-            let declaration = Declaration {
-                spec: of_tags
-                    .filter(|tags| tags.action == Action::Shut)
-                    .unwrap_or(spec.clone()),
-                guards,
-                author: Author::Config,
-                weight: route.weight,
-                only_canaries: false,
-                provisional: false,
-                members: versions,
-                expires: None,
-            };
-            declared.insert(key, declaration);
+            let tagged = declared.remove(&key);
+            declared.insert(key, from_config(&spec, route.weight, tagged, instances));
         }
     }
     declared
 }
 
-/// `spec`, with the guards that another version of the route has.
+/// Groups the routes in the instances' tags by key.
+fn tagged_routes(
+    instances: &[ServiceInstance],
+    settings: &RoutingSettings,
+) -> BTreeMap<RouteKey, RouteVersions> {
+    let any_is_usable = instances.iter().any(ServiceInstance::is_usable);
+    let mut by_key = BTreeMap::<RouteKey, RouteVersions>::new();
+    for (index, instance) in instances.iter().enumerate() {
+        // An unclassified instance's routes may be a canary's, and must not displace those of the
+        // instances that serve. Only its shut routes count.
+        let is_sidelined = any_is_usable
+            && instance.is_unclassified()
+            && instance.availability == Availability::Out;
+        for spec in instance.routes.iter() {
+            if is_sidelined && spec.action != Action::Shut {
+                continue;
+            }
+            for key in keys(spec, settings) {
+                let versions = by_key.entry(key).or_default();
+                let own = versions.entry(index).or_insert(spec.clone());
+                *own = guarded_by(own, spec);
+            }
+        }
+    }
+    by_key
+}
+
+/// A route of the config file, which leads to every instance's registered port. It replaces the
+/// same route from tags, `tagged`, but keeps that route's guards.
+fn from_config(
+    spec: &Arc<RouteSpec>,
+    weight: f64,
+    tagged: Option<RouteDeclaration>,
+    instances: &[ServiceInstance],
+) -> RouteDeclaration {
+    let mut versions = RouteVersions::new();
+    for (index, instance) in instances.iter().enumerate() {
+        if instance.is_extra_port {
+            continue;
+        }
+        let version = match tagged.as_ref().and_then(|it| it.instances.get(&index)) {
+            Some(own) if instance.is_canary() => guarded_by(spec, own),
+            _ => spec.clone(),
+        };
+        versions.insert(index, version);
+    }
+    let mut deciding = spec.clone();
+    let mut guards = Vec::new();
+    if let Some(tagged) = tagged
+        && !tagged.only_canaries
+    {
+        guards = tagged.guards;
+        if tagged.spec.action == Action::Shut {
+            deciding = tagged.spec;
+        }
+    }
+    add_guards(&mut guards, spec);
+    RouteDeclaration {
+        spec: deciding,
+        guards,
+        declared_by: DeclaredBy::Config,
+        weight,
+        only_canaries: false,
+        provisional: false,
+        instances: versions,
+        expires: None,
+    }
+}
+
+/// Returns `spec` with the guards of `other`, another version of the route. If `other` is shut, it
+/// is returned itself.
 fn guarded_by(spec: &Arc<RouteSpec>, other: &Arc<RouteSpec>) -> Arc<RouteSpec> {
     if other.action == Action::Shut {
         return other.clone();
@@ -127,6 +167,7 @@ fn add_guards(guards: &mut Vec<FilterRef>, spec: &RouteSpec) {
     }
 }
 
+/// A route has one key for each listener that it is on.
 fn keys<'a>(spec: &'a RouteSpec, settings: &'a RoutingSettings) -> impl Iterator<Item = RouteKey> {
     let listeners = spec.listeners_or(&settings.default_listeners);
     listeners.iter().map(|listener| RouteKey {
@@ -135,70 +176,80 @@ fn keys<'a>(spec: &'a RouteSpec, settings: &'a RoutingSettings) -> impl Iterator
     })
 }
 
-/// Where instances disagree, canaries have no say, a guard applies to all, and after that the
-/// oldest instance of the pool that serves decides.
+/// Merges the instances' versions of one route. Where they disagree, canaries have no say, one
+/// instance's guard applies to all, and after that the oldest instance of the incumbent pool
+/// decides.
 fn from_tags(
-    specs: BTreeMap<usize, Arc<RouteSpec>>,
-    members: &[Member],
+    specs: RouteVersions,
+    instances: &[ServiceInstance],
     incumbent: &PoolName,
-) -> Option<Declaration> {
-    let (leader, spec) = specs.iter().min_by_key(|(position, spec)| {
-        let member = &members[**position];
+) -> Option<RouteDeclaration> {
+    let (decider, spec) = specs.iter().min_by_key(|(index, spec)| {
+        let instance = &instances[**index];
         (
-            member.is_canary(),
+            instance.is_canary(),
             spec.action != Action::Shut,
-            member.is_unclassified(),
-            member.pool != *incumbent,
+            instance.is_unclassified(),
+            instance.pool != *incumbent,
         )
     })?;
-    let oldest = &members[*specs.keys().next()?];
+    let oldest = &instances[*specs.keys().next()?];
     let mut guards = Vec::new();
-    for (position, spec) in &specs {
-        if members[*position].is_canary() == members[*leader].is_canary() {
+    for (index, spec) in &specs {
+        if instances[*index].is_canary() == instances[*decider].is_canary() {
             add_guards(&mut guards, spec);
         }
     }
-    Some(Declaration {
+    Some(RouteDeclaration {
         spec: spec.clone(),
         guards,
-        author: Author::Instance(oldest.seniority()),
+        declared_by: DeclaredBy::Instance(oldest.registration_order()),
         weight: 1.0,
-        only_canaries: members[*leader].is_canary(),
-        provisional: members[*leader].is_unclassified(),
-        members: specs,
+        only_canaries: instances[*decider].is_canary(),
+        provisional: instances[*decider].is_unclassified(),
+        instances: specs,
         expires: None,
     })
+}
+
+/// Whether the stable instances have gone, or may have, and their successors do not have their
+/// final tags yet. This is true of a service with no instance too.
+fn is_mid_promotion(instances: &[ServiceInstance]) -> bool {
+    let has_instances = |pool: PoolName| instances.iter().any(|it| it.pool == pool);
+    let is_orphaned_canary = |it: &ServiceInstance| {
+        it.is_canary() && it.pool.has_color() && !has_instances(it.pool.with_canary(false))
+    };
+    instances
+        .iter()
+        .all(|it| it.is_canary() || it.is_unclassified())
+        || instances.iter().any(|it| it.awaits_tags_until.is_some())
+        || instances.iter().any(is_orphaned_canary)
 }
 
 /// Keeps a route for a while after its instances have left, so that its requests reach neither a
 /// broader route nor, unasked, the canaries. A route that the remaining instances have merely
 /// stopped declaring goes at once.
-pub fn keep_lingering(
-    declared: &mut Declarations,
-    previous: Declarations,
-    members: &[Member],
+pub fn keep_lingering_routes(
+    declared: &mut RouteDeclarations,
+    previous: RouteDeclarations,
+    instances: &[ServiceInstance],
     now: Instant,
 ) {
-    let has_members = |pool: PoolName| members.iter().any(|member| member.pool == pool);
-    let orphaned = |m: &Member| m.pool.has_color() && !has_members(m.pool.with_canary(false));
-    let may_be_canary = |member: &Member| member.is_canary() || member.is_unclassified();
-    let mid_promotion = members.iter().all(may_be_canary)
-        || members.iter().any(|m| m.awaits_tags_until.is_some())
-        || members
-            .iter()
-            .any(|member| member.is_canary() && orphaned(member));
+    let mid_promotion = is_mid_promotion(instances);
     for (key, old) in previous {
+        if old.declared_by == DeclaredBy::Config {
+            continue;
+        }
         let lingers = match declared.get(&key) {
-            _ if old.author == Author::Config => false,
             Some(current) => current.only_canaries && !old.only_canaries && !old.provisional,
-            None if old.only_canaries => members.is_empty(),
+            None if old.only_canaries => instances.is_empty(),
             None => mid_promotion,
         };
-        let expires = old.expires.unwrap_or(now + LINGER);
+        let expires = old.expires.unwrap_or(now + LINGER_PERIOD);
         if lingers && now < expires {
-            let canaries = declared.remove(&key).map(|current| current.members);
-            let kept = Declaration {
-                members: canaries.unwrap_or_default(),
+            let canaries = declared.remove(&key).map(|current| current.instances);
+            let kept = RouteDeclaration {
+                instances: canaries.unwrap_or_default(),
                 expires: Some(expires),
                 ..old
             };

@@ -1,20 +1,22 @@
-//! The real reconciler and table with no sources and no sockets, for the benchmarks.
+//! Runs the real reconciler and route table with no sources and no sockets.
+//!
+//! The benchmarks use it, since they can reach only the crate's public items.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use tagway_config::Config;
-use tagway_discovery::{Changes, Feed, Usage};
+use tagway_discovery::{Changes, ProblemReporter, Usage};
 use tagway_engine::routing::{HashKey, Request, dispatch};
 use tagway_engine::upstream::{Attempts, Picker};
 use tokio::sync::watch;
 
 use super::Reconciler;
 
-/// No part of the stable API.
+/// A control plane that the caller feeds by hand. It is not part of the stable API.
 pub struct Fixture {
     reconciler: Reconciler,
-    feed: Feed,
+    problems: ProblemReporter,
     headers: tagway_wire::Headers,
 }
 
@@ -23,14 +25,14 @@ impl Fixture {
         let (_, config) = watch::channel(Arc::new(config));
         Self {
             reconciler: Reconciler::new(config, Usage::default()),
-            feed: Feed::default(),
+            problems: ProblemReporter::default(),
             headers: tagway_wire::Headers::default(),
         }
     }
 
-    /// One whole turn of the reconciler.
+    /// Applies `changes` and publishes the snapshot, as one pass of the reconciler's loop does.
     pub fn apply(&mut self, changes: Changes) {
-        self.reconciler.apply(changes, &self.feed);
+        self.reconciler.apply(changes, &self.problems);
         self.reconciler.publish();
     }
 
@@ -52,10 +54,8 @@ impl Fixture {
             now,
             rng: fastrand::Rng::new(),
         };
-        let (request, hash_key) = (
-            Request::sample(host, path, &self.headers),
-            HashKey(picker.rng.u64(..)),
-        );
+        let request = Request::sample(host, path, &self.headers);
+        let hash_key = HashKey(picker.rng.u64(..));
         dispatch(&snapshot.table, &request, None, hash_key, picker)
             .is_some_and(|sent| sent.instance.is_ok())
     }

@@ -1,34 +1,50 @@
-//! The control plane: from what the sources report to the one snapshot that requests read.
+//! The control plane turns what the sources report into the snapshot that requests are routed by.
+//!
+//! A catalog change, such as a new instance in Consul, takes this path:
+//!
+//! 1. [`reconciler`] receives it from the discovery feed, and hands it to the model.
+//! 2. [`model`] stores it and marks the service dirty. `Model::rebuild` then runs steps 3 to 5.
+//! 3. [`tag_cache`] parses the service's tags, unless it has seen the same ones before.
+//! 4. [`service`] compiles the service. It classifies each [`instance`], merges their routes into
+//!    [`declarations`], and builds the [`targets`]: the pools of a route, each with its share.
+//!    The result is one *claim* for each route that the service wants.
+//! 5. [`clash`] picks the winning claims on each of those routes, which go into the route table.
+//! 6. [`reconciler`] publishes the new [`snapshot`], and starts or stops [`drains`] and [`probes`].
+//!
+//! Steps 2 to 5 do no I/O and read no clock. They call [`compat`] for Fabio's and Traefik's rules,
+//! and [`rollout_run`] for the shares that a rollout sets.
 
 mod admin_port;
-mod balance;
 mod clash;
-mod commands;
+mod compat;
 mod declarations;
+mod dependents;
 mod drains;
 mod fixture;
-mod importers;
-mod member;
+mod instance;
 mod model;
 mod observer;
+mod policy_problems;
 mod policy_store;
 mod probes;
-mod readings;
 mod reconciler;
+mod rollout_run;
 mod service;
 mod snapshot;
+mod tag_cache;
 mod targets;
 #[cfg(test)]
 pub mod tests;
-mod trial;
 mod users_files;
 
 pub use admin_port::AdminPort;
-pub use drains::Draining;
+pub use drains::DrainingInstance;
 pub use fixture::Fixture;
-pub use member::Member;
+pub use instance::ServiceInstance;
 pub use model::Model;
 pub use policy_store::PolicyStore;
 pub use reconciler::Reconciler;
+pub use rollout_run::{
+    RolloutRun, StepCohorts, candidates, fingerprint, fingerprints, has_baseline, has_colors_of,
+};
 pub use snapshot::{Service, Snapshot, SnapshotStore};
-pub use trial::{Trial, candidates, has_baseline, has_colors_of, mark, marks};

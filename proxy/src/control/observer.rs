@@ -1,4 +1,7 @@
-//! Connects a service's requests to its sources, which the engine cannot see.
+//! Lets requests reach the discovery sources, which the engine does not depend on.
+//!
+//! Each target holds its service's observer. Through it, a request marks the service as in use, and
+//! can wait until the service's list of instances is fresh.
 
 use std::time::Instant;
 
@@ -6,6 +9,7 @@ use futures::future::BoxFuture;
 use tagway_discovery::{ListScope, UseMarker};
 use tagway_engine::routing::ServiceObserver;
 
+/// Implements the engine's trait with discovery's marker for one service.
 #[derive(Debug)]
 pub struct Observer(pub UseMarker);
 

@@ -1,4 +1,8 @@
-//! Where traffic policy is written.
+//! Writes traffic policy to whichever store holds it: Consul's KV store, Nomad's Variables, or this
+//! replica alone.
+//!
+//! The admin API and rollouts write here. A write reaches the snapshot through the discovery feed,
+//! like any other change.
 
 use tagway_discovery::{Consul, LocalPolicy, Nomad, PolicyKeys, SharedStore, WriteError};
 
@@ -10,7 +14,7 @@ pub enum PolicyStore {
 }
 
 impl PolicyStore {
-    /// The records under `prefix` in the same cluster. `None` where policy is local.
+    /// The records under `prefix` in the cluster that holds the policy. `None` if policy is local.
     pub fn shared_store(&self, prefix: &str) -> Option<SharedStore> {
         match self {
             Self::Consul(consul) => Some(consul.shared_store(prefix)),
@@ -19,7 +23,8 @@ impl PolicyStore {
         }
     }
 
-    /// Applies `edit` to the stored keys as one transaction. It runs again if another writer won.
+    /// Applies `edit` to the service's keys with check-and-set. If another writer got there first,
+    /// `edit` runs again on the new keys.
     pub async fn update(
         &self,
         service: &str,

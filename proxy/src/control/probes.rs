@@ -1,4 +1,7 @@
-//! Active checks, for instances tagged `tagway.check`.
+//! Active health checks, for instances tagged `tagway.check`.
+//!
+//! The reconciler keeps one task running for each such endpoint. When a task's result changes, it
+//! stores that in the endpoint and asks the reconciler to compile the service again.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,32 +15,36 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Service, SnapshotStore};
 
-/// One lost probe is no reason to take an instance out.
-const FAILURES_TO_FAIL: u32 = 2;
+/// A healthy instance is taken out after this many failures in a row, since one may be chance.
+const UNHEALTHY_THRESHOLD: u32 = 2;
 /// A failing instance is probed at least this often, so that a new one serves soon after it can.
-const WHILE_FAILING: Duration = Duration::from_millis(500);
+const UNHEALTHY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// By endpoint incarnation.
-type Running = HashMap<u64, (Plan, AbortOnDropHandle<()>)>;
-
-#[derive(Clone, PartialEq)]
-struct Plan {
-    check: Check,
-    /// Of the route whose protocol the probe speaks. The default, if that is plain HTTP/1.
-    forwarding: Forwarding,
+/// A probe's task, which stops when this is dropped.
+struct RunningProbe {
+    spec: ProbeSpec,
+    _task: AbortOnDropHandle<()>,
 }
 
-impl Plan {
-    /// One port may take both gRPC and other requests, but hardly both TLS and plain ones.
+/// How to probe one endpoint. The task is restarted if this changes.
+#[derive(Clone, PartialEq)]
+struct ProbeSpec {
+    check: Check,
+    /// The settings of the route whose protocol the probe speaks, or the default for plain HTTP/1.
+    forwarding: Forwarding,
+}
+impl ProbeSpec {
+    /// Picks the route whose protocol suits the check. TLS counts first, since one port may take
+    /// both gRPC and other requests, but hardly both TLS and plain ones.
     fn new<'r>(check: &Check, routes: impl Iterator<Item = &'r RouteSpec>) -> Self {
-        let is_call = matches!(&check.probe, Probe::Http(path) if path == GRPC_HEALTH);
+        let is_grpc_check = matches!(&check.probe, Probe::Http(path) if path == GRPC_HEALTH);
         let route = routes
             .filter(|route| route.action == Action::Forward)
             .map(|route| &route.forwarding)
             .min_by_key(|route| {
                 (
                     !route.protocol.is_tls(),
-                    route.protocol.is_grpc() != is_call,
+                    route.protocol.is_grpc() != is_grpc_check,
                 )
             })
             .filter(|route| route.protocol.is_tls() || route.protocol.is_http2());
@@ -59,11 +66,13 @@ impl Plan {
     }
 }
 
+/// The running probes of all services.
 pub struct Probes {
-    /// For the newest config.
+    /// Each probe takes its upstream settings from the newest snapshot.
     snapshots: Arc<SnapshotStore>,
-    running: HashMap<Arc<str>, Running>,
-    /// Names the service of an instance whose verdict has changed.
+    /// By service, and then by the endpoint's incarnation.
+    running: HashMap<Arc<str>, HashMap<u64, RunningProbe>>,
+    /// Gets the name of a service when the result for one of its instances changes.
     changed: mpsc::UnboundedSender<Arc<str>>,
 }
 
@@ -76,29 +85,32 @@ impl Probes {
         }
     }
 
-    /// Starts and stops probes to match the service as it now is.
-    pub fn follow(&mut self, name: &Arc<str>, service: Option<&Service>) {
+    /// Starts and stops probes to match the service's instances. `None` stops them all.
+    pub fn sync(&mut self, name: &Arc<str>, service: Option<&Service>) {
         let mut before = self.running.remove(name).unwrap_or_default();
         let config = self.snapshots.load().config.clone();
-        for (member, endpoint) in service.into_iter().flat_map(Service::endpoints) {
-            let Some(check) = member.check() else {
+        for (instance, endpoint) in service.into_iter().flat_map(Service::endpoints) {
+            let Some(check) = instance.check() else {
                 continue;
             };
             let configured = config.routing.routes.get(&**name).into_iter().flatten();
-            let tagged = member.routes.iter().map(AsRef::as_ref);
-            let plan = Plan::new(check, tagged.chain(configured.map(|route| &route.spec)));
+            let tagged = instance.routes.iter().map(AsRef::as_ref);
+            let spec = ProbeSpec::new(check, tagged.chain(configured.map(|route| &route.spec)));
             let unchanged = before
                 .remove(&endpoint.incarnation)
-                .filter(|(old, _)| *old == plan);
+                .filter(|running| running.spec == spec);
             let probe = unchanged.unwrap_or_else(|| {
-                let task = run(
+                let task = probe_loop(
                     self.snapshots.clone(),
-                    plan.clone(),
+                    spec.clone(),
                     endpoint.clone(),
                     name.clone(),
                     self.changed.clone(),
                 );
-                (plan, AbortOnDropHandle::new(tokio::spawn(task)))
+                RunningProbe {
+                    spec,
+                    _task: AbortOnDropHandle::new(tokio::spawn(task)),
+                }
             });
             self.running
                 .entry(name.clone())
@@ -108,24 +120,24 @@ impl Probes {
     }
 }
 
-async fn run(
+async fn probe_loop(
     snapshots: Arc<SnapshotStore>,
-    plan: Plan,
+    spec: ProbeSpec,
     endpoint: Arc<Endpoint>,
     service: Arc<str>,
     changed: mpsc::UnboundedSender<Arc<str>>,
 ) {
-    let check = &plan.check;
+    let check = &spec.check;
     let mut failures = 0u32;
     loop {
-        let result = plan.probe(&endpoint, &snapshots).await;
+        let result = spec.probe(&endpoint, &snapshots).await;
         failures = if result.is_ok() {
             0
         } else {
             failures.saturating_add(1)
         };
         let before = *endpoint.passes_check.lock();
-        let passes = failures == 0 || (before == Some(true) && failures < FAILURES_TO_FAIL);
+        let passes = failures == 0 || (before == Some(true) && failures < UNHEALTHY_THRESHOLD);
         if before != Some(passes) {
             *endpoint.passes_check.lock() = Some(passes);
             if let Err(cause) = result {
@@ -142,7 +154,7 @@ async fn run(
         let pause = if failures == 0 {
             check.interval
         } else {
-            check.interval.min(WHILE_FAILING)
+            check.interval.min(UNHEALTHY_INTERVAL)
         };
         // Jitter keeps a pool's probes, and those of several replicas, out of step.
         tokio::time::sleep(pause.mul_f64(0.9 + fastrand::f64() / 5.0)).await;

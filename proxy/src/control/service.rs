@@ -1,4 +1,8 @@
-//! Everything known of one service, and its compilation into claims on routes.
+//! Compiles one service: from its registrations and its policy to a claim on each of its routes.
+//!
+//! The model keeps a [`ServiceState`] for each service, and calls [`ServiceState::compile`] when
+//! the service is dirty. Other services play no part here; `clash.rs` weighs their claims
+//! afterwards.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,71 +13,79 @@ use tagway_discovery::{Instance, PolicyKeys, Source, UseMarker};
 use tagway_engine::routing::{RouteKey, SharedObserver, Target};
 use tagway_engine::upstream::RetryBudget;
 
-use super::balance::balance;
-use super::clash::Claim;
-use super::declarations::{Author, Declarations, declare, keep_lingering};
+use super::clash::RouteClaim;
+use super::compat;
+use super::declarations::{DeclaredBy, RouteDeclarations, declare_routes, keep_lingering_routes};
 use super::observer::Observer;
-use super::readings::{Library, Readings};
+use super::policy_problems::{drained_out, empty_live_pool, names_a_pool, no_live_color};
+use super::rollout_run::{effective_policy, has_baseline, untried_canary_problem};
+use super::tag_cache::{SharedDefinitions, TagCache};
 use super::targets::{TargetBuilder, may_overlap};
-use super::trial::{steer, stranded};
-use super::{Member, Service, Trial};
+use super::{RolloutRun, Service, ServiceInstance};
 
-/// A promotion arrives as separate updates, in any order, so requests wait out a short gap.
-const WAIT_FOR_INSTANCE: Duration = Duration::from_secs(2);
+/// How long requests wait on a route that has just lost its last instance. A promotion arrives as
+/// separate updates in any order, which can leave a short gap.
+const INSTANCE_WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Each pair of a canary-only route and another that it overlaps has pools of its own.
+/// Limits a service's overlaps, since each pair of a canary-only route and another route that it
+/// overlaps has pools of its own.
 const MAX_OVERLAPS: usize = 4096;
 
+/// A service's inputs, and the result of its last compile.
 pub struct ServiceState {
-    pub instances: BTreeMap<Source, Vec<Arc<Instance>>>,
-    pub readings: Readings,
+    /// The instances as each source last reported them.
+    pub registrations: BTreeMap<Source, Vec<Arc<Instance>>>,
+    /// The policy as it is stored, before parsing.
     pub policy_keys: PolicyKeys,
-    /// The base pool that last had the traffic.
+    pub tag_cache: TagCache,
+    /// The base pool that last had the traffic. It keeps it unless the policy names another.
     pub incumbent: Option<PoolName>,
-    pub claims: BTreeMap<RouteKey, Claim>,
+    pub claims: BTreeMap<RouteKey, RouteClaim>,
     pub compiled: Arc<Service>,
-    declared: Declarations,
+    /// Kept so that the next compile can let a route outlive its instances.
+    declared: RouteDeclarations,
     next_deadline: Option<Instant>,
     retry_budget: Arc<RetryBudget>,
     observer: SharedObserver,
 }
-
 impl ServiceState {
     pub fn new(name: Arc<str>, observer: UseMarker) -> Self {
         Self {
-            instances: BTreeMap::new(),
-            readings: Readings::default(),
+            registrations: BTreeMap::new(),
+            tag_cache: TagCache::default(),
             policy_keys: PolicyKeys::new(),
             incumbent: None,
             claims: BTreeMap::new(),
             compiled: Arc::new(Service {
                 name,
-                members: Vec::new(),
+                instances: Vec::new(),
                 policy: Arc::default(),
                 shares: BTreeMap::new(),
                 counters: BTreeMap::new(),
-                trial: None,
+                rollout_run: None,
                 problems: Vec::new(),
             }),
-            declared: Declarations::new(),
+            declared: RouteDeclarations::new(),
             next_deadline: None,
             retry_budget: Arc::default(),
             observer: Arc::new(Observer(observer)),
         }
     }
 
-    /// Whether there is anything to serve or show. A policy alone is not.
+    /// Whether the service has a route or an instance. A policy alone does not put it in the
+    /// snapshot.
     pub fn is_present(&self) -> bool {
-        !self.claims.is_empty() || !self.compiled.members.is_empty()
+        !self.claims.is_empty() || !self.compiled.instances.is_empty()
     }
 
+    /// Whether the service has had a rollout, or has canaries and a plan for one.
     pub fn concerns_rollouts(&self) -> bool {
         let Service {
-            members, policy, ..
+            instances, policy, ..
         } = &*self.compiled;
         policy.rollout.is_some()
-            || (members.iter().any(Member::is_canary)
-                && members.iter().any(|m| m.tags.rollout.is_some()))
+            || (instances.iter().any(ServiceInstance::is_canary)
+                && instances.iter().any(|it| it.tags.rollout.is_some()))
     }
 
     /// When the passing of time alone next changes the result of `compile`.
@@ -81,115 +93,136 @@ impl ServiceState {
         self.next_deadline
     }
 
-    pub fn read_tags(&mut self, config: &Config, library: &Library) {
-        let instances = self.instances.values().flatten();
-        self.readings.update(instances, &config.routing, library);
+    pub fn parse_tags(&mut self, config: &Config, shared: &SharedDefinitions) {
+        let registrations = self.registrations.values().flatten();
+        self.tag_cache
+            .update(registrations, &config.routing, shared);
     }
 
-    /// Call `read_tags` first.
-    pub fn compile(&mut self, config: &Config, library: &Library, now: Instant) {
+    /// Computes `claims` and `compiled` anew. The tags must have been parsed by `parse_tags`.
+    pub fn compile(&mut self, config: &Config, shared: &SharedDefinitions, now: Instant) {
         let settings = &config.routing;
         let old = self.compiled.clone();
         let configured = settings
             .routes
             .get(&*old.name)
             .map_or(&[][..], Vec::as_slice);
-        let ports = self.instances.values().flatten().flat_map(|instance| {
-            self.readings
-                .ports(instance, library, !configured.is_empty())
-        });
+
+        // 1. Parse the policy. A bad key keeps its last good value.
         let (policy, policy_errors) =
             Policy::read(&self.policy_keys, &old.policy, &settings.known.colors);
         let policy = Arc::new(policy);
-        let members = Member::all(ports, &old.members, &policy.drained, config, now);
-        let succession = succession(&members, &policy, self.incumbent.take());
+        let rollout_run = RolloutRun::of(&policy, old.rollout_run.as_ref());
 
-        let mut declared = declare(&members, configured, &succession[0], settings);
-        keep_lingering(
+        // 2. Classify the instances. The config file's routes lead to the registered port.
+        let keep_registered = !configured.is_empty();
+        let registrations = self.registrations.values().flatten();
+        let ports = registrations.flat_map(|it| self.tag_cache.ports(it, shared, keep_registered));
+        let instances =
+            ServiceInstance::build_all(ports, &old.instances, &policy.drained, config, now);
+        let fallback_order = fallback_order(&instances, &policy, self.incumbent.take());
+        let incumbent = &fallback_order[0];
+
+        // 3. Merge the instances' routes with the config file's.
+        let mut declared = declare_routes(&instances, configured, incumbent, settings);
+        keep_lingering_routes(
             &mut declared,
             std::mem::take(&mut self.declared),
-            &members,
+            &instances,
             now,
         );
 
-        // Counters retire with their service.
+        // 4. Build a target for each route. A service with no route left drops its counters.
         let mut counters = if declared.is_empty() {
             BTreeMap::new()
         } else {
             old.counters.clone()
         };
-        let trial = Trial::of(&policy, old.trial.as_ref());
-        let steering = steer(&policy, &members, trial.as_ref());
-        let asked = members.iter().filter_map(|m| m.tags.canary_percent).min();
-        let asked = steering.canary_percent.or(asked);
-        let has_policy =
-            asked.is_some() || policy.split.is_some() || policy.colors.contains_key(&Role::Live);
+        let effective = effective_policy(&policy, &instances, rollout_run.as_ref());
+        let tagged_percent = instances
+            .iter()
+            .filter_map(|it| it.tags.canary_percent)
+            .min();
+        let canary_percent = effective.canary_percent.or(tagged_percent);
         let mut builder = TargetBuilder {
             service: &old.name,
-            members: &members,
-            policy: &steering.policy,
-            comparison: steering.comparison.as_ref(),
-            succession: &succession,
-            canary_percent: asked.unwrap_or(settings.canary_percent),
-            has_policy,
-            sticky: members
-                .iter()
-                .find_map(|member| member.tags.sticky.as_ref()),
+            instances: &instances,
+            policy: &effective.policy,
+            comparison: effective.comparison.as_ref(),
+            fallback_order: &fallback_order,
+            canary_percent: canary_percent.unwrap_or(settings.canary_percent),
+            has_policy: canary_percent.is_some() || names_a_pool(&policy),
+            sticky: instances.iter().find_map(|it| it.tags.sticky.as_ref()),
             retry_budget: &self.retry_budget,
             observer: &self.observer,
             counters: &mut counters,
         };
-        let (claims, too_many_overlaps) = claims(&declared, &mut builder, &self.claims, now);
-        self.claims = claims;
-        let shares = shares_by_instance(&self.claims).unwrap_or_else(|| builder.service_shares());
+        let (claims, too_many_overlaps) = build_claims(&declared, &mut builder, &self.claims, now);
+        let shares = compat::service_shares(claims.values().map(|claim| &claim.target))
+            .unwrap_or_else(|| builder.service_shares());
 
-        let problems = members
+        // 5. List what an operator should fix.
+        let problems = instances
             .iter()
-            .flat_map(|member| member.problems(now))
+            .flat_map(|instance| instance.problems(now))
             .chain(
                 policy_errors
                     .into_iter()
                     .map(|error| Problem::new("bad-policy", error)),
             )
-            .chain(undecided(
+            .chain(no_live_color(
                 &declared,
-                &self.claims,
-                &members,
+                &claims,
+                &instances,
                 &policy,
-                &succession,
+                &fallback_order,
             ))
             .chain(too_many_overlaps)
-            .chain(stranded(&members, trial.as_ref()))
-            .chain(misdirected(&members, &policy, &shares))
-            .chain(drained_out(&members, &succession[0]))
+            .chain(untried_canary_problem(&instances, rollout_run.as_ref()))
+            .chain(empty_live_pool(&instances, &policy, &shares))
+            .chain(drained_out(&instances, incumbent))
             .map(|problem| problem.in_service(&old.name))
             .collect();
-        self.incumbent = succession.into_iter().next();
-        let overdue = members
-            .iter()
-            .filter_map(Member::overdue_at)
-            .filter(|at| *at > now);
-        self.next_deadline = declared
-            .values()
-            .filter_map(|route| route.expires)
-            .chain(overdue)
-            .chain(members.iter().filter_map(|member| member.awaits_tags_until))
-            .min();
+
+        self.incumbent = Some(incumbent.clone());
+        self.next_deadline = earliest_deadline(&declared, &instances, now);
         self.declared = declared;
+        self.claims = claims;
         self.compiled = Arc::new(Service {
             name: old.name.clone(),
-            members,
+            instances,
             policy,
             shares,
             counters,
-            trial,
+            rollout_run,
             problems,
         });
     }
 }
 
-/// The base pools: the one that has the traffic, then the others by their first registration.
-fn succession(members: &[Member], policy: &Policy, incumbent: Option<PoolName>) -> Vec<PoolName> {
+/// The next time at which a route stops lingering, or an instance has waited too long for its
+/// classification or its new tags.
+fn earliest_deadline(
+    declared: &RouteDeclarations,
+    instances: &[ServiceInstance],
+    now: Instant,
+) -> Option<Instant> {
+    let expiries = declared.values().filter_map(|route| route.expires);
+    let overdue = instances
+        .iter()
+        .filter_map(ServiceInstance::overdue_at)
+        .filter(|at| *at > now);
+    let retags = instances.iter().filter_map(|it| it.awaits_tags_until);
+    expiries.chain(overdue).chain(retags).min()
+}
+
+/// The base (non-canary) pools, in the order in which they get the traffic: the policy's choice,
+/// then the incumbent, then the others by their first registration. The list is never empty.
+fn fallback_order(
+    instances: &[ServiceInstance],
+    policy: &Policy,
+    incumbent: Option<PoolName>,
+) -> Vec<PoolName> {
     let weights = policy.split.iter().flat_map(|split| split.weights());
     let heaviest = weights
         .filter(|(pool, _)| !pool.is_canary())
@@ -197,59 +230,54 @@ fn succession(members: &[Member], policy: &Policy, incumbent: Option<PoolName>) 
     let chosen = heaviest
         .map(|(pool, _)| pool)
         .or(policy.colors.get(&Role::Live));
-    let registered = || {
-        members
-            .iter()
-            .map(|member| &member.pool)
-            .filter(|pool| !pool.is_canary())
-    };
+    let registered = instances
+        .iter()
+        .map(|it| &it.pool)
+        .filter(|pool| !pool.is_canary());
+
     let mut pools = Vec::new();
-    for pool in chosen.into_iter().chain(&incumbent).chain(registered()) {
-        if !pools.contains(pool) && registered().any(|has_members| has_members == pool) {
+    for pool in chosen
+        .into_iter()
+        .chain(&incumbent)
+        .chain(registered.clone())
+    {
+        if !pools.contains(pool) && registered.clone().any(|it| it == pool) {
             pools.push(pool.clone());
         }
     }
-    // A pool that Nomad is stopping altogether has left, as soon as another can take over.
-    let stopping = |pool: &PoolName| {
-        members
-            .iter()
-            .all(|m| m.pool != *pool || m.instance.stopping)
-    };
-    if members
-        .iter()
-        .any(|member| member.serves() && !member.is_canary())
-    {
-        pools.sort_by_key(stopping);
+    // A pool that Nomad is stopping altogether goes last, as soon as another can take over.
+    if has_baseline(instances) {
+        pools.sort_by_key(|pool| {
+            let mut of_pool = instances.iter().filter(|it| it.pool == *pool);
+            of_pool.all(|it| it.registration.stopping)
+        });
     }
     if pools.is_empty() {
-        pools.push(
-            members
-                .first()
-                .map(|canary| canary.pool.with_canary(false))
-                .unwrap_or_default(),
-        );
+        let base_of_canary = instances.first().map(|it| it.pool.with_canary(false));
+        pools.push(base_of_canary.unwrap_or_default());
     }
     pools
 }
 
-fn claims<'a>(
-    declared: &'a Declarations,
+/// Builds the claim on each declared route. The problem is set if there are too many overlaps.
+fn build_claims<'a>(
+    declared: &'a RouteDeclarations,
     builder: &mut TargetBuilder<'a>,
-    previous: &BTreeMap<RouteKey, Claim>,
+    previous: &BTreeMap<RouteKey, RouteClaim>,
     now: Instant,
-) -> (BTreeMap<RouteKey, Claim>, Option<Problem>) {
+) -> (BTreeMap<RouteKey, RouteClaim>, Option<Problem>) {
     let mut routes: Vec<_> = declared.iter().collect();
     // Canary-only routes come last, since they refer to the others.
     routes.sort_by_cached_key(|(key, route)| (route.only_canaries, key.precedence()));
-    let mut claims = BTreeMap::<RouteKey, Claim>::new();
-    let (mut overlaps, mut problem) = (0, None);
+    let mut claims = BTreeMap::<RouteKey, RouteClaim>::new();
+    let mut overlaps = 0;
+    let mut problem = None;
     for (key, route) in &routes {
         let mut target = builder.target(route);
-        target.wait_until = match previous.get(key).map(|claim| &claim.target) {
-            Some(_) if target.is_supplied() => None,
-            Some(old) if old.is_supplied() => Some(now + WAIT_FOR_INSTANCE),
-            old => old.and_then(|old| old.wait_until),
-        };
+        target.wait_until = previous
+            .get(key)
+            .and_then(|old| wait_deadline(&old.target, &target, now));
+        // A canary-only route must not take all the traffic of URLs that other routes cover too.
         let is_held_back = route.only_canaries && !target.by_instance;
         let shared = routes
             .iter()
@@ -273,10 +301,10 @@ fn claims<'a>(
             }
         }
         let needs_no_instance =
-            route.author == Author::Config && route.spec.action != Action::Forward;
-        let claim = Claim {
-            vacant: builder.members.is_empty() && !needs_no_instance,
-            author: route.author,
+            route.declared_by == DeclaredBy::Config && route.spec.action != Action::Forward;
+        let claim = RouteClaim {
+            vacant: builder.instances.is_empty() && !needs_no_instance,
+            declared_by: route.declared_by,
             target: Arc::new(target),
         };
         claims.insert((*key).clone(), claim);
@@ -284,86 +312,13 @@ fn claims<'a>(
     (claims, problem)
 }
 
-/// Those of the route with the most instances, if no route of the service goes by pools.
-fn shares_by_instance(claims: &BTreeMap<RouteKey, Claim>) -> Option<BTreeMap<PoolName, f64>> {
-    let targets = claims.values().map(|claim| &claim.target);
-    let size = |target: &&Arc<Target>| -> usize {
-        target.shares.iter().map(|s| s.pool.backends().len()).sum()
-    };
-    let largest = targets
-        .clone()
-        .all(|t| t.by_instance)
-        .then(|| targets.max_by_key(size))??;
-    let balanced = balance(std::slice::from_ref(largest));
-    let shares = balanced[0].weighted();
-    Some(shares.map(|s| (s.pool.name.clone(), s.fraction)).collect())
-}
-
-/// The commands refuse such a policy, but a key can be edited by hand, and a color can be stopped.
-fn misdirected(
-    members: &[Member],
-    policy: &Policy,
-    shares: &BTreeMap<PoolName, f64>,
-) -> Option<Problem> {
-    let is_chosen = policy.split.is_some() || policy.colors.contains_key(&Role::Live);
-    if !is_chosen
-        || members
-            .iter()
-            .any(|member| shares.contains_key(&member.pool))
-    {
-        return None;
+/// Until when requests wait for an instance. The wait begins when a route loses its last one.
+fn wait_deadline(old: &Target, new: &Target, now: Instant) -> Option<Instant> {
+    if new.is_supplied() {
+        None
+    } else if old.is_supplied() {
+        Some(now + INSTANCE_WAIT_TIMEOUT)
+    } else {
+        old.wait_until
     }
-    let idle = members
-        .iter()
-        .find(|member| member.serves() && !member.pool.is_canary())?;
-    let message = format!(
-        "the policy sends its traffic to {}, which has no instance, while {} has; choose with `tagway colors` or `tagway split`",
-        shares.keys().next()?,
-        idle.pool
-    );
-    Some(Problem::new("empty-live-pool", message))
-}
-
-/// A drain outlasts its instance's restarts, so it is easily forgotten.
-fn drained_out(members: &[Member], leading: &PoolName) -> Option<Problem> {
-    let mut pool = members.iter().filter(|member| member.pool == *leading);
-    let drained = pool.clone().find(|member| member.drained)?;
-    let message = format!(
-        "it is drained by hand, and nothing else serves in the pool {leading}; `tagway undrain` puts it back"
-    );
-    (!pool.any(Member::serves))
-        .then(|| Problem::new("drained-out", message).on_instance(&drained.instance.id))
-}
-
-/// Several base pools share a route, and nothing says which should have its traffic.
-fn undecided(
-    declared: &Declarations,
-    claims: &BTreeMap<RouteKey, Claim>,
-    members: &[Member],
-    policy: &Policy,
-    succession: &[PoolName],
-) -> Option<Problem> {
-    if policy.split.is_some() || policy.colors.contains_key(&Role::Live) {
-        return None;
-    }
-    let unpinned = declared
-        .iter()
-        .filter(|(key, route)| route.spec.pool.is_none() && !claims[*key].target.by_instance);
-    let rivals = unpinned.map(|(_, route)| {
-        let on_route = |pool: &&PoolName| route.members.keys().any(|p| members[*p].pool == **pool);
-        succession
-            .iter()
-            .filter(on_route)
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-    });
-    let rivals = rivals
-        .max_by_key(Vec::len)
-        .filter(|pools| pools.len() > 1)?;
-    let message = format!(
-        "the pools {} share a route and no live color is set, so {} keeps the traffic; choose with `tagway colors`",
-        rivals.join(", "),
-        rivals[0]
-    );
-    Some(Problem::new("no-live-color", message))
 }

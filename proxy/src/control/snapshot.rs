@@ -1,4 +1,7 @@
-//! Routes, pools, policy and settings, which change together or not at all.
+//! A snapshot is one consistent version of the routes, pools, policies and settings.
+//!
+//! The reconciler swaps each new snapshot into the [`SnapshotStore`]. The admin API, rollouts and
+//! ACME read it there, and the engine gets the part that requests need.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,41 +17,45 @@ use tagway_engine::upstream::Endpoint;
 use tokio::sync::watch;
 
 use super::drains::Drains;
-use super::{Member, Trial};
+use super::{RolloutRun, ServiceInstance};
 use crate::clock;
 
+/// The control plane's whole output. A clone is cheap, since it shares the maps.
 #[derive(Clone)]
 pub struct Snapshot {
     /// Rises with every swap.
     pub generation: u64,
-    /// Until every source has reported, a missing route may only be late.
+    /// Every source has reported. Until then, a missing route may only be late.
     pub loaded: bool,
     pub config: Arc<Config>,
     /// The filters and TLS settings that the engine has built from `config`.
     pub settings: Arc<Settings>,
     pub table: Table,
     pub services: OrdMap<Arc<str>, Arc<Service>>,
+    /// For each route that a service has lost to another, the problem that says so.
     pub clashes: OrdMap<RouteKey, Problem>,
     /// The services that have had a rollout, or have canaries and a plan for one.
     pub with_rollout: OrdSet<Arc<str>>,
 }
 
-/// A service as operators see it.
+/// A compiled service, as the admin API and rollouts see it.
 #[derive(Debug)]
 pub struct Service {
     pub name: Arc<str>,
     /// In order of registration.
-    pub members: Vec<Member>,
+    pub instances: Vec<ServiceInstance>,
     pub policy: Arc<Policy>,
     /// How the traffic of a route with no `pool=` is shared.
     pub shares: BTreeMap<PoolName, f64>,
-    /// By pool. `None` counts the requests that reached no pool.
+    /// The request counters of each pool. The key `None` counts the requests that reached no pool.
     pub counters: BTreeMap<Option<PoolName>, Arc<Counters>>,
-    pub trial: Option<Arc<Trial>>,
+    /// This replica's state of the rollout that is under way, if there is one.
+    pub rollout_run: Option<Arc<RolloutRun>>,
     pub problems: Vec<Problem>,
 }
 
-/// By identity, for comparing snapshots: a service that changes is compiled anew.
+/// Compares by identity. That is enough to diff two snapshots, since a service that changes is
+/// compiled into a new allocation.
 impl PartialEq for Service {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
@@ -56,10 +63,15 @@ impl PartialEq for Service {
 }
 
 impl Service {
-    pub fn endpoints(&self) -> impl Iterator<Item = (&Member, &Arc<Endpoint>)> {
-        self.members
+    /// Why this replica has stopped the candidate of the live rollout, if it has.
+    pub fn stop_reason(&self) -> Option<&str> {
+        Some(self.rollout_run.as_ref()?.stop_reason.get()?)
+    }
+    /// The instances whose address has resolved, each with its endpoint.
+    pub fn endpoints(&self) -> impl Iterator<Item = (&ServiceInstance, &Arc<Endpoint>)> {
+        self.instances
             .iter()
-            .filter_map(|member| Some((member, member.endpoint.as_ref()?)))
+            .filter_map(|instance| Some((instance, instance.endpoint.as_ref()?)))
     }
 }
 
@@ -93,7 +105,7 @@ impl Snapshot {
     }
 }
 
-/// The newest snapshot. Reading it takes no lock.
+/// Holds the newest snapshot. Reading it takes no lock.
 pub struct SnapshotStore {
     pub routes: Arc<RouteStore>,
     current: ArcSwap<Snapshot>,
@@ -122,7 +134,8 @@ impl SnapshotStore {
 
     pub(super) fn swap(&self, snapshot: Snapshot) -> Arc<Snapshot> {
         let generation = snapshot.generation;
-        // Requests first, so that whoever sees a snapshot knows that traffic follows it.
+        // The engine's routes go first, so that whoever sees a snapshot knows that traffic follows
+        // it.
         self.routes.store(snapshot.routes());
         let old = self.current.swap(Arc::new(snapshot));
         self.generation.send_replace(generation);
@@ -134,13 +147,13 @@ impl SnapshotStore {
         self.until(|| self.load().loaded).await;
     }
 
-    /// Waits for a snapshot with which `holds` does.
-    pub async fn until(&self, holds: impl Fn() -> bool) {
+    /// Waits until `condition` is true, and checks it after every swap.
+    pub async fn until(&self, condition: impl Fn() -> bool) {
         let mut swaps = self.generation.subscribe();
-        while !holds() && swaps.changed().await.is_ok() {}
+        while !condition() && swaps.changed().await.is_ok() {}
     }
 
-    /// Waits for a snapshot newer than `seen`. False if `deadline` comes first.
+    /// Waits for a generation after `seen`. Returns false if `deadline` comes first.
     pub async fn newer_than(&self, seen: u64, deadline: Instant) -> bool {
         let newer = self.until(|| self.load().generation > seen);
         clock::now() < deadline

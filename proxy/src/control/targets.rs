@@ -1,4 +1,8 @@
-//! Turns a service's declared routes into targets: pools of instances, each with its share.
+//! Turns each route that a service declares into a target: pools of endpoints, each with its share
+//! of the traffic.
+//!
+//! `ServiceState::compile` makes one [`TargetBuilder`] for the service. The engine picks a pool of
+//! the target by share, and then an endpoint of that pool by weight.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,20 +15,22 @@ use tagway_engine::routing::{HashSeed, Share, ShareRules, SharedObserver, Target
 use tagway_engine::telemetry::Counters;
 use tagway_engine::upstream::{Pool, RetryBudget, WeightedEndpoint};
 
-use super::Member;
-use super::declarations::Declaration;
-use super::member::Standing;
-use super::trial::Comparison;
+use super::declarations::RouteDeclaration;
+use super::instance::Availability;
+use super::rollout_run::Comparison;
+use super::{ServiceInstance, compat};
 
+/// Holds the inputs that all targets of one service have in common.
 pub struct TargetBuilder<'a> {
     pub service: &'a Arc<str>,
-    pub members: &'a [Member],
+    pub instances: &'a [ServiceInstance],
     pub policy: &'a Arc<Policy>,
+    /// Set while a rollout compares a candidate with the baseline.
     pub comparison: Option<&'a Comparison>,
     /// Base pools, in the order in which they serve when the policy names none. Never empty.
-    pub succession: &'a [PoolName],
+    pub fallback_order: &'a [PoolName],
     pub canary_percent: Percent,
-    /// Whether someone has said how tagway is to share the service's traffic.
+    /// Whether a split, a live color, a canary share or a rollout says how to share the traffic.
     pub has_policy: bool,
     pub sticky: Option<&'a Sticky>,
     pub retry_budget: &'a Arc<RetryBudget>,
@@ -32,48 +38,50 @@ pub struct TargetBuilder<'a> {
     pub counters: &'a mut BTreeMap<Option<PoolName>, Arc<Counters>>,
 }
 
-type Reached<'a> = Vec<(&'a Member, &'a Arc<RouteSpec>)>;
+/// The instances that a route leads to, each with its own version of the route.
+type RouteInstances<'a> = Vec<(&'a ServiceInstance, &'a Arc<RouteSpec>)>;
+
+/// A route's pools, and the share of the traffic for each pool that has one.
+struct FilledPools {
+    pools: BTreeMap<PoolName, Vec<WeightedEndpoint>>,
+    fractions: BTreeMap<PoolName, f64>,
+}
 
 impl<'a> TargetBuilder<'a> {
-    pub fn target(&mut self, route: &'a Declaration) -> Target {
-        let mut reached = self.declarers(route);
-        let by_instance = self.goes_by_instance(route);
+    pub fn target(&mut self, route: &'a RouteDeclaration) -> Target {
+        let mut on_route = self.declarers(route);
+        let by_instance = compat::is_shared_by_instance(&route.spec, self.has_policy);
         if !route.only_canaries && !by_instance {
-            reached.extend(self.heirs(route));
+            on_route.extend(self.inheriting_canaries(route));
         }
-        self.build(route, &route.spec, reached, by_instance)
+        self.build(route, &route.spec, on_route, by_instance)
     }
 
-    /// Another proxy's route shares traffic in that proxy's way, until the service has a policy.
-    pub fn goes_by_instance(&self, route: &Declaration) -> bool {
-        route.spec.sharing.is_some() && !self.has_policy
-    }
-
-    /// The target for URLs that both a canary-only route and a route of the others cover.
+    /// Builds the target for the URLs that both a canary-only route and another route cover.
     pub fn overlap(
         &mut self,
-        canaries: &'a Declaration,
-        others: &'a Declaration,
+        canaries: &'a RouteDeclaration,
+        others: &'a RouteDeclaration,
         wait_until: Option<Instant>,
     ) -> Target {
         let own = self.declarers(canaries);
-        let mut reached = [self.declarers(others), self.heirs(others)].concat();
-        let declares = |member: &Member| {
+        let mut on_route = [self.declarers(others), self.inheriting_canaries(others)].concat();
+        let declares = |instance: &ServiceInstance| {
             canaries
-                .members
+                .instances
                 .keys()
-                .any(|p| std::ptr::eq(&self.members[*p], member))
+                .any(|index| std::ptr::eq(&self.instances[*index], instance))
         };
-        reached.retain(|(member, _)| !declares(member));
-        reached.extend(own);
-        // A canary that asks for a pool gets it, but never past the others' guard.
+        on_route.retain(|(instance, _)| !declares(instance));
+        on_route.extend(own);
+        // A canary's `pool=` wins, unless the other route is shut.
         let overrides = canaries.spec.pool.is_some() && others.spec.action != Action::Shut;
         let spec = if overrides {
             &canaries.spec
         } else {
             &others.spec
         };
-        let mut target = self.build(others, spec, reached, false);
+        let mut target = self.build(others, spec, on_route, false);
         if overrides {
             // The pool that the canaries ask for need not be their own.
             target.guards.extend_from_slice(&canaries.guards);
@@ -86,100 +94,67 @@ impl<'a> TargetBuilder<'a> {
 
     /// The shares of a route that every instance declares and that has no `pool=`.
     pub fn service_shares(&self) -> BTreeMap<PoolName, f64> {
-        let serving = self.members.iter().filter(|member| member.serves());
+        let serving = self.instances.iter().filter(|instance| instance.serves());
         shares(&ShareRules {
             pin: None,
             policy: self.policy,
-            incumbent: &self.succession[0],
+            incumbent: &self.fallback_order[0],
             canary_percent: self.canary_percent,
             serving: &serving
-                .map(|member| member.pool.clone())
+                .map(|instance| instance.pool.clone())
                 .collect::<Vec<_>>(),
         })
     }
 
-    fn declarers(&self, route: &'a Declaration) -> Reached<'a> {
+    /// The instances that declare the route, less those whose own version of it is shut.
+    fn declarers(&self, route: &'a RouteDeclaration) -> RouteInstances<'a> {
         let open = route
-            .members
+            .instances
             .iter()
             .filter(|(_, spec)| spec.action != Action::Shut);
-        open.map(|(position, spec)| (&self.members[*position], spec))
+        open.map(|(position, spec)| (&self.instances[*position], spec))
             .collect()
     }
 
-    /// Nomad's `canary_tags` replace `tags`, so canaries take the routes that they do not declare.
-    fn heirs(&self, route: &'a Declaration) -> Reached<'a> {
+    /// The canaries that get the route without declaring it. Nomad's `canary_tags` replace `tags`,
+    /// so a canary inherits each route, in its base pool's version if there is one.
+    fn inheriting_canaries(&self, route: &'a RouteDeclaration) -> RouteInstances<'a> {
         let declarers = self.declarers(route);
-        let inherited = |canary: &Member| {
+        let inherited = |canary: &ServiceInstance| {
             let base = canary.pool.with_canary(false);
-            let of_base = declarers.iter().find(|(member, _)| member.pool == base);
+            let of_base = declarers.iter().find(|(instance, _)| instance.pool == base);
             of_base.map_or(&route.spec, |(_, spec)| spec)
         };
-        let declares = |canary: &Member| {
-            let mut declarers = route.members.keys().map(|p| &self.members[*p].instance);
-            declarers.any(|it| (&it.id, &it.node) == (&canary.instance.id, &canary.instance.node))
+        let declares = |canary: &ServiceInstance| {
+            let mut declarers = route
+                .instances
+                .keys()
+                .map(|index| &self.instances[*index].registration);
+            declarers.any(|it| {
+                (&it.id, &it.node) == (&canary.registration.id, &canary.registration.node)
+            })
         };
-        self.members
+        self.instances
             .iter()
-            .filter(|member| member.is_canary() && !member.is_extra_port && !declares(member))
+            .filter(|instance| {
+                instance.is_canary() && !instance.is_extra_port && !declares(instance)
+            })
             .map(|canary| (canary, inherited(canary)))
             .collect()
     }
 
     fn build(
         &mut self,
-        route: &Declaration,
+        route: &RouteDeclaration,
         spec: &Arc<RouteSpec>,
-        reached: Reached<'_>,
+        on_route: RouteInstances<'_>,
         by_instance: bool,
     ) -> Target {
-        let is_there = |member: &Member| {
-            spec.datacenter
-                .as_ref()
-                .is_none_or(|dc| dc.eq_ignore_ascii_case(&member.instance.datacenter))
-        };
-        let mut pools = BTreeMap::<PoolName, Vec<WeightedEndpoint>>::new();
-        let mut fractions = BTreeMap::new();
-        for standing in [Standing::Serving, Standing::Reserve, Standing::FailOpen] {
-            let filled = |pool: &PoolName| pools.get(pool).is_some_and(|b| !b.is_empty());
-            if !fractions.is_empty() && fractions.keys().all(filled) {
-                break;
-            }
-            // A canary in doubt hands its share back.
-            let fits = |member: &Member| {
-                member.standing == standing
-                    && is_there(member)
-                    && (member.serves() || !member.is_canary() || route.only_canaries)
-            };
-            let unfilled: Vec<_> = reached
-                .iter()
-                .filter(|(member, _)| !filled(&member.pool))
-                .collect();
-            for (member, spec) in unfilled {
-                let backend = fits(member).then(|| member.backend(spec)).flatten();
-                pools
-                    .entry(member.pool.clone())
-                    .or_default()
-                    .extend(backend);
-            }
-            fractions = match by_instance {
-                // The route's other services have a say too, so `balance` sets the true ones.
-                true => even_shares(&pools),
-                false => self.fractions(route, spec, &pools),
-            };
-        }
-        for pool in fractions.keys() {
-            pools.entry(pool.clone()).or_default();
-        }
-        // Only where chance picks the side is the traffic of the two alike.
-        let is_shared = !route.only_canaries && !matches!(spec.pool, Some(PoolRef::Pool(_)));
-        let comparison = self.comparison.filter(|it| {
-            let mut tried = fractions.keys().filter(|pool| it.tries(pool));
-            is_shared && tried.any(|pool| spec.pool.is_none() || pool.is_canary())
-        });
-        let share = |(name, backends): (PoolName, Vec<WeightedEndpoint>)| {
+        let FilledPools { pools, fractions } = self.fill_pools(route, spec, &on_route, by_instance);
+        let comparison = self.comparison_on(route, spec, &fractions);
+        let share = |(name, endpoints): (PoolName, Vec<WeightedEndpoint>)| {
             let counters = self.counters.entry(Some(name.clone())).or_default();
-            let mut pool = Pool::new(name.clone(), backends, counters.clone());
+            let mut pool = Pool::new(name.clone(), endpoints, counters.clone());
             pool.cohort = comparison.map(|it| it.cohort(&name));
             Share {
                 seed: HashSeed::of(&format!("{}/{name}", self.service)),
@@ -205,9 +180,79 @@ impl<'a> TargetBuilder<'a> {
         }
     }
 
+    /// Puts the serving instances in their pools. While a pool with a share is empty, the empty
+    /// pools take instances in reserve, and then those that fail open.
+    fn fill_pools(
+        &self,
+        route: &RouteDeclaration,
+        spec: &RouteSpec,
+        on_route: &RouteInstances<'_>,
+        by_instance: bool,
+    ) -> FilledPools {
+        let is_in_datacenter = |instance: &ServiceInstance| {
+            let wanted = spec.datacenter.as_ref();
+            wanted.is_none_or(|dc| dc.eq_ignore_ascii_case(&instance.registration.datacenter))
+        };
+        let mut pools = BTreeMap::<PoolName, Vec<WeightedEndpoint>>::new();
+        let mut fractions = BTreeMap::new();
+        for level in [
+            Availability::Serving,
+            Availability::Reserve,
+            Availability::FailOpen,
+        ] {
+            let is_filled = |pool: &PoolName| pools.get(pool).is_some_and(|it| !it.is_empty());
+            if !fractions.is_empty() && fractions.keys().all(is_filled) {
+                break;
+            }
+            let unfilled: Vec<_> = on_route
+                .iter()
+                .filter(|(instance, _)| !is_filled(&instance.pool))
+                .collect();
+            for (instance, own_spec) in unfilled {
+                let pool = pools.entry(instance.pool.clone()).or_default();
+                // A canary that is not fully serving hands its share back to the base pool.
+                let hands_back = instance.is_canary() && !instance.serves() && !route.only_canaries;
+                if instance.availability == level && is_in_datacenter(instance) && !hands_back {
+                    pool.extend(instance.weighted_endpoint(own_spec));
+                }
+            }
+            fractions = if by_instance {
+                // These shares are provisional. `compat::balance` sets the true ones, since they
+                // depend on the route's other services too.
+                even_shares(&pools)
+            } else {
+                self.fractions(route, spec, &pools)
+            };
+        }
+        for pool in fractions.keys() {
+            pools.entry(pool.clone()).or_default();
+        }
+        FilledPools { pools, fractions }
+    }
+
+    /// The rollout's comparison, if this route's requests count for it. Candidate and baseline are
+    /// compared only on routes that split traffic at random, since only there is it alike for both.
+    fn comparison_on(
+        &self,
+        route: &RouteDeclaration,
+        spec: &RouteSpec,
+        fractions: &BTreeMap<PoolName, f64>,
+    ) -> Option<&'a Comparison> {
+        let comparison = self.comparison?;
+        if route.only_canaries || matches!(spec.pool, Some(PoolRef::Pool(_))) {
+            return None;
+        }
+        let mut candidates = fractions
+            .keys()
+            .filter(|pool| comparison.is_candidate(pool));
+        let is_split = candidates.any(|pool| spec.pool.is_none() || pool.is_canary());
+        is_split.then_some(comparison)
+    }
+
+    /// Each pool's share of the route under the service's policy.
     fn fractions(
         &self,
-        route: &Declaration,
+        route: &RouteDeclaration,
         spec: &RouteSpec,
         pools: &BTreeMap<PoolName, Vec<WeightedEndpoint>>,
     ) -> BTreeMap<PoolName, f64> {
@@ -215,25 +260,28 @@ impl<'a> TargetBuilder<'a> {
             return even_shares(pools);
         }
         let serving: Vec<_> = even_shares(pools).into_keys().collect();
-        let on_route = self.succession.iter().find(|pool| pools.contains_key(pool));
+        let on_route = self
+            .fallback_order
+            .iter()
+            .find(|pool| pools.contains_key(pool));
         shares(&ShareRules {
             pin: spec.pool.as_ref(),
             policy: self.policy,
-            incumbent: on_route.unwrap_or(&self.succession[0]),
+            incumbent: on_route.unwrap_or(&self.fallback_order[0]),
             canary_percent: self.canary_percent,
             serving: &serving,
         })
     }
 }
 
-/// Between the pools that have a backend.
+/// Equal shares for the pools that have an endpoint.
 fn even_shares(pools: &BTreeMap<PoolName, Vec<WeightedEndpoint>>) -> BTreeMap<PoolName, f64> {
-    let serving = pools.iter().filter(|(_, backends)| !backends.is_empty());
+    let serving = pools.iter().filter(|(_, endpoints)| !endpoints.is_empty());
     let even = 1.0 / serving.clone().count() as f64;
     serving.map(|(pool, _)| (pool.clone(), even)).collect()
 }
 
-/// Whether some URL could match both. Conditions are left to the request.
+/// Whether some URL could match both routes. Their other conditions are checked for each request.
 pub fn may_overlap(a: &Matcher, b: &Matcher) -> bool {
     let covers_host = |a: &Matcher, b: &Matcher| a.host.matches(b.host.suffix());
     let covers_path = |a: &Matcher, b: &Matcher| strip_path_prefix(&b.path, &a.path).is_some();

@@ -1,4 +1,7 @@
-//! Follows the files that tags name. Each has a thread of its own, so a hung mount stalls nothing else.
+//! Watches the htpasswd files that tags name, and sends their contents to the reconciler.
+//!
+//! Each file is polled by a thread of its own, so a hung mount stalls nothing else. A task beside
+//! each thread reports a timeout if the thread goes quiet.
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
@@ -18,13 +21,16 @@ const MAX_THREADS: usize = 1024;
 
 /// The file, or why it is unusable.
 pub type Content = Result<Arc<UsersFile>, String>;
+/// The config's `tag_file_dirs`, which limits where the files may be.
 type Folders = Option<Vec<PathBuf>>;
 
+/// A file's first content, or a change in it.
 pub struct FileUpdate {
     pub path: String,
     pub content: Content,
 }
 
+/// The running watchers, one for each path.
 pub struct FileWatchers {
     folders: Folders,
     running: HashMap<String, AbortOnDropHandle<()>>,
@@ -47,8 +53,8 @@ impl Default for FileWatchers {
 }
 
 impl FileWatchers {
-    /// Starts and stops watchers, so that just `paths` have one.
-    pub fn follow(&mut self, paths: Vec<String>, folders: &Folders) {
+    /// Starts and stops watchers, so that exactly the files in `paths` are watched.
+    pub fn sync(&mut self, paths: Vec<String>, folders: &Folders) {
         let mut before = std::mem::take(&mut self.running);
         if self.folders != *folders {
             self.folders.clone_from(folders);
@@ -70,6 +76,7 @@ impl FileWatchers {
     }
 }
 
+/// Starts the file's thread, and passes on each result that differs from the one before.
 async fn watch(
     path: String,
     folders: Folders,
@@ -108,7 +115,7 @@ fn is_same(a: &Content, b: &Content) -> bool {
     }
 }
 
-/// The thread sends the file's content after every look at it, and ends with the receiver.
+/// Starts a thread that sends the file's content after every poll, until the receiver is dropped.
 fn start_polling(
     path: String,
     folders: Folders,
@@ -128,12 +135,13 @@ fn start_polling(
 
 fn poll(path: &str, folders: Option<&[PathBuf]>, sender: &mpsc::Sender<Content>) {
     let mut content: Option<Content> = None;
-    let (mut last_seen, mut last_read) = (None, None);
+    let mut last_seen = None;
+    let mut last_read = None;
     while !sender.is_closed() {
         let version = UsersFile::version(path, folders).ok();
         // `htpasswd` rewrites a file in place, so a change counts once it has stood for one interval.
-        let is_settled = content.is_none() || version == last_seen;
-        if is_settled && (version.is_none() || version != last_read) {
+        let is_stable = content.is_none() || version == last_seen;
+        if is_stable && (version.is_none() || version != last_read) {
             match UsersFile::read(path, folders) {
                 Ok(file) => {
                     content = Some(Ok(Arc::new(file)));

@@ -17,7 +17,7 @@ use super::operator::{Action, Command, short_name};
 use super::replica::Replica;
 use super::setup::{BUSY_SERVICES, HOLD_GRACE};
 use super::world::{Server, World};
-use crate::control::{has_colors_of, mark};
+use crate::control::{fingerprint, has_colors_of};
 
 /// tagway's half second, and as much again for the steps of the clocks and the network.
 pub const CALM_BOUND: Duration = Duration::from_secs(1);
@@ -292,9 +292,9 @@ fn is_recent(world: &World, at: Option<Duration>) -> bool {
 fn mark_of(world: &World, replica: &Replica, instance: &Instance) -> String {
     let snapshot = replica.admin.snapshots.load();
     let service = &snapshot.services[&*world.setup.services[instance.service].key];
-    let mut members = service.members.iter();
-    let member = members.find(|member| member.instance.id == instance.id);
-    member.map(mark).unwrap_or_default()
+    let mut instances = service.instances.iter();
+    let listed = instances.find(|it| it.registration.id == instance.id);
+    listed.map(fingerprint).unwrap_or_default()
 }
 
 /// The documented rules, stated apart from the code that routes by them.
@@ -459,8 +459,13 @@ pub fn disagreement(world: &World) -> Option<String> {
             if number < BUSY_SERVICES && *known.policy != *world.history.lock().latest(number) {
                 return Some(format!("{name} has {} for {key}", describe(&known.policy)));
             }
-            let members = known.members.iter().filter(|it| it.serves() || it.drained);
-            let served: BTreeSet<_> = members.map(|it| short_name(&it.instance.id)).collect();
+            let instances = known
+                .instances
+                .iter()
+                .filter(|it| it.serves() || it.drained);
+            let served: BTreeSet<_> = instances
+                .map(|it| short_name(&it.registration.id))
+                .collect();
             let registered = world.registered(number);
             let healthy = registered.iter().filter(|it| it.stage == Stage::Healthy);
             let healthy: BTreeSet<_> = healthy.map(|it| it.name.as_str()).collect();

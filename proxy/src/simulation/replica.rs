@@ -74,7 +74,7 @@ impl Replica {
             snapshots.clone(),
             sources.policy.clone(),
             sources.nomad.clone(),
-            feed.clone(),
+            feed.problem_reporter(),
             reconciler.refresh.clone(),
         ));
         let stop_leading = CancellationToken::new();

@@ -1,4 +1,4 @@
-//! A service's budget as its instances come and go, and the files that its tags name.
+//! Tests a service's tag budget as its instances come and go, and the files that its tags name.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! Routes from other proxies' tags, beside each other and tagway's own.
+//! Tests routes from Fabio's and Traefik's tags, beside each other and beside tagway's own.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! A guarded route beside routes of other dialects.
+//! Tests that a route's guards hold when routes of other dialects cover the same URLs.
 
 use tagway_engine::routing::is_ambiguous_path;
 

@@ -1,4 +1,5 @@
-//! The table does not depend on the way that led to it.
+//! Tests that the route table depends on the catalog's state, and not on the order of the changes
+//! that led to it.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -1,4 +1,7 @@
-//! The control plane from changes to routing decisions, with no network and a clock of our own.
+//! Tests the control plane from catalog changes to routing decisions, with no network.
+//!
+//! A [`World`] holds a model and a clock that the test moves. `World::answers` sends 1,000 requests
+//! through the route table, and says who got them.
 
 mod budgets;
 mod dialects;
@@ -122,7 +125,8 @@ impl World {
         )
     }
 
-    /// Who answers, each with a percentage to the nearest ten unless it is everything.
+    /// Who gets the requests for `url`, each with a percentage to the nearest ten unless one gets
+    /// all.
     pub fn answers(&self, url: &str) -> String {
         let mut counts = BTreeMap::<String, u32>::new();
         for hash_key in 0..1000 {

@@ -1,4 +1,4 @@
-//! What Nomad says of allocations, and datacenters.
+//! Tests how routing follows what Nomad says of allocations, and the failover between datacenters.
 
 use super::*;
 

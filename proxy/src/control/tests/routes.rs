@@ -1,4 +1,4 @@
-//! Matching, pools, canaries, guards and clashes.
+//! Tests matching, pools, canaries, guards and clashes for routes from tagway's own tags.
 
 use super::*;
 

@@ -1,21 +1,25 @@
-//! Which services' tags refer to each definition or file, so that a change to one has only those read again.
+//! An index from a Traefik definition or a file to the services whose tags refer to it.
+//!
+//! When a definition or a file changes, the model parses only those services' tags again.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+/// Maps keys to services, and back. A key is a definition's name or a file's path.
 #[derive(Default)]
-pub struct Importers {
+pub struct Dependents {
     by_key: HashMap<String, BTreeSet<Arc<str>>>,
     by_service: HashMap<Arc<str>, BTreeSet<String>>,
 }
 
-impl Importers {
+impl Dependents {
+    /// Replaces the keys that `service` refers to.
     pub fn set(&mut self, service: &Arc<str>, keys: BTreeSet<String>) {
         let old = self.by_service.remove(service).unwrap_or_default();
         for key in old.difference(&keys) {
-            let importers = self.by_key.entry(key.clone()).or_default();
-            importers.remove(service);
-            if importers.is_empty() {
+            let dependents = self.by_key.entry(key.clone()).or_default();
+            dependents.remove(service);
+            if dependents.is_empty() {
                 self.by_key.remove(key);
             }
         }
@@ -39,8 +43,9 @@ impl Importers {
         self.by_key.contains_key(key)
     }
 
+    /// The services that refer to any of `keys`.
     pub fn of(&self, keys: &BTreeSet<String>) -> BTreeSet<Arc<str>> {
-        let importers = keys.iter().filter_map(|key| self.by_key.get(key));
-        importers.flatten().cloned().collect()
+        let dependents = keys.iter().filter_map(|key| self.by_key.get(key));
+        dependents.flatten().cloned().collect()
     }
 }

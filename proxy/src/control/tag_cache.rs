@@ -1,0 +1,251 @@
+//! Parses a service's tags, and caches the result for as long as the tags and what they refer to
+//! stay the same.
+//!
+//! The instances of a job have the same tags, so most need no parsing of their own.
+//! [`TagCache::ports`] then turns each registration into one [`InstancePort`] for each port that
+//! its routes lead to.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::hash::{Hash, Hasher};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use http::HeaderValue;
+use tagway_config::{
+    Address, Context, Definitions, FabioCommands, InstanceTags, Receipt, RouteSpec,
+    RoutingSettings, TagBudget, UsersFiles,
+};
+use tagway_discovery::Instance;
+
+use super::admin_port::leads_to;
+use super::compat;
+
+/// The inputs that shape a service's routes from outside its own tags. All services share them.
+#[derive(Default)]
+pub struct SharedDefinitions {
+    /// The Traefik definitions that all services' tags export.
+    pub definitions: Definitions,
+    pub commands: FabioCommands,
+    /// Where the admin listener is bound.
+    pub admin: Option<SocketAddr>,
+    /// This host's own addresses. `None` if they are not known.
+    pub host_addresses: Option<Vec<IpAddr>>,
+    /// The files that tags name, as far as they have been read.
+    pub files: UsersFiles,
+}
+
+/// The parsed tags of one service.
+#[derive(Default)]
+pub struct TagCache {
+    by_tags: HashMap<TagKey, ParsedTags>,
+    /// Limits what the tags of all the service's instances may cost together.
+    budget: TagBudget,
+}
+
+/// The result of parsing one list of tags.
+struct ParsedTags {
+    tags: Arc<InstanceTags>,
+    routes: Box<[Arc<RouteSpec>]>,
+    /// The part of the budget that these tags use.
+    receipt: Receipt,
+}
+
+/// A port of an instance, with the routes that lead there.
+pub struct InstancePort {
+    pub registration: Arc<Instance>,
+    pub tags: Arc<InstanceTags>,
+    pub routes: Arc<[Arc<RouteSpec>]>,
+    /// The instance has several ports and this is not the registered one, so it takes only its own
+    /// routes.
+    pub is_extra: bool,
+    /// The instance has lost routes, because Fabio's rule wants a check and it has none.
+    pub lacks_check: bool,
+    pub is_admin_port: bool,
+    pub not_ready: Option<NotReady>,
+}
+
+/// Why some of an instance's routes are shut for now, although its tags may be sound.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum NotReady {
+    AwaitsFile,
+    OverBudget,
+}
+
+impl TagCache {
+    /// Parses the tags that are new, and drops those that no instance has any more.
+    pub fn update<'a>(
+        &mut self,
+        registrations: impl Iterator<Item = &'a Arc<Instance>>,
+        settings: &RoutingSettings,
+        shared: &SharedDefinitions,
+    ) {
+        // The oldest instances use the budget first, so a new one takes nothing from those that
+        // serve.
+        let mut registrations: Vec<_> = registrations.collect();
+        registrations.sort_by_key(|it| (it.source, it.registered, &it.id, &it.node));
+        let mut old = std::mem::take(&mut self.by_tags);
+        for registration in registrations {
+            let entry = self.by_tags.entry(TagKey(registration.clone()));
+            entry.or_insert_with_key(|key| {
+                old.remove(key)
+                    .filter(|parsed| self.budget.renew(&parsed.receipt))
+                    .unwrap_or_else(|| parse(registration, settings, shared, &self.budget))
+            });
+        }
+        self.budget.finish();
+    }
+
+    pub fn clear(&mut self) {
+        self.by_tags.clear();
+    }
+
+    fn all_tags(&self) -> impl Iterator<Item = &InstanceTags> {
+        self.by_tags.values().map(|parsed| &*parsed.tags)
+    }
+
+    /// The Traefik definitions that the tags offer to other services.
+    pub fn exports(&self) -> BTreeMap<String, Vec<String>> {
+        compat::exported_definitions(self.all_tags())
+    }
+
+    /// The names of the Traefik definitions that the tags refer to.
+    pub fn imports(&self) -> BTreeSet<String> {
+        compat::imported_definitions(self.all_tags())
+    }
+
+    /// The paths of the files that the tags name.
+    pub fn files(&self) -> BTreeSet<String> {
+        self.all_tags()
+            .flat_map(|tags| &tags.files)
+            .cloned()
+            .collect()
+    }
+
+    /// Groups a registration's routes by the port that they lead to. `keep_registered` keeps the
+    /// registered port even if the tags lead only to others.
+    pub fn ports(
+        &self,
+        registration: &Arc<Instance>,
+        shared: &SharedDefinitions,
+        keep_registered: bool,
+    ) -> Vec<InstancePort> {
+        let Some(parsed) = self.by_tags.get(&TagKey(registration.clone())) else {
+            return Vec::new();
+        };
+        let not_ready = parsed.not_ready(&shared.files);
+        let mut routes = parsed.routes.to_vec();
+        compat::apply_route_commands(&shared.commands, registration, &mut routes);
+        let lacks_check = compat::remove_routes_that_need_a_check(registration, &mut routes);
+
+        let registered_port = registration.address.port();
+        let mut by_port = BTreeMap::<u16, Vec<_>>::new();
+        if keep_registered || routes.is_empty() {
+            by_port.insert(registered_port, Vec::new());
+        }
+        for spec in routes {
+            let port = spec.forwarding.port.unwrap_or(registered_port);
+            by_port.entry(port).or_default().push(spec);
+        }
+
+        let has_several = by_port.len() > 1;
+        let mut ports = Vec::with_capacity(by_port.len());
+        for (port, routes) in by_port {
+            let registration = at_port(registration, port);
+            let with_host = |spec| with_own_host(spec, &registration.address);
+            ports.push(InstancePort {
+                routes: routes.into_iter().map(with_host).collect(),
+                tags: parsed.tags.clone(),
+                is_extra: has_several && port != registered_port,
+                lacks_check,
+                not_ready,
+                is_admin_port: shared.is_admin_listener(&registration),
+                registration,
+            });
+        }
+        ports
+    }
+}
+
+impl ParsedTags {
+    fn not_ready(&self, files: &UsersFiles) -> Option<NotReady> {
+        if self.tags.files.iter().any(|path| !files.contains_key(path)) {
+            return Some(NotReady::AwaitsFile);
+        }
+        self.receipt.has_refusal().then_some(NotReady::OverBudget)
+    }
+}
+
+impl SharedDefinitions {
+    fn is_admin_listener(&self, registration: &Instance) -> bool {
+        let Some(admin) = self.admin else {
+            return false;
+        };
+        let host = self.host_addresses.as_deref();
+        registration
+            .sockets()
+            .any(|socket| leads_to(socket, admin, host))
+    }
+}
+fn parse(
+    registration: &Instance,
+    settings: &RoutingSettings,
+    shared: &SharedDefinitions,
+    budget: &TagBudget,
+) -> ParsedTags {
+    let context = Context {
+        service: &registration.service,
+        datacenter: &registration.datacenter,
+        settings,
+        definitions: &shared.definitions,
+    };
+    let (mut tags, receipt) =
+        InstanceTags::read_within(&registration.tags, &context, budget, &shared.files);
+    let routes = std::mem::take(&mut tags.routes).into_iter();
+    ParsedTags {
+        routes: routes.map(Arc::new).collect(),
+        tags: Arc::new(tags),
+        receipt,
+    }
+}
+
+/// The registration, with `port` in its address.
+fn at_port(registration: &Arc<Instance>, port: u16) -> Arc<Instance> {
+    let mut registration = registration.clone();
+    if port != registration.address.port() {
+        let moved = Arc::make_mut(&mut registration);
+        moved.address = Address::new(moved.address.host(), port);
+        moved.socket.iter_mut().for_each(|at| at.set_port(port));
+    }
+    registration
+}
+
+/// Sets the upstream `Host` header to the instance's address, if the route asks for that.
+fn with_own_host(mut spec: Arc<RouteSpec>, address: &Address) -> Arc<RouteSpec> {
+    if spec.forwarding.own_host {
+        Arc::make_mut(&mut spec).forwarding.host = HeaderValue::try_from(address.to_string()).ok();
+    }
+    spec
+}
+
+/// The cache's key. Two registrations are equal if they have the same service, datacenter and tags.
+struct TagKey(Arc<Instance>);
+
+impl TagKey {
+    fn parts(&self) -> (&str, &str, &[String]) {
+        (&self.0.service, &self.0.datacenter, &self.0.tags)
+    }
+}
+
+impl PartialEq for TagKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.parts() == other.parts()
+    }
+}
+
+impl Eq for TagKey {}
+
+impl Hash for TagKey {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.parts().hash(hasher);
+    }
+}
