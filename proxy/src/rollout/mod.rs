@@ -1,48 +1,60 @@
-//! Rollouts: a candidate gets a rising share of the traffic, and is judged against the baseline.
+//! A rollout gives a candidate a rising share of a service's traffic, and fails it if it does
+//! clearly worse than the baseline.
 //!
-//! The state is a key of the service's policy, and every change of it is a check-and-set. Every
-//! replica shares its [`counts`], and its [`guard`] fails a candidate that the [`judge`] condemns.
-//! The one [`leader`] does the rest of what the [`course`] asks for, and people give [`commands`].
+//! The state is one key of the service's policy, and every change to that is a check-and-set. Every
+//! replica shares its [`counts`] and runs a [`watchdog`], which stops a candidate in which the
+//! [`judge`] finds a regression. One replica is the [`leader`]: it carries out what the
+//! [`state_machine`] decides, and calls the [`webhook`]. Operators step in through [`commands`].
 
 mod commands;
 mod counts;
-mod course;
-mod guard;
+mod deduper;
 mod judge;
 mod leader;
+mod state_machine;
 #[cfg(test)]
 mod tests;
-mod told;
 mod view;
+mod watchdog;
 mod webhook;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tagway_config::{Phase, Policy, Problem, Rollout, Split};
-use tagway_discovery::{Feed, Nomad, PolicyKeys, SharedStore, WriteError};
+use tagway_config::{Colors, Phase, Policy, Problem, Rollout, Split};
+use tagway_discovery::{Nomad, PolicyKeys, ProblemReporter, SharedStore, WriteError};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 pub use commands::Command;
-use counts::{Peers, Period};
-pub use told::Told;
+use counts::{PeerRecords, StepCounts};
+pub use deduper::EventDeduper;
 pub use view::{RolloutView, SideView};
 
-use crate::clock::unix_millis as now;
 use crate::control::{PolicyStore, Service, SnapshotStore};
 
+/// This replica's part in the rollouts of all services. The other files of this folder add its
+/// methods.
 pub struct Rollouts {
     snapshots: Arc<SnapshotStore>,
     policy: PolicyStore,
-    /// For the leader's lock and the counts. `None` where policy is local, so there is one replica.
+    /// Holds the leader's lock and the counts. `None` if policy is local, so that there is one
+    /// replica.
     shared: Option<SharedStore>,
     nomad: Option<Nomad>,
-    feed: Feed,
-    /// Has a service's shares worked out again.
+    problems: ProblemReporter,
+    /// Asks the reconciler to compile a service again.
     refresh: mpsc::UnboundedSender<Arc<str>>,
-    peers: Peers,
-    leads: AtomicBool,
+    peers: PeerRecords,
+    is_leader: AtomicBool,
+}
+
+/// Fails if the rollout's key cannot be parsed. Errors in the policy's other keys do not count.
+fn check_rollout_key(keys: &PolicyKeys, colors: &Colors) -> Result<(), String> {
+    let mut only_rollout = keys.clone();
+    only_rollout.retain(|key, _| key == Rollout::KEY);
+    let (_, mut errors) = Policy::read(&only_rollout, &Policy::default(), colors);
+    errors.pop().map_or(Ok(()), Err)
 }
 
 impl Rollouts {
@@ -50,10 +62,11 @@ impl Rollouts {
         snapshots: Arc<SnapshotStore>,
         policy: PolicyStore,
         nomad: Option<Nomad>,
-        feed: Feed,
+        problems: ProblemReporter,
         refresh: mpsc::UnboundedSender<Arc<str>>,
     ) -> Self {
-        // Beside the policy and not under it, where each write would wake every replica's watch.
+        // The records go beside the policy and not under it, where each write would wake every
+        // replica's watch.
         let prefix = match snapshots.load().config.startup.kv_prefix.trim_matches('/') {
             "" => "tagway-rollouts".to_owned(),
             folder => format!("{folder}-rollouts"),
@@ -63,28 +76,30 @@ impl Rollouts {
             snapshots,
             policy,
             nomad,
-            feed,
+            problems,
             refresh,
-            peers: Peers::default(),
-            leads: AtomicBool::new(false),
+            peers: PeerRecords::default(),
+            is_leader: AtomicBool::new(false),
         }
     }
 
-    /// Once `leaving` is cancelled it hands the lead on, and goes on guarding.
-    pub async fn run(self: Arc<Self>, leaving: CancellationToken) {
+    /// Runs the watchdog, the sharing of counts and the election. Once `shutdown` is cancelled,
+    /// this replica gives up the lead, and the other two go on.
+    pub async fn run(self: Arc<Self>, shutdown: CancellationToken) {
         self.snapshots.loaded().await;
         tokio::join!(
-            self.guard(),
+            self.watchdog(),
             self.share_counts(),
-            self.seek_the_lead(&leaving)
+            self.run_election(&shutdown)
         );
     }
 
+    /// Whether this replica is the leader.
     pub fn leads(&self) -> bool {
-        self.leads.load(Ordering::Relaxed)
+        self.is_leader.load(Ordering::Relaxed)
     }
 
-    /// Those that have had a rollout, or are due for one.
+    /// The services that have had a rollout, or are due for one.
     fn services(&self) -> Vec<Arc<Service>> {
         let snapshot = self.snapshots.load();
         let names = snapshot.with_rollout.iter();
@@ -92,34 +107,35 @@ impl Rollouts {
         services.cloned().collect()
     }
 
-    /// Waits until `wanted` holds for one of them.
+    /// Waits until `wanted` is true of any of [`Self::services`].
     async fn until_any(&self, wanted: impl Fn(&Service) -> bool) {
         let holds = || self.services().iter().any(|service| wanted(service));
         self.snapshots.until(holds).await;
     }
 
-    /// Stores what `edit` makes of the stored policy's rollout. It may change other keys too.
+    /// Stores the rollout that `edit` returns, with check-and-set. `edit` gets the stored policy,
+    /// and may change other keys too.
     async fn update(
         &self,
         service: &Service,
         edit: impl Fn(&Policy, &mut PolicyKeys) -> Result<Rollout, String> + Send + Sync,
     ) -> Result<PolicyKeys, WriteError> {
         let colors = self.snapshots.load().config.routing.known.colors.clone();
-        let evidence = counts::evidence(&self.periods(service));
+        let evidence = counts::evidence(&self.step_counts(service));
         let edit_keys = |keys: &mut PolicyKeys| {
-            let (stored, faults) = Policy::read(keys, &service.policy, &colors);
-            // It may be a newer tagway's record of a failure.
-            if let Some(fault) = faults.into_iter().find(|it| it.starts_with(Rollout::KEY)) {
-                return Err(fault);
-            }
+            // A key that cannot be parsed is not overwritten, since it may be a newer tagway's
+            // record of a failure.
+            check_rollout_key(keys, &colors)?;
+            let (stored, _) = Policy::read(keys, &service.policy, &colors);
             let mut next = edit(&stored, keys)?;
             if next.colors.is_some() && next.phase == Phase::Failed && !next.settled {
-                // Or the failed color would get its old share back.
+                // The split goes, or else the failed color would get its old share back.
                 keys.remove(Split::KEY);
             }
-            let place = |it: &Rollout| (it.run, it.phase, it.step);
-            let is_counted = service.trial.iter().any(|trial| trial.run == next.run);
-            if is_counted && stored.rollout.as_ref().map(place) != Some(place(&next)) {
+            // The evidence is stored at each change of step or phase, so it outlasts the counters.
+            let progress = |it: &Rollout| (it.run, it.phase, it.step);
+            let is_counted = service.rollout_run.iter().any(|run| run.id == next.run);
+            if is_counted && stored.rollout.as_ref().map(progress) != Some(progress(&next)) {
                 next.evidence = evidence;
             }
             keys.insert(Rollout::KEY.into(), next.to_string());
@@ -128,13 +144,13 @@ impl Rollouts {
         self.policy.update(&service.name, edit_keys).await
     }
 
-    /// Lists what keeps rollouts from going on, or with `Ok` withdraws that.
+    /// Lists an `Err` as a problem under `key`. An `Ok` withdraws that problem.
     fn report(&self, key: &str, service: Option<&str>, outcome: Result<(), String>) {
         let problem = outcome.err().map(|cause| match service {
             Some(service) => Problem::new("rollout", cause).in_service(service),
             None => Problem::new("rollout", cause),
         });
         let key = format!("rollout {key} {}", service.unwrap_or_default());
-        self.feed.set_problem(&key, problem);
+        self.problems.set(&key, problem);
     }
 }

@@ -1,55 +1,75 @@
-//! A rollout as the API, the commands, events and the webhook show it.
+//! Describes a rollout for the admin API, the event stream and the webhook.
+//!
+//! The view joins the stored rollout with the live counts. The command line reads it back as JSON,
+//! perhaps from a server of another version, so a new field must be optional.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use tagway_config::{Evidence, Phase};
+use tagway_config::{Evidence, Phase, Rollout};
 use utoipa::ToSchema;
 
-use super::{Rollouts, counts, course, now};
-use crate::control::{Member, Service, candidates};
+use super::{Rollouts, StepCounts, counts, state_machine};
+use crate::clock::unix_millis;
+use crate::control::Service;
 
-pub(super) const WAITS_FOR_HEALTH: &str = "it waits for a healthy instance";
-pub(super) const WAITS_FOR_TRAFFIC: &str = "it waits for more traffic";
+/// Why a running step cannot pass yet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum WaitReason {
+    /// The candidate has no healthy instance.
+    Health,
+    /// The step's time is up, but it has had too few requests.
+    Traffic,
+    /// A reason that a newer server has given.
+    #[serde(other)]
+    Other,
+}
 
+/// A service's latest rollout.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct RolloutView {
     pub service: String,
     /// `running`, `paused`, `passed`, `promoting`, `promoted`, `failed` or `ended`.
     pub phase: String,
-    /// Whether it has yet to end.
+    /// Whether the rollout is still under way.
     pub live: bool,
-    /// It has passed, and only a person can take it further.
+    /// The rollout has passed, and only a person can take it further.
     pub held: bool,
-    /// Why it is in this phase, or what it waits for.
+    /// Why the rollout is in this phase, or what it waits for, in words.
     pub reason: String,
-    /// Counted from 1.
+    /// Set while a running step waits for a healthy instance or for more traffic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waits_for: Option<WaitReason>,
+    /// The present step, counted from 1.
     pub step: usize,
+    /// The candidate's share in each step, in percent.
     pub steps: Vec<f64>,
     /// The candidate's share now.
     pub percent: f64,
-    /// Of the present step or phase.
+    /// How long the present step or phase has lasted.
     pub seconds: f64,
     pub interval_seconds: f64,
-    /// What the candidate has served without error in the present step, on all replicas.
+    /// The requests that the candidate has served without error in the present step, on all
+    /// replicas.
     pub step_requests: u64,
     pub min_requests: u64,
-    /// As a tag would give it.
+    /// The plan, in the syntax of the rollout tag.
     pub plan: String,
-    /// RFC 3339.
+    /// When the rollout began, in RFC 3339 format.
     pub started: String,
-    /// Nomad's.
+    /// The id of the Nomad deployment, if there is one.
     pub deployment: Option<String>,
     pub candidate: SideView,
     pub baseline: SideView,
 }
 
-/// The evidence of all steps and replicas.
+/// The results of the candidate or of the baseline, over all steps and replicas.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct SideView {
     /// `canary`, `stable` or a color.
     pub name: String,
-    /// Each counts by its first attempt.
+    /// The number of requests. Only the first attempt of each counts.
     pub requests: u64,
     pub errors: u64,
     pub p50_ms: Option<f64>,
@@ -60,23 +80,15 @@ impl Rollouts {
     /// The service's latest rollout, if it has had one.
     pub fn view(&self, service: &Service) -> Option<RolloutView> {
         let rollout = service.policy.rollout.as_ref()?;
-        let periods = self.periods(service);
-        let period = periods.get(rollout.step).copied().unwrap_or_default();
-        let elapsed = Duration::from_millis(now().saturating_sub(rollout.since));
-        let stopped = service.trial.as_ref().and_then(|it| it.stopped.get());
-        let is_healthy =
-            candidates(&service.members, course::stage_of(rollout)).any(Member::serves);
-        let reason = match (rollout.phase, stopped, course::shortfall(rollout, &period)) {
-            (_, Some(reason), _) => format!("this replica has stopped it: {reason}"),
-            (Phase::Running, ..) if !is_healthy => WAITS_FOR_HEALTH.into(),
-            (Phase::Running, _, Some(lack)) if elapsed >= rollout.plan.interval => {
-                format!("{WAITS_FOR_TRAFFIC}: {lack}")
-            }
-            _ => rollout.reason.clone(),
-        };
-        let [candidate, baseline] = match rollout.is_live() {
-            true => counts::evidence(&periods),
-            false => rollout.evidence,
+        let step_counts = self.step_counts(service);
+        let counts = step_counts.get(rollout.step).copied().unwrap_or_default();
+        let elapsed = Duration::from_millis(unix_millis().saturating_sub(rollout.since));
+        let is_stopped = service.stop_reason().is_some();
+        let (waits_for, reason) = current_reason(service, rollout, &counts, elapsed);
+        let [candidate, baseline] = if rollout.is_live() {
+            counts::evidence(&step_counts)
+        } else {
+            rollout.evidence
         };
         let (live, stage) = rollout
             .colors
@@ -92,12 +104,17 @@ impl Rollouts {
             live: rollout.is_live(),
             held: rollout.phase == Phase::Passed && needs_a_person,
             reason,
+            waits_for,
             step: rollout.step + 1,
             steps: rollout.plan.steps.iter().map(|it| it.number()).collect(),
-            percent: stopped.map_or(rollout.share().number(), |_| 0.0),
+            percent: if is_stopped {
+                0.0
+            } else {
+                rollout.share().number()
+            },
             seconds: elapsed.as_secs_f64(),
             interval_seconds: rollout.plan.interval.as_secs_f64(),
-            step_requests: period.candidate.successes(),
+            step_requests: counts.candidate.successes(),
             min_requests: rollout.plan.min_requests,
             plan: rollout.plan.to_string(),
             started: humantime::format_rfc3339_millis(started).to_string(),
@@ -106,6 +123,36 @@ impl Rollouts {
             baseline: SideView::new(live, baseline),
         })
     }
+}
+
+/// Returns the step's wait, if it has one, and the reason to show. The stored reason is shown
+/// unless this replica knows of a stop or a wait.
+fn current_reason(
+    service: &Service,
+    rollout: &Rollout,
+    counts: &StepCounts,
+    elapsed: Duration,
+) -> (Option<WaitReason>, String) {
+    if let Some(reason) = service.stop_reason() {
+        return (None, format!("this replica has stopped it: {reason}"));
+    }
+    if rollout.phase == Phase::Running {
+        if !state_machine::has_healthy_candidate(service, rollout) {
+            return (
+                Some(WaitReason::Health),
+                "it waits for a healthy instance".into(),
+            );
+        }
+        if elapsed >= rollout.plan.interval
+            && let Some(shortfall) = state_machine::shortfall(rollout, counts)
+        {
+            return (
+                Some(WaitReason::Traffic),
+                format!("it waits for more traffic: {shortfall}"),
+            );
+        }
+    }
+    (None, rollout.reason.clone())
 }
 
 impl SideView {

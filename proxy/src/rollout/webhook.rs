@@ -1,4 +1,7 @@
-//! Tells `rollout_webhook` of each rollout's latest step or verdict, until it has taken it.
+//! Posts each rollout's latest step or outcome to `rollout_webhook`.
+//!
+//! The leader retries until the webhook accepts, and then marks the stored rollout as announced.
+//! The same state may be posted twice, so each payload has an `id`.
 
 use std::time::Duration;
 
@@ -7,30 +10,38 @@ use tagway_config::{Policy, Rollout, Secret};
 use tagway_discovery::PolicyKeys;
 use tokio::time::sleep;
 
-use super::{Rollouts, now};
+use super::Rollouts;
+use crate::clock::unix_millis;
 use crate::control::Service;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(200);
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
-/// In milliseconds. A webhook that is set up later must not be told of old verdicts.
-const NEWS_FOR: u64 = 3_600_000;
+const SEND_INTERVAL: Duration = Duration::from_millis(200);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// Older states are not posted, so that a webhook which is set up later gets no old outcomes.
+const MAX_AGE_MILLIS: u64 = 3_600_000;
 
 impl Rollouts {
-    pub(super) fn has_news(&self, service: &Service) -> bool {
-        let is_news = |it: &Rollout| !it.announced && now() < it.since.saturating_add(NEWS_FOR);
+    pub(super) fn needs_announcement(&self, service: &Service) -> bool {
+        let is_new =
+            |it: &Rollout| !it.announced && unix_millis() < it.since.saturating_add(MAX_AGE_MILLIS);
         self.snapshots.load().config.rollout_webhook.is_some()
-            && service.policy.rollout.iter().any(is_news)
+            && service.policy.rollout.iter().any(is_new)
     }
 
+    /// Posts every state that has not been announced. It never returns.
     pub(super) async fn announce(&self) {
         loop {
-            self.until_any(|service| self.has_news(service)).await;
-            let mut pause = PAUSE;
-            for service in self.services().iter().filter(|it| self.has_news(it)) {
+            self.until_any(|service| self.needs_announcement(service))
+                .await;
+            let mut pause = SEND_INTERVAL;
+            for service in self
+                .services()
+                .iter()
+                .filter(|it| self.needs_announcement(it))
+            {
                 let outcome = self.announce_one(service).await;
                 if outcome.is_err() {
-                    pause = RETRY_PAUSE;
+                    pause = RETRY_INTERVAL;
                 }
                 let explain = |cause| format!("rollout_webhook has not taken the news: {cause}");
                 self.report("webhook", Some(&service.name), outcome.map_err(explain));
@@ -41,15 +52,15 @@ impl Rollouts {
 
     async fn announce_one(&self, service: &Service) -> Result<(), String> {
         let url = self.snapshots.load().config.rollout_webhook.clone();
-        let (Some(url), Some(view), Some(told)) =
+        let (Some(url), Some(view), Some(rollout)) =
             (url, self.view(service), &service.policy.rollout)
         else {
             return Ok(());
         };
-        let mark = |announced: bool| {
+        let set_announced = |announced: bool| {
             move |stored: &Policy, _: &mut PolicyKeys| {
                 let is_same = |it: &Rollout| {
-                    (it.run, it.since, it.announced) == (told.run, told.since, false)
+                    it.run == rollout.run && it.since == rollout.since && !it.announced
                 };
                 let mut rollout = stored
                     .rollout
@@ -60,34 +71,35 @@ impl Rollouts {
                 Ok(rollout)
             }
         };
-        // Our view may lag behind a mark that has just been stored.
-        if self.update(service, mark(false)).await.is_err() {
+        // The snapshot may lag, so a write that changes nothing first confirms that this state is
+        // still unannounced.
+        if self.update(service, set_announced(false)).await.is_err() {
             return Ok(());
         }
-        let mut news = json!(view);
-        news["id"] = format!("{}-{}-{}", service.name, told.run, told.since).into();
-        // The field that chat services show.
-        news["text"] = format!(
+        let mut payload = json!(view);
+        payload["id"] = format!("{}-{}-{}", service.name, rollout.run, rollout.since).into();
+        // Chat services show the field `text`.
+        payload["text"] = format!(
             "The rollout of {} is {}: {}.",
             service.name, view.phase, view.reason
         )
         .into();
-        post(&url, &news)
+        post(&url, &payload)
             .await
             .map_err(|cause| format!("{:#}", anyhow::Error::from(cause.without_url())))?;
-        self.update(service, mark(true)).await.ok();
+        self.update(service, set_announced(true)).await.ok();
         Ok(())
     }
 }
 
-async fn post(url: &Secret, news: &serde_json::Value) -> reqwest::Result<()> {
+async fn post(url: &Secret, payload: &serde_json::Value) -> reqwest::Result<()> {
     let is_tls = url.reveal().to_ascii_lowercase().starts_with("https:");
     let request = tagway_engine::filters::http_client(is_tls)
         .build()?
         .post(url.reveal())
         .timeout(TIMEOUT);
     request
-        .json(news)
+        .json(payload)
         .send()
         .await?
         .error_for_status()

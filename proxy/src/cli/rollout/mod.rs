@@ -1,4 +1,7 @@
-//! `tagway rollout`.
+//! `tagway rollout`: starts, shows and steers rollouts through the admin API.
+//!
+//! Every subcommand gets a [`RolloutView`] back. `text.rs` prints that, and `watch.rs` polls it for
+//! `--watch`.
 
 pub mod text;
 mod watch;
@@ -25,22 +28,22 @@ pub enum RolloutCommand {
     Status {
         /// The service, as `tagway pools` lists it
         service: Option<String>,
-        /// Follow it to its verdict; exit 1 if it fails or ends with none
+        /// Follow the rollout to its end; exit 1 if it fails or ends with no verdict
         #[arg(long, requires = "service")]
         watch: bool,
         #[command(flatten)]
         client: ClientArgs,
     },
-    /// Hold the present share; bad evidence still fails it
+    /// Hold the present share; a regression still fails the rollout
     #[command(after_help = "Example:\n  tagway rollout pause shop")]
     Pause(ServiceArgs),
     /// Go on after a pause
     #[command(after_help = "Example:\n  tagway rollout resume shop")]
     Resume(ServiceArgs),
-    /// Approve it, and skip the steps that are left
+    /// Approve the rollout, and skip the steps that are left
     #[command(after_help = "Example:\n  tagway rollout promote shop")]
     Promote(ServiceArgs),
-    /// Fail it: the candidate's share goes to 0
+    /// Fail the rollout: the candidate's share goes to 0
     #[command(after_help = "Example:\n  tagway rollout abort shop")]
     Abort(ServiceArgs),
 }
@@ -62,10 +65,10 @@ pub struct StartArgs {
     /// The candidate's shares in percent, as in 5,25,50
     #[arg(long, value_name = "LIST")]
     steps: Option<String>,
-    /// The least that a step lasts
+    /// The shortest time that a step lasts
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     interval: Option<Duration>,
-    /// The least that the candidate must serve in a step
+    /// The fewest requests that the candidate must serve in a step
     #[arg(long, value_name = "N")]
     min_requests: Option<u64>,
     /// After the last step, wait for `tagway rollout promote`
@@ -74,7 +77,7 @@ pub struct StartArgs {
     /// Try the stage color against the live one, even if there are canaries
     #[arg(long)]
     stage: bool,
-    /// Follow it to its verdict; exit 1 if it fails or ends with none
+    /// Follow the rollout to its end; exit 1 if it fails or ends with no verdict
     #[arg(long)]
     watch: bool,
 }
@@ -101,7 +104,7 @@ impl RolloutCommand {
             Self::Promote(target) => (target, "promote"),
             Self::Abort(target) => (target, "abort"),
         };
-        let rollout = target.order(json!({"action": action})).await?;
+        let rollout = target.post(json!({"action": action})).await?;
         target.print(&rollout)
     }
 }
@@ -110,17 +113,17 @@ impl StartArgs {
     async fn run(self) -> anyhow::Result<()> {
         let mut words = self.plan;
         words.extend(self.steps);
-        words.extend(
-            self.interval
-                .map(|span| format!("interval={}ms", span.as_millis())),
-        );
-        words.extend(
-            self.min_requests
-                .map(|count| format!("min-requests={count}")),
-        );
-        words.extend(self.confirm.then(|| "confirm=true".into()));
-        let order = json!({"action": "start", "plan": words.join(" "), "stage": self.stage});
-        let rollout = self.target.order(order).await?;
+        if let Some(interval) = self.interval {
+            words.push(format!("interval={}ms", interval.as_millis()));
+        }
+        if let Some(count) = self.min_requests {
+            words.push(format!("min-requests={count}"));
+        }
+        if self.confirm {
+            words.push("confirm=true".into());
+        }
+        let body = json!({"action": "start", "plan": words.join(" "), "stage": self.stage});
+        let rollout = self.target.post(body).await?;
         self.target.show(rollout, self.watch).await
     }
 }
@@ -130,10 +133,10 @@ impl ServiceArgs {
         self.client.ask(self.request(Method::GET)?).await
     }
 
-    async fn order(&self, order: Value) -> anyhow::Result<RolloutView> {
+    async fn post(&self, body: Value) -> anyhow::Result<RolloutView> {
         let _progress = Progress::start(format!("Waiting for {} to change", self.service));
         self.client
-            .ask(self.request(Method::POST)?.json(&order))
+            .ask(self.request(Method::POST)?.json(&body))
             .await
     }
 
@@ -143,9 +146,10 @@ impl ServiceArgs {
     }
 
     async fn show(&self, rollout: RolloutView, watch: bool) -> anyhow::Result<()> {
-        match watch {
-            true => self.watch(rollout).await,
-            false => self.print(&rollout),
+        if watch {
+            self.watch(rollout).await
+        } else {
+            self.print(&rollout)
         }
     }
 

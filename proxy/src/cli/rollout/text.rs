@@ -1,4 +1,6 @@
-//! A rollout in words, bars and tables.
+//! Formats a rollout for the terminal: as one line, as a full report, or as a row of the list.
+//!
+//! `tagway rollout`, `tagway events` and `tagway pools` use it.
 
 use std::time::Duration;
 
@@ -7,32 +9,40 @@ use crate::rollout::{RolloutView, SideView};
 
 const BAR_WIDTH: usize = 24;
 
-/// As in `running at step 2 of 3, canary has 25%: the step at 5% has passed`.
+/// The rollout in one line, as in `running at step 2 of 3, canary has 25%: the step at 5% has
+/// passed`.
 pub fn line(rollout: &RolloutView) -> String {
-    format!("{}: {}", standing(rollout), rollout.reason)
+    format!("{}: {}", progress_summary(rollout), rollout.reason)
 }
 
-fn standing(it: &RolloutView) -> String {
-    let place = format!("{} at step {} of {}", it.phase, it.step, it.steps.len());
-    match it.live {
-        true => format!("{place}, {} has {}%", it.candidate.name, it.percent),
-        false => place,
+fn progress_summary(it: &RolloutView) -> String {
+    let position = format!("{} at step {} of {}", it.phase, it.step, it.steps.len());
+    if !it.live {
+        return position;
     }
+    format!("{position}, {} has {}%", it.candidate.name, it.percent)
 }
 
+/// The steps, the progress of the present one, and a table that compares the two sides.
 pub fn report(it: &RolloutView) -> String {
-    let step = |(index, percent): (usize, &f64)| match index + 1 == it.step {
-        true => format!("[{percent}%]"),
-        false => format!("{percent}%"),
+    let step = |(index, percent): (usize, &f64)| {
+        if index + 1 == it.step {
+            format!("[{percent}%]")
+        } else {
+            format!("{percent}%")
+        }
     };
     let steps: Vec<_> = it.steps.iter().enumerate().map(step).collect();
     let mut lines = vec![
-        format!("{}: {}", it.service, standing(it)),
+        format!("{}: {}", it.service, progress_summary(it)),
         String::new(),
         format!("steps     {}", steps.join(" > ")),
     ];
     if it.phase == "running" {
-        let (spent, due) = (span(it.seconds.floor()), span(it.interval_seconds));
+        let (spent, due) = (
+            format_seconds(it.seconds.floor()),
+            format_seconds(it.interval_seconds),
+        );
         let (served, wanted) = (it.step_requests, it.min_requests);
         lines.extend([
             format!(
@@ -47,7 +57,7 @@ pub fn report(it: &RolloutView) -> String {
     }
     lines.push(format!("reason    {}", it.reason));
     let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
-    let sides = [&it.candidate, &it.baseline].into_iter().map(side);
+    let sides = [&it.candidate, &it.baseline].into_iter().map(side_row);
     let evidence = table(["POOL", "REQUESTS", "ERRORS", "P50", "P99"], sides);
     format!("{}\n\n{evidence}", lines.join("\n"))
 }
@@ -57,11 +67,12 @@ pub fn list(rollouts: Vec<RolloutView>) -> String {
         return "No service has had a rollout.".into();
     }
     let rows = rollouts.into_iter().map(|it| {
-        let (step, share) = (
-            format!("{} of {}", it.step, it.steps.len()),
-            format!("{}%", it.percent),
-        );
-        let share = if it.live { share } else { String::new() };
+        let step = format!("{} of {}", it.step, it.steps.len());
+        let share = if it.live {
+            format!("{}%", it.percent)
+        } else {
+            String::new()
+        };
         [
             it.service,
             it.candidate.name,
@@ -77,7 +88,7 @@ pub fn list(rollouts: Vec<RolloutView>) -> String {
     )
 }
 
-fn side(side: &SideView) -> [String; 5] {
+fn side_row(side: &SideView) -> [String; 5] {
     let latency = |millis: Option<f64>| millis.map_or("-".into(), |it| format!("{it:.1} ms"));
     let rate = 100.0 * side.errors as f64 / side.requests.max(1) as f64;
     [
@@ -94,6 +105,6 @@ fn bar(fraction: f64) -> String {
     "█".repeat(full) + &"░".repeat(BAR_WIDTH - full)
 }
 
-fn span(seconds: f64) -> String {
+fn format_seconds(seconds: f64) -> String {
     humantime::format_duration(Duration::from_millis((seconds * 1e3) as u64)).to_string()
 }

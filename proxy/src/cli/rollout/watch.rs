@@ -1,4 +1,6 @@
-//! `--watch`: follows a rollout to its verdict.
+//! `--watch`: polls a rollout until it ends, or waits for a person.
+//!
+//! A terminal gets a report that is redrawn in place. A pipe gets one line for each change.
 
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -8,21 +10,23 @@ use anyhow::ensure;
 use super::{ServiceArgs, text};
 use crate::cli::progress::Progress;
 use crate::cli::terminal::{print, printable};
-use crate::rollout::{RolloutView, Told};
+use crate::rollout::{EventDeduper, RolloutView};
 
-const POLL_PAUSE: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 impl ServiceArgs {
+    /// Returns an error if the rollout fails, ends with no verdict, or is replaced by another.
     pub(super) async fn watch(&self, mut rollout: RolloutView) -> anyhow::Result<()> {
         let progress = std::io::stdout().is_terminal().then(|| Progress::start(""));
-        let (started, mut told) = (rollout.started.clone(), Told::default());
+        let started = rollout.started.clone();
+        let mut deduper = EventDeduper::default();
         while rollout.live && !rollout.held {
-            match &progress {
-                Some(progress) => progress.draw(text::report(&rollout)),
-                None if self.client.json || !told.update(&rollout) => {}
-                None => print(printable(&text::line(&rollout)))?,
+            if let Some(progress) = &progress {
+                progress.draw(text::report(&rollout));
+            } else if !self.client.json && deduper.update(&rollout) {
+                print(printable(&text::line(&rollout)))?;
             }
-            tokio::time::sleep(POLL_PAUSE).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             rollout = self.read().await?;
             ensure!(
                 rollout.started == started,

@@ -1,4 +1,5 @@
-//! Whole rollouts of the default plan under seeded random traffic. See docs/rollout-judge.md.
+//! Measures the judge's error rates, by running whole rollouts of the default plan under seeded
+//! random traffic. docs/rollout-judge.md has the results.
 
 use std::f64::consts::TAU;
 use std::time::Duration;
@@ -7,22 +8,23 @@ use fastrand::Rng;
 use tagway_config::{Rollout, RolloutPlan};
 use tagway_engine::telemetry::{CohortCounts, Durations, Histogram};
 
-use super::condemn;
-use crate::rollout::{Period, course};
+use super::find_regression;
+use crate::rollout::{StepCounts, state_machine};
 
 const RATES: [f64; 4] = [10.0, 100.0, 1_000.0, 10_000.0];
 const QUICK_RUNS: usize = 50;
 
-/// In seconds, as the guard's. To save time it grows to a part of the step's age.
-const LOOK_PAUSE: f64 = 0.02;
-const PAUSE_GROWTH: f64 = 0.05;
+/// In seconds, and the same as the watchdog's. To save time, the interval grows to a part of the
+/// step's age.
+const CHECK_INTERVAL: f64 = 0.02;
+const INTERVAL_GROWTH: f64 = 0.05;
 
 /// Latency is lognormal.
 const MEDIAN_SECONDS: f64 = 0.05;
 const SIGMA: f64 = 0.5;
 const BASELINE_ERRORS: f64 = 0.001;
 
-/// In seconds, so across the first change of share.
+/// When the shared outage happens, in seconds. It spans the first change of share.
 const OUTAGE: std::ops::Range<f64> = 30.0..90.0;
 const OUTAGE_ERRORS: f64 = 0.5;
 
@@ -45,13 +47,13 @@ const ROWS: [(&str, Canary); 6] = [
     ("Doubled latency", Canary::TwiceAsSlow),
 ];
 
-struct Backend {
+struct Upstream {
     error_rate: f64,
-    /// The buckets in use, and the part of the answers that falls in each.
+    /// The buckets in use, and the part of the responses that falls in each.
     buckets: Vec<(usize, f64)>,
 }
 
-impl Backend {
+impl Upstream {
     fn new(error_rate: f64, slowdown: f64) -> Self {
         let (histogram, mut rng) = (Histogram::default(), Rng::with_seed(0));
         for _ in 0..100_000 {
@@ -68,18 +70,19 @@ impl Backend {
     }
 
     /// Arrivals are Poisson, so each kind of outcome can be drawn by itself.
-    fn serve(&self, expected: f64, is_out: bool, tally: &mut CohortCounts, rng: &mut Rng) {
-        let error_rate = match is_out {
-            true => OUTAGE_ERRORS,
-            false => self.error_rate,
+    fn serve(&self, expected: f64, is_out: bool, cohort: &mut CohortCounts, rng: &mut Rng) {
+        let error_rate = if is_out {
+            OUTAGE_ERRORS
+        } else {
+            self.error_rate
         };
         let errors = poisson(expected * error_rate, rng);
-        tally.errors += errors;
-        tally.attempts += errors;
+        cohort.errors += errors;
+        cohort.attempts += errors;
         for (bucket, part) in &self.buckets {
             let answers = poisson(expected * (1.0 - error_rate) * part, rng);
-            tally.latency.counts[*bucket] += answers;
-            tally.attempts += answers;
+            cohort.latency.counts[*bucket] += answers;
+            cohort.attempts += answers;
         }
     }
 }
@@ -103,8 +106,8 @@ fn poisson(mean: f64, rng: &mut Rng) -> u64 {
 
 struct Scenario {
     canary: Canary,
-    candidate: Backend,
-    baseline: Backend,
+    candidate: Upstream,
+    baseline: Upstream,
 }
 
 impl Scenario {
@@ -121,34 +124,35 @@ impl Scenario {
         };
         Self {
             canary,
-            candidate: Backend::new(error_rate, slowdown),
-            baseline: Backend::new(BASELINE_ERRORS, 1.0),
+            candidate: Upstream::new(error_rate, slowdown),
+            baseline: Upstream::new(BASELINE_ERRORS, 1.0),
         }
     }
 
     /// The steps so far, if it is rolled back.
-    fn run(&self, rate: f64, rng: &mut Rng) -> Option<Vec<Period>> {
+    fn run(&self, rate: f64, rng: &mut Rng) -> Option<Vec<StepCounts>> {
         let mut rollout = Rollout::new(RolloutPlan::default(), Default::default(), "", 0);
-        let mut periods = vec![Period::default(); rollout.plan.steps.len()];
+        let mut step_counts = vec![StepCounts::default(); rollout.plan.steps.len()];
         let (interval, mut now) = (rollout.plan.interval.as_secs_f64(), 0.0);
-        for step in 0..periods.len() {
+        for step in 0..step_counts.len() {
             rollout.step = step;
             let (share, mut age) = (rollout.share().fraction(), 0.0);
-            while age < interval || course::shortfall(&rollout, &periods[step]).is_some() {
-                let mut pause = LOOK_PAUSE.max(age * PAUSE_GROWTH);
+            while age < interval || state_machine::shortfall(&rollout, &step_counts[step]).is_some()
+            {
+                let mut pause = CHECK_INTERVAL.max(age * INTERVAL_GROWTH);
                 if age < interval {
                     pause = pause.min(interval - age);
                 }
                 let is_out = matches!(self.canary, Canary::InSharedOutage) && OUTAGE.contains(&now);
-                let (period, requests) = (&mut periods[step], rate * pause);
-                let (ours, theirs) = (requests * share, requests * (1.0 - share));
+                let (counts, requests) = (&mut step_counts[step], rate * pause);
+                let (candidate, baseline) = (requests * share, requests * (1.0 - share));
                 self.candidate
-                    .serve(ours, is_out, &mut period.candidate, rng);
+                    .serve(candidate, is_out, &mut counts.candidate, rng);
                 self.baseline
-                    .serve(theirs, is_out, &mut period.baseline, rng);
+                    .serve(baseline, is_out, &mut counts.baseline, rng);
                 (age, now) = (age + pause, now + pause);
-                if condemn(&periods, &rollout.plan.tolerance).is_some() {
-                    return Some(periods);
+                if find_regression(&step_counts, &rollout.plan.tolerance).is_some() {
+                    return Some(step_counts);
                 }
             }
         }
@@ -157,9 +161,9 @@ impl Scenario {
 
     /// For each run that is rolled back, the requests that were hurt first, from few to many.
     fn rollbacks(&self, rate: f64, runs: usize, rng: &mut Rng) -> Vec<u64> {
-        let hurt = |period: &Period| match self.canary {
-            Canary::TwiceAsSlow => period.candidate.attempts,
-            _ => period.candidate.errors,
+        let hurt = |counts: &StepCounts| match self.canary {
+            Canary::TwiceAsSlow => counts.candidate.attempts,
+            _ => counts.candidate.errors,
         };
         let rolled_back = (0..runs).filter_map(|_| self.run(rate, rng));
         let mut all: Vec<u64> = rolled_back.map(|it| it.iter().map(hurt).sum()).collect();

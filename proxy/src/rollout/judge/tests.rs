@@ -1,3 +1,6 @@
+//! Tests the judge on fixed counts: what it must fail, what it must let pass, and how it words the
+//! reason.
+
 use tagway_config::RolloutPlan;
 use tagway_engine::telemetry::Histogram;
 
@@ -11,7 +14,7 @@ fn failing(errors: u64, attempts: u64) -> CohortCounts {
     }
 }
 
-/// From pairs of a count and a latency in microseconds.
+/// Builds a cohort from pairs of a count and a latency in microseconds.
 fn taking(groups: &[(u64, u64)]) -> CohortCounts {
     let histogram = Histogram::default();
     for (count, micros) in groups {
@@ -24,17 +27,20 @@ fn taking(groups: &[(u64, u64)]) -> CohortCounts {
     }
 }
 
-fn verdict_under(plan: &str, steps: &[(CohortCounts, CohortCounts)]) -> Option<String> {
-    let period = |&(candidate, baseline): &(CohortCounts, CohortCounts)| Period {
+fn regression_under(plan: &str, steps: &[(CohortCounts, CohortCounts)]) -> Option<String> {
+    let counts = |&(candidate, baseline): &(CohortCounts, CohortCounts)| StepCounts {
         candidate,
         baseline,
     };
-    let periods: Vec<_> = steps.iter().map(period).collect();
-    condemn(&periods, &plan.parse::<RolloutPlan>().unwrap().tolerance)
+    let step_counts: Vec<_> = steps.iter().map(counts).collect();
+    find_regression(
+        &step_counts,
+        &plan.parse::<RolloutPlan>().unwrap().tolerance,
+    )
 }
 
-fn verdict(steps: &[(CohortCounts, CohortCounts)]) -> Option<String> {
-    verdict_under("", steps)
+fn regression(steps: &[(CohortCounts, CohortCounts)]) -> Option<String> {
+    regression_under("", steps)
 }
 
 #[test]
@@ -43,13 +49,13 @@ fn a_candidate_that_fails_three_in_ten_is_stopped_after_a_few_errors() {
         let is_enough = |errors: &u64| {
             let attempts = errors * 10 / 3;
             let baseline = failing(0, attempts * others_for_each);
-            verdict(&[(failing(*errors, attempts), baseline)]).is_some()
+            regression(&[(failing(*errors, attempts), baseline)]).is_some()
         };
         let errors = (1..100).find(is_enough).unwrap();
         assert!((8..=most).contains(&errors), "{errors}");
     }
     assert_eq!(
-        verdict(&[(failing(9, 31), failing(0, 95)), Default::default()]).unwrap(),
+        regression(&[(failing(9, 31), failing(0, 95)), Default::default()]).unwrap(),
         "it failed 9 of 31 requests (29%), against 0 of 95 (0%) for the others"
     );
 }
@@ -57,8 +63,8 @@ fn a_candidate_that_fails_three_in_ten_is_stopped_after_a_few_errors() {
 #[test]
 fn an_excess_of_errors_must_be_beyond_the_tolerance_however_certain_it_is() {
     let steps = [(failing(19_000, 1_000_000), failing(10_000, 1_000_000))];
-    assert_eq!(verdict_under("error-tolerance=1", &steps), None);
-    assert!(verdict_under("error-tolerance=0.5", &steps).is_some());
+    assert_eq!(regression_under("error-tolerance=1", &steps), None);
+    assert!(regression_under("error-tolerance=0.5", &steps).is_some());
 }
 
 #[test]
@@ -66,15 +72,15 @@ fn an_outage_at_a_high_share_is_not_blamed_on_the_candidate() {
     let calm = (failing(0, 500), failing(0, 9_500));
     for errors in [2_500, 5_000] {
         let outage = (failing(errors, 5_000), failing(errors, 5_000));
-        assert_eq!(verdict(&[calm, outage]), None);
+        assert_eq!(regression(&[calm, outage]), None);
     }
-    assert_eq!(verdict(&[calm, (failing(9, 9), failing(0, 0))]), None);
+    assert_eq!(regression(&[calm, (failing(9, 9), failing(0, 0))]), None);
 }
 
 #[test]
 fn good_early_steps_do_not_excuse_a_bad_later_one() {
     let good = (failing(0, 1_000_000), failing(0, 19_000_000));
-    let reason = verdict(&[good, (failing(12, 40), failing(0, 120))]).unwrap();
+    let reason = regression(&[good, (failing(12, 40), failing(0, 120))]).unwrap();
     assert!(reason.starts_with("it failed 12 of 40 "), "{reason}");
 }
 
@@ -82,9 +88,9 @@ fn good_early_steps_do_not_excuse_a_bad_later_one() {
 fn a_step_at_100_percent_is_compared_with_the_baseline_before_it() {
     let before = (failing(1, 500), failing(1, 500));
     for stragglers in [failing(0, 0), failing(0, 2)] {
-        assert_eq!(verdict(&[before, (failing(9, 5_000), stragglers)]), None);
+        assert_eq!(regression(&[before, (failing(9, 5_000), stragglers)]), None);
         assert_eq!(
-            verdict(&[before, (failing(18, 60), stragglers)]).unwrap(),
+            regression(&[before, (failing(18, 60), stragglers)]).unwrap(),
             "it failed 18 of 60 requests (30%), against 1 of 500 (0.2%) for the others earlier"
         );
     }
@@ -94,23 +100,23 @@ fn a_step_at_100_percent_is_compared_with_the_baseline_before_it() {
 fn a_slow_median_and_a_slow_tail_are_each_named() {
     let baseline = taking(&[(1_000, 45_000)]);
     assert_eq!(
-        verdict(&[(taking(&[(40, 110_000)]), baseline)]).unwrap(),
+        regression(&[(taking(&[(40, 110_000)]), baseline)]).unwrap(),
         "its median latency was 110 ms over 40 requests, against 45 ms over 1000 for the others"
     );
     let tail = taking(&[(140, 45_000), (60, 900_000)]);
-    let reason = verdict(&[(tail, baseline)]).unwrap();
+    let reason = regression(&[(tail, baseline)]).unwrap();
     assert!(reason.starts_with("its 90th-percentile "), "{reason}");
 }
 
 #[test]
 fn latency_within_the_tolerance_or_the_floor_or_from_a_short_stall_is_let_pass() {
-    for (ours, theirs) in [
+    for (candidate, baseline) in [
         ((10_000, 55_000), 45_000),
         ((10_000, 3_000), 300),
         ((29, 2_000_000), 300),
     ] {
-        let step = (taking(&[ours]), taking(&[(10_000, theirs)]));
-        assert_eq!(verdict(&[step]), None, "{ours:?}");
+        let step = (taking(&[candidate]), taking(&[(10_000, baseline)]));
+        assert_eq!(regression(&[step]), None, "{candidate:?}");
     }
 }
 
@@ -121,28 +127,28 @@ fn a_baseline_that_fails_fast_does_not_condemn_its_cure() {
             errors,
             ..taking(&[(errors, 500), (1_000 - errors, 45_000)])
         };
-        assert_eq!(verdict(&[(taking(&[(1_000, 45_000)]), broken)]), None);
+        assert_eq!(regression(&[(taking(&[(1_000, 45_000)]), broken)]), None);
     }
 }
 
 #[test]
 fn nonsense_counts_never_panic_and_never_condemn_a_twin() {
     let numbers = [0, 1, 1_000, u64::MAX];
-    let mut tallies = Vec::new();
+    let mut cohorts = Vec::new();
     for (errors, attempts) in numbers.into_iter().flat_map(|a| numbers.map(|b| (a, b))) {
         for count in numbers {
-            let mut tally = failing(errors, attempts);
-            tally.latency.counts[0] = count;
-            *tally.latency.counts.last_mut().unwrap() = count;
-            tallies.push(tally);
+            let mut cohort = failing(errors, attempts);
+            cohort.latency.counts[0] = count;
+            *cohort.latency.counts.last_mut().unwrap() = count;
+            cohorts.push(cohort);
         }
     }
-    for ours in &tallies {
-        for theirs in &tallies {
-            let reason = verdict(&[(*ours, *theirs); 2]);
-            let is_twin = ours == theirs && ours.latency.count() < u64::MAX;
+    for candidate in &cohorts {
+        for baseline in &cohorts {
+            let reason = regression(&[(*candidate, *baseline); 2]);
+            let is_twin = candidate == baseline && candidate.latency.count() < u64::MAX;
             assert!(!is_twin || reason.is_none(), "{reason:?}");
         }
     }
-    assert_eq!(verdict(&[]), None);
+    assert_eq!(regression(&[]), None);
 }
