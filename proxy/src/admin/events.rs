@@ -1,4 +1,7 @@
-//! `/v1/events`. Each stream compares what it last told with what is now, so no reader is waited for.
+//! Serves `/v1/events`, a stream of server-sent events.
+//!
+//! Each stream polls the snapshot, and sends how it differs from what that stream last saw. Nothing
+//! ever waits for a slow reader: such a reader only misses the states in between.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -19,36 +22,38 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast};
 use super::traffic::Sampler;
 use super::views::PolicyView;
 use super::{Admin, ApiError, Caller, Shared};
-use crate::control::Snapshot;
-use crate::rollout::Told;
+use crate::control::{Snapshot, SnapshotStore};
+use crate::rollout::EventDeduper;
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
-/// Well below the limit on connections, so that streams leave room for probes.
+/// This is well below the limit on admin connections, so that streams leave room for probes.
 const MAX_STREAMS: usize = 32;
 const MAX_UNREAD_WRITES: usize = 1024;
-/// Past this many changed services, reading everything again is cheaper.
+/// If more services than this have changed, the event names none, since reading everything again is
+/// cheaper.
 const MAX_NAMED_SERVICES: usize = 100;
-const PAUSE: Duration = Duration::from_millis(250);
-const PAUSES_PER_SAMPLE: u64 = 4;
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const POLLS_PER_SAMPLE: u64 = 4;
 /// A reader that has taken nothing for this long has missed states in between.
-const TOO_SLOW: Duration = Duration::from_secs(5);
+const SLOW_READER_LIMIT: Duration = Duration::from_secs(5);
 
+/// The state that all event streams share.
 pub struct Events {
     writes: broadcast::Sender<Event>,
-    room: Arc<Semaphore>,
+    stream_slots: Arc<Semaphore>,
 }
 
 impl Default for Events {
     fn default() -> Self {
         Self {
             writes: broadcast::Sender::new(MAX_UNREAD_WRITES),
-            room: Arc::new(Semaphore::new(MAX_STREAMS)),
+            stream_slots: Arc::new(Semaphore::new(MAX_STREAMS)),
         }
     }
 }
 
 impl Admin {
-    /// Logs a write that has been made, and tells the event streams.
+    /// Logs a write that has been made, and sends it to the event streams.
     pub(super) fn record_write(
         &self,
         caller: &Caller,
@@ -60,7 +65,10 @@ impl Admin {
         tracing::info!(action, ?service, ?detail, %client, "admin write");
         let write =
             json!({"action": action, "service": service, "detail": detail, "client": client});
-        self.events.writes.send(timed("write", write)).ok();
+        self.events
+            .writes
+            .send(timestamped_event("write", write))
+            .ok();
     }
 }
 
@@ -72,100 +80,111 @@ impl Admin {
     (status = 503, description = "Too many streams are open"),
 ))]
 pub async fn events(State(admin): Shared, caller: Caller) -> Result<impl IntoResponse, ApiError> {
-    let place = admin.events.room.clone().try_acquire_owned().map_err(|_| {
-        let cause = format!("at most {MAX_STREAMS} event streams may be open; close one");
-        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause)
-    })?;
-    let follower = Follower::new(admin, place);
+    let permit = admin
+        .events
+        .stream_slots
+        .clone()
+        .try_acquire_owned()
+        .map_err(|_| {
+            let cause = format!("at most {MAX_STREAMS} event streams may be open; close one");
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause)
+        })?;
+    let subscriber = Subscriber::new(admin, permit);
     let hello = json!({
-        "generation": follower.snapshot.generation,
+        "generation": subscriber.snapshot.generation,
         "version": env!("CARGO_PKG_VERSION"),
         "can_write": caller.can_write,
     });
-    let news = stream::unfold(follower, |mut follower| async move {
-        tokio::time::sleep(PAUSE).await;
-        let stays = !follower.admin.engine.is_shutting_down() && follower.has_same_tokens();
-        stays.then(|| (stream::iter(follower.news()), follower))
+    let pending = stream::unfold(subscriber, |mut subscriber| async move {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let stays = !subscriber.admin.engine.is_shutting_down() && subscriber.has_same_tokens();
+        stays.then(|| (stream::iter(subscriber.poll()), subscriber))
     });
-    let all = stream::iter([event("hello", &hello)]).chain(news.flatten());
+    let all = stream::iter([event("hello", &hello)]).chain(pending.flatten());
     let stream = Sse::new(all.map(Ok::<_, Infallible>));
     Ok(([(header::CONNECTION, "close")], stream))
 }
 
-/// What one stream has been told.
-struct Follower {
+/// The state that one stream has last reported.
+struct Subscriber {
     admin: Arc<Admin>,
     writes: broadcast::Receiver<Event>,
     snapshot: Arc<Snapshot>,
     problems: BTreeSet<Problem>,
-    /// Service and id. A drain ends with no new snapshot.
+    /// The service and id of each draining instance. These are kept apart, since a drain ends with
+    /// no new snapshot.
     draining: BTreeSet<(Arc<str>, String)>,
-    /// By service.
-    rollouts: BTreeMap<String, Told>,
+    /// The last view that was sent of each service's rollout.
+    rollouts: BTreeMap<String, EventDeduper>,
     sampler: Sampler,
-    pauses: u64,
-    told_at: Instant,
-    _place: OwnedSemaphorePermit,
+    polls: u64,
+    last_poll: Instant,
+    _permit: OwnedSemaphorePermit,
 }
 
-impl Follower {
-    fn new(admin: Arc<Admin>, place: OwnedSemaphorePermit) -> Self {
+impl Subscriber {
+    fn new(admin: Arc<Admin>, permit: OwnedSemaphorePermit) -> Self {
         let snapshot = Arc::clone(&admin.snapshots.load());
-        let mut follower = Self {
+        let mut subscriber = Self {
             writes: admin.events.writes.subscribe(),
             problems: admin.problems(&snapshot).into_iter().collect(),
-            draining: draining(&admin),
+            draining: draining(&admin.snapshots),
             rollouts: BTreeMap::new(),
             sampler: Sampler::new(&snapshot),
-            pauses: 0,
-            told_at: Instant::now(),
+            polls: 0,
+            last_poll: Instant::now(),
             snapshot,
             admin,
-            _place: place,
+            _permit: permit,
         };
-        // What has happened before is no news.
-        follower.tell_rollouts(&mut Vec::new());
-        follower
+        // Record the rollouts' present state without sending it, so that only changes are sent.
+        subscriber.push_rollouts(&mut Vec::new());
+        subscriber
     }
 
-    /// A reader must show its token again once that may have been withdrawn.
+    /// Whether the admin tokens are unchanged. If not, the stream ends, since the reader's token
+    /// may have been withdrawn.
     fn has_same_tokens(&self) -> bool {
         let (old, new) = (&self.snapshot.config, &self.admin.snapshots.load().config);
         (&old.admin_token, &old.admin_read_token) == (&new.admin_token, &new.admin_read_token)
     }
 
-    fn news(&mut self) -> Vec<Event> {
-        let mut news = Vec::new();
-        let was_slow = std::mem::replace(&mut self.told_at, Instant::now()).elapsed() > TOO_SLOW;
-        let missed_writes = self.tell_writes(&mut news);
-        self.tell_changes(was_slow || missed_writes, &mut news);
-        self.tell_rollouts(&mut news);
-        self.tell_problems(&mut news);
-        self.pauses += 1;
-        if self.pauses.is_multiple_of(PAUSES_PER_SAMPLE) {
-            news.push(event(
+    /// Returns the events since the last poll.
+    fn poll(&mut self) -> Vec<Event> {
+        let mut pending = Vec::new();
+        let was_slow =
+            std::mem::replace(&mut self.last_poll, Instant::now()).elapsed() > SLOW_READER_LIMIT;
+        let missed_writes = self.push_writes(&mut pending);
+        self.push_changes(was_slow || missed_writes, &mut pending);
+        self.push_rollouts(&mut pending);
+        self.push_problems(&mut pending);
+        self.polls += 1;
+        if self.polls.is_multiple_of(POLLS_PER_SAMPLE) {
+            pending.push(event(
                 "traffic",
                 &json!(self.sampler.sample(&self.snapshot)),
             ));
         }
-        news
+        pending
     }
 
-    /// True if some were lost.
-    fn tell_writes(&mut self, news: &mut Vec<Event>) -> bool {
+    /// Returns true if the reader was so slow that some writes were lost.
+    fn push_writes(&mut self, pending: &mut Vec<Event>) -> bool {
         let mut missed = false;
         loop {
             match self.writes.try_recv() {
-                Ok(write) => news.push(write),
+                Ok(write) => pending.push(write),
                 Err(TryRecvError::Lagged(_)) => missed = true,
                 Err(_) => return missed,
             }
         }
     }
 
-    fn tell_changes(&mut self, fell_behind: bool, news: &mut Vec<Event>) {
+    /// Adds a `policy` event for each changed policy, and one `change` event that names the changed
+    /// services.
+    fn push_changes(&mut self, fell_behind: bool, pending: &mut Vec<Event>) {
         let old = std::mem::replace(&mut self.snapshot, Arc::clone(&self.admin.snapshots.load()));
-        let was_draining = std::mem::replace(&mut self.draining, draining(&self.admin));
+        let was_draining = std::mem::replace(&mut self.draining, draining(&self.admin.snapshots));
         let drained = was_draining.symmetric_difference(&self.draining);
         let mut names: BTreeSet<&str> = drained.map(|(service, _)| &**service).collect();
         let new = &self.snapshot;
@@ -178,7 +197,10 @@ impl Follower {
                 } => {
                     let policy = PolicyView::from(&*new.policy);
                     if policy != PolicyView::from(&*old.policy) {
-                        news.push(timed("policy", json!({"service": name, "policy": policy})));
+                        pending.push(timestamped_event(
+                            "policy",
+                            json!({"service": name, "policy": policy}),
+                        ));
                     }
                     name
                 }
@@ -192,12 +214,13 @@ impl Follower {
         if everything || !names.is_empty() || old.loaded != new.loaded {
             let services = (!everything).then_some(names);
             let change = json!({"generation": new.generation, "services": services});
-            news.push(event("change", &change));
+            pending.push(event("change", &change));
         }
     }
 
-    /// The reason may change with no new snapshot, as when a step begins to wait for traffic.
-    fn tell_rollouts(&mut self, news: &mut Vec<Event>) {
+    /// Checks every rollout, since its reason may change with no new snapshot, as when a step
+    /// begins to wait for traffic.
+    fn push_rollouts(&mut self, pending: &mut Vec<Event>) {
         let mut before = std::mem::take(&mut self.rollouts);
         let services = self
             .snapshot
@@ -205,29 +228,29 @@ impl Follower {
             .iter()
             .filter_map(|name| self.snapshot.services.get(name));
         for rollout in services.filter_map(|it| self.admin.rollouts.view(it)) {
-            let mut told = before.remove(&rollout.service).unwrap_or_default();
-            if told.update(&rollout) {
-                news.push(timed("rollout", json!(rollout)));
+            let mut deduper = before.remove(&rollout.service).unwrap_or_default();
+            if deduper.update(&rollout) {
+                pending.push(timestamped_event("rollout", json!(rollout)));
             }
-            self.rollouts.insert(rollout.service, told);
+            self.rollouts.insert(rollout.service, deduper);
         }
     }
 
-    fn tell_problems(&mut self, news: &mut Vec<Event>) {
+    fn push_problems(&mut self, pending: &mut Vec<Event>) {
         let now: BTreeSet<_> = self.admin.problems(&self.snapshot).into_iter().collect();
         let cleared = self.problems.difference(&now).map(|p| (p, "cleared"));
         let raised = now.difference(&self.problems).map(|p| (p, "raised"));
         for (problem, state) in cleared.chain(raised) {
             let mut fields = json!(problem);
             fields["state"] = state.into();
-            news.push(timed("problem", fields));
+            pending.push(timestamped_event("problem", fields));
         }
         self.problems = now;
     }
 }
 
-fn draining(admin: &Admin) -> BTreeSet<(Arc<str>, String)> {
-    let drains = admin.snapshots.drains.list().into_iter();
+fn draining(snapshots: &SnapshotStore) -> BTreeSet<(Arc<str>, String)> {
+    let drains = snapshots.drains.list().into_iter();
     drains
         .map(|drain| (drain.service, drain.endpoint.key.id.clone()))
         .collect()
@@ -237,7 +260,7 @@ fn event(name: &str, fields: &Value) -> Event {
     Event::default().event(name).data(fields.to_string())
 }
 
-fn timed(name: &str, mut fields: Value) -> Event {
+fn timestamped_event(name: &str, mut fields: Value) -> Event {
     fields["time"] = humantime::format_rfc3339_millis(SystemTime::now())
         .to_string()
         .into();

@@ -1,4 +1,7 @@
-//! The `/v1` reads.
+//! The handlers that show status, routes, services and problems under `/v1`.
+//!
+//! Each loads the newest snapshot and turns it into the documents of `views.rs`. The service with
+//! an empty name holds the config file's routes that need no instance, and is left out of lists.
 
 use std::sync::Arc;
 
@@ -98,16 +101,16 @@ impl Admin {
     }
 
     pub(super) fn service(&self, name: &str) -> Result<Arc<Service>, ApiError> {
-        let found = self
-            .snapshots
-            .load()
-            .services
-            .get(&*name.trim().to_lowercase())
-            .cloned();
-        found.ok_or_else(|| {
-            ApiError::not_found(format!(
-                "no service {name:?} is known; `tagway pools` lists them"
-            ))
-        })
+        find_service(&self.snapshots.load(), name)
     }
+}
+
+/// Looks a service up by its name in any letter case, or returns a 404.
+pub(super) fn find_service(snapshot: &Snapshot, name: &str) -> Result<Arc<Service>, ApiError> {
+    let found = snapshot.services.get(&*name.trim().to_lowercase()).cloned();
+    found.ok_or_else(|| {
+        ApiError::not_found(format!(
+            "no service {name:?} is known; `tagway pools` lists them"
+        ))
+    })
 }

@@ -1,4 +1,8 @@
-//! Reading and steering a service's rollout.
+//! The handlers of `/v1/services/{name}/rollout`, which show a service's rollout and take commands
+//! for it.
+//!
+//! `crate::rollout` applies a command. The handler then waits until this replica routes by the
+//! result.
 
 use axum::Json;
 use axum::body::Bytes;
@@ -15,7 +19,8 @@ use crate::rollout::{Command, RolloutView};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct RolloutOrder {
+#[schema(as = RolloutOrder)]
+pub struct RolloutRequest {
     action: RolloutAction,
     /// For `start`: steps and options as in the tag, in place of the tag's or the default ones.
     plan: Option<String>,
@@ -54,7 +59,7 @@ pub async fn read_rollout(
 /// Start, pause, resume, promote or abort a rollout
 #[utoipa::path(
     post, path = "/v1/services/{name}/rollout", tag = "rollouts", params(ServiceName),
-    request_body(content = RolloutOrder, example = json!({"action": "start", "plan": "5,25,50 interval=1m"})),
+    request_body(content = RolloutRequest, example = json!({"action": "start", "plan": "5,25,50 interval=1m"})),
     responses(
         (status = 200, description = "Stored, and this replica routes by it", body = RolloutView),
         (status = 404, description = "No such service is known"),
@@ -68,9 +73,10 @@ pub async fn steer_rollout(
     Path(path): Path<ServiceName>,
     body: Bytes,
 ) -> Result<Json<RolloutView>, ApiError> {
-    let order: RolloutOrder = parse_body(&body)?;
-    let action = format!("rollout-{:?}", order.action).to_lowercase();
-    let (command, service) = (order.into_command()?, admin.service(&path.name)?);
+    let request: RolloutRequest = parse_body(&body)?;
+    let action = format!("rollout-{:?}", request.action).to_lowercase();
+    let command = request.into_command()?;
+    let service = admin.service(&path.name)?;
     let keys = admin.rollouts.command(&service, &command).await?;
     let written = Policy::read(&keys, &service.policy, &admin.colors()).0;
     let detail = match (&command, written.rollout) {
@@ -78,16 +84,17 @@ pub async fn steer_rollout(
         _ => String::new(),
     };
     admin.record_write(&caller, &action, &service.name, detail);
-    let service = admin.in_force(&service, &keys).await?;
+    let service = admin.wait_until_applied(&service, &keys).await?;
     admin.rollouts.view(&service).map(Json).ok_or(ApiError::new(
         StatusCode::SERVICE_UNAVAILABLE,
         "it is stored, but has not reached this replica yet",
     ))
 }
 
-impl RolloutOrder {
+impl RolloutRequest {
     fn into_command(self) -> Result<Command, ApiError> {
-        let (plan, stage) = (self.plan.unwrap_or_default(), self.stage == Some(true));
+        let plan = self.plan.unwrap_or_default();
+        let stage = self.stage == Some(true);
         Ok(match self.action {
             RolloutAction::Start => {
                 let bad = |cause| ApiError::invalid(format!("bad plan: {cause}"));

@@ -1,4 +1,7 @@
-//! What each pool has served since the last look, for the `traffic` event.
+//! Computes the `traffic` event: what each pool has served since the last sample.
+//!
+//! The engine's counters only ever rise, so each event stream keeps a [`Sampler`] with their last
+//! values, and reports the difference.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,13 +13,14 @@ use tagway_engine::telemetry::{Counters, Durations, milliseconds};
 
 use crate::control::Snapshot;
 
+/// The body of one `traffic` event.
 #[derive(Debug, Clone, Serialize)]
 pub struct TrafficView {
-    /// RFC 3339.
+    /// When the sample was taken, in RFC 3339 format.
     pub time: String,
     /// The length of the period that ends at `time`.
     pub seconds: f64,
-    /// Only those that had requests.
+    /// The pools that had requests in the period.
     pub pools: Vec<PoolTrafficView>,
 }
 
@@ -32,19 +36,22 @@ pub struct PoolTrafficView {
     pub p99_ms: f64,
 }
 
+/// The counters of every service and pool, as of the last sample.
 pub struct Sampler {
     taken: Instant,
-    readings: HashMap<(Arc<str>, Option<PoolName>), Reading>,
+    totals: HashMap<(Arc<str>, Option<PoolName>), PoolTotals>,
 }
 
-struct Reading {
-    /// A service that has left and come back counts from zero, in new counters.
+/// The values of one pool's counters at one moment.
+struct PoolTotals {
+    /// The counters that were read. A service that has left and come back has new ones, which start
+    /// from zero.
     counters: Arc<Counters>,
     latency: Durations,
     errors: u64,
 }
 
-impl Reading {
+impl PoolTotals {
     /// `None` for a pool that has never had a request.
     fn of(counters: &Arc<Counters>) -> Option<Self> {
         let failed = counters.requests().filter(|(status, _)| *status >= 500);
@@ -60,14 +67,15 @@ impl Sampler {
     pub fn new(snapshot: &Snapshot) -> Self {
         let mut sampler = Self {
             taken: Instant::now(),
-            readings: HashMap::new(),
+            totals: HashMap::new(),
         };
         sampler.sample(snapshot);
         sampler
     }
 
+    /// Returns the traffic since the last call.
     pub fn sample(&mut self, snapshot: &Snapshot) -> TrafficView {
-        let earlier = std::mem::take(&mut self.readings);
+        let earlier = std::mem::take(&mut self.totals);
         let since = std::mem::replace(&mut self.taken, Instant::now());
         let mut pools = Vec::new();
         for service in snapshot
@@ -76,7 +84,7 @@ impl Sampler {
             .filter(|service| !service.name.is_empty())
         {
             for (pool, counters) in &service.counters {
-                let Some(now) = Reading::of(counters) else {
+                let Some(now) = PoolTotals::of(counters) else {
                     continue;
                 };
                 let key = (service.name.clone(), pool.clone());
@@ -97,7 +105,7 @@ impl Sampler {
                         p99_ms: milliseconds(p99),
                     });
                 }
-                self.readings.insert(key, now);
+                self.totals.insert(key, now);
             }
         }
         TrafficView {

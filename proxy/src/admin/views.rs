@@ -1,4 +1,7 @@
-//! The API's documents. The command line reads them back.
+//! The JSON documents of the admin API, and how each is made from the snapshot.
+//!
+//! The command line reads them back, perhaps from a server of another version. So the fields are
+//! released: none may change, and a new one needs a default.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -10,7 +13,7 @@ use tagway_discovery::{Health, Source, SourceStatus};
 use tagway_engine::routing::Route;
 use utoipa::ToSchema;
 
-use crate::control::{Draining, Member, Service};
+use crate::control::{DrainingInstance, Service, ServiceInstance};
 use crate::rollout::{RolloutView, Rollouts};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -78,7 +81,8 @@ pub struct ShareView {
 }
 
 impl RouteView {
-    /// In order of precedence. A route that is the same on several listeners is shown once.
+    /// Lists routes in order of precedence. A route that is the same on several listeners is shown
+    /// once.
     pub fn list(mut routes: Vec<&Arc<Route>>) -> Vec<Self> {
         routes.sort_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
         let mut views: Vec<_> = routes
@@ -99,37 +103,48 @@ impl RouteView {
     }
 }
 
+/// Each pool's part of the route's traffic, over all the services that share the route.
+fn share_views(route: &Route) -> Vec<ShareView> {
+    // A service that cannot serve gets no traffic while another can.
+    let any_serves = route
+        .targets
+        .iter()
+        .any(|it| it.weight > 0.0 && it.can_serve());
+    let weights = route.targets.iter().map(|it| {
+        if any_serves && !it.can_serve() {
+            0.0
+        } else {
+            it.weight
+        }
+    });
+    let total: f64 = weights.clone().sum();
+    let mut views = Vec::new();
+    for (target, weight) in route.targets.iter().zip(weights) {
+        for share in &target.shares {
+            let fraction = if total > 0.0 {
+                share.fraction * weight / total
+            } else {
+                0.0
+            };
+            views.push(ShareView {
+                service: target.service.to_string(),
+                name: share.pool.name.to_string(),
+                percent: percent(fraction),
+                serving: share.pool.backends().len(),
+            });
+        }
+    }
+    views
+}
+
 impl From<&Route> for RouteView {
     fn from(route: &Route) -> Self {
         let (matcher, spec) = (&route.key.matcher, &route.targets[0].spec);
-        let any_serves = route
-            .targets
-            .iter()
-            .any(|t| t.weight > 0.0 && t.can_serve());
-        let weights = route.targets.iter().map(|t| {
-            if any_serves && !t.can_serve() {
-                0.0
-            } else {
-                t.weight
-            }
-        });
-        let total: f64 = weights.clone().sum();
-        let pools = route
-            .targets
-            .iter()
-            .zip(weights)
-            .flat_map(|(target, weight)| {
-                target.shares.iter().map(move |share| ShareView {
-                    service: target.service.to_string(),
-                    name: share.pool.name.to_string(),
-                    percent: percent(if total > 0.0 {
-                        share.fraction * weight / total
-                    } else {
-                        0.0
-                    }),
-                    serving: share.pool.backends().len(),
-                })
-            });
+        let pools = if spec.action == Action::Forward {
+            share_views(route)
+        } else {
+            Vec::new()
+        };
         Self {
             route: matcher.to_string(),
             host: matcher.host.to_string(),
@@ -144,7 +159,7 @@ impl From<&Route> for RouteView {
                 }
             },
             origin: spec.origin.clone(),
-            pools: pools.filter(|_| spec.action == Action::Forward).collect(),
+            pools,
         }
     }
 }
@@ -155,7 +170,7 @@ pub struct ServiceView {
     pub policy: PolicyView,
     pub pools: Vec<PoolView>,
     pub draining: Vec<DrainView>,
-    /// The latest, if it has had one.
+    /// The service's latest rollout, if it has had one.
     pub rollout: Option<RolloutView>,
 }
 
@@ -190,7 +205,7 @@ pub struct ColorsView {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PoolView {
     pub name: String,
-    /// Of the traffic on routes that have no `pool=`.
+    /// The pool's share of the traffic on routes that have no `pool=`.
     pub percent: f64,
     pub serving: usize,
     pub instances: Vec<InstanceView>,
@@ -210,18 +225,18 @@ pub struct InstanceView {
     pub weight: u32,
     pub serving: bool,
     pub ejected: bool,
-    /// Gone from a catalog that cannot be trusted just now.
+    /// The instance has gone from a catalog that cannot be trusted just now, so it is kept.
     pub held: bool,
-    /// Nomad means to stop it.
+    /// Nomad is about to stop the instance.
     pub stopping: bool,
-    /// Taken out by hand.
+    /// The instance has been taken out with `tagway drain`.
     #[serde(default)]
     pub drained: bool,
     pub in_flight: usize,
 }
 
-impl From<&Draining> for DrainView {
-    fn from(drain: &Draining) -> Self {
+impl From<&DrainingInstance> for DrainView {
+    fn from(drain: &DrainingInstance) -> Self {
         Self {
             id: drain.endpoint.key.id.clone(),
             pool: drain.pool.to_string(),
@@ -233,18 +248,24 @@ impl From<&Draining> for DrainView {
 }
 
 impl ServiceView {
-    /// `drains` may be those of every service.
-    pub fn new(service: &Service, drains: &[Draining], rollouts: &Rollouts) -> Self {
+    /// `drains` may include those of other services.
+    pub fn new(service: &Service, drains: &[DrainingInstance], rollouts: &Rollouts) -> Self {
         let draining = drains.iter().filter(|drain| drain.service == service.name);
-        let of_members = service.members.iter().map(|member| &member.pool);
-        let names: BTreeSet<&PoolName> = of_members.chain(service.shares.keys()).collect();
+        let of_instances = service.instances.iter().map(|instance| &instance.pool);
+        let names: BTreeSet<&PoolName> = of_instances.chain(service.shares.keys()).collect();
         let pool = |name: &PoolName| {
-            let members = service.members.iter().filter(|member| member.pool == *name);
+            let instances = service
+                .instances
+                .iter()
+                .filter(|instance| instance.pool == *name);
             PoolView {
                 name: name.to_string(),
                 percent: percent(service.shares.get(name).copied().unwrap_or(0.0)),
-                serving: members.clone().filter(|member| member.serves()).count(),
-                instances: members.map(InstanceView::from).collect(),
+                serving: instances
+                    .clone()
+                    .filter(|instance| instance.serves())
+                    .count(),
+                instances: instances.map(InstanceView::from).collect(),
             }
         };
         Self {
@@ -273,26 +294,26 @@ impl From<&Policy> for PolicyView {
     }
 }
 
-impl From<&Member> for InstanceView {
-    fn from(member: &Member) -> Self {
-        let instance = &member.instance;
+impl From<&ServiceInstance> for InstanceView {
+    fn from(instance: &ServiceInstance) -> Self {
+        let registration = &instance.registration;
         Self {
-            id: instance.id.clone(),
-            source: instance.source,
-            node: instance.node.clone(),
-            datacenter: instance.datacenter.clone(),
-            address: instance.address.to_string(),
-            health: instance.health,
-            weight: member.weight,
-            serving: member.serves(),
-            ejected: member
+            id: registration.id.clone(),
+            source: registration.source,
+            node: registration.node.clone(),
+            datacenter: registration.datacenter.clone(),
+            address: registration.address.to_string(),
+            health: registration.health,
+            weight: instance.weight,
+            serving: instance.serves(),
+            ejected: instance
                 .endpoint
                 .as_ref()
                 .is_some_and(|e| e.ejection.is_ejected()),
-            held: instance.held,
-            stopping: instance.stopping,
-            drained: member.drained,
-            in_flight: member
+            held: registration.held,
+            stopping: registration.stopping,
+            drained: instance.drained,
+            in_flight: instance
                 .endpoint
                 .as_ref()
                 .map_or(0, |endpoint| endpoint.in_flight()),
@@ -300,6 +321,7 @@ impl From<&Member> for InstanceView {
     }
 }
 
+/// Converts a fraction to a percentage with two decimals.
 fn percent(fraction: f64) -> f64 {
     (fraction * 10_000.0).round() / 100.0
 }

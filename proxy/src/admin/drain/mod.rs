@@ -1,6 +1,8 @@
-//! Taking an instance out by hand. That is part of its service's policy, so every replica follows.
+//! The handlers of `/v1/instances/{id}/drain`, which take an instance out by hand and put it back.
+//!
+//! The list of drained instances is a key of the service's policy, so every replica follows it.
 
-mod found;
+mod lookup;
 
 use std::sync::Arc;
 
@@ -12,12 +14,13 @@ use tagway_discovery::PolicyKeys;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use super::{Admin, ApiError, Caller, Shared};
-use found::{Found, NOMAD_ID};
+use crate::control::SnapshotStore;
+use lookup::{NOMAD_ID_PREFIX, NamedInstance};
 
 #[derive(IntoResponses)]
-#[expect(dead_code, reason = "it only describes the answers")]
-enum Answers {
-    /// As this replica has it
+#[expect(dead_code, reason = "it only describes the responses")]
+enum Responses {
+    /// The instance's state on this replica
     #[response(status = 200)]
     State(DrainedView),
     /// No such instance is known
@@ -54,11 +57,11 @@ pub struct DrainedView {
     pub id: String,
     pub node: String,
     pub drained: bool,
-    /// From this replica.
+    /// The requests in flight from this replica to the instance.
     pub in_flight: usize,
 }
 
-type Answer = Result<Json<DrainedView>, ApiError>;
+type DrainResponse = Result<Json<DrainedView>, ApiError>;
 
 /// Whether an instance is drained, and its requests in flight.
 #[utoipa::path(
@@ -66,15 +69,15 @@ type Answer = Result<Json<DrainedView>, ApiError>;
     path = "/v1/instances/{id}/drain",
     tag = "policy",
     params(InstanceName, Options),
-    responses(Answers)
+    responses(Responses)
 )]
 pub async fn read_drain(
     State(admin): Shared,
     Path(InstanceName { id }): Path<InstanceName>,
     Query(options): Query<Options>,
-) -> Answer {
-    let found = Found::by_name(&admin, &id, options.service.as_deref())?;
-    Ok(Json(admin.drained_view(&found)))
+) -> DrainResponse {
+    let target = NamedInstance::by_name(&admin.snapshots, &id, options.service.as_deref())?;
+    Ok(Json(DrainedView::new(&target, &admin.snapshots)))
 }
 
 /// Takes an instance out on every replica. Its requests in flight go on.
@@ -83,37 +86,42 @@ pub async fn read_drain(
     path = "/v1/instances/{id}/drain",
     tag = "policy",
     params(InstanceName, Options),
-    responses(Answers)
+    responses(Responses)
 )]
 pub async fn drain(
     State(admin): Shared,
     caller: Caller,
     Path(InstanceName { id }): Path<InstanceName>,
     Query(options): Query<Options>,
-) -> Answer {
-    let found = Found::by_name(&admin, &id, options.service.as_deref())?;
-    if found.has_left() {
-        // It has left, so there is nothing to store, and only its last requests to wait for.
-        return Ok(Json(admin.drained_view(&found)));
+) -> DrainResponse {
+    let target = NamedInstance::by_name(&admin.snapshots, &id, options.service.as_deref())?;
+    if target.has_left() {
+        // The instance has left, so there is nothing to store, and only its last requests to wait
+        // for.
+        return Ok(Json(DrainedView::new(&target, &admin.snapshots)));
     }
     let snapshot = Arc::clone(&admin.snapshots.load());
     let add = |drained: &mut Drained| {
-        let members = &found.service.members;
-        let is_listed = |entry: &str| members.iter().any(|m| entry.starts_with(&m.instance.id));
-        if drained.add(&found.id, &found.node).is_err() {
+        let instances = &target.service.instances;
+        let is_listed = |entry: &str| {
+            instances
+                .iter()
+                .any(|it| entry.starts_with(&it.registration.id))
+        };
+        if drained.add(&target.id, &target.node).is_err() {
             // Allocations that have left make room, but only in a full list: an allocation that
             // this replica does not know may be a new one, which another replica has drained.
-            drained.retain(|entry| !entry.starts_with(NOMAD_ID) || is_listed(entry));
-            drained.add(&found.id, &found.node)?;
+            drained.retain(|entry| !entry.starts_with(NOMAD_ID_PREFIX) || is_listed(entry));
+            drained.add(&target.id, &target.node)?;
         }
-        match found.emptied_route(&snapshot.table, drained) {
+        match target.emptied_route(&snapshot.table, drained) {
             Some(route) if !options.force => Err(format!(
                 "it is the last instance that works on the route {route}; force the change to make it anyway"
             )),
             _ => Ok(()),
         }
     };
-    admin.edit_drained(&caller, "drain", &found, add).await
+    admin.edit_drained(&caller, "drain", &target, add).await
 }
 
 /// The same as PUT
@@ -122,14 +130,14 @@ pub async fn drain(
     path = "/v1/instances/{id}/drain",
     tag = "policy",
     params(InstanceName, Options),
-    responses(Answers)
+    responses(Responses)
 )]
 pub async fn drain_by_post(
     admin: Shared,
     caller: Caller,
     id: Path<InstanceName>,
     options: Query<Options>,
-) -> Answer {
+) -> DrainResponse {
     drain(admin, caller, id, options).await
 }
 
@@ -139,31 +147,34 @@ pub async fn drain_by_post(
     path = "/v1/instances/{id}/drain",
     tag = "policy",
     params(InstanceName, Options),
-    responses(Answers)
+    responses(Responses)
 )]
 pub async fn undrain(
     State(admin): Shared,
     caller: Caller,
     Path(InstanceName { id }): Path<InstanceName>,
     Query(options): Query<Options>,
-) -> Answer {
-    let found = Found::by_name(&admin, &id, options.service.as_deref())?;
+) -> DrainResponse {
+    let target = NamedInstance::by_name(&admin.snapshots, &id, options.service.as_deref())?;
     let remove = |drained: &mut Drained| {
-        drained.remove(&found.id, &found.node);
+        drained.remove(&target.id, &target.node);
         Ok(())
     };
-    admin.edit_drained(&caller, "undrain", &found, remove).await
+    admin
+        .edit_drained(&caller, "undrain", &target, remove)
+        .await
 }
 
 impl Admin {
+    /// Stores an edit of the drained list, and responds once this replica routes by it.
     async fn edit_drained(
         &self,
         caller: &Caller,
         action: &str,
-        found: &Found,
+        target: &NamedInstance,
         edit: impl Fn(&mut Drained) -> Result<(), String> + Send + Sync,
-    ) -> Answer {
-        let (service, colors) = (&found.service, self.colors());
+    ) -> DrainResponse {
+        let (service, colors) = (&target.service, self.colors());
         let edit_keys = |keys: &mut PolicyKeys| {
             let mut drained = Policy::read(keys, &service.policy, &colors).0.drained;
             edit(&mut drained)?;
@@ -174,20 +185,25 @@ impl Admin {
             Ok(())
         };
         let keys = self.policy.update(&service.name, edit_keys).await?;
-        self.record_write(caller, action, &service.name, found.entry());
-        let found = Found {
-            service: self.in_force(service, &keys).await?,
-            id: found.id.clone(),
-            node: found.node.clone(),
+        self.record_write(caller, action, &service.name, target.entry());
+        let target = NamedInstance {
+            service: self.wait_until_applied(service, &keys).await?,
+            id: target.id.clone(),
+            node: target.node.clone(),
         };
-        Ok(Json(self.drained_view(&found)))
+        Ok(Json(DrainedView::new(&target, &self.snapshots)))
     }
+}
 
-    fn drained_view(&self, found: &Found) -> DrainedView {
-        let Found { service, id, node } = found;
-        let listed = service.endpoints().filter(|(member, _)| found.is(member));
+impl DrainedView {
+    /// Counts the requests on the instance's endpoints, both those in the snapshot and those that drain.
+    fn new(target: &NamedInstance, snapshots: &SnapshotStore) -> Self {
+        let NamedInstance { service, id, node } = target;
+        let listed = service
+            .endpoints()
+            .filter(|(instance, _)| target.is(instance));
         let mut endpoints: Vec<_> = listed.map(|(_, endpoint)| endpoint.clone()).collect();
-        for left in self.snapshots.drains.list() {
+        for left in snapshots.drains.list() {
             let is_new = !endpoints
                 .iter()
                 .any(|known| Arc::ptr_eq(known, &left.endpoint));
@@ -200,7 +216,7 @@ impl Admin {
             id: id.clone(),
             node: node.clone(),
             drained: service.policy.drained.contains(id, node)
-                || (found.has_left() && !endpoints.is_empty()),
+                || (target.has_left() && !endpoints.is_empty()),
             in_flight: endpoints.iter().map(|endpoint| endpoint.in_flight()).sum(),
         }
     }

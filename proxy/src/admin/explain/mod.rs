@@ -1,6 +1,9 @@
-//! Where a request would go, and why. It asks the table that requests use, and sends nothing.
+//! Serves `/v1/explain`: where a request would go, and why.
+//!
+//! The handler looks the request up in the same route table that real traffic uses, and sends
+//! nothing upstream. It then says of each instance whether it could get the request.
 
-mod question;
+mod request;
 mod rollout;
 mod views;
 
@@ -8,20 +11,22 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use tagway_config::{Action, FilterRef, PoolRef};
+use tagway_config::{Action, FilterRef, PoolRef, Role};
 use tagway_engine::routing::{HashKey, Request, Route, Target, is_ambiguous_path};
 
 pub use views::ExplainView;
 
 use super::views::{RouteView, ShareView};
 use super::{ApiError, Shared};
-use crate::control::{Member, Service, Snapshot};
-use question::{Parameters, Question};
-use views::{FilterView, NearMissView, PoolShareView, VerdictView};
+use crate::control::{Service, ServiceInstance, Snapshot};
+use request::{ExplainRequest, Parameters};
+use views::{EligibilityView, FilterView, NearMissView, PoolShareView};
 
 const MAX_NEAR_MISSES: usize = 10;
+const EJECTED: &str =
+    "ejected after failed requests: it gets only trials, unless there is nothing better";
 
-/// The route that a request would take, those that it nearly would, and who would answer.
+/// The route that a request would take, those that it nearly would, and which instances could get it.
 #[utoipa::path(get, path = "/v1/explain", tag = "reads", params(Parameters), responses(
     (status = 200, description = "The explanation", body = ExplainView),
 ))]
@@ -30,13 +35,13 @@ pub async fn explain(
     Query(pairs): Query<Vec<(String, String)>>,
 ) -> Result<Json<ExplainView>, ApiError> {
     let snapshot = admin.snapshots.load();
-    let question = Question::new(
+    let asked = ExplainRequest::new(
         pairs.into_iter().collect(),
         &admin.engine.listeners,
         &snapshot,
     )
     .map_err(ApiError::invalid)?;
-    let request = question.request();
+    let request = asked.request();
     let found = snapshot.table.lookup(&request);
     let route = found.as_ref().map(|found| found.route);
     let near = snapshot
@@ -45,7 +50,7 @@ pub async fn explain(
     let near = near.into_iter().take(MAX_NEAR_MISSES);
     let of_listener = snapshot.config.listener_filters.get(request.listener);
     let mut view = ExplainView {
-        url: question.url(),
+        url: asked.url(),
         listener: request.listener.into(),
         outcome: "No route matches, so the answer is 404.".into(),
         near_misses: near.map(NearMissView::from).collect(),
@@ -53,7 +58,7 @@ pub async fn explain(
     };
     view.add_filters(of_listener.into_iter().flatten(), "listener", &snapshot);
     if let Some(route) = route {
-        view.follow(route, &request, question.wanted_pool.as_ref(), &snapshot);
+        view.add_route(route, &request, asked.wanted_pool.as_ref(), &snapshot);
     }
     for other in found.iter().flat_map(|found| &found.also_guarded_by) {
         let targets = other.targets.iter().map(|it| it.for_request(&request));
@@ -61,14 +66,14 @@ pub async fn explain(
         view.add_filters(guards, "route", &snapshot);
         view.outcome += &format!(" The guards of {} hold too.", other.key.matcher);
     }
-    if question.is_sent_to_https {
+    if asked.is_sent_to_https {
         view.outcome = "This listener redirects to HTTPS before any route is tried.".into();
     } else if is_ambiguous_path(&snapshot.table, &request) {
         view.outcome =
             "Some servers would read this path as a guarded one, so the answer is 400.".into();
     } else if request.tcp && route.is_none() {
         view.outcome = "No route matches, so the connection is closed.".into();
-    } else if question.is_pool_ignored && !view.pools.is_empty() {
+    } else if asked.is_pool_ignored && !view.pools.is_empty() {
         let client = request.client;
         view.outcome +=
             &format!(" Tagway-Pool is ignored, since {client} is not in pool_header_from.");
@@ -77,7 +82,8 @@ pub async fn explain(
 }
 
 impl ExplainView {
-    fn follow(
+    /// Fills in the matched route, with its filters, pools and instances.
+    fn add_route(
         &mut self,
         route: &Route,
         request: &Request<'_>,
@@ -91,7 +97,7 @@ impl ExplainView {
         };
         let mut shown = RouteView::from(&route);
         if let Some(wanted) = wanted {
-            pin(&mut shown.pools, &route.targets, wanted);
+            pin_pool(&mut shown.pools, &route.targets, wanted);
         }
         for target in &route.targets {
             self.add_filters(
@@ -102,9 +108,11 @@ impl ExplainView {
             let service = snapshot.services.get(&target.service);
             if let Some(service) = service.filter(|_| target.spec.action == Action::Forward) {
                 // `Tagway-Pool` overrules a rollout.
-                let steered = wanted.is_none().then_some(&**service);
-                let verdict = |member| verdict(member, steered, target, &shown.pools);
-                self.instances.extend(service.members.iter().map(verdict));
+                let rollout_service = wanted.is_none().then_some(&**service);
+                let eligibility =
+                    |instance| eligibility(instance, rollout_service, target, &shown.pools);
+                self.instances
+                    .extend(service.instances.iter().map(eligibility));
             }
         }
         let with_share = shown.pools.iter().filter(|pool| pool.percent > 0.0);
@@ -114,6 +122,7 @@ impl ExplainView {
         self.route = Some(shown);
     }
 
+    /// Adds the filters that are not listed yet. `from` says where they are set.
     fn add_filters<'f>(
         &mut self,
         filters: impl Iterator<Item = &'f FilterRef>,
@@ -133,8 +142,8 @@ impl ExplainView {
     }
 }
 
-/// The shares when `Tagway-Pool` has picked the pool.
-fn pin(pools: &mut [ShareView], targets: &[Arc<Target>], wanted: &PoolRef) {
+/// Gives each service's whole share to the pool that `Tagway-Pool` has picked.
+fn pin_pool(pools: &mut [ShareView], targets: &[Arc<Target>], wanted: &PoolRef) {
     for target in targets {
         let name = target.named_pool(wanted).map(|pool| pool.name.to_string());
         let own = |share: &ShareView| share.service == *target.service;
@@ -153,7 +162,8 @@ fn pin(pools: &mut [ShareView], targets: &[Arc<Target>], wanted: &PoolRef) {
     }
 }
 
-/// A request with no sticky key keeps the ticket that it drew.
+/// The pool that the request's sticky key leads to. If two different random keys end up equal, the
+/// request has a sticky key that replaced them.
 fn sticky_pool(route: &Route, request: &Request<'_>) -> Option<String> {
     let target = route.target(request, HashKey(0));
     let [a, b] = [0, 1].map(|drawn| HashKey(drawn).for_user(target.sticky.as_ref(), request));
@@ -161,6 +171,7 @@ fn sticky_pool(route: &Route, request: &Request<'_>) -> Option<String> {
     Some(pool.name.to_string())
 }
 
+/// Says in a sentence what the route does with a request.
 fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
     let empty = if target.spec.bad_gateway_when_empty {
         502
@@ -190,77 +201,91 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
     }
 }
 
-fn verdict(
-    member: &Member,
-    steered: Option<&Service>,
+/// Says whether `instance` may get the request, and why. `rollout_service` is its service, or
+/// `None` if `Tagway-Pool` overrules any rollout.
+fn eligibility(
+    instance: &ServiceInstance,
+    rollout_service: Option<&Service>,
     target: &Target,
     shares: &[ShareView],
-) -> VerdictView {
-    let pool = member.pool.to_string();
+) -> EligibilityView {
+    let pool = instance.pool.to_string();
     let has_share = shares
         .iter()
         .any(|s| s.service == *target.service && s.name == pool && s.percent > 0.0);
     let mut backends = target.shares.iter().flat_map(|share| share.pool.backends());
     let is_own = |endpoint| {
-        member
+        instance
             .endpoint
             .as_ref()
             .is_some_and(|own| Arc::ptr_eq(own, endpoint))
     };
-    let is_ejected = |backend| {
+    let is_ejected = |weighted| {
         let mut pools = target.shares.iter().map(|share| &share.pool);
-        pools.any(|pool| pool.name == member.pool && pool.ejects(backend))
+        pools.any(|pool| pool.name == instance.pool && pool.ejects(weighted))
     };
-    let declares = member
+    let declares = instance
         .routes
         .iter()
         .any(|own| own.matcher == target.spec.matcher);
-    let (takes_requests, reason) = match backends.find(|backend| is_own(&backend.endpoint)) {
-        None if !member.serves() => (false, member.reason.into()),
-        None if declares => (
-            false,
-            "its weight or datacenter keeps it off this route".into(),
-        ),
-        None => (false, "it does not declare this route".into()),
-        Some(_) if !has_share => (false, why_no_share(member, steered, target)),
-        Some(backend) if backend.distance > 0 => {
-            (false, "a nearer datacenter has instances".into())
-        }
-        Some(backend) if is_ejected(backend) => (
-            false,
-            "ejected after failed requests: it gets only trials, unless there is nothing better"
-                .into(),
-        ),
-        Some(_) if !member.serves() => (
-            true,
-            format!("{}, but there is nothing better", member.reason),
-        ),
-        Some(_) => match steered.and_then(|it| rollout::why_share(member, it, target)) {
-            Some(share) => (true, format!("{}, and {share}", member.reason)),
-            None => (true, member.reason.into()),
-        },
+    let weighted = backends.find(|weighted| is_own(&weighted.endpoint));
+    // Why the instance does not get the request. `None` if it may.
+    let exclusion: Option<String> = match weighted {
+        None if !instance.serves() => Some(instance.reason.into()),
+        None if declares => Some("its weight or datacenter keeps it off this route".into()),
+        None => Some("it does not declare this route".into()),
+        Some(_) if !has_share => Some(why_no_share(instance, rollout_service, target)),
+        Some(weighted) if weighted.distance > 0 => Some("a nearer datacenter has instances".into()),
+        Some(weighted) if is_ejected(weighted) => Some(EJECTED.into()),
+        Some(_) => None,
     };
-    VerdictView {
+    let takes_requests = exclusion.is_none();
+    let reason = exclusion.unwrap_or_else(|| why_eligible(instance, rollout_service, target));
+    EligibilityView {
         service: target.service.to_string(),
-        id: member.instance.id.clone(),
-        node: member.instance.node.clone(),
-        address: member.instance.address.to_string(),
+        id: instance.registration.id.clone(),
+        node: instance.registration.node.clone(),
+        address: instance.registration.address.to_string(),
         pool,
         takes_requests,
         reason,
     }
 }
 
-fn why_no_share(member: &Member, steered: Option<&Service>, target: &Target) -> String {
-    let live = target.policy.colors.get(&tagway_config::Role::Live);
-    let by_rollout = steered.and_then(|it| rollout::why_no_share(member, it));
-    let cause = match (by_rollout, live) {
-        _ if target.spec.pool.is_some() => "the route's pool= names another".into(),
-        (Some(cause), _) => cause,
-        _ if member.is_canary() => "nothing asks for canary traffic".into(),
-        _ if target.policy.split.is_some() => "the split gives it none".into(),
-        (_, Some(live)) if *live != member.pool => format!("{live} is live"),
-        _ => "another has the traffic".into(),
+fn why_eligible(
+    instance: &ServiceInstance,
+    rollout_service: Option<&Service>,
+    target: &Target,
+) -> String {
+    if !instance.serves() {
+        return format!("{}, but there is nothing better", instance.reason);
+    }
+    match rollout_service.and_then(|service| rollout::why_share(instance, service, target)) {
+        Some(share) => format!("{}, and {share}", instance.reason),
+        None => instance.reason.into(),
+    }
+}
+
+fn why_no_share(
+    instance: &ServiceInstance,
+    rollout_service: Option<&Service>,
+    target: &Target,
+) -> String {
+    let by_rollout = rollout_service.and_then(|service| rollout::why_no_share(instance, service));
+    let cause = if target.spec.pool.is_some() {
+        "the route's pool= names another".into()
+    } else if let Some(cause) = by_rollout {
+        cause
+    } else if instance.is_canary() {
+        "nothing asks for canary traffic".into()
+    } else if target.policy.split.is_some() {
+        "the split gives it none".into()
+    } else if let Some(live) = target.policy.colors.get(&Role::Live)
+        && *live != instance.pool
+    {
+        format!("{live} is live")
+    } else {
+        "another has the traffic".into()
     };
     format!("its pool has no share: {cause}")
 }

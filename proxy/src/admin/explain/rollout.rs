@@ -1,18 +1,19 @@
-//! Where a rollout decides a pool's share, the words for that.
+//! Words the reason for an instance's share in `/v1/explain`, where a rollout decides that share.
 
 use tagway_config::Phase;
 use tagway_engine::routing::Target;
 
-use crate::control::{Member, Service, mark};
+use crate::control::{Service, ServiceInstance, fingerprint};
 
-/// For a member whose pool has a share of `target`.
-pub fn why_share(member: &Member, service: &Service, target: &Target) -> Option<String> {
+/// Says what the rollout gives an instance whose pool has a share of `target`. `None` unless the
+/// instance is a candidate, and the route is compared.
+pub fn why_share(instance: &ServiceInstance, service: &Service, target: &Target) -> Option<String> {
     let rollout = service.policy.rollout.as_ref()?;
     let is_compared = target
         .shares
         .iter()
-        .any(|it| it.pool.name == member.pool && it.pool.cohort.is_some());
-    (is_compared && rollout.members.contains(&mark(member))).then(|| {
+        .any(|it| it.pool.name == instance.pool && it.pool.cohort.is_some());
+    (is_compared && rollout.members.contains(&fingerprint(instance))).then(|| {
         format!(
             "the rollout gives it {}% at step {} of {}",
             rollout.share().number(),
@@ -22,30 +23,36 @@ pub fn why_share(member: &Member, service: &Service, target: &Target) -> Option<
     })
 }
 
-pub fn why_no_share(member: &Member, service: &Service) -> Option<String> {
-    let is_planned = member.is_canary() && service.members.iter().any(|m| m.tags.rollout.is_some());
-    let not_begun = is_planned.then(|| "its rollout has not begun".into());
-    let Some(rollout) = &service.policy.rollout else {
-        return not_begun;
-    };
-    let stage = rollout.colors.as_ref().map(|(_, stage)| stage);
-    let is_tried = stage.map_or(member.is_canary(), |it| *it == member.pool.to_string());
-    let stopped = service.trial.as_ref().and_then(|it| it.stopped.get());
-    Some(match (rollout.is_live(), stopped, stage) {
-        (false, _, None)
-            if rollout.phase == Phase::Failed
-                && is_tried
-                && rollout.members.contains(&mark(member)) =>
+/// Says why the rollout gives the instance's pool no share. `None` if no rollout is the cause.
+pub fn why_no_share(instance: &ServiceInstance, service: &Service) -> Option<String> {
+    if let Some(rollout) = &service.policy.rollout {
+        let stage = rollout.colors.as_ref().map(|(_, stage)| stage);
+        let is_candidate = match stage {
+            Some(stage) => *stage == instance.pool.to_string(),
+            None => instance.is_canary(),
+        };
+        if rollout.is_live() && is_candidate {
+            return Some(match service.stop_reason() {
+                Some(reason) => format!("this replica has stopped its rollout: {reason}"),
+                None => "the rollout waits until each new instance is on trial".into(),
+            });
+        }
+        if rollout.is_live()
+            && let Some(stage) = stage
         {
-            format!("its rollout failed: {}", rollout.reason)
+            return Some(format!(
+                "the rollout gives {stage} {}%",
+                rollout.share().number()
+            ));
         }
-        (true, Some(reason), _) if is_tried => {
-            format!("this replica has stopped its rollout: {reason}")
+        if rollout.phase == Phase::Failed
+            && stage.is_none()
+            && is_candidate
+            && rollout.members.contains(&fingerprint(instance))
+        {
+            return Some(format!("its rollout failed: {}", rollout.reason));
         }
-        (true, ..) if is_tried => "the rollout waits until each new instance is on trial".into(),
-        (true, _, Some(stage)) => {
-            format!("the rollout gives {stage} {}%", rollout.share().number())
-        }
-        _ => return not_begun,
-    })
+    }
+    let has_plan = service.instances.iter().any(|it| it.tags.rollout.is_some());
+    (instance.is_canary() && has_plan).then(|| "its rollout has not begun".into())
 }

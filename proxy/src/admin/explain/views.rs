@@ -1,4 +1,4 @@
-//! The answer of `/v1/explain`.
+//! The JSON documents of `/v1/explain`. `tagway explain` reads them back and prints them.
 
 use serde::{Deserialize, Serialize};
 use tagway_config::{Config, FilterRef};
@@ -9,20 +9,20 @@ use crate::admin::views::{RouteView, ShareView};
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct ExplainView {
-    /// As it is matched, less its query.
+    /// The URL as it is matched, without its query.
     pub url: String,
     pub listener: String,
-    /// What happens to the request if no filter answers it, in a sentence.
+    /// A sentence that says what happens to the request, unless a filter responds first.
     pub outcome: String,
     pub route: Option<RouteView>,
     /// The pool that the request's sticky key leads to.
     pub sticky_pool: Option<String>,
     pub near_misses: Vec<NearMissView>,
-    /// In the order in which they run.
+    /// The filters, in the order in which they run.
     pub filters: Vec<FilterView>,
-    /// Those that have a share.
+    /// The pools that have a share.
     pub pools: Vec<PoolShareView>,
-    pub instances: Vec<VerdictView>,
+    pub instances: Vec<EligibilityView>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -51,7 +51,8 @@ pub struct PoolShareView {
 
 /// Whether an instance may get the request.
 #[derive(Serialize, Deserialize, ToSchema)]
-pub struct VerdictView {
+#[schema(as = VerdictView)]
+pub struct EligibilityView {
     pub service: String,
     pub pool: String,
     pub id: String,

@@ -1,18 +1,23 @@
-//! What each write does to a service's policy keys.
+//! The edits that the admin API can make to a service's policy keys.
+//!
+//! An edit only changes a map of keys. The policy store runs it inside a check-and-set, perhaps
+//! more than once.
 
 use std::collections::BTreeMap;
 
 use tagway_config::{Policy, PoolName, Role, Split};
 use tagway_discovery::PolicyKeys;
 
-pub enum Edit {
+/// A write to a policy. `Split(None)` removes the split.
+pub enum PolicyEdit {
     Split(Option<Split>),
     Colors(BTreeMap<Role, PoolName>),
     Promote,
     Rollback,
 }
 
-impl Edit {
+impl PolicyEdit {
+    /// The action's name in the log and in `write` events.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Split(Some(_)) => "split",
@@ -23,7 +28,8 @@ impl Edit {
         }
     }
 
-    /// Changes `keys`, which hold `stored`. Returns the pools that are to get traffic.
+    /// Applies the edit to `keys`, whose parsed form is `stored`. Returns the pools that are to get
+    /// traffic.
     pub fn apply(&self, stored: &Policy, keys: &mut PolicyKeys) -> Result<Vec<PoolName>, String> {
         let [live, last] = [Role::Live, Role::Last].map(|role| stored.colors.get(&role));
         Ok(match self {
@@ -74,7 +80,7 @@ mod tests {
             (Split::KEY.into(), "green=1".into()),
         ]);
         let stored = Policy::read(&keys, &Policy::default(), &Colors::default()).0;
-        let gaining = Edit::Split(None).apply(&stored, &mut keys).unwrap();
+        let gaining = PolicyEdit::Split(None).apply(&stored, &mut keys).unwrap();
         assert_eq!(gaining, [stored.colors[&Role::Live].clone()]);
         assert!(!keys.contains_key(Split::KEY));
     }

@@ -1,4 +1,7 @@
-//! Writes to a service's traffic policy. They go through the store, so every replica follows.
+//! The handlers that change a service's traffic policy: its split and its colors.
+//!
+//! Each builds a [`PolicyEdit`] and calls `Admin::write`. The write goes to the policy store and
+//! comes back through the discovery feed, so every replica follows it in the same way.
 
 mod edit;
 
@@ -21,22 +24,23 @@ use super::views::{ColorsView, ServiceView};
 use super::{Admin, ApiError, Caller, Shared};
 use crate::clock;
 use crate::control::Service;
-use edit::Edit;
+use edit::PolicyEdit;
 
-const WAIT_FOR_EFFECT: Duration = Duration::from_secs(3);
+/// How long a response waits for its write to reach this replica's snapshot.
+const APPLY_TIMEOUT: Duration = Duration::from_secs(3);
 
-type Written = Result<Json<ServiceView>, ApiError>;
+type WriteResponse = Result<Json<ServiceView>, ApiError>;
 
 #[derive(IntoResponses)]
 #[expect(
     dead_code,
     clippy::large_enum_variant,
-    reason = "it only describes the answers"
+    reason = "it only describes the responses"
 )]
-enum Answers {
+enum Responses {
     /// Stored, and this replica routes by it
     #[response(status = 200)]
-    Written(ServiceView),
+    WriteResponse(ServiceView),
     /// No such service is known
     #[response(status = 404)]
     Unknown,
@@ -61,7 +65,7 @@ pub struct Options {
 /// Share the traffic between pools by weight
 #[utoipa::path(
     put, path = "/v1/services/{name}/split", tag = "policy",
-    params(ServiceName, Options), responses(Answers),
+    params(ServiceName, Options), responses(Responses),
     request_body(content = BTreeMap<String, f64>, example = json!({"blue": 9, "green": 1})),
 )]
 pub async fn split(
@@ -70,11 +74,11 @@ pub async fn split(
     Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
     body: Bytes,
-) -> Written {
+) -> WriteResponse {
     let weights: BTreeMap<String, f64> = parse_body(&body)?;
     let split = Split::new(weights, &admin.colors()).map_err(ApiError::invalid)?;
     admin
-        .write(&caller, &path.name, Edit::Split(Some(split)), options)
+        .write(&caller, &path.name, PolicyEdit::Split(Some(split)), options)
         .await
 }
 
@@ -84,23 +88,23 @@ pub async fn split(
     path = "/v1/services/{name}/split",
     tag = "policy",
     params(ServiceName, Options),
-    responses(Answers)
+    responses(Responses)
 )]
 pub async fn clear_split(
     State(admin): Shared,
     caller: Caller,
     Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
-) -> Written {
+) -> WriteResponse {
     admin
-        .write(&caller, &path.name, Edit::Split(None), options)
+        .write(&caller, &path.name, PolicyEdit::Split(None), options)
         .await
 }
 
 /// Set the live, last or stage color; roles left out stay
 #[utoipa::path(
     put, path = "/v1/services/{name}/colors", tag = "policy",
-    params(ServiceName, Options), responses(Answers),
+    params(ServiceName, Options), responses(Responses),
     request_body(content = ColorsView, example = json!({"live": "blue", "stage": "green"})),
 )]
 pub async fn colors(
@@ -109,14 +113,14 @@ pub async fn colors(
     Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
     body: Bytes,
-) -> Written {
+) -> WriteResponse {
     let given: BTreeMap<Role, Option<String>> = parse_body(&body)?;
     let known = admin.colors();
     let colors = given
         .into_iter()
         .filter_map(|(role, color)| Some(known.base_pool(&color?).map(|pool| (role, pool))))
         .collect::<Result<_, _>>();
-    let edit = Edit::Colors(colors.map_err(ApiError::invalid)?);
+    let edit = PolicyEdit::Colors(colors.map_err(ApiError::invalid)?);
     admin.write(&caller, &path.name, edit, options).await
 }
 
@@ -126,16 +130,16 @@ pub async fn colors(
     path = "/v1/services/{name}/promote",
     tag = "policy",
     params(ServiceName, Options),
-    responses(Answers)
+    responses(Responses)
 )]
 pub async fn promote(
     State(admin): Shared,
     caller: Caller,
     Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
-) -> Written {
+) -> WriteResponse {
     admin
-        .write(&caller, &path.name, Edit::Promote, options)
+        .write(&caller, &path.name, PolicyEdit::Promote, options)
         .await
 }
 
@@ -145,16 +149,16 @@ pub async fn promote(
     path = "/v1/services/{name}/rollback",
     tag = "policy",
     params(ServiceName, Options),
-    responses(Answers)
+    responses(Responses)
 )]
 pub async fn rollback(
     State(admin): Shared,
     caller: Caller,
     Path(path): Path<ServiceName>,
     Query(options): Query<Options>,
-) -> Written {
+) -> WriteResponse {
     admin
-        .write(&caller, &path.name, Edit::Rollback, options)
+        .write(&caller, &path.name, PolicyEdit::Rollback, options)
         .await
 }
 
@@ -163,25 +167,30 @@ impl Admin {
         self.snapshots.load().config.routing.known.colors.clone()
     }
 
-    /// Answers once this replica routes by the new policy.
-    async fn write(&self, caller: &Caller, name: &str, edit: Edit, options: Options) -> Written {
-        let (service, colors) = (self.service(name)?, self.colors());
+    /// Checks and stores `edit`, and responds once this replica routes by the new policy.
+    async fn write(
+        &self,
+        caller: &Caller,
+        name: &str,
+        edit: PolicyEdit,
+        options: Options,
+    ) -> WriteResponse {
+        let service = self.service(name)?;
+        let colors = self.colors();
         let serves = |pool: &PoolName| {
             service
-                .members
+                .instances
                 .iter()
-                .any(|m| m.pool == *pool && m.serves())
+                .any(|it| it.pool == *pool && it.serves())
         };
-        let meant = options.to.as_deref().map(|color| colors.base_pool(color));
-        let meant = meant.transpose().map_err(ApiError::invalid)?;
+        let expected_live = options.to.as_deref().map(|color| colors.base_pool(color));
+        let expected_live = expected_live.transpose().map_err(ApiError::invalid)?;
         let checked_edit = |keys: &mut PolicyKeys| {
             let stored = Policy::read(keys, &service.policy, &colors).0;
             let gaining = edit.apply(&stored, keys)?;
-            let live = Policy::read(keys, &stored, &colors)
-                .0
-                .colors
-                .remove(&Role::Live);
-            if meant.is_some() && meant != live {
+            let (edited, _) = Policy::read(keys, &stored, &colors);
+            let live = edited.colors.get(&Role::Live).cloned();
+            if expected_live.is_some() && expected_live != live {
                 return Err("that would not leave the color that you named live: the colors may have just changed".into());
             }
             match gaining.iter().find(|pool| !options.force && !serves(pool)) {
@@ -191,25 +200,26 @@ impl Admin {
                 None => Ok(()),
             }
         };
-        if matches!(&edit, Edit::Colors(roles) if roles.is_empty()) {
+        if matches!(&edit, PolicyEdit::Colors(roles) if roles.is_empty()) {
             return Ok(Json(self.service_view(&service)));
         }
         let keys = self.policy.update(&service.name, checked_edit).await?;
         let written = Policy::read(&keys, &service.policy, &colors).0;
         let detail = describe(&written, &options);
         self.record_write(caller, edit.name(), &service.name, detail);
-        let service = self.in_force(&service, &keys).await?;
+        let service = self.wait_until_applied(&service, &keys).await?;
         Ok(Json(self.service_view(&service)))
     }
 
-    /// The service once this replica routes by `keys`, or as it is if that takes too long.
-    pub(super) async fn in_force(
+    /// Waits until this replica routes by `keys`, and returns the service. After `APPLY_TIMEOUT`,
+    /// it returns the service as it is.
+    pub(super) async fn wait_until_applied(
         &self,
         before: &Service,
         keys: &PolicyKeys,
     ) -> Result<Arc<Service>, ApiError> {
         let written = Policy::read(keys, &before.policy, &self.colors()).0;
-        let deadline = clock::now() + WAIT_FOR_EFFECT;
+        let deadline = clock::now() + APPLY_TIMEOUT;
         loop {
             let generation = self.snapshots.load().generation;
             let service = self.service(&before.name)?;
@@ -221,7 +231,7 @@ impl Admin {
     }
 }
 
-/// The policy that a write left, as in `live=green last=blue (forced)`.
+/// Describes the policy that a write left, as in `live=green last=blue (forced)`.
 fn describe(policy: &Policy, options: &Options) -> String {
     let colors = policy
         .colors

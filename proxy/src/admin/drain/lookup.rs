@@ -1,4 +1,7 @@
-//! The instance that an operator means by a name.
+//! Finds the instance that an operator names in `tagway drain`, and checks what draining it would
+//! do.
+//!
+//! A name may be an id, `ID@NODE`, `HOST:PORT`, or the start of a Nomad allocation's id.
 
 use std::sync::Arc;
 
@@ -7,30 +10,40 @@ use tagway_config::{Drained, Matcher};
 use tagway_engine::routing::{Route, Table};
 use tagway_engine::upstream::WeightedEndpoint;
 
-use crate::admin::{Admin, ApiError};
-use crate::control::{Member, Service};
+use crate::admin::ApiError;
+use crate::admin::reads::find_service;
+use crate::control::{Service, ServiceInstance, SnapshotStore};
 
-/// Nomad never gives such an id to a second instance.
-pub const NOMAD_ID: &str = "_nomad-task-";
+/// The start of the ids that Nomad registers. Nomad never gives such an id to a second instance.
+pub const NOMAD_ID_PREFIX: &str = "_nomad-task-";
 /// The part of an allocation's id that Nomad's commands print.
 const SHORT_ALLOCATION_LEN: usize = 8;
 
-/// It may have left the catalog, and be known only from the list of drained ones.
-pub struct Found {
+/// The instance that a name stands for. It may have left the catalog, and be known only from the
+/// drained list or from its last requests.
+pub struct NamedInstance {
     pub service: Arc<Service>,
     pub id: String,
     pub node: String,
 }
 
-impl Found {
-    pub fn by_name(admin: &Admin, name: &str, service: Option<&str>) -> Result<Self, ApiError> {
+impl NamedInstance {
+    /// Searches `service`, or every service. It fails unless exactly one instance has the name.
+    pub fn by_name(
+        snapshots: &SnapshotStore,
+        name: &str,
+        service: Option<&str>,
+    ) -> Result<Self, ApiError> {
         let name = name.trim();
         let services = match service {
-            Some(service) => vec![admin.service(service)?],
-            None => admin.snapshots.load().services.values().cloned().collect(),
+            Some(service) => vec![find_service(&snapshots.load(), service)?],
+            None => snapshots.load().services.values().cloned().collect(),
         };
-        let mut found: Vec<_> = services.iter().flat_map(|it| named(it, name)).collect();
-        // An instance is a member once for each port that it serves on.
+        let mut found: Vec<_> = services
+            .iter()
+            .flat_map(|it| find_in_service(it, name))
+            .collect();
+        // A service lists an instance once for each port that it serves on.
         found.dedup_by(|a, b| {
             (&a.service.name, &a.id, &a.node) == (&b.service.name, &b.id, &b.node)
         });
@@ -44,7 +57,9 @@ impl Found {
             );
             return Err(ApiError::new(StatusCode::CONFLICT, cause));
         }
-        let found = found.pop().or_else(|| draining(admin, &services, name));
+        let found = found
+            .pop()
+            .or_else(|| find_draining(snapshots, &services, name));
         found.ok_or_else(|| {
             ApiError::not_found(format!(
                 "no instance {name:?} is known; `tagway pools SERVICE` lists them"
@@ -52,25 +67,30 @@ impl Found {
         })
     }
 
-    /// As the list of drained instances has it.
+    /// The instance's entry in the drained list.
     pub fn entry(&self) -> String {
         Drained::entry(&self.id, &self.node)
     }
 
-    pub fn is(&self, member: &Member) -> bool {
-        (&member.instance.id, &member.instance.node) == (&self.id, &self.node)
+    pub fn is(&self, instance: &ServiceInstance) -> bool {
+        (&instance.registration.id, &instance.registration.node) == (&self.id, &self.node)
     }
 
     pub fn has_left(&self) -> bool {
-        !self.service.members.iter().any(|member| self.is(member))
+        !self
+            .service
+            .instances
+            .iter()
+            .any(|instance| self.is(instance))
     }
 
-    /// A route that it serves, and that `drained` leaves with no instance that works.
+    /// Finds a route that this instance serves, and that `drained` would leave with no working
+    /// instance.
     pub fn emptied_route<'t>(&self, table: &'t Table, drained: &Drained) -> Option<&'t Matcher> {
-        let member = |backend: &WeightedEndpoint| {
+        let instance = |weighted: &WeightedEndpoint| {
             let mut endpoints = self.service.endpoints();
-            let (member, _) = endpoints.find(|(_, own)| Arc::ptr_eq(own, &backend.endpoint))?;
-            Some(member)
+            let (instance, _) = endpoints.find(|(_, own)| Arc::ptr_eq(own, &weighted.endpoint))?;
+            Some(instance)
         };
         let is_emptied = |route: &&Arc<Route>| {
             let targets = route.targets.iter().filter(|target| target.weight > 0.0);
@@ -80,29 +100,40 @@ impl Found {
             let working = pools
                 .filter(|pool| only_canaries || !pool.name.is_canary())
                 .flat_map(|pool| pool.backends())
-                .filter(|backend| !backend.endpoint.ejection.is_ejected())
-                .map(member);
-            let goes = |m: &Member| drained.contains(&m.instance.id, &m.instance.node);
-            working.clone().flatten().any(|m| self.is(m))
-                && working.clone().all(|m| m.is_some_and(goes))
+                .filter(|weighted| !weighted.endpoint.ejection.is_ejected())
+                .map(instance);
+            let is_drained =
+                |it: &ServiceInstance| drained.contains(&it.registration.id, &it.registration.node);
+            working.clone().flatten().any(|it| self.is(it))
+                && working.clone().all(|it| it.is_some_and(is_drained))
         };
-        let has_it =
+        let has_service =
             |route: &&Arc<Route>| route.targets.iter().any(|t| t.service == self.service.name);
-        Some(&table.routes().filter(has_it).find(is_emptied)?.key.matcher)
+        Some(
+            &table
+                .routes()
+                .filter(has_service)
+                .find(is_emptied)?
+                .key
+                .matcher,
+        )
     }
 }
 
-/// Its members of that name, or else its drained instances of that name.
-fn named(service: &Arc<Service>, name: &str) -> Vec<Found> {
-    let found = |id: &str, node: &str| Found {
+/// The service's instances of that name, or else its drained entries of that name.
+fn find_in_service(service: &Arc<Service>, name: &str) -> Vec<NamedInstance> {
+    let found = |id: &str, node: &str| NamedInstance {
         service: service.clone(),
         id: id.to_owned(),
         node: node.to_owned(),
     };
     let is = |text: &str| text.eq_ignore_ascii_case(name);
-    let instances = service.members.iter().map(|member| &member.instance);
+    let instances = service
+        .instances
+        .iter()
+        .map(|instance| &instance.registration);
     let listed = instances.filter(|it| {
-        let allocation = it.id.strip_prefix(NOMAD_ID);
+        let allocation = it.id.strip_prefix(NOMAD_ID_PREFIX);
         is(&it.id)
             || is(&Drained::entry(&it.id, &it.node))
             || is(&it.address.to_string())
@@ -120,15 +151,19 @@ fn named(service: &Arc<Service>, name: &str) -> Vec<Found> {
     gone.collect()
 }
 
-/// One that has left the catalog, and still has requests.
-fn draining(admin: &Admin, services: &[Arc<Service>], name: &str) -> Option<Found> {
-    admin.snapshots.drains.list().into_iter().find_map(|drain| {
+/// Finds an instance that has left the catalog, and still has requests in flight.
+fn find_draining(
+    snapshots: &SnapshotStore,
+    services: &[Arc<Service>],
+    name: &str,
+) -> Option<NamedInstance> {
+    snapshots.drains.list().into_iter().find_map(|drain| {
         let key = &drain.endpoint.key;
         if key.id != name && key.address.to_string() != name {
             return None;
         }
         let service = services.iter().find(|it| it.name == drain.service)?;
-        Some(Found {
+        Some(NamedInstance {
             service: service.clone(),
             id: key.id.clone(),
             node: String::new(),

@@ -1,4 +1,7 @@
-//! The request that an operator asks about, as the data plane would see it.
+//! Builds the request that an operator asks about from the query of `/v1/explain`.
+//!
+//! The host and path are normalized as the engine would do it, so that the route table gives the
+//! same result as for real traffic.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -46,10 +49,13 @@ impl FromIterator<(String, String)> for Parameters {
     }
 }
 
-pub struct Question {
+/// The request to explain. It owns the data that the route table's `Request` borrows.
+pub struct ExplainRequest {
+    /// The pool that a trusted `Tagway-Pool` header asks for.
     pub wanted_pool: Option<PoolRef>,
+    /// The listener would redirect the request to HTTPS.
     pub is_sent_to_https: bool,
-    /// It has `Tagway-Pool`, from a client that may not send it.
+    /// The request has `Tagway-Pool`, from a client that may not send it.
     pub is_pool_ignored: bool,
     listener: Listener,
     tcp: bool,
@@ -61,25 +67,16 @@ pub struct Question {
     client: IpAddr,
 }
 
-impl Question {
+impl ExplainRequest {
     pub fn new(
         asked: Parameters,
         listeners: &[Listener],
         snapshot: &Snapshot,
     ) -> Result<Self, String> {
-        let (config, url) = (&snapshot.config, parse_url(&asked.url)?);
+        let config = &snapshot.config;
+        let url = parse_url(&asked.url)?;
         let public = &config.routing.default_listeners;
-        let listener = match &asked.listener {
-            Some(name) => listeners.iter().find(|l| l.name == *name),
-            None => listener_for(&url, listeners, public),
-        };
-        let listener = listener.cloned().ok_or_else(|| {
-            let names: Vec<_> = listeners.iter().map(|l| l.name.as_str()).collect();
-            format!(
-                "no listener has that name or takes that scheme; there are: {}",
-                names.join(", ")
-            )
-        })?;
+        let listener = choose_listener(asked.listener.as_deref(), &url, listeners, public)?;
         let mut headers = asked
             .header
             .iter()
@@ -144,16 +141,17 @@ impl Question {
         }
     }
 
-    /// As it is matched. The query is left out, since it may hold a secret.
+    /// The URL as it is matched. The query is left out, since it may hold a secret.
     pub fn url(&self) -> String {
-        match (self.tcp, self.listener.tls) {
-            (true, _) => format!("tcp://{}", self.host),
-            (_, true) => format!("https://{}{}", self.host, self.path),
-            _ => format!("http://{}{}", self.host, self.path),
+        if self.tcp {
+            return format!("tcp://{}", self.host);
         }
+        let scheme = if self.listener.tls { "https" } else { "http" };
+        format!("{scheme}://{}{}", self.host, self.path)
     }
 }
 
+/// Parses a URL whose scheme, or scheme and host, may be left out.
 fn parse_url(text: &str) -> Result<Uri, String> {
     let has_scheme = text
         .split_once("://")
@@ -168,6 +166,27 @@ fn parse_url(text: &str) -> Result<Uri, String> {
         .map_err(|cause| format!("that is not a URL such as shop.example.com/api: {cause}"))
 }
 
+/// The listener called `name`, or with no name the one that would get `url`.
+fn choose_listener(
+    name: Option<&str>,
+    url: &Uri,
+    listeners: &[Listener],
+    public: &[String],
+) -> Result<Listener, String> {
+    let listener = match name {
+        Some(name) => listeners.iter().find(|it| it.name == name),
+        None => listener_for(url, listeners, public),
+    };
+    listener.cloned().ok_or_else(|| {
+        let names: Vec<_> = listeners.iter().map(|it| it.name.as_str()).collect();
+        format!(
+            "no listener has that name or takes that scheme; there are: {}",
+            names.join(", ")
+        )
+    })
+}
+
+/// The listener on the URL's port, or else the first that takes its scheme, public ones first.
 fn listener_for<'l>(
     url: &Uri,
     listeners: &'l [Listener],
