@@ -145,7 +145,7 @@ impl Server {
             snapshots.clone(),
             policy.clone(),
             nomad,
-            feed.clone(),
+            feed.problem_reporter(),
             refresh,
         );
         let mut tasks = JoinSet::new();

@@ -102,7 +102,7 @@ impl Report {
 /// `--tags` names only the dialects that the catalog uses.
 fn flags(snapshot: &Snapshot) -> Vec<String> {
     let config = &snapshot.config;
-    let members = || snapshot.services.values().flat_map(|s| &s.members);
+    let members = || snapshot.services.values().flat_map(|s| &s.instances);
     let dialects: Vec<_> = config
         .routing
         .dialects
@@ -110,7 +110,7 @@ fn flags(snapshot: &Snapshot) -> Vec<String> {
         .filter(|dialect| {
             members().any(|member| {
                 let mut rules = member.routes.iter().flat_map(|r| &r.matcher.ranked);
-                dialect.is_used_by(&member.instance.tags, &config.routing)
+                dialect.is_used_by(&member.registration.tags, &config.routing)
                     || rules.any(|rule| rule.dialect == **dialect)
             })
         })
@@ -129,7 +129,7 @@ impl ServiceReport {
     fn new(service: &Service, routes: Vec<RouteView>, settings: &RoutingSettings) -> Self {
         let mut findings: BTreeSet<_> = service.problems.iter().map(Finding::from).collect();
         let mut translations = Vec::<Translation>::new();
-        for member in &service.members {
+        for member in &service.instances {
             let differences = member.tags.notes.iter().filter(|note| !note.unsupported);
             findings.extend(differences.map(|note| Finding {
                 kind: "difference".into(),
@@ -137,7 +137,7 @@ impl ServiceReport {
             }));
             let routes = member.routes.iter().map(AsRef::as_ref);
             let native = NativeTags::of(&service.name, routes, &member.tags, settings);
-            let id = member.instance.id.clone();
+            let id = member.registration.id.clone();
             match translations.iter_mut().find(|known| known.native == native) {
                 Some(known) => known.instances.push(id),
                 None if native == NativeTags::default() => {}
@@ -149,7 +149,7 @@ impl ServiceReport {
         }
         Self {
             name: service.name.to_string(),
-            instances: service.members.len(),
+            instances: service.instances.len(),
             routes,
             findings,
             native: translations,
