@@ -1,4 +1,7 @@
-//! The `[acme]` table, and the prefix under which its keys are stored.
+//! The `[acme]` table, and the prefix under which ACME's private keys are stored.
+//!
+//! The proxy's certificate manager reads these settings. `domains` is an allow list, so that a tag
+//! cannot make tagway order a certificate for just any host.
 
 use std::time::Duration;
 
@@ -6,20 +9,24 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::address::is_host_name;
-use crate::file::values::{List, Span};
-use crate::words::split_list;
+use crate::file::values::{DurationValue, List};
+use crate::text::split_list;
 use crate::{CertificateFile, Policy};
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
+/// The settings for ordering certificates from an ACME CA, such as Let's Encrypt.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
-#[serde(try_from = "Table")]
+#[serde(try_from = "AcmeTable")]
 #[non_exhaustive]
 pub struct AcmeSettings {
+    /// The CA's directory URL, which is always `https://`.
     pub directory: String,
+    /// The account's contact address.
     pub email: Option<String>,
-    /// The authorities that sign the directory's own certificate. The system's, if left out.
+    /// The CAs to trust for the directory's own certificate. `None` trusts the system's roots.
     pub ca: Option<CertificateFile>,
+    /// How long before its expiry a certificate is renewed, if that is configured.
     pub renew_before: Option<Duration>,
     domains: Vec<String>,
 }
@@ -35,10 +42,11 @@ impl AcmeSettings {
     }
 }
 
+/// The `[acme]` table as it is written, before validation.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
-struct Table {
-    /// The CA's directory URL. Let's Encrypt's, if left out.
+struct AcmeTable {
+    /// The CA's directory URL. The default is Let's Encrypt.
     directory: Option<String>,
     /// The account's contact address.
     email: Option<String>,
@@ -46,23 +54,23 @@ struct Table {
     domains: List<String>,
     /// Must be `true`, to agree to the CA's terms.
     accept_terms: bool,
-    /// A PEM file of the authorities that sign the directory's own certificate.
+    /// A PEM file of the CAs to trust for the directory's own certificate.
     ca: Option<CertificateFile>,
     /// How long before its expiry a certificate is renewed.
-    renew_before: Option<Span>,
+    renew_before: Option<DurationValue>,
 }
 
-impl TryFrom<Table> for AcmeSettings {
+impl TryFrom<AcmeTable> for AcmeSettings {
     type Error = String;
 
-    fn try_from(table: Table) -> Result<Self, String> {
+    fn try_from(table: AcmeTable) -> Result<Self, String> {
         let directory = table.directory.as_deref().map_or(LETS_ENCRYPT, str::trim);
         let url = directory.parse::<http::Uri>();
         if !url.is_ok_and(|url| url.scheme_str() == Some("https")) {
             return Err("in [acme], directory must be an https:// URL".into());
         }
         let domains = table.domains.0.iter().flat_map(|item| split_list(item));
-        let domains: Vec<_> = domains.map(domain).collect::<Result<_, _>>()?;
+        let domains: Vec<_> = domains.map(parse_domain).collect::<Result<_, _>>()?;
         if domains.is_empty() {
             return Err("[acme] needs domains, as in domains = [\"example.com\"]".into());
         }
@@ -77,8 +85,8 @@ impl TryFrom<Table> for AcmeSettings {
         {
             return Err(format!("in [acme], {email:?} is not an email address"));
         }
-        let renew_before = table.renew_before.map(|span| span.0);
-        if renew_before.is_some_and(|span| span.is_zero()) {
+        let renew_before = table.renew_before.map(|duration| duration.0);
+        if renew_before.is_some_and(|duration| duration.is_zero()) {
             return Err("in [acme], renew_before must be above 0".into());
         }
         Ok(Self {
@@ -91,40 +99,44 @@ impl TryFrom<Table> for AcmeSettings {
     }
 }
 
-fn domain(text: &str) -> Result<String, String> {
-    match is_host_name(text) {
-        true => Ok(text.trim_end_matches('.').to_ascii_lowercase()),
-        false => Err(format!(
+fn parse_domain(text: &str) -> Result<String, String> {
+    if is_host_name(text) {
+        Ok(text.trim_end_matches('.').to_ascii_lowercase())
+    } else {
+        Err(format!(
             "in [acme], {text:?} is not a domain: write one such as example.com, which covers its subdomains"
-        )),
+        ))
     }
 }
 
-/// The prefix as typed, made to end with a slash. It must be out of the policy reader's reach.
+/// Validates `--secret-prefix`, and returns it with a trailing slash. The prefix must not overlap
+/// the policy's, or every reader of the policy would also fetch the private keys.
 pub(crate) fn secret_prefix(typed: Option<&str>, kv_prefix: &str) -> Result<String, String> {
     let folder = |text: &str| format!("{}/", text.trim().trim_matches('/'));
     let (secret, policy) = (folder(typed.unwrap_or("tagway-secrets")), folder(kv_prefix));
-    // What Nomad allows in the path of a Variable.
+    // Nomad allows only these characters in the path of a Variable.
     let fits = |c: char| c.is_ascii_alphanumeric() || "-_~".contains(c);
     let mut parts = secret.split_terminator('/');
     if secret.len() > 40 || !parts.all(|part| !part.is_empty() && part.chars().all(fits)) {
         return Err(
-            "--secret-prefix must be 1 to 40 letters, digits, -, _ and ~, in folders set apart by /"
+"--secret-prefix must be 1 to 40 letters, digits, -, _ and ~, in folders separated by /"
                 .into(),
         );
     }
     let overlaps = match (policy.as_str(), secret.split_once('/')) {
-        // With no prefix, all that begins like a policy key is read from each top folder.
+        // With an empty policy prefix, each top-level folder is a service, and all its keys that
+        // begin like a policy key are read.
         ("/", Some((_, rest))) => Policy::KEY_STARTS
             .iter()
             .any(|start| rest.starts_with(start)),
         _ => secret.starts_with(&policy) || policy.starts_with(&secret),
     };
-    match overlaps {
-        true => Err(format!(
+    if overlaps {
+        Err(format!(
             "--secret-prefix {secret:?} overlaps the policy under --kv-prefix {kv_prefix:?}, whose readers would get private keys"
-        )),
-        false => Ok(secret),
+        ))
+    } else {
+        Ok(secret)
     }
 }
 

@@ -1,4 +1,7 @@
-//! Where an instance listens.
+//! The network address of an instance.
+//!
+//! Every source produces an [`Address`]. The host may be a name, which the proxy resolves later.
+//! Hosts are kept in lower case, so that equal addresses compare equal.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -15,7 +18,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// `host` may be an IPv6 address with or without its brackets.
+    /// Builds an address without validating it. An IPv6 `host` may have its brackets or not.
     pub fn new(host: &str, port: u16) -> Self {
         let host = host.trim().trim_start_matches('[').trim_end_matches(']');
         Self {
@@ -24,6 +27,7 @@ impl Address {
         }
     }
 
+    /// The IP address or host name, in lower case and without brackets.
     pub fn host(&self) -> &str {
         &self.host
     }
@@ -57,6 +61,7 @@ impl FromStr for Address {
     }
 }
 
+/// Whether `name` is a DNS name. Underscores and a trailing dot are allowed.
 pub(crate) fn is_host_name(name: &str) -> bool {
     let is_label = |label: &str| {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);

@@ -1,17 +1,21 @@
-//! The instances of a service that an operator has taken out by hand.
+//! The list of a service's instances that an operator has drained.
+//!
+//! The list is stored as the policy key `drain`. People may edit it by hand, so entries ignore
+//! letter case, and commas or line ends separate them.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
 
-/// Each entry is `ID@NODE`, or an `ID` on whatever node.
+/// A service's drained instances. Each entry is `ID@NODE`, or a bare `ID` for any node.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Drained(BTreeSet<String>);
 
 impl Drained {
+    /// The policy key that stores the list.
     pub const KEY: &str = "drain";
-    /// Room for about 150 of Nomad's ids.
+    /// The most bytes in the stored list, which is room for about 150 of Nomad's ids.
     pub const MAX_LEN: usize = 16 << 10;
 
     pub(crate) fn parse(text: &str) -> Self {
@@ -24,7 +28,7 @@ impl Drained {
         )
     }
 
-    /// How an instance is written.
+    /// Formats the entry for an instance.
     pub fn entry(id: &str, node: &str) -> String {
         match node {
             "" => id.to_owned(),
@@ -36,10 +40,12 @@ impl Drained {
         self.0.iter().map(String::as_str)
     }
 
+    /// Whether an entry matches this instance.
     pub fn contains(&self, id: &str, node: &str) -> bool {
-        self.entries().any(|entry| names(entry, id, node))
+        self.entries().any(|entry| entry_matches(entry, id, node))
     }
 
+    /// Adds an instance. After an error the list must not be stored, since it may be too long.
     pub fn add(&mut self, id: &str, node: &str) -> Result<(), String> {
         let entry = Self::entry(id, node);
         if Self::parse(&entry).entries().ne([entry.as_str()]) {
@@ -48,14 +54,16 @@ impl Drained {
             ));
         }
         self.0.insert(entry);
-        match self.to_string().len() <= Self::MAX_LEN {
-            true => Ok(()),
-            false => Err("the service's list of drained instances is full".into()),
+        if self.to_string().len() <= Self::MAX_LEN {
+            Ok(())
+        } else {
+            Err("the service's list of drained instances is full".into())
         }
     }
 
+    /// Removes every entry that matches this instance.
     pub fn remove(&mut self, id: &str, node: &str) {
-        self.retain(|entry| !names(entry, id, node));
+        self.retain(|entry| !entry_matches(entry, id, node));
     }
 
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
@@ -63,7 +71,8 @@ impl Drained {
     }
 }
 
-fn names(entry: &str, id: &str, node: &str) -> bool {
+/// Whether `entry` matches the instance `id` on `node`.
+fn entry_matches(entry: &str, id: &str, node: &str) -> bool {
     let on_node =
         |(of, at): (&str, &str)| of.eq_ignore_ascii_case(id) && at.eq_ignore_ascii_case(node);
     entry.eq_ignore_ascii_case(id) || entry.rsplit_once('@').is_some_and(on_node)

@@ -1,6 +1,11 @@
-//! What users write: the config file, tags, registrations and traffic policy.
+//! Parses and validates what users write for tagway: the config file, tags, registrations and
+//! traffic policy.
 //!
-//! Everything here is parsing and validation. Nothing here touches the network.
+//! Start at [`Config`] for the file and the flags, [`InstanceTags`] for tags, and [`Policy`] for a
+//! service's traffic policy. Routes from every origin compile to a [`RouteSpec`].
+//!
+//! This crate never uses the network. It reads only the config file and the PEM and htpasswd files
+//! that the config or tags name.
 
 mod acme;
 mod address;
@@ -25,8 +30,8 @@ mod rollout;
 mod route;
 mod settings;
 mod tags;
+mod text;
 mod tls;
-mod words;
 
 pub use acme::AcmeSettings;
 pub use address::Address;
@@ -65,5 +70,5 @@ pub use settings::{
     Switch, TrafficSettings, Vocabulary,
 };
 pub use tags::{InstanceTags, Sticky, TAG_PREFIX, TagError};
+pub use text::{closest, parse_duration};
 pub use tls::{ClientAuth, TlsSettings};
-pub use words::{closest, parse_duration};

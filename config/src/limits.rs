@@ -1,4 +1,7 @@
 //! The `[limits]` and `[upstream]` tables.
+//!
+//! `[limits]` applies to clients (downstream), and `[upstream]` to connections to instances. The
+//! doc comments on their fields are the descriptions in the JSON Schema.
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
@@ -7,45 +10,45 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::file::schema::Size;
-use crate::file::values::{Span, duration, size, timeout};
+use crate::file::values::{DurationValue, duration, size, timeout};
 use crate::{CertificateFile, KeyFile};
 
-/// What a client may do.
+/// Limits and timeouts for clients.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Limits {
-    /// Over all listeners.
+    /// The maximum number of client connections, over all listeners.
     pub connections: NonZeroUsize,
-    /// Requests at once on one HTTP/2 connection.
+    /// The maximum number of concurrent requests on one HTTP/2 connection.
     pub http2_streams: NonZeroU32,
-    /// The request line and headers together.
+    /// The maximum size of the request line and headers together.
     #[serde(deserialize_with = "size")]
     #[schemars(with = "Size")]
     pub header_size: u64,
-    /// Of a request.
+    /// The maximum size of a request's body.
     #[serde(deserialize_with = "size")]
     #[schemars(with = "Size")]
     pub body_size: u64,
-    /// From a request's first byte to the end of its headers.
+    /// The time allowed from a request's first byte to the end of its headers.
     #[serde(deserialize_with = "timeout")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub header_timeout: Duration,
-    /// Between requests.
+    /// How long a connection may be idle between requests.
     #[serde(deserialize_with = "timeout")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub idle_timeout: Duration,
-    /// The longest silence within a request body.
+    /// How long to wait for more of a request's body.
     #[serde(deserialize_with = "timeout")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub read_timeout: Duration,
-    /// The longest that a client may leave a response unread.
+    /// How long a client may leave a response unread.
     #[serde(deserialize_with = "timeout")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub write_timeout: Duration,
-    /// The longest silence on a WebSocket, an event stream or a gRPC call.
+    /// How long a WebSocket, an event stream or a gRPC call may be idle.
     #[serde(deserialize_with = "timeout")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub stream_timeout: Duration,
 }
 
@@ -65,37 +68,38 @@ impl Default for Limits {
     }
 }
 
-/// How instances are treated.
+/// Limits, timeouts and TLS for connections to instances.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct UpstreamSettings {
-    /// In flight to one instance, open streams included.
+    /// The maximum number of requests in flight to one instance, including open streams.
     pub max_requests: NonZeroUsize,
-    /// For one attempt to connect.
+    /// The time allowed for one attempt to connect.
     #[serde(deserialize_with = "timeout")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub connect_timeout: Duration,
-    /// Below the 2 s after which the most impatient common servers close an idle connection.
+    /// How long an idle connection is kept. Some common servers close theirs after 2 s.
     #[serde(deserialize_with = "timeout")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub idle_timeout: Duration,
     /// How long a new instance takes to reach its full weight.
     #[serde(deserialize_with = "duration")]
-    #[schemars(with = "Span")]
+    #[schemars(with = "DurationValue")]
     pub slow_start: Duration,
-    /// Send to critical instances when a route has no others.
+    /// Send requests to critical instances when a route has no others.
     pub fail_open: bool,
-    /// Trusted in place of the system's roots.
+    /// A PEM file of the CAs to trust in place of the system's roots.
     pub ca: Option<CertificateFile>,
-    /// Shown to instances that ask for one.
+    /// A PEM file of the client certificate for instances that ask for one.
     pub client_cert: Option<CertificateFile>,
-    /// The key of `client_cert`.
+    /// A PEM file of the private key of `client_cert`.
     pub client_key: Option<KeyFile>,
 }
 
 impl UpstreamSettings {
-    pub(crate) fn checked(self) -> Result<Self, String> {
+    /// Checks that the client certificate and its key are set together, and match.
+    pub(crate) fn validated(self) -> Result<Self, String> {
         match (&self.client_cert, &self.client_key) {
             (None, None) => {}
             (Some(chain), Some(key)) => chain.check_key(key).map_err(|cause| {

@@ -1,11 +1,14 @@
-//! Hides the credentials in text that is made for people. Routing never reads its result.
+//! Masks credentials in text that is shown to people, such as problems, logs and the admin API.
+//!
+//! Masking is a heuristic that goes by the form of the text and the names in it. Routing never
+//! reads masked text.
 
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
 pub(crate) const MASKED: &str = "REDACTED";
-/// Shorter secrets would be found in ordinary words.
+/// A shorter secret is not searched for in messages, since it would match ordinary words.
 const MIN_QUOTED_LEN: usize = 4;
 
 /// The name of a header, cookie or query parameter that suggests a credential.
@@ -13,7 +16,7 @@ const NAME: &str = "(?:[a-z0-9_.-]*\
     (?:key|token|secret|auth|passw|pwd|signature|sess|credential|cookie|jwt|bearer)\
     [a-z0-9_.-]*|sig|sid|pass)";
 
-/// In each, the one group is the secret.
+/// The patterns that find a secret. Each has one capture group, which is the secret itself.
 const PATTERNS: [&str; 9] = [
     // The user and password of a URL, even a password with a slash or a URL with no scheme.
     r"://([^\s/]+|[^\s/:]*:[^\s0-9]\S*)@",
@@ -36,10 +39,11 @@ static SECRETS: LazyLock<[Regex; PATTERNS.len()]> = LazyLock::new(|| {
     PATTERNS.map(|pattern| compile(pattern).expect("the patterns are constant"))
 });
 
-/// `text` with a placeholder for each credential in it.
+/// Returns `text` with each credential in it replaced by `REDACTED`.
 pub fn mask(text: &str) -> String {
     let hide = |found: &Captures<'_>| {
-        let (whole, mut shown) = (found.get_match(), found[0].to_owned());
+        let whole = found.get_match();
+        let mut shown = found[0].to_owned();
         if let Some(secret) = found.get(1) {
             let within = secret.start() - whole.start()..secret.end() - whole.start();
             shown.replace_range(within, MASKED);
@@ -51,17 +55,18 @@ pub fn mask(text: &str) -> String {
     })
 }
 
-/// Masks a remark on `tag`, which may quote a secret without the words that give it away.
-pub(crate) fn mask_remark(remark: &str, tag: &str) -> String {
+/// Masks a message about `tag`. The message may quote a secret without the context that identifies
+/// it, so the secrets are found in the tag.
+pub(crate) fn mask_message(message: &str, tag: &str) -> String {
     let found = SECRETS.iter().flat_map(|secret| secret.captures_iter(tag));
     let secrets = found.filter_map(|found| Some(found.get(1)?.as_str().trim_matches(['`', '"'])));
-    // A remark may quote one word of it.
+    // A message may quote only the last word of a secret such as `Bearer TOKEN`.
     let secrets =
         secrets.flat_map(|secret| std::iter::once(secret).chain(secret.split(' ').next_back()));
     secrets
         .filter(|secret| secret.len() >= MIN_QUOTED_LEN)
-        .fold(mask(remark), |remark, secret| {
-            remark.replace(secret, MASKED)
+        .fold(mask(message), |message, secret| {
+            message.replace(secret, MASKED)
         })
 }
 

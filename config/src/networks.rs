@@ -1,4 +1,6 @@
-//! A list of networks, for deciding whom to trust.
+//! A list of IP networks, for allow lists, deny lists and trusted proxies.
+//!
+//! Each item is written in CIDR notation, or as a single address.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -6,7 +8,8 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-/// A clone shares the list, since a request keeps those of its route.
+/// A list of IP networks. Clones share the list, so that a request can cheaply keep those of its
+/// route.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Networks(Arc<[IpNet]>);
@@ -15,13 +18,14 @@ impl Networks {
     pub(crate) fn parse<'a>(items: impl Iterator<Item = &'a str>) -> Result<Self, String> {
         let network = |item: &str| {
             let item = item.trim();
-            (item.parse::<IpNet>())
+            item.parse::<IpNet>()
                 .or_else(|_| item.parse::<IpAddr>().map(IpNet::from))
                 .map_err(|_| format!("{item:?} is not a network: write it like 10.0.0.0/8 or ::1"))
         };
         items.map(network).collect::<Result<_, _>>().map(Self)
     }
 
+    /// Whether `ip` is in any of the networks.
     pub fn contains(&self, ip: IpAddr) -> bool {
         // A dual-stack listener reports IPv4 clients as ::ffff:a.b.c.d.
         let ip = ip.to_canonical();
@@ -29,7 +33,7 @@ impl Networks {
     }
 }
 
-/// As `allow=` takes them.
+/// Formats the list as `allow=` takes it.
 impl std::fmt::Display for Networks {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let all: Vec<_> = self.0.iter().map(IpNet::to_string).collect();

@@ -1,7 +1,12 @@
-//! The one spelling of a path that is both matched and forwarded (RFC 3986, section 6.2.2).
+//! Normalizes request paths, as in RFC 3986, section 6.2.2.
+//!
+//! The proxy matches and forwards the same normalized path, so that a route's guard and the
+//! instance cannot disagree on what was requested. The paths of routes are normalized in the same
+//! way.
 
 use std::borrow::Cow;
 
+/// Why a path cannot be normalized.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum BadPath {
     #[error("the path does not start with /")]
@@ -10,7 +15,8 @@ pub enum BadPath {
     BrokenEscape,
 }
 
-/// Decodes unreserved escapes, then resolves dot segments. Other escapes stay as they came.
+/// Decodes the escapes of unreserved characters, then resolves dot segments. Other escapes are left
+/// unchanged. With `merge_slashes`, `//` becomes `/`.
 pub fn normalize_path(path: &str, merge_slashes: bool) -> Result<Cow<'_, str>, BadPath> {
     if !path.starts_with('/') {
         return Err(BadPath::NotAbsolute);
@@ -35,7 +41,8 @@ pub fn normalize_path(path: &str, merge_slashes: bool) -> Result<Cow<'_, str>, B
     Ok(Cow::Owned(format!("/{}", kept.join("/"))))
 }
 
-/// A broken escape is refused, since decoding its neighbours could assemble a new one: `%%32e`.
+/// Decodes the escapes of unreserved characters. A broken escape is an error, since decoding its
+/// neighbours could assemble a new one, as in `%%32e`.
 fn decode_unreserved(path: &str) -> Result<String, BadPath> {
     let mut pieces = path.split('%');
     let mut decoded = pieces.next().unwrap_or_default().to_owned();
@@ -56,7 +63,7 @@ fn decode_unreserved(path: &str) -> Result<String, BadPath> {
     Ok(decoded)
 }
 
-/// The spelling by which paths are compared: clients differ on `%c3` and `%C3`.
+/// Puts a path's escapes in upper case for comparison, since clients send both `%c3` and `%C3`.
 pub fn upper_case_escapes(path: &str) -> Cow<'_, str> {
     let mut folded = Cow::Borrowed(path);
     for (percent, _) in path.match_indices('%') {
@@ -67,8 +74,8 @@ pub fn upper_case_escapes(path: &str) -> Cow<'_, str> {
     folded
 }
 
-/// What follows `prefix`, if that ends on a segment boundary. `prefix` has no trailing slash, and
-/// its escapes are in upper case.
+/// Returns the rest of `path` after `prefix`, if the prefix ends on a segment boundary. `prefix`
+/// must have no trailing slash, and its escapes must be in upper case.
 pub fn strip_path_prefix<'a>(path: &'a str, prefix: &str) -> Option<&'a str> {
     let (head, rest) = path.split_at_checked(prefix.len())?;
     let on_boundary = rest.is_empty() || rest.starts_with('/');

@@ -1,4 +1,6 @@
-//! Keys of the config file that name a PEM file, which is read and checked as the config is.
+//! Config values that name a PEM file of certificates or a private key.
+//!
+//! The file is read and checked while the config is parsed, so that a bad file is a config error.
 
 use std::fmt;
 use std::io::Read;
@@ -18,10 +20,12 @@ const MAX_FILE_LEN: u64 = 4 << 20;
 pub struct CertificateFile(Vec<Vec<u8>>);
 
 impl CertificateFile {
+    /// The certificates in DER, in the order of the file.
     pub fn der(&self) -> &[Vec<u8>] {
         &self.0
     }
 
+    /// Checks that `key` belongs to the first certificate.
     pub(crate) fn check_key(&self, key: &KeyFile) -> Result<(), String> {
         let chain = self.0.iter().cloned().map(CertificateDer::from).collect();
         let key = PrivateKeyDer::try_from(key.0.clone())?;
@@ -81,7 +85,8 @@ impl fmt::Debug for KeyFile {
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, String> {
-    let (name, mut bytes) = (path.display(), Vec::new());
+    let name = path.display();
+    let mut bytes = Vec::new();
     std::fs::File::open(path)
         .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))
         .map_err(|cause| format!("cannot read {name}: {cause}"))?;

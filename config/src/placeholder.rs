@@ -1,12 +1,13 @@
-//! Recognises text that a shell or a template engine was meant to replace, such as `${TOKEN}`.
+//! Recognizes text that a shell or a template engine was meant to replace, such as `${TOKEN}`.
 //!
-//! A password may hold any of the same marks, so the part between them must look like a name.
+//! A password may hold any of the same characters, so the text between them must look like a
+//! variable's name.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-/// The forms that count when they are the whole text, whatever they enclose.
+/// The forms that are placeholders when they make up the whole text, whatever they enclose.
 const WHOLE: [&str; 9] = [
     r"\$?\$\{.*\}",
     r"\$\(.+\)",
@@ -43,12 +44,12 @@ static PLACEHOLDER: LazyLock<Regex> = LazyLock::new(|| {
 pub(crate) fn has_placeholder(text: &str) -> bool {
     // Some readers of environment files leave the quotes on.
     let text = text.trim().trim_matches(['"', '\'']);
-    // Most text has none of the marks, and then the pattern need not be compiled.
+    // Most text has none of these characters, and then the pattern need not be compiled.
     let has_mark = text.contains(['$', '%', '{', '`', '@', '[']) || text.starts_with("__");
     has_mark && !is_password_hash(text) && PLACEHOLDER.is_match(text)
 }
 
-/// As in `$apr1$SALT$HASH`, where the salt can be any word.
+/// Whether `text` has the form `$apr1$SALT$HASH`, whose salt could pass for a variable's name.
 fn is_password_hash(text: &str) -> bool {
     let fields: Vec<_> = text.split('$').collect();
     matches!(fields[..], ["", scheme, _, _, ..]

@@ -1,21 +1,29 @@
-//! A service's traffic policy: which color has which role, and how traffic is split.
+//! A service's traffic policy: the roles of its colors, its split, its drained instances and its
+//! rollout.
+//!
+//! The policy is stored as text keys in Consul KV, a Nomad Variable or a local file, and people may
+//! edit them. A key with an invalid value keeps its last good one, so that a typo moves no traffic.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
 
-use crate::words::split_words;
+use crate::text::split_words;
 use crate::{Colors, Drained, Percent, PoolName, Role, Rollout};
 
 const MAX_VALUE_LEN: usize = 1024;
 
+/// A service's traffic policy, which all replicas share.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Policy {
+    /// The pool that holds each role.
     pub colors: BTreeMap<Role, PoolName>,
+    /// The weights that an operator has set for pools.
     pub split: Option<Split>,
     pub drained: Drained,
+    /// The latest rollout, which may have ended.
     pub rollout: Option<Rollout>,
 }
 
@@ -23,7 +31,8 @@ impl Policy {
     /// Every stored key begins with one of these.
     pub const KEY_STARTS: [&str; 4] = ["color-", Split::KEY, Drained::KEY, Rollout::KEY];
 
-    /// Reads stored keys. One that cannot be read keeps its `previous` value, and gives an error.
+    /// Parses the stored keys, and returns the policy with any errors. A key that cannot be parsed
+    /// keeps its `previous` value.
     pub fn read(
         keys: &BTreeMap<String, String>,
         previous: &Self,
@@ -58,7 +67,9 @@ impl Policy {
         (policy, errors)
     }
 
-    /// Makes the stage color live in `keys`, which hold this policy, and returns it.
+    /// Rotates the roles: stage becomes live, live becomes last, and last becomes stage. Writes the
+    /// result to `keys`, which must hold this policy, removes the split, and returns the new live
+    /// pool.
     pub fn promote(&self, keys: &mut BTreeMap<String, String>) -> Result<PoolName, String> {
         let [live, last, stage] = Role::ALL.map(|role| self.colors.get(&role));
         let promoted =
@@ -72,6 +83,7 @@ impl Policy {
     }
 }
 
+/// Parses one key. Returns `None` if it is missing or blank.
 fn read_key<T>(
     keys: &BTreeMap<String, String>,
     key: &str,
@@ -98,6 +110,7 @@ fn read_key<T>(
 pub struct Split(BTreeMap<PoolName, f64>);
 
 impl Split {
+    /// The policy key that stores the split.
     pub const KEY: &str = "split";
 
     /// Reads `blue=90 green=10`.
@@ -116,6 +129,7 @@ impl Split {
         )
     }
 
+    /// Builds a split from pool names and weights, and validates both.
     pub fn new(
         pairs: impl IntoIterator<Item = (String, f64)>,
         colors: &Colors,
@@ -135,13 +149,13 @@ impl Split {
         Ok(Self(weights))
     }
 
-    /// `share` for `pool`, and the rest for `other`.
+    /// Builds a split that gives `share` to `pool`, and the rest to `other`.
     pub fn giving(pool: &PoolName, share: Percent, other: &PoolName) -> Self {
         let share = share.number();
         Self([(pool.clone(), share), (other.clone(), 100.0 - share)].into())
     }
 
-    /// `None` if no other pool has weight.
+    /// Returns the split without its canary pools, or `None` if no other pool has weight.
     pub fn without_canaries(&self) -> Option<Self> {
         let mut weights = self.0.clone();
         weights.retain(|pool, weight| !pool.is_canary() && *weight > 0.0);

@@ -1,4 +1,7 @@
-//! The names of pools, colors and roles.
+//! The names of pools, colors and roles, and percentages of traffic.
+//!
+//! An instance's tags put it in one pool, by its color and by whether it is a canary. A role (live,
+//! last or stage) is a name that the service's policy points at a pool.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,11 +9,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::words::{closest, unknown};
+use crate::text::{closest, unknown_name_error};
 
 const MAX_COLORS: usize = 16;
 
-/// `stable`, `canary`, a color, or `<color>-canary`.
+/// The name of a pool: `stable`, `canary`, a color, or `<color>-canary`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PoolName {
     color: Option<Arc<str>>,
@@ -26,7 +29,7 @@ impl PoolName {
         self.color.is_some()
     }
 
-    /// The pool of the same color that holds canaries, or the one that does not.
+    /// Returns the canary pool of the same color, or its base pool if `canary` is false.
     pub fn with_canary(&self, canary: bool) -> Self {
         Self {
             color: self.color.clone(),
@@ -52,11 +55,15 @@ impl Serialize for PoolName {
     }
 }
 
+/// The part that a color plays in a blue-green deploy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
+    /// The color that serves the traffic.
     Live,
+    /// The color that was live before.
     Last,
+    /// The color that the next promotion makes live.
     Stage,
 }
 
@@ -118,12 +125,13 @@ impl Colors {
         })
     }
 
-    /// A pool that can hold a role: a color, or `stable`.
+    /// Parses the name of a pool that can hold a role: a color, or `stable`.
     pub fn base_pool(&self, word: &str) -> Result<PoolName, String> {
         let pool = self.pool(word).ok().filter(|pool| !pool.is_canary());
-        pool.ok_or_else(|| unknown("color", word.trim(), &self.names()))
+        pool.ok_or_else(|| unknown_name_error("color", word.trim(), &self.names()))
     }
 
+    /// Parses the name of a pool, in any letter case.
     pub fn pool(&self, word: &str) -> Result<PoolName, String> {
         let word = word.trim().to_ascii_lowercase();
         let pool = match (word.as_str(), word.strip_suffix("-canary")) {
@@ -134,10 +142,11 @@ impl Colors {
         };
         pool.ok_or_else(|| {
             let known = [self.names(), vec!["stable", "canary", "COLOR-canary"]].concat();
-            unknown("pool", &word, &known)
+            unknown_name_error("pool", &word, &known)
         })
     }
 
+    /// Parses the name of a role or a pool, in any letter case.
     pub fn pool_or_role(&self, word: &str) -> Result<PoolRef, String> {
         let named = |role: &Role| role.name().eq_ignore_ascii_case(word.trim());
         if let Some(role) = Role::ALL.into_iter().find(named) {
@@ -147,7 +156,7 @@ impl Colors {
         self.pool(word)
             .map(PoolRef::Pool)
             .map_err(|error| match closest(word, &roles) {
-                Some(_) => unknown("pool", word, &roles),
+                Some(_) => unknown_name_error("pool", word, &roles),
                 None => error,
             })
     }
@@ -177,11 +186,11 @@ impl TryFrom<Vec<String>> for Colors {
     }
 }
 
-/// From 0 to 100, in steps of 0.01.
+/// A percentage from 0 to 100, in steps of 0.01.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Percent(u16);
 
-/// A number, or text such as `"10%"`.
+/// Reads a number, or text such as `"10%"`.
 impl<'de> Deserialize<'de> for Percent {
     fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let percent = match toml::Value::deserialize(from)? {
@@ -195,17 +204,19 @@ impl<'de> Deserialize<'de> for Percent {
 }
 
 impl Percent {
+    /// One hundred percent.
     pub const ALL: Self = Self(10_000);
 
     pub(crate) const fn hundredths(count: u16) -> Self {
         Self(count)
     }
 
-    /// From 0 to 100.
+    /// The percentage as a number from 0 to 100.
     pub fn number(self) -> f64 {
         f64::from(self.0) / 100.0
     }
 
+    /// The percentage as a number from 0 to 1.
     pub fn fraction(self) -> f64 {
         f64::from(self.0) / 10_000.0
     }

@@ -1,4 +1,7 @@
-//! Something an operator should fix, as listed by `tagway problems`.
+//! A problem is something that an operator should fix.
+//!
+//! Sources and the control plane report problems, and `tagway problems` and the admin API list
+//! them.
 
 use std::fmt;
 
@@ -19,6 +22,7 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// Creates a problem, and masks any credentials in its message.
     pub fn new(kind: &'static str, message: impl Into<String>) -> Self {
         Self {
             kind: kind.to_owned(),
@@ -28,18 +32,21 @@ impl Problem {
         }
     }
 
+    /// Names the service that the problem is about.
     pub fn in_service(mut self, service: &str) -> Self {
         self.service = Some(service.to_owned());
         self
     }
 
+    /// Names the instance that the problem is about.
     pub fn on_instance(mut self, instance: &str) -> Self {
         self.instance = Some(instance.to_owned());
         self
     }
 }
 
-/// One line, with control characters escaped: names and tags are users' text.
+/// Formats the problem on one line. Control characters are escaped, since names and tags come from
+/// users.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = self.service.iter().chain(&self.instance);

@@ -1,4 +1,7 @@
-//! An instance of the built-in registry, as a `PUT` body or a `[[service]]` table gives it.
+//! An instance of the built-in registry, and its health checks.
+//!
+//! A registration comes from the body of a `PUT` to the admin API, or from a `[[service]]` table.
+//! The doc comments here also appear in the OpenAPI description and the JSON Schema.
 
 use std::time::Duration;
 
@@ -7,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::Address;
-use crate::file::values::Span;
+use crate::file::values::DurationValue;
 
 const MAX_NAME_LEN: usize = 128;
 const MAX_TAGS: usize = 256;
@@ -15,10 +18,11 @@ const MAX_CHECKS: usize = 8;
 const MIN_PERIOD: Duration = Duration::from_millis(50);
 const MAX_PERIOD: Duration = Duration::from_secs(30 * 24 * 3600);
 
+/// An instance in the built-in registry.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Registration {
-    /// `HOST:PORT`
+    /// The instance's address, as `HOST:PORT`.
     #[schema(value_type = String, example = "10.0.0.5:8080")]
     pub address: Address,
     #[serde(default)]
@@ -52,7 +56,8 @@ impl Registration {
     }
 }
 
-/// Service names and instance ids of the built-in registry end up in URLs and file keys.
+/// Checks that `name` is safe in a URL and as a key in a file, as the names of services, instances,
+/// listeners and filters must be.
 pub fn check_name(name: &str) -> Result<(), String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.:".contains(c);
     let starts_well = name.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_');
@@ -60,10 +65,11 @@ pub fn check_name(name: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "{name:?} is not a name: use up to {MAX_NAME_LEN} letters, digits and the marks - _ . :"
+        "{name:?} is not a name: use up to {MAX_NAME_LEN} letters, digits and the characters - _ . : and begin with a letter, a digit or _"
     ))
 }
 
+/// An active health check that tagway runs.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "WrittenCheck", into = "WrittenCheck")]
 pub struct Check {
@@ -75,9 +81,9 @@ pub struct Check {
 /// How the instance's own address is probed.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Probe {
-    /// A `GET` of this path answers 2xx.
+    /// The check passes if a `GET` of this path gets a 2xx response.
     Http(String),
-    /// A connection is accepted.
+    /// The check passes if a connection is accepted.
     Tcp,
 }
 
@@ -85,20 +91,20 @@ pub enum Probe {
 #[serde(deny_unknown_fields)]
 #[schema(as = Check)]
 struct WrittenCheck {
-    /// A path whose `GET` must answer 2xx.
+    /// A path whose `GET` must get a 2xx response.
     #[serde(skip_serializing_if = "Option::is_none")]
     http: Option<String>,
-    /// Only connect.
+    /// Check only that a connection is accepted.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     tcp: bool,
-    /// Between probes.
+    /// The time between probes.
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationValue>")]
     #[schema(value_type = Option<String>, example = "2s")]
     interval: Option<Duration>,
-    /// For one probe.
+    /// The time allowed for one probe.
     #[serde(default, with = "humantime_serde")]
-    #[schemars(with = "Option<Span>")]
+    #[schemars(with = "Option<DurationValue>")]
     #[schema(value_type = Option<String>, example = "2s")]
     timeout: Option<Duration>,
 }
@@ -110,7 +116,11 @@ impl TryFrom<WrittenCheck> for Check {
         let probe = match (written.http, written.tcp) {
             (Some(path), false) => Probe::http(&path)?,
             (None, true) => Probe::Tcp,
-            _ => return Err("a check has either `http` (a path) or `tcp` (true)".into()),
+            _ => {
+                return Err(
+                    "a check needs either `http` (a path) or `tcp` (true), but not both".into(),
+                );
+            }
         };
         let interval = written.interval.unwrap_or(Duration::from_secs(5));
         let timeout = written.timeout.unwrap_or(Duration::from_secs(2));

@@ -1,4 +1,7 @@
-//! The validated configuration: flags, variables and the file, merged.
+//! The validated configuration, merged from flags, environment variables and the config file.
+//!
+//! The `file` module builds a [`Config`]. Its settings are grouped by when they are read: at
+//! startup, when the routing table is built, or for each request.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -10,13 +13,14 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::words::unknown;
+use crate::text::unknown_name_error;
 use crate::{
     AccessLogFormat, AcmeSettings, Colors, Dialect, FabioSettings, FilterRef, FilterSpec, Limits,
     LogFormat, LogSettings, Matcher, Networks, Percent, Registration, RouteSpec, TlsSettings,
     TraefikSettings, UpstreamSettings, check_name,
 };
 
+/// The whole configuration. [`Config::load`] builds it at startup and at each reload.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
@@ -27,18 +31,21 @@ pub struct Config {
     pub tls: TlsSettings,
     pub acme: Option<AcmeSettings>,
     pub upstream: UpstreamSettings,
+    /// The `[filter.NAME]` tables, by name in lower case.
     pub filters: BTreeMap<String, FilterSpec>,
-    /// By listener. They run before a route's own.
+    /// The filters of each listener. They run before a route's own.
     pub listener_filters: BTreeMap<String, Vec<FilterRef>>,
-    /// By listener, the networks whose connections begin with a PROXY header.
+    /// For each listener, the networks whose connections begin with a PROXY header.
     pub proxy_protocol: BTreeMap<String, Networks>,
-    /// A URL, which may hold a token.
+    /// The URL that is told of rollouts. It is a secret, since it may hold a token.
     pub rollout_webhook: Option<Secret>,
+    /// The token for reads and writes through the admin API.
     pub admin_token: Option<Secret>,
+    /// The token for reads only.
     pub admin_read_token: Option<Secret>,
     /// The `[[service]]` tables: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
-    /// What is valid, but is unlikely to be meant.
+    /// Messages about settings that are valid, but probably not intended.
     pub warnings: Vec<String>,
 }
 
@@ -47,22 +54,26 @@ pub struct Config {
 #[non_exhaustive]
 pub struct StartupSettings {
     pub listeners: Vec<Listener>,
+    /// The address of the admin API.
     pub admin: SocketAddr,
     pub consul: Switch,
+    /// The maximum number of connections to Consul.
     pub consul_connections: usize,
     /// Which of an instance's tagged addresses in Consul to connect to.
     pub consul_tagged_address: Option<String>,
     pub nomad: Switch,
-    /// Empty for the one that `NOMAD_NAMESPACE` gives. `*` stands for all.
+    /// The Nomad namespaces to read, or `*` for all. An empty list uses `NOMAD_NAMESPACE`.
     pub nomad_namespaces: Vec<String>,
     /// The local datacenter, if it was named.
     pub datacenter: Option<String>,
-    /// Where Nomad runs tagway itself. Nomad's datacenters need not have the names of Consul's.
+    /// The Nomad datacenter that runs tagway itself. Nomad's datacenters need not have the names of
+    /// Consul's.
     pub nomad_datacenter: Option<String>,
     /// Other datacenters, in the order in which they are used.
     pub failover: Vec<String>,
+    /// The prefix under which traffic policy is stored.
     pub kv_prefix: String,
-    /// Where private keys are stored. It ends with a slash, and is never empty.
+    /// The prefix under which private keys are stored. It ends with a slash, and is never empty.
     pub secret_prefix: String,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
@@ -79,19 +90,23 @@ pub struct StartupSettings {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct RoutingSettings {
+    /// The colors, listeners and filters that tags may name.
     pub known: Vocabulary,
-    /// Where a route with no `listener=` is served.
+    /// The listeners that serve a route with no `listener=`.
     pub default_listeners: Vec<String>,
+    /// Whether services tagged `http` get a route for each role.
     pub color_routes: bool,
-    /// Whose tags are read beside tagway's own.
+    /// The dialects whose tags are read beside tagway's own.
     pub dialects: Vec<Dialect>,
     pub fabio: FabioSettings,
     pub traefik: TraefikSettings,
     /// The folders that hold the files that tags may name. `None` allows any file.
     pub tag_file_dirs: Option<Vec<PathBuf>>,
+    /// The canaries' share of traffic, unless a tag sets it.
     pub canary_percent: Percent,
-    /// The `[[route]]` tables by service. Those that need no service are under the empty name.
+    /// The `[[route]]` tables by service. Routes that need no service are under the empty name.
     pub routes: BTreeMap<String, Vec<ConfigRoute>>,
+    /// The `[[clash]]` tables.
     pub clashes: BTreeMap<Matcher, ClashRule>,
 }
 
@@ -99,30 +114,38 @@ pub struct RoutingSettings {
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct TrafficSettings {
+    /// The networks whose forwarding headers are trusted.
     pub trusted_proxies: Networks,
+    /// The networks whose clients may send `Tagway-Pool`.
     pub pool_header_from: Networks,
     pub merge_slashes: bool,
     /// Whether listeners without TLS take HTTP/2 too.
     pub h2c: bool,
-    /// Has no effect.
+    /// This setting is accepted, but has no effect.
     pub fast_path: bool,
+    /// How long to wait for data from an instance, unless the route sets a timeout.
     pub timeout: Duration,
+    /// How long to keep accepting connections after a stop signal.
     pub shutdown_delay: Duration,
+    /// How long requests in flight get to finish at shutdown.
     pub drain_timeout: Duration,
 }
 
+/// One service's part in a `[[route]]` table.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct ConfigRoute {
     pub spec: RouteSpec,
-    /// Against the route's other services.
+    /// The service's weight, relative to the route's other services.
     pub weight: f64,
 }
 
-/// Who gets a route that several services declare.
+/// The rule for a route that several services declare.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ClashRule {
+    /// This service gets the route.
     Owner(String),
+    /// The services share the route equally.
     Share,
 }
 
@@ -131,19 +154,21 @@ pub enum ClashRule {
 #[non_exhaustive]
 pub struct Vocabulary {
     pub colors: Colors,
-    /// `None` accepts any name, for checking a tag away from its config.
+    /// The names of the listeners. `None` accepts any name, for checking a tag without its config.
     pub listeners: Option<Vec<String>>,
-    /// Whether each filter is a guard. `None` accepts any name, as for listeners.
+    /// The names of the filters, and whether each is a guard. `None` accepts any name.
     pub filters: Option<BTreeMap<String, bool>>,
-    /// The listeners again, with their kinds and ports.
+    /// The full listeners, with their kinds and ports.
     pub(crate) sockets: Vec<Listener>,
+    /// The listeners that serve only the routes that name them.
     pub(crate) private: BTreeSet<String>,
-    /// The filters that need a request to work on.
+    /// The filters that need an HTTP request, and so cannot go on a TCP route.
     pub(crate) request_filters: BTreeSet<String>,
     pub(crate) acme: Option<AcmeSettings>,
 }
 
 impl Vocabulary {
+    /// Resolves the name of a `[filter.NAME]` table.
     pub(crate) fn filter(&self, name: &str) -> Result<FilterRef, String> {
         let name = name.trim().to_ascii_lowercase();
         let is_guard = match &self.filters {
@@ -155,7 +180,7 @@ impl Vocabulary {
             }
             Some(known) => *known.get(&name).ok_or_else(|| {
                 let known: Vec<_> = known.keys().map(String::as_str).collect();
-                unknown("filter", &name, &known)
+                unknown_name_error("filter", &name, &known)
             })?,
             None => true,
         };
@@ -165,19 +190,21 @@ impl Vocabulary {
         })
     }
 
+    /// Checks a listener's name, and returns it in lower case.
     pub(crate) fn listener(&self, name: &str) -> Result<String, String> {
         let name = name.trim().to_ascii_lowercase();
         match &self.listeners {
             Some(known) if !known.contains(&name) => {
                 let known: Vec<_> = known.iter().map(String::as_str).collect();
-                Err(unknown("listener", &name, &known))
+                Err(unknown_name_error("listener", &name, &known))
             }
             _ => Ok(name),
         }
     }
 }
 
-/// What flags and variables say. It beats the file.
+/// The settings given by flags and environment variables, which take precedence over the config
+/// file. `None` or an empty list leaves a setting to the file.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Overrides {
@@ -212,25 +239,29 @@ pub struct Overrides {
     pub access_log_format: Option<AccessLogFormat>,
 }
 
-/// `[NAME=]ADDR`. Loading the config names those that have no name.
+/// A socket that accepts clients, written as `[NAME=]ADDR`. Loading the config gives a name to each
+/// listener that has none.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 #[non_exhaustive]
 pub struct Listener {
     pub name: String,
     pub address: SocketAddr,
+    /// Whether the listener accepts TLS.
     pub tls: bool,
-    /// It takes TCP routes only.
+    /// Whether the listener serves only TCP routes.
     pub tcp: bool,
 }
 
 impl Listener {
     /// The flag that declares a listener of this kind.
     pub fn flag(&self) -> &'static str {
-        match (self.tls, self.tcp) {
-            (true, _) => "--listen-tls",
-            (_, true) => "--listen-tcp",
-            _ => "--listen",
+        if self.tls {
+            "--listen-tls"
+        } else if self.tcp {
+            "--listen-tcp"
+        } else {
+            "--listen"
         }
     }
 
@@ -275,11 +306,12 @@ impl TryFrom<String> for Listener {
     }
 }
 
-/// A source: off, on at the address that its usual variables give, or on at a URL.
+/// Whether a source such as Consul is used, and at which address.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub enum Switch {
     Off,
+    /// The source is at this URL, or with `None` at the address in its usual environment variables.
     On(Option<String>),
 }
 
@@ -305,23 +337,25 @@ impl TryFrom<toml::Value> for Switch {
     }
 }
 
-/// Text that must stay out of logs and replies.
+/// Text that must stay out of logs and responses. Its `Debug` form hides it.
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub struct Secret(String);
 
 impl Secret {
-    /// `None` for blank text, which must never pass as a token.
+    /// Trims `text` and wraps it. Returns `None` for blank text, which must never be accepted as a
+    /// token.
     pub fn new(text: &str) -> Option<Self> {
         Some(Self(text.trim().to_owned())).filter(|secret| !secret.0.is_empty())
     }
 
+    /// Returns the text. The caller must not log or show it.
     pub fn reveal(&self) -> &str {
         &self.0
     }
 }
 
-/// By way of `Value`, since serde's own type error would quote the secret.
+/// Converts through `Value`, since serde's own type error would quote the secret.
 impl TryFrom<toml::Value> for Secret {
     type Error = &'static str;
 
@@ -329,7 +363,7 @@ impl TryFrom<toml::Value> for Secret {
         value
             .as_str()
             .and_then(Self::new)
-            .ok_or("expected text in quotes, not empty")
+            .ok_or("write the value as text in quotes, and do not leave it empty")
     }
 }
 

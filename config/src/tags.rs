@@ -1,48 +1,60 @@
-//! One instance's tags. A bad tag gives an error and leaves the others standing.
+//! Parses tagway's own tags on one instance.
+//!
+//! A bad tag gives an error, and the other tags still apply. A bad route tag that has a guard
+//! becomes a shut route, since dropping it would hand its requests to a broader route. The
+//! `dialect` module adds other proxies' tags to the same [`InstanceTags`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use http::HeaderName;
 
-use crate::mask::{mask, mask_remark};
+use crate::mask::{mask, mask_message};
 use crate::registration::check_period;
 use crate::route::{is_option, looks_like_guard, port_of};
-use crate::words::{as_option, canonical, parse_duration, split_words, unknown};
+use crate::text::{canonical_name, parse_duration, parse_option, split_words, unknown_name_error};
 use crate::{
     Action, Check, Matcher, Note, Percent, PoolName, Probe, RolloutPlan, RouteSpec, Vocabulary,
 };
 
+/// The prefix of tagway's own tags.
 pub const TAG_PREFIX: &str = "tagway.";
 const NAMES: [&str; 6] = ["route", "weight", "canary", "sticky", "check", "rollout"];
 pub(crate) const MAX_TAG_LEN: usize = 2048;
 pub(crate) const MAX_ROUTES: usize = 256;
-/// Of errors, and again of notes. Each becomes a problem and a log line, for each instance.
-pub(crate) const MAX_REMARKS: usize = 100;
+/// The limit on an instance's errors, and separately on its notes. Each can become a problem and a
+/// log line.
+pub(crate) const MAX_MESSAGES: usize = 100;
 pub(crate) const MAX_WEIGHT: u32 = 1_000_000;
 
+/// Everything that one instance's tags declare, with the errors found in them.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct InstanceTags {
+    /// The pool that the color and `canary` tags put the instance in.
     pub pool: PoolName,
     pub routes: Vec<RouteSpec>,
+    /// The value of `tagway.weight`.
     pub weight: Option<u32>,
+    /// The lowest value of `tagway.canary`.
     pub canary_percent: Option<Percent>,
     pub sticky: Option<Sticky>,
+    /// The health check that tagway runs on the instance.
     pub check: Option<Check>,
     pub rollout: Option<RolloutPlan>,
-    /// Tagged `http`, which asks for color routes.
+    /// Whether the instance is tagged `http`, which asks for color routes.
     http: bool,
     pub errors: Vec<TagError>,
     pub notes: BTreeSet<Note>,
-    /// What it defines for other services.
+    /// The definitions that the instance offers to other services.
     pub exports: BTreeMap<String, Vec<String>>,
-    /// The keys of the definitions that it looked for, whether or not it found them.
+    /// The keys of the definitions that the tags refer to, whether or not they were found.
     pub imports: BTreeSet<String>,
-    /// The paths of the files that it names, whether or not they have been read.
+    /// The paths of the files that the tags name, whether or not they have been read.
     pub files: BTreeSet<String>,
 }
 
+/// A tag that was refused, and why. Credentials in both are masked.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("tag {tag:?}: {cause}")]
 pub struct TagError {
@@ -50,7 +62,7 @@ pub struct TagError {
     cause: String,
 }
 
-/// What identifies a user, so that they keep their pool.
+/// The part of a request that identifies a user, so that the user stays in one pool.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Sticky {
     Cookie(String),
@@ -59,11 +71,12 @@ pub enum Sticky {
 }
 
 impl InstanceTags {
+    /// Parses tagway's own tags, and no dialect's. Errors are collected in `errors`.
     pub fn parse(tags: &[String], known: &Vocabulary) -> Self {
         let mut parsed = Self::default();
         for tag in tags.iter().map(|tag| tag.trim()) {
             if let Err(cause) = parsed.read(tag, known) {
-                parsed.refuse(tag, cause);
+                parsed.report_error(tag, cause);
             }
         }
         parsed
@@ -71,37 +84,39 @@ impl InstanceTags {
 
     /// Adds the routes of `--color-routes`, if the instance asks for them.
     pub fn add_color_routes(&mut self, service: &str) {
-        match self.http.then(|| RouteSpec::color_routes(service)) {
-            Some(Ok(routes)) => self.routes.extend(routes),
-            Some(Err(cause)) => self.refuse("http", cause),
-            None => {}
+        if !self.http {
+            return;
+        }
+        match RouteSpec::color_routes(service) {
+            Ok(routes) => self.routes.extend(routes),
+            Err(cause) => self.report_error("http", cause),
         }
     }
 
-    /// `tag` is shown to operators.
-    pub(crate) fn refuse(&mut self, tag: &str, mut cause: String) {
-        if self.errors.len() == MAX_REMARKS {
-            cause += &format!("; after {MAX_REMARKS} errors, no more are listed");
+    /// Records an error, unless the instance has too many. `tag` is shown to operators.
+    pub(crate) fn report_error(&mut self, tag: &str, mut cause: String) {
+        if self.errors.len() == MAX_MESSAGES {
+            cause += &format!("; after {MAX_MESSAGES} errors, no more are listed");
         }
-        if self.errors.len() <= MAX_REMARKS {
-            self.list_error(tag, cause);
+        if self.errors.len() <= MAX_MESSAGES {
+            self.report_error_unlimited(tag, cause);
         }
     }
 
-    /// Lists the error however many there are already.
-    pub(crate) fn list_error(&mut self, tag: &str, cause: String) {
-        let (tag, cause) = (shortened(tag), mask_remark(&cause, tag));
+    /// Records an error, however many there are already.
+    pub(crate) fn report_error_unlimited(&mut self, tag: &str, cause: String) {
+        let (tag, cause) = (for_display(tag), mask_message(&cause, tag));
         self.errors.push(TagError { tag, cause });
     }
 
     fn read(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {
         let (key, value) = tag.split_once('=').unzip();
-        let key = canonical(key.unwrap_or(tag));
+        let key = canonical_name(key.unwrap_or(tag));
         let Some(name) = key.strip_prefix(TAG_PREFIX) else {
             return self.read_plain(tag, known);
         };
         if !NAMES.contains(&name) {
-            return Err(unknown("tag", name, &NAMES));
+            return Err(unknown_name_error("tag", name, &NAMES));
         }
         let value = value.ok_or_else(|| format!("write {key}=VALUE"))?.trim();
         match name {
@@ -118,6 +133,7 @@ impl InstanceTags {
         Ok(())
     }
 
+    /// Reads a tag without the `tagway.` prefix: `canary`, `http` or a color. Others are ignored.
     fn read_plain(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {
         if tag.eq_ignore_ascii_case("canary") {
             self.pool = self.pool.with_canary(true);
@@ -127,7 +143,7 @@ impl InstanceTags {
             let first = self.pool.with_canary(false);
             if first.has_color() && first != color {
                 return Err(format!(
-                    "an instance has one color, and this one stays {first}"
+                    "an instance can have only one color, so this one stays {first}"
                 ));
             }
             self.pool = color.with_canary(self.pool.is_canary());
@@ -135,6 +151,7 @@ impl InstanceTags {
         Ok(())
     }
 
+    /// Reads a `tagway.route` tag, and returns its first error.
     fn read_route(&mut self, tag: &str, value: &str, known: &Vocabulary) -> Result<(), String> {
         let mut errors = Vec::new();
         if self.routes.len() >= MAX_ROUTES {
@@ -149,22 +166,22 @@ impl InstanceTags {
             value.split_whitespace().map(String::from).collect()
         });
         let (target, options) = match words.split_first() {
-            Some((target, options)) if as_option(target).is_none() => (target.as_str(), options),
+            Some((target, options)) if parse_option(target).is_none() => (target.as_str(), options),
             _ => ("", words.as_slice()),
         };
         let mut guarded = false;
-        for name in words.iter().flat_map(|word| glued_options(word)) {
+        for name in words.iter().flat_map(|word| joined_options(word)) {
             guarded |= looks_like_guard(&name);
             errors.push(format!("put a space before {name}=, and no , or ;"));
         }
         if target.ends_with([',', ';']) {
-            errors.push(format!("remove the mark at the end of {target:?}"));
+            errors.push(format!("remove the mark (, or ;) at the end of {target:?}"));
         }
         let matcher = match Matcher::parse(target) {
             Ok(matcher) if !guarded && !target.ends_with([',', ';']) => matcher,
             parsed => {
                 errors.extend(parsed.err());
-                Matcher::nearest(target).ok_or_else(|| errors.join("; "))?
+                Matcher::best_guess(target).ok_or_else(|| errors.join("; "))?
             }
         };
         let mut route = RouteSpec {
@@ -173,8 +190,8 @@ impl InstanceTags {
             ..RouteSpec::default()
         };
         for word in options {
-            let Some((name, value)) = as_option(word) else {
-                guarded |= looks_like_guard(&canonical(word));
+            let Some((name, value)) = parse_option(word) else {
+                guarded |= looks_like_guard(&canonical_name(word));
                 errors.push(format!("{word:?} is not OPTION=VALUE"));
                 continue;
             };
@@ -189,7 +206,7 @@ impl InstanceTags {
         if !guarded || (route.matcher.tcp && route.listeners.is_empty()) {
             return Err(format!("{cause} (the route is refused)"));
         }
-        // Dropping it would hand its requests to a broader route, past the guard.
+        // Dropping the route would hand its requests to a broader one, past the guard.
         route.action = Action::Shut;
         self.routes.push(route);
         Err(format!(
@@ -202,16 +219,18 @@ pub(crate) fn too_many_routes() -> String {
     format!("an instance may declare at most {MAX_ROUTES} routes")
 }
 
-/// Masked first, since the cut could take away what gives a secret away.
-pub(crate) fn shortened(tag: &str) -> String {
+/// Masks a tag and truncates it for display. Masking comes first, since truncation could remove the
+/// context that identifies a secret.
+pub(crate) fn for_display(tag: &str) -> String {
     mask(tag).chars().take(200).collect()
 }
 
-/// Options that hide inside a word, as in `strip=/a,allow=::1`, and would pass as part of it.
-fn glued_options(word: &str) -> impl Iterator<Item = String> {
+/// Returns the names of options that are joined to a word by `,` or `;`, as in
+/// `strip=/a,allow=::1`. They would otherwise be read as part of its value.
+fn joined_options(word: &str) -> impl Iterator<Item = String> {
     word.split([',', ';'])
         .skip(1)
-        .filter_map(|piece| Some(as_option(piece)?.0))
+        .filter_map(|piece| Some(parse_option(piece)?.0))
         .filter(|name| is_option(name))
 }
 
@@ -233,11 +252,17 @@ fn check(value: &str) -> Result<Check, String> {
     };
     for word in options {
         let (name, value) =
-            as_option(word).ok_or_else(|| format!("{word:?} is not OPTION=VALUE"))?;
+            parse_option(word).ok_or_else(|| format!("{word:?} is not OPTION=VALUE"))?;
         let setting = match name.as_str() {
             "interval" => &mut check.interval,
             "timeout" => &mut check.timeout,
-            _ => return Err(unknown("option", &name, &["interval", "timeout"])),
+            _ => {
+                return Err(unknown_name_error(
+                    "option",
+                    &name,
+                    &["interval", "timeout"],
+                ));
+            }
         };
         *setting = parse_duration(value)?;
         check_period(&name, *setting)?;
@@ -248,7 +273,7 @@ fn check(value: &str) -> Result<Check, String> {
 fn sticky(value: &str) -> Result<Sticky, String> {
     let (kind, name) = value.split_once(':').unwrap_or((value, ""));
     let name = name.trim();
-    match (canonical(kind).as_str(), name.parse::<HeaderName>()) {
+    match (canonical_name(kind).as_str(), name.parse::<HeaderName>()) {
         ("ip", _) if name.is_empty() => Ok(Sticky::Ip),
         ("cookie", Ok(_)) => Ok(Sticky::Cookie(name.to_owned())),
         ("header", Ok(name)) => Ok(Sticky::Header(name)),

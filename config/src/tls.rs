@@ -1,4 +1,7 @@
-//! The `[tls]` table.
+//! The `[tls]` table, for the listeners that terminate TLS.
+//!
+//! It covers client certificates, the redirect to HTTPS and HSTS. Server certificates come from
+//! `cert_dir` or from ACME.
 
 use std::num::NonZeroU16;
 use std::path::PathBuf;
@@ -8,26 +11,27 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use crate::file::values;
-use crate::words::unknown;
+use crate::text::unknown_name_error;
 
+/// The `[tls]` table.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TlsSettings {
-    /// Written outside the table, since it is a flag too.
+    /// The folder of certificates. This is a top-level key of the file, since it is also a flag.
     #[serde(skip)]
     pub cert_dir: Option<PathBuf>,
-    /// The authorities whose certificates identify clients. Without it, none is asked for.
+    /// A PEM file of the CAs for client certificates. Without it, clients are not asked for one.
     pub client_ca: Option<PathBuf>,
-    /// Required, if left out.
+    /// Whether a client must have a certificate. The default is `required`.
     pub client_auth: Option<ClientAuth>,
     /// Redirect plain HTTP to HTTPS.
     pub redirect: bool,
-    /// The TLS port as clients see it, where that is not the listener's.
+    /// The port in the redirect to HTTPS, if clients see another than the listener's.
     pub redirect_port: Option<NonZeroU16>,
-    /// The age to send in `Strict-Transport-Security`.
+    /// The `max-age` to send in `Strict-Transport-Security`.
     #[serde(deserialize_with = "some_duration")]
-    #[schemars(with = "Option<values::Span>")]
+    #[schemars(with = "Option<values::DurationValue>")]
     pub hsts: Option<Duration>,
     /// Whether HSTS covers subdomains too.
     pub hsts_subdomains: bool,
@@ -46,6 +50,7 @@ fn some_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>,
     values::duration(from).map(Some)
 }
 
+/// Whether a TLS client must present a certificate.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum ClientAuth {
@@ -60,7 +65,11 @@ impl TryFrom<String> for ClientAuth {
         match text.trim().to_ascii_lowercase().as_str() {
             "required" => Ok(Self::Required),
             "optional" => Ok(Self::Optional),
-            other => Err(unknown("client_auth", other, &["required", "optional"])),
+            other => Err(unknown_name_error(
+                "client_auth",
+                other,
+                &["required", "optional"],
+            )),
         }
     }
 }

@@ -1,4 +1,6 @@
-//! What the fuzz targets share. An input is a list of tags, with tabs between them.
+//! The settings and helpers that the fuzz targets share.
+//!
+//! An input is a list of tags, separated by tabs. Both dialects are on.
 
 use std::sync::LazyLock;
 

@@ -1,8 +1,8 @@
-//! How much memory and work one service's tags may take, over all its instances.
+//! Limits the memory and work that one service's tags may take, over all its instances.
 //!
-//! Tags are read oldest instance first, and each costly thing is charged as it is made. What several
-//! instances declare alike is charged and built once. The outcome depends on the tags and their
-//! order alone, so every replica refuses the same things.
+//! Tags are read oldest instance first, and each costly object is charged as it is built. An object
+//! that several instances declare identically is charged and built once. The outcome depends only
+//! on the tags and their order, so every replica refuses the same objects.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -14,14 +14,16 @@ use crate::filter::{MIN_PATTERN_SIZE, SizedPattern};
 
 const PATTERN_BYTES: usize = 2 << 20;
 
+/// A kind of cost that has its own limit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Resource {
     Routes,
-    /// Refused routes that are kept since they have a guard.
+    /// Routes that are refused, but are kept as shut routes because they have a guard.
     ShutRoutes,
+    /// The compiled size of regular expressions and globs.
     PatternBytes,
     Middlewares,
-    /// The tags of a middleware or of another service's router, each time that they are used.
+    /// The size of a middleware's tags, or of another service's router, charged at each use.
     ExpandedBytes,
     RateLimits,
     Users,
@@ -43,7 +45,7 @@ impl Resource {
         }
     }
 
-    fn refusal(self) -> String {
+    fn over_budget_message(self) -> String {
         let limit = self.limit();
         let what = match self {
             Self::Routes => format!("{limit} routes"),
@@ -66,22 +68,23 @@ impl Resource {
     }
 }
 
-/// Identifies a thing within one service. It is a keyed hash of what the thing is made from.
+/// Identifies an object within one service, by a keyed hash of the object's definition.
 pub(crate) type Key = u64;
 
+/// An amount of one resource, charged for one object or one piece of work.
 #[derive(Debug, Clone, Copy, Hash)]
 struct Charge {
     resource: Resource,
-    /// `None` for work, which is charged each time that it is done.
+    /// The object that is paid for. `None` for work, which is charged each time that it is done.
     key: Option<Key>,
     amount: usize,
 }
 
-/// What reading one instance's tags took from its service's budget.
+/// The charges that reading one instance's tags made to its service's budget.
 #[derive(Debug, Clone, Default)]
 pub struct Receipt {
     charges: Vec<Charge>,
-    /// If something was refused: the digest of the ledger before the reading.
+    /// Set if a charge was refused: the digest of the budget's usage before the tags were read.
     refused_after: Option<u64>,
 }
 
@@ -92,13 +95,16 @@ impl Receipt {
     }
 }
 
+/// The charges made since the last call of [`TagBudget::finish`].
 #[derive(Debug, Default)]
-struct Ledger {
+struct BudgetUsage {
     used: [usize; Resource::COUNT],
+    /// The objects that have been paid for, and are free from then on.
     paid: HashSet<Key>,
-    /// Of all charges so far, in their order.
+    /// A hash of all charges so far, in their order.
     digest: u64,
-    /// The charges of the reading in progress.
+    /// Every accepted charge, even for an object that was paid for already. Receipts are cut from
+    /// this list.
     journal: Vec<Charge>,
     refusals: usize,
 }
@@ -110,17 +116,17 @@ struct Ledger {
 #[derive(Debug, Default)]
 pub struct TagBudget {
     hasher: RandomState,
-    ledger: RefCell<Ledger>,
+    usage: RefCell<BudgetUsage>,
     patterns: RefCell<HashMap<Key, SizedPattern>>,
     middlewares: RefCell<HashMap<Key, (CompiledMiddleware, Receipt)>>,
 }
 
 impl TagBudget {
-    /// Charges an earlier reading again. False if the tags must be read anew, since they would now
-    /// come out differently.
+    /// Repeats the charges of an earlier read of some tags. Returns false, and charges nothing, if
+    /// the tags must be read again because the result could differ.
     pub fn renew(&self, receipt: &Receipt) -> bool {
         let is_valid = match receipt.refused_after {
-            Some(digest) => digest == self.ledger.borrow().digest,
+            Some(digest) => digest == self.usage.borrow().digest,
             None => self.has_room_for(&receipt.charges),
         };
         if is_valid {
@@ -129,9 +135,10 @@ impl TagBudget {
         is_valid
     }
 
-    /// Frees what no instance has asked for, and makes the whole budget available again.
+    /// Frees the cached objects that no instance has asked for, and makes the whole budget
+    /// available again.
     pub fn finish(&mut self) {
-        let paid = self.ledger.take().paid;
+        let paid = self.usage.take().paid;
         self.patterns.get_mut().retain(|key, _| paid.contains(key));
         let middlewares = self.middlewares.get_mut();
         middlewares.retain(|key, _| paid.contains(key));
@@ -142,23 +149,24 @@ impl TagBudget {
     }
 
     pub(crate) fn used(&self, resource: Resource) -> usize {
-        self.ledger.borrow().used[resource as usize]
+        self.usage.borrow().used[resource as usize]
     }
 
-    /// Charges `amount` for a thing, unless that has been paid for already.
+    /// Charges `amount` for an object, unless the same object has been paid for already.
     pub(crate) fn charge(
         &self,
         resource: Resource,
-        thing: impl Hash,
+        object: impl Hash,
         amount: usize,
     ) -> Result<(), String> {
         self.try_pay(Charge {
             resource,
-            key: Some(self.key((resource, thing))),
+            key: Some(self.key((resource, object))),
             amount,
         })
     }
 
+    /// Charges `amount` for work, which is never shared.
     pub(crate) fn charge_work(&self, resource: Resource, amount: usize) -> Result<(), String> {
         self.try_pay(Charge {
             resource,
@@ -167,13 +175,15 @@ impl TagBudget {
         })
     }
 
-    /// Notes what `read` is charged.
+    /// Runs `read`, and returns its result with a receipt for the charges that it made.
     pub(crate) fn record<T>(&self, read: impl FnOnce() -> T) -> (T, Receipt) {
-        let before = self.ledger.borrow();
-        let (start, refusals, digest) = (before.journal.len(), before.refusals, before.digest);
+        let before = self.usage.borrow();
+        let start = before.journal.len();
+        let refusals = before.refusals;
+        let digest = before.digest;
         drop(before);
         let value = read();
-        let after = self.ledger.borrow();
+        let after = self.usage.borrow();
         let receipt = Receipt {
             charges: after.journal[start..].to_vec(),
             refused_after: (after.refusals > refusals).then_some(digest),
@@ -181,7 +191,8 @@ impl TagBudget {
         (value, receipt)
     }
 
-    /// For the expressions of one rule, route or middleware, which `owner` tells from all others.
+    /// Returns a compiler for the regular expressions of one rule, route or middleware. `owner`
+    /// must identify that object within the service.
     pub(crate) fn patterns_of(&self, owner: impl Hash) -> PatternCompiler<'_> {
         PatternCompiler {
             budget: self,
@@ -190,7 +201,8 @@ impl TagBudget {
         }
     }
 
-    /// Runs `compile` only if the service has no middleware with this `identity` yet.
+    /// Returns the middleware with this `identity`. Runs `compile` only if the cache has none that
+    /// the budget can still pay for.
     pub(super) fn middleware(
         &self,
         identity: Key,
@@ -214,21 +226,22 @@ impl TagBudget {
         Ok(compiled)
     }
 
-    fn room(&self, resource: Resource) -> usize {
+    fn remaining(&self, resource: Resource) -> usize {
         resource.limit().saturating_sub(self.used(resource))
     }
 
     fn is_paid(&self, key: Option<Key>) -> bool {
-        key.is_some_and(|key| self.ledger.borrow().paid.contains(&key))
+        key.is_some_and(|key| self.usage.borrow().paid.contains(&key))
     }
 
     fn has_room_for(&self, charges: &[Charge]) -> bool {
-        let (mut needed, mut seen) = ([0; Resource::COUNT], HashSet::new());
+        let mut needed = [0; Resource::COUNT];
+        let mut seen = HashSet::new();
         for charge in charges {
             if !self.is_paid(charge.key) && charge.key.is_none_or(|key| seen.insert(key)) {
                 needed[charge.resource as usize] += charge.amount;
             }
-            if needed[charge.resource as usize] > self.room(charge.resource) {
+            if needed[charge.resource as usize] > self.remaining(charge.resource) {
                 return false;
             }
         }
@@ -236,7 +249,7 @@ impl TagBudget {
     }
 
     fn try_pay(&self, charge: Charge) -> Result<(), String> {
-        if !self.is_paid(charge.key) && charge.amount > self.room(charge.resource) {
+        if !self.is_paid(charge.key) && charge.amount > self.remaining(charge.resource) {
             return Err(self.refuse(charge.resource));
         }
         self.pay(charge);
@@ -244,17 +257,17 @@ impl TagBudget {
     }
 
     fn pay(&self, charge: Charge) {
-        let mut ledger = self.ledger.borrow_mut();
-        ledger.journal.push(charge);
-        if charge.key.is_none_or(|key| ledger.paid.insert(key)) {
-            ledger.used[charge.resource as usize] += charge.amount;
-            ledger.digest = self.key((ledger.digest, charge));
+        let mut usage = self.usage.borrow_mut();
+        usage.journal.push(charge);
+        if charge.key.is_none_or(|key| usage.paid.insert(key)) {
+            usage.used[charge.resource as usize] += charge.amount;
+            usage.digest = self.key((usage.digest, charge));
         }
     }
 
-    /// Uses up what is left of `resource`, so that later things are refused before they are built.
+    /// Uses up the rest of `resource`, so that later objects are refused before they are built.
     pub(crate) fn exhaust(&self, resource: Resource) {
-        let amount = self.room(resource);
+        let amount = self.remaining(resource);
         if amount > 0 {
             self.pay(Charge {
                 resource,
@@ -264,18 +277,20 @@ impl TagBudget {
         }
     }
 
+    /// Records a refused charge, and returns its error message.
     fn refuse(&self, resource: Resource) -> String {
         self.exhaust(resource);
-        self.ledger.borrow_mut().refusals += 1;
-        resource.refusal()
+        self.usage.borrow_mut().refusals += 1;
+        resource.over_budget_message()
     }
 }
 
-/// Compiles regular expressions at a service's expense. Each use is charged, even of the same text,
-/// since each has its own cache and takes its own time in a request.
+/// Compiles regular expressions and charges them to a service's budget. Each use is charged, even
+/// of the same text, since each has its own cache and takes its own time in a request.
 pub(crate) struct PatternCompiler<'b> {
     budget: &'b TagBudget,
     owner: Key,
+    /// How many expressions the owner has compiled. The count keeps their keys distinct.
     compiled: Cell<usize>,
 }
 
@@ -290,7 +305,7 @@ impl PatternCompiler<'_> {
         let (budget, resource) = (self.budget, Resource::PatternBytes);
         let position = self.compiled.replace(self.compiled.get() + 1);
         let key = budget.key((self.owner, position, text));
-        if !budget.is_paid(Some(key)) && budget.room(resource) == 0 {
+        if !budget.is_paid(Some(key)) && budget.remaining(resource) == 0 {
             return Err(PatternError::OverBudget(budget.refuse(resource)));
         }
         let mut patterns = budget.patterns.borrow_mut();

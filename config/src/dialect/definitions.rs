@@ -1,13 +1,18 @@
-//! What one service's tags define for others to use, as a Traefik middleware is.
+//! An index of the definitions that services share through tags, such as Traefik's middlewares.
+//!
+//! Reading an instance's tags yields its exports. The control plane stores them here, and reads
+//! again the tags of each instance that imports a changed key.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 /// The tags that make up each definition, by a key of the dialect's choosing.
 pub(crate) type Exports = BTreeMap<String, Vec<String>>;
 
+/// The definitions that each service exports for other services' tags to use.
 #[derive(Debug, Default)]
 pub struct Definitions {
     by_service: HashMap<String, Exports>,
+    /// The services that define each key.
     definers: HashMap<String, BTreeSet<String>>,
 }
 

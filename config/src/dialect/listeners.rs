@@ -1,41 +1,49 @@
-//! The listeners that a catalog's tags ask for, for when none are configured yet.
+//! Infers the listeners that a catalog's tags need.
+//!
+//! This is for previewing a migration, when no listeners are configured yet. It scans the tags
+//! loosely for listener names, TCP ports and TLS, and validates nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
 
 use super::Dialect;
 use crate::route::port_of;
-use crate::words::split_list;
+use crate::text::split_list;
 use crate::{Listener, RoutingSettings, check_name};
 
-/// Where tags ask for several under one name, the greatest serves the most of them.
+/// The kind of a listener. If tags ask for several kinds under one name, the greatest wins, since
+/// it can serve the most routes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Kind {
+enum ListenerKind {
     Tcp,
     Plain,
     Tls,
 }
 
+/// The listeners that the tags scanned so far need.
 #[derive(Default)]
-struct Wanted {
-    named: BTreeMap<String, Kind>,
+struct RequiredListeners {
+    named: BTreeMap<String, ListenerKind>,
     tcp_ports: BTreeSet<u16>,
+    /// Whether a route needs a TLS listener and names none.
     tls: bool,
 }
 
+/// The keys of a Traefik router that decide its listeners.
 #[derive(Default)]
-struct Router<'a> {
+struct RouterKeys<'a> {
     entrypoints: &'a str,
     tls: bool,
     passthrough: bool,
 }
 
-/// Tags give a port only for a TCP route by port. The others get the usual one, or one from 8081 up.
+/// Returns the listeners that the instances' tags need. Only a TCP route by port gives its port.
+/// Other listeners get the usual port for their name, or a free one from 8081 up.
 pub fn assume_listeners<'a>(
     instances: impl Iterator<Item = &'a [String]>,
     settings: &RoutingSettings,
 ) -> Vec<Listener> {
-    let mut wanted = Wanted::default();
+    let mut required = RequiredListeners::default();
     for tags in instances {
         let tags: Vec<_> = tags.iter().map(|t| t.trim().to_ascii_lowercase()).collect();
         let after = |prefix: &str| -> Vec<_> {
@@ -43,24 +51,25 @@ pub fn assume_listeners<'a>(
                 .filter_map(|tag| tag.strip_prefix(prefix))
                 .collect()
         };
-        wanted.read_routes(&after("tagway.route="));
+        required.read_routes(&after("tagway.route="));
         for dialect in &settings.dialects {
             let tags = after(&dialect.prefix(settings));
             match dialect {
-                Dialect::Fabio => wanted.read_routes(&tags),
-                Dialect::Traefik => wanted.read_routers(&tags),
+                Dialect::Fabio => required.read_routes(&tags),
+                Dialect::Traefik => required.read_routers(&tags),
             }
         }
     }
-    wanted.into_listeners()
+    required.into_listeners()
 }
 
-impl Wanted {
-    fn name(&mut self, list: &str, kind: Kind) {
+impl RequiredListeners {
+    /// Records that each name in the comma-separated `list` is a listener of this kind.
+    fn add_named(&mut self, list: &str, kind: ListenerKind) {
         for name in split_list(list).filter(|name| check_name(name).is_ok()) {
             let kind = match name {
-                "web" | "http" => Kind::Plain,
-                "websecure" | "https" => Kind::Tls,
+                "web" | "http" => ListenerKind::Plain,
+                "websecure" | "https" => ListenerKind::Tls,
                 _ => kind,
             };
             let known = self.named.entry(name.to_owned()).or_insert(kind);
@@ -68,24 +77,37 @@ impl Wanted {
         }
     }
 
-    /// Fabio's routes and tagway's are both a target and options.
+    /// Scans Fabio's or tagway's route tags, which are both a target followed by options.
     fn read_routes(&mut self, routes: &[&str]) {
         for route in routes {
             let mut words = route.split_whitespace();
             let tcp = words.clone().any(|word| word == "proto=tcp");
             let named = words.clone().find_map(|w| w.strip_prefix("listener="));
-            match (named, words.next().and_then(port_of), tcp) {
-                (Some(list), _, true) => self.name(list, Kind::Tcp),
-                (Some(list), _, false) => self.name(list, Kind::Plain),
-                (None, Some(443), _) | (None, None, true) => self.tls = true,
-                (None, Some(port), true) => drop(self.tcp_ports.insert(port)),
+            if let Some(list) = named {
+                self.add_named(
+                    list,
+                    if tcp {
+                        ListenerKind::Tcp
+                    } else {
+                        ListenerKind::Plain
+                    },
+                );
+                continue;
+            }
+            match words.next().and_then(port_of) {
+                Some(443) => self.tls = true,
+                Some(port) if tcp => {
+                    self.tcp_ports.insert(port);
+                }
+                None if tcp => self.tls = true,
                 _ => {}
             }
         }
     }
 
+    /// Scans Traefik's routers and frontends.
     fn read_routers(&mut self, tags: &[&str]) {
-        let mut routers = BTreeMap::<_, Vec<Router<'_>>>::new();
+        let mut routers = BTreeMap::<_, Vec<RouterKeys<'_>>>::new();
         for (key, value) in tags.iter().filter_map(|tag| tag.split_once('=')) {
             let path: Vec<_> = key.trim().split('.').collect();
             let (id, field) = match path.as_slice() {
@@ -94,43 +116,48 @@ impl Wanted {
                 ["frontend", field @ ..] => (("http", ""), field),
                 _ => continue,
             };
-            let (mut said, value) = (Router::default(), value.trim());
+            let value = value.trim();
+            let mut router = RouterKeys::default();
             match field {
-                [list] if list.starts_with("entrypoints") => said.entrypoints = value,
-                ["tls", "passthrough"] => said.passthrough = value == "true",
-                ["tls", ..] => said.tls = value != "false",
+                [list] if list.starts_with("entrypoints") => router.entrypoints = value,
+                ["tls", "passthrough"] => router.passthrough = value == "true",
+                ["tls", ..] => router.tls = value != "false",
                 _ => continue,
             }
-            routers.entry(id).or_default().push(said);
+            routers.entry(id).or_default().push(router);
         }
-        for ((protocol, _), said) in routers {
-            let passthrough = said.iter().any(|said| said.passthrough);
-            let kind = match (said.iter().any(|said| said.tls), protocol) {
-                (true, _) if !passthrough => Kind::Tls,
-                (_, "tcp") => Kind::Tcp,
-                _ => Kind::Plain,
+        for ((protocol, _), parts) in routers {
+            let passthrough = parts.iter().any(|part| part.passthrough);
+            let tls = parts.iter().any(|part| part.tls);
+            let kind = if tls && !passthrough {
+                ListenerKind::Tls
+            } else if protocol == "tcp" {
+                ListenerKind::Tcp
+            } else {
+                ListenerKind::Plain
             };
-            let unnamed = said.iter().all(|said| said.entrypoints.is_empty());
-            self.tls |= unnamed && (kind == Kind::Tls || passthrough);
-            said.iter()
-                .for_each(|said| self.name(said.entrypoints, kind));
+            let unnamed = parts.iter().all(|part| part.entrypoints.is_empty());
+            self.tls |= unnamed && (kind == ListenerKind::Tls || passthrough);
+            for part in parts {
+                self.add_named(part.entrypoints, kind);
+            }
         }
     }
 
     fn into_listeners(mut self) -> Vec<Listener> {
         if !self.named.contains_key("http") {
-            self.name("web", Kind::Plain);
+            self.add_named("web", ListenerKind::Plain);
         }
         if self.tls && !self.named.contains_key("https") {
-            self.name("websecure", Kind::Tls);
+            self.add_named("websecure", ListenerKind::Tls);
         }
         let listener = |name, kind, port| Listener {
             name,
             address: SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)),
-            tls: kind == Kind::Tls,
-            tcp: kind == Kind::Tcp,
+            tls: kind == ListenerKind::Tls,
+            tcp: kind == ListenerKind::Tcp,
         };
-        let by_port = |port: &u16| listener(format!("tcp-{port}"), Kind::Tcp, *port);
+        let by_port = |port: &u16| listener(format!("tcp-{port}"), ListenerKind::Tcp, *port);
         let mut listeners: Vec<_> = self.tcp_ports.iter().map(by_port).collect();
         self.named
             .retain(|name, _| listeners.iter().all(|known| known.name != *name));

@@ -1,4 +1,8 @@
-//! Other proxies' tags. Each dialect is a front end that compiles to the one route model.
+//! Reads the tags of other proxies. Each such set of tags is a dialect.
+//!
+//! Every dialect compiles to the same [`RouteSpec`] as tagway's own tags. The control plane enters
+//! at [`InstanceTags::read_within`], which runs the dialects that are on and charges the result to
+//! the service's [`TagBudget`].
 
 mod budget;
 mod definitions;
@@ -22,11 +26,12 @@ pub use offline::{CheckedTags, check_tags};
 pub use traefik::TraefikSettings;
 
 use self::budget::Resource;
-use crate::tags::MAX_REMARKS;
-use crate::words::unknown;
+use crate::tags::MAX_MESSAGES;
+use crate::text::unknown_name_error;
 use crate::{Action, InstanceTags, RouteSpec, RoutingSettings, UsersFile, UsersFiles};
 
-/// Where routes of two dialects are equally specific, the first here wins.
+/// Another proxy whose tags tagway can read. Where routes of two dialects are equally specific, the
+/// dialect listed first wins.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Dialect {
@@ -48,7 +53,7 @@ impl Dialect {
         Ok(dialects)
     }
 
-    /// Whether any of `tags` is this dialect's, other than one that opts out of it.
+    /// Whether any of `tags` belongs to this dialect, not counting `enable=false`.
     pub fn is_used_by(self, tags: &[String], settings: &RoutingSettings) -> bool {
         let prefix = self.prefix(settings);
         tags.iter().any(|tag| {
@@ -58,6 +63,8 @@ impl Dialect {
         })
     }
 
+    /// Returns advice such as `add --tags fabio`, which turns this dialect on beside those that are
+    /// on already.
     pub fn advice_when_off(self, settings: &RoutingSettings) -> String {
         let wanted = |dialect: &&Self| **dialect == self || settings.dialects.contains(dialect);
         let names: Vec<_> = Self::ALL
@@ -68,7 +75,7 @@ impl Dialect {
         format!("add --tags {}", names.join(","))
     }
 
-    /// What its tags begin with, in lower case.
+    /// The prefix of this dialect's tags, in lower case.
     pub fn prefix(self, settings: &RoutingSettings) -> String {
         match self {
             Self::Fabio => settings.fabio.prefix.to_ascii_lowercase(),
@@ -82,10 +89,9 @@ impl FromStr for Dialect {
 
     fn from_str(name: &str) -> Result<Self, String> {
         let named = |dialect: &Self| dialect.to_string().eq_ignore_ascii_case(name.trim());
-        Self::ALL
-            .into_iter()
-            .find(named)
-            .ok_or_else(|| unknown("kind of tags", name, &["tagway", "fabio", "traefik"]))
+        Self::ALL.into_iter().find(named).ok_or_else(|| {
+            unknown_name_error("kind of tags", name, &["tagway", "fabio", "traefik"])
+        })
     }
 }
 
@@ -98,30 +104,33 @@ impl fmt::Display for Dialect {
     }
 }
 
-/// What an instance's tags are read against.
+/// The service, settings and shared definitions that an instance's tags are read against.
 #[derive(Debug, Clone, Copy)]
 pub struct Context<'a> {
-    /// In the letter case that it was registered with.
+    /// The service's name, in the letter case that it was registered with.
     pub service: &'a str,
+    /// The value of `$DC` in Fabio's tags.
     pub datacenter: &'a str,
     pub settings: &'a RoutingSettings,
+    /// The definitions that all services export.
     pub definitions: &'a Definitions,
 }
 
-/// A remark on a tag that was understood.
+/// A message about a tag that is valid, but does not act as it does in its own proxy.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Note {
-    /// No more of the tag than is safe to show.
+    /// The part of the tag that is safe to show.
     pub tag: String,
     pub text: String,
-    /// It has no effect, which is a problem. Otherwise its effect only differs from its own proxy's.
+    /// True if the tag has no effect, which is reported as a problem. False if its effect only
+    /// differs.
     pub unsupported: bool,
 }
 
 impl InstanceTags {
-    /// Reads tagway's own tags, and those of every dialect that is on, as those of a service's only
-    /// instance. This also reads the files that they name, so it may block.
+    /// Reads tagway's own tags and those of every dialect that is on, as if the instance were its
+    /// service's only one. This also reads the files that the tags name, so it may block.
     pub fn read_all(tags: &[String], context: &Context<'_>) -> Self {
         let read =
             |files: &UsersFiles| Self::read_within(tags, context, &TagBudget::default(), files).0;
@@ -133,8 +142,8 @@ impl InstanceTags {
         read(&UsersFile::read_all(&without_files.files, folders))
     }
 
-    /// Reads the tags at the expense of their service's budget, and does no I/O. A route that needs
-    /// a file that is not among `files` is shut.
+    /// Reads the tags and charges them to their service's budget, without any I/O. A route that
+    /// needs a file that is not among `files` is shut.
     pub fn read_within(
         tags: &[String],
         context: &Context<'_>,
@@ -158,9 +167,11 @@ impl InstanceTags {
         })
     }
 
-    /// Drops the open routes that the budget has no room for, and shuts the guarded ones.
+    /// Charges each route to the budget. A route that does not fit is dropped, or is shut if it has
+    /// a guard.
     fn charge_routes(&mut self, budget: &TagBudget) {
-        let (mut first_refused, mut lost_guard) = (None, None);
+        let mut first_refused = None;
+        let mut lost_guard = None;
         for mut route in std::mem::take(&mut self.routes) {
             if route.action != Action::Shut {
                 let Err(cause) = budget.charge(Resource::Routes, &route.matcher, 1) else {
@@ -181,13 +192,14 @@ impl InstanceTags {
         if let Some((tag, cause)) = first_refused {
             let outcome =
                 "this route and later ones are refused, and stay shut if they have a guard";
-            self.list_error(&tag, format!("{cause} ({outcome})"));
+            self.report_error_unlimited(&tag, format!("{cause} ({outcome})"));
         }
-        // The instance's broader routes would serve what the dropped guard was for.
+        // The instance's broader routes would otherwise serve the requests that the dropped route
+        // guarded.
         if let Some((tag, cause)) = lost_guard {
             self.routes.iter_mut().for_each(shut);
             let outcome = "this guarded route is dropped, so all the instance's routes are shut";
-            self.list_error(&tag, format!("{cause} ({outcome})"));
+            self.report_error_unlimited(&tag, format!("{cause} ({outcome})"));
         }
     }
 
@@ -200,24 +212,25 @@ impl InstanceTags {
     }
 
     fn note(&mut self, tag: &str, text: String, unsupported: bool) {
-        // Differences are not problems, and must leave room for those.
+        // Differences have the lower limit, so that they cannot crowd out problems.
         let limit = if unsupported {
-            2 * MAX_REMARKS
+            2 * MAX_MESSAGES
         } else {
-            MAX_REMARKS
+            MAX_MESSAGES
         };
         if self.notes.len() >= limit {
             return;
         }
         self.notes.insert(Note {
-            tag: crate::tags::shortened(tag),
-            text: crate::mask::mask_remark(&text, tag),
+            tag: crate::tags::for_display(tag),
+            text: crate::mask::mask_message(&text, tag),
             unsupported,
         });
     }
 }
 
-/// A route that is shut for its cost keeps none of its filters, which would take memory to run.
+/// Shuts a route that is over a limit. Its filters are removed, since running them would take
+/// memory.
 fn shut(route: &mut RouteSpec) {
     route.action = Action::Shut;
     route.filters.clear();

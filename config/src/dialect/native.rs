@@ -1,7 +1,8 @@
-//! Says in tagway's own tags what another proxy's tags say.
+//! Translates routes from another proxy's tags into tagway's own (native) tags.
 //!
-//! Where a part of a route has no native form, there is no tag for it: one without that part could
-//! publish more than was meant.
+//! The result is advice for an operator who is migrating, and routing never uses it. If any part of
+//! a route has no native form, the route gets no tag, because a tag without that part could publish
+//! more than was meant.
 
 mod closest;
 mod filters;
@@ -14,29 +15,31 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use crate::mask::{MASKED, mask};
-use crate::words::format_duration;
+use crate::text::format_duration;
 use crate::{
     Action, Condition, Dialect, HealthRule, InstanceTags, Probe, Protocol, ProxyProtocol,
     RouteSpec, RoutingSettings, Sharing, Weight,
 };
-use filters::{PLACEHOLDER, Tables};
+use filters::{FilterTables, PLACEHOLDER};
 use terms::Term;
 
+/// The native tags and filter tables that could replace an instance's Fabio or Traefik tags.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct NativeTags {
     pub tags: Vec<String>,
     /// The `[filter.NAME]` tables that the tags use, with placeholders for whatever may be secret.
     pub config: String,
-    /// Where the tags would do something else, and which routes have none.
+    /// Messages that say where the tags would behave differently, and which routes have no native
+    /// form.
     pub caveats: BTreeSet<String>,
 }
 
-/// One route's translation in the making.
-struct Draft {
+/// The translation of one route, while it is being built.
+struct RouteTranslation {
     options: Vec<String>,
     caveats: Vec<String>,
-    tables: Tables,
+    tables: FilterTables,
 }
 
 impl NativeTags {
@@ -47,42 +50,42 @@ impl NativeTags {
         instance: &InstanceTags,
         settings: &RoutingSettings,
     ) -> Self {
-        let (mut native, mut tables) = (Self::default(), Tables::new(service));
+        let mut native = Self::default();
+        let mut tables = FilterTables::new(service);
         let mut weights = BTreeMap::new();
         for route in routes {
             let Some(sharing) = &route.sharing else {
                 continue;
             };
             match translate(route, &tables, settings) {
-                Ok((tags, draft)) => {
-                    tables = draft.tables;
+                Ok((tags, translation)) => {
+                    tables = translation.tables;
                     tags.into_iter().for_each(|tag| native.add(tag));
                     let about = |text| mask(&format!("{}: {text}", route.matcher));
-                    native.caveats.extend(draft.caveats.into_iter().map(about));
-                    native.note_sharing(sharing, instance);
+                    native
+                        .caveats
+                        .extend(translation.caveats.into_iter().map(about));
+                    native.add_sharing_caveats(sharing, instance);
                     if let Weight::Relative(weight) = sharing.weight {
                         weights.insert(weight, format!("tagway.weight={weight}"));
                     }
                 }
-                Err(what) => native.note(format!(
+                Err(what) => native.add_caveat(format!(
                     "{}: no native equivalent, since {what}; keep its present tags",
                     route.matcher
                 )),
             }
         }
         if weights.len() > 1 {
-            native.note(
+            native.add_caveat(
                 "the routes give this instance different weights, and tagway.weight is one for all",
             );
         } else {
-            native.tags.extend(
-                weights
-                    .into_iter()
-                    .filter(|(weight, _)| *weight != 1)
-                    .map(|(_, tag)| tag),
-            );
+            weights.remove(&1);
+            native.tags.extend(weights.into_values());
         }
-        if let Some(check) = instance.check.as_ref().filter(|_| !native.tags.is_empty())
+        if !native.tags.is_empty()
+            && let Some(check) = &instance.check
             && let Probe::Http(path) = &check.probe
         {
             let [interval, timeout] = [check.interval, check.timeout].map(format_duration);
@@ -94,50 +97,53 @@ impl NativeTags {
         native
     }
 
+    /// Adds a tag, with a placeholder in place of each credential.
     fn add(&mut self, tag: String) {
         let tag = mask(&tag).replace(MASKED, PLACEHOLDER);
         if tag.contains(PLACEHOLDER) {
-            self.note(format!("{PLACEHOLDER} stands for a credential: put the real one in its place, with one tag for each value"));
+            self.add_caveat(format!("{PLACEHOLDER} stands for a credential: put the real one in its place, with one tag for each value"));
         }
         if !self.tags.contains(&tag) {
             self.tags.push(tag);
         }
     }
 
-    fn note(&mut self, caveat: impl Into<String>) {
+    fn add_caveat(&mut self, caveat: impl Into<String>) {
         self.caveats.insert(mask(&caveat.into()));
     }
 
-    fn note_sharing(&mut self, sharing: &Sharing, instance: &InstanceTags) {
+    /// Adds caveats for the weights, pools and health rules that native tags treat differently.
+    fn add_sharing_caveats(&mut self, sharing: &Sharing, instance: &InstanceTags) {
         if !matches!(sharing.weight, Weight::Relative(_)) {
-            self.note("a fixed fraction has no native tag: put such instances in a pool, and use tagway.canary or `tagway split`");
+            self.add_caveat("a fixed fraction has no native tag: put such instances in a pool, and use tagway.canary or `tagway split`");
         }
         if instance.pool.is_canary() || instance.pool.has_color() {
-            self.note(format!("with native tags, the pool {} gets only the share that the service's policy gives it", instance.pool));
+            self.add_caveat(format!("with native tags, the pool {} gets only the share that the service's policy gives it", instance.pool));
         }
         if sharing.health != HealthRule::NoneCritical {
-            self.note("with native tags, an instance serves unless a check is critical, even one with a warning or with no check");
+            self.add_caveat("with native tags, an instance serves unless a check is critical, even one with a warning or with no check");
         }
     }
 }
 
+/// Translates one route to a tag for each of its terms, or says why it has no native form.
 fn translate(
     route: &RouteSpec,
-    tables: &Tables,
+    tables: &FilterTables,
     settings: &RoutingSettings,
-) -> Result<(Vec<String>, Draft), String> {
-    let mut draft = Draft {
+) -> Result<(Vec<String>, RouteTranslation), String> {
+    let mut translation = RouteTranslation {
         options: Vec::new(),
         caveats: Vec::new(),
         tables: tables.clone(),
     };
-    draft.add_forwarding(route)?;
+    translation.add_forwarding(route)?;
     if let Some(ranked) = &route.matcher.ranked
         && ranked.dialect == Dialect::Traefik
         && usize::try_from(ranked.priority) != Ok(ranked.text.len())
     {
         let text = "its priority has no native form: the closest host wins, then the longest path";
-        draft.caveats.push(text.into());
+        translation.caveats.push(text.into());
     }
     let mut tags = Vec::new();
     for mut term in Term::all_of(&route.matcher)? {
@@ -152,26 +158,28 @@ fn translate(
                 .iter()
                 .map(|networks| format!("allow={networks}")),
         );
-        words.extend(draft.filter_options(route, &term)?);
-        words.extend(draft.options.iter().cloned());
+        words.extend(translation.filter_options(route, &term)?);
+        words.extend(translation.options.iter().cloned());
         let words: Vec<_> = words
             .iter()
             .filter(|w| !w.is_empty())
             .map(|w| quoted(w))
             .collect();
         let tag = format!("tagway.route={}", words.join(" "));
-        reads_back(&tag, &term, settings)?;
-        draft.caveats.extend(term.caveats);
+        check_round_trip(&tag, &term, settings)?;
+        translation.caveats.extend(term.caveats);
         tags.push(tag);
     }
-    match tags.is_empty() {
-        true => Err("it matches no request on these listeners".into()),
-        false => Ok((tags, draft)),
+    if tags.is_empty() {
+        Err("it matches no request on these listeners".into())
+    } else {
+        Ok((tags, translation))
     }
 }
 
-/// The `listener=` option if one is needed, or `None` if no listener has the term's scheme.
-/// Gives the term the listeners' scheme, if they have only one.
+/// Returns the `listener=` option for a term, or `Some(None)` if the defaults will do. Returns
+/// `None` if no listener has the term's scheme. If all the listeners have one scheme, this sets it
+/// on the term.
 fn listeners(
     route: &RouteSpec,
     term: &mut Term,
@@ -202,8 +210,9 @@ fn quoted(word: &str) -> String {
     }
 }
 
-/// Other dialects allow text that a native tag cannot hold.
-fn reads_back(tag: &str, term: &Term, settings: &RoutingSettings) -> Result<(), String> {
+/// Checks that `tag` parses back to the same conditions, since other dialects allow text that a
+/// native tag cannot hold.
+fn check_round_trip(tag: &str, term: &Term, settings: &RoutingSettings) -> Result<(), String> {
     let mut known = settings.known.clone();
     known.filters = None;
     let read = InstanceTags::parse(&[tag.to_owned()], &known);
@@ -214,7 +223,8 @@ fn reads_back(tag: &str, term: &Term, settings: &RoutingSettings) -> Result<(), 
     }
 }
 
-impl Draft {
+impl RouteTranslation {
+    /// Adds the options for the route's action and for how it forwards requests.
     fn add_forwarding(&mut self, route: &RouteSpec) -> Result<(), String> {
         let forwarding = &route.forwarding;
         if forwarding.own_host {
@@ -225,7 +235,7 @@ impl Draft {
             self.caveats.push(text);
         }
         let action = match &route.action {
-            Action::Shut => return Err("it is shut until its fault is mended".into()),
+            Action::Shut => return Err("it is shut until its error is fixed".into()),
             Action::Forward => None,
             Action::Respond(code) => Some(format!("respond={}", code.as_u16())),
             Action::Redirect(code, url) => Some(format!("redirect={},{url}", code.as_u16())),

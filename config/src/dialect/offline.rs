@@ -1,21 +1,28 @@
-//! Judges tags away from a catalog, where a part of what they need may be out of sight.
+//! Checks tags without a catalog, for `tagway check`.
+//!
+//! Other services' definitions are not visible here, so a reference to a missing one is only a
+//! warning.
 
 use std::collections::{BTreeSet, HashMap};
 
 use super::{Context, Definitions, Dialect, TagBudget};
 use crate::{InstanceTags, RoutingSettings, TAG_PREFIX, UsersFile, UsersFiles};
 
+/// The result of checking one instance's tags.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct CheckedTags {
+    /// The tags as tagway would read them.
     pub read: InstanceTags,
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-/// Judges each instance, given as its service's name and its tags. One may use what another defines.
+/// Checks each instance, given as its service's name and its tags. An instance may use what another
+/// defines. This reads the files that the tags name, so it may block.
 pub fn check_tags(instances: &[(&str, &[String])], settings: &RoutingSettings) -> Vec<CheckedTags> {
-    let (mut definitions, mut files) = (Definitions::default(), UsersFiles::new());
+    let mut definitions = Definitions::default();
+    let mut files = UsersFiles::new();
     let first = read_all(instances, settings, &definitions, &files);
     for (position, ((service, _), read)) in instances.iter().zip(first).enumerate() {
         definitions.set(&format!("{service} ({position})"), read.exports);
@@ -26,40 +33,57 @@ pub fn check_tags(instances: &[(&str, &[String])], settings: &RoutingSettings) -
         files = UsersFile::read_all(paths, settings.tag_file_dirs.as_deref());
         all = read_all(instances, settings, &definitions, &files);
     }
-    let check = |((_, tags), read): (&(&str, &[String]), InstanceTags)| {
-        let is_missing = |key: &&String| definitions.get(key).next().is_none();
-        let missing: Vec<_> = read.imports.iter().filter(is_missing).collect();
-        let own = InstanceTags::parse(tags, &settings.known).errors;
-        let (mut errors, mut warnings) = (Vec::new(), Vec::new());
-        for error in &read.errors {
-            let text = error.to_string();
-            let names = |key: &&String| {
-                let name = key.rsplit(['.', '/']).next().unwrap_or(key);
-                text.to_lowercase().contains(&format!("{name:?}"))
-            };
-            match !own.contains(error) && missing.iter().any(names) {
-                true => warnings.push(format!("{text}; all is well if another job defines it")),
-                false => errors.push(text),
-            }
-        }
-        let unsupported = read.notes.iter().filter(|note| note.unsupported);
-        warnings.extend(unsupported.map(|note| format!("tag {:?}: {}", note.tag, note.text)));
-        for dialect in Dialect::ALL {
-            if !settings.dialects.contains(&dialect) && dialect.is_used_by(tags, settings) {
-                let advice = dialect.advice_when_off(settings);
-                warnings.push(format!("the {dialect} tags are not read: {advice}"));
-            }
-        }
-        CheckedTags {
-            read,
-            errors,
-            warnings,
-        }
-    };
-    instances.iter().zip(all).map(check).collect()
+    instances
+        .iter()
+        .zip(all)
+        .map(|((_, tags), read)| check_instance(tags, read, settings, &definitions))
+        .collect()
 }
 
-/// The instances of one service share its budget, in the order given.
+/// Sorts the messages from reading one instance's tags into errors and warnings.
+fn check_instance(
+    tags: &[String],
+    read: InstanceTags,
+    settings: &RoutingSettings,
+    definitions: &Definitions,
+) -> CheckedTags {
+    let is_missing = |key: &&String| definitions.get(key).next().is_none();
+    let missing: Vec<_> = read.imports.iter().filter(is_missing).collect();
+    let native_errors = InstanceTags::parse(tags, &settings.known).errors;
+    let mut errors = Vec::new();
+    let mut warnings = Vec::new();
+    for error in &read.errors {
+        let text = error.to_string();
+        let needs_other_job = !native_errors.contains(error)
+            && missing.iter().any(|key| quotes_definition(&text, key));
+        if needs_other_job {
+            warnings.push(format!("{text}; all is well if another job defines it"));
+        } else {
+            errors.push(text);
+        }
+    }
+    let unsupported = read.notes.iter().filter(|note| note.unsupported);
+    warnings.extend(unsupported.map(|note| format!("tag {:?}: {}", note.tag, note.text)));
+    for dialect in Dialect::ALL {
+        if !settings.dialects.contains(&dialect) && dialect.is_used_by(tags, settings) {
+            let advice = dialect.advice_when_off(settings);
+            warnings.push(format!("the {dialect} tags are not read: {advice}"));
+        }
+    }
+    CheckedTags {
+        read,
+        errors,
+        warnings,
+    }
+}
+
+/// Whether an error message quotes the name of the definition that has this key.
+fn quotes_definition(message: &str, key: &str) -> bool {
+    let name = key.rsplit(['.', '/']).next().unwrap_or(key);
+    message.to_lowercase().contains(&format!("{name:?}"))
+}
+
+/// Reads every instance's tags. The instances of one service share its budget, in the order given.
 fn read_all(
     instances: &[(&str, &[String])],
     settings: &RoutingSettings,
@@ -80,7 +104,7 @@ fn read_all(
     instances.iter().map(read).collect()
 }
 
-/// As much of a tag as is safe to show, if it is one that tagway reads.
+/// Returns the part of `tag` that is safe to show, or `None` if tagway does not read the tag.
 pub(crate) fn shown_if_read<'a>(tag: &'a String, settings: &RoutingSettings) -> Option<&'a str> {
     let is_used = |dialect: &&Dialect| dialect.is_used_by(std::slice::from_ref(tag), settings);
     match settings.dialects.iter().find(is_used) {

@@ -1,4 +1,8 @@
 //! Errors that point at the line of the config file that caused them.
+//!
+//! Parsing and validation return a [`FileError`], which holds a byte range.
+//! [`Config::parse`](crate::Config::parse) turns it into a [`ConfigError`] with a line number, and
+//! an excerpt unless the line may hold a secret.
 
 use std::fmt;
 use std::ops::Range;
@@ -6,22 +10,23 @@ use std::ops::Range;
 use toml::Spanned;
 
 use super::placeholders::Finding;
-use crate::words::unknown;
+use crate::text::unknown_name_error;
 
-/// `{}` gives one line; `{:#}` adds the offending line of the file.
+/// An error in the config file or the flags. `{}` formats it on one line, and `{:#}` adds the
+/// offending line of the file.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ConfigError {
     message: String,
     excerpt: Option<String>,
 }
 
-/// A cause, and the bytes of the file that it is about.
-pub(super) struct Fault {
+/// An error message, with the byte range of the file that it is about, if any.
+pub(super) struct FileError {
     span: Option<Range<usize>>,
     cause: String,
 }
 
-impl Fault {
+impl FileError {
     pub fn at<T>(place: &Spanned<T>, cause: impl Into<String>) -> Self {
         Self {
             span: Some(place.span()),
@@ -29,8 +34,9 @@ impl Fault {
         }
     }
 
-    /// Adds the first placeholder from the fault's place on. A fault may point at a value's key
-    /// or table, which come before it.
+    /// Appends the first placeholder at or after the error's position, as its likely cause. Later
+    /// ones count because an error may point at a value's key or table, which come before the
+    /// value.
     pub fn with_likely_cause(mut self, placeholders: &[Finding]) -> Self {
         let start = self.span.as_ref().map_or(0, |span| span.start);
         let end = |finding: &&Finding| finding.span.as_ref().map_or(usize::MAX, |span| span.end);
@@ -41,21 +47,21 @@ impl Fault {
         self
     }
 
+    /// Adds the file name, line and column to the message, and an excerpt if that is safe to show.
     pub fn locate(self, file: &str, text: &str) -> ConfigError {
-        let Some((span, before)) = self
-            .span
-            .and_then(|s| Some((s.clone(), text.get(..s.start)?)))
-        else {
+        let Some(span) = self.span else {
+            return ConfigError::new(self.cause);
+        };
+        let Some(before) = text.get(..span.start) else {
             return ConfigError::new(self.cause);
         };
         let start = before.rfind('\n').map_or(0, |newline| newline + 1);
         let line = text[start..].lines().next().unwrap_or_default();
-        let (number, column) = (
-            before.matches('\n').count() + 1,
-            before[start..].chars().count(),
-        );
+        let number = before.matches('\n').count() + 1;
+        let column = before[start..].chars().count();
         let width = span.len().min(line.len().saturating_sub(column)).max(1);
-        let (indent, carets) = (" ".repeat(column), "^".repeat(width));
+        let indent = " ".repeat(column);
+        let carets = "^".repeat(width);
         let printable = line.replace(char::is_control, " ");
         ConfigError {
             message: format!("{file}:{number}:{}: {}", column + 1, self.cause),
@@ -86,21 +92,25 @@ fn may_hold_secret(line: &str) -> bool {
     hints.iter().any(|hint| line.contains(hint))
 }
 
-impl From<String> for Fault {
+impl From<String> for FileError {
     fn from(cause: String) -> Self {
         Self { span: None, cause }
     }
 }
 
-impl From<toml::de::Error> for Fault {
+impl From<toml::de::Error> for FileError {
     fn from(error: toml::de::Error) -> Self {
         let message = error.message().trim();
         // Serde quotes the unknown key and then every known one in backticks.
         let quoted: Vec<&str> = message.split('`').skip(1).step_by(2).collect();
         let cause = match quoted.split_first() {
+            // The only table that has no keys to list is a filter without options.
+            Some((key, [])) if message.starts_with("unknown field") => {
+                format!("unknown key {key:?}: this filter takes no options, so remove the key")
+            }
             Some((key, known)) if message.starts_with("unknown field") => {
                 let known: Vec<_> = known.iter().copied().filter(|k| !k.contains('-')).collect();
-                unknown("key", key, &known)
+                unknown_name_error("key", key, &known)
             }
             _ => message.replace('\n', "; "),
         };

@@ -1,4 +1,8 @@
-//! The TOML file as written, and its merging with flags into a [`Config`].
+//! Parses the TOML config file, and merges it with the flags into a [`Config`].
+//!
+//! [`ConfigFile`] mirrors the file as it is written, and its doc comments are the descriptions in
+//! the JSON Schema. A flag takes precedence over the file. The same code runs at startup and at
+//! each reload.
 
 mod error;
 mod placeholders;
@@ -20,13 +24,13 @@ use serde::Deserialize;
 use toml::Spanned;
 
 pub use error::ConfigError;
-use error::Fault;
+use error::FileError;
 use tables::{
     ClashTable, FilterTables, ListenerFilters, ProxyProtocolTable, RouteTable, ServiceTable,
 };
-use values::{List, Span};
+use values::{DurationValue, List};
 
-use crate::words::split_list;
+use crate::text::split_list;
 use crate::{
     AccessLogFormat, AcmeSettings, Colors, Config, Dialect, FabioSettings, FilterSpec, Limits,
     Listener, LogFormat, LogSettings, Networks, Overrides, Percent, RoutingSettings, Secret,
@@ -36,11 +40,11 @@ use crate::{
 
 const MAX_FILE_LEN: u64 = 16 << 20;
 
-/// A key that is also a flag may be spelled as the flag is.
+/// The keys of the config file. A key that is also a flag may be spelled with dashes too.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(title = "tagway's config file")]
-struct File {
+struct ConfigFile {
     /// Where to accept HTTP, as `[NAME=]ADDR`.
     listen: List<Listener>,
     /// Where to accept HTTPS, as `[NAME=]ADDR`.
@@ -65,13 +69,13 @@ struct File {
     /// Where to serve the admin API, the dashboard and metrics.
     #[schemars(with = "Option<String>")]
     admin: Option<Spanned<String>>,
-    /// The token that may read and write through the admin API.
+    /// The token that allows reads and writes through the admin API.
     admin_token: Option<Secret>,
-    /// Lets a client read `/v1`, but not write.
+    /// The token that allows only reads of the admin API's `/v1` routes.
     admin_read_token: Option<Secret>,
-    /// Read Consul: at this URL, or with `true` where the `CONSUL_*` variables say.
+    /// Discover services in Consul: its URL, or `true` to use the `CONSUL_*` variables.
     consul: Option<Switch>,
-    /// Read Nomad: at this URL, or with `true` where the `NOMAD_*` variables say.
+    /// Discover services in Nomad: its URL, or `true` to use the `NOMAD_*` variables.
     nomad: Option<Switch>,
     /// The Nomad namespaces to read, or `*` for all.
     #[serde(alias = "nomad-namespaces")]
@@ -80,19 +84,19 @@ struct File {
     datacenter: Option<String>,
     /// Other datacenters, in the order in which a pool falls back on them.
     failover: List<String>,
-    /// The most connections to Consul.
+    /// The maximum number of connections to Consul.
     #[schemars(with = "Option<usize>", range(min = 16))]
     consul_connections: Option<Spanned<usize>>,
     /// Which of an instance's tagged addresses in Consul to connect to, such as `wan` or `lan_ipv6`.
     #[serde(alias = "consul-tagged-address")]
     consul_tagged_address: Option<String>,
-    /// Where traffic policy lives in Consul KV or Nomad Variables.
+    /// The prefix under which traffic policy is stored in Consul KV or Nomad Variables.
     #[serde(alias = "kv-prefix")]
     kv_prefix: Option<String>,
-    /// Where ACME's private keys live, apart from the policy.
+    /// The prefix under which ACME's private keys are stored. It must not overlap `kv_prefix`.
     #[serde(alias = "secret-prefix")]
     secret_prefix: Option<String>,
-    /// A route for each role of the services tagged `http`.
+    /// Add live, last and stage routes for each service that is tagged `http`.
     #[serde(alias = "color-routes")]
     color_routes: bool,
     /// Other proxies' tags to read too: `fabio`, `traefik` or both.
@@ -107,19 +111,19 @@ struct File {
     /// Where to keep state across restarts.
     #[serde(alias = "state-dir")]
     state_dir: Option<PathBuf>,
-    /// Threads that serve requests.
+    /// The number of threads that serve requests.
     threads: Option<NonZeroUsize>,
-    /// How long to keep accepting after a stop signal.
+    /// How long to keep accepting connections after a stop signal.
     #[serde(alias = "shutdown-delay")]
-    shutdown_delay: Option<Span>,
-    /// How long requests in flight get to finish at a stop.
+    shutdown_delay: Option<DurationValue>,
+    /// How long requests in flight get to finish at shutdown.
     #[serde(alias = "drain-timeout")]
-    drain_timeout: Option<Span>,
-    /// The tags that are colors.
+    drain_timeout: Option<DurationValue>,
+    /// The tags that put an instance in a color's pool.
     colors: Colors,
-    /// The canaries' share where no tag gives one.
+    /// The percentage of traffic that canaries get, unless a tag sets it.
     canary_percent: Percent,
-    /// Networks whose forwarding headers are believed.
+    /// The networks whose forwarding headers, such as `X-Forwarded-For`, are trusted.
     trusted_proxies: Networks,
     /// Networks whose clients may send `Tagway-Pool`.
     pool_header_from: Networks,
@@ -127,53 +131,54 @@ struct File {
     merge_slashes: Option<bool>,
     /// Whether listeners without TLS also take HTTP/2.
     h2c: bool,
-    /// Has no effect.
+    /// This key is accepted, but has no effect.
     #[serde(alias = "fast-path")]
     fast_path: Option<bool>,
-    /// The longest silence from an instance, where the route sets none.
-    #[schemars(with = "Option<Span>")]
-    timeout: Option<Spanned<Span>>,
+    /// How long to wait for data from an instance, unless the route sets its own timeout.
+    #[schemars(with = "Option<DurationValue>")]
+    timeout: Option<Spanned<DurationValue>>,
     /// Let another process listen on the same ports.
     #[serde(alias = "reuse-port")]
     reuse_port: bool,
     /// Register in Consul as this service.
     #[serde(alias = "register-as")]
     register_as: Option<String>,
-    /// How long to keep instances that vanish from a catalog that is in doubt.
-    hold_grace: Option<Span>,
-    /// A URL that gets a POST at each step and verdict of a rollout.
+    /// How long to keep instances that vanish from a catalog that may have lost its data.
+    hold_grace: Option<DurationValue>,
+    /// A URL that gets a POST at each step of a rollout, and with its result.
     rollout_webhook: Option<Secret>,
-    /// The form of tagway's own log: text or json.
+    /// The format of tagway's own log: text or json.
     #[serde(alias = "log-format")]
     log_format: LogFormat,
     /// A file that gets a line for each request, or - for standard output.
     #[serde(alias = "access-log")]
     access_log: Option<PathBuf>,
-    /// The form of the access log: json or combined.
+    /// The format of the access log: json or combined.
     #[serde(alias = "access-log-format")]
     access_log_format: AccessLogFormat,
     /// Whether the access log shows query strings, which often hold secrets.
     access_log_query: bool,
-    /// What a client may do.
+    /// Limits and timeouts for clients.
     limits: Limits,
-    /// How instances are treated.
+    /// Limits, timeouts and TLS for connections to instances.
     upstream: UpstreamSettings,
     /// Filters by name, for `use` and `listener_filters`.
     #[schemars(with = "BTreeMap<String, FilterSpec>")]
     filter: FilterTables,
-    /// For each listener, the filters of all its requests.
+    /// For each listener, the filters that run on all its requests.
     #[schemars(with = "BTreeMap<String, Vec<String>>")]
     listener_filters: ListenerFilters,
     /// Routes that need no tag.
     #[schemars(schema_with = "schema::routes")]
     route: Vec<Spanned<RouteTable>>,
-    /// Who gets a route that several services declare.
+    /// Rules for which service gets a route that several declare.
     clash: Vec<ClashTable>,
     /// Fixed instances of the built-in registry.
     service: Vec<ServiceTable>,
 }
 
 impl Config {
+    /// Reads the config file at `path`, if there is one, and merges it with `flags`.
     pub fn load(path: Option<&Path>, flags: &Overrides) -> Result<Self, ConfigError> {
         let Some(path) = path else {
             return Self::parse("", "", flags);
@@ -191,16 +196,17 @@ impl Config {
         Self::parse(&name, &text, flags)
     }
 
-    /// `name` is what errors call the text.
+    /// Parses the text of a config file, and merges it with `flags`. Errors call the file `name`.
+    /// This reads the PEM and htpasswd files that the text names.
     pub fn parse(name: &str, text: &str, flags: &Overrides) -> Result<Self, ConfigError> {
         let findings = placeholders::find(name, text, flags);
         if let Some(secret) = findings.iter().find(|finding| finding.is_secret) {
             return Err(ConfigError::new(secret.message.clone()));
         }
-        let mut config = toml::from_str::<File>(text)
-            .map_err(Fault::from)
+        let mut config = toml::from_str::<ConfigFile>(text)
+            .map_err(FileError::from)
             .and_then(|file| file.merge(flags.clone()))
-            .map_err(|fault| fault.with_likely_cause(&findings).locate(name, text))?;
+            .map_err(|error| error.with_likely_cause(&findings).locate(name, text))?;
         config.warnings = findings.into_iter().map(|found| found.message).collect();
         Ok(config)
     }
@@ -212,16 +218,17 @@ impl Default for Config {
     }
 }
 
-impl File {
-    fn merge(self, flags: Overrides) -> Result<Config, Fault> {
+impl ConfigFile {
+    fn merge(self, flags: Overrides) -> Result<Config, FileError> {
         let startup = self.startup(&flags)?;
         let filters = tables::filters(&self.filter, &self.colors)?;
         let routing = self.routing(&flags, &startup.listeners, &filters)?;
         if let Some(zero) = self.timeout.as_ref().filter(|t| t.get_ref().0.is_zero()) {
-            return Err(Fault::at(zero, "the timeout must be above 0"));
+            return Err(FileError::at(zero, "the timeout must be above 0"));
         }
-        let seconds =
-            |span: Option<Span>, default| span.map_or(Duration::from_secs(default), |s| s.0);
+        let seconds = |value: Option<DurationValue>, default| {
+            value.map_or(Duration::from_secs(default), |s| s.0)
+        };
         Ok(Config {
             traffic: TrafficSettings {
                 trusted_proxies: self.trusted_proxies,
@@ -240,7 +247,7 @@ impl File {
             limits: self.limits,
             tls: self.tls.validated(flags.cert_dir.or(self.cert_dir))?,
             acme: self.acme,
-            upstream: self.upstream.checked()?,
+            upstream: self.upstream.validated()?,
             filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
             proxy_protocol: tables::proxy_protocol(self.proxy_protocol, &routing.known)?,
@@ -258,16 +265,19 @@ impl File {
         })
     }
 
-    fn startup(&self, flags: &Overrides) -> Result<StartupSettings, Fault> {
+    fn startup(&self, flags: &Overrides) -> Result<StartupSettings, FileError> {
         let admin = match &self.admin {
             Some(text) => {
-                Listener::parse_address(text.get_ref()).map_err(|e| Fault::at(text, e))?
+                Listener::parse_address(text.get_ref()).map_err(|e| FileError::at(text, e))?
             }
             None => SocketAddr::from(([127, 0, 0, 1], 9900)),
         };
         let consul_connections = match &self.consul_connections {
             Some(count) if *count.get_ref() < 16 => {
-                return Err(Fault::at(count, "at least 16 connections are needed"));
+                return Err(FileError::at(
+                    count,
+                    "consul_connections must be at least 16",
+                ));
             }
             Some(count) => *count.get_ref(),
             None => 64,
@@ -297,7 +307,7 @@ impl File {
                 .or(self.consul.clone())
                 .unwrap_or(Switch::Off),
             consul_connections,
-            consul_tagged_address: names(
+            consul_tagged_address: merged_list(
                 flags.consul_tagged_address.as_slice(),
                 self.consul_tagged_address.as_slice(),
             )
@@ -307,30 +317,31 @@ impl File {
                 .clone()
                 .or(self.nomad.clone())
                 .unwrap_or(Switch::Off),
-            nomad_namespaces: names(&flags.nomad_namespaces, &self.nomad_namespaces.0),
-            datacenter: names(flags.datacenter.as_slice(), self.datacenter.as_slice()).pop(),
-            nomad_datacenter: names(flags.nomad_datacenter.as_slice(), &[]).pop(),
-            failover: names(&flags.failover, &self.failover.0),
+            nomad_namespaces: merged_list(&flags.nomad_namespaces, &self.nomad_namespaces.0),
+            datacenter: merged_list(flags.datacenter.as_slice(), self.datacenter.as_slice()).pop(),
+            nomad_datacenter: merged_list(flags.nomad_datacenter.as_slice(), &[]).pop(),
+            failover: merged_list(&flags.failover, &self.failover.0),
             kv_prefix: kv_prefix.to_owned(),
             secret_prefix: acme::secret_prefix(secret_prefix, kv_prefix)?,
             state_dir: flags.state_dir.clone().or(self.state_dir.clone()),
             threads: flags.threads.or(self.threads),
             reuse_port: flags.reuse_port.unwrap_or(self.reuse_port),
             register_as,
-            log: LogSettings {
-                format: flags.log_format.unwrap_or(self.log_format),
-                access: flags
-                    .access_log
-                    .clone()
-                    .or(self.access_log.clone())
-                    .filter(|path| !path.as_os_str().is_empty()),
-                access_format: flags.access_log_format.unwrap_or(self.access_log_format),
-                access_query: self.access_log_query,
-            },
+            log: self.log(flags),
             hold_grace: self
                 .hold_grace
-                .map_or(Duration::from_secs(120), |span| span.0),
+                .map_or(Duration::from_secs(120), |value| value.0),
         })
+    }
+
+    fn log(&self, flags: &Overrides) -> LogSettings {
+        let access = flags.access_log.clone().or(self.access_log.clone());
+        LogSettings {
+            format: flags.log_format.unwrap_or(self.log_format),
+            access: access.filter(|path| !path.as_os_str().is_empty()),
+            access_format: flags.access_log_format.unwrap_or(self.access_log_format),
+            access_query: self.access_log_query,
+        }
     }
 
     fn routing(
@@ -338,7 +349,7 @@ impl File {
         flags: &Overrides,
         listeners: &[Listener],
         filters: &BTreeMap<String, FilterSpec>,
-    ) -> Result<RoutingSettings, Fault> {
+    ) -> Result<RoutingSettings, FileError> {
         let guards = filters
             .iter()
             .map(|(name, spec)| (name.clone(), spec.is_guard()));
@@ -356,7 +367,7 @@ impl File {
             let private = known.listener(name.get_ref());
             known
                 .private
-                .insert(private.map_err(|e| Fault::at(name, e))?);
+                .insert(private.map_err(|e| FileError::at(name, e))?);
         }
         let public = listeners
             .iter()
@@ -364,7 +375,7 @@ impl File {
         let default_listeners: Vec<_> = public.map(|l| l.name.clone()).collect();
         Ok(RoutingSettings {
             color_routes: flags.color_routes.unwrap_or(self.color_routes),
-            dialects: Dialect::list(&names(&flags.tags, &self.tags.0))?,
+            dialects: Dialect::list(&merged_list(&flags.tags, &self.tags.0))?,
             fabio: self.fabio.clone(),
             traefik: self.traefik.clone(),
             tag_file_dirs: self.tag_file_dirs.as_deref().map(folders).transpose()?,
@@ -381,23 +392,25 @@ impl File {
     }
 }
 
-fn folders(written: &[Spanned<PathBuf>]) -> Result<Vec<PathBuf>, Fault> {
+fn folders(written: &[Spanned<PathBuf>]) -> Result<Vec<PathBuf>, FileError> {
     if let Some(relative) = written.iter().find(|path| path.get_ref().is_relative()) {
-        return Err(Fault::at(relative, "write the folder's absolute path"));
+        return Err(FileError::at(relative, "write the folder's absolute path"));
     }
     Ok(written.iter().map(|path| path.get_ref().clone()).collect())
 }
 
 fn webhook(url: Secret) -> Result<Secret, String> {
     let parsed = url.reveal().parse::<http::Uri>();
-    match parsed.is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https"))) {
-        true => Ok(url),
-        false => Err("rollout_webhook must be an http:// or https:// URL".into()),
+    let is_http = parsed.is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    if is_http {
+        Ok(url)
+    } else {
+        Err("rollout_webhook must be an http:// or https:// URL".into())
     }
 }
 
-/// The flag's list if it has one, else the file's; without blanks or repeats.
-fn names(flag: &[String], file: &[String]) -> Vec<String> {
+/// Returns the flag's list if it is not empty, or else the file's, without blanks or repeats.
+fn merged_list(flag: &[String], file: &[String]) -> Vec<String> {
     let given = if flag.is_empty() { file } else { flag };
     let mut names = Vec::<String>::new();
     for name in given.iter().flat_map(|item| split_list(item)) {
@@ -408,7 +421,8 @@ fn names(flag: &[String], file: &[String]) -> Vec<String> {
     names
 }
 
-/// Unnamed listeners become `web`, `web2` and so on, or by their kind `websecure` or `tcp`.
+/// Joins the listeners of all kinds, and names the unnamed ones: `web`, `web2` and so on, and
+/// likewise `websecure` for TLS and `tcp` for TCP.
 fn name_listeners(
     mut listeners: Vec<Listener>,
     secure: &[Listener],

@@ -1,7 +1,7 @@
-//! Finds the placeholders in a config file and in the flags. tagway replaces none of them.
+//! Finds unexpanded placeholders, such as `${TOKEN}`, in the config file and the flags.
 //!
-//! One in a secret is an error, since the text would pass for the secret. Any other is a warning.
-//! No message shows the value.
+//! tagway expands none of them. A placeholder in a secret is an error, since its text would become
+//! the secret. Any other is a warning. No message shows the value.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::placeholder::has_placeholder;
 use crate::{Overrides, Secret, Switch, check_expanded};
 
 const CAUSE: &str = "holds a placeholder like ${NAME}, which tagway does not replace";
-/// The keys whose values are secrets or may hold one, and the variables that take their place.
+/// The keys whose values may hold a secret, each with the environment variable that can replace it.
 const VARIABLES: [(&str, &str); 5] = [
     ("admin_token", "TAGWAY_ADMIN_TOKEN"),
     ("admin_read_token", "TAGWAY_ADMIN_READ_TOKEN"),
@@ -20,7 +20,7 @@ const VARIABLES: [(&str, &str); 5] = [
     ("consul", "TAGWAY_CONSUL"),
     ("nomad", "TAGWAY_NOMAD"),
 ];
-/// Parts of the names of headers that carry a secret.
+/// A header whose name contains one of these is taken to carry a secret.
 const SECRET_HEADERS: [&str; 7] = [
     "auth",
     "token",
@@ -30,17 +30,19 @@ const SECRET_HEADERS: [&str; 7] = [
     "cookie",
     "credential",
 ];
-/// Each finding costs a pass over the text before it, to count lines.
+/// Bounds the work, since each finding costs a pass over the text to count lines.
 const MAX_FINDINGS: usize = 20;
 
+/// One value that holds a placeholder.
 pub(super) struct Finding {
-    /// Of the value in the file. `None` for a flag.
+    /// The value's byte range in the file. `None` for a flag.
     pub span: Option<Range<usize>>,
     pub message: String,
     pub is_secret: bool,
 }
 
-/// Secrets come first. `name` is what the messages call the file.
+/// Returns the placeholders in `text` and `flags`, with those in secrets first. Messages call the
+/// file `name`.
 pub(super) fn find(name: &str, text: &str, flags: &Overrides) -> Vec<Finding> {
     let mut findings = in_flags(flags);
     // A file with a syntax error is searched too, since a missing pair of quotes may be the cause.
@@ -67,7 +69,7 @@ fn in_table<'a>(table: &'a DeTable<'_>, path: &mut Vec<&'a str>, findings: &mut 
     }
 }
 
-/// `pattern` is the regular expression of the value's table, if that has one.
+/// Searches one value. `pattern` is the `from` key of the value's table, or empty if there is none.
 fn in_value<'a>(
     value: &'a Spanned<DeValue<'_>>,
     pattern: &str,
@@ -81,7 +83,9 @@ fn in_value<'a>(
                 in_value(item, pattern, path, findings);
             }
         }
-        DeValue::String(text) if has_placeholder(&without_meant(path, pattern, text)) => {
+        DeValue::String(text)
+            if has_placeholder(&without_own_placeholders(path, pattern, text)) =>
+        {
             let variable = VARIABLES.iter().find(|(key, _)| path[..] == [*key]);
             let advice = match variable {
                 Some((_, variable)) => format!("remove the key, and set the variable {variable}"),
@@ -97,8 +101,8 @@ fn in_value<'a>(
     }
 }
 
-/// `text` without the placeholders that tagway itself fills in for the key at `path`.
-fn without_meant(path: &[&str], pattern: &str, text: &str) -> String {
+/// Removes from `text` the placeholders that tagway itself fills in for the key at `path`.
+fn without_own_placeholders(path: &[&str], pattern: &str, text: &str) -> String {
     match path {
         ["traefik", "default_rule"] | ["filter", _, "from"] => String::new(),
         ["filter", _, "to"] => {

@@ -1,4 +1,7 @@
-//! The file's JSON Schema. Tables derive theirs; the values that parse themselves are described here.
+//! Generates the config file's JSON Schema.
+//!
+//! Tables derive their schemas, and their doc comments become the descriptions. Values that have
+//! their own parsers, and the `[[route]]` table, are described by hand here.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -8,28 +11,28 @@ use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde_json::{Map, Value, json};
 
-use super::File;
-use super::values::{List, Span};
+use super::ConfigFile;
+use super::values::{DurationValue, List};
 use crate::route::OPTIONS;
 use crate::{
     AccessLogFormat, Address, CertificateFile, ClientAuth, Colors, HeaderEdits, Htpasswd, KeyFile,
     Listener, LogFormat, Networks, Pattern, Percent, Secret, Switch,
 };
 
-/// In draft 7, which is what editors' TOML plugins read.
+/// Returns the config file's JSON Schema. It is in draft 7, which editors' TOML plugins read.
 pub fn json_schema() -> Value {
     let generator = SchemaSettings::draft07()
         .with(|settings| settings.inline_subschemas = true)
         .with_transform(RecursiveTransform(default_as_written))
         .into_generator();
-    let mut schema = generator.into_root_schema_for::<File>().to_value();
+    let mut schema = generator.into_root_schema_for::<ConfigFile>().to_value();
     if let Some(keys) = schema["properties"].as_object_mut() {
         add_dashed_spellings(keys);
     }
     schema
 }
 
-/// TOML has no null, and a duration is written as text.
+/// Rewrites a default as a user would write it: TOML has no null, and a duration is text.
 fn default_as_written(schema: &mut Schema) {
     let Some(default) = schema.remove("default").filter(|value| !value.is_null()) else {
         return;
@@ -41,11 +44,12 @@ fn default_as_written(schema: &mut Schema) {
     schema.insert("default".into(), written);
 }
 
-/// schemars does not see serde's aliases, so this asks the parser.
+/// Adds each key's dashed alias. schemars does not see serde's aliases, so this tries each spelling
+/// on the parser.
 fn add_dashed_spellings(keys: &mut Map<String, Value>) {
     for (key, schema) in keys.clone() {
         let dashed = key.replace('_', "-");
-        let refusal = toml::from_str::<File>(&format!("{dashed} = []")).err();
+        let refusal = toml::from_str::<ConfigFile>(&format!("{dashed} = []")).err();
         if !refusal.is_some_and(|error| error.message().starts_with("unknown field")) {
             keys.insert(dashed, schema);
         }
@@ -66,7 +70,7 @@ macro_rules! written_as {
     )+};
 }
 
-/// Stands for a number of bytes.
+/// A marker type that gives a number of bytes its schema.
 pub(crate) enum Size {}
 
 written_as!(Address, CertificateFile, Htpasswd, KeyFile, Listener, Pattern => { "type": "string" });
@@ -78,7 +82,7 @@ written_as!(HeaderEdits => { "type": "object", "additionalProperties": { "type":
 written_as!(Percent => { "type": "number", "minimum": 0, "maximum": 100 });
 written_as!(Secret => { "type": "string", "minLength": 1, "writeOnly": true });
 written_as!(Size => { "type": ["integer", "string"], "minimum": 1, "examples": ["64KiB"] });
-written_as!(Span => { "type": "string", "examples": ["500ms", "30s", "2m"] });
+written_as!(DurationValue => { "type": "string", "examples": ["500ms", "30s", "2m"] });
 written_as!(Switch => { "type": ["boolean", "string"] });
 
 impl<T: JsonSchema> JsonSchema for List<T> {
@@ -91,26 +95,33 @@ impl<T: JsonSchema> JsonSchema for List<T> {
     }
 }
 
-/// Its length makes a new option fail to compile until it is described.
+/// The description of each route option. The array's length makes a new option fail to compile
+/// until it is described.
 const ROUTE_OPTIONS: [(&str, &str); OPTIONS.len()] = [
     ("strip", "A prefix to cut from the path."),
-    ("prepend", "Goes in front of the path, after `strip`."),
-    ("pool", "The pool or role that gets everything."),
+    ("prepend", "A prefix to add to the path, after `strip`."),
+    ("pool", "The pool or role that gets all requests."),
     ("dc", "The only datacenter to use."),
     ("listener", "The only listeners to serve on."),
     ("host", "The `Host` that the instance sees."),
-    ("proto", "http, https, h2c, grpc, grpcs or tcp."),
+    (
+        "proto",
+        "The instance's protocol: http, https, h2c, grpc, grpcs or tcp.",
+    ),
     ("tls-verify", "`false` accepts any instance's certificate."),
-    ("proxy-protocol", "v1 or v2, sent to a TCP instance."),
+    (
+        "proxy-protocol",
+        "The PROXY header to send to a TCP instance: v1 or v2.",
+    ),
     ("end-tls", "Whether tagway ends TLS on a TCP route."),
-    ("timeout", "The longest silence from the instance."),
+    ("timeout", "How long to wait for data from the instance."),
     ("if-header", "NAME or NAME:VALUE of a required header."),
     ("if-cookie", "NAME or NAME:VALUE of a required cookie."),
     ("if-method", "The only methods that match."),
     ("allow", "The only networks to let in."),
     ("deny", "Networks to keep out."),
     ("redirect", "CODE,URL, which may use $host and $path."),
-    ("respond", "A status to answer with."),
+    ("respond", "A status code to respond with."),
     ("use", "The filters to attach."),
 ];
 

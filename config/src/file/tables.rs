@@ -1,4 +1,7 @@
-//! The file's `[[route]]`, `[[clash]]`, `[filter.NAME]` and `[[service]]` tables.
+//! Validates the config file's tables that refer to other settings.
+//!
+//! These are `[[route]]`, `[[clash]]`, `[[service]]`, `[filter.NAME]`, `[listener_filters]` and
+//! `[proxy_protocol]`. Their keys keep their positions, so that an error can point at its line.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,23 +9,25 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::error::Fault;
+use super::error::FileError;
 use crate::registration::default_weight;
 use crate::route::port_of;
-use crate::words::{canonical, closest, unknown};
+use crate::text::{canonical_name, closest, unknown_name_error};
 use crate::{
     Action, Address, Check, ClashRule, Colors, ConfigRoute, FilterRef, FilterSpec, InstanceTags,
     Matcher, Networks, Registration, RouteSpec, Vocabulary, check_name,
 };
 
-/// Its keys are `match`, `service` or `services`, and the options of a route tag.
+/// A `[[route]]` table. The keys are `match`, `service` or `services`, and the options of a route
+/// tag.
 pub(super) type RouteTable = BTreeMap<Spanned<String>, Spanned<Value>>;
 
+/// Compiles the `[[route]]` tables, and groups them by service.
 pub(super) fn routes(
     tables: &[Spanned<RouteTable>],
     known: &Vocabulary,
     default_listeners: &[String],
-) -> Result<BTreeMap<String, Vec<ConfigRoute>>, Fault> {
+) -> Result<BTreeMap<String, Vec<ConfigRoute>>, FileError> {
     let mut routes = BTreeMap::<String, Vec<ConfigRoute>>::new();
     let mut seen = BTreeSet::new();
     for table in tables {
@@ -32,7 +37,7 @@ pub(super) fn routes(
                 let cause = format!(
                     "an earlier [[route]] matches the same requests on the listener {listener}: list `services` in one, or give each its own `listener`"
                 );
-                return Err(Fault::at(table, cause));
+                return Err(FileError::at(table, cause));
             }
         }
         for (service, weight) in services {
@@ -46,15 +51,17 @@ pub(super) fn routes(
     Ok(routes)
 }
 
+/// Compiles one `[[route]]` table to its route, and its services with their weights.
 fn route(
     table: &Spanned<RouteTable>,
     known: &Vocabulary,
-) -> Result<(RouteSpec, Vec<(String, f64)>), Fault> {
+) -> Result<(RouteSpec, Vec<(String, f64)>), FileError> {
     const OWN_KEYS: [&str; 3] = ["match", "service", "services"];
     let mut spec = RouteSpec::default();
-    let (mut target, mut services) = (None, Vec::new());
+    let mut target = None;
+    let mut services = Vec::new();
     for (key, value) in table.get_ref() {
-        let name = canonical(key.get_ref());
+        let name = canonical_name(key.get_ref());
         let result = match (name.as_str(), value.get_ref()) {
             ("match", Value::String(text)) => {
                 Matcher::parse(text).map(|matcher| target = Some((matcher, port_of(text))))
@@ -65,29 +72,33 @@ fn route(
             }
             ("service" | "services", value) => weighted_services(value).map(|s| services = s),
             ("path", _) => Err("the path is part of match = \"HOST/PATH\"".into()),
-            (name, _) if closest(name, &OWN_KEYS).is_some() => Err(unknown("key", name, &OWN_KEYS)),
+            (name, _) if closest(name, &OWN_KEYS).is_some() => {
+                Err(unknown_name_error("key", name, &OWN_KEYS))
+            }
             (name, value) => set_option(&mut spec, name, value, known),
         };
-        result.map_err(|cause| Fault::at(key, cause))?;
+        result.map_err(|cause| FileError::at(key, cause))?;
     }
     let (target, port) =
-        target.ok_or_else(|| Fault::at(table, "a route needs match = \"HOST/PATH\""))?;
-    (spec.matcher.host, spec.matcher.path) = (target.host, target.path);
+        target.ok_or_else(|| FileError::at(table, "a route needs match = \"HOST/PATH\""))?;
+    spec.matcher.host = target.host;
+    spec.matcher.path = target.path;
     spec.matcher.tcp = target.tcp;
     spec.complete(port, known)
-        .map_err(|cause| Fault::at(table, cause))?;
+        .map_err(|cause| FileError::at(table, cause))?;
     spec.origin = format!("[[route]] {}", spec.matcher);
     if services.is_empty() {
         if spec.action == Action::Forward {
             let cause = "a route needs `service`, `services`, `redirect` or `respond`";
-            return Err(Fault::at(table, cause));
+            return Err(FileError::at(table, cause));
         }
         services.push((String::new(), 1.0));
     }
     Ok((spec, services))
 }
 
-/// A list repeats the option, except for methods, of which any one may match.
+/// Applies one route option. A list repeats `if-header` and `if-cookie`, and is joined with commas
+/// for the other options.
 fn set_option(
     spec: &mut RouteSpec,
     name: &str,
@@ -143,26 +154,28 @@ fn lower_case_name(name: &str) -> Result<String, String> {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ClashTable {
-    /// The `HOST/PATH` in dispute.
+    /// The `HOST/PATH` that several services declare.
     #[serde(rename = "match")]
     #[schemars(with = "String")]
     target: Spanned<String>,
-    /// The service that gets it.
+    /// The service that gets the route.
     owner: Option<String>,
-    /// Share it equally between the services instead.
+    /// Share the route equally between the services, in place of naming an owner.
     #[serde(default)]
     share: bool,
 }
 
 impl ClashTable {
-    pub fn validate(&self) -> Result<(Matcher, ClashRule), Fault> {
+    pub fn validate(&self) -> Result<(Matcher, ClashRule), FileError> {
         let rule = match (&self.owner, self.share) {
             (Some(owner), false) => lower_case_name(owner).map(ClashRule::Owner),
             (None, true) => Ok(ClashRule::Share),
-            _ => Err("a clash has either an `owner` or `share = true`".into()),
+            _ => Err(
+                "a [[clash]] table needs either an `owner` or `share = true`, but not both".into(),
+            ),
         };
         rule.and_then(|rule| Ok((Matcher::parse(self.target.get_ref())?, rule)))
-            .map_err(|cause| Fault::at(&self.target, cause))
+            .map_err(|cause| FileError::at(&self.target, cause))
     }
 }
 
@@ -172,15 +185,15 @@ pub(super) struct ServiceTable {
     /// The service's name.
     #[schemars(with = "String")]
     name: Spanned<String>,
-    /// The name and address, if left out.
+    /// The instance's id. The default is made of the name and the address.
     id: Option<String>,
-    /// `HOST:PORT`.
+    /// The instance's address, as `HOST:PORT`.
     address: Address,
-    /// As they would be in a catalog.
+    /// The instance's tags, as they would be in a catalog.
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
     tags: Vec<Spanned<String>>,
-    /// Within its pool.
+    /// The instance's weight within its pool.
     #[serde(default = "default_weight")]
     weight: u32,
     /// Health checks, all of which must pass.
@@ -188,26 +201,28 @@ pub(super) struct ServiceTable {
     checks: Vec<Check>,
 }
 
+/// Validates the `[[service]]` tables, and returns each one's service name, instance id and
+/// registration.
 pub(super) fn instances(
     tables: Vec<ServiceTable>,
     known: &Vocabulary,
-) -> Result<Vec<(String, String, Registration)>, Fault> {
+) -> Result<Vec<(String, String, Registration)>, FileError> {
     let mut seen = BTreeSet::new();
     let instance = |table: ServiceTable| {
-        let fault = |cause| Fault::at(&table.name, cause);
+        let error = |cause| FileError::at(&table.name, cause);
         for tag in &table.tags {
             let parsed = InstanceTags::parse(std::slice::from_ref(tag.get_ref()), known);
             if let Some(error) = parsed.errors.first() {
-                return Err(Fault::at(tag, error.to_string()));
+                return Err(FileError::at(tag, error.to_string()));
             }
         }
         let name = table.name.get_ref().trim().to_owned();
         let address = table.address.to_string().replace(['[', ']'], "");
         let id = table.id.unwrap_or_else(|| format!("{name}-{address}"));
-        let service = lower_case_name(&name).map_err(fault)?;
-        check_name(&id).map_err(fault)?;
+        let service = lower_case_name(&name).map_err(error)?;
+        check_name(&id).map_err(error)?;
         if !seen.insert((service, id.clone())) {
-            return Err(fault(format!("{name} already has an instance {id:?}")));
+            return Err(error(format!("{name} already has an instance {id:?}")));
         }
         let registration = Registration {
             address: table.address,
@@ -216,7 +231,7 @@ pub(super) fn instances(
             checks: table.checks,
             ttl: None,
         };
-        registration.validate().map_err(fault)?;
+        registration.validate().map_err(error)?;
         Ok((name, id, registration))
     };
     tables.into_iter().map(instance).collect()
@@ -228,15 +243,15 @@ pub(super) type ListenerFilters = BTreeMap<Spanned<String>, Vec<Spanned<String>>
 pub(super) fn filters(
     tables: &FilterTables,
     colors: &Colors,
-) -> Result<BTreeMap<String, FilterSpec>, Fault> {
+) -> Result<BTreeMap<String, FilterSpec>, FileError> {
     let mut filters = BTreeMap::new();
     for (key, spec) in tables {
-        let fault = |cause| Fault::at(key, cause);
-        let name = lower_case_name(key.get_ref()).map_err(fault)?;
-        spec.validate(colors).map_err(fault)?;
+        let error = |cause| FileError::at(key, cause);
+        let name = lower_case_name(key.get_ref()).map_err(error)?;
+        spec.validate(colors).map_err(error)?;
         if filters.insert(name, spec.clone()).is_some() {
             let cause = "another filter has this name, in another letter case";
-            return Err(Fault::at(key, cause));
+            return Err(FileError::at(key, cause));
         }
     }
     Ok(filters)
@@ -245,16 +260,16 @@ pub(super) fn filters(
 pub(super) fn listener_filters(
     table: &ListenerFilters,
     known: &Vocabulary,
-) -> Result<BTreeMap<String, Vec<FilterRef>>, Fault> {
+) -> Result<BTreeMap<String, Vec<FilterRef>>, FileError> {
     let mut filters = BTreeMap::<String, Vec<FilterRef>>::new();
     for (key, names) in table {
         let listener = known
             .listener(key.get_ref())
-            .map_err(|cause| Fault::at(key, cause))?;
+            .map_err(|cause| FileError::at(key, cause))?;
         for name in names {
             let filter = known
                 .filter(name.get_ref())
-                .map_err(|cause| Fault::at(name, cause))?;
+                .map_err(|cause| FileError::at(name, cause))?;
             filters.entry(listener.clone()).or_default().push(filter);
         }
     }
@@ -266,10 +281,13 @@ pub(super) type ProxyProtocolTable = BTreeMap<Spanned<String>, Networks>;
 pub(super) fn proxy_protocol(
     table: ProxyProtocolTable,
     known: &Vocabulary,
-) -> Result<BTreeMap<String, Networks>, Fault> {
+) -> Result<BTreeMap<String, Networks>, FileError> {
     let entry = |(key, senders): (Spanned<String>, Networks)| {
         let listener = known.listener(key.get_ref());
-        Ok((listener.map_err(|cause| Fault::at(&key, cause))?, senders))
+        Ok((
+            listener.map_err(|cause| FileError::at(&key, cause))?,
+            senders,
+        ))
     };
     table.into_iter().map(entry).collect()
 }

@@ -1,4 +1,6 @@
-//! Kinds of value that several keys of the file share.
+//! Deserializers for the kinds of value that several keys of the config file share.
+//!
+//! These are durations, sizes and lists. Their error messages show the form that is expected.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -9,11 +11,12 @@ use serde::de::{self, Deserialize, Deserializer};
 
 use crate::parse_duration;
 
+/// A duration, written as text such as `"30s"`.
 #[derive(Clone, Copy, serde::Deserialize)]
 #[serde(try_from = "toml::Value")]
-pub(crate) struct Span(pub Duration);
+pub(crate) struct DurationValue(pub Duration);
 
-impl TryFrom<toml::Value> for Span {
+impl TryFrom<toml::Value> for DurationValue {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
@@ -25,15 +28,16 @@ impl TryFrom<toml::Value> for Span {
 }
 
 pub(crate) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    Span::deserialize(from).map(|span| span.0)
+    DurationValue::deserialize(from).map(|span| span.0)
 }
 
+/// Reads a duration that must be above zero.
 pub(crate) fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     let timeout = Some(duration(from)?).filter(|timeout| !timeout.is_zero());
     timeout.ok_or_else(|| de::Error::custom("the timeout must be above 0"))
 }
 
-/// A number of bytes, or text such as `"64 KiB"`.
+/// Reads a size: a number of bytes, or text such as `"64 KiB"`.
 pub(crate) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
     let size = match toml::Value::deserialize(from)? {
         toml::Value::Integer(bytes) => u64::try_from(bytes).ok(),
@@ -65,7 +69,7 @@ impl<'de, T: Deserialize<'de>> de::Visitor<'de> for ListVisitor<T> {
     type Value = List<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("text in quotes, or a list of such")
+        f.write_str("text in quotes, or a list of texts in quotes")
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<List<T>, E> {

@@ -1,10 +1,14 @@
-//! The headers that a filter names.
+//! Parses the header names and header edits in a filter's settings.
+//!
+//! Filters may not touch the headers that frame a message or manage its connection. Values are
+//! marked sensitive, since they may be credentials.
 
 use std::collections::BTreeMap;
 
 use http::{HeaderName, HeaderValue};
 use serde::{Deserialize, Deserializer, de::Error};
 
+/// Parses the name of a header that a filter is allowed to change.
 pub(crate) fn header_name(name: &str) -> Result<HeaderName, String> {
     match name.trim().parse::<HeaderName>() {
         Ok(name)
@@ -28,12 +32,12 @@ pub(super) fn header_names<'de, D: Deserializer<'de>>(
         .collect()
 }
 
-/// Headers to set, or with no value to remove.
+/// A list of header changes. A value sets the header, and `None` removes it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct HeaderEdits(pub Vec<(HeaderName, Option<HeaderValue>)>);
 
 impl<'de> Deserialize<'de> for HeaderEdits {
-    /// Serde's own message quotes what it found, which may be a key for the instance.
+    /// Replaces serde's error message, which would quote a value that may be a credential.
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         let table = BTreeMap::<String, String>::deserialize(from)
             .map_err(|_| D::Error::custom("write headers as { Name = \"value\" }"))?;

@@ -1,4 +1,7 @@
-//! Users and their password hashes, as `htpasswd` writes them.
+//! Parses users and their password hashes, as `htpasswd` writes them.
+//!
+//! The `basic_auth` filter and Traefik's `basicauth` both use this. It checks only the form of a
+//! hash; the proxy verifies passwords.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -9,13 +12,13 @@ use serde::Deserialize;
 
 use crate::Secret;
 
-/// What `htpasswd` writes with `-B`, `-m` and `-s`.
+/// Matches the hashes that `htpasswd` writes with `-B`, `-m` and `-s`.
 static PASSWORD_HASH: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^(\$2[abxy]\$(0[4-9]|[12][0-9]|3[01])\$[./0-9A-Za-z]{53}|\$apr1\$[!-#%-~]{0,8}\$[./0-9A-Za-z]{22}|\{SHA\}[+/0-9A-Za-z]{27}=)$")
         .expect("a valid pattern")
 });
 
-/// The most that `htpasswd -C` writes. Each step doubles the time that a login takes.
+/// The highest cost that `htpasswd -C` accepts. Each step doubles the time that a login takes.
 const MAX_BCRYPT_COST: u32 = 17;
 
 /// The hash of each user's password.
@@ -30,6 +33,7 @@ impl Htpasswd {
         lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
     }
 
+    /// Parses `USER:HASH`. Returns `None` if the hash is of no supported kind.
     pub(crate) fn user(entry: &str) -> Option<(String, Secret)> {
         // A third field is a comment.
         let mut fields = entry.split(':').map(str::trim);

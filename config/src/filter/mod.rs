@@ -1,4 +1,7 @@
-//! The `[filter.NAME]` tables, and how a route refers to them.
+//! The settings of filters, and the references to them that a route holds.
+//!
+//! [`FilterSpec`] describes a filter, and the proxy runs it. A `[filter.NAME]` table can define
+//! some kinds. The variants that serde skips come only from Fabio's and Traefik's tags.
 
 mod header_edits;
 mod htpasswd;
@@ -26,20 +29,25 @@ pub use pattern::Pattern;
 pub(crate) use pattern::{MIN_PATTERN_SIZE, SizedPattern};
 pub use users_file::{FileVersion, UsersFile, UsersFiles};
 
-use crate::file::values::{Span, duration, timeout};
+use crate::file::values::{DurationValue, duration, timeout};
 use crate::{Networks, Percent};
 
 /// One filter on a route.
 #[derive(Debug, Clone, PartialEq)]
 pub enum FilterRef {
+    /// The `allow=` option.
     Allow(Networks),
+    /// The `deny=` option.
     Deny(Networks),
+    /// A `[filter.NAME]` table of the config file.
     Named { name: Arc<str>, is_guard: bool },
+    /// A filter that the tags themselves define.
     Inline(Arc<InlineFilter>),
 }
 
 impl FilterRef {
-    /// A guard keeps someone out, so it holds for the whole route, whichever instance declares it.
+    /// Whether the filter is a guard, which means that it can deny a request. A guard applies to
+    /// the whole route, whichever instance declares it.
     pub fn is_guard(&self) -> bool {
         match self {
             Self::Allow(_) | Self::Deny(_) => true,
@@ -61,12 +69,15 @@ impl FilterRef {
 #[derive(Debug)]
 pub struct InlineFilter {
     pub name: String,
+    /// The name of the middleware or option that defined the filter.
     pub spec: FilterSpec,
     running: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl InlineFilter {
-    /// Keeps the running filter with its route, so that no swap of tables can part the two.
+    /// Returns the filter's runtime state, which `start` creates at the first call. The state is
+    /// stored with the route, so that replacing the routing table cannot separate the two. Returns
+    /// `None` if an earlier call stored another type.
     pub fn running<T: Any + Send + Sync>(&self, start: impl FnOnce() -> T) -> Option<&T> {
         self.running
             .get_or_init(|| Box::new(start()))
@@ -80,56 +91,69 @@ impl PartialEq for InlineFilter {
     }
 }
 
+/// A filter's type and options.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
 pub enum FilterSpec {
-    /// Lets in only these networks.
+    /// Allows only clients in these networks.
     Allow { networks: Networks },
-    /// Keeps these networks out.
+    /// Denies clients in these networks.
     Deny { networks: Networks },
     /// Asks for a password from an htpasswd file.
     BasicAuth {
+        /// The path of the htpasswd file.
         #[serde(rename = "file")]
         users: Htpasswd,
     },
     /// Asks another service whether to let the request in.
     ForwardAuth {
+        /// The URL of the authentication service.
         #[serde(deserialize_with = "http_url")]
         #[schemars(with = "String")]
         url: Uri,
-        /// From the verdict to the instance.
+        /// The headers to copy from the service's response to the request.
         #[serde(default, deserialize_with = "header_names")]
         #[schemars(with = "Vec<String>")]
         copy_headers: Vec<HeaderName>,
+        /// How long to wait for the service.
         #[serde(default = "seconds::<5>", deserialize_with = "timeout")]
-        #[schemars(with = "Span")]
+        #[schemars(with = "DurationValue")]
         timeout: Duration,
     },
     /// Limits the requests of each client address.
     RateLimit {
+        /// The number of requests allowed in each period.
         requests: NonZeroU32,
+        /// The length of the period.
         #[serde(default = "seconds::<1>", deserialize_with = "timeout")]
-        #[schemars(with = "Span")]
+        #[schemars(with = "DurationValue")]
         per: Duration,
+        /// The number of requests allowed at once.
         burst: Option<NonZeroU32>,
     },
     /// Sets headers, or with an empty value removes them.
     Headers {
+        /// The changes to the request's headers.
         #[serde(default)]
         request: HeaderEdits,
+        /// The changes to the response's headers.
         #[serde(default)]
         response: HeaderEdits,
     },
     /// Lets pages from these origins call the route.
     Cors {
+        /// The allowed origins, or `*` for all.
         origins: Vec<String>,
+        /// Whether requests may carry credentials, such as cookies.
         #[serde(default)]
         credentials: bool,
+        /// The response headers that pages may read.
         #[serde(default, deserialize_with = "header_names")]
         #[schemars(with = "Vec<String>")]
         expose: Vec<HeaderName>,
+        /// How long a browser may cache a preflight's response.
         #[serde(default = "seconds::<600>", deserialize_with = "duration")]
-        #[schemars(with = "Span")]
+        #[schemars(with = "DurationValue")]
         max_age: Duration,
     },
     /// Redirects requests that match a regular expression.
@@ -151,50 +175,59 @@ pub enum FilterSpec {
         pool: String,
         percent: Option<Percent>,
     },
+    /// Changes the request's path.
     #[serde(skip)]
     EditPath(PathEdit),
-    /// Judges the peer and every address in `X-Forwarded-For`.
+    /// Allows or denies by the peer's address and every address in `X-Forwarded-For`.
     #[serde(skip)]
     EveryHop { networks: Networks, allow: bool },
-    /// Lets in those whose address, read by `key`, is in one of the networks.
+    /// Allows the clients whose address, as `key` finds it, is in one of the networks.
     #[serde(skip)]
     AllowBy {
         key: ClientKey,
         networks: Networks,
         refusal: StatusCode,
     },
-    /// Lets in requests for these hosts, as the first of `claims` that is sent, or `Host`, has them.
+    /// Allows requests for these hosts. The host is taken from the first header in `claims` that
+    /// the request has, or else from `Host`.
     #[serde(skip)]
     AllowHosts {
         hosts: Vec<String>,
         claims: Vec<HeaderName>,
         refusal: StatusCode,
     },
+    /// Basic authentication, with Traefik's options.
     #[serde(skip)]
     Login(Login),
+    /// Forward authentication, with Traefik's options.
     #[serde(skip)]
     AuthService(Box<AuthService>),
+    /// A rate limit, with Traefik's options.
     #[serde(skip)]
     Rate(Rate),
+    /// Limits the requests in flight for each value of `key`.
     #[serde(skip)]
     InFlight { key: ClientKey, limit: u64 },
-    /// In bytes, of the request.
+    /// Limits the size of the request's body, in bytes.
     #[serde(skip)]
     BodyLimit(u64),
+    /// Redirects by a regular expression over the whole URL.
     #[serde(skip)]
     RedirectUrl(UrlRedirect),
+    /// CORS, with Traefik's options.
     #[serde(skip)]
     CorsLists(CorsLists),
-    /// Edits responses to those who came by HTTPS.
+    /// Edits the response's headers if the request came by HTTPS.
     #[serde(skip)]
     HttpsHeaders(HeaderEdits),
-    /// `attributes` follow the cookie's value as they are.
+    /// A sticky cookie, with `attributes` appended unchanged to its value.
     #[serde(skip)]
     StickyWith { cookie: String, attributes: String },
 }
 
 impl FilterSpec {
-    /// Its `type` in the config file, or a word like one.
+    /// The filter's `type` in the config file, or a similar word for a filter that only tags
+    /// define.
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Allow { .. } | Self::AllowBy { .. } | Self::EveryHop { allow: true, .. } => {
@@ -232,7 +265,8 @@ impl FilterSpec {
             )
     }
 
-    /// The others judge a client by its address, so they serve TCP routes too.
+    /// Whether the filter needs an HTTP request. The others need only the client's address, so they
+    /// work on TCP routes too.
     pub(crate) fn needs_request(&self) -> bool {
         !matches!(
             self,
@@ -247,7 +281,7 @@ impl FilterSpec {
         )
     }
 
-    /// Checks what the types do not express.
+    /// Checks the constraints that the types do not express.
     pub(crate) fn validate(&self, colors: &crate::Colors) -> Result<(), String> {
         match self {
             Self::Cors {
@@ -286,7 +320,10 @@ fn redirect_code<'de, D: Deserializer<'de>>(from: D) -> Result<StatusCode, D::Er
 }
 
 fn http_url<'de, D: Deserializer<'de>>(from: D) -> Result<Uri, D::Error> {
-    (String::deserialize(from)?.trim().parse::<Uri>().ok())
-        .filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
-        .ok_or_else(|| D::Error::custom("the URL must start with http:// or https://"))
+    match String::deserialize(from)?.trim().parse::<Uri>() {
+        Ok(url) if matches!(url.scheme_str(), Some("http" | "https")) => Ok(url),
+        _ => Err(D::Error::custom(
+            "the URL must start with http:// or https://",
+        )),
+    }
 }

@@ -1,16 +1,21 @@
-//! Changes to a request's path.
+//! The changes that a filter can make to a request's path.
+//!
+//! Fabio's and Traefik's tags compile to these. The native `strip=` and `prepend=` are part of a
+//! route's forwarding settings instead.
 
 use super::Pattern;
 
-/// Prefixes are plain text, not whole segments. What a strip cuts is sent in `X-Forwarded-Prefix`.
+/// One change to a request's path. Prefixes match as plain text, not by whole segments. A stripped
+/// prefix is sent in `X-Forwarded-Prefix`.
 #[derive(Debug, Clone, PartialEq)]
 pub enum PathEdit {
-    /// Cuts the first that fits, and leaves at least `/`.
+    /// Strips the first prefix that matches, and leaves at least `/`.
     StripPrefix(Vec<String>),
-    /// The same, but the next edit may find the path empty.
+    /// Strips the first prefix that matches, and may leave the path empty for the next edit.
     StripPrefixToEmpty(Vec<String>),
-    /// The next edit may find the path empty.
+    /// Strips a prefix that matches a pattern, and may leave the path empty for the next edit.
     StripPattern(Vec<Pattern>),
+    /// Adds a prefix.
     Prepend(String),
     /// Replaces every match, and sends the old path in `X-Replaced-Path`.
     Replace(Pattern, String),

@@ -1,4 +1,7 @@
-//! A regular expression of bounded size, compared by its text.
+//! Regular expressions of bounded size.
+//!
+//! [`Pattern`] compares by its text, so that routes which hold one can be compared and hashed.
+//! [`SizedPattern`] also estimates an expression's cost, for the budget of a service's tags.
 
 use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
@@ -10,11 +13,14 @@ const MAX_PATTERN_SIZE: usize = 1 << 20;
 pub(crate) const MIN_PATTERN_SIZE: usize = 4 << 10;
 /// How large a tag's expression may let its lazy DFA grow, as a multiple of its own size.
 const CACHE_FACTOR: usize = 8;
-/// A search keeps a position for each group in each state, so this many groups double the size.
+/// A search keeps a position for each group in each state, so each this many groups add the size
+/// once more.
 const GROUPS_PER_SIZE: usize = 8;
-/// Folding the case of a class visits each character in it, which takes milliseconds for a wide one.
+/// The size charged for a wide class that ignores case. Case folding visits each character in the
+/// class, which takes milliseconds.
 const WIDE_CLASS_SIZE: usize = 256 << 10;
 
+/// A compiled regular expression, which is compared, ordered and hashed by its text.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Pattern(pub Regex);
@@ -56,16 +62,18 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-/// An expression from a tag, with what it costs its service. One that fails costs the attempt.
+/// A regular expression from a tag, with its cost. An invalid expression still costs the attempt to
+/// compile it.
 #[derive(Debug)]
 pub(crate) struct SizedPattern {
     pub pattern: Result<Pattern, regex::Error>,
-    /// In bytes.
+    /// The estimated cost, in bytes.
     pub size: usize,
 }
 
 impl SizedPattern {
-    /// The regex crate does not tell a size, so this raises the limit until the expression fits.
+    /// Compiles `text` and measures it. The regex crate does not report a size, so this raises the
+    /// size limit until the expression fits.
     pub fn compile(text: &str) -> Self {
         let folding = wide_classes_to_fold(text) * WIDE_CLASS_SIZE;
         if folding > MAX_PATTERN_SIZE {
@@ -93,7 +101,8 @@ impl SizedPattern {
     }
 }
 
-/// If `text` ignores case: its Unicode classes, negated classes within a class, and far ranges.
+/// Counts the classes that are slow to case-fold: Unicode classes, negated classes within a class,
+/// and ranges that end above U+0FFF. Returns 0 unless `text` ignores case.
 fn wide_classes_to_fold(text: &str) -> usize {
     let sets_flag = |group: &str| {
         let mut flags = group.chars().take_while(|c| "imsU".contains(*c));
@@ -102,7 +111,8 @@ fn wide_classes_to_fold(text: &str) -> usize {
     if !text.split("(?").skip(1).any(sets_flag) {
         return 0;
     }
-    let (mut wide, mut depth) = (0, 0_usize);
+    let mut wide = 0;
+    let mut depth = 0_usize;
     let mut chars = text.chars().peekable();
     while let Some(c) = chars.next() {
         match (c, chars.peek().copied()) {

@@ -1,4 +1,7 @@
-//! The htpasswd files that tags name. Reading one may block, so it is apart from reading the tags.
+//! Reads the htpasswd files that tags name.
+//!
+//! Reading a file may block, so it is a separate step from reading the tags. Any service can set
+//! the path, so a file is limited in size, and must be inside `tag_file_dirs` if that is set.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Metadata, OpenOptions};
@@ -14,9 +17,11 @@ use super::Htpasswd;
 
 const MAX_LEN: u64 = 1 << 20;
 
-/// By the path as a tag has it: the file, or why it is unusable. One that is missing is not read yet.
+/// Each file, or the reason why it is unusable, by its path as the tag gives it. A path with no
+/// entry has not been read yet.
 pub type UsersFiles = BTreeMap<String, Result<Arc<UsersFile>, String>>;
 
+/// The parsed content of an htpasswd file that a tag names.
 #[derive(Debug, PartialEq)]
 pub struct UsersFile {
     pub(crate) users: Htpasswd,
@@ -24,7 +29,8 @@ pub struct UsersFile {
     pub(crate) digest: [u8; 20],
 }
 
-/// Differs whenever a file has been written, replaced or given other permissions.
+/// A file's identity and change time. It differs whenever the file has been written, replaced or
+/// given other permissions.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FileVersion {
     inode: (u64, u64),
@@ -43,7 +49,7 @@ impl FileVersion {
 }
 
 impl UsersFile {
-    /// Looks at the file without opening it. `folders` is the setting `tag_file_dirs`.
+    /// Returns the file's version without opening it. `folders` is the setting `tag_file_dirs`.
     pub fn version(path: &str, folders: Option<&[PathBuf]>) -> io::Result<FileVersion> {
         let metadata = fs::metadata(confined(Path::new(path), folders)?)?;
         if !metadata.is_file() || metadata.len() > MAX_LEN {
@@ -54,10 +60,11 @@ impl UsersFile {
         Ok(FileVersion::of(&metadata))
     }
 
-    /// No error quotes the file's content.
+    /// Reads and parses the file. No error quotes its content.
     pub fn read(path: &str, folders: Option<&[PathBuf]>) -> io::Result<Self> {
         let version = Self::version(path, folders)?;
-        // The path may lead elsewhere by now: to a pipe, which must not block, or out of the folders.
+        // The path may have changed since the check. It may lead to a pipe, which must not block
+        // the open, or out of the folders, which the comparison of versions detects.
         let file = OpenOptions::new()
             .read(true)
             .custom_flags(O_NONBLOCK | O_NOCTTY)
@@ -90,7 +97,8 @@ impl UsersFile {
     }
 
     fn parse(text: &str) -> Self {
-        let (mut users, mut has_bad_line) = (BTreeMap::new(), false);
+        let mut users = BTreeMap::new();
+        let mut has_bad_line = false;
         for (_, entry) in Htpasswd::entries(text) {
             let user = Htpasswd::user(entry);
             has_bad_line |= user.is_none();

@@ -5,7 +5,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Part, Service};
+use super::{GroupOrTask, Service};
 
 /// The fields of a check that go into its id as they are written.
 const ID_FIELDS: [&str; 9] = [
@@ -20,17 +20,18 @@ const ID_FIELDS: [&str; 9] = [
     "TLSSkipVerify",
 ];
 
+/// One of a service's checks, reduced to what decides a collision.
 struct Check<'a> {
     service: &'a str,
     name: String,
-    /// Equal for checks to which Nomad gives one id.
+    /// The inputs of the check's id. Nomad gives checks with equal inputs the same id.
     id: Value,
     /// Where the check is sent, and what it sends that is not in the id.
     target: Value,
 }
 
-/// The warnings for each service: first the group's services, then each task's.
-pub(super) fn warnings(group: &Part) -> Vec<Vec<String>> {
+/// Returns the warnings for each service: first the group's services, then each task's.
+pub(super) fn warnings(group: &GroupOrTask) -> Vec<Vec<String>> {
     let of_group = group.services.iter().flatten().map(|one| (one, ""));
     let of_tasks = group.tasks.iter().flatten().flat_map(|task| {
         let services = task.services.iter().flatten();
@@ -41,7 +42,12 @@ pub(super) fn warnings(group: &Part) -> Vec<Vec<String>> {
     for (service, task) in of_group.chain(of_tasks) {
         let mut warnings = Vec::new();
         let is_native = service.provider.as_deref() == Some("nomad");
-        for written in service.checks.iter().flatten().filter(|_| is_native) {
+        let checks = if is_native {
+            service.checks.as_deref().unwrap_or_default()
+        } else {
+            &[]
+        };
+        for written in checks {
             let check = Check::new(service, task, written);
             match running.iter().find(|first| first.id == check.id) {
                 Some(first) if first.target != check.target => warnings.push(format!(
@@ -59,7 +65,7 @@ pub(super) fn warnings(group: &Part) -> Vec<Vec<String>> {
 }
 
 impl<'a> Check<'a> {
-    /// Fills in the defaults that Nomad would.
+    /// Reads a check, and fills in the defaults that Nomad would.
     fn new(service: &'a Service, task: &str, written: &Value) -> Self {
         let text = |field: &str, inherited: &Option<String>| {
             let choices = [written[field].as_str(), inherited.as_deref()];

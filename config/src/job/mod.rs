@@ -1,4 +1,6 @@
-//! Checks a Nomad job for what would lose requests in a deploy.
+//! Checks a Nomad job for bad tags, and for settings that would lose requests in a deploy.
+//!
+//! `tagway check` calls this with a job in JSON. Only the fields that matter here are deserialized.
 
 mod collisions;
 
@@ -8,12 +10,15 @@ use serde_json::Value;
 use crate::dialect::shown_if_read;
 use crate::{CheckedTags, Dialect, RoutingSettings, TAG_PREFIX, check_tags};
 
+/// The result of checking a Nomad job.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct JobReport {
     /// How many of the job's services tagway would route to.
     pub services: usize,
+    /// Messages about tags that tagway would refuse.
     pub errors: Vec<String>,
+    /// Messages about settings that are valid but risky, or that could not be checked.
     pub warnings: Vec<String>,
 }
 
@@ -21,10 +26,11 @@ pub struct JobReport {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Job {
-    task_groups: Vec<Part>,
+    task_groups: Vec<GroupOrTask>,
     update: Option<Update>,
 }
 
+/// A job's or a group's `update` block.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Update {
@@ -36,13 +42,13 @@ struct Update {
 /// A group or a task.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Part {
+struct GroupOrTask {
     name: Option<String>,
-    /// In nanoseconds.
+    /// The delay, in nanoseconds.
     shutdown_delay: Option<i64>,
     lifecycle: Option<Value>,
     services: Option<Vec<Service>>,
-    tasks: Option<Vec<Part>>,
+    tasks: Option<Vec<GroupOrTask>>,
     update: Option<Update>,
 }
 
@@ -68,7 +74,8 @@ const NO_CANARY: &str = "it has tagway.rollout but its group has no canaries, so
 const AUTO_PROMOTE: &str = "it has tagway.rollout and auto_promote, so Nomad promotes its canaries before they are judged; remove auto_promote";
 const NO_AUTO_REVERT: &str = "it has tagway.rollout but no auto_revert, so after a failed rollout the job keeps the bad version; set auto_revert = true in the update block";
 
-/// `json` is the output of `nomad job run -output` or `nomad job inspect`.
+/// Checks a job. `json` is the output of `nomad job run -output` or `nomad job inspect`. Fails only
+/// if the text is not a job.
 pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, String> {
     let read = || {
         let document: Value = serde_json::from_str(json.trim_start_matches('\u{feff}'))?;
@@ -82,46 +89,50 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
     let mut services = Vec::new();
     for group in &job.task_groups {
         let first_of_group = services.len();
-        let (place, tasks) = (
-            format!("group {:?}", group.name()),
-            group.tasks.iter().flatten(),
-        );
+        let place = format!("group {:?}", group.name());
+        let tasks = group.tasks.iter().flatten();
         let update = group
             .update
             .unwrap_or_default()
             .or(job.update.unwrap_or_default());
         // A sidecar's delay does not keep the main task alive.
         let mut main_tasks = tasks.clone().filter(|task| task.lifecycle.is_none());
-        let delayed = group.has_delay() || main_tasks.any(Part::has_delay);
-        services.extend(group.placed(&place, update, (!delayed).then_some(NO_DELAY)));
+        let delayed = group.has_delay() || main_tasks.any(GroupOrTask::has_delay);
+        services.extend(group.job_services(&place, update, (!delayed).then_some(NO_DELAY)));
         for task in tasks {
-            let fault = if group.has_delay() {
+            let warning = if group.has_delay() {
                 MISPLACED_DELAY
             } else {
                 NO_DELAY
             };
             let place = format!("{place}, task {:?}", task.name());
-            services.extend(task.placed(&place, update, (!task.has_delay()).then_some(fault)));
+            services.extend(task.job_services(
+                &place,
+                update,
+                (!task.has_delay()).then_some(warning),
+            ));
         }
         let warnings = collisions::warnings(group);
-        for (placed, warnings) in services[first_of_group..].iter_mut().zip(warnings) {
-            placed.collisions = warnings;
+        for (entry, warnings) in services[first_of_group..].iter_mut().zip(warnings) {
+            entry.collisions = warnings;
         }
     }
     Ok(JobReport::of(&services, settings))
 }
 
-/// A service, with where the job has it.
-struct Placed<'a> {
+/// A service, with the settings that apply at its location in the job.
+struct JobService<'a> {
     service: &'a Service,
+    /// The service's group, task and name, for messages.
     place: String,
     update: Update,
-    delay_fault: Option<&'static str>,
+    /// The warning about `shutdown_delay`, if one applies.
+    delay_warning: Option<&'static str>,
     collisions: Vec<String>,
 }
 
 impl Update {
-    /// A group inherits each key that it leaves out.
+    /// Fills each key that a group leaves out from the job's block.
     fn or(self, job: Self) -> Self {
         Self {
             canary: self.canary.or(job.canary),
@@ -130,17 +141,17 @@ impl Update {
         }
     }
 
-    fn rollout_faults(self) -> impl Iterator<Item = &'static str> {
-        let faults = [
+    fn rollout_warnings(self) -> impl Iterator<Item = &'static str> {
+        let risks = [
             (self.canary.unwrap_or(0) < 1).then_some(NO_CANARY),
             (self.auto_promote == Some(true)).then_some(AUTO_PROMOTE),
             (self.auto_revert != Some(true)).then_some(NO_AUTO_REVERT),
         ];
-        faults.into_iter().flatten()
+        risks.into_iter().flatten()
     }
 }
 
-impl Part {
+impl GroupOrTask {
     fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_default()
     }
@@ -149,21 +160,21 @@ impl Part {
         self.shutdown_delay.is_some_and(|delay| delay > 0)
     }
 
-    fn placed(
+    fn job_services(
         &self,
         place: &str,
         update: Update,
-        delay_fault: Option<&'static str>,
-    ) -> Vec<Placed<'_>> {
+        delay_warning: Option<&'static str>,
+    ) -> Vec<JobService<'_>> {
         let services = self.services.iter().flatten();
-        let placed = services.map(|service| Placed {
+        let entry = services.map(|service| JobService {
             place: format!("{place}, service {:?}", service.name()),
             service,
             update,
-            delay_fault,
+            delay_warning,
             collisions: Vec::new(),
         });
-        placed.collect()
+        entry.collect()
     }
 }
 
@@ -176,7 +187,8 @@ impl Service {
         self.tags.iter().chain(&self.canary_tags).flatten()
     }
 
-    /// Its tags and its canaries', but for those that Nomad fills in when it places the task.
+    /// The service's tags and its canary tags, without those that hold a variable. Nomad fills such
+    /// tags in only when it places the task.
     fn literal_tags(&self) -> [Vec<String>; 2] {
         [&self.tags, &self.canary_tags].map(|tags| {
             let literal = tags.iter().flatten().filter(|tag| !has_variable(tag));
@@ -184,6 +196,7 @@ impl Service {
         })
     }
 
+    /// Whether a tag or a `[[route]]` table gives the service a route.
     fn is_routed(&self, settings: &RoutingSettings) -> bool {
         let name = self.name().to_lowercase();
         let tags: Vec<_> = self.all_tags().cloned().collect();
@@ -204,12 +217,12 @@ fn has_variable(tag: &str) -> bool {
 }
 
 impl JobReport {
-    fn of(services: &[Placed<'_>], settings: &RoutingSettings) -> Self {
+    fn of(services: &[JobService<'_>], settings: &RoutingSettings) -> Self {
         let literal: Vec<_> = services.iter().map(|p| p.service.literal_tags()).collect();
         let instances: Vec<_> = services
             .iter()
             .zip(&literal)
-            .flat_map(|(placed, sets)| sets.iter().map(|tags| (placed.service.name(), &tags[..])))
+            .flat_map(|(entry, sets)| sets.iter().map(|tags| (entry.service.name(), &tags[..])))
             .collect();
         let mut report = Self {
             services: 0,
@@ -217,15 +230,17 @@ impl JobReport {
             warnings: Vec::new(),
         };
         let checked = check_tags(&instances, settings);
-        for (placed, sets) in services.iter().zip(checked.chunks(2)) {
-            report.add(placed, sets, settings);
+        for (entry, sets) in services.iter().zip(checked.chunks(2)) {
+            report.add(entry, sets, settings);
         }
         report
     }
 
-    fn add(&mut self, placed: &Placed<'_>, sets: &[CheckedTags], settings: &RoutingSettings) {
-        let service = placed.service;
-        let at = |text: &str| format!("{}: {text}", placed.place);
+    /// Adds the messages for one service. `sets` holds the results for its tags and its canary
+    /// tags.
+    fn add(&mut self, entry: &JobService<'_>, sets: &[CheckedTags], settings: &RoutingSettings) {
+        let service = entry.service;
+        let at = |text: &str| format!("{}: {text}", entry.place);
         let warnings = sets.iter().flat_map(|set| &set.warnings);
         self.warnings.extend(warnings.map(|text| at(text)));
         if !service.is_routed(settings) {
@@ -248,22 +263,24 @@ impl JobReport {
         // Traefik's tags work together, so leaving one out can make the others look wrong.
         let incomplete = Dialect::Traefik.is_used_by(&unknown, settings);
         for error in sets.iter().flat_map(|set| &set.errors) {
-            match incomplete && !error.to_ascii_lowercase().contains(TAG_PREFIX) {
-                true => self.warnings.push(at(error)),
-                false => self.errors.push(at(error)),
+            if incomplete && !error.to_ascii_lowercase().contains(TAG_PREFIX) {
+                self.warnings.push(at(error))
+            } else {
+                self.errors.push(at(error))
             }
         }
         let checked = sets.first().is_some_and(|set| set.read.check.is_some())
             || service.checks.as_ref().is_some_and(|c| !c.is_empty());
-        let faults = placed
-            .delay_fault
+        let risks = entry
+            .delay_warning
             .into_iter()
             .chain((!checked).then_some(NO_CHECK));
-        self.warnings.extend(faults.map(at));
-        let collisions = placed.collisions.iter().map(|text| at(text));
+        self.warnings.extend(risks.map(at));
+        let collisions = entry.collisions.iter().map(|text| at(text));
         self.warnings.extend(collisions);
         if sets.iter().any(|set| set.read.rollout.is_some()) {
-            self.warnings.extend(placed.update.rollout_faults().map(at));
+            self.warnings
+                .extend(entry.update.rollout_warnings().map(at));
         }
     }
 }

@@ -1,4 +1,7 @@
-//! A service's latest rollout, as its policy key `rollout` holds it for all replicas.
+//! The stored state of a service's latest rollout.
+//!
+//! The state is JSON in the policy key `rollout`, which all replicas read. The field names are the
+//! stored format, so they must not change.
 
 mod plan;
 
@@ -13,50 +16,55 @@ use crate::Percent;
 
 const FORMAT: u32 = 1;
 
+/// The state of one rollout, which compares a candidate with a baseline over rising shares of
+/// traffic.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Rollout {
     format: u32,
-    /// When it began, in Unix milliseconds. That tells it from the service's other rollouts.
+    /// When the rollout began, in Unix milliseconds. This also identifies it among the service's
+    /// rollouts.
     pub run: u64,
     pub plan: RolloutPlan,
-    /// The live and the stage color, if those are compared in place of stable and canaries.
+    /// The live and the stage color, if those are compared in place of the stable and canary pools.
     pub colors: Option<(String, String)>,
-    /// A mark of each instance on trial.
+    /// A fingerprint of each of the candidate's instances.
     pub members: BTreeSet<String>,
-    /// Nomad's id and namespace.
+    /// The id and namespace of the Nomad deployment, if there is one.
     pub deployment: Option<(String, String)>,
     pub phase: Phase,
-    /// A position in the plan's steps.
+    /// The index of the current step in the plan.
     pub step: usize,
-    /// When the phase or step began.
+    /// When the current phase or step began, in Unix milliseconds.
     pub since: u64,
-    /// Why it is in this phase.
+    /// Why the rollout is in this phase, as text for people.
     pub reason: String,
-    /// Of the candidate and the baseline, over all steps up to `since`.
+    /// The statistics of the candidate and of the baseline, over all steps up to `since`.
     pub evidence: [Evidence; 2],
-    /// A person has said to promote it.
+    /// Whether an operator has approved the promotion.
     pub approved: bool,
-    /// Nomad has been told of the failure.
+    /// Whether Nomad has been told of the failure.
     pub settled: bool,
-    /// The webhook has been told of this phase and step.
+    /// Whether the webhook has been told of this phase and step.
     pub announced: bool,
 }
 
+/// The phase of a rollout.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
     Running,
     Paused,
-    /// Every step has passed, and the last share holds.
+    /// Every step has passed, and the candidate keeps the last step's share.
     Passed,
     Promoting,
     Promoted,
     Failed,
-    /// With no verdict, since what was on trial has gone.
+    /// The rollout ended without a result, because the candidate's instances are gone.
     Ended,
 }
 
+/// The request count, error count and latencies of one side of a rollout.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Evidence {
     pub requests: u64,
@@ -66,9 +74,11 @@ pub struct Evidence {
 }
 
 impl Rollout {
+    /// The policy key that stores the rollout.
     pub const KEY: &str = "rollout";
     pub(crate) const MAX_LEN: usize = 32 << 10;
 
+    /// Starts a rollout at its first step. `now` is in Unix milliseconds.
     pub fn new(plan: RolloutPlan, members: BTreeSet<String>, reason: &str, now: u64) -> Self {
         Self {
             format: FORMAT,
@@ -100,12 +110,13 @@ impl Rollout {
             ));
         }
         let rollout = Self::deserialize(stored).map_err(not_ours)?;
-        (rollout.step < rollout.plan.steps.len())
-            .then_some(rollout)
-            .ok_or("its step is not in its plan".into())
+        if rollout.step >= rollout.plan.steps.len() {
+            return Err("its step is not in its plan".into());
+        }
+        Ok(rollout)
     }
 
-    /// The same rollout, gone on to `phase`.
+    /// Returns a copy of the rollout that entered `phase` at `now`, and has not been announced.
     pub fn moved(&self, phase: Phase, reason: impl Into<String>, now: u64) -> Self {
         Self {
             phase,
@@ -116,20 +127,22 @@ impl Rollout {
         }
     }
 
-    /// Whether it has yet to end.
+    /// Whether the rollout is still in progress.
     pub fn is_live(&self) -> bool {
         !matches!(self.phase, Phase::Promoted | Phase::Failed | Phase::Ended)
     }
 
+    /// The candidate's share of traffic, which is zero once the rollout is over.
     pub fn share(&self) -> Percent {
-        match self.is_live() {
-            true => self.plan.steps[self.step],
-            false => Percent::default(),
+        if self.is_live() {
+            self.plan.steps[self.step]
+        } else {
+            Percent::default()
         }
     }
 }
 
-/// As it is stored.
+/// Formats the rollout as the JSON that is stored.
 impl fmt::Display for Rollout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?)

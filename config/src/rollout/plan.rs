@@ -1,4 +1,7 @@
-//! `5,25,50 interval=1m`: the steps of a rollout, and what it tolerates.
+//! A rollout's plan, such as `5,25,50 interval=1m`: its steps, and how much worse a candidate may
+//! be.
+//!
+//! The same text form is used in the `tagway.rollout` tag and in the stored rollout.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,7 +10,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Percent;
-use crate::words::{as_option, format_duration, parse_duration, split_list, split_words, unknown};
+use crate::text::{
+    format_duration, parse_duration, parse_option, split_list, split_words, unknown_name_error,
+};
 
 const MAX_STEPS: usize = 20;
 const OPTIONS: [&str; 6] = [
@@ -19,30 +24,31 @@ const OPTIONS: [&str; 6] = [
     "latency-floor",
 ];
 
+/// The steps and thresholds of a rollout.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
 pub struct RolloutPlan {
-    /// Rising, and never empty.
+    /// The candidate's share of traffic at each step. The list is rising, and never empty.
     pub steps: Vec<Percent>,
-    /// The least that a step lasts.
+    /// The minimum duration of a step.
     pub interval: Duration,
-    /// The least that the candidate must serve in a step.
+    /// The minimum number of requests that the candidate must serve in a step.
     pub min_requests: u64,
-    /// After the last step, wait for a person.
+    /// Whether promotion waits for an operator after the last step.
     pub confirm: bool,
     pub tolerance: Tolerance,
 }
 
-/// By how much a candidate may be worse.
+/// How much worse than the baseline a candidate may be.
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct Tolerance {
-    /// In points of the error rate.
+    /// The allowed increase in the error rate, in percentage points.
     pub errors: Percent,
-    /// As a part of the baseline's latency.
+    /// The allowed increase in latency, as a percentage of the baseline's.
     pub latency: Percent,
-    /// A difference below this never counts, whatever part it is.
+    /// An increase in latency below this is always allowed, whatever its percentage.
     pub latency_floor: Duration,
 }
 
@@ -63,11 +69,12 @@ impl Default for RolloutPlan {
 }
 
 impl RolloutPlan {
-    /// This plan, with the steps and options that `text` gives.
+    /// Returns this plan with the steps and options in `text` applied to it.
     pub fn amended(mut self, text: &str) -> Result<Self, String> {
-        let (mut steps, words) = (Vec::new(), split_words(text)?);
+        let words = split_words(text)?;
+        let mut steps = Vec::new();
         for word in &words {
-            match as_option(word) {
+            match parse_option(word) {
                 Some((name, value)) => self.set(&name, value)?,
                 None => steps.extend(split_list(word).map(str::parse::<Percent>)),
             }
@@ -94,16 +101,16 @@ impl RolloutPlan {
             "interval" => self.interval = parse_duration(value)?,
             "min-requests" => {
                 let count = value.parse().ok().filter(|count| *count > 0);
-                self.min_requests = count.ok_or("min-requests= is a whole number above 0")?;
+                self.min_requests = count.ok_or("min-requests= must be a whole number above 0")?;
             }
             "confirm" => {
                 let flag = value.to_ascii_lowercase().parse();
-                self.confirm = flag.map_err(|_| "confirm= is true or false")?;
+                self.confirm = flag.map_err(|_| "confirm= must be true or false")?;
             }
             "error-tolerance" => self.tolerance.errors = value.parse()?,
             "latency-tolerance" => self.tolerance.latency = value.parse()?,
             "latency-floor" => self.tolerance.latency_floor = parse_duration(value)?,
-            _ => return Err(unknown("option", name, &OPTIONS)),
+            _ => return Err(unknown_name_error("option", name, &OPTIONS)),
         }
         Ok(())
     }
@@ -131,7 +138,7 @@ impl From<RolloutPlan> for String {
     }
 }
 
-/// With every option, so that a later change of the defaults leaves a stored plan alone.
+/// Writes every option, so that a later change of the defaults does not alter a stored plan.
 impl fmt::Display for RolloutPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let steps: Vec<_> = self

@@ -1,8 +1,9 @@
-//! The plain text at the two ends of an anchored regular expression.
+//! Finds the literal text at the two ends of an anchored regular expression.
 //!
-//! This reads the expression's text and compiles nothing, so it also serves one that is refused.
+//! This scans the expression's text and compiles nothing, so it also works on an invalid
+//! expression.
 
-/// What every match begins and ends with. Either is empty if that cannot be told.
+/// The text that every match begins and ends with. Either is empty if it cannot be determined.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Literals {
     pub start: String,
@@ -41,7 +42,8 @@ impl Literals {
         literals
     }
 
-    /// Hosts are in lower case, so an expression for one may ignore case.
+    /// Like [`of`](Self::of), for an expression that matches hosts. Hosts are in lower case, so a
+    /// leading `(?i)` makes no difference.
     pub fn of_host(expression: &str) -> Self {
         let Self { start, end } = Self::of(expression.trim_start_matches("(?i)"));
         Self {
@@ -51,11 +53,13 @@ impl Literals {
     }
 }
 
-/// The parts outside any group. `None` if a match need not have them all.
+/// Splits an expression into its top-level tokens. Returns `None` if a match need not contain them
+/// all, or if the expression cannot be scanned.
 fn tokens(expression: &str) -> Option<Vec<Token>> {
     let mut tokens = Vec::new();
     let mut chars = expression.chars();
-    let (mut groups, mut classes) = (0_usize, 0_usize);
+    let mut groups = 0_usize;
+    let mut classes = 0_usize;
     while let Some(c) = chars.next() {
         let token = match c {
             '\\' => match chars.next() {

@@ -1,4 +1,8 @@
-//! Which requests a route is for.
+//! The part of a route that says which requests it is for.
+//!
+//! A native route matches by host, path prefix and conditions. A route from another proxy's tags
+//! adds a [`Ranked`] rule. The proxy's routing table does the matching; this module parses and
+//! formats.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -10,34 +14,41 @@ use http::{HeaderName, Method};
 use super::Ranked;
 use crate::address::is_host_name;
 use crate::mask::{MASKED, mask};
-use crate::words::split_list;
+use crate::text::split_list;
 use crate::{normalize_path, upper_case_escapes};
 
-/// Bounds the look-ups that one request can cause.
+/// The most segments in a route's path. This bounds the look-ups that one request can cause.
 pub const MAX_PATH_SEGMENTS: usize = 32;
 
+/// The requests or connections that a route is for.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Matcher {
     pub host: HostPattern,
-    /// Normalised, with no trailing slash: the root is the empty string.
+    /// The path prefix, normalized and with no trailing slash. The root is the empty string.
     pub path: String,
+    /// Further tests, all of which a request must pass.
     pub conditions: BTreeSet<Condition>,
-    /// For whole connections, whose host is the name that a TLS client asks for.
+    /// Whether the route is for TCP connections. The host is then the TLS server name (SNI).
     pub tcp: bool,
-    /// A further test, which also decides precedence. The path is then empty.
+    /// The rule of a Fabio or Traefik route, which also decides its precedence. The path is then
+    /// empty.
     pub ranked: Option<Arc<Ranked>>,
 }
 
-/// Held as the text that a host must end in: `a.com` exactly, `.a.com` for `*.a.com`, or nothing.
+/// An exact host, a wildcard or any host. It is stored as `a.com`, as `.a.com` for `*.a.com`, or as
+/// the empty string.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct HostPattern(String);
 
+/// A route's `if-header=`, `if-cookie=` or `if-method=` test.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Condition {
-    /// With no value, the header only has to be there.
+    /// A header's name and value. With no value, the header only has to be present.
     Header(String, Option<String>),
+    /// A cookie's name and value. With no value, the cookie only has to be present.
     Cookie(String, Option<String>),
+    /// The methods that match.
     Method(BTreeSet<String>),
 }
 
@@ -60,8 +71,9 @@ impl Matcher {
         })
     }
 
-    /// What a faulty `text` most likely meant: it without its scheme, and up to its first pattern.
-    pub(crate) fn nearest(text: &str) -> Option<Self> {
+    /// Guesses what an invalid `text` was meant to be, by dropping its scheme and cutting it at its
+    /// first pattern or separator.
+    pub(crate) fn best_guess(text: &str) -> Option<Self> {
         let text = text.split_once("://").map_or(text, |(_, rest)| rest);
         let (host, path) = text.split_at(text.find('/').unwrap_or(text.len()));
         let host = host.split([',', ';']).next()?;
@@ -69,7 +81,8 @@ impl Matcher {
         Self::parse(&format!("{host}{path}")).ok()
     }
 
-    /// What a `[[clash]]` table knows the route by. A port's route is not that of `/`.
+    /// Returns the matcher by which a `[[clash]]` table refers to the route. A TCP route by port
+    /// stays distinct from the HTTP route for `/`.
     pub fn without_conditions(&self) -> Self {
         Self {
             conditions: BTreeSet::new(),
@@ -80,6 +93,7 @@ impl Matcher {
     }
 }
 
+/// Validates and normalizes a route's path prefix, and removes its trailing slash.
 pub(super) fn parse_path_prefix(text: &str) -> Result<String, String> {
     if text.is_empty() {
         return Ok(String::new());
@@ -121,15 +135,17 @@ impl HostPattern {
         ))
     }
 
+    /// The text that a matching host ends in.
     pub fn suffix(&self) -> &str {
         &self.0
     }
 
+    /// Whether the pattern matches only one host.
     pub fn is_exact(&self) -> bool {
         !self.0.is_empty() && !self.0.starts_with('.')
     }
 
-    /// `host` is in lower case, with no port or trailing dot.
+    /// Whether `host` matches. It must be in lower case, with no port or trailing dot.
     pub fn matches(&self, host: &str) -> bool {
         if self.is_exact() {
             host == self.0
@@ -190,14 +206,15 @@ impl fmt::Display for Condition {
         };
         write!(f, "{option}={name}")?;
         let Some(value) = value else { return Ok(()) };
-        // As a tag would have it, since the name tells whether the value is a credential.
+        // The value is masked in its tag form, since the name shows whether it is a credential.
         let written = format!("{option}=\"{name}:{value}\"");
         let is_secret = mask(&written) != written;
         write!(f, ":{}", if is_secret { MASKED } else { value })
     }
 }
 
-/// For people: credentials are masked, so two matchers may look alike.
+/// Formats the matcher for people. Credentials are masked, so two different matchers may look
+/// alike.
 impl fmt::Display for Matcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(ranked) = &self.ranked {

@@ -1,4 +1,7 @@
-//! The one route model. Tags, the config file and color routes all compile to it.
+//! The route model, which tags, `[[route]]` tables and color routes all compile to.
+//!
+//! A [`RouteSpec`] has a matcher, filters, an action and forwarding settings. It names no
+//! instances: the control plane combines the specs of all instances into the routing table.
 
 mod literals;
 mod matcher;
@@ -24,61 +27,72 @@ pub(crate) use tcp::port_of;
 use crate::dialect::FABIO_GROUP_PREFIX;
 use crate::{Dialect, FilterRef, PoolRef, Role};
 
+/// One route, as an instance or the config file declares it.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct RouteSpec {
     /// The text that declared the route, for operators.
     pub origin: String,
     pub matcher: Matcher,
-    /// Empty for the default listeners.
+    /// The listeners that serve the route. An empty list means the default listeners.
     pub listeners: Vec<String>,
+    /// The pool or role that gets all requests. `None` follows the service's policy.
     pub pool: Option<PoolRef>,
-    /// Only instances there serve the route.
+    /// The only datacenter whose instances serve the route.
     pub datacenter: Option<String>,
-    /// In the order in which they run.
+    /// The filters, in the order in which they run.
     pub filters: Vec<FilterRef>,
     pub action: Action,
     pub forwarding: Forwarding,
-    /// With nothing to send to, answer 502 as nginx does, in place of 503.
+    /// Whether to respond 502 as nginx does, in place of 503, when there is no instance.
     pub bad_gateway_when_empty: bool,
-    /// `None` for tagway's own way, by pools.
+    /// How another proxy would share the traffic. `None` for a native route, which shares it by
+    /// pools.
     pub sharing: Option<Sharing>,
 }
 
+/// What a route does with a request that has passed its filters.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Action {
+    /// Forwards the request to an instance.
     #[default]
     Forward,
+    /// Sends a local reply with this status.
     Respond(StatusCode),
-    /// The location may hold `$host` and `$path`.
+    /// Redirects to this location, which may hold `$host` and `$path`.
     Redirect(StatusCode, String),
-    /// The route has a guard that cannot be understood, so nobody passes.
+    /// Refuses every request. A route is shut when it has an error and a guard, since dropping it
+    /// would hand its requests to a broader route.
     Shut,
 }
 
-/// How a request is passed on. This follows the instance that was picked.
+/// How a request is forwarded. These settings come from the instance that was picked.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Forwarding {
-    /// Path prefixes with no trailing slash; empty for none.
+    /// The prefix to remove from the path. It has no trailing slash, and is empty for none.
     pub strip: String,
+    /// The prefix to add after stripping, in the same form.
     pub prepend: String,
+    /// The `Host` to send in place of the client's.
     pub host: Option<HeaderValue>,
-    /// The instance gets its own address as `Host`.
+    /// Whether the instance gets its own address as `Host`.
     pub own_host: bool,
-    /// In place of the one that the instance registered.
+    /// The port to connect to, in place of the one that the instance registered.
     pub port: Option<u16>,
-    /// On a TCP route, tagway ends TLS itself.
+    /// Whether tagway terminates TLS on a TCP route.
     pub ends_tls: bool,
+    /// How long to wait for data from the instance, in place of the global `timeout`.
     pub timeout: Option<Duration>,
     pub protocol: Protocol,
-    /// `tls-verify=false`
+    /// Whether the instance's certificate goes unverified, as with `tls-verify=false`.
     pub trust_any_certificate: bool,
+    /// The PROXY header to send on a TCP route.
     pub proxy_protocol: Option<ProxyProtocol>,
 }
 
 impl RouteSpec {
-    /// The listeners that serve the route.
+    /// The listeners that serve the route, or `default` if it names none.
     pub fn listeners_or<'a>(&'a self, default: &'a [String]) -> &'a [String] {
         if self.listeners.is_empty() {
             default
@@ -87,7 +101,7 @@ impl RouteSpec {
         }
     }
 
-    /// Whose tags declared the route. `None` for tagway's own, and for the config file.
+    /// The dialect that declared the route. `None` for tagway's own tags and for the config file.
     pub fn dialect(&self) -> Option<Dialect> {
         if self.sharing.as_ref()?.group.starts_with(FABIO_GROUP_PREFIX) {
             Some(Dialect::Fabio)
@@ -96,12 +110,13 @@ impl RouteSpec {
         }
     }
 
-    /// Whether the route keeps anyone out, so that it must not be dropped.
+    /// Whether the route has a guard or is shut, so that it must not be dropped.
     pub(crate) fn is_guarded(&self) -> bool {
         self.action == Action::Shut || self.filters.iter().any(FilterRef::is_guard)
     }
 
-    /// `/<service>/`, `/last-<service>/` and `/stage-<service>/`.
+    /// Builds the routes of `--color-routes`: `/<service>/`, `/last-<service>/` and
+    /// `/stage-<service>/`.
     pub(crate) fn color_routes(service: &str) -> Result<Vec<Self>, String> {
         let route = |role: Role| {
             let path = match role {

@@ -1,11 +1,14 @@
-//! A route's options: one vocabulary for tags and for `[[route]]` tables.
+//! Parses a route's options, such as `strip=` and `allow=`.
+//!
+//! Route tags and `[[route]]` tables share these options and this code, so both accept the same
+//! values and give the same errors.
 
 use http::uri::Authority;
 use http::{HeaderValue, StatusCode};
 
 use super::matcher::parse_path_prefix;
 use super::{Action, Condition, RouteSpec};
-use crate::words::{closest, parse_duration, split_list, unknown};
+use crate::text::{closest, parse_duration, split_list, unknown_name_error};
 use crate::{FilterRef, Networks, Vocabulary, check_name};
 
 pub(crate) const OPTIONS: [&str; 19] = [
@@ -34,7 +37,7 @@ pub(crate) fn is_option(name: &str) -> bool {
     OPTIONS.contains(&name)
 }
 
-/// Whether `name` is, or looks meant to be, an option that keeps someone out.
+/// Whether the option `name` is a guard, or looks like a misspelled or foreign one.
 pub(crate) fn looks_like_guard(name: &str) -> bool {
     let hints = ["allow", "deny", "auth", "whitelist", "blacklist"];
     hints.iter().any(|hint| name.contains(hint))
@@ -89,7 +92,7 @@ impl RouteSpec {
             }
             "redirect" => self.action = redirect(value)?,
             "respond" => self.action = Action::Respond(status(value, 200..=599)?),
-            _ => return Err(unknown("route option", name, &OPTIONS)),
+            _ => return Err(unknown_name_error("route option", name, &OPTIONS)),
         }
         Ok(())
     }
@@ -99,7 +102,7 @@ fn boolean(name: &str, value: &str) -> Result<bool, String> {
     value
         .to_ascii_lowercase()
         .parse()
-        .map_err(|_| format!("{name}= is true or false, not {value:?}"))
+        .map_err(|_| format!("{name}= must be true or false, not {value:?}"))
 }
 
 fn timeout(value: &str) -> Result<std::time::Duration, String> {
@@ -111,7 +114,9 @@ fn timeout(value: &str) -> Result<std::time::Duration, String> {
 }
 
 fn host_header(value: &str) -> Result<HeaderValue, String> {
-    (value.parse::<Authority>().ok())
+    value
+        .parse::<Authority>()
+        .ok()
         .filter(|_| !value.contains('@'))
         .and_then(|host| HeaderValue::from_str(host.as_str()).ok())
         .ok_or_else(|| format!("host={value:?} is not a host name"))
@@ -119,7 +124,9 @@ fn host_header(value: &str) -> Result<HeaderValue, String> {
 
 fn status(text: &str, allowed: std::ops::RangeInclusive<u16>) -> Result<StatusCode, String> {
     let (low, high) = (allowed.start(), allowed.end());
-    (text.trim().parse::<StatusCode>().ok())
+    text.trim()
+        .parse::<StatusCode>()
+        .ok()
         .filter(|status| allowed.contains(&status.as_u16()))
         .ok_or_else(|| format!("{text:?} is not a status code from {low} to {high}"))
 }

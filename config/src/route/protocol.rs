@@ -1,18 +1,24 @@
-//! The values of `proto=`.
+//! The protocol that tagway speaks to an instance, as the route option `proto=` sets it.
+//!
+//! This is independent of the protocol that the client uses, except that `tcp` makes a TCP route.
 
 use std::str::FromStr;
 
-use crate::words::unknown;
+use crate::text::unknown_name_error;
 
-/// What an instance speaks.
+/// The protocol that an instance speaks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Protocol {
     #[default]
     Http,
     Https,
+    /// HTTP/2 without TLS.
     H2c,
+    /// gRPC without TLS.
     Grpc,
+    /// gRPC over TLS.
     Grpcs,
+    /// Any bytes, relayed without parsing.
     Tcp,
 }
 
@@ -42,7 +48,7 @@ impl FromStr for Protocol {
             "grpc" => Ok(Self::Grpc),
             "grpcs" => Ok(Self::Grpcs),
             "tcp" => Ok(Self::Tcp),
-            _ => Err(unknown("proto", value, &known)),
+            _ => Err(unknown_name_error("proto", value, &known)),
         }
     }
 }

@@ -1,4 +1,7 @@
-//! Routes that are chosen by a rule and a priority, as other proxies' tags ask.
+//! Rules: the boolean expressions that Fabio's and Traefik's routes match by.
+//!
+//! A native route wins by its most specific host and path. These routes instead carry a priority
+//! that reproduces their own proxy's order. The proxy's routing table evaluates them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,40 +9,45 @@ use std::sync::Arc;
 use super::{HostPattern, Literals, Matcher};
 use crate::{Dialect, Networks, Pattern};
 
+/// A rule with its priority.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub struct Ranked {
     pub dialect: Dialect,
-    /// The highest wins, within one dialect.
+    /// Among the matching routes of one dialect, the highest priority wins.
     pub priority: i64,
-    /// As operators know the rule.
+    /// The rule as the operator wrote it.
     pub text: String,
     pub rule: Rule,
-    /// The rule stands in for a refused one, and has only the start of its path. No route can then
-    /// be known to be narrower.
+    /// Whether this is a fallback for an invalid rule, and has only the start of that rule's path.
+    /// No other route can then be known to be narrower.
     pub is_partial: bool,
 }
 
+/// A test of a request.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Rule {
     All(Vec<Rule>),
     Any(Vec<Rule>),
     Not(Box<Rule>),
-    /// In lower case, with no port or trailing dot.
+    /// Tests the host, in lower case and with no port or trailing dot.
     Host(Text),
-    /// The host, with its port unless that is the scheme's own.
+    /// Tests the host with its port, which is left out if it is the scheme's default.
     Authority(Text),
-    /// Normalised, with its escapes in upper case.
+    /// Tests the normalized path, with its escapes in upper case.
     Path(Text),
     Method(String),
-    /// By its name in lower case. Any one line may match.
+    /// Tests the header of this name, which is in lower case. Any one of its lines may match.
     Header(String, Text),
-    /// Decoded. Any one value may match.
+    /// Tests a decoded query parameter. Any one of its values may match.
     Query(String, Text),
+    /// Matches if the client's address is in one of these networks.
     Client(Networks),
+    /// Matches if the request came by HTTPS.
     Https,
 }
 
+/// A test of a string, such as a host, a path or a header's value.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Text {
@@ -47,11 +55,12 @@ pub enum Text {
     StartsWith(String),
     Matches(Pattern),
     EndsWith(String),
-    /// Ignores the case of ASCII letters.
+    /// Matches a prefix, and ignores the case of ASCII letters.
     StartsWithAnyCase(String),
 }
 
 impl Text {
+    /// Whether `text` passes the test.
     pub fn accepts(&self, text: &str) -> bool {
         match self {
             Self::Is(wanted) => text == wanted,
@@ -64,7 +73,7 @@ impl Text {
         }
     }
 
-    /// What every path that this accepts begins with, as far as that can be told.
+    /// A prefix of every path that passes the test. It is empty if none can be determined.
     pub fn path_prefix(&self) -> String {
         match self {
             Self::Is(path) | Self::StartsWith(path) | Self::StartsWithAnyCase(path) => path.clone(),
@@ -73,7 +82,7 @@ impl Text {
         }
     }
 
-    /// What every host that this accepts ends in, as far as that can be told.
+    /// A suffix of every host that passes the test. It is empty if none can be determined.
     pub fn host_suffix(&self) -> String {
         match self {
             Self::Is(host) | Self::EndsWith(host) => host.clone(),
@@ -84,7 +93,7 @@ impl Text {
 }
 
 impl Rule {
-    /// The hosts that begin and end like this.
+    /// A rule for the hosts that begin with `start` and end with `end`.
     pub(crate) fn host_between(start: &str, end: &str) -> Self {
         Self::All(vec![
             Self::Host(Text::StartsWith(start.to_ascii_lowercase())),
@@ -92,7 +101,7 @@ impl Rule {
         ])
     }
 
-    /// The hosts that it names outright, if it matches no others.
+    /// The exact hosts that the rule is limited to, or `None` if it may match others.
     fn hosts(&self) -> Option<BTreeSet<&str>> {
         match self {
             Self::Host(Text::Is(host)) => Some([host.as_str()].into()),
@@ -104,7 +113,7 @@ impl Rule {
         }
     }
 
-    /// How many bytes of the path it spells out, at the least.
+    /// The length of the literal path that the rule requires, at the least, in bytes.
     pub fn path_len(&self) -> usize {
         match self {
             Self::Path(Text::Is(path) | Text::StartsWith(path)) => path.trim_end_matches('/').len(),
@@ -116,7 +125,8 @@ impl Rule {
 }
 
 impl Ranked {
-    /// One for each host that the rule names, so that the table finds it by host like any route.
+    /// Returns a matcher for each host that the rule is limited to, so that the routing table can
+    /// index it by host like any route. A rule with no such limit gets one matcher for all hosts.
     pub(crate) fn matchers(self) -> Vec<Matcher> {
         let named = self.rule.hosts().map(|hosts| {
             let exact = |host| HostPattern::parse(host).ok().filter(|p| p.suffix() == host);

@@ -1,11 +1,15 @@
-//! Routes for whole connections: `:5432 proto=tcp` by port, `db.example.com proto=tcp` by SNI.
+//! TCP routes: `:5432 proto=tcp` by port, and `db.example.com proto=tcp` by SNI.
+//!
+//! [`RouteSpec::complete`] is the last step of parsing a native route or any TCP route. It decides
+//! whether the route is for TCP, and if so picks its listeners and refuses the options that need
+//! HTTP.
 
 use std::str::FromStr;
 
 use super::{Action, Protocol, RouteSpec};
 use crate::{FilterRef, Listener, Vocabulary};
 
-/// The version of the PROXY protocol in which an instance is told who the client is.
+/// The version of the PROXY protocol that gives an instance the client's address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ProxyProtocol {
     V1,
@@ -19,12 +23,13 @@ impl FromStr for ProxyProtocol {
         match value.to_ascii_lowercase().as_str() {
             "v1" | "1" => Ok(Self::V1),
             "v2" | "2" => Ok(Self::V2),
-            _ => Err(format!("proxy-protocol= is v1 or v2, not {value:?}")),
+            _ => Err(format!("proxy-protocol= must be v1 or v2, not {value:?}")),
         }
     }
 }
 
-/// The port in `[HOST]:PORT[/PATH]`. A faulty target has one too, so that its guard shuts the right route.
+/// Returns the port in `[HOST]:PORT[/PATH]`. This accepts an invalid target too, so that its guard
+/// shuts the right route.
 pub(crate) fn port_of(target: &str) -> Option<u16> {
     let target = target.split_once("://").map_or(target, |(_, rest)| rest);
     let authority = target.trim().split(['/', ',', ';']).next()?;
@@ -32,7 +37,8 @@ pub(crate) fn port_of(target: &str) -> Option<u16> {
 }
 
 impl RouteSpec {
-    /// Once all options are set: finds a TCP route's listeners, and checks that the parts agree.
+    /// Finishes a route whose options are all set: finds a TCP route's listeners, and checks that
+    /// the options agree.
     pub(crate) fn complete(&mut self, port: Option<u16>, known: &Vocabulary) -> Result<(), String> {
         self.matcher.tcp |=
             self.forwarding.protocol == Protocol::Tcp || self.names_only_tcp_listeners(port, known);
@@ -59,27 +65,33 @@ impl RouteSpec {
         }
     }
 
-    /// Such a route is meant for TCP. Read as HTTP, it would publish its instance on the web port.
+    /// Whether the route's port or `listener=` names only TCP listeners. Such a route is meant for
+    /// TCP, and reading it as HTTP would publish its instance on the web port.
     fn names_only_tcp_listeners(&self, port: Option<u16>, known: &Vocabulary) -> bool {
-        let named = |listener: &&Listener| match self.listeners.is_empty() {
-            true => Some(listener.address.port()) == port,
-            false => self.listeners.contains(&listener.name),
+        let named = |listener: &&Listener| {
+            if self.listeners.is_empty() {
+                Some(listener.address.port()) == port
+            } else {
+                self.listeners.contains(&listener.name)
+            }
         };
         let mut named = known.sockets.iter().filter(named).peekable();
         named.peek().is_some() && named.all(|listener| listener.tcp)
     }
 
+    /// Sets a TCP route's listeners, from its port, its `listener=` or else the public TLS
+    /// listeners.
     fn choose_listeners(&mut self, port: Option<u16>, known: &Vocabulary) -> Result<(), String> {
         let named = std::mem::take(&mut self.listeners);
         if port.is_none() && named.is_empty() && self.matcher.host.suffix().is_empty() {
             return Err("a TCP route needs a :PORT, a host name or listener=".into());
         }
-        // TLS never names an address, and no domain ends in a number.
+        // SNI never carries an IP address, and no domain ends in a number.
         let last_label = self.matcher.host.suffix().rsplit('.').next();
         if last_label.is_some_and(|label| label.ends_with(']') || label.parse::<u32>().is_ok()) {
             let host = &self.matcher.host;
             return Err(format!(
-                "{host} is no name that a TLS client can ask for: write :PORT for a whole port"
+                "{host} is not a name that a TLS client can ask for: write :PORT for a whole port"
             ));
         }
         if known.listeners.is_none() {
@@ -97,23 +109,27 @@ impl RouteSpec {
             .filter(asked)
             .partition(|l| l.tls || l.tcp);
         self.listeners = fit.iter().map(|listener| listener.name.clone()).collect();
-        match (plain.first(), port) {
-            (Some(listener), _) => Err(format!(
+        if let Some(listener) = plain.first() {
+            return Err(format!(
                 "the listener {} takes only HTTP: use one from --listen-tcp or --listen-tls",
                 listener.name
-            )),
-            _ if !fit.is_empty() => Ok(()),
-            (_, Some(port)) if !named.is_empty() => Err(format!(
-                "the listener {} is not on port {port}",
-                named.join(" or ")
-            )),
-            (_, Some(port)) => Err(format!(
-                "no listener is on port {port}: start tagway with --listen-tcp :{port}"
-            )),
-            _ => Err("a route by SNI needs --listen-tls, or listener=".into()),
+            ));
         }
+        if !fit.is_empty() {
+            return Ok(());
+        }
+        Err(match port {
+            Some(port) if !named.is_empty() => {
+                format!("the listener {} is not on port {port}", named.join(" or "))
+            }
+            Some(port) => {
+                format!("no listener is on port {port}: start tagway with --listen-tcp :{port}")
+            }
+            None => "a route by SNI needs --listen-tls, or listener=".into(),
+        })
     }
 
+    /// Refuses the options that need an HTTP request.
     fn check_tcp_options(&self, known: &Vocabulary) -> Result<(), String> {
         let (matcher, forwarding) = (&self.matcher, &self.forwarding);
         if forwarding.protocol != Protocol::Tcp {

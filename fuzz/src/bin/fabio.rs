@@ -1,4 +1,7 @@
-//! Fabio's tags, and the route commands among them applied to the result.
+//! Fuzzes Fabio's tags and route commands.
+//!
+//! Items of the input that begin with `route` are commands, and are applied to the routes of the
+//! others.
 
 #![no_main]
 

@@ -1,4 +1,6 @@
-//! Traefik's rules: each input is tried as an HTTP rule, a TCP rule and a v1 rule.
+//! Fuzzes Traefik's rule parsers.
+//!
+//! Each input is tried as an HTTP rule, a TCP rule and a v1 rule.
 
 #![no_main]
 

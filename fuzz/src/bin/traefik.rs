@@ -1,4 +1,7 @@
-//! Whole sets of Traefik tags, read alone and then beside another service's definitions.
+//! Fuzzes whole sets of Traefik tags.
+//!
+//! The tags are read as one service's, and their first half is then read against that service's
+//! exports.
 
 #![no_main]
 

@@ -1,4 +1,6 @@
-//! HTTP/1's framing: each input is read as requests and as responses, whole and in pieces.
+//! Fuzzes HTTP/1 framing.
+//!
+//! Each input is parsed as requests and as responses, both whole and in pieces.
 
 #![no_main]
 

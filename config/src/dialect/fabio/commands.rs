@@ -1,24 +1,28 @@
-//! `route add`, `route del` and `route weight`, which run top to bottom over each instance's routes.
+//! Runs Fabio's route commands: `route add`, `route del` and `route weight`.
+//!
+//! The commands come from Consul KV, and are parsed once for each change. The control plane then
+//! applies them, top to bottom, to the routes of each instance.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::line::{Addition, Line, Selection, destination};
-use super::options::NOT_FIXED;
+use super::line::{AddCommand, Line, Selection, destination};
+use super::options::EQUAL_SHARE;
 use super::target;
 use crate::dialect::budget::Resource;
 use crate::{Action, Address, Dialect, Problem, RouteSpec, RoutingSettings, TagBudget, Weight};
 
 const MAX_COMMANDS: usize = 10_000;
-/// For the globs of all services together, since one key can name any number of services.
+/// The limit for the globs of all services together, since one key can name any number of services.
 const MAX_PATTERN_BYTES: usize = 16 << 20;
 const MAX_PROBLEMS: usize = 100;
-/// Tells an added instance from one that a catalog has at the same address.
+/// The tag that distinguishes an added instance from a catalog's instance at the same address.
 const ADDED_TAG: &str = "fabio-route-add";
 
 /// The text of each key under the KV path.
 pub type FabioKeys = BTreeMap<String, String>;
 
+/// Fabio's route commands, parsed and indexed by service.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct FabioCommands {
     commands: Vec<Command>,
@@ -34,46 +38,47 @@ enum Command {
     Weigh(Selection, Weight),
 }
 
-/// What the commands that have been read so far have taken.
+/// The budgets that the commands parsed so far have been charged to.
 #[derive(Default)]
 struct Budgets {
     by_service: HashMap<String, TagBudget>,
     pattern_bytes: usize,
 }
 
-/// What `route add` makes. Its routes come from [`FabioCommands::apply`].
+/// An instance that a `route add` command creates. Its routes come from [`FabioCommands::apply`].
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct AddedInstance {
-    /// In lower case.
+    /// The service's name, in lower case.
     pub service: String,
-    /// The port is 0 if it only stands for redirects or shut routes.
+    /// The destination. The port is 0 if the instance only carries redirects or shut routes.
     pub address: Address,
     pub tags: Vec<String>,
 }
 
 impl AddedInstance {
+    /// Returns the instances that the `route add` commands in `keys` create.
     pub fn all_in(keys: &FabioKeys) -> BTreeSet<Self> {
         let added = |(_, line)| match Line::parse(line) {
-            Ok(Line::Add(addition)) => Some(Self::of(&addition)),
+            Ok(Line::Add(command)) => Some(Self::of(&command)),
             _ => None,
         };
         lines(keys).take(MAX_COMMANDS).filter_map(added).collect()
     }
 
-    fn of(addition: &Addition) -> Self {
+    fn of(command: &AddCommand) -> Self {
         Self {
-            service: addition.service.clone(),
-            address: addition
+            service: command.service.clone(),
+            address: command
                 .address
                 .clone()
                 .unwrap_or(Address::new("0.0.0.0", 0)),
-            tags: [&[ADDED_TAG.to_owned()], &addition.tags[..]].concat(),
+            tags: [&[ADDED_TAG.to_owned()], &command.tags[..]].concat(),
         }
     }
 }
 
-/// Each line that should be a command, after its key and number.
+/// Yields the location and the text of each line that is neither blank nor a comment.
 fn lines(keys: &FabioKeys) -> impl Iterator<Item = (String, &str)> {
     keys.iter().flat_map(|(key, text)| {
         (1..)
@@ -85,7 +90,8 @@ fn lines(keys: &FabioKeys) -> impl Iterator<Item = (String, &str)> {
 }
 
 impl FabioCommands {
-    /// A bad line is listed, and leaves the others standing.
+    /// Parses the commands in `keys`. A bad line becomes a problem, and the other lines still
+    /// apply. There are no commands unless the Fabio dialect is on.
     pub fn parse(keys: &FabioKeys, settings: &RoutingSettings) -> Self {
         let mut parsed = Self::default();
         if !settings.dialects.contains(&Dialect::Fabio) {
@@ -95,20 +101,20 @@ impl FabioCommands {
         let mut lines = lines(keys);
         for (id, (place, line)) in lines.by_ref().take(MAX_COMMANDS).enumerate() {
             match Line::parse(line) {
-                Ok(Line::Add(addition)) => parsed.add(addition, &place, settings, &mut budgets),
+                Ok(Line::Add(command)) => parsed.add(command, &place, settings, &mut budgets),
                 Ok(Line::Delete(selection)) => parsed.push(Command::Delete(selection)),
                 Ok(Line::Weigh(selection, fixed)) => {
                     let weight =
-                        fixed.map_or(NOT_FIXED, |fraction| Weight::Divided { fraction, id });
+                        fixed.map_or(EQUAL_SHARE, |fraction| Weight::Divided { fraction, id });
                     parsed.push(Command::Weigh(selection, weight));
                 }
-                Err(cause) => parsed.list("bad-command", &place, &cause),
+                Err(cause) => parsed.add_problem("bad-command", &place, &cause),
             }
         }
         parsed.problems.truncate(MAX_PROBLEMS);
         if let Some((place, _)) = lines.next() {
             let cause = format!("this and all later lines are past the limit of {MAX_COMMANDS}");
-            parsed.list("bad-command", &place, &cause);
+            parsed.add_problem("bad-command", &place, &cause);
         }
         parsed
     }
@@ -123,26 +129,27 @@ impl FabioCommands {
         self.commands.push(command);
     }
 
+    /// Compiles a `route add` command to a route, and reports its problems.
     fn add(
         &mut self,
-        mut addition: Addition,
+        mut command: AddCommand,
         place: &str,
         settings: &RoutingSettings,
         budgets: &mut Budgets,
     ) {
         let budget = budgets
             .by_service
-            .entry(addition.service.clone())
+            .entry(command.service.clone())
             .or_default();
-        if let Err(cause) = budget.charge(Resource::Routes, addition.source.group(), 1) {
-            addition.options.fault = Some(cause);
+        if let Err(cause) = budget.charge(Resource::Routes, command.source.group(), 1) {
+            command.options.error = Some(cause);
         }
         let are_globs_spent = budgets.pattern_bytes >= MAX_PATTERN_BYTES;
         if are_globs_spent {
             budget.exhaust(Resource::PatternBytes);
         }
         let before = budget.used(Resource::PatternBytes);
-        let target = target::compile(&addition.source, &addition.options, settings, budget);
+        let target = target::compile(&command.source, &command.options, settings, budget);
         budgets.pattern_bytes += budget.used(Resource::PatternBytes) - before;
         if !are_globs_spent && budgets.pattern_bytes >= MAX_PATTERN_BYTES {
             let cause = format!(
@@ -152,23 +159,24 @@ impl FabioCommands {
             let problem = Problem::new("bad-command", format!("{place}: {cause}"));
             self.problems.insert(0, problem);
         }
-        if let Some(cause) = &target.fault {
-            self.list("bad-command", place, cause);
+        if let Some(cause) = &target.error {
+            self.add_problem("bad-command", place, cause);
         }
         for text in &target.unsupported {
-            self.list("unsupported-command", place, text);
+            self.add_problem("unsupported-command", place, text);
         }
         if let Some(mut route) = target.route {
             route.origin = format!("route add at {place}");
-            self.push(Command::Add(AddedInstance::of(&addition), Arc::new(route)));
+            self.push(Command::Add(AddedInstance::of(&command), Arc::new(route)));
         }
     }
 
-    fn list(&mut self, kind: &'static str, place: &str, text: &str) {
+    fn add_problem(&mut self, kind: &'static str, place: &str, text: &str) {
         self.problems
             .push(Problem::new(kind, format!("{place}: {text}")));
     }
 
+    /// The problems found in the commands, each with its key and line number.
     pub fn problems(&self) -> &[Problem] {
         &self.problems
     }
@@ -225,12 +233,12 @@ impl Selection {
 
     fn has_route(&self, route: &RouteSpec, address: &Address) -> bool {
         let group = route.sharing.as_ref().map_or("", |sharing| &sharing.group);
-        let leads_to = |url: &String| match &route.action {
+        let has_destination = |url: &String| match &route.action {
             Action::Redirect(_, location) => url.replace("/$path", "$path") == *location,
             _ => destination(url).is_some_and(|(_, named)| named == *address),
         };
         group.starts_with(super::source::GROUP_PREFIX)
             && self.group.as_ref().is_none_or(|named| named == group)
-            && self.url.as_ref().is_none_or(leads_to)
+            && self.url.as_ref().is_none_or(has_destination)
     }
 }

@@ -1,11 +1,13 @@
-//! Fabio's globs: `*`, `?`, `[a-z]`, `[!a-z]` and `{a,b}`. A `*` crosses dots and slashes.
+//! Compiles Fabio's globs to regular expressions.
+//!
+//! A glob may use `*`, `?`, `[a-z]`, `[!a-z]` and `{a,b}`. A `*` also matches dots and slashes.
 
 use crate::Pattern;
 use crate::dialect::budget::{PatternCompiler, PatternError};
 
-pub(super) const MARKS: [char; 7] = ['*', '?', '[', ']', '{', '}', '\\'];
+pub(super) const METACHARACTERS: [char; 7] = ['*', '?', '[', ']', '{', '}', '\\'];
 
-/// A pattern for the whole of a text.
+/// Compiles `glob` to a pattern that must match the whole text.
 pub(super) fn compile(glob: &str, patterns: &PatternCompiler<'_>) -> Result<Pattern, String> {
     let mut regex = String::from("^(?:");
     let (mut chars, mut open_braces) = (glob.chars(), 0_usize);

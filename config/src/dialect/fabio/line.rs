@@ -1,4 +1,7 @@
-//! The grammar of one route command. No message quotes the line, which may hold a password.
+//! Parses one of Fabio's route commands.
+//!
+//! The `commands` module calls this for each line. No error message quotes the line, which may hold
+//! a password.
 
 use http::Uri;
 
@@ -6,29 +9,33 @@ use super::options::{Options, fraction, mentions_guard};
 use super::source::Source;
 use crate::Address;
 use crate::tags::MAX_TAG_LEN;
-use crate::words::split_list;
+use crate::text::split_list;
 
-const ADD: &str = r#"write route add SERVICE SOURCE URL [weight W] [tags "a,b"] [opts "k=v k=v"]"#;
-const DEL: &str = r#"write route del SERVICE [SOURCE [URL]], or route del [SERVICE] tags "a,b""#;
-const WEIGHT: &str = r#"write route weight SERVICE SOURCE weight W [tags "a,b"]; with tags, SERVICE may be left out"#;
+const ADD_USAGE: &str =
+    r#"write route add SERVICE SOURCE URL [weight W] [tags "a,b"] [opts "k=v k=v"]"#;
+const DEL_USAGE: &str =
+    r#"write route del SERVICE [SOURCE [URL]], or route del [SERVICE] tags "a,b""#;
+const WEIGHT_USAGE: &str = r#"write route weight SERVICE SOURCE weight W [tags "a,b"]; with tags, SERVICE may be left out"#;
 
+/// One parsed command.
 pub(super) enum Line {
-    Add(Addition),
+    Add(AddCommand),
     Delete(Selection),
-    /// `None` takes a fixed weight away.
+    /// `route weight`, with the fixed fraction to set. `None` removes a fixed weight.
     Weigh(Selection, Option<f64>),
 }
 
-pub(super) struct Addition {
+/// The arguments of `route add`.
+pub(super) struct AddCommand {
     pub service: String,
     pub source: Source,
-    /// `None` if the route sends nothing on.
+    /// The destination. `None` for a redirect or a refused route, which forward nothing.
     pub address: Option<Address>,
     pub tags: Vec<String>,
     pub options: Options,
 }
 
-/// The targets that a command is for. What is left out selects all.
+/// The targets that `route del` or `route weight` applies to. An omitted field matches all.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Selection {
     pub service: Option<String>,
@@ -37,9 +44,9 @@ pub(super) struct Selection {
     pub tags: Vec<String>,
 }
 
-/// A command's words: first those that count by position, then its clauses.
+/// A command's arguments: first the positional ones, then its clauses.
 #[derive(Default)]
-struct Words<'a> {
+struct Arguments<'a> {
     leading: Vec<&'a str>,
     weight: Option<&'a str>,
     tags: Option<&'a str>,
@@ -47,9 +54,10 @@ struct Words<'a> {
 }
 
 impl Line {
+    /// Parses a command. A bad line that seems to add a guarded route becomes a shut route.
     pub fn parse(text: &str) -> Result<Self, String> {
         Self::parse_strictly(text).or_else(|cause| {
-            let shut = Addition::shut(text, &cause);
+            let shut = AddCommand::shut(text, &cause);
             shut.map(Self::Add).ok_or(cause)
         })
     }
@@ -65,14 +73,17 @@ impl Line {
         };
         // A service may be called `weight` or `tags`, so a clause cannot begin just anywhere.
         match verb.to_ascii_lowercase().as_str() {
-            "add" => Addition::parse(&Words::new(rest, 3).ok_or(ADD)?).map(Self::Add),
-            "del" => Words::new(rest, 0)
-                .and_then(|words| words.deletion())
+            "add" => AddCommand::parse(&Arguments::new(rest, 3).ok_or(ADD_USAGE)?).map(Self::Add),
+            "del" => Arguments::new(rest, 0)
+                .and_then(|words| words.delete_selection())
                 .map(Self::Delete)
-                .ok_or(DEL.into()),
+                .ok_or(DEL_USAGE.into()),
             "weight" => {
-                let words = Words::new(rest, 1).ok_or(WEIGHT)?;
-                let (selection, weight) = words.weighing().zip(words.weight).ok_or(WEIGHT)?;
+                let words = Arguments::new(rest, 1).ok_or(WEIGHT_USAGE)?;
+                let (selection, weight) = words
+                    .weight_selection()
+                    .zip(words.weight)
+                    .ok_or(WEIGHT_USAGE)?;
                 Ok(Self::Weigh(selection, fraction(weight)?))
             }
             _ => Err("a command begins with route add, route del or route weight".into()),
@@ -80,7 +91,7 @@ impl Line {
     }
 }
 
-/// Text in double quotes is one word.
+/// Splits on white space. Text in double quotes is one word.
 fn split(text: &str) -> Result<Vec<&str>, String> {
     if !text.matches('"').count().is_multiple_of(2) {
         return Err("a double quote is not closed".into());
@@ -95,11 +106,14 @@ fn split(text: &str) -> Result<Vec<&str>, String> {
     Ok(words)
 }
 
-impl<'a> Words<'a> {
-    /// The first `fixed` words begin no clause.
+impl<'a> Arguments<'a> {
+    /// Sorts `words` into positional arguments and clauses. The first `fixed` words are always
+    /// positional, and with `fixed` at 0 the only clause is `tags`. Returns `None` if a clause is
+    /// repeated, or a positional argument follows one.
     fn new(words: &[&'a str], fixed: usize) -> Option<Self> {
         let mut read = Self::default();
-        let (mut words, mut in_clauses) = (words.iter().copied().peekable(), false);
+        let mut words = words.iter().copied().peekable();
+        let mut in_clauses = false;
         while let Some(word) = words.next() {
             let may_begin = read.leading.len() >= fixed && words.peek().is_some();
             let clause = match word.to_ascii_lowercase().as_str() {
@@ -135,7 +149,8 @@ impl<'a> Words<'a> {
         }
     }
 
-    fn deletion(&self) -> Option<Selection> {
+    /// Reads the arguments as those of `route del`.
+    fn delete_selection(&self) -> Option<Selection> {
         let word = |place: usize| self.leading.get(place).copied();
         let well_formed = match self.tags {
             // An empty list would select every route.
@@ -148,7 +163,8 @@ impl<'a> Words<'a> {
         })
     }
 
-    fn weighing(&self) -> Option<Selection> {
+    /// Reads the arguments as those of `route weight`.
+    fn weight_selection(&self) -> Option<Selection> {
         match self.leading[..] {
             _ if self.opts.is_some() => None,
             [service, source] => Some(self.selection(Some(service), Some(source))),
@@ -158,10 +174,10 @@ impl<'a> Words<'a> {
     }
 }
 
-impl Addition {
-    fn parse(words: &Words<'_>) -> Result<Self, String> {
+impl AddCommand {
+    fn parse(words: &Arguments<'_>) -> Result<Self, String> {
         let [service, source, url] = words.leading[..] else {
-            return Err(ADD.into());
+            return Err(ADD_USAGE.into());
         };
         let mut options = Options::parse(words.opts.unwrap_or_default());
         if let Some(weight) = words.weight {
@@ -190,16 +206,20 @@ impl Addition {
             }
         };
         Ok(Self {
-            service: service_name(service).ok_or(ADD)?,
+            service: service_name(service).ok_or(ADD_USAGE)?,
             source: Source::parse(source),
-            address: address.filter(|_| options.fault.is_none()),
+            address: address.filter(|_| options.error.is_none()),
             tags: words.tags(),
             options,
         })
     }
 
-    /// What stands in for a line that cannot be read, if it seems to add a route with a guard.
+    /// Builds a shut route for a line that cannot be parsed, if the line seems to add a route with
+    /// a guard.
     fn shut(text: &str, cause: &str) -> Option<Self> {
+        if !mentions_guard(text) {
+            return None;
+        }
         let words: Vec<_> = text
             .split_whitespace()
             .map(|word| word.trim_matches('"'))
@@ -209,14 +229,15 @@ impl Addition {
         // With its service left out, the source comes first.
         let source = words.get(1).filter(is_source).or(words.get(2))?;
         let mut options = Options::default();
-        (options.guarded, options.fault) = (true, Some(cause.to_owned()));
+        options.guarded = true;
+        options.error = Some(cause.to_owned());
         for scheme in ["tcp", "grpc"] {
             let mut urls = words.iter().filter(|word| word.contains("://"));
             if urls.any(|url| url.starts_with(scheme)) {
                 options.set("proto", scheme);
             }
         }
-        mentions_guard(text).then(|| Self {
+        Some(Self {
             service: service_name(words[1]).unwrap_or("fabio".into()),
             source: Source::parse(source),
             address: None,
@@ -231,7 +252,7 @@ fn service_name(word: &str) -> Option<String> {
     (!word.is_empty() && word.chars().all(is_plain)).then(|| word.to_lowercase())
 }
 
-/// The scheme, in lower case, and the address.
+/// Parses a destination URL into its scheme, in lower case, and its address.
 pub(super) fn destination(url: &str) -> Option<(String, Address)> {
     let url: Uri = url.parse().ok()?;
     let scheme = url.scheme_str()?.to_ascii_lowercase();
@@ -242,9 +263,10 @@ pub(super) fn destination(url: &str) -> Option<(String, Address)> {
         _ => return None,
     };
     let authority = url.authority()?.as_str().rsplit('@').next()?;
-    let address = match authority == url.host()? {
-        true => format!("{authority}:{}", usual_port?).parse(),
-        false => authority.parse(),
+    let address = if authority == url.host()? {
+        format!("{authority}:{}", usual_port?).parse()
+    } else {
+        authority.parse()
     };
     Some((scheme, address.ok()?))
 }

@@ -1,6 +1,7 @@
-//! Fabio's `urlprefix-` tags, and its route commands in Consul KV.
+//! The Fabio dialect: `urlprefix-` tags, and route commands in Consul KV.
 //!
-//! Both name a [`source`] and give it [`options`]; a [`target`] is the route that results.
+//! A tag and a `route add` command both give a [`source`], which is Fabio's word for the host and
+//! path to match, and [`options`]. The [`target`] module compiles the two to a route.
 
 mod commands;
 mod glob;
@@ -29,7 +30,7 @@ use crate::tags::{MAX_ROUTES, MAX_TAG_LEN, too_many_routes};
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct FabioSettings {
-    /// What route tags begin with.
+    /// The prefix of route tags.
     #[serde(deserialize_with = "prefix")]
     pub prefix: String,
     /// Where route commands live in Consul KV. Empty reads none.
@@ -57,7 +58,7 @@ impl Default for FabioSettings {
 }
 
 impl FabioSettings {
-    /// What the keys that hold route commands begin with. `None` if none are to be read.
+    /// The prefix of the Consul KV keys that hold route commands. `None` if commands are off.
     pub fn kv_path(&self) -> Option<&str> {
         Some(self.kv_path.trim().trim_start_matches('/')).filter(|path| !path.is_empty())
     }
@@ -70,11 +71,12 @@ fn prefix<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     }
 }
 
+/// Adds the routes of an instance's Fabio tags, and their errors and notes, to `parsed`.
 pub(super) fn read(
     tags: &[String],
     context: &Context<'_>,
     budget: &TagBudget,
-    read: &mut InstanceTags,
+    parsed: &mut InstanceTags,
 ) {
     let prefix = &context.settings.fabio.prefix;
     for tag in tags.iter().map(|tag| tag.trim()) {
@@ -86,33 +88,34 @@ pub(super) fn read(
         }
         let rest = rest.trim_start();
         let (source, options) = rest.split_once(char::is_whitespace).unwrap_or((rest, ""));
-        // Options are left out of messages, since a faulty one may hold a password.
+        // Messages leave the options out, since an invalid option may hold a password.
         let shown = format!("{head}{source}");
         let mut options = Options::parse(options);
-        if read.routes.len() >= MAX_ROUTES {
-            options.fault = Some(too_many_routes());
+        if parsed.routes.len() >= MAX_ROUTES {
+            options.error = Some(too_many_routes());
         }
         if tag.len() > MAX_TAG_LEN {
-            options.fault = Some(format!("a tag may be at most {MAX_TAG_LEN} bytes long"));
+            options.error = Some(format!("a tag may be at most {MAX_TAG_LEN} bytes long"));
         }
         let source = Source::parse(&source::expand(source, context.datacenter));
         let target = target::compile(&source, &options, context.settings, budget);
-        let understood = target.fault.is_none() && target.unsupported.is_empty();
+        let understood = target.error.is_none() && target.unsupported.is_empty();
         if let Some(mut route) = target.route {
-            route.origin = match understood && !tag.contains('@') {
-                true => crate::mask(tag),
-                false => crate::tags::shortened(&shown),
+            route.origin = if understood && !tag.contains('@') {
+                crate::mask(tag)
+            } else {
+                crate::tags::for_display(&shown)
             };
-            read.routes.push(route);
+            parsed.routes.push(route);
         }
-        if let Some(cause) = target.fault {
-            read.refuse(&shown, cause);
+        if let Some(cause) = target.error {
+            parsed.report_error(&shown, cause);
         }
         for text in target.unsupported {
-            read.note_unsupported(&shown, text);
+            parsed.note_unsupported(&shown, text);
         }
         for text in target.differences {
-            read.note_difference(&shown, text);
+            parsed.note_difference(&shown, text);
         }
     }
 }

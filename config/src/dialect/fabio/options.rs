@@ -1,10 +1,13 @@
-//! The `NAME=VALUE` words that follow a source.
+//! Parses the `NAME=VALUE` options of a Fabio tag or `route add` command.
+//!
+//! Parsing never fails. It records an error and goes on, because the caller must know whether a
+//! refused route has a guard.
 
 use std::collections::BTreeMap;
 
 use crate::Weight;
 use crate::route::looks_like_guard;
-use crate::words::{as_option, canonical, split_words};
+use crate::text::{canonical_name, parse_option, split_words};
 
 const NAMES: [&str; 13] = [
     "strip",
@@ -22,13 +25,16 @@ const NAMES: [&str; 13] = [
     "grpcservername",
 ];
 
+/// The options of one route, with the errors found in them.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Options {
-    /// Of two with one name, the last counts.
+    /// The values by name. If a name is repeated, the last value wins.
     values: BTreeMap<String, String>,
-    /// Whether anything in them is, or looks meant to be, a guard.
+    /// Whether any option is a guard, or looks like a misspelled one.
     pub guarded: bool,
-    pub fault: Option<String>,
+    /// Why the route must be refused, if it must.
+    pub error: Option<String>,
+    /// A message for each option that has no effect.
     pub unsupported: Vec<String>,
 }
 
@@ -37,21 +43,21 @@ impl Options {
         let mut options = Self::default();
         let words = split_words(text).unwrap_or_else(|cause| {
             options.guarded = mentions_guard(text);
-            options.fault = Some(cause);
+            options.error = Some(cause);
             Vec::new()
         });
         for word in &words {
             // A value is never shown, since it may be a password.
-            let name = canonical(word.split(['=', ':']).next().unwrap_or_default());
+            let name = canonical_name(word.split(['=', ':']).next().unwrap_or_default());
             let value = word.split_once('=').map_or("", |(_, value)| value);
             let known = NAMES.contains(&name.as_str());
             let glued = word.split_once([',', ';']);
             options.guarded |= looks_like_guard(&name);
             if glued.is_some_and(|(_, rest)| mentions_guard(rest)) {
                 options.guarded = true;
-                options.fault = Some("put a space between options, and no , or ;".into());
+                options.error = Some("put a space between options, and no , or ;".into());
             } else if !known && looks_like_guard(&name) {
-                options.fault = Some(format!("the unknown option {name:?} may be a guard"));
+                options.error = Some(format!("the unknown option {name:?} may be a guard"));
             } else if name == "register" {
                 let text = "register= has no effect: tagway takes no names for itself from routes";
                 options.unsupported.push(text.into());
@@ -69,11 +75,12 @@ impl Options {
         self.values.insert(name.to_owned(), value.to_owned());
     }
 
-    /// Even if it is empty, which for a guard is a fault.
+    /// Returns a guard's value even if it is empty, since an empty guard is an error.
     pub fn guard(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(String::as_str)
     }
 
+    /// Returns an option's value, unless that is empty.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.guard(name).filter(|value| !value.is_empty())
     }
@@ -84,14 +91,14 @@ impl Options {
     }
 }
 
-/// For text that cannot be split into options.
+/// Whether `text`, which cannot be split into options, seems to hold a guard.
 pub(super) fn mentions_guard(text: &str) -> bool {
     text.split(|c: char| c.is_whitespace() || ",;\"'".contains(c))
-        .filter_map(as_option)
+        .filter_map(parse_option)
         .any(|(name, _)| looks_like_guard(&name))
 }
 
-/// `None` if the weight is not fixed, which is what 0 and less mean.
+/// Parses a fixed weight. Returns `None` for 0 or less, which Fabio reads as no fixed weight.
 pub(super) fn fraction(text: &str) -> Result<Option<f64>, String> {
     match text.parse::<f64>() {
         Ok(weight) if weight.is_finite() => Ok((weight > 0.0).then_some(weight)),
@@ -99,4 +106,5 @@ pub(super) fn fraction(text: &str) -> Result<Option<f64>, String> {
     }
 }
 
-pub(super) const NOT_FIXED: Weight = Weight::Relative(1);
+/// The weight of a target that has no fixed one: an equal share of the remaining traffic.
+pub(super) const EQUAL_SHARE: Weight = Weight::Relative(1);

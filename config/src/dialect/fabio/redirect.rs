@@ -1,10 +1,14 @@
-//! Fabio passes over a redirect that would lead back to the same URL.
+//! Detects redirect loops as Fabio does.
+//!
+//! Fabio skips a redirect route for a request that it would send to the same URL. The `target`
+//! module gets the same effect by adding the negation of this rule to the route's matcher.
 
 use crate::dialect::budget::PatternCompiler;
 use crate::{Forwarding, Rule, Text};
 
-/// The requests whose scheme, host and path `location` leaves as they are.
-pub(super) fn leads_back(
+/// Returns a rule that matches the requests whose scheme, host and path `location` would not
+/// change.
+pub(super) fn loop_rule(
     location: &str,
     forwarding: &Forwarding,
     patterns: &PatternCompiler<'_>,
@@ -16,9 +20,10 @@ pub(super) fn leads_back(
     let rest = rest.split(['?', '#']).next().unwrap_or_default();
     let host_end = [rest.find('/'), rest.find("$path")].into_iter().flatten();
     let (host, path) = rest.split_at(host_end.min().unwrap_or(rest.len()));
-    let (same_scheme, own_port) = match scheme.eq_ignore_ascii_case("https") {
-        true => (Rule::Https, ":443"),
-        false => (Rule::Not(Box::new(Rule::Https)), ":80"),
+    let (same_scheme, own_port) = if scheme.eq_ignore_ascii_case("https") {
+        (Rule::Https, ":443")
+    } else {
+        (Rule::Not(Box::new(Rule::Https)), ":80")
     };
     let mut same = vec![same_scheme];
     let host = host.strip_suffix(own_port).unwrap_or(host);

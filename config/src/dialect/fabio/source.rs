@@ -1,4 +1,7 @@
-//! Which requests a route is for: `[HOST[:PORT]][/PATH]`, or `:PORT`.
+//! The source of a Fabio route, which is what it matches: `[HOST[:PORT]][/PATH]`, or `:PORT`.
+//!
+//! The `target` module turns a source into a matcher. Fabio's order of precedence is encoded in one
+//! number, the rule's priority.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -12,19 +15,21 @@ use crate::{
     Address, Dialect, HostPattern, Matcher, Ranked, Rule, Text, normalize_path, upper_case_escapes,
 };
 
-/// Above the length of any host or path, so that each part of a priority outweighs the next.
-const STEP: usize = 10_000;
-/// Sets Fabio's routes apart from those of other dialects.
+/// Exceeds the length of any host or path, so that each part of a priority outweighs the next.
+const PRIORITY_RADIX: usize = 10_000;
+/// The prefix of a sharing group that marks a route as Fabio's.
 pub(crate) const GROUP_PREFIX: &str = "fabio ";
 
+/// The host and path that a Fabio route matches.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Source {
-    /// In lower case, with its port.
+    /// The host in lower case, with its port.
     host: String,
     path: String,
 }
 
-/// Fills in `$DC`. As in Fabio, other variables are empty, and a source with no `/` has none.
+/// Expands `$DC`. As in Fabio, other variables expand to nothing, and a source with no `/` is not
+/// expanded.
 pub(super) fn expand(source: &str, datacenter: &str) -> String {
     if !source.contains('/') {
         return source.to_owned();
@@ -55,8 +60,9 @@ impl Source {
         }
     }
 
-    /// What a faulty source most likely meant: it without its scheme, and up to its first oddity.
-    pub fn nearest(&self) -> Self {
+    /// Guesses what an invalid source was meant to be, by dropping its scheme and cutting the host
+    /// and the path at their first suspect character.
+    pub fn best_guess(&self) -> Self {
         let text = format!("{}{}", self.host, self.path);
         let text = text.split_once("://").map_or(&*text, |(_, rest)| rest);
         let Self { host, path } = Self::parse(text);
@@ -65,7 +71,7 @@ impl Source {
         Self::parse(&format!("{host}{path}"))
     }
 
-    /// What the targets of one source have in common, and commands know them by.
+    /// The sharing group of all targets with this source. Commands select routes by it.
     pub fn group(&self) -> String {
         format!("{GROUP_PREFIX}{self}")
     }
@@ -74,16 +80,18 @@ impl Source {
         port_of(&self.host)
     }
 
+    /// The host without its port.
     fn name(&self) -> &str {
         let split = self.port().and(self.host.rsplit_once(':'));
         split.map_or(&self.host, |(name, _)| name)
     }
 
+    /// Whether the source is a bare `:PORT`.
     pub fn is_port(&self) -> bool {
         self.port().is_some() && self.name().is_empty() && self.path == "/"
     }
 
-    /// `IP:PORT`, which with `proto=tcp` stands for a listener.
+    /// Whether the source is `IP:PORT`, which with `proto=tcp` stands for a listener.
     pub fn is_socket(&self) -> bool {
         let address = Address::new(self.name(), 0);
         self.port().is_some() && address.host().parse::<IpAddr>().is_ok()
@@ -100,7 +108,7 @@ impl Source {
         })
     }
 
-    /// `unless` holds for the requests that are left to other routes.
+    /// Builds the matcher of an HTTP route. Requests that match `unless` are left to other routes.
     pub fn http_matcher(
         &self,
         paths: PathMatcher,
@@ -120,12 +128,13 @@ impl Source {
         self.matcher(parts, paths, grpc)
     }
 
-    /// A matcher that needs no regular expression, and takes at least what this source would.
+    /// Builds a matcher that needs no regular expression, and matches at least what this source
+    /// does.
     pub fn plain_matcher(&self, paths: PathMatcher, grpc: bool) -> Result<Matcher, String> {
         self.check()?;
         let (name, path) = (self.name().trim_end_matches('.'), self.normal_path()?);
         let before_glob = |text: &str| {
-            text.split(glob::MARKS)
+            text.split(glob::METACHARACTERS)
                 .next()
                 .unwrap_or_default()
                 .to_owned()
@@ -188,10 +197,10 @@ impl Source {
         }
     }
 
-    /// What follows the last wildcard, if the host is a glob.
+    /// The literal text after the last wildcard, if the host is a glob.
     fn literal_end(&self) -> Option<&str> {
         let name = self.name();
-        name.rsplit_once(glob::MARKS)
+        name.rsplit_once(glob::METACHARACTERS)
             .map(|(_, end)| end)
             .filter(|_| is_glob(name))
     }
@@ -215,12 +224,15 @@ impl Source {
         Ok(exact.into_iter().chain([authority]).collect())
     }
 
-    /// The path as requests spell it.
+    /// The path, normalized and percent-encoded as a request's path is.
     fn normal_path(&self) -> Result<String, String> {
         // Fabio compares decoded paths, and requests carry these bytes as escapes.
-        let escape = |byte: u8| match byte.is_ascii_graphic() {
-            true => char::from(byte).to_string(),
-            false => format!("%{byte:02X}"),
+        let escape = |byte: u8| {
+            if byte.is_ascii_graphic() {
+                char::from(byte).to_string()
+            } else {
+                format!("%{byte:02X}")
+            }
         };
         // A prefix may end inside a segment: `/.` stands for `/.well-known`, not for `/`.
         let open_ended: String = self.path.bytes().chain([b'x']).map(escape).collect();
@@ -242,31 +254,34 @@ impl Source {
         }
     }
 
-    /// An exact host, then the glob with the longest end, then a port before none, then the path.
+    /// Encodes Fabio's precedence. An exact host comes first, then the glob with the longest
+    /// literal end. Among equal hosts, one with a port comes first, and then the longest path.
     fn priority(&self, paths: PathMatcher) -> i64 {
         let host = match self.literal_end() {
             _ if self.host.is_empty() => 0,
-            Some(end) => end.len() * STEP + self.name().len(),
-            None => STEP * STEP,
+            Some(end) => end.len() * PRIORITY_RADIX + self.name().len(),
+            None => PRIORITY_RADIX * PRIORITY_RADIX,
         };
-        // Globs go by their text, which breaks the tie.
+        // Path globs are ordered by their text, which breaks a tie of priorities.
         let path = match paths {
             PathMatcher::Glob => 0,
             _ => self.path.len(),
         };
-        (host as i64 * 2 + i64::from(self.port().is_some())) * STEP as i64 + path as i64
+        (host as i64 * 2 + i64::from(self.port().is_some())) * PRIORITY_RADIX as i64 + path as i64
     }
 }
 
-/// The brackets of an IPv6 address make no glob.
+/// Whether `host` is a glob. The brackets of an IPv6 address do not make it one.
 fn is_glob(host: &str) -> bool {
-    host.contains(glob::MARKS) && !(host.starts_with('[') && HostPattern::parse(host).is_ok())
+    host.contains(glob::METACHARACTERS)
+        && !(host.starts_with('[') && HostPattern::parse(host).is_ok())
 }
 
 fn host_text(host: &str, patterns: &PatternCompiler<'_>) -> Result<Text, String> {
-    match is_glob(host) {
-        true => glob::compile(host, patterns).map(Text::Matches),
-        false => Ok(Text::Is(host.to_owned())),
+    if is_glob(host) {
+        glob::compile(host, patterns).map(Text::Matches)
+    } else {
+        Ok(Text::Is(host.to_owned()))
     }
 }
 

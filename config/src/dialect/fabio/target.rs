@@ -1,10 +1,13 @@
-//! One source with its options, as a route.
+//! Compiles one Fabio source and its options to a route.
+//!
+//! Tags and `route add` commands both end here. A route with an error is dropped, unless it has a
+//! guard: then it is kept as a shut route, so that no broader route serves its requests.
 
-use super::options::{NOT_FIXED, Options, fraction};
-use super::redirect::leads_back;
+use super::options::{EQUAL_SHARE, Options, fraction};
+use super::redirect::loop_rule;
 use super::source::Source;
 use crate::dialect::budget::PatternCompiler;
-use crate::words::split_list;
+use crate::text::split_list;
 use crate::{
     Action, FilterRef, FilterSpec, HealthRule, Networks, PathEdit, Protocol, ProxyProtocol,
     RouteSpec, RoutingSettings, Sharing, TagBudget, Weight,
@@ -12,12 +15,15 @@ use crate::{
 
 const HTTP_ONLY: [&str; 5] = ["strip", "prepend", "host", "tlsskipverify", "redirect"];
 
+/// The result of compiling one route.
 #[derive(Debug, Default)]
 pub(super) struct Target {
-    /// With a fault, there is a route only if it has to stay shut.
+    /// The route. After an error there is one only if it has to stay shut.
     pub route: Option<RouteSpec>,
-    pub fault: Option<String>,
+    pub error: Option<String>,
+    /// A message for each option that has no effect.
     pub unsupported: Vec<String>,
+    /// A message for each option whose effect differs from Fabio's.
     pub differences: Vec<String>,
 }
 
@@ -32,7 +38,7 @@ pub(super) fn compile(
         options.get("redirect"),
         options.get("proto"),
     );
-    let mut builder = Builder {
+    let mut builder = TargetBuilder {
         source,
         options,
         settings,
@@ -44,26 +50,26 @@ pub(super) fn compile(
         },
     };
     builder.choose_protocol();
-    let (route, fault) = match builder.build() {
+    let (route, error) = match builder.build() {
         Ok(()) => (Some(builder.route), None),
-        Err(cause) => match builder.shut() {
-            None => (None, Some(format!("{cause} (the route is refused)"))),
-            shut => (
-                shut,
-                Some(format!(
-                    "{cause} (the route is refused, and stays shut since it has a guard)"
-                )),
-            ),
-        },
+        Err(cause) => {
+            let shut = builder.shut();
+            let outcome = if shut.is_some() {
+                "the route is refused, and stays shut since it has a guard"
+            } else {
+                "the route is refused"
+            };
+            (shut, Some(format!("{cause} ({outcome})")))
+        }
     };
     Target {
         route,
-        fault,
+        error,
         ..builder.target
     }
 }
 
-struct Builder<'a> {
+struct TargetBuilder<'a> {
     source: &'a Source,
     options: &'a Options,
     settings: &'a RoutingSettings,
@@ -72,7 +78,7 @@ struct Builder<'a> {
     target: Target,
 }
 
-impl Builder<'_> {
+impl TargetBuilder<'_> {
     fn choose_protocol(&mut self) {
         let named = self.options.get("proto").map(str::parse);
         self.route.forwarding.protocol = match named {
@@ -93,23 +99,29 @@ impl Builder<'_> {
     }
 
     fn build(&mut self) -> Result<(), String> {
-        self.options.fault.clone().map_or(Ok(()), Err)?;
+        if let Some(cause) = &self.options.error {
+            return Err(cause.clone());
+        }
         let fixed = self.options.get("weight").map_or(Ok(None), fraction)?;
-        self.route.sharing = sharing(self.source, fixed.map_or(NOT_FIXED, Weight::Fraction));
+        self.route.sharing = sharing(self.source, fixed.map_or(EQUAL_SHARE, Weight::Fraction));
         self.add_address_list()?;
         self.add_auth()?;
-        match self.is_tcp() {
-            true => self.build_tcp(),
-            false => self.build_http(),
+        if self.is_tcp() {
+            self.build_tcp()
+        } else {
+            self.build_http()
         }
     }
 
-    /// Dropping a guarded route would hand its requests to a broader one, past the guard.
+    /// Builds the shut route that replaces a refused one, if that has a guard. Dropping a guarded
+    /// route would hand its requests to a broader one, past the guard.
     fn shut(&self) -> Option<RouteSpec> {
-        let source = self.options.guarded.then_some(self.source)?;
+        if !self.options.guarded {
+            return None;
+        }
         let shut = |source: &Source| {
             let mut route = RouteSpec {
-                sharing: sharing(source, NOT_FIXED),
+                sharing: sharing(source, EQUAL_SHARE),
                 ..RouteSpec::default()
             };
             let protocol = self.route.forwarding.protocol;
@@ -126,7 +138,7 @@ impl Builder<'_> {
             route.action = Action::Shut;
             Some(route)
         };
-        shut(source).or_else(|| shut(&source.nearest()))
+        shut(self.source).or_else(|| shut(&self.source.best_guess()))
     }
 
     fn add_address_list(&mut self) -> Result<(), String> {
@@ -143,11 +155,14 @@ impl Builder<'_> {
             .filter(|items| !items.is_empty())
             .ok_or_else(|| format!("write {name}=ip:10.0.0.0/8,ip:::1, each item with its ip:"))?;
         let networks = Networks::parse(items.into_iter())?;
-        self.route.filters.push(match self.is_tcp() {
-            true if allow => FilterRef::Allow(networks),
-            true => FilterRef::Deny(networks),
-            false => FilterRef::inline(name, FilterSpec::EveryHop { networks, allow }),
-        });
+        let filter = if !self.is_tcp() {
+            FilterRef::inline(name, FilterSpec::EveryHop { networks, allow })
+        } else if allow {
+            FilterRef::Allow(networks)
+        } else {
+            FilterRef::Deny(networks)
+        };
+        self.route.filters.push(filter);
         Ok(())
     }
 
@@ -155,7 +170,7 @@ impl Builder<'_> {
         let Some(name) = self.options.guard("auth") else {
             return Ok(());
         };
-        // Anything but a name may be a password, and is not quoted.
+        // A value that is not a plain name may be a password, so the error does not quote it.
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if name.is_empty() || !name.chars().all(is_plain) {
             return Err("auth= takes the name of a [filter.NAME] in the config file".into());
@@ -196,10 +211,11 @@ impl Builder<'_> {
         }
         self.route.forwarding.trust_any_certificate = options.is_on("tlsskipverify");
         let server_name = options.get("grpcservername");
-        match server_name
-            .filter(|_| protocol == Protocol::Grpcs)
-            .or(options.get("host"))
-        {
+        let host = match server_name {
+            Some(name) if protocol == Protocol::Grpcs => Some(name),
+            _ => options.get("host"),
+        };
+        match host {
             Some(host) if host.eq_ignore_ascii_case("dst") => self.route.forwarding.own_host = true,
             Some(host) if host.contains('@') => return Err("host= takes a host name".into()),
             Some(host) => self.route.set("host", host, known)?,
@@ -219,7 +235,7 @@ impl Builder<'_> {
         }
         let unless = match &self.route.action {
             Action::Redirect(_, location) => {
-                Some(leads_back(location, &self.route.forwarding, &self.patterns))
+                Some(loop_rule(location, &self.route.forwarding, &self.patterns))
             }
             _ => None,
         };
@@ -252,18 +268,18 @@ impl Builder<'_> {
     }
 
     fn edit_path(&mut self) -> Result<(), String> {
-        let strip = self.path_option("strip")?;
-        let strip = strip.map(|prefix| ("strip", PathEdit::StripPrefix(vec![prefix])));
-        let prepend = self
-            .path_option("prepend")?
-            .map(|p| ("prepend", PathEdit::Prepend(p)));
-        let filter = |(name, edit)| FilterRef::inline(name, FilterSpec::EditPath(edit));
-        self.route
-            .filters
-            .extend(strip.into_iter().chain(prepend).map(filter));
+        if let Some(prefix) = self.path_option("strip")? {
+            let spec = FilterSpec::EditPath(PathEdit::StripPrefix(vec![prefix]));
+            self.route.filters.push(FilterRef::inline("strip", spec));
+        }
+        if let Some(prefix) = self.path_option("prepend")? {
+            let spec = FilterSpec::EditPath(PathEdit::Prepend(prefix));
+            self.route.filters.push(FilterRef::inline("prepend", spec));
+        }
         Ok(())
     }
 
+    /// Returns the value of `strip=` or `prepend=` as an absolute path.
     fn path_option(&self, name: &str) -> Result<Option<String>, String> {
         let is_plain = |c: char| c.is_ascii_graphic() && !"?#".contains(c);
         match self.options.get(name) {
@@ -271,7 +287,8 @@ impl Builder<'_> {
                 "{name}= takes a percent-encoded path, with no query"
             )),
             Some(path) if path.starts_with('/') => Ok(Some(path.to_owned())),
-            // No request's path starts like that, so there is nothing to strip.
+            // `prepend=` gets a leading slash. `strip=` without one can match no path, and is
+            // ignored.
             Some(path) if name == "prepend" => Ok(Some(format!("/{path}"))),
             _ => Ok(None),
         }

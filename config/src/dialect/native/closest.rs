@@ -1,4 +1,6 @@
-//! For a filter that only tags can define, the closest one that the config file can.
+//! Finds the closest config-file filter for a filter that only other proxies' tags can define.
+//!
+//! The translation to native tags uses it, and shows the difference between the two as a caveat.
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -7,13 +9,15 @@ use http::header;
 
 use crate::{ClientKey, CorsLists, FilterSpec};
 
-/// With how it differs. `None` if `spec` is native already, or has nothing close.
+/// Returns the closest filter, and a sentence on how it differs. Returns `None` if `spec` is native
+/// already, or has nothing close.
 pub(super) fn closest(spec: &FilterSpec) -> Option<(FilterSpec, &'static str)> {
     Some(match spec.clone() {
         FilterSpec::EveryHop { networks, allow } => (
-            match allow {
-                true => FilterSpec::Allow { networks },
-                false => FilterSpec::Deny { networks },
+            if allow {
+                FilterSpec::Allow { networks }
+            } else {
+                FilterSpec::Deny { networks }
             },
             "allow= and deny= judge only the client, and not every address in X-Forwarded-For",
         ),

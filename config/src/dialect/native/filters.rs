@@ -1,4 +1,6 @@
-//! A route's filters as route options and `[filter.NAME]` tables.
+//! Translates a route's filters to native route options and `[filter.NAME]` tables.
+//!
+//! The output is shown to operators, so any value that may be a secret becomes a placeholder.
 
 use std::fmt;
 
@@ -6,12 +8,13 @@ use http::HeaderName;
 use toml::{Table, Value};
 
 use super::closest::closest;
-use super::{Draft, Term};
-use crate::words::format_duration;
+use super::{RouteTranslation, Term};
+use crate::text::format_duration;
 use crate::{FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec, UrlRedirect};
 
 pub(super) const PLACEHOLDER: &str = "FILL-IN";
-/// Their values are policies for browsers. Any other header's may be a secret.
+/// Headers whose values are browser policies, and so are safe to show. Any other header's value may
+/// be a secret.
 const PUBLIC_HEADERS: [&str; 8] = [
     "cache-control",
     "content-security-policy",
@@ -23,14 +26,23 @@ const PUBLIC_HEADERS: [&str; 8] = [
     "x-xss-protection",
 ];
 
+/// The `[filter.NAME]` tables that a service's translated tags refer to.
 #[derive(Clone)]
-pub(super) struct Tables {
+pub(super) struct FilterTables {
     service: String,
-    /// Each table's name, the filter that it stands for, and its keys.
-    tables: Vec<(String, FilterSpec, String)>,
+    tables: Vec<FilterTable>,
 }
 
-impl Tables {
+#[derive(Clone)]
+struct FilterTable {
+    name: String,
+    /// The filter that the table stands for.
+    spec: FilterSpec,
+    /// The table's body, in TOML.
+    keys: String,
+}
+
+impl FilterTables {
     pub fn new(service: &str) -> Self {
         Self {
             service: service.to_owned(),
@@ -38,44 +50,49 @@ impl Tables {
         }
     }
 
-    /// The config file is shared, so a name starts with its service's.
+    /// Returns the name of the table for `spec`, and adds the table if it is new. All services
+    /// share the config file, so the name starts with the service's.
     fn name(&mut self, given: &str, spec: &FilterSpec, keys: String) -> String {
-        if let Some((name, ..)) = self.tables.iter().find(|(_, known, _)| known == spec) {
-            return name.clone();
+        if let Some(table) = self.tables.iter().find(|table| table.spec == *spec) {
+            return table.name.clone();
         }
         let words = format!("{} {given}", self.service).to_ascii_lowercase();
         let words = words.split(|c: char| !c.is_ascii_alphanumeric());
         let mut stem = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
         stem.truncate(100);
-        let (mut name, mut number) = (stem.clone(), 1);
-        while self.tables.iter().any(|(known, ..)| *known == name) {
+        let mut name = stem.clone();
+        let mut number = 1;
+        while self.tables.iter().any(|table| table.name == name) {
             number += 1;
             name = format!("{stem}-{number}");
         }
-        self.tables.push((name.clone(), spec.clone(), keys));
+        self.tables.push(FilterTable {
+            name: name.clone(),
+            spec: spec.clone(),
+            keys,
+        });
         name
     }
 }
 
-impl fmt::Display for Tables {
+impl fmt::Display for FilterTables {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.tables
-            .iter()
-            .try_for_each(|(name, _, keys)| write!(f, "[filter.{name}]\n{keys}"))
+        for table in &self.tables {
+            write!(f, "[filter.{}]\n{}", table.name, table.keys)?;
+        }
+        Ok(())
     }
 }
 
-impl Draft {
-    /// In the order in which the filters run.
+impl RouteTranslation {
+    /// Returns the route options for the route's filters, in the order in which the filters run.
     pub(super) fn filter_options(
         &mut self,
         route: &RouteSpec,
         term: &Term,
     ) -> Result<Vec<String>, String> {
-        let (mut strip, mut prepend) = (
-            route.forwarding.strip.clone(),
-            route.forwarding.prepend.clone(),
-        );
+        let mut strip = route.forwarding.strip.clone();
+        let mut prepend = route.forwarding.prepend.clone();
         let mut options = Vec::new();
         let mut rewritten = false;
         for filter in &route.filters {
@@ -127,7 +144,8 @@ impl Draft {
         Ok(options)
     }
 
-    /// Of the redirects that go by the whole URL, only the one to HTTPS has a native form.
+    /// Translates a redirect that matches on the whole URL. Only the redirect to HTTPS has a native
+    /// form, and a term that is HTTPS already needs no option.
     fn https_redirect(
         &mut self,
         redirect: &UrlRedirect,
@@ -148,6 +166,7 @@ impl Draft {
         }
     }
 
+    /// Picks the one prefix that applies to the term's path, since `strip=` takes no list.
     fn prefix_to_strip(&mut self, prefixes: &[String], term: &Term) -> Result<String, String> {
         let path = term.path.as_deref().unwrap_or_default();
         let fits = |prefix: &&String| path.starts_with(*prefix) || prefix.starts_with(path);
@@ -166,6 +185,7 @@ impl Draft {
         Ok(prefix.to_owned())
     }
 
+    /// Writes the body of the `[filter.NAME]` table for `spec`, in TOML.
     fn keys(&mut self, spec: &FilterSpec) -> Result<String, String> {
         let names =
             |names: &[HeaderName]| Vec::from_iter(names.iter().map(HeaderName::as_str)).into();

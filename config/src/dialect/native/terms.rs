@@ -1,24 +1,29 @@
-//! A rule as alternatives, each of which one native route can stand for.
+//! Expands a rule into terms: the alternatives of its disjunctive normal form.
+//!
+//! A native route has one host, one path and some conditions, so each term becomes one native tag.
 
 use std::collections::BTreeSet;
 
 use crate::route::port_of;
 use crate::{Condition, HostPattern, Matcher, Networks, Pattern, Rule, Text};
 
-/// Multiplying out a rule's alternatives can give exponentially many.
+/// Expanding a rule can give exponentially many terms.
 const MAX_TERMS: usize = 64;
 
+/// One alternative of a rule: the tests that a request must all pass.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Term {
     host: Option<HostPattern>,
     pub path: Option<String>,
     pub conditions: BTreeSet<Condition>,
     pub clients: Vec<Networks>,
+    /// The scheme that the term requires. `None` matches both.
     pub https: Option<bool>,
     pub caveats: Vec<String>,
 }
 
 impl Term {
+    /// Expands a matcher into its terms.
     pub fn all_of(matcher: &Matcher) -> Result<Vec<Self>, String> {
         match &matcher.ranked {
             Some(ranked) => Self::default().and(&ranked.rule),
@@ -31,7 +36,7 @@ impl Term {
         }
     }
 
-    /// `[HOST][/PATH]`
+    /// The term's `[HOST][/PATH]`, as a route tag writes it.
     pub fn target(&self, tcp: bool) -> String {
         let host = self.host.clone().unwrap_or_default();
         let path = self.path.as_deref().unwrap_or_default();
@@ -41,6 +46,7 @@ impl Term {
         }
     }
 
+    /// Returns the terms that match both this term and `rule`.
     fn and(mut self, rule: &Rule) -> Result<Vec<Self>, String> {
         match rule {
             Rule::All(parts) => {
@@ -81,18 +87,22 @@ impl Term {
         Ok(vec![self])
     }
 
-    /// Of a negation, only a test of the scheme can be kept, by the choice of listeners.
+    /// Returns the terms that match this term but not `rule`. The only negation with a native form
+    /// is a test of the scheme, which becomes a choice of listeners.
     fn and_not(self, rule: &Rule) -> Result<Vec<Self>, String> {
         let parts = match rule {
             Rule::All(parts) => parts.as_slice(),
             rule => std::slice::from_ref(rule),
         };
-        if parts.iter().any(|part| self.decides(part) == Some(false)) {
+        if parts
+            .iter()
+            .any(|part| self.constant_result(part) == Some(false))
+        {
             return Ok(vec![self]);
         }
         let open: Vec<_> = parts
             .iter()
-            .filter(|part| self.decides(part).is_none())
+            .filter(|part| self.constant_result(part).is_none())
             .collect();
         match open.as_slice() {
             [] => Ok(Vec::new()),
@@ -102,11 +112,11 @@ impl Term {
         }
     }
 
-    /// What `rule` says of the requests that this term takes, if it is the same for all.
-    fn decides(&self, rule: &Rule) -> Option<bool> {
+    /// Returns the result of `rule`, if it is the same for every request that this term matches.
+    fn constant_result(&self, rule: &Rule) -> Option<bool> {
         match rule {
             Rule::Any(parts) if parts.is_empty() => Some(false),
-            Rule::Not(rule) => self.decides(rule).map(|holds| !holds),
+            Rule::Not(rule) => self.constant_result(rule).map(|holds| !holds),
             Rule::Https => self.https,
             Rule::Host(Text::Is(name)) | Rule::Authority(Text::Is(name)) => {
                 let host = self.host.as_ref()?;
@@ -121,12 +131,13 @@ impl Term {
         }
     }
 
+    /// Restricts the term to one scheme. Returns no term if it requires the other.
     fn with_scheme(mut self, https: bool) -> Vec<Self> {
         let agrees = *self.https.get_or_insert(https) == https;
         agrees.then_some(self).into_iter().collect()
     }
 
-    /// Returns the port, if `host` has one.
+    /// Sets the term's host, and returns the port if `host` has one.
     fn set_host(&mut self, host: &Text) -> Result<Option<u16>, String> {
         let name = match host {
             Text::Is(name) => Some(name.clone()),
@@ -180,6 +191,7 @@ impl Term {
     }
 }
 
+/// Concatenates lists of terms, up to `MAX_TERMS`.
 fn gather(parts: impl Iterator<Item = Result<Vec<Term>, String>>) -> Result<Vec<Term>, String> {
     let mut terms = Vec::new();
     for part in parts {
@@ -191,7 +203,7 @@ fn gather(parts: impl Iterator<Item = Result<Vec<Term>, String>>) -> Result<Vec<
     Ok(terms)
 }
 
-/// `*.a.com` for a pattern that is any text, or any one label, before `\.a\.com`.
+/// Returns `*.a.com` for a pattern that matches any text, or any one label, before `\.a\.com`.
 fn wildcard(pattern: &Pattern) -> Option<String> {
     let text = pattern.0.as_str();
     let text = text.trim_start_matches("(?i)").trim_start_matches("(?s)");

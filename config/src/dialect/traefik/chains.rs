@@ -1,22 +1,26 @@
-//! From the names in `middlewares=` to filters, wherever they are defined.
+//! Resolves the names in `middlewares=` to filters.
+//!
+//! A middleware may be defined by the same instance, by another service or in the config file, and
+//! may be a chain of others. A name that cannot be resolved shuts the route, since it may be a
+//! guard.
 
 use std::sync::Arc;
 
 use super::labels::{Fields, Reference, check_lengths, list, text, without_index};
-use super::middlewares::{self, Fault, Supplies};
-use super::reader::{Draft, Kind, Reader};
+use super::middlewares::{self, MiddlewareContext, MiddlewareError};
+use super::reader::{RouteBuilder, SectionKind, SectionReader};
 use super::tcp;
 use crate::dialect::budget::Resource;
 use crate::{FilterRef, UsersFile};
 
 const CHAIN: &str = "chain.middlewares";
 const MAX_DEPTH: usize = 8;
-/// For one router, with its chains written out.
+/// The most middlewares on one router, with its chains expanded.
 const MAX_MIDDLEWARES: usize = 64;
 
-/// The instances and routers of a service share what one middleware compiles to.
+/// The result of compiling one middleware. All instances and routers of a service share it.
 #[derive(Debug, Clone)]
-pub(in crate::dialect) struct CompiledMiddleware(Result<Arc<Filters>, Fault>);
+pub(in crate::dialect) struct CompiledMiddleware(Result<Arc<Filters>, MiddlewareError>);
 
 #[derive(Debug)]
 struct Filters {
@@ -25,133 +29,169 @@ struct Filters {
     differences: Vec<String>,
 }
 
-/// The walk through one list of middlewares.
-struct Walk<'a> {
-    /// The catalog service whose definitions come first, if that is not this instance.
+/// The state of expanding one list of middlewares and the chains in it.
+struct ChainExpansion<'a> {
+    /// The service whose definitions take precedence, if another instance declared the router.
     owner: Option<&'a str>,
     depth: usize,
     seen: usize,
 }
 
-impl Reader<'_> {
-    /// Offers the instance's middlewares to other services, and reports on them, used or not.
+impl SectionReader<'_> {
+    /// Exports the instance's middlewares to other services, and reports their errors, whether or
+    /// not they are used.
     pub fn declare_middlewares(&mut self) {
         for (name, fields) in &self.section.middlewares {
             let tag = self.tag("middlewares", name);
             self.export(tag.clone(), fields);
             if !is_chain(fields)
-                && let Err(fault) = self.compile(name, fields)
+                && let Err(error) = self.compile(name, fields)
             {
-                self.read.refuse(&tag, fault.cause);
+                self.parsed.report_error(&tag, error.cause);
             }
         }
     }
 
-    pub fn add_middlewares(&mut self, names: &[&str], owner: Option<&str>, draft: &mut Draft) {
-        let mut walk = Walk {
+    /// Appends the filters of the middlewares in `names` to the route.
+    pub fn add_middlewares(
+        &mut self,
+        names: &[&str],
+        owner: Option<&str>,
+        builder: &mut RouteBuilder,
+    ) {
+        let mut expansion = ChainExpansion {
             owner,
             depth: 0,
             seen: 0,
         };
-        self.walk(names, &mut walk, draft);
+        self.expand(names, &mut expansion, builder);
     }
 
-    fn walk(&mut self, names: &[&str], walk: &mut Walk, draft: &mut Draft) {
+    fn expand(
+        &mut self,
+        names: &[&str],
+        expansion: &mut ChainExpansion,
+        builder: &mut RouteBuilder,
+    ) {
         for written in names {
-            walk.seen += 1;
-            if walk.depth > MAX_DEPTH || walk.seen > MAX_MIDDLEWARES {
-                return draft.shut(format!(
+            expansion.seen += 1;
+            if expansion.depth > MAX_DEPTH || expansion.seen > MAX_MIDDLEWARES {
+                return builder.shut(format!(
                     "a router may have {MAX_MIDDLEWARES} middlewares, in chains {MAX_DEPTH} deep"
                 ));
             }
             if let Err(cause) = self.charge_use(&Fields::new()) {
-                return draft.shut(cause);
+                return builder.shut(cause);
             }
             match Reference::parse(written) {
-                Reference::Catalog(name) => self.add_named(&name, walk, draft),
+                Reference::Catalog(name) => self.add_named(&name, expansion, builder),
                 Reference::File(name) => match self.known.filter(&name) {
-                    Ok(filter) => draft.route.filters.push(filter),
-                    Err(cause) => draft.shut(format!("the middleware {written:?}: {cause}")),
+                    Ok(filter) => builder.route.filters.push(filter),
+                    Err(cause) => builder.shut(format!("the middleware {written:?}: {cause}")),
                 },
-                _ => draft.shut(format!(
+                _ => builder.shut(format!(
                     "the middleware {written:?} is neither in the catalog nor @file"
                 )),
             }
         }
     }
 
-    fn add_named(&mut self, name: &str, walk: &mut Walk, draft: &mut Draft) {
+    /// Appends the catalog's middleware `name`. If services define it differently, the first
+    /// definition is used, with the guards of all.
+    fn add_named(
+        &mut self,
+        name: &str,
+        expansion: &mut ChainExpansion,
+        builder: &mut RouteBuilder,
+    ) {
         let own = self.section.middlewares.get(name);
-        if let Some(fields) = own.filter(|_| walk.owner.is_none()) {
-            return self.add_defined(name, fields, walk, draft);
+        if let Some(fields) = own.filter(|_| expansion.owner.is_none()) {
+            return self.add_defined(name, fields, expansion, builder);
         }
         let tag = self.tag("middlewares", name);
         let mut found = self.import(tag.clone());
-        // Rival definitions have been copied too, even those that will not be used.
-        let mut rivals = found.iter().skip(1);
-        if let Err(cause) = rivals.try_for_each(|(_, fields)| self.charge_use(fields)) {
-            return draft.shut(cause);
+        // Importing has copied the conflicting definitions too, so each is charged even if it goes
+        // unused.
+        let mut conflicts = found.iter().skip(1);
+        if let Err(cause) = conflicts.try_for_each(|(_, fields)| self.charge_use(fields)) {
+            return builder.shut(cause);
         }
         if found
             .iter()
-            .any(|(service, _)| Some(*service) == walk.owner)
+            .any(|(service, _)| Some(*service) == expansion.owner)
         {
-            found.retain(|(service, _)| Some(*service) == walk.owner);
+            found.retain(|(service, _)| Some(*service) == expansion.owner);
         }
         let Some(((first, fields), others)) = found.split_first() else {
-            return draft.shut(format!("no tag defines the middleware {name:?}"));
+            return builder.shut(format!("no tag defines the middleware {name:?}"));
         };
-        self.add_defined(name, fields, walk, draft);
+        self.add_defined(name, fields, expansion, builder);
         for (other, fields) in others.iter().filter(|(_, other)| other != fields) {
             let text = format!(
                 "{first} and {other} define it differently: that of {first} is used, with the guards of both"
             );
-            self.read.note_unsupported(&tag, text);
-            let mut rival = Draft::default();
-            self.add_defined(name, fields, walk, &mut rival);
-            for guard in rival.route.filters.into_iter().filter(FilterRef::is_guard) {
-                if !draft.route.filters.contains(&guard) {
-                    draft.route.filters.push(guard);
+            self.parsed.note_unsupported(&tag, text);
+            let mut conflicting = RouteBuilder::default();
+            self.add_defined(name, fields, expansion, &mut conflicting);
+            for guard in conflicting
+                .route
+                .filters
+                .into_iter()
+                .filter(FilterRef::is_guard)
+            {
+                if !builder.route.filters.contains(&guard) {
+                    builder.route.filters.push(guard);
                 }
             }
-            if rival.may_guard {
-                rival.faults.into_iter().for_each(|cause| draft.shut(cause));
+            if conflicting.may_guard {
+                conflicting
+                    .errors
+                    .into_iter()
+                    .for_each(|cause| builder.shut(cause));
             }
         }
     }
 
-    fn add_defined(&mut self, name: &str, fields: &Fields, walk: &mut Walk, draft: &mut Draft) {
+    /// Appends one definition, which is a chain or a single middleware.
+    fn add_defined(
+        &mut self,
+        name: &str,
+        fields: &Fields,
+        expansion: &mut ChainExpansion,
+        builder: &mut RouteBuilder,
+    ) {
         if let Err(cause) = self.charge_use(fields) {
-            return draft.shut(cause);
+            return builder.shut(cause);
         }
         if is_chain(fields) {
-            walk.depth += 1;
-            self.walk(&list(fields, CHAIN), walk, draft);
-            walk.depth -= 1;
+            expansion.depth += 1;
+            self.expand(&list(fields, CHAIN), expansion, builder);
+            expansion.depth -= 1;
             return;
         }
         match self.compile(name, fields) {
-            Ok(filters) => draft.route.filters.extend(filters),
-            Err(Fault { cause, may_guard }) => {
-                draft.may_guard |= may_guard;
-                draft
-                    .faults
+            Ok(filters) => builder.route.filters.extend(filters),
+            Err(MiddlewareError { cause, may_guard }) => {
+                builder.may_guard |= may_guard;
+                builder
+                    .errors
                     .push(format!("the middleware {name:?}: {cause}"));
             }
         }
     }
 
-    fn compile(&mut self, name: &str, fields: &Fields) -> Result<Vec<FilterRef>, Fault> {
+    /// Compiles a middleware that is not a chain, or takes it from the budget's cache.
+    fn compile(&mut self, name: &str, fields: &Fields) -> Result<Vec<FilterRef>, MiddlewareError> {
         let tag = self.tag("middlewares", name);
-        let unreadable = |cause| Fault {
+        let unreadable = |cause| MiddlewareError {
             cause,
             may_guard: true,
         };
         check_lengths(fields).map_err(unreadable)?;
-        if self.kind == Kind::Tcp {
-            let networks = tcp::admitted(fields).map_err(unreadable)?;
+        if self.kind == SectionKind::Tcp {
+            let networks = tcp::allowed_networks(fields).map_err(unreadable)?;
             if networks.is_none() {
-                self.read
+                self.parsed
                     .note_unsupported(&tag, "inflightconn has no effect");
             }
             return Ok(networks.into_iter().map(FilterRef::Allow).collect());
@@ -159,29 +199,30 @@ impl Reader<'_> {
         let users_file = self.users_file(fields).map_err(unreadable)?;
         let digest = users_file.as_ref().map(|file| file.digest);
         let identity = self.budget.key((name, fields, digest));
-        let supplies = Supplies::new(self.budget, identity, users_file.as_deref());
-        let compile = || CompiledMiddleware(to_filters(name, fields, &supplies));
+        let context = MiddlewareContext::new(self.budget, identity, users_file.as_deref());
+        let compile = || CompiledMiddleware(to_filters(name, fields, &context));
         let compiled = self.budget.middleware(identity, compile);
         let compiled = compiled.map_err(unreadable)?.0?;
         if self.reported.insert(identity) {
             for text in &compiled.unsupported {
-                self.read.note_unsupported(&tag, text);
+                self.parsed.note_unsupported(&tag, text);
             }
             for text in &compiled.differences {
-                self.read.note_difference(&tag, text);
+                self.parsed.note_difference(&tag, text);
             }
         }
         Ok(compiled.filters.clone())
     }
 
-    /// The file that the middleware names, if any. This also asks for it to be read.
+    /// Returns the users file that the middleware names, if any, and records its path so that the
+    /// caller reads it.
     fn users_file(&mut self, fields: &Fields) -> Result<Option<Arc<UsersFile>>, String> {
         let path = text(fields, "basicauth.usersfile");
         if path.is_empty() {
             return Ok(None);
         }
         self.budget.charge(Resource::Files, path, 1)?;
-        self.read.files.insert(path.to_owned());
+        self.parsed.files.insert(path.to_owned());
         match self.files.get(path) {
             Some(Ok(file)) => Ok(Some(file.clone())),
             Some(Err(cause)) => Err(format!("`basicauth.usersfile` is unusable: {cause}")),
@@ -190,8 +231,12 @@ impl Reader<'_> {
     }
 }
 
-fn to_filters(name: &str, fields: &Fields, supplies: &Supplies<'_>) -> Result<Arc<Filters>, Fault> {
-    let middleware = middlewares::compile(fields, supplies)?;
+fn to_filters(
+    name: &str,
+    fields: &Fields,
+    context: &MiddlewareContext<'_>,
+) -> Result<Arc<Filters>, MiddlewareError> {
+    let middleware = middlewares::compile(fields, context)?;
     let inline = |spec| FilterRef::inline(name, spec);
     Ok(Arc::new(Filters {
         filters: middleware.filters.into_iter().map(inline).collect(),

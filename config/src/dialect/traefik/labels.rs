@@ -1,25 +1,30 @@
-//! Tags as Traefik's label decoder sees them, sorted into the objects that they describe.
+//! Decodes tags as Traefik decodes its labels, into routers, services and middlewares.
+//!
+//! Keys are case-insensitive and are stored in lower case. The helper functions read typed values
+//! from an object's fields.
 
 use std::collections::BTreeMap;
 
 use crate::tags::MAX_TAG_LEN;
-use crate::words::split_list;
+use crate::text::split_list;
 
-/// Values by what follows the object's name, in lower case.
+/// An object's values, keyed by the part of the tag after the object's name, in lower case.
 pub(super) type Fields = BTreeMap<String, String>;
-/// By name, in lower case.
+/// Routers, services or middlewares by name, in lower case.
 pub(super) type Objects = BTreeMap<String, Fields>;
 
+/// One instance's Traefik tags, decoded.
 #[derive(Debug, Default)]
 pub(super) struct Labels {
     pub http: Section,
     pub tcp: Section,
-    /// By what follows the prefix.
+    /// The tags that belong to no object, keyed by the part after the prefix.
     pub other: Fields,
-    /// The keys of tags that have no `=`, which Traefik passes over.
+    /// The keys of tags that have no `=`, which Traefik ignores.
     pub valueless: Vec<String>,
 }
 
+/// The objects of one protocol, HTTP or TCP.
 #[derive(Debug, Default)]
 pub(super) struct Section {
     pub routers: Objects,
@@ -34,10 +39,11 @@ impl Section {
 }
 
 impl Labels {
-    /// `prefix` ends with its dot.
+    /// Decodes the tags that begin with `prefix`, which includes its trailing dot.
     pub fn decode(tags: &[String], prefix: &str) -> Self {
         let mut labels = Self::default();
-        // Of one spelling the last wins. Of several spellings, the one that sorts last.
+        // If a key is repeated, the last value wins. If it is repeated in different letter case,
+        // the spelling that sorts last wins.
         let mut written = BTreeMap::new();
         for tag in tags {
             let Some((_, rest)) = tag
@@ -84,7 +90,8 @@ impl Labels {
     }
 }
 
-/// What can be shown of a key that ran on into its value, which may be a secret.
+/// Cuts a key at its first `:` or space. A mistyped key can run on into its value, which may be a
+/// secret.
 pub(super) fn key_part(key: &str) -> &str {
     key.split([':', ' ']).next().unwrap_or(key)
 }
@@ -102,6 +109,7 @@ pub(super) fn list<'a>(fields: &'a Fields, key: &str) -> Vec<&'a str> {
         .collect()
 }
 
+/// Removes a trailing `[N]` from a key.
 pub(super) fn without_index(key: &str) -> &str {
     key.strip_suffix(']')
         .and_then(|key| key.rsplit_once('['))
@@ -109,7 +117,7 @@ pub(super) fn without_index(key: &str) -> &str {
         .map_or(key, |(key, _)| key)
 }
 
-/// The fields whose keys begin with `start`, without it.
+/// Returns the fields whose keys begin with `start`, with that prefix removed.
 pub(super) fn under(fields: &Fields, start: &str) -> Fields {
     fields
         .iter()
@@ -117,7 +125,8 @@ pub(super) fn under(fields: &Fields, start: &str) -> Fields {
         .collect()
 }
 
-/// Whether a table such as `tls` is on: any key in it turns it on, unless it is itself not `true`.
+/// Whether a table such as `tls` is on. If the table's own key is set, it must be empty or `true`.
+/// Otherwise any key inside the table turns it on.
 pub(super) fn is_on(fields: &Fields, table: &str) -> bool {
     match fields.get(table) {
         Some(value) => value.is_empty() || value.eq_ignore_ascii_case("true"),
@@ -125,7 +134,7 @@ pub(super) fn is_on(fields: &Fields, table: &str) -> bool {
     }
 }
 
-/// As Go spells it, in any letter case.
+/// Parses a boolean as Go does, but in any letter case.
 pub(super) fn boolean(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "t" | "true" => Some(true),
@@ -163,13 +172,13 @@ pub(super) fn check_lengths(fields: &Fields) -> Result<(), String> {
     }
 }
 
-/// Runs of letters and digits, joined by `-`.
+/// Traefik's `normalize`: joins the runs of letters and digits with `-`.
 pub(super) fn normalize(name: &str) -> String {
     let runs = name.split(|c: char| !c.is_alphanumeric());
     (runs.filter(|run| !run.is_empty()).collect::<Vec<_>>()).join("-")
 }
 
-/// Whose object a name such as `auth@file` means. Names are in lower case.
+/// A name such as `auth@file`, resolved to its provider. The name is in lower case.
 pub(super) enum Reference {
     Catalog(String),
     File(String),

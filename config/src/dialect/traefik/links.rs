@@ -1,11 +1,14 @@
-//! Which service each router sends to, within an instance and across the catalog.
+//! Links each Traefik router to the service that it sends to.
+//!
+//! In tagway a route belongs to the instances that serve it. So a router that names another
+//! instance's service is exported, and that instance imports the router and builds the route.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use http::StatusCode;
 
 use super::labels::{Fields, Objects, Reference, text};
-use super::reader::{Draft, Kind, Reader, Router};
+use super::reader::{RouteBuilder, Router, SectionKind, SectionReader};
 use crate::tags::MAX_ROUTES;
 use crate::{Action, RouteSpec, Sharing, Weight};
 
@@ -17,7 +20,8 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    /// Where one rule is on a listener both ways, the TLS router gets it.
+    /// Merges the two lists. If a TLS router and a plain one have the same rule on a listener, the
+    /// TLS router wins.
     fn merged(mut self) -> Vec<RouteSpec> {
         let mut taken = BTreeSet::new();
         for tls in &self.tls {
@@ -37,47 +41,57 @@ impl Routes {
     }
 }
 
-impl Reader<'_> {
+impl SectionReader<'_> {
+    /// Reads the section's middlewares, services and routers, and adds the resulting routes to the
+    /// instance.
     pub fn read_section(&mut self) {
         let section = self.section;
         let mut routes = Routes::default();
         self.declare_middlewares();
-        let drafts: BTreeMap<_, _> = section
+        let builders: BTreeMap<_, _> = section
             .services
             .iter()
             .map(|(name, fields)| (name.as_str(), self.service(name, fields)))
             .collect();
-        let past_the_limit = past_the_limit(&drafts);
+        let over_router_limit = over_router_limit(&builders);
         for (position, (name, fields)) in section.routers.iter().enumerate() {
             let router = Router {
                 tag: self.tag("routers", name),
                 fields,
                 owner: None,
             };
-            let draft = if position < MAX_ROUTES {
-                self.link(name, &router, &drafts)
+            let builder = if position < MAX_ROUTES {
+                self.link(name, &router, &builders)
             } else {
-                Some(past_the_limit.clone())
+                Some(over_router_limit.clone())
             };
-            if let Some(draft) = draft {
-                self.route(&router, draft, &mut routes);
+            if let Some(builder) = builder {
+                self.route(&router, builder, &mut routes);
             }
         }
-        for (service, draft) in drafts {
-            self.adopt_routers(service, &draft, &mut routes);
+        for (service, builder) in builders {
+            self.import_routers(service, &builder, &mut routes);
         }
         self.publish(routes.merged());
     }
 
-    /// The start of the router's route, unless this instance has no part in serving it.
-    fn link(&mut self, name: &str, router: &Router, own: &BTreeMap<&str, Draft>) -> Option<Draft> {
+    /// Returns the route that the router starts from, which holds its service's settings. Returns
+    /// `None` if this instance does not serve the router.
+    fn link(
+        &mut self,
+        name: &str,
+        router: &Router,
+        own: &BTreeMap<&str, RouteBuilder>,
+    ) -> Option<RouteBuilder> {
         let written = text(router.fields, "service");
         let cause = match Reference::parse(written) {
             _ if written.is_empty() && own.len() == 1 => return own.values().next().cloned(),
-            _ if written.is_empty() => "the instance has several services, so name one".into(),
+            _ if written.is_empty() => {
+                "the instance has several services, so name one in the router's service key".into()
+            }
             Reference::Catalog(service) => {
-                if let Some(draft) = own.get(service.as_str()) {
-                    return Some(draft.clone());
+                if let Some(builder) = own.get(service.as_str()) {
+                    return Some(builder.clone());
                 }
                 let named =
                     |(key, value): (&String, &String)| (format!("{name}.{key}"), value.clone());
@@ -88,24 +102,24 @@ impl Reader<'_> {
                 }
                 format!("no tag defines the service {written:?}")
             }
-            Reference::Internal(service) if service == "noop" && self.kind == Kind::Http => {
+            Reference::Internal(service) if service == "noop" && self.kind == SectionKind::Http => {
                 return Some(no_service());
             }
             Reference::Internal(_) => {
                 let text = format!("{written:?} is a part of Traefik, and is never published");
-                self.read.note_unsupported(&router.tag, text);
+                self.parsed.note_unsupported(&router.tag, text);
                 return None;
             }
             _ => format!("the service {written:?} is not in the catalog"),
         };
-        let mut draft = no_service();
-        draft.faults.push(cause);
-        Some(draft)
+        let mut builder = no_service();
+        builder.errors.push(cause);
+        Some(builder)
     }
 
-    /// Serves the routers that other instances point at this one's `service`.
-    fn adopt_routers(&mut self, service: &str, draft: &Draft, routes: &mut Routes) {
-        if self.kind == Kind::Frontend {
+    /// Builds routes for the routers that other instances point at this instance's `service`.
+    fn import_routers(&mut self, service: &str, builder: &RouteBuilder, routes: &mut Routes) {
+        if self.kind == SectionKind::Frontend {
             return;
         }
         self.export(self.tag("services", service), &Fields::new());
@@ -127,36 +141,39 @@ impl Reader<'_> {
                     fields,
                     owner: Some(owner),
                 };
-                let mut draft = draft.clone();
-                draft.take(self.charge_use(fields));
-                self.route(&router, draft, routes);
+                let mut builder = builder.clone();
+                builder.check(self.charge_use(fields));
+                self.route(&router, builder, routes);
             }
         }
     }
 
+    /// The key under which the routers that point at `service` are exported.
     fn routers_key(&self, service: &str) -> String {
         format!("routers of {}", self.tag("services", service))
     }
 }
 
-/// The start of a router's route when the instance has too many. Its service may have the guard.
-fn past_the_limit(services: &BTreeMap<&str, Draft>) -> Draft {
-    let mut draft = no_service();
+/// Returns the refused route that a router starts from when the instance has too many. It counts as
+/// guarded if any service has a guard, since the router may use that service.
+fn over_router_limit(services: &BTreeMap<&str, RouteBuilder>) -> RouteBuilder {
+    let mut builder = no_service();
     let cause = format!("an instance may declare at most {MAX_ROUTES} routers");
-    draft.faults.push(cause);
+    builder.errors.push(cause);
     let mut services = services.values();
-    draft.may_guard = services.any(|service| service.may_guard || service.route.is_guarded());
-    draft
+    builder.may_guard = services.any(|service| service.may_guard || service.route.is_guarded());
+    builder
 }
 
-/// It answers as Traefik's `noop@internal` does, if its filters have not answered first.
-fn no_service() -> Draft {
-    let mut draft = Draft::default();
-    draft.route.action = Action::Respond(StatusCode::IM_A_TEAPOT);
-    draft.route.sharing = Some(Sharing {
+/// Returns a route with no service. It responds 418 as Traefik's `noop@internal` does, unless a
+/// filter responds first.
+fn no_service() -> RouteBuilder {
+    let mut builder = RouteBuilder::default();
+    builder.route.action = Action::Respond(StatusCode::IM_A_TEAPOT);
+    builder.route.sharing = Some(Sharing {
         group: "noop@internal".into(),
         weight: Weight::Relative(1),
         health: Default::default(),
     });
-    draft
+    builder
 }

@@ -1,4 +1,8 @@
-//! Traefik's tags, of versions 1, 2 and 3.
+//! The Traefik dialect, for the tags of versions 1, 2 and 3.
+//!
+//! [`read`] decodes the tags into routers, services and middlewares, rewrites version 1's keys in
+//! that form, and adds Traefik's defaults. A [`SectionReader`] then compiles each section to
+//! routes. A router with an error is dropped, or is shut if it may have a guard.
 
 mod chains;
 mod labels;
@@ -20,36 +24,43 @@ pub use settings::TraefikSettings;
 use super::{Context, Dialect, TagBudget};
 use crate::{InstanceTags, UsersFiles};
 use labels::{Fields, Labels, Section, flag, key_part, normalize, text};
-use reader::{Kind, Reader};
+use reader::{SectionKind, SectionReader};
 
+/// Adds the routes of an instance's Traefik tags, and their errors and notes, to `parsed`.
 pub(super) fn read(
     tags: &[String],
     context: &Context<'_>,
     budget: &TagBudget,
     files: &UsersFiles,
-    read: &mut InstanceTags,
+    parsed: &mut InstanceTags,
 ) {
     let settings = &context.settings.traefik;
     let prefix = Dialect::Traefik.prefix(context.settings);
     let mut labels = Labels::decode(tags, &prefix);
-    if !is_enabled(&labels, context, read) {
+    if !is_enabled(&labels, context, parsed) {
         return;
     }
     let has_v1 = labels.other.keys().any(|key| v1::owns(key));
     let has_v2 = !labels.http.is_empty() || !labels.tcp.is_empty() || labels.has_other("udp.");
-    let is_v1 = match has_v2 {
-        true => labels.http.routers.is_empty() && labels.has_other("frontend"),
-        false => has_v1 || !settings.domain.is_empty(),
+    let is_v1 = if has_v2 {
+        labels.http.routers.is_empty() && labels.has_other("frontend")
+    } else {
+        has_v1 || !settings.domain.is_empty()
     };
-    report_strays(&labels, is_v1, &prefix, read);
-    let frontends = is_v1.then(|| v1::translate(&labels.other, context, read));
-    add_defaults(&mut labels, is_v1, tags, context, read);
+    report_strays(&labels, is_v1, &prefix, parsed);
+    let frontends = is_v1.then(|| v1::translate(&labels.other, context, parsed));
+    add_defaults(&mut labels, is_v1, tags, context, parsed);
     shut_for_strays(&mut labels);
-    let sections = [(Kind::Http, &labels.http), (Kind::Tcp, &labels.tcp)];
-    let frontends = frontends.iter().map(|section| (Kind::Frontend, section));
+    let sections = [
+        (SectionKind::Http, &labels.http),
+        (SectionKind::Tcp, &labels.tcp),
+    ];
+    let frontends = frontends
+        .iter()
+        .map(|section| (SectionKind::Frontend, section));
     for (kind, section) in sections.into_iter().chain(frontends) {
         let known = &context.settings.known;
-        let mut reader = Reader {
+        let mut reader = SectionReader {
             context,
             settings,
             known,
@@ -57,14 +68,15 @@ pub(super) fn read(
             files,
             kind,
             section,
-            read,
+            parsed,
             reported: Default::default(),
         };
         reader.read_section();
     }
 }
 
-fn is_enabled(labels: &Labels, context: &Context<'_>, read: &mut InstanceTags) -> bool {
+/// Whether the instance is published. If it has routers but is not, this reports why.
+fn is_enabled(labels: &Labels, context: &Context<'_>, parsed: &mut InstanceTags) -> bool {
     let settings = &context.settings.traefik;
     let tag = || format!("{}.enable", settings.prefix);
     match flag(&labels.other, "enable") {
@@ -73,20 +85,20 @@ fn is_enabled(labels: &Labels, context: &Context<'_>, read: &mut InstanceTags) -
         Ok(None) => {
             let routers = labels.http.routers.len() + labels.tcp.routers.len();
             if routers > 0 || labels.has_other("frontend") {
-                let text = "its routers are not served: add this tag with the value true, or set exposed_by_default in [traefik]";
-                read.note_unsupported(&tag(), text);
+                let text = "the instance's routers are not served: add this tag with the value true, or set exposed_by_default in [traefik]";
+                parsed.note_unsupported(&tag(), text);
             }
         }
-        Err(cause) => read.refuse(&tag(), cause),
+        Err(cause) => parsed.report_error(&tag(), cause),
     }
     false
 }
 
-/// Names each tag that belongs to no router, service or middleware, and has no effect.
-fn report_strays(labels: &Labels, is_v1: bool, prefix: &str, read: &mut InstanceTags) {
+/// Reports each stray tag, which belongs to no router, service or middleware and so has no effect.
+fn report_strays(labels: &Labels, is_v1: bool, prefix: &str, parsed: &mut InstanceTags) {
     for key in &labels.valueless {
         let cause = "it has no effect, as in Traefik: write KEY=VALUE";
-        read.refuse(&format!("{prefix}{key}"), cause.into());
+        parsed.report_error(&format!("{prefix}{key}"), cause.into());
     }
     for key in labels.other.keys() {
         let tag = format!("{prefix}{}", key_part(key));
@@ -100,7 +112,7 @@ fn report_strays(labels: &Labels, is_v1: bool, prefix: &str, read: &mut Instance
             ("tls", _) => "TLS stores and options are not read from tags",
             ("tags", "") => "constraints are not supported",
             ("http" | "tcp", _) => {
-                read.refuse(
+                parsed.report_error(
                     &tag,
                     "expected routers, services or middlewares, and a name".into(),
                 );
@@ -108,11 +120,13 @@ fn report_strays(labels: &Labels, is_v1: bool, prefix: &str, read: &mut Instance
             }
             _ => "this key has no effect",
         };
-        read.note_unsupported(&tag, text);
+        parsed.note_unsupported(&tag, text);
     }
 }
 
-/// `http.router.NAME.middlewares` was meant for the router NAME, which must not go unguarded.
+/// Makes a router fail if a mistyped tag was meant to give it middlewares. For example,
+/// `http.router.NAME.middlewares` is added to the router NAME as an unknown key, so that the router
+/// is shut and not left unguarded.
 fn shut_for_strays(labels: &mut Labels) {
     for key in labels.other.keys() {
         let (section, name) = match key.split('.').collect::<Vec<_>>()[..] {
@@ -126,13 +140,13 @@ fn shut_for_strays(labels: &mut Labels) {
     }
 }
 
-/// The service, router and rule that Traefik supplies where tags give none.
+/// Adds the service, router and rule that Traefik supplies where the tags give none.
 fn add_defaults(
     labels: &mut Labels,
     is_v1: bool,
     tags: &[String],
     context: &Context<'_>,
-    read: &mut InstanceTags,
+    parsed: &mut InstanceTags,
 ) {
     let settings = &context.settings.traefik;
     let name = default_name(labels, tags, context.service);
@@ -156,7 +170,7 @@ fn add_defaults(
             labels.http.routers.insert(name, Fields::new());
         } else {
             let tag = format!("{}.http.services", settings.prefix);
-            read.note_difference(&tag, "with several services there is no default router");
+            parsed.note_difference(&tag, "with several services there is no default router");
         }
     }
     for router in labels.http.routers.values_mut() {
@@ -166,7 +180,8 @@ fn add_defaults(
     }
 }
 
-/// A canary's name ends in a hash of its tags, which keeps it out of the stable instances' service.
+/// The name of the default service and router. A canary's name ends in a hash of its tags, which
+/// keeps it out of the stable instances' service.
 fn default_name(labels: &Labels, tags: &[String], service: &str) -> String {
     let name = normalize(service).to_ascii_lowercase();
     let is_set = |key: &&str| flag(&labels.other, key) == Ok(Some(true));

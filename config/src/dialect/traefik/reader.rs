@@ -1,4 +1,8 @@
-//! One instance's reading: what its parts share, and how they reach other services' definitions.
+//! The state that is shared while one section of an instance's Traefik tags is compiled.
+//!
+//! [`SectionReader`] has further methods in `links`, `routers`, `services`, `chains` and `tcp`.
+//! This file holds its access to other services' definitions, and the last steps of building a
+//! route.
 
 use std::collections::HashSet;
 
@@ -10,78 +14,86 @@ use crate::{
     Action, Context, FilterRef, InstanceTags, Matcher, RouteSpec, TagBudget, UsersFiles, Vocabulary,
 };
 
-/// What each use of a definition is charged beside its bytes, for the work of finding it.
+/// The bytes charged for each use of a definition beside its own size, for the work of finding it.
 const BYTES_PER_USE: usize = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum SectionKind {
     Http,
     Tcp,
     /// Version 1's frontends, in the shape of HTTP routers.
     Frontend,
 }
 
-pub(super) struct Reader<'a> {
+/// Compiles one section of an instance's tags to routes.
+pub(super) struct SectionReader<'a> {
     pub context: &'a Context<'a>,
     pub settings: &'a TraefikSettings,
     pub known: &'a Vocabulary,
     pub budget: &'a TagBudget,
     pub files: &'a UsersFiles,
-    pub kind: Kind,
+    pub kind: SectionKind,
     pub section: &'a Section,
-    pub read: &'a mut InstanceTags,
-    /// The middlewares whose notes have been listed.
+    /// The output: routes, errors, notes and exports.
+    pub parsed: &'a mut InstanceTags,
+    /// The middlewares whose notes have been reported, so that each is reported once.
     pub reported: HashSet<Key>,
 }
 
+/// A router that is being compiled.
 pub(super) struct Router<'a> {
-    /// What its tags begin with.
+    /// The prefix of the router's tags, which names it in messages.
     pub tag: String,
     pub fields: &'a Fields,
-    /// The catalog service that declared it, if that is not this instance.
+    /// The service that declared the router, if another instance did.
     pub owner: Option<&'a str>,
 }
 
-/// A route in the making. It is read through past a fault, to learn whether it has a guard.
+/// A route that is being built. Building goes on after an error, to learn whether the route has a
+/// guard.
 #[derive(Clone, Default)]
-pub(super) struct Draft {
+pub(super) struct RouteBuilder {
     pub route: RouteSpec,
-    pub faults: Vec<String>,
-    /// Something that could not be read may have been a guard.
+    pub errors: Vec<String>,
+    /// Whether something that could not be read may have been a guard.
     pub may_guard: bool,
 }
 
-impl Draft {
-    pub fn take<T>(&mut self, result: Result<T, String>) -> Option<T> {
-        result.map_err(|cause| self.faults.push(cause)).ok()
+impl RouteBuilder {
+    /// Returns the value of `result`, or records its error.
+    pub fn check<T>(&mut self, result: Result<T, String>) -> Option<T> {
+        result.map_err(|cause| self.errors.push(cause)).ok()
     }
 
+    /// Records an error that makes the route a shut one.
     pub fn shut(&mut self, cause: String) {
-        self.faults.push(cause);
+        self.errors.push(cause);
         self.may_guard = true;
     }
 }
 
-impl<'a> Reader<'a> {
-    /// How the tags of an object begin, where `class` is `routers`, `services` or `middlewares`.
+impl<'a> SectionReader<'a> {
+    /// The prefix of an object's tags, where `class` is `routers`, `services` or `middlewares`.
     pub fn tag(&self, class: &str, name: &str) -> String {
         let prefix = &self.settings.prefix;
         match self.kind {
-            Kind::Http => format!("{prefix}.http.{class}.{name}"),
-            Kind::Tcp => format!("{prefix}.tcp.{class}.{name}"),
-            Kind::Frontend if class == "services" => format!("{prefix}.backend"),
-            Kind::Frontend => format!("{prefix}.{name}"),
+            SectionKind::Http => format!("{prefix}.http.{class}.{name}"),
+            SectionKind::Tcp => format!("{prefix}.tcp.{class}.{name}"),
+            SectionKind::Frontend if class == "services" => format!("{prefix}.backend"),
+            SectionKind::Frontend => format!("{prefix}.{name}"),
         }
     }
 
+    /// Offers `fields` to other services under `key`. Version 1 shares nothing.
     pub fn export(&mut self, key: String, fields: &Fields) {
-        if self.kind != Kind::Frontend {
+        if self.kind != SectionKind::Frontend {
             let tags = fields.iter().map(|(key, value)| format!("{key}={value}"));
-            self.read.exports.entry(key).or_default().extend(tags);
+            self.parsed.exports.entry(key).or_default().extend(tags);
         }
     }
 
-    /// What each catalog service has exported under `key`.
+    /// Returns what each service has exported under `key`, and records that this instance depends
+    /// on the key.
     pub fn import(&mut self, key: String) -> Vec<(&'a str, Fields)> {
         let fields = |tags: &[String]| {
             let pairs = tags.iter().filter_map(|tag| tag.split_once('='));
@@ -93,7 +105,7 @@ impl<'a> Reader<'a> {
             .get(&key)
             .map(|(service, tags)| (service, fields(tags)))
             .collect();
-        self.read.imports.insert(key);
+        self.parsed.imports.insert(key);
         found
     }
 
@@ -104,41 +116,53 @@ impl<'a> Reader<'a> {
         self.budget.charge_work(Resource::ExpandedBytes, bytes)
     }
 
-    /// Reports the draft's fault, if it has one, and gives the routes that stand.
-    pub fn finish(&mut self, tag: &str, draft: Draft, matchers: Vec<Matcher>) -> Vec<RouteSpec> {
-        let mut route = draft.route;
-        route.origin = crate::tags::shortened(tag);
-        let placed = !matchers.is_empty() && !route.listeners.is_empty();
-        if let Some(cause) = draft.faults.first() {
-            let guarded = draft.may_guard || route.filters.iter().any(FilterRef::is_guard);
-            if !guarded || !placed {
-                self.read
-                    .refuse(tag, format!("{cause} (the router is refused)"));
+    /// Returns a route for each matcher. After an error, this reports the first one, and returns
+    /// shut routes if there may be a guard and none otherwise.
+    pub fn finish(
+        &mut self,
+        tag: &str,
+        builder: RouteBuilder,
+        matchers: Vec<Matcher>,
+    ) -> Vec<RouteSpec> {
+        let mut route = builder.route;
+        route.origin = crate::tags::for_display(tag);
+        let is_reachable = !matchers.is_empty() && !route.listeners.is_empty();
+        if let Some(cause) = builder.errors.first() {
+            let guarded = builder.may_guard || route.filters.iter().any(FilterRef::is_guard);
+            if !guarded || !is_reachable {
+                self.parsed
+                    .report_error(tag, format!("{cause} (the router is refused)"));
                 return Vec::new();
             }
-            // Dropping it would hand its requests to a broader route, past the guard.
+            // Dropping the route would hand its requests to a broader one, past the guard.
             route.action = Action::Shut;
             let outcome = "the router is refused, and stays shut since it may have a guard";
-            self.read.refuse(tag, format!("{cause} ({outcome})"));
+            self.parsed
+                .report_error(tag, format!("{cause} ({outcome})"));
+        }
+        if !is_reachable {
+            return Vec::new();
         }
         let with = |matcher| RouteSpec {
             matcher,
             ..route.clone()
         };
-        matchers.into_iter().filter(|_| placed).map(with).collect()
+        matchers.into_iter().map(with).collect()
     }
 
+    /// Adds `routes` to the instance, within its limit of routes.
     pub fn publish(&mut self, mut routes: Vec<RouteSpec>) {
-        let room = MAX_ROUTES.saturating_sub(self.read.routes.len());
+        let room = MAX_ROUTES.saturating_sub(self.parsed.routes.len());
         // Past the limit, open routes are dropped first, and then guarded ones are shut.
         if routes.len() > room {
             routes.sort_by_key(|route| !route.is_guarded());
             let mut refused = routes.split_off(room);
-            self.read.list_error(&refused[0].origin, too_many_routes());
+            self.parsed
+                .report_error_unlimited(&refused[0].origin, too_many_routes());
             refused.retain(RouteSpec::is_guarded);
             refused.iter_mut().for_each(crate::dialect::shut);
             routes.extend(refused);
         }
-        self.read.routes.extend(routes);
+        self.parsed.routes.extend(routes);
     }
 }

@@ -1,16 +1,19 @@
-//! A router's own keys: its rule, its listeners and its TLS.
+//! Compiles a Traefik router's own keys: its rule, entrypoints and TLS settings.
+//!
+//! Entrypoints map to the listeners of the same names. If the rule is invalid, the router gets
+//! fallback matchers, so that a guard can still shut what the rule was meant to match.
 
 use super::labels::{
     check_lengths, flag, is_on, key_part, list, number, text, under, without_index,
 };
 use super::links::Routes;
-use super::reader::{Draft, Kind, Reader, Router};
+use super::reader::{RouteBuilder, Router, SectionKind, SectionReader};
 use super::rule::{self, Syntax};
 use super::tcp;
 use crate::dialect::budget::Resource;
 use crate::route::looks_like_guard;
 use crate::tags::MAX_TAG_LEN;
-use crate::words::{closest, unknown};
+use crate::text::{closest, unknown_name_error};
 use crate::{Dialect, FilterRef, FilterSpec, Listener, Matcher, Ranked, Rule};
 
 const KEYS: [&str; 10] = [
@@ -26,19 +29,46 @@ const KEYS: [&str; 10] = [
     "tls.options",
 ];
 
-impl Reader<'_> {
-    /// Completes `draft`, which holds what the router's service asks for.
-    pub fn route(&mut self, router: &Router, mut draft: Draft, routes: &mut Routes) {
+impl SectionReader<'_> {
+    /// Builds the router's routes and adds them to `routes`. `builder` starts with the settings of
+    /// the router's service.
+    pub fn route(&mut self, router: &Router, mut builder: RouteBuilder, routes: &mut Routes) {
         let tls = is_on(router.fields, "tls");
-        self.check_keys(router, &mut draft);
-        let of_service = std::mem::take(&mut draft.route.filters);
+        self.check_keys(router, &mut builder);
+        let of_service = std::mem::take(&mut builder.route.filters);
         self.add_middlewares(
             &list(router.fields, "middlewares"),
             router.owner,
-            &mut draft,
+            &mut builder,
         );
-        for filter in &mut draft.route.filters {
-            // Traefik counts for each router by itself, and filters of one name share their counts.
+        self.name_limits_by_router(router, &mut builder);
+        builder.route.filters.extend(of_service);
+        self.charge_rate_limits(&mut builder);
+        builder.route.listeners = self.listeners(router, tls);
+        let matchers = check_lengths(router.fields).and_then(|()| match self.kind {
+            SectionKind::Tcp => self.tcp_matchers(router, tls, &mut builder),
+            _ => self.http_matchers(router, &mut builder),
+        });
+        let matchers = match builder.check(matchers) {
+            Some(matchers) => matchers,
+            None if self.kind == SectionKind::Tcp => tcp::fallback_matchers(router, &mut builder),
+            None => fallback_matchers(router),
+        };
+        if tls && flag(router.fields, "tls.passthrough") != Ok(Some(true)) {
+            self.check_tls(router, &matchers, &mut builder);
+        }
+        let made = self.finish(&router.tag, builder, matchers);
+        if tls {
+            routes.tls.extend(made)
+        } else {
+            routes.plain.extend(made)
+        }
+    }
+
+    /// Renames the route's rate and in-flight limits after the router. Traefik counts for each
+    /// router separately, and tagway's filters share their counters if they have the same name.
+    fn name_limits_by_router(&self, router: &Router, builder: &mut RouteBuilder) {
+        for filter in &mut builder.route.filters {
             if let FilterRef::Inline(inline) = filter
                 && matches!(
                     inline.spec,
@@ -52,31 +82,12 @@ impl Reader<'_> {
                 *filter = FilterRef::inline(&name, inline.spec.clone());
             }
         }
-        draft.route.filters.extend(of_service);
-        self.charge_rate_limits(&mut draft);
-        draft.route.listeners = self.listeners(router, tls);
-        let matchers = check_lengths(router.fields).and_then(|()| match self.kind {
-            Kind::Tcp => self.tcp_matchers(router, tls, &mut draft),
-            _ => self.http_matchers(router, &mut draft),
-        });
-        let matchers = match draft.take(matchers) {
-            Some(matchers) => matchers,
-            None if self.kind == Kind::Tcp => tcp::nearest_matchers(router, &mut draft),
-            None => nearest_matchers(router),
-        };
-        if tls && flag(router.fields, "tls.passthrough") != Ok(Some(true)) {
-            self.check_tls(router, &matchers, &mut draft);
-        }
-        let made = self.finish(&router.tag, draft, matchers);
-        match tls {
-            true => routes.tls.extend(made),
-            false => routes.plain.extend(made),
-        }
     }
 
-    /// Each rate limit has a table of clients, which equal ones of one name share.
-    fn charge_rate_limits(&self, draft: &mut Draft) {
-        let charged = draft
+    /// Charges the route's rate limits to the budget, since each has a table of clients. Equal
+    /// limits with the same name share a table, and are charged once.
+    fn charge_rate_limits(&self, builder: &mut RouteBuilder) {
+        let charged = builder
             .route
             .filters
             .iter()
@@ -88,39 +99,46 @@ impl Reader<'_> {
                 _ => Ok(()),
             });
         if let Err(cause) = charged {
-            draft.route.filters.clear();
-            draft.shut(cause);
+            builder.route.filters.clear();
+            builder.shut(cause);
         }
     }
 
-    fn check_keys(&mut self, router: &Router, draft: &mut Draft) {
+    /// Records an error for each unknown key, and whether that key may have been meant as a guard.
+    fn check_keys(&mut self, router: &Router, builder: &mut RouteBuilder) {
         for written in router.fields.keys() {
             let key = without_index(written);
             if key != written {
-                let text = format!("Traefik passes over {key}[N], and tagway reads it as a list");
-                self.read.note_difference(&router.tag, text);
+                let text = format!("Traefik ignores {key}[N], and tagway reads it as a list");
+                self.parsed.note_difference(&router.tag, text);
             }
             let domain_field = key
                 .strip_prefix("tls.")
                 .and_then(|key| key.split_once('.'))
                 .filter(|(table, _)| *table != "domains" && without_index(table) == "domains");
-            if key.starts_with("observability.") && self.kind == Kind::Http {
+            if key.starts_with("observability.") && self.kind == SectionKind::Http {
                 let text = "observability has no effect: logs and metrics cover every route";
-                self.read.note_unsupported(&router.tag, text);
+                self.parsed.note_unsupported(&router.tag, text);
             } else if !(KEYS.contains(&key)
                 || matches!(domain_field, Some((_, "main" | "sans")))
-                || (key == "tls.passthrough" && self.kind == Kind::Tcp))
+                || (key == "tls.passthrough" && self.kind == SectionKind::Tcp))
             {
                 let guards = ["middlewares", "tls.options"];
-                draft.may_guard |= looks_like_guard(key)
+                builder.may_guard |= looks_like_guard(key)
                     || key.contains("middleware")
                     || closest(key, &guards).is_some();
-                draft.faults.push(unknown("key", key_part(key), &KEYS));
+                builder
+                    .errors
+                    .push(unknown_name_error("key", key_part(key), &KEYS));
             }
         }
     }
 
-    fn http_matchers(&self, router: &Router, draft: &mut Draft) -> Result<Vec<Matcher>, String> {
+    fn http_matchers(
+        &self,
+        router: &Router,
+        builder: &mut RouteBuilder,
+    ) -> Result<Vec<Matcher>, String> {
         let written = text(router.fields, "rule");
         let syntax = match text(router.fields, "rulesyntax").to_lowercase().as_str() {
             "v2" => Syntax::V2,
@@ -128,34 +146,42 @@ impl Reader<'_> {
             _ => Syntax::Either,
         };
         let priority = text(router.fields, "priority");
-        let owner = (written, priority, &draft.route.listeners);
+        let owner = (written, priority, &builder.route.listeners);
         let patterns = self.budget.patterns_of(owner);
         let (rule, edits) = match self.kind {
-            Kind::Frontend => rule::parse_v1(written, &patterns)?,
+            SectionKind::Frontend => rule::parse_v1(written, &patterns)?,
             _ => (rule::parse(written, syntax, &patterns)?, Vec::new()),
         };
         let filter = |edit| FilterRef::inline("frontend.rule", FilterSpec::EditPath(edit));
-        draft.route.filters.extend(edits.into_iter().map(filter));
-        draft.take(number(router.fields, "priority"));
+        builder.route.filters.extend(edits.into_iter().map(filter));
+        builder.check(number(router.fields, "priority"));
         Ok(ranked(router, rule).matchers())
     }
 
-    /// Spelled out, since none would mean all the default ones.
+    /// Returns the names of the listeners that serve the router. The defaults are listed too, since
+    /// an empty list in a route would mean all default listeners.
     fn listeners(&mut self, router: &Router, tls: bool) -> Vec<String> {
-        let (known, tcp) = (self.known, self.kind == Kind::Tcp);
+        let known = self.known;
+        let tcp = self.kind == SectionKind::Tcp;
         let mut named = list(router.fields, "entrypoints");
-        // Traefik passes over `entrypoints[0]=`, so a stale name there has never mattered.
+        // Traefik ignores `entrypoints[0]=`, so an unknown name there must not take the router off
+        // its default listeners.
         let is_stale = |name: &&str| known.listener(name).is_err();
         if !router.fields.contains_key("entrypoints") && named.iter().all(is_stale) {
             named.clear();
         }
         let mut listeners = Vec::new();
         if named.is_empty() {
-            let is_default = |listener: &&Listener| match (tcp, tls) {
-                _ if known.private.contains(&listener.name) => false,
-                (_, true) => listener.tls,
-                (true, false) => listener.tcp,
-                _ => !listener.tcp && (!listener.tls || self.settings.tls_by_default),
+            let is_default = |listener: &&Listener| {
+                if known.private.contains(&listener.name) {
+                    false
+                } else if tls {
+                    listener.tls
+                } else if tcp {
+                    listener.tcp
+                } else {
+                    !listener.tcp && (!listener.tls || self.settings.tls_by_default)
+                }
             };
             listeners.extend(
                 known
@@ -166,51 +192,61 @@ impl Reader<'_> {
             );
         }
         for name in named {
-            let name = known.listener(name).and_then(|name| {
-                let mut sockets = known.sockets.iter().filter(|_| known.listeners.is_some());
-                match sockets.find(|listener| listener.name == name) {
-                    Some(l) if tcp && !l.tcp && !l.tls => Err(format!("{name} takes only HTTP")),
-                    Some(l) if !tcp && l.tcp => Err(format!("{name} takes only TCP")),
-                    Some(l) if !tcp && tls && !l.tls => Err(format!("{name} has no TLS")),
-                    _ => Ok(name),
-                }
-            });
-            match name {
+            match self.entrypoint(name, tls) {
                 Ok(name) => listeners.push(name),
                 Err(cause) => self
-                    .read
+                    .parsed
                     .note_unsupported(&router.tag, format!("an entrypoint is left out: {cause}")),
             }
         }
         listeners.sort();
         listeners.dedup();
         if listeners.is_empty() && known.listeners.is_some() {
-            let flag = match (tcp, tls) {
-                (_, true) => "--listen-tls",
-                (true, false) => "--listen-tcp",
-                _ => "--listen",
+            let flag = if tls {
+                "--listen-tls"
+            } else if tcp {
+                "--listen-tcp"
+            } else {
+                "--listen"
             };
             let text =
                 format!("the router is not served: give it a listener with {flag} NAME=ADDR");
-            self.read.note_unsupported(&router.tag, text);
+            self.parsed.note_unsupported(&router.tag, text);
         }
         listeners
     }
 
-    fn check_tls(&mut self, router: &Router, matchers: &[Matcher], draft: &mut Draft) {
+    /// Resolves an entrypoint to a listener's name, if that listener can serve the router.
+    fn entrypoint(&self, name: &str, tls: bool) -> Result<String, String> {
+        let name = self.known.listener(name)?;
+        if self.known.listeners.is_none() {
+            return Ok(name);
+        }
+        let tcp = self.kind == SectionKind::Tcp;
+        match self.known.sockets.iter().find(|l| l.name == name) {
+            Some(l) if tcp && !l.tcp && !l.tls => Err(format!("{name} takes only HTTP")),
+            Some(l) if !tcp && l.tcp => Err(format!("{name} takes only TCP")),
+            Some(l) if !tcp && tls && !l.tls => Err(format!("{name} has no TLS")),
+            _ => Ok(name),
+        }
+    }
+
+    /// Shuts a router with unknown TLS options, and notes the TLS keys that will order no
+    /// certificate.
+    fn check_tls(&mut self, router: &Router, matchers: &[Matcher], builder: &mut RouteBuilder) {
         let options = text(router.fields, "tls.options");
         if !self.settings.ignores(options) {
-            draft.shut(format!(
+            builder.shut(format!(
                 "the TLS options {options:?} may ask for client certificates: if they do not, list them under ignore in [traefik]"
             ));
         }
         let domains = under(router.fields, "tls.domains");
         if domains.values().any(|names| names.contains('*')) {
             let text = "tls.domains orders no wildcard certificate: put one in --cert-dir";
-            self.read.note_unsupported(&router.tag, text);
+            self.parsed.note_unsupported(&router.tag, text);
         } else if !domains.is_empty() {
             let text = "tls.domains has no effect: each host of the rule gets its own certificate";
-            self.read.note_difference(&router.tag, text);
+            self.parsed.note_difference(&router.tag, text);
         }
         if text(router.fields, "tls.certresolver").is_empty() || self.known.listeners.is_none() {
             return;
@@ -225,29 +261,31 @@ impl Reader<'_> {
                 Some(_) => continue,
             };
             let text = format!("tls.certresolver orders no certificate, since {cause}");
-            self.read.note_unsupported(&router.tag, text);
+            self.parsed.note_unsupported(&router.tag, text);
         }
     }
 }
 
-/// What to shut for a router whose rule is refused.
-fn nearest_matchers(router: &Router) -> Vec<Matcher> {
-    let Some(nearest) = rule::nearest(rule_text(router)) else {
+/// Returns the matchers to shut for a router whose rule is invalid.
+fn fallback_matchers(router: &Router) -> Vec<Matcher> {
+    let Some(fallback) = rule::fallback_rule(rule_text(router)) else {
         return Vec::new();
     };
     let ranked = Ranked {
-        is_partial: nearest.is_partial,
-        ..ranked(router, nearest.rule)
+        is_partial: fallback.is_partial,
+        ..ranked(router, fallback.rule)
     };
     ranked.matchers()
 }
 
-/// A rule that is too long is still searched for what to shut, but not to any length.
+/// The router's rule, truncated. A rule that is too long is still searched for what to shut, but
+/// the search must be bounded.
 pub(super) fn rule_text<'a>(router: &Router<'a>) -> &'a str {
     let written = text(router.fields, "rule");
     &written[..written.floor_char_boundary(2 * MAX_TAG_LEN)]
 }
 
+/// Gives `rule` the router's priority. As in Traefik, the default is the length of the rule's text.
 fn ranked(router: &Router, rule: Rule) -> Ranked {
     let written = rule_text(router);
     let priority = number(router.fields, "priority").unwrap_or_default();

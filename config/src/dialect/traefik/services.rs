@@ -1,69 +1,80 @@
-//! A service's keys: how its instances are reached, weighed and checked.
+//! Compiles a Traefik service's keys: how its instances are reached, weighted and health-checked.
+//!
+//! The result is a partly built route. Each router that sends to the service starts from a copy of
+//! it.
 
 use std::time::Duration;
 
 use super::labels::{Fields, flag, is_on, key_part, list, number, text, under, without_index};
 use super::middlewares;
-use super::reader::{Draft, Kind, Reader};
+use super::reader::{RouteBuilder, SectionKind, SectionReader};
 use crate::registration::check_period;
 use crate::route::looks_like_guard;
 use crate::tags::MAX_WEIGHT;
-use crate::words::parse_duration;
+use crate::text::parse_duration;
 use crate::{Check, FilterRef, Forwarding, HealthRule, Probe, Protocol, Sharing, Weight};
 
-impl Reader<'_> {
-    /// What every route to the service starts from.
-    pub fn service(&mut self, name: &str, fields: &Fields) -> Draft {
+impl SectionReader<'_> {
+    /// Returns the route that every router of the service starts from.
+    pub fn service(&mut self, name: &str, fields: &Fields) -> RouteBuilder {
         let tag = self.tag("services", name);
-        let mut draft = Draft::default();
+        let mut builder = RouteBuilder::default();
         let balancer = under(fields, "loadbalancer.");
         for key in fields.keys() {
             if let Err(cause) = self.check_service_key(&tag, key) {
-                draft.may_guard |= looks_like_guard(key) || key.contains("middleware");
-                draft.faults.push(cause);
+                builder.may_guard |= looks_like_guard(key) || key.contains("middleware");
+                builder.errors.push(cause);
             }
         }
-        self.add_middlewares(&list(fields, "middlewares"), None, &mut draft);
-        draft.route.forwarding = draft.take(self.forwarding(&balancer)).unwrap_or_default();
-        let weight = draft.take(number(&balancer, "server.weight")).flatten();
-        draft.route.sharing = Some(Sharing {
+        self.add_middlewares(&list(fields, "middlewares"), None, &mut builder);
+        builder.route.forwarding = builder
+            .check(self.forwarding(&balancer))
+            .unwrap_or_default();
+        let weight = builder.check(number(&balancer, "server.weight")).flatten();
+        builder.route.sharing = Some(Sharing {
             group: name.to_owned(),
             weight: Weight::Relative(weight.unwrap_or(1).clamp(0, MAX_WEIGHT.into()) as u32),
             health: match self.kind {
-                Kind::Frontend => HealthRule::AllPassing,
+                SectionKind::Frontend => HealthRule::AllPassing,
                 _ => HealthRule::NoneCritical,
             },
         });
         let sticky = under(&balancer, "sticky.");
         if is_on(&balancer, "sticky") && is_on(&sticky, "cookie") {
-            let spec = draft.take(middlewares::sticky(name, &sticky));
-            draft
+            let spec = builder.check(middlewares::sticky(name, &sticky));
+            builder
                 .route
                 .filters
                 .extend(spec.map(|spec| FilterRef::inline("sticky", spec)));
         }
-        let healthcheck = under(&balancer, "healthcheck.");
-        match check(&healthcheck, &draft.route.forwarding) {
+        self.add_health_check(&tag, &balancer, &builder.route.forwarding);
+        for cause in &mut builder.errors {
+            *cause = format!("the service {name:?}: {cause}");
+        }
+        builder
+    }
+
+    /// Gives the instance the service's health check, unless it has a check already.
+    fn add_health_check(&mut self, tag: &str, balancer: &Fields, forwarding: &Forwarding) {
+        let healthcheck = under(balancer, "healthcheck.");
+        match check(&healthcheck, forwarding) {
             Ok(None) => {}
             Ok(Some(check)) => {
-                self.read.check.get_or_insert(check);
+                self.parsed.check.get_or_insert(check);
                 if !healthcheck.contains_key("status") {
                     let text = "the health check must answer 2xx: a redirect fails it";
-                    self.read.note_difference(&tag, text);
+                    self.parsed.note_difference(tag, text);
                 }
             }
             Err(cause) => self
-                .read
-                .note_unsupported(&tag, format!("the health check is not run: {cause}")),
+                .parsed
+                .note_unsupported(tag, format!("the health check is not run: {cause}")),
         }
-        for cause in &mut draft.faults {
-            *cause = format!("the service {name:?}: {cause}");
-        }
-        draft
     }
 
+    /// Fails for an unknown or unsupported key, and notes a key that is accepted but has no effect.
     fn check_service_key(&mut self, tag: &str, key: &str) -> Result<(), String> {
-        let tcp = self.kind == Kind::Tcp;
+        let tcp = self.kind == SectionKind::Tcp;
         let field = key.strip_prefix("loadbalancer.").unwrap_or_default();
         let table = field.split('.').next().unwrap_or_default();
         let difference = match (table, field) {
@@ -81,10 +92,10 @@ impl Reader<'_> {
             (_, "strategy") => "tagway picks among instances in its own way",
             (_, "responseforwarding.flushinterval") => "responses are passed on as they come",
             (_, "terminationdelay") if tcp => "each side closes in its own time",
-            ("passivehealthcheck", _) => "failing instances are always set aside",
+            ("passivehealthcheck", _) => "failing instances are always ejected",
             _ => return Err(format!("unknown key {:?}", key_part(key))),
         };
-        self.read
+        self.parsed
             .note_difference(tag, format!("{table} has no effect: {difference}"));
         Ok(())
     }
@@ -101,12 +112,10 @@ impl Reader<'_> {
         }
         let port = match text(balancer, "server.port") {
             "" => None,
-            port => port
-                .parse()
-                .ok()
-                .filter(|port| *port > 0)
-                .map(Some)
-                .ok_or("server.port must be from 1 to 65535")?,
+            written => match written.parse::<u16>() {
+                Ok(port) if port > 0 => Some(port),
+                _ => return Err("server.port must be from 1 to 65535".into()),
+            },
         };
         let protocol = match text(balancer, "server.scheme").to_lowercase().as_str() {
             "" | "http" => Protocol::Http,
@@ -129,7 +138,8 @@ impl Reader<'_> {
     }
 }
 
-/// A check that cannot be made as it was asked for is not made, since it could fail a sound instance.
+/// Reads a health check. A check that cannot be run exactly as written is an error, since an
+/// approximation could fail a healthy instance.
 fn check(fields: &Fields, forwarding: &Forwarding) -> Result<Option<Check>, String> {
     if fields.is_empty() {
         return Ok(None);

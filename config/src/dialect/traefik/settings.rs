@@ -1,28 +1,31 @@
-//! The `[traefik]` table: what Traefik has in its static configuration.
+//! The `[traefik]` table, which stands in for Traefik's static configuration.
+//!
+//! It includes the small part of Go's template language that `default_rule` needs.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::labels::{Labels, normalize};
 
+/// The `[traefik]` table.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TraefikSettings {
-    /// What the tags begin with.
+    /// The prefix of the tags.
     pub prefix: String,
     /// Publish services that have no `enable` tag.
     pub exposed_by_default: bool,
     /// The rule of a router that has none, as a Go template.
     #[schemars(with = "String")]
     pub(super) default_rule: Template,
-    /// Ends the host of version 1's default rule.
+    /// The domain that ends the host in version 1's default rule.
     pub(super) domain: String,
     /// Accept any certificate from an instance with `scheme=https`.
     pub(super) insecure_skip_verify: bool,
-    /// Routers with no `tls` key are on the TLS listeners too.
+    /// Also serve routers with no `tls` key on the TLS listeners.
     pub(super) tls_by_default: bool,
-    /// TLS options and servers transports that may be passed over.
+    /// The names of TLS options and servers transports that are safe to ignore.
     ignore: Vec<String>,
 }
 
@@ -46,14 +49,14 @@ impl Default for TraefikSettings {
 }
 
 impl TraefikSettings {
-    /// Whether these TLS options, or this servers transport, may be passed over.
+    /// Whether the TLS options or the servers transport of this name are safe to ignore.
     pub(super) fn ignores(&self, name: &str) -> bool {
         let listed = |item: &String| item.trim().eq_ignore_ascii_case(name);
         matches!(name.split('@').next(), Some("" | "default")) || self.ignore.iter().any(listed)
     }
 }
 
-/// The part of Go's templates that default rules use.
+/// A Go template, limited to the actions that default rules use.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(super) struct Template(Vec<Piece>);

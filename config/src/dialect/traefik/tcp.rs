@@ -1,49 +1,54 @@
-//! What is particular to TCP routers and their middlewares.
+//! Compiles Traefik's TCP routers and their middlewares.
+//!
+//! A TCP route matches by listener and server name only. A rule's `ClientIP` therefore becomes an
+//! allow list, and takes no part in matching.
 
 use super::labels::{Fields, flag, list, text, without_index};
-use super::reader::{Draft, Reader, Router};
+use super::reader::{RouteBuilder, Router, SectionReader};
 use super::routers::rule_text;
 use super::rule;
 use crate::{FilterRef, HostPattern, Matcher, Networks, Protocol};
 
-impl Reader<'_> {
+impl SectionReader<'_> {
     pub fn tcp_matchers(
         &mut self,
         router: &Router,
         tls: bool,
-        draft: &mut Draft,
+        builder: &mut RouteBuilder,
     ) -> Result<Vec<Matcher>, String> {
         let rule = rule::parse_tcp(text(router.fields, "rule"))?;
         if !tls && rule.hosts.iter().any(|host| !host.suffix().is_empty()) {
             return Err("a host in HostSNI needs tls=true or tls.passthrough=true".into());
         }
         if let Some(clients) = rule.clients {
-            draft.route.filters.insert(0, FilterRef::Allow(clients));
+            builder.route.filters.insert(0, FilterRef::Allow(clients));
             let text = "a client outside ClientIP is turned away, and tries no other router";
-            self.read.note_difference(&router.tag, text);
+            self.parsed.note_difference(&router.tag, text);
         }
         if router.fields.contains_key("priority") {
             let text = "priority has no effect on TCP routers: the most specific host wins";
-            self.read.note_difference(&router.tag, text);
+            self.parsed.note_difference(&router.tag, text);
         }
-        let passthrough = draft.take(flag(router.fields, "tls.passthrough")).flatten();
-        draft.route.matcher.tcp = true;
-        draft.route.forwarding.protocol = Protocol::Tcp;
-        draft.route.forwarding.ends_tls = tls && passthrough != Some(true);
-        if !draft.route.listeners.is_empty() && draft.faults.is_empty() {
-            let completed = draft.route.complete(None, self.known);
-            draft.take(completed);
+        let passthrough = builder
+            .check(flag(router.fields, "tls.passthrough"))
+            .flatten();
+        builder.route.matcher.tcp = true;
+        builder.route.forwarding.protocol = Protocol::Tcp;
+        builder.route.forwarding.ends_tls = tls && passthrough != Some(true);
+        if !builder.route.listeners.is_empty() && builder.errors.is_empty() {
+            let completed = builder.route.complete(None, self.known);
+            builder.check(completed);
         }
         Ok(rule.hosts.into_iter().map(matcher).collect())
     }
 }
 
-/// What to shut for a router whose rule is refused.
-pub(super) fn nearest_matchers(router: &Router, draft: &mut Draft) -> Vec<Matcher> {
+/// Returns the matchers to shut for a router whose rule is invalid.
+pub(super) fn fallback_matchers(router: &Router, builder: &mut RouteBuilder) -> Vec<Matcher> {
     let written = rule_text(router);
-    draft.may_guard |= written.to_ascii_lowercase().contains("clientip");
-    draft.route.forwarding.protocol = Protocol::Tcp;
-    let names = rule::nearest_names(written);
+    builder.may_guard |= written.to_ascii_lowercase().contains("clientip");
+    builder.route.forwarding.protocol = Protocol::Tcp;
+    let names = rule::fallback_hosts(written);
     names.into_iter().map(matcher).collect()
 }
 
@@ -55,8 +60,9 @@ fn matcher(host: HostPattern) -> Matcher {
     }
 }
 
-/// The networks that a TCP middleware admits. `None` for `inflightconn`, which admits all.
-pub(super) fn admitted(fields: &Fields) -> Result<Option<Networks>, String> {
+/// Returns the networks that a TCP middleware allows. Returns `None` for `inflightconn`, which
+/// allows all.
+pub(super) fn allowed_networks(fields: &Fields) -> Result<Option<Networks>, String> {
     const LISTS: [&str; 2] = ["ipallowlist.sourcerange", "ipwhitelist.sourcerange"];
     if fields.keys().all(|key| key == "inflightconn.amount") {
         return Ok(None);

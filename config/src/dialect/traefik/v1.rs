@@ -1,4 +1,7 @@
-//! Version 1's keys, rewritten as the routers, service and middlewares of version 2.
+//! Rewrites Traefik 1's keys as the routers, services and middlewares of version 2.
+//!
+//! Each frontend becomes a router with middlewares of its own, and the backend becomes its service.
+//! The result is compiled like any other section.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +9,8 @@ use super::labels::{Fields, Objects, Section, flag, key_part, text, under};
 use crate::route::looks_like_guard;
 use crate::{Context, InstanceTags};
 
-/// In the order in which they run. A rate limit's name goes on with that of its set.
+/// The kinds of middleware, in the order in which they run. These are prefixes, since a rate
+/// limit's name ends with that of its rate set.
 const ORDER: [&str; 6] = [
     "whitelist",
     "redirect",
@@ -26,7 +30,8 @@ fn is_frontend_key(key: &str) -> bool {
     key.starts_with("frontend.") || key.starts_with("frontends.")
 }
 
-pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceTags) -> Section {
+/// Groups the frontend keys by frontend. An instance with none gets the default frontend.
+fn frontends(labels: &Fields) -> Objects {
     let mut frontends = Objects::new();
     for (key, value) in under(labels, "frontends.") {
         let (name, key) = key.split_once('.').unwrap_or((&key, ""));
@@ -39,14 +44,20 @@ pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceT
     if !unnamed.is_empty() || frontends.is_empty() {
         frontends.insert("frontend".into(), unnamed);
     }
+    frontends
+}
+
+/// Rewrites version 1's keys as a section, and reports those that have no effect.
+pub(super) fn translate(labels: &Fields, context: &Context, parsed: &mut InstanceTags) -> Section {
     let mut unsupported = |key: &str| {
         let tag = format!("{}.{}", context.settings.traefik.prefix, key_part(key));
-        read.note_unsupported(&tag, "this key has no effect");
+        parsed.note_unsupported(&tag, "this key has no effect");
     };
     let backend = backend(labels, &mut unsupported);
     let mut section = Section::default();
-    for (name, fields) in frontends {
-        let (mut router, mut service) = (Fields::new(), backend.clone());
+    for (name, fields) in frontends(labels) {
+        let mut router = Fields::new();
+        let mut service = backend.clone();
         let mut middlewares = BTreeMap::<String, Fields>::new();
         let mut service_name = context.service.to_ascii_lowercase();
         for (key, value) in &fields {
@@ -72,7 +83,8 @@ pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceT
             names.push(format!("{name}.{kind}"));
             section.middlewares.insert(format!("{name}.{kind}"), fields);
         }
-        // A guard under a mistyped table was meant for the frontends, and as an unknown key it shuts them.
+        // A guard under a mistyped table was meant for the frontends. Adding it to each router as
+        // an unknown key shuts them.
         let strays = labels.keys().filter(|key| {
             !is_frontend_key(key) && !key.contains("healthcheck") && looks_like_guard(key)
         });
@@ -86,6 +98,7 @@ pub(super) fn translate(labels: &Fields, context: &Context, read: &mut InstanceT
     section
 }
 
+/// Returns the frontend's rule, or the default one, with its template variables filled in.
 fn rule(written: &str, context: &Context) -> String {
     let domain = context.settings.traefik.domain.trim();
     let mut rule = match written {
@@ -102,6 +115,7 @@ fn rule(written: &str, context: &Context) -> String {
     rule
 }
 
+/// Rewrites the backend's keys as the fields of a service.
 fn backend(labels: &Fields, unsupported: &mut impl FnMut(&str)) -> Fields {
     let mut fields = Fields::new();
     for (key, value) in labels.iter().filter(|(key, _)| owns(key)) {
@@ -128,7 +142,8 @@ fn backend(labels: &Fields, unsupported: &mut impl FnMut(&str)) -> Fields {
     fields
 }
 
-/// The middleware that a frontend's key belongs to, and what it adds. `None` if it has no effect.
+/// Returns the name of the middleware that a frontend's key belongs to, and the fields that the key
+/// adds. Returns `None` if the key has no effect.
 fn middleware(key: &str, all: &Fields, context: &Context) -> Option<(String, Fields)> {
     let value = text(all, key);
     let one = |field: &str| Fields::from([(field.to_owned(), value.to_owned())]);
@@ -170,12 +185,13 @@ fn middleware(key: &str, all: &Fields, context: &Context) -> Option<(String, Fie
         ["ratelimit", "extractorfunc"] | ["errors" | "passtlscert" | "passtlsclientcert", ..] => {
             return None;
         }
-        // As a middleware of an unknown type, which may be a guard.
+        // Any other key may be a guard, so it becomes a middleware of an unknown type.
         _ => ("other", one(key_part(key))),
     };
     Some((name.to_owned(), fields))
 }
 
+/// The fields of a `redirectscheme` middleware that sends clients to `entrypoint`.
 fn redirect_to(entrypoint: &str, context: &Context) -> Fields {
     let mut listeners = context.settings.known.sockets.iter();
     let listener = listeners.find(|listener| listener.name.eq_ignore_ascii_case(entrypoint));

@@ -1,25 +1,30 @@
-//! The middlewares that ask who the client is.
+//! Traefik's authentication middlewares, `basicauth` and `forwardauth`.
+//!
+//! Both are guards, so any error here shuts the routes that use the middleware.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode, Uri};
 
-use super::Fields;
+use super::FieldReader;
 use crate::dialect::budget::Resource;
 use crate::{AuthService, FilterSpec, Htpasswd, Login};
 
-/// About a second of one core for each login. Each step doubles that.
+/// A login at this cost takes about a second of one core. Each step of cost doubles that.
 const MAX_BCRYPT_COST: u32 = 14;
-const VERDICT_TIMEOUT: Duration = Duration::from_secs(30);
+const AUTH_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn header_text(text: &str) -> Option<&str> {
     HeaderValue::from_str(text).is_ok().then_some(text)
 }
 
-pub fn basic(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
+/// Reads `basicauth`. Users in the tag override users of the same name in the file.
+pub fn basic(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
+    // The caller has loaded the file already, so this only marks the field as read.
     fields.text("usersfile");
-    let (supplies, file) = (fields.supplies, fields.supplies.users_file);
+    let context = fields.context;
+    let file = context.users_file;
     let listed: Vec<_> = fields
         .list("users")
         .into_iter()
@@ -28,11 +33,11 @@ pub fn basic(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
     let count = listed.len() + file.map_or(0, |file| file.users.0.len());
     let has_bad_entry = listed.contains(&None) || file.is_some_and(|file| file.has_bad_line);
     if count == 0 && !has_bad_entry {
-        return Err(fields.fault("users", "is missing"));
+        return Err(fields.error("users", "is missing"));
     }
-    supplies
+    context
         .budget
-        .charge(Resource::Users, supplies.identity, count)?;
+        .charge(Resource::Users, context.identity, count)?;
     let mut users = file.map_or(Htpasswd(BTreeMap::new()), |file| file.users.clone());
     users.0.extend(listed.into_iter().flatten());
     let cost = users.bcrypt_cost();
@@ -59,7 +64,8 @@ pub fn basic(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
     })])
 }
 
-pub fn forward(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
+/// Reads `forwardauth`.
+pub fn forward(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
     let url = fields.parsed(
         "address",
         "a URL that starts with http:// or https://",
@@ -68,21 +74,26 @@ pub fn forward(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
             url.filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
         },
     )?;
-    let url = url.ok_or_else(|| fields.fault("address", "is missing"))?;
+    let url = url.ok_or_else(|| fields.error("address", "is missing"))?;
     if fields.flag("forwardbody")? {
-        return Err(fields.fault("forwardbody", "is not supported"));
+        return Err(fields.error("forwardbody", "is not supported"));
     }
     if !fields.flag("trustforwardheader")? {
-        fields.differs("the service gets the X-Forwarded headers that a trusted proxy has sent");
+        fields.note_difference(
+            "the service gets the X-Forwarded headers that a trusted proxy has sent",
+        );
     }
-    // Neither has an effect while no body is sent and no client certificate is shown.
+    // These two fields have no effect, since tagway sends the service no body and no client
+    // certificate.
     fields.text("maxbodysize");
     fields.text("tls.caoptional");
     fields.ignore_if_set("headerfield", "tagway logs no user names");
     if fields.text("maxresponsebodysize").is_some() {
-        fields.differs("a refusal's body may have 64 KiB, whatever `maxresponsebodysize` says");
+        fields.note_difference(
+            "a refusal's body may have 64 KiB, whatever `maxresponsebodysize` says",
+        );
     }
-    // Traefik matches names as `X-Auth-User`, and ours are in lower case.
+    // Traefik matches header names as `X-Auth-User`, and tagway's are in lower case.
     let copy_matching = fields
         .text("authresponseheadersregex")
         .map(|text| fields.compile("authresponseheadersregex", &format!("(?i){text}")));
@@ -90,7 +101,7 @@ pub fn forward(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
     let sign_in = fields.parsed("authsigninurl", "a URL", header_text)?;
     Ok(vec![FilterSpec::AuthService(Box::new(AuthService {
         url,
-        timeout: VERDICT_TIMEOUT,
+        timeout: AUTH_TIMEOUT,
         verifies_certificate: !fields.flag("tls.insecureskipverify")?,
         sees_edits: true,
         keeps_method: fields.flag("preserverequestmethod")?,

@@ -1,21 +1,25 @@
-//! A service's sticky cookie.
+//! Reads the sticky cookie of a Traefik service.
+//!
+//! The cookie is not a middleware, but its fields are read in the same way and it becomes a filter
+//! too.
 
 use std::collections::BTreeMap;
 
 use http::HeaderName;
 use sha1::{Digest, Sha1};
 
-use super::{Fields, Supplies};
+use super::{FieldReader, MiddlewareContext};
 use crate::{FilterSpec, TagBudget};
 
-/// The keys are what follows `loadbalancer.sticky.`, in lower case.
+/// Builds the sticky filter. The keys of `tags` are the part after `loadbalancer.sticky.`, in lower
+/// case.
 pub fn sticky(service: &str, tags: &BTreeMap<String, String>) -> Result<FilterSpec, String> {
-    // No field of a cookie draws on a budget.
+    // No field of a cookie is charged, so a throwaway budget will do.
     let budget = TagBudget::default();
-    let supplies = Supplies::new(&budget, 0, None);
-    let fields = &mut Fields::of("cookie", tags, &supplies);
+    let context = MiddlewareContext::new(&budget, 0, None);
+    let fields = &mut FieldReader::of("cookie", tags, &context);
     if !fields.flag_or("", true)? {
-        return Err(fields.fault("", "is off"));
+        return Err(fields.error("", "is off"));
     }
     let cookie = fields
         .text("name")
@@ -46,7 +50,7 @@ pub fn sticky(service: &str, tags: &BTreeMap<String, String>) -> Result<FilterSp
     }
 }
 
-/// The one that Traefik's Consul provider gives.
+/// The cookie name that Traefik's Consul provider would give the service.
 fn default_name(service: &str) -> String {
     let provider = if service.contains('@') {
         ""
@@ -57,6 +61,7 @@ fn default_name(service: &str) -> String {
     format!("_{:02x}{:02x}{:x}", hash[0], hash[1], hash[2] >> 4)
 }
 
+/// Replaces each character that a cookie's name cannot hold with `_`.
 fn as_token(name: &str) -> String {
     let fits = |letter: char| letter.to_string().parse::<HeaderName>().is_ok();
     name.replace(|letter| !fits(letter), "_")

@@ -1,28 +1,39 @@
-//! The `headers` middleware, which is several filters in one.
+//! Traefik's `headers` middleware.
+//!
+//! This one middleware covers CORS, custom headers, allowed hosts, the redirect to HTTPS and
+//! security headers, so it compiles to several filters.
 
 use http::StatusCode;
 use http::header::{self, HeaderName, HeaderValue};
 
-use super::Fields;
-use super::urls::{fixed, literal};
+use super::FieldReader;
+use super::urls::{built_in_pattern, literal};
 use crate::filter::header_name;
 use crate::{CorsLists, FilterSpec, HeaderEdits, UrlRedirect};
 
-/// The field that holds a value, the flag that gives a standard one, and the header.
-const SECURITY_FLAGS: [(&str, &str, &str, &str); 2] = [
-    (
-        "customframeoptionsvalue",
-        "framedeny",
-        "DENY",
-        "x-frame-options",
-    ),
-    (
-        "custombrowserxssvalue",
-        "browserxssfilter",
-        "1; mode=block",
-        "x-xss-protection",
-    ),
+/// A security header that a flag turns on, and that another field can give a custom value.
+struct SecurityFlag {
+    header: &'static str,
+    flag: &'static str,
+    default_value: &'static str,
+    custom_field: &'static str,
+}
+
+const SECURITY_FLAGS: [SecurityFlag; 2] = [
+    SecurityFlag {
+        header: "x-frame-options",
+        flag: "framedeny",
+        default_value: "DENY",
+        custom_field: "customframeoptionsvalue",
+    },
+    SecurityFlag {
+        header: "x-xss-protection",
+        flag: "browserxssfilter",
+        default_value: "1; mode=block",
+        custom_field: "custombrowserxssvalue",
+    },
 ];
+/// Each field whose value goes into a security header as it is, with that header.
 const SECURITY_VALUES: [(&str, &str); 5] = [
     ("contentsecuritypolicy", "content-security-policy"),
     (
@@ -34,23 +45,29 @@ const SECURITY_VALUES: [(&str, &str); 5] = [
     ("featurepolicy", "feature-policy"),
 ];
 
+/// Whether this key makes the middleware a guard.
 pub fn guards(key: &str) -> bool {
     key.starts_with("headers.allowedhosts")
 }
 
-/// The order matters: a preflight gets no other header, and a custom header overrides a security one.
-pub fn read(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
+/// Reads the middleware. The order of the filters matters: a preflight gets no other header, and a
+/// custom header overrides a security header.
+pub fn read(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
     let mut filters = Vec::from_iter(cors(fields)?);
     let request = custom(fields, "customrequestheaders")?;
     filters.extend(edits(request, custom(fields, "customresponseheaders")?));
 
     let in_production = !fields.flag("isdevelopment")?;
     let checks = [allowed_hosts(fields)?, to_https(fields)?];
-    filters.extend(checks.into_iter().flatten().filter(|_| in_production));
+    if in_production {
+        filters.extend(checks.into_iter().flatten());
+    }
 
-    let (mut always, mut over_https) = (security(fields)?, HeaderEdits::default());
+    let mut always = security(fields)?;
+    let mut over_https = HeaderEdits::default();
     let is_forced = fields.flag("forcestsheader")?;
-    let (policy, pins) = (transport_policy(fields)?, value(fields, "publickey")?);
+    let policy = transport_policy(fields)?;
+    let pins = value(fields, "publickey")?;
     if in_production {
         let edits = if is_forced {
             &mut always
@@ -83,24 +100,29 @@ fn set(edits: &mut HeaderEdits, name: &'static str, value: Option<HeaderValue>) 
         .extend(value.map(|value| (HeaderName::from_static(name), Some(value))));
 }
 
-fn checked(fields: &Fields<'_>, field: &str, text: &str) -> Result<Option<HeaderValue>, String> {
+/// Converts `text` to a header value that is kept out of logs. Empty text gives `None`.
+fn checked(
+    fields: &FieldReader<'_>,
+    field: &str,
+    text: &str,
+) -> Result<Option<HeaderValue>, String> {
     let mut value =
-        HeaderValue::from_str(text).map_err(|_| fields.fault(field, "cannot go in a header"))?;
+        HeaderValue::from_str(text).map_err(|_| fields.error(field, "cannot go in a header"))?;
     value.set_sensitive(true);
     Ok(Some(value).filter(|value| !value.is_empty()))
 }
 
-fn value(fields: &mut Fields<'_>, field: &str) -> Result<Option<HeaderValue>, String> {
+fn value(fields: &mut FieldReader<'_>, field: &str) -> Result<Option<HeaderValue>, String> {
     let text = fields.text(field).unwrap_or_default();
     checked(fields, field, text)
 }
 
-fn joined(fields: &mut Fields<'_>, field: &str) -> Result<Option<HeaderValue>, String> {
+fn joined(fields: &mut FieldReader<'_>, field: &str) -> Result<Option<HeaderValue>, String> {
     let text = fields.list(field).join(",");
     checked(fields, field, &text)
 }
 
-fn custom(fields: &mut Fields<'_>, table: &str) -> Result<HeaderEdits, String> {
+fn custom(fields: &mut FieldReader<'_>, table: &str) -> Result<HeaderEdits, String> {
     let mut edits = HeaderEdits::default();
     for (name, text) in fields.table(table) {
         let field = format!("{table}.{name}");
@@ -109,19 +131,26 @@ fn custom(fields: &mut Fields<'_>, table: &str) -> Result<HeaderEdits, String> {
             Ok(name) if name != header::UPGRADE => {
                 edits.0.push((name, checked(fields, &field, text)?));
             }
-            _ => fields.ignore(&field, "it is no header, or belongs to the connection"),
+            _ => fields.ignore(
+                &field,
+                "it is not a valid header name, or it belongs to the connection",
+            ),
         }
     }
     Ok(edits)
 }
 
-fn security(fields: &mut Fields<'_>) -> Result<HeaderEdits, String> {
+fn security(fields: &mut FieldReader<'_>) -> Result<HeaderEdits, String> {
     let mut edits = HeaderEdits::default();
-    for (field, flag, standard, name) in SECURITY_FLAGS {
-        let standard = fields
-            .flag(flag)?
-            .then(|| HeaderValue::from_static(standard));
-        set(&mut edits, name, value(fields, field)?.or(standard));
+    for entry in SECURITY_FLAGS {
+        let default = fields
+            .flag(entry.flag)?
+            .then(|| HeaderValue::from_static(entry.default_value));
+        set(
+            &mut edits,
+            entry.header,
+            value(fields, entry.custom_field)?.or(default),
+        );
     }
     for (field, name) in SECURITY_VALUES {
         set(&mut edits, name, value(fields, field)?);
@@ -133,7 +162,8 @@ fn security(fields: &mut Fields<'_>) -> Result<HeaderEdits, String> {
     Ok(edits)
 }
 
-fn transport_policy(fields: &mut Fields<'_>) -> Result<Option<HeaderValue>, String> {
+/// Builds the value of `Strict-Transport-Security`.
+fn transport_policy(fields: &mut FieldReader<'_>) -> Result<Option<HeaderValue>, String> {
     let mut options = String::new();
     for (flag, option) in [
         ("stsincludesubdomains", "; includeSubDomains"),
@@ -147,7 +177,7 @@ fn transport_policy(fields: &mut Fields<'_>) -> Result<Option<HeaderValue>, Stri
     }
 }
 
-fn allowed_hosts(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> {
+fn allowed_hosts(fields: &mut FieldReader<'_>) -> Result<Option<FilterSpec>, String> {
     let hosts = Vec::from_iter(fields.list("allowedhosts").into_iter().map(String::from));
     let claims = fields.headers("hostsproxyheaders")?;
     Ok((!hosts.is_empty()).then_some(FilterSpec::AllowHosts {
@@ -157,20 +187,22 @@ fn allowed_hosts(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> 
     }))
 }
 
-/// Version 2's redirect.
-fn to_https(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> {
+/// Reads `sslredirect`, which is Traefik 2's redirect to HTTPS.
+fn to_https(fields: &mut FieldReader<'_>) -> Result<Option<FilterSpec>, String> {
     let is_temporary = fields.flag("ssltemporaryredirect")?;
-    let (host, forces_host) = (fields.text("sslhost"), fields.flag("sslforcehost")?);
+    let host = fields.text("sslhost");
+    let forces_host = fields.flag("sslforcehost")?;
     if !fields.flag("sslredirect")? {
         return Ok(None);
     }
-    fields.differs("`sslredirect` redirects as in Traefik 2, though Traefik 3 ignores it");
-    let code = match is_temporary {
-        true => StatusCode::TEMPORARY_REDIRECT,
-        false => StatusCode::MOVED_PERMANENTLY,
+    fields.note_difference("`sslredirect` redirects as in Traefik 2, though Traefik 3 ignores it");
+    let code = if is_temporary {
+        StatusCode::TEMPORARY_REDIRECT
+    } else {
+        StatusCode::MOVED_PERMANENTLY
     };
     Ok(Some(FilterSpec::RedirectUrl(UrlRedirect {
-        from: fixed(if forces_host {
+        from: built_in_pattern(if forces_host {
             "^https?://([^/]*)"
         } else {
             "^http://([^/]*)"
@@ -182,7 +214,7 @@ fn to_https(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> {
     })))
 }
 
-fn cors(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> {
+fn cors(fields: &mut FieldReader<'_>) -> Result<Option<FilterSpec>, String> {
     let present = |headers: Vec<(HeaderName, Option<HeaderValue>)>| {
         Vec::from_iter(
             headers
@@ -197,7 +229,7 @@ fn cors(fields: &mut Fields<'_>) -> Result<Option<FilterSpec>, String> {
             .then(|| HeaderValue::from_static("true")),
     );
     let mut origins = fields.list("accesscontrolalloworiginlist");
-    // The name that early releases of version 2 had for it.
+    // Early releases of Traefik 2 used this name for the list.
     origins.extend(fields.text("accesscontrolalloworigin"));
     let mut lists = CorsLists {
         origins: origins.into_iter().map(String::from).collect(),

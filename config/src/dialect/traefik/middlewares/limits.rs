@@ -1,19 +1,22 @@
-//! The middlewares that limit who may ask, how often and how much.
+//! Traefik's limiting middlewares: `ipallowlist`, `ratelimit`, `inflightreq` and `buffering`.
+//!
+//! The first three identify a client by an IP strategy or a source criterion, which becomes a
+//! [`ClientKey`].
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use http::StatusCode;
 
-use super::Fields;
+use super::FieldReader;
 use crate::{ClientKey, FilterSpec, Rate};
 
 type Filters = Result<Vec<FilterSpec>, String>;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-/// A depth overrides the excluded addresses.
-fn ip_strategy(fields: &mut Fields<'_>, at: &str) -> Result<Option<ClientKey>, String> {
+/// Reads the IP strategy under the key `at`. A depth takes precedence over excluded addresses.
+fn ip_strategy(fields: &mut FieldReader<'_>, at: &str) -> Result<Option<ClientKey>, String> {
     let is_named = fields.flag(at)?;
     let depth = fields.number::<isize>(&format!("{at}.depth"))?;
     let excluded = fields.networks(&format!("{at}.excludedips"))?;
@@ -24,7 +27,8 @@ fn ip_strategy(fields: &mut Fields<'_>, at: &str) -> Result<Option<ClientKey>, S
     Ok(key.or((is_named || depth.is_some()).then_some(ClientKey::Peer)))
 }
 
-fn criterion(fields: &mut Fields<'_>, default: ClientKey) -> Result<ClientKey, String> {
+/// Reads `sourcecriterion`, which says what a limit is counted by.
+fn criterion(fields: &mut FieldReader<'_>, default: ClientKey) -> Result<ClientKey, String> {
     let subnet = "sourcecriterion.ipstrategy.ipv6subnet";
     if fields.number::<u8>(subnet)?.is_some_and(|bits| bits != 64) {
         fields.ignore(subnet, "IPv6 clients are counted by their /64");
@@ -41,24 +45,28 @@ fn criterion(fields: &mut Fields<'_>, default: ClientKey) -> Result<ClientKey, S
     let mut keys = keys.into_iter().flatten();
     match (keys.next(), keys.next()) {
         (key, None) => Ok(key.unwrap_or(default)),
-        _ => Err(fields.fault("sourcecriterion", "must name only one criterion")),
+        _ => Err(fields.error("sourcecriterion", "must name only one criterion")),
     }
 }
 
-pub fn allow_list(fields: &mut Fields<'_>) -> Filters {
+pub fn allow_list(fields: &mut FieldReader<'_>) -> Filters {
     let networks = fields.networks("sourcerange")?;
     let refusal = fields.parsed("rejectstatuscode", "from 200 to 599", |text| {
-        let code = Some(text.parse().ok()?).map(|code| if code == 0 { 403 } else { code });
-        StatusCode::from_u16(code.filter(|code| (200..600).contains(code))?).ok()
+        let code = match text.parse::<u16>().ok()? {
+            0 => 403,
+            code @ 200..=599 => code,
+            _ => return None,
+        };
+        StatusCode::from_u16(code).ok()
     })?;
     Ok(vec![FilterSpec::AllowBy {
         key: ip_strategy(fields, "ipstrategy")?.unwrap_or(ClientKey::Peer),
-        networks: networks.ok_or_else(|| fields.fault("sourcerange", "is missing"))?,
+        networks: networks.ok_or_else(|| fields.error("sourcerange", "is missing"))?,
         refusal: refusal.unwrap_or(StatusCode::FORBIDDEN),
     }])
 }
 
-pub fn rate(fields: &mut Fields<'_>) -> Filters {
+pub fn rate(fields: &mut FieldReader<'_>) -> Filters {
     let key = criterion(fields, ClientKey::Peer)?;
     let period = fields
         .duration("period")?
@@ -79,14 +87,14 @@ pub fn rate(fields: &mut Fields<'_>) -> Filters {
     })])
 }
 
-pub fn in_flight(fields: &mut Fields<'_>) -> Filters {
+pub fn in_flight(fields: &mut FieldReader<'_>) -> Filters {
     Ok(vec![FilterSpec::InFlight {
         key: criterion(fields, ClientKey::Host)?,
         limit: fields.number("amount")?.unwrap_or(0),
     }])
 }
 
-pub fn buffering(fields: &mut Fields<'_>) -> Filters {
+pub fn buffering(fields: &mut FieldReader<'_>) -> Filters {
     let limit = fields.number::<i64>("maxrequestbodybytes")?;
     for field in [
         "memrequestbodybytes",
@@ -96,7 +104,7 @@ pub fn buffering(fields: &mut Fields<'_>) -> Filters {
     ] {
         fields.text(field);
     }
-    fields.differs(
+    fields.note_difference(
         "bodies are streamed, and only `maxrequestbodybytes` applies, within `limits.body_size`",
     );
     let limit = limit.filter(|bytes| *bytes > 0).map(i64::unsigned_abs);

@@ -1,4 +1,7 @@
-//! Traefik's middlewares, as tagway's filters.
+//! Compiles Traefik's middlewares to tagway's filters.
+//!
+//! Two tables map each middleware type to its parser. The difference between them is how they fail:
+//! an unknown field in a guard is an error, and in any other middleware it is only reported.
 
 mod auth;
 mod cookie;
@@ -12,38 +15,40 @@ mod urls;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub(super) use cookie::sticky;
-use fields::Fields;
+use fields::FieldReader;
 
 use crate::dialect::budget::{Key, PatternCompiler};
-use crate::words::closest;
+use crate::text::closest;
 use crate::{FilterSpec, TagBudget, UsersFile};
 
+/// One compiled middleware, with the notes made on it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Middleware {
-    /// In the order in which they run.
+    /// The filters, in the order in which they run.
     pub filters: Vec<FilterSpec>,
     pub unsupported: Vec<String>,
     pub differences: Vec<String>,
 }
 
+/// Why a middleware could not be compiled.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Fault {
+pub(super) struct MiddlewareError {
     pub cause: String,
-    /// Whether it might have kept someone out, so that its route must stay shut.
+    /// Whether the middleware may have been a guard, in which case its routes must stay shut.
     pub may_guard: bool,
 }
 
-/// What a middleware needs beside its tags.
-pub(super) struct Supplies<'a> {
+/// The inputs that compiling a middleware needs beside its tags.
+pub(super) struct MiddlewareContext<'a> {
     pub budget: &'a TagBudget,
-    /// Tells the middleware from the service's others.
+    /// Identifies the middleware within its service.
     pub identity: Key,
     pub patterns: PatternCompiler<'a>,
     /// The file that `basicauth.usersfile` names.
     pub users_file: Option<&'a UsersFile>,
 }
 
-impl<'a> Supplies<'a> {
+impl<'a> MiddlewareContext<'a> {
     pub fn new(budget: &'a TagBudget, identity: Key, users_file: Option<&'a UsersFile>) -> Self {
         Self {
             budget,
@@ -54,9 +59,9 @@ impl<'a> Supplies<'a> {
     }
 }
 
-type Reader = fn(&mut Fields<'_>) -> Result<Vec<FilterSpec>, String>;
+type Parser = fn(&mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String>;
 
-const GUARDS: [(&str, Reader); 6] = [
+const GUARDS: [(&str, Parser); 6] = [
     ("basicauth", auth::basic),
     ("forwardauth", auth::forward),
     ("ipallowlist", limits::allow_list),
@@ -65,7 +70,7 @@ const GUARDS: [(&str, Reader); 6] = [
     ("inflightreq", limits::in_flight),
 ];
 
-const OTHERS: [(&str, Reader); 16] = [
+const OTHERS: [(&str, Parser); 16] = [
     ("stripprefix", urls::strip_prefix),
     ("stripprefixregex", urls::strip_pattern),
     ("addprefix", urls::add_prefix),
@@ -83,50 +88,53 @@ const OTHERS: [(&str, Reader); 16] = [
         fields.replaced_by("tagway's ejection of failing instances")
     }),
     ("errors", |fields| {
-        fields.left_out("clients get the instance's own error pages")
+        fields.skip_unsupported("clients get the instance's own error pages")
     }),
     ("contenttype", |fields| {
-        fields.left_out("a missing Content-Type is not guessed")
+        fields.skip_unsupported("a missing Content-Type is not guessed")
     }),
     ("grpcweb", |fields| {
-        fields.left_out("gRPC-Web calls are forwarded as they come")
+        fields.skip_unsupported("gRPC-Web calls are forwarded as they come")
     }),
     ("passtlsclientcert", |fields| {
-        fields.left_out("the instance gets the certificate's hash in X-Forwarded-Client-Cert")
+        fields
+            .skip_unsupported("the instance gets the certificate's hash in X-Forwarded-Client-Cert")
     }),
 ];
 
-/// The keys are what follows `traefik.http.middlewares.NAME.`, in lower case.
+/// Compiles one middleware. The keys of `tags` are the part after `traefik.http.middlewares.NAME.`,
+/// in lower case.
 pub(super) fn compile(
     tags: &BTreeMap<String, String>,
-    supplies: &Supplies<'_>,
-) -> Result<Middleware, Fault> {
+    context: &MiddlewareContext<'_>,
+) -> Result<Middleware, MiddlewareError> {
     let kinds: BTreeSet<&str> = tags
         .keys()
         .filter_map(|key| key.split('.').next())
         .collect();
     let is_harmless = |kind: &&str| OTHERS.iter().any(|(known, _)| known == kind);
     let is_guard = !kinds.iter().all(is_harmless);
-    let fault = |cause| Fault {
+    let error = |cause| MiddlewareError {
         cause,
         may_guard: is_guard || tags.keys().any(|key| headers::guards(key)),
     };
     let kinds = Vec::from_iter(kinds);
     let [kind] = kinds[..] else {
         let kinds = kinds.join(", ");
-        return Err(fault(format!("a middleware has one type, not [{kinds}]")));
+        return Err(error(format!("a middleware has one type, not [{kinds}]")));
     };
-    let mut readers = GUARDS.iter().chain(&OTHERS);
-    let (_, read) = readers
+    let mut parsers = GUARDS.iter().chain(&OTHERS);
+    let (_, read) = parsers
         .find(|(known, _)| *known == kind)
-        .ok_or_else(|| fault(not_supported(kind)))?;
-    let mut fields = Fields::of(kind, tags, supplies);
-    let filters = read(&mut fields).map_err(fault)?;
+        .ok_or_else(|| error(not_supported(kind)))?;
+    let mut fields = FieldReader::of(kind, tags, context);
+    let filters = read(&mut fields).map_err(error)?;
     for key in fields.take_rest() {
-        match is_guard {
-            true => return Err(fault(format!("{key} is not supported"))),
-            false => fields.unsupported.push(format!("{key} is not supported")),
+        let message = format!("{key} is not supported");
+        if is_guard {
+            return Err(error(message));
         }
+        fields.unsupported.push(message);
     }
     Ok(Middleware {
         filters,
@@ -145,9 +153,10 @@ fn not_supported(kind: &str) -> String {
     format!("the middleware type {kind:?} is not supported{hint}")
 }
 
-fn compress(fields: &mut Fields<'_>) -> Result<Vec<FilterSpec>, String> {
+fn compress(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
     if fields.flag_or("", true)? {
-        fields.differs("small responses are compressed too, in the client's first encoding");
+        fields
+            .note_difference("small responses are compressed too, in the client's first encoding");
         return Ok(vec![FilterSpec::Compress {}]);
     }
     Ok(Vec::new())

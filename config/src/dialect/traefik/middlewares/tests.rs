@@ -9,8 +9,11 @@ fn fields(tags: &str) -> BTreeMap<String, String> {
         .collect()
 }
 
-fn compile(tags: &BTreeMap<String, String>) -> Result<Middleware, Fault> {
-    super::compile(tags, &Supplies::new(&TagBudget::default(), 0, None))
+fn compile(tags: &BTreeMap<String, String>) -> Result<Middleware, MiddlewareError> {
+    super::compile(
+        tags,
+        &MiddlewareContext::new(&TagBudget::default(), 0, None),
+    )
 }
 
 fn compiled(tags: &str) -> Middleware {
@@ -68,11 +71,11 @@ fn a_fault_names_its_key_but_no_value_and_says_whether_it_may_guard() {
         ("redirectregex.regex=(SECRET", "regex", false),
         ("redirectscheme.port=443", "scheme", false),
     ] {
-        let fault = compile(&fields(tags)).unwrap_err();
-        let is_clear = fault.cause.contains(named) && !fault.cause.contains("SECRET");
+        let error = compile(&fields(tags)).unwrap_err();
+        let is_clear = error.cause.contains(named) && !error.cause.contains("SECRET");
         assert!(
-            is_clear && fault.may_guard == may_guard,
-            "{tags}: {fault:?}"
+            is_clear && error.may_guard == may_guard,
+            "{tags}: {error:?}"
         );
     }
 }

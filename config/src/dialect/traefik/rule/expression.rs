@@ -1,7 +1,11 @@
-//! The grammar that HTTP and TCP rules share. It is a subset of Go's expressions.
+//! Parses the grammar that Traefik's HTTP and TCP rules share, which is a subset of Go's
+//! expressions.
+//!
+//! The parser is recursive descent, with `!` binding tightest, then `&&`, then `||`. It checks the
+//! names of matchers, and leaves their meaning to the caller.
 
 use super::{check_value_count, joined};
-use crate::words::unknown;
+use crate::text::unknown_name_error;
 
 const MAX_DEPTH: usize = 32;
 
@@ -13,15 +17,17 @@ pub(super) enum Expression {
     Call(Call),
 }
 
+/// One matcher with its arguments, such as `Host("a.com")`.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Call {
-    /// As Traefik's manual spells it.
+    /// The matcher's name, as Traefik's manual spells it.
     pub name: &'static str,
-    /// At least one, and none is empty.
+    /// The arguments. There is at least one, and none is empty.
     pub values: Vec<String>,
 }
 
 impl Expression {
+    /// Parses a whole rule. `names` lists the matchers that it may use.
     pub fn parse(text: &str, names: &'static [&'static str]) -> Result<Self, String> {
         let mut parser = Parser {
             text,
@@ -126,7 +132,7 @@ impl Parser<'_> {
             .iter()
             .copied()
             .find(is_meant)
-            .ok_or_else(|| unknown("matcher", word, self.names))
+            .ok_or_else(|| unknown_name_error("matcher", word, self.names))
     }
 
     fn string(&mut self) -> Result<String, String> {
@@ -159,6 +165,7 @@ impl Parser<'_> {
         }
     }
 
+    /// Skips white space, and consumes `token` if it comes next.
     fn take(&mut self, token: &str) -> bool {
         self.rest = self.rest.trim_start();
         let after = self.rest.strip_prefix(token);
@@ -167,12 +174,15 @@ impl Parser<'_> {
     }
 
     fn require(&mut self, token: &str) -> Result<(), String> {
-        self.take(token)
-            .then_some(())
-            .ok_or_else(|| self.expected(token))
+        if self.take(token) {
+            Ok(())
+        } else {
+            Err(self.expected(token))
+        }
     }
 
-    /// Gives a position and no quotation, since a rule may test a header for a secret.
+    /// Formats a syntax error. It gives a position and quotes nothing, since a rule may test a
+    /// header for a secret.
     fn expected(&self, what: &str) -> String {
         if self.rest.is_empty() {
             return format!("the rule ends where {what} should follow");

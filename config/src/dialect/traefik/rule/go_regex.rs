@@ -1,7 +1,7 @@
-//! Go's regular expressions, respelled for the regex crate. Groups keep their numbers and names.
+//! Translates Go's regular expressions to the syntax of the regex crate.
 //!
-//! In Go `\d`, `\w`, `\s` and `\b` are ASCII, `\Q..\E` quotes, a `{` that starts no count is
-//! itself, and classes have no nesting or operators.
+//! In Go `\d`, `\w`, `\s` and `\b` are ASCII, `\Q..\E` quotes text, a `{` that starts no count is
+//! literal, and classes have no nesting or operators. Groups keep their numbers and names.
 
 use std::fmt::Write;
 
@@ -11,14 +11,16 @@ use crate::dialect::budget::{PatternCompiler, PatternError};
 const MAX_LEN: usize = 1024;
 const MAX_COUNT: u32 = 1000;
 
-/// What an expression is matched against.
+/// The kind of text that an expression is matched against.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Subject {
     Text,
-    /// Traefik decodes a path before it matches, and tagway does not.
+    /// A path. Traefik decodes it before matching and tagway does not, so literals must also match
+    /// their escapes.
     Path,
 }
 
+/// Translates a Go expression and compiles it.
 pub(crate) fn pattern(
     go: &str,
     subject: Subject,
@@ -27,6 +29,7 @@ pub(crate) fn pattern(
     build(&translate(go, subject)?, patterns)
 }
 
+/// Compiles an expression that is already in the regex crate's syntax.
 pub(super) fn build(translated: &str, patterns: &PatternCompiler<'_>) -> Result<Pattern, String> {
     patterns.compile(translated).map_err(|error| match error {
         PatternError::OverBudget(cause) => cause,
@@ -48,22 +51,22 @@ pub(crate) fn translate(go: &str, subject: Subject) -> Result<String, String> {
             "a regular expression may be at most {MAX_LEN} bytes long"
         ));
     }
-    let mut reader = Reader(go);
+    let mut cursor = Cursor(go);
     let mut translated = String::new();
     let mut repeated = false;
-    while !reader.0.is_empty() {
-        let repetition = reader.repetition()?;
+    while !cursor.0.is_empty() {
+        let repetition = cursor.repetition()?;
         translated += &match repetition {
             Some(_) if repeated => return Err(invalid("a repetition is repeated")),
             Some(repetition) => repetition.to_owned(),
-            None => reader.atom(subject)?,
+            None => cursor.atom(subject)?,
         };
         repeated = repetition.is_some();
     }
     Ok(translated)
 }
 
-/// An expression that matches just `text`.
+/// Returns an expression that matches `text` literally.
 pub(super) fn quote(text: &str, subject: Subject) -> String {
     let quote_one = |c: char| {
         let plain = c.to_string();
@@ -77,7 +80,8 @@ pub(super) fn quote(text: &str, subject: Subject) -> String {
     text.chars().map(quote_one).collect()
 }
 
-/// Escapes what Traefik would have decoded: all but RFC 3986's reserved and unreserved characters.
+/// Percent-encodes the bytes that Traefik would have decoded: all but `%` and RFC 3986's reserved
+/// and unreserved characters.
 pub(super) fn encode_path(path: &str) -> String {
     let mut encoded = String::new();
     for byte in path.bytes() {
@@ -96,13 +100,14 @@ fn invalid(cause: &str) -> String {
 
 enum Item {
     Char(char),
-    /// Already translated.
+    /// A character class, already translated.
     Class(String),
 }
 
-struct Reader<'a>(&'a str);
+/// A cursor over the rest of a Go expression.
+struct Cursor<'a>(&'a str);
 
-impl<'a> Reader<'a> {
+impl<'a> Cursor<'a> {
     fn atom(&mut self, subject: Subject) -> Result<String, String> {
         if self.take(r"\Q") {
             let (quoted, rest) = self.0.split_once(r"\E").unwrap_or((self.0, ""));
@@ -128,6 +133,7 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// Consumes a repetition such as `*`, `+?` or `{2,3}`, if one comes next.
     fn repetition(&mut self) -> Result<Option<&'a str>, String> {
         let mut len = 1;
         if !self.0.starts_with(['*', '+', '?']) {
@@ -150,12 +156,15 @@ impl<'a> Reader<'a> {
         Ok(Some(self.advance(len + usize::from(lazy))))
     }
 
-    /// What follows `(?`: a name, or flags.
+    /// Translates the name or the flags that follow `(?`.
     fn group_options(&mut self) -> Result<String, String> {
         let named = self.take("P<") || self.take("<");
-        let is_part = |c: char| match named {
-            true => c.is_ascii_alphanumeric() || c == '_',
-            false => "imsU-".contains(c),
+        let is_part = |c: char| {
+            if named {
+                c.is_ascii_alphanumeric() || c == '_'
+            } else {
+                "imsU-".contains(c)
+            }
         };
         let word = self.advance(self.0.len() - self.0.trim_start_matches(is_part).len());
         match (named, self.next()) {
@@ -165,7 +174,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// What follows `[`.
+    /// Translates the character class that follows `[`.
     fn class(&mut self) -> Result<String, String> {
         let spell = |c: char| regex::escape(&c.to_string());
         let negation = if self.take("^") { "^" } else { "" };
@@ -202,7 +211,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// What follows a backslash.
+    /// Reads the escape that follows a backslash.
     fn escape(&mut self) -> Option<Item> {
         let coded = |digits, radix| char::from_u32(u32::from_str_radix(digits, radix).ok()?);
         let octal = self
@@ -235,11 +244,12 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// What is in braces, or else the next `len` bytes.
+    /// Consumes an escape's argument: the text in braces, or else the next `len` bytes.
     fn argument(&mut self, len: usize) -> Option<&'a str> {
-        let (argument, rest) = match self.take("{") {
-            true => self.0.split_once('}')?,
-            false => self.0.split_at_checked(len)?,
+        let (argument, rest) = if self.take("{") {
+            self.0.split_once('}')?
+        } else {
+            self.0.split_at_checked(len)?
         };
         self.0 = rest;
         Some(argument)

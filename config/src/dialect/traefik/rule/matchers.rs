@@ -1,4 +1,6 @@
-//! What each HTTP matcher means, in each syntax.
+//! Compiles each of Traefik's HTTP matchers, such as `Host` or `PathPrefix`, to a [`Rule`].
+//!
+//! The same name can mean different things in the v2 and v3 syntax, so each has its own function.
 
 use std::collections::BTreeMap;
 
@@ -26,7 +28,7 @@ pub(super) const NAMES: &[&str] = &[
     "ClientIP",
 ];
 
-/// The one syntax in which `call` is valid, if there is just one.
+/// Returns the syntax that `call` requires, or `Syntax::Either` if it is valid in both.
 pub(super) fn needs(call: &Call) -> Syntax {
     match (call.name, call.values.as_slice()) {
         ("HostHeader" | "Headers" | "HeadersRegexp", _) => Syntax::V2,
@@ -37,7 +39,7 @@ pub(super) fn needs(call: &Call) -> Syntax {
     }
 }
 
-/// Whether `call` is of use only as v2 reads it, though v3 would take it literally.
+/// Whether `call` only makes sense in the v2 syntax, though v3 would accept it as literal text.
 pub(super) fn looks_like_v2(call: &Call) -> bool {
     call.values.first().is_some_and(|value| match call.name {
         "HostRegexp" | "Path" | "PathPrefix" => has_variable(value),
@@ -99,7 +101,7 @@ fn v3(name: &str, values: &[&str], patterns: &PatternCompiler<'_>) -> Result<Rul
     })
 }
 
-/// v1's matchers of the same names mean the same.
+/// Compiles a matcher in the v2 syntax. The v1 matchers of the same names use this too.
 pub(super) fn v2(
     name: &str,
     values: &[&str],
@@ -167,9 +169,11 @@ fn literal_path(path: &str, test: fn(String) -> Text) -> Result<Rule, String> {
 }
 
 pub(super) fn absolute(path: &str) -> Result<&str, String> {
-    path.starts_with('/')
-        .then_some(path)
-        .ok_or_else(|| "a path must start with /".into())
+    if path.starts_with('/') {
+        Ok(path)
+    } else {
+        Err("a path must start with /".into())
+    }
 }
 
 fn header(name: &str, value: Text) -> Rule {

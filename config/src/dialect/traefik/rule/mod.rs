@@ -1,9 +1,12 @@
-//! Traefik's rules: those of v2 and v3, of TCP routers, and v1's `frontend.rule`.
+//! Parses Traefik's rules: HTTP rules of v2 and v3, TCP rules, and v1's `frontend.rule`.
+//!
+//! `expression` parses the grammar, and `matchers` gives each matcher its meaning. If a router
+//! states no syntax, the rule's matchers decide which one applies.
 
 mod expression;
+mod fallback;
 pub(super) mod go_regex;
 mod matchers;
-mod nearest;
 mod tcp;
 mod template;
 #[cfg(test)]
@@ -11,7 +14,7 @@ mod tests;
 mod v1;
 
 use expression::{Call, Expression};
-pub(super) use nearest::{nearest, nearest_names};
+pub(super) use fallback::{fallback_hosts, fallback_rule};
 pub(super) use tcp::parse_tcp;
 pub(super) use v1::parse_v1;
 
@@ -21,6 +24,7 @@ use crate::dialect::budget::PatternCompiler;
 /// Bounds the work that one rule asks of each request.
 const MAX_VALUES: usize = 128;
 
+/// The version of Traefik's rule syntax. `Either` means that it is not stated, or does not matter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Syntax {
     Either,
@@ -28,6 +32,7 @@ pub(super) enum Syntax {
     V3,
 }
 
+/// Parses an HTTP rule of v2 or v3.
 pub(super) fn parse(
     text: &str,
     syntax: Syntax,
@@ -41,7 +46,8 @@ pub(super) fn parse(
     compile(&expression, syntax, patterns)
 }
 
-/// A rule is written for one version, so a sign in any matcher settles how all are read.
+/// Infers a rule's syntax. A rule is written for one version, so evidence in any matcher decides
+/// how all are read.
 fn syntax_of(calls: &[&Call]) -> Result<Syntax, String> {
     let needing = |syntax| calls.iter().find(|call| matchers::needs(call) == syntax);
     match (needing(Syntax::V2), needing(Syntax::V3)) {
@@ -77,7 +83,7 @@ fn any(parts: impl Iterator<Item = Result<Rule, String>>) -> Result<Rule, String
     Ok(joined(parts.collect::<Result<_, _>>()?, Rule::Any))
 }
 
-/// A single part stands for itself.
+/// Combines `parts` with `join`, but returns a single part as it is.
 fn joined<T>(parts: Vec<T>, join: fn(Vec<T>) -> T) -> T {
     <[T; 1]>::try_from(parts).map_or_else(join, |[only]| only)
 }

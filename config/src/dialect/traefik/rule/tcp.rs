@@ -1,4 +1,7 @@
-//! The rules of TCP routers, as far as they come down to some hosts and some clients.
+//! Parses the rules of Traefik's TCP routers.
+//!
+//! A TCP route in tagway has a server name and a list of allowed networks. So a rule is accepted
+//! only if it reduces to a set of hosts and a set of clients.
 
 use std::collections::BTreeSet;
 
@@ -6,12 +9,12 @@ use super::expression::{Call, Expression};
 use crate::{HostPattern, Networks};
 
 const NAMES: &[&str] = &["HostSNI", "HostSNIRegexp", "ClientIP", "ALPN"];
-const TOO_INVOLVED: &str =
+const UNSUPPORTED_FORM: &str =
     "a TCP rule must have the form (HostSNI || HostSNI ...) && (ClientIP || ClientIP ...)";
 
 #[derive(Debug, Clone, PartialEq)]
 pub(in crate::dialect::traefik) struct TcpRule {
-    /// The default pattern stands for every connection.
+    /// The server names to match. The default pattern matches every connection.
     pub hosts: Vec<HostPattern>,
     pub clients: Option<Networks>,
 }
@@ -26,7 +29,7 @@ pub(in crate::dialect::traefik) fn parse_tcp(text: &str) -> Result<TcpRule, Stri
     })
 }
 
-/// `None` selects all.
+/// The hosts and clients that a part of a rule matches. `None` matches all.
 #[derive(Default)]
 struct Selection<'a> {
     hosts: Option<BTreeSet<HostPattern>>,
@@ -39,7 +42,7 @@ impl<'a> Selection<'a> {
             let joined = parts
                 .iter()
                 .map(Self::of)
-                .reduce(|a, b| join(a?, b?).ok_or_else(|| TOO_INVOLVED.to_owned()));
+                .reduce(|a, b| join(a?, b?).ok_or_else(|| UNSUPPORTED_FORM.to_owned()));
             joined.unwrap_or(Ok(Self::default()))
         };
         match expression {
@@ -64,6 +67,7 @@ impl<'a> Selection<'a> {
         Ok(selection)
     }
 
+    /// The intersection, or `None` if both sides restrict the hosts or both restrict the clients.
     fn and(self, other: Self) -> Option<Self> {
         let clash = (self.hosts.is_some() && other.hosts.is_some())
             || (self.clients.is_some() && other.clients.is_some());
@@ -73,6 +77,7 @@ impl<'a> Selection<'a> {
         })
     }
 
+    /// The union, or `None` if the sides differ in both hosts and clients.
     fn or(self, other: Self) -> Option<Self> {
         (self.hosts == other.hosts || self.clients == other.clients).then(|| Self {
             hosts: self.hosts.zip(other.hosts).map(|(a, b)| &a | &b),

@@ -1,10 +1,13 @@
-//! The templates of v1 and v2: literal text with `{name}` and `{name:regex}` in it.
+//! Compiles the templates of Traefik v1 and v2 to regular expressions.
+//!
+//! A template is literal text with `{name}` and `{name:regex}` variables in it. Host, path and
+//! query matchers take them.
 
 use super::go_regex::{Subject, build, quote, translate};
 use crate::Pattern;
 use crate::dialect::budget::PatternCompiler;
 
-/// What a template describes.
+/// The part of a request that a template matches.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Part {
     Host,
@@ -13,7 +16,8 @@ pub(super) enum Part {
     QueryValue,
 }
 
-/// Whether `text` has a variable. In a regular expression, `{2,3}`, `\{a}` and `\p{Greek}` are none.
+/// Whether `text` has a template variable. The braces of a regular expression, as in `{2,3}`,
+/// `\{a}` and `\p{Greek}`, do not count.
 pub(super) fn has_variable(text: &str) -> bool {
     text.match_indices('{').any(|(brace, _)| {
         let (before, after) = (&text[..brace], &text[brace + 1..]);

@@ -1,4 +1,6 @@
-//! v1's `frontend.rule`, such as `Host:a.com,b.com;PathPrefixStrip:/api`.
+//! Parses Traefik 1's `frontend.rule`, such as `Host:a.com,b.com;PathPrefixStrip:/api`.
+//!
+//! A v1 rule mixes matchers with changes to the path, so parsing yields both a rule and path edits.
 
 use std::cmp::Reverse;
 
@@ -7,7 +9,7 @@ use super::matchers::{absolute, v2};
 use super::template::{self, Part};
 use super::{check_value_count, joined};
 use crate::dialect::budget::PatternCompiler;
-use crate::words::{split_list, unknown};
+use crate::text::{split_list, unknown_name_error};
 use crate::{PathEdit, Rule};
 
 const NAMES: &[&str] = &[
@@ -28,7 +30,8 @@ const NAMES: &[&str] = &[
     "ReplacePathRegex",
 ];
 
-/// The edits come in the order in which they apply, whatever the written one.
+/// Parses a rule. The edits are returned in the order in which they apply, whatever order they were
+/// written in.
 pub(in crate::dialect::traefik) fn parse_v1(
     text: &str,
     patterns: &PatternCompiler<'_>,
@@ -42,7 +45,7 @@ pub(in crate::dialect::traefik) fn parse_v1(
         let name = NAMES
             .iter()
             .find(|known| known.eq_ignore_ascii_case(name.trim()))
-            .ok_or_else(|| unknown("matcher", name.trim(), NAMES))?;
+            .ok_or_else(|| unknown_name_error("matcher", name.trim(), NAMES))?;
         value_count += split_list(list).count();
         check_value_count(value_count)?;
         frontend
@@ -63,7 +66,7 @@ pub(in crate::dialect::traefik) fn parse_v1(
     Ok((rule, edits.into_iter().flatten().collect()))
 }
 
-/// Of two edits of one kind, the later counts.
+/// The parts of a rule read so far. If an edit is given twice, the later one wins.
 #[derive(Default)]
 struct Frontend {
     tests: Vec<Rule>,

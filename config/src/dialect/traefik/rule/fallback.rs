@@ -1,4 +1,7 @@
-//! What a rule that cannot be read most likely meant, so that its guard can keep that shut.
+//! Guesses the hosts and paths that an invalid rule was meant to match.
+//!
+//! If a router with a guard is refused, those requests must stay shut, or a broader route would
+//! serve them. The guess uses loose regular expressions, since the parser has already failed.
 
 use std::sync::LazyLock;
 
@@ -8,13 +11,14 @@ use super::template::has_variable;
 use crate::route::Literals;
 use crate::{HostPattern, Rule, Text};
 
-/// A matcher's name and its values, in the syntax of any version and with any quotes.
+/// Finds a literal matcher's name and values, in the syntax of any version and with any quotes.
 static LITERALS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?i)(!?)\s*\b(host(?:sni)?|path(?:prefix)?(?:strip)?)\s*[(:]([^();&|]*)")
         .expect("a valid pattern")
 });
 
-/// The name of a matcher that takes patterns, and its values: in parentheses, or as in version 1.
+/// Finds a pattern matcher's name and values, either in parentheses or after a colon as in version
+/// 1.
 static PATTERNS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(
         r#"(?i)(!?)\s*\b(host|path)(?:sni)?(?:prefix)?(?:strip)?regexp?\s*(?:\(((?:\s*(?:`[^`]*`?|"[^"]*"?)\s*,?)+)|:([^;]*))"#,
@@ -22,34 +26,36 @@ static PATTERNS: LazyLock<Regex> = LazyLock::new(|| {
     .expect("a valid pattern")
 });
 
-pub(crate) struct Nearest {
+/// The rule that is shut in place of an invalid one.
+pub(crate) struct FallbackRule {
     pub rule: Rule,
-    /// A path goes on with a pattern, which `rule` leaves out.
+    /// Whether a path continues with a pattern, which `rule` leaves out.
     pub is_partial: bool,
 }
 
-/// The hosts and paths that a rule spells out, and the plain ends of its patterns.
+/// The literal hosts and paths in a rule, and the literal ends of its patterns.
 #[derive(Default)]
-struct Spelled {
+struct RuleLiterals {
     hosts: Vec<HostPattern>,
     host_patterns: Vec<Literals>,
     paths: Vec<String>,
     is_partial: bool,
 }
 
-/// `None` if `text` spells out no part of a host or a path.
-pub(crate) fn nearest(text: &str) -> Option<Nearest> {
-    let mut spelled = Spelled::of(text);
+/// Returns the fallback for the rule `text`, or `None` if it has no literal part of a host or a
+/// path.
+pub(crate) fn fallback_rule(text: &str) -> Option<FallbackRule> {
+    let mut literals = RuleLiterals::of(text);
     let exact = |host: &HostPattern| Rule::Host(Text::Is(host.suffix().into()));
     let between = |ends: &Literals| Rule::host_between(&ends.start, &ends.end);
-    let mut hosts: Vec<_> = spelled.hosts.iter().map(exact).collect();
-    hosts.extend(spelled.host_patterns.iter().map(between));
+    let mut hosts: Vec<_> = literals.hosts.iter().map(exact).collect();
+    hosts.extend(literals.host_patterns.iter().map(between));
     if hosts.is_empty() {
         // With no host, a pattern that may match anywhere in a path would shut every service.
-        spelled
+        literals
             .paths
-            .retain(|path| !path.is_empty() && (path != "/" || !spelled.is_partial));
-        if spelled.paths.is_empty() {
+            .retain(|path| !path.is_empty() && (path != "/" || !literals.is_partial));
+        if literals.paths.is_empty() {
             return None;
         }
     }
@@ -59,39 +65,40 @@ pub(crate) fn nearest(text: &str) -> Option<Nearest> {
             path.trim_start_matches('/')
         )))
     };
-    let paths = spelled.paths.iter().map(prefix).collect();
+    let paths = literals.paths.iter().map(prefix).collect();
     let known = [hosts, paths].into_iter().filter(|any| !any.is_empty());
-    Some(Nearest {
+    Some(FallbackRule {
         rule: Rule::All(known.map(Rule::Any).collect()),
-        is_partial: spelled.is_partial,
+        is_partial: literals.is_partial,
     })
 }
 
-/// The server names of a TCP rule. A pattern stands for the whole domain that it ends in.
-pub(crate) fn nearest_names(text: &str) -> Vec<HostPattern> {
-    let spelled = Spelled::of(text);
+/// Guesses the server names of an invalid TCP rule. A pattern stands for the whole domain that it
+/// ends in.
+pub(crate) fn fallback_hosts(text: &str) -> Vec<HostPattern> {
+    let literals = RuleLiterals::of(text);
     let domain = |ends: &Literals| {
         let (_, domain) = ends.end.split_once('.')?;
         HostPattern::parse(&format!("*.{domain}")).ok()
     };
-    let domains = spelled.host_patterns.iter().filter_map(domain);
-    domains.chain(spelled.hosts).collect()
+    let domains = literals.host_patterns.iter().filter_map(domain);
+    domains.chain(literals.hosts).collect()
 }
 
-impl Spelled {
+impl RuleLiterals {
     fn of(text: &str) -> Self {
-        let mut spelled = Self::default();
+        let mut literals = Self::default();
         for found in LITERALS.captures_iter(text).filter(|it| it[1].is_empty()) {
             let is_host = found[2].to_ascii_lowercase().starts_with("host");
             for value in found[3].split(',').take(super::MAX_VALUES) {
-                spelled.add_template(value.trim_matches([' ', '`', '"', '\'']), is_host);
+                literals.add_template(value.trim_matches([' ', '`', '"', '\'']), is_host);
             }
         }
         for found in PATTERNS.captures_iter(text).filter(|it| it[1].is_empty()) {
             let is_host = found[2].eq_ignore_ascii_case("host");
             if let Some(quoted) = found.get(3) {
                 for value in quoted.as_str().split(['`', '"']).skip(1).step_by(2) {
-                    spelled.add_pattern(&value.replace(r"\\", r"\"), is_host);
+                    literals.add_pattern(&value.replace(r"\\", r"\"), is_host);
                 }
             }
             for value in found
@@ -99,13 +106,13 @@ impl Spelled {
                 .iter()
                 .flat_map(|list| list.as_str().split(','))
             {
-                spelled.add_template(value.trim(), is_host);
+                literals.add_template(value.trim(), is_host);
             }
         }
-        spelled
+        literals
     }
 
-    /// `value` is plain text, perhaps with `{variables}` or a `*`.
+    /// Adds a value that is plain text, perhaps with `{variables}` or a `*`.
     fn add_template(&mut self, value: &str, is_host: bool) {
         let start = value.split(['{', '*']).next().unwrap_or_default();
         if !is_host {
@@ -135,7 +142,8 @@ impl Spelled {
         }
     }
 
-    /// A pattern with no plain end could be for any host, and must not shut them all.
+    /// Adds a host pattern, unless it has no literal end. Such a pattern could be for any host, and
+    /// must not shut them all.
     fn add_host_pattern(&mut self, ends: Literals) {
         if ends != Literals::default() {
             self.host_patterns.push(ends);

@@ -1,4 +1,7 @@
-//! Reading short texts the way people type them.
+//! Helpers for parsing the short texts in tags, flags and config values.
+//!
+//! They accept text as people type it, with stray spaces, any letter case, and `_` for `-`. An
+//! unknown name gets an error that suggests the closest known one.
 
 use std::time::Duration;
 
@@ -19,7 +22,7 @@ pub(crate) fn split_words(text: &str) -> Result<Vec<String>, String> {
         // An option with no value must not swallow the next one, which may be a guard.
         let continues = |last: &str| {
             piece.starts_with(['=', ','])
-                || (last.ends_with(['=', ',', ':']) && as_option(piece).is_none())
+                || (last.ends_with(['=', ',', ':']) && parse_option(piece).is_none())
         };
         match words.last_mut() {
             Some(last) if continues(last) => last.push_str(piece),
@@ -30,31 +33,35 @@ pub(crate) fn split_words(text: &str) -> Result<Vec<String>, String> {
 }
 
 /// Reads `name=value`, with the name in its canonical spelling.
-pub(crate) fn as_option(word: &str) -> Option<(String, &str)> {
+pub(crate) fn parse_option(word: &str) -> Option<(String, &str)> {
     let (name, value) = word.split_once('=')?;
     let is_name = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-    (!name.is_empty() && name.chars().all(is_name)).then(|| (canonical(name), value))
+    (!name.is_empty() && name.chars().all(is_name)).then(|| (canonical_name(name), value))
 }
 
-pub(crate) fn canonical(name: &str) -> String {
+/// Returns the spelling by which names are compared: trimmed, in lower case, and with `-` for `_`.
+pub(crate) fn canonical_name(name: &str) -> String {
     name.trim().to_ascii_lowercase().replace('_', "-")
 }
 
+/// Splits a comma-separated list, and drops blank items.
 pub(crate) fn split_list(text: &str) -> impl Iterator<Item = &str> {
     text.split(',')
         .map(str::trim)
         .filter(|item| !item.is_empty())
 }
 
-/// The known word that `word` is most likely a slip for.
+/// Returns the known word that `word` is most likely a misspelling of, if any is close enough.
 pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
-    let word = canonical(word);
-    let distance = |candidate: &str| strsim::damerau_levenshtein(&word, &canonical(candidate));
+    let word = canonical_name(word);
+    let distance = |candidate: &str| strsim::damerau_levenshtein(&word, &canonical_name(candidate));
     let best = known.iter().min_by_key(|candidate| distance(candidate))?;
     (distance(best) <= (best.len() / 3).max(1)).then_some(best)
 }
 
-pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
+/// Formats the error for an unknown name. It suggests the closest known name, or else lists them
+/// all.
+pub(crate) fn unknown_name_error(what: &str, word: &str, known: &[&str]) -> String {
     match closest(word, known) {
         Some(meant) => format!("unknown {what} {word:?}: did you mean `{meant}`?"),
         None if known.is_empty() => {
@@ -67,13 +74,14 @@ pub(crate) fn unknown(what: &str, word: &str, known: &[&str]) -> String {
     }
 }
 
-/// In one word, so that it can stand in a tag.
+/// Formats a duration without spaces, so that it can be used in a tag.
 pub(crate) fn format_duration(duration: Duration) -> String {
     humantime::format_duration(duration)
         .to_string()
         .replace(' ', "")
 }
 
+/// Parses a duration of at most a year, such as `500ms`, `30s` or `1m30s`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(&text.trim().to_ascii_lowercase()) {
         Ok(duration) if duration <= MAX_DURATION => Ok(duration),
