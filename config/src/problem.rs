@@ -7,11 +7,12 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// Something that an operator should fix.
 #[derive(
     Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema,
 )]
 pub struct Problem {
-    /// A stable word to script against, such as `bad-tag`.
+    /// A stable identifier for scripts, such as `bad-tag`.
     pub kind: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,

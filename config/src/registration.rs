@@ -87,6 +87,7 @@ pub enum Probe {
     Tcp,
 }
 
+/// A health check, by HTTP or by TCP.
 #[derive(Serialize, Deserialize, JsonSchema, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(as = Check)]

@@ -174,11 +174,12 @@ impl InstanceTags {
             guarded |= looks_like_guard(&name);
             errors.push(format!("put a space before {name}=, and no , or ;"));
         }
-        if target.ends_with([',', ';']) {
-            errors.push(format!("remove the mark (, or ;) at the end of {target:?}"));
+        let has_trailing_separator = target.ends_with([',', ';']);
+        if has_trailing_separator {
+            errors.push(format!("remove the , or ; at the end of {target:?}"));
         }
         let matcher = match Matcher::parse(target) {
-            Ok(matcher) if !guarded && !target.ends_with([',', ';']) => matcher,
+            Ok(matcher) if !guarded && !has_trailing_separator => matcher,
             parsed => {
                 errors.extend(parsed.err());
                 Matcher::best_guess(target).ok_or_else(|| errors.join("; "))?
@@ -332,7 +333,7 @@ mod tests {
             ("tagway.route=a.com timeout=5", "not a duration"),
             ("tagway.route=a.com redirect=200,/x", "300 to 399"),
             ("tagway.route=a.com/a,strip=/a", "space before strip="),
-            ("tagway.route=a.com/a, strip=/a", "remove the mark"),
+            ("tagway.route=a.com/a, strip=/a", "remove the , or ;"),
             ("tagway.check=health", "not a path"),
             ("tagway.check=/ intervall=1s", "did you mean `interval`"),
             ("tagway.weight=-1", "whole number"),
@@ -370,7 +371,7 @@ mod tests {
     }
 
     #[test]
-    fn a_slip_beside_a_guard_shuts_the_route_that_was_meant() {
+    fn a_typo_beside_a_guard_shuts_the_route_that_was_meant() {
         for route in [
             "a.com/admin/* allow=::1",
             "a.com/admin/{id}/edit allow=::1",

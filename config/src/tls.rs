@@ -1,7 +1,7 @@
 //! The `[tls]` table, for the listeners that terminate TLS.
 //!
-//! It covers client certificates, the redirect to HTTPS and HSTS. Server certificates come from
-//! `cert_dir` or from ACME.
+//! The table covers client certificates, the redirect to HTTPS and HSTS. Server certificates come
+//! from `cert_dir` or from ACME.
 
 use std::num::NonZeroU16;
 use std::path::PathBuf;

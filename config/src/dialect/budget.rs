@@ -109,7 +109,7 @@ struct BudgetUsage {
     refusals: usize,
 }
 
-/// One service's budget, with the expressions and middlewares that it has paid for.
+/// A service's budget, with the expressions and middlewares that it has paid for.
 ///
 /// For each instance in turn, call [`renew`](Self::renew) if its tags were read before, and else
 /// [`InstanceTags::read_within`](crate::InstanceTags::read_within). Then call [`finish`](Self::finish).
@@ -294,6 +294,7 @@ pub(crate) struct PatternCompiler<'b> {
     compiled: Cell<usize>,
 }
 
+/// Why a regular expression from a tag was refused.
 #[derive(Debug)]
 pub(crate) enum PatternError {
     OverBudget(String),

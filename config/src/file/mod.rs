@@ -266,22 +266,8 @@ impl ConfigFile {
     }
 
     fn startup(&self, flags: &Overrides) -> Result<StartupSettings, FileError> {
-        let admin = match &self.admin {
-            Some(text) => {
-                Listener::parse_address(text.get_ref()).map_err(|e| FileError::at(text, e))?
-            }
-            None => SocketAddr::from(([127, 0, 0, 1], 9900)),
-        };
-        let consul_connections = match &self.consul_connections {
-            Some(count) if *count.get_ref() < 16 => {
-                return Err(FileError::at(
-                    count,
-                    "consul_connections must be at least 16",
-                ));
-            }
-            Some(count) => *count.get_ref(),
-            None => 64,
-        };
+        let admin = self.admin()?;
+        let consul_connections = self.consul_connections()?;
         let listen = if flags.listen.is_empty() {
             &self.listen.0
         } else {
@@ -332,6 +318,26 @@ impl ConfigFile {
                 .hold_grace
                 .map_or(Duration::from_secs(120), |value| value.0),
         })
+    }
+
+    fn admin(&self) -> Result<SocketAddr, FileError> {
+        match &self.admin {
+            Some(text) => {
+                Listener::parse_address(text.get_ref()).map_err(|cause| FileError::at(text, cause))
+            }
+            None => Ok(SocketAddr::from(([127, 0, 0, 1], 9900))),
+        }
+    }
+
+    fn consul_connections(&self) -> Result<usize, FileError> {
+        match &self.consul_connections {
+            Some(count) if *count.get_ref() < 16 => Err(FileError::at(
+                count,
+                "consul_connections must be at least 16",
+            )),
+            Some(count) => Ok(*count.get_ref()),
+            None => Ok(64),
+        }
     }
 
     fn log(&self, flags: &Overrides) -> LogSettings {

@@ -151,6 +151,7 @@ fn lower_case_name(name: &str) -> Result<String, String> {
     check_name(&name).map(|()| name)
 }
 
+/// A `[[clash]]` table.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ClashTable {
@@ -179,6 +180,7 @@ impl ClashTable {
     }
 }
 
+/// A `[[service]]` table, which is one fixed instance.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ServiceTable {
@@ -237,7 +239,9 @@ pub(super) fn instances(
     tables.into_iter().map(instance).collect()
 }
 
+/// The `[filter.NAME]` tables, by name.
 pub(super) type FilterTables = BTreeMap<Spanned<String>, FilterSpec>;
+/// The `[listener_filters]` table: the names of filters, by listener.
 pub(super) type ListenerFilters = BTreeMap<Spanned<String>, Vec<Spanned<String>>>;
 
 pub(super) fn filters(
@@ -276,6 +280,7 @@ pub(super) fn listener_filters(
     Ok(filters)
 }
 
+/// The `[proxy_protocol]` table: the networks that send a PROXY header, by listener.
 pub(super) type ProxyProtocolTable = BTreeMap<Spanned<String>, Networks>;
 
 pub(super) fn proxy_protocol(

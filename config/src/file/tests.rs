@@ -1,3 +1,5 @@
+//! Tests of parsing the config file, and of its error messages.
+
 use super::*;
 
 fn parse(text: &str) -> Result<Config, ConfigError> {

@@ -32,7 +32,7 @@ pub use users_file::{FileVersion, UsersFile, UsersFiles};
 use crate::file::values::{DurationValue, duration, timeout};
 use crate::{Networks, Percent};
 
-/// One filter on a route.
+/// A route's reference to a filter.
 #[derive(Debug, Clone, PartialEq)]
 pub enum FilterRef {
     /// The `allow=` option.
@@ -128,7 +128,7 @@ pub enum FilterSpec {
         #[serde(default = "seconds::<1>", deserialize_with = "timeout")]
         #[schemars(with = "DurationValue")]
         per: Duration,
-        /// The number of requests allowed at once.
+        /// The number of requests allowed at once. The default is `requests`.
         burst: Option<NonZeroU32>,
     },
     /// Sets headers, or with an empty value removes them.

@@ -121,6 +121,6 @@ pub struct CorsLists {
     pub on_preflight: Vec<(HeaderName, HeaderValue)>,
     /// The headers added to other responses.
     pub on_response: Vec<(HeaderName, HeaderValue)>,
-    /// Whether to add `Vary: Origin`.
+    /// Whether to add `Vary: Origin` to responses other than preflights.
     pub varies: bool,
 }

@@ -22,7 +22,7 @@ pub struct JobReport {
     pub warnings: Vec<String>,
 }
 
-// Nomad writes `null` for whatever the job leaves out.
+/// A Nomad job. Most fields here are optional, since Nomad writes `null` for what a job leaves out.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Job {
@@ -52,6 +52,7 @@ struct GroupOrTask {
     update: Option<Update>,
 }
 
+/// A `service` block of a group or a task.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Service {

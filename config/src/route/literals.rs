@@ -10,6 +10,7 @@ pub(crate) struct Literals {
     pub end: String,
 }
 
+/// A top-level element of a regular expression.
 #[derive(Clone, Copy, PartialEq)]
 enum Token {
     Char(char),

@@ -27,7 +27,7 @@ pub(crate) use tcp::port_of;
 use crate::dialect::FABIO_GROUP_PREFIX;
 use crate::{Dialect, FilterRef, PoolRef, Role};
 
-/// One route, as an instance or the config file declares it.
+/// A route, as an instance or the config file declares it.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct RouteSpec {
@@ -51,7 +51,7 @@ pub struct RouteSpec {
     pub sharing: Option<Sharing>,
 }
 
-/// What a route does with a request that has passed its filters.
+/// The way in which a route handles its requests.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Action {
     /// Forwards the request to an instance.

@@ -114,12 +114,13 @@ fn timeout(value: &str) -> Result<std::time::Duration, String> {
 }
 
 fn host_header(value: &str) -> Result<HeaderValue, String> {
-    value
-        .parse::<Authority>()
-        .ok()
-        .filter(|_| !value.contains('@'))
-        .and_then(|host| HeaderValue::from_str(host.as_str()).ok())
-        .ok_or_else(|| format!("host={value:?} is not a host name"))
+    if !value.contains('@')
+        && let Ok(host) = value.parse::<Authority>()
+        && let Ok(header) = HeaderValue::from_str(host.as_str())
+    {
+        return Ok(header);
+    }
+    Err(format!("host={value:?} is not a host name"))
 }
 
 fn status(text: &str, allowed: std::ops::RangeInclusive<u16>) -> Result<StatusCode, String> {

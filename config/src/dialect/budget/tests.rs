@@ -1,4 +1,4 @@
-//! Each budget at its limit and past it, through the offline check that `tagway check` uses.
+//! Tests of each budget at its limit and past it, through the check that `tagway check` uses.
 
 use crate::{Action, CheckedTags, Config, Overrides, check_tags};
 

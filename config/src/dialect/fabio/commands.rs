@@ -31,6 +31,7 @@ pub struct FabioCommands {
     problems: Vec<Problem>,
 }
 
+/// A command that is ready to apply.
 #[derive(Debug, Clone, PartialEq)]
 enum Command {
     Add(AddedInstance, Arc<RouteSpec>),

@@ -208,7 +208,11 @@ impl AddCommand {
         Ok(Self {
             service: service_name(service).ok_or(ADD_USAGE)?,
             source: Source::parse(source),
-            address: address.filter(|_| options.error.is_none()),
+            address: if options.error.is_none() {
+                address
+            } else {
+                None
+            },
             tags: words.tags(),
             options,
         })

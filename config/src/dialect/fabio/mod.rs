@@ -39,6 +39,7 @@ pub struct FabioSettings {
     matcher: PathMatcher,
 }
 
+/// Fabio's ways to match a path.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum PathMatcher {

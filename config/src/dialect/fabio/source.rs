@@ -173,7 +173,7 @@ impl Source {
         };
         let mut matcher = ranked.matchers().pop().ok_or("no host can match")?;
         let domain = self.literal_end().and_then(|end| end.split_once('.'));
-        if let Some((_, domain)) = domain.filter(|_| !grpc) {
+        if !grpc && let Some((_, domain)) = domain {
             matcher.host = HostPattern::parse(&format!("*.{domain}")).unwrap_or_default();
         }
         Ok(matcher)
@@ -200,9 +200,10 @@ impl Source {
     /// The literal text after the last wildcard, if the host is a glob.
     fn literal_end(&self) -> Option<&str> {
         let name = self.name();
-        name.rsplit_once(glob::METACHARACTERS)
-            .map(|(_, end)| end)
-            .filter(|_| is_glob(name))
+        if !is_glob(name) {
+            return None;
+        }
+        name.rsplit_once(glob::METACHARACTERS).map(|(_, end)| end)
     }
 
     fn host_rules(&self, patterns: &PatternCompiler<'_>) -> Result<Vec<Rule>, String> {

@@ -69,6 +69,7 @@ pub(super) fn compile(
     }
 }
 
+/// A route that is being built from a source and its options.
 struct TargetBuilder<'a> {
     source: &'a Source,
     options: &'a Options,

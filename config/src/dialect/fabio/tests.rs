@@ -1,3 +1,5 @@
+//! Tests of Fabio's tags and route commands.
+
 use std::sync::Arc;
 
 use proptest::prelude::*;
@@ -156,7 +158,7 @@ fn options_shape_the_route() {
 }
 
 #[test]
-fn a_fault_shuts_a_guarded_route_and_drops_any_other() {
+fn an_error_shuts_a_guarded_route_and_drops_any_other() {
     for tag in [
         "/a allow=ip:::1 deny=ip:::2",
         "/a allow=10.0.0.0/8",

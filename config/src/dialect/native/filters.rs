@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use http::HeaderName;
+use http::{HeaderName, Uri};
 use toml::{Table, Value};
 
 use super::closest::closest;
@@ -33,6 +33,7 @@ pub(super) struct FilterTables {
     tables: Vec<FilterTable>,
 }
 
+/// A `[filter.NAME]` table.
 #[derive(Clone)]
 struct FilterTable {
     name: String,
@@ -198,21 +199,8 @@ impl RouteTranslation {
                 copy_headers,
                 timeout,
             } => {
-                let scheme = url.scheme_str().unwrap_or_default();
-                let authority = url.authority().map_or("", |authority| authority.as_str());
-                let host = match authority.rsplit_once('@') {
-                    Some((_, host)) => format!("{PLACEHOLDER}@{host}"),
-                    None => authority.to_owned(),
-                };
-                let query = url
-                    .query()
-                    .map(|_| format!("?{PLACEHOLDER}"))
-                    .unwrap_or_default();
                 vec![
-                    (
-                        "url",
-                        format!("{scheme}://{host}{}{query}", url.path()).into(),
-                    ),
+                    ("url", without_secrets(url).into()),
                     ("copy_headers", names(copy_headers)),
                     ("timeout", format_duration(*timeout).into()),
                 ]
@@ -230,9 +218,13 @@ impl RouteTranslation {
                 keys
             }
             FilterSpec::Headers { request, response } => {
-                let sides = [("request", request), ("response", response)].into_iter();
-                let sides = sides.filter(|(_, edits)| !edits.0.is_empty());
-                sides.map(|(side, edits)| (side, headers(edits))).collect()
+                let mut keys = Vec::new();
+                for (side, edits) in [("request", request), ("response", response)] {
+                    if !edits.0.is_empty() {
+                        keys.push((side, headers(edits)));
+                    }
+                }
+                keys
             }
             FilterSpec::Cors {
                 origins,
@@ -269,6 +261,22 @@ impl RouteTranslation {
     }
 }
 
+/// Formats `url` with a placeholder for its user and password, and another for its query.
+fn without_secrets(url: &Uri) -> String {
+    let scheme = url.scheme_str().unwrap_or_default();
+    let authority = url.authority().map_or("", |authority| authority.as_str());
+    let host = match authority.rsplit_once('@') {
+        Some((_, host)) => format!("{PLACEHOLDER}@{host}"),
+        None => authority.to_owned(),
+    };
+    let query = match url.query() {
+        Some(_) => format!("?{PLACEHOLDER}"),
+        None => String::new(),
+    };
+    format!("{scheme}://{host}{}{query}", url.path())
+}
+
+/// Converts header edits to a TOML table, with a placeholder for each value that may be a secret.
 fn headers(edits: &HeaderEdits) -> Value {
     let shown = edits.0.iter().map(|(name, value)| {
         let text = match value.as_ref().map(|value| value.to_str()) {

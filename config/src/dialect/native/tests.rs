@@ -1,3 +1,5 @@
+//! Tests of the translation from other proxies' tags to native ones.
+
 use super::*;
 use crate::{Config, check_tags};
 

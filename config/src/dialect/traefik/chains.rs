@@ -22,6 +22,7 @@ const MAX_MIDDLEWARES: usize = 64;
 #[derive(Debug, Clone)]
 pub(in crate::dialect) struct CompiledMiddleware(Result<Arc<Filters>, MiddlewareError>);
 
+/// A middleware's named filters, with the notes made on it.
 #[derive(Debug)]
 struct Filters {
     filters: Vec<FilterRef>,
@@ -105,7 +106,9 @@ impl SectionReader<'_> {
         builder: &mut RouteBuilder,
     ) {
         let own = self.section.middlewares.get(name);
-        if let Some(fields) = own.filter(|_| expansion.owner.is_none()) {
+        if expansion.owner.is_none()
+            && let Some(fields) = own
+        {
             return self.add_defined(name, fields, expansion, builder);
         }
         let tag = self.tag("middlewares", name);
@@ -133,22 +136,7 @@ impl SectionReader<'_> {
             self.parsed.note_unsupported(&tag, text);
             let mut conflicting = RouteBuilder::default();
             self.add_defined(name, fields, expansion, &mut conflicting);
-            for guard in conflicting
-                .route
-                .filters
-                .into_iter()
-                .filter(FilterRef::is_guard)
-            {
-                if !builder.route.filters.contains(&guard) {
-                    builder.route.filters.push(guard);
-                }
-            }
-            if conflicting.may_guard {
-                conflicting
-                    .errors
-                    .into_iter()
-                    .for_each(|cause| builder.shut(cause));
-            }
+            builder.add_guards_of(conflicting);
         }
     }
 

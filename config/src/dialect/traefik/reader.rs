@@ -17,6 +17,7 @@ use crate::{
 /// The bytes charged for each use of a definition beside its own size, for the work of finding it.
 const BYTES_PER_USE: usize = 128;
 
+/// The kind of routers that a section holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum SectionKind {
     Http,
@@ -69,6 +70,21 @@ impl RouteBuilder {
     pub fn shut(&mut self, cause: String) {
         self.errors.push(cause);
         self.may_guard = true;
+    }
+
+    /// Adds the guards of `other`. If `other` may have a guard that could not be read, its errors
+    /// shut this route.
+    pub fn add_guards_of(&mut self, other: Self) {
+        for filter in other.route.filters {
+            if filter.is_guard() && !self.route.filters.contains(&filter) {
+                self.route.filters.push(filter);
+            }
+        }
+        if other.may_guard {
+            for cause in other.errors {
+                self.shut(cause);
+            }
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! The `[traefik]` table, which stands in for Traefik's static configuration.
 //!
-//! It includes the small part of Go's template language that `default_rule` needs.
+//! This module includes the small part of Go's template language that `default_rule` needs.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -61,6 +61,7 @@ impl TraefikSettings {
 #[serde(try_from = "String")]
 pub(super) struct Template(Vec<Piece>);
 
+/// A run of literal text, or one action of a template.
 #[derive(Debug, Clone, PartialEq)]
 enum Piece {
     Text(String),

@@ -1,4 +1,4 @@
-//! Tags in, routes out.
+//! Tests of whole sets of Traefik tags, by the routes and messages that they give.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -26,7 +26,7 @@ fn read(tags: &[&str]) -> InstanceTags {
     read_with("exposed_by_default = true", &Definitions::default(), tags)
 }
 
-fn remarks(read: &InstanceTags) -> String {
+fn messages(read: &InstanceTags) -> String {
     format!("{:?} {:?}", read.errors, read.notes)
 }
 
@@ -54,9 +54,9 @@ fn tags_as_people_type_them_read_like_clean_ones() {
 #[test]
 fn an_instance_must_be_enabled() {
     let silent = read_with("", &Definitions::default(), &[RULE]);
-    assert!(silent.routes.is_empty() && remarks(&silent).contains("exposed_by_default"));
+    assert!(silent.routes.is_empty() && messages(&silent).contains("exposed_by_default"));
     assert_eq!(read(&[RULE, "enable=0"]), InstanceTags::default());
-    assert!(remarks(&read(&["enable=yes"])).contains("true or false"));
+    assert!(messages(&read(&["enable=yes"])).contains("true or false"));
 }
 
 #[test]
@@ -75,7 +75,7 @@ fn defaults_follow_the_name_and_the_canary_flag() {
 }
 
 #[test]
-fn a_fault_spoils_only_its_router_and_names_its_cause() {
+fn an_error_spoils_only_its_router_and_names_its_cause() {
     for (tag, cause, shut) in [
         ("entrypoint=web", "did you mean `entrypoints`", false),
         ("priority=high", "whole number", false),
@@ -94,7 +94,7 @@ fn a_fault_spoils_only_its_router_and_names_its_cause() {
             "http.routers.good.rule=Host(`good.test`)",
             "http.middlewares.loop.chain.middlewares=loop,loop,zip@file",
         ]);
-        assert!(remarks(&read).contains(cause), "{}", remarks(&read));
+        assert!(messages(&read).contains(cause), "{}", messages(&read));
         let (shut_ones, open): (Vec<_>, Vec<_>) = read
             .routes
             .iter()
@@ -118,7 +118,7 @@ fn what_is_not_supported_is_named() {
         ("http.routers.r.tls: true", "KEY=VALUE"),
     ] {
         let read = read(&[RULE, tag]);
-        assert!(remarks(&read).contains(name), "{}", remarks(&read));
+        assert!(messages(&read).contains(name), "{}", messages(&read));
         assert_eq!(hosts(&read), ["a.test"]);
     }
 }

@@ -59,6 +59,7 @@ impl<'a> MiddlewareContext<'a> {
     }
 }
 
+/// Compiles the fields of one type of middleware to filters.
 type Parser = fn(&mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String>;
 
 const GUARDS: [(&str, Parser); 6] = [

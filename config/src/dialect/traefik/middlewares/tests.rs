@@ -1,4 +1,4 @@
-//! What each middleware compiles to, and what is refused.
+//! Tests of the filters that each middleware compiles to, and of its errors.
 
 use super::*;
 
@@ -29,7 +29,7 @@ fn a_list_may_have_commas_or_indices() {
 }
 
 #[test]
-fn a_fault_names_its_key_but_no_value_and_says_whether_it_may_guard() {
+fn an_error_names_its_key_but_no_value_and_says_whether_it_may_guard() {
     for (tags, named, may_guard) in [
         ("plugin.bouncer.key=SECRET", "plugin", true),
         ("digestauth.users=SECRET", "basicauth", true),

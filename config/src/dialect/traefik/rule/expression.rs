@@ -9,6 +9,7 @@ use crate::text::unknown_name_error;
 
 const MAX_DEPTH: usize = 32;
 
+/// A rule's syntax tree.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Expression {
     All(Vec<Expression>),
@@ -51,6 +52,7 @@ impl Expression {
     }
 }
 
+/// A cursor over a rule, which also counts the values read so far.
 struct Parser<'a> {
     text: &'a str,
     rest: &'a str,

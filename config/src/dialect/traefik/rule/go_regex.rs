@@ -98,6 +98,7 @@ fn invalid(cause: &str) -> String {
     format!("a regular expression is not valid: {cause}")
 }
 
+/// A literal character, or an escape that stands for a class.
 enum Item {
     Char(char),
     /// A character class, already translated.

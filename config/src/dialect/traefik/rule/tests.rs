@@ -1,3 +1,5 @@
+//! Tests of Traefik's rule parsers, and of the translation of Go's regular expressions.
+
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -179,19 +181,21 @@ fn print(expression: &Expression, tightness: u8) -> String {
         Expression::Not(inner) => return format!("!{}", print(inner, 2)),
         Expression::Call(Call { name, values }) => {
             let escape = |c: char| format!(r"\U{:08x}", u32::from(c));
-            let quoted = values
-                .iter()
-                .map(|value| match value.contains(['`', '\r']) {
-                    true => format!("\"{}\"", value.chars().map(escape).collect::<String>()),
-                    false => format!("`{value}`"),
-                });
+            let quoted = values.iter().map(|value| {
+                if value.contains(['`', '\r']) {
+                    format!("\"{}\"", value.chars().map(escape).collect::<String>())
+                } else {
+                    format!("`{value}`")
+                }
+            });
             return format!("{name}({})", quoted.collect::<Vec<_>>().join(", "));
         }
     };
     let parts: Vec<_> = parts.iter().map(|part| print(part, own + 1)).collect();
-    match own < tightness {
-        true => format!("({})", parts.join(operator)),
-        false => parts.join(operator),
+    if own < tightness {
+        format!("({})", parts.join(operator))
+    } else {
+        parts.join(operator)
     }
 }
 
