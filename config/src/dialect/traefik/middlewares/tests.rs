@@ -1,4 +1,4 @@
-//! What each middleware compiles to, and what is refused.
+//! Tests of the filters that each middleware compiles to, and of its errors.
 
 use super::*;
 
@@ -9,8 +9,11 @@ fn fields(tags: &str) -> BTreeMap<String, String> {
         .collect()
 }
 
-fn compile(tags: &BTreeMap<String, String>) -> Result<Middleware, Fault> {
-    super::compile(tags, &Supplies::new(&TagBudget::default(), 0, None))
+fn compile(tags: &BTreeMap<String, String>) -> Result<Middleware, MiddlewareError> {
+    super::compile(
+        tags,
+        &MiddlewareContext::new(&TagBudget::default(), 0, None),
+    )
 }
 
 fn compiled(tags: &str) -> Middleware {
@@ -26,7 +29,7 @@ fn a_list_may_have_commas_or_indices() {
 }
 
 #[test]
-fn a_fault_names_its_key_but_no_value_and_says_whether_it_may_guard() {
+fn an_error_names_its_key_but_no_value_and_says_whether_it_may_guard() {
     for (tags, named, may_guard) in [
         ("plugin.bouncer.key=SECRET", "plugin", true),
         ("digestauth.users=SECRET", "basicauth", true),
@@ -68,11 +71,11 @@ fn a_fault_names_its_key_but_no_value_and_says_whether_it_may_guard() {
         ("redirectregex.regex=(SECRET", "regex", false),
         ("redirectscheme.port=443", "scheme", false),
     ] {
-        let fault = compile(&fields(tags)).unwrap_err();
-        let is_clear = fault.cause.contains(named) && !fault.cause.contains("SECRET");
+        let error = compile(&fields(tags)).unwrap_err();
+        let is_clear = error.cause.contains(named) && !error.cause.contains("SECRET");
         assert!(
-            is_clear && fault.may_guard == may_guard,
-            "{tags}: {fault:?}"
+            is_clear && error.may_guard == may_guard,
+            "{tags}: {error:?}"
         );
     }
 }
