@@ -119,7 +119,7 @@ pub(crate) fn secret_prefix(typed: Option<&str>, kv_prefix: &str) -> Result<Stri
     let mut parts = secret.split_terminator('/');
     if secret.len() > 40 || !parts.all(|part| !part.is_empty() && part.chars().all(fits)) {
         return Err(
-"--secret-prefix must be 1 to 40 letters, digits, -, _ and ~, in folders separated by /"
+"--secret-prefix must be 1 to 39 letters, digits, -, _ and ~, in folders separated by /"
                 .into(),
         );
     }

@@ -60,6 +60,8 @@ pub struct InstanceTags {
 pub struct TagError {
     tag: String,
     cause: String,
+    /// Whether the tag refers to something that no tag defines, and that another service may.
+    pub(crate) lacks_definition: bool,
 }
 
 /// The part of a request that identifies a user, so that the user stays in one pool.
@@ -106,7 +108,7 @@ impl InstanceTags {
     /// Records an error, however many there are already.
     pub(crate) fn report_error_unlimited(&mut self, tag: &str, cause: String) {
         let (tag, cause) = (for_display(tag), mask_message(&cause, tag));
-        self.errors.push(TagError { tag, cause });
+        self.errors.push(TagError { tag, cause, lacks_definition: false });
     }
 
     fn read(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {

@@ -16,6 +16,8 @@ pub struct CheckedTags {
     pub read: InstanceTags,
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
+    /// Those of `errors` that are in tagway's own tags, and so depend on no other tag.
+    pub(crate) native_errors: Vec<String>,
 }
 
 /// Checks each instance, given as its service's name and its tags. An instance may use what another
@@ -36,7 +38,7 @@ pub fn check_tags(instances: &[(&str, &[String])], settings: &RoutingSettings) -
     instances
         .iter()
         .zip(all)
-        .map(|((_, tags), read)| check_instance(tags, read, settings, &definitions))
+        .map(|((_, tags), read)| check_instance(tags, read, settings))
         .collect()
 }
 
@@ -45,18 +47,13 @@ fn check_instance(
     tags: &[String],
     read: InstanceTags,
     settings: &RoutingSettings,
-    definitions: &Definitions,
 ) -> CheckedTags {
-    let is_missing = |key: &&String| definitions.get(key).next().is_none();
-    let missing: Vec<_> = read.imports.iter().filter(is_missing).collect();
     let native_errors = InstanceTags::parse(tags, &settings.known).errors;
     let mut errors = Vec::new();
     let mut warnings = Vec::new();
     for error in &read.errors {
         let text = error.to_string();
-        let needs_other_job = !native_errors.contains(error)
-            && missing.iter().any(|key| quotes_definition(&text, key));
-        if needs_other_job {
+        if error.lacks_definition {
             warnings.push(format!("{text}; all is well if another job defines it"));
         } else {
             errors.push(text);
@@ -74,13 +71,8 @@ fn check_instance(
         read,
         errors,
         warnings,
+        native_errors: native_errors.iter().map(ToString::to_string).collect(),
     }
-}
-
-/// Whether an error message quotes the name of the definition that has this key.
-fn quotes_definition(message: &str, key: &str) -> bool {
-    let name = key.rsplit(['.', '/']).next().unwrap_or(key);
-    message.to_lowercase().contains(&format!("{name:?}"))
 }
 
 /// Reads every instance's tags. The instances of one service share its budget, in the order given.

@@ -263,11 +263,13 @@ impl JobReport {
         }
         // Traefik's tags work together, so leaving one out can make the others look wrong.
         let incomplete = Dialect::Traefik.is_used_by(&unknown, settings);
-        for error in sets.iter().flat_map(|set| &set.errors) {
-            if incomplete && !error.to_ascii_lowercase().contains(TAG_PREFIX) {
-                self.warnings.push(at(error))
-            } else {
-                self.errors.push(at(error))
+        for set in sets {
+            for error in &set.errors {
+                if incomplete && !set.native_errors.contains(error) {
+                    self.warnings.push(at(error));
+                } else {
+                    self.errors.push(at(error));
+                }
             }
         }
         let checked = sets.first().is_some_and(|set| set.read.check.is_some())

@@ -126,7 +126,8 @@ impl SectionReader<'_> {
             found.retain(|(service, _)| Some(*service) == expansion.owner);
         }
         let Some(((first, fields), others)) = found.split_first() else {
-            return builder.shut(format!("no tag defines the middleware {name:?}"));
+            builder.may_guard = true;
+            return builder.report_undefined(format!("no tag defines the middleware {name:?}"));
         };
         self.add_defined(name, fields, expansion, builder);
         for (other, fields) in others.iter().filter(|(_, other)| other != fields) {

@@ -100,7 +100,9 @@ impl SectionReader<'_> {
                 if !self.import(self.tag("services", &service)).is_empty() {
                     return None;
                 }
-                format!("no tag defines the service {written:?}")
+                let mut builder = no_service();
+                builder.report_undefined(format!("no tag defines the service {written:?}"));
+                return Some(builder);
             }
             Reference::Internal(service) if service == "noop" && self.kind == SectionKind::Http => {
                 return Some(no_service());

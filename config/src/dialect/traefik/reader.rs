@@ -58,6 +58,8 @@ pub(super) struct RouteBuilder {
     pub errors: Vec<String>,
     /// Whether something that could not be read may have been a guard.
     pub may_guard: bool,
+    /// Whether the first error, which is the one that gets reported, is a missing definition.
+    pub lacks_definition: bool,
 }
 
 impl RouteBuilder {
@@ -72,6 +74,12 @@ impl RouteBuilder {
         self.may_guard = true;
     }
 
+    /// Records that the route refers to a middleware or a service that no tag defines.
+    pub fn report_undefined(&mut self, cause: String) {
+        self.lacks_definition |= self.errors.is_empty();
+        self.errors.push(cause);
+    }
+
     /// Adds the guards of `other`. If `other` may have a guard that could not be read, its errors
     /// shut this route.
     pub fn add_guards_of(&mut self, other: Self) {
@@ -81,6 +89,7 @@ impl RouteBuilder {
             }
         }
         if other.may_guard {
+            self.lacks_definition |= self.errors.is_empty() && other.lacks_definition;
             for cause in other.errors {
                 self.shut(cause);
             }
@@ -145,16 +154,23 @@ impl<'a> SectionReader<'a> {
         let is_reachable = !matchers.is_empty() && !route.listeners.is_empty();
         if let Some(cause) = builder.errors.first() {
             let guarded = builder.may_guard || route.filters.iter().any(FilterRef::is_guard);
-            if !guarded || !is_reachable {
-                self.parsed
-                    .report_error(tag, format!("{cause} (the router is refused)"));
+            let stays_shut = guarded && is_reachable;
+            let outcome = if stays_shut {
+                "the router is refused, and stays shut since it may have a guard"
+            } else {
+                "the router is refused"
+            };
+            let position = self.parsed.errors.len();
+            self.parsed
+                .report_error(tag, format!("{cause} ({outcome})"));
+            if let Some(reported) = self.parsed.errors.get_mut(position) {
+                reported.lacks_definition = builder.lacks_definition;
+            }
+            if !stays_shut {
                 return Vec::new();
             }
             // Dropping the route would hand its requests to a broader one, past the guard.
             route.action = Action::Shut;
-            let outcome = "the router is refused, and stays shut since it may have a guard";
-            self.parsed
-                .report_error(tag, format!("{cause} ({outcome})"));
         }
         if !is_reachable {
             return Vec::new();
