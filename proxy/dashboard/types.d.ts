@@ -1,4 +1,5 @@
-// The admin API's documents, as far as the dashboard reads them.
+// The types of the admin API's documents, as far as the dashboard reads them.
+// Only the linter uses this file; it is not served.
 
 interface Status {
   version: string;
@@ -18,7 +19,7 @@ interface Service {
   name: string;
   policy: Policy;
   pools: Pool[];
-  draining: Leaver[];
+  draining: DrainingInstance[];
   rollout: Rollout | null;
 }
 
@@ -77,7 +78,7 @@ interface Instance {
   in_flight: number;
 }
 
-interface Leaver {
+interface DrainingInstance {
   id: string;
   pool: string;
   address: string;
@@ -144,5 +145,5 @@ interface Events {
   traffic: Traffic;
 }
 
-/** What `h` takes as a child. Strings become text, and what is false is left out. */
+/** A child of `h`. A string becomes a text node, and a falsy value is left out. */
 type Child = Node | string | false | null | undefined | Child[];

@@ -1,64 +1,55 @@
-//! The dashboard's files. They hold no data, so they need no token.
+//! Serves the dashboard's files, which are built into the binary.
+//!
+//! `index.html` is served at `/`, and the other files of `dashboard/static/` under `/dashboard/`.
+//! The files hold no data, so they need no token.
 
 use axum::Router;
 use axum::http::header;
 use axum::routing::{MethodRouter, get};
+use include_dir::{Dir, include_dir};
 
-/// Only our own files and API, no framing, and no string that turns into markup.
+/// The page may load only tagway's own files and API, may not be framed, and may not turn a string
+/// into markup.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
     img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-macro_rules! embed {
-    ($($name:literal),* $(,)?) => {
-        &[$(($name, include_str!(concat!("../../dashboard/", $name)))),*]
-    };
-}
-
-const PAGE: &str = include_str!("../../dashboard/index.html");
-const ICON: &str = include_str!("../../dashboard/icon.svg");
-const STYLES: &[(&str, &str)] = embed!["base.css", "layout.css", "panels.css"];
-const SCRIPTS: &[(&str, &str)] = embed![
-    "activity.js",
-    "api.js",
-    "charts.js",
-    "controls.js",
-    "dialog.js",
-    "dom.js",
-    "explain.js",
-    "format.js",
-    "header.js",
-    "history.js",
-    "instances.js",
-    "list.js",
-    "main.js",
-    "pools.js",
-    "rollout.js",
-    "service.js",
-    "store.js",
-    "stream.js",
-    "token.js",
-    "widgets.js"
-];
+/// Cargo notices a change to one of these files, but not a new file: touch this module then.
+static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/dashboard/static");
 
 pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    let mut router = Router::new()
-        .route("/", serve("text/html; charset=utf-8", PAGE))
-        .route("/dashboard/icon.svg", serve("image/svg+xml", ICON));
-    for (media_type, files) in [
-        ("text/css; charset=utf-8", STYLES),
-        ("text/javascript; charset=utf-8", SCRIPTS),
-    ] {
-        for (name, text) in files {
-            router = router.route(&format!("/dashboard/{name}"), serve(media_type, text));
-        }
+    let mut router = Router::new();
+    for file in FILES.files() {
+        let name = file.path().to_string_lossy();
+        let Some(media_type) = media_type(&name) else {
+            continue;
+        };
+        let path = match &*name {
+            "index.html" => "/".to_owned(),
+            name => format!("/dashboard/{name}"),
+        };
+        router = router.route(&path, serve(media_type, file.contents()));
     }
     router
 }
 
+/// Returns `None` for a file that is not to be served, such as an editor's backup.
+fn media_type(name: &str) -> Option<&'static str> {
+    if name.starts_with('.') {
+        return None;
+    }
+    match name.rsplit_once('.')?.1 {
+        "html" => Some("text/html; charset=utf-8"),
+        "css" => Some("text/css; charset=utf-8"),
+        "js" => Some("text/javascript; charset=utf-8"),
+        "svg" => Some("image/svg+xml"),
+        _ => None,
+    }
+}
+
 fn serve<S: Clone + Send + Sync + 'static>(
     media_type: &'static str,
-    text: &'static str,
+    content: &'static [u8],
 ) -> MethodRouter<S> {
     get(async move || {
         let headers = [
@@ -68,6 +59,6 @@ fn serve<S: Clone + Send + Sync + 'static>(
             // An upgrade must not leave a browser with a mix of old and new modules.
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        (headers, text)
+        (headers, content)
     })
 }

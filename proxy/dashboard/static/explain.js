@@ -1,4 +1,5 @@
-// Where a request goes, and why. The question is in the page's address, so that it can be passed on.
+// The Explain view, which shows where a request would go, and why.
+// The request's description is kept in the page's URL, so that a link to it can be shared.
 
 import { call } from "./api.js";
 import { byId, h, patch } from "./dom.js";
@@ -10,7 +11,7 @@ export const EXPLAIN_HASH = "#/explain?";
 export class Explainer {
   #form = /** @type {HTMLFormElement} */ (byId("question"));
   #box = /** @type {HTMLInputElement} */ (byId("ask-url"));
-  #latest = 0;
+  #latestRequest = 0;
 
   constructor() {
     byId("ask").onsubmit = (event) => this.#submit(event, [["url", this.#box.value.trim()]]);
@@ -33,26 +34,27 @@ export class Explainer {
 
   /** @param {string} query */
   async show(query) {
-    const question = new URLSearchParams(query);
+    const params = new URLSearchParams(query);
     for (const field of this.#form.querySelectorAll("input, textarea")) {
       const input = /** @type {HTMLInputElement} */ (field);
-      input.value = question.getAll(input.name).join("\n");
+      input.value = params.getAll(input.name).join("\n");
     }
-    const turn = ++this.#latest;
-    const view = await call(`explain?${question}`)
-      .then(answer, (error) => h("p", { class: "refusal" }, cause(error)));
-    if (turn === this.#latest) patch(byId("answer"), view);
+    const request = ++this.#latestRequest;
+    const view = await call(`explain?${params}`)
+      .then(explanationView, (error) => h("p", { class: "refusal" }, cause(error)));
+    // A slow response must not replace the response to a newer request.
+    if (request === this.#latestRequest) patch(byId("answer"), view);
   }
 }
 
 /** @param {Explanation} explanation @returns {Child} */
-function answer({ outcome, listener, route, pools, sticky_pool, filters, instances, near_misses }) {
-  const home = pools[0]?.service ?? "";
+function explanationView({ outcome, listener, route, pools, sticky_pool, filters, instances, near_misses }) {
+  const ownService = pools[0]?.service ?? "";
   return [
     h("p", { class: "outcome" }, outcome),
     route && section("Route", sticky_pool && `this user sticks to ${sticky_pool}`,
       table(["Route", "Goes to", "Listener", "Declared by"], [[
-        code(route.route), route.action === "forward" ? shareList(pools, home) : route.action, listener, code(route.origin),
+        code(route.route), route.action === "forward" ? shareList(pools, ownService) : route.action, listener, code(route.origin),
       ]])),
     filters.length > 0 && section("Filters", "in order", table(["Filter", "Kind", "From"],
       filters.map(({ name, kind, guard, from }) => [h("span", { class: "inline" }, name, guard && badge("guard")), kind, from]))),

@@ -1,4 +1,5 @@
-// Building and updating the page. Strings only ever become text nodes.
+// Builds elements, and updates the page to match them.
+// A string only ever becomes a text node, so names and tags from a catalog cannot inject markup.
 
 /** @typedef {Record<string, string | number | boolean | undefined | (() => void)>} Attributes */
 
@@ -6,6 +7,7 @@
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
 /**
+ * Creates an HTML element. An attribute whose value is a function becomes the click handler.
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag @param {Attributes} attributes @param {Child[]} children
  */
@@ -27,35 +29,35 @@ function fill(element, attributes, children) {
     else if (name === "style") element.style.cssText = String(value);
     else element.setAttribute(name, value === true ? "" : String(value));
   }
-  element.append(...nodes(children));
+  element.append(...toNodes(children));
   return element;
 }
 
 /** @param {Child} child @returns {Node[]} */
-function nodes(child) {
-  if (Array.isArray(child)) return child.flatMap(nodes);
+function toNodes(child) {
+  if (Array.isArray(child)) return child.flatMap(toNodes);
   if (!child) return [];
   return [typeof child === "string" ? new Text(child) : child];
 }
 
 /**
- * Gives `parent` these children by changing only what differs, so that focus, selection and scrolling last.
+ * Gives `parent` these children. Only the differences are applied, which preserves focus, selection and scrolling.
  * @param {Element} parent @param {Child[]} children
  */
 export function patch(parent, ...children) {
-  const [present, wanted] = [[...parent.childNodes], nodes(children)];
+  const [present, wanted] = [[...parent.childNodes], toNodes(children)];
   present.slice(wanted.length).forEach((node) => node.remove());
   wanted.forEach((next, index) => {
     const node = present[index];
     if (!node) parent.append(next);
     else if (node.nodeName !== next.nodeName) node.replaceWith(next);
-    else if (node instanceof HTMLElement || node instanceof SVGElement) copy(/** @type {typeof node} */ (next), node);
+    else if (node instanceof HTMLElement || node instanceof SVGElement) patchElement(/** @type {typeof node} */ (next), node);
     else if (node.textContent !== next.textContent) node.textContent = next.textContent;
   });
 }
 
 /** @param {HTMLElement | SVGElement} from @param {HTMLElement | SVGElement} to */
-function copy(from, to) {
+function patchElement(from, to) {
   for (const name of to.getAttributeNames()) if (!from.hasAttribute(name)) to.removeAttribute(name);
   for (const { name, value } of from.attributes) {
     if (to.getAttribute(name) === value) continue;

@@ -1,8 +1,9 @@
-// The last minutes of traffic, gathered from the stream since the page was opened.
+// Keeps the last five minutes of traffic, from the stream's `traffic` events.
+// Each event becomes one tick, which covers about a second. The history is lost when the page is closed.
 
 import { sum } from "./format.js";
 
-export const KEPT_SECONDS = 300;
+export const RETENTION_SECONDS = 300;
 
 /** @typedef {{time: number, seconds: number, services: Map<string, PoolTraffic[]>}} Tick */
 /** @typedef {ReturnType<typeof summarize>} Summary */
@@ -15,7 +16,7 @@ export class History {
     /** @type {Tick} */
     const tick = { time: Date.parse(time), seconds, services: new Map() };
     for (const pool of pools) tick.services.set(pool.service, [...(tick.services.get(pool.service) ?? []), pool]);
-    this.ticks = [...this.ticks.filter((old) => old.time < tick.time && old.time >= tick.time - KEPT_SECONDS * 1000), tick];
+    this.ticks = [...this.ticks.filter((old) => old.time < tick.time && old.time >= tick.time - RETENTION_SECONDS * 1000), tick];
   }
 
   /** @param {number} seconds @param {number} end The index of the last tick wanted. */
@@ -26,7 +27,8 @@ export class History {
 }
 
 /**
- * Percentiles do not add up, so `p50` is the mean of each second's by requests, and `p99` the worst second's.
+ * Totals the traffic in `ticks`. Percentiles cannot be added up, so `p50` is the mean of the ticks' medians,
+ * weighted by requests, and `p99` is the highest of any tick.
  * @param {Tick[]} ticks @param {string} service @param {string} [pool] Without it, the whole service.
  */
 export function summarize(ticks, service, pool) {

@@ -1,11 +1,12 @@
-// What is known of the proxy. Each read fetches only what an event has made stale.
+// The page's copy of the proxy's state.
+// Events only mark parts of it as stale. The store then fetches those parts, and calls back for a redraw.
 
 import { ApiError, call, servicePath } from "./api.js";
 import { cause } from "./format.js";
 import { History } from "./history.js";
 
 /** Past this many changed services, one request for all is cheaper. */
-const MOST_SINGLE_READS = 12;
+const MAX_SINGLE_READS = 12;
 
 export class Store {
   /** @type {Status | undefined} */ status;
@@ -38,6 +39,7 @@ export class Store {
     this.#read();
   }
 
+  /** Fetches the routes if they may have changed. */
   needRoutes() {
     if (this.#routesChanged) this.#stale.add("routes");
     this.#routesChanged = false;
@@ -49,21 +51,21 @@ export class Store {
     this.#read();
   }
 
-  /** Requests in flight, ejections and a source's age change with no event. @param {string} shown */
+  /** Refreshes the values that change with no event: requests in flight, ejections and staleness. @param {string} shown */
   poll(shown) {
     this.#stale.add("status");
     if (this.services.has(shown)) this.#staleServices.add(shown);
     this.#read();
   }
 
-  /** A live rollout's evidence and progress change with no event. @param {string} shown */
+  /** Refreshes a live rollout's results and progress, which change with no event. @param {string} shown */
   followRollout(shown) {
     if (!this.services.get(shown)?.rollout?.live) return;
     this.#staleServices.add(shown);
     this.#read();
   }
 
-  /** One round at a time, so that an old answer never replaces a newer one. */
+  /** Fetches the stale parts, one round at a time, so that an old response never replaces a newer one. */
   async #read() {
     if (this.#reading) return;
     this.#reading = true;
@@ -86,7 +88,7 @@ export class Store {
     const [stale, names] = [this.#stale, [...this.#staleServices]];
     this.#stale = new Set();
     this.#staleServices.clear();
-    const all = stale.has("services") || names.length > MOST_SINGLE_READS;
+    const all = stale.has("services") || names.length > MAX_SINGLE_READS;
     await Promise.all([
       ...(all ? [this.#readServices()] : names.map((name) => this.#readService(name))),
       stale.has("status") && call("status").then((status) => (this.status = status)),

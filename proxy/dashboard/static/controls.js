@@ -1,4 +1,5 @@
-// Split, promote, roll back and drain. Each says what it will change before it does.
+// The buttons that change traffic: split, promote, roll back and drain.
+// Each opens a dialog that shows what will change, and writes only after a confirmation.
 
 import { call, servicePath } from "./api.js";
 import { confirmWrite } from "./dialog.js";
@@ -22,12 +23,12 @@ export function policyControls(service) {
 }
 
 /**
- * What was confirmed holds only for the policy that was shown.
+ * Writes the policy, unless it has changed since the dialog showed it.
  * @param {Service} service @param {string} method @param {string} action @param {boolean} force @param {unknown} [body]
  */
 async function writePolicy({ name, policy }, method, action, force, body) {
-  const now = describePolicy((await call(servicePath(name))).policy);
-  if (now !== describePolicy(policy)) throw new Error(`the policy has since changed to ${now}. Cancel, and look again.`);
+  const current = describePolicy((await call(servicePath(name))).policy);
+  if (current !== describePolicy(policy)) throw new Error(`the policy has since changed to ${current}. Cancel, and look again.`);
   await call(`${servicePath(name)}/${action}${action.includes("?") ? "&" : "?"}force=${force}`, method, body);
 }
 

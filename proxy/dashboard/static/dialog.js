@@ -1,4 +1,6 @@
 // Modal dialogs, and the confirmation that every write goes through.
+// If the API refuses a write, the dialog stays open and shows why. It offers to force the write where the API allows
+// that.
 
 import { ApiError } from "./api.js";
 import { h } from "./dom.js";
@@ -17,7 +19,7 @@ export function openDialog(title, body, ...buttons) {
 }
 
 /**
- * Shows what a write will change, and makes it once confirmed. A refusal stays in the dialog.
+ * Shows what a write will change, and calls `write` once the user confirms.
  * @param {string} title @param {Child} body @param {string} verb
  * @param {(force: boolean) => Promise<unknown>} write
  */
@@ -48,7 +50,7 @@ export function confirmWrite(title, body, verb, write) {
     event.preventDefault();
     attempt(false);
   };
-  // Force is an answer to one refusal, not to whatever is typed next.
+  // The offer to force applies only to the input that was refused, so an edit withdraws it.
   form.addEventListener("input", () => {
     force.hidden = true;
     refusal.textContent = "";

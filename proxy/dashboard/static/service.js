@@ -1,4 +1,5 @@
-// The chosen service: a title, and panels one below another.
+// The view of the selected service: a title, and the panels in `PANELS`, one below another.
+// A panel is a function from the service and the store to elements.
 
 import { charts } from "./charts.js";
 import { policyControls } from "./controls.js";
@@ -11,7 +12,7 @@ import { code, quiet, section, shareList, state, table } from "./widgets.js";
 
 /** @typedef {(service: Service, store: import("./store.js").Store) => Child} Panel */
 
-/** Each is drawn afresh from the store, and the page takes over the differences. @type {Panel[]} */
+/** Each redraw builds every panel afresh, and `patch` applies the differences. @type {Panel[]} */
 const PANELS = [title, ownProblems, rollout, pools, charts, instances, routes];
 
 /** @param {import("./store.js").Store} store @param {string} name @returns {Child} */

@@ -1,4 +1,5 @@
-// A service's instances, and those that have left but still finish requests.
+// The Instances panel: a row for each of a service's instances.
+// Instances that have left the catalog are listed too, for as long as they have requests in flight.
 
 import { drainControl } from "./controls.js";
 import { h } from "./dom.js";
@@ -11,27 +12,27 @@ export function instances(service, { canWrite }) {
   const listed = members.map(({ pool, instance }) => [
     h("b", {}, instance.id),
     poolLabel(pool.name),
-    h("span", { class: "inline" }, states(instance)),
+    h("span", { class: "inline" }, stateLabels(instance)),
     code(instance.address),
     quiet([instance.node, instance.datacenter].filter(Boolean).join(", ") || instance.source),
     String(instance.weight),
     String(instance.in_flight),
     canWrite && drainControl(service, pool, instance),
   ]);
-  const gone = service.draining
+  const draining = service.draining
     .filter(({ id, address }) => !members.some(({ instance }) => instance.id === id && instance.address === address))
     .map(({ id, pool, address, seconds, in_flight }) => [
       quiet(id), poolLabel(pool), state("warn", `left, draining for ${duration(seconds)}`), code(address),
       "", "", String(in_flight), "",
     ]);
-  if (listed.length + gone.length === 0) return section("Instances", "None is registered.");
+  if (listed.length + draining.length === 0) return section("Instances", "None is registered.");
   return section("Instances", "",
-    table(["Instance", "Pool", "State", "Address", "Where", ">Weight", ">In flight", ">"], [...listed, ...gone]));
+    table(["Instance", "Pool", "State", "Address", "Where", ">Weight", ">In flight", ">"], [...listed, ...draining]));
 }
 
 /** @param {Instance} instance */
-function states({ health, serving, drained, stopping, ejected, held, weight, in_flight }) {
-  const marks = [
+function stateLabels({ health, serving, drained, stopping, ejected, held, weight, in_flight }) {
+  const labels = [
     drained && state("idle", "drained", "Taken out by hand"),
     !serving && in_flight > 0 && state("warn", "draining"),
     stopping && state("warn", "stopping", "Nomad means to stop it"),
@@ -39,6 +40,6 @@ function states({ health, serving, drained, stopping, ejected, held, weight, in_
     health !== "passing" && state(health === "critical" ? "bad" : "warn", health),
     held && state("warn", "held", "Gone from a catalog that cannot be trusted just now"),
   ].filter(Boolean);
-  if (marks.length > 0) return marks;
+  if (labels.length > 0) return labels;
   return serving ? state("good", "healthy") : state("idle", weight === 0 ? "no weight" : "not serving");
 }

@@ -1,11 +1,12 @@
-// A service's pools: their roles, the share that each is meant to get, and what it does get.
+// The Pools panel: each pool's roles, its configured share of traffic, and the share that it really gets.
+// The functions that put a policy into words are here too.
 
 import { h } from "./dom.js";
 import { millis, percent, rate, sum } from "./format.js";
 import { summarize } from "./history.js";
 import { badge, inOrder, paint, poolLabel, quiet, section, state, table } from "./widgets.js";
 
-const SECONDS = 30;
+const WINDOW_SECONDS = 30;
 
 /** @type {Role[]} */
 export const ROLES = ["live", "stage", "last"];
@@ -22,7 +23,7 @@ export const describeSplit = (split) => Object.entries(split).map(([pool, weight
 /** @param {string} name @returns {Pool} */
 const emptyPool = (name) => ({ name, percent: 0, serving: 0, instances: [] });
 
-/** Also those that only the policy names, with no instances. @param {Service} service @returns {Pool[]} */
+/** Returns the pools, including empty ones that only the policy names. @param {Service} service @returns {Pool[]} */
 export function poolsOf({ pools, policy }) {
   const named = [...ROLES.map((role) => policy[role] ?? []).flat(), ...Object.keys(policy.split ?? {})];
   const missing = [...new Set(named)].filter((name) => !pools.some((pool) => pool.name === name));
@@ -32,15 +33,15 @@ export function poolsOf({ pools, policy }) {
 /** @type {import("./service.js").Panel} */
 export function pools(service, { history }) {
   const { name, policy } = service;
-  const ticks = history.window(SECONDS);
+  const ticks = history.window(WINDOW_SECONDS);
   const all = summarize(ticks, name).requests;
   const weights = new Map(Object.entries(policy.split ?? {}));
-  // Requests that tagway refused or could not place are counted under no name.
+  // Requests that reached no pool are counted under the empty name.
   const unplaced = summarize(ticks, name, "").requests > 0 ? [emptyPool("")] : [];
   const rows = [...poolsOf(service), ...unplaced].map((pool) => {
     const { requests, rate: perSecond, errors, p50, p99 } = summarize(ticks, name, pool.name);
     const serving = pool.name && `${pool.serving} of ${pool.instances.length}`;
-    // The weight of a pool that cannot serve has gone to the others, but it is still what was asked for.
+    // A pool that cannot serve has lost its share to the others, but the column shows its configured share.
     const unmet = pool.serving === 0 && weights.get(pool.name);
     const asked = unmet ? (100 * unmet) / sum([...weights.values()]) : pool.percent;
     return [
@@ -55,7 +56,7 @@ export function pools(service, { history }) {
     ];
   });
   const rule = policy.split ? `split ${describeSplit(policy.split)} · ` : "";
-  return section("Pools", `${rule}last ${SECONDS} s on this replica, over all routes`,
+  return section("Pools", `${rule}last ${WINDOW_SECONDS} s on this replica, over all routes`,
     table(["Pool", "Serving", "Asked for", "Actual", ">Rate", ">Errors", ">p50", ">Peak p99"], rows));
 }
 

@@ -1,8 +1,10 @@
-// Requests to the admin API. Paths are relative, so the dashboard also works under a prefix.
+// Sends requests to the admin API, with the token that this tab has stored.
+// Paths are relative, so the dashboard also works under a path prefix.
 
 const TOKEN_KEY = "tagway-token";
 const TIMEOUT_MS = 30_000;
 
+/** A failed request. The status is 0 if no response arrived. */
 export class ApiError extends Error {
   /** @param {number} status @param {string} detail */
   constructor(status, detail) {
@@ -14,12 +16,12 @@ export class ApiError extends Error {
 export const hasToken = () => sessionStorage.getItem(TOKEN_KEY) !== null;
 
 /** @param {string} token */
-export const keepToken = (token) => sessionStorage.setItem(TOKEN_KEY, token);
+export const storeToken = (token) => sessionStorage.setItem(TOKEN_KEY, token);
 
 /** @param {string} name */
 export const servicePath = (name) => `services/${encodeURIComponent(name)}`;
 
-/** @param {string} path @param {RequestInit} options */
+/** Returns a successful response with its body unread. @param {string} path @param {RequestInit} options */
 export async function send(path, options) {
   const headers = new Headers(options.body ? { "Content-Type": "application/json" } : {});
   if (hasToken()) headers.set("Authorization", `Bearer ${sessionStorage.getItem(TOKEN_KEY)}`);
@@ -31,7 +33,7 @@ export async function send(path, options) {
   throw new ApiError(response.status, problem.detail || `status ${response.status}`);
 }
 
-/** @param {string} path @param {string} method @param {unknown} [body] */
+/** Sends and receives JSON. @param {string} path @param {string} method @param {unknown} [body] */
 export async function call(path, method = "GET", body) {
   const response = await send(path, { method, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) });
   return response.json();

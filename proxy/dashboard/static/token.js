@@ -1,16 +1,17 @@
-// The prompt for a token.
+// The dialog that asks for an API token.
+// The dialog opens when the event stream gets 401, and when a read-only user wants to enter another token.
 
-import { hasToken, keepToken } from "./api.js";
+import { hasToken, storeToken } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { h } from "./dom.js";
 
 /**
  * Resolves to whether a token was given.
- * @param {string} [refusal] What the API said. With it, the prompt has no Cancel.
+ * @param {string} [refusal] The API's error message. If one is given, the dialog has no Cancel button.
  * @returns {Promise<boolean>}
  */
 export function askForToken(refusal) {
-  // A header cannot hold other characters.
+  // The pattern allows only printable ASCII, since the token is sent in a header.
   const input = h("input", { type: "password", required: true, autofocus: true, pattern: "[ -~]+", autocomplete: "off" });
   const { dialog, form, cancel } = openDialog("Enter a token", [
     h("p", {}, "A read token shows everything, and a write token adds the controls. This tab keeps it until it closes."),
@@ -22,7 +23,7 @@ export function askForToken(refusal) {
   cancel.hidden = Boolean(refusal);
   form.onsubmit = (event) => {
     event.preventDefault();
-    keepToken(input.value.trim());
+    storeToken(input.value.trim());
     dialog.close("given");
   };
   return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue === "given")));

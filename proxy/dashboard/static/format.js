@@ -1,9 +1,10 @@
-// Numbers and times as people read them.
+// Formats numbers, times and errors for display.
+// The locale is always English, like the rest of the page.
 
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const tenths = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const hundredths = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
-const clockFace = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+const timeOfDay = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 
 /** @param {number} value */
 export const percent = (value) => `${(value < 1 || value > 99 ? hundredths : tenths).format(value)}%`;
@@ -24,7 +25,7 @@ export function duration(seconds) {
 }
 
 /** @param {string | number} time */
-export const clock = (time) => clockFace.format(new Date(time));
+export const clock = (time) => timeOfDay.format(new Date(time));
 
 /** @param {number} number @param {string} noun */
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;

@@ -1,4 +1,5 @@
-// The service list. A row is kept for as long as its service, and redrawn only when what it shows has changed.
+// The list of services, with its filter and its keyboard navigation.
+// The list may be long, so each service keeps its row, which is redrawn only when its content has changed.
 
 import { byId, h, patch } from "./dom.js";
 import { count, percent, rate, sum } from "./format.js";
@@ -11,7 +12,7 @@ export class ServiceList {
   /** @type {Map<string, {link: HTMLAnchorElement, shown: string}>} */ #rows = new Map();
   #list = byId("services");
   #filter = /** @type {HTMLInputElement} */ (byId("filter"));
-  #chosen = "";
+  #selected = "";
 
   constructor() {
     this.#filter.oninput = () => this.#applyFilter();
@@ -23,24 +24,24 @@ export class ServiceList {
     this.#filter.select();
   }
 
-  /** @param {import("./store.js").Store} store @param {string} chosen */
-  draw({ services, problems, history }, chosen) {
-    this.#keepRowsFor(services);
+  /** @param {import("./store.js").Store} store @param {string} selected */
+  draw({ services, problems, history }, selected) {
+    this.#syncRows(services);
     const ticks = history.window(RATE_SECONDS);
-    const troubled = new Set(problems.map((problem) => problem.service));
+    const withProblems = new Set(problems.map((problem) => problem.service));
     for (const [name, row] of this.#rows) {
       const service = /** @type {Service} */ (services.get(name));
-      const facts = factsOf(service, summarize(ticks, name), troubled.has(name));
+      const facts = rowFacts(service, summarize(ticks, name), withProblems.has(name));
       const shown = JSON.stringify(facts);
       if (shown !== row.shown) patch(row.link, rowContent(name, facts));
       row.shown = shown;
     }
-    this.#choose(chosen);
+    this.#select(selected);
     this.#applyFilter();
   }
 
   /** @param {Map<string, Service>} services */
-  #keepRowsFor(services) {
+  #syncRows(services) {
     for (const [name, { link }] of this.#rows) {
       if (services.has(name)) continue;
       link.remove();
@@ -58,11 +59,11 @@ export class ServiceList {
   }
 
   /** @param {string} name */
-  #choose(name) {
+  #select(name) {
     const link = this.#rows.get(name)?.link;
     if (link?.ariaCurrent) return;
-    this.#rows.get(this.#chosen)?.link.removeAttribute("aria-current");
-    this.#chosen = name;
+    this.#rows.get(this.#selected)?.link.removeAttribute("aria-current");
+    this.#selected = name;
     link?.setAttribute("aria-current", "page");
     link?.scrollIntoView({ block: "nearest" });
   }
@@ -74,7 +75,7 @@ export class ServiceList {
     }
     const [links, all] = [this.#visible(), count(this.#rows.size, "service")];
     patch(byId("count"), links.length === this.#rows.size ? all : `${links.length} of ${all}`);
-    // The list is one stop for Tab. Arrows move within it.
+    // The whole list is a single stop for the Tab key, and the arrow keys move within it.
     const stop = links.find((link) => link.ariaCurrent) ?? links[0];
     if (!stop || stop.tabIndex === 0) return;
     this.#list.querySelector('[tabindex="0"]')?.setAttribute("tabindex", "-1");
@@ -104,26 +105,26 @@ export class ServiceList {
   }
 }
 
-/** @param {Service} service @param {import("./history.js").Summary} traffic @param {boolean} troubled */
-function factsOf({ pools, rollout }, traffic, troubled) {
+/** @param {Service} service @param {import("./history.js").Summary} traffic @param {boolean} hasProblem */
+function rowFacts({ pools, rollout }, traffic, hasProblem) {
   return {
     shares: pools.map(({ name, percent }) => ({ name, percent })),
     serving: sum(pools.map((pool) => pool.serving)),
     total: sum(pools.map((pool) => pool.instances.length)),
     rate: traffic.rate ? rate(traffic.rate) : "",
     errors: traffic.errors ? percent(traffic.errors) : "",
-    troubled,
-    mark: rollout?.live ? `rollout ${rollout.step}/${rollout.steps.length}` : rollout?.phase === "failed" && "rollout failed",
+    hasProblem,
+    rolloutBadge: rollout?.live ? `rollout ${rollout.step}/${rollout.steps.length}` : rollout?.phase === "failed" && "rollout failed",
   };
 }
 
-/** @param {string} name @param {ReturnType<typeof factsOf>} facts */
-function rowContent(name, { shares, serving, total, rate, errors, troubled, mark }) {
+/** @param {string} name @param {ReturnType<typeof rowFacts>} facts */
+function rowContent(name, { shares, serving, total, rate, errors, hasProblem, rolloutBadge }) {
   const up = `${serving}/${total} up`;
-  const note = serving === 0 ? state("bad", up)
-    : errors ? state("bad", `${errors} errors`)
-    : troubled ? state("warn", "problem")
-    : serving < total ? state("warn", up)
-    : quiet(up);
-  return [h("span", { class: "name" }, h("b", { title: name }, name), mark && badge(mark)), quiet(rate), shareBar(shares), note];
+  let note = quiet(up);
+  if (serving === 0) note = state("bad", up);
+  else if (errors) note = state("bad", `${errors} errors`);
+  else if (hasProblem) note = state("warn", "problem");
+  else if (serving < total) note = state("warn", up);
+  return [h("span", { class: "name" }, h("b", { title: name }, name), rolloutBadge && badge(rolloutBadge)), quiet(rate), shareBar(shares), note];
 }

@@ -1,4 +1,5 @@
-// Joins the stream, the store, the page's address and the keyboard to the views.
+// The dashboard's entry point. It connects the event stream, the store, the URL and the keyboard to the views.
+// An event marks part of the store as stale, the store fetches that part, and the views are redrawn from the store.
 
 import { drawProblems, EventLog } from "./activity.js";
 import { followPointer } from "./charts.js";
@@ -10,10 +11,10 @@ import { describePolicy } from "./pools.js";
 import { TONES } from "./rollout.js";
 import { serviceView } from "./service.js";
 import { Store } from "./store.js";
-import { follow } from "./stream.js";
+import { followEvents } from "./stream.js";
 import { serviceHash, state } from "./widgets.js";
 
-const POLL_MS = 2000;
+const POLL_INTERVAL_MS = 2000;
 
 const store = new Store(redraw);
 const list = new ServiceList();
@@ -23,10 +24,10 @@ const log = new EventLog();
 let outage;
 let frame = 0;
 
-const explaining = () => location.hash.startsWith(EXPLAIN_HASH);
+const isExplaining = () => location.hash.startsWith(EXPLAIN_HASH);
 
-/** The service that the address names, if any. */
-function chosen() {
+/** Returns the service that the URL names, or an empty string. */
+function selectedService() {
   const prefix = serviceHash("");
   const name = location.hash.startsWith(prefix) ? location.hash.slice(prefix.length) : "";
   try {
@@ -36,18 +37,18 @@ function chosen() {
   }
 }
 
-/** At most once a frame, and not at all in a hidden tab. */
+/** Redraws the page at most once a frame, and not at all in a hidden tab. */
 function redraw() {
   frame ||= requestAnimationFrame(() => {
     frame = 0;
-    if (!chosen() && !explaining() && store.services.size > 0) {
+    if (!selectedService() && !isExplaining() && store.services.size > 0) {
       location.replace(serviceHash([...store.services.keys()].sort()[0]));
     }
-    const name = chosen();
-    document.title = [explaining() ? "Explain" : name, "tagway"].filter(Boolean).join(" · ");
-    byId("explain").hidden = !explaining();
+    const name = selectedService();
+    document.title = [isExplaining() ? "Explain" : name, "tagway"].filter(Boolean).join(" · ");
+    byId("explain").hidden = !isExplaining();
     drawHeader(store, outage);
-    patch(byId("service"), !explaining() && serviceView(store, name));
+    patch(byId("service"), !isExplaining() && serviceView(store, name));
     if (!store.loaded) return;
     list.draw(store, name);
     drawProblems(store.problems, name);
@@ -55,7 +56,7 @@ function redraw() {
 }
 
 function navigate() {
-  if (explaining()) explainer.show(location.hash.slice(EXPLAIN_HASH.length));
+  if (isExplaining()) explainer.show(location.hash.slice(EXPLAIN_HASH.length));
   else store.needRoutes();
   redraw();
 }
@@ -70,16 +71,19 @@ addEventListener("keydown", (event) => {
   else return;
   event.preventDefault();
 });
-setInterval(() => (store.loaded || store.failure) && !outage && !document.hidden && store.poll(chosen()), POLL_MS);
+setInterval(() => {
+  const hasStarted = store.loaded || store.failure;
+  if (hasStarted && !outage && !document.hidden) store.poll(selectedService());
+}, POLL_INTERVAL_MS);
 
-follow({
+followEvents({
   hello({ can_write }) {
     outage = undefined;
     store.canWrite = can_write;
-    store.changed(null, chosen());
+    store.changed(null, selectedService());
     if (!store.loaded) navigate();
   },
-  change: ({ services }) => store.changed(services, chosen()),
+  change: ({ services }) => store.changed(services, selectedService()),
   write: (event) => log.add(event, event.action, [event.detail, h("div", {}, `from ${event.client}`)]),
   policy: (event) => log.add(event, "policy", describePolicy(event.policy)),
   rollout: (event) => log.add(event, state(TONES[event.phase], `rollout ${event.phase}`), event.reason),
@@ -89,7 +93,7 @@ follow({
   },
   traffic(event) {
     store.history.add(event);
-    if (!document.hidden) store.followRollout(chosen());
+    if (!document.hidden) store.followRollout(selectedService());
     redraw();
   },
 }, (cause) => {

@@ -1,16 +1,17 @@
-// The problems that stand now, and what has happened since the page was opened.
+// The side column: the current problems, and the events since the page was opened.
+// main.js redraws the problems from the store, and adds each event as the stream delivers it.
 
 import { byId, h, patch } from "./dom.js";
 import { clock, count } from "./format.js";
 import { quiet, serviceLink, state } from "./widgets.js";
 
-const MOST_PROBLEMS = 50;
-const MOST_EVENTS = 50;
+const MAX_PROBLEMS = 50;
+const MAX_EVENTS = 50;
 
-/** @param {Problem[]} problems @param {string} chosen Its problems come first. */
-export function drawProblems(problems, chosen) {
-  const sorted = [...problems].sort((a, b) => Number(b.service === chosen) - Number(a.service === chosen));
-  const items = sorted.slice(0, MOST_PROBLEMS).map(({ kind, service, instance, message }) => h("li", {},
+/** @param {Problem[]} problems @param {string} selected The service whose problems are listed first. */
+export function drawProblems(problems, selected) {
+  const sorted = [...problems].sort((a, b) => Number(b.service === selected) - Number(a.service === selected));
+  const items = sorted.slice(0, MAX_PROBLEMS).map(({ kind, service, instance, message }) => h("li", {},
     h("div", { class: "inline" }, state("warn", kind), service && serviceLink(service), instance && quiet(instance)),
     h("p", {}, message)));
   const more = problems.length - items.length;
@@ -19,6 +20,7 @@ export function drawProblems(problems, chosen) {
     more > 0 && h("p", { class: "quiet" }, `And ${count(more, "more problem")}: tagway problems lists them all.`));
 }
 
+/** The most recent events, newest first. */
 export class EventLog {
   #list = h("ul");
   #none = h("p", { class: "quiet" }, "None since this page was opened.");
@@ -33,6 +35,6 @@ export class EventLog {
     this.#list.prepend(h("li", {},
       h("div", { class: "inline" }, h("b", {}, what), service && serviceLink(service), h("time", { datetime: time }, clock(time))),
       h("div", { class: "detail" }, detail)));
-    this.#list.children[MOST_EVENTS]?.remove();
+    this.#list.children[MAX_EVENTS]?.remove();
   }
 }

@@ -1,4 +1,5 @@
-// The proxy's own state, and the notice that the page is out of date.
+// The page's header: the proxy's readiness, its sources and its number of problems.
+// While the event stream or a read is failing, a notice says that the page may be out of date.
 
 import { byId, h, patch } from "./dom.js";
 import { clock, count, duration } from "./format.js";
@@ -18,7 +19,7 @@ export function drawHeader({ status, problems, canWrite, failure }, outage) {
   if (outage) return patch(byId("status"), state("bad", "Disconnected"));
   patch(byId("status"),
     status.ready ? state("good", "Ready") : state("bad", "Not ready"),
-    status.sources.map(source),
+    status.sources.map(sourceState),
     h("button", { class: "plain", onclick: () => byId("problems").focus() },
       problems.length ? state("warn", count(problems.length, "problem")) : state("good", "No problems")),
     quiet(`v${status.version}`),
@@ -26,7 +27,7 @@ export function drawHeader({ status, problems, canWrite, failure }, outage) {
 }
 
 /** @param {Source} source */
-function source({ name, loaded, healthy, stale_seconds, error }) {
+function sourceState({ name, loaded, healthy, stale_seconds, error }) {
   if (!healthy) return state("bad", `${name} down for ${duration(stale_seconds)}`, error ?? undefined);
   return loaded ? state("good", name, "This source is up to date") : state("warn", `${name} loading`);
 }

@@ -1,11 +1,12 @@
-// The small pieces that several panels share.
+// Small elements that several panels share: pool labels, share bars, states, sections and tables.
+// A pool's color depends only on its name, so the pool looks the same in every panel.
 
 import { h } from "./dom.js";
 import { percent } from "./format.js";
 
 /** @typedef {"good" | "warn" | "bad" | "idle"} Tone */
 
-const TUNED = new Map([
+const PRESET_COLORS = new Map([
   ["blue", "#3b7dea"],
   ["green", "#2f9e63"],
   ["yellow", "#d9a514"],
@@ -17,15 +18,15 @@ const TUNED = new Map([
 /** @param {string} pool */
 export const isCanary = (pool) => /(^|-)canary$/.test(pool);
 
-/** By name, with the canaries last. @template {{name: string}} P @param {P[]} pools */
+/** Sorts pools by name, with the canaries last. @template {{name: string}} P @param {P[]} pools */
 export const inOrder = (pools) =>
   [...pools].sort((a, b) => Number(isCanary(a.name)) - Number(isCanary(b.name)) || a.name.localeCompare(b.name));
 
 /** @param {string} pool */
 function colorOf(pool) {
   const name = pool.replace(/-canary$/, "");
-  const tuned = TUNED.get(name);
-  if (tuned) return tuned;
+  const preset = PRESET_COLORS.get(name);
+  if (preset) return preset;
   // The lightness is bounded so that navy shows on dark, and ivory on light.
   const named = `oklch(from ${name} clamp(0.52, l, 0.78) c h / 1)`;
   if (/^[a-z]+$/.test(name) && CSS.supports("color", named)) return named;
@@ -34,7 +35,7 @@ function colorOf(pool) {
 }
 
 /**
- * The attributes that draw an element in a pool's color. Canaries are striped or dashed.
+ * Returns the attributes that draw an element in a pool's color. Canaries are striped or dashed.
  * @param {string} pool @param {string} kind @param {string} style
  */
 export const paint = (pool, kind, style = "") => ({
@@ -54,10 +55,10 @@ export function shareBar(shares) {
     parts.map((share) => h("i", paint(share.name, "swatch", `flex-grow: ${share.percent}`))));
 }
 
-/** Pools are named with their service, unless that is `home`. @param {Share[]} shares @param {string} home */
-export const shareList = (shares, home) => h("span", { class: "inline" },
+/** Pools are named with their service, unless that is `ownService`. @param {Share[]} shares @param {string} ownService */
+export const shareList = (shares, ownService) => h("span", { class: "inline" },
   inOrder(shares).filter((share) => share.percent > 0).map(({ service, name, percent: share }) =>
-    poolLabel(name, `${service === home ? "" : `${service} `}${name} ${percent(share)}`)));
+    poolLabel(name, `${service === ownService ? "" : `${service} `}${name} ${percent(share)}`)));
 
 /** @param {Tone} tone @param {string} text @param {string} [title] */
 export const state = (tone, text, title) => h("span", { class: `state ${tone}`, title }, text);
