@@ -1,3 +1,5 @@
+//! The `tagway` binary. This file only chooses the allocator; the program is in `tagway-proxy`.
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

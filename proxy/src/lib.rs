@@ -1,7 +1,9 @@
-//! tagway's control plane, and the program around it. Traffic itself is `tagway-engine`'s.
+//! tagway's control plane, admin API and command line. The `tagway-engine` crate serves the
+//! traffic.
 //!
-//! To follow a catalog change, read `control/reconciler.rs`, then `control/model.rs`.
-//! A module imports only those that are declared above it here, and a test holds that.
+//! To follow a start, read `server/start.rs`. To follow a catalog change, read
+//! `control/reconciler.rs`, then `control/model.rs`.
+//! A module imports only the modules that are declared above it here, and a test enforces that.
 
 mod clock;
 

@@ -1,4 +1,7 @@
-//! Certificates from files, kept in step with the engine's TLS.
+//! Supplies the engine's TLS with certificates.
+//!
+//! `files` loads them from `--cert-dir`, and `acme` orders them from a certificate authority. The
+//! server starts both. A host that has a certificate in a file gets none from ACME.
 
 pub mod acme;
 mod files;

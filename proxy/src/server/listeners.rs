@@ -1,4 +1,7 @@
-//! What the listening sockets need while they serve, and as they close.
+//! Socket options that change while the listeners run.
+//!
+//! The kernel's write timeout follows each config reload. At shutdown, a packet filter keeps new
+//! connections out of the queue, where closing the socket would reset them.
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -9,10 +12,10 @@ use tokio::sync::watch;
 
 use super::sockets::{self, Sockets};
 
-/// A round trip to most clients.
+/// The time that handshakes under way get to finish: a round trip to most clients.
 const HANDSHAKE_TIME: Duration = Duration::from_millis(200);
 
-/// Ends only with the config's sender.
+/// Keeps the socket's write timeout equal to the config's, until the config's sender is dropped.
 pub async fn follow_write_timeout(socket: TcpListener, mut config: watch::Receiver<Arc<Config>>) {
     loop {
         let limit = config.borrow_and_update().limits.write_timeout;
@@ -25,13 +28,16 @@ pub async fn follow_write_timeout(socket: TcpListener, mut config: watch::Receiv
     }
 }
 
-/// Closing a socket resets the connections in its queue, so first let no more in. This must never
-/// be done to sockets that another process holds too.
-pub async fn seal(sockets: &Sockets, port_is_shared: bool) {
+/// Keeps new connections out of the accept queues, because closing a socket resets its queue. Never
+/// call this on sockets that another process also holds: it would block that process too.
+pub async fn block_new_connections(sockets: &Sockets, port_is_shared: bool) {
     let mut data = sockets.data.iter();
-    match data.try_for_each(|(_, socket)| sockets::ignore_new_connections(socket)) {
-        // Where nobody else will take the port's clients, a prompt refusal serves them better.
-        _ if !port_is_shared => {}
+    let blocked = data.try_for_each(|(_, socket)| sockets::ignore_new_connections(socket));
+    if !port_is_shared {
+        // No other process will take these clients, so a prompt refusal serves them best.
+        return;
+    }
+    match blocked {
         Ok(()) => tokio::time::sleep(HANDSHAKE_TIME).await,
         Err(cause) => tracing::warn!(
             %cause,

@@ -1,21 +1,25 @@
-//! Finds out whether the parts that serve traffic still make progress.
+//! Checks that the data plane and the reconciler still make progress.
+//!
+//! systemd's watchdog is pinged only after a check has passed, so a process that is stuck gets
+//! restarted.
 
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 
+/// Handles to the two parts that a check pings.
 pub struct Liveness {
     pub data_plane: Handle,
     pub reconciler: mpsc::Sender<oneshot::Sender<()>>,
 }
 
 impl Liveness {
-    /// Waits until the data plane has run a task and the reconciler has had a turn, so it never
-    /// returns while either is stuck. False if either has ended.
+    /// Waits until the data plane has run a task and the reconciler has answered a ping. The call
+    /// hangs while either is stuck, and returns false if either has ended.
     pub async fn check(&self) -> bool {
-        let (answer, answered) = oneshot::channel();
+        let (pong, pong_received) = oneshot::channel();
         self.data_plane.spawn(async {}).await.is_ok()
-            && self.reconciler.send(answer).await.is_ok()
-            && answered.await.is_ok()
+            && self.reconciler.send(pong).await.is_ok()
+            && pong_received.await.is_ok()
     }
 }
 

@@ -1,21 +1,25 @@
-//! Reloads the config file on SIGHUP and when it changes. A bad file keeps the old config.
+//! Loads the config, and reloads it on SIGHUP or when the file changes.
+//!
+//! A bad file leaves the old config in force, and is reported as a problem. Startup settings, such
+//! as listeners, keep their old values until a restart.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use tagway_config::{Config, ConfigError, Listener, Overrides, Problem};
-use tagway_discovery::{Feed, FileWatch, watch_file};
+use tagway_discovery::{FileWatch, ProblemReporter, watch_file};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
 use super::sources::Sources;
 use super::systemd::Systemd;
 
+/// The inputs from which a config is loaded, at the start and at each reload.
 #[derive(Clone)]
 pub struct ConfigSource {
     pub file: Option<PathBuf>,
     pub flags: Overrides,
-    /// Used when neither the flags nor the file name one.
+    /// The state folder to use when neither the flags nor the file name one.
     pub default_state_dir: Option<PathBuf>,
 }
 
@@ -26,7 +30,7 @@ impl ConfigSource {
         Ok(config)
     }
 
-    /// As if the flags named just these.
+    /// Loads the config as if the flags named exactly these listeners.
     pub fn load_with_listeners(&self, listeners: &[Listener]) -> Result<Config, ConfigError> {
         let given_by = |flag| {
             listeners
@@ -43,11 +47,19 @@ impl ConfigSource {
     }
 }
 
+/// The cause of a reload.
+#[derive(Clone, Copy, PartialEq)]
+enum Trigger {
+    Sighup,
+    FileChange,
+}
+
+/// The task that publishes each new config to the sources and to the config's subscribers.
 pub struct Reloader {
     source: ConfigSource,
     config: watch::Sender<Arc<Config>>,
     sources: Sources,
-    feed: Feed,
+    problems: ProblemReporter,
     hangup: Signal,
     file: Option<FileWatch>,
 }
@@ -57,44 +69,42 @@ impl Reloader {
         source: ConfigSource,
         config: watch::Sender<Arc<Config>>,
         sources: Sources,
-        feed: Feed,
+        problems: ProblemReporter,
     ) -> std::io::Result<Self> {
-        let file = source
-            .file
-            .as_deref()
-            .map(watch_file)
-            .transpose()
-            .unwrap_or_else(|cause| {
+        let file = match source.file.as_deref().map(watch_file).transpose() {
+            Ok(file) => file,
+            Err(cause) => {
                 let message = format!(
                     "the config file cannot be watched, so only SIGHUP reloads it: {cause}"
                 );
-                feed.set_problem("config-watch", Some(Problem::new("bad-config", message)));
+                problems.set("config-watch", Some(Problem::new("bad-config", message)));
                 None
-            });
+            }
+        };
         Ok(Self {
             hangup: signal(SignalKind::hangup())?,
             source,
             config,
             sources,
-            feed,
+            problems,
             file,
         })
     }
 
     pub async fn run(mut self, systemd: Arc<Systemd>) {
         // The first round catches an edit made between the first load and the start of the watch.
-        let mut asked = false;
+        let mut trigger = Trigger::FileChange;
         loop {
-            let announced = asked && systemd.reloading();
-            let problem = self.reload(asked).unwrap_or_else(|cause| {
+            let systemd_is_waiting = trigger == Trigger::Sighup && systemd.reloading();
+            let problem = self.reload(trigger).unwrap_or_else(|cause| {
                 let message = format!("the old config stays in force: {cause}");
                 Some(Problem::new("bad-config", message))
             });
-            self.feed.set_problem("config", problem);
+            self.problems.set("config", problem);
             let warnings = self.config.borrow().warnings.join("; ");
             let problem = (!warnings.is_empty()).then(|| Problem::new("placeholder", warnings));
-            self.feed.set_problem("config-warnings", problem);
-            if announced {
+            self.problems.set("config-warnings", problem);
+            if systemd_is_waiting {
                 let config = self.config.borrow().clone();
                 systemd.reloaded(&config).await;
             }
@@ -102,14 +112,16 @@ impl Reloader {
                 self.file.as_mut()?.changed().await;
                 Some(())
             };
-            asked = tokio::select! {
-                _ = self.hangup.recv() => true,
-                Some(()) = changed => false,
+            trigger = tokio::select! {
+                _ = self.hangup.recv() => Trigger::Sighup,
+                Some(()) = changed => Trigger::FileChange,
             };
         }
     }
 
-    fn reload(&self, asked: bool) -> anyhow::Result<Option<Problem>> {
+    /// Loads the config, and publishes it if it has changed. Returns a problem if a part of the
+    /// change needs a restart.
+    fn reload(&self, trigger: Trigger) -> anyhow::Result<Option<Problem>> {
         let mut config = self.source.load()?;
         // A file that is being rewritten is empty for a moment, and an empty config is valid.
         let blank = ConfigSource {
@@ -118,7 +130,7 @@ impl Reloader {
         }
         .load()?;
         let running = self.config.borrow().clone();
-        if !asked && config == blank && *running != blank {
+        if trigger == Trigger::FileChange && config == blank && *running != blank {
             anyhow::bail!("the config file is empty; send SIGHUP if that is meant");
         }
         let needs_restart = config.startup != running.startup;

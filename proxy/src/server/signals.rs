@@ -1,19 +1,24 @@
-//! The signals that stop tagway. SIGHUP belongs to the reloader.
+//! Handles the signals that would otherwise end the process.
+//!
+//! SIGTERM and SIGINT are counted: the first starts a shutdown, and the second ends it at once.
+//! SIGHUP is handled by the config reloader and the access log.
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Has a write past the limit on file size fail as it does on a full disk. By default the signal
+/// Makes a write past the file size limit fail as it does on a full disk. By default, the SIGXFSZ
 /// that comes with that error ends the process.
 pub fn survive_file_size_limit() -> std::io::Result<()> {
     // The handler stays for the life of the process.
     signal(SignalKind::from_raw(nix::libc::SIGXFSZ)).map(drop)
 }
 
+/// Counts the stop signals that the process has received.
 pub struct StopSignals {
     terminate: Signal,
-    /// Nomad's default outside Docker.
+    /// SIGINT is Nomad's default stop signal outside Docker.
     interrupt: Signal,
-    /// Starts a hand-over in other programs built on Pingora, so it may come out of habit.
+    /// SIGQUIT only logs a hint. Other programs built on Pingora start an upgrade on it, so an
+    /// operator may send it out of habit.
     quit: Signal,
     received: usize,
 }
@@ -28,8 +33,8 @@ impl StopSignals {
         })
     }
 
-    /// Waits until `count` have come since the start.
-    pub async fn reach(&mut self, count: usize) {
+    /// Waits until `count` stop signals have arrived since the start.
+    pub async fn wait_for(&mut self, count: usize) {
         while self.received < count {
             tokio::select! {
                 _ = self.terminate.recv() => self.received += 1,

@@ -1,4 +1,7 @@
-//! The listening sockets. They are bound here, since Pingora would not stop on a port in use.
+//! Binds or inherits the listening sockets, and sets their options.
+//!
+//! The sockets are bound here and handed to the engine, because Pingora would not stop on a port
+//! that is in use.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
@@ -11,16 +14,18 @@ use tagway_config::{Config, Listener, StartupSettings};
 use tagway_engine::listener::BACKLOG;
 use tagway_engine::listener::descriptors::NamedSockets;
 
-/// No listener can have this name.
-const ADMIN: &str = "(admin)";
+/// The admin socket's name in a hand-over. No listener can have this name.
+const ADMIN_SOCKET_NAME: &str = "(admin)";
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(15))
     .with_interval(Duration::from_secs(10));
-/// For listeners, admin clients, probes, state files and clients that are being refused.
+/// File descriptors reserved for listeners, admin clients, probes, state files and clients that are
+/// being refused.
 const SPARE_FILES: usize = 256;
 
+/// All the listening sockets of the process.
 pub struct Sockets {
-    /// Each listener has the address that was really bound.
+    /// The sockets for client traffic. Each `Listener` has the address that was really bound.
     pub data: Vec<(Listener, TcpListener)>,
     pub admin: TcpListener,
 }
@@ -28,17 +33,9 @@ pub struct Sockets {
 impl Sockets {
     /// Takes what it can from `inherited`, binds the rest, and closes what is left over.
     pub fn open(settings: &StartupSettings, mut inherited: NamedSockets) -> anyhow::Result<Self> {
-        let mut open = |name: &str, address: SocketAddr| {
-            let fits = |(old_name, socket): &(String, TcpListener)| {
-                socket.local_addr().is_ok_and(|bound| match address.port() {
-                    0 => old_name == name && bound.ip() == address.ip(),
-                    _ => bound == address,
-                })
-            };
-            match inherited.iter().position(fits) {
-                Some(found) => Ok(inherited.swap_remove(found).1),
-                None => bind(address, settings.reuse_port),
-            }
+        let mut open = |name: &str, address| match take_inherited(&mut inherited, name, address) {
+            Some(socket) => Ok(socket),
+            None => bind(address, settings.reuse_port),
         };
         let mut data = Vec::new();
         for mut listener in settings.listeners.iter().cloned() {
@@ -49,41 +46,58 @@ impl Sockets {
             data.push((listener, socket));
         }
         let admin = settings.admin;
-        let admin = open(ADMIN, admin)
+        let admin = open(ADMIN_SOCKET_NAME, admin)
             .with_context(|| format!("cannot listen on {admin} for the admin API (see --admin)"))?;
         Ok(Self { data, admin })
     }
 
+    /// Returns a second descriptor for each socket, to send to a successor.
     pub fn duplicate(&self) -> io::Result<NamedSockets> {
         let data = self.data.iter();
         data.map(|(listener, socket)| (listener.name.as_str(), socket))
-            .chain([(ADMIN, &self.admin)])
+            .chain([(ADMIN_SOCKET_NAME, &self.admin)])
             .map(|(name, socket)| Ok((name.to_owned(), socket.try_clone()?)))
             .collect()
     }
 }
 
-fn bind(address: SocketAddr, shared: bool) -> io::Result<TcpListener> {
+/// Takes the inherited socket that is bound to `address`. Port 0 stands for any port, so the
+/// listener's name picks the socket in that case.
+fn take_inherited(
+    inherited: &mut NamedSockets,
+    name: &str,
+    address: SocketAddr,
+) -> Option<TcpListener> {
+    let index = inherited.iter().position(|(old_name, socket)| {
+        socket.local_addr().is_ok_and(|bound| match address.port() {
+            0 => old_name == name && bound.ip() == address.ip(),
+            _ => bound == address,
+        })
+    })?;
+    Some(inherited.swap_remove(index).1)
+}
+
+fn bind(address: SocketAddr, reuse_port: bool) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
-    socket.set_reuse_port(shared)?;
+    socket.set_reuse_port(reuse_port)?;
     socket.set_nonblocking(true)?;
-    // Accepted connections inherit this, and so find out about clients that vanish.
+    // Accepted connections inherit the keepalive, which detects clients that vanish.
     socket.set_tcp_keepalive(&KEEPALIVE)?;
     socket.bind(&address.into())?;
     socket.listen(BACKLOG.into())?;
     Ok(socket.into())
 }
 
-/// Has the kernel end new connections whose clients stop reading, since our own write timeout
-/// does not cover what the kernel has already taken.
+/// Makes the kernel close a connection whose client stops reading for `limit`. tagway's own write
+/// timeout does not cover data that the kernel has buffered. Only new connections are affected.
 #[cfg(target_os = "linux")]
 pub fn limit_unread_time(socket: &TcpListener, limit: Duration) -> io::Result<()> {
     SockRef::from(socket).set_tcp_user_timeout(Some(limit))
 }
 
-/// Drops the first packet of new connections, and lets handshakes under way finish. The client
-/// sends that packet again, and then reaches another process or is refused before it sends a request.
+/// Drops the SYN of new connections, and lets handshakes under way finish. The client sends its SYN
+/// again, and then either reaches another process or is refused before it sends a request.
 #[cfg(target_os = "linux")]
 pub fn ignore_new_connections(socket: &TcpListener) -> io::Result<()> {
     use nix::libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET};
@@ -91,15 +105,15 @@ pub fn ignore_new_connections(socket: &TcpListener) -> io::Result<()> {
     const TCP_FLAGS_OFFSET: u32 = 13;
     const SYN: u32 = 0x02;
     const ACK: u32 = 0x10;
-    let step =
+    let instruction =
         |code: u32, skip_if_false, k| socket2::SockFilter::new(code as u16, 0, skip_if_false, k);
     SockRef::from(socket).attach_filter(&[
-        step(BPF_LD | BPF_B | BPF_ABS, 0, TCP_FLAGS_OFFSET),
-        step(BPF_ALU | BPF_AND, 0, SYN | ACK),
-        step(BPF_JMP | BPF_JEQ, 1, SYN),
+        instruction(BPF_LD | BPF_B | BPF_ABS, 0, TCP_FLAGS_OFFSET),
+        instruction(BPF_ALU | BPF_AND, 0, SYN | ACK),
+        instruction(BPF_JMP | BPF_JEQ, 1, SYN),
         // The result is the number of bytes to keep.
-        step(BPF_RET, 0, 0),
-        step(BPF_RET, 0, u32::MAX),
+        instruction(BPF_RET, 0, 0),
+        instruction(BPF_RET, 0, u32::MAX),
     ])
 }
 
@@ -113,8 +127,9 @@ pub fn ignore_new_connections(_: &TcpListener) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// Raises the limit on open files, and returns how many clients fit in it, each with a backend.
-pub fn make_room_for_clients(config: &Config) -> io::Result<usize> {
+/// Raises the limit on open files, and returns how many clients fit in it if each also has an
+/// upstream connection.
+pub fn raise_open_file_limit(config: &Config) -> io::Result<usize> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
     let files = usize::try_from(files).unwrap_or(usize::MAX);

@@ -1,4 +1,7 @@
-//! Starts the sources that the config asks for.
+//! Starts the discovery sources that the config asks for, and passes reloads on to them.
+//!
+//! The server, `tagway migrate` and the simulation all start their sources here. Traffic policy is
+//! stored in Consul if that is on, else in Nomad, else in the state folder.
 
 use anyhow::Context;
 use tagway_config::{Colors, Config, Dialect, Switch, TAG_PREFIX};
@@ -10,6 +13,7 @@ use tokio::sync::watch;
 
 use crate::control::PolicyStore;
 
+/// The running sources, with the channels through which a reload reaches them.
 pub struct Sources {
     pub registry: Registry,
     pub policy: PolicyStore,
@@ -21,12 +25,14 @@ pub struct Sources {
 }
 
 impl Sources {
+    /// Starts the sources, with the `CONSUL_*` and `NOMAD_*` variables of the environment.
     pub fn start(config: &Config, feed: &Feed, usage: &Usage) -> anyhow::Result<Self> {
         let (consul, nomad) = (ConsulSettings::from_env, NomadSettings::from_env);
         Self::start_with(config, feed, usage, consul, nomad)
     }
 
-    /// Each of the two functions takes the configured URL, and says how to reach that server.
+    /// Like [`Self::start`], but the two functions turn each configured URL into connection
+    /// settings.
     pub fn start_with(
         config: &Config,
         feed: &Feed,
@@ -85,6 +91,7 @@ impl Sources {
         })
     }
 
+    /// Applies a reloaded config.
     pub fn configure(&self, config: &Config) {
         self.feed.notice_unread_tags(&config.routing);
         self.registry.set_fixed(config.instances.clone());
@@ -95,25 +102,25 @@ impl Sources {
     }
 }
 
+/// Returns the KV path of Fabio's route commands, if Fabio's dialect is on.
 fn fabio_path(config: &Config) -> Option<String> {
-    let is_on = config.routing.dialects.contains(&Dialect::Fabio);
-    let path = config.routing.fabio.kv_path().filter(|_| is_on);
-    path.map(String::from)
+    if !config.routing.dialects.contains(&Dialect::Fabio) {
+        return None;
+    }
+    config.routing.fabio.kv_path().map(String::from)
 }
 
+/// Returns the service names and tags that make a service worth watching.
 fn selector(config: &Config) -> Selector {
     let routing = &config.routing;
     let prefixes = routing.dialects.iter().map(|dialect| match dialect {
         Dialect::Traefik if routing.traefik.exposed_by_default => String::new(),
         dialect => dialect.prefix(routing),
     });
+    let color_routes_tag = routing.color_routes.then(|| "http".to_owned());
     Selector {
         names: routing.routes.keys().cloned().collect(),
-        tags: routing
-            .color_routes
-            .then(|| "http".to_owned())
-            .into_iter()
-            .collect(),
+        tags: color_routes_tag.into_iter().collect(),
         tag_prefixes: prefixes.chain([TAG_PREFIX.to_owned()]).collect(),
     }
 }

@@ -1,5 +1,7 @@
-//! Who writes the state folder. One process does at a time: a new one only reads it until it has
-//! taken over, and the old one writes what is unsaved before it lets go.
+//! Controls when this process may write to the state folder, and removes leftover files there.
+//!
+//! Only one process writes at a time. A new process only reads the folder until it has taken over,
+//! and the old process flushes its unsaved changes before it lets go.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,13 +13,15 @@ use tokio::time::{sleep, timeout};
 
 use crate::control::PolicyStore;
 
-/// Longer than any write takes, and the pause between two sweeps.
+/// A temporary file of this age is abandoned, since no write takes so long. This is also the
+/// interval between sweeps.
 const LEFTOVER_AGE: Duration = Duration::from_secs(60);
 /// A disk that hangs must not hold up a stop or an upgrade.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
-/// ACME does not answer during an order, which can take minutes.
+/// The ACME manager does not flush during an order, which can take minutes.
 const ACME_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The parts that write to the state folder.
 pub struct StateFolder {
     pub feed: Feed,
     pub registry: Registry,
@@ -26,6 +30,7 @@ pub struct StateFolder {
 }
 
 impl StateFolder {
+    /// Allows writes, once no other process makes any.
     pub async fn acquire(&self) {
         self.feed.resume_saving();
         self.registry.unfreeze();
@@ -43,7 +48,7 @@ impl StateFolder {
                 self.feed.flush_catalogs()
             );
             self.feed.stop_saving();
-            // These write nothing now, but wait for a write that has begun meanwhile.
+            // These calls write nothing more. They only wait for a write that has begun meanwhile.
             tokio::join!(self.registry.flush(), self.sync_policy());
         };
         if timeout(FLUSH_TIMEOUT, flush).await.is_err() {
@@ -52,20 +57,21 @@ impl StateFolder {
         }
     }
 
-    /// ACME's records have locks of their own, so this may follow `release`.
+    /// Saves unsaved certificates. ACME's records have their own locks, so this may follow
+    /// `release`.
     pub async fn flush_acme(&self) {
         let Some(acme_flush) = &self.acme_flush else {
             return;
         };
         let flush = async {
-            let (done, tried) = oneshot::channel();
+            let (done, flushed) = oneshot::channel();
             acme_flush.send(done).await.ok();
-            tried.await.ok();
+            flushed.await.ok();
         };
         timeout(ACME_FLUSH_TIMEOUT, flush).await.ok();
     }
 
-    /// Logs what the next start will lack.
+    /// Logs the changes that could not be saved, and that the next start will lack.
     pub fn report_unsaved(&self) {
         if !self.registry.is_saved() {
             tracing::error!("the latest registrations could not be saved, and are lost");
@@ -85,9 +91,10 @@ impl StateFolder {
     }
 }
 
-/// Removes what interrupted writes have left. Beside another process, the newest files stay.
-pub async fn sweep(state_dir: Option<PathBuf>, beside_another: bool) {
-    let min_age = if beside_another {
+/// Removes the files that interrupted writes have left. If another process uses the folder, recent
+/// files stay, since their writes may still be under way.
+pub async fn sweep(state_dir: Option<PathBuf>, folder_is_in_use: bool) {
+    let min_age = if folder_is_in_use {
         LEFTOVER_AGE
     } else {
         Duration::ZERO
@@ -99,8 +106,9 @@ pub async fn sweep(state_dir: Option<PathBuf>, beside_another: bool) {
     }
 }
 
-/// The process that this one replaced, or one that failed to replace it, may crash at any time.
-pub async fn keep_swept(state_dir: Option<PathBuf>) {
+/// Sweeps for the life of the process, because a predecessor or a failed successor may crash in the
+/// middle of a write at any time.
+pub async fn sweep_periodically(state_dir: Option<PathBuf>) {
     loop {
         sleep(LEFTOVER_AGE).await;
         sweep(state_dir.clone(), true).await;

@@ -1,7 +1,8 @@
-//! Passes a successor what the state folder may lack, over a second socket beside the hand-over's.
+//! Sends a successor the state that the state folder may lack, over a second Unix socket.
 //!
-//! A caller gets a `Snapshot` at once, and a last one when the old process takes no more changes.
-//! Each is one line of JSON. Version 0.1.0 has no such socket, so its successor reads the folder.
+//! The successor gets a `StateMessage` when it connects, and a last one when the old process
+//! accepts no more changes. Each message is one line of JSON. Version 0.1.0 has no such socket, so
+//! its successor reads the folder.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,34 +18,35 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::systemd::Systemd;
-use super::{WAIT_FOR_TABLE, handover};
+use super::{ROUTES_LOAD_TIMEOUT, handover};
 use crate::control::SnapshotStore;
 
 pub const STATE_SOCKET: &str = "state.sock";
-/// Longer than the old process takes to end its admin connections and to flush.
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Version 0.1.0 hangs up while its last writes may be under way.
-const LAST_WRITES: Duration = Duration::from_millis(250);
-const WAIT_FOR_REBUILD: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// This timeout is longer than the old process takes to end its admin connections and to flush.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
+/// Version 0.1.0 hangs up while its last writes may be under way, so its successor waits this long.
+const LAST_WRITES_DELAY: Duration = Duration::from_millis(250);
+const REBUILD_TIMEOUT: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
+/// The old process's state. The field names are a format that other versions read.
 #[derive(Serialize, Deserialize)]
-struct Snapshot {
+struct StateMessage {
     registrations: Registrations,
     registrations_are_saved: bool,
     unsaved_catalogs: Vec<Source>,
-    /// systemd tells only the process that it started.
+    /// systemd's watchdog timeout, which systemd tells only to the process that it started.
     watchdog: Option<Duration>,
 }
 
-/// The side of the process that serves.
+/// The serving process's side of the transfer.
 #[derive(Clone)]
 pub struct StateSender {
     registry: Registry,
     feed: Feed,
     systemd: Arc<Systemd>,
     finished: CancellationToken,
-    callers: TaskTracker,
+    successors: TaskTracker,
 }
 
 impl StateSender {
@@ -54,64 +56,68 @@ impl StateSender {
             feed,
             systemd,
             finished: CancellationToken::new(),
-            callers: TaskTracker::new(),
+            successors: TaskTracker::new(),
         }
     }
 
+    /// Accepts successors until [`Self::finish`] is called.
     pub async fn serve(self, socket: UnixListener) {
         while let Some(accepted) = self.finished.run_until_cancelled(socket.accept()).await {
             match accepted {
-                Ok((caller, _)) => drop(self.callers.spawn(self.clone().answer(caller))),
-                Err(_) => sleep(RETRY_PAUSE).await,
+                Ok((successor, _)) => drop(
+                    self.successors
+                        .spawn(self.clone().serve_successor(successor)),
+                ),
+                Err(_) => sleep(RETRY_INTERVAL).await,
             }
         }
     }
 
-    /// Sends the last snapshot. True if a successor was there to get it.
+    /// Sends the last message. Returns true if a successor was there to get it.
     pub async fn finish(&self) -> bool {
-        let has_caller = !self.callers.is_empty();
+        let has_successor = !self.successors.is_empty();
         self.finished.cancel();
-        self.callers.close();
-        timeout(PATIENCE, self.callers.wait()).await.is_ok() && has_caller
+        self.successors.close();
+        timeout(TRANSFER_TIMEOUT, self.successors.wait())
+            .await
+            .is_ok()
+            && has_successor
     }
 
-    async fn answer(self, mut caller: UnixStream) -> std::io::Result<()> {
-        self.send(&mut caller).await?;
-        // A caller sends nothing, so the read ends when it hangs up.
-        if self
-            .finished
-            .run_until_cancelled(caller.read_u8())
-            .await
-            .is_none()
-        {
-            self.send(&mut caller).await?;
+    async fn serve_successor(self, mut successor: UnixStream) -> std::io::Result<()> {
+        self.send(&mut successor).await?;
+        // A successor sends nothing, so the read ends when it hangs up.
+        let hangup = self.finished.run_until_cancelled(successor.read_u8()).await;
+        if hangup.is_none() {
+            self.send(&mut successor).await?;
         }
         Ok(())
     }
 
-    async fn send(&self, caller: &mut UnixStream) -> std::io::Result<()> {
-        let mut line = serde_json::to_vec(&Snapshot {
+    async fn send(&self, successor: &mut UnixStream) -> std::io::Result<()> {
+        let mut line = serde_json::to_vec(&StateMessage {
             registrations: self.registry.registrations(),
             registrations_are_saved: self.registry.is_saved(),
             unsaved_catalogs: self.feed.unsaved_catalogs(),
             watchdog: self.systemd.watchdog(),
         })?;
         line.push(b'\n');
-        caller.write_all(&line).await
+        successor.write_all(&line).await
     }
 }
 
-/// The side of the successor.
+/// The successor's side of the transfer.
 pub struct StateReceiver {
     registry: Registry,
-    /// `None` if the old process sends no snapshots.
+    /// The connection to the old process, or `None` if that process sends no messages.
     sender: Option<BufReader<UnixStream>>,
     folder_is_current: bool,
     pub watchdog: Option<Duration>,
 }
 
 impl StateReceiver {
-    /// Routes by what the old process has now. Fails if taking over would lose some of its state.
+    /// Adopts the old process's current registrations, and waits for a table that has them. Fails
+    /// if taking over would lose some of the old process's state.
     pub async fn catch_up(
         state_dir: &Path,
         registry: &Registry,
@@ -127,11 +133,11 @@ impl StateReceiver {
         let path = state_dir.join(handover::FOLDER).join(STATE_SOCKET);
         receiver.sender = UnixStream::connect(path).await.ok().map(BufReader::new);
         let registrations = match receiver.next().await {
-            Some(snapshot) => {
-                wait_until_read(feed, &snapshot.unsaved_catalogs).await?;
-                receiver.folder_is_current = snapshot.registrations_are_saved;
-                receiver.watchdog = snapshot.watchdog;
-                snapshot.registrations
+            Some(message) => {
+                wait_until_read(feed, &message.unsaved_catalogs).await?;
+                receiver.folder_is_current = message.registrations_are_saved;
+                receiver.watchdog = message.watchdog;
+                message.registrations
             }
             None => registry
                 .read_saved()
@@ -141,45 +147,53 @@ impl StateReceiver {
         let generation = snapshots.load().generation;
         if registry.adopt(registrations) {
             registry.first_checks().await;
-            let deadline = Instant::now() + WAIT_FOR_REBUILD;
+            let deadline = Instant::now() + REBUILD_TIMEOUT;
             snapshots.newer_than(generation, deadline.into()).await;
         }
         Ok(receiver)
     }
 
-    /// Adopts the last changes of the old process, which must have been relieved.
+    /// Adopts the last changes of the old process, which must have been told to drain.
     pub async fn finish(mut self) {
         let last = self.next().await;
         if last.is_none() {
-            sleep(LAST_WRITES).await;
+            sleep(LAST_WRITES_DELAY).await;
         }
         // Read in either case, so that the registry knows what the file holds.
         let saved = self.registry.read_saved().await.ok();
-        let saved = saved.filter(|_| self.folder_is_current);
-        if let Some(registrations) = last.map(|last| last.registrations).or(saved) {
-            self.registry.adopt(registrations);
+        if let Some(last) = last {
+            self.registry.adopt(last.registrations);
+        } else if self.folder_is_current
+            && let Some(saved) = saved
+        {
+            self.registry.adopt(saved);
         }
     }
 
-    async fn next(&mut self) -> Option<Snapshot> {
+    /// Reads the next message. After a failure, the connection is not used again.
+    async fn next(&mut self) -> Option<StateMessage> {
         let mut sender = self.sender.take()?;
         let mut line = String::new();
-        timeout(PATIENCE, sender.read_line(&mut line)).await.ok();
-        let Ok(snapshot) = serde_json::from_str(&line) else {
+        timeout(TRANSFER_TIMEOUT, sender.read_line(&mut line))
+            .await
+            .ok();
+        let Ok(message) = serde_json::from_str(&line) else {
             tracing::warn!("the old process did not send its state, so the state folder is used");
             return None;
         };
         self.sender = Some(sender);
-        Some(snapshot)
+        Some(message)
     }
 }
 
-/// An outdated saved catalog could send traffic to a color that is no longer live.
+/// Waits until none of `sources` is failing. Their saved catalogs are out of date, and could send
+/// traffic to a color that is not live any more.
 async fn wait_until_read(feed: &Feed, sources: &[Source]) -> anyhow::Result<()> {
-    let deadline = Instant::now() + WAIT_FOR_TABLE;
+    let deadline = Instant::now() + ROUTES_LOAD_TIMEOUT;
     loop {
         let mut statuses = feed.sources().into_iter();
-        let unread = statuses.find(|it| it.failure.is_some() && sources.contains(&it.source));
+        let unread =
+            statuses.find(|status| status.failure.is_some() && sources.contains(&status.source));
         let Some(unread) = unread else {
             return Ok(());
         };
@@ -188,6 +202,6 @@ async fn wait_until_read(feed: &Feed, sources: &[Source]) -> anyhow::Result<()> 
             "{} cannot be read, and its saved catalog is out of date",
             unread.source.name()
         );
-        sleep(RETRY_PAUSE).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }

@@ -1,4 +1,7 @@
-//! Tells systemd how the process is doing. Without `NOTIFY_SOCKET` nothing is sent.
+//! Reports readiness, reloads, status and watchdog pings to systemd (see `sd_notify(3)`).
+//!
+//! During an upgrade two processes run, and only one may speak for the service. A `Phase` decides
+//! which notifications this process sends. Without `NOTIFY_SOCKET`, nothing is sent.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,11 +15,12 @@ use tokio::time::sleep;
 use super::liveness::Liveness;
 use crate::control::SnapshotStore;
 
-const WAIT_FOR_NEW_TABLE: Duration = Duration::from_secs(5);
-const STATUS_STEP: Duration = Duration::from_secs(1);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(5);
+const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 const PINGS_PER_TIMEOUT: u32 = 4;
 const MAX_STATUS_LEN: usize = 500;
 
+/// The state of the service, as this process has reported it.
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     /// Another process speaks for the service: before a takeover, and after a hand-over.
@@ -27,16 +31,18 @@ enum Phase {
     Stopping,
 }
 
+/// This process's notifications to systemd.
 pub struct Systemd {
     snapshots: Arc<SnapshotStore>,
-    /// The end of a reload says READY, which is untrue before the first table or after a stop.
+    /// The phase keeps the end of a reload from sending READY before the first table or after a
+    /// stop.
     phase: Mutex<Phase>,
     /// How long systemd waits for a ping, if it expects any.
     watchdog: Mutex<Option<Duration>>,
 }
 
 impl Systemd {
-    /// A successor says nothing until `took_over`.
+    /// A successor sends nothing until [`Self::took_over`].
     pub fn new(snapshots: Arc<SnapshotStore>, is_successor: bool) -> Self {
         let phase = if is_successor {
             Phase::Silent
@@ -54,15 +60,17 @@ impl Systemd {
         *self.watchdog.lock()
     }
 
-    /// `watchdog` is the old process's, and holds for this one too.
+    /// Makes this process the service's main one. `watchdog` is the old process's timeout, which
+    /// applies to this process too.
     pub fn took_over(&self, watchdog: Option<Duration>) {
         let watchdog = self.watchdog().or(watchdog);
         *self.watchdog.lock() = watchdog;
         let main = NotifyState::MainPid(std::process::id());
-        self.advance(Phase::Silent, Phase::Starting, &[main]);
+        self.transition(Phase::Silent, Phase::Starting, &[main]);
     }
 
-    /// Has systemd follow the successor. `STOPPING=1` would have it stop both processes.
+    /// Makes the successor the service's main process. `STOPPING=1` is not sent, since systemd
+    /// would then stop both processes.
     pub fn handed_over(&self, successor: Option<u32>) {
         let mut phase = self.phase.lock();
         *phase = Phase::Silent;
@@ -71,8 +79,9 @@ impl Systemd {
         }
     }
 
-    /// Pings only after each proof of life, so that systemd restarts a process that is stuck.
-    pub async fn feed_watchdog(self: Arc<Self>, liveness: Liveness) {
+    /// Pings the watchdog after each liveness check, so that systemd restarts a process that is
+    /// stuck.
+    pub async fn ping_watchdog(self: Arc<Self>, liveness: Liveness) {
         let Some(limit) = self.watchdog() else {
             return;
         };
@@ -86,7 +95,7 @@ impl Systemd {
     pub async fn report_status(self: Arc<Self>, feed: Feed) {
         let mut reported = String::new();
         loop {
-            sleep(STATUS_STEP).await;
+            sleep(STATUS_INTERVAL).await;
             let status = status(&self.snapshots, &feed);
             let quiet = [Phase::Silent, Phase::Stopping];
             if status != reported && self.notify_unless(&quiet, NotifyState::Status(&status)) {
@@ -97,27 +106,32 @@ impl Systemd {
 
     pub async fn announce_ready(self: Arc<Self>) {
         self.snapshots.loaded().await;
-        self.advance(Phase::Starting, Phase::Ready, &[NotifyState::Ready]);
+        self.transition(Phase::Starting, Phase::Ready, &[NotifyState::Ready]);
     }
 
-    /// Whether it was announced, so that `reloaded` must follow.
+    /// Reports that a reload has begun. If this returns true, [`Self::reloaded`] must follow.
     pub fn reloading(&self) -> bool {
         let mut message = vec![NotifyState::Reloading];
         message.extend(NotifyState::monotonic_usec_now());
-        self.advance(Phase::Ready, Phase::Reloading, &message)
+        self.transition(Phase::Ready, Phase::Reloading, &message)
     }
 
-    /// Ends the reload once requests are routed by `config`.
+    /// Reports the end of the reload, once requests are routed by `config`.
     pub async fn reloaded(&self, config: &Config) {
-        let deadline = Instant::now() + WAIT_FOR_NEW_TABLE;
-        let outdated_generation = || {
-            let snapshot = self.snapshots.load();
-            (*snapshot.config != *config).then_some(snapshot.generation)
-        };
-        while let Some(seen) = outdated_generation()
-            && self.snapshots.newer_than(seen, deadline).await
-        {}
-        self.advance(Phase::Reloading, Phase::Ready, &[NotifyState::Ready]);
+        let deadline = Instant::now() + RELOAD_TIMEOUT;
+        loop {
+            let generation = {
+                let snapshot = self.snapshots.load();
+                if *snapshot.config == *config {
+                    break;
+                }
+                snapshot.generation
+            };
+            if !self.snapshots.newer_than(generation, deadline).await {
+                break;
+            }
+        }
+        self.transition(Phase::Reloading, Phase::Ready, &[NotifyState::Ready]);
     }
 
     pub fn stopping(&self) {
@@ -126,7 +140,7 @@ impl Systemd {
         notify(&[NotifyState::Status("Finishing the requests in flight")]);
     }
 
-    /// True if `message` was sent.
+    /// Sends `message` unless the phase is one of `quiet`. Returns true if it was sent.
     fn notify_unless(&self, quiet: &[Phase], message: NotifyState) -> bool {
         let phase = self.phase.lock();
         let applies = !quiet.contains(&phase);
@@ -136,7 +150,8 @@ impl Systemd {
         applies
     }
 
-    fn advance(&self, from: Phase, to: Phase, message: &[NotifyState]) -> bool {
+    /// Moves to `to` and sends `message`, if the phase is `from`. Returns true if it was.
+    fn transition(&self, from: Phase, to: Phase, message: &[NotifyState]) -> bool {
         let mut phase = self.phase.lock();
         let applies = *phase == from;
         if applies {
@@ -147,7 +162,8 @@ impl Systemd {
     }
 }
 
-/// What the process is doing, and what keeps it from being ready or up to date. One line.
+/// Returns one line that says what the process is doing, and what keeps it from being ready or up
+/// to date.
 pub fn status(snapshots: &SnapshotStore, feed: &Feed) -> String {
     let snapshot = snapshots.load();
     let mut parts = vec![match snapshot.services.len() {

@@ -1,4 +1,7 @@
-//! The connection to the CA, and the account that all replicas have there.
+//! The HTTPS client for the CA, and the ACME account that all replicas share.
+//!
+//! The first replica to place an order creates the account, and saves its credentials in the shared
+//! store.
 
 use std::pin::Pin;
 use std::time::Duration;
@@ -12,10 +15,11 @@ use serde::{Deserialize, Serialize};
 use tagway_config::AcmeSettings;
 use tagway_discovery::{Record, SharedStore, Version};
 
-use super::Keys;
+use super::StoreKeys;
 
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The account's record in the shared store.
 #[derive(Serialize, Deserialize)]
 struct StoredAccount {
     credentials: AccountCredentials,
@@ -26,10 +30,10 @@ impl Record for StoredAccount {
     const FORMAT: u32 = 1;
 }
 
-/// Opens the stored account, or creates one. Call it with the lock held.
-pub async fn account(store: &SharedStore, settings: &AcmeSettings) -> anyhow::Result<Account> {
-    let key = Keys::of(settings).account();
-    let builder = Account::builder_with_http(Box::new(Https::new(settings)?));
+/// Opens the stored account, or creates one. The caller must hold the lock.
+pub async fn open_account(store: &SharedStore, settings: &AcmeSettings) -> anyhow::Result<Account> {
+    let key = StoreKeys::of(settings).account();
+    let builder = Account::builder_with_http(Box::new(CaClient::new(settings)?));
     let email = settings.email.clone();
     let contact = email.as_ref().map(|email| format!("mailto:{email}"));
     let contact = contact.as_deref();
@@ -50,7 +54,7 @@ pub async fn account(store: &SharedStore, settings: &AcmeSettings) -> anyhow::Re
     if stored.email != email {
         let updated = account.update_contacts(contact.as_slice()).await;
         updated.context("cannot change the account's email")?;
-        // Opening the account used up the credentials that were read.
+        // Read the record again, because opening the account consumed its credentials.
         if let Some((stored, _)) = store.get(&key).await? {
             let stored = StoredAccount { email, ..stored };
             store.put(&key, &stored, version).await?;
@@ -59,8 +63,13 @@ pub async fn account(store: &SharedStore, settings: &AcmeSettings) -> anyhow::Re
     Ok(account)
 }
 
-/// If `failure` says that the CA does not know the account, has the next order create another.
-pub async fn forget_if_unknown(store: &SharedStore, keys: &Keys, failure: &anyhow::Error) {
+/// Deletes the stored account if `failure` says that the CA does not know it. The next order then
+/// creates another.
+pub async fn forget_account_if_unknown(
+    store: &SharedStore,
+    keys: &StoreKeys,
+    failure: &anyhow::Error,
+) {
     if let Some(Error::Api(problem)) = failure.downcast_ref()
         && problem.r#type.as_deref() == Some("urn:ietf:params:acme:error:accountDoesNotExist")
         && let Ok(Some((_, version))) = store.get::<StoredAccount>(&keys.account()).await
@@ -69,14 +78,15 @@ pub async fn forget_if_unknown(store: &SharedStore, keys: &Keys, failure: &anyho
     }
 }
 
-/// The library's own client has no timeout, and takes only one private root.
-struct Https(reqwest::Client);
+/// An HTTPS client in place of the ACME library's, which has no timeout and takes only one private
+/// root certificate.
+struct CaClient(reqwest::Client);
 
-impl Https {
+impl CaClient {
     fn new(settings: &AcmeSettings) -> reqwest::Result<Self> {
         let mut builder = reqwest::Client::builder()
             .https_only(true)
-            .timeout(ANSWER_TIMEOUT);
+            .timeout(REQUEST_TIMEOUT);
         if let Some(ca) = &settings.ca {
             let roots = ca
                 .der()
@@ -88,7 +98,7 @@ impl Https {
     }
 }
 
-impl HttpClient for Https {
+impl HttpClient for CaClient {
     fn request(
         &self,
         request: http::Request<BodyWrapper<Bytes>>,

@@ -1,4 +1,8 @@
-//! The HTTP-01 challenge of the order in progress, which the CA may ask any replica for.
+//! Responds to the HTTP-01 challenge of the order in progress.
+//!
+//! The CA may send its request to any replica, so the replica that orders publishes the challenge
+//! in the shared store. A replica reads the store only when such a request arrives, at a limited
+//! rate.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,18 +14,20 @@ use tagway_discovery::{Record, SharedStore, Version};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
-use super::Keys;
+use super::StoreKeys;
 
-/// Between reads of the store, however many requests ask.
-const READ_PAUSE: Duration = Duration::from_millis(250);
-/// How long a request waits for the store before it goes on to the routes.
-const PATIENCE: Duration = Duration::from_secs(3);
+/// The least time between reads of the store, however many requests arrive.
+const MIN_READ_INTERVAL: Duration = Duration::from_millis(250);
+/// How long a request waits for the store before it is routed like any other.
+const READ_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Orders are placed one at a time, so each challenge takes the place of the one before it.
+/// The challenge's record in the shared store. Orders are placed one at a time, so each challenge
+/// replaces the one before it.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Challenge {
     pub host: String,
     pub token: String,
+    /// The key authorization (RFC 8555, section 8.1).
     pub answer: String,
 }
 
@@ -30,7 +36,7 @@ impl Record for Challenge {
 }
 
 impl Challenge {
-    pub async fn publish(&self, store: &SharedStore, keys: &Keys) -> anyhow::Result<()> {
+    pub async fn publish(&self, store: &SharedStore, keys: &StoreKeys) -> anyhow::Result<()> {
         let old = store.get::<Self>(&keys.challenge()).await?;
         let version = old.map_or(Version::ABSENT, |(_, version)| version);
         let written = store.put(&keys.challenge(), self, version).await?;
@@ -39,42 +45,55 @@ impl Challenge {
     }
 }
 
+/// The result of one read of the store.
 #[derive(Default)]
-struct Reading {
+struct StoreRead {
     began: Option<Instant>,
-    found: Option<Challenge>,
+    challenge: Option<Challenge>,
 }
 
+impl StoreRead {
+    fn find(&self, host: &str, token: &str) -> Option<&Challenge> {
+        let challenge = self.challenge.as_ref()?;
+        (challenge.host == host && challenge.token == token).then_some(challenge)
+    }
+}
+
+/// Looks up challenges for the engine.
 #[derive(Default)]
 pub struct Challenges {
-    asked: Notify,
-    last: watch::Sender<Reading>,
+    read_requested: Notify,
+    last_read: watch::Sender<StoreRead>,
 }
 
 impl Challenges {
-    /// Waits, if need be, for a read of the store that began after the call.
-    pub async fn answer(&self, host: &str, token: &str) -> Option<String> {
-        let answer_in = |reading: &Reading| {
-            let found = reading.found.as_ref()?;
-            (found.host == host && found.token == token).then(|| found.answer.clone())
-        };
+    /// Returns the response to a challenge. If the challenge is unknown, this waits for a read of
+    /// the store that began after the call.
+    pub async fn key_authorization(&self, host: &str, token: &str) -> Option<String> {
         let arrived = Some(Instant::now());
-        self.asked.notify_one();
-        let mut last = self.last.subscribe();
-        let settled = last.wait_for(|read| read.began >= arrived || answer_in(read).is_some());
-        answer_in(&*timeout(PATIENCE, settled).await.ok()?.ok()?)
+        self.read_requested.notify_one();
+        let mut reads = self.last_read.subscribe();
+        let conclusive =
+            reads.wait_for(|read| read.began >= arrived || read.find(host, token).is_some());
+        let read = timeout(READ_TIMEOUT, conclusive).await.ok()?.ok()?;
+        read.find(host, token)
+            .map(|challenge| challenge.answer.clone())
     }
 
-    /// Reads the store when asked to, once for all the requests that wait.
-    pub async fn follow(self: Arc<Self>, store: SharedStore, config: watch::Receiver<Arc<Config>>) {
+    /// Reads the store when a request needs it. A single read serves all the requests that wait.
+    pub async fn read_on_demand(
+        self: Arc<Self>,
+        store: SharedStore,
+        config: watch::Receiver<Arc<Config>>,
+    ) {
         loop {
-            self.asked.notified().await;
+            self.read_requested.notified().await;
             let began = Some(Instant::now());
-            let keys = config.borrow().acme.as_ref().map(Keys::of);
+            let keys = config.borrow().acme.as_ref().map(StoreKeys::of);
             let stored = async { store.get(&keys?.challenge()).await.ok()? };
-            let found = stored.await.map(|(challenge, _)| challenge);
-            self.last.send_replace(Reading { began, found });
-            sleep(READ_PAUSE).await;
+            let challenge = stored.await.map(|(challenge, _)| challenge);
+            self.last_read.send_replace(StoreRead { began, challenge });
+            sleep(MIN_READ_INTERVAL).await;
         }
     }
 }

@@ -1,4 +1,7 @@
-//! What is known of one host, and when to order for it.
+//! A host's certificate and order history, and the rules for renewal and backoff.
+//!
+//! The backoff is part of the stored record, so it holds across replicas and restarts. All times
+//! here are in seconds, and points in time are Unix times.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,29 +11,31 @@ use serde::{Deserialize, Serialize};
 use tagway_discovery::Record;
 use tagway_engine::tls::Certificate;
 
-/// In seconds. Doubling from here keeps within Let's Encrypt's five failures an hour.
-const FIRST_PAUSE: i64 = 120;
-const LONGEST_PAUSE: i64 = 6 * 3600;
-/// An order with no outcome after this long ended with its process.
-const LONGEST_ORDER: i64 = 600;
-const KEPT_UNUSED: i64 = 7 * 24 * 3600;
+/// A backoff that doubles from here stays within Let's Encrypt's limit of five failures an hour.
+const INITIAL_BACKOFF: i64 = 120;
+const MAX_BACKOFF: i64 = 6 * 3600;
+/// An order that has no outcome after this long is taken to have died with its process.
+const MAX_ORDER_DURATION: i64 = 600;
+/// How long a record is kept after its certificate and its backoff have both run out.
+const UNUSED_RETENTION: i64 = 7 * 24 * 3600;
 
-/// In PEM.
+/// A certificate chain and its private key, in PEM.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Pair {
+pub struct PemPair {
     pub chain: String,
     pub key: String,
 }
 
+/// A host's record in the shared store. The field names are the stored format.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct HostRecord {
     pub name: String,
-    pub pair: Option<Pair>,
-    /// Orders begun since the last good one.
+    pub pair: Option<PemPair>,
+    /// The number of orders begun since the last successful one.
     pub attempts: u32,
-    /// When the last one began, in Unix time.
+    /// When the last order began.
     pub began: i64,
-    /// In Unix time. No order begins before it.
+    /// The earliest time for the next order.
     pub retry_at: i64,
     /// Why the last order failed. `None` while one is in progress.
     pub failure: Option<String>,
@@ -40,6 +45,7 @@ impl Record for HostRecord {
     const FORMAT: u32 = 1;
 }
 
+/// A host's record together with its parsed certificate.
 #[derive(Clone, Default)]
 pub struct Host {
     pub record: HostRecord,
@@ -65,14 +71,16 @@ impl Host {
         Ok(host)
     }
 
-    pub fn install(&mut self, pair: Pair) -> anyhow::Result<()> {
+    /// Makes `pair` the host's certificate, if it parses and names the host.
+    pub fn install(&mut self, pair: PemPair) -> anyhow::Result<()> {
         let name = &self.record.name;
         let certificate = Certificate::from_pem(&format!("acme/{name}"), &pair.chain, &pair.key)?;
         ensure!(
             certificate.hosts.contains(name),
             "the certificate is for another host"
         );
-        (self.record.pair, self.certificate) = (Some(pair), Some(certificate.into()));
+        self.record.pair = Some(pair);
+        self.certificate = Some(certificate.into());
         Ok(())
     }
 
@@ -85,38 +93,42 @@ impl Host {
         }
     }
 
+    /// Whether the host has no certificate, or one that is due for renewal.
     pub fn is_due(&self, renew_before: Option<Duration>, now: i64) -> bool {
         self.certificate
             .as_ref()
             .is_none_or(|c| now >= renewal_time(c.begins, c.expires, renew_before))
     }
 
-    /// Counts as a failure until it is known to be none, so that a crash backs off too.
+    /// Records the start of an order. The backoff is set in advance, so that a crash backs off too.
     pub fn begin_attempt(&mut self, now: i64) {
         let record = &mut self.record;
-        record.retry_at = now + (FIRST_PAUSE << record.attempts.min(16)).min(LONGEST_PAUSE);
+        record.retry_at = now + (INITIAL_BACKOFF << record.attempts.min(16)).min(MAX_BACKOFF);
         record.attempts = record.attempts.saturating_add(1);
-        (record.began, record.failure) = (now, None);
+        record.began = now;
+        record.failure = None;
     }
 
-    /// For a host that is due. `None` while its order is in progress, or yet to begin.
+    /// Returns why the last order failed, for a host that is due. Returns `None` while an order is
+    /// in progress or has yet to begin.
     pub fn failure(&self, now: i64) -> Option<&str> {
         let record = &self.record;
-        let was_cut_off = record.attempts > 0 && record.began < now - LONGEST_ORDER;
-        record
-            .failure
-            .as_deref()
-            .or(was_cut_off.then_some("its replica stopped"))
+        if let Some(failure) = &record.failure {
+            return Some(failure);
+        }
+        let was_interrupted = record.attempts > 0 && record.began < now - MAX_ORDER_DURATION;
+        was_interrupted.then_some("its replica stopped")
     }
 
-    /// Whether it has long been of no use to any replica.
+    /// Whether the record has been of no use to any replica for so long that it can be deleted.
     pub fn is_abandoned(&self, now: i64) -> bool {
         let expires = self.certificate.as_ref().map_or(0, |c| c.expires);
-        expires.max(self.record.retry_at) < now - KEPT_UNUSED
+        expires.max(self.record.retry_at) < now - UNUSED_RETENTION
     }
 }
 
-/// Never in the first third of the lifetime, or a long `renew_before` would order without end.
+/// Returns when to renew: by default, with a third of the lifetime left. The time is never in the
+/// first third, or a long `renew_before` would cause endless orders.
 fn renewal_time(begins: i64, expires: i64, renew_before: Option<Duration>) -> i64 {
     let third = (expires - begins) / 3;
     let ahead = renew_before.map_or(third, |span| span.as_secs().cast_signed());
@@ -137,18 +149,18 @@ mod tests {
     fn an_order_without_an_outcome_fails_in_the_end() {
         let mut host = Host::named("shop.test");
         host.begin_attempt(0);
-        assert!(host.failure(LONGEST_ORDER).is_none());
-        assert!(host.failure(LONGEST_ORDER + 1).is_some());
+        assert!(host.failure(MAX_ORDER_DURATION).is_none());
+        assert!(host.failure(MAX_ORDER_DURATION + 1).is_some());
     }
 
     #[test]
-    fn pauses_double_up_to_a_cap() {
+    fn the_backoff_doubles_up_to_a_cap() {
         let mut host = Host::named("shop.test");
-        let pauses = [(); 100].map(|()| {
+        let backoffs = [(); 100].map(|()| {
             host.begin_attempt(0);
             host.record.retry_at
         });
-        assert_eq!(pauses[..3], [120, 240, 480]);
-        assert_eq!(pauses[99], LONGEST_PAUSE);
+        assert_eq!(backoffs[..3], [120, 240, 480]);
+        assert_eq!(backoffs[99], MAX_BACKOFF);
     }
 }

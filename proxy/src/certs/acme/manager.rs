@@ -1,4 +1,7 @@
-//! Keeps a certificate for each host that the routes need one for.
+//! Keeps a valid certificate for each host that a TLS route names.
+//!
+//! Every replica runs a round each second: it syncs with the shared store if needed, places at most
+//! one order under the store's lock, and hands the certificates to the engine.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,81 +9,84 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, anyhow, ensure};
 use tagway_config::{AcmeSettings, Problem};
-use tagway_discovery::{Feed, Lock, SharedStore};
+use tagway_discovery::{Lock, ProblemReporter, SharedStore};
 use tagway_engine::tls::{Ordered, Tls, now};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
+use super::cert_store::CertStore;
 use super::host::Host;
-use super::stock::Stock;
-use super::{Keys, authority, order};
+use super::{StoreKeys, authority, order};
 use crate::certs::ProblemSet;
 use crate::control::{Snapshot, SnapshotStore};
 
-const ROUND_PAUSE: Duration = Duration::from_secs(1);
-/// Between reads of the store while no order is awaited.
-const IDLE_PAUSE: Duration = Duration::from_secs(30);
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+/// The time between reads of the shared store while no order is expected.
+const IDLE_READ_INTERVAL: Duration = Duration::from_secs(30);
 /// How long the store may delay the start of a process that has no certificate.
-const FIRST_READ: Duration = Duration::from_secs(2);
+const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Manager {
+/// The task that orders and renews certificates.
+pub struct AcmeManager {
     store: SharedStore,
-    copy: Option<SharedStore>,
+    local_copy: Option<SharedStore>,
     snapshots: Arc<SnapshotStore>,
     tls: Arc<Tls>,
     problems: ProblemSet,
     /// `None` without an `[acme]` table.
-    stock: Option<Stock>,
+    certs: Option<CertStore>,
+    /// The hosts that the routes need a certificate for.
     wanted: BTreeSet<String>,
     next_read: Instant,
 }
 
-impl Manager {
-    /// Serves the certificates that exist already. Nothing is ordered until `run`.
+impl AcmeManager {
+    /// Installs the certificates that already exist. Nothing is ordered until [`Self::run`].
     pub async fn start(
         store: SharedStore,
-        copy: Option<SharedStore>,
+        local_copy: Option<SharedStore>,
         snapshots: Arc<SnapshotStore>,
         tls: Arc<Tls>,
-        feed: Feed,
+        reporter: ProblemReporter,
     ) -> Self {
         let config = snapshots.load().config.clone();
         let mut manager = Self {
             store,
-            copy,
+            local_copy,
             snapshots,
             tls,
-            problems: ProblemSet::new(feed, "acme"),
-            stock: None,
+            problems: ProblemSet::new(reporter, "acme"),
+            certs: None,
             wanted: BTreeSet::new(),
             next_read: Instant::now(),
         };
         if let Some(settings) = &config.acme {
-            let mut stock = manager.take_stock(settings).await;
-            if stock.hosts().next().is_none() {
-                // The first round reports a failure.
-                timeout(FIRST_READ, stock.pull()).await.ok();
+            let mut certs = manager.take_cert_store(settings).await;
+            if certs.hosts().next().is_none() {
+                // An error is ignored here, since the first round reports it.
+                timeout(FIRST_READ_TIMEOUT, certs.pull()).await.ok();
             }
-            manager.serve(&stock);
-            manager.stock = Some(stock);
+            manager.install(&certs);
+            manager.certs = Some(certs);
         }
         manager
     }
 
-    /// Each of `flushes` has what is unsaved written between two rounds, and is then answered.
+    /// Runs rounds for ever. A request on `flushes` is handled between two rounds: unsaved records
+    /// are written, and then the request is acknowledged.
     pub async fn run(mut self, mut flushes: mpsc::Receiver<oneshot::Sender<()>>) {
         loop {
             let config = self.snapshots.load().config.clone();
             match &config.acme {
                 Some(settings) => self.round(settings).await,
-                None if self.stock.take().is_some() => {
+                None if self.certs.take().is_some() => {
                     self.tls.set_ordered([]);
                     self.problems.replace([]);
                 }
                 None => {}
             }
             tokio::select! {
-                () = sleep(ROUND_PAUSE) => {}
+                () = sleep(ROUND_INTERVAL) => {}
                 Some(done) = flushes.recv() => {
                     self.flush().await;
                     done.send(()).ok();
@@ -90,118 +96,113 @@ impl Manager {
     }
 
     async fn flush(&mut self) {
-        let Some(stock) = &mut self.stock else {
+        let Some(certs) = &mut self.certs else {
             return;
         };
-        let copied = stock.save_copy().await;
-        if let Err(cause) = stock.push().await.and(copied) {
+        let copied = certs.save_local_copy().await;
+        if let Err(cause) = certs.push().await.and(copied) {
             tracing::error!("a certificate is not saved: {cause:#}");
         }
     }
 
-    async fn take_stock(&mut self, settings: &AcmeSettings) -> Stock {
-        let keys = Keys::of(settings);
-        match self.stock.take() {
-            Some(stock) if stock.keys == keys => stock,
+    /// Takes the certificate store out of `self`, or opens a new one if the directory has changed.
+    async fn take_cert_store(&mut self, settings: &AcmeSettings) -> CertStore {
+        let keys = StoreKeys::of(settings);
+        match self.certs.take() {
+            Some(certs) if certs.keys == keys => certs,
             _ => {
                 self.next_read = Instant::now();
-                Stock::open(keys, self.store.clone(), self.copy.clone()).await
+                CertStore::open(keys, self.store.clone(), self.local_copy.clone()).await
             }
         }
     }
 
     async fn round(&mut self, settings: &AcmeSettings) {
-        let mut stock = self.take_stock(settings).await;
+        let mut certs = self.take_cert_store(settings).await;
         self.wanted = wanted_hosts(&self.snapshots.load(), settings, &self.tls);
-        let shared = self.share(&mut stock, settings).await;
+        let shared = self.sync_and_order(&mut certs, settings).await;
         let shared = shared.context("certificates cannot be ordered or shared");
-        let copied = stock.save_copy().await;
+        let copied = certs.save_local_copy().await;
         let copied = copied.context("certificates cannot be saved in the state folder");
-        self.serve(&stock);
+        self.install(&certs);
 
         let errors = [shared, copied].into_iter().filter_map(Result::err);
-        let failed = self.due(&stock, settings).filter_map(|name| {
-            let host = stock.host(name)?;
-            let retry_at =
-                Duration::from_secs(host.record.retry_at.clamp(0, 1 << 36).cast_unsigned());
-            let retry_at = humantime::format_rfc3339_seconds(UNIX_EPOCH + retry_at);
-            let failure = host.failure(now())?;
-            Some(format!(
-                "the order for {name} failed, and is tried again at {retry_at}: {failure}"
-            ))
-        });
-        let faults = stock
-            .faults
-            .values()
-            .map(|fault| format!("{fault}; it is left as it is"));
-        let messages = errors.map(|cause| format!("{cause:#}"));
-        let problems: Vec<_> = messages
-            .chain(faults)
-            .chain(failed)
-            .map(|message| Problem::new("acme", message))
-            .collect();
+        let mut messages: Vec<_> = errors.map(|cause| format!("{cause:#}")).collect();
+        for error in certs.record_errors.values() {
+            messages.push(format!("{error}; it is left as it is"));
+        }
+        for name in self.due_hosts(&certs, settings) {
+            messages.extend(certs.host(name).and_then(describe_failed_order));
+        }
+        let problems = messages.into_iter().map(|text| Problem::new("acme", text));
         self.problems.replace(problems);
-        self.stock = Some(stock);
+        self.certs = Some(certs);
     }
 
-    /// Catches up with the store, and places at most one order.
-    async fn share(&mut self, stock: &mut Stock, settings: &AcmeSettings) -> anyhow::Result<()> {
+    /// Syncs with the shared store, places at most one order, and deletes abandoned records.
+    async fn sync_and_order(
+        &mut self,
+        certs: &mut CertStore,
+        settings: &AcmeSettings,
+    ) -> anyhow::Result<()> {
         let is_in_progress = |name: &String| {
-            let host = stock.host(name);
+            let host = certs.host(name);
             host.is_some_and(|host| host.failure(now()).is_none())
         };
         if Instant::now() < self.next_read
-            && self.next_to_order(stock, settings).is_none()
-            && !self.due(stock, settings).any(is_in_progress)
+            && self.next_to_order(certs, settings).is_none()
+            && !self.due_hosts(certs, settings).any(is_in_progress)
         {
             return Ok(());
         }
-        // Until all has gone well, so that a failure is tried again and stays listed.
+        // The next read stays due until every step has succeeded, so that a failure is retried and
+        // stays listed.
         self.next_read = Instant::now();
-        stock.pull().await?;
-        self.serve(stock);
-        stock.push().await?;
-        if self.next_to_order(stock, settings).is_some()
-            && let Some(lock) = self.store.try_lock(&stock.keys.lock()).await?
+        certs.pull().await?;
+        self.install(certs);
+        certs.push().await?;
+        if self.next_to_order(certs, settings).is_some()
+            && let Some(lock) = self.store.try_lock(&certs.keys.lock()).await?
         {
-            let ordered = self.order_next(stock, settings, &lock).await;
+            let ordered = self.order_next(certs, settings, &lock).await;
             lock.release().await;
             ordered?;
         }
-        let abandoned = stock
+        let abandoned = certs
             .hosts()
             .filter(|host| host.is_abandoned(now()))
             .map(|host| host.record.name.clone())
             .filter(|name| !self.wanted.contains(name));
         for name in abandoned.collect::<Vec<_>>() {
-            stock.remove(&name).await?;
+            certs.remove(&name).await?;
         }
-        self.next_read = Instant::now() + IDLE_PAUSE;
+        self.next_read = Instant::now() + IDLE_READ_INTERVAL;
         Ok(())
     }
 
-    /// An error is the store's. The CA's is written to the host's record.
+    /// Orders the next certificate that is due. Only errors of the store are returned; an error of
+    /// the CA is written to the host's record.
     async fn order_next(
         &self,
-        stock: &mut Stock,
+        certs: &mut CertStore,
         settings: &AcmeSettings,
         lock: &Lock,
     ) -> anyhow::Result<()> {
         // The last holder of the lock may have done the work since the store was read.
-        stock.pull().await?;
-        let Some(name) = self.next_to_order(stock, settings) else {
+        certs.pull().await?;
+        let Some(name) = self.next_to_order(certs, settings) else {
             return Ok(());
         };
-        let before = stock
+        let before = certs
             .host(name)
             .cloned()
             .unwrap_or_else(|| Host::named(name));
         let mut host = before.clone();
         host.begin_attempt(now());
-        stock.set(host.clone());
-        let claimed = stock.push().await;
+        certs.set(host.clone());
+        let claimed = certs.push().await;
         if !matches!(claimed, Ok(true)) {
-            stock.set(before);
+            certs.set(before);
             return claimed.map(drop);
         }
 
@@ -221,41 +222,43 @@ impl Manager {
         match installed {
             Ok(()) => {
                 tracing::info!(host = name, "certificate obtained");
-                (host.record.attempts, host.record.retry_at) = (0, 0);
+                host.record.attempts = 0;
+                host.record.retry_at = 0;
             }
             Err(cause) => {
-                authority::forget_if_unknown(&self.store, &stock.keys, &cause).await;
+                authority::forget_account_if_unknown(&self.store, &certs.keys, &cause).await;
                 host.record.failure = Some(format!("{cause:#}").chars().take(1000).collect());
             }
         }
-        stock.set(host);
-        self.serve(stock);
-        stock.push().await.map(drop)
+        certs.set(host);
+        self.install(certs);
+        certs.push().await.map(drop)
     }
 
-    fn due<'a>(
+    fn due_hosts<'a>(
         &'a self,
-        stock: &Stock,
+        certs: &CertStore,
         settings: &AcmeSettings,
     ) -> impl Iterator<Item = &'a String> {
         let (renew_before, now) = (settings.renew_before, now());
         self.wanted
             .iter()
-            .filter(move |name| stock.host(name).is_none_or(|h| h.is_due(renew_before, now)))
+            .filter(move |name| certs.host(name).is_none_or(|h| h.is_due(renew_before, now)))
     }
 
-    /// Hosts that have failed less come first.
-    fn next_to_order(&self, stock: &Stock, settings: &AcmeSettings) -> Option<&String> {
-        let record = |name: &str| stock.host(name).map(|host| &host.record);
-        self.due(stock, settings)
-            .filter(|name| !stock.faults.contains_key(&stock.keys.host(name)))
+    /// Picks a host that is due and not in backoff. Hosts with fewer failed orders come first.
+    fn next_to_order(&self, certs: &CertStore, settings: &AcmeSettings) -> Option<&String> {
+        let record = |name: &str| certs.host(name).map(|host| &host.record);
+        self.due_hosts(certs, settings)
+            .filter(|name| !certs.record_errors.contains_key(&certs.keys.host(name)))
             .filter(|name| record(name).is_none_or(|record| record.retry_at <= now()))
             .min_by_key(|name| record(name).map_or(0, |record| record.attempts))
     }
 
-    /// A host without a route keeps its certificate, since the route may be back in a moment.
-    fn serve(&self, stock: &Stock) {
-        self.tls.set_ordered(stock.hosts().filter_map(|host| {
+    /// Hands the certificates to the engine. A host without a route keeps its certificate, since
+    /// the route may be back in a moment.
+    fn install(&self, certs: &CertStore) {
+        self.tls.set_ordered(certs.hosts().filter_map(|host| {
             let name = host.record.name.clone();
             let ordered = Ordered {
                 certificate: host.certificate.clone()?,
@@ -266,15 +269,32 @@ impl Manager {
     }
 }
 
+/// Returns the problem to report, if the host's last order has failed.
+fn describe_failed_order(host: &Host) -> Option<String> {
+    let failure = host.failure(now())?;
+    let name = &host.record.name;
+    // The time comes from the store, and formatting fails on one that is out of range.
+    let retry_at = Duration::from_secs(host.record.retry_at.clamp(0, 1 << 36).cast_unsigned());
+    let retry_at = humantime::format_rfc3339_seconds(UNIX_EPOCH + retry_at);
+    Some(format!(
+        "the order for {name} failed, and is tried again at {retry_at}: {failure}"
+    ))
+}
+
+/// Returns the exact hosts of the routes that terminate TLS, if `[acme]` allows them and no
+/// certificate file covers them.
 fn wanted_hosts(snapshot: &Snapshot, settings: &AcmeSettings, tls: &Tls) -> BTreeSet<String> {
     let listeners = &snapshot.config.startup.listeners;
     let is_secure = |name: &str| listeners.iter().any(|l| l.tls && l.name == name);
     snapshot
         .table
         .routes()
-        .filter(|route| match route.key.matcher.tcp {
-            true => route.targets.iter().any(|t| t.spec.forwarding.ends_tls),
-            false => is_secure(&route.key.listener),
+        .filter(|route| {
+            if route.key.matcher.tcp {
+                route.targets.iter().any(|t| t.spec.forwarding.ends_tls)
+            } else {
+                is_secure(&route.key.listener)
+            }
         })
         .filter(|route| route.key.matcher.host.is_exact())
         .map(|route| route.key.matcher.host.suffix())

@@ -1,14 +1,15 @@
-//! Certificates from an ACME authority, which replicas order once and share.
+//! Orders certificates from an ACME certificate authority (CA), once for all replicas.
 //!
-//! The [`manager`] keeps the [`stock`] of each [`host`] in step with the shared store. The replica
-//! with the lock places an [`order`], and any replica answers its [`challenge`].
+//! The [`manager`] keeps a record for each [`host`] in the [`cert_store`], which it syncs with the
+//! shared store. The replica that holds the lock places an [`order`], and any replica responds to
+//! its [`challenge`].
 
 mod authority;
+mod cert_store;
 mod challenge;
 mod host;
 mod manager;
 mod order;
-mod stock;
 #[cfg(test)]
 mod tests;
 
@@ -16,13 +17,14 @@ use tagway_config::AcmeSettings;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use challenge::Challenges;
-pub use manager::Manager;
+pub use manager::AcmeManager;
 
-/// Where one directory's records lie in the store, so that a change of CA starts afresh.
+/// The keys of one ACME directory's records in the shared store. Each directory has its own prefix,
+/// so that a change of CA starts afresh.
 #[derive(Clone, PartialEq)]
-struct Keys(String);
+struct StoreKeys(String);
 
-impl Keys {
+impl StoreKeys {
     fn of(settings: &AcmeSettings) -> Self {
         Self(format!(
             "acme/{:016x}",
@@ -46,7 +48,8 @@ impl Keys {
         format!("{}/hosts", self.0)
     }
 
-    /// A key is short and has no dots; the hash keeps apart the hosts that this makes alike.
+    /// A key must be short and have no dots. The hash separates hosts whose shortened names are
+    /// equal.
     fn host(&self, host: &str) -> String {
         let (name, hash) = (host.replace('.', "_"), xxh3_64(host.as_bytes()));
         format!("{}/{name:.40}-{hash:016x}", self.hosts())

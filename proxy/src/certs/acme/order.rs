@@ -1,4 +1,7 @@
-//! One order for one host (RFC 8555, section 7.4).
+//! Places one order for one host (RFC 8555, section 7.4).
+//!
+//! The manager calls this with the lock held. The order publishes its challenge, waits for the CA
+//! to validate it, and fetches the certificate.
 
 use std::time::Duration;
 
@@ -10,20 +13,20 @@ use tagway_config::AcmeSettings;
 use tagway_discovery::SharedStore;
 
 use super::challenge::Challenge;
-use super::host::Pair;
-use super::{Keys, authority};
+use super::host::PemPair;
+use super::{StoreKeys, authority};
 
 const POLLING: RetryPolicy = RetryPolicy::new()
     .backoff(1.5)
     .timeout(Duration::from_secs(60));
 
-/// Call it with the lock held.
+/// Returns a new certificate for `host`, with its key. The caller must hold the lock.
 pub async fn place(
     store: &SharedStore,
     settings: &AcmeSettings,
     host: &str,
-) -> anyhow::Result<Pair> {
-    let account = authority::account(store, settings).await?;
+) -> anyhow::Result<PemPair> {
+    let account = authority::open_account(store, settings).await?;
     let names = [Identifier::Dns(host.to_owned())];
     let mut order = account.new_order(&NewOrder::new(&names)).await?;
     let mut authorizations = order.authorizations();
@@ -39,22 +42,23 @@ pub async fn place(
             token: offered.token.clone(),
             answer: offered.key_authorization().as_str().to_owned(),
         };
-        challenge.publish(store, &Keys::of(settings)).await?;
+        challenge.publish(store, &StoreKeys::of(settings)).await?;
         offered.set_ready().await?;
     }
     let status = order.poll_ready(&POLLING).await;
     if !matches!(status, Ok(OrderStatus::Ready)) {
-        match why_not_validated(&mut order).await {
+        match validation_error(&mut order).await {
             Some(reason) => bail!("the CA could not validate it: {reason}"),
             None => bail!("the order is {:?}", status?),
         }
     }
     let key = order.finalize().await?;
     let chain = order.poll_certificate(&POLLING).await?;
-    Ok(Pair { chain, key })
+    Ok(PemPair { chain, key })
 }
 
-async fn why_not_validated(order: &mut Order) -> Option<String> {
+/// Returns the CA's reason for failing the challenge, if it gave one.
+async fn validation_error(order: &mut Order) -> Option<String> {
     let mut authorizations = order.authorizations();
     let mut authorization = authorizations.next().await?.ok()?;
     let challenges = &authorization.refresh().await.ok()?.challenges;

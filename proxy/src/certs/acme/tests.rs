@@ -1,23 +1,25 @@
-//! The keys and records of version 0.1.0. With other keys, an upgrade would order everything anew.
+//! Checks that the store keys and records of version 0.1.0 are still read.
+//!
+//! If the keys changed, an upgrade would order every certificate again.
 
 use std::path::Path;
 
 use tagway_config::{Config, Overrides};
 use tagway_discovery::{Record, SharedStore};
 
-use super::Keys;
+use super::StoreKeys;
 use super::host::{Host, HostRecord};
 
 const LONG_HOST: &str = "a-name-that-is-too-long-for-its-key.eu.shop.test";
 
 /// The keys of the directory that the fixtures were recorded with.
-pub(super) fn released_keys() -> Keys {
+pub(super) fn released_keys() -> StoreKeys {
     let table = "[acme]\ndirectory = 'https://127.0.0.1:19443/dir'\n\
                  domains = ['shop.test']\naccept_terms = true";
     let mut flags = Overrides::default();
     flags.listen_tls = Some(vec!["127.0.0.1:0".parse().unwrap()]);
     let config = Config::parse("", table, &flags).unwrap();
-    Keys::of(&config.acme.unwrap())
+    StoreKeys::of(&config.acme.unwrap())
 }
 
 pub(super) async fn released_record<T: Record>(key: &str) -> T {

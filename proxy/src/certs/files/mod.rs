@@ -1,6 +1,7 @@
-//! Keeps TLS in step with the config and the files.
+//! Keeps the engine's certificates and client CA equal to the files that the config names.
 //!
-//! The files are polled: a watch would miss the targets of links, and network file systems.
+//! The files are polled, because a file watch would miss changes to the targets of links and on
+//! network file systems.
 
 mod folder;
 
@@ -9,51 +10,62 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use tagway_config::{Config, Problem, TlsSettings};
-use tagway_discovery::Feed;
+use tagway_discovery::ProblemReporter;
 use tagway_engine::tls::{Clients, Tls, now};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
-use self::folder::{Folder, Stamp};
+use self::folder::{CertFolder, FileStamp};
 use super::ProblemSet;
 
-const SCAN_PAUSE: Duration = Duration::from_secs(1);
+const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The task that loads certificates from files, and reloads them when they change.
 pub struct CertReloader {
     tls: Arc<Tls>,
-    folder: Folder,
-    /// What the acceptor was built from.
-    clients: Option<(Clients, Option<Stamp>)>,
+    folder: CertFolder,
+    client_auth: Option<AppliedClientAuth>,
     problems: ProblemSet,
 }
 
+/// The inputs from which the TLS acceptor was last built.
+struct AppliedClientAuth {
+    clients: Clients,
+    ca_stamp: Option<FileStamp>,
+}
+
 impl CertReloader {
-    /// Fails on settings that cannot work. A bad certificate is only listed.
-    pub fn start(tls: Arc<Tls>, config: &Config, feed: Feed) -> anyhow::Result<Self> {
+    /// Loads the files once. Settings that cannot work are an error, but a bad certificate is only
+    /// reported as a problem.
+    pub fn start(
+        tls: Arc<Tls>,
+        config: &Config,
+        reporter: ProblemReporter,
+    ) -> anyhow::Result<Self> {
         let mut reloader = Self {
             tls,
-            folder: Folder::default(),
-            clients: None,
-            problems: ProblemSet::new(feed, "tls"),
+            folder: CertFolder::default(),
+            client_auth: None,
+            problems: ProblemSet::new(reporter, "tls"),
         };
         reloader.load_certificates(config)?;
-        reloader.load_clients(&config.tls)?;
-        reloader.list_problems(config, Vec::new());
+        reloader.load_client_auth(&config.tls)?;
+        reloader.report_problems(config, Vec::new());
         Ok(reloader)
     }
 
     pub async fn run(mut self, config: watch::Receiver<Arc<Config>>) {
         loop {
-            sleep(SCAN_PAUSE).await;
+            sleep(SCAN_INTERVAL).await;
             let config = config.borrow().clone();
             block_in_place(|| {
                 let loaded = [
                     self.load_certificates(&config),
-                    self.load_clients(&config.tls),
+                    self.load_client_auth(&config.tls),
                 ];
-                let faults = loaded.into_iter().filter_map(Result::err);
-                self.list_problems(&config, faults.map(|cause| format!("{cause:#}")).collect());
+                let errors = loaded.into_iter().filter_map(Result::err);
+                self.report_problems(&config, errors.map(|cause| format!("{cause:#}")).collect());
             });
         }
     }
@@ -65,7 +77,7 @@ impl CertReloader {
                 config.acme.is_some(),
                 "--listen-tls needs --cert-dir, or an [acme] table"
             );
-            self.folder = Folder::default();
+            self.folder = CertFolder::default();
             self.tls.set_files(Vec::new());
             return Ok(());
         };
@@ -80,40 +92,40 @@ impl CertReloader {
         Ok(())
     }
 
-    fn load_clients(&mut self, settings: &TlsSettings) -> anyhow::Result<()> {
+    /// Rebuilds the TLS acceptor if the client authentication settings or the CA file have changed.
+    fn load_client_auth(&mut self, settings: &TlsSettings) -> anyhow::Result<()> {
         let clients = Clients::of(settings);
-        let stamp = clients.authorities.as_deref().map(Stamp::of);
-        let in_force = self.clients.as_ref().filter(|(old, _)| *old == clients);
-        if in_force.is_some_and(|(_, old)| *old == stamp) {
+        let ca_stamp = clients.authorities.as_deref().and_then(FileStamp::of);
+        let applied = self.client_auth.as_ref();
+        let same_settings = applied.is_some_and(|applied| applied.clients == clients);
+        if same_settings && applied.is_some_and(|applied| applied.ca_stamp == ca_stamp) {
             return Ok(());
         }
         match self.tls.accept(&clients) {
             Ok(()) => {
-                self.clients = Some((clients, stamp));
+                self.client_auth = Some(AppliedClientAuth { clients, ca_stamp });
                 Ok(())
             }
-            Err(cause) if in_force.is_some() => {
-                Err(cause.context("the old client_ca stays in use"))
-            }
-            // The old terms may let in clients that the new ones are meant to keep out.
+            Err(cause) if same_settings => Err(cause.context("the old client_ca stays in use")),
+            // Fail closed, since the old settings may admit clients that the new ones keep out.
             Err(cause) => {
                 self.tls.refuse_all_clients();
-                self.clients = None;
+                self.client_auth = None;
                 Err(cause.context("no TLS client can connect until client_ca can be read"))
             }
         }
     }
 
-    fn list_problems(&mut self, config: &Config, mut faults: Vec<String>) {
-        faults.extend(self.folder.faults().cloned());
+    fn report_problems(&mut self, config: &Config, mut errors: Vec<String>) {
+        errors.extend(self.folder.errors().cloned());
         let expired = self.folder.certificates().filter(|c| c.expires < now());
-        faults.extend(expired.map(|c| format!("certificate {:?} has expired", c.name)));
+        errors.extend(expired.map(|c| format!("certificate {:?} has expired", c.name)));
         if config.acme.is_none() && self.folder.certificates().next().is_none() {
-            faults.push(
+            errors.push(
                 "--cert-dir holds no certificate to use, so every TLS handshake fails".to_owned(),
             );
         }
-        let problem = |fault| Problem::new("bad-certificate", fault);
-        self.problems.replace(faults.into_iter().map(problem));
+        let problem = |message| Problem::new("bad-certificate", message);
+        self.problems.replace(errors.into_iter().map(problem));
     }
 }

@@ -1,38 +1,48 @@
-//! The hosts of one directory: in memory, in the shared store, and copied to the state folder.
+//! Keeps the host records of one ACME directory in memory, and syncs them with two stores.
+//!
+//! The shared store passes certificates between replicas. A copy in the state folder lets a replica
+//! start with its certificates while the shared store is unreachable.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
 use tagway_discovery::{SharedStore, StoreError, Version};
 
-use super::Keys;
+use super::StoreKeys;
 use super::host::{Host, HostRecord};
 
-pub struct Stock {
-    pub keys: Keys,
+/// This replica's view of all hosts.
+pub struct CertStore {
+    pub keys: StoreKeys,
     store: SharedStore,
-    /// `None` where the store is itself in the state folder.
-    copy: Option<SharedStore>,
-    /// By key.
+    /// The copy in the state folder, or `None` if there is no folder or `store` is itself in it.
+    local_copy: Option<SharedStore>,
+    /// The hosts, by store key.
     entries: BTreeMap<String, Entry>,
-    /// What is wrong with single records, by key.
-    pub faults: BTreeMap<String, String>,
+    /// Why a record cannot be read, by store key. Such a record is never overwritten.
+    pub record_errors: BTreeMap<String, String>,
 }
 
+/// A host, and how far each store is up to date with it.
 struct Entry {
     host: Host,
-    /// In the shared store, when last seen.
+    /// The record's version in the shared store, when it was last seen.
     version: Version,
     /// Whether that version holds all that `host` does.
     is_stored: bool,
+    /// Whether the local copy holds all that `host` does.
     is_copied: bool,
 }
 
-impl Stock {
-    /// Begins with what the state folder has.
-    pub async fn open(keys: Keys, store: SharedStore, copy: Option<SharedStore>) -> Self {
+impl CertStore {
+    /// Loads the local copy. The shared store is not read until [`Self::pull`].
+    pub async fn open(
+        keys: StoreKeys,
+        store: SharedStore,
+        local_copy: Option<SharedStore>,
+    ) -> Self {
         let mut entries = BTreeMap::new();
-        if let Some(copy) = &copy {
+        if let Some(copy) = &local_copy {
             let listed = copy.list(&keys.hosts()).await.unwrap_or_default();
             for key in listed.into_keys() {
                 match read(copy, &keys, &key).await {
@@ -47,9 +57,9 @@ impl Stock {
         Self {
             keys,
             store,
-            copy,
+            local_copy,
             entries,
-            faults: BTreeMap::new(),
+            record_errors: BTreeMap::new(),
         }
     }
 
@@ -63,15 +73,17 @@ impl Stock {
             .map(|entry| &entry.host)
     }
 
-    /// Reads what has changed in the store. A certificate that it has lost is kept.
+    /// Reads the records that have changed in the shared store. A certificate that the store has
+    /// lost stays in memory, and the next `push` restores it.
     pub async fn pull(&mut self) -> anyhow::Result<()> {
         let listed = self.store.list(&self.keys.hosts()).await?;
-        self.faults.clear();
+        self.record_errors.clear();
         self.entries.retain(|key, entry| {
             if !listed.contains_key(key) {
-                // Deleting a record is how an operator ends a back-off.
+                // Deleting a record is how an operator ends a backoff.
                 entry.host.record.retry_at = 0;
-                (entry.version, entry.is_stored) = (Version::ABSENT, false);
+                entry.version = Version::ABSENT;
+                entry.is_stored = false;
             }
             listed.contains_key(key) || entry.host.certificate.is_some()
         });
@@ -83,7 +95,9 @@ impl Stock {
             match read(&self.store, &self.keys, &key).await {
                 Ok(Some((mut host, version))) => {
                     let stored = host.record.clone();
-                    known.inspect(|known| host.keep_newer(&known.host));
+                    if let Some(known) = known {
+                        host.keep_newer(&known.host);
+                    }
                     let entry = Entry {
                         version,
                         is_stored: host.record == stored,
@@ -96,14 +110,14 @@ impl Stock {
                     return Err(cause);
                 }
                 Err(cause) => {
-                    self.faults.insert(key, format!("{cause:#}"));
+                    self.record_errors.insert(key, format!("{cause:#}"));
                 }
             }
         }
         Ok(())
     }
 
-    /// Changes a host in memory. `push` and `save_copy` write it.
+    /// Changes a host in memory. `push` and `save_local_copy` write it.
     pub fn set(&mut self, host: Host) {
         let key = self.keys.host(&host.record.name);
         let mut entry = Entry::new(host);
@@ -114,11 +128,12 @@ impl Stock {
         self.entries.insert(key, entry);
     }
 
-    /// Writes what the store lacks. False if another replica got in between.
+    /// Writes the records that the shared store lacks. Returns false if another replica changed one
+    /// of them first.
     pub async fn push(&mut self) -> anyhow::Result<bool> {
         let mut all_written = true;
         for (key, entry) in &mut self.entries {
-            if entry.is_stored || self.faults.contains_key(key) {
+            if entry.is_stored || self.record_errors.contains_key(key) {
                 continue;
             }
             match self
@@ -126,15 +141,19 @@ impl Stock {
                 .put(key, &entry.host.record, entry.version)
                 .await?
             {
-                Some(version) => (entry.version, entry.is_stored) = (version, true),
+                Some(version) => {
+                    entry.version = version;
+                    entry.is_stored = true;
+                }
                 None => all_written = false,
             }
         }
         Ok(all_written)
     }
 
-    pub async fn save_copy(&mut self) -> anyhow::Result<()> {
-        let Some(copy) = &self.copy else {
+    /// Writes new certificates to the state folder.
+    pub async fn save_local_copy(&mut self) -> anyhow::Result<()> {
+        let Some(copy) = &self.local_copy else {
             return Ok(());
         };
         let needs_copy = |entry: &Entry| !entry.is_copied && entry.host.certificate.is_some();
@@ -156,7 +175,7 @@ impl Stock {
         if let Some(entry) = self.entries.remove(&key) {
             self.store.delete(&key, entry.version).await?;
         }
-        if let Some(copy) = &self.copy
+        if let Some(copy) = &self.local_copy
             && let Some((_, version)) = copy.get::<HostRecord>(&key).await?
         {
             copy.delete(&key, version).await?;
@@ -176,9 +195,10 @@ impl Entry {
     }
 }
 
+/// Reads and parses one record, and checks that it belongs under `key`.
 async fn read(
     store: &SharedStore,
-    keys: &Keys,
+    keys: &StoreKeys,
     key: &str,
 ) -> anyhow::Result<Option<(Host, Version)>> {
     let Some((record, version)) = store.get::<HostRecord>(key).await? else {

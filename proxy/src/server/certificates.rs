@@ -1,0 +1,67 @@
+//! Starts the parts that supply the engine's TLS with certificates, from files and from ACME.
+//!
+//! `Server::start` calls this before it opens the sockets, so that the first handshake finds the
+//! certificates that already exist.
+
+use std::sync::Arc;
+
+use tagway_discovery::SharedStore;
+use tagway_engine::tls::Tls;
+use tokio::task::JoinSet;
+
+use super::control_plane::ControlPlane;
+use crate::certs::CertReloader;
+use crate::certs::acme::{AcmeManager, Challenges};
+
+/// The TLS state, and the ACME parts that the later steps of a start connect.
+pub struct Certificates {
+    pub tls: Arc<Tls>,
+    pub challenges: Arc<Challenges>,
+    /// `None` if no listener terminates TLS. The caller runs the manager once the listeners serve.
+    pub acme: Option<AcmeManager>,
+}
+
+impl Certificates {
+    /// Loads the existing certificates, and adds the tasks that keep them current to `tasks`.
+    pub async fn start(control: &ControlPlane, tasks: &mut JoinSet<()>) -> anyhow::Result<Self> {
+        let ControlPlane {
+            startup, config, ..
+        } = control;
+        let tls = Arc::<Tls>::default();
+        let local = SharedStore::local(startup.state_dir.as_deref(), &startup.secret_prefix);
+        let (secrets, local_copy) = match control.policy.shared_store(&startup.secret_prefix) {
+            Some(shared) => (shared, startup.state_dir.is_some().then_some(local)),
+            None => (local, None),
+        };
+        let challenges = Arc::<Challenges>::default();
+        tasks.spawn(
+            challenges
+                .clone()
+                .read_on_demand(secrets.clone(), config.clone()),
+        );
+
+        let mut acme = None;
+        if terminates_tls(control) {
+            let problems = control.feed.problem_reporter();
+            let reloader = CertReloader::start(tls.clone(), &config.borrow(), problems.clone())?;
+            tasks.spawn(reloader.run(config.clone()));
+            let snapshots = control.snapshots.clone();
+            acme = Some(
+                AcmeManager::start(secrets, local_copy, snapshots, tls.clone(), problems).await,
+            );
+        }
+        Ok(Self {
+            tls,
+            challenges,
+            acme,
+        })
+    }
+}
+
+/// A TLS listener always terminates TLS. A TCP listener can, if certificates are configured.
+fn terminates_tls(control: &ControlPlane) -> bool {
+    let config = control.config.borrow();
+    let has_certificates = config.tls.cert_dir.is_some() || config.acme.is_some();
+    let mut listeners = control.startup.listeners.iter();
+    listeners.any(|listener| listener.tls || (listener.tcp && has_certificates))
+}

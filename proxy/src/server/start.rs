@@ -1,0 +1,334 @@
+//! The steps of a start, in their order.
+//!
+//! The order keeps an upgrade safe. A new process loads its routes and certificates before it asks
+//! for the sockets, serves clients before the old process leaves, and writes to the state folder
+//! only after that. So a start that fails leaves the old process serving.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use tagway_config::{Config, Switch};
+use tagway_discovery::Feed;
+use tagway_engine::listener::{self, ConnectionLimiter, ListenerContext};
+use tagway_engine::state::Engine;
+use tagway_engine::tls::Tls;
+use tagway_engine::upstream::Connector;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::certificates::Certificates;
+use super::consul_registration::ConsulRegistration;
+use super::control_plane::ControlPlane;
+use super::engine_hooks::EngineHooks;
+use super::handover::{Handover, Predecessor};
+use super::signals::{self, StopSignals};
+use super::sockets::{self, Sockets};
+use super::state_folder::{self, StateFolder};
+use super::state_transfer::{StateReceiver, StateSender};
+use super::{ConfigSource, ROUTES_LOAD_TIMEOUT, Server, listeners, systemd};
+use crate::admin::{self, Admin};
+use crate::certs::acme::AcmeManager;
+
+const CATCH_UP_POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+/// The connections to an old process that has passed on its sockets, and still serves on them.
+struct Takeover {
+    predecessor: Predecessor,
+    state: StateReceiver,
+}
+
+impl Server {
+    /// Starts every part, and returns once clients and the admin API are being served.
+    ///
+    /// With `upgrade`, this process replaces the one that uses the same state folder, if any.
+    pub async fn start(
+        config: Config,
+        source: ConfigSource,
+        upgrade: bool,
+        data_plane: &Handle,
+    ) -> anyhow::Result<Self> {
+        // Prepare the process.
+        let startup = &config.startup;
+        ensure!(
+            startup.register_as.is_none() || startup.consul != Switch::Off,
+            "--register-as needs --consul"
+        );
+        let mut signals = StopSignals::new()?;
+        let max_clients = sockets::raise_open_file_limit(&config)?;
+        signals::survive_file_size_limit()?;
+        let folder_is_in_use = match &startup.state_dir {
+            Some(state_dir) => Predecessor::exists(state_dir).await,
+            None => false,
+        };
+        let is_successor = upgrade && folder_is_in_use;
+        state_folder::sweep(startup.state_dir.clone(), folder_is_in_use).await;
+
+        // Begin to load routes and certificates.
+        let mut tasks = JoinSet::new();
+        let control = ControlPlane::start(config, source, is_successor, data_plane, &mut tasks)?;
+        let certificates = Certificates::start(&control, &mut tasks).await?;
+
+        // Bind the sockets, or inherit them from the old process.
+        let (sockets, takeover) = tokio::select! {
+            biased;
+            opened = open_sockets(&control, &certificates.tls, is_successor) => opened?,
+            () = signals.wait_for(1) => bail!("stopped before it began to listen"),
+        };
+        control
+            .admin_port
+            .withhold(sockets.admin.local_addr()?)
+            .await?;
+
+        // Serve clients. ACME comes second, since its challenges arrive on the listeners.
+        let engine = build_engine(&control, &certificates, &sockets, max_clients);
+        let admin = build_admin(&control, engine, &sockets, max_clients)?;
+        let mut server = Self::new(&control, admin, tasks, signals, sockets);
+        server.serve_clients(&control.config, data_plane)?;
+        if let Some(acme) = certificates.acme {
+            server.run_acme(acme);
+        }
+        server.register_in_consul(&control);
+        if let Some(takeover) = takeover {
+            server.take_over(takeover).await;
+        }
+
+        // Allow writes. Up to this point, admin clients have waited in the listener's queue.
+        server.state_folder.acquire().await;
+        server
+            .tasks
+            .spawn(control.rollouts.run(server.stop_leading.clone()));
+        server.serve_admin()?;
+
+        // Be ready for the next upgrade, and for systemd's watchdog.
+        server.handover.listen().await;
+        if is_successor {
+            tracing::info!("took over from the old process");
+        }
+        tokio::spawn(control.systemd.ping_watchdog(control.liveness));
+        Ok(server)
+    }
+
+    /// Returns a server that does not accept connections yet.
+    fn new(
+        control: &ControlPlane,
+        admin: Admin,
+        tasks: JoinSet<()>,
+        signals: StopSignals,
+        sockets: Sockets,
+    ) -> Self {
+        let ControlPlane {
+            feed,
+            registry,
+            systemd,
+            ..
+        } = control;
+        let state_dir = control.startup.state_dir.as_deref();
+        let state_sender = StateSender::new(registry.clone(), feed.clone(), systemd.clone());
+        Self {
+            admin: Arc::new(admin),
+            tasks,
+            signals,
+            sockets,
+            handover: Handover::new(state_dir, feed.problem_reporter(), state_sender.clone()),
+            state_sender,
+            state_folder: StateFolder {
+                feed: feed.clone(),
+                registry: registry.clone(),
+                policy: control.policy.clone(),
+                acme_flush: None,
+            },
+            consul_registration: None,
+            systemd: systemd.clone(),
+            goaway: Arc::default(),
+            stop_leading: CancellationToken::new(),
+            stop_accepting: Arc::default(),
+            connections: TaskTracker::new(),
+            stop_admin: CancellationToken::new(),
+            admin_connections: TaskTracker::new(),
+        }
+    }
+
+    /// Runs each listener's accept loop on the data plane's runtime.
+    fn serve_clients(
+        &mut self,
+        config: &watch::Receiver<Arc<Config>>,
+        data_plane: &Handle,
+    ) -> std::io::Result<()> {
+        for (listener, socket) in &self.sockets.data {
+            let context = ListenerContext {
+                engine: self.admin.engine.clone(),
+                listener: listener.clone(),
+                limiter: self.admin.limiter.clone(),
+                goaway: self.goaway.clone(),
+                stop_accepting: self.stop_accepting.clone(),
+                alive: self.connections.token(),
+            };
+            let accepting = listener::accept(socket, context)?;
+            let following = listeners::follow_write_timeout(socket.try_clone()?, config.clone());
+            let serving = async {
+                tokio::select! {
+                    biased;
+                    () = following => {}
+                    () = accepting => {}
+                }
+            };
+            self.tasks.spawn_on(serving, data_plane);
+            tracing::info!(name = listener.name, address = %listener.address, "listening");
+        }
+        Ok(())
+    }
+
+    /// Lets ACME order certificates, and gives the shutdown a way to flush them.
+    fn run_acme(&mut self, acme: AcmeManager) {
+        let (flush, flush_requests) = mpsc::channel(1);
+        self.state_folder.acme_flush = Some(flush);
+        self.tasks.spawn(acme.run(flush_requests));
+    }
+
+    fn register_in_consul(&mut self, control: &ControlPlane) {
+        self.consul_registration = ConsulRegistration::start(
+            &control.config.borrow(),
+            &control.policy,
+            &self.admin.engine.listeners,
+            control.snapshots.clone(),
+        );
+    }
+
+    /// Tells the old process to leave, and adopts its last changes.
+    async fn take_over(&self, takeover: Takeover) {
+        // The old process is about to deregister, and the service must never be empty.
+        if let Some(registration) = &self.consul_registration {
+            registration.first_attempt().await;
+        }
+        takeover.predecessor.tell_to_drain().await;
+        self.systemd.took_over(takeover.state.watchdog);
+        takeover.state.finish().await;
+    }
+
+    fn serve_admin(&mut self) -> std::io::Result<()> {
+        let socket = tokio::net::TcpListener::from_std(self.sockets.admin.try_clone()?)?;
+        let router = admin::router(self.admin.clone());
+        let api = admin::serve(socket, router, self.stop_admin.clone());
+        self.tasks.spawn(self.admin_connections.track_future(api));
+        tracing::info!(address = %self.admin.address, "admin listening");
+        Ok(())
+    }
+}
+
+/// Binds the sockets or, for a successor, inherits them from the old process.
+async fn open_sockets(
+    control: &ControlPlane,
+    tls: &Tls,
+    is_successor: bool,
+) -> anyhow::Result<(Sockets, Option<Takeover>)> {
+    let ControlPlane {
+        startup,
+        registry,
+        feed,
+        snapshots,
+        ..
+    } = control;
+    if is_successor && let Some(state_dir) = &startup.state_dir {
+        ensure_ready_to_take_over(control, tls).await?;
+        let (predecessor, inherited) = Predecessor::ask_for_sockets(state_dir)
+            .await
+            .context("the old process did not hand over")?;
+        let sockets = Sockets::open(startup, inherited)?;
+        let state = StateReceiver::catch_up(state_dir, registry, feed, snapshots)
+            .await
+            .context("state would be lost, so the old process stays")?;
+        return Ok((sockets, Some(Takeover { predecessor, state })));
+    }
+    // On a shared port, binding takes clients away from a process that may have its routes.
+    if startup.reuse_port && !routes_load_in_time(control).await {
+        tracing::warn!("listening although the routes have not loaded");
+    }
+    Ok((Sockets::open(startup, Vec::new())?, None))
+}
+
+/// Waits for the routes, and fails if this process could not serve in place of the old one.
+async fn ensure_ready_to_take_over(control: &ControlPlane, tls: &Tls) -> anyhow::Result<()> {
+    let ControlPlane {
+        startup,
+        feed,
+        snapshots,
+        ..
+    } = control;
+    ensure!(
+        routes_load_in_time(control).await,
+        "the routes did not load, so the old process stays ({})",
+        systemd::status(snapshots, feed)
+    );
+    // The old process has a fresher table than the saved catalog, so let it serve meanwhile.
+    timeout(ROUTES_LOAD_TIMEOUT, sources_caught_up(feed))
+        .await
+        .ok();
+    // Only files are required, since ACME has no certificate until a route needs one.
+    let has_cert_dir = snapshots.load().config.tls.cert_dir.is_some();
+    let has_tls_listener = startup.listeners.iter().any(|listener| listener.tls);
+    if has_tls_listener && has_cert_dir && !tls.has_certificates() {
+        bail!("no certificate loaded, so the old process stays");
+    }
+    Ok(())
+}
+
+async fn routes_load_in_time(control: &ControlPlane) -> bool {
+    timeout(ROUTES_LOAD_TIMEOUT, control.snapshots.loaded())
+        .await
+        .is_ok()
+}
+
+/// Returns once every source has been read in full, or has failed.
+async fn sources_caught_up(feed: &Feed) {
+    while feed.sources().iter().any(|source| source.is_catching_up) {
+        sleep(CATCH_UP_POLL_INTERVAL).await;
+    }
+}
+
+fn build_engine(
+    control: &ControlPlane,
+    certificates: &Certificates,
+    sockets: &Sockets,
+    max_clients: usize,
+) -> Engine {
+    let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
+    Engine {
+        routes: control.snapshots.routes.clone(),
+        control: Box::new(EngineHooks {
+            feed: control.feed.clone(),
+            challenges: certificates.challenges.clone(),
+        }),
+        connector: Connector::new(max_clients),
+        tls: certificates.tls.clone(),
+        listeners: listeners.collect(),
+        access_log: control.access_log.clone(),
+        unrouted: Default::default(),
+        mirrors_dropped: Default::default(),
+        shutting_down: Default::default(),
+    }
+}
+
+fn build_admin(
+    control: &ControlPlane,
+    engine: Engine,
+    sockets: &Sockets,
+    max_clients: usize,
+) -> std::io::Result<Admin> {
+    Ok(Admin {
+        address: sockets.admin.local_addr()?,
+        started: Instant::now(),
+        snapshots: control.snapshots.clone(),
+        feed: control.feed.clone(),
+        registry: control.registry.clone(),
+        policy: control.policy.clone(),
+        engine: Arc::new(engine),
+        limiter: Arc::new(ConnectionLimiter::new(max_clients)),
+        events: Default::default(),
+        rollouts: control.rollouts.clone(),
+    })
+}
