@@ -1,4 +1,7 @@
-//! The admin listener's connections. Their number is bounded, and idle ones make room for new ones.
+//! Accepts and serves the admin listener's HTTP/1 connections.
+//!
+//! The number of connections is limited. At the limit, a new connection evicts the one that has
+//! been idle for longest, so that idle clients cannot lock out probes and operators.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -23,79 +26,91 @@ use super::events;
 
 const MAX_CONNECTIONS: usize = 128;
 const MAX_HEAD_LEN: usize = 64 << 10;
-/// Also how long a connection may be idle between requests.
+/// How long a request's head may take, and also how long a connection may be idle between requests.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
-/// A client has this long to send its request before a newer one may take its place.
-const GRACE: Duration = Duration::from_millis(250);
-const LOOK_FOR_ROOM: Duration = Duration::from_millis(10);
-/// For an answer that is under way when the listener stops.
-const LAST_ANSWER: Duration = Duration::from_secs(10);
+/// How long a client has to send its request before an eviction or a shutdown may close it.
+const REQUEST_GRACE_PERIOD: Duration = Duration::from_millis(250);
+const SLOT_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How long a response that is under way gets to finish when the listener stops.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-struct Seat {
+/// An open connection's place among the `MAX_CONNECTIONS`.
+struct ConnectionSlot {
     /// `None` during a request or an event stream.
     idle_since: Mutex<Option<Instant>>,
-    vacated: CancellationToken,
+    /// Cancelled to evict the connection, and by the connection itself when it ends.
+    closed: CancellationToken,
 }
 
-/// Serves until `stop`, and then until the open connections have had their answers.
+/// Accepts connections until `stop`, and then waits for the open ones to finish their responses.
 pub async fn serve(mut socket: TcpListener, router: Router, stop: CancellationToken) {
-    let (mut seats, connections) = (Vec::new(), TaskTracker::new());
+    let mut slots = Vec::new();
+    let connections = TaskTracker::new();
     while let Some((stream, peer)) = stop
         .run_until_cancelled(Listener::accept(&mut socket))
         .await
     {
-        while !make_room(&mut seats) {
-            sleep(LOOK_FOR_ROOM).await;
+        while !make_room(&mut slots) {
+            sleep(SLOT_POLL_INTERVAL).await;
         }
-        let seat = Arc::new(Seat {
+        let slot = Arc::new(ConnectionSlot {
             idle_since: Mutex::new(Some(Instant::now())),
-            vacated: CancellationToken::new(),
+            closed: CancellationToken::new(),
         });
-        seats.push(seat.clone());
-        connections.spawn(converse(stream, peer, router.clone(), seat, stop.clone()));
+        slots.push(slot.clone());
+        connections.spawn(serve_connection(
+            stream,
+            peer,
+            router.clone(),
+            slot,
+            stop.clone(),
+        ));
     }
     drop(socket);
     connections.close();
     connections.wait().await;
 }
 
-/// If every seat is taken, closes the connection that has been idle for longest.
-fn make_room(seats: &mut Vec<Arc<Seat>>) -> bool {
-    seats.retain(|seat| !seat.vacated.is_cancelled());
-    if seats.len() < MAX_CONNECTIONS {
+/// Returns true if a slot is free. If none is, this evicts the connection that has been idle for
+/// longest, provided that its grace period has passed.
+fn make_room(slots: &mut Vec<Arc<ConnectionSlot>>) -> bool {
+    slots.retain(|slot| !slot.closed.is_cancelled());
+    if slots.len() < MAX_CONNECTIONS {
         return true;
     }
-    let idle = seats
+    let idle = slots
         .iter()
-        .filter_map(|seat| Some(((*seat.idle_since.lock())?, seat)));
+        .filter_map(|slot| Some(((*slot.idle_since.lock())?, slot)));
     match idle.min_by_key(|(since, _)| *since) {
-        Some((since, seat)) if since.elapsed() >= GRACE => {
-            seat.vacated.cancel();
+        Some((since, slot)) if since.elapsed() >= REQUEST_GRACE_PERIOD => {
+            slot.closed.cancel();
             true
         }
         _ => false,
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: TcpStream,
     peer: SocketAddr,
     router: Router,
-    seat: Arc<Seat>,
+    slot: Arc<ConnectionSlot>,
     stop: CancellationToken,
 ) {
-    let _vacate = seat.vacated.clone().drop_guard();
+    let _free_slot = slot.closed.clone().drop_guard();
     let router = TowerToHyperService::new(router);
-    let answer = service_fn(|mut request: Request<hyper::body::Incoming>| {
+    let service = service_fn(|mut request: Request<hyper::body::Incoming>| {
         request.extensions_mut().insert(ConnectInfo(peer));
-        *seat.idle_since.lock() = None;
-        let (answer, seat) = (router.call(request), seat.clone());
+        *slot.idle_since.lock() = None;
+        let response = router.call(request);
+        let slot = slot.clone();
         let stop = stop.clone();
         async move {
-            answer.await.map(|mut response| {
-                let kind = response.headers().get(header::CONTENT_TYPE);
-                let streams = kind.is_some_and(|kind| kind == events::MEDIA_TYPE);
-                *seat.idle_since.lock() = (!streams).then(Instant::now);
+            response.await.map(|mut response| {
+                let media_type = response.headers().get(header::CONTENT_TYPE);
+                let is_event_stream =
+                    media_type.is_some_and(|media_type| media_type == events::MEDIA_TYPE);
+                *slot.idle_since.lock() = (!is_event_stream).then(Instant::now);
                 if stop.is_cancelled() {
                     let close = HeaderValue::from_static("close");
                     response.headers_mut().insert(header::CONNECTION, close);
@@ -109,19 +124,19 @@ async fn converse(
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIMEOUT)
             .max_buf_size(MAX_HEAD_LEN)
-            .serve_connection(TokioIo::new(stream), answer)
+            .serve_connection(TokioIo::new(stream), service)
     );
     tokio::select! {
         biased;
         _ = &mut connection => {}
-        () = seat.vacated.cancelled() => {}
+        () = slot.closed.cancelled() => {}
         () = stop.cancelled() => {
             // Closing at once would cut off a request that is on its way.
-            if timeout(GRACE, &mut connection).await.is_ok() {
+            if timeout(REQUEST_GRACE_PERIOD, &mut connection).await.is_ok() {
                 return;
             }
             connection.as_mut().graceful_shutdown();
-            timeout(LAST_ANSWER, connection).await.ok();
+            timeout(DRAIN_TIMEOUT, connection).await.ok();
         }
     }
 }

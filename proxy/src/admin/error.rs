@@ -1,4 +1,7 @@
-//! Errors as `application/problem+json` (RFC 9457).
+//! The admin API's errors, as `application/problem+json` (RFC 9457).
+//!
+//! A handler returns an [`ApiError`], which becomes a plain-text response. [`as_problem_json`] then
+//! wraps every error response, so that axum's own errors have the same form.
 
 use axum::body::{Bytes, to_bytes};
 use axum::http::{HeaderValue, StatusCode, header};
@@ -7,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use utoipa::ToSchema;
 
-/// An error, as RFC 9457 has it.
+/// An error, in the format of RFC 9457.
 #[derive(Serialize, ToSchema)]
 pub struct ErrorView {
     title: &'static str,
@@ -16,11 +19,18 @@ pub struct ErrorView {
     detail: String,
 }
 
-pub struct ApiError(StatusCode, String);
+/// A status, and a message that tells the client the cause.
+pub struct ApiError {
+    status: StatusCode,
+    detail: String,
+}
 
 impl ApiError {
     pub fn new(status: StatusCode, detail: impl Into<String>) -> Self {
-        Self(status, detail.into())
+        Self {
+            status,
+            detail: detail.into(),
+        }
     }
 
     pub fn invalid(detail: impl Into<String>) -> Self {
@@ -34,11 +44,11 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.0, self.1).into_response()
+        (self.status, self.detail).into_response()
     }
 }
 
-/// Ignores `Content-Type`, so that a plain `curl -d` works.
+/// Parses a JSON body. `Content-Type` is ignored, so that a plain `curl -d` works.
 pub fn parse_body<T: DeserializeOwned>(body: &Bytes) -> Result<T, ApiError> {
     serde_json::from_slice(body)
         .map_err(|cause| ApiError::invalid(format!("bad JSON body: {cause}")))

@@ -1,4 +1,7 @@
-//! A scrape, built afresh from the snapshot each time: series retire with their service.
+//! Writes metrics in Prometheus's text format.
+//!
+//! There is no metric registry. `metrics.rs` builds each scrape afresh from the current snapshot,
+//! so a series disappears together with its service.
 
 use prometheus::TextEncoder;
 use prometheus::proto::{
@@ -6,17 +9,18 @@ use prometheus::proto::{
 };
 use tagway_engine::telemetry::Durations;
 
-/// Each family is encoded as the next begins: as text it takes a fraction of the memory.
+/// A scrape in the making. Each metric family is encoded when the next one begins, because the text
+/// takes a fraction of the memory.
 pub struct Exposition {
     text: prometheus::Result<String>,
-    open: Vec<MetricFamily>,
+    pending: Vec<MetricFamily>,
 }
 
 impl Default for Exposition {
     fn default() -> Self {
         Self {
             text: Ok(String::new()),
-            open: Vec::new(),
+            pending: Vec::new(),
         }
     }
 }
@@ -37,33 +41,33 @@ impl Exposition {
         self.family(name, help, MetricType::HISTOGRAM)
     }
 
-    /// The standard `process_*` metrics, which come from `/proc`.
+    /// Adds the standard `process_*` metrics, which come from `/proc`.
     pub fn process(&mut self) {
         #[cfg(target_os = "linux")]
         {
             use prometheus::core::Collector;
             use prometheus::process_collector::ProcessCollector;
             let own = ProcessCollector::new(std::process::id().cast_signed(), "tagway");
-            self.open.extend(own.collect());
+            self.pending.extend(own.collect());
         }
     }
 
     fn family(&mut self, name: &str, help: &str, kind: MetricType) -> Family<'_> {
-        self.encode();
+        self.encode_pending();
         let mut family = MetricFamily::default();
         family.set_name(format!("tagway_{name}"));
         family.set_help(help.to_owned());
         family.set_field_type(kind);
-        Family(self.open.push_mut(family))
+        Family(self.pending.push_mut(family))
     }
 
     pub fn render(mut self) -> prometheus::Result<String> {
-        self.encode();
+        self.encode_pending();
         self.text
     }
 
-    fn encode(&mut self) {
-        let mut families = std::mem::take(&mut self.open);
+    fn encode_pending(&mut self) {
+        let mut families = std::mem::take(&mut self.pending);
         families.retain(|family| !family.get_metric().is_empty());
         if let Ok(text) = &mut self.text
             && let Err(cause) = TextEncoder::new().encode_utf8(&families, text)
@@ -74,6 +78,7 @@ impl Exposition {
 }
 
 impl Family<'_> {
+    /// Adds one sample to a counter or a gauge.
     pub fn add(&mut self, labels: &[(&str, &str)], value: f64) {
         let mut metric = labelled(labels);
         if self.0.get_field_type() == MetricType::COUNTER {

@@ -1,4 +1,7 @@
-//! What `/metrics` reports.
+//! The handler of `/metrics`, and the definition of each of tagway's own metrics.
+//!
+//! Each `add_*` function writes one group of metrics. The values are read at the time of the
+//! scrape, from the engine's counters and the current snapshot.
 
 use std::collections::BTreeMap;
 
@@ -20,13 +23,17 @@ use crate::rollout::{RolloutView, SideView};
 pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError> {
     let snapshot = admin.snapshots.load();
     let mut out = Exposition::default();
-    of_connections(&mut out, &admin);
-    of_traffic(&mut out, &admin, &snapshot);
+    add_downstream_connections(&mut out, &admin);
+    let pools = pool_counters(&admin, &snapshot);
+    add_requests(&mut out, &pools);
+    add_engine_totals(&mut out, &admin);
+    add_tcp_connections(&mut out, &pools);
+    add_upstream_failures(&mut out, &pools);
     let services = admin.service_views(&snapshot);
-    of_pools(&mut out, &services);
-    of_rollouts(&mut out, &admin, &services);
-    of_upstream_connections(&mut out, &snapshot);
-    of_control_plane(&mut out, &admin, &snapshot);
+    add_pools(&mut out, &services);
+    add_rollouts(&mut out, &admin, &services);
+    add_upstream_connections(&mut out, &snapshot);
+    add_control_plane(&mut out, &admin, &snapshot);
     out.process();
     let text = out
         .render()
@@ -34,7 +41,7 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
-fn of_connections(out: &mut Exposition, admin: &Admin) {
+fn add_downstream_connections(out: &mut Exposition, admin: &Admin) {
     out.gauge("connections", "Client connections open.")
         .add(&[], admin.limiter.open() as f64);
     let mut refused = out.counter(
@@ -53,9 +60,26 @@ fn of_connections(out: &mut Exposition, admin: &Admin) {
     }
 }
 
-fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
-    let mut pools: Vec<(&str, String, &Counters)> =
-        vec![("", String::new(), &admin.engine.unrouted)];
+/// The traffic counters of one pool, with its labels. A label is empty for traffic that reached
+/// no service or no pool.
+struct PoolCounters<'a> {
+    service: &'a str,
+    pool: String,
+    counters: &'a Counters,
+}
+
+impl PoolCounters<'_> {
+    fn labels(&self) -> [(&str, &str); 2] {
+        [("service", self.service), ("pool", &self.pool)]
+    }
+}
+
+fn pool_counters<'a>(admin: &'a Admin, snapshot: &'a Snapshot) -> Vec<PoolCounters<'a>> {
+    let mut pools = vec![PoolCounters {
+        service: "",
+        pool: String::new(),
+        counters: &admin.engine.unrouted,
+    }];
     for service in snapshot.services.values() {
         // Routes that need no service count under a name of their own.
         let name = if service.name.is_empty() {
@@ -64,54 +88,53 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
             &service.name
         };
         for (pool, counters) in &service.counters {
-            pools.push((
-                name,
-                pool.as_ref().map(ToString::to_string).unwrap_or_default(),
+            pools.push(PoolCounters {
+                service: name,
+                pool: pool.as_ref().map(ToString::to_string).unwrap_or_default(),
                 counters,
-            ));
+            });
         }
     }
+    pools
+}
+
+fn add_requests(out: &mut Exposition, pools: &[PoolCounters]) {
     let mut requests = out.counter("requests_total", "Requests answered.");
-    for (service, pool, counters) in &pools {
-        for (code, count) in counters.requests() {
-            requests.add(
-                &[
-                    ("service", service),
-                    ("pool", pool),
-                    ("code", &code.to_string()),
-                ],
-                count as f64,
-            );
+    for pool in pools {
+        let [service_label, pool_label] = pool.labels();
+        for (code, count) in pool.counters.requests() {
+            let code = code.to_string();
+            requests.add(&[service_label, pool_label, ("code", &code)], count as f64);
         }
     }
     let mut latency = out.histogram(
         "request_duration_seconds",
         "Time from a request's head to its response's head.",
     );
-    for (service, pool, counters) in &pools {
-        if let Some(durations) = counters.latency.read() {
-            latency.add_durations(&[("service", service), ("pool", pool)], &durations);
+    for pool in pools {
+        if let Some(durations) = pool.counters.latency.read() {
+            latency.add_durations(&pool.labels(), &durations);
         }
     }
-    let mut once_used = |name, help, count: fn(&Counters) -> u64| {
+    let mut per_used_pool = |name, help, count: fn(&Counters) -> u64| {
         let mut family = out.counter(name, help);
-        for (service, pool, counters) in pools.iter().filter(|(.., of)| of.is_used()) {
-            family.add(
-                &[("service", service), ("pool", pool)],
-                count(counters) as f64,
-            );
+        for pool in pools.iter().filter(|pool| pool.counters.is_used()) {
+            family.add(&pool.labels(), count(pool.counters) as f64);
         }
     };
-    once_used(
+    per_used_pool(
         "request_bytes_total",
         "Bytes from clients, in bodies and on TCP routes.",
         |c| c.bytes_in.get(),
     );
-    once_used(
+    per_used_pool(
         "response_bytes_total",
         "Bytes to clients, in bodies and on TCP routes.",
         |c| c.bytes_out.get(),
     );
+}
+
+fn add_engine_totals(out: &mut Exposition, admin: &Admin) {
     out.counter(
         "general_path_attempts_total",
         "Always 0, since there is one path. It stays for the queries that name it.",
@@ -132,21 +155,31 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
         "Lines that the access log could not write.",
     )
     .add(&[], dropped as f64);
+}
+
+fn add_tcp_connections(out: &mut Exposition, pools: &[PoolCounters]) {
     let mut tcp = out.counter("tcp_connections_total", "Connections to TCP routes.");
-    for (service, pool, of) in &pools {
-        let outcomes = [("relayed", &of.tcp_relayed), ("refused", &of.tcp_refused)];
-        for (outcome, count) in outcomes.into_iter().filter(|(_, count)| count.get() > 0) {
-            let labels = [("service", *service), ("pool", pool), ("outcome", outcome)];
-            tcp.add(&labels, count.get() as f64);
+    for pool in pools {
+        let [service_label, pool_label] = pool.labels();
+        for (outcome, count) in [
+            ("relayed", pool.counters.tcp_relayed.get()),
+            ("refused", pool.counters.tcp_refused.get()),
+        ] {
+            if count > 0 {
+                tcp.add(
+                    &[service_label, pool_label, ("outcome", outcome)],
+                    count as f64,
+                );
+            }
         }
     }
+}
+
+fn add_upstream_failures(out: &mut Exposition, pools: &[PoolCounters]) {
     let mut per_pool = |name, help, count: fn(&Counters) -> u64| {
         let mut family = out.counter(name, help);
-        for (service, pool, counters) in pools.iter().filter(|(_, pool, _)| !pool.is_empty()) {
-            family.add(
-                &[("service", service), ("pool", pool)],
-                count(counters) as f64,
-            );
+        for pool in pools.iter().filter(|pool| !pool.pool.is_empty()) {
+            family.add(&pool.labels(), count(pool.counters) as f64);
         }
     };
     per_pool(
@@ -161,6 +194,7 @@ fn of_traffic(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
     );
 }
 
+/// The gauges of one pool. A pool whose last instances are draining has these too.
 #[derive(Default)]
 struct PoolState {
     share: f64,
@@ -170,7 +204,7 @@ struct PoolState {
     draining_requests: usize,
 }
 
-fn of_pools(out: &mut Exposition, services: &[ServiceView]) {
+fn add_pools(out: &mut Exposition, services: &[ServiceView]) {
     let mut pools = BTreeMap::<(&str, &str), PoolState>::new();
     for service in services {
         for pool in &service.pools {
@@ -186,11 +220,11 @@ fn of_pools(out: &mut Exposition, services: &[ServiceView]) {
         }
     }
     let mut instances = out.gauge("instances", "Instances, by whether they take traffic.");
-    for ((service, pool), of) in &pools {
+    for ((service, pool), totals) in &pools {
         for (state, count) in [
-            ("serving", of.serving),
-            ("out", of.out),
-            ("draining", of.draining),
+            ("serving", totals.serving),
+            ("out", totals.out),
+            ("draining", totals.draining),
         ] {
             instances.add(
                 &[("service", service), ("pool", pool), ("state", state)],
@@ -216,40 +250,50 @@ fn of_pools(out: &mut Exposition, services: &[ServiceView]) {
     );
 }
 
-fn of_rollouts(out: &mut Exposition, admin: &Admin, services: &[ServiceView]) {
+fn add_rollouts(out: &mut Exposition, admin: &Admin, services: &[ServiceView]) {
     out.gauge("rollout_leader", "Whether this replica leads the rollouts.")
         .add(&[], f64::from(admin.rollouts.leads()));
-    let rollouts = || services.iter().filter_map(|it| it.rollout.as_ref());
+    let rollouts = || {
+        services
+            .iter()
+            .filter_map(|service| service.rollout.as_ref())
+    };
     let mut phase = out.gauge("rollout_phase", "The phase of a service's latest rollout.");
-    for it in rollouts() {
-        phase.add(&[("service", &it.service), ("phase", &it.phase)], 1.0);
+    for rollout in rollouts() {
+        phase.add(
+            &[("service", &rollout.service), ("phase", &rollout.phase)],
+            1.0,
+        );
     }
     let mut per_service = |name, help, value: fn(&RolloutView) -> f64| {
         let mut family = out.gauge(name, help);
-        for it in rollouts() {
-            family.add(&[("service", &it.service)], value(it));
+        for rollout in rollouts() {
+            family.add(&[("service", &rollout.service)], value(rollout));
         }
     };
-    per_service("rollout_step", "A rollout's step, from 1.", |it| {
-        it.step as f64
+    per_service("rollout_step", "A rollout's step, from 1.", |rollout| {
+        rollout.step as f64
     });
     per_service(
         "rollout_share_ratio",
         "The share that a rollout gives its candidate.",
-        |it| it.percent / 100.0,
+        |rollout| rollout.percent / 100.0,
     );
     per_service(
         "rollout_elapsed_seconds",
         "Time since a rollout's step or phase began.",
-        |it| it.seconds,
+        |rollout| rollout.seconds,
     );
     let mut per_side = |name, help, count: fn(&SideView) -> u64| {
         let mut family = out.gauge(name, help);
-        for it in rollouts() {
-            for (side, of) in [("candidate", &it.candidate), ("baseline", &it.baseline)] {
+        for rollout in rollouts() {
+            for (side, view) in [
+                ("candidate", &rollout.candidate),
+                ("baseline", &rollout.baseline),
+            ] {
                 family.add(
-                    &[("service", &it.service), ("side", side)],
-                    count(of) as f64,
+                    &[("service", &rollout.service), ("side", side)],
+                    count(view) as f64,
                 );
             }
         }
@@ -266,7 +310,7 @@ fn of_rollouts(out: &mut Exposition, admin: &Admin, services: &[ServiceView]) {
     );
 }
 
-fn of_upstream_connections(out: &mut Exposition, snapshot: &Snapshot) {
+fn add_upstream_connections(out: &mut Exposition, snapshot: &Snapshot) {
     let mut open = out.gauge("upstream_connections", "Connections open to instances.");
     for service in snapshot.services.values() {
         let mut pools = BTreeMap::<_, usize>::new();
@@ -282,7 +326,7 @@ fn of_upstream_connections(out: &mut Exposition, snapshot: &Snapshot) {
     }
 }
 
-fn of_control_plane(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
+fn add_control_plane(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
     let sources: Vec<SourceView> = admin.feed.sources().into_iter().map(Into::into).collect();
     let mut up = out.gauge("source_up", "Whether a source can be read.");
     for source in &sources {

@@ -1,4 +1,7 @@
-//! The admin listener: probes, metrics and the `/v1` API.
+//! The admin listener: health probes, metrics, the dashboard and the `/v1` API.
+//!
+//! The server builds one [`Admin`], and every handler gets it as axum's state. [`router`] lists the
+//! routes. Only `/v1` is behind access control.
 
 mod access;
 mod connections;
@@ -48,7 +51,9 @@ pub use explain::ExplainView;
 const MAX_BODY_LEN: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The parts of a running proxy that the admin handlers read and change.
 pub struct Admin {
+    /// The address that the admin listener is bound to.
     pub address: SocketAddr,
     pub started: Instant,
     pub snapshots: Arc<SnapshotStore>,
@@ -61,6 +66,7 @@ pub struct Admin {
     pub rollouts: Arc<Rollouts>,
 }
 
+/// The extractor through which a handler gets [`Admin`].
 type Shared = State<Arc<Admin>>;
 
 impl Admin {
@@ -68,12 +74,13 @@ impl Admin {
         self.snapshots.load().loaded && !self.engine.is_shutting_down()
     }
 
+    /// Returns the current problems of the sources, the routes and the drains, sorted.
     pub fn problems(&self, snapshot: &Snapshot) -> Vec<Problem> {
         let mut problems = self.feed.problems();
         problems.extend(snapshot.problems().cloned());
         problems.extend(self.snapshots.drains.problems(clock::now()));
         problems.sort();
-        // A clash is found once on each listener.
+        // A route clash is reported once for each listener.
         problems.dedup();
         problems
     }
@@ -101,8 +108,11 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .routes(routes!(rollout::read_rollout, rollout::steer_rollout))
         .routes(routes!(registry::register, registry::deregister))
         .route_layer(middleware::from_fn(finish_writes))
-        .route_layer(middleware::from_fn_with_state(admin.clone(), access::guard));
-    let (router, api) = OpenApiRouter::with_openapi(openapi::Outline::openapi())
+        .route_layer(middleware::from_fn_with_state(
+            admin.clone(),
+            access::authorize,
+        ));
+    let (router, api) = OpenApiRouter::with_openapi(openapi::BaseDocument::openapi())
         .routes(routes!(alive))
         .routes(routes!(ready))
         .routes(routes!(metrics::scrape))
@@ -121,7 +131,8 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .with_state(admin)
 }
 
-/// Once a write has arrived whole, it is made and recorded even if its client leaves.
+/// Reads a write's whole body, then runs its handler in a task of its own. The write is then made
+/// and recorded even if its client disconnects.
 async fn finish_writes(request: Request, next: Next) -> Result<Response, ApiError> {
     if request.method().is_safe() {
         return Ok(next.run(request).await);
@@ -132,7 +143,7 @@ async fn finish_writes(request: Request, next: Next) -> Result<Response, ApiErro
         let cause = "the body did not arrive in time";
         return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, cause));
     };
-    let body = body.map_err(|refusal| ApiError::new(refusal.status(), refusal.body_text()))?;
+    let body = body.map_err(|error| ApiError::new(error.status(), error.body_text()))?;
     let write = tokio::spawn(next.run(Request::from_parts(head, body.into())));
     write
         .await
@@ -141,7 +152,7 @@ async fn finish_writes(request: Request, next: Next) -> Result<Response, ApiErro
 
 /// Whether the process runs
 #[utoipa::path(get, path = "/healthz", tag = "probes", responses(
-    (status = 200, description = "It runs", body = String),
+    (status = 200, description = "The process is running", body = String),
 ))]
 async fn alive() -> &'static str {
     "ok\n"
@@ -149,13 +160,13 @@ async fn alive() -> &'static str {
 
 /// Whether this replica should get traffic
 #[utoipa::path(get, path = "/readyz", tag = "probes", responses(
-    (status = 200, description = "It has a table", body = String),
-    (status = 503, description = "It is loading or shutting down"),
+    (status = 200, description = "The routes have loaded", body = String),
+    (status = 503, description = "The replica is loading its routes, or is shutting down"),
 ))]
 async fn ready(State(admin): Shared) -> Result<&'static str, ApiError> {
-    let cause = "tagway is still loading its routes, or is shutting down";
-    admin
-        .is_ready()
-        .then_some("ready\n")
-        .ok_or(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause))
+    if !admin.is_ready() {
+        let cause = "tagway is still loading its routes, or is shutting down";
+        return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause));
+    }
+    Ok("ready\n")
 }

@@ -1,4 +1,8 @@
-//! `/openapi.json`: what the handlers say of themselves, and what their layers add to all of them.
+//! Builds the document at `/openapi.json`.
+//!
+//! Each handler describes itself in a `utoipa::path` attribute. This module adds what the
+//! middleware does for all of them: the token, the shared error responses and the schema of an
+//! error.
 
 use serde_json::{Value, json};
 use utoipa::OpenApi;
@@ -13,21 +17,22 @@ use super::error::ErrorView;
     ),
     components(schemas(ErrorView))
 )]
-pub struct Outline;
+pub struct BaseDocument;
 
-const OF_V1: [(&str, &str); 2] = [
+const ACCESS_ERRORS: [(&str, &str); 2] = [
     ("401", "The token is missing or wrong"),
     (
         "403",
         "The token only reads, or the request came from another site or through a proxy",
     ),
 ];
-const OF_PARAMETERS: [(&str, &str); 1] = [("400", "A parameter or the body is not valid")];
-const OF_WRITES: [(&str, &str); 2] = [
+const PARAMETER_ERRORS: [(&str, &str); 1] = [("400", "A parameter or the body is not valid")];
+const WRITE_ERRORS: [(&str, &str); 2] = [
     ("408", "The body did not arrive in time"),
     ("413", "The body is larger than 64 KiB"),
 ];
 
+/// Completes the handlers' descriptions, and returns the document as JSON.
 pub fn document(api: &utoipa::openapi::OpenApi) -> String {
     let mut document = json!(api);
     document["components"]["securitySchemes"]["token"] = json!({
@@ -35,38 +40,41 @@ pub fn document(api: &utoipa::openapi::OpenApi) -> String {
         "scheme": "bearer",
         "description": "`admin_token`, or for reads `admin_read_token`. If neither is set, loopback clients need none.",
     });
-    for (path, methods) in members(&mut document["paths"]) {
-        for (method, operation) in members(methods) {
-            complete(path, method, operation);
+    for (path, methods) in object_entries(&mut document["paths"]) {
+        for (method, operation) in object_entries(methods) {
+            add_shared_parts(path, method, operation);
         }
     }
     document.to_string()
 }
 
-fn complete(path: &str, method: &str, operation: &mut Value) {
-    let is_guarded = path.starts_with("/v1/");
-    if is_guarded {
+/// Adds the token and the shared errors to one operation. A handler's own description of a status
+/// is kept.
+fn add_shared_parts(path: &str, method: &str, operation: &mut Value) {
+    let mut errors = Vec::new();
+    if path.starts_with("/v1/") {
         operation["security"] = json!([{"token": []}]);
+        errors.extend(ACCESS_ERRORS);
     }
-    let shared = [
-        (is_guarded, &OF_V1[..]),
-        (operation.get("parameters").is_some(), &OF_PARAMETERS),
-        (method != "get", &OF_WRITES),
-    ];
+    if operation.get("parameters").is_some() {
+        errors.extend(PARAMETER_ERRORS);
+    }
+    if method != "get" {
+        errors.extend(WRITE_ERRORS);
+    }
     let responses = &mut operation["responses"];
-    for (_, errors) in shared.into_iter().filter(|(applies, _)| *applies) {
-        for (status, description) in errors {
-            if responses.get(status).is_none() {
-                responses[status] = json!({"description": description});
-            }
+    for (status, description) in errors {
+        if responses.get(status).is_none() {
+            responses[status] = json!({"description": description});
         }
     }
     let schema = json!({"$ref": "#/components/schemas/ErrorView"});
-    for (_, error) in members(responses).filter(|(status, _)| status.starts_with(['4', '5'])) {
+    for (_, error) in object_entries(responses).filter(|(status, _)| status.starts_with(['4', '5']))
+    {
         error["content"] = json!({"application/problem+json": {"schema": schema}});
     }
 }
 
-fn members(object: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
+fn object_entries(object: &mut Value) -> impl Iterator<Item = (&String, &mut Value)> {
     object.as_object_mut().into_iter().flatten()
 }

@@ -1,4 +1,7 @@
-//! Writes to the built-in registry.
+//! The handlers that register and deregister instances in the built-in registry.
+//!
+//! The registry serves setups that have neither Consul nor Nomad. During an upgrade it is frozen,
+//! and a write gets 503, so that the client tries again with the new process.
 
 use axum::body::Bytes;
 use axum::extract::{Path, State};
@@ -15,7 +18,7 @@ const SAVED_HEADER: &str = "tagway-saved";
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-pub struct InstanceName {
+pub struct InstancePath {
     /// The service, in any letter case.
     service: String,
     /// The instance, unique within its service.
@@ -25,25 +28,25 @@ pub struct InstanceName {
 /// Register an instance, replace its definition or renew its TTL
 #[utoipa::path(
     put, path = "/v1/registry/{service}/{id}", tag = "registry",
-    params(InstanceName), request_body = Registration,
+    params(InstancePath), request_body = Registration,
     responses(
         (status = 200, description = "Replaced or renewed"),
         (status = 201, description = "Registered"),
-        (status = 409, description = "The config file defines it, or the registry is full"),
-        (status = 503, description = "This process is leaving; try again"),
+        (status = 409, description = "The config file defines the instance, or the registry is full"),
+        (status = 503, description = "This process is shutting down; try again"),
     ),
 )]
 pub async fn register(
     State(admin): Shared,
     caller: Caller,
-    Path(path): Path<InstanceName>,
+    Path(path): Path<InstancePath>,
     body: Bytes,
 ) -> Result<(StatusCode, HeaderMap), ApiError> {
-    let InstanceName { service, id } = path;
+    let InstancePath { service, id } = path;
     let registration: Registration = parse_body(&body)?;
     let detail = format!("{id} at {}", registration.address);
     let outcome = admin.registry.register(&service, &id, registration).await;
-    let outcome = outcome.map_err(|error| refusal(&admin, error))?;
+    let outcome = outcome.map_err(|error| api_error(&admin, error))?;
     if outcome != Put::Renewed {
         admin.record_write(&caller, "register", &service.to_lowercase(), detail);
     }
@@ -57,22 +60,22 @@ pub async fn register(
 /// Remove an instance
 #[utoipa::path(
     delete, path = "/v1/registry/{service}/{id}", tag = "registry",
-    params(InstanceName),
+    params(InstancePath),
     responses(
         (status = 204, description = "Removed"),
         (status = 404, description = "No such instance is registered"),
-        (status = 409, description = "The config file defines it"),
-        (status = 503, description = "This process is leaving; try again"),
+        (status = 409, description = "The config file defines the instance"),
+        (status = 503, description = "This process is shutting down; try again"),
     ),
 )]
 pub async fn deregister(
     State(admin): Shared,
     caller: Caller,
-    Path(path): Path<InstanceName>,
+    Path(path): Path<InstancePath>,
 ) -> Result<(StatusCode, HeaderMap), ApiError> {
-    let InstanceName { service, id } = path;
+    let InstancePath { service, id } = path;
     let existed = admin.registry.delete(&service, &id).await;
-    if !existed.map_err(|error| refusal(&admin, error))? {
+    if !existed.map_err(|error| api_error(&admin, error))? {
         return Err(ApiError::not_found(format!(
             "{service:?} has no instance {id:?}"
         )));
@@ -81,8 +84,8 @@ pub async fn deregister(
     Ok((StatusCode::NO_CONTENT, saved_header(&admin)))
 }
 
-/// A change that cannot be saved is made all the same, since a full disk must not keep traffic on
-/// an instance that is leaving. This header tells the caller.
+/// Returns `tagway-saved: false` if the change is not on disk. The change is made all the same,
+/// since a full disk must not keep traffic on an instance that is leaving.
 fn saved_header(admin: &Admin) -> HeaderMap {
     let mut headers = HeaderMap::new();
     if !admin.registry.is_saved() {
@@ -91,7 +94,7 @@ fn saved_header(admin: &Admin) -> HeaderMap {
     headers
 }
 
-fn refusal(admin: &Admin, error: RegistryError) -> ApiError {
+fn api_error(admin: &Admin, error: RegistryError) -> ApiError {
     if admin.registry.is_frozen() {
         return ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string());
     }

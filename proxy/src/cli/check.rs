@@ -1,4 +1,6 @@
-//! `tagway check`: validation with no proxy and no network.
+//! `tagway check`: validates a config file, tags or a Nomad job, with no proxy and no network.
+//!
+//! The findings of all inputs are collected first, and then printed as text or JSON.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -16,15 +18,15 @@ const MAX_JOB_LEN: u64 = 16 << 20;
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").args(["file", "tags", "job"]).required(true).multiple(true))]
 pub struct CheckArgs {
-    /// A config file; its colors and listeners also apply to the tags and the job
+    /// A config file to check; its colors and listeners also apply to --tag and --job
     file: Option<PathBuf>,
-    /// A tag of one instance; may repeat
+    /// A tag to check; repeat the flag for each tag of the same instance
     #[arg(long = "tag", value_name = "TAG")]
     tags: Vec<String>,
-    /// The output of `nomad job run -output`, or - for standard input
+    /// A job to check: a file with the output of `nomad job run -output`, or - for standard input
     #[arg(long, value_name = "JOB.json")]
     job: Option<PathBuf>,
-    /// Read these proxies' tags too: fabio, traefik or both
+    /// Also read tags written for other proxies: fabio, traefik or fabio,traefik
     #[arg(long = "tags", env = "TAGWAY_TAGS", value_name = "LIST")]
     dialects: Vec<String>,
     /// Print JSON, for scripts
@@ -32,6 +34,7 @@ pub struct CheckArgs {
     json: bool,
 }
 
+/// The result of a check, and the document that `--json` prints.
 #[derive(Default, Serialize)]
 struct Findings {
     /// A line for each input that has no error.
@@ -41,47 +44,56 @@ struct Findings {
 }
 
 pub fn run(args: CheckArgs) -> anyhow::Result<()> {
-    let mut found = Findings::default();
-    let finished = examine(&args, &mut found);
+    let mut findings = Findings::default();
+    let result = check_inputs(&args, &mut findings);
     if args.json {
-        found
+        findings
             .errors
-            .extend(finished.as_ref().err().map(ToString::to_string));
-        print(serde_json::to_string_pretty(&found)?)?;
+            .extend(result.as_ref().err().map(ToString::to_string));
+        print(serde_json::to_string_pretty(&findings)?)?;
     } else {
-        let warnings = found.warnings.iter().map(|text| format!("warning: {text}"));
-        warnings.chain(found.passed).try_for_each(print)?;
+        let warnings = findings
+            .warnings
+            .iter()
+            .map(|text| format!("warning: {text}"));
+        warnings.chain(findings.passed).try_for_each(print)?;
     }
-    finished?;
-    ensure!(found.errors.is_empty(), found.errors.join("\nerror: "));
+    result?;
+    ensure!(
+        findings.errors.is_empty(),
+        findings.errors.join("\nerror: ")
+    );
     Ok(())
 }
 
-fn examine(args: &CheckArgs, found: &mut Findings) -> anyhow::Result<()> {
+fn check_inputs(args: &CheckArgs, findings: &mut Findings) -> anyhow::Result<()> {
     let mut flags = Overrides::default();
     flags.tags = args.dialects.clone();
     let config = Config::load(args.file.as_deref(), &flags)?;
-    found.warnings.extend_from_slice(&config.warnings);
-    fixed_instances(&config, found);
+    findings.warnings.extend_from_slice(&config.warnings);
+    check_config_instances(&config, findings);
     let mut settings = config.routing;
-    match &args.file {
-        Some(file) if found.errors.is_empty() => {
-            found.passed.push(format!("{}: ok", file.display()))
+    if let Some(file) = &args.file {
+        if findings.errors.is_empty() {
+            findings.passed.push(format!("{}: ok", file.display()));
         }
-        Some(_) => {}
-        None => (settings.known.listeners, settings.known.filters) = (None, None),
+    } else {
+        // Without a config file, a tag may name any listener and any filter.
+        settings.known.listeners = None;
+        settings.known.filters = None;
     }
     if !args.tags.is_empty() {
-        tags(&args.tags, &settings, found);
+        check_tag_flags(&args.tags, &settings, findings);
     }
     if let Some(path) = &args.job {
-        job(path, &settings, found).map_err(|cause| anyhow!("{}: {cause:#}", path.display()))?;
+        check_job_file(path, &settings, findings)
+            .map_err(|cause| anyhow!("{}: {cause:#}", path.display()))?;
     }
     Ok(())
 }
 
-/// Loading the file has judged only their native tags.
-fn fixed_instances(config: &Config, found: &mut Findings) {
+/// Checks all tags of the config file's instances. Loading the file has checked only native tags.
+fn check_config_instances(config: &Config, findings: &mut Findings) {
     let instances: Vec<_> = config
         .instances
         .iter()
@@ -91,15 +103,19 @@ fn fixed_instances(config: &Config, found: &mut Findings) {
         .iter()
         .zip(check_tags(&instances, &config.routing))
     {
-        let at = |text: &String| format!("service {service:?}: {text}");
-        found.warnings.extend(checked.warnings.iter().map(at));
-        found.errors.extend(checked.errors.iter().map(at));
+        let with_service = |text: &String| format!("service {service:?}: {text}");
+        findings
+            .warnings
+            .extend(checked.warnings.iter().map(with_service));
+        findings
+            .errors
+            .extend(checked.errors.iter().map(with_service));
     }
 }
 
-fn tags(tags: &[String], settings: &RoutingSettings, found: &mut Findings) {
+fn check_tag_flags(tags: &[String], settings: &RoutingSettings, findings: &mut Findings) {
     let checked = check_tags(&[("service", tags)], settings).remove(0);
-    found.warnings.extend(checked.warnings);
+    findings.warnings.extend(checked.warnings);
     let tags = checked.read;
     if checked.errors.is_empty() {
         let mut routes: Vec<_> = tags.routes.iter().map(|r| r.matcher.to_string()).collect();
@@ -109,14 +125,18 @@ fn tags(tags: &[String], settings: &RoutingSettings, found: &mut Findings) {
         } else {
             routes.join(", ")
         };
-        found
+        findings
             .passed
             .push(format!("tags: ok (pool: {}; routes: {routes})", tags.pool));
     }
-    found.errors.extend(checked.errors);
+    findings.errors.extend(checked.errors);
 }
 
-fn job(path: &Path, settings: &RoutingSettings, found: &mut Findings) -> anyhow::Result<()> {
+fn check_job_file(
+    path: &Path,
+    settings: &RoutingSettings,
+    findings: &mut Findings,
+) -> anyhow::Result<()> {
     let input: Box<dyn Read> = match path.to_str() {
         Some("-") => Box::new(io::stdin()),
         _ => Box::new(File::open(path)?),
@@ -129,11 +149,11 @@ fn job(path: &Path, settings: &RoutingSettings, found: &mut Findings) -> anyhow:
     let report = check_job(&json, settings).map_err(|cause| anyhow!(cause))?;
     if report.errors.is_empty() && report.warnings.is_empty() {
         let services = report.services;
-        found
+        findings
             .passed
             .push(format!("job: ok (services routed by tagway: {services})"));
     }
-    found.warnings.extend(report.warnings);
-    found.errors.extend(report.errors);
+    findings.warnings.extend(report.warnings);
+    findings.errors.extend(report.errors);
     Ok(())
 }

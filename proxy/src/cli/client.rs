@@ -1,4 +1,7 @@
-//! Talking to a running proxy's admin API.
+//! The HTTP client with which commands call a running proxy's admin API.
+//!
+//! Every such command includes [`ClientArgs`] among its flags. A failed request becomes an error
+//! with the API's own explanation and, where possible, a hint.
 
 use std::time::Duration;
 
@@ -14,10 +17,10 @@ use crate::admin::views::ServiceView;
 
 pub const NOT_TAGWAY: &str = "the answer is not tagway's; is --admin the admin listener?";
 
-/// The proxy does not know what was asked for.
+/// The admin API responded with 404.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct Unknown(String);
+pub struct NotFound(String);
 
 #[derive(Args)]
 pub struct ClientArgs {
@@ -35,6 +38,7 @@ pub struct ClientArgs {
 }
 
 impl ClientArgs {
+    /// Builds a request for the path with these segments, with the token if one is set.
     pub fn request(&self, method: Method, path: &[&str]) -> anyhow::Result<RequestBuilder> {
         let base = match self.admin.trim() {
             url if url.contains("://") => url.to_owned(),
@@ -64,15 +68,17 @@ impl ClientArgs {
         })
     }
 
+    /// Sends `request`, and returns the body of a successful response.
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<String> {
         Ok(self.open(request).await?.text().await?)
     }
 
+    /// Sends `request`, and parses the response as JSON.
     pub async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> anyhow::Result<T> {
         serde_json::from_str(&self.send(request).await?).context(NOT_TAGWAY)
     }
 
-    /// A successful response with its body unread, or an error that says what to do next.
+    /// Returns a successful response with its body unread, or an error that says what to do next.
     pub async fn open(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await.map_err(|error| {
             let origin = error.url().map(|url| url.origin().ascii_serialization());
@@ -83,7 +89,8 @@ impl ClientArgs {
                 cause.root_cause()
             )
         })?;
-        let (status, url) = (response.status(), response.url().clone());
+        let status = response.status();
+        let url = response.url().clone();
         if status.is_success() {
             return Ok(response);
         }
@@ -99,7 +106,7 @@ impl ClientArgs {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 Some("set TAGWAY_TOKEN to the proxy's admin_token (its TAGWAY_ADMIN_TOKEN)".into())
             }
-            StatusCode::NOT_FOUND => self.service_meant(&url).await,
+            StatusCode::NOT_FOUND => self.suggest_service(&url).await,
             _ => None,
         };
         let message = match hint {
@@ -107,13 +114,13 @@ impl ClientArgs {
             None => cause,
         };
         Err(match status {
-            StatusCode::NOT_FOUND => Unknown(message).into(),
+            StatusCode::NOT_FOUND => NotFound(message).into(),
             _ => anyhow!(message),
         })
     }
 
-    /// Suggests a known service, if `url` names one that is a slip away.
-    async fn service_meant(&self, url: &Url) -> Option<String> {
+    /// Suggests a known service, if the name in `url` looks like a misspelling of it.
+    async fn suggest_service(&self, url: &Url) -> Option<String> {
         let typed = url
             .path()
             .split_once("/v1/services/")?
@@ -127,7 +134,7 @@ impl ClientArgs {
         Some(format!("did you mean `{}`?", printable(meant)))
     }
 
-    /// Sends `request`, and prints the answer as JSON or through `render`.
+    /// Sends `request`, and prints the response as JSON or through `render`.
     pub async fn print<T: DeserializeOwned>(
         &self,
         request: RequestBuilder,
@@ -142,13 +149,14 @@ impl ClientArgs {
         render: fn(T) -> String,
     ) -> anyhow::Result<()> {
         if self.json {
-            let answer: Value = serde_json::from_str(body).context(NOT_TAGWAY)?;
-            print(format!("{answer:#}"))
+            let json: Value = serde_json::from_str(body).context(NOT_TAGWAY)?;
+            print(format!("{json:#}"))
         } else {
             print(render(serde_json::from_str(body).context(NOT_TAGWAY)?))
         }
     }
 
+    /// Gets `path` under `/v1`, and prints the response.
     pub async fn show<T: DeserializeOwned>(
         &self,
         path: &[&str],

@@ -1,18 +1,21 @@
-//! The colors of table cells. A table shows them on a terminal only.
+//! Chooses the colors of table cells.
+//!
+//! `terminal::table` calls this for each cell, and shows the colors only on a terminal.
 
 use comfy_table::{Cell, Color};
 
-pub fn is_unwanted() -> bool {
+/// Whether the environment asks for output without colors.
+pub fn is_disabled() -> bool {
     let variable = |name| std::env::var_os(name).unwrap_or_default();
     !variable("NO_COLOR").is_empty() || variable("TERM") == "dumb"
 }
 
-/// The column's heading says what the text is, so that every table colors it alike.
+/// Colors `text` by its column's heading, so that the same column looks alike in every table.
 pub fn cell(column: &str, text: &str) -> Cell {
     let color = match column {
-        "POOL" => text.rsplit('/').next().and_then(pool),
-        "HEALTH" | "STATE" => state(text),
-        "PHASE" => phase(text),
+        "POOL" => text.rsplit('/').next().and_then(pool_color),
+        "HEALTH" | "STATE" => state_color(text),
+        "PHASE" => phase_color(text),
         "KIND" => Some(Color::Red),
         "SERVING" if text.starts_with("0 ") => Some(Color::Red),
         "GOES TO" if matches!(text, "nothing" | "shut") => Some(Color::Red),
@@ -24,7 +27,7 @@ pub fn cell(column: &str, text: &str) -> Cell {
     }
 }
 
-fn pool(name: &str) -> Option<Color> {
+fn pool_color(name: &str) -> Option<Color> {
     Some(match name {
         "blue" => Color::Blue,
         "green" => Color::Green,
@@ -38,7 +41,7 @@ fn pool(name: &str) -> Option<Color> {
     })
 }
 
-fn phase(text: &str) -> Option<Color> {
+fn phase_color(text: &str) -> Option<Color> {
     match text {
         "failed" => Some(Color::Red),
         "paused" | "ended" => Some(Color::Yellow),
@@ -47,7 +50,7 @@ fn phase(text: &str) -> Option<Color> {
     }
 }
 
-fn state(text: &str) -> Option<Color> {
+fn state_color(text: &str) -> Option<Color> {
     let has_any = |words: &[&str]| words.iter().any(|word| text.contains(word));
     if text == "out" || has_any(&["critical", "ejected", "out of reach"]) {
         Some(Color::Red)

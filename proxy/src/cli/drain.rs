@@ -1,4 +1,7 @@
-//! `tagway drain` and `undrain`.
+//! `tagway drain` and `tagway undrain`: take an instance out of service, and put it back.
+//!
+//! A drain applies on every replica. `--wait` polls only the replica that `--admin` names, until
+//! that replica has no request in flight to the instance.
 
 use std::time::{Duration, Instant};
 
@@ -7,17 +10,17 @@ use clap::Args;
 use reqwest::{Method, RequestBuilder};
 use tagway_config::parse_duration;
 
-use super::client::{ClientArgs, Unknown};
+use super::client::{ClientArgs, NotFound};
 use super::progress::Progress;
 use crate::admin::DrainedView;
 
-const POLL_PAUSE: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct InstanceArgs {
-    /// An id, ID@NODE, HOST:PORT, or the id of a Nomad allocation
+    /// The instance: its id, ID@NODE, HOST:PORT, or the id of a Nomad allocation
     instance: String,
-    /// Its service, where several have such an instance
+    /// The instance's service, if several services have such an instance
     #[arg(long)]
     service: Option<String>,
     #[command(flatten)]
@@ -28,11 +31,11 @@ pub struct InstanceArgs {
 pub struct DrainArgs {
     #[command(flatten)]
     target: InstanceArgs,
-    /// Return only when this proxy has nothing in flight to it
+    /// Wait until this proxy has no request in flight to the instance
     #[arg(long)]
     wait: bool,
-    /// Give up the wait after this long, and exit 1; the instance stays drained
-    #[arg(long, value_name = "D", requires = "wait", value_parser = parse_duration)]
+    /// Stop waiting after this long, such as 30s, and exit 1; the instance stays drained
+    #[arg(long, value_name = "DURATION", requires = "wait", value_parser = parse_duration)]
     timeout: Option<Duration>,
     /// Go ahead even if a route has no other instance that works
     #[arg(long)]
@@ -63,30 +66,31 @@ impl DrainArgs {
         if !self.wait {
             return target.client.print(drain, render).await;
         }
-        let (began, progress) = (Instant::now(), Progress::start("draining"));
+        let began = Instant::now();
+        let progress = Progress::start("draining");
         let mut state: DrainedView = target.client.ask(drain).await?;
-        // By these it is still found if it leaves the catalog meanwhile.
+        // Poll by id, node and service, which still find the instance if it leaves the catalog.
         target.instance = tagway_config::Drained::entry(&state.id, &state.node);
         target.service = Some(state.service.clone());
         while state.in_flight > 0 {
             ensure!(
                 state.drained,
-                "it is no longer drained: someone has put it back"
+                "the instance is no longer drained: someone has put it back"
             );
             ensure!(
                 self.timeout.is_none_or(|limit| began.elapsed() < limit),
-                "it stays drained, with {} still in flight",
+                "the wait timed out; the instance stays drained, with {} still in flight",
                 state.in_flight
             );
-            progress.say(format!("draining: {} in flight", state.in_flight));
-            tokio::time::sleep(POLL_PAUSE).await;
+            progress.set_message(format!("draining: {} in flight", state.in_flight));
+            tokio::time::sleep(POLL_INTERVAL).await;
             state = match target.client.ask(target.request(Method::GET)?).await {
-                // An instance that has left is forgotten with its last request.
-                Err(error) if error.is::<Unknown>() => DrainedView {
+                // The proxy forgets a deregistered instance when its last request ends.
+                Err(error) if error.is::<NotFound>() => DrainedView {
                     in_flight: 0,
                     ..state
                 },
-                answer => answer?,
+                result => result?,
             };
         }
         drop(progress);

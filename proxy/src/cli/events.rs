@@ -1,4 +1,7 @@
-//! `tagway events`: the proxy's event stream, a line at a time.
+//! `tagway events`: follows the proxy's stream of server-sent events.
+//!
+//! Each event is printed as a line of text, or as a JSON object with `--json`. An event of an
+//! unknown type is printed with all its fields, so an older client still works with a newer proxy.
 
 use std::io::{ErrorKind, Write};
 use std::time::{Duration, SystemTime};
@@ -30,13 +33,14 @@ impl EventsArgs {
     pub async fn run(self) -> anyhow::Result<()> {
         let request = self.client.request(Method::GET, &["v1", "events"])?;
         let response = self.client.open(request.timeout(Duration::MAX)).await?;
-        let kind = response.headers().get(header::CONTENT_TYPE);
+        let media_type = response.headers().get(header::CONTENT_TYPE);
         ensure!(
-            kind.is_some_and(|kind| kind == "text/event-stream"),
+            media_type.is_some_and(|media_type| media_type == "text/event-stream"),
             NOT_TAGWAY
         );
         let bytes = response.bytes_stream().map_err(std::io::Error::other);
-        let (mut lines, mut name) = (StreamReader::new(bytes).lines(), String::new());
+        let mut lines = StreamReader::new(bytes).lines();
+        let mut name = String::new();
         while let Ok(Some(line)) = lines.next_line().await {
             match line.split_once(':') {
                 Some(("event", text)) => name = text.trim().to_owned(),
@@ -59,67 +63,66 @@ impl EventsArgs {
             return format!("{}\n", Value::from(data));
         }
         let data = Value::from(data);
-        let stated = data["time"].as_str().map(humantime::parse_rfc3339);
-        let time = stated.and_then(Result::ok).unwrap_or_else(SystemTime::now);
+        let event_time = data["time"].as_str().map(humantime::parse_rfc3339);
+        let time = event_time
+            .and_then(Result::ok)
+            .unwrap_or_else(SystemTime::now);
         let time = humantime::format_rfc3339_seconds(time);
         let line = |text: String| printable(&format!("{time}  {name:7}  {text}")) + "\n";
         describe(name, &data).into_iter().map(line).collect()
     }
 }
 
+/// Returns an event's text: a line for each pool of a `traffic` event, and else a single line.
 fn describe(name: &str, data: &Value) -> Vec<String> {
+    if name == "traffic" {
+        let pools = data["pools"].as_array().into_iter().flatten();
+        return pools.map(describe_traffic).collect();
+    }
     let fields = |keys: &[&str], between: &str| {
-        let texts = keys.iter().map(|key| plain(&data[key]));
+        let texts = keys.iter().map(|key| plain_text(&data[key]));
         let texts: Vec<_> = texts.filter(|text| !text.is_empty()).collect();
         texts.join(between)
     };
     vec![match name {
-        "hello" => format!("tagway {}", plain(&data["version"])),
+        "hello" => format!("tagway {}", plain_text(&data["version"])),
         "change" if data["services"].is_null() => "any service".into(),
-        "change" => plain(&data["services"]),
+        "change" => plain_text(&data["services"]),
         "write" => format!(
             "{} (from {})",
             fields(&["action", "service", "detail"], " "),
-            plain(&data["client"])
+            plain_text(&data["client"])
         ),
         "policy" => fields(&["service", "policy"], ": "),
         "rollout" => match RolloutView::deserialize(data) {
-            Ok(it) => format!("{}: {}", it.service, rollout::text::line(&it)),
-            Err(_) => plain(data),
+            Ok(view) => format!("{}: {}", view.service, rollout::text::line(&view)),
+            Err(_) => plain_text(data),
         },
         "problem" => fields(&["state", "kind", "service", "instance", "message"], ": "),
-        "traffic" => {
-            return data["pools"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .map(traffic)
-                .collect();
-        }
-        _ => plain(data),
+        _ => plain_text(data),
     }]
 }
 
-fn traffic(pool: &Value) -> String {
+fn describe_traffic(pool: &Value) -> String {
     let [service, name, requests, errors] =
-        ["service", "pool", "requests", "errors"].map(|key| plain(&pool[key]));
+        ["service", "pool", "requests", "errors"].map(|key| plain_text(&pool[key]));
     let [p50, p99] = ["p50_ms", "p99_ms"].map(|key| pool[key].as_f64().unwrap_or_default());
     format!(
         "{service}/{name}: {requests} requests, {errors} errors, p50 {p50:.1} ms, p99 {p99:.1} ms"
     )
 }
 
-/// JSON without its quotes and nulls.
-fn plain(value: &Value) -> String {
+/// Formats JSON without its quotes and nulls.
+fn plain_text(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text) => text.clone(),
-        Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(", "),
+        Value::Array(items) => items.iter().map(plain_text).collect::<Vec<_>>().join(", "),
         Value::Object(fields) => {
             let field = |(key, value): (&String, &Value)| match value {
                 Value::Null => None,
-                Value::Object(_) => Some(format!("{key}=({})", plain(value))),
-                _ => Some(format!("{key}={}", plain(value))),
+                Value::Object(_) => Some(format!("{key}=({})", plain_text(value))),
+                _ => Some(format!("{key}={}", plain_text(value))),
             };
             fields
                 .iter()

@@ -1,4 +1,7 @@
-//! `tagway explain`.
+//! `tagway explain`: shows where a request would go, and why.
+//!
+//! The running proxy works out the explanation. This module sends the request's description, and
+//! lays out the result.
 
 use clap::Args;
 use reqwest::Method;
@@ -9,14 +12,15 @@ use crate::admin::ExplainView;
 
 #[derive(Args)]
 pub struct ExplainArgs {
-    /// The scheme may be left out, and the host too
+    /// The request's URL; the scheme may be left out, and the host too
     url: String,
+    /// The request's method
     #[arg(short = 'X', long, default_value = "GET")]
     method: String,
     /// A header of the request; may repeat
     #[arg(short = 'H', long = "header", value_name = "NAME:VALUE")]
     headers: Vec<String>,
-    /// Where the request comes in [default: the listener on the URL's port, else the first for its scheme]
+    /// The listener that receives the request [default: the listener on the URL's port, else the first for its scheme]
     #[arg(long, value_name = "NAME")]
     listener: Option<String>,
     /// The client's address [default: 127.0.0.1]
@@ -53,14 +57,14 @@ fn render(view: ExplainView) -> String {
         parts.push(table(["FILTER", "TYPE", "SET ON"], rows));
     }
     if !view.instances.is_empty() {
-        let rows = view.instances.into_iter().map(|it| {
-            let state = if it.takes_requests { "in" } else { "out" };
+        let rows = view.instances.into_iter().map(|instance| {
+            let state = if instance.takes_requests { "in" } else { "out" };
             [
-                it.id,
-                format!("{}/{}", it.service, it.pool),
-                it.address,
+                instance.id,
+                format!("{}/{}", instance.service, instance.pool),
+                instance.address,
                 state.into(),
-                it.reason,
+                instance.reason,
             ]
         });
         parts.push(table(["INSTANCE", "POOL", "ADDRESS", "STATE", "WHY"], rows));

@@ -1,4 +1,7 @@
-//! The command line.
+//! The command line: parses the arguments, runs the command, and chooses the exit code.
+//!
+//! `run` and `demo` start a proxy, and `check` and `migrate` need none. Each `ClientCommand` calls
+//! the admin API of a running proxy. Doc comments on clap's items are the `--help` text.
 
 mod check;
 mod client;
@@ -24,7 +27,7 @@ use clap_complete::Shell;
 use client::ClientArgs;
 
 const AFTER_HELP: &str = "\
-Exit codes: 0 done, 1 failed, 2 a wrong command line, 3 `problems --check` found some.
+Exit codes: 0 success, 1 failure, 2 invalid command line, 3 `problems --check` found problems.
 
 Example:
   tagway demo";
@@ -44,9 +47,9 @@ enum Command {
         after_help = "Example:\n  tagway check --tag 'tagway.route=shop.example.com/api strip=/api'"
     )]
     Check(check::CheckArgs),
-    /// Report what tagway would make of a live catalog's tags, and change nothing
+    /// Preview the routes that a live catalog's tags would give, without changing anything
     #[command(
-        after_help = "Without --tags, it reads both Fabio's and Traefik's.\n\nExample:\n  tagway migrate --consul"
+        after_help = "Without --tags, both Fabio's and Traefik's tags are read.\n\nExample:\n  tagway migrate --consul"
     )]
     Migrate(migrate::MigrateArgs),
     #[command(flatten)]
@@ -56,7 +59,10 @@ enum Command {
     Schema,
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(tagway completions bash)")]
-    Completions { shell: Shell },
+    Completions {
+        /// The shell to print the script for
+        shell: Shell,
+    },
 }
 
 #[derive(Subcommand)]
@@ -64,7 +70,7 @@ enum ClientCommand {
     /// Show a running proxy's state
     #[command(after_help = "Example:\n  tagway status --admin 10.0.0.5:9900")]
     Status {
-        /// Print nothing but the readiness, and exit 1 unless ready; needs no token
+        /// Only check that the proxy is ready, and exit 1 if it is not; needs no token
         #[arg(long)]
         ready: bool,
         #[command(flatten)]
@@ -73,7 +79,7 @@ enum ClientCommand {
     /// List the routes, in order of precedence
     #[command(after_help = "Example:\n  tagway routes --json")]
     Routes(ClientArgs),
-    /// List pools with their shares, or one service's instances
+    /// List pools with their shares of traffic, or one service's instances
     #[command(after_help = "Example:\n  tagway pools shop")]
     Pools {
         /// Show this service's instances too
@@ -81,7 +87,7 @@ enum ClientCommand {
         #[command(flatten)]
         client: ClientArgs,
     },
-    /// List what needs fixing
+    /// List current problems, such as bad tags or unreachable sources
     #[command(after_help = "Example:\n  tagway problems --check && ./deploy")]
     Problems(problems::ProblemsArgs),
     /// Say where a request would go, and why
@@ -92,16 +98,16 @@ enum ClientCommand {
     /// Follow writes, policy changes, rollouts and problems as they happen
     #[command(after_help = "Example:\n  tagway events --traffic")]
     Events(events::EventsArgs),
-    /// Share a service's traffic between pools
+    /// Split a service's traffic between its pools, by weight
     #[command(after_help = "Example:\n  tagway split shop blue=90 green=10")]
     Split(policy::SplitArgs),
-    /// Set which colors are live, last and stage
+    /// Set a service's live, last (previous) and stage (next) colors
     #[command(after_help = "Example:\n  tagway colors shop --live blue --stage green")]
     Colors(policy::ColorsArgs),
-    /// Stage becomes live, live becomes last, last becomes stage
+    /// Make the stage color live; live becomes last, and last becomes stage
     #[command(after_help = "Example:\n  tagway promote shop")]
     Promote(policy::RotateArgs),
-    /// Live and last swap
+    /// Make the last color live again, by swapping live and last
     #[command(after_help = "Example:\n  tagway rollback shop")]
     Rollback(policy::RotateArgs),
     /// Start, follow and steer rollouts, which judge a new version by its traffic
@@ -110,14 +116,15 @@ enum ClientCommand {
         after_help = "Example:\n  tagway rollout start shop 5,25,50 interval=1m --watch"
     )]
     Rollout(rollout::RolloutCommand),
-    /// Take an instance out, on every replica
+    /// Stop sending new requests to an instance, on every replica
     #[command(after_help = "Example:\n  tagway drain 10.0.0.7:3000 --wait")]
     Drain(drain::DrainArgs),
-    /// Put a drained instance back
+    /// Send requests to a drained instance again
     #[command(after_help = "Example:\n  tagway undrain 10.0.0.7:3000")]
     Undrain(drain::InstanceArgs),
 }
 
+/// Runs the command that the process's arguments name, and returns its exit code.
 pub fn main() -> ExitCode {
     crate::server::install_default_crypto_provider();
     let result = match Command::parse() {
@@ -136,13 +143,13 @@ pub fn main() -> ExitCode {
         Some(with_excerpt) => eprintln!("error: {with_excerpt:#}"),
         None => eprintln!("error: {error:#}"),
     }
-    match error.is::<problems::Found>() {
-        true => ExitCode::from(3),
-        false => ExitCode::FAILURE,
+    if error.is::<problems::ProblemsFound>() {
+        return ExitCode::from(3);
     }
+    ExitCode::FAILURE
 }
 
-/// By way of a buffer, since the generator panics on a closed pipe.
+/// Prints a completion script through a buffer, since the generator panics on a closed pipe.
 fn completions(shell: Shell) -> anyhow::Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "tagway", &mut script);

@@ -1,4 +1,6 @@
-//! The commands that change a service's traffic policy.
+//! `tagway split`, `colors`, `promote` and `rollback`: change a service's traffic policy.
+//!
+//! Each command makes one write through the admin API, and prints the service as it is afterwards.
 
 use std::collections::BTreeMap;
 
@@ -25,7 +27,7 @@ pub struct PolicyArgs {
 pub struct RotateArgs {
     #[command(flatten)]
     policy: PolicyArgs,
-    /// Refuse unless this makes COLOR live, in case someone else was quicker
+    /// Refuse unless this makes COLOR live, in case someone else has changed the colors
     #[arg(long, value_name = "COLOR")]
     to: Option<String>,
 }
@@ -35,9 +37,9 @@ pub struct SplitArgs {
     #[command(flatten)]
     policy: PolicyArgs,
     /// Each pool's weight; a pool left out gets no traffic
-    #[arg(value_name = "POOL=WEIGHT", required_unless_present = "clear", value_parser = pool_weight)]
+    #[arg(value_name = "POOL=WEIGHT", required_unless_present = "clear", value_parser = parse_pool_weight)]
     weights: Vec<(String, f64)>,
-    /// Remove the split, so that the live color has the traffic
+    /// Remove the split, so that the live color receives the traffic
     #[arg(long, conflicts_with = "weights")]
     clear: bool,
 }
@@ -46,7 +48,7 @@ pub struct SplitArgs {
 pub struct ColorsArgs {
     #[command(flatten)]
     policy: PolicyArgs,
-    /// The color that has the traffic
+    /// The color that receives the traffic
     #[arg(long, value_name = "COLOR")]
     live: Option<String>,
     /// The color that a rollback returns to
@@ -57,7 +59,7 @@ pub struct ColorsArgs {
     stage: Option<String>,
 }
 
-fn pool_weight(text: &str) -> Result<(String, f64), &'static str> {
+fn parse_pool_weight(text: &str) -> Result<(String, f64), &'static str> {
     let advice = "write POOL=WEIGHT, as in blue=90";
     let (pool, weight) = text.split_once('=').ok_or(advice)?;
     match weight.trim_end_matches(['%', ',']).parse::<f64>() {
@@ -67,9 +69,12 @@ fn pool_weight(text: &str) -> Result<(String, f64), &'static str> {
 }
 
 impl RotateArgs {
-    pub async fn run(&self, how: &str) -> anyhow::Result<()> {
+    /// `action` is the last segment of the API's path: `promote` or `rollback`.
+    pub async fn run(&self, action: &str) -> anyhow::Result<()> {
         let to = self.to.as_deref();
-        self.policy.write(Method::POST, how, to, Value::Null).await
+        self.policy
+            .write(Method::POST, action, to, Value::Null)
+            .await
     }
 }
 
@@ -77,19 +82,19 @@ impl PolicyArgs {
     async fn write(
         &self,
         method: Method,
-        what: &str,
+        action: &str,
         to: Option<&str>,
         body: Value,
     ) -> anyhow::Result<()> {
         let request = self
             .client
-            .request(method, &["v1", "services", &self.service, what])?;
+            .request(method, &["v1", "services", &self.service, action])?;
         let request = request.query(&[("force", self.force)]);
         let request = request.query(&[("to", to)]).json(&body);
         let progress = Progress::start(format!("Waiting for {} to change", self.service));
-        let answer = self.client.send(request).await?;
+        let response = self.client.send(request).await?;
         drop(progress);
-        self.client.print_body(&answer, show::service)
+        self.client.print_body(&response, show::service)
     }
 }
 

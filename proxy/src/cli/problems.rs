@@ -1,4 +1,6 @@
-//! `tagway problems`.
+//! `tagway problems`: lists a running proxy's problems.
+//!
+//! With `--check`, the exit code says whether there are any, so that a deploy script can stop.
 
 use anyhow::{Context, ensure};
 use clap::Args;
@@ -10,17 +12,18 @@ use super::terminal::table;
 
 #[derive(Args)]
 pub struct ProblemsArgs {
-    /// Exit 3 if there are any
+    /// Exit with code 3 if there are any problems
     #[arg(long)]
     check: bool,
     #[command(flatten)]
     client: ClientArgs,
 }
 
-/// It has its own exit code, so that a script can tell it from a proxy that did not answer.
+/// The error of `--check`. It has its own exit code, so that a script can tell problems from a
+/// proxy that did not respond.
 #[derive(Debug, thiserror::Error)]
 #[error("problems found: {0}")]
-pub struct Found(usize);
+pub struct ProblemsFound(usize);
 
 impl ProblemsArgs {
     pub async fn run(self) -> anyhow::Result<()> {
@@ -28,7 +31,10 @@ impl ProblemsArgs {
         let body = self.client.send(request).await?;
         let problems: Vec<Problem> = serde_json::from_str(&body).context(NOT_TAGWAY)?;
         self.client.print_body(&body, render)?;
-        ensure!(!self.check || problems.is_empty(), Found(problems.len()));
+        ensure!(
+            !self.check || problems.is_empty(),
+            ProblemsFound(problems.len())
+        );
         Ok(())
     }
 }

@@ -1,4 +1,7 @@
-//! `tagway run`.
+//! `tagway run`: the proxy's flags, and the call that starts it.
+//!
+//! `demo` and `migrate` take the same flags. A flag overrides its environment variable, which
+//! overrides the config file.
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -13,7 +16,7 @@ use tagway_config::{
 
 use crate::server::{self, ConfigSource, Server};
 
-/// A flag beats its variable, which beats the config file.
+/// A flag overrides its environment variable, which overrides the config file.
 #[derive(Args)]
 pub struct RunArgs {
     /// A TOML config file, reloaded on SIGHUP and when it changes
@@ -43,7 +46,7 @@ pub struct RunArgs {
         value_delimiter = ','
     )]
     listen_tcp: Option<Vec<Listener>>,
-    /// The certificates: NAME.crt with NAME.key, combined .pem files, or certbot's folders
+    /// The folder of TLS certificates: NAME.crt with NAME.key, combined .pem files, or certbot's folders
     #[arg(long, env = "TAGWAY_CERT_DIR", value_name = "DIR")]
     cert_dir: Option<PathBuf>,
     /// Where to serve the admin API and metrics [default: 127.0.0.1:9900]
@@ -67,14 +70,14 @@ pub struct RunArgs {
     /// Other datacenters, in the order in which a pool falls back on them
     #[arg(long, env = "TAGWAY_FAILOVER", value_name = "LIST")]
     failover: Vec<String>,
-    /// Read these proxies' tags too: fabio, traefik or both
+    /// Also read tags written for other proxies: fabio, traefik or fabio,traefik
     #[arg(long, env = "TAGWAY_TAGS", value_name = "LIST")]
     tags: Vec<String>,
-    /// Where traffic policy lives in Consul KV; may be empty [default: tagway/]
-    #[arg(long, env = "TAGWAY_KV_PREFIX", value_name = "P")]
+    /// The key prefix for traffic policy in Consul KV or Nomad Variables; may be empty [default: tagway/]
+    #[arg(long, env = "TAGWAY_KV_PREFIX", value_name = "PREFIX")]
     kv_prefix: Option<String>,
-    /// Where ACME's private keys live, apart from the policy [default: tagway-secrets/]
-    #[arg(long, env = "TAGWAY_SECRET_PREFIX", value_name = "P")]
+    /// The key prefix for ACME's private keys, kept apart from the policy [default: tagway-secrets/]
+    #[arg(long, env = "TAGWAY_SECRET_PREFIX", value_name = "PREFIX")]
     secret_prefix: Option<String>,
     /// Route /NAME/, /last-NAME/ and /stage-NAME/ to the colors of each service tagged `http`
     #[arg(long, env = "TAGWAY_COLOR_ROUTES", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
@@ -94,27 +97,27 @@ pub struct RunArgs {
     /// Register in Consul as this service once ready, and deregister before stopping
     #[arg(long, env = "TAGWAY_REGISTER_AS", value_name = "NAME")]
     register_as: Option<String>,
-    /// Take the ports over from the process that uses the same state folder, which then drains
+    /// Replace the running tagway that uses the same state folder: take over its ports, and let it drain
     #[arg(long, env = "TAGWAY_UPGRADE", value_parser = BoolishValueParser::new())]
     upgrade: bool,
-    /// How long to keep accepting after a stop signal [default: 0s]
-    #[arg(long, env = "TAGWAY_SHUTDOWN_DELAY", value_name = "D", value_parser = parse_duration)]
+    /// How long to keep accepting connections after a stop signal [default: 0s]
+    #[arg(long, env = "TAGWAY_SHUTDOWN_DELAY", value_name = "DURATION", value_parser = parse_duration)]
     shutdown_delay: Option<Duration>,
-    /// How long requests in flight get to finish [default: 30s]
-    #[arg(long, env = "TAGWAY_DRAIN_TIMEOUT", value_name = "D", value_parser = parse_duration)]
+    /// How long requests in flight get to finish at shutdown [default: 30s]
+    #[arg(long, env = "TAGWAY_DRAIN_TIMEOUT", value_name = "DURATION", value_parser = parse_duration)]
     drain_timeout: Option<Duration>,
-    /// The form of the log on standard error [default: text]
+    /// The format of the log on standard error [default: text]
     #[arg(long, env = "TAGWAY_LOG_FORMAT", value_name = "text|json")]
     log_format: Option<LogFormat>,
     /// Write a line for each request to this file, or with - to standard output
     #[arg(long, env = "TAGWAY_ACCESS_LOG", value_name = "PATH")]
     access_log: Option<PathBuf>,
-    /// The form of the access log [default: json]
+    /// The format of the access log [default: json]
     #[arg(long, env = "TAGWAY_ACCESS_LOG_FORMAT", value_name = "json|combined")]
     access_log_format: Option<AccessLogFormat>,
 }
 
-/// The client commands read the same variable, so it may hold a URL.
+/// Parses `--admin`. A URL is accepted, since the client commands read the same variable.
 fn admin_address(text: &str) -> Result<SocketAddr, String> {
     Listener::parse_address(
         text.trim()
@@ -124,6 +127,7 @@ fn admin_address(text: &str) -> Result<SocketAddr, String> {
 }
 
 impl RunArgs {
+    /// Combines the flags with the settings that come only from the environment.
     pub fn into_source(self, default_state_dir: Option<PathBuf>) -> ConfigSource {
         let mut flags = Overrides::default();
         flags.listen = self.listen;
@@ -152,7 +156,7 @@ impl RunArgs {
         flags.log_format = self.log_format;
         flags.access_log = self.access_log;
         flags.access_log_format = self.access_log_format;
-        // The token has no flag, since any user of the host can read a command line.
+        // Secrets have no flags, since any user of the host can read a command line.
         let token = |name| Secret::new(&std::env::var(name).ok()?);
         flags.admin_token = token("TAGWAY_ADMIN_TOKEN").or(token("TAGWAY_TOKEN"));
         flags.admin_read_token = token("TAGWAY_ADMIN_READ_TOKEN");

@@ -1,4 +1,6 @@
-//! The API's documents as tables for people.
+//! Formats the admin API's documents as tables, for `status`, `routes` and `pools`.
+//!
+//! The policy commands and `migrate` print the same tables. With `--json`, none of this is used.
 
 use std::time::Duration;
 
@@ -31,7 +33,7 @@ pub fn status(status: StatusView) -> String {
         status.services,
         status.routes,
         status.problems,
-        table(["PART", "NAME", "STATE"], listeners.chain(sources))
+        table(["TYPE", "NAME", "STATE"], listeners.chain(sources))
     )
 }
 
@@ -41,24 +43,37 @@ pub fn routes(routes: Vec<RouteView>) -> String {
 
 pub fn route_table(routes: &[RouteView]) -> String {
     let row = |route: &RouteView| {
-        let pools = route.pools.iter().filter(|pool| pool.percent > 0.0);
-        let pools = pools.map(|p| {
-            format!(
-                "{}/{} {}% ({} serving)",
-                p.service, p.name, p.percent, p.serving
-            )
-        });
-        let goes_to = match (route.action.as_str(), pools.collect::<Vec<_>>().join(", ")) {
-            ("forward", pools) if pools.is_empty() => "nothing".into(),
-            ("forward", pools) => pools,
-            _ => route.action.clone(),
-        };
-        [route.route.clone(), route.listeners.join(","), goes_to]
+        [
+            route.route.clone(),
+            route.listeners.join(","),
+            destination(route),
+        ]
     };
     let mut rows: Vec<_> = routes.iter().map(row).collect();
     // A rule that names several hosts is a route for each.
     rows.dedup();
     table(["ROUTE", "LISTENERS", "GOES TO"], rows.into_iter())
+}
+
+/// Returns the pools that get a share of a route's traffic, or the route's action if it does not
+/// forward.
+fn destination(route: &RouteView) -> String {
+    if route.action != "forward" {
+        return route.action.clone();
+    }
+    let pools = route.pools.iter().filter(|pool| pool.percent > 0.0);
+    let pools: Vec<_> = pools
+        .map(|p| {
+            format!(
+                "{}/{} {}% ({} serving)",
+                p.service, p.name, p.percent, p.serving
+            )
+        })
+        .collect();
+    if pools.is_empty() {
+        return "nothing".into();
+    }
+    pools.join(", ")
 }
 
 pub fn pools(services: Vec<ServiceView>) -> String {
@@ -76,6 +91,7 @@ pub fn pools(services: Vec<ServiceView>) -> String {
     table(["SERVICE", "POOL", "ROLE", "SHARE", "SERVING"], rows)
 }
 
+/// Formats one service: its pools, its latest rollout and its instances.
 pub fn service(service: ServiceView) -> String {
     let rows = service.pools.iter().flat_map(|pool| {
         pool.instances.iter().map(|instance| {
@@ -83,7 +99,7 @@ pub fn service(service: ServiceView) -> String {
                 instance.id.clone(),
                 pool.name.clone(),
                 instance.address.clone(),
-                health(instance),
+                describe_health(instance),
                 instance.weight.to_string(),
                 instance.in_flight.to_string(),
             ]
@@ -111,13 +127,13 @@ pub fn service(service: ServiceView) -> String {
         ],
         rows,
     );
-    let line = |it| format!("\n\nRollout: {}", printable(&rollout::text::line(it)));
+    let line = |view| format!("\n\nRollout: {}", printable(&rollout::text::line(view)));
     let rollout = service.rollout.as_ref().map(line).unwrap_or_default();
     format!("{}{rollout}\n\n{instances}", pools(vec![service]))
 }
 
-fn health(instance: &InstanceView) -> String {
-    let health = format!("{:?}", instance.health).to_lowercase();
+fn describe_health(instance: &InstanceView) -> String {
+    let mut health = format!("{:?}", instance.health).to_lowercase();
     let not_serving = instance.health.serves() && !instance.serving && !instance.drained;
     let notes = [
         (not_serving, ", not serving"),
@@ -126,12 +142,15 @@ fn health(instance: &InstanceView) -> String {
         (instance.ejected, ", ejected"),
         (instance.held, ", held"),
     ];
-    notes
-        .iter()
-        .filter(|(applies, _)| *applies)
-        .fold(health, |text, (_, note)| text + note)
+    for (applies, note) in notes {
+        if applies {
+            health.push_str(note);
+        }
+    }
+    health
 }
 
+/// Returns the roles (live, last, stage) that the policy gives `pool`.
 fn roles(policy: &PolicyView, pool: &str) -> String {
     let colors = &policy.colors;
     let roles = [
@@ -139,8 +158,8 @@ fn roles(policy: &PolicyView, pool: &str) -> String {
         ("last", &colors.last),
         ("stage", &colors.stage),
     ];
-    let held = roles
+    let matching = roles
         .into_iter()
         .filter(|(_, color)| color.as_deref() == Some(pool));
-    held.map(|(role, _)| role).collect::<Vec<_>>().join(",")
+    matching.map(|(role, _)| role).collect::<Vec<_>>().join(",")
 }

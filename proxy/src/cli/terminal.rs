@@ -1,4 +1,7 @@
-//! Lines and tables on standard output.
+//! Prints lines and tables on standard output, for all commands.
+//!
+//! Names and tags come from a catalog that others write, so text from the API passes through
+//! [`printable`] before it reaches the terminal.
 
 use std::io::{ErrorKind, Write};
 
@@ -6,7 +9,7 @@ use comfy_table::{Attribute, Cell, Table, presets};
 
 use super::color;
 
-/// Unlike `println!`, it does not panic when the reader, such as `head`, has gone.
+/// Prints a line. Unlike `println!`, this does not panic when the reader, such as `head`, has gone.
 pub fn print(text: String) -> anyhow::Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
@@ -14,15 +17,16 @@ pub fn print(text: String) -> anyhow::Result<()> {
     }
 }
 
-/// Control characters in names and tags must not reach the terminal.
+/// Replaces control characters, which a terminal would obey.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
+/// Lays out a table without borders. Each cell is made printable.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).style_text_only();
-    if color::is_unwanted() {
+    if color::is_disabled() {
         table.force_no_tty();
     }
     table.set_header(header.map(|name| Cell::new(name).add_attribute(Attribute::Bold)));

@@ -1,4 +1,7 @@
-//! The demo's sample services.
+//! The demo's sample services, and the small HTTP servers that are their instances.
+//!
+//! Each app listens on a free loopback port, and is put in the built-in registry. Delays and
+//! failures apply only to the demo's own traffic, so a user's `curl` always succeeds.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -6,31 +9,47 @@ use std::time::Duration;
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode, header};
 use tagway_config::{Registration, Role, Split};
+use tagway_discovery::Registry;
 use tokio::net::TcpListener;
 
-use super::{BAD_ROLLOUT, GOOD_ROLLOUT, SERVICE, visitors};
-use crate::admin::Admin;
+use super::{BAD_ROLLOUT, GOOD_ROLLOUT, SERVICE, traffic};
+use crate::control::PolicyStore;
 
-pub struct Sample {
+/// A sample service, with its tags, its initial policy and its instances.
+pub struct SampleService {
     name: &'static str,
-    /// Where its visitors go.
+    /// The `Host` header of the demo's requests to this service.
     pub host: &'static str,
-    pub visits_per_second: u32,
+    pub requests_per_second: u32,
     tags: &'static [&'static str],
-    /// Live, last and stage. An empty one is not set.
+    /// The live, last and stage colors, in that order. An empty color is not set.
     colors: &'static [&'static str],
     split: Option<&'static str>,
-    /// Its canary fails one in so many of the demo's own requests.
+    /// The canary fails one in this many of the demo's own requests.
     canary_fails_one_in: Option<u8>,
-    /// Each one's id, pool and usual latency in milliseconds.
-    apps: &'static [(&'static str, &'static str, u64)],
+    apps: &'static [App],
 }
 
-pub const SAMPLES: [Sample; 5] = [
-    Sample {
+/// An instance of a sample service.
+struct App {
+    id: &'static str,
+    pool: &'static str,
+    mean_latency: Duration,
+}
+
+const fn app(id: &'static str, pool: &'static str, latency_ms: u64) -> App {
+    App {
+        id,
+        pool,
+        mean_latency: Duration::from_millis(latency_ms),
+    }
+}
+
+pub const SAMPLES: [SampleService; 5] = [
+    SampleService {
         name: SERVICE,
         host: "localhost",
-        visits_per_second: 8,
+        requests_per_second: 8,
         tags: &[
             "tagway.route=/",
             "tagway.route=/stage pool=stage",
@@ -41,61 +60,65 @@ pub const SAMPLES: [Sample; 5] = [
         split: None,
         canary_fails_one_in: Some(15),
         apps: &[
-            ("blue-1", "blue", 30),
-            ("blue-2", "blue", 30),
-            ("green-1", "green", 12),
-            ("green-2", "green", 12),
-            ("yellow-1", "yellow", 45),
-            ("canary-1", "canary", 70),
+            app("blue-1", "blue", 30),
+            app("blue-2", "blue", 30),
+            app("green-1", "green", 12),
+            app("green-2", "green", 12),
+            app("yellow-1", "yellow", 45),
+            app("canary-1", "canary", 70),
         ],
     },
-    Sample {
+    SampleService {
         name: "checkout",
         host: "checkout.localhost",
-        visits_per_second: 5,
+        requests_per_second: 5,
         tags: &["tagway.route=checkout.localhost", "tagway.canary=25"],
         colors: &[],
         split: None,
         canary_fails_one_in: Some(15),
         apps: &[
-            ("checkout-1", "stable", 40),
-            ("checkout-2", "stable", 40),
-            ("checkout-3", "canary", 110),
+            app("checkout-1", "stable", 40),
+            app("checkout-2", "stable", 40),
+            app("checkout-3", "canary", 110),
         ],
     },
-    Sample {
+    SampleService {
         name: "search",
         host: "search.localhost",
-        visits_per_second: 4,
+        requests_per_second: 4,
         tags: &["tagway.route=search.localhost"],
         colors: &["blue"],
         split: Some("blue=70 green=30"),
         canary_fails_one_in: None,
-        apps: &[("search-1", "blue", 20), ("search-2", "green", 8)],
+        apps: &[app("search-1", "blue", 20), app("search-2", "green", 8)],
     },
-    Sample {
+    SampleService {
         name: GOOD_ROLLOUT,
         host: "billing.localhost",
-        visits_per_second: 30,
+        requests_per_second: 30,
         tags: &["tagway.route=billing.localhost"],
         colors: &["blue", "", "green"],
         split: None,
         canary_fails_one_in: None,
-        apps: &[("billing-1", "blue", 30), ("billing-2", "green", 20)],
+        apps: &[app("billing-1", "blue", 30), app("billing-2", "green", 20)],
     },
-    Sample {
+    SampleService {
         name: BAD_ROLLOUT,
         host: "reviews.localhost",
-        visits_per_second: 30,
+        requests_per_second: 30,
         tags: &["tagway.route=reviews.localhost", "tagway.canary=0"],
         colors: &[],
         split: None,
         canary_fails_one_in: Some(3),
-        apps: &[("reviews-1", "stable", 25), ("reviews-2", "canary", 25)],
+        apps: &[
+            app("reviews-1", "stable", 25),
+            app("reviews-2", "canary", 25),
+        ],
     },
 ];
 
-pub async fn start(admin: &Admin) -> anyhow::Result<()> {
+/// Stores each sample's policy, and starts and registers its apps.
+pub async fn start(registry: &Registry, policy: &PolicyStore) -> anyhow::Result<()> {
     for sample in &SAMPLES {
         let roles = Role::ALL
             .map(Role::key)
@@ -103,17 +126,22 @@ pub async fn start(admin: &Admin) -> anyhow::Result<()> {
             .zip(sample.colors.iter().copied())
             .filter(|(_, color)| !color.is_empty());
         let keys = roles.chain(sample.split.map(|split| (Split::KEY, split)));
-        let policy = admin.policy.update(sample.name, |stored| {
+        let update = policy.update(sample.name, |stored| {
             *stored = keys
                 .clone()
                 .map(|(key, value)| (key.into(), value.into()))
                 .collect();
             Ok(())
         });
-        policy.await?;
-        for &(id, pool, millis) in sample.apps {
+        update.await?;
+        for &App {
+            id,
+            pool,
+            mean_latency,
+        } in sample.apps
+        {
             let fails_one_in = sample.canary_fails_one_in.filter(|_| pool == "canary");
-            let address = serve(id, fails_one_in, Duration::from_millis(millis)).await?;
+            let address = serve(id, fails_one_in, mean_latency).await?;
             let registration = Registration {
                 address: address.to_string().parse().map_err(anyhow::Error::msg)?,
                 tags: sample
@@ -126,13 +154,13 @@ pub async fn start(admin: &Admin) -> anyhow::Result<()> {
                 checks: Vec::new(),
                 ttl: None,
             };
-            admin.registry.put(sample.name, id, registration).await?;
+            registry.put(sample.name, id, registration).await?;
         }
     }
     Ok(())
 }
 
-/// Only the demo's own visitors meet delays and failures.
+/// Starts one app, and returns its address.
 async fn serve(
     id: &'static str,
     fails_one_in: Option<u8>,
@@ -141,7 +169,7 @@ async fn serve(
     let greet = async move |headers: HeaderMap| {
         if headers
             .get(header::USER_AGENT)
-            .is_some_and(|agent| agent == visitors::USER_AGENT)
+            .is_some_and(|agent| agent == traffic::USER_AGENT)
         {
             tokio::time::sleep(latency.mul_f64(0.5 + fastrand::f64())).await;
             if fails_one_in.is_some_and(|count| fastrand::u8(..count) == 0) {

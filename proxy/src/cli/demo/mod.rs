@@ -1,21 +1,23 @@
-//! `tagway demo`: the proxy, with sample apps in its built-in registry.
+//! `tagway demo`: runs the proxy with sample apps in its built-in registry.
+//!
+//! `apps` starts the apps inside this process, `traffic` sends them requests, and this module
+//! prints commands to try. The demo needs neither Consul nor Nomad.
 
 mod apps;
-mod visitors;
+mod traffic;
 
 use std::net::{Ipv4Addr, SocketAddr};
 
 use tagway_config::Switch;
 
 use super::run::RunArgs;
-use crate::admin::Admin;
 use crate::server::{self, Server};
 
-/// The one that the tour is about.
+/// The service that the printed tour is about.
 const SERVICE: &str = "shop";
-/// Its stage color is better than its live one.
+/// A service whose stage color is faster than its live one, so its rollout passes.
 const GOOD_ROLLOUT: &str = "billing";
-/// Its canary fails a third of its requests.
+/// A service whose canary fails a third of its requests, so its rollout fails.
 const BAD_ROLLOUT: &str = "reviews";
 const ROLLOUT_PLAN: &str = "20,40,60 interval=4s min-requests=30";
 
@@ -28,17 +30,19 @@ pub fn run(args: RunArgs) -> anyhow::Result<()> {
     let config = source.load()?;
     server::with_runtimes(&config.clone(), async |data_plane| {
         let server = Server::start(config, source, false, &data_plane).await?;
-        apps::start(&server.admin).await?;
-        visitors::start(&server.admin)?;
-        print_tour(&server.admin)?;
+        let admin = &server.admin;
+        // The samples are reached through the first listener.
+        let web = reachable(admin.engine.listeners[0].address);
+        apps::start(&admin.registry, &admin.policy).await?;
+        traffic::start(web, &admin.engine)?;
+        print_tour(web, reachable(admin.address))?;
         server.run_until_stopped().await
     })
 }
 
-fn print_tour(admin: &Admin) -> anyhow::Result<()> {
-    let web = reachable(admin.engine.listeners[0].address);
+fn print_tour(web: SocketAddr, admin: SocketAddr) -> anyhow::Result<()> {
     let program = std::env::args().next().unwrap_or("tagway".into());
-    let tagway = match reachable(admin.address).to_string().as_str() {
+    let tagway = match admin.to_string().as_str() {
         "127.0.0.1:9900" => program,
         other => format!("TAGWAY_ADMIN={other} {program}"),
     };
@@ -73,12 +77,12 @@ fn print_tour(admin: &Admin) -> anyhow::Result<()> {
     let steps = steps
         .map(|(purpose, command)| format!("  # {purpose}\n  {command}\n"))
         .concat();
-    let dashboard = reachable(admin.address);
     super::terminal::print(format!(
-        "\nThe sample service `{SERVICE}` is running, with a little traffic.\nWatch it on the dashboard: http://{dashboard}/#/services/{SERVICE}\n\nIn another terminal, try:\n\n{steps}\nCtrl-C stops the demo."
+        "\nThe sample service `{SERVICE}` is running, with a little traffic.\nWatch it on the dashboard: http://{admin}/#/services/{SERVICE}\n\nIn another terminal, try:\n\n{steps}\nCtrl-C stops the demo."
     ))
 }
 
+/// Replaces a wildcard address with loopback, so that a client can connect to it.
 fn reachable(mut address: SocketAddr) -> SocketAddr {
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());

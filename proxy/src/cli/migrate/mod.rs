@@ -1,4 +1,7 @@
-//! `tagway migrate`: reads the catalog once, and says what tagway would make of it.
+//! `tagway migrate`: reads a live catalog once, and reports the routes that tagway would build.
+//!
+//! The command uses the same sources and the same model as a running proxy, so the report matches
+//! what `tagway run` would do. Nothing is written, and no port is opened.
 
 mod report;
 mod text;
@@ -18,10 +21,11 @@ use crate::control::Model;
 use crate::server::{ConfigSource, Sources};
 use report::Report;
 
-/// How long a source may go on failing, and how long it may take if it does not fail.
-const FAILING_TOO_LONG: Duration = Duration::from_secs(3);
-const LOADING_TOO_LONG: Duration = Duration::from_secs(30);
-const LOOK_AT_SOURCES: Duration = Duration::from_millis(250);
+/// How long a source may keep failing before the command gives up.
+const MAX_FAILURE_DURATION: Duration = Duration::from_secs(3);
+/// How long the sources may take to load if none fails.
+const LOAD_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
 #[command(mut_args = hide_if_ignored)]
@@ -33,7 +37,8 @@ pub struct MigrateArgs {
     json: bool,
 }
 
-/// They are accepted, so that the command line of `run` can be tried as it is.
+/// Hides the flags of `run` that have no effect here. They are still accepted, so that a command
+/// line of `run` can be tried as it is.
 fn hide_if_ignored(flag: Arg) -> Arg {
     let ignored = "admin cert_dir secret_prefix state_dir threads fast_path reuse_port register_as upgrade shutdown_delay drain_timeout";
     let hide = ignored.split(' ').any(|id| flag.get_id() == id);
@@ -56,11 +61,11 @@ pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     }
     let (feed, usage) = (Feed::default(), Usage::default());
     let _sources = Sources::start(&read_only(config.clone()), &feed, &usage)?;
-    let catalog = load(&feed).await?;
+    let catalog = load_catalog(&feed).await?;
 
-    let assumed = source.flags.listen.is_empty()
+    let listeners_assumed = source.flags.listen.is_empty()
         && config.startup.listeners == Config::default().startup.listeners;
-    if assumed {
+    if listeners_assumed {
         config = with_assumed_listeners(&source, &config, &catalog)?;
     }
     let keys = catalog.iter().rev().find_map(|c| c.commands.clone());
@@ -69,20 +74,22 @@ pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     let mut model = Model::new(Arc::new(config), usage);
     model.set_fabio_commands(commands);
     catalog.into_iter().for_each(|changes| model.apply(changes));
+    // The first build finds the files that tags name, and the second uses their content.
     let config = model.rebuild(Instant::now()).snapshot.config;
     let folders = config.routing.tag_file_dirs.as_deref();
     for (path, content) in UsersFile::read_all(&model.files(), folders) {
         model.set_file(path, content);
     }
     let snapshot = model.rebuild(Instant::now()).snapshot;
-    let report = Report::new(&snapshot, problems, assumed);
-    print(match args.json {
-        true => serde_json::to_string_pretty(&report)?,
-        false => text::render(&report),
-    })
+    let report = Report::new(&snapshot, problems, listeners_assumed);
+    if args.json {
+        return print(serde_json::to_string_pretty(&report)?);
+    }
+    print(text::render(&report))
 }
 
-/// Sources write only to the state folder, and probe only the config file's instances.
+/// Removes the sources' two side effects: writes to the state folder, and health checks of the
+/// config file's instances.
 fn read_only(mut config: Config) -> Config {
     config.startup.state_dir = None;
     for (.., registration) in &mut config.instances {
@@ -91,34 +98,36 @@ fn read_only(mut config: Config) -> Config {
     config
 }
 
-async fn load(feed: &Feed) -> anyhow::Result<Vec<Changes>> {
+/// Collects changes until every source has loaded.
+async fn load_catalog(feed: &Feed) -> anyhow::Result<Vec<Changes>> {
     let (began, mut catalog) = (Instant::now(), Vec::<Changes>::new());
     loop {
-        catalog.extend(timeout(LOOK_AT_SOURCES, feed.changes()).await);
+        catalog.extend(timeout(POLL_INTERVAL, feed.changes()).await);
         if catalog.last().is_some_and(|changes| changes.loaded) {
             return Ok(catalog);
         }
         let unloaded: Vec<_> = feed.sources().into_iter().filter(|s| !s.loaded).collect();
-        // Another datacenter that is out of reach is a problem in the report.
+        // An unreachable remote datacenter is not fatal: the report lists it as a problem.
         for status in unloaded
             .iter()
             .filter(|s| s.source.remote_datacenter().is_none())
         {
             if let Some((cause, age)) = &status.failure
-                && *age >= FAILING_TOO_LONG
+                && *age >= MAX_FAILURE_DURATION
             {
                 bail!("cannot read {}: {cause}", status.source.name());
             }
         }
-        if began.elapsed() >= LOADING_TOO_LONG {
+        if began.elapsed() >= LOAD_TIMEOUT {
             let late = unloaded
                 .first()
                 .map_or("the instances' host names", |s| s.source.name());
-            bail!("cannot read {late}: no full answer in {LOADING_TOO_LONG:?}");
+            bail!("cannot read {late}: no full answer in {LOAD_TIMEOUT:?}");
         }
     }
 }
 
+/// Loads the config again, with the listeners that the catalog's tags name.
 fn with_assumed_listeners(
     source: &ConfigSource,
     config: &Config,

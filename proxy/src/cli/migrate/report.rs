@@ -1,4 +1,7 @@
-//! What `tagway migrate` found, as the document that `--json` prints.
+//! Builds the report of `tagway migrate` from a routing snapshot.
+//!
+//! These types are the document that `--json` prints, and `text.rs` formats the same document for
+//! people.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -8,18 +11,20 @@ use tagway_config::{NativeTags, Problem, RoutingSettings};
 use crate::admin::views::RouteView;
 use crate::control::{Service, Snapshot};
 
+/// The routes and findings for a whole catalog.
 #[derive(Serialize)]
 pub struct Report {
     pub services: Vec<ServiceReport>,
-    /// Those that belong to no service in the report.
+    /// The problems that belong to no service in the report.
     pub problems: Vec<Problem>,
     /// The `--tags` and listener flags that the report holds for.
     pub flags: Vec<String>,
-    /// No listener was configured, so these are the ones that the tags name.
+    /// Whether the listeners were taken from the tags, because none was configured.
     pub listeners_assumed: bool,
     pub summary: Summary,
 }
 
+/// The routes and findings for one service.
 #[derive(Serialize)]
 pub struct ServiceReport {
     /// Empty for the config file's routes that need no service.
@@ -27,10 +32,12 @@ pub struct ServiceReport {
     pub instances: usize,
     pub routes: Vec<RouteView>,
     pub findings: BTreeSet<Finding>,
-    /// One for each group of instances whose tags translate alike.
+    /// A translation for each group of instances whose tags translate alike.
     pub native: Vec<Translation>,
 }
 
+/// A problem, or a way in which tagway behaves differently from the proxy that a tag was written
+/// for.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Finding {
     /// A problem's kind, or `difference`.
@@ -38,6 +45,7 @@ pub struct Finding {
     pub message: String,
 }
 
+/// The native tags that could replace some instances' Fabio or Traefik tags.
 #[derive(Serialize)]
 pub struct Translation {
     pub instances: Vec<String>,
@@ -45,16 +53,21 @@ pub struct Translation {
     pub native: NativeTags,
 }
 
+/// The report's totals.
 #[derive(Serialize)]
 pub struct Summary {
     pub services: usize,
     pub routes: usize,
-    /// How many there are of each kind.
+    /// The number of findings of each kind.
     pub findings: BTreeMap<String, usize>,
 }
 
 impl Report {
-    pub fn new(snapshot: &Snapshot, of_sources: Vec<Problem>, listeners_assumed: bool) -> Self {
+    pub fn new(
+        snapshot: &Snapshot,
+        source_problems: Vec<Problem>,
+        listeners_assumed: bool,
+    ) -> Self {
         let settings = &snapshot.config.routing;
         let mut routes = HashMap::<&str, Vec<_>>::new();
         for route in snapshot.table.routes() {
@@ -68,21 +81,19 @@ impl Report {
             services.insert(&**name, ServiceReport::new(service, routes, settings));
         }
         let mut problems = Vec::new();
-        for problem in snapshot.clashes.values().cloned().chain(of_sources) {
-            match problem
-                .service
-                .as_deref()
-                .and_then(|name| services.get_mut(name))
-            {
-                Some(service) => drop(service.findings.insert(Finding::from(&problem))),
-                None => problems.push(problem),
+        for problem in snapshot.clashes.values().cloned().chain(source_problems) {
+            let name = problem.service.as_deref();
+            if let Some(service) = name.and_then(|name| services.get_mut(name)) {
+                service.findings.insert(Finding::from(&problem));
+            } else {
+                problems.push(problem);
             }
         }
         problems.dedup();
         let services: Vec<_> = services.into_values().collect();
-        let of_services = services.iter().flat_map(|s| &s.findings).map(|f| &f.kind);
+        let service_kinds = services.iter().flat_map(|s| &s.findings).map(|f| &f.kind);
         let mut findings = BTreeMap::new();
-        for kind in of_services.chain(problems.iter().map(|problem| &problem.kind)) {
+        for kind in service_kinds.chain(problems.iter().map(|problem| &problem.kind)) {
             *findings.entry(kind.clone()).or_default() += 1;
         }
         Self {
@@ -91,7 +102,7 @@ impl Report {
                 routes: snapshot.table.route_count(),
                 findings,
             },
-            flags: flags(snapshot),
+            flags: run_flags(snapshot),
             services,
             problems,
             listeners_assumed,
@@ -99,8 +110,9 @@ impl Report {
     }
 }
 
-/// `--tags` names only the dialects that the catalog uses.
-fn flags(snapshot: &Snapshot) -> Vec<String> {
+/// Returns the flags with which `tagway run` builds these routes. `--tags` names only the dialects
+/// that the catalog uses.
+fn run_flags(snapshot: &Snapshot) -> Vec<String> {
     let config = &snapshot.config;
     let members = || snapshot.services.values().flat_map(|s| &s.members);
     let dialects: Vec<_> = config
@@ -157,7 +169,8 @@ impl ServiceReport {
     }
 }
 
-/// Without its instance: those of one job have the same tags, and so the same faults.
+/// The problem's instance is left out, since the instances of one job have the same tags and so the
+/// same problems.
 impl From<&Problem> for Finding {
     fn from(problem: &Problem) -> Self {
         Self {

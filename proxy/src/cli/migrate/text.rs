@@ -1,11 +1,14 @@
-//! The report for people.
+//! Formats the report of `tagway migrate` as text.
+//!
+//! Each service gets a section with its routes, its findings and its native tags. A summary with
+//! the flags for the cut-over comes last.
 
 use super::report::{Report, ServiceReport, Translation};
 use crate::cli::show::route_table;
 use crate::cli::terminal::printable;
 
 pub fn render(report: &Report) -> String {
-    let mut lines: Vec<_> = report.services.iter().flat_map(service).collect();
+    let mut lines: Vec<_> = report.services.iter().flat_map(service_lines).collect();
     let summary = &report.summary;
     lines.push("Summary".into());
     let (services, routes) = (summary.services, summary.routes);
@@ -17,10 +20,11 @@ pub fn render(report: &Report) -> String {
         .findings
         .iter()
         .map(|(kind, count)| format!("{kind}: {count}"));
-    lines.push(match counts.collect::<Vec<_>>().join(", ") {
-        none if none.is_empty() => "  Nothing is refused, unsupported or different.".into(),
-        counts => format!("  {counts}"),
-    });
+    if summary.findings.is_empty() {
+        lines.push("  Nothing is refused, unsupported or different.".into());
+    } else {
+        lines.push(format!("  {}", counts.collect::<Vec<_>>().join(", ")));
+    }
     lines.extend(
         report
             .problems
@@ -38,15 +42,16 @@ pub fn render(report: &Report) -> String {
     safe.collect::<Vec<_>>().join("\n")
 }
 
-fn service(service: &ServiceReport) -> Vec<String> {
+fn service_lines(service: &ServiceReport) -> Vec<String> {
     let mut lines = vec![match (service.name.as_str(), service.instances) {
         ("", _) => "The config file".into(),
         (name, 1) => format!("{name} (1 instance)"),
         (name, count) => format!("{name} ({count} instances)"),
     }];
-    match service.routes.is_empty() {
-        true => lines.push("  No routes.".into()),
-        false => lines.extend(indented("  ", &route_table(&service.routes))),
+    if service.routes.is_empty() {
+        lines.push("  No routes.".into());
+    } else {
+        lines.extend(indented("  ", &route_table(&service.routes)));
     }
     lines.extend(
         service
