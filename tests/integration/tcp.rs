@@ -245,6 +245,29 @@ async fn names_are_passed_through_on_the_port_that_ends_tls_for_others() {
 }
 
 #[tokio::test]
+async fn a_tcp_listener_gets_its_first_certificates_at_a_reload() {
+    let certs = tempfile::tempdir().unwrap();
+    let made = generate_simple_self_signed(["shop.test".into()]).unwrap();
+    let pem = made.cert.pem() + &made.signing_key.serialize_pem();
+    std::fs::write(certs.path().join("shop.pem"), pem).unwrap();
+    let launch = Tagway::run().args(&["--listen-tcp", "tcp=127.0.0.1:0"]);
+    let (tagway, shop) = (launch.config("").start().await, Backend::start("shop"));
+    assert!(tagway.problems().await.is_empty());
+
+    tagway.replace_config(&format!("cert_dir = {:?}", certs.path()));
+    let route = "tagway.route=shop.test proto=tcp listener=tcp end-tls=true";
+    tagway.publish("shop", &shop, &[route]).await;
+    eventually("tagway to end TLS", async || {
+        let mut curl = Command::new(tool("curl"));
+        curl.env_clear().args(["-q", "-sik", "--connect-to"]);
+        curl.arg(format!("::{}", tagway.listener("tcp")));
+        curl.arg("https://shop.test/");
+        Outcome::of(curl).await.stdout.contains("x-backend: shop")
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_proxy_header_is_required_of_trusted_senders_and_unread_from_others() {
     let config = "[proxy_protocol]\nweb = ['127.0.0.1']\nopen = ['192.0.2.1']";
     let launch = Tagway::run().args(&["--listen", "open=127.0.0.1:0"]);

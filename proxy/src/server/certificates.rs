@@ -17,7 +17,7 @@ use crate::certs::acme::{AcmeManager, Challenges};
 pub struct Certificates {
     pub tls: Arc<Tls>,
     pub challenges: Arc<Challenges>,
-    /// `None` if no listener terminates TLS. The caller runs the manager once the listeners serve.
+    /// `None` if no listener can terminate TLS. The caller runs the manager once the listeners serve.
     pub acme: Option<AcmeManager>,
 }
 
@@ -41,7 +41,8 @@ impl Certificates {
         );
 
         let mut acme = None;
-        if terminates_tls(control) {
+        // A TCP listener ends TLS for some routes, and a reload may bring its first certificate.
+        if startup.listeners.iter().any(|it| it.tls || it.tcp) {
             let problems = control.feed.problem_reporter();
             let reloader = CertReloader::start(tls.clone(), &config.borrow(), problems.clone())?;
             tasks.spawn(reloader.run(config.clone()));
@@ -56,12 +57,4 @@ impl Certificates {
             acme,
         })
     }
-}
-
-/// A TLS listener always terminates TLS. A TCP listener can, if certificates are configured.
-fn terminates_tls(control: &ControlPlane) -> bool {
-    let config = control.config.borrow();
-    let has_certificates = config.tls.cert_dir.is_some() || config.acme.is_some();
-    let mut listeners = control.startup.listeners.iter();
-    listeners.any(|listener| listener.tls || (listener.tcp && has_certificates))
 }

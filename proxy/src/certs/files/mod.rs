@@ -74,7 +74,7 @@ impl CertReloader {
         let settings = &config.tls;
         let Some(folder) = &settings.cert_dir else {
             ensure!(
-                config.acme.is_some(),
+                config.acme.is_some() || !has_tls_listener(config),
                 "--listen-tls needs --cert-dir, or an [acme] table"
             );
             self.folder = CertFolder::default();
@@ -120,7 +120,8 @@ impl CertReloader {
         errors.extend(self.folder.errors().cloned());
         let expired = self.folder.certificates().filter(|c| c.expires < now());
         errors.extend(expired.map(|c| format!("certificate {:?} has expired", c.name)));
-        if config.acme.is_none() && self.folder.certificates().next().is_none() {
+        let expects_files = config.tls.cert_dir.is_some() || has_tls_listener(config);
+        if expects_files && config.acme.is_none() && self.folder.certificates().next().is_none() {
             errors.push(
                 "--cert-dir holds no certificate to use, so every TLS handshake fails".to_owned(),
             );
@@ -128,4 +129,9 @@ impl CertReloader {
         let problem = |message| Problem::new("bad-certificate", message);
         self.problems.replace(errors.into_iter().map(problem));
     }
+}
+
+/// A TLS listener needs certificates, whereas a TCP listener may go without.
+fn has_tls_listener(config: &Config) -> bool {
+    config.startup.listeners.iter().any(|listener| listener.tls)
 }
