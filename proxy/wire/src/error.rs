@@ -1,6 +1,8 @@
-//! Why a message is refused.
+//! The reasons for which a message is refused.
+//!
+//! The engine sends the description to the client in its local reply.
 
-/// No variant quotes the message, which may hold secrets.
+/// A protocol error. No variant quotes the message, which may hold secrets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("{}", self.describe())]
 pub enum Error {

@@ -1,4 +1,7 @@
-//! Converts heads to and from the types of the `http` crate, which the HTTP/2 library speaks.
+//! Converts heads to and from the types of the `http` crate, which the `h2` crate uses.
+//!
+//! The conversions also reconcile the two versions: `:authority` and `Host`, split cookies, and the
+//! headers that HTTP/2 forbids.
 
 use bytes::Bytes;
 use http::uri::{PathAndQuery, Scheme};
@@ -13,14 +16,15 @@ const NOT_IN_A_URI: &AsciiSet = &CONTROLS.add(b'"').add(b'#').add(b'<').add(b'>'
 /// The bytes that each header adds to the size of a header list (RFC 9113, section 6.5.2).
 const FIELD_OVERHEAD: usize = 32;
 
-/// `max_size` is counted as HTTP/2 counts it.
+/// Converts a received request head. `max_size` is counted as HTTP/2 counts a header list.
 pub fn request_head(request: http::request::Parts, max_size: usize) -> Result<RequestHead, Error> {
     let authority = request.uri.authority().map(|it| it.as_str());
     let target = request.uri.path_and_query().map(|it| it.as_str());
     let target = target.or(authority).unwrap_or_default();
     let mut headers = Headers::with_capacity(512, request.headers.len());
     if let Some(authority) = authority {
-        // Servers differ on which of the two counts (RFC 9113, section 8.3.1).
+        // Refuse a `Host` that differs from `:authority`, because servers disagree on which one
+        // counts (RFC 9113, section 8.3.1).
         let mut hosts = request.headers.get_all(http::header::HOST).iter();
         if hosts.any(|host| !host.as_bytes().eq_ignore_ascii_case(authority.as_bytes())) {
             return Err(Error::Host);
@@ -53,7 +57,7 @@ pub fn response_head(response: &http::response::Parts) -> Result<ResponseHead, E
     })
 }
 
-/// `ended` says that the stream ended with the head.
+/// The length of the body after an HTTP/2 head. `ended` means that the stream ended with the head.
 pub fn body_length(headers: &Headers, ended: bool) -> Result<BodyLength, Error> {
     Ok(match headers.content_length()? {
         _ if ended => BodyLength::Empty,
@@ -63,12 +67,12 @@ pub fn body_length(headers: &Headers, ended: bool) -> Result<BodyLength, Error> 
     })
 }
 
-/// `Host` becomes `:authority`, and must not be empty.
+/// Converts a request for sending. `Host` becomes `:authority`, and must not be empty.
 pub fn to_request(mut head: RequestHead, scheme: Scheme) -> Result<Request<()>, Error> {
     let target = head.target();
-    let as_it_came = PathAndQuery::try_from(&*target).ok();
+    let unescaped = PathAndQuery::try_from(&*target).ok();
     // The `http` crate would silently drop all that follows a `#`.
-    let target = match as_it_came.filter(|it| it.as_str().len() == target.len()) {
+    let target = match unescaped.filter(|it| it.as_str().len() == target.len()) {
         Some(target) => target,
         None => {
             let escaped = percent_encode(&target, NOT_IN_A_URI).to_string();
@@ -110,7 +114,8 @@ pub fn from_header_map(map: &HeaderMap) -> Result<Headers, Error> {
     Ok(headers)
 }
 
-/// Leaves out what HTTP/2 forbids (RFC 9113, section 8.2.2), and states the length once.
+/// Converts headers for sending. Leaves out those that HTTP/2 forbids (RFC 9113, section 8.2.2),
+/// and states the length once.
 pub fn to_header_map(headers: Headers) -> Result<HeaderMap, Error> {
     let mut map = HeaderMap::try_with_capacity(headers.len()).map_err(|_| Error::TooManyHeaders)?;
     if let Ok(Some(length)) = headers.content_length() {
@@ -126,7 +131,7 @@ pub fn to_header_map(headers: Headers) -> Result<HeaderMap, Error> {
         };
         let value = HeaderValue::from_maybe_shared(text.slice(field.value.range()));
         let mut value = value.map_err(|_| Error::Header)?;
-        // An id never comes again, and would push useful headers out of HPACK's table.
+        // Keep request IDs out of HPACK's table. They never repeat, and would evict useful headers.
         value.set_sensitive(field.id == Id::X_REQUEST_ID);
         map.try_append(name, value)
             .map_err(|_| Error::TooManyHeaders)?;
@@ -134,7 +139,8 @@ pub fn to_header_map(headers: Headers) -> Result<HeaderMap, Error> {
     Ok(map)
 }
 
-/// The `http` crate lets a few names through HTTP/2 that HTTP/1 does not allow.
+/// Appends a header if its name is a token. The `http` crate accepts a few names in HTTP/2 that
+/// HTTP/1 does not allow.
 fn append_checked(
     headers: &mut Headers,
     name: &HeaderName,
@@ -148,7 +154,8 @@ fn append_checked(
     Ok(())
 }
 
-/// HTTP/2 lets clients split the header, and HTTP/1 does not (RFC 9113, section 8.2.3).
+/// Joins all `Cookie` headers into one. HTTP/2 lets clients split the header, and HTTP/1 does not
+/// (RFC 9113, section 8.2.3).
 fn join_cookies(headers: &mut Headers) {
     if headers.get_all(name::COOKIE).nth(1).is_some() {
         let crumbs: Vec<_> = headers.get_all(name::COOKIE).collect();

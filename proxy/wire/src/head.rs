@@ -1,4 +1,7 @@
-//! The parts of a message, which are the same for every HTTP version.
+//! The parts of a message, which are the same for every HTTP version: a head, and then body frames.
+//!
+//! A request's path and query are private, so that every edit goes through a setter that escapes
+//! them.
 
 use std::borrow::Cow;
 
@@ -12,7 +15,8 @@ use crate::{Error, Headers, name};
 const PATH_DELIMITERS: &AsciiSet = &CONTROLS.add(b' ').add(b'?').add(b'#');
 const QUERY_DELIMITERS: &AsciiSet = &CONTROLS.add(b' ');
 
-/// A request in origin form: whatever form it came in, its authority is in `Host`.
+/// A request line with its headers. Whatever form the target came in, it is stored in origin form,
+/// with the authority in `Host`.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct RequestHead {
     pub method: Method,
@@ -23,6 +27,7 @@ pub struct RequestHead {
     query: Option<Vec<u8>>,
 }
 
+/// A status line with its headers.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ResponseHead {
     pub status: StatusCode,
@@ -45,7 +50,7 @@ pub enum BodyLength {
 /// A piece of a body. `End` comes once, and last.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Frame {
-    /// Never empty.
+    /// Body data, which is never empty.
     Data(Bytes),
     End {
         trailers: Option<Box<Headers>>,
@@ -57,7 +62,7 @@ impl Frame {
 }
 
 impl RequestHead {
-    /// `target` has any of the forms of RFC 9112, section 3.2.
+    /// Builds a head from a `target` in any of the forms of RFC 9112, section 3.2.
     pub fn new(method: Method, target: &[u8], headers: Headers) -> Result<Self, Error> {
         if target.iter().any(|byte| *byte <= b' ' || *byte == 0x7f) {
             return Err(Error::Target);
@@ -83,12 +88,12 @@ impl RequestHead {
         Ok(head)
     }
 
-    /// Starts with a slash, except for the target `*` and that of a CONNECT.
+    /// The path. It starts with a slash, except for the target `*` and the target of a CONNECT.
     pub fn path(&self) -> &str {
         &self.path
     }
 
-    /// As it came, without the `?`. It need not be UTF-8.
+    /// The query as it arrived, without the `?`. It may not be valid UTF-8.
     pub fn query(&self) -> Option<&[u8]> {
         self.query.as_deref()
     }
@@ -109,12 +114,12 @@ impl RequestHead {
         }
     }
 
-    /// With its port. Empty if the request names none.
+    /// The `Host` header with its port, or the empty string if there is none.
     pub fn host(&self) -> &str {
         self.headers.get_str(name::HOST).unwrap_or_default()
     }
 
-    /// Escapes whatever would end the path early.
+    /// Sets the path, and escapes any character that would end it early.
     pub fn set_path(&mut self, path: &str) {
         self.path = escape_ascii(path, PATH_DELIMITERS);
         if !self.path.starts_with('/') {
@@ -122,12 +127,13 @@ impl RequestHead {
         }
     }
 
-    /// Escapes whatever would end the query early.
+    /// Sets the query, and escapes any character that would end it early.
     pub fn set_query(&mut self, query: &str) {
         self.query = Some(escape_ascii(query, QUERY_DELIMITERS).into_bytes());
     }
 
-    /// A fragment after the path is dropped: a server would ignore it, so routing must too.
+    /// Splits `target` into path and query. A fragment after the path is dropped: a server would
+    /// ignore it, so routing must too.
     fn set_origin_form(&mut self, target: &[u8]) {
         let end = memchr::memchr2(b'?', b'#', target).unwrap_or(target.len());
         let (path, rest) = target.split_at(end);
@@ -156,8 +162,9 @@ impl ResponseHead {
         request_method != Method::HEAD && !matches!(self.status.as_u16(), 100..200 | 204 | 304)
     }
 
-    /// A reply to a HEAD, or a 304, may state the length of the body that it leaves out. A 1xx or a 204
-    /// may not (RFC 9110, section 8.6), and HTTP/2 clients refuse one that does.
+    /// Whether the head may have `Content-Length`. A response to HEAD, or a 304, may state the
+    /// length of the body that it leaves out. A 1xx or a 204 may not (RFC 9110, section 8.6), and
+    /// HTTP/2 clients refuse one that does.
     pub fn may_state_length(&self) -> bool {
         !self.status.is_informational() && self.status != StatusCode::NO_CONTENT
     }
@@ -181,7 +188,8 @@ fn split_absolute_form(target: &[u8]) -> Option<(&[u8], &[u8])> {
     (end > 0).then(|| rest.split_at(end))
 }
 
-/// Routes match text, so bytes that are not UTF-8 are escaped. Servers decode them to the same bytes.
+/// Converts a path to text for routes to match, by escaping bytes that are not UTF-8. Servers
+/// decode the escapes to the same bytes.
 fn path_to_text(path: &[u8]) -> String {
     let mut text = String::with_capacity(path.len());
     for chunk in path.utf8_chunks() {

@@ -1,4 +1,7 @@
-//! A list of headers or trailers, in their order and letter case, over one buffer.
+//! A list of headers or trailers that keeps their order and letter case.
+//!
+//! All names and values live in one buffer, so parsing or copying a head takes two allocations
+//! however many headers it has.
 
 use std::fmt;
 use std::ops::Range;
@@ -6,21 +9,23 @@ use std::ops::Range;
 use crate::Error;
 use crate::name::{self, Id, Name};
 
-/// In one head. Each look-up scans them, so their number bounds the work for a message.
+/// The most headers in one head. Each lookup scans them, so this bounds the work for a message.
 pub const MAX_HEADERS: usize = 1000;
-/// Room for the headers that a proxy adds, so that adding them moves nothing.
+/// Spare room for the headers that a proxy adds, so that adding them does not reallocate.
 const SPARE_BYTES: usize = 256;
 const SPARE_FIELDS: usize = 8;
 
+/// An ordered list of header fields. Lookups ignore the letter case of names.
 #[derive(Default)]
 pub struct Headers {
     /// The text that the fields point into. An edit appends to it.
     pub(crate) text: Vec<u8>,
     pub(crate) fields: Vec<Field>,
-    /// The `Id` bits of the fields, which answer most look-ups of absent headers.
+    /// The `Id` bits of the fields. Most lookups of absent headers end here, without a scan.
     present: u32,
 }
 
+/// One header line, as positions in the text.
 #[derive(Clone, Copy)]
 pub(crate) struct Field {
     pub name: Span,
@@ -28,6 +33,7 @@ pub(crate) struct Field {
     pub id: Id,
 }
 
+/// A range of the text.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     start: u32,
@@ -116,7 +122,7 @@ impl Headers {
         named.map(|field| &self.text[field.value.range()])
     }
 
-    /// As `get_all`, for a name that a user wrote and that may not be a valid one.
+    /// Like `get_all`, for a name that a user wrote and that may not be valid.
     pub fn search<'h>(&'h self, name: &'h str) -> impl Iterator<Item = &'h [u8]> {
         self.get_all(Name::new(name.as_bytes()))
     }
@@ -137,7 +143,7 @@ impl Headers {
         self.get(name).is_some()
     }
 
-    /// The items of a comma-separated list, over all lines of this name. Empty ones are left out.
+    /// The items of a comma-separated list, over all lines of this name. Empty items are left out.
     #[inline]
     pub fn list<'n>(&self, name: impl Into<Name<'n>>) -> impl Iterator<Item = &[u8]> {
         self.get_all(name)
@@ -197,7 +203,7 @@ impl Headers {
         self.remove_hop_by_hop_except(|_| false);
     }
 
-    /// As `remove_hop_by_hop`, but `Connection` cannot name away the protected headers either.
+    /// Like `remove_hop_by_hop`, but the protected headers also stay when `Connection` names them.
     pub fn remove_hop_by_hop_except(&mut self, is_protected: impl Fn(Name<'_>) -> bool) {
         if self.present & name::HOP_BY_HOP == 0 {
             return;
@@ -208,7 +214,7 @@ impl Headers {
         if self.list(name::CONNECTION).all(is_option) {
             return self.retain(|name| !name.is_hop_by_hop());
         }
-        // Sorted, so that a long list costs no scan for each header.
+        // Sort the names, so that a long list does not cost a scan for each header.
         let listed = self.list(name::CONNECTION);
         let mut named: Vec<_> = listed.map(<[u8]>::to_ascii_lowercase).collect();
         named.sort_unstable();
@@ -233,10 +239,11 @@ impl Headers {
         Ok(length)
     }
 
+    /// Appends a line to the text, and returns the field that points to it.
     fn store(&mut self, name: Name<'_>, value: &[u8]) -> Field {
         let value = value.trim_ascii();
         let name_span = Span::new(self.text.len(), name.text.len());
-        // As a whole line, which the encoder can copy together with its neighbours.
+        // Store a whole line, so that the encoder can copy it together with its neighbours.
         self.text.reserve(name.text.len() + value.len() + 4);
         self.text.extend_from_slice(name.text);
         self.text.extend_from_slice(b": ");
@@ -254,7 +261,7 @@ impl Headers {
     }
 }
 
-/// Digits only. Other servers hold a length in a signed number, so it must fit one.
+/// Parses digits only. Other servers hold a length in a signed number, so the value must fit one.
 fn parse_decimal(text: &[u8]) -> Option<u64> {
     let mut number = 0i64;
     for byte in text {

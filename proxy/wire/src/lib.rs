@@ -1,9 +1,13 @@
-//! HTTP messages for every version, and HTTP/1's framing, as pure functions: no sockets and no clock.
+//! HTTP messages for every version, and HTTP/1 parsing and encoding, with no sockets and no clock.
 //!
 //! **This crate is internal to tagway.** Its items change without notice.
 //!
-//! A message is always decoded and encoded again, so no framing of one peer reaches the other. The
-//! types hold only what is safe to write: no name, value or target in them can end its line.
+//! A message is a [`RequestHead`] or a [`ResponseHead`], followed by [`Frame`]s. [`h1`] reads and
+//! writes messages as bytes, and [`h2`] converts them to and from the `h2` crate's types.
+//!
+//! Every message is decoded and encoded again, so one peer's framing never reaches the other, which
+//! prevents request smuggling. The types hold only what is safe to write: no name, value or target
+//! can contain a line break.
 
 mod error;
 pub mod h1;

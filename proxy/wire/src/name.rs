@@ -1,4 +1,7 @@
-//! Header names. Those that tagway acts on get a number once, so that finding them compares no text.
+//! Header names.
+//!
+//! Each name that tagway acts on is a constant here, and gets a numeric ID when it is parsed.
+//! Looking such a header up then compares no text.
 
 use http::HeaderName;
 
@@ -62,7 +65,7 @@ well_known! {
 }
 
 impl Id {
-    /// This name's place in a set of names. All other names share one place.
+    /// This name's bit in a set of names. All names that are not well known share one bit.
     pub(crate) const fn bit(self) -> u32 {
         1 << self as u32
     }
@@ -80,7 +83,7 @@ pub(crate) const HOP_BY_HOP: u32 = Id::CONNECTION.bit()
     | Id::UPGRADE.bit();
 
 impl<'a> Name<'a> {
-    /// `text` is checked by the caller, or is only looked up.
+    /// The caller must have checked `text`, or must use the name only for lookups.
     pub(crate) fn new(text: &'a [u8]) -> Self {
         let id = Id::of(text);
         Self { text, id }
@@ -94,12 +97,12 @@ impl<'a> Name<'a> {
         self.id.bit() & HOP_BY_HOP != 0
     }
 
-    /// Whether it is one of this module's constants.
+    /// Whether the name is one of this module's constants.
     pub fn is_well_known(self) -> bool {
         self.id != Id::Other
     }
 
-    /// Whether a CGI-style server takes the two for one name: it reads `X_User` as `X-User`.
+    /// Whether a CGI-style server treats the two names as one, as it does `X_User` and `X-User`.
     pub fn is_cgi_alias_of(self, other: Name<'_>) -> bool {
         let fold = |byte: &u8| match byte {
             b'_' => b'-',
@@ -122,7 +125,7 @@ impl<'a> From<&'a HeaderName> for Name<'a> {
     }
 }
 
-/// Only for literals, so that no outside text becomes a name unchecked.
+/// Converts only literals, so that no outside text becomes a name unchecked.
 impl From<&'static str> for Name<'static> {
     fn from(name: &'static str) -> Self {
         debug_assert!(is_token(name.as_bytes()));
@@ -130,7 +133,7 @@ impl From<&'static str> for Name<'static> {
     }
 }
 
-/// RFC 9110, section 5.6.2.
+/// Whether `text` is a token (RFC 9110, section 5.6.2).
 pub(crate) fn is_token(text: &[u8]) -> bool {
     !text.is_empty() && text.iter().copied().all(is_token_byte)
 }

@@ -1,4 +1,6 @@
-//! The rules for a request's host, which hold for every HTTP version.
+//! Validates a request's `Host` header, by the same rules for every HTTP version.
+//!
+//! Routing depends on the host, so tagway refuses any host that an instance might read differently.
 
 use http::Version;
 
@@ -14,7 +16,8 @@ pub fn host(request: &RequestHead) -> Result<(), Error> {
     }
 }
 
-/// A host with an optional port and no login (RFC 3986, section 3.2.2). Both may be empty.
+/// Whether `text` is a host with an optional port and no userinfo (RFC 3986, section 3.2.2). Both
+/// parts may be empty.
 fn is_authority(text: &[u8]) -> bool {
     let after_host = match text.strip_prefix(b"[") {
         Some(literal) => {
@@ -31,7 +34,8 @@ fn is_authority(text: &[u8]) -> bool {
     }
 }
 
-/// Escapes are not allowed: a server that decoded them would see a host that was not routed.
+/// Whether the byte may appear in a host name. Percent escapes may not, because a server that
+/// decoded them would see a different host than routing did.
 fn is_name_byte(byte: &u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-') || b"_~!$&'()*+,;=".contains(byte)
 }

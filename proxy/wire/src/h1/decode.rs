@@ -1,7 +1,7 @@
-//! Takes a body's framing off (RFC 9112, sections 6 and 7.1).
+//! Decodes an HTTP/1 body into frames (RFC 9112, sections 6 and 7.1).
 //!
-//! Chunks are read strictly. Parsers differ on a bare LF or an empty size, and a proxy in front of us
-//! that read one its own way would disagree with us on where the request ends.
+//! Chunks are parsed strictly. Parsers differ on a bare LF or an empty size, and a proxy in front
+//! that read one differently would disagree with tagway on where the request ends.
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -9,10 +9,11 @@ use super::Framing;
 use super::parse::parse_headers;
 use crate::{Error, Frame};
 
-/// A chunk's size and extensions, with the CRLF.
+/// The limit on a chunk's size line, with its extensions and the CRLF.
 const MAX_SIZE_LINE: usize = 4 << 10;
 const MAX_TRAILERS_SIZE: usize = 32 << 10;
 
+/// Decodes one body incrementally, as its bytes arrive.
 #[derive(Debug)]
 pub struct BodyDecoder(State);
 
@@ -63,7 +64,7 @@ impl BodyDecoder {
         self.left() == Some(0)
     }
 
-    /// Takes the next frame off `input`, or returns `None` if that needs more of it.
+    /// Takes the next frame off `input`. Returns `None` if more input is needed.
     pub fn decode(&mut self, input: &mut BytesMut) -> Result<Option<Frame>, Error> {
         loop {
             match &mut self.0 {
@@ -112,7 +113,8 @@ impl BodyDecoder {
         }
     }
 
-    /// Says what the end of the input means, once `decode` has asked for more.
+    /// Handles the end of the input after `decode` has asked for more. That is an error, unless the
+    /// body ends with the connection.
     pub fn at_end_of_input(&mut self) -> Result<Frame, Error> {
         if self.0 != State::UntilClose {
             return Err(Error::Truncated);
@@ -152,7 +154,7 @@ fn first_line(input: &[u8], max_size: usize) -> Result<Option<&[u8]>, Error> {
     }
 }
 
-/// Extensions are checked for control characters, and dropped.
+/// Parses a chunk's size line. Extensions are checked for control characters, and then dropped.
 fn parse_chunk_size(line: &[u8]) -> Option<u64> {
     let digits = line.iter().take_while(|byte| byte.is_ascii_hexdigit());
     let (digits, rest) = line.split_at(digits.count());

@@ -1,5 +1,7 @@
-//! Writes messages in HTTP/1.1. The framing headers are written from the `Framing` that the body is
-//! then encoded by, and never copied from the head, so the two cannot disagree.
+//! Encodes messages as HTTP/1.1.
+//!
+//! The framing headers are never copied from the head. They are written from the same `Framing`
+//! that encodes the body, so the two cannot disagree.
 
 use bytes::BytesMut;
 use http::Method;
@@ -13,7 +15,7 @@ const CRLF: &[u8] = b"\r\n";
 /// Room for a head's first line and framing, without the target or the reason.
 const FIXED_SIZE: usize = 96;
 
-/// `framing` is not `UntilClose`.
+/// Writes a request head, and returns the encoder for its body. `framing` must not be `UntilClose`.
 pub fn encode_request(head: &RequestHead, framing: Framing, out: &mut BytesMut) -> BodyEncoder {
     let query = head.query();
     out.reserve(size_of_head(&head.headers) + head.path().len() + query.map_or(0, <[u8]>::len));
@@ -26,7 +28,7 @@ pub fn encode_request(head: &RequestHead, framing: Framing, out: &mut BytesMut) 
     }
     out.extend_from_slice(b" HTTP/1.1\r\n");
     encode_headers(&head.headers, out);
-    // Some servers answer 411 to a POST that states no length.
+    // Some servers respond with 411 to a POST that states no length.
     let usually_has_body = matches!(head.method, Method::POST | Method::PUT | Method::PATCH);
     if framing != Framing::Length(0)
         || usually_has_body
@@ -38,6 +40,7 @@ pub fn encode_request(head: &RequestHead, framing: Framing, out: &mut BytesMut) 
     BodyEncoder(framing)
 }
 
+/// Writes a response head, and returns the encoder for its body.
 pub fn encode_response(
     head: &ResponseHead,
     request_method: &Method,
@@ -71,8 +74,8 @@ fn size_of_head(headers: &Headers) -> usize {
     FIXED_SIZE + headers.text.len()
 }
 
-/// Writes `Name: value` and CRLF for each. Most lines are stored in just that form, one behind the other,
-/// and are copied in runs.
+/// Writes `Name: value` and CRLF for each header. Most lines are stored in exactly that form, one
+/// after another, so they are copied in runs.
 fn encode_headers(headers: &Headers, out: &mut BytesMut) {
     let (text, mut run) = (&headers.text[..], 0..0);
     for field in &headers.fields {
@@ -121,7 +124,8 @@ impl Default for BodyEncoder {
 }
 
 impl BodyEncoder {
-    /// Writes what goes before `length` bytes of data. `length` is not 0, which would end the body.
+    /// Writes what goes before `length` bytes of data. A length of 0 is an error, since an empty
+    /// chunk would end the body.
     pub fn begin_data(&mut self, length: usize, out: &mut BytesMut) -> Result<(), Error> {
         match &mut self.0 {
             _ if length == 0 => return Err(Error::WrongLength),
@@ -144,7 +148,7 @@ impl BodyEncoder {
         }
     }
 
-    /// Only chunks can carry trailers.
+    /// Ends the body. Trailers are dropped unless the body is chunked.
     pub fn end_body(
         &mut self,
         trailers: Option<&Headers>,

@@ -1,20 +1,24 @@
-//! Where a body ends, and whether the connection outlasts it. Both are decided once, from the head.
+//! Decides where an HTTP/1 body ends, and whether the connection stays open after it.
+//!
+//! Both are decided once, from the head.
 
 use http::{Method, Version};
 
 use crate::{BodyLength, Error, Headers, RequestHead, ResponseHead, name};
 
+/// How the end of a body is marked.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Framing {
     /// A message with no body has the length 0.
     Length(u64),
     Chunked,
-    /// Only for responses.
+    /// The body ends when the connection closes. Only a response can have this framing.
     UntilClose,
 }
 
 impl Framing {
-    /// Refuses whatever another parser might frame differently (RFC 9112, sections 6.1 and 6.3).
+    /// The framing of a request. Refuses anything that another parser might frame differently (RFC
+    /// 9112, sections 6.1 and 6.3).
     pub fn of_request(request: &RequestHead) -> Result<Self, Error> {
         let headers = &request.headers;
         if !headers.contains(name::TRANSFER_ENCODING) {
@@ -26,7 +30,8 @@ impl Framing {
         require_chunked(headers)
     }
 
-    /// Chunks overrule a length here, since nothing lies between us and the instance.
+    /// The framing of a response. Chunked coding overrides a length here, since no other parser
+    /// lies between tagway and the instance.
     pub fn of_response(response: &ResponseHead, request_method: &Method) -> Result<Self, Error> {
         let headers = &response.headers;
         if !response.may_have_body(request_method) {
@@ -67,8 +72,8 @@ fn require_chunked(headers: &Headers) -> Result<Framing, Error> {
     }
 }
 
-/// Whether a message leaves its connection fit for another (RFC 9112, section 9.3). One with doubtful
-/// framing does not.
+/// Whether the connection can carry another message after this one (RFC 9112, section 9.3). It
+/// cannot after ambiguous framing.
 pub fn keeps_alive(version: Version, headers: &Headers) -> bool {
     let is_chunked = headers.contains(name::TRANSFER_ENCODING);
     if headers.lists(name::CONNECTION, "close") {

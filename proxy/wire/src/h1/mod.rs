@@ -1,4 +1,7 @@
 //! HTTP/1 on the wire (RFC 9112).
+//!
+//! To read a message, parse its head with [`HeadParser`], find its [`Framing`], and decode the body
+//! with [`BodyDecoder`]. To write one, call [`encode_request`] or [`encode_response`].
 
 mod decode;
 mod encode;

@@ -1,4 +1,7 @@
-//! Parses heads. A head is parsed once, when all of it has come, so how it was split cannot matter.
+//! Parses HTTP/1 request and response heads.
+//!
+//! A head is parsed once, when all of it has arrived, so the way it was split into reads cannot
+//! matter.
 
 use bytes::{Buf, BytesMut};
 use http::{Method, StatusCode, Version};
@@ -16,27 +19,29 @@ const FEW_HEADERS: usize = 24;
 pub struct HeadParser {
     /// The length of the empty lines that came before the head, and were dropped.
     skipped: usize,
+    /// How many bytes have been searched for the end of the head.
     searched: usize,
-    /// The whole lines within `searched`.
+    /// The number of whole lines within `searched`.
     lines: usize,
 }
 
 /// The extent of a head at the front of the input.
 struct Extent {
-    /// With the empty line.
+    /// The length in bytes, including the empty line.
     length: usize,
     header_lines: usize,
 }
 
 impl HeadParser {
-    /// `None` until the whole head is in `input`.
+    /// Takes a request head off `input`. Returns `None` until the whole head has arrived.
     pub fn request(
         &mut self,
         input: &mut BytesMut,
         max_size: usize,
     ) -> Result<Option<RequestHead>, Error> {
         self.skip_empty_lines(input, max_size)?;
-        // This is most often TLS, which would otherwise wait for an end that never comes.
+        // Refuse other protocols at once. This is most often TLS, whose bytes would never end a
+        // head.
         if input.first().is_some_and(|byte| !is_token_byte(*byte)) {
             return Err(Error::NotHttp);
         }
@@ -52,7 +57,7 @@ impl HeadParser {
         Ok(Some(head))
     }
 
-    /// `None` until the whole head is in `input`.
+    /// Takes a response head off `input`. Returns `None` until the whole head has arrived.
     pub fn response(
         &mut self,
         input: &mut BytesMut,
@@ -72,12 +77,13 @@ impl HeadParser {
         let (line, block) = split_first_line(&input[..extent.length]);
         let mut head = parse_status_line(line)?;
         head.headers = parse_headers(block, extent.header_lines)
-            .or_else(|_| parse_headers(&mend_obsolete_syntax(block), extent.header_lines))?;
+            .or_else(|_| parse_headers(&repair_obsolete_syntax(block), extent.header_lines))?;
         input.advance(extent.length);
         Ok(Some(head))
     }
 
-    /// Some peers send a CRLF after a body (RFC 9112, section 2.2).
+    /// Skips empty lines before a head, since some peers send a CRLF after a body (RFC 9112,
+    /// section 2.2).
     fn skip_empty_lines(&mut self, input: &mut BytesMut, max_size: usize) -> Result<(), Error> {
         let empty = input
             .iter()
@@ -93,7 +99,8 @@ impl HeadParser {
         Ok(())
     }
 
-    /// A bare LF ends a line of a head too (RFC 9112, section 2.2).
+    /// Searches for the empty line that ends the head. A bare LF also ends a line (RFC 9112,
+    /// section 2.2).
     fn find_end(&mut self, input: &[u8], max_size: usize) -> Result<Option<Extent>, Error> {
         let allowed = &input[..input.len().min(max_size)];
         let from = self.searched.min(allowed.len());
@@ -136,7 +143,8 @@ fn split_at_byte(text: &[u8], separator: u8) -> (&[u8], &[u8]) {
     }
 }
 
-/// httparse would refuse a target that is not UTF-8, which old devices send.
+/// Parses the request line by hand, because httparse refuses a target that is not UTF-8, which old
+/// devices send.
 fn parse_request_line(line: &[u8]) -> Result<(Method, &[u8], Version), Error> {
     let (method, rest) = split_first_word(line);
     let (target, rest) = split_first_word(rest);
@@ -179,7 +187,7 @@ fn parse_version(text: &[u8]) -> Result<Version, Error> {
     }
 }
 
-/// `block` has up to `lines` headers, and ends with the empty line.
+/// Parses `block`, which has up to `lines` headers and ends with the empty line.
 pub(super) fn parse_headers(block: &[u8], lines: usize) -> Result<Headers, Error> {
     if lines > MAX_HEADERS {
         return Err(Error::TooManyHeaders);
@@ -213,21 +221,21 @@ pub(super) fn parse_headers(block: &[u8], lines: usize) -> Result<Headers, Error
 
 /// Joins folded lines and removes space before a colon, as a proxy must in a response (RFC 9112,
 /// sections 5.1 and 5.2). A request with either is refused.
-fn mend_obsolete_syntax(block: &[u8]) -> Vec<u8> {
-    let mut mended = Vec::with_capacity(block.len());
+fn repair_obsolete_syntax(block: &[u8]) -> Vec<u8> {
+    let mut repaired = Vec::with_capacity(block.len());
     for line in block.split_inclusive(|byte| *byte == b'\n') {
-        let is_continuation = matches!(line, [b' ' | b'\t', ..]) && !mended.is_empty();
+        let is_continuation = matches!(line, [b' ' | b'\t', ..]) && !repaired.is_empty();
         if is_continuation {
-            mended.truncate(mended.trim_ascii_end().len());
-            mended.push(b' ');
-            mended.extend_from_slice(line.trim_ascii());
-            mended.push(b'\n');
+            repaired.truncate(repaired.trim_ascii_end().len());
+            repaired.push(b' ');
+            repaired.extend_from_slice(line.trim_ascii());
+            repaired.push(b'\n');
         } else if let Some(colon) = memchr::memchr(b':', line) {
-            mended.extend_from_slice(line[..colon].trim_ascii_end());
-            mended.extend_from_slice(&line[colon..]);
+            repaired.extend_from_slice(line[..colon].trim_ascii_end());
+            repaired.extend_from_slice(&line[colon..]);
         } else {
-            mended.extend_from_slice(line);
+            repaired.extend_from_slice(line);
         }
     }
-    mended
+    repaired
 }

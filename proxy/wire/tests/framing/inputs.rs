@@ -1,4 +1,4 @@
-//! Connections drawn at random: mostly sound messages, with the flaws that parsers disagree on.
+//! Generates random connections: mostly valid messages, with the flaws that parsers disagree on.
 
 use fastrand::Rng;
 
@@ -25,7 +25,7 @@ const HEADERS: [&str; 5] = [
     "X-Empty:\r\n",
     "X-B: \tc \n",
 ];
-/// Each is the framing's headers, and then the body. `BODY` is a request in disguise.
+/// Each entry is the framing headers and the body. `BODY` is replaced with a smuggled request.
 const SOUND_BODIES: [(&str, &str); 6] = [
     ("Content-Length: 0", ""),
     ("content-length: 019", "BODY"),

@@ -1,4 +1,4 @@
-//! HTTP/1's framing: against itself, and against hyper's and Pingora's parsers.
+//! Tests of HTTP/1 framing: round trips, and comparisons with hyper's and Pingora's parsers.
 
 mod inputs;
 mod peers;
@@ -62,8 +62,8 @@ fn the_limits_on_a_head_are_exact() {
     );
 }
 
-/// A peer may refuse what we accept, or the reverse. What must never happen is that both accept, and
-/// find different requests.
+/// Another parser may refuse what tagway accepts, or the reverse. But the two must never both
+/// accept the bytes and find different requests.
 #[tokio::test]
 async fn hyper_and_pingora_never_frame_a_request_differently() {
     let (mut rng, mut compared) = (Rng::with_seed(2), [0, 0]);

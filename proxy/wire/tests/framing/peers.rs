@@ -1,4 +1,5 @@
-//! How hyper and Pingora read a connection. Each stops at the first request that it refuses.
+//! Feeds a connection to hyper's and Pingora's parsers. Each stops at the first request that it
+//! refuses.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -13,7 +14,7 @@ use tokio::io::{AsyncWriteExt, DuplexStream, duplex};
 /// A request's method and body.
 pub type Seen = (String, Vec<u8>);
 
-/// The server's end, on which `bytes` come and then nothing more, and the client's.
+/// Returns the server's end, which reads `bytes` and then a close, and the client's end.
 async fn connection(bytes: &[u8]) -> (DuplexStream, DuplexStream) {
     let (server, mut client) = duplex(1 << 16);
     client.write_all(bytes).await.unwrap();

@@ -1,11 +1,11 @@
-//! What must hold for any bytes at all. The seeded tests and the fuzz targets share it.
+//! The properties that must hold for any input. The seeded tests and the fuzz targets share them.
 
 use bytes::BytesMut;
 use http::{Method, Version};
 use tagway_wire::h1::{self, BodyDecoder, BodyEncoder, Framing, HeadParser};
 use tagway_wire::{Error, Frame, Headers, RequestHead, ResponseHead, name};
 
-/// Small, so that inputs reach it.
+/// The limit on a head is small, so that generated inputs reach it.
 const MAX_HEAD: usize = 600;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -163,6 +163,7 @@ pub fn check<H: Head>(bytes: &[u8], piece_size: usize) -> Transcript<H> {
     whole
 }
 
+/// The messages without their framing headers and version, which encoding may change.
 fn essence<H: Head>(mut messages: Vec<Message<H>>) -> Vec<Message<H>> {
     for message in &mut messages {
         message.head.erase_framing();
