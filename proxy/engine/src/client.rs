@@ -1,4 +1,6 @@
-//! Who is asking, and how much of what they say is believed.
+//! Identifies the client of a request: its address, its scheme and the request's ID.
+//!
+//! Forwarding headers such as `X-Forwarded-For` are used only if the peer is a trusted proxy.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -8,7 +10,7 @@ use tagway_wire::{Headers, name};
 
 const MAX_REQUEST_ID_LEN: usize = 128;
 
-/// The other end of a connection.
+/// The other end of a downstream connection, which may be a client or another proxy.
 #[derive(Debug, Clone)]
 pub struct Peer {
     pub address: IpAddr,
@@ -17,7 +19,7 @@ pub struct Peer {
     pub certificate: Option<Arc<str>>,
 }
 
-/// The sender of one request.
+/// The original sender of one request, as far as trusted proxies report it.
 #[derive(Debug, Clone)]
 pub struct Client {
     pub peer: Peer,
@@ -25,11 +27,12 @@ pub struct Client {
     pub via_trusted_proxy: bool,
     /// The nearest address that is not a trusted proxy's.
     pub address: IpAddr,
-    /// Whether the client spoke TLS, to us or to a trusted proxy.
-    pub by_https: bool,
+    /// Whether the client used TLS, to tagway or to a trusted proxy.
+    pub is_https: bool,
     pub request_id: RequestId,
 }
 
+/// The value of `X-Request-Id`.
 #[derive(Debug, Clone)]
 pub enum RequestId {
     Random([u8; 32]),
@@ -42,26 +45,29 @@ impl Client {
             peer: peer.clone(),
             via_trusted_proxy: trusted.contains(peer.address),
             address: peer.address,
-            by_https: peer.over_tls,
+            is_https: peer.over_tls,
             request_id: RequestId::random(),
         };
         if client.via_trusted_proxy {
-            client.believe(headers, trusted);
+            client.read_forwarding_headers(headers, trusted);
         }
         client
     }
 
-    fn believe(&mut self, headers: &Headers, trusted: &Networks) {
-        // From the right: anything left of the first untrusted hop is that hop's own invention.
-        for hop in hops(headers) {
-            // A hop that cannot be read must not inherit the standing of the proxy that named it.
+    /// Takes the client's address, scheme and request ID from a trusted proxy's headers.
+    fn read_forwarding_headers(&mut self, headers: &Headers, trusted: &Networks) {
+        // Read from the right, and stop at the first untrusted hop, which could have forged every
+        // entry to its left.
+        for hop in forwarded_for_hops(headers) {
+            // An unreadable hop becomes 0.0.0.0, so that it does not inherit the trusted proxy's
+            // address.
             self.address = hop.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
             if hop.is_none() || !trusted.contains(self.address) {
                 break;
             }
         }
         if let Some(scheme) = headers.list(name::X_FORWARDED_PROTO).next() {
-            self.by_https = scheme.eq_ignore_ascii_case(b"https");
+            self.is_https = scheme.eq_ignore_ascii_case(b"https");
         }
         if let Some(id) = headers.get(name::X_REQUEST_ID)
             && (1..=MAX_REQUEST_ID_LEN).contains(&id.len())
@@ -90,8 +96,8 @@ impl AsRef<[u8]> for RequestId {
     }
 }
 
-/// The entries of `X-Forwarded-For`, from the right. One that cannot be read is `None`.
-pub fn hops(headers: &Headers) -> impl Iterator<Item = Option<IpAddr>> {
+/// The entries of `X-Forwarded-For`, from the right. An entry that cannot be parsed is `None`.
+pub fn forwarded_for_hops(headers: &Headers) -> impl Iterator<Item = Option<IpAddr>> {
     let lines = headers.get_all(name::X_FORWARDED_FOR).rev();
     lines
         .flat_map(|line| line.rsplit(|byte| *byte == b','))

@@ -1,4 +1,9 @@
-//! One HTTP request or TCP connection, as far as the two are alike: route it, connect, retry, record.
+//! The state and the steps that HTTP requests and TCP connections share.
+//!
+//! `http/serve.rs` and `tcp/route.rs` create an [`Exchange`] and call its steps in this order:
+//! [`Exchange::route`] picks an instance, [`Exchange::connect`] begins an attempt,
+//! [`Exchange::record_outcome`] reports how it went, and after a failure [`Exchange::retry`] picks
+//! again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,58 +15,67 @@ use crate::client::{Client, Peer};
 use crate::filters::Chain;
 use crate::reply::ProxyError;
 use crate::routing::{Dispatch, HashKey, NoInstance, Picked, Request, dispatch, is_ambiguous_path};
-use crate::state::{Engine, Routes, Settings, WAIT_FOR_FIRST_TABLE};
+use crate::state::{Engine, FIRST_TABLE_TIMEOUT, Routes, Settings};
 use crate::telemetry::{CohortStats, Counters, Observation, RequestRecord, milliseconds};
-use crate::upstream::{Attempts, Delivery, Dial, Endpoint, Lease, Outcome, Picker, Upstream};
+use crate::upstream::{
+    Attempts, ConnectParams, Delivery, Endpoint, Lease, Outcome, Picker, Upstream,
+};
 
 /// nginx's status for a client that left before its response.
 const CLIENT_LEFT: u16 = 499;
 
+/// One HTTP request or TCP connection, across all its attempts.
 pub struct Exchange<'a> {
     pub engine: &'a Arc<Engine>,
     pub listener: &'a Listener,
-    /// From the same load as `dispatch`.
+    /// The settings that were published with the table that `dispatch` came from.
     pub settings: Arc<Settings>,
     pub client: Client,
     pub started: Instant,
     /// The pool that a trusted client asked for.
-    pub wanted_pool: Option<PoolRef>,
+    pub requested_pool: Option<PoolRef>,
+    /// The route, pool and instance that were picked. `None` before routing, or if no route
+    /// matches.
     pub dispatch: Option<Dispatch>,
+    /// The filters that have run on this request.
     pub chain: Chain,
-    /// The present attempt, if a rollout judges by it.
+    /// The rollout's sample of the current attempt, if a rollout compares this route.
     pub observation: Option<Observation>,
-    pub summary: Summary,
+    pub summary: ExchangeSummary,
+    /// Makes the random choices of service and pool. It stays the same across retries.
     hash_key: HashKey,
     /// When the instance was picked.
     picked_at: Instant,
     attempts: Attempts,
-    /// Counts the present attempt as in flight to its instance.
+    /// Counts the current attempt as in flight to its endpoint.
     lease: Option<Lease>,
-    /// The instance of the last attempt, once its lease has been given up.
+    /// The endpoint of the last failed attempt, after its lease was released.
     last_failed: Option<Arc<Endpoint>>,
 }
 
-/// How the exchange went, for its record.
-pub struct Summary {
-    /// The status that the client was sent, or the one that stands for a response that the instance broke off.
+/// The facts about an exchange that go into the metrics and the access log.
+pub struct ExchangeSummary {
+    /// The status that the client was sent. If the instance cut its response short, this is the
+    /// status of that error instead.
     pub status: u16,
     pub error: Option<&'static str>,
     pub bytes_in: u64,
     pub bytes_out: u64,
-    /// A tunnel's bytes are counted as they pass, since it may last for days.
+    /// A tunnel's bytes go into the metrics as they pass, since a tunnel may last for days. These
+    /// two totals are only for the access log.
     pub tunnelled_in: u64,
     pub tunnelled_out: u64,
-    /// From the request's head to the head of an instance's response.
+    /// The time from the request head to the instance's response head.
     pub head_time: Option<Duration>,
     connect_time: Option<Duration>,
     retries: u32,
 }
 
-/// An attempt that failed, and what is known of the request's fate.
-pub struct Failure {
+/// A failed attempt, with the facts that decide on a retry.
+pub struct AttemptFailure {
     pub error: ProxyError,
     pub delivery: Delivery,
-    /// Whether the request is still at hand, and sending it again can do no harm.
+    /// Whether the request is still buffered, and sending it again can do no harm.
     pub is_replayable: bool,
 }
 
@@ -80,11 +94,11 @@ impl<'a> Exchange<'a> {
             settings,
             started: now,
             picked_at: now,
-            wanted_pool: None,
+            requested_pool: None,
             dispatch: None,
             chain: Chain::default(),
             observation: None,
-            summary: Summary {
+            summary: ExchangeSummary {
                 status: CLIENT_LEFT,
                 error: None,
                 bytes_in: 0,
@@ -115,22 +129,22 @@ impl<'a> Exchange<'a> {
         Some(&self.picked()?.spec.forwarding)
     }
 
-    /// The instance of the present or last attempt.
-    pub fn instance(&self) -> Option<&Arc<Endpoint>> {
+    /// The endpoint of the current attempt, or else of the last one.
+    pub fn endpoint(&self) -> Option<&Arc<Endpoint>> {
         self.lease
             .as_ref()
             .map(Lease::endpoint)
             .or(self.last_failed.as_ref())
     }
 
-    /// Of the picked pool, else of the service, else those for no route.
+    /// The counters of the picked pool, else of the service, else of unrouted requests.
     pub fn counters(&self) -> &Counters {
         self.dispatch
             .as_ref()
-            .map_or(&self.engine.unrouted, |to| &to.counters)
+            .map_or(&self.engine.unrouted, |dispatch| &dispatch.counters)
     }
 
-    /// The longest silence allowed from the picked instance.
+    /// How long the picked instance may send nothing.
     pub fn timeout(&self) -> Duration {
         match self.forwarding() {
             Some(Forwarding {
@@ -144,16 +158,19 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// The longest silence allowed on an event stream or an upgraded connection.
+    /// How long an event stream or an upgraded connection may be idle.
     pub fn stream_timeout(&self) -> Duration {
-        let of_route = self.forwarding().and_then(|it| it.timeout);
-        of_route
+        let route_timeout = self.forwarding().and_then(|it| it.timeout);
+        route_timeout
             .unwrap_or_default()
             .max(self.config().limits.stream_timeout)
     }
 
-    /// Picks a route and an instance from the newest table, after a short wait if the service's instances
-    /// may be out of date, or the route is about to get one. With an error, `dispatch` still holds the route if there is one.
+    /// Picks a route and an instance from the newest table, and stores them in `dispatch`.
+    ///
+    /// This waits briefly in two cases: the service's instances may be stale, or the request has
+    /// nowhere to go and a newer table is expected. After an error, `dispatch` still holds the
+    /// route if one matched.
     pub async fn route(
         &mut self,
         request: &Request<'_>,
@@ -166,7 +183,8 @@ impl<'a> Exchange<'a> {
             if let Some(dispatch @ Dispatch { target, .. }) = &self.dispatch
                 && target.spec.action == Action::Forward
             {
-                // A fresh list may have arrived after the pick, so the table is checked second.
+                // Check the table after the observer, because a fresh list may have arrived since
+                // the pick.
                 let is_fresh = target.observer.is_fresh(arrival, dispatch.source());
                 if !is_fresh || !self.engine.routes.is_newest(&routes) {
                     drop(routes);
@@ -181,24 +199,36 @@ impl<'a> Exchange<'a> {
             let Err(error) = picked else {
                 return Ok(());
             };
-            let for_sources = (!routes.loaded).then(|| self.started + WAIT_FOR_FIRST_TABLE);
-            let wait_until = match &self.dispatch {
-                None if error == ProxyError::LOADING => for_sources,
-                Some(found) if matches!(error, ProxyError::EMPTY | ProxyError::EMPTY_COLOR) => {
-                    found.target.wait_until.or(for_sources)
-                }
-                _ => None,
-            };
+            let wait_until = self.deadline_for_newer_table(&routes, error);
             let generation = routes.generation;
             drop(routes);
             let deadline = wait_until.ok_or(error)?;
-            if !Box::pin(self.engine.routes.newer_than(generation, deadline)).await {
+            if !Box::pin(self.engine.routes.wait_for_newer_than(generation, deadline)).await {
                 return Err(error);
             }
             now = Instant::now();
         }
     }
 
+    /// The deadline for a request that failed with `error` to get a newer table. `None` if a newer
+    /// table is not expected to help.
+    fn deadline_for_newer_table(&self, routes: &Routes, error: ProxyError) -> Option<Instant> {
+        let while_loading = (!routes.loaded).then(|| self.started + FIRST_TABLE_TIMEOUT);
+        match &self.dispatch {
+            None if error == ProxyError::LOADING => while_loading,
+            Some(dispatch)
+                if matches!(
+                    error,
+                    ProxyError::NO_HEALTHY_INSTANCE | ProxyError::NO_HEALTHY_INSTANCE_502
+                ) =>
+            {
+                dispatch.target.wait_until.or(while_loading)
+            }
+            _ => None,
+        }
+    }
+
+    /// Routes the request once against `routes`, without waiting.
     fn pick(
         &mut self,
         routes: &Routes,
@@ -222,7 +252,7 @@ impl<'a> Exchange<'a> {
         self.dispatch = dispatch(
             &routes.table,
             request,
-            self.wanted_pool.as_ref(),
+            self.requested_pool.as_ref(),
             self.hash_key,
             picker,
         );
@@ -243,21 +273,23 @@ impl<'a> Exchange<'a> {
                 Err(ProxyError::SHUT)
             }
             Err(NoInstance::Empty) if target.spec.bad_gateway_when_empty => {
-                Err(ProxyError::EMPTY_COLOR)
+                Err(ProxyError::NO_HEALTHY_INSTANCE_502)
             }
-            Err(NoInstance::Empty) => Err(ProxyError::EMPTY),
+            Err(NoInstance::Empty) => Err(ProxyError::NO_HEALTHY_INSTANCE),
         }
     }
 
     /// Whether the guards of the listener and the route let a TCP connection in.
     pub fn admits_connection(&mut self) -> bool {
-        let wanted = wanted_filters(&self.settings, self.listener, self.dispatch.as_ref());
+        let filters = filter_refs(&self.settings, self.listener, self.dispatch.as_ref());
         self.chain
-            .admits(&self.settings.filters, &wanted, self.client.address)
+            .admits(&self.settings.filters, &filters, self.client.address)
     }
 
-    /// Begins an attempt, and goes on to other instances until one can be reached.
-    /// `owner` is the client connection, if it has logged in connections of its own.
+    /// Begins an attempt by connecting to the picked instance. If that fails, tries other instances
+    /// until one can be reached.
+    ///
+    /// `owner` identifies the client connection, if upstream connections are pinned to it.
     pub async fn connect(
         &mut self,
         request: &Request<'_>,
@@ -274,13 +306,13 @@ impl<'a> Exchange<'a> {
                 return Err(ProxyError::INTERNAL);
             };
             if !self.attempts.is_retry() {
-                target.retry_budget.note_request();
+                target.retry_budget.record_request();
                 // Rollouts do not sample retries: their pool is not picked at random.
                 self.observation = picked.cohort.as_ref().map(CohortStats::observe);
             }
             let forwarding = &picked.spec.forwarding;
             let lease = self.lease.insert(picked.endpoint.lease(forwarding, now));
-            let dial = Dial {
+            let params = ConnectParams {
                 endpoint: &picked.endpoint,
                 protocol: if request.tcp {
                     Protocol::Tcp
@@ -294,9 +326,9 @@ impl<'a> Exchange<'a> {
                 opened_after: self.attempts.last_break(),
                 now,
             };
-            match self.engine.connector.connect(&dial).await {
+            match self.engine.connector.connect(&params).await {
                 Ok(upstream) => {
-                    lease.note_connected(forwarding);
+                    lease.record_connected(forwarding);
                     self.summary.connect_time =
                         self.engine.access_log.as_ref().map(|_| now.elapsed());
                     return Ok(upstream);
@@ -306,31 +338,32 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    /// Records a failed connect, and picks another instance if time remains.
     async fn retry_connect(
         &mut self,
         error: ProxyError,
         request: &Request<'_>,
     ) -> Result<(), ProxyError> {
         self.summary.connect_time = None;
-        // Our own shortage is no fault of the instance, and would meet the next attempt too.
+        // Running out of sockets is not the instance's fault, and would fail the next attempt too.
         if error == ProxyError::OUT_OF_SOCKETS {
             return Err(error);
         }
         let is_newly_ejected = self.record_outcome(Outcome::Unreachable, Instant::now());
         if is_newly_ejected
             && error == ProxyError::CONNECTION_REFUSED
-            && let (Some(dispatch), Some(instance)) = (&self.dispatch, self.instance())
+            && let (Some(dispatch), Some(endpoint)) = (&self.dispatch, self.endpoint())
         {
             self.engine
                 .control
-                .connection_refused(&dispatch.target.service, instance.key.address);
-            // The instance may have left unseen, so the retry waits for a fresh list.
+                .connection_refused(&dispatch.target.service, endpoint.key.address);
+            // The instance may have deregistered unnoticed, so the retry waits for a fresh list.
             dispatch.target.observer.expire();
         }
         if self.started.elapsed() >= self.timeout() {
             return Err(error);
         }
-        let failure = Failure {
+        let failure = AttemptFailure {
             error,
             delivery: Delivery::Unreachable,
             is_replayable: true,
@@ -338,19 +371,19 @@ impl<'a> Exchange<'a> {
         self.retry(failure, request).await
     }
 
-    /// The one decision on whether another attempt follows. If so, picks its instance from the newest
-    /// table. If not, returns the failure's error.
+    /// Decides whether another attempt follows; every retry goes through here. If so, picks its
+    /// instance from the newest table. If not, returns the failure's error.
     pub async fn retry(
         &mut self,
-        failure: Failure,
+        failure: AttemptFailure,
         request: &Request<'_>,
     ) -> Result<(), ProxyError> {
         let (now, error) = (Instant::now(), failure.error);
-        let endpoint = self.instance().ok_or(error)?.clone();
-        if !self
-            .attempts
-            .failed(&endpoint, failure.delivery, failure.is_replayable, now)
-        {
+        let endpoint = self.endpoint().ok_or(error)?.clone();
+        let is_safe =
+            self.attempts
+                .record_failure(&endpoint, failure.delivery, failure.is_replayable, now);
+        if !is_safe {
             return Err(error);
         }
         // The failed attempt must not count against its instance's limit.
@@ -358,18 +391,21 @@ impl<'a> Exchange<'a> {
         self.last_failed = Some(endpoint);
         self.observation = None;
         let failed = self.dispatch.take();
-        if self.route(request, now).await.is_err() || !self.may_retry_at_pick(request) {
-            // The request is counted where it failed.
+        if self.route(request, now).await.is_err() || !self.may_retry_on_picked(request) {
+            // Restore the old pick, so that the request is counted in the pool where it failed.
             self.dispatch = failed;
             return Err(error);
         }
-        failed.inspect(|failed| failed.counters.retries.add(1));
+        if let Some(failed) = failed {
+            failed.counters.retries.add(1);
+        }
         self.summary.retries += 1;
         Ok(())
     }
 
-    /// A retry never goes past a guard that it has not met, nor past its service's budget.
-    fn may_retry_at_pick(&mut self, request: &Request<'_>) -> bool {
+    /// Whether the retry may go to the new pick. The request must have passed all of that
+    /// instance's guards, and the service's retry budget must allow it.
+    fn may_retry_on_picked(&mut self, request: &Request<'_>) -> bool {
         if request.tcp && !self.admits_connection() {
             return false;
         }
@@ -380,11 +416,11 @@ impl<'a> Exchange<'a> {
         self.chain.has_passed_guards(dispatch.filters())
             && self
                 .attempts
-                .may_go_to(&picked.endpoint, budget, Instant::now())
+                .may_retry_on(&picked.endpoint, budget, Instant::now())
     }
 
-    /// Notes the head of an instance's final response.
-    pub fn note_response(&mut self, status: u16, now: Instant) {
+    /// Records that the head of an instance's final response has arrived.
+    pub fn record_response_head(&mut self, status: u16, now: Instant) {
         self.summary.status = status;
         self.summary.head_time = Some(now.saturating_duration_since(self.started));
         if status >= 500 {
@@ -395,17 +431,19 @@ impl<'a> Exchange<'a> {
             observation.answered();
         }
         if let Some(lease) = &mut self.lease {
-            lease.note_response();
+            lease.record_response_head();
         }
     }
 
-    /// Records the attempt's outcome for ejection and for rollouts. Ejection takes only the first
-    /// outcome of an attempt. Returns whether this one ejected the instance.
+    /// Records the attempt's outcome for ejection and for rollouts. Ejection uses only the first
+    /// outcome of an attempt. Returns true if this outcome ejected the endpoint.
     pub fn record_outcome(&mut self, outcome: Outcome, now: Instant) -> bool {
-        match (&mut self.observation, outcome) {
-            (Some(observation), Outcome::Served) => observation.answered(),
-            (Some(observation), _) => observation.failed(),
-            (None, _) => {}
+        if let Some(observation) = &mut self.observation {
+            if outcome == Outcome::Served {
+                observation.answered();
+            } else {
+                observation.failed();
+            }
         }
         let (Some(lease), Some(dispatch)) = (&mut self.lease, &self.dispatch) else {
             return false;
@@ -436,13 +474,13 @@ impl<'a> Exchange<'a> {
             bytes_in: summary.bytes_in + summary.tunnelled_in,
             bytes_out: summary.bytes_out + summary.tunnelled_out,
             listener: &self.listener.name,
-            route: dispatch.map(|to| to.target.spec.matcher.to_string()),
+            route: dispatch.map(|dispatch| dispatch.target.spec.matcher.to_string()),
             service: dispatch
-                .map(|to| &*to.target.service)
+                .map(|dispatch| &*dispatch.target.service)
                 .filter(|name| !name.is_empty()),
             pool: pool.map(|pool| pool.name.to_string()),
-            instance: self.instance().map(|it| it.key.id.as_str()),
-            address: self.instance().map(|it| it.addresses.preferred()),
+            instance: self.endpoint().map(|it| it.key.id.as_str()),
+            address: self.endpoint().map(|it| it.addresses.preferred()),
             retries: summary.retries,
             connect_ms: summary.connect_time.map(milliseconds),
             head_ms: summary.head_time.map(milliseconds),
@@ -453,18 +491,19 @@ impl<'a> Exchange<'a> {
     }
 }
 
-/// The listener's filters, then the route's. Some may repeat.
-pub fn wanted_filters<'f>(
+/// The filters that apply to a request: the listener's, then the route's. A filter may appear
+/// twice.
+pub fn filter_refs<'f>(
     settings: &'f Settings,
     listener: &Listener,
     dispatch: Option<&'f Dispatch>,
 ) -> Vec<&'f FilterRef> {
-    let mut wanted = Vec::new();
-    if let Some(of_listener) = settings.config.listener_filters.get(&listener.name) {
-        wanted.extend(of_listener);
+    let mut filters = Vec::new();
+    if let Some(listener_filters) = settings.config.listener_filters.get(&listener.name) {
+        filters.extend(listener_filters);
     }
     if let Some(dispatch) = dispatch {
-        wanted.extend(dispatch.filters());
+        filters.extend(dispatch.filters());
     }
-    wanted
+    filters
 }

@@ -1,4 +1,7 @@
-//! The headers that a proxy adds to a request, and those that it must not pass on.
+//! The headers that tagway adds to a forwarded request, and those that it removes.
+//!
+//! Forwarding headers from a trusted proxy are kept and extended. From any other peer they are
+//! replaced.
 
 use std::net::IpAddr;
 
@@ -7,15 +10,15 @@ use tagway_wire::{Headers, Name, RequestHead, name};
 
 use crate::client::Client;
 
-/// A copy of the request for the next hop: without what concerned the client's connection, and with
-/// headers that say who asked, and for what.
+/// Copies the request for the next hop: removes the hop-by-hop headers, and adds `Via`,
+/// `X-Forwarded-*`, `X-Real-Ip` and `X-Request-Id`.
 pub fn forwarded_copy(request: &RequestHead, client: &Client) -> RequestHead {
     let mut copy = request.clone();
     let headers = &mut copy.headers;
     // A client must not have a trusted proxy's headers removed by naming them in `Connection`.
-    headers.remove_hop_by_hop_except(speaks_for_a_proxy);
+    headers.remove_hop_by_hop_except(is_forwarding_header);
     headers.retain(|name| {
-        name != name::TAGWAY_POOL && (client.via_trusted_proxy || !speaks_for_a_proxy(name))
+        name != name::TAGWAY_POOL && (client.via_trusted_proxy || !is_forwarding_header(name))
     });
     // HTTP/1.0 has no interim responses to wait for (RFC 9110, section 10.1.1).
     if request.version == Version::HTTP_10 {
@@ -29,7 +32,7 @@ pub fn forwarded_copy(request: &RequestHead, client: &Client) -> RequestHead {
         headers.append(name::X_FORWARDED_HOST, host);
     }
     if !headers.contains(name::X_FORWARDED_PROTO) {
-        let scheme = if client.by_https { "https" } else { "http" };
+        let scheme = if client.is_https { "https" } else { "http" };
         headers.append(name::X_FORWARDED_PROTO, scheme);
     }
     if !headers.contains(name::X_FORWARDED_PORT) {
@@ -43,6 +46,7 @@ pub fn forwarded_copy(request: &RequestHead, client: &Client) -> RequestHead {
     copy
 }
 
+/// Appends the peer to `X-Forwarded-For`, and sets `X-Real-Ip` to the client.
 fn add_addresses(headers: &mut Headers, client: &Client) {
     let mut text = Vec::with_capacity(16);
     for earlier in headers.get_all(name::X_FORWARDED_FOR) {
@@ -59,7 +63,7 @@ fn add_addresses(headers: &mut Headers, client: &Client) {
     headers.set(name::X_REAL_IP, &text[peer_starts..]);
 }
 
-/// `Display` takes ten times as long for an IPv4 address.
+/// Formats IPv4 addresses by hand, because `Display` takes ten times as long.
 fn write_address(address: IpAddr, text: &mut Vec<u8>) {
     let IpAddr::V4(address) = address else {
         return text.extend_from_slice(address.to_string().as_bytes());
@@ -71,20 +75,20 @@ fn write_address(address: IpAddr, text: &mut Vec<u8>) {
     text.pop();
 }
 
-/// The port that the client dialled. Behind a port mapping, that is not the listener's.
+/// The port that the client connected to. Behind a port mapping, this differs from the listener's.
 fn public_port(headers: &Headers, client: &Client) -> u16 {
     let port_in = |host: &[u8]| {
         let colon = host.iter().rposition(|byte| *byte == b':')?;
         std::str::from_utf8(&host[colon + 1..]).ok()?.parse().ok()
     };
     let host = headers.list(name::X_FORWARDED_HOST).next();
-    let of_scheme = if client.by_https { 443 } else { 80 };
-    host.and_then(port_in).unwrap_or(of_scheme)
+    let default_port = if client.is_https { 443 } else { 80 };
+    host.and_then(port_in).unwrap_or(default_port)
 }
 
 /// Whether only a trusted proxy may send this header. CGI-style servers read `x_forwarded_for` as
 /// `x-forwarded-for`, so both spellings count.
-pub fn speaks_for_a_proxy(name: Name<'_>) -> bool {
+pub fn is_forwarding_header(name: Name<'_>) -> bool {
     let [b'x' | b'X', b'-' | b'_', rest @ ..] = name.as_bytes() else {
         return name == name::FORWARDED;
     };
@@ -109,8 +113,9 @@ pub fn cookie<'a>(headers: &'a Headers, name: &str) -> Option<&'a [u8]> {
     })
 }
 
-/// Whether the request logs in its connection, and not just itself (RFC 4559, section 6).
-pub fn logs_in_the_connection(headers: &Headers) -> bool {
+/// Whether the request authenticates its whole connection, as NTLM and Negotiate do (RFC 4559,
+/// section 6).
+pub fn uses_connection_auth(headers: &Headers) -> bool {
     headers.get_all(name::AUTHORIZATION).any(|credentials| {
         let scheme = credentials.split(u8::is_ascii_whitespace).next();
         let scheme = scheme.unwrap_or_default();

@@ -1,4 +1,7 @@
-//! The replies that tagway writes itself.
+//! Local replies: the responses that tagway writes itself.
+//!
+//! [`ProxyError`] lists every reason for which tagway fails a request, with its status and text. A
+//! [`LocalReply`] is such an error, a redirect, or any other response that no instance sent.
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -31,7 +34,7 @@ proxy_errors! {
     EDIT_TOO_LONG = 414, "http_request_error", "a middleware made the URL longer than 64 KiB";
     UNAUTHORIZED = 401, "http_request_denied", "log in first";
     FORBIDDEN = 403, "http_request_denied", "not from your network";
-    OTHER_HOST = 403, "http_request_denied", "not for this host";
+    HOST_NOT_ALLOWED = 403, "http_request_denied", "not for this host";
     NO_ROUTE = 404, "destination_not_found", "no route matches";
     CONNECT = 405, "http_request_denied", "this is no forward proxy, so CONNECT is not served";
     HEAD_TOO_SLOW = 408, "http_request_error", "the headers came too slowly";
@@ -42,9 +45,9 @@ proxy_errors! {
     LOOP = 508, "proxy_loop_detected", "the route leads back to the proxy";
 
     // The proxy has nowhere to send the request.
-    NO_VERDICT = 502, "proxy_internal_error", "the authentication service gave no usable answer";
-    EMPTY_COLOR = 502, "destination_unavailable", "no healthy instance";
-    EMPTY = 503, "destination_unavailable", "no healthy instance";
+    AUTH_SERVICE_FAILED = 502, "proxy_internal_error", "the authentication service gave no usable answer";
+    NO_HEALTHY_INSTANCE_502 = 502, "destination_unavailable", "no healthy instance";
+    NO_HEALTHY_INSTANCE = 503, "destination_unavailable", "no healthy instance";
     LOADING = 503, "destination_unavailable", "routes are still loading";
     SHUT = 503, "proxy_configuration_error", "this route is shut";
     OVERLOADED = 503, "connection_limit_reached", "every instance is at its limit";
@@ -70,7 +73,7 @@ impl ProxyError {
         Self { status, ..self }
     }
 
-    /// The reply to a request that cannot be read.
+    /// The error for a request that cannot be parsed.
     pub fn malformed(cause: tagway_wire::Error) -> Self {
         use tagway_wire::Error::{HeadTooLarge, TooManyHeaders, UnknownCoding, Version};
         let status = match cause {
@@ -87,16 +90,16 @@ impl ProxyError {
     }
 }
 
-/// A whole response that comes from no instance.
+/// A complete response that comes from no instance.
 #[derive(Debug)]
-pub struct Reply {
+pub struct LocalReply {
     pub head: Box<ResponseHead>,
     pub body: Bytes,
-    /// The text of the error that it reports, for the access log.
+    /// The text of the error that the reply reports, for the access log.
     pub error: Option<&'static str>,
 }
 
-impl Reply {
+impl LocalReply {
     pub fn new(status: StatusCode) -> Self {
         Self {
             head: Box::new(ResponseHead::new(status)),
@@ -121,7 +124,7 @@ impl Reply {
     }
 }
 
-impl From<ProxyError> for Reply {
+impl From<ProxyError> for LocalReply {
     fn from(error: ProxyError) -> Self {
         let status =
             StatusCode::from_u16(error.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);

@@ -1,4 +1,8 @@
-//! What all requests share: the newest routes, the engine's own parts, and the way back to the control plane.
+//! The state that all requests share.
+//!
+//! The control plane publishes each new table and config through [`RouteStore`], and the engine
+//! calls back through [`ControlPlane`]. [`Engine`] holds both, with the parts that last as long as
+//! the process.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,9 +21,9 @@ use crate::tls::{Tls, UpstreamTls};
 use crate::upstream::Connector;
 
 /// How long a client with no route waits for sources that have yet to report.
-pub(crate) const WAIT_FOR_FIRST_TABLE: Duration = Duration::from_secs(2);
+pub(crate) const FIRST_TABLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A config, with what is built from it.
+/// A config, with the filters and TLS settings that are built from it.
 pub struct Settings {
     pub config: Arc<Config>,
     pub filters: Filters,
@@ -35,7 +39,7 @@ impl Settings {
         }
     }
 
-    /// The parts that `config` leaves as they are keep their state.
+    /// Settings for a reloaded config. The parts that did not change keep their state.
     pub fn reconfigured(&self, config: Arc<Config>) -> Self {
         let mut upstream_tls = self.upstream_tls.clone();
         if !upstream_tls.is_made_from(&config.upstream) {
@@ -49,18 +53,18 @@ impl Settings {
     }
 }
 
-/// The table and the settings, which change together or not at all.
+/// A routing table and its settings, which are always published together.
 #[derive(Clone)]
 pub struct Routes {
-    /// Rises with every swap.
+    /// Increases with each publication.
     pub generation: u64,
-    /// Until every source has reported, a missing route may only be late.
+    /// Whether every source has reported. Until then, a missing route may only be late.
     pub loaded: bool,
     pub settings: Arc<Settings>,
     pub table: Table,
 }
 
-/// The newest routes. Reading them takes no lock.
+/// Holds the newest routes. Reading them takes no lock.
 pub struct RouteStore {
     current: ArcSwap<Routes>,
     generation: watch::Sender<u64>,
@@ -89,8 +93,8 @@ impl RouteStore {
         self.generation.send_replace(generation);
     }
 
-    /// Waits for routes newer than `seen`. False if `deadline` comes first.
-    pub(crate) async fn newer_than(&self, seen: u64, deadline: Instant) -> bool {
+    /// Waits for a generation after `seen`. Returns false if `deadline` comes first.
+    pub(crate) async fn wait_for_newer_than(&self, seen: u64, deadline: Instant) -> bool {
         let mut generation = self.generation.subscribe();
         let newer = async { generation.wait_for(|now| *now > seen).await.is_ok() };
         Instant::now() < deadline
@@ -100,19 +104,20 @@ impl RouteStore {
 
 /// The calls that the engine makes to the rest of the program.
 pub trait ControlPlane: Send + Sync {
-    /// An instance has refused a connection, so its source may be behind.
+    /// Reports that an instance refused a connection, which suggests that its source is stale.
     fn connection_refused(&self, service: &str, address: SocketAddr);
 
-    /// The answer to an ACME HTTP-01 challenge, if the token is one of ours.
+    /// The response body for an ACME HTTP-01 challenge, if the token is one of tagway's.
     fn acme_answer<'a>(&'a self, host: &'a str, token: &'a str) -> BoxFuture<'a, Option<String>>;
 }
 
+/// The data plane's shared state. There is one for the process.
 pub struct Engine {
     pub routes: Arc<RouteStore>,
     pub control: Box<dyn ControlPlane>,
     pub connector: Connector,
     pub tls: Arc<Tls>,
-    /// With the addresses that were really bound.
+    /// The listeners, with the addresses that were actually bound.
     pub listeners: Vec<Listener>,
     pub access_log: Option<Arc<AccessLog>>,
     /// Counts the requests that match no route.

@@ -1,11 +1,12 @@
-//! The request's URL, as routes match it and as instances get it.
+//! Operations on a request's URL: normalizing the host for routing, rewriting the path for an
+//! instance, and building the target of a route's redirect.
 
 use std::borrow::Cow;
 
 use tagway_config::{Forwarding, strip_path_prefix};
 use tagway_wire::{RequestHead, name};
 
-/// Lower case, with no port and no trailing dot.
+/// The host in lower case, with no port and no trailing dot.
 pub fn normalize_host(authority: &str) -> Cow<'_, str> {
     let host = match authority.rsplit_once(':') {
         Some((host, port)) if !port.ends_with(']') => host,
@@ -40,7 +41,8 @@ fn rewritten_path(request: &RequestHead, forwarding: &Forwarding) -> String {
     if path.is_empty() { "/".into() } else { path }
 }
 
-/// Fills in `$host` and `$path`. The query goes with the path, unless the template has its own.
+/// Builds a redirect's `Location` by filling in `$host` and `$path`. The request's query follows
+/// the path, unless the template has its own.
 pub fn location(template: &str, request: &RequestHead, forwarding: &Forwarding) -> String {
     let mut path = rewritten_path(request, forwarding);
     if !template.contains('?') {

@@ -1,4 +1,6 @@
-//! Allow and deny by network.
+//! Guards that allow or deny clients by IP network.
+//!
+//! The three filters differ in which address they check. All of them also work on TCP routes.
 
 use std::net::IpAddr;
 
@@ -6,9 +8,10 @@ use http::StatusCode;
 use tagway_config::{ClientKey, Networks};
 
 use super::{Filter, FilterContext, FilterResult, Next, client_key};
-use crate::client::hops;
+use crate::client::forwarded_for_hops;
 use crate::reply::ProxyError;
 
+/// Checks the client's address.
 pub enum Access {
     Allow(Networks),
     Deny(Networks),
@@ -32,13 +35,14 @@ impl Filter for Access {
     }
 }
 
-/// Judges the peer and every address in `X-Forwarded-For`. A forged one can only keep its sender out.
+/// Checks the peer and every address in `X-Forwarded-For`. A forged entry can only get its sender
+/// refused.
 pub struct EveryHop(pub Access);
 
 impl Filter for EveryHop {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
         let client = context.client;
-        let named = hops(&context.request.headers).flatten();
+        let named = forwarded_for_hops(&context.request.headers).flatten();
         let mut addresses = [client.peer.address, client.address]
             .into_iter()
             .chain(named);
@@ -53,7 +57,7 @@ impl Filter for EveryHop {
     }
 }
 
-/// Judges the address that `key` finds.
+/// Checks the address that `key` selects, and refuses with the status `refusal`.
 pub struct AllowBy {
     pub key: ClientKey,
     pub networks: Networks,

@@ -1,4 +1,6 @@
-//! Lets in requests for the listed hosts only.
+//! A guard that admits requests for the listed hosts only.
+//!
+//! It checks the request as earlier filters have edited it.
 
 use http::{HeaderName, StatusCode, header};
 
@@ -25,7 +27,9 @@ impl Filter for AllowHosts {
         let names = self.claims.iter().chain([&header::HOST]);
         match names.filter_map(text).find(|host| !host.is_empty()) {
             Some(host) if self.lists(host) => Ok(Next::Pass),
-            _ => Err(ProxyError::OTHER_HOST.with_status(self.refusal).into()),
+            _ => Err(ProxyError::HOST_NOT_ALLOWED
+                .with_status(self.refusal)
+                .into()),
         }
     }
 }

@@ -1,4 +1,7 @@
 //! Basic authentication (RFC 7617) against an htpasswd file.
+//!
+//! Password hashes are slow by design, so they are computed off the request's thread, and a
+//! verified password is cached.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -9,22 +12,23 @@ use parking_lot::Mutex;
 use tagway_config::{Htpasswd, Login};
 use tagway_wire::name;
 
-use super::hashing::ServiceHashing;
-use super::{Filter, FilterContext, FilterResult, Next, Reply, password};
+use super::hashing::ServiceHashScheduler;
+use super::{Filter, FilterContext, FilterResult, LocalReply, Next, password};
 use crate::reply::ProxyError;
 
-/// The cost of `$apr1$` grows with the password.
+/// A longer password is refused, because the cost of `$apr1$` grows with its length.
 const MAX_PASSWORD_LEN: usize = 1024;
 
 pub struct BasicAuth {
     login: Login,
-    /// A keyed digest of each user's verified password, since hashing is slow by design.
+    /// A keyed digest of each user's verified password.
     verified: Mutex<HashMap<String, u64>>,
     key: RandomState,
 }
 
 impl BasicAuth {
-    /// The instance learns the user's name, and not the password.
+    /// The config file's form of the filter. The instance gets the user's name, but not the
+    /// password.
     pub fn for_realm(realm: &str, users: Htpasswd) -> Self {
         Self::new(Login {
             users,
@@ -42,7 +46,7 @@ impl BasicAuth {
         }
     }
 
-    async fn log_in(&self, context: FilterContext<'_>) -> Result<(), Reply> {
+    async fn authenticate(&self, context: FilterContext<'_>) -> Result<(), LocalReply> {
         let authorization = context.request.headers.get_str(name::AUTHORIZATION);
         if let Some((user, password)) = authorization.and_then(credentials)
             && self.verify(&user, password, context.hashing).await?
@@ -56,7 +60,7 @@ impl BasicAuth {
             }
             return Ok(());
         }
-        Err(Reply::from(ProxyError::UNAUTHORIZED)
+        Err(LocalReply::from(ProxyError::UNAUTHORIZED)
             .with_header("WWW-Authenticate", &self.login.challenge))
     }
 
@@ -64,14 +68,14 @@ impl BasicAuth {
         &self,
         user: &str,
         password: String,
-        hashing: ServiceHashing<'_>,
+        hashing: ServiceHashScheduler<'_>,
     ) -> Result<bool, ProxyError> {
         let digest = self.key.hash_one(&password);
         let is_remembered = || self.verified.lock().get(user) == Some(&digest);
         if is_remembered() {
             return Ok(true);
         }
-        // An unknown user takes as long as a known one.
+        // Hash for an unknown user too, so that timing does not reveal which users exist.
         let known = self.login.users.0.get(user);
         let hash = known.or(self.login.users.0.values().next()).cloned();
         let Some(hash) = hash.filter(|_| password.len() <= MAX_PASSWORD_LEN) else {
@@ -93,6 +97,7 @@ impl BasicAuth {
     }
 }
 
+/// The user and the password in an `Authorization` header.
 fn credentials(authorization: &str) -> Option<(String, String)> {
     let (scheme, encoded) = authorization.split_once(' ')?;
     let decoded = String::from_utf8(BASE64_STANDARD.decode(encoded.trim()).ok()?).ok()?;
@@ -108,7 +113,7 @@ impl Filter for BasicAuth {
     }
 
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
-        Ok(Next::Wait(Box::pin(self.log_in(context))))
+        Ok(Next::Wait(Box::pin(self.authenticate(context))))
     }
 }
 
@@ -119,26 +124,26 @@ mod tests {
     use tagway_config::Secret;
 
     use super::*;
-    use crate::filters::hashing::{Hashing, MAX_WAITING};
+    use crate::filters::hashing::{HashScheduler, MAX_WAITING};
 
     #[tokio::test]
     async fn a_full_queue_refuses_at_once_but_not_a_remembered_user() {
         let hash = Secret::new(&bcrypt::hash("right", 4).unwrap()).unwrap();
         let users = ["ann", "bob"].map(|user| (user.to_owned(), hash.clone()));
         let auth = BasicAuth::for_realm("staff", Htpasswd(users.into()));
-        let hashing = ServiceHashing {
-            hashing: &Hashing::default(),
+        let hashing = ServiceHashScheduler {
+            hashing: &HashScheduler::default(),
             service: "web",
         };
-        let log_in = |user| Box::pin(auth.verify(user, "right".into(), hashing));
-        assert_eq!(log_in("ann").await, Ok(true));
+        let authenticate = |user| Box::pin(auth.verify(user, "right".into(), hashing));
+        assert_eq!(authenticate("ann").await, Ok(true));
 
         let busy = hashing.permit().await.unwrap();
-        let mut queue: Vec<_> = (0..MAX_WAITING).map(|_| log_in("bob")).collect();
+        let mut queue: Vec<_> = (0..MAX_WAITING).map(|_| authenticate("bob")).collect();
         assert!(queue.iter_mut().all(|login| login.now_or_never().is_none()));
-        let refused = log_in("bob").now_or_never();
+        let refused = authenticate("bob").now_or_never();
         assert_eq!(refused, Some(Err(ProxyError::TOO_MANY_LOGINS)));
-        assert_eq!(log_in("ann").now_or_never(), Some(Ok(true)));
+        assert_eq!(authenticate("ann").now_or_never(), Some(Ok(true)));
         drop(busy);
         assert_eq!(join_all(queue).await, [Ok(true); MAX_WAITING]);
     }

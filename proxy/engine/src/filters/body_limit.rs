@@ -1,4 +1,7 @@
-//! A route's own limit on the size of a request's body.
+//! A route's own limit on the size of a request body.
+//!
+//! A stated length is checked here. `http/body.rs` enforces the limit on other bodies as they
+//! arrive.
 
 use super::{Filter, FilterContext, FilterResult, Next};
 use crate::reply::ProxyError;
@@ -7,7 +10,6 @@ pub struct BodyLimit(pub u64);
 
 impl Filter for BodyLimit {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
-        // A body of no stated length is counted as it passes.
         let limit = &mut context.chain.directives.body_limit;
         *limit = Some(limit.unwrap_or(u64::MAX).min(self.0));
         match context.request.headers.content_length() {

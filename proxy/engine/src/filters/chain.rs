@@ -1,4 +1,7 @@
-//! The filters of one request, and the order in which they run.
+//! The filter chain of one request.
+//!
+//! [`Chain::run`] runs the request filters in order, and remembers them. The same filters then edit
+//! each attempt's outgoing request in that order, and the response in reverse.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,36 +10,48 @@ use http::HeaderName;
 use tagway_config::FilterRef;
 use tagway_wire::{Headers, RequestHead, ResponseHead};
 
-use super::hashing::ServiceHashing;
+use super::hashing::ServiceHashScheduler;
 use super::in_flight::Permit;
 use super::{
     Filter, FilterContext, Filters, ForwardContext, Mirror, Next, ResponseContext, set_headers,
 };
 use crate::client::Client;
-use crate::reply::{ProxyError, Reply};
+use crate::reply::{LocalReply, ProxyError};
 
-/// Headers for the instance that say what a guard has learnt. One with no value is removed.
+/// Headers that tell the instance what a guard has established, such as the user's name. A header
+/// with no values is removed from the request.
 type Identity = Vec<(HeaderName, Vec<Vec<u8>>)>;
 
-/// Empty, it allocates nothing.
+/// Which filters [`Chain::run`] runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChainMode {
+    Full,
+    /// The request is about to be redirected to HTTPS. Filters that ask for credentials are skipped,
+    /// so that no password travels in the clear.
+    BeforeHttpsRedirect,
+}
+
+/// The filters that have run on one request, and their results. An empty chain allocates nothing.
 #[derive(Default)]
 pub struct Chain {
     /// The filters that have seen the request, in order.
-    entered: Vec<Entered>,
-    /// Guards that the request passed on its way to an instance that was then not used.
-    passed_earlier: Vec<Entered>,
-    /// From the config file's guards. It is set before any filter edits the request.
+    entered: Vec<ChainEntry>,
+    /// Guards that the request passed for an earlier pick, whose instance was then not used.
+    passed_earlier: Vec<ChainEntry>,
+    /// The identity from the config file's guards. It is applied before any filter edits the
+    /// request.
     pub(super) identity: Identity,
-    /// Cookies that guards have for the client.
+    /// `Set-Cookie` values that guards have for the client.
     pub(super) cookies: Vec<Vec<u8>>,
+    /// Permits from concurrency limits, which are held until the request ends.
     pub(super) permits: Vec<Permit>,
     pub directives: Directives,
 }
 
-/// The filters' orders to the engine, since they reach no instance and no body themselves.
+/// The work that filters ask the engine to do, since they have no access to instances or bodies.
 #[derive(Default)]
 pub struct Directives {
-    /// In bytes.
+    /// The largest request body allowed, in bytes.
     pub body_limit: Option<u64>,
     pub compression: bool,
     /// The affinity token of the instance to return to.
@@ -44,19 +59,21 @@ pub struct Directives {
     pub mirrors: Vec<Mirror>,
 }
 
-struct Entered {
+/// One filter that has run on the request.
+struct ChainEntry {
     wanted: FilterRef,
     filter: Arc<dyn Filter>,
-    /// From a tag's guard. It is set at the guard's place in the chain, so no earlier edit undoes it.
+    /// The identity from a guard that a tag defines. It is applied at the guard's place in the
+    /// chain, so no earlier edit undoes it.
     identity: Identity,
 }
 
 impl Chain {
-    /// Runs `wanted` in order, until one answers. Returns whether any of them waited.
+    /// Runs `wanted` in order, until a filter returns a local reply. Returns whether any filter had
+    /// to wait.
     ///
-    /// It may be called again with another instance's filters, which then replace the first ones. A
-    /// guard never runs twice. `redirecting` says that the request is about to be sent on to HTTPS.
-    /// `service` is charged for the passwords that are checked.
+    /// This may be called again with another instance's filters, which then replace the first ones.
+    /// A guard never runs twice. Password hashing is queued under `service`.
     pub async fn run(
         &mut self,
         filters: &Filters,
@@ -64,8 +81,8 @@ impl Chain {
         request: &RequestHead,
         client: &Client,
         service: &str,
-        redirecting: bool,
-    ) -> Result<bool, Reply> {
+        mode: ChainMode,
+    ) -> Result<bool, LocalReply> {
         let guards = self.entered.drain(..).filter(|it| it.wanted.is_guard());
         self.passed_earlier.extend(guards);
         self.directives = Directives::default();
@@ -83,26 +100,27 @@ impl Chain {
                 continue;
             }
             let filter = filters.get(wanted).ok_or(ProxyError::SHUT)?;
-            if redirecting && filter.asks_for_credentials() {
+            if mode == ChainMode::BeforeHttpsRedirect && filter.asks_for_credentials() {
                 continue;
             }
-            let known = self.identity.len();
+            let identity_len = self.identity.len();
             self.enter(wanted, filter.clone());
-            let chain = &mut *self;
-            if let Next::Wait(decision) = filter.on_request(FilterContext {
+            let context = FilterContext {
                 request,
                 client,
-                chain,
-                hashing: ServiceHashing {
+                chain: &mut *self,
+                hashing: ServiceHashScheduler {
                     hashing: &filters.hashing,
                     service,
                 },
-            })? {
+                auth_clients: &filters.auth_clients,
+            };
+            if let Next::Wait(decision) = filter.on_request(context)? {
                 waited = true;
                 decision.await?;
             }
             if let (FilterRef::Inline(_), Some(entered)) = (wanted, self.entered.last_mut()) {
-                entered.identity = self.identity.split_off(known);
+                entered.identity = self.identity.split_off(identity_len);
             }
         }
         Ok(waited)
@@ -121,7 +139,8 @@ impl Chain {
         true
     }
 
-    /// A retry or a mirror may come to another instance, but never past a guard that it has not met.
+    /// Whether the request has passed every guard among these filters. A retry or a mirror may go
+    /// to another instance only if so.
     pub fn has_passed_guards<'f>(&self, of: impl IntoIterator<Item = &'f FilterRef>) -> bool {
         of.into_iter()
             .all(|filter| !filter.is_guard() || self.has(filter))
@@ -141,7 +160,8 @@ impl Chain {
         Ok(())
     }
 
-    /// Some servers merge trailers into the headers, so a client must not state an identity there.
+    /// Removes identity headers from a request's trailers. Some servers merge trailers into the
+    /// headers, so a client could otherwise forge an identity there.
     pub fn on_request_trailers(&self, trailers: &mut Headers) {
         let of_tags = self.entered.iter().flat_map(|entered| &entered.identity);
         for (name, _) in self.identity.iter().chain(of_tags) {
@@ -152,13 +172,15 @@ impl Chain {
         }
     }
 
-    /// For interim responses and a response's trailers, which filters do not otherwise see.
+    /// Removes hidden headers from an interim response or from response trailers, which filters do
+    /// not otherwise see.
     pub fn hide_from_client(&self, headers: &mut Headers) {
         for entered in &self.entered {
             entered.filter.hide_from_client(headers);
         }
     }
 
+    /// Runs the filters on a final response, in reverse order.
     pub fn on_response(&self, context: &ResponseContext<'_>, response: &mut ResponseHead) {
         for cookie in &self.cookies {
             response.headers.append("Set-Cookie", cookie);
@@ -169,7 +191,7 @@ impl Chain {
     }
 
     fn enter(&mut self, wanted: &FilterRef, filter: Arc<dyn Filter>) {
-        self.entered.push(Entered {
+        self.entered.push(ChainEntry {
             wanted: wanted.clone(),
             filter,
             identity: Vec::new(),

@@ -1,4 +1,6 @@
-//! Reads what a guard tells clients apart by.
+//! Extracts the key by which a guard tells clients apart: an address, a header or the host.
+//!
+//! The rate limit, the concurrency limit and `AllowBy` share this.
 
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
@@ -7,25 +9,27 @@ use tagway_config::ClientKey;
 use tagway_wire::RequestHead;
 
 use super::FilterContext;
-use crate::client::{Client, hops};
+use crate::client::{Client, forwarded_for_hops};
 use crate::url::normalize_host;
 
-/// `None` if the key is no address, or the request has no readable one in that place.
+/// The address that `key` selects. Returns `None` if the key is not an address, or the request has
+/// no readable address there.
 pub fn address(key: &ClientKey, client: &Client, request: &RequestHead) -> Option<IpAddr> {
-    let believed = || hops(&request.headers).take_while(|_| client.via_trusted_proxy);
+    let trusted_hops =
+        || forwarded_for_hops(&request.headers).take_while(|_| client.via_trusted_proxy);
     let address = match key {
         ClientKey::Address => Some(client.address),
         ClientKey::Peer => Some(client.peer.address),
-        ClientKey::Hop(depth) => believed().nth(depth.get() - 1)?,
+        ClientKey::Hop(depth) => trusted_hops().nth(depth.get() - 1)?,
         ClientKey::LastHopOutside(proxies) => {
-            believed().find(|hop| !hop.is_some_and(|hop| proxies.contains(hop)))?
+            trusted_hops().find(|hop| !hop.is_some_and(|hop| proxies.contains(hop)))?
         }
         ClientKey::Header(_) | ClientKey::Host => None,
     };
     address.filter(|address| !address.is_unspecified())
 }
 
-/// Requests that lack the key count as one client.
+/// Hashes the request's key. All requests that lack the key count as one client.
 pub fn hash(key: &ClientKey, seed: &RandomState, context: &FilterContext<'_>) -> u64 {
     let (client, request) = (context.client, context.request);
     match key {
@@ -35,7 +39,7 @@ pub fn hash(key: &ClientKey, seed: &RandomState, context: &FilterContext<'_>) ->
     }
 }
 
-/// One IPv6 subscriber has a whole /64.
+/// Hashes an address. IPv6 addresses count by their /64, since one subscriber has a whole /64.
 pub fn hash_address(seed: &RandomState, address: IpAddr) -> u64 {
     match address {
         IpAddr::V4(address) => seed.hash_one(address),

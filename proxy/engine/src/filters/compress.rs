@@ -1,4 +1,5 @@
-//! Asks for responses to be compressed. `http/compress.rs` decides which are, and does it.
+//! The `compress` filter. It only marks the request; `http/compress.rs` decides which responses to
+//! compress, and compresses them.
 
 use super::{Filter, FilterContext, FilterResult, Next};
 

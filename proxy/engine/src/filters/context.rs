@@ -1,29 +1,34 @@
-//! What a filter is given at each stage, and what it may answer.
+//! The arguments that a filter gets at each stage, and the results that it can return.
+//!
+//! See the `Filter` trait in `mod.rs` for the stages.
 
 use futures::future::BoxFuture;
 use tagway_wire::RequestHead;
 
 use super::Chain;
-use super::hashing::ServiceHashing;
+use super::forward_auth::AuthClients;
+use super::hashing::ServiceHashScheduler;
 use crate::client::Client;
 use crate::headers::forwarded_copy;
-use crate::reply::{ProxyError, Reply};
+use crate::reply::{LocalReply, ProxyError};
 
-/// A request as it reaches a filter.
+/// The arguments of `Filter::on_request`.
 pub struct FilterContext<'a> {
     pub request: &'a RequestHead,
     pub client: &'a Client,
     pub chain: &'a mut Chain,
-    pub hashing: ServiceHashing<'a>,
+    pub hashing: ServiceHashScheduler<'a>,
+    pub auth_clients: &'a AuthClients,
 }
 
-/// An error is the reply to send in place of forwarding.
-pub type FilterResult<'a> = Result<Next<'a>, Reply>;
+/// `Err` is the local reply to send instead of forwarding the request.
+pub type FilterResult<'a> = Result<Next<'a>, LocalReply>;
 
+/// How the chain goes on after a filter that did not refuse the request at once.
 pub enum Next<'a> {
     Pass,
-    /// The future decides. Only a filter that has to wait pays for one.
-    Wait(BoxFuture<'a, Result<(), Reply>>),
+    /// The future gives the decision. Only a filter that has to wait allocates one.
+    Wait(BoxFuture<'a, Result<(), LocalReply>>),
 }
 
 impl FilterContext<'_> {
@@ -38,11 +43,11 @@ impl FilterContext<'_> {
 /// The copy of a request that goes to an instance.
 pub struct ForwardContext<'a> {
     pub request: &'a mut RequestHead,
-    /// The path is `/` only because a path cannot be empty.
+    /// An edit has emptied the path, and it is `/` only because a path cannot be empty.
     pub path_is_emptied: bool,
 }
 
-/// The request that a response answers.
+/// The arguments of `Filter::on_response`: the request that the response belongs to.
 pub struct ResponseContext<'a> {
     pub request: &'a RequestHead,
     pub client: &'a Client,

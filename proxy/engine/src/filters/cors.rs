@@ -1,4 +1,6 @@
-//! Cross-origin resource sharing. An origin that is allowed may use any method and header.
+//! The config file's filter for cross-origin resource sharing (CORS).
+//!
+//! tagway responds to preflights itself. An origin that is allowed may use any method and header.
 
 use std::time::Duration;
 
@@ -6,7 +8,7 @@ use http::header::*;
 use http::{Method, StatusCode};
 use tagway_wire::{RequestHead, ResponseHead};
 
-use super::{Filter, FilterContext, FilterResult, Next, Reply, ResponseContext};
+use super::{Filter, FilterContext, FilterResult, LocalReply, Next, ResponseContext};
 
 pub struct Cors {
     pub origins: Vec<String>,
@@ -33,17 +35,20 @@ impl Cors {
 impl Filter for Cors {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
         if is_preflight(context.request) {
-            return Err(Reply::new(StatusCode::NO_CONTENT));
+            return Err(LocalReply::new(StatusCode::NO_CONTENT));
         }
         Ok(Next::Pass)
     }
 
     fn on_response(&self, context: &ResponseContext<'_>, response: &mut ResponseHead) {
-        let (asked, headers) = (&context.request.headers, &mut response.headers);
+        let (request_headers, headers) = (&context.request.headers, &mut response.headers);
         headers.append(&VARY, "Origin");
         headers.remove(&ACCESS_CONTROL_ALLOW_ORIGIN);
         headers.remove(&ACCESS_CONTROL_ALLOW_CREDENTIALS);
-        let Some(origin) = asked.get(&ORIGIN).filter(|origin| self.allows(origin)) else {
+        let Some(origin) = request_headers
+            .get(&ORIGIN)
+            .filter(|origin| self.allows(origin))
+        else {
             return;
         };
         headers.set(&ACCESS_CONTROL_ALLOW_ORIGIN, origin);
@@ -59,7 +64,7 @@ impl Filter for Cors {
                 (ACCESS_CONTROL_REQUEST_METHOD, ACCESS_CONTROL_ALLOW_METHODS),
                 (ACCESS_CONTROL_REQUEST_HEADERS, ACCESS_CONTROL_ALLOW_HEADERS),
             ] {
-                for value in asked.get_all(&wanted) {
+                for value in request_headers.get_all(&wanted) {
                     headers.append(&granted, value);
                 }
             }

@@ -1,27 +1,29 @@
-//! CORS that states fixed lists to every client, and leaves the judging to the browser.
+//! The CORS filter that tags define.
+//!
+//! Unlike `cors.rs`, it sends the same fixed lists to every client, and leaves the decision to the
+//! browser.
 
 use http::{StatusCode, header};
 use tagway_config::CorsLists;
 use tagway_wire::{RequestHead, ResponseHead};
 
 use super::cors::is_preflight;
-use super::{Filter, FilterContext, FilterResult, Next, Reply, ResponseContext};
+use super::{Filter, FilterContext, FilterResult, LocalReply, Next, ResponseContext};
 
+/// The value for `Access-Control-Allow-Origin`, if the request's origin is allowed.
 fn allowed_origin<'a>(lists: &'a CorsLists, request: &'a RequestHead) -> Option<&'a str> {
     let origin = request.headers.get_str(&header::ORIGIN).unwrap_or_default();
-    let listed = lists
+    if let Some(listed) = lists
         .origins
         .iter()
-        .find(|ours| *ours == "*" || *ours == origin);
-    let matches = || {
-        lists
-            .origin_patterns
-            .iter()
-            .any(|pattern| pattern.0.is_match(origin))
-    };
-    listed
-        .map(String::as_str)
-        .or_else(|| matches().then_some(origin))
+        .find(|ours| *ours == "*" || *ours == origin)
+    {
+        return Some(listed);
+    }
+    let mut patterns = lists.origin_patterns.iter();
+    patterns
+        .any(|pattern| pattern.0.is_match(origin))
+        .then_some(origin)
 }
 
 fn vary_by_origin(response: &mut ResponseHead) {
@@ -36,7 +38,7 @@ fn vary_by_origin(response: &mut ResponseHead) {
 impl Filter for CorsLists {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
         if is_preflight(context.request) {
-            return Err(Reply::new(StatusCode::OK));
+            return Err(LocalReply::new(StatusCode::OK));
         }
         Ok(Next::Pass)
     }

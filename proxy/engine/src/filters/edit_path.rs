@@ -1,4 +1,6 @@
-//! Cuts, prepends and replaces parts of the path, and tells the instance what was there.
+//! Path edits that tags define: strip a prefix, add a prefix, or replace by pattern.
+//!
+//! A header tells the instance what was stripped or replaced.
 
 use tagway_config::PathEdit;
 
@@ -13,7 +15,7 @@ struct Edited<'p> {
     report: Option<(&'static str, &'p str)>,
 }
 
-/// `None` if the edit does not apply to `path`.
+/// Returns `None` if the edit does not apply to `path`.
 fn apply<'p>(edit: &PathEdit, path: &'p str) -> Result<Option<Edited<'p>>, ProxyError> {
     let cut = |length| {
         let (prefix, rest) = path.split_at_checked(length)?;
@@ -45,13 +47,14 @@ fn apply<'p>(edit: &PathEdit, path: &'p str) -> Result<Option<Edited<'p>>, Proxy
     })
 }
 
-/// A tag's text stays in the path: its `?` starts no query.
+/// Percent-encodes what does not belong in a path, so that a `?` in a tag cannot start a query.
 fn escaped(path: &str) -> String {
     let mut escaped = String::with_capacity(path.len());
     for byte in path.bytes() {
-        match byte.is_ascii_graphic() && !b"?#\"<>`".contains(&byte) {
-            true => escaped.push(byte.into()),
-            false => escaped += &format!("%{byte:02X}"),
+        if byte.is_ascii_graphic() && !b"?#\"<>`".contains(&byte) {
+            escaped.push(byte.into());
+        } else {
+            escaped += &format!("%{byte:02X}");
         }
     }
     escaped

@@ -1,4 +1,8 @@
-//! Asks another service whether a request may pass.
+//! Forward authentication: asks another service whether a request may pass, like nginx's
+//! `auth_request`.
+//!
+//! A 2xx lets the request through, and chosen headers of that response go to the instance. Any
+//! other response goes to the client.
 
 use std::time::Duration;
 
@@ -8,16 +12,18 @@ use tagway_wire::{Headers, RequestHead, h2 as convert, name};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
-use super::{Chain, Filter, FilterContext, FilterResult, Next, Reply, http_client};
+use super::{Chain, Filter, FilterContext, FilterResult, LocalReply, Next, http_client};
 use crate::headers::forwarded_copy;
 use crate::reply::ProxyError;
 
-const MAX_VERDICT_LEN: usize = 64 << 10;
-/// The client divides this among a name's addresses, so one that hangs leaves time for the others.
+const MAX_REFUSAL_BODY_SIZE: usize = 64 << 10;
+/// The HTTP client divides this among a name's addresses, so one that hangs leaves time for the
+/// others.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// nginx's way to describe the request, which some authentication services read in place of ours.
-const RIVAL_CLAIMS: [&str; 3] = ["x-original-url", "x-original-uri", "x-original-method"];
-/// They frame the request, whatever a pattern matches.
+/// The headers in which nginx describes the request. They are removed, because some authentication
+/// services read them instead of tagway's.
+const NGINX_ORIGINAL_HEADERS: [&str; 3] = ["x-original-url", "x-original-uri", "x-original-method"];
+/// These headers route and frame the request, so no pattern copies them.
 const NEVER_COPIED: [&str; 5] = [
     "host",
     "content-length",
@@ -27,67 +33,78 @@ const NEVER_COPIED: [&str; 5] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Tls {
+enum TlsMode {
     None,
     Verified,
     Unverified,
 }
 
-/// One client for each kind of [`Tls`], built at its first use, since that reads the system's roots.
-static CLIENTS: [OnceCell<Option<reqwest::Client>>; 3] = [const { OnceCell::const_new() }; 3];
+/// The HTTP clients that all forward authentication filters share, one for each [`TlsMode`].
+/// Each is built on first use, since that reads the system's roots.
+#[derive(Default)]
+pub struct AuthClients([OnceCell<Option<reqwest::Client>>; 3]);
 
-/// `None` if TLS cannot be set up. Then nobody passes.
-async fn client(tls: Tls) -> Option<&'static reqwest::Client> {
-    let build = move || {
-        http_client(tls == Tls::Verified)
-            .tls_danger_accept_invalid_certs(tls == Tls::Unverified)
-            .connect_timeout(CONNECT_TIMEOUT)
-            .build()
-            .inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"))
-            .ok()
-    };
-    let built = move || async move { spawn_blocking(build).await.ok().flatten() };
-    CLIENTS[tls as usize].get_or_init(built).await.as_ref()
+impl AuthClients {
+    /// Returns `None` if TLS cannot be set up. Every request is then refused.
+    async fn get(&self, tls: TlsMode) -> Option<&reqwest::Client> {
+        let build = move || {
+            http_client(tls == TlsMode::Verified)
+                .tls_danger_accept_invalid_certs(tls == TlsMode::Unverified)
+                .connect_timeout(CONNECT_TIMEOUT)
+                .build()
+                .inspect_err(|cause| tracing::error!(%cause, "forward_auth cannot set up TLS"))
+                .ok()
+        };
+        let built = move || async move { spawn_blocking(build).await.ok().flatten() };
+        self.0[tls as usize].get_or_init(built).await.as_ref()
+    }
 }
 
 pub struct ForwardAuth {
-    tls: Tls,
+    tls: TlsMode,
     service: AuthService,
 }
 
 impl ForwardAuth {
     pub fn new(service: AuthService) -> Self {
         let tls = if service.url.scheme_str() != Some("https") {
-            Tls::None
+            TlsMode::None
         } else if service.verifies_certificate {
-            Tls::Verified
+            TlsMode::Verified
         } else {
-            Tls::Unverified
+            TlsMode::Unverified
         };
         Self { tls, service }
     }
 
-    async fn authorize(&self, context: FilterContext<'_>) -> Result<(), Reply> {
-        let no_verdict = ProxyError::NO_VERDICT.with_status(self.service.failure);
-        let subject = if self.service.sees_edits {
+    async fn authorize(&self, context: FilterContext<'_>) -> Result<(), LocalReply> {
+        let auth_failed = ProxyError::AUTH_SERVICE_FAILED.with_status(self.service.failure);
+        let checked = if self.service.sees_edits {
             context.edited_request()?
         } else {
             forwarded_copy(context.request, context.client)
         };
-        let verdict = self.ask(subject).await.ok_or(no_verdict)?;
-        if !verdict.status().is_success() {
-            return Err(self.refusal(verdict).await.ok_or(no_verdict)?);
+        let auth_response = self
+            .send_auth_request(context.auth_clients, checked)
+            .await
+            .ok_or(auth_failed)?;
+        if !auth_response.status().is_success() {
+            return Err(self.refusal_reply(auth_response).await.ok_or(auth_failed)?);
         }
-        self.copy(verdict.headers(), context.request, context.chain);
+        self.copy_from_response(auth_response.headers(), context.request, context.chain);
         Ok(())
     }
 
-    /// `subject` is the request that the verdict is on.
-    async fn ask(&self, mut subject: RequestHead) -> Option<reqwest::Response> {
+    /// Asks the service about the request `checked`. Returns `None` if no response arrives.
+    async fn send_auth_request(
+        &self,
+        clients: &AuthClients,
+        mut checked: RequestHead,
+    ) -> Option<reqwest::Response> {
         let service = &self.service;
-        let (target, host) = (subject.target().into_owned(), subject.host().to_owned());
-        let headers = &mut subject.headers;
-        // The question has no body, and a host of its own.
+        let (target, host) = (checked.target().into_owned(), checked.host().to_owned());
+        let headers = &mut checked.headers;
+        // The auth request has no body, and goes to a different host.
         for name in [
             name::HOST,
             name::CONTENT_LENGTH,
@@ -96,8 +113,8 @@ impl ForwardAuth {
         ] {
             headers.remove(name);
         }
-        for claim in RIVAL_CLAIMS {
-            headers.remove(claim);
+        for original in NGINX_ORIGINAL_HEADERS {
+            headers.remove(original);
         }
         headers.retain(|name| {
             service.send_headers.is_empty()
@@ -110,40 +127,52 @@ impl ForwardAuth {
                     .to_ascii_lowercase()
                     .starts_with(b"x-forwarded-")
         });
-        // The verdict must be on what was routed, even if a trusted proxy passed on another claim.
-        headers.set("X-Forwarded-Method", subject.method.as_str());
+        // The service must check what was routed, even if a trusted proxy sent other values.
+        headers.set("X-Forwarded-Method", checked.method.as_str());
         headers.set("X-Forwarded-Uri", target);
         headers.set(name::X_FORWARDED_HOST, host);
-        let question = convert::to_header_map(subject.headers).ok()?;
+        let auth_headers = convert::to_header_map(checked.headers).ok()?;
         let method = if service.keeps_method {
-            subject.method.clone()
+            checked.method.clone()
         } else {
             Method::GET
         };
-        let request = client(self.tls)
+        let request = clients
+            .get(self.tls)
             .await?
             .request(method, service.url.to_string());
         request
-            .headers(question)
+            .headers(auth_headers)
             .timeout(service.timeout)
             .send()
             .await
             .ok()
     }
 
-    async fn refusal(&self, mut verdict: reqwest::Response) -> Option<Reply> {
-        if let (Some(page), StatusCode::UNAUTHORIZED) = (&self.service.sign_in, verdict.status()) {
-            return Some(Reply::redirect(StatusCode::FOUND, page));
+    /// The local reply for a request that the service refused.
+    async fn refusal_reply(&self, mut auth_response: reqwest::Response) -> Option<LocalReply> {
+        if let (Some(page), StatusCode::UNAUTHORIZED) =
+            (&self.service.sign_in, auth_response.status())
+        {
+            return Some(LocalReply::redirect(StatusCode::FOUND, page));
         }
         if self.service.resolves_location
-            && let Some(location) = verdict.headers().get(header::LOCATION)
+            && let Some(location) = auth_response.headers().get(header::LOCATION)
             && let Ok(relative) = location.to_str()
             && reqwest::Url::parse(relative).is_err()
         {
-            let location = verdict.url().join(relative).ok()?.as_str().parse().ok()?;
-            verdict.headers_mut().insert(header::LOCATION, location);
+            let location = auth_response
+                .url()
+                .join(relative)
+                .ok()?
+                .as_str()
+                .parse()
+                .ok()?;
+            auth_response
+                .headers_mut()
+                .insert(header::LOCATION, location);
         }
-        relay(verdict).await
+        to_local_reply(auth_response).await
     }
 
     fn copies_cookie(&self, line: &HeaderValue) -> bool {
@@ -154,43 +183,50 @@ impl ForwardAuth {
             .any(|ours| Some(ours.as_bytes()) == name)
     }
 
-    /// `name` is in lower case.
+    /// Whether a `copy_matching` pattern selects this header. `name` is in lower case.
     fn copies_by_pattern(&self, name: &str) -> bool {
         let mut patterns = self.service.copy_matching.iter();
         patterns.any(|pattern| pattern.0.is_match(&name.replace('_', "-")))
             && !NEVER_COPIED.contains(&name)
     }
 
-    /// A header that the verdict lacks is removed, or the client could supply it.
-    fn copy(&self, verdict: &http::HeaderMap, request: &RequestHead, chain: &mut Chain) {
+    /// Copies the chosen headers and cookies from the service's response. A chosen header that the
+    /// response lacks is removed from the request, or the client could supply it.
+    fn copy_from_response(
+        &self,
+        auth_response: &http::HeaderMap,
+        request: &RequestHead,
+        chain: &mut Chain,
+    ) {
         let sent = request.headers.iter();
         let sent: Vec<_> = sent
             .flat_map(|(name, _)| HeaderName::from_bytes(name.as_bytes()))
             .collect();
         let matching = sent
             .iter()
-            .chain(verdict.keys())
+            .chain(auth_response.keys())
             .filter(|name| self.copies_by_pattern(name.as_str()));
         let bytes_of = |value: &HeaderValue| value.as_bytes().to_vec();
         for name in self.service.copy_headers.iter().chain(matching) {
-            let values = verdict.get_all(name).iter().map(bytes_of).collect();
+            let values = auth_response.get_all(name).iter().map(bytes_of).collect();
             chain.identity.push((name.clone(), values));
         }
-        let cookies = verdict.get_all(header::SET_COOKIE).iter();
+        let cookies = auth_response.get_all(header::SET_COOKIE).iter();
         let copied = cookies.filter(|line| self.copies_cookie(line));
         chain.cookies.extend(copied.map(bytes_of));
     }
 }
 
-/// A refusal goes to the client as it came, since it may be a redirect to a login page.
-async fn relay(mut verdict: reqwest::Response) -> Option<Reply> {
-    let mut reply = Reply::new(verdict.status());
-    reply.head.headers = convert::from_header_map(verdict.headers()).ok()?;
+/// Passes the service's refusal to the client unchanged, since it may be a redirect to a login
+/// page.
+async fn to_local_reply(mut auth_response: reqwest::Response) -> Option<LocalReply> {
+    let mut reply = LocalReply::new(auth_response.status());
+    reply.head.headers = convert::from_header_map(auth_response.headers()).ok()?;
     reply.head.headers.remove_hop_by_hop();
     let mut body = Vec::new();
-    while let Some(chunk) = verdict.chunk().await.ok()? {
+    while let Some(chunk) = auth_response.chunk().await.ok()? {
         body.extend_from_slice(&chunk);
-        if body.len() > MAX_VERDICT_LEN {
+        if body.len() > MAX_REFUSAL_BODY_SIZE {
             return None;
         }
     }

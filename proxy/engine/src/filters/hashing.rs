@@ -1,7 +1,7 @@
-//! Shares the slow work of checking passwords fairly between services.
+//! Shares the slow work of hashing passwords fairly between services.
 //!
 //! Each service has a queue, and only the login at its head competes for a core. So the services
-//! take turns, and wrong passwords for one delay another's login by one hash at a time.
+//! take turns, and a flood of wrong passwords for one delays another's login by only one hash.
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -14,19 +14,22 @@ use tokio::time::timeout;
 
 use crate::reply::ProxyError;
 
-/// More than a browser asks for at once, before its password is remembered.
+/// The length of a service's queue. This is more requests than a browser sends at once before its
+/// password is cached.
 pub(super) const MAX_WAITING: usize = 128;
-/// Bounds the work that is left once clients have gone, or tagway is told to stop.
+/// The longest wait in a queue. This bounds the work that is left after clients have gone, or at
+/// shutdown.
 const MAX_WAIT: Duration = Duration::from_secs(5);
 
-pub struct Hashing {
+/// The cores that hashing may use, and the queues for them.
+pub struct HashScheduler {
     cores: Arc<Semaphore>,
-    /// By service. A queue lives as long as a login is in it.
+    /// The queue of each service. A queue exists only while a login is in it.
     queues: Mutex<HashMap<String, Weak<Queue>>>,
 }
 
 struct Queue {
-    places: Semaphore,
+    waiting_slots: Semaphore,
     head: Arc<Semaphore>,
 }
 
@@ -37,15 +40,15 @@ pub struct HashPermit {
     _queue: Arc<Queue>,
 }
 
-/// One service's way to the cores.
+/// The scheduler, with the service whose queue a request joins.
 #[derive(Clone, Copy)]
-pub struct ServiceHashing<'a> {
-    pub hashing: &'a Hashing,
+pub struct ServiceHashScheduler<'a> {
+    pub hashing: &'a HashScheduler,
     /// Empty for a request that has no route.
     pub service: &'a str,
 }
 
-impl Default for Hashing {
+impl Default for HashScheduler {
     /// Takes half the cores, but at least two, so that one service cannot hold them all.
     fn default() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
@@ -56,11 +59,12 @@ impl Default for Hashing {
     }
 }
 
-impl ServiceHashing<'_> {
+impl ServiceHashScheduler<'_> {
+    /// Waits for this service's turn. Fails if its queue is full or the wait is too long.
     pub async fn permit(self) -> Result<HashPermit, ProxyError> {
         let queue = self.queue();
-        let place = queue.places.try_acquire();
-        let _place = place.map_err(|_| ProxyError::TOO_MANY_LOGINS)?;
+        let slot = queue.waiting_slots.try_acquire();
+        let _slot = slot.map_err(|_| ProxyError::TOO_MANY_LOGINS)?;
         let wait = async {
             Some(HashPermit {
                 _head: queue.head.clone().acquire_owned().await.ok()?,
@@ -79,7 +83,7 @@ impl ServiceHashing<'_> {
         }
         queues.retain(|_, queue| queue.strong_count() > 0);
         let queue = Arc::new(Queue {
-            places: Semaphore::new(MAX_WAITING),
+            waiting_slots: Semaphore::new(MAX_WAITING),
             head: Arc::new(Semaphore::new(1)),
         });
         queues.insert(self.service.to_owned(), Arc::downgrade(&queue));
@@ -95,8 +99,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_full_queue_holds_up_no_other_service_and_empties_in_time() {
-        let hashing = &Hashing::default();
-        let permit = |service| Box::pin(ServiceHashing { hashing, service }.permit());
+        let hashing = &HashScheduler::default();
+        let permit = |service| Box::pin(ServiceHashScheduler { hashing, service }.permit());
         let _busy = permit("flooded").await.unwrap();
         let mut queue: Vec<_> = (0..MAX_WAITING).map(|_| permit("flooded")).collect();
         assert!(queue.iter_mut().all(|login| login.now_or_never().is_none()));

@@ -1,4 +1,6 @@
-//! A limit on the requests that one client has open at a time.
+//! A concurrency limit: caps the requests that one client has in flight.
+//!
+//! Each admitted request holds a [`Permit`] in its chain until it ends.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::hash::RandomState;
@@ -10,7 +12,7 @@ use tagway_config::ClientKey;
 use super::{Filter, FilterContext, FilterResult, Next, client_key};
 use crate::reply::ProxyError;
 
-/// A client with no open request has no entry.
+/// Requests in flight, by the hash of the client's key. A client with none has no entry.
 type Counts = Arc<Mutex<HashMap<u64, u64>>>;
 
 pub struct InFlight {
@@ -20,7 +22,7 @@ pub struct InFlight {
     open: Counts,
 }
 
-/// Held for as long as the request lasts.
+/// Counts one request as in flight until it is dropped.
 pub struct Permit {
     client: u64,
     open: Counts,
@@ -39,12 +41,13 @@ impl InFlight {
     fn enter(&self, client: u64) -> Option<Permit> {
         let mut open = self.open.lock();
         let count = open.get(&client).copied().unwrap_or(0);
-        (count < self.limit).then(|| {
-            open.insert(client, count + 1);
-            Permit {
-                client,
-                open: self.open.clone(),
-            }
+        if count >= self.limit {
+            return None;
+        }
+        open.insert(client, count + 1);
+        Some(Permit {
+            client,
+            open: self.open.clone(),
         })
     }
 }

@@ -1,4 +1,7 @@
-//! The running filters that tags define. Equal ones are one, and live as long as a route has them.
+//! The running filters that tags define.
+//!
+//! Equal definitions share one filter, and so one state, such as a rate limit's counts. A filter
+//! lives as long as some route has it.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -8,21 +11,23 @@ use tagway_config::{FilterSpec, InlineFilter};
 
 use super::{Filter, build};
 
-struct Running {
+struct RunningFilter {
     spec: FilterSpec,
     filter: Arc<dyn Filter>,
 }
 
+/// The running filters, by name.
 #[derive(Default)]
-pub struct Inline(Mutex<HashMap<String, Vec<Weak<Running>>>>);
+pub struct InlineFilters(Mutex<HashMap<String, Vec<Weak<RunningFilter>>>>);
 
-impl Inline {
+impl InlineFilters {
     pub fn get<'f>(&self, of: &'f InlineFilter) -> Option<&'f Arc<dyn Filter>> {
         let running = of.running(|| self.intern(&of.name, &of.spec))?;
         Some(&running.filter)
     }
 
-    fn intern(&self, name: &str, spec: &FilterSpec) -> Arc<Running> {
+    /// Returns the running filter with this name and spec, and starts it if there is none.
+    fn intern(&self, name: &str, spec: &FilterSpec) -> Arc<RunningFilter> {
         let mut by_name = self.0.lock();
         let mut alive = by_name
             .get(name)
@@ -32,17 +37,18 @@ impl Inline {
         if let Some(equal) = alive.find(|running| running.spec == *spec) {
             return equal;
         }
-        // Sweeping only before the map grows keeps the cost of a start constant on average.
+        // Dead entries are swept only when the map is about to grow, which keeps the amortized cost
+        // constant.
         if by_name.len() == by_name.capacity() {
-            by_name.retain(|_, namesakes| namesakes.iter().any(|one| one.strong_count() > 0));
+            by_name.retain(|_, same_name| same_name.iter().any(|one| one.strong_count() > 0));
         }
-        let running = Arc::new(Running {
+        let running = Arc::new(RunningFilter {
             spec: spec.clone(),
             filter: build(name, spec.clone()),
         });
-        let namesakes = by_name.entry(name.to_owned()).or_default();
-        namesakes.retain(|one| one.strong_count() > 0);
-        namesakes.push(Arc::downgrade(&running));
+        let same_name = by_name.entry(name.to_owned()).or_default();
+        same_name.retain(|one| one.strong_count() > 0);
+        same_name.push(Arc::downgrade(&running));
         running
     }
 }
@@ -53,7 +59,7 @@ mod tests {
 
     #[test]
     fn equal_filters_are_one_until_the_last_route_goes() {
-        let inline = Inline::default();
+        let inline = InlineFilters::default();
         let start = |name, limit| inline.intern(name, &FilterSpec::BodyLimit(limit));
         let first = start("a", 1);
         assert!(Arc::ptr_eq(&first, &start("a", 1)));

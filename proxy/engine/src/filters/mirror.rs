@@ -1,4 +1,5 @@
-//! Asks for a copy of some requests to go to another pool of their route. `http/mirror.rs` sends it.
+//! The `mirror` filter. It samples requests to be copied to another pool of their route, and
+//! `http/mirror.rs` sends the copies.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::{Filter, FilterContext, FilterResult, Next};
 
-/// Past this many, copies are dropped: a slow mirror must not use up memory.
+/// Further copies are dropped, so that a slow mirror cannot use up memory.
 const MAX_IN_FLIGHT: usize = 256;
 
 #[derive(Clone)]

@@ -1,4 +1,9 @@
-//! Filters: one small file each, behind [`Filter`]. A request's [`Chain`] runs them.
+//! Filters: the steps that check or edit a request and its response. Traefik calls them
+//! middlewares.
+//!
+//! Each kind has a file and implements [`Filter`]. [`Filters`] holds the running filters, and each
+//! request's [`Chain`] runs those that apply. To add a kind, add its `FilterSpec` and an arm in
+//! `build`.
 
 mod access;
 mod allow_hosts;
@@ -33,25 +38,29 @@ use std::time::Duration;
 use tagway_config::{AuthService, ClientKey, Config, FilterRef, FilterSpec, Rate};
 use tagway_wire::{Headers, ResponseHead};
 
-pub(crate) use chain::Chain;
+pub(crate) use chain::{Chain, ChainMode};
 pub(crate) use context::ResponseContext;
 use context::{FilterContext, FilterResult, ForwardContext, Next};
 pub(crate) use mirror::Mirror;
 
-use crate::reply::{ProxyError, Reply};
+use crate::reply::{LocalReply, ProxyError};
 
+/// The hooks that a filter can implement. Each has a default, so a filter implements only those
+/// that it needs.
 trait Filter: Send + Sync {
     /// Runs once, before the request is forwarded.
     fn on_request<'a>(&'a self, _: FilterContext<'a>) -> FilterResult<'a> {
         Ok(Next::Pass)
     }
 
-    /// A guard's word on a TCP connection. One that needs a request lets nobody in.
+    /// Whether a guard admits a TCP connection. By default it does not, since most guards need a
+    /// request to decide.
     fn admits(&self, _client: IpAddr) -> bool {
         false
     }
 
-    /// Such a filter waits for the redirect to HTTPS, or a password would travel in the clear.
+    /// Whether the filter prompts for credentials. Such a filter runs only after the redirect to
+    /// HTTPS, or a password would travel in the clear.
     fn asks_for_credentials(&self) -> bool {
         false
     }
@@ -64,39 +73,45 @@ trait Filter: Send + Sync {
     /// Removes a request's trailers that would undo what the filter does to its headers.
     fn on_request_trailers(&self, _: &mut Headers) {}
 
-    /// Removes from an interim response, or a response's trailers, what the client must not see.
+    /// Removes the headers that the client must not see from an interim response or from response
+    /// trailers.
     fn hide_from_client(&self, _: &mut Headers) {}
 
-    /// Runs on final responses, tagway's own included.
+    /// Runs on every final response, including local replies.
     fn on_response(&self, _: &ResponseContext<'_>, _: &mut ResponseHead) {}
 }
 
-/// The filters that are running.
+/// The running filters, and the resources that they share.
 #[derive(Clone, Default)]
 pub struct Filters {
-    /// The config's.
+    /// The filters that the config file defines, by name.
     named: HashMap<Arc<str>, (FilterSpec, Arc<dyn Filter>)>,
-    inline: Arc<inline::Inline>,
-    hashing: Arc<hashing::Hashing>,
+    inline: Arc<inline::InlineFilters>,
+    hashing: Arc<hashing::HashScheduler>,
+    auth_clients: Arc<forward_auth::AuthClients>,
 }
 
 impl Filters {
-    /// Those that have not changed keep their state, such as a rate limit's counts.
+    /// The filters for a new config. An unchanged filter keeps its state, such as a rate limit's counts.
     pub fn reconfigured(&self, config: &Config) -> Self {
-        let filter = |(name, spec): (&String, &FilterSpec)| {
-            let unchanged = self.named.get(name.as_str()).filter(|(old, _)| old == spec);
-            let filter =
-                unchanged.map_or_else(|| build(name, spec.clone()), |(_, old)| old.clone());
-            (name.as_str().into(), (spec.clone(), filter))
-        };
+        let mut named = HashMap::new();
+        for (name, spec) in &config.filters {
+            let filter = match self.named.get(name.as_str()) {
+                Some((old_spec, old_filter)) if old_spec == spec => old_filter.clone(),
+                _ => build(name, spec.clone()),
+            };
+            named.insert(name.as_str().into(), (spec.clone(), filter));
+        }
         Self {
-            named: config.filters.iter().map(filter).collect(),
+            named,
             inline: self.inline.clone(),
             hashing: self.hashing.clone(),
+            auth_clients: self.auth_clients.clone(),
         }
     }
 
-    /// Call while the last table is still in use, so that its filters' state carries over.
+    /// Starts the filters that tags define. Call this while the previous table is still in use, so
+    /// that its filters' state carries over.
     pub fn start<'f>(&self, filters: impl IntoIterator<Item = &'f FilterRef>) {
         for filter in filters {
             if let FilterRef::Inline(inline) = filter {
@@ -105,7 +120,7 @@ impl Filters {
         }
     }
 
-    /// `None` for a name that the config does not define.
+    /// Returns `None` for a name that the config does not define.
     fn get(&self, wanted: &FilterRef) -> Option<Arc<dyn Filter>> {
         Some(match wanted {
             FilterRef::Allow(networks) => Arc::new(access::Access::Allow(networks.clone())),
@@ -122,6 +137,7 @@ impl fmt::Debug for Filters {
     }
 }
 
+/// Creates the running filter for a spec.
 fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
     match spec {
         FilterSpec::Allow { networks } => Arc::new(access::Access::Allow(networks)),
@@ -147,7 +163,10 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
                 burst: burst.unwrap_or(requests),
                 patience: Duration::ZERO,
             };
-            Arc::new(rate_limit::RateLimit::new(rate, rate_limit::MANY_SLOTS))
+            Arc::new(rate_limit::RateLimit::new(
+                rate,
+                rate_limit::CONFIG_FILTER_SLOTS,
+            ))
         }
         FilterSpec::Headers { request, response } => {
             Arc::new(set_headers::SetHeaders { request, response })
@@ -171,11 +190,16 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
             attributes: None,
         }),
         FilterSpec::Mirror { pool, percent } => Arc::new(mirror::Mirror::new(pool, percent)),
+        // Tags define the remaining kinds.
         FilterSpec::EditPath(edit) => Arc::new(edit),
-        FilterSpec::EveryHop { networks, allow } => Arc::new(access::EveryHop(match allow {
-            true => access::Access::Allow(networks),
-            false => access::Access::Deny(networks),
-        })),
+        FilterSpec::EveryHop { networks, allow } => {
+            let access = if allow {
+                access::Access::Allow(networks)
+            } else {
+                access::Access::Deny(networks)
+            };
+            Arc::new(access::EveryHop(access))
+        }
         FilterSpec::AllowBy {
             key,
             networks,
@@ -196,7 +220,10 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
         }),
         FilterSpec::Login(login) => Arc::new(basic_auth::BasicAuth::new(login)),
         FilterSpec::AuthService(service) => Arc::new(forward_auth::ForwardAuth::new(*service)),
-        FilterSpec::Rate(rate) => Arc::new(rate_limit::RateLimit::new(rate, rate_limit::FEW_SLOTS)),
+        FilterSpec::Rate(rate) => Arc::new(rate_limit::RateLimit::new(
+            rate,
+            rate_limit::TAG_FILTER_SLOTS,
+        )),
         FilterSpec::InFlight { key, limit } => Arc::new(in_flight::InFlight::new(key, limit)),
         FilterSpec::BodyLimit(bytes) => Arc::new(body_limit::BodyLimit(bytes)),
         FilterSpec::RedirectUrl(redirect) => Arc::new(redirect),
@@ -209,13 +236,15 @@ fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
     }
 }
 
-/// For filters that call out. It follows no redirect and leaves bodies as they are.
+/// A builder for HTTP clients that call other services. The client follows no redirect and does not
+/// decompress bodies. Without `tls` it loads no root certificates, so plain HTTP works on a host
+/// that has none.
 pub fn http_client(tls: bool) -> reqwest::ClientBuilder {
     let builder = reqwest::Client::builder()
         .no_proxy()
         .no_gzip()
         .redirect(reqwest::redirect::Policy::none());
-    // Below the idle timeout of common servers, and plain HTTP must work with no system roots.
+    // This is below the idle timeout of common servers.
     let builder = builder.pool_idle_timeout(Duration::from_millis(1500));
     if tls {
         builder

@@ -1,4 +1,6 @@
 //! Checks a password against a hash from an htpasswd file.
+//!
+//! The supported formats are bcrypt, Apache's MD5 (`$apr1$`) and SHA-1 (`{SHA}`).
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
@@ -9,7 +11,7 @@ const APR1: &str = "$apr1$";
 const APR1_ROUNDS: usize = 1000;
 const CRYPT_DIGITS: &[u8] = b"./0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 
-/// Slow by design. No password matches a malformed hash.
+/// Whether `password` matches `hash`. This is slow by design. No password matches a malformed hash.
 pub fn matches(password: &str, hash: &str) -> bool {
     let same = |found: String, wanted: &str| found.as_bytes().ct_eq(wanted.as_bytes()).into();
     if let Some(wanted) = hash.strip_prefix("{SHA}") {
@@ -45,7 +47,7 @@ fn apr1(password: &[u8], salt: &[u8]) -> String {
             _ => md5(&[password, salt, middle, &last]),
         }
     });
-    // One little-endian number of the shuffled bytes, written six bits at a time.
+    // Read the shuffled bytes as one little-endian number, and write it six bits at a time.
     let order = [12, 6, 0, 13, 7, 1, 14, 8, 2, 15, 9, 3, 5, 10, 4, 11];
     let number = u128::from_le_bytes(order.map(|index| digest[index]));
     let digit = |shift| char::from(CRYPT_DIGITS[(number >> shift) as usize % 64]);

@@ -1,6 +1,7 @@
-//! A rate limit for each client, by the generic cell rate algorithm.
+//! A rate limit for each client, by the generic cell rate algorithm (GCRA).
 //!
-//! Clients hash to a fixed table, so memory is bounded and nothing is locked. Two may share a slot.
+//! Clients hash into a fixed table, so memory is bounded and nothing is locked. Two clients may
+//! share a slot.
 
 use std::hash::RandomState;
 use std::net::IpAddr;
@@ -11,23 +12,27 @@ use futures::FutureExt;
 use tagway_config::{ClientKey, Rate};
 use tokio::time::sleep;
 
-use super::{Filter, FilterContext, FilterResult, Next, Reply, client_key};
+use super::{Filter, FilterContext, FilterResult, LocalReply, Next, client_key};
 use crate::reply::ProxyError;
 
-/// 2 MiB, for a limit in the config file, which may face every client of a listener.
-pub const MANY_SLOTS: usize = 1 << 18;
-/// 64 KiB, since each service may define limits of its own.
-pub const FEW_SLOTS: usize = 1 << 13;
+/// The table size (2 MiB) for a limit in the config file, which may face every client of a
+/// listener.
+pub const CONFIG_FILTER_SLOTS: usize = 1 << 18;
+/// The table size (64 KiB) for a limit from tags, since each service may define its own.
+pub const TAG_FILTER_SLOTS: usize = 1 << 13;
 
-/// Times are nanoseconds since `epoch`.
+/// One running rate limit. Durations are in nanoseconds, and times are nanoseconds since `epoch`.
 pub struct RateLimit {
     key: ClientKey,
+    /// The cost of one request.
     interval: u64,
-    allowance: u64,
-    patience: u64,
+    burst_allowance: u64,
+    /// How long a request may be delayed instead of refused.
+    max_delay: u64,
     epoch: Instant,
     seed: RandomState,
-    /// When each client's past requests will have been paid for.
+    /// For each slot, when its past requests will have been paid for (GCRA's theoretical arrival
+    /// time).
     paid_until: Box<[AtomicU64]>,
 }
 
@@ -37,8 +42,8 @@ impl RateLimit {
         Self {
             key: rate.key,
             interval,
-            allowance: interval.saturating_mul(rate.burst.get().into()),
-            patience: rate.patience.as_nanos() as u64,
+            burst_allowance: interval.saturating_mul(rate.burst.get().into()),
+            max_delay: rate.patience.as_nanos() as u64,
             epoch: Instant::now(),
             seed: RandomState::new(),
             paid_until: (0..slots).map(|_| AtomicU64::new(0)).collect(),
@@ -49,12 +54,13 @@ impl RateLimit {
         self.charge(client_key::hash_address(&self.seed, client), now)
     }
 
-    /// Says how early the request is. With an error, it is too early to wait for.
+    /// Charges one request. `Ok` holds how long to delay it. `Err` means that it is refused, and
+    /// holds how early it was.
     fn charge(&self, client: u64, now: Instant) -> Result<Duration, Duration> {
         let now = (now - self.epoch).as_nanos() as u64;
         let next = |paid_until: u64| paid_until.max(now).saturating_add(self.interval);
-        let early = |paid_until| (next(paid_until) - now).saturating_sub(self.allowance);
-        let charge = |paid_until| (early(paid_until) <= self.patience).then(|| next(paid_until));
+        let early = |paid_until| (next(paid_until) - now).saturating_sub(self.burst_allowance);
+        let charge = |paid_until| (early(paid_until) <= self.max_delay).then(|| next(paid_until));
         let wait = |paid_until| Duration::from_nanos(early(paid_until));
         let slot = &self.paid_until[client as usize % self.paid_until.len()];
         slot.fetch_update(Relaxed, Relaxed, charge)
@@ -75,7 +81,8 @@ impl Filter for RateLimit {
             Ok(wait) => Ok(Next::Wait(Box::pin(sleep(wait).map(Ok)))),
             Err(wait) => {
                 let seconds = wait.as_secs_f64().ceil().to_string();
-                Err(Reply::from(ProxyError::TOO_MANY_REQUESTS).with_header("Retry-After", &seconds))
+                Err(LocalReply::from(ProxyError::TOO_MANY_REQUESTS)
+                    .with_header("Retry-After", &seconds))
             }
         }
     }
@@ -92,7 +99,7 @@ mod tests {
             burst: burst.try_into().unwrap(),
             patience,
         };
-        RateLimit::new(rate, FEW_SLOTS)
+        RateLimit::new(rate, TAG_FILTER_SLOTS)
     }
 
     #[test]

@@ -1,4 +1,6 @@
-//! Replaces a pattern's matches, within a limit: a chain of such edits could double a path at each step.
+//! Regular expression replacement with a limit on the size of the result.
+//!
+//! Without the limit, a chain of such edits could double a path at each step.
 
 use tagway_config::Pattern;
 

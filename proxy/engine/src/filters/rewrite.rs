@@ -1,11 +1,14 @@
-//! Redirects and path rewrites by regular expression.
+//! The config file's `redirect` and `rewrite` filters, which match the path with a regular
+//! expression.
+//!
+//! The two safety checks here are shared with the path filters that tags define.
 
 use http::StatusCode;
 use tagway_config::{Pattern, normalize_path};
 use tagway_wire::RequestHead;
 
 use super::{Filter, FilterContext, FilterResult, ForwardContext, Next};
-use crate::reply::{ProxyError, Reply};
+use crate::reply::{LocalReply, ProxyError};
 
 pub struct Redirect {
     pub from: Pattern,
@@ -25,7 +28,8 @@ fn expand(from: &Pattern, to: &str, request: &RequestHead) -> Option<String> {
     Some(expanded)
 }
 
-/// A browser reads a second slash or a backslash as the start of another host.
+/// Keeps a relative redirect on this host. A browser reads a second slash or a backslash as the
+/// start of another host.
 pub fn on_this_host(location: String) -> String {
     if location.starts_with('/') {
         format!("/{}", location.trim_start_matches(['/', '\\']))
@@ -34,7 +38,8 @@ pub fn on_this_host(location: String) -> String {
     }
 }
 
-/// An edit can bring dots together: `/files..` with `/static/$1` must not climb out.
+/// Refuses a path in which an edit has created a dot segment. For example, `/files..` rewritten by
+/// `/static/$1` must not escape `/static`.
 pub fn refuse_dot_segments(path: &str) -> Result<(), ProxyError> {
     match normalize_path(path, false) {
         Ok(normal) if normal == path => Ok(()),
@@ -51,7 +56,7 @@ impl Filter for Redirect {
         if !location.contains('?') {
             location = context.request.with_query(&location);
         }
-        Err(Reply::redirect(self.code, &location))
+        Err(LocalReply::redirect(self.code, &location))
     }
 }
 

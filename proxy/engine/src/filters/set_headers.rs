@@ -1,4 +1,7 @@
-//! Sets and removes request and response headers.
+//! Filters that set and remove request and response headers.
+//!
+//! A request header is replaced in every spelling that a CGI-style server would treat as the same,
+//! so a client cannot slip its own value past.
 
 use http::HeaderName;
 use tagway_config::HeaderEdits;
@@ -12,7 +15,8 @@ pub struct SetHeaders {
     pub response: HeaderEdits,
 }
 
-/// Sets a request's header, or with no values removes it. The client's own go in every spelling.
+/// Sets a request header, or removes it if `values` is empty. The client's own values are removed
+/// in every spelling.
 pub fn replace(headers: &mut Headers, name: &HeaderName, values: &[impl AsRef<[u8]>]) {
     let name = Name::from(name);
     headers.retain(|sent| !sent.is_cgi_alias_of(name));
@@ -46,12 +50,12 @@ impl Filter for SetHeaders {
     }
 }
 
-/// Edits responses to those who came by HTTPS.
+/// Edits the response only if the client used HTTPS.
 pub struct HttpsHeaders(pub HeaderEdits);
 
 impl Filter for HttpsHeaders {
     fn on_response(&self, context: &ResponseContext<'_>, response: &mut ResponseHead) {
-        if context.client.by_https {
+        if context.client.is_https {
             edit(response, &self.0);
         }
     }

@@ -1,4 +1,7 @@
-//! Keeps a client on one instance, by a cookie, for as long as that instance gets traffic.
+//! Session affinity by cookie: keeps a client on one instance for as long as that instance gets
+//! traffic.
+//!
+//! The cookie holds the endpoint's affinity token. `http/serve.rs` moves the pick to that endpoint.
 
 use tagway_wire::{RequestHead, ResponseHead};
 
@@ -7,7 +10,7 @@ use crate::headers::cookie;
 
 pub struct Sticky {
     pub cookie: String,
-    /// In place of the safe defaults.
+    /// Cookie attributes that replace the safe defaults.
     pub attributes: Option<String>,
 }
 
@@ -28,13 +31,13 @@ impl Filter for Sticky {
     }
 
     fn on_response(&self, context: &ResponseContext<'_>, response: &mut ResponseHead) {
-        let is_news = |token: &u64| self.sent(context.request) != Some(*token);
-        let Some(token) = context.instance.filter(is_news) else {
+        let has_changed = |token: &u64| self.sent(context.request) != Some(*token);
+        let Some(token) = context.instance.filter(has_changed) else {
             return;
         };
         let attributes = match &self.attributes {
             Some(attributes) => attributes,
-            None if context.client.by_https => "; Path=/; HttpOnly; SameSite=Lax; Secure",
+            None if context.client.is_https => "; Path=/; HttpOnly; SameSite=Lax; Secure",
             None => "; Path=/; HttpOnly; SameSite=Lax",
         };
         let cookie = format!("{}={token:016x}{attributes}", self.cookie);

@@ -1,4 +1,7 @@
-//! A request's body as it is read from the client. It outlasts attempts, so that it can be sent again.
+//! Reads a request body from the client, and enforces the size limit.
+//!
+//! A [`RequestBody`] lives across all attempts of a request. It buffers a small body, so that a
+//! retry or a mirror can send it again.
 
 use std::task::{Context, Poll, ready};
 
@@ -6,22 +9,24 @@ use http::Version;
 use tagway_wire::{BodyLength, Frame, Headers, RequestHead, name};
 
 use crate::exchange::Exchange;
-use crate::headers::speaks_for_a_proxy;
+use crate::headers::is_forwarding_header;
 use crate::reply::ProxyError;
 use crate::transport::{self, BodyStream, ByteQueue, Downstream};
 
-/// A larger body is not kept, so its request is neither retried nor mirrored.
-const MAX_REPLAY: usize = 64 << 10;
+/// A larger body is not buffered, so its request is neither retried nor mirrored.
+const MAX_REPLAY_SIZE: usize = 64 << 10;
 
+/// The progress of reading one request's body.
 pub struct RequestBody {
     pub length: BodyLength,
     /// The client holds the body back until it gets a 100.
     pub awaits_continue: bool,
     /// The client has been sent a 100.
     pub was_continued: bool,
+    /// The largest body allowed, in bytes.
     limit: u64,
     is_mirrored: bool,
-    /// All that has been read, unless that is too much, or no longer needed.
+    /// The bytes read so far. `None` once they exceed `MAX_REPLAY_SIZE` or are no longer needed.
     replay: Option<ByteQueue>,
     /// The last frame, once it has been read.
     end: Option<Frame>,
@@ -54,42 +59,43 @@ impl RequestBody {
         self.end.is_some()
     }
 
-    /// Whether all that has been read is still at hand.
+    /// Whether everything read so far is still buffered.
     pub fn can_replay(&self) -> bool {
         self.replay.is_some()
     }
 
-    /// The whole body, if it has been read and is still at hand.
+    /// The whole body, if it has been read to its end and is still buffered.
     pub fn whole(&self) -> Option<&ByteQueue> {
         self.replay.as_ref().filter(|_| self.has_ended())
     }
 
-    /// Frees what was kept for a retry, unless a mirror needs it too.
-    pub fn rule_out_retry(&mut self) {
+    /// Frees the buffer once no retry can follow, unless a mirror needs it.
+    pub fn release_replay_buffer(&mut self) {
         if !self.is_mirrored {
             self.replay = None;
         }
     }
 
     /// Queues what earlier attempts have read.
-    pub fn replay_to(&self, instance: &mut dyn BodyStream) -> Result<(), transport::Error> {
-        if let Some(kept) = self.replay.as_ref().filter(|kept| !kept.is_empty()) {
-            instance.queue_data(kept.clone())?;
+    pub fn replay_to(&self, upstream: &mut dyn BodyStream) -> Result<(), transport::Error> {
+        if let Some(buffered) = self.replay.as_ref().filter(|buffered| !buffered.is_empty()) {
+            upstream.queue_data(buffered.clone())?;
         }
         match &self.end {
-            Some(end) => instance.queue_frame(end.clone()),
+            Some(end) => upstream.queue_frame(end.clone()),
             None => Ok(()),
         }
     }
 
-    /// The next frame, counted and held to the limit. Do not call once the body has ended.
+    /// Reads the next frame, counts its bytes and enforces the limit. Do not call this after the
+    /// body has ended.
     pub fn poll_frame(
         &mut self,
-        client: &mut dyn Downstream,
+        downstream: &mut dyn Downstream,
         exchange: &mut Exchange<'_>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Frame, BodyError>> {
-        let mut frame = ready!(client.poll_frame(cx)).map_err(|error| match error {
+        let mut frame = ready!(downstream.poll_frame(cx)).map_err(|error| match error {
             transport::Error::Wire(cause) if !error.is_disconnect() => {
                 BodyError::Refused(ProxyError::malformed(cause))
             }
@@ -103,7 +109,9 @@ impl RequestBody {
                     return Poll::Ready(Err(BodyError::Refused(ProxyError::BODY_TOO_LARGE)));
                 }
                 match &mut self.replay {
-                    Some(kept) if kept.len() + data.len() <= MAX_REPLAY => kept.push(data.clone()),
+                    Some(buffered) if buffered.len() + data.len() <= MAX_REPLAY_SIZE => {
+                        buffered.push(data.clone())
+                    }
                     _ => self.replay = None,
                 }
             }
@@ -118,9 +126,9 @@ impl RequestBody {
     }
 }
 
-/// No route and no guard has seen the trailers, and some servers merge them into the headers
-/// (RFC 9110, section 6.5.1).
+/// Removes trailers that could pose as headers. No route or guard has seen the trailers, and some
+/// servers merge them into the headers (RFC 9110, section 6.5.1).
 fn remove_unsafe_trailers(trailers: &mut Headers, exchange: &Exchange<'_>) {
-    trailers.retain(|name| !name.is_well_known() && !speaks_for_a_proxy(name));
+    trailers.retain(|name| !name.is_well_known() && !is_forwarding_header(name));
     exchange.chain.on_request_trailers(trailers);
 }

@@ -1,7 +1,7 @@
 //! Compresses responses on routes with a `compress` filter.
 //!
-//! Pingora's encoders cannot be flushed, and would hold a stream back until its end. So this uses the
-//! libraries beneath them.
+//! Pingora's encoders cannot be flushed, and would hold a streamed response back until its end. So
+//! this module uses the compression libraries directly.
 
 use std::io::{self, Write};
 
@@ -9,8 +9,8 @@ use bytes::Bytes;
 use http::StatusCode;
 use tagway_wire::{BodyLength, Headers, RequestHead, ResponseHead, name};
 
-/// Near the knee of speed against size for all three codings.
-const LEVEL: u32 = 4;
+/// A good trade between speed and size for all three codings.
+const COMPRESSION_LEVEL: u32 = 4;
 /// A smaller body would grow.
 const MIN_LENGTH: u64 = 20;
 const BROTLI_BUFFER: usize = 4 << 10;
@@ -24,7 +24,7 @@ const COMPRESSIBLE: [&str; 7] = [
     "image/vnd.microsoft.icon",
     "binary/octet-stream",
 ];
-/// These have a compression of their own, or clients that expect none.
+/// These types have their own compression, or clients that expect none.
 const NEVER_COMPRESSED: [&str; 2] = ["text/event-stream", "application/grpc"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,6 +52,7 @@ enum Encoder {
     Zstd(zstd::stream::write::Encoder<'static, Vec<u8>>),
 }
 
+/// The streaming encoder for one response.
 pub struct Compressor {
     encoder: Encoder,
     /// The encoder holds input that its output does not show yet.
@@ -76,22 +77,23 @@ impl Compressor {
         let encoder = match coding {
             Coding::Gzip => Encoder::Gzip(flate2::write::GzEncoder::new(
                 Vec::new(),
-                flate2::Compression::new(LEVEL),
+                flate2::Compression::new(COMPRESSION_LEVEL),
             )),
             Coding::Brotli => Encoder::Brotli(Box::new(brotli::CompressorWriter::new(
                 Vec::new(),
                 BROTLI_BUFFER,
-                LEVEL,
+                COMPRESSION_LEVEL,
                 BROTLI_WINDOW_BITS,
             ))),
             Coding::Zstd => Encoder::Zstd(
-                zstd::stream::write::Encoder::new(Vec::new(), LEVEL.cast_signed()).ok()?,
+                zstd::stream::write::Encoder::new(Vec::new(), COMPRESSION_LEVEL.cast_signed())
+                    .ok()?,
             ),
         };
         headers.set("Content-Encoding", coding.name());
         headers.remove(name::CONTENT_LENGTH);
         headers.remove("Accept-Ranges");
-        // A strong tag promises these very bytes (RFC 9110, section 8.8.1).
+        // A strong ETag identifies the exact bytes, so it becomes weak (RFC 9110, section 8.8.1).
         if let Some(strong) = headers.get("ETag").filter(|tag| !tag.starts_with(b"W/")) {
             let weak = [b"W/", strong].concat();
             headers.set("ETag", weak);
@@ -162,35 +164,43 @@ fn is_compressible(request: &RequestHead, response: &ResponseHead, length: BodyL
         && !forbids_changes(&response.headers)
 }
 
-/// The coding with the highest weight, and of equals the client's first (RFC 9110, section 12.5.3).
-fn negotiate(request: &Headers) -> Option<Coding> {
-    let offers: Vec<_> = request.list("Accept-Encoding").map(parse_offer).collect();
-    let find = |name: &str| {
-        offers
-            .iter()
-            .position(|(offered, _)| offered.eq_ignore_ascii_case(name.as_bytes()))
-    };
-    let mut best: Option<(Coding, usize)> = None;
-    for coding in Coding::ALL {
-        let Some(place) = find(coding.name()).or_else(|| find("*")) else {
-            continue;
-        };
-        let weight = offers[place].1;
-        let beats = |(_, rival): (Coding, usize)| {
-            weight > offers[rival].1 || (weight == offers[rival].1 && place < rival)
-        };
-        if weight > 0.0 && best.is_none_or(beats) {
-            best = Some((coding, place));
-        }
-    }
-    let (coding, place) = best?;
-    let prefers_identity =
-        find("identity").is_some_and(|identity| offers[identity].1 > offers[place].1);
-    (!prefers_identity).then_some(coding)
+/// One entry of `Accept-Encoding`.
+struct Offer<'h> {
+    name: &'h [u8],
+    weight: f32,
 }
 
-/// A weight that cannot be read counts as a refusal.
-fn parse_offer(offer: &[u8]) -> (&[u8], f32) {
+/// Chooses the coding with the highest weight, and among equals the one that the client lists first
+/// (RFC 9110, section 12.5.3).
+fn negotiate(request: &Headers) -> Option<Coding> {
+    let offers: Vec<_> = request.list("Accept-Encoding").map(parse_offer).collect();
+    let position_of = |name: &str| {
+        offers
+            .iter()
+            .position(|offer| offer.name.eq_ignore_ascii_case(name.as_bytes()))
+    };
+    let mut best = None;
+    let mut best_weight = 0.0;
+    let mut best_position = 0;
+    for coding in Coding::ALL {
+        let Some(position) = position_of(coding.name()).or_else(|| position_of("*")) else {
+            continue;
+        };
+        let weight = offers[position].weight;
+        if weight > best_weight || (weight == best_weight && position < best_position) {
+            best = Some(coding);
+            best_weight = weight;
+            best_position = position;
+        }
+    }
+    if position_of("identity").is_some_and(|identity| offers[identity].weight > best_weight) {
+        return None;
+    }
+    best
+}
+
+/// A weight that cannot be parsed counts as 0, which refuses the coding.
+fn parse_offer(offer: &[u8]) -> Offer<'_> {
     let mut parts = offer.split(|byte| *byte == b';').map(<[u8]>::trim_ascii);
     let name = parts.next().unwrap_or_default();
     let weight = match parts.next() {
@@ -200,7 +210,10 @@ fn parse_offer(offer: &[u8]) -> (&[u8], f32) {
             .and_then(|it| it.parse().ok()),
         Some(_) => None,
     };
-    (name, weight.unwrap_or(0.0))
+    Offer {
+        name,
+        weight: weight.unwrap_or(0.0),
+    }
 }
 
 #[cfg(test)]

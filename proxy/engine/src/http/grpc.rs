@@ -1,10 +1,12 @@
-//! tagway's own replies, as a gRPC client expects them: status 200, and the cause in trailers.
+//! Recognises gRPC calls, and converts local replies into the form that gRPC clients expect.
+//!
+//! A gRPC error has the HTTP status 200, and gives its cause in `grpc-status` and `grpc-message`.
 
 use http::{StatusCode, Version};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use tagway_wire::{Frame, Headers, RequestHead, ResponseHead, name};
 
-use crate::reply::{ProxyError, Reply};
+use crate::reply::{LocalReply, ProxyError};
 
 const UNKNOWN: u16 = 2;
 const DEADLINE_EXCEEDED: u16 = 4;
@@ -16,9 +18,10 @@ const UNAVAILABLE: u16 = 14;
 const DATA_LOSS: u16 = 15;
 const UNAUTHENTICATED: u16 = 16;
 
-const ESCAPED_IN_A_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
+const MESSAGE_ESCAPES: &AsciiSet = &CONTROLS.add(b'%');
 
-/// gRPC-Web is not one: it is plain HTTP, with its trailers in the body.
+/// Whether the request is a gRPC call. gRPC-Web does not count: it is plain HTTP, with its trailers
+/// in the body.
 pub fn is_call(request: &RequestHead) -> bool {
     let is_grpc = |kind: &[u8]| {
         let kind = kind.split(|byte| b"+;".contains(byte)).next();
@@ -28,8 +31,9 @@ pub fn is_call(request: &RequestHead) -> bool {
         && request.headers.get(name::CONTENT_TYPE).is_some_and(is_grpc)
 }
 
-/// Whether these headers or trailers have a status that blames the server. Rollouts judge by it.
-pub fn blames_the_server(headers: &Headers) -> bool {
+/// Whether these headers or trailers carry a `grpc-status` that means a server error. Rollouts
+/// count such a status as a failure.
+pub fn is_server_error(headers: &Headers) -> bool {
     let status = headers
         .get_str("grpc-status")
         .and_then(|it| it.parse().ok());
@@ -39,7 +43,8 @@ pub fn blames_the_server(headers: &Headers) -> bool {
     )
 }
 
-/// Turns a reply of ours with `text` into a head with no body, which gRPC calls trailers-only.
+/// Turns a local reply with the body `text` into a head with no body, which gRPC calls
+/// trailers-only.
 pub fn make_trailers_only(head: &mut ResponseHead, text: &[u8]) {
     head.headers.remove(name::CONTENT_LENGTH);
     head.headers.set(name::CONTENT_TYPE, "application/grpc");
@@ -47,15 +52,17 @@ pub fn make_trailers_only(head: &mut ResponseHead, text: &[u8]) {
     head.status = StatusCode::OK;
 }
 
-/// The end of a response that has begun and cannot go on. A reset would not tell the client why.
-pub fn failed_end(error: ProxyError) -> Frame {
-    let (reply, mut trailers) = (Reply::from(error), Box::default());
+/// Trailers that end a response which has begun and cannot continue. A stream reset would not tell
+/// the client the cause.
+pub fn error_trailers(error: ProxyError) -> Frame {
+    let (reply, mut trailers) = (LocalReply::from(error), Box::default());
     set_status(&mut trailers, reply.head.status, &reply.body);
     Frame::End {
         trailers: Some(trailers),
     }
 }
 
+/// Sets the `grpc-status` that corresponds to the HTTP `status`, with `text` as the message.
 fn set_status(headers: &mut Headers, status: StatusCode, text: &[u8]) {
     let code = match status.as_u16() {
         400 | 500 | 508 => INTERNAL,
@@ -69,7 +76,7 @@ fn set_status(headers: &mut Headers, status: StatusCode, text: &[u8]) {
     };
     let message = match text.trim_ascii() {
         [] => format!("tagway: {status}"),
-        text => percent_encode(text, ESCAPED_IN_A_MESSAGE).to_string(),
+        text => percent_encode(text, MESSAGE_ESCAPES).to_string(),
     };
     headers.set("grpc-status", code.to_string());
     headers.set("grpc-message", message);

@@ -1,41 +1,48 @@
-//! What HTTPS asks of plain requests and of responses: the redirect, HSTS and ACME's challenge.
+//! The HTTP side of serving HTTPS: the redirect from plain HTTP, HSTS, and ACME's HTTP-01
+//! challenge. `serve.rs` and `respond.rs` call these.
 
 use http::{Method, StatusCode};
 use tagway_config::TlsSettings;
 use tagway_wire::{RequestHead, ResponseHead};
 
 use crate::exchange::Exchange;
-use crate::reply::{ProxyError, Reply};
+use crate::reply::{LocalReply, ProxyError};
 use crate::routing::Request;
 
 const HSTS: &str = "Strict-Transport-Security";
 const ACME_PATH: &str = "/.well-known/acme-challenge/";
 
-/// The reply to a request that must come again over TLS. `host` has no port.
-pub fn redirect(exchange: &Exchange<'_>, request: &RequestHead, host: &str) -> Option<Reply> {
+/// The redirect to HTTPS, if the request needs one. `host` has no port.
+pub fn redirect(exchange: &Exchange<'_>, request: &RequestHead, host: &str) -> Option<LocalReply> {
     let (config, listener) = (exchange.config(), exchange.listener);
     let public = &config.routing.default_listeners;
     if !config.tls.redirect
         || listener.tls
-        || exchange.client.by_https
+        || exchange.client.is_https
         || !public.contains(&listener.name)
     {
         return None;
     }
     let mut listeners = exchange.engine.listeners.iter();
-    let secure = listeners.find(|it| it.tls && public.contains(&it.name));
+    let tls_listener = listeners.find(|it| it.tls && public.contains(&it.name));
     let port = config.tls.redirect_port.map(u16::from);
-    let port = port.or(secure.map(|listener| listener.address.port()))?;
+    let port = port.or(tls_listener.map(|listener| listener.address.port()))?;
     let target = request.with_query(request.path());
-    let location = match port {
-        _ if host.is_empty() => return Some(ProxyError::BAD_HOST.into()),
-        443 => format!("https://{host}{target}"),
-        port => format!("https://{host}:{port}{target}"),
+    if host.is_empty() {
+        return Some(ProxyError::BAD_HOST.into());
+    }
+    let location = if port == 443 {
+        format!("https://{host}{target}")
+    } else {
+        format!("https://{host}:{port}{target}")
     };
-    Some(Reply::redirect(StatusCode::PERMANENT_REDIRECT, &location))
+    Some(LocalReply::redirect(
+        StatusCode::PERMANENT_REDIRECT,
+        &location,
+    ))
 }
 
-/// Leaves an instance's own policy alone.
+/// Adds the configured HSTS header, unless the instance has sent its own.
 pub fn add_hsts(response: &mut ResponseHead, settings: &TlsSettings) {
     if let Some(age) = settings.hsts
         && !response.headers.contains(HSTS)
@@ -51,8 +58,8 @@ pub fn add_hsts(response: &mut ResponseHead, settings: &TlsSettings) {
     }
 }
 
-/// The token of an HTTP-01 challenge (RFC 8555, section 8.3). It need not be ours: an instance may run
-/// an ACME client of its own.
+/// The token, if the request is an HTTP-01 challenge (RFC 8555, section 8.3). The token may not be
+/// tagway's, since an instance may run its own ACME client.
 pub fn acme_token<'r>(exchange: &Exchange<'_>, request: &Request<'r>) -> Option<&'r str> {
     let settings = exchange.config().acme.as_ref()?;
     let token = request.path.strip_prefix(ACME_PATH)?;
@@ -61,6 +68,6 @@ pub fn acme_token<'r>(exchange: &Exchange<'_>, request: &Request<'r>) -> Option<
     is_challenge.then_some(token)
 }
 
-pub fn acme_reply(answer: String) -> Reply {
-    Reply::new(StatusCode::OK).with_body("application/octet-stream", answer)
+pub fn acme_reply(key_authorization: String) -> LocalReply {
+    LocalReply::new(StatusCode::OK).with_body("application/octet-stream", key_authorization)
 }

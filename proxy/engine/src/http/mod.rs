@@ -1,4 +1,7 @@
-//! One HTTP request, whatever its version. `serve.rs` has the stages, and `relay.rs` moves the bytes.
+//! Handles one HTTP request, whatever its HTTP version.
+//!
+//! Start with `serve.rs`, which runs the stages in order. `relay/` moves the bytes of one attempt,
+//! and each other file is one step that those two call.
 
 mod body;
 mod compress;
@@ -13,4 +16,4 @@ mod serve;
 mod upgrade;
 mod validate;
 
-pub use serve::{ClientConnection, Incoming, serve};
+pub use serve::{ClientConnection, IncomingRequest, serve};

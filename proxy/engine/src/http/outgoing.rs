@@ -1,4 +1,6 @@
-//! The request as an instance gets it: the client's head, with the edits of one attempt.
+//! Builds the request head that an instance receives.
+//!
+//! Each attempt starts again from the client's head, because the edits depend on the instance.
 
 use tagway_config::Forwarding;
 use tagway_wire::{RequestHead, name};
@@ -18,6 +20,7 @@ pub fn for_picked_instance(
     for_instance(exchange, request, &picked.endpoint, &picked.spec.forwarding)
 }
 
+/// Applies the forwarding headers, the route's options and the filters' edits, in that order.
 pub fn for_instance(
     exchange: &Exchange<'_>,
     request: &RequestHead,
@@ -29,7 +32,8 @@ pub fn for_instance(
     exchange.chain.on_forward(&mut outgoing)?;
 
     let (protocol, headers) = (forwarding.protocol, &mut outgoing.headers);
-    // HTTP/1.1 needs the header, and HTTP/2 a value too. Many servers refuse an empty one in both.
+    // HTTP/1.1 requires `Host`, and HTTP/2 requires a value for it. Many servers refuse an empty
+    // value in either version.
     if headers.get(name::HOST).is_none_or(<[u8]>::is_empty) {
         headers.set(name::HOST, endpoint.addresses.preferred().to_string());
     }
@@ -37,7 +41,7 @@ pub fn for_instance(
         headers.set(name::TE, "trailers");
     }
     if !protocol.is_http2() {
-        upgrade::pass_on(request, headers);
+        upgrade::copy_offer(request, headers);
     }
     Ok(outgoing)
 }

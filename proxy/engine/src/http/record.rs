@@ -1,4 +1,6 @@
-//! Counts a request that has ended, and writes its line in the access log.
+//! The last stage of a request: updates the metrics and writes the access log.
+//!
+//! Credentials in URLs are removed before they reach the log.
 
 use std::borrow::Cow;
 
@@ -10,7 +12,8 @@ use crate::telemetry::RequestRecord;
 
 pub fn record(exchange: &Exchange<'_>, request: &RequestHead) {
     let (counters, summary) = (exchange.counters(), &exchange.summary);
-    // With no head from an instance, the wait ended just now: by our own reply, or the client's leaving.
+    // If no instance sent a head, the wait ended just now, with a local reply or the client
+    // leaving.
     let wait = summary
         .head_time
         .unwrap_or_else(|| exchange.started.elapsed());
@@ -33,12 +36,12 @@ pub fn record(exchange: &Exchange<'_>, request: &RequestHead) {
     let query = query.map(String::from_utf8_lossy);
     log.write(RequestRecord {
         method: path.map(|_| request.method.as_str()),
-        host: without_login(request.host()),
+        host: without_userinfo(request.host()),
         path: path.map(|path| {
             if path.starts_with('/') {
                 path
             } else {
-                without_login(path)
+                without_userinfo(path)
             }
         }),
         query: query.as_deref(),
@@ -55,21 +58,21 @@ pub fn record(exchange: &Exchange<'_>, request: &RequestHead) {
     });
 }
 
-fn without_login(authority: &str) -> &str {
+fn without_userinfo(authority: &str) -> &str {
     authority
         .rsplit_once('@')
         .map_or(authority, |(_, host)| host)
 }
 
-/// Without its login, query and fragment.
+/// The URL without its userinfo, query and fragment.
 fn without_secrets(url: &str) -> String {
     let url = &url[..url.find(['?', '#']).unwrap_or(url.len())];
     let (scheme, rest) = url.split_at(url.find("//").map_or(0, |at| at + 2));
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
-    [scheme, without_login(authority), path].concat()
+    [scheme, without_userinfo(authority), path].concat()
 }
 
-/// The second field of W3C's `traceparent`. All zeros means none.
+/// The trace ID from the W3C `traceparent` header. An ID of all zeros means none.
 fn trace_id(headers: &Headers) -> Option<&str> {
     let id = headers.get_str("traceparent")?.split('-').nth(1)?;
     let is_hex = id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit());

@@ -1,4 +1,6 @@
-//! What every response gets on its way to the client, and how tagway's own replies are sent.
+//! Finishes response heads on their way to the client, and sends local replies.
+//!
+//! [`prepare`] runs on every final response, whether it comes from an instance or from tagway.
 
 use std::future::poll_fn;
 
@@ -10,17 +12,17 @@ use tokio::time::timeout;
 use super::{grpc, https};
 use crate::exchange::Exchange;
 use crate::filters::ResponseContext;
-use crate::reply::Reply;
+use crate::reply::LocalReply;
 use crate::transport::{self, Downstream};
 
-/// Runs the filters on a final response, and adds our own headers.
+/// Runs the response filters on a final response, and adds tagway's own headers.
 pub fn prepare(
     exchange: &Exchange<'_>,
     downstream: &mut dyn Downstream,
     request: &RequestHead,
     response: &mut ResponseHead,
 ) {
-    // The stop signal may have come since the request did.
+    // Check here, because a shutdown may have begun since the request arrived.
     if exchange.engine.is_shutting_down() {
         downstream.close_after_response();
     }
@@ -33,7 +35,7 @@ pub fn prepare(
     let context = ResponseContext {
         request,
         client: &exchange.client,
-        instance: exchange.instance().map(|it| it.affinity_token),
+        instance: exchange.endpoint().map(|it| it.affinity_token),
     };
     exchange.chain.on_response(&context, response);
     response
@@ -41,11 +43,12 @@ pub fn prepare(
         .set(name::X_REQUEST_ID, &exchange.client.request_id);
 }
 
+/// Sends a local reply, and notes its status for the access log.
 pub async fn send_reply(
     exchange: &mut Exchange<'_>,
     downstream: &mut dyn Downstream,
     request: &RequestHead,
-    reply: Reply,
+    reply: LocalReply,
 ) {
     exchange.summary.status = reply.head.status.as_u16();
     exchange.summary.error = reply.error;
@@ -58,7 +61,7 @@ fn queue_reply(
     exchange: &mut Exchange<'_>,
     downstream: &mut dyn Downstream,
     request: &RequestHead,
-    reply: Reply,
+    reply: LocalReply,
 ) -> Result<(), transport::Error> {
     let (mut head, mut body) = (*reply.head, reply.body);
     prepare(exchange, downstream, request, &mut head);
@@ -82,7 +85,8 @@ fn queue_reply(
     downstream.queue_frame(Frame::END)
 }
 
-/// Sends what is queued. A client that has left, or does not read, goes without.
+/// Sends what is queued. Gives up if the client has left, or does not read within the write
+/// timeout.
 pub async fn flush(exchange: &Exchange<'_>, downstream: &mut dyn Downstream) {
     let limit = exchange.config().limits.write_timeout;
     let _ = timeout(limit, poll_fn(|cx| downstream.poll_flush(cx))).await;

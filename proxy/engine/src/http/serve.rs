@@ -1,4 +1,12 @@
-//! The stages of a request, in order: validate, route, filter, forward, record.
+//! The stages of one HTTP request, in order. The listeners call [`serve`] for each request.
+//!
+//! 1. Validate the head (`validate.rs`).
+//! 2. Pick a route and an instance, and run the filters ([`route_and_filter`]).
+//! 3. Connect and relay, with retries ([`forward`]).
+//! 4. Record metrics and the access log (`record.rs`).
+//!
+//! Any of the first three stages can end the request by returning `Err` with a local reply. Rare
+//! paths are boxed, so that other requests do not carry their state.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,12 +16,13 @@ use tagway_config::{Action, Listener};
 use tagway_wire::{BodyLength, RequestHead};
 
 use super::body::RequestBody;
-use super::relay::{Relay, Relayed};
+use super::relay::{Relay, RelayOutcome};
 use super::{https, mirror, outgoing, record, respond, upgrade, validate};
 use crate::client::Peer;
-use crate::exchange::{Exchange, wanted_filters};
-use crate::headers::logs_in_the_connection;
-use crate::reply::{ProxyError, Reply};
+use crate::exchange::{Exchange, filter_refs};
+use crate::filters::ChainMode;
+use crate::headers::uses_connection_auth;
+use crate::reply::{LocalReply, ProxyError};
 use crate::routing::Request;
 use crate::state::Engine;
 use crate::transport::{Downstream, Timer};
@@ -25,18 +34,19 @@ pub struct ClientConnection<'a> {
     pub engine: &'a Arc<Engine>,
     pub listener: &'a Listener,
     pub peer: Peer,
+    /// The upstream connections that this client has authenticated with NTLM or Negotiate.
     pub pinned: PinnedConnections,
 }
 
 /// A request as a listener has read it.
-pub struct Incoming {
-    /// The default one if it could not be read.
+pub struct IncomingRequest {
+    /// An empty default if the head could not be parsed.
     pub head: RequestHead,
-    /// The body that follows the head, or why the request is refused.
+    /// The length of the body that follows the head, or the reason to refuse the request.
     pub body: Result<BodyLength, ProxyError>,
 }
 
-impl Incoming {
+impl IncomingRequest {
     pub fn unreadable(error: ProxyError) -> Self {
         Self {
             head: RequestHead::default(),
@@ -45,21 +55,23 @@ impl Incoming {
     }
 }
 
-/// Answers one request, and records it however it ends.
+/// Serves one request, and records it however it ends.
 pub async fn serve(
     connection: &ClientConnection<'_>,
     downstream: &mut dyn Downstream,
-    incoming: Incoming,
+    incoming: IncomingRequest,
     timer: &mut Timer,
 ) {
-    let Incoming { mut head, body } = incoming;
+    let IncomingRequest { mut head, body } = incoming;
     let mut exchange = Exchange::new(
         connection.engine,
         connection.listener,
         &connection.peer,
         &head.headers,
     );
-    let outcome = match body.and_then(|body| validate::accept(&mut head, body, exchange.config())) {
+    let outcome = match body
+        .and_then(|body| validate::check_and_normalize(&mut head, body, exchange.config()))
+    {
         Ok(body) => handle(&mut exchange, connection, downstream, &head, body, timer).await,
         Err(error) => {
             downstream.close_after_response();
@@ -67,13 +79,12 @@ pub async fn serve(
         }
     };
     if let Err(reply) = outcome {
-        // The rare stages are boxed, so that other requests do not carry their state.
         Box::pin(respond::send_reply(&mut exchange, downstream, &head, reply)).await;
     }
     record::record(&exchange, &head);
 }
 
-/// An error is the reply to send in place of an instance's.
+/// Routes, filters and forwards a valid request. `Err` is the local reply to send instead.
 async fn handle(
     exchange: &mut Exchange<'_>,
     connection: &ClientConnection<'_>,
@@ -81,7 +92,7 @@ async fn handle(
     head: &RequestHead,
     body: BodyLength,
     timer: &mut Timer,
-) -> Result<(), Reply> {
+) -> Result<(), LocalReply> {
     let host = normalize_host(head.host());
     let request = Request {
         listener: &connection.listener.name,
@@ -89,7 +100,7 @@ async fn handle(
         host: &host,
         path: head.path(),
         query: head.query().unwrap_or_default(),
-        https: exchange.client.by_https,
+        https: exchange.client.is_https,
         method: &head.method,
         headers: &head.headers,
         client: exchange.client.address,
@@ -99,83 +110,44 @@ async fn handle(
     {
         return Err(https::acme_reply(answer));
     }
-    admit(exchange, head, &request).await?;
-    return_to_earlier_instance(exchange, connection);
-
+    route_and_filter(exchange, head, &request).await?;
+    apply_affinity(exchange, connection);
     let mut body = RequestBody::new(head, body, exchange);
-    loop {
-        let mut upstream = exchange
-            .connect(&request, connection.pinned.owner())
-            .await?;
-        let outgoing = outgoing::for_picked_instance(exchange, head)?;
-        if logs_in_the_connection(&outgoing.headers)
-            && let Some(instance) = exchange.instance()
-        {
-            connection.pinned.pin(&mut upstream, instance);
-        }
-        let mut relay = Relay::new(
-            exchange,
-            head,
-            &mut body,
-            downstream,
-            &mut upstream,
-            outgoing,
-        );
-        match relay.run(timer).await {
-            Relayed::Whole { at } => {
-                if !upgrade::is_asked_for(head)
-                    && let Some(instance) = exchange.instance()
-                {
-                    exchange
-                        .engine
-                        .connector
-                        .release(upstream, instance, exchange.config(), at);
-                }
-                mirror::send_copies(exchange, head, &body);
-                return Ok(());
-            }
-            Relayed::Upgraded => {
-                Box::pin(upgrade::run_tunnel(exchange, downstream, &mut upstream)).await;
-                return Ok(());
-            }
-            Relayed::Abandoned => return Ok(()),
-            Relayed::Refused(error) => return Err(error.into()),
-            Relayed::Failed(failure) => {
-                drop(upstream);
-                Box::pin(exchange.retry(failure, &request)).await?;
-            }
-        }
-    }
+    forward(
+        exchange, connection, downstream, head, &request, &mut body, timer,
+    )
+    .await?;
+    Ok(())
 }
 
-/// Routes the request, and runs its filters.
+/// Picks a route and an instance, and runs the request filters.
 ///
-/// Which filters run depends on the instance, so one is picked first, but not yet used. If a filter had
-/// to wait, that pick may be out of date, and the request is routed again.
-async fn admit(
+/// The list of filters depends on the instance, so an instance is picked first but not yet used. If
+/// a filter had to wait, that pick may be stale, and the request is routed again.
+async fn route_and_filter(
     exchange: &mut Exchange<'_>,
     head: &RequestHead,
     request: &Request<'_>,
-) -> Result<(), Reply> {
-    if validate::is_about_the_server(head) {
-        Box::pin(run_filters(exchange, head, false)).await?;
-        return Err(Reply::new(StatusCode::OK));
+) -> Result<(), LocalReply> {
+    if validate::is_options_asterisk(head) {
+        Box::pin(run_filters(exchange, head, ChainMode::Full)).await?;
+        return Err(LocalReply::new(StatusCode::OK));
     }
     if let Some(redirect) = https::redirect(exchange, head, request.host) {
-        Box::pin(run_filters(exchange, head, true)).await?;
+        Box::pin(run_filters(exchange, head, ChainMode::BeforeHttpsRedirect)).await?;
         return Err(redirect);
     }
     let mut now = exchange.started;
     loop {
-        let routed = match validate::wanted_pool(exchange, head) {
-            Ok(wanted) => {
-                exchange.wanted_pool = wanted;
+        let routed = match validate::requested_pool(exchange, head) {
+            Ok(pool) => {
+                exchange.requested_pool = pool;
                 exchange.route(request, now).await
             }
             Err(error) => Err(error),
         };
-        // A guard comes first, even where there is only a refusal to give.
-        let waited = run_filters(exchange, head, false).await?;
+        // Filters run even if routing failed, so a guard's refusal takes precedence over the error.
+        let waited = run_filters(exchange, head, ChainMode::Full).await?;
         if !waited {
             return routed.map_err(|error| reply_without_instance(exchange, head, error));
         }
@@ -183,12 +155,12 @@ async fn admit(
     }
 }
 
-/// Returns whether any of them waited.
+/// Runs the listener's and the route's filters. Returns whether any filter had to wait.
 async fn run_filters(
     exchange: &mut Exchange<'_>,
     head: &RequestHead,
-    redirecting: bool,
-) -> Result<bool, Reply> {
+    mode: ChainMode,
+) -> Result<bool, LocalReply> {
     let Exchange {
         settings,
         listener,
@@ -197,48 +169,92 @@ async fn run_filters(
         client,
         ..
     } = exchange;
-    let wanted = wanted_filters(settings, listener, dispatch.as_ref());
-    let service = dispatch.as_ref().map_or("", |to| &to.target.service);
+    let wanted = filter_refs(settings, listener, dispatch.as_ref());
+    let service = dispatch
+        .as_ref()
+        .map_or("", |dispatch| &dispatch.target.service);
     chain
-        .run(
-            &settings.filters,
-            &wanted,
-            head,
-            client,
-            service,
-            redirecting,
-        )
+        .run(&settings.filters, &wanted, head, client, service, mode)
         .await
 }
 
-/// A route that does not forward has a reply of its own.
-fn reply_without_instance(exchange: &Exchange<'_>, head: &RequestHead, error: ProxyError) -> Reply {
+/// The local reply when no instance was picked: the route's fixed status or redirect, or `error`.
+fn reply_without_instance(
+    exchange: &Exchange<'_>,
+    head: &RequestHead,
+    error: ProxyError,
+) -> LocalReply {
     let Some(dispatch) = &exchange.dispatch else {
         return error.into();
     };
     let spec = &dispatch.target.spec;
     match &spec.action {
-        Action::Respond(status) => Reply::new(*status),
+        Action::Respond(status) => LocalReply::new(*status),
         Action::Redirect(status, template) => {
-            Reply::redirect(*status, &url::location(template, head, &spec.forwarding))
+            LocalReply::redirect(*status, &url::location(template, head, &spec.forwarding))
         }
         Action::Forward | Action::Shut => error.into(),
     }
 }
 
-/// A client goes back to an instance that it has logged in to, or else to the one in its sticky cookie.
-fn return_to_earlier_instance(exchange: &mut Exchange<'_>, connection: &ClientConnection<'_>) {
+/// Applies session affinity: moves the pick to an instance on which the client has authenticated a
+/// connection, or else to the instance in its sticky cookie.
+fn apply_affinity(exchange: &mut Exchange<'_>, connection: &ClientConnection<'_>) {
     let max_requests = exchange.config().upstream.max_requests.get();
     let Some(dispatch) = &mut exchange.dispatch else {
         return;
     };
-    let logged_in = connection.pinned.instances();
-    for token in logged_in
-        .into_iter()
-        .chain(exchange.chain.directives.sticky_instance)
-    {
-        if dispatch.return_to(token, exchange.wanted_pool.as_ref(), max_requests) {
+    let pinned = connection.pinned.instances();
+    let sticky = exchange.chain.directives.sticky_instance;
+    for token in pinned.into_iter().chain(sticky) {
+        if dispatch.move_to_affinity(token, exchange.requested_pool.as_ref(), max_requests) {
             return;
+        }
+    }
+}
+
+/// Sends the request to the picked instance and relays the response. Each pass of the loop is one
+/// attempt. `Err` means that no response has begun, and the client is to be told why.
+async fn forward(
+    exchange: &mut Exchange<'_>,
+    connection: &ClientConnection<'_>,
+    downstream: &mut dyn Downstream,
+    head: &RequestHead,
+    request: &Request<'_>,
+    body: &mut RequestBody,
+    timer: &mut Timer,
+) -> Result<(), ProxyError> {
+    loop {
+        let mut upstream = exchange.connect(request, connection.pinned.owner()).await?;
+        let outgoing = outgoing::for_picked_instance(exchange, head)?;
+        if uses_connection_auth(&outgoing.headers)
+            && let Some(endpoint) = exchange.endpoint()
+        {
+            connection.pinned.pin(&mut upstream, endpoint);
+        }
+        let mut relay = Relay::new(exchange, head, body, downstream, &mut upstream, outgoing);
+        match relay.run(timer).await {
+            RelayOutcome::Completed { at } => {
+                // A connection that was offered an upgrade is not reused.
+                if !upgrade::is_requested(head)
+                    && let Some(endpoint) = exchange.endpoint()
+                {
+                    let connector = &exchange.engine.connector;
+                    connector.release(upstream, endpoint, exchange.config(), at);
+                }
+                mirror::send_copies(exchange, head, body);
+                return Ok(());
+            }
+            RelayOutcome::Upgraded => {
+                Box::pin(upgrade::run_tunnel(exchange, downstream, &mut upstream)).await;
+                return Ok(());
+            }
+            RelayOutcome::Aborted => return Ok(()),
+            RelayOutcome::Error(error) => return Err(error),
+            RelayOutcome::Failed(failure) => {
+                drop(upstream);
+                Box::pin(exchange.retry(failure, request)).await?;
+            }
         }
     }
 }

@@ -1,4 +1,6 @@
-//! Switching an HTTP/1.1 connection to another protocol, such as WebSocket (RFC 9110, section 7.8).
+//! Switches an HTTP/1.1 connection to another protocol, such as WebSocket (RFC 9110, section 7.8).
+//!
+//! After a 101 the two connections become a tunnel, whose bytes no route or filter sees.
 
 use http::Version;
 use tagway_wire::{Headers, RequestHead, ResponseHead, name};
@@ -8,7 +10,8 @@ use crate::tcp::tunnel;
 use crate::transport::Downstream;
 use crate::upstream::Upstream;
 
-/// A tunnel that carried HTTP would let its requests past every route and guard.
+/// Whether `protocol` can carry HTTP requests. Such an upgrade is never passed on, because requests
+/// inside the tunnel would bypass every route and guard.
 fn carries_http(protocol: &[u8]) -> bool {
     let name = protocol
         .split(|byte| *byte == b'/')
@@ -29,29 +32,31 @@ fn offered(request: &RequestHead) -> impl Iterator<Item = &[u8]> {
     offered.filter(|protocol| !carries_http(protocol))
 }
 
-pub fn is_asked_for(request: &RequestHead) -> bool {
+/// Whether the request asks for an upgrade that may be tunnelled.
+pub fn is_requested(request: &RequestHead) -> bool {
     request.headers.contains(name::UPGRADE)
         && request.version == Version::HTTP_11
         && request.headers.lists(name::CONNECTION, "upgrade")
         && offered(request).next().is_some()
 }
 
-/// Makes the client's offer to the instance, in `outgoing` headers that have lost the hop-by-hop ones.
-pub fn pass_on(request: &RequestHead, outgoing: &mut Headers) {
-    if is_asked_for(request) {
+/// Copies the client's upgrade offer into `outgoing`, which has lost its hop-by-hop headers.
+pub fn copy_offer(request: &RequestHead, outgoing: &mut Headers) {
+    if is_requested(request) {
         let protocols: Vec<_> = offered(request).collect();
         outgoing.set(name::UPGRADE, protocols.join(&b", "[..]));
         outgoing.set(name::CONNECTION, "Upgrade");
     }
 }
 
-/// Whether a 101 may reach the client. What follows it passes neither our parser nor our filters.
+/// Whether a 101 may reach the client. The bytes after it bypass the parser and the filters.
 pub fn is_acceptable(request: &RequestHead, response: &ResponseHead) -> bool {
-    is_asked_for(request)
+    is_requested(request)
         && response.version == Version::HTTP_11
         && !response.headers.list(name::UPGRADE).any(carries_http)
 }
 
+/// Copies bytes both ways after a 101, until both sides close or the stream timeout expires.
 pub async fn run_tunnel(
     exchange: &mut Exchange<'_>,
     downstream: &mut dyn Downstream,

@@ -1,4 +1,6 @@
-//! Requests that are refused before they are routed.
+//! The first stage of a request: the checks that come before routing.
+//!
+//! The path is normalized here, once, so that routes match the same path that instances receive.
 
 use std::borrow::Cow;
 
@@ -9,11 +11,12 @@ use tagway_wire::{BodyLength, RequestHead, name, validate};
 use crate::exchange::Exchange;
 use crate::reply::ProxyError;
 
-/// A gateway behind tagway may call back through it, so a few passes are not yet a loop.
-const MAX_PASSES: usize = 8;
+/// A request that has passed through tagway this often is in a loop. Fewer passes are allowed,
+/// because a gateway behind tagway may call back through it.
+const MAX_VIA_HOPS: usize = 8;
 
-/// Checks the head, and leaves its path in the one spelling that is both matched and forwarded.
-pub fn accept(
+/// Checks the head and normalizes its path. Returns `body` unchanged.
+pub fn check_and_normalize(
     head: &mut RequestHead,
     body: BodyLength,
     config: &Config,
@@ -25,14 +28,14 @@ pub fn accept(
     if matches!(body, BodyLength::Known(length) if length > config.limits.body_size) {
         return Err(ProxyError::BODY_TOO_LARGE);
     }
-    let passes = head
+    let own_hops = head
         .headers
         .list(name::VIA)
         .filter(|hop| hop.ends_with(b" tagway"));
-    if passes.count() >= MAX_PASSES {
+    if own_hops.count() >= MAX_VIA_HOPS {
         return Err(ProxyError::LOOP);
     }
-    if is_about_the_server(head) {
+    if is_options_asterisk(head) {
         return Ok(body);
     }
     let path = normalize_path(head.path(), config.traffic.merge_slashes);
@@ -42,31 +45,29 @@ pub fn accept(
     Ok(body)
 }
 
-/// `OPTIONS *` names no resource, so it has no route (RFC 9110, section 9.3.7). It serves as a ping.
-pub fn is_about_the_server(head: &RequestHead) -> bool {
+/// Whether the request is `OPTIONS *`, which serves as a ping. It names no resource, so it has no
+/// route (RFC 9110, section 9.3.7).
+pub fn is_options_asterisk(head: &RequestHead) -> bool {
     head.method == Method::OPTIONS && head.path() == "*"
 }
 
-/// The pool in `Tagway-Pool`, if the client may choose one.
-pub fn wanted_pool(
+/// The pool that the `Tagway-Pool` header names, if this client is allowed to choose one.
+pub fn requested_pool(
     exchange: &Exchange<'_>,
     head: &RequestHead,
 ) -> Result<Option<PoolRef>, ProxyError> {
     let config = exchange.config();
-    match head.headers.get(name::TAGWAY_POOL) {
-        Some(name)
-            if config
-                .traffic
-                .pool_header_from
-                .contains(exchange.client.address) =>
-        {
-            let pool = config
-                .routing
-                .known
-                .colors
-                .pool_or_role(&String::from_utf8_lossy(name));
-            pool.map(Some).map_err(|_| ProxyError::BAD_POOL)
-        }
-        _ => Ok(None),
+    let Some(name) = head.headers.get(name::TAGWAY_POOL) else {
+        return Ok(None);
+    };
+    if !config
+        .traffic
+        .pool_header_from
+        .contains(exchange.client.address)
+    {
+        return Ok(None);
     }
+    let colors = &config.routing.known.colors;
+    let pool = colors.pool_or_role(&String::from_utf8_lossy(name));
+    pool.map(Some).map_err(|_| ProxyError::BAD_POOL)
 }

@@ -1,4 +1,7 @@
-//! Accepting connections, and ceasing to without losing any.
+//! Accepts connections on one listening socket, and spawns a task for each.
+//!
+//! When accepting stops, the connections that are still in the kernel's accept queue are served
+//! too, so a shutdown or an upgrade loses none.
 
 use std::io;
 use std::net::TcpListener;
@@ -17,33 +20,39 @@ use tokio::sync::watch;
 
 use super::{ListenerContext, connection};
 
+/// The length of a listening socket's accept queue.
 pub const BACKLOG: u16 = 65_535;
 
-struct App(Arc<ListenerContext>);
+/// Receives each connection from Pingora's accept loop.
+struct AcceptHandler(Arc<ListenerContext>);
 
 #[async_trait]
-impl ServerApp for App {
+impl ServerApp for AcceptHandler {
     async fn process_new(self: &Arc<Self>, stream: Stream, _: &ShutdownWatch) -> Option<Stream> {
-        // The task that calls this is sized for a TLS handshake, and would last as long as the client.
+        // Spawn a new task: Pingora's is sized for a TLS handshake, and would keep that memory for
+        // as long as the client stays connected.
         let socket = stream.into_any().downcast::<Socket>().ok()?;
         tokio::spawn(connection::serve(self.0.clone(), socket));
         None
     }
 }
 
-/// Returns a task that runs Pingora's accept loop until `stop_accepting`, and then serves what is still
-/// in the queue.
+/// Returns a future that runs Pingora's accept loop until `stop_accepting` fires, and then serves
+/// the connections that are still in the accept queue.
 pub fn accept(
     socket: &TcpListener,
     context: ListenerContext,
 ) -> io::Result<impl Future<Output = ()> + use<>> {
-    // Pingora closes the copy that it is given. The other keeps the queue alive after that.
+    // Pingora closes the copy that it is given. The other copy keeps the accept queue alive.
     let (socket, copy) = (socket.try_clone()?, socket.try_clone()?);
     let context = Arc::new(context);
     Ok(async move {
         let address = context.listener.address.to_string();
-        let mut service = Service::new(context.listener.name.clone(), App(context.clone()));
-        // Pingora's buffers would stay for as long as a connection is idle.
+        let mut service = Service::new(
+            context.listener.name.clone(),
+            AcceptHandler(context.clone()),
+        );
+        // Pingora's buffers would stay allocated while a connection is idle.
         let buffers = L4BufferSettings::unbuffered();
         service.add_listener(ListenerConfig::tcp(&address).l4_buffer(buffers));
         let mut table = Fds::new();
@@ -60,13 +69,14 @@ pub fn accept(
         }
 
         let queued = socket.incoming().take(BACKLOG.into());
-        for socket in queued.map_while(Result::ok).flat_map(adopt) {
+        for socket in queued.map_while(Result::ok).flat_map(to_pingora_socket) {
             tokio::spawn(connection::serve(context.clone(), socket));
         }
     })
 }
 
-fn adopt(stream: std::net::TcpStream) -> io::Result<Box<Socket>> {
+/// Sets up a connection that was accepted outside Pingora's loop.
+fn to_pingora_socket(stream: std::net::TcpStream) -> io::Result<Box<Socket>> {
     stream.set_nonblocking(true)?;
     stream.set_nodelay(true)?;
     let mut socket = Socket::from(tokio::net::TcpStream::from_std(stream)?);

@@ -1,9 +1,11 @@
-//! A new connection: whether it is let in, and which protocol it speaks.
+//! Sets up a new client connection: connection limit, PROXY header, TCP routes, and TLS. The
+//! connection then goes to `http1.rs` or `http2.rs`.
 //!
-//! The steps that most connections skip or soon leave are boxed, so that an idle one does not carry them.
+//! The steps that are rare or brief are boxed, so that an idle connection's task stays small.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use pingora_core::protocols::{ALPN, Ssl};
@@ -15,30 +17,37 @@ use super::{ListenerContext, http1, http2};
 use crate::client::Peer;
 use crate::http::ClientConnection;
 use crate::tcp::{self, proxy_protocol};
+use crate::tls::Alpn;
 use crate::transport::{BufferedIo, Io};
 use crate::upstream::PinnedConnections;
 
 /// A connection that is ready for HTTP.
-struct Opened {
+struct ReadyConnection {
     io: Box<dyn Io>,
     peer: Peer,
     is_http2: bool,
 }
 
+/// Serves one client connection until it closes.
 pub async fn serve(context: Arc<ListenerContext>, socket: Box<Socket>) {
     let (engine, listener) = (&context.engine, &context.listener);
-    let Some(_admitted) = context
-        .limiter
-        .admit(engine.config().limits.connections.get())
-    else {
-        context.limiter.count(RejectReason::Connections);
-        // An answer would cost a handshake, just when there is no room for one.
+    let limit = engine.config().limits.connections.get();
+    let Some(_permit) = context.limiter.admit(limit) else {
+        context.limiter.count_rejection(RejectReason::Connections);
+        // Only plain HTTP gets a 503. Over TLS it would cost a handshake, just when there is no
+        // capacity for one.
         if !listener.tls && !listener.tcp {
-            Box::pin(context.limiter.answer_too_many(BufferedIo::new(socket))).await;
+            Box::pin(
+                context
+                    .limiter
+                    .reply_too_many_connections(BufferedIo::new(socket)),
+            )
+            .await;
         }
         return;
     };
-    let Some(Opened { io, peer, is_http2 }) = Box::pin(open(&context, socket)).await else {
+    let Some(ReadyConnection { io, peer, is_http2 }) = Box::pin(open(&context, socket)).await
+    else {
         return;
     };
     let connection = ClientConnection {
@@ -54,46 +63,60 @@ pub async fn serve(context: Arc<ListenerContext>, socket: Box<Socket>) {
     }
 }
 
-/// Reads the PROXY header and shakes hands. `None` if the connection failed, or was for a TCP route.
-async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Opened> {
+/// Reads the PROXY header and does the TLS handshake. Returns `None` if either fails, or if a TCP
+/// route has served the connection.
+async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<ReadyConnection> {
     let (engine, listener) = (&context.engine, &context.listener);
     let config = engine.config();
-    let deadline = config.limits.header_timeout;
+    let header_timeout = config.limits.header_timeout;
     let mut has_proxy_header = false;
     if let Some(senders) = config.proxy_protocol.get(&listener.name)
         && senders.contains(tcp::peer_address(&socket)?)
     {
         has_proxy_header =
-            timeout(deadline, proxy_protocol::accept(&mut socket)).await == Ok(Some(()));
+            timeout(header_timeout, proxy_protocol::accept(&mut socket)).await == Ok(Some(()));
         if !has_proxy_header {
-            context.limiter.count(RejectReason::ProxyProtocol);
+            context.limiter.count_rejection(RejectReason::ProxyProtocol);
             return None;
         }
     }
     if tcp::may_have_route(engine, listener) {
         socket = Box::pin(tcp::serve_if_routed(engine, listener, socket)).await?;
     }
-    let mut peer = Peer {
+    let peer = Peer {
         address: tcp::peer_address(&socket)?,
         over_tls: listener.tls,
         certificate: None,
     };
     if !listener.tls {
-        // Pingora's stream holds what was read behind a PROXY header.
+        // Keep Pingora's stream if it may hold bytes that were read after a PROXY header.
         let io = if has_proxy_header {
             socket
         } else {
             unwrap_socket(socket)
         };
-        return Some(Opened {
+        return Some(ReadyConnection {
             io,
             peer,
             is_http2: false,
         });
     }
-    let Ok(Some(stream)) = Box::pin(timeout(deadline, engine.tls.handshake(*socket, true))).await
-    else {
-        context.limiter.count(RejectReason::TlsHandshake);
+    accept_tls(context, socket, peer, header_timeout).await
+}
+
+/// Does the TLS handshake, and reads its results: the client's certificate and the HTTP version.
+async fn accept_tls(
+    context: &ListenerContext,
+    socket: Box<Socket>,
+    mut peer: Peer,
+    header_timeout: Duration,
+) -> Option<ReadyConnection> {
+    let handshake = Box::pin(timeout(
+        header_timeout,
+        context.engine.tls.handshake(*socket, Alpn::Http),
+    ));
+    let Ok(Some(stream)) = handshake.await else {
+        context.limiter.count_rejection(RejectReason::TlsHandshake);
         return None;
     };
     if let Some(digest) = stream
@@ -108,15 +131,18 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Open
         peer.certificate = Some(format!("Hash={hash}").into());
     }
     let is_http2 = matches!(stream.selected_alpn_proto(), Some(ALPN::H2));
-    Some(Opened {
+    Some(ReadyConnection {
         io: stream,
         peer,
         is_http2,
     })
 }
 
-/// Pingora's stream would double the memory of an idle connection, and reads the clock around each wait.
-/// It cannot give its socket up, so this takes a duplicate, unless no descriptor is free.
+/// Replaces Pingora's stream with a plain Tokio socket. Pingora's would double the memory of an
+/// idle connection, and reads the clock around each wait.
+///
+/// Pingora cannot release its socket, so the descriptor is duplicated. If no descriptor is free,
+/// Pingora's stream stays in use.
 fn unwrap_socket(socket: Box<Socket>) -> Box<dyn Io> {
     #[expect(unsafe_code, reason = "Pingora gives the descriptor as a number")]
     // SAFETY: `socket` owns the descriptor, and outlives this borrow.

@@ -1,4 +1,6 @@
-//! Passes listening sockets to another process. The message is Pingora's, which every release can read.
+//! Passes listening sockets to another process during an upgrade.
+//!
+//! The message format is Pingora's, which every release of tagway can read.
 
 use std::net::TcpListener;
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -9,7 +11,8 @@ use pingora_core::server::Fds;
 /// Sockets on their way between processes, each with its listener's name.
 pub type NamedSockets = Vec<(String, TcpListener)>;
 
-/// Blocks until the process that waits on the Unix socket `inbox` has them.
+/// Sends the sockets to the process that waits on the Unix socket `inbox`. Blocks until that
+/// process has them.
 pub fn send(sockets: &NamedSockets, inbox: &str) -> anyhow::Result<()> {
     let mut table = Fds::new();
     for (name, socket) in sockets {
@@ -19,7 +22,7 @@ pub fn send(sockets: &NamedSockets, inbox: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Blocks until they come, for a few seconds at most.
+/// Receives sockets on the Unix socket `inbox`. Blocks for a few seconds at most.
 pub fn receive(inbox: &str) -> anyhow::Result<NamedSockets> {
     let mut table = Fds::new();
     table.get_from_sock(inbox).context("no sockets came")?;

@@ -1,4 +1,8 @@
-//! One client's HTTP/1 connection: reading each head under its limits, and the loop over its requests.
+//! Serves one HTTP/1 client connection.
+//!
+//! The loop reads a request head under the idle timeout, the header timeout and the size limit, and
+//! passes it to `http::serve`. A head that cannot be read goes there too, with its error, so that
+//! it gets a local reply and a log line like any other request.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
@@ -8,41 +12,45 @@ use tagway_wire::Error;
 
 use super::limiter::RejectReason;
 use super::signal::SignalWatch;
-use super::{LINGER, ListenerContext, STOP_GRACE, http2};
-use crate::http::{self, ClientConnection, Incoming};
+use super::{LINGER_TIMEOUT, ListenerContext, STOP_GRACE_PERIOD, http2};
+use crate::http::{self, ClientConnection, IncomingRequest};
 use crate::reply::ProxyError;
 use crate::transport::{BufferedIo, Http1Downstream, Io, Timer, discard_body};
 
 /// The part of the HTTP/2 preface that looks like an HTTP/1 head (RFC 9113, section 3.4).
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
 
-/// All that an idle connection holds.
+/// The whole state of a connection between requests.
 struct Connection<'a> {
     context: &'a ListenerContext,
     downstream: Http1Downstream,
     timer: Timer,
     stop_accepting: SignalWatch<'a>,
-    /// Only a connection's first bytes may be the HTTP/2 preface, and over TLS only ALPN chooses it.
+    /// True until the first head is read on a plain listener that allows h2c. Only a connection's
+    /// first bytes may be the HTTP/2 preface, and over TLS only ALPN selects HTTP/2.
     may_be_http2: bool,
 }
 
-/// The wait for one head.
-struct Wait {
+/// The limits and start times that apply while one request head is awaited.
+struct HeadWait {
     idle_since: Instant,
-    /// When the head's first byte came.
-    began: Option<Instant>,
+    /// When the head's first byte arrived. The header timeout runs from then.
+    first_byte_at: Option<Instant>,
     idle_timeout: Duration,
     header_timeout: Duration,
     header_size: usize,
 }
 
-enum Next {
-    Request(Box<Incoming>),
+/// The result of waiting for a request head.
+enum NextOnConnection {
+    Request(Box<IncomingRequest>),
+    /// The client sent the HTTP/2 preface (h2c with prior knowledge).
     Http2,
     /// The client has left, or has been idle for too long.
     Close,
 }
 
+/// Serves requests one after another until the connection closes.
 pub async fn serve(context: &ListenerContext, client: &ClientConnection<'_>, io: Box<dyn Io>) {
     let mut connection = Connection {
         context,
@@ -52,13 +60,13 @@ pub async fn serve(context: &ListenerContext, client: &ClientConnection<'_>, io:
         may_be_http2: !context.listener.tls && context.engine.config().traffic.h2c,
     };
     loop {
-        let mut wait = Wait::new(context);
+        let mut wait = HeadWait::new(context);
         let incoming = match poll_fn(|cx| connection.poll_next(&mut wait, cx)).await {
-            Next::Request(incoming) => incoming,
-            Next::Http2 => {
+            NextOnConnection::Request(incoming) => incoming,
+            NextOnConnection::Http2 => {
                 return http2::serve(context, client, connection.downstream.into_io()).await;
             }
-            Next::Close => return,
+            NextOnConnection::Close => return,
         };
         // Boxed, so that an idle connection does not carry a request's state.
         Box::pin(http::serve(
@@ -68,19 +76,21 @@ pub async fn serve(context: &ListenerContext, client: &ClientConnection<'_>, io:
             &mut connection.timer,
         ))
         .await;
-        if !connection.downstream.is_reusable() && !Box::pin(connection.recover_or_close()).await {
+        if !connection.downstream.is_reusable()
+            && !Box::pin(connection.discard_body_or_close()).await
+        {
             return;
         }
     }
 }
 
-impl Wait {
+impl HeadWait {
     fn new(context: &ListenerContext) -> Self {
         let routes = context.engine.routes.load();
         let limits = &routes.settings.config.limits;
         Self {
             idle_since: Instant::now(),
-            began: None,
+            first_byte_at: None,
             idle_timeout: limits.idle_timeout,
             header_timeout: limits.header_timeout,
             header_size: limits.header_size.try_into().unwrap_or(usize::MAX),
@@ -89,7 +99,8 @@ impl Wait {
 }
 
 impl Connection<'_> {
-    fn poll_next(&mut self, wait: &mut Wait, cx: &mut Context<'_>) -> Poll<Next> {
+    /// Reads until a whole head has arrived, the client closes, or a timeout expires.
+    fn poll_next(&mut self, wait: &mut HeadWait, cx: &mut Context<'_>) -> Poll<NextOnConnection> {
         loop {
             if let Some(next) = self.parse(wait.header_size) {
                 self.may_be_http2 = false;
@@ -97,46 +108,54 @@ impl Connection<'_> {
             }
             match self.downstream.io().poll_fill(cx) {
                 Poll::Ready(Ok(0) | Err(_)) if self.downstream.io().input.is_empty() => {
-                    return Poll::Ready(Next::Close);
+                    return Poll::Ready(NextOnConnection::Close);
                 }
                 Poll::Ready(Ok(0) | Err(_)) => {
-                    return Poll::Ready(self.refuse(ProxyError::malformed(Error::Truncated), None));
+                    return Poll::Ready(self.reject(ProxyError::malformed(Error::Truncated), None));
                 }
                 Poll::Ready(Ok(_)) => {}
                 Poll::Pending => break,
             }
         }
+        // Part of a head has arrived, so the header timeout applies.
         if !self.downstream.io().input.is_empty() {
-            let began = *wait.began.get_or_insert_with(Instant::now);
-            ready!(self.timer.poll_until(began + wait.header_timeout, cx));
+            let first_byte_at = *wait.first_byte_at.get_or_insert_with(Instant::now);
+            ready!(
+                self.timer
+                    .poll_until(first_byte_at + wait.header_timeout, cx)
+            );
             return Poll::Ready(
-                self.refuse(ProxyError::HEAD_TOO_SLOW, Some(RejectReason::HeaderTimeout)),
+                self.reject(ProxyError::HEAD_TOO_SLOW, Some(RejectReason::HeaderTimeout)),
             );
         }
+        // Nothing has arrived, so the idle timeout applies.
         if self.stop_accepting.has_fired(cx) {
-            wait.idle_timeout = wait.idle_timeout.min(STOP_GRACE);
+            wait.idle_timeout = wait.idle_timeout.min(STOP_GRACE_PERIOD);
         }
         ready!(
             self.timer
                 .poll_until(wait.idle_since + wait.idle_timeout, cx)
         );
-        Poll::Ready(Next::Close)
+        Poll::Ready(NextOnConnection::Close)
     }
 
-    /// `None` if more input is needed.
-    fn parse(&mut self, header_size: usize) -> Option<Next> {
+    /// Parses the buffered input. Returns `None` if the head is not complete yet.
+    fn parse(&mut self, header_size: usize) -> Option<NextOnConnection> {
         let input = &self.downstream.io().input;
         if input.is_empty() {
             return None;
         }
         if self.may_be_http2 && input.starts_with(HTTP2_PREFACE) {
-            return Some(Next::Http2);
+            return Some(NextOnConnection::Http2);
         }
         match self.downstream.parse_head(header_size) {
             Ok(None) => None,
             Ok(Some(head)) => {
                 let body = self.downstream.begin(&head).map_err(ProxyError::malformed);
-                Some(Next::Request(Box::new(Incoming { head, body })))
+                Some(NextOnConnection::Request(Box::new(IncomingRequest {
+                    head,
+                    body,
+                })))
             }
             Err(cause) => {
                 let reason = match cause {
@@ -144,22 +163,25 @@ impl Connection<'_> {
                     Error::NotHttp => Some(RejectReason::NotHttp),
                     _ => None,
                 };
-                Some(self.refuse(ProxyError::malformed(cause), reason))
+                Some(self.reject(ProxyError::malformed(cause), reason))
             }
         }
     }
 
-    fn refuse(&mut self, error: ProxyError, reason: Option<RejectReason>) -> Next {
+    /// Turns an unreadable head into a request that gets `error` as its local reply.
+    fn reject(&mut self, error: ProxyError, reason: Option<RejectReason>) -> NextOnConnection {
         if let Some(reason) = reason {
-            self.context.limiter.count(reason);
+            self.context.limiter.count_rejection(reason);
         }
-        self.downstream.begin_refusal();
-        Next::Request(Box::new(Incoming::unreadable(error)))
+        self.downstream.begin_malformed();
+        NextOnConnection::Request(Box::new(IncomingRequest::unreadable(error)))
     }
 
-    /// After an exchange that did not leave the connection ready for another: reads the rest of the
-    /// request if that makes it so, and returns true. Else closes it without losing the response.
-    async fn recover_or_close(&mut self) -> bool {
+    /// Handles a connection that is not ready for another request after a response.
+    ///
+    /// Returns true if discarding the rest of the request body made the connection reusable.
+    /// Otherwise closes the connection in a way that does not lose the response.
+    async fn discard_body_or_close(&mut self) -> bool {
         let limits = &self.context.engine.config().limits;
         if !self.downstream.has_sent_response() {
             // A plain close, with no TLS alert, shows the client that its response was cut short.
@@ -170,9 +192,9 @@ impl Connection<'_> {
             return self.downstream.is_reusable();
         }
         if self.downstream.may_send_more() {
-            self.downstream.io().linger(LINGER).await;
+            self.downstream.io().linger(LINGER_TIMEOUT).await;
         } else {
-            self.downstream.io().close(LINGER).await;
+            self.downstream.io().close(LINGER_TIMEOUT).await;
         }
         false
     }

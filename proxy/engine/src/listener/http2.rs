@@ -1,7 +1,7 @@
-//! One client's HTTP/2 connection.
+//! Serves one HTTP/2 client connection, and passes each stream to `http::serve`.
 //!
-//! Its requests run in the connection's own task. They then contend for none of the library's locks,
-//! and all that they write in one turn leaves together.
+//! The requests run in the connection's own task. They therefore never contend for the `h2` crate's
+//! locks, and everything that they write in one poll is sent together.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};
@@ -18,27 +18,31 @@ use tagway_wire::h2 as convert;
 use tokio::time::timeout;
 
 use super::signal::SignalWatch;
-use super::{LINGER, ListenerContext, STOP_GRACE};
-use crate::http::{ClientConnection, Incoming, serve as serve_request};
+use super::{LINGER_TIMEOUT, ListenerContext, STOP_GRACE_PERIOD};
+use crate::http::{ClientConnection, IncomingRequest, serve as serve_request};
 use crate::reply::ProxyError;
 use crate::transport::{BufferedIo, CorkedIo, Http2Downstream, MAX_QUEUED, Timer, discard_body};
 
-/// The protocol's 64 KiB would hold an upload to that much for each round trip.
+/// The flow-control window of a stream. The protocol's default would limit an upload to 64 KiB per
+/// round trip.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Sixteen uploads to instances that do not read would hold up the others on their connection.
+/// The flow-control window of the connection. It takes sixteen stalled uploads to block the other
+/// streams.
 const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
-/// The library charges up to 256 bytes for each small frame that it holds, and past this ends the connection.
+/// `h2` charges up to 256 bytes for each small frame that it buffers, and closes the connection
+/// past this total.
 const SMALL_FRAME_BUDGET: usize = 8 << 20;
-/// A reset frees one of the client's streams at once, but its request may be waiting for a guard or a
-/// connection, and does not notice until then. So many such requests are allowed beyond the streams.
+/// How many requests may run beyond the stream limit. A reset frees a client's stream at once, but
+/// the request may be waiting for a guard or a connection, and notices only afterwards.
 const MAX_ABANDONED_REQUESTS: usize = 150;
-/// A connection is closed once it has had this many streams refused for that reason.
+/// The connection is closed once this many streams were refused for exceeding that allowance.
 const MAX_REFUSED_STREAMS: usize = 32;
-/// The library answers 431 by itself, and unrecorded, only past this many times `header_size`.
+/// `h2` sends its own 431, which is not recorded, only past this multiple of `header_size`.
 const HEADER_SIZE_LEEWAY: usize = 4;
-/// For a client with no request under way to acknowledge a GOAWAY.
-const GOAWAY_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a client with no request in flight has to acknowledge a GOAWAY.
+const GOAWAY_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// One HTTP/2 connection and the requests that run on it.
 struct Connection<'a> {
     client: &'a ClientConnection<'a>,
     limits: &'a Limits,
@@ -48,14 +52,15 @@ struct Connection<'a> {
     goaway: SignalWatch<'a>,
     stop_accepting: SignalWatch<'a>,
     timer: Timer,
-    /// When the last request ended. `None` while any is under way.
+    /// When the last request ended. `None` while a request is in flight.
     idle_since: Option<Instant>,
     has_had_request: bool,
     goaway_sent: Option<Instant>,
     refused_streams: usize,
 }
 
-/// Boxed, so that HTTP/1 connections do not carry its state.
+/// Serves the connection until it closes. The future is boxed, so that HTTP/1 connections do not
+/// carry its state.
 pub fn serve<'a>(
     context: &'a ListenerContext,
     client: &'a ClientConnection<'a>,
@@ -82,24 +87,27 @@ pub fn serve<'a>(
             refused_streams: 0,
         };
         poll_fn(|cx| connection.poll(cx)).await;
-        // The requests that are left now fail, and are recorded as any others are.
+        // Dropping the connection makes the remaining requests fail, and they are recorded as
+        // usual.
         drop(connection.h2);
         while connection.requests.next().await.is_some() {}
         if let Some(mut io) = connection.io.into_inner() {
-            // The end of a large response may wait in the kernel for long. If the socket were closed, the
-            // client's next WINDOW_UPDATE would reset the connection and destroy it.
-            let mut linger = LINGER;
-            if io.bytes_written > MAX_QUEUED as u64 {
-                let idle = connection.idle_since.map(|since| since.elapsed());
-                linger = linger.max(
-                    limits
-                        .write_timeout
-                        .saturating_sub(idle.unwrap_or_default()),
-                );
-            }
-            Box::pin(io.linger(linger)).await;
+            let limit = linger_timeout(&io, connection.idle_since, limits);
+            Box::pin(io.linger(limit)).await;
         }
     })
+}
+
+/// How long to keep the socket open after the connection has ended.
+///
+/// The end of a large response may wait in the kernel for a long time. If the socket were closed,
+/// the client's next WINDOW_UPDATE would reset the connection and destroy that data.
+fn linger_timeout(io: &BufferedIo, idle_since: Option<Instant>, limits: &Limits) -> Duration {
+    if io.bytes_written <= MAX_QUEUED as u64 {
+        return LINGER_TIMEOUT;
+    }
+    let idle_time = idle_since.map_or(Duration::ZERO, |since| since.elapsed());
+    LINGER_TIMEOUT.max(limits.write_timeout.saturating_sub(idle_time))
 }
 
 async fn handshake(
@@ -113,13 +121,13 @@ async fn handshake(
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .data_frame_budget(SMALL_FRAME_BUDGET)
-        // A page may cancel all its requests at once.
+        // A browser may cancel all of a page's requests at once.
         .max_pending_accept_reset_streams(limits.http2_streams.get() as usize)
         .max_send_buffer_size(2 * MAX_QUEUED)
         .handshake(io.clone());
     poll_fn(|cx| {
         let connection = std::pin::Pin::new(&mut handshake).poll(cx);
-        // After a failed write the next read fails too.
+        // A write error can be ignored, because the next read fails too.
         let _ = io.poll_uncork(cx);
         connection.map(Result::ok)
     })
@@ -131,17 +139,17 @@ fn header_size(limits: &Limits) -> usize {
 }
 
 impl Connection<'_> {
-    /// Ready once the connection is to be closed.
+    /// Drives the requests and the connection. Ready once the connection should be closed.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         loop {
             while let Poll::Ready(Some(())) = self.requests.poll_next_unpin(cx) {}
             let mut has_new_requests = false;
-            // This also reads and writes the frames of every stream.
+            // `poll_accept` also reads and writes the frames of every stream.
             while let Poll::Ready(accepted) = self.h2.poll_accept(cx) {
                 let Some(Ok((request, responder))) = accepted else {
                     return Poll::Ready(());
                 };
-                self.start(request, responder, cx);
+                self.start_request(request, responder, cx);
                 has_new_requests = true;
             }
             if self.refused_streams >= MAX_REFUSED_STREAMS {
@@ -165,7 +173,8 @@ impl Connection<'_> {
         }
     }
 
-    fn start(
+    /// Adds a new stream's request to `requests`, or refuses the stream if too many are running.
+    fn start_request(
         &mut self,
         request: http::Request<RecvStream>,
         mut responder: SendResponse<Bytes>,
@@ -180,7 +189,8 @@ impl Connection<'_> {
         self.idle_since = None;
         let (head, body) = request.into_parts();
         let mut incoming = read_request(head, body.is_end_stream(), header_size(self.limits));
-        // Forwarding it would let a client keep instances busy past its limit of streams.
+        // A request that is already reset is not forwarded. Otherwise a client could keep instances
+        // busy beyond its stream limit.
         if responder.poll_reset(cx).is_ready() {
             incoming.body = Err(ProxyError::CANCELLED);
         }
@@ -188,12 +198,13 @@ impl Connection<'_> {
         self.requests.push(Box::pin(async move {
             serve_request(client, &mut stream, incoming, &mut Timer::default()).await;
             // Some clients drop a response if the reset of their upload comes right behind it.
-            if stream.is_answered_early() {
-                Box::pin(discard_body(&mut stream, LINGER)).await;
+            if stream.has_responded_early() {
+                Box::pin(discard_body(&mut stream, LINGER_TIMEOUT)).await;
             }
         }));
     }
 
+    /// Whether to send a GOAWAY, because of a shutdown or the idle timeout.
     fn should_go_away(&mut self, cx: &mut Context<'_>) -> bool {
         // A client that has only just connected gets to send a request first.
         if self.goaway.has_fired(cx) && self.has_had_request {
@@ -204,17 +215,18 @@ impl Connection<'_> {
         };
         let mut limit = self.limits.idle_timeout;
         if self.stop_accepting.has_fired(cx) {
-            limit = limit.min(STOP_GRACE);
+            limit = limit.min(STOP_GRACE_PERIOD);
         }
         self.timer.poll_until(idle_since + limit, cx).is_ready()
     }
 
-    /// After a GOAWAY the library ends the connection by itself, unless the client stalls.
+    /// Ready once a client has stalled for too long after a GOAWAY. If the client cooperates, `h2`
+    /// ends the connection first.
     fn poll_drained(&mut self, goaway_sent: Instant, cx: &mut Context<'_>) -> Poll<()> {
         let Some(idle_since) = self.idle_since() else {
             return Poll::Pending;
         };
-        let mut deadline = idle_since.max(goaway_sent) + GOAWAY_PATIENCE;
+        let mut deadline = idle_since.max(goaway_sent) + GOAWAY_TIMEOUT;
         // A response may still be queued after its request has ended.
         if self.h2.has_streams() || !self.io.is_flushed() {
             deadline = deadline.max(idle_since + self.limits.write_timeout);
@@ -222,20 +234,28 @@ impl Connection<'_> {
         self.timer.poll_until(deadline, cx)
     }
 
+    /// When the connection became idle. `None` while a request is in flight.
     fn idle_since(&mut self) -> Option<Instant> {
-        let is_idle = self.requests.is_empty();
-        is_idle.then(|| *self.idle_since.get_or_insert_with(Instant::now))
+        if !self.requests.is_empty() {
+            return None;
+        }
+        Some(*self.idle_since.get_or_insert_with(Instant::now))
     }
 }
 
-fn read_request(head: http::request::Parts, has_ended: bool, header_size: usize) -> Incoming {
+/// Converts the head from `h2`'s types. `has_ended` means that the stream ended with the head.
+fn read_request(
+    head: http::request::Parts,
+    has_ended: bool,
+    header_size: usize,
+) -> IncomingRequest {
     match convert::request_head(head, header_size) {
-        Ok(head) => Incoming {
+        Ok(head) => IncomingRequest {
             body: convert::body_length(&head.headers, has_ended).map_err(ProxyError::malformed),
             head,
         },
         Err(cause) => {
-            let mut incoming = Incoming::unreadable(ProxyError::malformed(cause));
+            let mut incoming = IncomingRequest::unreadable(ProxyError::malformed(cause));
             incoming.head.version = Version::HTTP_2;
             incoming
         }

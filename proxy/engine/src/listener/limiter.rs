@@ -1,4 +1,7 @@
-//! Counts clients' connections, and turns away those that cannot be served.
+//! Limits the number of client connections over all listeners.
+//!
+//! The limiter also counts the connections that were rejected before a request could be read, by
+//! reason, for the metrics.
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -10,12 +13,12 @@ use tagway_wire::name;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::reply::{ProxyError, Reply};
+use crate::reply::{LocalReply, ProxyError};
 use crate::transport::BufferedIo;
 
-/// For a refused client to send its request, and then to close.
-const PATIENCE: Duration = Duration::from_millis(500);
-/// Refused clients that are waited for. They take files that no limit counts.
+/// How long a rejected client has to send its request, and again to close.
+const REJECTED_CLIENT_TIMEOUT: Duration = Duration::from_millis(500);
+/// How many rejected clients are waited for at once. They use descriptors that no limit counts.
 const MAX_LINGERING: usize = 64;
 
 /// Why a connection was closed before a request could be read from it.
@@ -54,16 +57,17 @@ impl RejectReason {
 /// Counts the connections of all listeners.
 #[derive(Debug)]
 pub struct ConnectionLimiter {
-    /// How many the limit on open files leaves room for.
+    /// How many connections the limit on open files leaves room for.
     capacity: usize,
     open: AtomicUsize,
     lingering: Semaphore,
     refused: [AtomicU64; RejectReason::ALL.len()],
 }
 
-pub(super) struct Admitted<'a>(&'a ConnectionLimiter);
+/// Counts one connection as open until it is dropped.
+pub(super) struct ConnectionPermit<'a>(&'a ConnectionLimiter);
 
-impl Drop for Admitted<'_> {
+impl Drop for ConnectionPermit<'_> {
     fn drop(&mut self) {
         self.0.open.fetch_sub(1, Ordering::Relaxed);
     }
@@ -79,34 +83,37 @@ impl ConnectionLimiter {
         }
     }
 
+    /// The number of open client connections.
     pub fn open(&self) -> usize {
         self.open.load(Ordering::Relaxed)
     }
 
-    /// By reason.
+    /// The number of rejected connections, by the metric's label for the reason.
     pub fn refused(&self) -> [(&'static str, u64); RejectReason::ALL.len()] {
         let count = |reason| self.refused[reason as usize].load(Ordering::Relaxed);
         RejectReason::ALL.map(|reason| (reason.label(), count(reason)))
     }
 
-    pub(super) fn admit(&self, limit: usize) -> Option<Admitted<'_>> {
+    /// Returns `None` if `limit` or the capacity is reached.
+    pub(super) fn admit(&self, limit: usize) -> Option<ConnectionPermit<'_>> {
         let before = self.open.fetch_add(1, Ordering::Relaxed);
-        let admitted = Admitted(self);
-        (before < limit.min(self.capacity)).then_some(admitted)
+        let permit = ConnectionPermit(self);
+        (before < limit.min(self.capacity)).then_some(permit)
     }
 
-    pub(super) fn count(&self, reason: RejectReason) {
+    pub(super) fn count_rejection(&self, reason: RejectReason) {
         self.refused[reason as usize].fetch_add(1, Ordering::Relaxed);
     }
 
-    /// Answers 503 to a plain HTTP client that was not admitted.
-    pub(super) async fn answer_too_many(&self, mut io: BufferedIo) {
+    /// Sends a 503 to a plain HTTP client that is over the connection limit.
+    pub(super) async fn reply_too_many_connections(&self, mut io: BufferedIo) {
         let lingering = self.lingering.try_acquire().ok();
         if lingering.is_some() {
-            // Clients take a reply that comes before their request for a broken connection.
-            let _ = timeout(PATIENCE, poll_fn(|cx| io.poll_fill(cx))).await;
+            // Wait for the request: clients treat a response that precedes it as a broken
+            // connection.
+            let _ = timeout(REJECTED_CLIENT_TIMEOUT, poll_fn(|cx| io.poll_fill(cx))).await;
         }
-        let Reply { mut head, body, .. } = ProxyError::TOO_MANY_CONNECTIONS.into();
+        let LocalReply { mut head, body, .. } = ProxyError::TOO_MANY_CONNECTIONS.into();
         head.headers.set(name::CONNECTION, "close");
         encode_response(
             &head,
@@ -116,8 +123,8 @@ impl ConnectionLimiter {
         );
         io.output.push(body);
         match lingering {
-            Some(_permit) => io.linger(PATIENCE).await,
-            None => io.close(PATIENCE).await,
+            Some(_permit) => io.linger(REJECTED_CLIENT_TIMEOUT).await,
+            None => io.close(REJECTED_CLIENT_TIMEOUT).await,
         }
     }
 }

@@ -1,4 +1,7 @@
-//! Clients' connections: accepting them, telling their protocol, and the loop over their requests.
+//! Client connections: accepting them, detecting their protocol, and reading their requests.
+//!
+//! The server calls [`accept()`] once for each listening socket. A connection passes through
+//! `accept.rs`, `connection.rs`, and then `http1.rs` or `http2.rs`.
 
 mod accept;
 mod connection;
@@ -20,20 +23,22 @@ pub use signal::Signal;
 
 use crate::state::Engine;
 
-/// When accepting stops, a client that has been idle for less may be about to send a request.
-const STOP_GRACE: Duration = Duration::from_millis(500);
-/// How long input is discarded before a connection is closed, so that a reply is not lost to a reset.
-const LINGER: Duration = Duration::from_secs(2);
+/// The idle timeout once accepting has stopped. A client that has been idle for less may be about
+/// to send a request.
+const STOP_GRACE_PERIOD: Duration = Duration::from_millis(500);
+/// How long input is discarded before a close, so that a TCP reset does not destroy the response.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The state that the connections of one listener share.
 pub struct ListenerContext {
     pub engine: Arc<Engine>,
     pub listener: Listener,
     pub limiter: Arc<ConnectionLimiter>,
-    /// Has HTTP/2 clients told to go elsewhere. It may come well before accepting stops.
+    /// Tells HTTP/2 connections to send a GOAWAY. This may fire well before accepting stops.
     pub goaway: Arc<Signal>,
+    /// Ends the accept loop, and shortens the idle timeout to `STOP_GRACE_PERIOD`.
     pub stop_accepting: Arc<Signal>,
-    /// A connection's task shares this from the moment of `accept`, before it can count itself.
-    /// So once every token is gone, so is every connection.
+    /// Each connection's task holds this context from the moment it is accepted, before the limiter
+    /// counts it. So once every token is dropped, every connection has ended.
     pub alive: TaskTrackerToken,
 }

@@ -1,4 +1,7 @@
-//! An event that happens once, and that every connection waits for.
+//! A one-time event that every connection waits for, such as a shutdown.
+//!
+//! Tokio's own primitives take a shared lock each time they are polled. A [`Signal`] takes the lock
+//! once per connection, and after that only reads a flag.
 
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -7,8 +10,7 @@ use std::task::Context;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
-/// Tokio's own signals take a shared lock each time that they are polled. This one takes it once for
-/// each connection, and then only reads a flag.
+/// An event that fires once and then stays fired.
 #[derive(Debug, Default)]
 pub struct Signal {
     has_fired: AtomicBool,
@@ -36,20 +38,20 @@ impl Signal {
     }
 }
 
-/// A watch must stay in the task that first polls it.
+/// One task's subscription to a [`Signal`]. A watch must stay in the task that first polls it.
 pub(super) struct SignalWatch<'a> {
     signal: &'a Signal,
     registration: Option<Pin<Box<Notified<'a>>>>,
 }
 
 impl SignalWatch<'_> {
-    /// If it has not, the task is woken when it does.
+    /// Whether the signal has fired. If not, the task is woken when it does.
     pub fn has_fired(&mut self, cx: &mut Context<'_>) -> bool {
         if self.registration.is_none() {
             let notified = self
                 .registration
                 .insert(Box::pin(self.signal.notify.notified()));
-            // The flag says the same.
+            // Polling only registers the waker. The result is read from the flag below.
             let _ = notified.as_mut().poll(cx);
         }
         self.signal.has_fired.load(SeqCst)

@@ -1,12 +1,14 @@
-//! Chooses between the routes that different dialects have picked for one request.
+//! Chooses between the routes that different dialects (tagway, Fabio, Traefik) have for one
+//! request.
 //!
 //! The closest route wins, but it takes a request from a guarded route only if it is narrower.
+//! Otherwise a tag of one dialect could open a path that another dialect guards.
 
 use std::sync::Arc;
 
 use tagway_config::{FilterRef, FilterSpec};
 
-use super::evasion::{is_guarded, is_refusing};
+use super::ambiguous_path::{is_guarded, refuses_everyone};
 use super::scope::is_narrower;
 use super::{Request, Route, Target};
 
@@ -32,7 +34,7 @@ impl<'t> Match<'t> {
     }
 }
 
-/// `picks` has at most one route of each dialect, in the order that breaks ties.
+/// Chooses the route. `picks` has at most one route of each dialect, in the order that breaks ties.
 pub(super) fn choose<'t>(
     picks: impl Iterator<Item = &'t Arc<Route>> + Clone,
     request: &Request<'_>,
@@ -48,7 +50,7 @@ pub(super) fn choose<'t>(
     };
     let mut winner = closest;
     for rival in picks.clone() {
-        if only_limits(rival) || !guards_against(rival, winner) {
+        if has_only_limit_guards(rival) || !guards_against(rival, winner) {
             continue;
         }
         if !is_guarded(winner) || is_narrower(&rival.key, &winner.key, request) {
@@ -58,7 +60,7 @@ pub(super) fn choose<'t>(
     let mut found = Match::of(winner);
     for rival in picks.filter(|rival| guards_against(rival, winner)) {
         // A route that refuses everyone has no filter that could run on another route.
-        if is_refusing(rival) && !is_refusing(winner) {
+        if refuses_everyone(rival) && !refuses_everyone(winner) {
             return Some(Match::of(rival));
         }
         found.also_guarded_by.push(rival);
@@ -67,8 +69,8 @@ pub(super) fn choose<'t>(
 }
 
 /// Whether the route's only guards are limits on rate or concurrency. Such guards keep nobody out
-/// of the route's service, so they apply to the closest route and do not take its requests.
-fn only_limits(route: &Route) -> bool {
+/// of the route's service, so they are applied to the closest route and do not take its requests.
+fn has_only_limit_guards(route: &Route) -> bool {
     let is_limit = |guard: &FilterRef| match guard {
         FilterRef::Inline(filter) => {
             matches!(
@@ -83,5 +85,5 @@ fn only_limits(route: &Route) -> bool {
         .targets
         .iter()
         .any(|target| !target.overlaps.is_empty());
-    !is_refusing(route) && !has_overlaps && guards.all(is_limit)
+    !refuses_everyone(route) && !has_overlaps && guards.all(is_limit)
 }

@@ -1,33 +1,37 @@
-//! The whole decision for one attempt: route, service, pool, instance.
+//! Makes the whole routing decision for one attempt: route, then service, then pool, then instance.
+//!
+//! `Exchange::route` calls [`dispatch`] for each request, and again for each retry.
 
 use std::sync::Arc;
 
 use tagway_config::{Action, FilterRef, PoolRef, RouteSpec};
 
-use super::{HashKey, Request, Route, Table, Target};
+use super::{HashKey, Match, Request, Route, Table, Target};
 use crate::telemetry::{CohortStats, Counters};
 use crate::upstream::{Endpoint, Picker, Pool, WeightedEndpoint};
 
-/// It holds no part of the table but its own target, so a long request pins no old snapshot.
+/// The result of routing one attempt. It refers only to its own targets, so a long request does not
+/// keep an old table alive.
 pub struct Dispatch {
-    /// The services that share the route and have guards, and those of other dialects' guarded
-    /// routes that match too. Each one's guards hold for all.
-    sharers: Vec<Arc<Target>>,
+    /// The other guarded services on this route, and the targets of other dialects' guarded routes
+    /// that also match. The request must pass all of their guards.
+    other_guarded_targets: Vec<Arc<Target>>,
     pub target: Arc<Target>,
-    /// Of the pool that was picked, else of the service.
+    /// The counters of the picked pool, or else of the service.
     pub counters: Arc<Counters>,
     pub instance: Result<Picked, NoInstance>,
 }
 
 impl Dispatch {
-    /// The picked instance's own, then the guards of the whole route. Some may repeat.
+    /// The picked instance's own filters, then the guards of the whole route. A filter may appear
+    /// twice.
     pub fn filters(&self) -> impl Iterator<Item = &FilterRef> {
         let spec = self
             .instance
             .as_ref()
             .map_or(&self.target.spec, |picked| &picked.spec);
         let guards = std::iter::once(&self.target)
-            .chain(&self.sharers)
+            .chain(&self.other_guarded_targets)
             .flat_map(|target| &target.guards);
         spec.filters.iter().chain(guards)
     }
@@ -43,51 +47,55 @@ impl Dispatch {
         pools.find(|pool| Arc::ptr_eq(&pool.counters, &self.counters))
     }
 
-    /// Moves the pick to the instance with this affinity token, if that is sound and its pool has a share.
-    /// `wanted` is a pool that a trusted client asked for, and then only that one counts.
-    pub fn return_to(
+    /// Moves the pick to the endpoint with this affinity token, and returns true on success. The
+    /// endpoint must be usable, and its pool must have a share of the traffic.
+    ///
+    /// If a trusted client has `requested` a pool, only that pool is searched.
+    pub fn move_to_affinity(
         &mut self,
         affinity_token: u64,
-        wanted: Option<&PoolRef>,
+        requested: Option<&PoolRef>,
         max_requests: usize,
     ) -> bool {
         let Ok(picked) = &mut self.instance else {
             return false;
         };
-        let named = wanted.and_then(|wanted| self.target.named_pool(wanted));
-        let weighted = self.target.weighted().filter(|_| wanted.is_none());
+        let named = requested.and_then(|requested| self.target.named_pool(requested));
+        let weighted = self.target.weighted().filter(|_| requested.is_none());
         let mut pools = named.into_iter().chain(weighted.map(|share| &share.pool));
         let found = pools.find_map(|pool| Some((pool, pool.find(affinity_token)?)));
-        let Some((pool, backend)) = found else {
+        let Some((pool, candidate)) = found else {
             return false;
         };
-        let endpoint = &backend.endpoint;
-        // The filters that have run are those of the first pick.
-        if pool.ejects(backend)
+        let endpoint = &candidate.endpoint;
+        // The filters of the first pick have already run, so the new pick must have the same ones.
+        if pool.ejects(candidate)
             || endpoint.in_flight() >= max_requests
-            || backend.spec.filters != picked.spec.filters
+            || candidate.spec.filters != picked.spec.filters
         {
             return false;
         }
         *picked = Picked {
             endpoint: endpoint.clone(),
-            spec: backend.spec.clone(),
-            cohort: pool.cohort.clone().filter(|_| wanted.is_none()),
+            spec: candidate.spec.clone(),
+            cohort: pool.cohort.clone().filter(|_| requested.is_none()),
         };
         self.counters = pool.counters.clone();
         true
     }
 }
 
-/// A pick commits to nothing. Only an attempt takes a lease on the endpoint, and may use up its trial.
+/// A picked instance. Picking has no side effects: only an attempt takes a lease on the endpoint,
+/// and may use up an ejected endpoint's trial request.
 pub struct Picked {
     pub endpoint: Arc<Endpoint>,
     /// The route as the picked instance declares it.
     pub spec: Arc<RouteSpec>,
-    /// Where a rollout counts the attempt.
+    /// The statistics in which a rollout counts the attempt.
     pub cohort: Option<Arc<CohortStats>>,
 }
 
+/// Why a matching route has no instance for the request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum NoInstance {
     /// The pool is empty, or the route does not forward.
@@ -96,11 +104,12 @@ pub enum NoInstance {
     Exhausted,
 }
 
-/// `wanted` is a pool that a trusted client asked for. `None` if no route matches.
+/// Routes one attempt. `requested` is a pool that a trusted client asked for. Returns `None` if no
+/// route matches.
 pub fn dispatch(
     table: &Table,
     request: &Request<'_>,
-    wanted: Option<&PoolRef>,
+    requested: Option<&PoolRef>,
     hash_key: HashKey,
     picker: &mut Picker<'_>,
 ) -> Option<Dispatch> {
@@ -108,63 +117,96 @@ pub fn dispatch(
     let route = found.route;
     let target = route.target(request, hash_key);
     target.observer.mark();
-    let pool = match wanted {
+    let pool = match requested {
         _ if target.spec.action != Action::Forward => None,
-        Some(wanted) => target.named_pool(wanted),
+        Some(requested) => target.named_pool(requested),
         None => target.pool(request, hash_key),
     };
-    let mut choice = pool.and_then(|pool| Some((target, pool, picker.pick(pool)?)));
-    if pool.is_some() && wanted.is_none() && picker.attempts.is_retry() {
+    let mut choice = pool.and_then(|pool| Choice::pick(target, pool, picker));
+    if pool.is_some() && requested.is_none() && picker.attempts.is_retry() {
         let others: Vec<_> = fallbacks(route, request, target, picker).collect();
         choice = choice
             .into_iter()
             .chain(others)
-            .min_by_key(|(_, pool, backend)| picker.doubt(pool, backend));
+            .min_by_key(|choice| picker.penalty(choice.pool, choice.candidate));
     }
-    let mut sharers = match route.targets.as_slice() {
-        [_] => Vec::new(),
-        targets => targets
-            .iter()
-            .map(|other| other.for_request(request))
-            .filter(|other| !Arc::ptr_eq(other, target) && !other.guards.is_empty())
-            .cloned()
-            .collect(),
-    };
-    if !found.also_guarded_by.is_empty() {
-        sharers.extend(found.guarding_targets(request).cloned());
-    }
-    Some(match choice {
-        Some((target, pool, backend)) => Dispatch {
-            sharers,
-            target: target.clone(),
-            counters: pool.counters.clone(),
-            instance: Ok(Picked {
-                endpoint: backend.endpoint.clone(),
-                spec: backend.spec.clone(),
-                // A tester who picks the pool is no sample of its traffic.
-                cohort: pool.cohort.clone().filter(|_| wanted.is_none()),
-            }),
-        },
-        None => Dispatch {
-            sharers,
+    let other_guarded_targets = guarded_targets_besides(target, &found, request);
+    let Some(Choice {
+        target,
+        pool,
+        candidate,
+    }) = choice
+    else {
+        let reason = match pool {
+            Some(pool) if !pool.is_empty() => NoInstance::Exhausted,
+            _ => NoInstance::Empty,
+        };
+        return Some(Dispatch {
+            other_guarded_targets,
             target: target.clone(),
             counters: pool.map_or(&target.counters, |pool| &pool.counters).clone(),
-            instance: Err(match pool {
-                Some(pool) if !pool.is_empty() => NoInstance::Exhausted,
-                _ => NoInstance::Empty,
-            }),
-        },
+            instance: Err(reason),
+        });
+    };
+    Some(Dispatch {
+        other_guarded_targets,
+        target: target.clone(),
+        counters: pool.counters.clone(),
+        instance: Ok(Picked {
+            endpoint: candidate.endpoint.clone(),
+            spec: candidate.spec.clone(),
+            // Rollouts do not sample a request that chose its own pool.
+            cohort: pool.cohort.clone().filter(|_| requested.is_none()),
+        }),
     })
 }
 
-/// Where a retry may go when its own pool has nothing sound left: to the pools that have weight on
-/// the route. Never to a canary, which gets no more than its share.
+/// An endpoint, with the pool and the target that it was picked from.
+struct Choice<'r> {
+    target: &'r Arc<Target>,
+    pool: &'r Pool,
+    candidate: &'r WeightedEndpoint,
+}
+
+impl<'r> Choice<'r> {
+    fn pick(target: &'r Arc<Target>, pool: &'r Pool, picker: &mut Picker<'_>) -> Option<Self> {
+        Some(Self {
+            target,
+            pool,
+            candidate: picker.pick(pool)?,
+        })
+    }
+}
+
+/// The targets other than `chosen` whose guards the request must pass.
+fn guarded_targets_besides(
+    chosen: &Arc<Target>,
+    found: &Match<'_>,
+    request: &Request<'_>,
+) -> Vec<Arc<Target>> {
+    let mut guarded = Vec::new();
+    if found.route.targets.len() > 1 {
+        for other in &found.route.targets {
+            let other = other.for_request(request);
+            if !Arc::ptr_eq(other, chosen) && !other.guards.is_empty() {
+                guarded.push(other.clone());
+            }
+        }
+    }
+    if !found.also_guarded_by.is_empty() {
+        guarded.extend(found.guarding_targets(request).cloned());
+    }
+    guarded
+}
+
+/// The alternatives for a retry whose own pool has no good endpoint left: one endpoint from each pool
+/// that has weight on the route. Canaries are left out, so that they get no more than their share.
 fn fallbacks<'r>(
     route: &'r Route,
     request: &Request<'_>,
     chosen: &'r Arc<Target>,
     picker: &mut Picker<'_>,
-) -> impl Iterator<Item = (&'r Arc<Target>, &'r Pool, &'r WeightedEndpoint)> {
+) -> impl Iterator<Item = Choice<'r>> {
     let others = route
         .targets
         .iter()
@@ -175,5 +217,5 @@ fn fallbacks<'r>(
         .chain(others)
         .flat_map(|target| target.weighted().map(move |share| (target, &share.pool)))
         .filter(|(_, pool)| !pool.name.is_canary())
-        .filter_map(|(target, pool)| Some((target, pool, picker.pick(pool)?)))
+        .filter_map(|(target, pool)| Choice::pick(target, pool, picker))
 }

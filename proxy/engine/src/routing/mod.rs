@@ -1,9 +1,13 @@
-//! From a request to a route, and from a route to a pool. No I/O happens here.
+//! Finds the route for a request, and then its service, pool and instance. No I/O happens here.
+//!
+//! A [`Table`] holds [`Route`]s. A route has one [`Target`] for each service behind it, and a
+//! target gives each of the service's pools a [`Share`] of its traffic. [`dispatch()`] walks down
+//! those levels.
 
+mod ambiguous_path;
 mod dialects;
 mod dispatch;
-mod evasion;
-mod misses;
+mod near_misses;
 mod rendezvous;
 mod request;
 mod route;
@@ -12,9 +16,9 @@ mod scope;
 mod shares;
 mod table;
 
+pub use ambiguous_path::is_ambiguous_path;
 pub use dialects::Match;
 pub use dispatch::{Dispatch, NoInstance, Picked, dispatch};
-pub use evasion::is_ambiguous_path;
 pub use rendezvous::{HashKey, HashSeed};
 pub use request::Request;
 pub use route::{Route, RouteKey, ServiceObserver, Share, SharedObserver, Target};

@@ -1,7 +1,11 @@
-//! Weighted rendezvous hashing: one mechanism for random and for sticky choices.
+//! Weighted rendezvous hashing, which makes both the random and the sticky choices of service and
+//! pool.
 //!
-//! Each option draws a time from the ticket and its own name, scaled by its weight, and the
-//! earliest wins. Raising one option's weight only makes its times earlier, so it loses nobody.
+//! Each option gets a score from the request's [`HashKey`] and its own [`HashSeed`], divided by its
+//! weight, and the lowest score wins. Raising an option's weight only lowers its scores, so none of
+//! its users move away.
+
+use std::net::IpAddr;
 
 use tagway_config::Sticky;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -9,11 +13,12 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::Request;
 use crate::headers::cookie;
 
-/// Drawn once for a request, so that waiting or retrying is no second chance at a canary.
+/// The input to a request's choices. It is drawn once, so that a request that waits or retries gets
+/// no second chance at a canary.
 #[derive(Debug, Clone, Copy)]
 pub struct HashKey(pub u64);
 
-/// An option's name, hashed. The hash is fixed, so replicas and releases agree.
+/// The hash of an option's name. The hash function is fixed, so all replicas and releases agree.
 #[derive(Debug, Clone, Copy)]
 pub struct HashSeed(u64);
 
@@ -24,27 +29,35 @@ impl HashSeed {
 }
 
 impl HashKey {
-    /// The user's own ticket if the request has the sticky key, else this one.
+    /// The hash of the request's sticky value if it has one, or else this key.
     pub fn for_user(self, sticky: Option<&Sticky>, request: &Request<'_>) -> Self {
-        let hash = |key: &[u8]| (!key.is_empty()).then(|| xxh3_64(key));
-        let user = sticky.and_then(|sticky| match (sticky, request.client) {
-            (Sticky::Cookie(name), _) => hash(cookie(request.headers, name)?),
-            (Sticky::Header(name), _) => hash(request.headers.get(name)?),
-            (Sticky::Ip, std::net::IpAddr::V4(ip)) => hash(&ip.octets()),
-            (Sticky::Ip, std::net::IpAddr::V6(ip)) => hash(&ip.octets()),
-        });
-        user.map_or(self, Self)
+        let hash = |value: &[u8]| {
+            if value.is_empty() {
+                self
+            } else {
+                Self(xxh3_64(value))
+            }
+        };
+        match sticky {
+            None => self,
+            Some(Sticky::Cookie(name)) => cookie(request.headers, name).map_or(self, hash),
+            Some(Sticky::Header(name)) => request.headers.get(name).map_or(self, hash),
+            Some(Sticky::Ip) => match request.client {
+                IpAddr::V4(ip) => hash(&ip.octets()),
+                IpAddr::V6(ip) => hash(&ip.octets()),
+            },
+        }
     }
 
-    /// Each option comes with its salt and a weight above zero.
+    /// Picks one option. Each comes with its seed and a weight above zero.
     pub fn choose<T>(self, options: impl Iterator<Item = (T, HashSeed, f64)>) -> Option<T> {
-        let time = |(_, seed, weight): &(T, HashSeed, f64)| {
+        let score = |(_, seed, weight): &(T, HashSeed, f64)| {
             let hash = xxh3_64_with_seed(&self.0.to_le_bytes(), seed.0);
             let uniform = ((hash >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
             -uniform.ln() / weight
         };
-        let earliest = options.min_by(|a, b| time(a).total_cmp(&time(b)));
-        earliest.map(|(option, ..)| option)
+        let lowest = options.min_by(|a, b| score(a).total_cmp(&score(b)));
+        lowest.map(|(option, ..)| option)
     }
 }
 

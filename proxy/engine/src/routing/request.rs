@@ -1,4 +1,6 @@
-//! What routing may know of a request.
+//! The view of a request that routing uses, and the test of whether it matches a route.
+//!
+//! The listeners, the admin API's explain route and the benchmarks all build the same [`Request`].
 
 use std::net::IpAddr;
 
@@ -8,14 +10,15 @@ use tagway_wire::Headers;
 
 use crate::headers::cookie;
 
+/// The parts of a request that routes can match on.
 #[derive(Debug, Clone, Copy)]
 pub struct Request<'a> {
     pub listener: &'a str,
-    /// A whole connection, which has only a host and a client.
+    /// True for a TCP connection, which has only a host and a client.
     pub tcp: bool,
-    /// As `normalize_host` gives it.
+    /// The host, as `normalize_host` returns it.
     pub host: &'a str,
-    /// Normalised, and without the query.
+    /// The normalized path, without the query.
     pub path: &'a str,
     pub query: &'a [u8],
     /// Whether the client used TLS, here or at a trusted proxy.
@@ -47,6 +50,8 @@ impl<'a> Request<'a> {
             && self.meets_conditions(matcher)
     }
 
+    /// Whether the request meets the matcher's rule and conditions. Its host and path are not
+    /// checked.
     pub(super) fn meets_conditions(&self, matcher: &Matcher) -> bool {
         matcher.ranked.iter().all(|ranked| self.meets(&ranked.rule))
             && matcher.conditions.iter().all(|c| self.meets_condition(c))

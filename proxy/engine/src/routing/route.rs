@@ -1,4 +1,7 @@
-//! A route, and the way from it to a pool.
+//! The entries of the routing table: a [`Route`], its [`Target`]s, and their [`Share`]s.
+//!
+//! The control plane builds them, and they do not change once published. The methods here pick a
+//! target and a pool for a request.
 
 use std::fmt;
 use std::sync::Arc;
@@ -11,40 +14,43 @@ use super::{HashKey, HashSeed, Request};
 use crate::telemetry::Counters;
 use crate::upstream::{Pool, RetryBudget};
 
-/// A route on several listeners has one key for each.
+/// Identifies a route in the table. A route on several listeners has one key for each.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RouteKey {
     pub matcher: Matcher,
     pub listener: Arc<str>,
 }
 
+/// A matcher on one listener, with the services that get its requests.
 #[derive(Debug)]
 pub struct Route {
     pub key: RouteKey,
-    /// One for each service behind the route. Never empty.
+    /// The services behind the route. There is always at least one.
     pub targets: Vec<Arc<Target>>,
 }
 
-/// One service's side of a route.
+/// One service behind a route, with its pools.
 #[derive(Debug, Clone)]
 pub struct Target {
     pub service: Arc<str>,
     pub seed: HashSeed,
-    /// Against the route's other services.
+    /// The service's weight relative to the route's other services.
     pub weight: f64,
     pub spec: Arc<RouteSpec>,
-    /// They hold whichever instance is picked.
+    /// The guards that apply whichever instance is picked.
     pub guards: Vec<FilterRef>,
     /// Every pool on the route, including those with no share.
     pub shares: Vec<Share>,
-    /// The shares follow from the instances' weights, as in the proxy whose tags these are.
+    /// Whether the shares follow from the instances' weights, as in the proxy whose tags declared
+    /// the route.
     pub by_instance: bool,
     pub policy: Arc<Policy>,
     pub sticky: Option<Sticky>,
-    /// Until then, a request with nowhere to go waits for a new instance.
+    /// Until this time, a request with nowhere to go waits for a new instance.
     pub wait_until: Option<Instant>,
-    /// On a route that only canaries declare: where their service's other instances serve some of
-    /// the same URLs, in order of precedence. There the canaries get just their share.
+    /// For a route that only canaries declare: the routes on which the service's other instances
+    /// serve some of the same URLs, in order of precedence. On those URLs the canaries get only
+    /// their share.
     pub overlaps: Vec<(Matcher, Arc<Target>)>,
     /// Counts the requests that reach no pool.
     pub counters: Arc<Counters>,
@@ -52,9 +58,10 @@ pub struct Target {
     pub observer: SharedObserver,
 }
 
-/// A service's link to discovery.
+/// The engine's calls to service discovery about one service.
 pub trait ServiceObserver: fmt::Debug + Send + Sync {
-    /// Notes that the service carries traffic, so that it is watched first. Called for every request.
+    /// Records that the service carries traffic, so that it is watched first. Called for every
+    /// request.
     fn mark(&self);
 
     /// Whether a request that came at `arrival` may use the instances in the table. Called for every request.
@@ -70,6 +77,7 @@ pub trait ServiceObserver: fmt::Debug + Send + Sync {
 
 pub type SharedObserver = Arc<dyn ServiceObserver>;
 
+/// One pool, and the fraction of its target's traffic that it gets.
 #[derive(Debug, Clone)]
 pub struct Share {
     pub pool: Pool,
@@ -78,23 +86,33 @@ pub struct Share {
 }
 
 impl Route {
-    /// Picks the service. One with nothing to send to leaves its weight to the others.
+    /// Picks the service by weight. A service with no instance leaves its weight to the others.
     pub fn target(&self, request: &Request<'_>, hash_key: HashKey) -> &Arc<Target> {
         let target = match self.targets.as_slice() {
             [only] => only,
-            targets => {
-                targets.iter().for_each(|target| target.observer.mark());
-                let sticky = targets.iter().find_map(|target| target.sticky.as_ref());
-                let serving = targets.iter().filter(|t| t.weight > 0.0 && t.can_serve());
-                let chosen = hash_key
-                    .for_user(sticky, request)
-                    .choose(serving.map(|target| (target, target.seed, target.weight)));
-                let weighted = targets.iter().filter(|target| target.weight > 0.0);
-                let last_to_empty = || weighted.max_by_key(|target| target.wait_until);
-                chosen.or_else(last_to_empty).unwrap_or(&targets[0])
-            }
+            _ => self.choose_among_targets(request, hash_key),
         };
         target.for_request(request)
+    }
+
+    fn choose_among_targets(&self, request: &Request<'_>, hash_key: HashKey) -> &Arc<Target> {
+        for target in &self.targets {
+            target.observer.mark();
+        }
+        let sticky = self
+            .targets
+            .iter()
+            .find_map(|target| target.sticky.as_ref());
+        let weighted = || self.targets.iter().filter(|target| target.weight > 0.0);
+        let options = weighted()
+            .filter(|target| target.can_serve())
+            .map(|target| (target, target.seed, target.weight));
+        if let Some(chosen) = hash_key.for_user(sticky, request).choose(options) {
+            return chosen;
+        }
+        // No service has an instance. Take the one that emptied last, where the request waits longest.
+        let last_to_empty = weighted().max_by_key(|target| target.wait_until);
+        last_to_empty.unwrap_or(&self.targets[0])
     }
 }
 
@@ -108,7 +126,8 @@ impl Target {
         overlap.map_or(self, |(_, shared)| shared)
     }
 
-    /// The pool may be empty. `None` for a role that is not set.
+    /// Picks a pool by its share. The pool may be empty. Returns `None` if the route is pinned to a
+    /// role that is not set.
     pub fn pool(&self, request: &Request<'_>, hash_key: HashKey) -> Option<&Pool> {
         let options = self
             .weighted()
@@ -118,6 +137,7 @@ impl Target {
             .choose(options)
     }
 
+    /// The pool with this name or role, whether or not it has a share.
     pub fn named_pool(&self, wanted: &PoolRef) -> Option<&Pool> {
         let name = match wanted {
             PoolRef::Pool(name) => name,
@@ -129,15 +149,17 @@ impl Target {
             .find(|pool| pool.name == *name)
     }
 
+    /// The shares that get traffic.
     pub fn weighted(&self) -> impl Iterator<Item = &Share> + Clone {
         self.shares.iter().filter(|share| share.fraction > 0.0)
     }
 
+    /// Whether some pool that gets traffic has an instance.
     pub fn can_serve(&self) -> bool {
         self.weighted().any(|share| !share.pool.is_empty())
     }
 
-    /// Whether every request has somewhere to go.
+    /// Whether every pool that gets traffic has an instance.
     pub fn is_supplied(&self) -> bool {
         self.can_serve() && self.weighted().all(|share| !share.pool.is_empty())
     }

@@ -1,4 +1,6 @@
-//! Whether a request meets a rule.
+//! Evaluates a [`Rule`] against a request.
+//!
+//! Rules are the boolean expressions that Fabio's and Traefik's routes are translated into.
 
 use tagway_config::{Rule, upper_case_escapes};
 use tagway_wire::name;
@@ -12,7 +14,7 @@ impl Request<'_> {
             Rule::Any(parts) => parts.iter().any(|part| self.meets(part)),
             Rule::Not(part) => !self.meets(part),
             Rule::Host(text) => text.accepts(self.host),
-            Rule::Authority(text) => match self.unusual_port() {
+            Rule::Authority(text) => match self.non_default_port() {
                 Some(port) => text.accepts(&format!("{}:{port}", self.host)),
                 None => text.accepts(self.host),
             },
@@ -22,7 +24,8 @@ impl Request<'_> {
                 .headers
                 .search(name)
                 .any(|value| text.accepts(&String::from_utf8_lossy(value))),
-            // Some servers take `;` for `&`, or end the query at a `#`, and a guard must not depend on which.
+            // Some servers treat `;` as `&`, or end the query at a `#`. Splitting on both keeps a
+            // guard from depending on the server.
             Rule::Query(name, text) => self
                 .query
                 .split(|byte| matches!(byte, b';' | b'#'))
@@ -33,7 +36,8 @@ impl Request<'_> {
         }
     }
 
-    fn unusual_port(&self) -> Option<u16> {
+    /// The port in `Host`, unless it is the default for the scheme.
+    fn non_default_port(&self) -> Option<u16> {
         let (_, port) = self.headers.get_str(name::HOST)?.rsplit_once(':')?;
         let usual = if self.https { 443 } else { 80 };
         port.parse().ok().filter(|port| *port != usual)

@@ -1,7 +1,8 @@
-//! Whether one route lies inside another, as `/admin/health` lies inside `/admin`.
+//! Decides whether one route is narrower than another, as `/admin/health` is narrower than
+//! `/admin`. `dialects.rs` needs this to choose between routes of different dialects.
 //!
-//! ShareRules may hold regular expressions, which cannot be compared by their text. So the outer route is
-//! tried on sample requests that stand for all that the inner one takes.
+//! Rules may hold regular expressions, which cannot be compared by their text. So the outer route
+//! is tried on sample requests that represent everything the inner route matches.
 
 use std::net::Ipv6Addr;
 
@@ -11,16 +12,17 @@ use tagway_wire::{Headers, name};
 
 use super::{Request, RouteKey};
 
-/// These mix many kinds of characters, so that only a real wildcard matches them.
-const ANY_LABEL: &str = "q7-z";
-const ANY_SUBPATH: &str = "/q7-Z~_%20/x.y/0/";
+/// The samples mix many kinds of characters, so that only a real wildcard matches them.
+const SAMPLE_LABEL: &str = "q7-z";
+const SAMPLE_SUBPATH: &str = "/q7-Z~_%20/x.y/0/";
 /// Bounds the work for one request.
 const MAX_NEIGHBOURS: usize = 64;
 
-/// What a route asks of a request, by the alternatives of its rule that this request meets.
+/// The constraints that a route puts on a request. Where its rule has alternatives, the one that
+/// the current request meets is used.
 #[derive(Default)]
 struct Scope<'r> {
-    /// What the host ends in. For an exact host, that is all of it.
+    /// The required end of the host. For an exact host, this is the whole host.
     host_suffix: String,
     path_prefix: String,
     path_is_exact: bool,
@@ -30,10 +32,11 @@ struct Scope<'r> {
     tests_client: bool,
 }
 
-/// Whether `outer` takes all that `inner` does, and a neighbouring host or path as well.
-/// Both match `request`.
+/// Whether `outer` matches everything that `inner` does, and a neighbouring host or path as well.
+/// Both routes match `request`.
 pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<'_>) -> bool {
-    // A refused rule may stand for a whole domain, and must not shut the hosts that others name.
+    // A partial rule stands in for one that tagway refused, and no route is known to be narrower.
+    // But it may cover a whole domain, and must not shut the single hosts that other routes name.
     let is_domain = !outer.matcher.host.is_exact()
         && outer.matcher.ranked.iter().any(|it| tests_host(&it.rule));
     let names_one_host = is_domain && inner.matcher.host.is_exact();
@@ -47,7 +50,7 @@ pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<
         return false;
     }
     let headers = scope.tested_headers(request);
-    let any_method = Method::from_bytes(ANY_LABEL.as_bytes()).unwrap_or_default();
+    let any_method = Method::from_bytes(SAMPLE_LABEL.as_bytes()).unwrap_or_default();
     let mut sample = Request {
         headers: &headers,
         ..*request
@@ -71,9 +74,10 @@ pub(super) fn is_narrower(inner: &RouteKey, outer: &RouteKey, request: &Request<
             .matches(&outer.matcher)
         };
         takes(if path.is_empty() { "/" } else { path })
-            && (scope.path_is_exact || takes(&[path.trim_end_matches('/'), ANY_SUBPATH].concat()))
+            && (scope.path_is_exact
+                || takes(&[path.trim_end_matches('/'), SAMPLE_SUBPATH].concat()))
     };
-    let host = any_host_like(request.host, &scope.host_suffix);
+    let host = sample_host(request.host, &scope.host_suffix);
     let path = &scope.path_prefix;
     if !covers(&host, path) {
         return false;
@@ -91,7 +95,7 @@ fn tests_host(rule: &Rule) -> bool {
     }
 }
 
-/// Whether `rule` makes an exception for some path under `prefix`, which no sample would meet.
+/// Whether `rule` makes an exception for some path under `prefix`. The samples would miss it.
 fn excludes_path_under(rule: &Rule, prefix: &str, is_negated: bool) -> bool {
     match rule {
         Rule::All(parts) | Rule::Any(parts) => parts
@@ -103,14 +107,14 @@ fn excludes_path_under(rule: &Rule, prefix: &str, is_negated: bool) -> bool {
     }
 }
 
-/// Whether a pattern in `rule` picks `host` out from the other names that end in `suffix`.
+/// Whether a pattern in `rule` matches `host` but not every name that ends in `suffix`.
 pub(super) fn singles_out_host(rule: &Rule, host: &str, suffix: &str) -> bool {
     match rule {
         Rule::All(parts) | Rule::Any(parts) => parts
             .iter()
             .any(|part| singles_out_host(part, host, suffix)),
         Rule::Host(text) | Rule::Authority(text) => {
-            text.accepts(host) && !text.accepts(&any_host_like(host, suffix))
+            text.accepts(host) && !text.accepts(&sample_host(host, suffix))
         }
         _ => false,
     }
@@ -136,6 +140,7 @@ impl<'r> Scope<'r> {
         scope
     }
 
+    /// Adds the constraints of `rule`.
     fn narrow_to(&mut self, rule: &'r Rule, request: &Request<'_>) {
         match rule {
             Rule::All(parts) => parts.iter().for_each(|part| self.narrow_to(part, request)),
@@ -165,15 +170,17 @@ impl<'r> Scope<'r> {
         }
     }
 
-    /// `Host` stays for its port, which like the scheme belongs to the listener.
+    /// The request's headers that the route tests. `Host` is always kept for its port, which
+    /// belongs to the listener, as the scheme does.
     fn tested_headers(&self, request: &Request<'_>) -> Headers {
         let mut headers = Headers::default();
         if let Some(host) = request.headers.get(name::HOST) {
             headers.append(name::HOST, host);
         }
         for (name, value) in request.headers.iter() {
-            let is_it = |tested: &&str| tested.as_bytes().eq_ignore_ascii_case(name.as_bytes());
-            if self.headers.iter().any(is_it) {
+            let has_this_name =
+                |tested: &&str| tested.as_bytes().eq_ignore_ascii_case(name.as_bytes());
+            if self.headers.iter().any(has_this_name) {
                 headers.append(name, value);
             }
         }
@@ -182,12 +189,12 @@ impl<'r> Scope<'r> {
 }
 
 /// `host`, with a made-up label in place of each that comes before `suffix`.
-fn any_host_like(host: &str, suffix: &str) -> String {
+fn sample_host(host: &str, suffix: &str) -> String {
     let free = host.strip_suffix(suffix).unwrap_or(host);
     if free.is_empty() {
         return host.to_owned();
     }
-    let labels: Vec<_> = free.split('.').map(|_| ANY_LABEL).collect();
+    let labels: Vec<_> = free.split('.').map(|_| SAMPLE_LABEL).collect();
     labels.join(".") + suffix
 }
 

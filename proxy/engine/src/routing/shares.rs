@@ -1,4 +1,8 @@
-//! Which pools get how much of a route's traffic.
+//! Computes the fraction of a route's traffic that each pool gets.
+//!
+//! The control plane calls [`shares`] when it builds a route. A route's `pool=` overrides the
+//! policy's split, which overrides the live color. Canaries take their percentage from their base
+//! pool.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +10,7 @@ use tagway_config::{Percent, Policy, PoolName, PoolRef, Role, Split};
 
 type Weights = BTreeMap<PoolName, f64>;
 
+/// The inputs that decide one route's shares.
 pub struct ShareRules<'a> {
     /// The route's `pool=`.
     pub pin: Option<&'a PoolRef>,
@@ -17,14 +22,14 @@ pub struct ShareRules<'a> {
     pub serving: &'a [PoolName],
 }
 
-/// Fractions that sum to 1, or nothing for an unset role. A share may go to a pool that is not
-/// serving: those requests have nowhere to go.
+/// Returns fractions that sum to 1, or nothing if the route is pinned to a role that is not set. A
+/// share may go to a pool with no healthy instance, and those requests then have nowhere to go.
 pub fn shares(rules: &ShareRules<'_>) -> Weights {
     let mut weights = match rules.pin {
         None => rules.unpinned(),
         Some(PoolRef::Pool(pool)) => rules.pinned(pool),
         Some(PoolRef::Role(role)) => match rules.policy.colors.get(role) {
-            Some(color) => rules.with_canaries(only(color), false),
+            Some(color) => rules.with_canaries(only(color), Traffic::PinnedToRole),
             None => Weights::new(),
         },
     };
@@ -34,6 +39,15 @@ pub fn shares(rules: &ShareRules<'_>) -> Weights {
     weights
 }
 
+/// The kind of route that canaries take their percentage from.
+#[derive(Clone, Copy, PartialEq)]
+enum Traffic {
+    /// The route has no `pool=`, so the split and the uncolored canary apply.
+    Unpinned,
+    /// Only the canary of the role's own color gets a share.
+    PinnedToRole,
+}
+
 fn only(pool: &PoolName) -> Weights {
     Weights::from([(pool.clone(), 1.0)])
 }
@@ -41,6 +55,10 @@ fn only(pool: &PoolName) -> Weights {
 impl ShareRules<'_> {
     fn serves(&self, pool: &PoolName) -> bool {
         self.serving.contains(pool)
+    }
+
+    fn is_empty_canary(&self, pool: &PoolName) -> bool {
+        pool.is_canary() && !self.serves(pool)
     }
 
     fn live(&self) -> &PoolName {
@@ -55,15 +73,19 @@ impl ShareRules<'_> {
             Some(split) => self.split(split),
             None => only(self.live()),
         };
-        self.with_canaries(weights, true)
+        self.with_canaries(weights, Traffic::Unpinned)
     }
 
-    /// An empty canary pool hands its traffic back to its base, if that can take it.
+    /// The weights of a route that is pinned to `pool`. An empty canary pool hands its traffic back
+    /// to its base pool, if that has a healthy instance.
     fn pinned(&self, pool: &PoolName) -> Weights {
-        let base = match (pool.is_canary() && !self.serves(pool), pool.has_color()) {
-            (false, _) => return only(pool),
-            (true, true) => only(&pool.with_canary(false)),
-            (true, false) => self.unpinned(),
+        if !self.is_empty_canary(pool) {
+            return only(pool);
+        }
+        let base = if pool.has_color() {
+            only(&pool.with_canary(false))
+        } else {
+            self.unpinned()
         };
         if base.keys().any(|pool| self.serves(pool)) {
             base
@@ -72,14 +94,17 @@ impl ShareRules<'_> {
         }
     }
 
+    /// The weights of the policy's split, with the weight of empty pools moved to the others.
     fn split(&self, split: &Split) -> Weights {
         let mut weights = Weights::new();
         let mut handed_back = 0.0;
         for (pool, weight) in split.weights().iter().filter(|(_, weight)| **weight > 0.0) {
-            match (pool.is_canary() && !self.serves(pool), pool.has_color()) {
-                (false, _) => *weights.entry(pool.clone()).or_default() += weight,
-                (true, true) => *weights.entry(pool.with_canary(false)).or_default() += weight,
-                (true, false) => handed_back += weight,
+            if !self.is_empty_canary(pool) {
+                *weights.entry(pool.clone()).or_default() += weight;
+            } else if pool.has_color() {
+                *weights.entry(pool.with_canary(false)).or_default() += weight;
+            } else {
+                handed_back += weight;
             }
         }
         if handed_back > 0.0 && weights.keys().all(PoolName::is_canary) {
@@ -88,7 +113,7 @@ impl ShareRules<'_> {
         if weights.keys().any(|pool| self.serves(pool)) {
             weights.retain(|pool, _| self.serves(pool));
         }
-        // The uncolored canary's base is whatever else the split picks.
+        // The uncolored canary has no base of its own, so its weight is spread over all base pools.
         let base_total: f64 = weights
             .iter()
             .filter(|(p, _)| !p.is_canary())
@@ -101,22 +126,25 @@ impl ShareRules<'_> {
     }
 
     /// Gives canaries their percentage of each base pool's traffic, unless the split names them.
-    fn with_canaries(&self, mut weights: Weights, shared_traffic: bool) -> Weights {
-        let split = self.policy.split.as_ref().filter(|_| shared_traffic);
-        let asks = |canary: &PoolName| {
+    fn with_canaries(&self, mut weights: Weights, traffic: Traffic) -> Weights {
+        let is_unpinned = traffic == Traffic::Unpinned;
+        let split = if is_unpinned {
+            self.policy.split.as_ref()
+        } else {
+            None
+        };
+        let takes_percentage = |canary: &PoolName| {
             self.serves(canary) && split.is_none_or(|split| !split.weights().contains_key(canary))
         };
-        for (base, weight) in weights
-            .clone()
-            .into_iter()
-            .filter(|(pool, _)| !pool.is_canary())
-        {
-            let uncolored = (shared_traffic && base.has_color()).then(PoolName::default);
-            let canaries = [Some(base.clone()), uncolored].into_iter().flatten();
-            let canaries: Vec<_> = canaries
-                .map(|pool| pool.with_canary(true))
-                .filter(asks)
-                .collect();
+        for (base, weight) in weights.clone() {
+            if base.is_canary() {
+                continue;
+            }
+            let mut canaries = vec![base.with_canary(true)];
+            if is_unpinned && base.has_color() {
+                canaries.push(PoolName::default().with_canary(true));
+            }
+            canaries.retain(takes_percentage);
             let taken = (self.canary_percent.fraction() * canaries.len() as f64).min(1.0);
             weights.insert(base, weight * (1.0 - taken));
             for canary in &canaries {

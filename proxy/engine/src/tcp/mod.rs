@@ -1,8 +1,11 @@
-//! Connections that are not read as HTTP, or not yet: the PROXY header, TCP routes, and tunnels.
+//! Connections below HTTP: the PROXY protocol, TCP routes, and tunnels.
+//!
+//! `listener/connection.rs` offers a new connection to [`serve_if_routed`] before it reads any
+//! HTTP.
 
-mod hello;
 pub mod proxy_protocol;
 mod route;
+mod sni;
 mod tunnel;
 
 use std::net::SocketAddr;
@@ -13,7 +16,7 @@ use pingora_core::protocols::l4::stream::Stream as Socket;
 pub use route::{may_have_route, serve_if_routed};
 pub use tunnel::tunnel;
 
-/// The client's address and the one that it called.
+/// The client's address, and the address that it connected to.
 pub fn addresses(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
     let digest = socket.get_socket_digest()?;
     Some((
@@ -22,7 +25,7 @@ pub fn addresses(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {
     ))
 }
 
-/// The client's address. `None` if it has gone already.
+/// The client's IP address. Returns `None` if the client has already gone.
 pub fn peer_address(socket: &Socket) -> Option<std::net::IpAddr> {
     Some(
         socket

@@ -1,4 +1,8 @@
-//! The PROXY protocol, versions 1 and 2: a header in which one proxy tells the next who the client is.
+//! The PROXY protocol, versions 1 and 2: a header in which one proxy tells the next who the client
+//! is.
+//!
+//! [`accept`] reads the header from a load balancer in front, and [`header`] builds one for an
+//! instance.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -15,10 +19,11 @@ const V2_FIXED_LEN: usize = 16;
 /// The byte after the prefix, for version 2 and the command LOCAL.
 const V2_LOCAL: u8 = 0x20;
 
-/// The client's address and the one that it called.
+/// The client's address, and the address that it connected to.
 type Addresses = (SocketAddr, SocketAddr);
 
-/// Takes the header off the socket, which from then on reports the addresses that it named.
+/// Reads the header. The socket then reports the addresses that the header named. Returns `None` if
+/// the header is missing or malformed.
 pub async fn accept(socket: &mut Socket) -> Option<()> {
     let (header, rest) = read(socket).await?;
     socket.rewind(&rest);
@@ -32,13 +37,14 @@ pub async fn accept(socket: &mut Socket) -> Option<()> {
     Some(())
 }
 
-/// The header, and whatever came with it.
+/// Returns the header, and any bytes that were read after it.
 async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Option<(Vec<u8>, Vec<u8>)> {
     let mut bytes = Vec::new();
     loop {
         bytes.reserve(512);
-        let len = stream.read_buf(&mut bytes).await;
-        len.ok().filter(|len| *len > 0)?;
+        if stream.read_buf(&mut bytes).await.ok()? == 0 {
+            return None;
+        }
         let begins = |prefix: &[u8]| bytes.iter().zip(prefix).all(|(a, b)| a == b);
         let end = if begins(v2::PROTOCOL_PREFIX) {
             let len = bytes.get(V2_FIXED_LEN - 2..V2_FIXED_LEN);
@@ -56,7 +62,7 @@ async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Option<(Vec<u8>, Vec<u8>
     }
 }
 
-/// `None` for a malformed header.
+/// Returns `None` for a malformed header, and `Some(None)` for a valid one with no addresses.
 fn parse(header: &[u8]) -> Option<Option<Addresses>> {
     macro_rules! both {
         ($of:expr) => {
@@ -80,7 +86,7 @@ fn parse(header: &[u8]) -> Option<Option<Addresses>> {
     if command == V2_LOCAL {
         return Some(None);
     }
-    // It also has addresses ignored if the transport is UNSPEC, so they need not be there.
+    // The spec also says to ignore the addresses if the transport is UNSPEC, so they may be absent.
     let is_proxy = command == (v2::Version::Two | v2::Command::Proxy);
     if is_proxy && matches!(family_and_transport, 0x00 | 0x10 | 0x20 | 0x30) {
         return Some(None);
@@ -103,9 +109,10 @@ pub fn header(version: ProxyProtocol, addresses: Addresses) -> io::Result<Vec<u8
     }
 }
 
-/// IPv4 where both allow it: a dual-stack listener shows its IPv4 clients as IPv6.
+/// Converts both addresses to one family, which is IPv4 if both allow it. A dual-stack listener
+/// reports its IPv4 clients as IPv6.
 fn in_one_family((client, server): Addresses) -> Addresses {
-    let both_v4 = [client, server].map(|a| a.ip().to_canonical().is_ipv4()) == [true; 2];
+    let both_v4 = client.ip().to_canonical().is_ipv4() && server.ip().to_canonical().is_ipv4();
     let convert = |address: SocketAddr| match address.ip().to_canonical() {
         IpAddr::V4(ip) if !both_v4 => (ip.to_ipv6_mapped(), address.port()).into(),
         ip => (ip, address.port()).into(),

@@ -1,4 +1,7 @@
-//! One connection on a TCP route. The choice of an instance, retries and draining are the same as for HTTP.
+//! Serves one connection on a TCP route.
+//!
+//! The route is chosen by listener and, for TLS, by SNI. Picking an instance, retrying and draining
+//! go through [`Exchange`], as they do for HTTP.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,23 +14,25 @@ use tagway_config::Listener;
 use tagway_wire::Headers;
 use tokio::time::timeout;
 
-use super::{addresses, hello, proxy_protocol, tunnel};
+use super::{addresses, proxy_protocol, sni, tunnel};
 use crate::client::Peer;
 use crate::exchange::Exchange;
 use crate::reply::ProxyError;
 use crate::routing::{Request, Table};
-use crate::state::{Engine, WAIT_FOR_FIRST_TABLE};
+use crate::state::{Engine, FIRST_TABLE_TIMEOUT};
 use crate::telemetry::RequestRecord;
+use crate::tls::Alpn;
 use crate::transport::{BufferedIo, Io};
 use crate::upstream::{Outcome, Upstream};
 
-/// False if the listener's connections are all for HTTP.
+/// Whether a connection on this listener may belong to a TCP route.
 pub fn may_have_route(engine: &Engine, listener: &Listener) -> bool {
     let routes = engine.routes.load();
     listener.tcp || (listener.tls && (!routes.loaded || routes.table.has_tcp(&listener.name)))
 }
 
-/// Relays the connection to its end, or closes it. Gives it back if it is for HTTP.
+/// Relays the connection to its end, or closes it. Returns the socket if the connection is for
+/// HTTP.
 pub async fn serve_if_routed(
     engine: &Arc<Engine>,
     listener: &Listener,
@@ -38,11 +43,11 @@ pub async fn serve_if_routed(
     if listener.tcp {
         wait_for_table(engine, |table| table.has_tcp(name)).await;
     }
-    // With no name to look for there is no wait, since in some protocols the server speaks first.
+    // Read SNI only if a route depends on it, since in some protocols the server speaks first.
     let mut host = String::new();
     if listener.tls || engine.routes.load().table.has_tcp_names(name) {
-        let deadline = engine.config().limits.header_timeout;
-        host = hello::server_name(&mut socket, deadline)
+        let header_timeout = engine.config().limits.header_timeout;
+        host = sni::server_name(&mut socket, header_timeout)
             .await
             .unwrap_or_default();
     }
@@ -56,22 +61,27 @@ pub async fn serve_if_routed(
     None
 }
 
-/// Waits only if the table is not `enough`, and a source may still add to it.
-async fn wait_for_table(engine: &Engine, enough: impl Fn(&Table) -> bool) {
-    let deadline = Instant::now() + WAIT_FOR_FIRST_TABLE;
+/// Waits briefly until the table is sufficient, or every source has reported.
+async fn wait_for_table(engine: &Engine, is_sufficient: impl Fn(&Table) -> bool) {
+    let deadline = Instant::now() + FIRST_TABLE_TIMEOUT;
     loop {
         let routes = engine.routes.load();
-        if routes.loaded || enough(&routes.table) {
+        if routes.loaded || is_sufficient(&routes.table) {
             return;
         }
         let generation = routes.generation;
         drop(routes);
-        if !engine.routes.newer_than(generation, deadline).await {
+        if !engine
+            .routes
+            .wait_for_newer_than(generation, deadline)
+            .await
+        {
             return;
         }
     }
 }
 
+/// Connects, relays, and records the connection.
 async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, host: &str) {
     let Some(addresses) = addresses(&socket) else {
         return;
@@ -106,6 +116,7 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
     }
 }
 
+/// Routes the connection, checks its guards, and connects to an instance.
 async fn connect(exchange: &mut Exchange<'_>, host: &str) -> Result<Upstream, ProxyError> {
     let listener = &exchange.listener.name;
     if !exchange.engine.routes.load().table.has_tcp(listener) {
@@ -129,6 +140,7 @@ async fn connect(exchange: &mut Exchange<'_>, host: &str) -> Result<Upstream, Pr
     exchange.connect(&request, None).await
 }
 
+/// Ends TLS and sends a PROXY header if the route asks for them, and then runs the tunnel.
 async fn relay(
     exchange: &mut Exchange<'_>,
     socket: Box<Socket>,
@@ -143,7 +155,7 @@ async fn relay(
     let client: Box<dyn Io> = if forwarding.ends_tls {
         let handshake = timeout(
             limits.header_timeout,
-            exchange.engine.tls.handshake(*socket, false),
+            exchange.engine.tls.handshake(*socket, Alpn::None),
         );
         handshake.await?.ok_or(io::ErrorKind::InvalidData)?
     } else {

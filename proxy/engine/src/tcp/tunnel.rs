@@ -1,4 +1,6 @@
 //! Copies bytes both ways, for TCP routes and for upgraded HTTP connections such as WebSockets.
+//!
+//! One task drives both directions, and each direction buffers at most one read.
 
 use std::future::poll_fn;
 use std::io;
@@ -8,18 +10,19 @@ use std::time::{Duration, Instant};
 use crate::exchange::Exchange;
 use crate::transport::{BufferedIo, Timer};
 
+/// The state of copying in one direction.
 #[derive(Default)]
 struct Direction {
     /// The source has closed its side.
     has_ended: bool,
     /// The close has been passed on.
     is_done: bool,
-    /// Since the count was last taken.
+    /// The bytes copied since the metrics were last updated.
     bytes: u64,
 }
 
 impl Direction {
-    /// Reads only once all that was read before has been written.
+    /// Copies until the source closes. Reads only after everything read before has been written.
     fn poll_copy(
         &mut self,
         from: &mut BufferedIo,
@@ -40,23 +43,24 @@ impl Direction {
     }
 }
 
-/// Starts with whatever has been read or queued already. Passes a half-close on, and ends when both
-/// sides have closed, or nothing has moved for `idle_timeout`.
+/// Runs a tunnel, starting with whatever is already read or queued. A half-close is passed on. The
+/// tunnel ends when both sides have closed, or when nothing has moved for `idle_timeout`.
 pub async fn tunnel(
     exchange: &mut Exchange<'_>,
     client: &mut BufferedIo,
     instance: &mut BufferedIo,
     idle_timeout: Duration,
 ) -> io::Result<()> {
-    let (mut inward, mut outward) = (Direction::default(), Direction::default());
-    let (mut timer, mut last_moved, mut written) = (Timer::default(), Instant::now(), 0);
+    let mut to_upstream = Direction::default();
+    let mut to_downstream = Direction::default();
+    let mut timer = Timer::default();
+    let mut last_activity = Instant::now();
+    let mut written = 0;
     poll_fn(|cx| {
-        let sent = inward.poll_copy(client, instance, cx);
-        let received = outward.poll_copy(instance, client, cx);
-        let (bytes_in, bytes_out) = (
-            std::mem::take(&mut inward.bytes),
-            std::mem::take(&mut outward.bytes),
-        );
+        let sent = to_upstream.poll_copy(client, instance, cx);
+        let received = to_downstream.poll_copy(instance, client, cx);
+        let bytes_in = std::mem::take(&mut to_upstream.bytes);
+        let bytes_out = std::mem::take(&mut to_downstream.bytes);
         exchange.counters().bytes_in.add(bytes_in);
         exchange.counters().bytes_out.add(bytes_out);
         exchange.summary.tunnelled_in += bytes_in;
@@ -64,15 +68,15 @@ pub async fn tunnel(
         if let (Poll::Ready(()), Poll::Ready(())) = (sent?, received?) {
             return Poll::Ready(Ok(()));
         }
-        // The cut at the end of a drain reads like a half-close.
-        if outward.has_ended && exchange.instance().is_some_and(|it| it.sockets.is_cut()) {
+        // A cut at the end of a drain looks like a half-close, but must end both directions.
+        if to_downstream.has_ended && exchange.endpoint().is_some_and(|it| it.sockets.is_cut()) {
             return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
         }
         if written != client.bytes_written + instance.bytes_written {
             written = client.bytes_written + instance.bytes_written;
-            last_moved = Instant::now();
+            last_activity = Instant::now();
         }
-        ready!(timer.poll_until(last_moved + idle_timeout, cx));
+        ready!(timer.poll_until(last_activity + idle_timeout, cx));
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     })
     .await

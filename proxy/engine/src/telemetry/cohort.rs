@@ -1,6 +1,7 @@
-//! How the attempts on one side of a rollout went.
+//! The statistics of one cohort of a rollout: its baseline or its candidate.
 //!
-//! It counts each request's first attempt, so that a failure stays in sight when a retry hides it.
+//! Only each request's first attempt is counted, so a failure stays visible when a retry hides it
+//! from the client.
 
 use std::ops::Add;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Count, Durations, Histogram};
 
+/// The live counters of one cohort.
 #[derive(Debug, Default)]
 pub struct CohortStats {
     attempts: Count,
@@ -17,16 +19,18 @@ pub struct CohortStats {
     latency: Histogram,
 }
 
-/// An arm at one moment.
+/// A snapshot of [`CohortStats`].
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct CohortCounts {
     pub attempts: u64,
     pub errors: u64,
-    /// To the response's head. Attempts that failed before one are left out: failing fast is no merit.
+    /// The time to the response head. Attempts that failed before a head are left out, so that
+    /// failing fast does not look good.
     pub latency: Durations,
 }
 
 impl CohortStats {
+    /// Starts to time one attempt.
     pub fn observe(self: &Arc<Self>) -> Observation {
         Observation {
             cohort: self.clone(),
@@ -45,15 +49,17 @@ impl CohortStats {
     }
 }
 
-/// One attempt. If it is dropped unanswered, the wait until then counts as its latency.
+/// One attempt that is being timed. If it is dropped with no response, the wait until then counts
+/// as its latency.
 pub struct Observation {
     cohort: Arc<CohortStats>,
-    /// Taken when the attempt is counted.
+    /// `None` once the attempt has been counted.
     began: Option<Instant>,
     failed: bool,
 }
 
 impl Observation {
+    /// Counts the attempt and its latency, when a good response head arrives.
     pub fn answered(&mut self) {
         if let Some(began) = self.began.take() {
             self.cohort.attempts.add(1);
@@ -61,7 +67,8 @@ impl Observation {
         }
     }
 
-    /// It may follow `answered`, as a broken body or a gRPC status does.
+    /// Counts the attempt as an error, once. This may follow a good head, as a broken body or a
+    /// gRPC status does.
     pub fn failed(&mut self) {
         if self.began.take().is_some() {
             self.cohort.attempts.add(1);

@@ -1,4 +1,6 @@
-//! One pool's request counts. A request reaches them through its route, with no label look-up.
+//! The request metrics of one pool.
+//!
+//! A request reaches its [`Counters`] through its route, so recording needs no lookup by label.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,26 +9,27 @@ use super::Histogram;
 
 #[derive(Debug, Default)]
 pub struct Counters {
-    /// By status code. Each hundred is allocated when first seen.
+    /// Requests by status code. Each class of a hundred codes is allocated on first use.
     requests: [OnceLock<Box<[AtomicU64; 100]>>; 10],
-    /// From a request's head to its response's head.
+    /// The time from a request head to its response head.
     pub latency: Histogram,
-    /// From clients: the bodies of requests, and all that TCP routes carry.
+    /// Bytes from clients: request bodies, and everything that they send through tunnels.
     pub bytes_in: Count,
     pub bytes_out: Count,
-    /// Attempts that failed here and were made again.
+    /// Attempts that failed in this pool and were retried.
     pub retries: Count,
     pub ejections: Count,
     pub tcp_relayed: Count,
     pub tcp_refused: Count,
 }
 
+/// A counter that only goes up.
 #[derive(Debug, Default)]
 pub struct Count(AtomicU64);
 
 impl Count {
     pub fn add(&self, amount: u64) {
-        // Most requests have no body, and then need not contend for the cache line.
+        // Skip zero, so that requests with no body do not contend for the cache line.
         if amount > 0 {
             self.0.fetch_add(amount, Ordering::Relaxed);
         }
@@ -38,6 +41,7 @@ impl Count {
 }
 
 impl Counters {
+    /// Counts one request with this status.
     pub fn count(&self, status: u16) {
         let status = usize::from(status.min(999));
         let zeros = || Box::new([const { AtomicU64::new(0) }; 100]);

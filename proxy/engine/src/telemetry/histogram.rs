@@ -1,4 +1,7 @@
-//! Durations in buckets about a fifth wide, from 100 µs to 100 s.
+//! A lock-free latency histogram, for the metrics and for rollouts.
+//!
+//! The buckets run from 100 µs to 100 s, and each is about a fifth wider than the one before.
+//! [`Histogram`] records, and [`Durations`] is a snapshot to compute with.
 
 use std::ops::{Add, Sub};
 use std::sync::OnceLock;
@@ -7,59 +10,62 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// One decade's bounds: about four to a doubling, and round, so that round bounds can be exported.
-const STEPS: [u64; 13] = [
+/// The bounds within one decade, about four per doubling. They are round numbers, so that round
+/// bounds can be exported.
+const DECADE_BOUNDS: [u64; 13] = [
     100, 120, 140, 170, 200, 250, 300, 350, 400, 500, 600, 700, 850,
 ];
 
-/// In microseconds. A bucket includes its upper bound.
-const BOUNDS: [u64; 6 * STEPS.len() + 1] = {
+/// The upper bounds of the buckets, in microseconds. A bucket includes its upper bound.
+const BOUNDS: [u64; 6 * DECADE_BOUNDS.len() + 1] = {
     let mut bounds = [0; _];
     let mut at = 0;
     while at < bounds.len() {
-        bounds[at] = STEPS[at % STEPS.len()] * 10_u64.pow((at / STEPS.len()) as u32);
+        bounds[at] =
+            DECADE_BOUNDS[at % DECADE_BOUNDS.len()] * 10_u64.pow((at / DECADE_BOUNDS.len()) as u32);
         at += 1;
     }
     bounds
 };
 
-/// The last has no upper bound.
+/// The number of buckets. The last has no upper bound.
 const BUCKETS: usize = BOUNDS.len() + 1;
 
-/// The bounds that Prometheus is given, since each costs it a series. All are among `BOUNDS`.
-const EXPORTED: [u64; 14] = [
+/// The bounds that Prometheus gets. They are few because each costs a series. All are among
+/// `BOUNDS`.
+const EXPORTED_BOUNDS: [u64; 14] = [
     1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000, 2_500_000,
     5_000_000, 10_000_000, 60_000_000,
 ];
 
-/// Its buckets are allocated when first used.
+/// A histogram that many threads record into. The buckets are allocated on first use.
 #[derive(Debug, Default)]
-pub struct Histogram(OnceLock<Box<Cells>>);
+pub struct Histogram(OnceLock<Box<Buckets>>);
 
 #[derive(Debug)]
-struct Cells {
+struct Buckets {
     counts: [AtomicU64; BUCKETS],
     sum_micros: AtomicU64,
 }
 
 impl Histogram {
     pub fn record(&self, duration: Duration) {
-        let cells = self.0.get_or_init(|| {
-            Box::new(Cells {
+        let buckets = self.0.get_or_init(|| {
+            Box::new(Buckets {
                 counts: [const { AtomicU64::new(0) }; _],
                 sum_micros: AtomicU64::new(0),
             })
         });
         let micros = duration.as_micros() as u64;
-        cells.counts[bucket_of(micros)].fetch_add(1, Relaxed);
-        cells.sum_micros.fetch_add(micros, Relaxed);
+        buckets.counts[bucket_of(micros)].fetch_add(1, Relaxed);
+        buckets.sum_micros.fetch_add(micros, Relaxed);
     }
 
-    /// `None` if it has never been used.
+    /// A snapshot, or `None` if nothing has been recorded.
     pub fn read(&self) -> Option<Durations> {
-        self.0.get().map(|cells| Durations {
-            counts: cells.counts.each_ref().map(|count| count.load(Relaxed)),
-            sum_micros: cells.sum_micros.load(Relaxed),
+        self.0.get().map(|buckets| Durations {
+            counts: buckets.counts.each_ref().map(|count| count.load(Relaxed)),
+            sum_micros: buckets.sum_micros.load(Relaxed),
         })
     }
 }
@@ -76,7 +82,7 @@ fn lower_bound(bucket: usize) -> u64 {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Sparse", into = "Sparse")]
 pub struct Durations {
-    /// From the shortest bucket to the longest.
+    /// The count in each bucket, from the shortest durations to the longest.
     pub counts: [u64; BUCKETS],
     sum_micros: u64,
 }
@@ -86,7 +92,7 @@ impl Durations {
         self.counts.into_iter().fold(0, u64::saturating_add)
     }
 
-    /// How many are longer than `limit`, taking them to be spread evenly in their bucket.
+    /// Estimates how many durations exceed `limit`, assuming an even spread within a bucket.
     pub fn count_above(&self, limit: Duration) -> f64 {
         let micros = limit.as_micros().try_into().unwrap_or(u64::MAX);
         let bucket = bucket_of(micros);
@@ -102,7 +108,8 @@ impl Durations {
         Duration::from_micros(self.sum_micros)
     }
 
-    /// Takes durations to be spread evenly in their bucket. `None` if there are none.
+    /// Estimates a quantile, assuming an even spread within a bucket. Returns `None` if the
+    /// histogram is empty.
     pub fn quantile(&self, fraction: f64) -> Option<Duration> {
         let mut rank = fraction.clamp(0.0, 1.0) * self.count() as f64;
         for (bucket, count) in self.counts.iter().map(|count| *count as f64).enumerate() {
@@ -118,8 +125,8 @@ impl Durations {
     }
 
     /// Each exported bound in seconds, with the count of durations up to it.
-    pub fn cumulative(&self) -> [(f64, u64); EXPORTED.len()] {
-        EXPORTED.map(|bound| {
+    pub fn cumulative(&self) -> [(f64, u64); EXPORTED_BOUNDS.len()] {
+        EXPORTED_BOUNDS.map(|bound| {
             (
                 bound as f64 / 1e6,
                 self.counts[..=bucket_of(bound)].iter().sum(),
@@ -135,7 +142,8 @@ impl Durations {
     }
 }
 
-/// The sum, and the buckets in use by their bounds, so that other bounds can read it too.
+/// The serialized form: the sum, and each non-empty bucket as its bound and count. A release with
+/// different bounds can therefore read it.
 #[derive(Serialize, Deserialize)]
 struct Sparse(u64, Vec<(u64, u64)>);
 
@@ -153,7 +161,7 @@ impl From<Sparse> for Durations {
     fn from(Sparse(sum_micros, buckets): Sparse) -> Self {
         let mut counts = [0; BUCKETS];
         for (bound, count) in buckets {
-            // Far above any real count, and low enough that no sum overflows.
+            // The cap is far above any real count, and low enough that no sum overflows.
             counts[bucket_of(bound)] = count.min(1 << 48);
         }
         Self { counts, sum_micros }
@@ -198,7 +206,7 @@ mod tests {
 
     #[test]
     fn an_exported_bucket_ends_exactly_at_its_bound() {
-        for (at, bound) in EXPORTED.into_iter().enumerate() {
+        for (at, bound) in EXPORTED_BOUNDS.into_iter().enumerate() {
             assert_eq!(of_micros([bound, bound + 1]).cumulative()[at].1, 1);
         }
     }

@@ -1,4 +1,6 @@
-//! The log of tagway's own events, on standard error.
+//! Sets up the log of tagway's own events, on standard error.
+//!
+//! Events go through a [`Spool`], so a slow reader of the log blocks nothing.
 
 use std::io::{self, IsTerminal};
 use std::sync::Arc;
@@ -8,11 +10,11 @@ use tracing_subscriber::EnvFilter;
 
 use super::spool::{Destination, Spool};
 
-/// Dropping it writes out the lines that still wait.
+/// The running event log. Dropping it writes out the queued lines.
 pub struct Log(Arc<Spool>);
 
 impl Log {
-    /// `TAGWAY_LOG` takes a level or tracing's filter directives.
+    /// Installs the global subscriber. `TAGWAY_LOG` takes a level or tracing's filter directives.
     pub fn start(format: LogFormat) -> io::Result<Self> {
         let spool = Arc::new(Spool::start("log", Destination::Stderr)?);
         let asked = std::env::var("TAGWAY_LOG").unwrap_or_default();

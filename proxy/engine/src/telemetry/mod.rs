@@ -1,4 +1,7 @@
-//! Metrics and logs.
+//! Metrics and logs: counters, latency histograms, rollout statistics, the access log and the event
+//! log.
+//!
+//! Requests record into these types, and the control plane reads them.
 
 mod access;
 mod cohort;
@@ -13,7 +16,7 @@ pub use counters::{Count, Counters};
 pub use histogram::{Durations, Histogram};
 pub use log::Log;
 
-/// To the microsecond, so that it prints short.
+/// A duration in milliseconds, truncated to the microsecond so that it prints short.
 pub fn milliseconds(duration: std::time::Duration) -> f64 {
     duration.as_micros() as f64 / 1e3
 }

@@ -1,4 +1,7 @@
-//! A bounded queue of lines and the thread that writes them, so that no caller waits for a disk.
+//! Writes log lines from a thread of its own, so that no request waits for a disk.
+//!
+//! Both the access log and the event log use a [`Spool`]. Its queue is bounded, and lines that do
+//! not fit are dropped and counted.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -12,9 +15,9 @@ use std::time::Duration;
 use super::Count;
 
 const MAX_QUEUED_BYTES: usize = 4 << 20;
-/// Linux never mixes a write of up to this size with another writer's to the same pipe.
+/// Linux never interleaves a write of up to this size with another writer's on the same pipe.
 const BATCH_BYTES: usize = 4096;
-const WAIT_AT_EXIT: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub enum Destination {
     Stdout,
@@ -36,7 +39,8 @@ impl Destination {
         })
     }
 
-    /// Opening one waits until it has a reader.
+    /// Whether the destination is a named pipe. Opening a pipe blocks until it has a reader, so the
+    /// writer thread opens it.
     fn is_fifo(&self) -> bool {
         matches!(self, Self::File(path) if fs::metadata(path).is_ok_and(|of| of.file_type().is_fifo()))
     }
@@ -45,64 +49,66 @@ impl Destination {
 enum Message {
     Line(Vec<u8>),
     Reopen,
-    Confirm(Sender<()>),
+    /// Asks for a confirmation once all earlier lines are written.
+    Flush(Sender<()>),
 }
 
 #[derive(Default)]
-struct Tally {
+struct SpoolStats {
     queued_bytes: AtomicUsize,
     dropped: Count,
 }
 
+/// The sending end of a log's queue.
 pub struct Spool {
     queue: Sender<Message>,
-    tally: Arc<Tally>,
+    stats: Arc<SpoolStats>,
 }
 
 impl Spool {
     pub fn start(name: &'static str, destination: Destination) -> io::Result<Self> {
         let (queue, messages) = channel();
-        let tally = Arc::<Tally>::default();
+        let stats = Arc::<SpoolStats>::default();
         let writer = Writer {
             name,
             output: (!destination.is_fifo())
                 .then(|| destination.open())
                 .transpose()?,
             destination,
-            tally: tally.clone(),
+            stats: stats.clone(),
             batch: Vec::new(),
             failing: false,
         };
         std::thread::Builder::new()
             .name(name.into())
             .spawn(move || writer.run(&messages))?;
-        Ok(Self { queue, tally })
+        Ok(Self { queue, stats })
     }
 
     /// Drops the line if the queue is full.
     pub fn push(&self, line: Vec<u8>) {
-        let (queued, size) = (&self.tally.queued_bytes, line.capacity());
+        let (queued, size) = (&self.stats.queued_bytes, line.capacity());
         if queued.fetch_add(size, Relaxed) + size > MAX_QUEUED_BYTES {
             queued.fetch_sub(size, Relaxed);
-            return self.tally.dropped.add(1);
+            return self.stats.dropped.add(1);
         }
         self.send(Message::Line(line));
     }
 
-    /// Later lines go to whichever file has the path by then.
+    /// Reopens the file by its path, after log rotation.
     pub fn reopen(&self) {
         self.send(Message::Reopen);
     }
 
-    /// Waits, but not for long, until the lines so far are written.
+    /// Waits until the queued lines are written, for `FLUSH_TIMEOUT` at most.
     pub fn finish(&self) {
         let (confirm, confirmed) = channel();
-        self.send(Message::Confirm(confirm));
-        let _ = confirmed.recv_timeout(WAIT_AT_EXIT);
+        self.send(Message::Flush(confirm));
+        let _ = confirmed.recv_timeout(FLUSH_TIMEOUT);
     }
 
     pub fn dropped(&self) -> u64 {
-        self.tally.dropped.get()
+        self.stats.dropped.get()
     }
 
     fn send(&self, message: Message) {
@@ -111,12 +117,14 @@ impl Spool {
     }
 }
 
+/// The thread that takes lines off the queue and writes them in batches.
 struct Writer {
     name: &'static str,
     destination: Destination,
     output: Option<Output>,
-    tally: Arc<Tally>,
+    stats: Arc<SpoolStats>,
     batch: Vec<u8>,
+    /// The last write failed. Further failures are not logged until a write succeeds.
     failing: bool,
 }
 
@@ -125,10 +133,10 @@ impl Writer {
         let mut reported = 0;
         for first in messages {
             for message in std::iter::once(first).chain(messages.try_iter()) {
-                self.take(message);
+                self.handle(message);
             }
             self.write_batch();
-            let dropped = self.tally.dropped.get();
+            let dropped = self.stats.dropped.get();
             if dropped > reported && !self.failing {
                 tracing::warn!(lines = dropped - reported, "the {} lost lines", self.name);
                 reported = dropped;
@@ -136,14 +144,14 @@ impl Writer {
         }
     }
 
-    fn take(&mut self, message: Message) {
+    fn handle(&mut self, message: Message) {
         match message {
             Message::Line(line) => {
                 if self.batch.len() + line.len() > BATCH_BYTES {
                     self.write_batch();
                 }
                 self.batch.extend_from_slice(&line);
-                self.tally.queued_bytes.fetch_sub(line.capacity(), Relaxed);
+                self.stats.queued_bytes.fetch_sub(line.capacity(), Relaxed);
             }
             Message::Reopen => {
                 self.write_batch();
@@ -152,7 +160,7 @@ impl Writer {
                     Err(cause) => tracing::warn!(%cause, "the {} keeps its old file", self.name),
                 }
             }
-            Message::Confirm(confirm) => {
+            Message::Flush(confirm) => {
                 self.write_batch();
                 let _ = confirm.send(());
             }
@@ -166,7 +174,7 @@ impl Writer {
         let written = self.try_write();
         if let Err(cause) = &written {
             let lines = self.batch.iter().filter(|byte| **byte == b'\n').count();
-            self.tally.dropped.add(lines as u64);
+            self.stats.dropped.add(lines as u64);
             if !self.failing {
                 tracing::warn!(%cause, "the {} cannot be written", self.name);
             }

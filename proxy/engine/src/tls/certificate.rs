@@ -1,4 +1,6 @@
-//! One certificate with its key. No error here quotes a file, since any may hold a key.
+//! Loads one certificate chain with its private key.
+//!
+//! No error message here quotes a file's contents, since any file may hold a key.
 
 use std::fs::File;
 use std::io::Read;
@@ -13,13 +15,14 @@ use x509_parser::extensions::GeneralName;
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
+/// A certificate chain that is ready to serve.
 #[derive(Debug)]
 pub struct Certificate {
-    /// Its name in the folder, or `acme/HOST`.
+    /// The certificate's name in its folder, or `acme/HOST`.
     pub name: String,
-    /// In lower case. Some may begin with `*.`.
+    /// The DNS names that it covers, in lower case. A name may begin with `*.`.
     pub hosts: Vec<String>,
-    /// In Unix time.
+    /// The start of the validity period, in Unix time. `expires` is its end.
     pub begins: i64,
     pub expires: i64,
     pub key: Arc<CertifiedKey>,
@@ -38,7 +41,7 @@ impl Certificate {
         Self::new(name, chain, key.as_bytes(), origin)
     }
 
-    /// `chain` is not empty. The last two names are for errors.
+    /// `chain` must not be empty. `chain_name` and `key_name` are used in error messages.
     fn new(
         name: &str,
         chain: Vec<CertificateDer<'static>>,
@@ -79,12 +82,12 @@ impl Certificate {
     }
 }
 
-/// The present, as a certificate's times are given.
+/// The current Unix time, for comparing with a certificate's validity period.
 pub fn now() -> i64 {
     UnixTime::now().as_secs().cast_signed()
 }
 
-/// At least one.
+/// Reads a PEM file, which must hold at least one certificate.
 pub fn read_certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     parse_certificates(&read(file)?).with_context(|| {
         format!(
@@ -101,7 +104,7 @@ fn parse_certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
 
 fn read(file: &Path) -> anyhow::Result<Vec<u8>> {
     let (name, mut bytes) = (file.display(), Vec::new());
-    // Opening a pipe would wait for ever.
+    // Opening a named pipe would block forever.
     ensure!(file.is_file(), "{name} is missing, or is not a file");
     File::open(file)
         .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes))

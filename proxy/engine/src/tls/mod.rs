@@ -1,8 +1,11 @@
-//! TLS from clients, with the choice of a certificate, and TLS to instances.
+//! TLS termination for clients, and TLS to instances.
+//!
+//! The control plane loads certificates from files and from ACME into [`Tls`], which picks one by
+//! SNI for each handshake. `upstream.rs` has the settings for connections to instances.
 
 mod certificate;
-mod clients;
-mod names;
+mod client_auth;
+mod index;
 mod upstream;
 
 use std::collections::HashMap;
@@ -16,28 +19,39 @@ use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
 pub use certificate::{Certificate, now};
-use clients::Acceptors;
-pub use clients::Clients;
-use names::Names;
+use client_auth::Acceptors;
+pub use client_auth::Clients;
+use index::CertificateIndex;
 pub use pingora_core::tls::install_default_crypto_provider;
 pub use upstream::UpstreamTls;
 
-/// What all TLS listeners share. The control plane fills it.
+/// The application protocols that a handshake offers.
+pub(crate) enum Alpn {
+    Http,
+    /// For a TCP route, where only the instance knows the protocol.
+    None,
+}
+
+/// The certificates and client settings that all TLS listeners share. The control plane sets them.
 #[derive(Default)]
 pub struct Tls {
-    /// `None` while it is not known which clients may connect.
+    /// `None` while the client settings are not loaded. Every handshake then fails.
     acceptor: ArcSwapOption<Acceptors>,
-    resolver: Arc<Resolver>,
+    resolver: Arc<CertResolver>,
 }
 
 impl Tls {
+    /// Does the server's side of a handshake. Returns `None` if it fails.
     pub(crate) async fn handshake(
         &self,
         socket: Socket,
-        for_http: bool,
+        alpn: Alpn,
     ) -> Option<Box<TlsStream<Socket>>> {
         let Acceptors { http, tcp } = &*self.acceptor.load_full()?;
-        let acceptor = if for_http { http } else { tcp };
+        let acceptor = match alpn {
+            Alpn::Http => http,
+            Alpn::None => tcp,
+        };
         match acceptor.tls_handshake(socket).await {
             Ok(stream) => Some(Box::new(stream)),
             Err(cause) => {
@@ -49,17 +63,17 @@ impl Tls {
 
     /// Each certificate in use: its name, and when it expires, in Unix time.
     pub fn expiries(&self) -> Vec<(String, i64)> {
-        let (files, ordered) = (self.resolver.files.load(), self.resolver.ordered.load());
-        let renewed = ordered.values().filter(|ordered| ordered.is_renewed);
+        let (files, acme) = (self.resolver.files.load(), self.resolver.acme.load());
+        let renewed = acme.values().filter(|acme| acme.is_renewed);
         let all = files
             .all
             .iter()
-            .chain(renewed.map(|ordered| &ordered.certificate));
+            .chain(renewed.map(|acme| &acme.certificate));
         all.map(|c| (c.name.clone(), c.expires)).collect()
     }
 
     pub fn has_certificates(&self) -> bool {
-        !self.resolver.files.load().all.is_empty() || !self.resolver.ordered.load().is_empty()
+        !self.resolver.files.load().all.is_empty() || !self.resolver.acme.load().is_empty()
     }
 
     pub fn has_file_for(&self, host: &str) -> bool {
@@ -68,10 +82,12 @@ impl Tls {
 
     /// Replaces the certificates from files.
     pub fn set_files(&self, certificates: Vec<Arc<Certificate>>) {
-        self.resolver.files.store(Names::new(certificates).into());
+        self.resolver
+            .files
+            .store(CertificateIndex::new(certificates).into());
     }
 
-    /// Lets clients connect on these terms. After an error the old terms still hold.
+    /// Applies new settings for client certificates. After an error the old settings still apply.
     pub fn accept(&self, clients: &Clients) -> anyhow::Result<()> {
         let acceptors = clients.acceptor(self.resolver.clone())?;
         self.acceptor.store(Some(acceptors.into()));
@@ -83,10 +99,10 @@ impl Tls {
     }
 
     /// Replaces the certificates from ACME, by host.
-    pub fn set_ordered(&self, ordered: impl IntoIterator<Item = (String, Ordered)>) {
+    pub fn set_ordered(&self, acme: impl IntoIterator<Item = (String, Ordered)>) {
         self.resolver
-            .ordered
-            .store(Arc::new(ordered.into_iter().collect()));
+            .acme
+            .store(Arc::new(acme.into_iter().collect()));
     }
 }
 
@@ -95,34 +111,37 @@ fn provider() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
+/// Picks a certificate by SNI: from the files first, then from ACME, and else the default.
 #[derive(Debug, Default)]
-struct Resolver {
-    files: ArcSwap<Names>,
-    ordered: ArcSwap<HashMap<String, Ordered>>,
+struct CertResolver {
+    files: ArcSwap<CertificateIndex>,
+    acme: ArcSwap<HashMap<String, Ordered>>,
 }
 
+/// A certificate that was obtained by ACME.
 #[derive(Debug)]
 pub struct Ordered {
     pub certificate: Arc<Certificate>,
-    /// One that is left to expire must raise no alert.
+    /// False for a certificate that is left to expire, and so must raise no alert.
     pub is_renewed: bool,
 }
 
-impl ResolvesServerCert for Resolver {
+impl ResolvesServerCert for CertResolver {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         // rustls gives the name in lower case.
         let host = hello
             .server_name()
             .unwrap_or_default()
             .trim_end_matches('.');
-        let (files, ordered) = (self.files.load(), self.ordered.load());
+        let (files, acme) = (self.files.load(), self.acme.load());
         let schemes = hello.signature_schemes();
         let usable = |c: &&Arc<Certificate>| c.key.key.choose_scheme(schemes).is_some();
         let named = files
             .matching(host)
-            .chain(ordered.get(host).map(|o| &o.certificate));
+            .chain(acme.get(host).map(|o| &o.certificate));
         let now = now();
-        // Of equals the first is taken, so one that is out of date serves only as a last resort.
+        // `min_by_key` keeps the first of equals, so a certificate outside its validity period is
+        // only a last resort.
         named
             .filter(usable)
             .min_by_key(|c| !(c.begins..=c.expires).contains(&now))

@@ -1,4 +1,6 @@
-//! TLS to instances: whom tagway trusts, and the certificate that it shows.
+//! TLS to instances: the CAs that tagway trusts, and the client certificate that it presents.
+//!
+//! `upstream/connector.rs` asks for a rustls config for each new TLS connection.
 
 use std::sync::{Arc, OnceLock};
 
@@ -12,12 +14,12 @@ use super::provider;
 
 /// The `[upstream]` certificates, in the form that rustls takes.
 pub struct UpstreamTls {
-    /// Tells connections that were made under other certificates from those made under these.
+    /// Distinguishes connections made with these certificates from those made before a reload.
     pub(crate) id: u64,
     ca: Option<CertificateFile>,
     identity: Option<(CertificateFile, KeyFile)>,
-    /// By whether they verify, then by whether they ask for HTTP/2. Each is made when first needed,
-    /// since that may read the system's roots.
+    /// Indexed by whether the config verifies, then by whether it offers HTTP/2. Each is built on
+    /// first use, since that may read the system's roots.
     configs: [[OnceLock<Option<Arc<ClientConfig>>>; 2]; 2],
 }
 
@@ -39,7 +41,7 @@ impl UpstreamTls {
         self.ca == other.ca && self.identity == other.identity
     }
 
-    /// `None` if the certificates cannot be used. The log says why.
+    /// Returns `None` if the certificates cannot be used, and logs the cause.
     pub(crate) fn client_config(&self, verifies: bool, http2: bool) -> Option<Arc<ClientConfig>> {
         let build = || {
             let built = self.build(verifies, http2);
@@ -58,7 +60,7 @@ impl UpstreamTls {
         let builder = if verifies {
             builder.with_root_certificates(self.roots())
         } else {
-            let verifier = AnyCertificate(provider().signature_verification_algorithms);
+            let verifier = AcceptAnyCertificate(provider().signature_verification_algorithms);
             builder
                 .dangerous()
                 .with_custom_certificate_verifier(Arc::new(verifier))
@@ -96,11 +98,12 @@ fn certificates(file: &CertificateFile) -> Vec<CertificateDer<'static>> {
         .collect()
 }
 
-/// For `tls-verify=false`. The instance must still hold the key of the certificate that it shows.
+/// The verifier for `tls-verify=false`. The instance must still hold the key of the certificate
+/// that it presents.
 #[derive(Debug)]
-struct AnyCertificate(WebPkiSupportedAlgorithms);
+struct AcceptAnyCertificate(WebPkiSupportedAlgorithms);
 
-impl ServerCertVerifier for AnyCertificate {
+impl ServerCertVerifier for AcceptAnyCertificate {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -1,4 +1,6 @@
-//! A connection with its unparsed input and unsent output. While idle it holds no buffer.
+//! A socket with its unparsed input and its unsent output.
+//!
+//! Reads land in a buffer that belongs to the thread, so an idle connection holds no buffer at all.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -14,10 +16,10 @@ use tokio_util::io::{poll_read_buf, poll_write_buf};
 
 use super::ByteQueue;
 
-/// 64 KiB of a body and the head before it take one read.
+/// Large enough to read a head and 64 KiB of body at once.
 const READ_SIZE: usize = 72 << 10;
 /// A read of up to this size is copied out of the thread's buffer. A larger one takes the buffer.
-const COPY_UP_TO: usize = 16 << 10;
+const MAX_COPIED_SIZE: usize = 16 << 10;
 
 thread_local! {
     /// Every read of a thread lands here first, so a connection needs no buffer to wait with.
@@ -29,15 +31,16 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+/// A socket with its buffers.
 pub struct BufferedIo {
-    /// The guard is dropped before the socket is closed.
+    /// Declared before `io`, so that it is dropped before the socket is closed.
     guard: Option<Box<dyn Send>>,
     io: Box<dyn Io>,
     pub input: BytesMut,
     pub output: ByteQueue,
     /// The TLS layer may still hold bytes that it has taken from `output`.
     needs_flush: bool,
-    /// All that the socket has taken so far.
+    /// The total number of bytes that the socket has accepted.
     pub bytes_written: u64,
 }
 
@@ -59,13 +62,14 @@ impl BufferedIo {
         self
     }
 
-    /// Adds to `input`, and returns how much. 0 means that the peer has closed its side.
+    /// Reads into `input`, and returns the number of bytes. 0 means that the peer has closed its
+    /// side.
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         if self.input.is_empty() {
             self.input = BytesMut::new();
         }
         READ_BUFFER.with_borrow_mut(|buffer| {
-            // After a large read, the same memory serves again if what was read has been passed on.
+            // After a large read, the memory is reused if that data has been passed on since.
             if !buffer.try_reclaim(READ_SIZE) {
                 *buffer = BytesMut::with_capacity(READ_SIZE);
             }
@@ -74,7 +78,7 @@ impl BufferedIo {
                 Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => 0,
                 read => read?,
             };
-            if length > COPY_UP_TO && self.input.is_empty() {
+            if length > MAX_COPIED_SIZE && self.input.is_empty() {
                 self.input = buffer.split();
             } else {
                 self.input.extend_from_slice(buffer);
@@ -112,20 +116,21 @@ impl BufferedIo {
         self.output.is_empty() && !self.needs_flush
     }
 
-    /// Flushes, and then closes our side.
+    /// Flushes, and then shuts down the write side.
     pub fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         Pin::new(&mut *self.io).poll_shutdown(cx)
     }
 
-    /// Closes our side, or gives up after `limit`.
+    /// Flushes and shuts down the write side, or gives up after `limit`.
     pub async fn close(&mut self, limit: Duration) {
         // Either way, the connection is dropped next.
         let _ = timeout(limit, poll_fn(|cx| self.poll_shutdown(cx))).await;
     }
 
-    /// Closes our side, and for up to `limit` discards input until the peer closes too. Closing with
-    /// unread input would reset the connection, which can destroy a reply that is still on its way.
+    /// Shuts down the write side, and discards input until the peer closes too or `limit` passes.
+    /// Closing with unread input would reset the connection, which can destroy a response that is
+    /// still on its way.
     pub async fn linger(&mut self, limit: Duration) {
         let discard = async {
             poll_fn(|cx| self.poll_shutdown(cx)).await?;

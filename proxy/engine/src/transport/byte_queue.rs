@@ -1,4 +1,7 @@
-//! A queue of bytes that copies small pieces together and only refers to large ones.
+//! A queue of bytes for output and for replay.
+//!
+//! Small pieces are copied together, and large ones are kept by reference and sent with a vectored
+//! write.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -7,14 +10,14 @@ use bytes::{Buf, Bytes, BytesMut};
 
 /// Up to this size a copy costs less than a vectored write. It also frees the buffer that the piece
 /// was read into, which may be far larger.
-const COPY_UP_TO: usize = 4 << 10;
+const MAX_COPIED_SIZE: usize = 4 << 10;
 
-/// Holds no memory while it is empty.
+/// A first-in, first-out queue of bytes. An empty queue holds no memory.
 #[derive(Debug, Default, Clone)]
 pub struct ByteQueue {
     pieces: VecDeque<Bytes>,
     bytes_in_pieces: usize,
-    /// Follows the pieces, and takes what is copied.
+    /// The bytes after `pieces`. Small pieces are copied here.
     tail: BytesMut,
 }
 
@@ -33,7 +36,7 @@ impl ByteQueue {
     }
 
     pub fn push(&mut self, piece: Bytes) {
-        if piece.len() <= COPY_UP_TO {
+        if piece.len() <= MAX_COPIED_SIZE {
             return self.tail.extend_from_slice(&piece);
         }
         if !self.tail.is_empty() {
@@ -102,14 +105,15 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let (mut queue, mut expected) = (ByteQueue::default(), Vec::new());
         for _ in 0..500 {
-            let mut piece = vec![0; rng.usize(..2 * COPY_UP_TO)];
+            let mut piece = vec![0; rng.usize(..2 * MAX_COPIED_SIZE)];
             rng.fill(&mut piece);
             expected.extend_from_slice(&piece);
             queue.push(piece.into());
-            let count = rng.usize(..=queue.len().min(2 * COPY_UP_TO));
-            let taken = match rng.bool() {
-                true => queue.pop(count),
-                false => queue.copy_to_bytes(count),
+            let count = rng.usize(..=queue.len().min(2 * MAX_COPIED_SIZE));
+            let taken = if rng.bool() {
+                queue.pop(count)
+            } else {
+                queue.copy_to_bytes(count)
             };
             assert!(expected.drain(..taken.len()).eq(taken));
             assert_eq!(queue.len(), expected.len());

@@ -1,7 +1,7 @@
-//! A connection as the HTTP/2 library gets it.
+//! A socket wrapper that batches the `h2` crate's writes, like `TCP_CORK`.
 //!
-//! The library flushes after each frame of data. Here that sends nothing: whoever polls the library's
-//! connection flushes afterwards, so that all frames of one turn leave in one system call.
+//! `h2` flushes after each DATA frame. Here a flush sends nothing: whoever polls the connection
+//! calls `poll_uncork` afterwards, so all frames of one poll leave in one system call.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -14,10 +14,11 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{BufferedIo, MAX_QUEUED};
 
-/// Most turns write less, and then need no second allocation.
-const FIRST_CAPACITY: usize = 16 << 10;
+/// Most polls write less than this, and then need no second allocation.
+const INITIAL_CAPACITY: usize = 16 << 10;
 
-/// The library owns one handle and its driver another. Both are used by one task.
+/// A shared handle to the socket. `h2` owns one handle and its driver another. One task uses both,
+/// so the lock is never contended.
 #[derive(Clone)]
 pub struct CorkedIo(Arc<Mutex<BufferedIo>>);
 
@@ -26,12 +27,12 @@ impl CorkedIo {
         Self(Arc::new(Mutex::new(io)))
     }
 
-    /// Sends what the library has written.
+    /// Sends what `h2` has written.
     pub fn poll_uncork(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.0.lock().poll_flush(cx)
     }
 
-    /// `None` while the library still has its handle.
+    /// Returns `None` while `h2` still has its handle.
     pub fn into_inner(self) -> Option<BufferedIo> {
         Arc::into_inner(self.0).map(Mutex::into_inner)
     }
@@ -78,7 +79,7 @@ impl AsyncWrite for CorkedIo {
         }
         let (before, tail) = (io.output.len(), io.output.tail());
         if before == 0 {
-            tail.reserve(FIRST_CAPACITY);
+            tail.reserve(INITIAL_CAPACITY);
         }
         for slice in slices {
             tail.extend_from_slice(slice);

@@ -1,4 +1,7 @@
-//! HTTP/1 connections, from clients and to instances. The syntax is `tagway_wire`'s.
+//! HTTP/1 connections, from clients and to instances.
+//!
+//! `tagway_wire` parses and encodes the messages. This module adds the socket, and tracks whether
+//! the connection can carry another request.
 
 use std::task::{Context, Poll, ready};
 
@@ -10,7 +13,7 @@ use super::{BodyStream, BufferedIo, Downstream, Error};
 
 /// How much of a client's next requests is read while it waits for a response.
 const MAX_READ_AHEAD: usize = 16 << 10;
-/// The rest of an unwanted request body is read, to keep the connection, if it is no larger.
+/// The most of an unwanted request body that is read and discarded to keep the connection open.
 const MAX_DISCARDED: u64 = 256 << 10;
 const MAX_RESPONSE_HEAD: usize = 1 << 20;
 
@@ -20,10 +23,10 @@ struct Connection {
     parser: HeadParser,
     decoder: BodyDecoder,
     encoder: BodyEncoder,
-    /// Of the present request.
+    /// The method of the current request.
     method: Method,
     keep_alive: bool,
-    /// Our own message of the present exchange has not been queued to its end.
+    /// tagway's own message in the current exchange has not been queued to its end.
     is_sending: bool,
     /// The peer has closed its side within a body.
     has_closed: bool,
@@ -118,7 +121,7 @@ pub struct Http1Downstream {
     awaits_continue: bool,
     /// The client has sent a request before it had the response to an earlier one.
     pipelines: bool,
-    /// The end of the request has not been found, so more of it may come.
+    /// The end of the request could not be found, so more of it may arrive.
     is_malformed: bool,
 }
 
@@ -152,9 +155,10 @@ impl Http1Downstream {
             .request(&mut connection.io.input, max_size)
     }
 
-    /// Begins the exchange for `request`, and says what body follows it.
+    /// Begins the exchange for `request`, and returns the length of its body.
     pub fn begin(&mut self, request: &RequestHead) -> Result<BodyLength, tagway_wire::Error> {
-        self.begin_refusal();
+        // Treat the request as malformed until its framing is known to be valid.
+        self.begin_malformed();
         self.version = request.version;
         self.connection.method = request.method.clone();
         let framing = Framing::of_request(request)?;
@@ -175,7 +179,7 @@ impl Http1Downstream {
     }
 
     /// Begins an exchange for a request that cannot be read. The connection ends with it.
-    pub fn begin_refusal(&mut self) {
+    pub fn begin_malformed(&mut self) {
         self.is_malformed = true;
         self.connection.method = Method::GET;
         self.connection.keep_alive = false;
@@ -200,7 +204,8 @@ impl Http1Downstream {
         has_unread || self.is_malformed || self.pipelines
     }
 
-    /// Whether the next request can be found, even if nobody wants the rest of this one.
+    /// Whether the start of the next request can be found, even if the rest of this one is
+    /// discarded.
     fn can_reach_next_request(&self) -> bool {
         match self.connection.decoder.left() {
             Some(0) => true,
@@ -213,7 +218,7 @@ impl Http1Downstream {
 
 impl Downstream for Http1Downstream {
     fn queue_interim(&mut self, head: ResponseHead) -> Result<(), Error> {
-        // HTTP/1.0 would take it for the final response (RFC 9110, section 15.2).
+        // An HTTP/1.0 client would treat a 1xx as the final response (RFC 9110, section 15.2).
         if self.version != Version::HTTP_10 {
             self.awaits_continue &= head.status != StatusCode::CONTINUE;
             let output = self.connection.io.output.tail();
@@ -240,7 +245,7 @@ impl Downstream for Http1Downstream {
             head.headers.remove(name::TRAILER);
         }
         let output = connection.io.output.tail();
-        // Room for a small body too, which then leaves in one piece with the head.
+        // Reserve room for a small body too, which is then sent in one piece with the head.
         output.reserve(2 << 10);
         connection.encoder = h1::encode_response(&head, &connection.method, framing, output);
         Ok(())
@@ -252,7 +257,7 @@ impl Downstream for Http1Downstream {
 
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let io = &mut self.connection.io;
-        // Until the body has ended, it is `poll_frame` that reads.
+        // Until the body has ended, only `poll_frame` reads from the socket.
         while self.connection.decoder.is_done() {
             self.pipelines |= !io.input.trim_ascii().is_empty();
             if io.input.len() >= MAX_READ_AHEAD {
@@ -272,7 +277,7 @@ impl Downstream for Http1Downstream {
 /// A connection to an instance.
 pub struct Http1Upstream {
     connection: Connection,
-    /// The connection's count of written bytes when the present request began.
+    /// The connection's count of written bytes when the current request began.
     written_before: u64,
 }
 
@@ -311,8 +316,8 @@ impl Http1Upstream {
             {
                 let framing = Framing::of_response(&head, &connection.method)?;
                 connection.decoder = BodyDecoder::new(framing);
-                // An instance that answers early may never read the rest of the body, and would then
-                // take it for the next request.
+                // An instance that responds early may never read the rest of the body, and would
+                // then parse it as the next request.
                 connection.keep_alive = connection.has_sent_all()
                     && !head.status.is_informational()
                     && framing != Framing::UntilClose
@@ -325,7 +330,7 @@ impl Http1Upstream {
         }
     }
 
-    /// Whether the socket has taken no byte of the present request.
+    /// Whether the socket has accepted no byte of the current request.
     pub fn has_sent_nothing(&self) -> bool {
         self.connection.io.bytes_written == self.written_before
     }
@@ -335,7 +340,8 @@ impl Http1Upstream {
         self.connection.has_closed
     }
 
-    /// Bytes past the end of a response would be read as the next client's response.
+    /// Whether the connection can carry another request. Leftover input rules that out, because it
+    /// would be read as the next client's response.
     pub fn is_reusable(&self) -> bool {
         self.connection.is_reusable() && self.connection.io.input.is_empty()
     }

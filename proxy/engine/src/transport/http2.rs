@@ -1,4 +1,7 @@
-//! HTTP/2 streams, from clients and to instances. The protocol is the `h2` crate's.
+//! HTTP/2 streams, from clients and to instances.
+//!
+//! The `h2` crate implements the protocol. This module adapts its streams to [`BodyStream`], and
+//! ties flow control to the other peer's pace.
 
 use std::io;
 use std::pin::Pin;
@@ -13,14 +16,16 @@ use tagway_wire::{BodyLength, Frame, Headers, RequestHead, ResponseHead, h2 as c
 
 use super::{BodyStream, ByteQueue, Downstream, Error};
 
-/// The end of a body is handed to the library without waiting for the peer's window, if it is no larger.
-const SMALL_ENDING: usize = 16 << 10;
+/// The last part of a body goes to `h2` without waiting for the peer's window, if it is no larger
+/// than this.
+const SMALL_BODY_END: usize = 16 << 10;
 
 fn closed() -> Error {
     Error::Io(io::ErrorKind::BrokenPipe.into())
 }
 
-/// Frames are read only while the other peer has room, so the window reopens only as they are passed on.
+/// Reads the next frame and reopens the window for it. The relay reads only while the other peer
+/// has room, so that peer sets the pace.
 fn poll_frame(stream: &mut RecvStream, cx: &mut Context<'_>) -> Poll<Result<Frame, Error>> {
     while let Some(data) = ready!(stream.poll_data(cx)?) {
         if !data.is_empty() {
@@ -35,7 +40,8 @@ fn poll_frame(stream: &mut RecvStream, cx: &mut Context<'_>) -> Poll<Result<Fram
     Poll::Ready(Ok(Frame::End { trailers }))
 }
 
-/// The sending half of a stream. The library would buffer without limit, so data waits here for window.
+/// The sending half of a stream. Data waits here for flow-control window, because `h2` would buffer
+/// without limit.
 #[derive(Default)]
 struct Sender {
     /// `None` before the head, and once the stream has ended.
@@ -63,7 +69,7 @@ impl Sender {
         let mut has_ended = false;
         while !self.queue.is_empty() {
             let mut room = self.queue.len();
-            if !self.is_ending || room > SMALL_ENDING {
+            if !self.is_ending || room > SMALL_BODY_END {
                 stream.reserve_capacity(room);
                 room = stream.capacity();
             }
@@ -104,7 +110,7 @@ impl Http2Downstream {
     }
 
     /// Whether the whole response has been sent, and the request has not ended.
-    pub fn is_answered_early(&self) -> bool {
+    pub fn has_responded_early(&self) -> bool {
         self.sender.is_ending && self.sender.stream.is_none() && !self.body.is_end_stream()
     }
 }

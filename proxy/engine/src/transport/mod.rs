@@ -1,7 +1,7 @@
 //! Connections and streams, with one interface for every HTTP version.
 //!
-//! Nothing here waits: frames are queued, and reads and flushes are polled. So one task can drive both
-//! directions of an exchange with no lock and no channel.
+//! Nothing here blocks: frames are queued, and reads and flushes are polled. So one task can drive
+//! both directions of an exchange with no lock and no channel.
 
 mod buffered;
 mod byte_queue;
@@ -27,6 +27,7 @@ pub use timer::Timer;
 /// How much may be queued for a peer before reading from the other one pauses.
 pub const MAX_QUEUED: usize = 64 << 10;
 
+/// A failure to read from or write to a peer.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -52,8 +53,8 @@ impl Error {
         matches!(self, Self::Http2(cause) if cause.reason() == Some(h2::Reason::CANCEL))
     }
 
-    /// Whether the peer vouches that it did nothing with the request (RFC 9113, section 8.7).
-    /// Only the streams past a GOAWAY's last one fail with that GOAWAY.
+    /// Whether the peer guarantees that it did not process the request (RFC 9113, section 8.7). A
+    /// GOAWAY counts, because only the streams after its last stream ID fail with it.
     pub fn is_declined(&self) -> bool {
         let Self::Http2(cause) = self else {
             return false;
@@ -63,12 +64,12 @@ impl Error {
     }
 }
 
-/// The two bodies of one exchange with one peer: the one that it sends, and the one that it gets.
+/// The two bodies exchanged with one peer: the body that it sends, and the body that it receives.
 pub trait BodyStream: Send {
     /// The next piece of the peer's body.
     fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Result<Frame, Error>>;
 
-    /// Adds a piece of the body for the peer. It leaves with the next flush.
+    /// Queues a piece of the body for the peer. The next flush sends it.
     fn queue_frame(&mut self, frame: Frame) -> Result<(), Error>;
 
     /// Adds all of `data` to the body for the peer.
@@ -79,7 +80,7 @@ pub trait BodyStream: Send {
         Ok(())
     }
 
-    /// The bytes that wait for a flush.
+    /// The number of bytes that wait for a flush.
     fn queued(&self) -> usize;
 
     fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>>;
@@ -92,19 +93,21 @@ pub trait BodyStream: Send {
 
 /// The client's side of one exchange.
 pub trait Downstream: BodyStream {
+    /// Queues a 1xx response.
     fn queue_interim(&mut self, head: ResponseHead) -> Result<(), Error>;
 
-    /// The body follows as frames, up to `Frame::End`, even if it is empty.
+    /// Queues the final response head. The body must follow as frames up to `Frame::End`, even if
+    /// it is empty.
     fn queue_head(&mut self, head: ResponseHead, length: BodyLength) -> Result<(), Error>;
 
-    /// Has the connection end with this exchange, if it carries one at a time. Call before `queue_head`.
+    /// Closes an HTTP/1 connection after this response. Call this before `queue_head`.
     fn close_after_response(&mut self) {}
 
     /// Ready once the client no longer wants a response.
     fn poll_gone(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }
 
-/// Reads the rest of a body that nobody wants, for up to `limit`.
+/// Reads and discards the rest of a body, for up to `limit`.
 pub async fn discard_body(stream: &mut dyn BodyStream, limit: Duration) {
     let discard =
         async { while let Ok(Frame::Data(_)) = poll_fn(|cx| stream.poll_frame(cx)).await {} };

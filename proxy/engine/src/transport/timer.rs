@@ -1,4 +1,7 @@
 //! One timer for all the deadlines of a connection or a stream.
+//!
+//! Nearly every deadline is moved before it expires. So the timer is reset only when it has fired
+//! or must fire earlier, and most requests never touch the runtime's timer wheel.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -6,8 +9,7 @@ use std::time::Instant;
 
 use tokio::time::{Sleep, sleep_until};
 
-/// Nearly every deadline is moved before it comes. So the timer is set again only when it has fired
-/// or must fire earlier, and most requests never touch the runtime's timer wheel.
+/// A reusable timer, which is allocated on first use.
 #[derive(Default)]
 pub struct Timer(Option<Pin<Box<Sleep>>>);
 

@@ -1,4 +1,7 @@
-//! The addresses of an instance's host name, and a race between them in the manner of RFC 8305.
+//! The addresses that an instance's host name resolves to.
+//!
+//! With several addresses, connects race in the manner of Happy Eyeballs (RFC 8305), and the winner
+//! is tried first the next time.
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
@@ -12,14 +15,15 @@ use futures::stream::FuturesUnordered;
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
-/// The RFC's recommended head start for each attempt, and its lower limit.
+/// The RFC's recommended delay between connection attempts, and its lower limit.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 const MIN_ATTEMPT_DELAY: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 pub struct Addresses {
     primary: SocketAddr,
-    /// In the order in which they are tried. `None` if there is only the primary one.
+    /// All addresses, in the order in which they are tried. `None` if there is only the primary
+    /// one.
     several: ArcSwapOption<Vec<SocketAddr>>,
     removals: AtomicU32,
 }
@@ -33,7 +37,7 @@ impl Addresses {
         }
     }
 
-    /// Takes in a new answer from DNS. The address that last worked stays first, if it is still there.
+    /// Applies a new DNS result. The address that last worked stays first, if it is still listed.
     pub fn set(&self, all: &[SocketAddr]) {
         let before = self.several.load_full();
         if all.len() > 1 {
@@ -47,7 +51,7 @@ impl Addresses {
         }
     }
 
-    /// Counts the answers that dropped an address. Older connections may lead to that address.
+    /// Counts the DNS results that dropped an address. Older connections may lead to that address.
     pub(super) fn removals(&self) -> u32 {
         self.removals.load(Ordering::Acquire)
     }
@@ -58,7 +62,8 @@ impl Addresses {
         several.as_ref().map_or(self.primary, |order| order[0])
     }
 
-    /// Every address has its turn within `budget`, which the caller enforces.
+    /// Connects to any address, starting them so that each is tried within `budget`. The caller
+    /// enforces that timeout.
     pub(super) async fn connect(&self, budget: Duration) -> io::Result<TcpStream> {
         let Some(order) = self.several.load_full() else {
             return TcpStream::connect(self.primary).await;
@@ -74,7 +79,8 @@ impl Addresses {
     }
 }
 
-/// `first` leads if it is among `all`. Then the families alternate, since one may be wholly broken.
+/// Orders `all` with `first` in front, if it is among them. IPv4 and IPv6 then alternate, since one
+/// family may be wholly broken.
 fn try_order(all: &[SocketAddr], first: SocketAddr) -> Vec<SocketAddr> {
     let mut rest = all.to_vec();
     rest.sort_by_key(|address| *address != first);
@@ -105,7 +111,8 @@ async fn race(order: &[SocketAddr], budget: Duration) -> io::Result<(TcpStream, 
         match ended {
             None => return Err(failure),
             Some((Ok(socket), address)) => return Ok((socket, address)),
-            // A refusal says more about the instance than a family that this host cannot reach.
+            // Prefer to report a refusal, which says more about the instance than an unreachable
+            // family does.
             Some((Err(_), _)) if failure.kind() == ErrorKind::ConnectionRefused => {}
             Some((Err(cause), _)) => failure = cause,
         }

@@ -1,4 +1,6 @@
-//! An instance's side of one exchange: an HTTP/1 connection, or a stream of an HTTP/2 one.
+//! The upstream side of one attempt: an HTTP/1 connection, or a stream of an HTTP/2 connection.
+//!
+//! [`Upstream`] gives both one interface, so the relay rarely needs to know the version.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use tagway_wire::{BodyLength, Frame, RequestHead, ResponseHead};
 use super::Endpoint;
 use crate::transport::{BodyStream, ByteQueue, Error, Http1Upstream, Http2Upstream};
 
-/// The terms on which a connection was made. It is reused only on the same ones.
+/// The settings with which a connection was opened. It is reused only for an equal key.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PoolKey {
     pub is_http2: bool,
@@ -19,6 +21,7 @@ pub struct PoolKey {
     pub address_removals: u32,
 }
 
+/// The TLS part of a [`PoolKey`].
 #[derive(Debug, Clone, PartialEq)]
 pub struct TlsKey {
     /// The route's `host=`, which the certificate must name.
@@ -32,11 +35,12 @@ pub struct TlsKey {
 pub struct Http1Connection {
     pub transport: Http1Upstream,
     pub key: PoolKey,
-    /// The client connection that has logged this one in, and alone may use it.
+    /// The client connection that this connection is pinned to. No other client may use it.
     pub owner: Option<u64>,
 }
 
-pub enum Link {
+/// The transport under an [`Upstream`].
+pub enum UpstreamConn {
     Http1(Box<Http1Connection>),
     Http2 {
         stream: Box<Http2Upstream>,
@@ -45,18 +49,20 @@ pub enum Link {
     },
 }
 
+/// A connection or stream that carries one attempt.
 pub struct Upstream {
-    pub(super) link: Link,
+    pub(super) conn: UpstreamConn,
     /// Whether the connection has carried a request before.
     pub is_reused: bool,
 }
 
 impl Upstream {
-    /// The body follows as frames, up to `Frame::End`, even if it is empty.
+    /// Queues the request head. The body must follow as frames up to `Frame::End`, even if it is
+    /// empty.
     pub fn queue_head(&mut self, request: RequestHead, length: BodyLength) -> Result<(), Error> {
-        match &mut self.link {
-            Link::Http1(connection) => connection.transport.queue_head(&request, length),
-            Link::Http2 { stream, .. } => stream.queue_head(request, length)?,
+        match &mut self.conn {
+            UpstreamConn::Http1(connection) => connection.transport.queue_head(&request, length),
+            UpstreamConn::Http2 { stream, .. } => stream.queue_head(request, length)?,
         }
         Ok(())
     }
@@ -66,51 +72,53 @@ impl Upstream {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(ResponseHead, BodyLength), Error>> {
-        match &mut self.link {
-            Link::Http1(connection) => connection.transport.poll_head(cx),
-            Link::Http2 { stream, .. } => stream.poll_head(cx),
+        match &mut self.conn {
+            UpstreamConn::Http1(connection) => connection.transport.poll_head(cx),
+            UpstreamConn::Http2 { stream, .. } => stream.poll_head(cx),
         }
     }
 
     pub fn body(&mut self) -> &mut dyn BodyStream {
-        match &mut self.link {
-            Link::Http1(connection) => &mut connection.transport,
-            Link::Http2 { stream, .. } => &mut **stream,
+        match &mut self.conn {
+            UpstreamConn::Http1(connection) => &mut connection.transport,
+            UpstreamConn::Http2 { stream, .. } => &mut **stream,
         }
     }
 
     pub fn is_http2(&self) -> bool {
-        matches!(self.link, Link::Http2 { .. })
+        matches!(self.conn, UpstreamConn::Http2 { .. })
     }
 
-    /// Sends no new request down this stream's connection, which leads to `endpoint`.
+    /// Takes this stream's HTTP/2 connection out of `endpoint`'s pool, so that it gets no new
+    /// requests.
     pub fn stop_sharing(&self, endpoint: &Endpoint) {
-        if let Link::Http2 { slot, .. } = &self.link {
+        if let UpstreamConn::Http2 { slot, .. } = &self.conn {
             endpoint.idle.remove_http2(slot);
         }
     }
 
     /// Whether no byte of the request can have reached the instance.
     pub fn has_sent_nothing(&self) -> bool {
-        match &self.link {
-            Link::Http1(connection) => connection.transport.has_sent_nothing(),
-            Link::Http2 { stream, .. } => stream.has_sent_nothing(),
+        match &self.conn {
+            UpstreamConn::Http1(connection) => connection.transport.has_sent_nothing(),
+            UpstreamConn::Http2 { stream, .. } => stream.has_sent_nothing(),
         }
     }
 
     /// Whether the response's body ended with the connection.
     pub fn has_closed(&self) -> bool {
-        matches!(&self.link, Link::Http1(connection) if connection.transport.has_closed())
+        matches!(&self.conn, UpstreamConn::Http1(connection) if connection.transport.has_closed())
     }
 
-    /// Keeps the connection from all but this client connection, from now on.
+    /// Pins the connection to the client connection `owner`.
     pub(super) fn set_owner(&mut self, owner: u64) {
-        if let Link::Http1(connection) = &mut self.link {
+        if let UpstreamConn::Http1(connection) = &mut self.conn {
             connection.owner = Some(owner);
         }
     }
 
-    /// Sends a request that is all at hand, and returns the final head. For probes and mirrors.
+    /// Sends a fully buffered request, and returns the final response head. Probes and mirrors use
+    /// this.
     pub async fn fetch(
         &mut self,
         request: RequestHead,

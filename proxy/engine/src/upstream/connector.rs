@@ -1,5 +1,7 @@
-//! Gets a connection to an instance: an idle one, or a new one. Requests, TCP routes, probes and
-//! mirrors all come here.
+//! Gets a connection to an instance, from the endpoint's pool or by opening one.
+//!
+//! Requests, TCP routes, probes and mirrors all connect through [`Connector`], which also keeps the
+//! number of upstream sockets within its share of the limit on open files.
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -18,7 +20,7 @@ use tagway_config::{Config, Forwarding, Protocol};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
-use super::connection::{Http1Connection, Link, PoolKey, TlsKey, Upstream};
+use super::connection::{Http1Connection, PoolKey, TlsKey, Upstream, UpstreamConn};
 use super::idle::{IdleEndpoints, MAX_STREAMS, SharedConnection};
 use super::sockets::FileCount;
 use super::{Endpoint, EndpointKey};
@@ -26,18 +28,22 @@ use crate::reply::ProxyError;
 use crate::tls::UpstreamTls;
 use crate::transport::{BufferedIo, CorkedIo, Http1Upstream, Http2Upstream, Io, MAX_QUEUED};
 
-/// A client that stops reading holds this much of an HTTP/2 connection's window.
+/// The flow-control window of a stream. A client that stops reading holds this much of the
+/// connection's window.
 const STREAM_WINDOW: u32 = 256 << 10;
-/// Room for every stream, so that one that stalls holds up no other.
+/// The window has room for every stream, so that a stalled stream blocks no other.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS as u32;
-/// The library charges up to 256 bytes for each small frame that it holds, and past this ends the
-/// connection. It must allow full windows of short gRPC messages, or one slow client would break others.
+/// `h2` charges up to 256 bytes for each small frame that it buffers, and closes the connection
+/// past this total. The total must allow full windows of short gRPC messages, or one slow client
+/// would break the streams of others.
 const SMALL_FRAME_BUDGET: usize = CONNECTION_WINDOW as usize * 32;
+/// If an instance allows fewer streams than this, requests open their connections in parallel.
 const FEW_STREAMS: usize = 16;
 const MAX_RESPONSE_HEADERS_SIZE: u32 = 1 << 20;
-/// For the last frames of an HTTP/2 connection that has ended.
-const LAST_FLUSH: Duration = Duration::from_secs(1);
+/// How long an HTTP/2 connection that has ended may take to send its last frames.
+const FINAL_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Opens and reuses connections to all endpoints.
 pub struct Connector {
     /// The share of the limit on open files that is for instances.
     max_files: usize,
@@ -47,22 +53,23 @@ pub struct Connector {
     idle_endpoints: Arc<IdleEndpoints>,
 }
 
-/// Whom to connect to, and on what terms.
-pub struct Dial<'a> {
+/// The endpoint to connect to, and the settings for the connection.
+pub struct ConnectParams<'a> {
     pub endpoint: &'a Arc<Endpoint>,
     pub protocol: Protocol,
-    /// Says what a TLS instance's certificate must name.
+    /// The route's options, which say what a TLS instance's certificate must name.
     pub forwarding: &'a Forwarding,
     pub config: &'a Config,
     pub tls: &'a UpstreamTls,
-    /// The client connection, if it has logged in connections of its own.
+    /// The client connection's ID, if upstream connections are pinned to it.
     pub owner: Option<u64>,
-    /// When a connection broke under this request. Those from before then may be just as stale.
+    /// When a connection last broke for this request. Older connections may be just as stale, and
+    /// are not reused.
     pub opened_after: Option<Instant>,
     pub now: Instant,
 }
 
-impl Dial<'_> {
+impl ConnectParams<'_> {
     fn pool_key(&self) -> PoolKey {
         let protocol = self.protocol;
         PoolKey {
@@ -76,19 +83,20 @@ impl Dial<'_> {
         }
     }
 
+    /// Wraps a slot on an HTTP/2 connection as a new stream.
     fn stream(&self, (sender, slot): (SendRequest<Bytes>, Arc<()>), is_reused: bool) -> Upstream {
         let is_tls = self.protocol.is_tls();
         let scheme = if is_tls { Scheme::HTTPS } else { Scheme::HTTP };
-        let link = Link::Http2 {
+        let conn = UpstreamConn::Http2 {
             stream: Box::new(Http2Upstream::new(sender, scheme)),
             slot,
         };
-        Upstream { link, is_reused }
+        Upstream { conn, is_reused }
     }
 }
 
 impl Connector {
-    /// Idle connections make way once `max_files` sockets to instances are open.
+    /// Idle connections are closed to make room once `max_files` sockets to instances are open.
     pub fn new(max_files: usize) -> Self {
         Self {
             max_files,
@@ -98,7 +106,7 @@ impl Connector {
         }
     }
 
-    /// For one probe, which is given up after `timeout`.
+    /// A connector for one probe, whose caller gives up after `timeout`.
     pub(super) fn for_probe(timeout: Duration) -> Self {
         Self {
             caller_timeout: timeout,
@@ -106,19 +114,20 @@ impl Connector {
         }
     }
 
-    pub(crate) async fn connect(&self, dial: &Dial<'_>) -> Result<Upstream, ProxyError> {
-        if let Some(upstream) = self.reuse(dial) {
+    /// Reuses a pooled connection, or opens one within the connect timeout.
+    pub(crate) async fn connect(&self, params: &ConnectParams<'_>) -> Result<Upstream, ProxyError> {
+        if let Some(upstream) = self.reuse(params) {
             return Ok(upstream);
         }
         // Boxed, so that a request that reuses a connection does not carry a handshake's state.
         let opening = Box::pin(timeout(
-            dial.config.upstream.connect_timeout,
-            self.open(dial),
+            params.config.upstream.connect_timeout,
+            self.open(params),
         ));
         opening.await.unwrap_or(Err(ProxyError::CONNECT_TIMEOUT))
     }
 
-    /// Keeps the connection for another request, if it is fit for one.
+    /// Returns the connection to the endpoint's pool, if it can carry another request.
     pub(crate) fn release(
         &self,
         upstream: Upstream,
@@ -126,11 +135,11 @@ impl Connector {
         config: &Config,
         now: Instant,
     ) {
-        if let Link::Http1(connection) = upstream.link
+        if let UpstreamConn::Http1(connection) = upstream.conn
             && connection.transport.is_reusable()
             && self.files.get() <= self.max_files
         {
-            // A login should last as long as the client's own connection may be idle.
+            // A pinned connection stays for as long as the client's own connection may be idle.
             let idle_timeout = match connection.owner {
                 Some(_) => config.limits.idle_timeout,
                 None => config.upstream.idle_timeout,
@@ -139,67 +148,78 @@ impl Connector {
         }
     }
 
-    fn reuse(&self, dial: &Dial<'_>) -> Option<Upstream> {
-        let (pool, key) = (&dial.endpoint.idle, dial.pool_key());
+    fn reuse(&self, params: &ConnectParams<'_>) -> Option<Upstream> {
+        let (pool, key) = (&params.endpoint.idle, params.pool_key());
         if key.is_http2 {
-            let stream = pool.take_http2(&key, dial.opened_after, dial.now)?;
-            return Some(dial.stream(stream, true));
+            let stream = pool.take_http2(&key, params.opened_after, params.now)?;
+            return Some(params.stream(stream, true));
         }
-        if dial.protocol == Protocol::Tcp || dial.opened_after.is_some() {
+        if params.protocol == Protocol::Tcp || params.opened_after.is_some() {
             return None;
         }
         Some(Upstream {
-            link: Link::Http1(pool.take_http1(&key, dial.owner, dial.now)?),
+            conn: UpstreamConn::Http1(pool.take_http1(&key, params.owner, params.now)?),
             is_reused: true,
         })
     }
 
-    async fn open(&self, dial: &Dial<'_>) -> Result<Upstream, ProxyError> {
-        let key = dial.pool_key();
+    async fn open(&self, params: &ConnectParams<'_>) -> Result<Upstream, ProxyError> {
+        let key = params.pool_key();
         if !key.is_http2 {
             let connection = Http1Connection {
-                transport: Http1Upstream::new(self.open_socket(dial).await?),
+                transport: Http1Upstream::new(self.open_socket(params).await?),
                 key,
                 owner: None,
             };
             return Ok(Upstream {
-                link: Link::Http1(Box::new(connection)),
+                conn: UpstreamConn::Http1(Box::new(connection)),
                 is_reused: false,
             });
         }
-        let mut dialling = Some(dial.endpoint.idle.dialling.lock().await);
-        if let Some(upstream) = self.reuse(dial) {
+        self.open_http2(params, key).await
+    }
+
+    /// Opens an HTTP/2 connection, adds it to the pool, and returns its first stream.
+    async fn open_http2(
+        &self,
+        params: &ConnectParams<'_>,
+        key: PoolKey,
+    ) -> Result<Upstream, ProxyError> {
+        // Another request may open a connection while this one waits for the lock.
+        let mut http2_connect_lock = Some(params.endpoint.idle.http2_connect_lock.lock().await);
+        if let Some(upstream) = self.reuse(params) {
             return Ok(upstream);
         }
-        // A connection that takes only a few streams is not worth waiting in line for.
-        dialling.take_if(|streams| streams.is_some_and(|streams| streams < FEW_STREAMS));
-        let sender = http2_handshake(self.open_socket(dial).await?).await?;
-        if let Some(streams) = &mut dialling {
+        // Release the lock early if a connection takes too few streams to be worth waiting for.
+        http2_connect_lock.take_if(|streams| streams.is_some_and(|streams| streams < FEW_STREAMS));
+        let sender = http2_handshake(self.open_socket(params).await?).await?;
+        if let Some(streams) = &mut http2_connect_lock {
             **streams = Some(sender.current_max_send_streams());
         }
         let (slots, now) = (Arc::new(()), Instant::now());
-        let upstream = dial.stream((sender.clone(), slots.clone()), false);
+        let upstream = params.stream((sender.clone(), slots.clone()), false);
         let shared = SharedConnection {
             key,
             sender,
             slots,
             opened: now,
             last_used: now,
-            idle_timeout: dial.config.upstream.idle_timeout,
+            idle_timeout: params.config.upstream.idle_timeout,
         };
-        dial.endpoint.put_http2(shared, &self.idle_endpoints);
+        params.endpoint.put_http2(shared, &self.idle_endpoints);
         Ok(upstream)
     }
 
-    async fn open_socket(&self, dial: &Dial<'_>) -> Result<BufferedIo, ProxyError> {
-        let (endpoint, forwarding) = (dial.endpoint, dial.forwarding);
+    /// Opens a TCP connection, and does the TLS handshake if the protocol has one.
+    async fn open_socket(&self, params: &ConnectParams<'_>) -> Result<BufferedIo, ProxyError> {
+        let (endpoint, forwarding) = (params.endpoint, params.forwarding);
         if self.files.get() >= self.max_files {
             self.idle_endpoints.evict_one();
         }
         let file = self.files.add_one();
         let budget = self
             .caller_timeout
-            .min(dial.config.upstream.connect_timeout);
+            .min(params.config.upstream.connect_timeout);
         let socket = endpoint
             .addresses
             .connect(budget)
@@ -207,16 +227,18 @@ impl Connector {
             .map_err(connect_error)?;
         socket.set_nodelay(true).map_err(connect_error)?;
         let fd = socket.as_raw_fd();
-        let io: Box<dyn Io> = if dial.protocol.is_tls() {
+        let io: Box<dyn Io> = if params.protocol.is_tls() {
             let verifies = !forwarding.trust_any_certificate;
-            let config = dial.tls.client_config(verifies, dial.protocol.is_http2());
+            let config = params
+                .tls
+                .client_config(verifies, params.protocol.is_http2());
             let connector = TlsConnector::from(config.ok_or(ProxyError::BAD_CERTIFICATE)?);
             let name = server_name(&endpoint.key, forwarding);
             Box::new(connector.connect(name, socket).await.map_err(tls_error)?)
         } else {
             Box::new(socket)
         };
-        Ok(BufferedIo::new(io).with_guard(endpoint.sockets.list(fd, file)))
+        Ok(BufferedIo::new(io).with_guard(endpoint.sockets.register(fd, file)))
     }
 }
 
@@ -240,21 +262,22 @@ fn tls_error(cause: io::Error) -> ProxyError {
     }
 }
 
-/// The name in the route's `host=`, or else what the instance registered with.
+/// The name for SNI and verification: the route's `host=`, or else the host that the instance
+/// registered with.
 fn server_name(key: &EndpointKey, forwarding: &Forwarding) -> ServerName<'static> {
     let authority = forwarding.host.as_ref();
     let authority = authority.and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    let of_route = authority
+    let route_host = authority
         .as_ref()
         .map(|it| it.host().trim_matches(['[', ']']));
-    let name = of_route
+    let name = route_host
         .filter(|name| !name.is_empty())
         .unwrap_or(&key.host);
     ServerName::try_from(name.to_owned()).unwrap_or(key.address.ip().into())
 }
 
-/// Waits for the instance's settings, which say how many streams it takes. The connection then runs in
-/// a task of its own, until it has no stream and no sender left.
+/// Does the HTTP/2 handshake, and waits for the instance's SETTINGS, which give its stream limit.
+/// The connection then runs in its own task until it has no stream and no sender left.
 async fn http2_handshake(io: BufferedIo) -> Result<SendRequest<Bytes>, ProxyError> {
     let io = CorkedIo::new(io);
     let handshake = h2::client::Builder::new()
@@ -270,12 +293,13 @@ async fn http2_handshake(io: BufferedIo) -> Result<SendRequest<Bytes>, ProxyErro
     let cork = io.clone();
     let mut drive = move |cx: &mut Context<'_>| -> Poll<Result<(), ProxyError>> {
         let ended = Pin::new(&mut connection).poll(cx);
-        // After a failed write the next read fails too, and tells the streams.
+        // A write error can be ignored, because the next read fails too and tells the streams.
         let _ = cork.poll_uncork(cx);
-        Poll::Ready(ready!(ended).map_err(|cause| match cause.is_io() {
-            true => ProxyError::CONNECTION_CLOSED,
-            false => ProxyError::BAD_RESPONSE,
-        }))
+        Poll::Ready(match ready!(ended) {
+            Ok(()) => Ok(()),
+            Err(cause) if cause.is_io() => Err(ProxyError::CONNECTION_CLOSED),
+            Err(_) => Err(ProxyError::BAD_RESPONSE),
+        })
     };
     poll_fn(|cx| match drive(cx)? {
         Poll::Ready(()) => Poll::Ready(Err(ProxyError::CONNECTION_CLOSED)),
@@ -284,9 +308,9 @@ async fn http2_handshake(io: BufferedIo) -> Result<SendRequest<Bytes>, ProxyErro
     })
     .await?;
     tokio::spawn(async move {
-        // Its streams report the failure.
+        // The connection's streams report any failure.
         let _ = poll_fn(drive).await;
-        let _ = timeout(LAST_FLUSH, poll_fn(|cx| io.poll_uncork(cx))).await;
+        let _ = timeout(FINAL_FLUSH_TIMEOUT, poll_fn(|cx| io.poll_uncork(cx))).await;
     });
     Ok(sender)
 }

@@ -1,4 +1,7 @@
-//! An instance's live state, which outlives table swaps.
+//! An endpoint: the live state of one instance, such as its connections and its ejection.
+//!
+//! The control plane keeps the same [`Endpoint`] across tables for as long as its key is the same.
+//! Each attempt holds a [`Lease`] on it.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -16,31 +19,34 @@ use super::ejection::{Admission, Ejection, Outcome};
 use super::idle::IdlePool;
 use super::sockets::Sockets;
 
-/// What makes an instance the same one. Tags, weight and health may all change under it.
+/// The identity of an instance. Its tags, weight and health may change without changing the key.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct EndpointKey {
-    /// The name of the source that lists it.
+    /// The name of the source that lists the instance.
     pub source: String,
     pub datacenter: String,
     pub node: String,
     pub id: String,
-    /// The name or IP address that it registered with.
+    /// The host name or IP address that the instance registered with.
     pub host: String,
-    /// Of a name with several addresses, one that stays the same for as long as the name has it.
+    /// For a name with several addresses, this stays the same for as long as the name resolves to
+    /// it.
     pub address: SocketAddr,
 }
 
+/// The live state of one instance.
 pub struct Endpoint {
     pub key: EndpointKey,
-    /// Tells this endpoint from an earlier one at its address.
+    /// A random ID that distinguishes this endpoint from an earlier one at the same address.
     pub incarnation: u64,
     pub addresses: Arc<Addresses>,
     pub ejection: Ejection,
-    /// Names it in sticky cookies. It is the same on every replica, and does not show the address.
+    /// Identifies the endpoint in sticky cookies. The token is the same on every replica, and does
+    /// not reveal the address.
     pub affinity_token: u64,
     pub sockets: Sockets,
     pub(super) idle: IdlePool,
-    /// The verdict of `tagway.check`, once there is one.
+    /// The result of the active health check (`tagway.check`), once there is one.
     pub passes_check: Mutex<Option<bool>>,
     in_flight: AtomicUsize,
     last_break: Mutex<Option<Instant>>,
@@ -74,8 +80,8 @@ impl Endpoint {
         }))
     }
 
-    /// An endpoint at the same addresses, whose connections are apart from those of requests.
-    /// It pools none.
+    /// A copy for probes, with the same addresses. Its connections are counted apart from those of
+    /// requests, and are never pooled.
     pub(super) fn for_probe(&self) -> Arc<Self> {
         let mut endpoint = Self::new(self.key.clone());
         endpoint.addresses = self.addresses.clone();
@@ -87,16 +93,18 @@ impl Endpoint {
         self.in_flight.load(Ordering::Acquire)
     }
 
+    /// Begins an attempt whose outcome counts for ejection. This may use up a trial.
     pub fn lease(self: &Arc<Self>, route: &Forwarding, now: Instant) -> Lease {
         let mut lease = self.lease_unjudged();
         lease.admission = Some(Admissions {
             to_connect: self.ejection.reachability.admit(route, now),
-            to_answer: self.ejection.outlier.admit(now),
+            to_respond: self.ejection.outlier.admit(now),
         });
         lease
     }
 
-    /// For a request whose outcome says nothing about ejection. It uses up no trial.
+    /// Begins a request whose outcome does not count for ejection, such as a mirror's copy. This
+    /// uses up no trial.
     pub fn lease_unjudged(self: &Arc<Self>) -> Lease {
         self.in_flight.fetch_add(1, Ordering::Relaxed);
         Lease {
@@ -110,8 +118,8 @@ impl Endpoint {
         self.idle.retire();
     }
 
-    /// Notes that a connection broke with a request on it.
-    pub fn note_break(&self, now: Instant) {
+    /// Records that a connection broke with a request on it.
+    pub fn record_break(&self, now: Instant) {
         *self.last_break.lock() = Some(now);
     }
 
@@ -126,19 +134,19 @@ impl fmt::Debug for Endpoint {
     }
 }
 
-/// One attempt in flight to an endpoint.
+/// Counts one attempt as in flight to an endpoint until it is dropped, and reports its outcome.
 #[derive(Debug)]
 pub struct Lease {
     endpoint: Arc<Endpoint>,
-    /// Taken when the outcome is recorded.
+    /// `None` once the outcome is recorded, or if the outcome does not count.
     admission: Option<Admissions>,
 }
 
-/// How the attempt stands with each cause of ejection.
+/// The endpoint's state for each cause of ejection when the attempt began.
 #[derive(Debug, Clone, Copy)]
 struct Admissions {
     to_connect: Admission,
-    to_answer: Admission,
+    to_respond: Admission,
 }
 
 impl Lease {
@@ -146,31 +154,32 @@ impl Lease {
         &self.endpoint
     }
 
-    pub fn note_connected(&self, route: &Forwarding) {
+    pub fn record_connected(&self, route: &Forwarding) {
         if let Some(admission) = self.admission {
             let reachability = &self.endpoint.ejection.reachability;
             reachability.record_success(route, admission.to_connect);
         }
     }
 
-    /// Notes that a good response has begun. Its outcome is known only once it has ended.
-    pub fn note_response(&mut self) {
+    /// Records a good response head. The attempt's outcome is known only once the body has ended.
+    pub fn record_response_head(&mut self) {
         if let Some(admission) = &mut self.admission {
             let outlier = &self.endpoint.ejection.outlier;
-            outlier.note_response(admission.to_answer);
-            admission.to_answer = Admission::Normal;
+            outlier.record_response_head(admission.to_respond);
+            admission.to_respond = Admission::Normal;
         }
     }
 
-    /// Only the first outcome of an attempt counts.
+    /// Records a complete response. Only the first outcome of an attempt counts.
     pub fn record_success(&mut self) {
         if let Some(admission) = self.admission.take() {
             let outlier = &self.endpoint.ejection.outlier;
-            outlier.record_success(admission.to_answer);
+            outlier.record_success(admission.to_respond);
         }
     }
 
-    /// `pool` is the one that the endpoint was picked from. Returns whether this ejects the endpoint.
+    /// Returns whether this failure ejects the endpoint. `pool` is the pool that it was picked
+    /// from.
     pub fn record_failure(
         &mut self,
         outcome: Outcome,
@@ -190,7 +199,7 @@ impl Lease {
         }
         let peers = pool.peers_of(&self.endpoint);
         let peers = peers.map(|peer| &peer.endpoint.ejection.outlier);
-        outlier.record_failure(outcome, admission.to_answer, peers, now)
+        outlier.record_failure(outcome, admission.to_respond, peers, now)
     }
 }
 

@@ -1,4 +1,7 @@
-//! Instances: their live state, the choice between them, connections to them, and what follows when one fails.
+//! The upstream side: endpoints, load balancing, connections, ejection and retries.
+//!
+//! For one attempt, a [`Picker`] picks an [`Endpoint`] from a [`Pool`], the [`Connector`] provides
+//! a connection, and a [`Lease`] reports the outcome. [`Attempts`] says whether a retry may follow.
 
 mod addresses;
 mod connection;
@@ -12,8 +15,8 @@ mod retry;
 mod sockets;
 
 pub(crate) use connection::Upstream;
+pub(crate) use connector::ConnectParams;
 pub use connector::Connector;
-pub(crate) use connector::Dial;
 pub use ejection::Outcome;
 pub use endpoint::{Endpoint, EndpointKey, Lease};
 pub(crate) use idle::PinnedConnections;

@@ -1,4 +1,8 @@
-//! The instances of one pool that can serve one route, and the choice between them.
+//! Load balancing within one pool.
+//!
+//! A [`Pool`] lists the endpoints that can serve one route. A [`Picker`] draws two of them by
+//! weight and takes the less loaded one (power of two choices). It avoids ejected endpoints,
+//! prefers the nearest datacenter, and ramps new endpoints up (slow start).
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -9,23 +13,25 @@ use tagway_config::{PoolName, RouteSpec, UpstreamSettings};
 use super::{Attempts, Endpoint};
 use crate::telemetry::{CohortStats, Counters};
 
-/// A new instance starts at this part of its weight.
-const COLDEST: f64 = 0.1;
+/// A new instance starts at this fraction of its weight.
+const MIN_SLOW_START_FACTOR: f64 = 0.1;
 
+/// An endpoint as a member of one pool on one route.
 #[derive(Debug, Clone)]
 pub struct WeightedEndpoint {
     pub endpoint: Arc<Endpoint>,
-    /// Above zero.
+    /// Always above zero.
     pub weight: u32,
+    /// When slow start began.
     pub serving_since: Instant,
-    /// Of its datacenter. In a pool, the nearest backends are at zero.
+    /// The distance of the endpoint's datacenter. Within a pool, the nearest endpoints are at zero.
     pub distance: usize,
     /// The route as this instance declares it.
     pub spec: Arc<RouteSpec>,
 }
 
 impl WeightedEndpoint {
-    /// When its next trial is due, if it is ejected for a failed connect.
+    /// When the next trial is due, if the endpoint is ejected for a failed connect.
     fn next_connect_trial(&self) -> Option<Instant> {
         let reachability = &self.endpoint.ejection.reachability;
         reachability.next_trial(&self.spec.forwarding)
@@ -36,33 +42,37 @@ impl WeightedEndpoint {
     }
 }
 
+/// The endpoints of one pool that can serve one route.
 #[derive(Debug, Clone)]
 pub struct Pool {
     pub name: PoolName,
     pub counters: Arc<Counters>,
-    /// Its side of a rollout that compares it on this route.
+    /// Where attempts are counted, if a rollout compares this pool on this route.
     pub cohort: Option<Arc<CohortStats>>,
-    backends: Vec<WeightedEndpoint>,
-    /// The sum of the weights up to and including each of the nearest backends, which come first.
+    endpoints: Vec<WeightedEndpoint>,
+    /// The cumulative weights of the nearest endpoints, which come first in the list.
     running_totals: Vec<u64>,
-    /// The backends' positions, in the order of their affinity tokens. Few pools ever need it.
+    /// The endpoints' positions, sorted by affinity token. Built on first use, since few pools need
+    /// it.
     by_token: OnceLock<Box<[usize]>>,
 }
 
 impl Pool {
     pub fn new(
         name: PoolName,
-        mut backends: Vec<WeightedEndpoint>,
+        mut endpoints: Vec<WeightedEndpoint>,
         counters: Arc<Counters>,
     ) -> Self {
-        backends.sort_by_key(|backend| backend.distance);
-        let least = backends.first().map_or(0, |nearest| nearest.distance);
-        backends
-            .iter_mut()
-            .for_each(|backend| backend.distance -= least);
-        let nearest = backends.iter().take_while(|backend| backend.distance == 0);
-        let add = |total: &mut u64, backend: &WeightedEndpoint| {
-            *total += u64::from(backend.weight);
+        endpoints.sort_by_key(|candidate| candidate.distance);
+        let least = endpoints.first().map_or(0, |nearest| nearest.distance);
+        for candidate in &mut endpoints {
+            candidate.distance -= least;
+        }
+        let nearest = endpoints
+            .iter()
+            .take_while(|candidate| candidate.distance == 0);
+        let add = |total: &mut u64, candidate: &WeightedEndpoint| {
+            *total += u64::from(candidate.weight);
             Some(*total)
         };
         Self {
@@ -71,83 +81,87 @@ impl Pool {
             cohort: None,
             running_totals: nearest.scan(0, add).collect(),
             by_token: OnceLock::new(),
-            backends,
+            endpoints,
         }
     }
 
     pub fn backends(&self) -> &[WeightedEndpoint] {
-        &self.backends
+        &self.endpoints
     }
 
+    /// The endpoint with this affinity token.
     pub fn find(&self, affinity_token: u64) -> Option<&WeightedEndpoint> {
-        let token_at = |position: &usize| self.backends[*position].endpoint.affinity_token;
+        let token_at = |position: &usize| self.endpoints[*position].endpoint.affinity_token;
         let positions = self.by_token.get_or_init(|| {
-            let mut positions: Box<[_]> = (0..self.backends.len()).collect();
+            let mut positions: Box<[_]> = (0..self.endpoints.len()).collect();
             positions.sort_by_key(token_at);
             positions
         });
         let found = positions.binary_search_by_key(&affinity_token, token_at);
-        Some(&self.backends[positions[found.ok()?]])
+        Some(&self.endpoints[positions[found.ok()?]])
     }
 
     pub fn is_empty(&self) -> bool {
-        self.backends.is_empty()
+        self.endpoints.is_empty()
     }
 
-    /// Whether `backend` is ejected from this pool.
-    pub fn ejects(&self, backend: &WeightedEndpoint) -> bool {
-        self.next_trial(backend).is_some()
+    /// Whether `candidate` is ejected from this pool.
+    pub fn ejects(&self, candidate: &WeightedEndpoint) -> bool {
+        self.next_trial(candidate).is_some()
     }
 
-    /// The other reachable backends at the endpoint's distance. Its answers are compared with theirs.
+    /// The other reachable endpoints at the same distance, which outlier detection compares with
+    /// `endpoint`.
     pub(super) fn peers_of(
         &self,
         endpoint: &Arc<Endpoint>,
     ) -> impl Iterator<Item = &WeightedEndpoint> {
-        let is_own = move |backend: &WeightedEndpoint| Arc::ptr_eq(&backend.endpoint, endpoint);
+        let is_own = move |candidate: &WeightedEndpoint| Arc::ptr_eq(&candidate.endpoint, endpoint);
         self.tiers()
             .filter(move |tier| tier.iter().any(is_own))
             .flatten()
-            .filter(move |backend| !is_own(backend) && backend.is_reachable())
+            .filter(move |candidate| !is_own(candidate) && candidate.is_reachable())
     }
 
-    /// The backends, grouped by distance.
+    /// The endpoints, grouped by distance.
     fn tiers(&self) -> impl Iterator<Item = &[WeightedEndpoint]> {
-        self.backends.chunk_by(|a, b| a.distance == b.distance)
+        self.endpoints.chunk_by(|a, b| a.distance == b.distance)
     }
 
-    fn next_trial(&self, backend: &WeightedEndpoint) -> Option<Instant> {
-        if !backend.endpoint.ejection.outlier.is_ejected() {
-            return backend.next_connect_trial();
+    /// When the next trial of `candidate` is due. `None` if it is not ejected from this pool.
+    fn next_trial(&self, candidate: &WeightedEndpoint) -> Option<Instant> {
+        if !candidate.endpoint.ejection.outlier.is_ejected() {
+            return candidate.next_connect_trial();
         }
         let mut trials = self.next_trials();
-        trials.find(|(other, _)| std::ptr::eq(*other, backend))?.1
+        trials.find(|(other, _)| std::ptr::eq(*other, candidate))?.1
     }
 
-    /// Each backend, with the time of its next trial if it is ejected from this pool.
+    /// Each endpoint, with the time of its next trial if it is ejected from this pool.
     ///
-    /// Outliers past half of a tier's reachable backends stay in service, so bad answers never send
-    /// traffic to another tier. The cap is applied here too because an outlier may have been ejected
-    /// on another route, or before its peers left.
+    /// At most half of a tier's reachable endpoints count as outliers, so bad responses never send
+    /// traffic to another tier. The cap is applied again here because an outlier may have been
+    /// ejected on another route, or before its peers left.
     fn next_trials(&self) -> impl Iterator<Item = (&WeightedEndpoint, Option<Instant>)> {
         self.tiers().flat_map(|tier| {
             let mut allowance = tier.iter().filter(|it| it.is_reachable()).count() / 2;
-            tier.iter().map(move |backend| {
-                let mut next_trial = backend.next_connect_trial();
+            tier.iter().map(move |candidate| {
+                let mut next_trial = candidate.next_connect_trial();
                 if next_trial.is_none() && allowance > 0 {
-                    next_trial = backend.endpoint.ejection.outlier.next_trial();
+                    next_trial = candidate.endpoint.ejection.outlier.next_trial();
                     allowance -= usize::from(next_trial.is_some());
                 }
-                (backend, next_trial)
+                (candidate, next_trial)
             })
         })
     }
 }
 
-/// What speaks against a backend, the weightiest first. The least is preferred.
+/// The sort key for endpoints. The lowest wins, and the fields are compared in order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Doubt {
+pub struct Penalty {
     ejected: bool,
+    /// A connection to this endpoint broke during an earlier attempt of this request.
     broke_this_request: bool,
     distance: usize,
 }
@@ -161,11 +175,11 @@ pub struct Picker<'a> {
 }
 
 impl Picker<'_> {
-    /// The less loaded of two weighted random backends.
+    /// Picks the less loaded of two endpoints that are drawn at random by weight.
     pub fn pick<'p>(&mut self, pool: &'p Pool) -> Option<&'p WeightedEndpoint> {
         let first = self.draw(pool)?;
         let second = self.draw(pool).unwrap_or(first);
-        // Requests per unit of weight, cross-multiplied.
+        // Compare requests per unit of weight, cross-multiplied to avoid a division.
         let load = |of: &WeightedEndpoint, other: &WeightedEndpoint| {
             of.endpoint.in_flight() as u64 * u64::from(other.weight)
         };
@@ -176,62 +190,74 @@ impl Picker<'_> {
         })
     }
 
-    /// Ejection only ranks a backend lower, so a pool whose backends are all ejected is still used.
-    pub fn doubt(&self, pool: &Pool, backend: &WeightedEndpoint) -> Doubt {
-        self.doubt_until(pool.next_trial(backend), backend)
+    /// Ranks an endpoint. Ejection only ranks it lower, so a pool whose endpoints are all ejected
+    /// is still used.
+    pub fn penalty(&self, pool: &Pool, candidate: &WeightedEndpoint) -> Penalty {
+        self.penalty_given(pool.next_trial(candidate), candidate)
     }
 
-    fn doubt_until(&self, next_trial: Option<Instant>, backend: &WeightedEndpoint) -> Doubt {
-        Doubt {
-            // A retry is no time for a trial.
+    fn penalty_given(&self, next_trial: Option<Instant>, candidate: &WeightedEndpoint) -> Penalty {
+        Penalty {
+            // A retry is never used as a trial.
             ejected: next_trial.is_some_and(|due| self.attempts.is_retry() || self.now < due),
-            broke_this_request: self.attempts.broke_on(&backend.endpoint),
-            distance: backend.distance,
+            broke_this_request: self.attempts.broke_on(&candidate.endpoint),
+            distance: candidate.distance,
         }
     }
 
+    /// Draws one endpoint by weight. This is a binary search, unless it hits an endpoint that is
+    /// penalized, full or in slow start.
     fn draw<'p>(&mut self, pool: &'p Pool) -> Option<&'p WeightedEndpoint> {
         let point = self.rng.u64(..*pool.running_totals.last()?);
-        let drawn = &pool.backends[pool.running_totals.partition_point(|total| *total <= point)];
+        let drawn = &pool.endpoints[pool.running_totals.partition_point(|total| *total <= point)];
         if self.allows(drawn)
-            && self.doubt(pool, drawn) == Doubt::default()
-            && self.rng.f64() < self.warmth(drawn)
+            && self.penalty(pool, drawn) == Penalty::default()
+            && self.rng.f64() < self.slow_start_factor(drawn)
         {
             return Some(drawn);
         }
         self.scan(pool)
     }
 
-    /// The slow way, for when the quick draw hit an unfit or cold backend. The odds are the same.
+    /// Draws by weight among the endpoints with the lowest penalty, in one pass over the pool. The
+    /// odds are the same as for `draw`.
     fn scan<'p>(&mut self, pool: &'p Pool) -> Option<&'p WeightedEndpoint> {
-        let (mut chosen, mut least_doubt, mut total) = (None, None, 0.0);
-        for (backend, next_trial) in pool.next_trials() {
-            let doubt = self.doubt_until(next_trial, backend);
-            if !self.allows(backend) || least_doubt.is_some_and(|least| doubt > least) {
+        let mut chosen = None;
+        let mut least_penalty = None;
+        let mut total = 0.0;
+        for (candidate, next_trial) in pool.next_trials() {
+            let penalty = self.penalty_given(next_trial, candidate);
+            if !self.allows(candidate) || least_penalty.is_some_and(|least| penalty > least) {
                 continue;
             }
-            if least_doubt != Some(doubt) {
-                (least_doubt, total) = (Some(doubt), 0.0);
+            if least_penalty != Some(penalty) {
+                least_penalty = Some(penalty);
+                total = 0.0;
             }
-            let weight = f64::from(backend.weight) * self.warmth(backend);
+            let weight = f64::from(candidate.weight) * self.slow_start_factor(candidate);
             total += weight;
             if self.rng.f64() * total < weight {
-                chosen = Some(backend);
+                chosen = Some(candidate);
             }
         }
         chosen
     }
 
-    fn allows(&self, backend: &WeightedEndpoint) -> bool {
-        backend.endpoint.in_flight() < self.settings.max_requests.get()
-            && !self.attempts.rules_out(&backend.endpoint)
+    /// Whether the endpoint is below `max_requests`, and this request has not failed to connect to
+    /// it.
+    fn allows(&self, candidate: &WeightedEndpoint) -> bool {
+        candidate.endpoint.in_flight() < self.settings.max_requests.get()
+            && !self.attempts.could_not_reach(&candidate.endpoint)
     }
 
-    fn warmth(&self, backend: &WeightedEndpoint) -> f64 {
-        match self.now.saturating_duration_since(backend.serving_since) {
-            age if age >= self.settings.slow_start => 1.0,
-            age => age.div_duration_f64(self.settings.slow_start).max(COLDEST),
+    /// The fraction of its weight that an endpoint gets, which grows with its age.
+    fn slow_start_factor(&self, candidate: &WeightedEndpoint) -> f64 {
+        let age = self.now.saturating_duration_since(candidate.serving_since);
+        if age >= self.settings.slow_start {
+            return 1.0;
         }
+        age.div_duration_f64(self.settings.slow_start)
+            .max(MIN_SLOW_START_FACTOR)
     }
 }
 
@@ -242,19 +268,19 @@ mod tests {
     use super::*;
     use crate::upstream::Outcome;
 
-    /// Each backend has a weight and an age in seconds at the time returned.
-    fn pool(backends: &[(u32, u64)]) -> (Pool, Instant) {
+    /// Each endpoint is given as its weight, and its age in seconds at the time returned.
+    fn pool(endpoints: &[(u32, u64)]) -> (Pool, Instant) {
         let now = Instant::now() + Duration::from_secs(100);
-        let backend = |(id, (weight, age)): (usize, &(u32, u64))| WeightedEndpoint {
+        let candidate = |(id, (weight, age)): (usize, &(u32, u64))| WeightedEndpoint {
             endpoint: Endpoint::sample(id),
             weight: *weight,
             serving_since: now - Duration::from_secs(*age),
             distance: 0,
             spec: Arc::default(),
         };
-        let backends = backends.iter().enumerate().map(backend).collect();
+        let endpoints = endpoints.iter().enumerate().map(candidate).collect();
         (
-            Pool::new(PoolName::default(), backends, Arc::default()),
+            Pool::new(PoolName::default(), endpoints, Arc::default()),
             now,
         )
     }
@@ -273,7 +299,7 @@ mod tests {
     }
 
     #[test]
-    fn idle_backends_are_picked_by_weight_and_warmth() {
+    fn idle_endpoints_are_picked_by_weight_and_slow_start() {
         assert_first_gets(0.75, &pool(&[(3, 60), (1, 60)]));
         assert_first_gets(0.75, &pool(&[(3, 0), (1, 0)]));
         assert_first_gets(1.0 / 11.0, &pool(&[(1, 0), (1, 60)]));
@@ -281,30 +307,30 @@ mod tests {
     }
 
     #[test]
-    fn a_backend_is_found_by_its_affinity_token() {
+    fn an_endpoint_is_found_by_its_affinity_token() {
         let (pool, _) = pool(&[(1, 0); 50]);
-        for backend in pool.backends() {
-            let found = pool.find(backend.endpoint.affinity_token).unwrap();
-            assert_eq!(found.endpoint.key, backend.endpoint.key);
+        for candidate in pool.backends() {
+            let found = pool.find(candidate.endpoint.affinity_token).unwrap();
+            assert_eq!(found.endpoint.key, candidate.endpoint.key);
         }
         assert!(pool.find(0).is_none());
     }
 
     #[test]
-    fn a_busy_backend_is_picked_only_when_drawn_twice() {
+    fn a_busy_endpoint_is_picked_only_when_drawn_twice() {
         let pool = pool(&[(1, 60), (1, 60)]);
-        let lease = pool.0.backends[0].endpoint.lease_unjudged();
+        let lease = pool.0.endpoints[0].endpoint.lease_unjudged();
         assert_first_gets(0.25, &pool);
         drop(lease);
         assert_first_gets(0.5, &pool);
     }
 
     #[test]
-    fn an_ejected_backend_is_avoided_unless_all_are() {
+    fn an_ejected_endpoint_is_avoided_unless_all_are() {
         let pool = pool(&[(1, 60), (1, 60)]);
-        for (backend, share) in pool.0.backends.iter().zip([0.0, 0.5]) {
-            let route = &backend.spec.forwarding;
-            let mut lease = backend.endpoint.lease(route, pool.1);
+        for (candidate, share) in pool.0.endpoints.iter().zip([0.0, 0.5]) {
+            let route = &candidate.spec.forwarding;
+            let mut lease = candidate.endpoint.lease(route, pool.1);
             lease.record_failure(Outcome::Unreachable, route, &pool.0, pool.1);
             drop(lease);
             assert_first_gets(share, &pool);

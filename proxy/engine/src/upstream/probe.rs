@@ -1,4 +1,7 @@
-//! One `tagway.check` of an instance, on the terms that its requests get.
+//! Sends one active health check (`tagway.check`) to an instance.
+//!
+//! The control plane schedules the checks. A probe connects with the same protocol and TLS settings
+//! as the instance's requests.
 
 use std::time::Instant;
 
@@ -8,18 +11,20 @@ use http::Method;
 use tagway_config::{Check, Config, Forwarding, Probe, Protocol};
 use tagway_wire::{Frame, Headers, RequestHead, name};
 
-use super::{Connector, Dial, Endpoint, Upstream};
+use super::{ConnectParams, Connector, Endpoint, Upstream};
 use crate::tls::UpstreamTls;
 use crate::transport::ByteQueue;
 
-/// The method of gRPC's health protocol, which is called where any other path is fetched.
+/// The path of gRPC's health check. Over HTTP/2 this path is called as gRPC, and any other is
+/// fetched with GET.
 pub const GRPC_HEALTH: &str = "/grpc.health.v1.Health/Check";
 /// A framed request that names no service, and so asks about the whole server.
 const WHOLE_SERVER: &[u8] = b"\0\0\0\0\0";
-/// A framed reply whose one field is `status: SERVING`.
+/// A framed response whose one field is `status: SERVING`.
 const SERVING: &[u8] = b"\0\0\0\0\x02\x08\x01";
 
-/// Uses a new connection each time, and has no deadline but that for connecting.
+/// Runs one check on a new connection. Only the connect has a timeout here; the caller limits the
+/// rest.
 pub async fn probe(
     instance: &Endpoint,
     check: &Check,
@@ -28,7 +33,7 @@ pub async fn probe(
     tls: &UpstreamTls,
 ) -> anyhow::Result<()> {
     let (endpoint, probe) = (instance.for_probe(), &check.probe);
-    let dial = Dial {
+    let params = ConnectParams {
         endpoint: &endpoint,
         protocol: if *probe == Probe::Tcp {
             Protocol::Tcp
@@ -42,14 +47,14 @@ pub async fn probe(
         opened_after: None,
         now: Instant::now(),
     };
-    let upstream = Connector::for_probe(check.timeout).connect(&dial).await?;
+    let upstream = Connector::for_probe(check.timeout).connect(&params).await?;
     match probe {
         Probe::Tcp => Ok(()),
-        Probe::Http(path) => ask(upstream, instance, forwarding, path).await,
+        Probe::Http(path) => probe_http(upstream, instance, forwarding, path).await,
     }
 }
 
-async fn ask(
+async fn probe_http(
     mut upstream: Upstream,
     instance: &Endpoint,
     forwarding: &Forwarding,

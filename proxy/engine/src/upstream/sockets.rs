@@ -1,4 +1,7 @@
-//! The open sockets to instances: those of one endpoint, which a drain may cut, and the count of all.
+//! Tracks the open sockets to instances.
+//!
+//! [`Sockets`] lists those of one endpoint, so that the end of a drain can cut them. [`FileCount`]
+//! counts those of all endpoints, for the limit on open files.
 
 use std::collections::HashSet;
 use std::os::fd::RawFd;
@@ -8,13 +11,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use nix::sys::socket::{Shutdown, shutdown};
 use parking_lot::Mutex;
 
-/// One endpoint's sockets. They are listed once for each connection, so the cut costs a request nothing.
+/// One endpoint's sockets. A socket is registered once when it opens, so requests pay nothing for
+/// this.
 #[derive(Debug, Default)]
 pub struct Sockets(Arc<Mutex<State>>);
 
 #[derive(Debug, Default)]
 struct State {
-    /// A descriptor leaves before it is closed, so none here can be somebody else's.
+    /// A descriptor is removed before it is closed, so none here can have been reused for another
+    /// socket.
     open: HashSet<RawFd>,
     is_cut: bool,
 }
@@ -24,25 +29,25 @@ impl Sockets {
         self.0.lock().open.len()
     }
 
-    /// Ends every connection, whatever is on it.
+    /// Shuts down every connection, whatever is in flight on it.
     pub fn cut(&self) {
         let mut state = self.0.lock();
         state.is_cut = true;
         for fd in state.open.drain() {
-            // It fails only if the peer has closed first.
+            // Shutdown fails only if the peer has closed first.
             let _ = shutdown(fd, Shutdown::Both);
         }
     }
 
-    /// To a reader, the cut looks like the instance closing. This tells the two apart.
+    /// Whether `cut` was called. To a reader, a cut looks the same as the instance closing.
     pub fn is_cut(&self) -> bool {
         self.0.lock().is_cut
     }
 
-    /// The listing must be dropped before the socket is closed.
-    pub(super) fn list(&self, fd: RawFd, file: CountedFile) -> Listing {
+    /// Adds a socket. The registration must be dropped before the socket is closed.
+    pub(super) fn register(&self, fd: RawFd, file: CountedFile) -> SocketRegistration {
         self.0.lock().open.insert(fd);
-        Listing {
+        SocketRegistration {
             sockets: self.0.clone(),
             fd,
             _file: file,
@@ -50,13 +55,14 @@ impl Sockets {
     }
 }
 
-pub(super) struct Listing {
+/// Keeps a socket listed and counted until it is dropped.
+pub(super) struct SocketRegistration {
     sockets: Arc<Mutex<State>>,
     fd: RawFd,
     _file: CountedFile,
 }
 
-impl Drop for Listing {
+impl Drop for SocketRegistration {
     fn drop(&mut self) {
         self.sockets.lock().open.remove(&self.fd);
     }
@@ -66,6 +72,7 @@ impl Drop for Listing {
 #[derive(Debug, Default)]
 pub(super) struct FileCount(Arc<AtomicUsize>);
 
+/// Counts one socket until it is dropped.
 pub(super) struct CountedFile(Arc<AtomicUsize>);
 
 impl FileCount {

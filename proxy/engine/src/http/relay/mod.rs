@@ -1,11 +1,16 @@
-//! One attempt: the request to the instance and the response to the client, both at once.
+//! Runs one attempt: streams the request to the instance and the response to the client, both at
+//! once and in one task.
 //!
-//! Each direction reads only while its receiver has room, so memory is bounded whatever the peers do.
-//! It flushes when it has nothing more to read, so a head and the data behind it leave in one write.
+//! Each direction reads only while its receiver has room, so memory is bounded whatever the peers
+//! do. A direction flushes when it has nothing more to read, so a head and the data behind it leave
+//! in one write.
+//!
+//! This file has the main loop and the request direction. `response.rs` has the response direction,
+//! `timeouts.rs` the timeouts, and `outcome.rs` what follows when the loop ends.
 
-mod deadline;
-mod ending;
+mod outcome;
 mod response;
+mod timeouts;
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
@@ -17,88 +22,96 @@ use tagway_wire::{BodyLength, RequestHead};
 use super::body::{BodyError, RequestBody};
 use super::compress::Compressor;
 use super::grpc;
-use crate::exchange::{Exchange, Failure};
+use crate::exchange::{AttemptFailure, Exchange};
 use crate::reply::ProxyError;
 use crate::transport::{self, Downstream, MAX_QUEUED, Timer};
 use crate::upstream::Upstream;
 
-/// With this many requests in flight to an instance, others are likely to be ready to write too.
-const BUSY: usize = 8;
+/// With this many requests in flight to an instance, other tasks are likely to be ready to write to
+/// it too. See `Relay::should_batch`.
+const BATCH_MIN_IN_FLIGHT: usize = 8;
 /// A larger body is written at once, while it is still in the CPU's cache.
-const MAX_BATCHED: u64 = 16 << 10;
-/// A client that holds an exchange up for this long may have caused the instance's own timeout.
-const CLIENT_STALL: Duration = Duration::from_secs(1);
+const BATCH_MAX_BODY_SIZE: u64 = 16 << 10;
+/// A client that stalls an exchange for this long may have caused the instance's own timeout.
+const CLIENT_STALL_THRESHOLD: Duration = Duration::from_secs(1);
 
 /// How an attempt ended.
-pub enum Relayed {
-    /// The client has the whole response.
-    Whole { at: Instant },
+pub enum RelayOutcome {
+    /// The whole response was sent to the client, at this time.
+    Completed { at: Instant },
     /// The client has a 101, and both connections now speak another protocol.
     Upgraded,
     /// The client has left, or its response has begun and was cut short.
-    Abandoned,
-    /// No response has begun, and this is the reply to send.
-    Refused(ProxyError),
+    Aborted,
+    /// No response has begun and no retry is possible. The client gets this error.
+    Error(ProxyError),
     /// No response has begun, and another attempt may be possible.
-    Failed(Failure),
+    Failed(AttemptFailure),
 }
 
 /// Why the relay stopped early.
-enum Stop {
+enum StopReason {
     ClientLeft,
     ClientNotReading,
     /// The request's body is malformed, too large or too slow.
     BadRequest(ProxyError),
-    InstanceBroke(transport::Error),
+    /// The connection or stream to the instance failed, or the instance broke the protocol.
+    UpstreamError(transport::Error),
     /// The instance's response is well-formed, but must not be passed on.
     BadResponse,
-    InstanceSilent,
+    UpstreamTimeout,
 }
 
+/// The state of the request direction, from the client to the instance.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Upload {
+enum UploadState {
+    /// More of the body is expected from the client.
     Open,
-    /// The instance has not taken all that is queued.
+    /// The instance has not accepted everything that is queued for it.
     Blocked,
-    /// All is sent, or the instance takes no more. Then it may still have answered.
-    Over,
+    /// The whole request is sent, or the instance accepts no more. In the second case the instance
+    /// may still have responded.
+    Finished,
 }
 
+/// The state of the response direction, from the instance to the client.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Download {
+enum DownloadState {
     AwaitingHead,
     Body,
     /// The whole response is queued.
     Ended,
 }
 
+/// The state of one attempt.
 pub struct Relay<'r, 'e> {
     exchange: &'r mut Exchange<'e>,
     request: &'r RequestHead,
     body: &'r mut RequestBody,
-    client: &'r mut dyn Downstream,
-    instance: &'r mut Upstream,
+    downstream: &'r mut dyn Downstream,
+    upstream: &'r mut Upstream,
     /// The head for the instance, until it is queued.
     outgoing: Option<RequestHead>,
-    upload: Upload,
-    download: Download,
-    /// The client has not taken all that is queued.
+    upload: UploadState,
+    download: DownloadState,
+    /// The client has not accepted everything that is queued for it.
     is_client_blocked: bool,
     is_grpc_call: bool,
-    /// The response is an event stream or a gRPC call's, in which silence is no failure.
+    /// The response is an event stream or a gRPC response, where a long silence is not a failure.
     is_stream: bool,
     /// The response is a 101.
     is_upgraded: bool,
-    /// The client has kept the instance waiting for long, which may be why that gives up.
+    /// The client has kept the instance waiting, so a failure does not count against the instance.
     client_has_stalled: bool,
+    /// The total size of the interim (1xx) responses so far.
     interim_size: usize,
     compressor: Option<Box<Compressor>>,
-    /// The longest silence allowed from the instance.
+    /// How long the instance may send nothing.
     timeout: Duration,
-    /// The time of the present poll.
+    /// The time at which the current poll began.
     now: Instant,
     /// When bytes last moved, in either direction.
-    last_moved: Instant,
+    last_activity: Instant,
 }
 
 impl<'r, 'e> Relay<'r, 'e> {
@@ -106,22 +119,22 @@ impl<'r, 'e> Relay<'r, 'e> {
         exchange: &'r mut Exchange<'e>,
         request: &'r RequestHead,
         body: &'r mut RequestBody,
-        client: &'r mut dyn Downstream,
-        instance: &'r mut Upstream,
+        downstream: &'r mut dyn Downstream,
+        upstream: &'r mut Upstream,
         outgoing: RequestHead,
     ) -> Self {
         Self {
             timeout: exchange.timeout(),
             now: exchange.started,
-            last_moved: exchange.started,
+            last_activity: exchange.started,
             exchange,
             request,
             body,
-            client,
-            instance,
+            downstream,
+            upstream,
             outgoing: Some(outgoing),
-            upload: Upload::Open,
-            download: Download::AwaitingHead,
+            upload: UploadState::Open,
+            download: DownloadState::AwaitingHead,
             is_client_blocked: false,
             is_grpc_call: grpc::is_call(request),
             is_stream: false,
@@ -132,24 +145,27 @@ impl<'r, 'e> Relay<'r, 'e> {
         }
     }
 
-    pub async fn run(&mut self, timer: &mut Timer) -> Relayed {
+    /// Runs the attempt to its end.
+    pub async fn run(&mut self, timer: &mut Timer) -> RelayOutcome {
         match poll_fn(|cx| self.poll(timer, cx)).await {
             Ok(()) => self.finish(),
             Err(stop) => Box::pin(self.stop(stop)).await,
         }
     }
 
-    fn poll(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
+    /// The main loop: moves both directions as far as they go, and then checks the timeouts.
+    fn poll(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), StopReason>> {
         self.now = Instant::now();
         if let Some(head) = self.outgoing.take() {
-            self.last_moved = self.now;
-            self.queue_request(head).map_err(Stop::InstanceBroke)?;
+            self.last_activity = self.now;
+            self.queue_request(head)
+                .map_err(StopReason::UpstreamError)?;
             if self.should_batch() {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
         }
-        if self.waits_for_client() && self.now - self.last_moved >= CLIENT_STALL {
+        if self.waits_for_client() && self.now - self.last_activity >= CLIENT_STALL_THRESHOLD {
             self.client_has_stalled = true;
         }
         loop {
@@ -158,90 +174,96 @@ impl<'r, 'e> Relay<'r, 'e> {
             if self.is_finished() {
                 return Poll::Ready(Ok(()));
             }
-            if self.download != Download::Ended && self.client.poll_gone(cx).is_ready() {
-                return Poll::Ready(Err(Stop::ClientLeft));
+            if self.download != DownloadState::Ended && self.downstream.poll_gone(cx).is_ready() {
+                return Poll::Ready(Err(StopReason::ClientLeft));
             }
-            ready!(self.poll_deadline(timer, cx))?;
+            ready!(self.poll_timeout(timer, cx))?;
         }
     }
 
-    /// Whether to let the other tasks that are ready come as far, before the request is written. Their
-    /// writes then follow one another, which wakes the instance once for many.
+    /// Whether to yield once before the request is written. Other ready tasks then reach the same
+    /// point, and their writes go out back to back, which wakes the instance once for many
+    /// requests.
     fn should_batch(&self) -> bool {
         let is_small = match self.body.length {
             BodyLength::Empty => true,
-            BodyLength::Known(length) => length <= MAX_BATCHED,
+            BodyLength::Known(length) => length <= BATCH_MAX_BODY_SIZE,
             BodyLength::Unknown => false,
         };
         let is_busy = self
             .exchange
-            .instance()
-            .is_some_and(|it| it.in_flight() >= BUSY);
-        // The requests of an HTTP/2 connection share one task, and so write in batches already.
+            .endpoint()
+            .is_some_and(|it| it.in_flight() >= BATCH_MIN_IN_FLIGHT);
+        // The requests of an HTTP/2 connection share one task, so they already write in batches.
         is_small && is_busy && self.request.version != Version::HTTP_2
     }
 
     fn waits_for_client(&self) -> bool {
-        self.is_client_blocked || (self.upload == Upload::Open && !self.is_grpc_call)
+        self.is_client_blocked || (self.upload == UploadState::Open && !self.is_grpc_call)
     }
 
+    /// Queues the head, and the part of the body that earlier attempts have read.
     fn queue_request(&mut self, head: RequestHead) -> Result<(), transport::Error> {
-        self.instance.queue_head(head, self.body.length)?;
-        self.body.replay_to(self.instance.body())
+        self.upstream.queue_head(head, self.body.length)?;
+        self.body.replay_to(self.upstream.body())
     }
 
-    /// Moves the request's body until the client has no more or the instance no room.
-    fn pump_request(&mut self, cx: &mut Context<'_>) -> Result<(), Stop> {
-        while self.upload != Upload::Over {
-            let instance = self.instance.body();
-            let mut is_starved = false;
-            while !is_starved && !self.body.has_ended() && instance.queued() < MAX_QUEUED {
-                match self.body.poll_frame(self.client, self.exchange, cx) {
-                    Poll::Pending => is_starved = true,
+    /// Moves the request body until the client has nothing more to read or the instance has no
+    /// room.
+    fn pump_request(&mut self, cx: &mut Context<'_>) -> Result<(), StopReason> {
+        while self.upload != UploadState::Finished {
+            let upstream = self.upstream.body();
+            let mut is_input_pending = false;
+            while !is_input_pending && !self.body.has_ended() && upstream.queued() < MAX_QUEUED {
+                match self.body.poll_frame(self.downstream, self.exchange, cx) {
+                    Poll::Pending => is_input_pending = true,
                     Poll::Ready(Ok(frame)) => {
-                        self.last_moved = self.now;
+                        self.last_activity = self.now;
                         // Only a body that differs from its stated length fails here.
                         let malformed = ProxyError::malformed(tagway_wire::Error::WrongLength);
-                        instance
+                        upstream
                             .queue_frame(frame)
-                            .map_err(|_| Stop::BadRequest(malformed))?;
+                            .map_err(|_| StopReason::BadRequest(malformed))?;
                     }
-                    Poll::Ready(Err(BodyError::ClientLeft)) => return Err(Stop::ClientLeft),
+                    Poll::Ready(Err(BodyError::ClientLeft)) => return Err(StopReason::ClientLeft),
                     Poll::Ready(Err(BodyError::Refused(error))) => {
-                        return Err(Stop::BadRequest(error));
+                        return Err(StopReason::BadRequest(error));
                     }
                 }
             }
-            let queued = instance.queued();
-            self.upload = match instance.poll_flush(cx) {
-                Poll::Pending => Upload::Blocked,
-                Poll::Ready(Ok(())) if !self.body.has_ended() => Upload::Open,
-                // If the instance has gone without an answer, reading from it says so.
-                Poll::Ready(_) => Upload::Over,
+            let queued = upstream.queued();
+            self.upload = match upstream.poll_flush(cx) {
+                Poll::Pending => UploadState::Blocked,
+                Poll::Ready(Ok(())) if !self.body.has_ended() => UploadState::Open,
+                // A write error is ignored here. If the instance has gone without a response, the
+                // next read reports that.
+                Poll::Ready(_) => UploadState::Finished,
             };
-            if instance.queued() < queued {
-                self.last_moved = self.now;
+            if upstream.queued() < queued {
+                self.last_activity = self.now;
             }
-            // Once any of such a request has left, only HTTP/2 can vouch that it was not acted on.
+            // A non-idempotent request cannot be retried once any of it is sent. Only HTTP/2 can
+            // guarantee that the instance did not act on it.
             if !self.request.method.is_idempotent()
-                && !self.instance.is_http2()
-                && !self.instance.has_sent_nothing()
+                && !self.upstream.is_http2()
+                && !self.upstream.has_sent_nothing()
             {
-                self.body.rule_out_retry();
+                self.body.release_replay_buffer();
             }
-            if is_starved || self.upload == Upload::Blocked {
+            if is_input_pending || self.upload == UploadState::Blocked {
                 break;
             }
         }
         Ok(())
     }
 
-    /// An instance may accept a request before it has read it, so the upload outlasts a good response.
+    /// Whether both directions are done. An instance may send a 2xx before it has read the whole
+    /// request, so after a 2xx the upload continues.
     fn is_finished(&self) -> bool {
         let wants_upload =
             self.exchange.summary.status < 300 && !self.is_grpc_call && !self.body.awaits_continue;
-        self.download == Download::Ended
+        self.download == DownloadState::Ended
             && !self.is_client_blocked
-            && (self.upload == Upload::Over || !wants_upload)
+            && (self.upload == UploadState::Finished || !wants_upload)
     }
 }

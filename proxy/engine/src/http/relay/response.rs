@@ -1,4 +1,7 @@
-//! The relay's direction from the instance to the client.
+//! The relay's response direction, from the instance to the client.
+//!
+//! Heads lose their hop-by-hop headers and pass through the filters here. Body frames pass through
+//! the compressor, if there is one.
 
 use std::task::{Context, Poll, ready};
 
@@ -6,80 +9,86 @@ use bytes::Bytes;
 use http::{StatusCode, Version};
 use tagway_wire::{BodyLength, Frame, Headers, ResponseHead, name};
 
-use super::{Download, Relay, Stop};
+use super::{DownloadState, Relay, StopReason};
 use crate::http::compress::Compressor;
 use crate::http::{grpc, respond, upgrade};
 use crate::transport::{self, MAX_QUEUED};
 
-/// All interim responses to one request. HTTP/2 has no flow control for them, so a flood must end.
+/// The limit on all interim responses to one request together. HTTP/2 has no flow control for them,
+/// so a flood needs this bound.
 const MAX_INTERIM_SIZE: usize = 256 << 10;
-/// The size that an interim response counts for besides its headers. That allows a slow job two thousand 102s.
+/// The size that each interim response counts for besides its headers. This allows a slow job about
+/// two thousand 102s.
 const INTERIM_OVERHEAD: usize = 128;
 
-/// The client's side fails only if it has gone, or if the instance gave us what cannot be sent.
-fn cannot_send(error: transport::Error) -> Stop {
+/// Classifies an error in writing to the client. Either the client has gone, or the instance sent
+/// something that cannot be encoded.
+fn downstream_error(error: transport::Error) -> StopReason {
     match error {
-        transport::Error::Wire(_) => Stop::BadResponse,
-        _ => Stop::ClientLeft,
+        transport::Error::Wire(_) => StopReason::BadResponse,
+        _ => StopReason::ClientLeft,
     }
 }
 
 impl Relay<'_, '_> {
-    /// Moves the response until the instance has no more or the client no room.
-    pub(super) fn pump_response(&mut self, cx: &mut Context<'_>) -> Result<(), Stop> {
+    /// Moves the response until the instance has nothing more to read or the client has no room.
+    pub(super) fn pump_response(&mut self, cx: &mut Context<'_>) -> Result<(), StopReason> {
         loop {
-            let mut is_starved = false;
-            while !is_starved
-                && self.download != Download::Ended
-                && self.client.queued() < MAX_QUEUED
+            let mut is_input_pending = false;
+            while !is_input_pending
+                && self.download != DownloadState::Ended
+                && self.downstream.queued() < MAX_QUEUED
             {
-                is_starved = self.poll_next_part(cx)?.is_pending();
+                is_input_pending = self.poll_next_part(cx)?.is_pending();
             }
-            if is_starved && let Some(compressor) = &mut self.compressor {
-                let rest = compressor.flush().map_err(|_| Stop::BadResponse)?;
+            if is_input_pending && let Some(compressor) = &mut self.compressor {
+                let rest = compressor.flush().map_err(|_| StopReason::BadResponse)?;
                 self.queue_data(rest)?;
             }
-            let queued = self.client.queued();
+            let queued = self.downstream.queued();
             self.is_client_blocked = self
-                .client
+                .downstream
                 .poll_flush(cx)
-                .map_err(cannot_send)?
+                .map_err(downstream_error)?
                 .is_pending();
-            if self.client.queued() < queued {
-                self.last_moved = self.now;
+            if self.downstream.queued() < queued {
+                self.last_activity = self.now;
             }
-            if is_starved || self.is_client_blocked || self.download == Download::Ended {
+            if is_input_pending || self.is_client_blocked || self.download == DownloadState::Ended {
                 return Ok(());
             }
         }
     }
 
-    /// Passes on one head or frame.
-    fn poll_next_part(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
-        if self.download == Download::AwaitingHead {
+    /// Forwards one head or one body frame.
+    fn poll_next_part(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), StopReason>> {
+        if self.download == DownloadState::AwaitingHead {
             let (head, length) =
-                ready!(self.instance.poll_head(cx)).map_err(Stop::InstanceBroke)?;
-            self.last_moved = self.now;
+                ready!(self.upstream.poll_head(cx)).map_err(StopReason::UpstreamError)?;
+            self.last_activity = self.now;
             if head.is_interim() {
-                return Poll::Ready(self.pass_interim(head));
+                return Poll::Ready(self.forward_interim(head));
             }
-            return Poll::Ready(self.pass_head(head, length));
+            return Poll::Ready(self.forward_head(head, length));
         }
-        let frame = ready!(self.instance.body().poll_frame(cx)).map_err(Stop::InstanceBroke)?;
-        self.last_moved = self.now;
+        let frame =
+            ready!(self.upstream.body().poll_frame(cx)).map_err(StopReason::UpstreamError)?;
+        self.last_activity = self.now;
         Poll::Ready(match frame {
-            Frame::Data(data) => self.pass_data(data),
-            Frame::End { trailers } => self.pass_end(trailers),
+            Frame::Data(data) => self.forward_data(data),
+            Frame::End { trailers } => self.forward_end(trailers),
         })
     }
 
-    pub(super) fn pass_interim(&mut self, mut head: ResponseHead) -> Result<(), Stop> {
+    /// Forwards a 1xx response other than 101.
+    pub(super) fn forward_interim(&mut self, mut head: ResponseHead) -> Result<(), StopReason> {
         self.interim_size += INTERIM_OVERHEAD + head.headers.size();
         if self.interim_size > MAX_INTERIM_SIZE {
-            return Err(Stop::BadResponse);
+            return Err(StopReason::BadResponse);
         }
         if head.status == StatusCode::CONTINUE {
-            // A client that asks gets one 100, also if it took several attempts, or we sent our own.
+            // A client that sent `Expect` gets only one 100, even after several attempts or after
+            // tagway sent its own.
             if std::mem::replace(&mut self.body.was_continued, true)
                 && self.request.headers.contains(name::EXPECT)
             {
@@ -89,25 +98,33 @@ impl Relay<'_, '_> {
         }
         head.headers.remove_hop_by_hop();
         self.exchange.chain.hide_from_client(&mut head.headers);
-        self.client.queue_interim(head).map_err(cannot_send)
+        self.downstream
+            .queue_interim(head)
+            .map_err(downstream_error)
     }
 
-    fn pass_head(&mut self, mut head: ResponseHead, mut length: BodyLength) -> Result<(), Stop> {
+    /// Forwards the final response head, and decides how the body is framed and compressed.
+    fn forward_head(
+        &mut self,
+        mut head: ResponseHead,
+        mut length: BodyLength,
+    ) -> Result<(), StopReason> {
         if head.status == StatusCode::SWITCHING_PROTOCOLS {
             if !upgrade::is_acceptable(self.request, &head) {
-                return Err(Stop::BadResponse);
+                return Err(StopReason::BadResponse);
             }
             self.is_upgraded = true;
         } else {
-            // A length beside chunks says nothing about the body.
+            // `Content-Length` says nothing about a chunked body.
             if length == BodyLength::Unknown && head.headers.contains(name::TRANSFER_ENCODING) {
                 head.headers.remove(name::CONTENT_LENGTH);
             }
             head.headers.remove_hop_by_hop();
         }
-        self.exchange.note_response(head.status.as_u16(), self.now);
-        self.note_grpc_status(&head.headers);
-        self.body.rule_out_retry();
+        self.exchange
+            .record_response_head(head.status.as_u16(), self.now);
+        self.record_grpc_status(&head.headers);
+        self.body.release_replay_buffer();
         let is_event_stream = head.media_type().eq_ignore_ascii_case(b"text/event-stream");
         self.is_stream = is_event_stream || self.is_grpc_call;
         self.timeout = if is_event_stream {
@@ -127,61 +144,70 @@ impl Relay<'_, '_> {
         if self.compressor.is_some() || (may_have_trailers && length != BodyLength::Empty) {
             length = BodyLength::Unknown;
         }
-        respond::prepare(self.exchange, self.client, self.request, &mut head);
-        self.client.queue_head(head, length).map_err(cannot_send)?;
-        self.download = Download::Body;
+        respond::prepare(self.exchange, self.downstream, self.request, &mut head);
+        self.downstream
+            .queue_head(head, length)
+            .map_err(downstream_error)?;
+        self.download = DownloadState::Body;
         if length == BodyLength::Empty {
-            return self.pass_end(None);
+            return self.forward_end(None);
         }
         Ok(())
     }
 
-    fn pass_data(&mut self, mut data: Bytes) -> Result<(), Stop> {
+    fn forward_data(&mut self, mut data: Bytes) -> Result<(), StopReason> {
         if let Some(compressor) = &mut self.compressor {
-            data = compressor.write(&data).map_err(|_| Stop::BadResponse)?;
+            data = compressor
+                .write(&data)
+                .map_err(|_| StopReason::BadResponse)?;
         }
         self.queue_data(data)
     }
 
-    fn queue_data(&mut self, data: Bytes) -> Result<(), Stop> {
+    fn queue_data(&mut self, data: Bytes) -> Result<(), StopReason> {
         if data.is_empty() {
             return Ok(());
         }
         self.exchange.summary.bytes_out += data.len() as u64;
-        self.client
+        self.downstream
             .queue_frame(Frame::Data(data))
-            .map_err(cannot_send)
+            .map_err(downstream_error)
     }
 
-    fn pass_end(&mut self, mut trailers: Option<Box<Headers>>) -> Result<(), Stop> {
-        // To a body that ends with its connection, the cut at the end of a drain looks like its end.
-        if self.instance.has_closed()
+    /// Forwards the end of the body, with its trailers.
+    fn forward_end(&mut self, mut trailers: Option<Box<Headers>>) -> Result<(), StopReason> {
+        // If the body ends with its connection, a cut at the end of a drain looks like a normal
+        // end. Report it as truncated.
+        if self.upstream.has_closed()
             && self
                 .exchange
-                .instance()
+                .endpoint()
                 .is_some_and(|it| it.sockets.is_cut())
         {
-            return Err(Stop::InstanceBroke(tagway_wire::Error::Truncated.into()));
+            return Err(StopReason::UpstreamError(
+                tagway_wire::Error::Truncated.into(),
+            ));
         }
         if let Some(compressor) = self.compressor.take() {
-            self.queue_data(compressor.finish().map_err(|_| Stop::BadResponse)?)?;
+            self.queue_data(compressor.finish().map_err(|_| StopReason::BadResponse)?)?;
         }
         if let Some(trailers) = &mut trailers {
             trailers.remove_hop_by_hop();
             trailers.remove(name::CONTENT_LENGTH);
-            self.note_grpc_status(trailers);
+            self.record_grpc_status(trailers);
             self.exchange.chain.hide_from_client(trailers);
         }
-        self.client
+        self.downstream
             .queue_frame(Frame::End { trailers })
-            .map_err(cannot_send)?;
-        self.download = Download::Ended;
+            .map_err(downstream_error)?;
+        self.download = DownloadState::Ended;
         Ok(())
     }
 
-    fn note_grpc_status(&mut self, headers: &Headers) {
+    /// Counts a gRPC server error as a failure for the rollout that samples this attempt.
+    fn record_grpc_status(&mut self, headers: &Headers) {
         if let Some(observation) = &mut self.exchange.observation
-            && grpc::blames_the_server(headers)
+            && grpc::is_server_error(headers)
         {
             observation.failed();
         }

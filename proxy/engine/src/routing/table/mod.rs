@@ -1,27 +1,32 @@
-//! The routing table. Its maps are persistent: a copy is free, and a change copies one path.
+//! The routing table, indexed by host and then by path prefix.
+//!
+//! The maps are persistent: cloning a table is free, and a change copies only the nodes that lead
+//! to it. So the control plane can publish a new table for every change.
 
 mod paths;
+mod precedence;
 
-use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tagway_config::{Dialect, Matcher, upper_case_escapes};
+use tagway_config::{Dialect, upper_case_escapes};
 
-use self::paths::{Map, Paths};
-use super::evasion::is_guarded;
+use self::paths::{Map, PathIndex};
+use super::ambiguous_path::is_guarded;
 use super::scope::singles_out_host;
 use super::{Match, Request, Route, RouteKey, dialects};
 
+/// All routes of all listeners.
 #[derive(Debug, Clone, Default)]
 pub struct Table {
-    /// By host suffix: `a.com`, `.a.com` for a wildcard, and the empty string for any host.
-    hosts: Map<Arc<Paths>>,
-    /// Likewise, the routes that go by priority.
-    ranked: Map<Arc<Paths>>,
+    /// tagway's own HTTP routes, by host suffix: `a.com` for an exact host, `.a.com` for a
+    /// wildcard, and the empty string for any host.
+    hosts: Map<Arc<PathIndex>>,
+    /// The HTTP routes of other dialects, which have priorities, indexed in the same way.
+    ranked: Map<Arc<PathIndex>>,
     /// The TCP routes, by listener and then by host suffix.
     tcp: Map<Map<Arc<Route>>>,
-    /// How many routes keep someone out.
+    /// How many HTTP routes have a guard.
     guarded: usize,
     /// How many different matchers the HTTP routes have.
     matchers: usize,
@@ -33,12 +38,15 @@ impl Table {
         Some(self.lookup(request)?.route)
     }
 
-    /// Exact host, then longest wildcard, then no host; within a host, the longest path.
+    /// Finds the route for `request`, and the other routes whose guards apply.
+    ///
+    /// An exact host wins, then the longest wildcard, then a route with no host. Within a host, the
+    /// longest path wins.
     #[inline]
     pub fn lookup(&self, request: &Request<'_>) -> Option<Match<'_>> {
         if request.tcp {
             let routes = self.tcp.get(request.listener)?;
-            return of_host(routes, request.host).next().map(Match::of);
+            return entries_for_host(routes, request.host).next().map(Match::of);
         }
         let path = upper_case_escapes(request.path);
         let native = self.find_native(request, &path);
@@ -46,44 +54,47 @@ impl Table {
             return native.map(Match::of);
         }
         let ranked = self.find_ranked(request, &path);
-        // Priorities mean nothing between dialects.
+        // Priorities cannot be compared between dialects, so each dialect's winner goes to a final
+        // round.
         dialects::choose(
             native.iter().chain(ranked.iter().flatten()).copied(),
             request,
         )
     }
 
-    /// Whether `key` is the route that its own dialect picks for an HTTP request.
-    pub(super) fn is_pick_of_its_dialect(&self, key: &RouteKey, request: &Request<'_>) -> bool {
+    /// Whether `key` is the best route of its own dialect for an HTTP request.
+    pub(super) fn wins_within_dialect(&self, key: &RouteKey, request: &Request<'_>) -> bool {
         let path = upper_case_escapes(request.path);
         let ranked = self.find_ranked(request, &path).into_iter().flatten();
         let mut picks = ranked.chain(self.find_native(request, &path));
         picks.any(|pick| pick.key == *key)
     }
 
+    /// The best of tagway's own routes.
     #[inline]
     fn find_native(&self, request: &Request<'_>, path: &str) -> Option<&Arc<Route>> {
         let ends_a_segment = |rest: &str| rest.is_empty() || rest.starts_with('/');
-        of_host(&self.hosts, request.host).find_map(|paths| {
+        entries_for_host(&self.hosts, request.host).find_map(|paths| {
             paths
-                .along(path, ends_a_segment)
-                .find_map(|routes| first_fit(routes, request))
+                .candidates_for(path, ends_a_segment)
+                .find_map(|routes| first_match(routes, request))
         })
     }
 
-    /// Each dialect's winner. A priority may beat a closer host or a longer path, so all are tried.
+    /// The best route of each other dialect. A priority may beat a closer host or a longer path, so
+    /// every candidate is tried.
     fn find_ranked(
         &self,
         request: &Request<'_>,
         path: &str,
     ) -> [Option<&Arc<Route>>; Dialect::ALL.len()] {
         let mut winners = [None; Dialect::ALL.len()];
-        let hosts = of_host(&self.ranked, request.host);
-        for routes in hosts.flat_map(|paths| paths.along(path, |_| true)) {
+        let hosts = entries_for_host(&self.ranked, request.host);
+        for routes in hosts.flat_map(|paths| paths.candidates_for(path, |_| true)) {
             for (winner, dialect) in winners.iter_mut().zip(Dialect::ALL.map(Some)) {
                 let first = routes.partition_point(|route| route.key.dialect() < dialect);
                 let end = routes.partition_point(|route| route.key.dialect() <= dialect);
-                let rivals = first_fit(&routes[first..end], request)
+                let rivals = first_match(&routes[first..end], request)
                     .into_iter()
                     .chain(*winner);
                 *winner = rivals.min_by(|a, b| a.key.precedence().cmp(&b.key.precedence()));
@@ -107,8 +118,8 @@ impl Table {
             .is_some_and(|routes| routes.keys().any(|host| !host.is_empty()))
     }
 
-    /// On a TLS listener, a TCP route takes a name only if no HTTP route names it as closely.
-    /// `None` if no route of either kind covers the name.
+    /// Whether a TLS connection for `host` goes to a TCP route. It does only if no HTTP route names
+    /// the host as closely. Returns `None` if no route of either kind covers the host.
     pub fn passes_through(&self, listener: &str, host: &str) -> Option<bool> {
         let has_http = |suffix: &str| {
             let paths = self
@@ -130,15 +141,16 @@ impl Table {
         Some(!self.is_guarded_by_host_pattern(route, host))
     }
 
-    /// Whether `tcp` is an open wildcard that would take `host` from another dialect's guarded HTTP
-    /// route. A route that names its hosts by a pattern is in the table under a broader suffix.
+    /// Whether `tcp` is an unguarded wildcard that would take `host` from another dialect's guarded
+    /// HTTP route. This needs its own check, because a route that names its hosts by a pattern is
+    /// indexed under a broader suffix.
     fn is_guarded_by_host_pattern(&self, tcp: &Route, host: &str) -> bool {
         let RouteKey { matcher, listener } = &tcp.key;
         if !self.has_guards() || matcher.host.is_exact() || is_guarded(tcp) {
             return false;
         }
         let dialect = tcp.targets.first().and_then(|target| target.spec.dialect());
-        let mut routes = of_host(&self.ranked, host).flat_map(|paths| paths.routes());
+        let mut routes = entries_for_host(&self.ranked, host).flat_map(|paths| paths.routes());
         routes.any(|route| {
             let mut rules = route.key.matcher.ranked.iter().map(|ranked| &ranked.rule);
             route.key.listener == *listener
@@ -158,11 +170,11 @@ impl Table {
         self.tcp.values().flat_map(Map::values)
     }
 
-    /// A route on several listeners counts once.
+    /// The number of routes. A route on several listeners counts once.
     pub fn route_count(&self) -> usize {
         let tcp = self.tcp_routes().map(|route| {
             let RouteKey { matcher, listener } = &route.key;
-            // Each port has a route of its own.
+            // A TCP route with no host is identified by its listener, so it counts once for each.
             (
                 matcher,
                 matcher.host.suffix().is_empty().then_some(listener),
@@ -171,7 +183,7 @@ impl Table {
         self.matchers + tcp.collect::<HashSet<_>>().len()
     }
 
-    /// Replaces the route at `key`, or with `None` removes it.
+    /// Replaces the route at `key`, or removes it if `route` is `None`.
     pub fn set(&mut self, key: &RouteKey, route: Option<Route>) {
         let host = key.matcher.host.suffix();
         if key.matcher.tcp {
@@ -199,43 +211,19 @@ impl Table {
     }
 }
 
-impl RouteKey {
-    /// Of one dialect's routes that match a request, the least by this order wins.
-    pub fn precedence(&self) -> impl Ord {
-        let priority = self.matcher.ranked.as_ref().map(|ranked| ranked.priority);
-        let specificity = (priority, self.closeness(), self.matcher.conditions.len());
-        // The key itself breaks ties, so that every replica agrees.
-        (self.dialect(), Reverse(specificity), self)
-    }
-
-    /// `None` for tagway's own.
-    pub fn dialect(&self) -> Option<Dialect> {
-        Some(self.matcher.ranked.as_ref()?.dialect)
-    }
-
-    /// How closely it names the host, and then the path.
-    pub(super) fn closeness(&self) -> (bool, usize, usize) {
-        let Matcher {
-            host, path, ranked, ..
-        } = &self.matcher;
-        let path_len = ranked
-            .as_ref()
-            .map_or(path.len(), |ranked| ranked.rule.path_len());
-        (host.is_exact(), host.suffix().len(), path_len)
-    }
-}
-
+/// The keys under which routes for `host` may be stored, from the most specific to the least.
 fn host_suffixes(host: &str) -> impl Iterator<Item = &str> {
     let wildcards = host.match_indices('.').map(|(dot, _)| &host[dot..]);
     std::iter::once(host).chain(wildcards).chain([""])
 }
 
-fn of_host<'m, V>(by_suffix: &'m Map<V>, host: &str) -> impl Iterator<Item = &'m V> {
+fn entries_for_host<'m, V>(by_suffix: &'m Map<V>, host: &str) -> impl Iterator<Item = &'m V> {
     let suffixes = host_suffixes(host).take_while(|_| !by_suffix.is_empty());
     suffixes.filter_map(|suffix| by_suffix.get(suffix))
 }
 
-fn first_fit<'r>(routes: &'r [Arc<Route>], request: &Request<'_>) -> Option<&'r Arc<Route>> {
+/// The first route that is on the request's listener and whose conditions the request meets.
+fn first_match<'r>(routes: &'r [Arc<Route>], request: &Request<'_>) -> Option<&'r Arc<Route>> {
     routes.iter().find(|route| {
         *route.key.listener == *request.listener && request.meets_conditions(&route.key.matcher)
     })

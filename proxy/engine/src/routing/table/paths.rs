@@ -1,4 +1,7 @@
-//! One host's routes, by the text that a request's path must begin with.
+//! Indexes one host's routes by the prefix that a request's path must have.
+//!
+//! A lookup tries only the prefix lengths that are in use, longest first, with one hash lookup for
+//! each.
 
 use std::sync::Arc;
 
@@ -8,101 +11,116 @@ use tagway_config::{Matcher, Rule, Text};
 
 use crate::routing::{Route, RouteKey};
 
-/// Clients only look keys up and add none, so a quick hash is safe.
+/// A persistent hash map. Clients only look keys up and never add any, so a fast hash is safe.
 pub(super) type Map<V> = GenericHashMap<Arc<str>, V, foldhash::fast::RandomState, DefaultSharedPtr>;
 
-/// In order of precedence.
-pub(super) type Routes = Arc<[Arc<Route>]>;
+/// Routes in order of precedence.
+pub(super) type RouteList = Arc<[Arc<Route>]>;
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Paths {
-    /// Those with the empty prefix. Most hosts have no others, and then need no map.
-    anywhere: Routes,
-    by_prefix: Map<Routes>,
-    /// The lengths of the prefixes in ascending order, each with how many there are.
-    lengths: Vec<(usize, usize)>,
+pub(super) struct PathIndex {
+    /// The routes with the empty prefix. Most hosts have no others, and then need no map.
+    without_prefix: RouteList,
+    by_prefix: Map<RouteList>,
+    /// The lengths of the prefixes in ascending order, each with the number of prefixes that have
+    /// it.
+    prefix_lengths: Vec<(usize, usize)>,
 }
 
-impl Paths {
-    /// The routes under each prefix of `path` that `may_end` allows, the longest first.
-    pub fn along(&self, path: &str, may_end: fn(&str) -> bool) -> impl Iterator<Item = &Routes> {
-        let under = move |(length, _): &(usize, usize)| {
+impl PathIndex {
+    /// The routes for each prefix of `path`, longest prefix first. `may_end` is given the rest of
+    /// the path, and says whether a prefix may end there.
+    pub fn candidates_for(
+        &self,
+        path: &str,
+        may_end: fn(&str) -> bool,
+    ) -> impl Iterator<Item = &RouteList> {
+        let with_prefix = move |(length, _): &(usize, usize)| {
             let (prefix, rest) = path.split_at_checked(*length)?;
-            may_end(rest).then(|| self.by_prefix.get(prefix))?
+            if !may_end(rest) {
+                return None;
+            }
+            self.by_prefix.get(prefix)
         };
-        self.lengths
+        self.prefix_lengths
             .iter()
             .rev()
-            .filter_map(under)
-            .chain([&self.anywhere])
+            .filter_map(with_prefix)
+            .chain([&self.without_prefix])
     }
 
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
         self.by_prefix
             .values()
-            .chain([&self.anywhere])
+            .chain([&self.without_prefix])
             .flat_map(|routes| routes.iter())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.anywhere.is_empty() && self.by_prefix.is_empty()
+        self.without_prefix.is_empty() && self.by_prefix.is_empty()
     }
 
     /// Whether some listener has a route with the matcher of `key`.
     pub fn has_matcher(&self, key: &RouteKey) -> bool {
-        let routes = self.under(prefix(&key.matcher));
-        let place = place(routes, key);
-        // Those that differ only in their listener are neighbours.
-        let mut around = routes.iter().skip(place.saturating_sub(1)).take(2);
+        let routes = self.with_prefix(prefix(&key.matcher));
+        let position = position(routes, key);
+        // Routes that differ only in their listener are adjacent in the list.
+        let mut around = routes.iter().skip(position.saturating_sub(1)).take(2);
         around.any(|route| route.key.matcher == key.matcher)
     }
 
-    /// Replaces the route at `key`, or with `None` removes it. Returns the one that was there.
+    /// Replaces the route at `key`, or removes it if `route` is `None`. Returns the previous route.
     pub fn set(&mut self, key: &RouteKey, route: Option<Route>) -> Option<Arc<Route>> {
         let prefix = prefix(&key.matcher);
-        let mut routes = self.under(prefix).to_vec();
-        let place = place(&routes, key);
-        let is_there = routes.get(place).is_some_and(|old| old.key == *key);
-        let old = is_there.then(|| routes.remove(place));
+        let mut routes = self.with_prefix(prefix).to_vec();
+        let position = position(&routes, key);
+        let is_there = routes.get(position).is_some_and(|old| old.key == *key);
+        let old = is_there.then(|| routes.remove(position));
         if let Some(route) = route {
-            routes.insert(place, Arc::new(route));
+            routes.insert(position, Arc::new(route));
         }
         self.store(prefix, routes.into());
         old
     }
 
-    fn under(&self, prefix: &str) -> &[Arc<Route>] {
+    fn with_prefix(&self, prefix: &str) -> &[Arc<Route>] {
         match prefix {
-            "" => &self.anywhere,
+            "" => &self.without_prefix,
             _ => self.by_prefix.get(prefix).map_or(&[], |routes| routes),
         }
     }
 
-    fn store(&mut self, prefix: &str, routes: Routes) {
+    /// Replaces the routes with this prefix, and keeps the count of prefix lengths in step.
+    fn store(&mut self, prefix: &str, routes: RouteList) {
         if prefix.is_empty() {
-            self.anywhere = routes;
+            self.without_prefix = routes;
             return;
         }
-        let (stays, length) = (!routes.is_empty(), prefix.len());
-        let old = match stays {
-            true => self.by_prefix.insert(prefix.into(), routes),
-            false => self.by_prefix.remove(prefix),
+        let length = prefix.len();
+        let stays = !routes.is_empty();
+        let old = if stays {
+            self.by_prefix.insert(prefix.into(), routes)
+        } else {
+            self.by_prefix.remove(prefix)
         };
-        let place = self.lengths.partition_point(|(other, _)| *other < length);
+        let position = self
+            .prefix_lengths
+            .partition_point(|(other, _)| *other < length);
         if self
-            .lengths
-            .get(place)
+            .prefix_lengths
+            .get(position)
             .is_none_or(|(other, _)| *other != length)
         {
-            self.lengths.insert(place, (length, 0));
+            self.prefix_lengths.insert(position, (length, 0));
         }
-        self.lengths[place].1 += usize::from(stays);
-        self.lengths[place].1 -= usize::from(old.is_some());
-        self.lengths.retain(|(_, count)| *count > 0);
+        self.prefix_lengths[position].1 += usize::from(stays);
+        self.prefix_lengths[position].1 -= usize::from(old.is_some());
+        self.prefix_lengths.retain(|(_, count)| *count > 0);
     }
 }
 
-fn place(routes: &[Arc<Route>], key: &RouteKey) -> usize {
+/// The index at which `key` is, or would be inserted.
+fn position(routes: &[Arc<Route>], key: &RouteKey) -> usize {
     routes.partition_point(|other| other.key.precedence() < key.precedence())
 }
 
@@ -113,7 +131,8 @@ fn prefix(matcher: &Matcher) -> &str {
         .map_or(&matcher.path, |ranked| required_prefix(&ranked.rule))
 }
 
-/// What every path that meets the rule begins with. Too short an answer costs only time.
+/// A prefix of every path that meets the rule. A prefix that is too short only makes lookups
+/// slower.
 fn required_prefix(rule: &Rule) -> &str {
     let prefix = match rule {
         Rule::Path(Text::Is(path) | Text::StartsWith(path)) => Some(path.as_str()),
@@ -121,7 +140,7 @@ fn required_prefix(rule: &Rule) -> &str {
         Rule::Any(parts) => parts.iter().map(required_prefix).reduce(common_prefix),
         _ => None,
     };
-    // Every path has the slash, so it is not worth a look-up.
+    // Every path starts with a slash, so that prefix is not worth a lookup.
     prefix.filter(|prefix| *prefix != "/").unwrap_or_default()
 }
 

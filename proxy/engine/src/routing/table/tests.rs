@@ -1,11 +1,12 @@
-//! The indexed table against a plain search of all its routes.
+//! Checks the indexed table against a linear search of all its routes.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use tagway_config::{Config, Context, InstanceTags, Overrides};
+use tagway_config::{Config, Context, InstanceTags, Matcher, Overrides};
 
 use super::*;
 

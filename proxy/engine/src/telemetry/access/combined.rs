@@ -1,4 +1,6 @@
-//! The combined format of Apache and nginx, followed by tagway's own fields.
+//! Formats an access log line in the combined format of Apache and nginx.
+//!
+//! tagway's own fields follow as `name=value` pairs.
 
 use std::fmt::{self, Display, Write as _};
 use std::io::{self, Write};
@@ -15,12 +17,17 @@ pub(super) fn write(line: &mut Vec<u8>, entry: &Entry<'_>) -> io::Result<()> {
     write!(
         line,
         "{} - - [{}] ",
-        Text(client.as_deref()),
+        Escaped(client.as_deref()),
         date(&entry.time)
     )?;
-    write!(line, "\"{} {}", Text(record.method), Text(record.path))?;
+    write!(
+        line,
+        "\"{} {}",
+        Escaped(record.method),
+        Escaped(record.path)
+    )?;
     if record.query.is_some() {
-        write!(line, "?{}", Text(record.query))?;
+        write!(line, "?{}", Escaped(record.query))?;
     }
     write!(
         line,
@@ -28,7 +35,7 @@ pub(super) fn write(line: &mut Vec<u8>, entry: &Entry<'_>) -> io::Result<()> {
         record.protocol, record.status, record.bytes_out
     )?;
     for header in [&record.referer, &record.user_agent] {
-        write!(line, " \"{}\"", Text(header.as_deref()))?;
+        write!(line, " \"{}\"", Escaped(header.as_deref()))?;
     }
     let address = record.address.map(|address| address.to_string());
     for (name, text) in [
@@ -42,7 +49,7 @@ pub(super) fn write(line: &mut Vec<u8>, entry: &Entry<'_>) -> io::Result<()> {
         ("request_id", record.request_id.as_deref()),
         ("trace_id", record.trace_id),
     ] {
-        write!(line, " {name}=\"{}\"", Text(text))?;
+        write!(line, " {name}=\"{}\"", Escaped(text))?;
     }
     write!(
         line,
@@ -60,12 +67,12 @@ pub(super) fn write(line: &mut Vec<u8>, entry: &Entry<'_>) -> io::Result<()> {
         }
     }
     if record.error.is_some() {
-        write!(line, " error=\"{}\"", Text(record.error))?;
+        write!(line, " error=\"{}\"", Escaped(record.error))?;
     }
     Ok(())
 }
 
-/// From RFC 3339 in UTC.
+/// Converts an RFC 3339 time in UTC to the combined format's date.
 fn date(time: &str) -> String {
     let (year, day, clock) = (&time[..4], &time[8..10], &time[11..19]);
     let month = time[5..7]
@@ -74,10 +81,11 @@ fn date(time: &str) -> String {
     format!("{day}/{month}/{year}:{clock} +0000")
 }
 
-/// Text that can neither end its quotes or its line, nor steer a terminal.
-struct Text<'a>(Option<&'a str>);
+/// Displays text as nginx escapes it, so that it cannot end its quotes or its line, or control a
+/// terminal. `None` is shown as `-`.
+struct Escaped<'a>(Option<&'a str>);
 
-impl Display for Text<'_> {
+impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0
             .unwrap_or("-")
@@ -99,7 +107,7 @@ mod tests {
             date("2026-12-05T01:02:03.456Z"),
             "05/Dec/2026:01:02:03 +0000"
         );
-        let text = Text(Some("a \"\\\n\x1bé")).to_string();
+        let text = Escaped(Some("a \"\\\n\x1bé")).to_string();
         assert_eq!(text, r"a \x22\x5C\x0A\x1B\xC3\xA9");
     }
 }

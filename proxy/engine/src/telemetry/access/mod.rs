@@ -1,4 +1,7 @@
 //! The access log: one line for each request or TCP connection, written when it ends.
+//!
+//! A line is formatted on the request's thread, as JSON or in the combined format, and a `Spool`
+//! writes it.
 
 mod combined;
 
@@ -23,7 +26,7 @@ pub struct AccessLog {
     pub shows_query: bool,
 }
 
-/// One request or TCP connection that has ended. A connection leaves out what only HTTP has.
+/// One request or TCP connection that has ended. For a TCP connection, the HTTP fields are empty.
 #[derive(Default, Serialize)]
 pub struct RequestRecord<'a> {
     pub client: Option<IpAddr>,
@@ -62,7 +65,7 @@ struct Entry<'a> {
 }
 
 impl AccessLog {
-    /// `None` if none is asked for.
+    /// Returns `None` if no access log is configured.
     pub fn open(settings: &LogSettings) -> anyhow::Result<Option<Arc<Self>>> {
         let Some(path) = &settings.access else {
             return Ok(None);
@@ -79,7 +82,7 @@ impl AccessLog {
         })))
     }
 
-    /// SIGHUP is how logrotate says that it has moved the file.
+    /// Returns a task that reopens the file on SIGHUP, which logrotate sends after moving it.
     pub fn reopen_on_hangup(self: Arc<Self>) -> std::io::Result<impl Future<Output = ()>> {
         let mut hangup = signal(SignalKind::hangup())?;
         Ok(async move {

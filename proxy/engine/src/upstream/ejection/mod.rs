@@ -1,8 +1,9 @@
-//! Passive ejection: an instance that fails is avoided for a while, then tried with one request.
+//! Passive health checking: an endpoint that fails is ejected for a while, and then gets one trial
+//! request.
 //!
-//! There are two causes. A failed connect does not depend on what a client asks for, so it may eject
-//! a whole pool ([`reachability`]). A bad answer may be the request's fault, so it ejects only an
-//! instance that does worse than its peers, and never more than half of them ([`outlier`]).
+//! There are two causes. A failed connect does not depend on the request, so it may eject a whole
+//! pool ([`reachability`]). A bad response may be the request's fault, so it ejects only an
+//! endpoint that does worse than its peers, and never more than half of them ([`outlier`]).
 
 mod outlier;
 mod reachability;
@@ -12,34 +13,38 @@ use std::time::{Duration, Instant};
 use self::outlier::Outlier;
 use self::reachability::Reachability;
 
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// After this long without an ejection, the pause starts from the first again.
-const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
-/// How long others stay away while a trial request is out.
-const TRIAL: Duration = Duration::from_secs(2);
+const BASE_EJECTION_TIME: Duration = Duration::from_secs(1);
+const MAX_EJECTION_TIME: Duration = Duration::from_secs(30);
+/// After this long without an ejection, the next one lasts `BASE_EJECTION_TIME` again.
+const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(60);
+/// How long other requests avoid the endpoint while its trial request is in flight.
+const TRIAL_WINDOW: Duration = Duration::from_secs(2);
 
+/// How an attempt went, for ejection and for rollouts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Served,
-    /// A broken connection, a timeout or a 5xx. It takes several in a row to eject.
+    /// A broken connection, a timeout or a 5xx. Ejection takes several in a row.
     Failed,
-    /// A response that began well and did not end. It takes several, with no whole one between them.
+    /// A good head whose body was cut short. Ejection takes several with no complete response
+    /// between them.
     BrokeOff,
     /// A failed connect, which ejects at once.
     Unreachable,
 }
 
-/// The state of the instance when a request was sent to it.
+/// The endpoint's ejection state when an attempt began.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Admission {
     Normal,
+    /// The ejection period is over, and this attempt tests whether the endpoint has recovered.
     Trial,
-    /// Ejected, but its pool had nothing better.
+    /// The endpoint is ejected, but its pool had nothing better.
     LastResort,
 }
 
-/// While all is well, a request only reads the atomics.
+/// One endpoint's ejection state, for both causes. For a healthy endpoint, a request only reads
+/// atomics.
 #[derive(Debug, Default)]
 pub struct Ejection {
     pub(super) reachability: Reachability,
@@ -47,12 +52,14 @@ pub struct Ejection {
 }
 
 impl Ejection {
-    /// For either cause, on any route. [`Pool::ejects`](super::Pool::ejects) answers for one route.
+    /// Whether the endpoint is ejected for either cause, on any route.
+    /// [`Pool::ejects`](super::Pool::ejects) gives the result for one route.
     pub fn is_ejected(&self) -> bool {
         self.reachability.is_ejected_anywhere() || self.outlier.is_ejected()
     }
 
-    /// Ejected, or spared only because its pool has no better instance or cannot lose another.
+    /// Whether the endpoint is ejected, or is spared only because its pool has no better endpoint
+    /// or cannot lose another.
     pub(super) fn is_failing(&self) -> bool {
         self.is_ejected() || self.outlier.is_failing()
     }
@@ -65,16 +72,18 @@ impl Ejection {
 
 /// The time until an ejected instance's next trial.
 #[derive(Debug, Clone, Copy)]
-struct Pause {
+struct EjectionPeriod {
     length: Duration,
     until: Instant,
 }
 
-impl Pause {
-    /// Twice as long as the last pause, if that was recent.
+impl EjectionPeriod {
+    /// The next period, which is twice as long as the last if that was recent.
     fn after(last: Option<Self>, now: Instant) -> Self {
         let recent = last.filter(|last| last.is_recent(now));
-        let length = recent.map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(last.length * 2));
+        let length = recent.map_or(BASE_EJECTION_TIME, |last| {
+            MAX_EJECTION_TIME.min(last.length * 2)
+        });
         Self {
             length,
             until: now + length,
@@ -82,14 +91,14 @@ impl Pause {
     }
 
     fn is_recent(&self, now: Instant) -> bool {
-        now < self.until + FORGIVEN_AFTER
+        now < self.until + BACKOFF_RESET_AFTER
     }
 
     fn admit(&mut self, now: Instant) -> Admission {
         if now < self.until {
             return Admission::LastResort;
         }
-        self.until = now + TRIAL;
+        self.until = now + TRIAL_WINDOW;
         Admission::Trial
     }
 }

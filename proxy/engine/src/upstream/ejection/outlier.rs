@@ -1,26 +1,31 @@
-//! Ejection for bad answers: 5xx, timeouts, broken connections and broken bodies.
+//! Outlier detection: ejection for 5xx responses, timeouts, broken connections and broken bodies.
+//!
+//! A run of failures ejects an endpoint only if its peers do clearly better. So a bad URL, which
+//! fails everywhere, does not empty the pool.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::{Admission, Outcome, Pause};
+use super::{Admission, EjectionPeriod, Outcome};
 
 const FAILURES_TO_EJECT: u32 = 5;
-/// A run of failures stands out if a peer's failure rate would produce it less often than this.
-const UNLIKELY: f64 = 1e-4;
+/// A run of failures is significant if a peer's failure rate would produce it with a lower
+/// probability than this.
+const SIGNIFICANCE_LEVEL: f64 = 1e-4;
 
+/// One endpoint's recent results, and whether they have ejected it.
 #[derive(Debug, Default)]
 pub struct Outlier {
-    /// Since the last response that began well.
+    /// Failures since the last good response head.
     failures: AtomicU32,
-    /// Since the last response that ended well.
+    /// Broken bodies since the last complete response.
     broken_bodies: AtomicU32,
-    /// One bit for each of the last 32 answers, set if it was bad. The lowest is the latest.
+    /// One bit for each of the last 32 responses, set for a failure. The lowest bit is the latest.
     history: AtomicU32,
     is_ejected: AtomicBool,
-    pause: Mutex<Option<Pause>>,
+    period: Mutex<Option<EjectionPeriod>>,
 }
 
 impl Outlier {
@@ -29,7 +34,7 @@ impl Outlier {
         self.is_ejected.load(Relaxed)
     }
 
-    /// Whether it has failed often enough to be ejected, whatever its peers do.
+    /// Whether the endpoint has failed often enough to be ejected, whatever its peers do.
     pub fn is_failing(&self) -> bool {
         self.failures.load(Relaxed) >= FAILURES_TO_EJECT
             || self.broken_bodies.load(Relaxed) >= FAILURES_TO_EJECT
@@ -40,20 +45,24 @@ impl Outlier {
         if !self.is_ejected() {
             return None;
         }
-        self.pause.lock().map(|pause| pause.until)
+        self.period.lock().map(|period| period.until)
     }
 
+    /// Classifies a new attempt, and starts a trial if one is due.
     pub fn admit(&self, now: Instant) -> Admission {
         if !self.is_ejected() {
             return Admission::Normal;
         }
-        let mut pause = self.pause.lock();
-        pause.as_mut().map_or(Admission::Normal, |it| it.admit(now))
+        let mut period = self.period.lock();
+        period
+            .as_mut()
+            .map_or(Admission::Normal, |it| it.admit(now))
     }
 
-    /// A good response head ends an ejection, since the body may be a stream that lasts for hours. But an
-    /// instance that was ejected for broken bodies is ejected again by the next one.
-    pub fn note_response(&self, admission: Admission) {
+    /// Records a good response head. The head alone ends an ejection, since the body may be a
+    /// stream that lasts for hours. But an endpoint that was ejected for broken bodies is ejected
+    /// again by the next broken body.
+    pub fn record_response_head(&self, admission: Admission) {
         reset(&self.failures);
         self.push_history(false);
         // A request sent before the ejection says nothing about recovery.
@@ -70,7 +79,8 @@ impl Outlier {
         }
     }
 
-    /// `peers` are the other instances that could have had the request. Returns whether this begins a pause.
+    /// Returns whether this failure starts an ejection period. `peers` are the other endpoints that
+    /// could have served the request.
     pub fn record_failure<'p>(
         &self,
         outcome: Outcome,
@@ -79,7 +89,7 @@ impl Outlier {
         now: Instant,
     ) -> bool {
         let count = if outcome == Outcome::BrokeOff {
-            // Its head has been entered as a good answer.
+            // The response's head was already recorded as good, so overwrite that bit.
             self.history.fetch_or(1, Relaxed);
             &self.broken_bodies
         } else {
@@ -97,13 +107,13 @@ impl Outlier {
             }
             return false;
         }
-        let mut pause = self.pause.lock();
+        let mut period = self.period.lock();
         let was_ejected = self.is_ejected.swap(true, Relaxed);
-        let begins_pause = is_trial || !was_ejected;
-        if begins_pause {
-            *pause = Some(Pause::after(*pause, now));
+        let begins_period = is_trial || !was_ejected;
+        if begins_period {
+            *period = Some(EjectionPeriod::after(*period, now));
         }
-        begins_pause
+        begins_period
     }
 
     pub fn clear(&self) {
@@ -113,17 +123,19 @@ impl Outlier {
         self.is_ejected.store(false, Relaxed);
     }
 
-    /// Writes nothing while the history is clean, since all cores share the cache line.
+    /// Adds a result to the history. This writes nothing while the history is clean, since all
+    /// cores share the cache line.
     fn push_history(&self, is_bad: bool) {
         let push = |old: u32| Some((old << 1) | u32::from(is_bad)).filter(|new| *new != old);
         let _ = self.history.fetch_update(Relaxed, Relaxed, push);
     }
 
-    /// Whether its last answer was good, and it fails too seldom to have a run of this length.
+    /// Whether this endpoint's last response was good, and it fails too seldom to produce `run`
+    /// failures in a row by chance.
     fn does_better_than(&self, run: u32) -> bool {
         let history = self.history.load(Relaxed);
         let failure_rate = f64::from(history.count_ones()) / f64::from(u32::BITS);
-        history & 1 == 0 && failure_rate.powf(f64::from(run)) < UNLIKELY
+        history & 1 == 0 && failure_rate.powf(f64::from(run)) < SIGNIFICANCE_LEVEL
     }
 }
 
@@ -131,7 +143,10 @@ impl Outlier {
 /// better, and if at least half of the whole group stays in service. Peers that fail every request
 /// are left out of the comparison, or a broken majority would keep itself in service.
 fn may_eject<'p>(run: u32, peers: impl Iterator<Item = &'p Outlier>) -> bool {
-    let (mut ejected, mut in_service, mut compared, mut better) = (0, 0, 0, 0);
+    let mut ejected = 0;
+    let mut in_service = 0;
+    let mut compared = 0;
+    let mut better = 0;
     for peer in peers {
         if peer.is_ejected() {
             ejected += 1;
@@ -146,7 +161,7 @@ fn may_eject<'p>(run: u32, peers: impl Iterator<Item = &'p Outlier>) -> bool {
     ejected < in_service && better > 0 && 2 * better >= compared
 }
 
-/// Writes only if it must, since all cores share the cache line.
+/// Sets `count` to zero. This avoids a needless write, since all cores share the cache line.
 fn reset(count: &AtomicU32) {
     if count.load(Relaxed) != 0 {
         count.store(0, Relaxed);

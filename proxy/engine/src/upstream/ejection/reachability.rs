@@ -1,6 +1,6 @@
-//! Ejection for failed connects.
+//! Ejection for failed connects. One failure ejects the endpoint.
 //!
-//! It holds only for routes that connect in the same way. Otherwise a request to one route with a
+//! The ejection applies only to routes that connect in the same way. Otherwise one route with a
 //! wrong `proto=` or `host=` would eject the instance from all its other routes.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,11 +10,13 @@ use parking_lot::Mutex;
 use tagway_config::Forwarding;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Admission, Pause};
+use super::{Admission, EjectionPeriod};
 
+/// One endpoint's failed connects, by kind of handshake.
 #[derive(Debug, Default)]
 pub struct Reachability {
-    /// Whether any of `failures` is in force, so that other endpoints take no lock.
+    /// Whether any of `failures` is in force. A healthy endpoint reads only this, and takes no
+    /// lock.
     is_ejected: AtomicBool,
     failures: Mutex<Vec<ConnectFailure>>,
 }
@@ -22,8 +24,9 @@ pub struct Reachability {
 #[derive(Debug)]
 struct ConnectFailure {
     handshake: Handshake,
-    pause: Pause,
-    /// False once a connect has succeeded. The entry stays, so that a relapse pauses for longer.
+    period: EjectionPeriod,
+    /// False once a connect has succeeded. The entry stays, so that the next failure ejects for
+    /// longer.
     is_in_force: bool,
 }
 
@@ -67,23 +70,25 @@ impl Reachability {
         }
         let failures = self.failures.lock();
         let failure = failures.iter().find(|failure| failure.ejects(route))?;
-        Some(failure.pause.until)
+        Some(failure.period.until)
     }
 
+    /// Classifies a new attempt, and starts a trial if one is due.
     pub fn admit(&self, route: &Forwarding, now: Instant) -> Admission {
         if !self.is_ejected_anywhere() {
             return Admission::Normal;
         }
         self.edit(|failures| {
-            // A route that has been removed would never end its ejection by a trial.
-            failures.retain(|failure| failure.ejects(route) || failure.pause.is_recent(now));
+            // Drop old entries of other routes, since a removed route sends no trial that would end
+            // its ejection.
+            failures.retain(|failure| failure.ejects(route) || failure.period.is_recent(now));
             let failure = failures.iter_mut().find(|failure| failure.ejects(route));
-            failure.map_or(Admission::Normal, |failure| failure.pause.admit(now))
+            failure.map_or(Admission::Normal, |failure| failure.period.admit(now))
         })
     }
 
-    /// The connect alone ends the ejection. If that took a good answer, a client could keep the
-    /// instance out by failing its trials.
+    /// Records a successful connect, which alone ends the ejection. If a good response were
+    /// required, a client could keep the instance ejected by making its trials fail.
     pub fn record_success(&self, route: &Forwarding, admission: Admission) {
         // A connect that began before the ejection says nothing about recovery.
         if admission == Admission::Normal {
@@ -96,7 +101,7 @@ impl Reachability {
         });
     }
 
-    /// Returns whether this begins a pause.
+    /// Returns whether this failure starts an ejection period.
     pub fn record_failure(&self, route: &Forwarding, admission: Admission, now: Instant) -> bool {
         let handshake = Handshake::of(route);
         self.edit(|failures| {
@@ -105,10 +110,10 @@ impl Reachability {
                 return false;
             }
             let position = failures.iter().position(|it| it.handshake == handshake);
-            let last = position.map(|position| failures.swap_remove(position).pause);
+            let last = position.map(|position| failures.swap_remove(position).period);
             failures.push(ConnectFailure {
                 handshake,
-                pause: Pause::after(last, now),
+                period: EjectionPeriod::after(last, now),
                 is_in_force: true,
             });
             true
@@ -123,6 +128,7 @@ impl Reachability {
         });
     }
 
+    /// Edits `failures` under the lock, and updates `is_ejected` to match.
     fn edit<T>(&self, edit: impl FnOnce(&mut Vec<ConnectFailure>) -> T) -> T {
         let mut failures = self.failures.lock();
         let result = edit(&mut failures);

@@ -1,3 +1,5 @@
+//! Tests of ejection, through a pool and a picker as requests use them.
+
 use std::sync::Arc;
 
 use fastrand::Rng;
@@ -18,19 +20,19 @@ impl Route {
     /// The instances are numbered from 0, and the far ones come last.
     fn new(near: usize, far: usize) -> Self {
         let now = Instant::now();
-        let backend = |id| WeightedEndpoint {
+        let candidate = |id| WeightedEndpoint {
             endpoint: Endpoint::sample(id),
             weight: 1,
             serving_since: now,
             distance: usize::from(id >= near),
             spec: Arc::default(),
         };
-        Self::of((0..near + far).map(backend).collect(), now)
+        Self::of((0..near + far).map(candidate).collect(), now)
     }
 
-    fn of(backends: Vec<WeightedEndpoint>, now: Instant) -> Self {
+    fn of(endpoints: Vec<WeightedEndpoint>, now: Instant) -> Self {
         Self {
-            pool: Pool::new(PoolName::default(), backends, Arc::default()),
+            pool: Pool::new(PoolName::default(), endpoints, Arc::default()),
             now,
             rng: Rng::with_seed(1),
         }
@@ -41,24 +43,24 @@ impl Route {
         let mut spec = RouteSpec::default();
         spec.forwarding.protocol = protocol;
         let spec = Arc::new(spec);
-        let backend = |id: &usize| WeightedEndpoint {
+        let candidate = |id: &usize| WeightedEndpoint {
             spec: spec.clone(),
             ..self.pool.backends()[*id].clone()
         };
-        Self::of(ids.iter().map(backend).collect(), self.now)
+        Self::of(ids.iter().map(candidate).collect(), self.now)
     }
 
     /// Sends requests to one instance, as a sticky cookie would.
     fn send(&self, position: usize, outcome: Outcome, count: usize) {
-        let backend = &self.pool.backends()[position];
-        let forwarding = &backend.spec.forwarding;
+        let candidate = &self.pool.backends()[position];
+        let forwarding = &candidate.spec.forwarding;
         for _ in 0..count {
-            let mut lease = backend.endpoint.lease(forwarding, self.now);
+            let mut lease = candidate.endpoint.lease(forwarding, self.now);
             if outcome != Unreachable {
-                lease.note_connected(forwarding);
+                lease.record_connected(forwarding);
             }
             if matches!(outcome, Served | BrokeOff) {
-                lease.note_response();
+                lease.record_response_head();
             }
             if outcome == Served {
                 lease.record_success();
@@ -88,8 +90,8 @@ impl Route {
     }
 
     fn ejected(&self) -> usize {
-        let backends = self.pool.backends().iter();
-        backends
+        let endpoints = self.pool.backends().iter();
+        endpoints
             .filter(|it| it.endpoint.ejection.is_ejected())
             .count()
     }
@@ -109,7 +111,7 @@ fn only_failures_in_a_row_eject() {
 }
 
 #[test]
-fn a_lone_instance_is_never_ejected_for_its_answers() {
+fn a_lone_instance_is_never_ejected_for_its_responses() {
     let mut route = Route::new(1, 2);
     route.send(0, Failed, 50);
     route.send(0, BrokeOff, 50);
@@ -189,16 +191,16 @@ fn a_failed_trial_ends_the_ejection_if_the_peers_now_fail_too() {
     let mut route = Route::new(2, 0);
     route.send(0, Failed, 5);
     route.send(1, Failed, 5);
-    route.now += FIRST_PAUSE;
+    route.now += BASE_EJECTION_TIME;
     route.send(0, Failed, 1);
     assert_eq!(route.ejected(), 0);
 }
 
 #[test]
-fn a_bad_answer_does_not_keep_an_instance_unreachable() {
+fn a_bad_response_does_not_keep_an_instance_unreachable() {
     let mut route = Route::new(1, 1);
     route.send(0, Unreachable, 1);
-    route.now += FIRST_PAUSE;
+    route.now += BASE_EJECTION_TIME;
     route.send(0, Failed, 1);
     assert_eq!(route.in_use(), [0]);
 }
@@ -211,7 +213,7 @@ fn a_failed_handshake_ejects_only_from_routes_that_make_it() {
     route.send(0, Served, 1);
     assert_eq!((route.in_use(), tls.in_use()), (vec![0], vec![1]));
 
-    route.now += FIRST_PAUSE + FORGIVEN_AFTER;
+    route.now += BASE_EJECTION_TIME + BACKOFF_RESET_AFTER;
     route.send(0, Served, 1);
     assert_eq!(route.ejected(), 0);
 }
@@ -220,19 +222,19 @@ fn a_failed_handshake_ejects_only_from_routes_that_make_it() {
 fn a_trial_whose_body_breaks_ejects_again_for_longer() {
     let mut route = Route::new(2, 0);
     route.send(0, BrokeOff, 5);
-    route.now += FIRST_PAUSE;
+    route.now += BASE_EJECTION_TIME;
     route.send(0, BrokeOff, 1);
-    route.now += FIRST_PAUSE;
+    route.now += BASE_EJECTION_TIME;
     assert_eq!(route.in_use(), [1]);
 }
 
 #[test]
-fn the_pause_doubles_until_a_trial_succeeds() {
+fn the_ejection_time_doubles_until_a_trial_succeeds() {
     const MOMENT: Duration = Duration::from_millis(1);
     for outcome in [Unreachable, Failed] {
         let mut route = Route::new(2, 0);
         for seconds in [1, 2, 4, 8, 16, 30, 30] {
-            // Requests with no other choice do not lengthen it.
+            // Last-resort requests do not lengthen the ejection.
             route.send(0, outcome, 7);
             route.now += Duration::from_secs(seconds) - MOMENT;
             assert_eq!(route.in_use(), [1]);

@@ -1,8 +1,8 @@
-//! The connections to one endpoint that can take another request.
+//! The connection pool of one endpoint.
 //!
-//! Of HTTP/1 connections the one used last is used next, so the rest grow old and are closed. An HTTP/2
-//! connection stays here while it is in use. One task watches them all, and is woken only when one is
-//! due or has something to read.
+//! HTTP/1 connections are reused newest first, so that spare ones reach their idle timeout and
+//! close. An HTTP/2 connection stays in the pool while streams share it. One sweeper task per
+//! endpoint closes old connections, and wakes only when one expires or becomes readable.
 
 mod pinned;
 
@@ -21,36 +21,42 @@ use super::connection::{Http1Connection, PoolKey};
 use crate::transport::Timer;
 pub use pinned::PinnedConnections;
 
-/// Closing this much late lets one look close many. None is handed out late.
-const SLACK: Duration = Duration::from_millis(50);
-const SHORTEST_IDLE_TIMEOUT: Duration = Duration::from_millis(25);
-const REMEMBER_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// On one HTTP/2 connection, if the instance allows that many.
+/// The sweeper runs this much late, so that one sweep closes many connections. An expired
+/// connection is never handed out.
+const SWEEP_DELAY: Duration = Duration::from_millis(50);
+const MIN_IDLE_TIMEOUT: Duration = Duration::from_millis(25);
+/// How long an observed idle timeout is remembered.
+const OBSERVED_TIMEOUT_TTL: Duration = Duration::from_secs(600);
+/// The most streams on one HTTP/2 connection, if the instance allows that many.
 pub(super) const MAX_STREAMS: usize = 100;
 
+/// The connections to one endpoint that can take another request.
 #[derive(Default)]
 pub(super) struct IdlePool {
     state: Mutex<State>,
-    /// This lock is held while an HTTP/2 connection is dialled, so that a burst of requests shares one.
-    /// It holds how many streams the last one allowed.
-    pub dialling: tokio::sync::Mutex<Option<usize>>,
+    /// Held while an HTTP/2 connection is opened, so that a burst of requests shares one. The value
+    /// is the stream limit of the last connection.
+    pub http2_connect_lock: tokio::sync::Mutex<Option<usize>>,
 }
 
 #[derive(Default)]
 struct State {
-    /// The newest comes last.
+    /// Idle HTTP/1 connections, with the newest last.
     http1: Vec<IdleConnection>,
-    /// HTTP/1 connections that have an owner. They are apart so that other requests need not pass them.
+    /// Idle HTTP/1 connections that are pinned to a client. They are kept apart so that other
+    /// requests need not scan them.
     pinned: Vec<IdleConnection>,
     http2: Vec<SharedConnection>,
-    watcher: Watcher,
+    sweeper: Sweeper,
     is_retired: bool,
-    /// An idle time that is safe for an instance that was seen to close early, and when that was seen.
+    /// A safe idle timeout for an instance that was seen to close connections early, and when that
+    /// was seen.
     observed_idle_timeout: Option<(Duration, Instant)>,
 }
 
+/// The state of the task that closes old connections.
 #[derive(Default)]
-enum Watcher {
+enum Sweeper {
     #[default]
     None,
     Starting,
@@ -66,6 +72,7 @@ struct IdleConnection {
     until: Instant,
 }
 
+/// An HTTP/2 connection, which many requests use at once.
 pub(super) struct SharedConnection {
     pub key: PoolKey,
     pub sender: SendRequest<Bytes>,
@@ -81,19 +88,19 @@ impl SharedConnection {
         Arc::strong_count(&self.slots) - 1
     }
 
-    /// Whether it has failed, or the instance has sent a GOAWAY.
+    /// Whether the connection has failed, or the instance has sent a GOAWAY.
     fn is_closing(&mut self) -> bool {
         let cx = &mut Context::from_waker(Waker::noop());
         matches!(self.sender.poll_ready(cx), Poll::Ready(Err(_)))
     }
 }
 
-/// The endpoints that have idle connections, with the one that has had them longest first.
+/// The endpoints that have idle connections, starting with the one that has had them longest.
 #[derive(Default)]
 pub(super) struct IdleEndpoints(Mutex<BTreeMap<(Instant, u64), Arc<Endpoint>>>);
 
 impl IdleEndpoints {
-    /// Closes one idle connection, if there is any, to free its file.
+    /// Closes one idle connection, if there is any, to free its file descriptor.
     pub fn evict_one(&self) {
         let endpoints = self.0.lock();
         endpoints.values().any(|endpoint| endpoint.idle.evict_one());
@@ -101,7 +108,8 @@ impl IdleEndpoints {
 }
 
 impl IdlePool {
-    /// The newest connection that fits. One that `owner` has logged in comes first.
+    /// Takes the newest connection that matches `key`. A connection that is pinned to `owner` is
+    /// preferred.
     pub fn take_http1(
         &self,
         key: &PoolKey,
@@ -133,7 +141,8 @@ impl IdlePool {
         }
     }
 
-    /// A connection with room for a stream, and that stream's slot.
+    /// Finds a connection with room for another stream. Returns its sender and the new stream's
+    /// slot.
     pub fn take_http2(
         &self,
         key: &PoolKey,
@@ -151,7 +160,7 @@ impl IdlePool {
         Some((shared.sender.clone(), shared.slots.clone()))
     }
 
-    /// The connection closes with its last stream.
+    /// Removes a connection from the pool. It closes when its last stream ends.
     pub fn remove_http2(&self, slot: &Arc<()>) {
         self.state
             .lock()
@@ -168,12 +177,12 @@ impl IdlePool {
         };
         let old = std::mem::replace(&mut *state, retired);
         drop(state);
-        if let Watcher::Sleeping { waker, .. } = &old.watcher {
+        if let Sweeper::Sleeping { waker, .. } = &old.sweeper {
             waker.wake_by_ref();
         }
     }
 
-    /// Whether there was a connection to close.
+    /// Returns whether there was a connection to close.
     fn evict_one(&self) -> bool {
         let mut state = self.state.lock();
         if !state.http1.is_empty() {
@@ -188,75 +197,83 @@ impl IdlePool {
         true
     }
 
-    /// Closes the connections that are of no more use, and says when the next is due.
+    /// Closes the connections that have expired or become unusable. Returns when the next one
+    /// expires.
     fn sweep(&self, waker: &Waker, now: Instant) -> Option<Instant> {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        let mut is_spent = |idle: &mut IdleConnection| {
+        let mut is_unusable = |idle: &mut IdleConnection| {
             now >= idle.until || !is_quiet(idle, waker, now, &mut state.observed_idle_timeout)
         };
-        let mut spent: Vec<_> = state.http1.extract_if(.., &mut is_spent).collect();
-        spent.extend(state.pinned.extract_if(.., &mut is_spent));
+        let mut unusable: Vec<_> = state.http1.extract_if(.., &mut is_unusable).collect();
+        unusable.extend(state.pinned.extract_if(.., &mut is_unusable));
         state.http2.retain_mut(|shared| {
             if shared.streams() > 0 {
                 shared.last_used = now;
             }
             now < shared.last_used + shared.idle_timeout && !shared.is_closing()
         });
-        let of_http1 = state
+        let http1_deadlines = state
             .http1
             .iter()
             .chain(&state.pinned)
             .map(|idle| idle.until);
-        let of_http2 = state.http2.iter().map(|it| it.last_used + it.idle_timeout);
-        let next = of_http1.chain(of_http2).min();
-        state.watcher = next.map_or(Watcher::None, |until| Watcher::Sleeping {
+        let http2_deadlines = state.http2.iter().map(|it| it.last_used + it.idle_timeout);
+        let next = http1_deadlines.chain(http2_deadlines).min();
+        state.sweeper = next.map_or(Sweeper::None, |until| Sweeper::Sleeping {
             waker: waker.clone(),
             until,
         });
-        // Requests need not wait for the closing.
+        // Close the connections outside the lock, so that requests do not wait for that.
         drop(guard);
-        drop(spent);
+        drop(unusable);
         next
     }
 }
 
 impl State {
-    /// How long to keep an idle connection. We must be the first to close: a POST that crosses the
-    /// instance's close on the wire cannot be sent again.
+    /// How long to keep an idle connection. tagway must close before the instance does, because a
+    /// POST that crosses the instance's close on the wire cannot be retried.
     fn idle_timeout(&self, configured: Duration, now: Instant) -> Duration {
         match self.observed_idle_timeout {
-            Some((safe, seen)) if now < seen + REMEMBER_IDLE_TIMEOUT => safe.min(configured),
+            Some((safe, seen)) if now < seen + OBSERVED_TIMEOUT_TTL => safe.min(configured),
             _ => configured,
         }
     }
 
-    /// Has the watcher look at `due` or before, and starts one if there is none.
-    fn watch_until(&mut self, due: Instant, endpoint: &Arc<Endpoint>, all: &Arc<IdleEndpoints>) {
-        match &self.watcher {
-            Watcher::None => {
-                self.watcher = Watcher::Starting;
-                tokio::spawn(watch(endpoint.clone(), all.clone()));
+    /// Makes sure that a sweep happens by `due`, and starts the sweeper if it is not running.
+    fn schedule_sweep(
+        &mut self,
+        due: Instant,
+        endpoint: &Arc<Endpoint>,
+        idle_endpoints: &Arc<IdleEndpoints>,
+    ) {
+        match &self.sweeper {
+            Sweeper::None => {
+                self.sweeper = Sweeper::Starting;
+                tokio::spawn(run_sweeper(endpoint.clone(), idle_endpoints.clone()));
             }
-            Watcher::Sleeping { waker, until } if due < *until => waker.wake_by_ref(),
-            Watcher::Sleeping { .. } | Watcher::Starting => {}
+            Sweeper::Sleeping { waker, until } if due < *until => waker.wake_by_ref(),
+            Sweeper::Sleeping { .. } | Sweeper::Starting => {}
         }
     }
 }
 
 impl Endpoint {
+    /// Returns an HTTP/1 connection to the pool.
     pub(super) fn put_http1(
         self: &Arc<Self>,
         connection: Box<Http1Connection>,
         mut idle_timeout: Duration,
         now: Instant,
-        all: &Arc<IdleEndpoints>,
+        idle_endpoints: &Arc<IdleEndpoints>,
     ) {
         let state = &mut *self.idle.state.lock();
         if state.is_retired {
             return;
         }
-        // Closing a connection early would end its login.
+        // A pinned connection keeps its full timeout, because closing it would end the client's
+        // authentication.
         if connection.owner.is_none() {
             idle_timeout = state.idle_timeout(idle_timeout, now);
         }
@@ -265,44 +282,50 @@ impl Endpoint {
             since: now,
             until: now + idle_timeout,
         };
-        if let Watcher::Sleeping { waker, .. } = &state.watcher
+        if let Sweeper::Sleeping { waker, .. } = &state.sweeper
             && !is_quiet(&mut idle, waker, now, &mut state.observed_idle_timeout)
         {
             return;
         }
-        state.watch_until(idle.until, self, all);
+        state.schedule_sweep(idle.until, self, idle_endpoints);
         match idle.connection.owner {
             Some(_) => state.pinned.push(idle),
             None => state.http1.push(idle),
         }
     }
 
-    pub(super) fn put_http2(self: &Arc<Self>, shared: SharedConnection, all: &Arc<IdleEndpoints>) {
+    pub(super) fn put_http2(
+        self: &Arc<Self>,
+        shared: SharedConnection,
+        idle_endpoints: &Arc<IdleEndpoints>,
+    ) {
         let mut state = self.idle.state.lock();
         if !state.is_retired {
-            state.watch_until(shared.last_used + shared.idle_timeout, self, all);
+            state.schedule_sweep(shared.last_used + shared.idle_timeout, self, idle_endpoints);
             state.http2.push(shared);
         }
     }
 }
 
-/// Ends once the endpoint's pool is empty.
-async fn watch(endpoint: Arc<Endpoint>, all: Arc<IdleEndpoints>) {
+/// The sweeper task of one endpoint. It ends once the endpoint's pool is empty.
+async fn run_sweeper(endpoint: Arc<Endpoint>, idle_endpoints: Arc<IdleEndpoints>) {
     let key = (Instant::now(), endpoint.incarnation);
-    all.0.lock().insert(key, endpoint.clone());
+    idle_endpoints.0.lock().insert(key, endpoint.clone());
     let mut timer = Timer::default();
     poll_fn(|cx| {
         while let Some(next) = endpoint.idle.sweep(cx.waker(), Instant::now()) {
-            ready!(timer.poll_until(next + SLACK, cx));
+            ready!(timer.poll_until(next + SWEEP_DELAY, cx));
         }
         Poll::Ready(())
     })
     .await;
-    all.0.lock().remove(&key);
+    idle_endpoints.0.lock().remove(&key);
 }
 
-/// Anything to read, its end included, makes an idle connection useless. This asks Tokio, not the
-/// kernel, and has `waker` woken when there is. An early close shortens the `observed` idle timeout.
+/// Whether an idle connection has nothing to read. Any data, or a close, makes it unusable.
+///
+/// This checks Tokio's readiness and needs no system call, and `waker` is woken when the connection
+/// becomes readable. An early close shortens the `observed` idle timeout.
 fn is_quiet(
     idle: &mut IdleConnection,
     waker: &Waker,
@@ -311,13 +334,14 @@ fn is_quiet(
 ) -> bool {
     let is_shared = idle.connection.owner.is_none();
     let io = idle.connection.transport.io();
-    // Tokio's budget would have a task that has done much see a closed socket as quiet.
+    // Without `unconstrained`, a task that has used up its Tokio budget would see a closed socket
+    // as quiet.
     let read = std::pin::pin!(tokio::task::unconstrained(poll_fn(|cx| io.poll_fill(cx))));
     let read = read.poll(&mut Context::from_waker(waker));
     if matches!(read, Poll::Ready(Ok(0) | Err(_))) && is_shared {
         let lasted = now.saturating_duration_since(idle.since);
         if lasted < (idle.until - idle.since).mul_f32(0.75) {
-            *observed = Some((SHORTEST_IDLE_TIMEOUT.max(lasted / 2), now));
+            *observed = Some((MIN_IDLE_TIMEOUT.max(lasted / 2), now));
         }
     }
     read.is_pending()

@@ -1,4 +1,7 @@
-//! Connections that a client has logged in, which must serve no other client.
+//! Pins upstream connections to one client connection.
+//!
+//! NTLM and Negotiate authenticate a connection and not a request, so such a connection must serve
+//! no other client.
 
 use std::sync::{Arc, OnceLock};
 
@@ -6,8 +9,8 @@ use parking_lot::Mutex;
 
 use crate::upstream::{Endpoint, Upstream};
 
-/// One client connection's claim on the connections that it has logged in by NTLM or Negotiate.
-/// Dropping it closes them.
+/// One client connection's claim on the upstream connections that it has authenticated. Dropping
+/// the claim closes them.
 #[derive(Default)]
 pub struct PinnedConnections(OnceLock<Box<Pins>>);
 
@@ -17,12 +20,12 @@ struct Pins {
 }
 
 impl PinnedConnections {
-    /// `None` until the client has logged a connection in.
+    /// The ID that marks this client's connections. `None` until one is pinned.
     pub fn owner(&self) -> Option<u64> {
         self.0.get().map(|pins| pins.owner)
     }
 
-    /// The affinity tokens of the instances that the client has logged in to, the latest first.
+    /// The affinity tokens of the endpoints with pinned connections, the latest first.
     pub fn instances(&self) -> Vec<u64> {
         let Some(pins) = self.0.get() else {
             return Vec::new();

@@ -1,3 +1,5 @@
+//! Tests of the idle pool, on in-memory connections.
+
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
 use super::*;
@@ -5,16 +7,16 @@ use crate::transport::{BufferedIo, Http1Upstream};
 
 const LONG: Duration = Duration::from_secs(600);
 
-struct Rig {
+struct Fixture {
     endpoint: Arc<Endpoint>,
-    all: Arc<IdleEndpoints>,
+    idle_endpoints: Arc<IdleEndpoints>,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         Self {
             endpoint: Endpoint::sample(0),
-            all: Arc::default(),
+            idle_endpoints: Arc::default(),
         }
     }
 
@@ -26,8 +28,12 @@ impl Rig {
             key: PoolKey::default(),
             owner,
         });
-        self.endpoint
-            .put_http1(connection, idle_timeout, Instant::now(), &self.all);
+        self.endpoint.put_http1(
+            connection,
+            idle_timeout,
+            Instant::now(),
+            &self.idle_endpoints,
+        );
         theirs
     }
 
@@ -45,7 +51,7 @@ async fn is_closed(mut theirs: DuplexStream) -> bool {
 
 #[tokio::test]
 async fn the_newest_sound_connection_is_taken() {
-    let rig = Rig::new();
+    let rig = Fixture::new();
     let [_old, new, mut talking] = [(); 3].map(|()| rig.put(LONG, None));
     talking.write_u8(0).await.unwrap();
     drop(rig.take(None, Duration::ZERO).unwrap());
@@ -56,7 +62,7 @@ async fn the_newest_sound_connection_is_taken() {
 
 #[tokio::test]
 async fn a_connection_with_an_owner_goes_to_no_other_client() {
-    let rig = Rig::new();
+    let rig = Fixture::new();
     let _theirs = rig.put(LONG, Some(1));
     assert!(rig.take(None, Duration::ZERO).is_none());
     assert!(rig.take(Some(2), Duration::ZERO).is_none());
@@ -65,8 +71,8 @@ async fn a_connection_with_an_owner_goes_to_no_other_client() {
 }
 
 #[tokio::test]
-async fn one_that_is_due_before_the_others_is_closed_in_its_time() {
-    let rig = Rig::new();
+async fn a_connection_with_a_shorter_idle_timeout_is_closed_on_time() {
+    let rig = Fixture::new();
     let _lasting = rig.put(LONG, None);
     tokio::task::yield_now().await;
     assert!(is_closed(rig.put(Duration::from_millis(1), None)).await);
@@ -75,7 +81,7 @@ async fn one_that_is_due_before_the_others_is_closed_in_its_time() {
 
 #[tokio::test]
 async fn an_instance_that_closes_early_shortens_the_idle_time() {
-    let rig = Rig::new();
+    let rig = Fixture::new();
     drop(rig.put(LONG, None));
     let state = || rig.endpoint.idle.state.lock();
     while state().idle_timeout(LONG, Instant::now()) == LONG {
@@ -93,17 +99,17 @@ async fn an_instance_that_closes_early_shortens_the_idle_time() {
 
 #[tokio::test]
 async fn eviction_closes_the_oldest() {
-    let rig = Rig::new();
+    let rig = Fixture::new();
     let [old, _new] = [(); 2].map(|()| rig.put(LONG, None));
     tokio::task::yield_now().await;
-    rig.all.evict_one();
+    rig.idle_endpoints.evict_one();
     assert!(is_closed(old).await);
     assert!(rig.take(None, Duration::ZERO).is_some());
 }
 
 #[tokio::test]
 async fn a_retired_endpoint_keeps_none() {
-    let rig = Rig::new();
+    let rig = Fixture::new();
     let before = rig.put(LONG, None);
     rig.endpoint.retire();
     assert!(is_closed(before).await && is_closed(rig.put(LONG, None)).await);

@@ -1,4 +1,6 @@
-//! Who may connect, and on what terms.
+//! The settings for client certificates (mutual TLS), and the acceptors that are built from them.
+//!
+//! The control plane passes new settings to `Tls::accept` when the config or the CA file changes.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,14 +13,16 @@ use rustls::{RootCertStore, ServerConfig};
 use tagway_config::{ClientAuth, TlsSettings};
 
 use super::certificate::read_certificates;
-use super::{Resolver, provider};
+use super::{CertResolver, provider};
 
+/// One acceptor for each kind of route. They differ only in ALPN.
 pub(super) struct Acceptors {
     pub http: Acceptor,
-    /// It agrees to no protocol, since only the instance knows what it speaks.
+    /// Negotiates no ALPN protocol, since only the instance knows what it speaks.
     pub tcp: Acceptor,
 }
 
+/// Whether clients must show a certificate, and which CAs may have signed it.
 #[derive(Clone, PartialEq)]
 pub struct Clients {
     pub authorities: Option<PathBuf>,
@@ -33,8 +37,9 @@ impl Clients {
         }
     }
 
-    /// It has ticket keys of its own, so no session from under other terms can be resumed.
-    pub(super) fn acceptor(&self, resolver: Arc<Resolver>) -> anyhow::Result<Acceptors> {
+    /// Builds acceptors with new session ticket keys, so that no session from earlier settings can
+    /// be resumed.
+    pub(super) fn acceptor(&self, resolver: Arc<CertResolver>) -> anyhow::Result<Acceptors> {
         let verifier = match &self.authorities {
             None => WebPkiClientVerifier::no_client_auth(),
             Some(file) => {
@@ -46,9 +51,10 @@ impl Clients {
                 }
                 let verifier =
                     WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
-                match self.optional {
-                    true => verifier.allow_unauthenticated().build()?,
-                    false => verifier.build()?,
+                if self.optional {
+                    verifier.allow_unauthenticated().build()?
+                } else {
+                    verifier.build()?
                 }
             }
         };

@@ -1,4 +1,6 @@
-//! The choice of a certificate by the name that a client asks for.
+//! Indexes the certificates from files by host name, for the lookup by SNI.
+//!
+//! The certificate named `default`, or else the first by name, serves clients that match no other.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -6,17 +8,17 @@ use std::sync::Arc;
 
 use super::certificate::Certificate;
 
-const DEFAULT: &str = "default";
+const DEFAULT_NAME: &str = "default";
 
 #[derive(Debug, Default)]
-pub struct Names {
-    /// The default comes first.
+pub struct CertificateIndex {
+    /// Every certificate, with the default first.
     pub all: Vec<Arc<Certificate>>,
-    /// The one that expires last comes first.
+    /// For each host, the certificate that expires last comes first.
     by_host: HashMap<String, Vec<Arc<Certificate>>>,
 }
 
-impl Names {
+impl CertificateIndex {
     pub fn new(mut all: Vec<Arc<Certificate>>) -> Self {
         all.sort_by_key(|certificate| Reverse(certificate.expires));
         let mut by_host = HashMap::<_, Vec<_>>::new();
@@ -28,7 +30,7 @@ impl Names {
                     .push(certificate.clone());
             }
         }
-        all.sort_by_cached_key(|c| (c.name != DEFAULT, c.name.clone()));
+        all.sort_by_cached_key(|c| (c.name != DEFAULT_NAME, c.name.clone()));
         Self { all, by_host }
     }
 

@@ -1,4 +1,6 @@
-//! Reads the name that a TLS client asks for, and leaves its bytes for whoever comes next.
+//! Reads the server name (SNI) from a TLS ClientHello without consuming it.
+//!
+//! The bytes are put back on the socket, for tagway's own handshake or for the instance.
 
 use std::time::Duration;
 
@@ -11,10 +13,11 @@ use tokio::time::timeout;
 const MAX_HELLO_LEN: usize = 32 << 10;
 const READ_SIZE: usize = 4 << 10;
 
-/// In lower case. `None` if the client names no server, or does not speak TLS.
-pub async fn server_name(socket: &mut Socket, deadline: Duration) -> Option<String> {
+/// The server name in lower case. Returns `None` if the client names no server, or does not speak
+/// TLS.
+pub async fn server_name(socket: &mut Socket, limit: Duration) -> Option<String> {
     let mut read = Vec::new();
-    let name = timeout(deadline, read_name(socket, &mut read)).await;
+    let name = timeout(limit, read_name(socket, &mut read)).await;
     socket.rewind(&read);
     name.ok()?
 }
@@ -24,10 +27,14 @@ async fn read_name(socket: &mut Socket, read: &mut Vec<u8>) -> Option<String> {
     while read.len() < MAX_HELLO_LEN {
         let parsed = read.len();
         read.reserve(READ_SIZE);
-        socket.read_buf(read).await.ok().filter(|len| *len > 0)?;
+        if socket.read_buf(read).await.ok()? == 0 {
+            return None;
+        }
         let mut fresh = &read[parsed..];
         while !fresh.is_empty() {
-            parser.read_tls(&mut fresh).ok().filter(|len| *len > 0)?;
+            if parser.read_tls(&mut fresh).ok()? == 0 {
+                return None;
+            }
             if let Some(accepted) = parser.accept().ok()? {
                 return Some(accepted.client_hello().server_name()?.to_ascii_lowercase());
             }
