@@ -108,7 +108,11 @@ impl InstanceTags {
     /// Records an error, however many there are already.
     pub(crate) fn report_error_unlimited(&mut self, tag: &str, cause: String) {
         let (tag, cause) = (for_display(tag), mask_message(&cause, tag));
-        self.errors.push(TagError { tag, cause, lacks_definition: false });
+        self.errors.push(TagError {
+            tag,
+            cause,
+            lacks_definition: false,
+        });
     }
 
     fn read(&mut self, tag: &str, known: &Vocabulary) -> Result<(), String> {

@@ -2,7 +2,7 @@
 //! traffic.
 //!
 //! To follow a start, read `server/start.rs`. To follow a catalog change, read
-//! `control/reconciler.rs`, then `control/model.rs`.
+//! `control/mod.rs`, which lists the steps.
 //! A module imports only the modules that are declared above it here, and a test enforces that.
 
 mod clock;

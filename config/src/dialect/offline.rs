@@ -43,11 +43,7 @@ pub fn check_tags(instances: &[(&str, &[String])], settings: &RoutingSettings) -
 }
 
 /// Sorts the messages from reading one instance's tags into errors and warnings.
-fn check_instance(
-    tags: &[String],
-    read: InstanceTags,
-    settings: &RoutingSettings,
-) -> CheckedTags {
+fn check_instance(tags: &[String], read: InstanceTags, settings: &RoutingSettings) -> CheckedTags {
     let native_errors = InstanceTags::parse(tags, &settings.known).errors;
     let mut errors = Vec::new();
     let mut warnings = Vec::new();

@@ -428,7 +428,7 @@ impl<'a> Exchange<'a> {
             return;
         }
         if let Some(observation) = &mut self.observation {
-            observation.answered();
+            observation.record_response();
         }
         if let Some(lease) = &mut self.lease {
             lease.record_response_head();
@@ -440,9 +440,9 @@ impl<'a> Exchange<'a> {
     pub fn record_outcome(&mut self, outcome: Outcome, now: Instant) -> bool {
         if let Some(observation) = &mut self.observation {
             if outcome == Outcome::Served {
-                observation.answered();
+                observation.record_response();
             } else {
-                observation.failed();
+                observation.record_failure();
             }
         }
         let (Some(lease), Some(dispatch)) = (&mut self.lease, &self.dispatch) else {

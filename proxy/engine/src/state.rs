@@ -108,7 +108,11 @@ pub trait ControlPlane: Send + Sync {
     fn connection_refused(&self, service: &str, address: SocketAddr);
 
     /// The response body for an ACME HTTP-01 challenge, if the token is one of tagway's.
-    fn acme_answer<'a>(&'a self, host: &'a str, token: &'a str) -> BoxFuture<'a, Option<String>>;
+    fn acme_key_authorization<'a>(
+        &'a self,
+        host: &'a str,
+        token: &'a str,
+    ) -> BoxFuture<'a, Option<String>>;
 }
 
 /// The data plane's shared state. There is one for the process.

@@ -130,7 +130,7 @@ fn share_views(route: &Route) -> Vec<ShareView> {
                 service: target.service.to_string(),
                 name: share.pool.name.to_string(),
                 percent: percent(fraction),
-                serving: share.pool.backends().len(),
+                serving: share.pool.endpoints().len(),
             });
         }
     }

@@ -14,7 +14,7 @@ use tagway_engine::routing::ServiceObserver;
 pub struct Observer(pub UseMarker);
 
 impl ServiceObserver for Observer {
-    fn mark(&self) {
+    fn mark_used(&self) {
         self.0.mark();
     }
 

@@ -314,9 +314,9 @@ fn build_claims<'a>(
 
 /// Until when requests wait for an instance. The wait begins when a route loses its last one.
 fn wait_deadline(old: &Target, new: &Target, now: Instant) -> Option<Instant> {
-    if new.is_supplied() {
+    if new.all_shares_can_serve() {
         None
-    } else if old.is_supplied() {
+    } else if old.all_shares_can_serve() {
         Some(now + INSTANCE_WAIT_TIMEOUT)
     } else {
         old.wait_until

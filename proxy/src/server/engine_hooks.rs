@@ -23,7 +23,11 @@ impl ControlPlane for EngineHooks {
         self.feed.refused(service, address);
     }
 
-    fn acme_answer<'a>(&'a self, host: &'a str, token: &'a str) -> BoxFuture<'a, Option<String>> {
+    fn acme_key_authorization<'a>(
+        &'a self,
+        host: &'a str,
+        token: &'a str,
+    ) -> BoxFuture<'a, Option<String>> {
         Box::pin(self.challenges.key_authorization(host, token))
     }
 }

@@ -137,7 +137,11 @@ impl ControlPlane for Hooks {
         self.0.refused(service, address);
     }
 
-    fn acme_answer<'a>(&'a self, _: &'a str, _: &'a str) -> BoxFuture<'a, Option<String>> {
+    fn acme_key_authorization<'a>(
+        &'a self,
+        _: &'a str,
+        _: &'a str,
+    ) -> BoxFuture<'a, Option<String>> {
         Box::pin(async { None })
     }
 }

@@ -89,7 +89,7 @@ fn serve(world: &World, replica: &Replica, sent: &Dispatch) {
     if let Some(cohort) = &picked.cohort {
         let mut observation = cohort.observe();
         if refuses || instance.version.is_broken {
-            observation.failed();
+            observation.record_failure();
         }
     }
 }

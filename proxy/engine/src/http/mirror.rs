@@ -86,7 +86,7 @@ fn start(
     copy.headers.set("Tagway-Mirror", "1");
     let permit = mirror.in_flight.clone().try_acquire_owned();
     let permit = permit.map_err(|_| "too many copies are in flight")?;
-    let lease = instance.endpoint.lease_unjudged();
+    let lease = instance.endpoint.lease_without_ejection();
     let (engine, settings) = (exchange.engine.clone(), exchange.settings.clone());
     tokio::spawn(async move {
         let _in_flight = (permit, lease);

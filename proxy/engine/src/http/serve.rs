@@ -106,7 +106,11 @@ async fn handle(
         client: exchange.client.address,
     };
     if let Some(token) = https::acme_token(exchange, &request)
-        && let Some(answer) = exchange.engine.control.acme_answer(&host, token).await
+        && let Some(answer) = exchange
+            .engine
+            .control
+            .acme_key_authorization(&host, token)
+            .await
     {
         return Err(https::acme_reply(answer));
     }

@@ -108,7 +108,10 @@ pub(super) fn refuses_everyone(route: &Route) -> bool {
 /// Whether the target can refuse a request. A canary's own guard counts, since the path may reach
 /// that canary by the other route.
 fn has_guard(target: &Target) -> bool {
-    let endpoints = target.shares.iter().flat_map(|share| share.pool.backends());
+    let endpoints = target
+        .shares
+        .iter()
+        .flat_map(|share| share.pool.endpoints());
     !target.guards.is_empty()
         || refuses(&target.spec.action)
         || endpoints

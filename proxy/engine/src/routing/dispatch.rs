@@ -116,7 +116,7 @@ pub fn dispatch(
     let found = table.lookup(request)?;
     let route = found.route;
     let target = route.target(request, hash_key);
-    target.observer.mark();
+    target.observer.mark_used();
     let pool = match requested {
         _ if target.spec.action != Action::Forward => None,
         Some(requested) => target.named_pool(requested),

@@ -30,7 +30,7 @@ impl HashSeed {
 
 impl HashKey {
     /// The hash of the request's sticky value if it has one, or else this key.
-    pub fn for_user(self, sticky: Option<&Sticky>, request: &Request<'_>) -> Self {
+    pub fn or_sticky(self, sticky: Option<&Sticky>, request: &Request<'_>) -> Self {
         let hash = |value: &[u8]| {
             if value.is_empty() {
                 self

@@ -62,7 +62,7 @@ pub struct Target {
 pub trait ServiceObserver: fmt::Debug + Send + Sync {
     /// Records that the service carries traffic, so that it is watched first. Called for every
     /// request.
-    fn mark(&self);
+    fn mark_used(&self);
 
     /// Whether a request that came at `arrival` may use the instances in the table. Called for every request.
     /// `source` names the source of the instance that was picked for it, if any.
@@ -97,7 +97,7 @@ impl Route {
 
     fn choose_among_targets(&self, request: &Request<'_>, hash_key: HashKey) -> &Arc<Target> {
         for target in &self.targets {
-            target.observer.mark();
+            target.observer.mark_used();
         }
         let sticky = self
             .targets
@@ -107,7 +107,7 @@ impl Route {
         let options = weighted()
             .filter(|target| target.can_serve())
             .map(|target| (target, target.seed, target.weight));
-        if let Some(chosen) = hash_key.for_user(sticky, request).choose(options) {
+        if let Some(chosen) = hash_key.or_sticky(sticky, request).choose(options) {
             return chosen;
         }
         // No service has an instance. Take the one that emptied last, where the request waits longest.
@@ -133,7 +133,7 @@ impl Target {
             .weighted()
             .map(|share| (&share.pool, share.seed, share.fraction));
         hash_key
-            .for_user(self.sticky.as_ref(), request)
+            .or_sticky(self.sticky.as_ref(), request)
             .choose(options)
     }
 
@@ -160,7 +160,7 @@ impl Target {
     }
 
     /// Whether every pool that gets traffic has an instance.
-    pub fn is_supplied(&self) -> bool {
+    pub fn all_shares_can_serve(&self) -> bool {
         self.can_serve() && self.weighted().all(|share| !share.pool.is_empty())
     }
 }

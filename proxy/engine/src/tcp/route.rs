@@ -52,8 +52,11 @@ pub async fn serve_if_routed(
             .unwrap_or_default();
     }
     if listener.tls {
-        wait_for_table(engine, |table| table.passes_through(name, &host).is_some()).await;
-        if engine.routes.load().table.passes_through(name, &host) != Some(true) {
+        wait_for_table(engine, |table| {
+            table.is_tls_passthrough(name, &host).is_some()
+        })
+        .await;
+        if engine.routes.load().table.is_tls_passthrough(name, &host) != Some(true) {
             return Some(socket);
         }
     }

@@ -60,7 +60,7 @@ pub struct Observation {
 
 impl Observation {
     /// Counts the attempt and its latency, when a good response head arrives.
-    pub fn answered(&mut self) {
+    pub fn record_response(&mut self) {
         if let Some(began) = self.began.take() {
             self.cohort.attempts.add(1);
             self.cohort.latency.record(began.elapsed());
@@ -69,7 +69,7 @@ impl Observation {
 
     /// Counts the attempt as an error, once. This may follow a good head, as a broken body or a
     /// gRPC status does.
-    pub fn failed(&mut self) {
+    pub fn record_failure(&mut self) {
         if self.began.take().is_some() {
             self.cohort.attempts.add(1);
         }
@@ -82,7 +82,7 @@ impl Observation {
 
 impl Drop for Observation {
     fn drop(&mut self) {
-        self.answered();
+        self.record_response();
     }
 }
 

@@ -24,12 +24,12 @@ pub(super) struct Acceptors {
 
 /// Whether clients must show a certificate, and which CAs may have signed it.
 #[derive(Clone, PartialEq)]
-pub struct Clients {
+pub struct ClientAuthSettings {
     pub authorities: Option<PathBuf>,
     optional: bool,
 }
 
-impl Clients {
+impl ClientAuthSettings {
     pub fn of(settings: &TlsSettings) -> Self {
         Self {
             authorities: settings.client_ca.clone(),

@@ -20,7 +20,7 @@ use rustls::sign::CertifiedKey;
 
 pub use certificate::{Certificate, now};
 use client_auth::Acceptors;
-pub use client_auth::Clients;
+pub use client_auth::ClientAuthSettings;
 use index::CertificateIndex;
 pub use pingora_core::tls::install_default_crypto_provider;
 pub use upstream::UpstreamTls;
@@ -88,7 +88,7 @@ impl Tls {
     }
 
     /// Applies new settings for client certificates. After an error the old settings still apply.
-    pub fn accept(&self, clients: &Clients) -> anyhow::Result<()> {
+    pub fn accept(&self, clients: &ClientAuthSettings) -> anyhow::Result<()> {
         let acceptors = clients.acceptor(self.resolver.clone())?;
         self.acceptor.store(Some(acceptors.into()));
         Ok(())
@@ -99,7 +99,7 @@ impl Tls {
     }
 
     /// Replaces the certificates from ACME, by host.
-    pub fn set_ordered(&self, acme: impl IntoIterator<Item = (String, Ordered)>) {
+    pub fn set_acme_certs(&self, acme: impl IntoIterator<Item = (String, AcmeCert)>) {
         self.resolver
             .acme
             .store(Arc::new(acme.into_iter().collect()));
@@ -115,12 +115,12 @@ fn provider() -> Arc<CryptoProvider> {
 #[derive(Debug, Default)]
 struct CertResolver {
     files: ArcSwap<CertificateIndex>,
-    acme: ArcSwap<HashMap<String, Ordered>>,
+    acme: ArcSwap<HashMap<String, AcmeCert>>,
 }
 
 /// A certificate that was obtained by ACME.
 #[derive(Debug)]
-pub struct Ordered {
+pub struct AcmeCert {
     pub certificate: Arc<Certificate>,
     /// False for a certificate that is left to expire, and so must raise no alert.
     pub is_renewed: bool,

@@ -95,7 +95,7 @@ impl Endpoint {
 
     /// Begins an attempt whose outcome counts for ejection. This may use up a trial.
     pub fn lease(self: &Arc<Self>, route: &Forwarding, now: Instant) -> Lease {
-        let mut lease = self.lease_unjudged();
+        let mut lease = self.lease_without_ejection();
         lease.admission = Some(Admissions {
             to_connect: self.ejection.reachability.admit(route, now),
             to_respond: self.ejection.outlier.admit(now),
@@ -105,7 +105,7 @@ impl Endpoint {
 
     /// Begins a request whose outcome does not count for ejection, such as a mirror's copy. This
     /// uses up no trial.
-    pub fn lease_unjudged(self: &Arc<Self>) -> Lease {
+    pub fn lease_without_ejection(self: &Arc<Self>) -> Lease {
         self.in_flight.fetch_add(1, Ordering::Relaxed);
         Lease {
             endpoint: self.clone(),

@@ -85,7 +85,7 @@ impl Pool {
         }
     }
 
-    pub fn backends(&self) -> &[WeightedEndpoint] {
+    pub fn endpoints(&self) -> &[WeightedEndpoint] {
         &self.endpoints
     }
 
@@ -309,7 +309,7 @@ mod tests {
     #[test]
     fn an_endpoint_is_found_by_its_affinity_token() {
         let (pool, _) = pool(&[(1, 0); 50]);
-        for candidate in pool.backends() {
+        for candidate in pool.endpoints() {
             let found = pool.find(candidate.endpoint.affinity_token).unwrap();
             assert_eq!(found.endpoint.key, candidate.endpoint.key);
         }
@@ -319,7 +319,7 @@ mod tests {
     #[test]
     fn a_busy_endpoint_is_picked_only_when_drawn_twice() {
         let pool = pool(&[(1, 60), (1, 60)]);
-        let lease = pool.0.endpoints[0].endpoint.lease_unjudged();
+        let lease = pool.0.endpoints[0].endpoint.lease_without_ejection();
         assert_first_gets(0.25, &pool);
         drop(lease);
         assert_first_gets(0.5, &pool);

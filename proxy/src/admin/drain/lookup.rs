@@ -99,7 +99,7 @@ impl NamedInstance {
             let only_canaries = pools.clone().all(|pool| pool.name.is_canary());
             let working = pools
                 .filter(|pool| only_canaries || !pool.name.is_canary())
-                .flat_map(|pool| pool.backends())
+                .flat_map(|pool| pool.endpoints())
                 .filter(|weighted| !weighted.endpoint.ejection.is_ejected())
                 .map(instance);
             let is_drained =

@@ -166,7 +166,7 @@ fn pin_pool(pools: &mut [ShareView], targets: &[Arc<Target>], wanted: &PoolRef) 
 /// request has a sticky key that replaced them.
 fn sticky_pool(route: &Route, request: &Request<'_>) -> Option<String> {
     let target = route.target(request, HashKey(0));
-    let [a, b] = [0, 1].map(|drawn| HashKey(drawn).for_user(target.sticky.as_ref(), request));
+    let [a, b] = [0, 1].map(|drawn| HashKey(drawn).or_sticky(target.sticky.as_ref(), request));
     let pool = target.pool(request, a).filter(|_| a.0 == b.0)?;
     Some(pool.name.to_string())
 }
@@ -213,7 +213,10 @@ fn eligibility(
     let has_share = shares
         .iter()
         .any(|s| s.service == *target.service && s.name == pool && s.percent > 0.0);
-    let mut backends = target.shares.iter().flat_map(|share| share.pool.backends());
+    let mut backends = target
+        .shares
+        .iter()
+        .flat_map(|share| share.pool.endpoints());
     let is_own = |endpoint| {
         instance
             .endpoint

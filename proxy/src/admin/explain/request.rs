@@ -112,7 +112,7 @@ impl ExplainRequest {
                 && public.contains(&listener.name),
             tcp: listener.tcp
                 || (listener.tls
-                    && snapshot.table.passes_through(&listener.name, &host) == Some(true)),
+                    && snapshot.table.is_tls_passthrough(&listener.name, &host) == Some(true)),
             path: path
                 .map_err(|cause| format!("{cause}, so the answer would be 400"))?
                 .into_owned(),

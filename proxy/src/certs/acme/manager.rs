@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use anyhow::{Context, anyhow, ensure};
 use tagway_config::{AcmeSettings, Problem};
 use tagway_discovery::{Lock, ProblemReporter, SharedStore};
-use tagway_engine::tls::{Ordered, Tls, now};
+use tagway_engine::tls::{AcmeCert, Tls, now};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
@@ -80,7 +80,7 @@ impl AcmeManager {
             match &config.acme {
                 Some(settings) => self.round(settings).await,
                 None if self.certs.take().is_some() => {
-                    self.tls.set_ordered([]);
+                    self.tls.set_acme_certs([]);
                     self.problems.replace([]);
                 }
                 None => {}
@@ -258,9 +258,9 @@ impl AcmeManager {
     /// Hands the certificates to the engine. A host without a route keeps its certificate, since
     /// the route may be back in a moment.
     fn install(&self, certs: &CertStore) {
-        self.tls.set_ordered(certs.hosts().filter_map(|host| {
+        self.tls.set_acme_certs(certs.hosts().filter_map(|host| {
             let name = host.record.name.clone();
-            let ordered = Ordered {
+            let ordered = AcmeCert {
                 certificate: host.certificate.clone()?,
                 is_renewed: self.wanted.contains(&name),
             };

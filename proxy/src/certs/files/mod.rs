@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tagway_config::{Config, Problem, TlsSettings};
 use tagway_discovery::ProblemReporter;
-use tagway_engine::tls::{Clients, Tls, now};
+use tagway_engine::tls::{ClientAuthSettings, Tls, now};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
@@ -31,7 +31,7 @@ pub struct CertReloader {
 
 /// The inputs from which the TLS acceptor was last built.
 struct AppliedClientAuth {
-    clients: Clients,
+    clients: ClientAuthSettings,
     ca_stamp: Option<FileStamp>,
 }
 
@@ -94,7 +94,7 @@ impl CertReloader {
 
     /// Rebuilds the TLS acceptor if the client authentication settings or the CA file have changed.
     fn load_client_auth(&mut self, settings: &TlsSettings) -> anyhow::Result<()> {
-        let clients = Clients::of(settings);
+        let clients = ClientAuthSettings::of(settings);
         let ca_stamp = clients.authorities.as_deref().and_then(FileStamp::of);
         let applied = self.client_auth.as_ref();
         let same_settings = applied.is_some_and(|applied| applied.clients == clients);

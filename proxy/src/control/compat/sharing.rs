@@ -52,5 +52,5 @@ pub fn service_shares<'t>(
 
 fn endpoint_count(target: &Target) -> usize {
     let pools = target.shares.iter().map(|share| &share.pool);
-    pools.map(|pool| pool.backends().len()).sum()
+    pools.map(|pool| pool.endpoints().len()).sum()
 }

@@ -48,10 +48,10 @@ fn reweigh(target: &mut Target, scale: &RouteScale) {
     }
     for share in &mut target.shares {
         let pool = &share.pool;
-        let nearest = pool.backends().iter().filter(|it| it.distance == 0);
+        let nearest = pool.endpoints().iter().filter(|it| it.distance == 0);
         let of_pool: f64 = nearest.map(|it| scale.part(it)).sum();
         share.fraction = if total > 0.0 { of_pool / total } else { 0.0 };
-        let reweighed = pool.backends().iter().map(|it| WeightedEndpoint {
+        let reweighed = pool.endpoints().iter().map(|it| WeightedEndpoint {
             weight: (scale.part(it) * FULL_WEIGHT).ceil() as u32,
             ..it.clone()
         });
@@ -63,7 +63,7 @@ fn reweigh(target: &mut Target, scale: &RouteScale) {
 /// The endpoints that get traffic: those of the nearest datacenter, in pools that have a share.
 fn active_endpoints(target: &Target) -> impl Iterator<Item = &WeightedEndpoint> + Clone {
     let shares = target.shares.iter().filter(|share| share.fraction > 0.0);
-    let endpoints = shares.flat_map(|share| share.pool.backends());
+    let endpoints = shares.flat_map(|share| share.pool.endpoints());
     endpoints.filter(|it| it.distance == 0)
 }
 

@@ -243,6 +243,7 @@ fn a_guard_holds_for_server_names_too() {
     let https =
         guarded(r"HostRegexp(`^admin[0-9]*\.a\.com$`)") + ";traefik.http.routers.r.tls=true";
     let table = world("", wildcard, &https).snapshot.table;
-    let passes = ["admin1.a.com", "www.a.com"].map(|host| table.passes_through("websecure", host));
+    let passes =
+        ["admin1.a.com", "www.a.com"].map(|host| table.is_tls_passthrough("websecure", host));
     assert_eq!(passes, [Some(false), Some(true)]);
 }

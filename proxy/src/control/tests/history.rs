@@ -34,7 +34,7 @@ fn describe(snapshot: &Snapshot) -> Vec<String> {
     let routes = snapshot.table.routes().map(|route| {
         let pools = route.targets.iter().flat_map(|target| &target.shares);
         let ids = pools
-            .flat_map(|share| share.pool.backends())
+            .flat_map(|share| share.pool.endpoints())
             .map(|b| &b.endpoint.key.id);
         let view = serde_json::to_string(&RouteView::from(&**route)).unwrap();
         format!("{view} {:?}", ids.collect::<Vec<_>>())

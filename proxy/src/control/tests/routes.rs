@@ -190,7 +190,7 @@ fn a_change_leaves_other_services_and_live_state_alone() {
     world.set("a", &["1 route=/a"]);
     world.set("b", &["2 route=/b"]);
     let (a, b) = (world.send("/a", 0).unwrap(), world.send("/b", 0).unwrap());
-    let lease = b.instance.unwrap().endpoint.lease_unjudged();
+    let lease = b.instance.unwrap().endpoint.lease_without_ejection();
     world.set("b", &["2 route=/b;weight=5"]);
     assert!(Arc::ptr_eq(&a.target, &world.send("/a", 0).unwrap().target));
     let again = world.send("/b", 0).unwrap().instance.unwrap();

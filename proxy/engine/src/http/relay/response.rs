@@ -209,7 +209,7 @@ impl Relay<'_, '_> {
         if let Some(observation) = &mut self.exchange.observation
             && grpc::is_server_error(headers)
         {
-            observation.failed();
+            observation.record_failure();
         }
     }
 }

@@ -120,7 +120,7 @@ impl Table {
 
     /// Whether a TLS connection for `host` goes to a TCP route. It does only if no HTTP route names
     /// the host as closely. Returns `None` if no route of either kind covers the host.
-    pub fn passes_through(&self, listener: &str, host: &str) -> Option<bool> {
+    pub fn is_tls_passthrough(&self, listener: &str, host: &str) -> Option<bool> {
         let has_http = |suffix: &str| {
             let paths = self
                 .hosts

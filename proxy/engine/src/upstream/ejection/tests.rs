@@ -45,14 +45,14 @@ impl Route {
         let spec = Arc::new(spec);
         let candidate = |id: &usize| WeightedEndpoint {
             spec: spec.clone(),
-            ..self.pool.backends()[*id].clone()
+            ..self.pool.endpoints()[*id].clone()
         };
         Self::of(ids.iter().map(candidate).collect(), self.now)
     }
 
     /// Sends requests to one instance, as a sticky cookie would.
     fn send(&self, position: usize, outcome: Outcome, count: usize) {
-        let candidate = &self.pool.backends()[position];
+        let candidate = &self.pool.endpoints()[position];
         let forwarding = &candidate.spec.forwarding;
         for _ in 0..count {
             let mut lease = candidate.endpoint.lease(forwarding, self.now);
@@ -90,7 +90,7 @@ impl Route {
     }
 
     fn ejected(&self) -> usize {
-        let endpoints = self.pool.backends().iter();
+        let endpoints = self.pool.endpoints().iter();
         endpoints
             .filter(|it| it.endpoint.ejection.is_ejected())
             .count()
