@@ -1,4 +1,4 @@
-//! In the engine and in the control plane, a module imports only those that are declared above it.
+//! In discovery, the engine and the control plane, a module imports only those that are declared above it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ fn rust_files(path: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn modules_import_only_those_above_them() {
-    for folder in ["proxy/engine/src", "proxy/src"] {
+    for folder in ["discovery/src", "proxy/engine/src", "proxy/src"] {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
         let root = fs::read_to_string(folder.join("lib.rs")).unwrap();
         let declared = root.lines().map(|line| line.trim_start_matches("pub "));
