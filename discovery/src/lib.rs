@@ -1,43 +1,40 @@
-//! What exists: services, their instances and their traffic policy.
+//! Service discovery: which services exist, their instances and their traffic policy.
 //!
-//! Sources write to one [`Feed`]; one consumer reads it with [`Feed::changes`].
+//! Every source writes to one [`Feed`], and one consumer reads it with [`Feed::changes`].
+//! A module imports only the modules that are declared above it, and always by their path.
 
-mod backoff;
-mod cause;
-mod consul;
-mod endpoint;
-mod feed;
-mod file_watch;
-mod freshness;
-mod instance;
-mod leftovers;
-mod local_policy;
-mod nomad;
-mod policy;
-mod prober;
-mod registry;
-mod resolver;
-mod selector;
-mod shared;
-mod source;
-mod state_file;
 #[cfg(test)]
 mod testing;
-mod usage;
 
-pub use consul::{Consul, ConsulSettings, SelfRegistration};
-pub use endpoint::{ServerModel, SettingError};
-pub use feed::{Changes, Feed, ProblemReporter, SourceStatus};
-pub use file_watch::{FileWatch, watch_file};
-pub use freshness::ListScope;
-pub use instance::{Health, Instance, OwnChecks, Placement};
-pub use leftovers::remove_leftovers;
-pub use local_policy::LocalPolicy;
-pub use nomad::{Deployment, Nomad, NomadSettings};
-pub use policy::{POLICY_KEYS, PolicyKeys, WriteError};
-pub use prober::Prober;
-pub use registry::{Put, Registrations, Registry, RegistryError};
-pub use selector::Selector;
-pub use shared::{Lock, Record, SharedStore, StoreError, Version};
-pub use source::{Remote, Source};
-pub use usage::{Usage, UseMarker};
+// Plain data: instances, sources, selectors and policy keys.
+mod model;
+
+// Files in the state folder, and watches on files.
+mod files;
+
+// The client side of Consul's and Nomad's HTTP APIs.
+mod api;
+
+// The map that sources write and the consumer reads.
+mod feed;
+
+// Records, locks and local policy.
+mod store;
+
+// Consul, Nomad and the built-in registry.
+mod sources;
+
+pub use api::{ServerModel, SettingError};
+pub use feed::{Changes, Feed, ListScope, ProblemReporter, SourceStatus, Usage, UseMarker};
+pub use files::file_watch::{FileWatch, watch_file};
+pub use model::{
+    Health, Instance, OwnChecks, POLICY_KEYS, Placement, PolicyKeys, Remote, Selector, Source,
+    WriteError,
+};
+pub use sources::consul::{Consul, ConsulSettings, SelfRegistration};
+pub use sources::nomad::{Deployment, Nomad, NomadSettings};
+pub use sources::prober::Prober;
+pub use sources::registry::{Put, Registrations, Registry, RegistryError};
+pub use store::leftovers::remove_leftovers;
+pub use store::local_policy::LocalPolicy;
+pub use store::shared::{Lock, Record, SharedStore, StoreError, Version};

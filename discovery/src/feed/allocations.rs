@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use super::{Feed, ServiceKey};
-use crate::{Instance, Placement};
+use crate::model::{Instance, Placement};
 
 pub(super) const FIRST_LIST: &str = "allocations";
 /// Before the first list, a canary looks like any other instance.
@@ -145,7 +145,7 @@ impl Feed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Source;
+    use crate::model::Source;
 
     const ID: &str = "0f6c1a7e-1111-2222-3333-444455556666";
 

@@ -6,7 +6,7 @@ use tagway_config::{AddedInstance, FabioKeys};
 use tokio::time::Instant;
 
 use super::Feed;
-use crate::{Health, Instance, Source};
+use crate::model::{Health, Instance, Source};
 
 impl Feed {
     /// The consumer sees the commands and their instances in one batch.

@@ -6,12 +6,17 @@
 
 mod allocations;
 mod commands;
+pub(crate) mod freshness;
 mod holds;
 mod problems;
 mod renewals;
+mod resolver;
 mod saved;
 mod sources;
+#[cfg(test)]
+pub(crate) mod testing;
 mod unread;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -27,15 +32,15 @@ use tokio::time::{Instant, timeout_at};
 
 use self::allocations::Allocations;
 pub(crate) use self::allocations::{Allocation, WAIT_FOR_FIRST_LIST};
+pub use self::freshness::ListScope;
 use self::holds::Holds;
 pub use self::problems::ProblemReporter;
+use self::resolver::{Answer, Resolver};
 pub(crate) use self::saved::{HEAD_START, Origin, Saved};
 pub use self::sources::SourceStatus;
 use self::sources::{SourceState, Standing};
-use crate::resolver::{Answer, Resolver};
-use crate::{Instance, PolicyKeys, Source};
-
-pub(crate) type ServiceKey = (String, Source);
+pub use self::usage::{Usage, UseMarker};
+use crate::model::{Instance, PolicyKeys, ServiceKey, Source};
 
 /// What changed since the consumer last looked. Service names are in lower case, and are
 /// `name.namespace` outside the default namespace.
@@ -93,7 +98,7 @@ impl Feed {
     /// Waits for the next changes. Start every source first, so that `loaded` counts them all.
     ///
     /// Call it again only when the last changes are in force: that releases the requests which
-    /// wait for them in [`UseMarker::wait_until_fresh`](crate::UseMarker::wait_until_fresh).
+    /// wait for them in [`UseMarker::wait_until_fresh`](crate::feed::UseMarker::wait_until_fresh).
     pub async fn changes(&self) -> Changes {
         self.0.state.lock().renewals.batch_applied();
         while let Some(deadline) = self.held_back_until() {
@@ -227,7 +232,7 @@ impl Feed {
         self.0.changed.notify_one();
     }
 
-    pub(crate) fn downgrade(&self) -> WeakFeed {
+    fn downgrade(&self) -> WeakFeed {
         WeakFeed(Arc::downgrade(&self.0))
     }
 
@@ -255,9 +260,11 @@ impl Feed {
             let loaded = source.is_some_and(SourceState::is_loaded);
             let mut instances = state.allocations.annotate(state.holds.served(&key));
             state.allocations.track(&key, &instances);
+            let feed = self.downgrade();
+            let on_lookup = move |host: &str, result| feed.resolved(host, result);
             state
                 .resolver
-                .track(&self.downgrade(), &key, &mut instances, loaded);
+                .track(on_lookup, &key, &mut instances, loaded);
             state.pending.instances.insert(key, instances);
             state.revision += 1;
             self.0.changed.notify_one();
@@ -267,14 +274,14 @@ impl Feed {
 
 /// How the feed's own tasks reach it without keeping it alive.
 #[derive(Clone)]
-pub(crate) struct WeakFeed(Weak<Shared>);
+struct WeakFeed(Weak<Shared>);
 
 impl WeakFeed {
     fn upgrade(&self) -> Option<Feed> {
         self.0.upgrade().map(Feed)
     }
 
-    pub(crate) fn resolved(&self, host: &str, answer: Answer) {
+    fn resolved(&self, host: &str, answer: Answer) {
         let Some(shared) = self.0.upgrade() else {
             return;
         };

@@ -1,7 +1,7 @@
 //! Holds a renewal back until the consumer routes by everything that was published before it.
 
 use super::Feed;
-use crate::freshness::Renewal;
+use super::freshness::Renewal;
 
 #[derive(Debug, Default)]
 pub(super) struct Renewals {

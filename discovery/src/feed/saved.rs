@@ -16,8 +16,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::{Feed, SourceState, Standing, State, WeakFeed};
-use crate::state_file::{Checksum, StateError, StateFile, Syntax};
-use crate::{Instance, PolicyKeys, Source};
+use crate::files::state_file::{Checksum, StateError, StateFile, Syntax};
+use crate::model::{Instance, PolicyKeys, Source};
 
 /// How long a start waits for a source that has neither loaded nor failed.
 pub(crate) const HEAD_START: Duration = Duration::from_secs(1);

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use super::{Feed, State, allocations};
-use crate::Source;
+use crate::model::Source;
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]

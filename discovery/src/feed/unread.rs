@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use tagway_config::{Dialect, Problem, RoutingSettings};
 
 use super::{Feed, ServiceKey, State};
-use crate::Source;
+use crate::model::Source;
 
 #[derive(Debug, Default)]
 pub(super) struct UnreadTags {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::Instant;
 
 use super::identity;
-use crate::Instance;
+use crate::model::Instance;
 
 /// An instance that has served this long needs no check to vouch for it. Registrars that add the
 /// check in a call of its own do so well within this time.

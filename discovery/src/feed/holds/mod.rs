@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use self::evidence::Evidence;
 use super::ServiceKey;
-use crate::{Instance, Source};
+use crate::model::{Instance, Source};
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(120);
 /// How long a new check may take to run for the first time.

@@ -1,6 +1,6 @@
 use super::evidence::ESTABLISHED;
 use super::*;
-use crate::{Health, OwnChecks};
+use crate::model::{Health, OwnChecks};
 
 fn key(service: &str) -> ServiceKey {
     (service.to_owned(), Source::Consul)

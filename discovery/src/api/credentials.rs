@@ -1,0 +1,78 @@
+//! The token and password that go with every request.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use reqwest::RequestBuilder;
+use reqwest::header::HeaderValue;
+
+use super::environment::{SettingError, Variables, non_blank, refuse, refuse_placeholder};
+use super::product::Product;
+
+#[derive(Clone)]
+pub(crate) struct Credentials {
+    header: String,
+    token: Arc<Mutex<Option<String>>>,
+    /// Read before every request. It outranks the token given at the start.
+    token_file: Option<PathBuf>,
+    basic_auth: Option<String>,
+}
+
+impl Credentials {
+    /// `product` is `Consul` or `Nomad`.
+    pub fn new(
+        product: Product,
+        token: Option<String>,
+        token_file: Option<PathBuf>,
+        variables: &Variables,
+    ) -> Result<Self, SettingError> {
+        if token
+            .as_ref()
+            .is_some_and(|token| token.contains(char::is_control))
+        {
+            return refuse(format!("the {product} token must be a single line"));
+        }
+        let prefix = product.variable_prefix();
+        let token_variables = match product {
+            Product::Consul => "CONSUL_HTTP_TOKEN or the file in CONSUL_HTTP_TOKEN_FILE",
+            Product::Nomad => "NOMAD_TOKEN",
+        };
+        refuse_placeholder(token_variables, token.as_deref())?;
+        let auth_variable = format!("{prefix}_HTTP_AUTH");
+        let basic_auth = variables.text(&auth_variable);
+        for part in basic_auth.iter().flat_map(|auth| auth.splitn(2, ':')) {
+            refuse_placeholder(&auth_variable, Some(part))?;
+        }
+        refuse_placeholder(&auth_variable, basic_auth.as_deref())?;
+        Ok(Self {
+            header: format!("X-{product}-Token"),
+            token: Arc::new(Mutex::new(token)),
+            token_file,
+            basic_auth,
+        })
+    }
+
+    pub async fn add_to(&self, mut request: RequestBuilder) -> RequestBuilder {
+        if let Some(mut token) = self.token().await {
+            token.set_sensitive(true);
+            request = request.header(&self.header, token);
+        }
+        if let Some(auth) = &self.basic_auth {
+            let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
+            request = request.basic_auth(user, Some(password));
+        }
+        request
+    }
+
+    /// A token file that is missing or empty is being replaced, so the last token stands.
+    async fn token(&self) -> Option<HeaderValue> {
+        if let Some(path) = &self.token_file
+            && let Ok(text) = tokio::fs::read_to_string(path).await
+            && let Some(token) = non_blank(&text).filter(|t| !t.contains(char::is_control))
+        {
+            *self.token.lock() = Some(token);
+        }
+        HeaderValue::from_str(self.token.lock().as_ref()?).ok()
+    }
+}

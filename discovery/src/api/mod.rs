@@ -1,0 +1,21 @@
+//! What the clients of Consul's and Nomad's HTTP APIs have in common: the address, TLS and
+//! credentials, errors, the parsing of responses, backoff and rate limits.
+
+mod address;
+pub(crate) mod backoff;
+mod credentials;
+mod environment;
+mod error;
+mod product;
+mod response;
+mod simulation;
+mod tls;
+
+pub(crate) use self::address::Endpoint;
+pub(crate) use self::credentials::Credentials;
+pub use self::environment::SettingError;
+pub(crate) use self::environment::{Variables, non_blank, refuse};
+pub(crate) use self::error::{ApiError, excerpt, root_cause};
+pub(crate) use self::product::Product;
+pub(crate) use self::response::{blocking_index, or_default, parse_json};
+pub use self::simulation::ServerModel;

@@ -1,0 +1,273 @@
+//! Turns instances' host names into addresses, off the request path.
+//!
+//! The feed owns a [`Resolver`] and passes every published service through it. Each name in use has
+//! a task that looks it up again and again, and reports to the feed.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tagway_config::Problem;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::model::{Instance, ServiceKey};
+
+const REFRESH: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(2);
+/// A lookup that takes longer counts as failed until it answers, so it cannot hold up readiness.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// Each lookup occupies a blocking thread, and a dead name server must not take them all.
+const MAX_LOOKUPS: usize = 64;
+
+pub(super) type Answer = io::Result<Vec<IpAddr>>;
+
+#[derive(Debug)]
+pub(super) struct Resolver {
+    /// Only the services that have a host name among their instances.
+    services: HashMap<ServiceKey, Vec<Instance>>,
+    names: HashMap<String, Name>,
+    /// Names in a source's first state that have had no answer yet.
+    awaited: BTreeSet<String>,
+    lookups: Arc<Semaphore>,
+}
+
+#[derive(Debug)]
+struct Name {
+    /// The address that identifies the name's instances. It is among `all`.
+    ip: Option<IpAddr>,
+    /// The last good answer. As a set, it does not change when a name server rotates its records.
+    all: BTreeSet<IpAddr>,
+    failure: Option<String>,
+    users: BTreeSet<ServiceKey>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Default for Resolver {
+    fn default() -> Self {
+        Self {
+            services: HashMap::new(),
+            names: HashMap::new(),
+            awaited: BTreeSet::new(),
+            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
+        }
+    }
+}
+
+impl Resolver {
+    /// Fills in the sockets already known, follows the service's new names and forgets its old ones.
+    pub(super) fn track(
+        &mut self,
+        on_lookup: impl Fn(&str, Answer) + Clone + Send + 'static,
+        key: &ServiceKey,
+        instances: &mut [Instance],
+        source_loaded: bool,
+    ) {
+        let hosts = host_names(instances);
+        let old_hosts = host_names(&self.services.remove(key).unwrap_or_default());
+        for host in old_hosts.difference(&hosts) {
+            self.release(host, key);
+        }
+        for host in &hosts {
+            let name = self.names.entry(host.clone()).or_insert_with(|| {
+                if !source_loaded {
+                    self.awaited.insert(host.clone());
+                }
+                let task = follow(host.clone(), on_lookup.clone(), self.lookups.clone());
+                Name {
+                    ip: None,
+                    all: BTreeSet::new(),
+                    failure: None,
+                    users: BTreeSet::new(),
+                    _task: AbortOnDropHandle::new(tokio::spawn(task)),
+                }
+            });
+            name.users.insert(key.clone());
+        }
+        if !hosts.is_empty() {
+            self.fill(instances);
+            self.services.insert(key.clone(), instances.to_vec());
+        }
+    }
+
+    /// Takes in a lookup's result, and returns the services that it changes.
+    pub(super) fn answer(
+        &mut self,
+        host: &str,
+        answer: Answer,
+    ) -> Vec<(ServiceKey, Vec<Instance>)> {
+        self.awaited.remove(host);
+        let Some(name) = self.names.get_mut(host) else {
+            return Vec::new();
+        };
+        let failure = answer.as_ref().err().map(ToString::to_string);
+        if let (None, Some(cause)) = (&name.failure, &failure) {
+            tracing::warn!(host, cause, "a host name does not resolve");
+        }
+        name.failure = failure;
+        let ips = answer.unwrap_or_default();
+        let all = BTreeSet::from_iter(ips.iter().copied());
+        if all.is_empty() || all == name.all {
+            return Vec::new();
+        }
+        name.ip = choose(name.ip, &ips);
+        name.all = all;
+        let refill = |key: &ServiceKey| {
+            let mut instances = self.services[key].clone();
+            self.fill(&mut instances);
+            (key.clone(), instances)
+        };
+        self.names[host].users.iter().map(refill).collect()
+    }
+
+    pub(super) fn has_first_answers(&self) -> bool {
+        self.awaited.is_empty()
+    }
+
+    pub(super) fn problems(&self) -> BTreeSet<Problem> {
+        let mut problems = BTreeSet::new();
+        for (host, name) in &self.names {
+            let Some(cause) = &name.failure else { continue };
+            let meanwhile = match name.ip {
+                Some(ip) => format!("its last address, {ip}, is still used"),
+                None => "its instances get no traffic".to_owned(),
+            };
+            let message = format!("{host:?} does not resolve ({cause}); {meanwhile}");
+            let problem = Problem::new("unresolved-host", message);
+            let users = name.users.iter();
+            problems.extend(users.map(|(service, _)| problem.clone().in_service(service)));
+        }
+        problems
+    }
+
+    pub(super) fn socket_of(&self, instance: &Instance) -> Option<SocketAddr> {
+        match self.names.get(instance.address.host()) {
+            Some(name) => name
+                .ip
+                .map(|ip| SocketAddr::new(ip, instance.address.port())),
+            None => instance.socket,
+        }
+    }
+
+    fn fill(&self, instances: &mut [Instance]) {
+        for instance in instances {
+            instance.socket = self.socket_of(instance);
+            if let Some(name) = self.names.get(instance.address.host()) {
+                let others = name.all.iter().filter(|ip| Some(**ip) != name.ip);
+                instance.other_ips = others.copied().collect();
+            }
+        }
+    }
+
+    fn release(&mut self, host: &str, key: &ServiceKey) {
+        if let Some(name) = self.names.get_mut(host) {
+            name.users.remove(key);
+            if name.users.is_empty() {
+                self.names.remove(host);
+                self.awaited.remove(host);
+            }
+        }
+    }
+}
+
+fn host_names(instances: &[Instance]) -> BTreeSet<String> {
+    instances
+        .iter()
+        .map(|instance| &instance.address)
+        .filter(|address| address.literal().is_none())
+        .map(|address| address.host().to_owned())
+        .collect()
+}
+
+/// Staying put keeps pooled connections when a name server rotates its answers. IPv4 comes first
+/// because `localhost` and many hosts have an IPv6 address that their services do not listen on.
+fn choose(current: Option<IpAddr>, answers: &[IpAddr]) -> Option<IpAddr> {
+    current
+        .filter(|ip| answers.contains(ip))
+        .or_else(|| answers.iter().copied().min_by_key(IpAddr::is_ipv6))
+        .or(current)
+}
+
+async fn follow(host: String, on_lookup: impl Fn(&str, Answer), lookups: Arc<Semaphore>) {
+    loop {
+        let mut lookup = pin!(look_up(&host, &lookups));
+        let answer = match timeout(PATIENCE, &mut lookup).await {
+            Ok(answer) => answer,
+            Err(_) => {
+                on_lookup(&host, Err(io::ErrorKind::TimedOut.into()));
+                lookup.await
+            }
+        };
+        let pause = if answer.is_ok() { REFRESH } else { RETRY };
+        on_lookup(&host, answer);
+        sleep(pause.mul_f64(0.75 + fastrand::f64() / 4.0)).await;
+    }
+}
+
+async fn look_up(host: &str, lookups: &Semaphore) -> Answer {
+    let _permit = lookups.acquire().await;
+    let sockets = tokio::net::lookup_host((host, 0)).await?;
+    Ok(sockets.map(|socket| socket.ip()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::feed::Feed;
+    use crate::feed::testing::once_loaded;
+    use crate::model::Source;
+
+    fn publish(feed: &Feed, address: &str) {
+        let instance = Instance::new(Source::Registry, "shop", "a", address.parse().unwrap());
+        feed.publish(Source::Registry, [("shop".to_owned(), vec![instance])]);
+    }
+
+    #[test]
+    fn the_address_in_use_is_kept_and_otherwise_ipv4_wins() {
+        let [a, b, v6] = ["10.0.0.1", "10.0.0.2", "fd00::1"].map(|ip| ip.parse().unwrap());
+        assert_eq!(choose(None, &[v6, b, a]), Some(b));
+        assert_eq!(choose(Some(a), &[b, a]), Some(a));
+        assert_eq!(choose(Some(a), &[v6]), Some(v6));
+        assert_eq!(choose(Some(a), &[]), Some(a));
+    }
+
+    #[tokio::test]
+    async fn every_address_is_passed_on_and_a_new_order_is_no_change() {
+        let mut resolver = Resolver::default();
+        let key = ("shop".to_owned(), Source::Registry);
+        let instance = Instance::new(key.1, "shop", "a", "localhost:80".parse().unwrap());
+        resolver.track(|_, _| {}, &key, &mut [instance], true);
+        let mut answer = |ips: &[IpAddr]| {
+            let (_, instances) = resolver.answer("localhost", Ok(ips.to_vec())).pop()?;
+            Some(Vec::from_iter(instances[0].sockets().map(|it| it.ip())))
+        };
+        let [a, b, v6] = ["10.0.0.1", "10.0.0.2", "fd00::1"].map(|ip| ip.parse().unwrap());
+        assert_eq!(answer(&[v6, b, b]), Some(vec![b, v6]));
+        assert_eq!(answer(&[b, v6]), None);
+        assert_eq!(answer(&[a, v6, b]), Some(vec![b, a, v6]));
+        assert_eq!(answer(&[]), None);
+    }
+
+    #[tokio::test]
+    async fn a_name_is_resolved_before_loading_outlives_a_failure_and_is_forgotten() {
+        let feed = Feed::default();
+        publish(&feed, "localhost:80");
+        feed.set_loaded(Source::Registry);
+        let socket = once_loaded(&feed, "shop").await[0].socket;
+        assert_eq!(socket, "127.0.0.1:80".parse().ok());
+
+        let failure = Err(io::Error::other("no such name"));
+        feed.downgrade().resolved("localhost", failure);
+        assert!(feed.problems()[0].message.contains("no such name"));
+        publish(&feed, "localhost:81");
+        let socket = once_loaded(&feed, "shop").await[0].socket;
+        assert_eq!(socket, "127.0.0.1:81".parse().ok());
+
+        publish(&feed, "127.0.0.1:81");
+        assert_eq!(feed.problems(), []);
+    }
+}

@@ -1,0 +1,150 @@
+//! One registered instance of a service, whatever source it came from.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use tagway_config::Address;
+
+use super::source::Source;
+
+/// Ordered from best to worst, so the health of several checks is their maximum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Health {
+    Passing,
+    Warning,
+    Critical,
+    Maintenance,
+}
+
+impl Health {
+    pub fn serves(self) -> bool {
+        self <= Self::Warning
+    }
+}
+
+/// What an instance's own checks say, leaving aside its node's, unless the node is dead.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OwnChecks {
+    Absent,
+    NonePasses,
+    OnePasses,
+}
+
+/// What Nomad says of the allocation that an instance runs in.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Placement {
+    /// Not a canary, or not Nomad's at all.
+    #[default]
+    Regular,
+    Canary,
+    /// Nomad's, but not yet known to be either.
+    Unclassified,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Instance {
+    pub source: Source,
+    /// The service's name in the letter case it was registered with.
+    pub service: String,
+    pub id: String,
+    pub node: String,
+    pub datacenter: String,
+    pub address: Address,
+    /// Where to connect. `None` while a host name has never resolved. See also [`Self::sockets`].
+    pub socket: Option<SocketAddr>,
+    /// The host name's addresses other than that of `socket`.
+    #[serde(skip)]
+    pub(crate) other_ips: Vec<IpAddr>,
+    pub tags: Vec<String>,
+    /// The source's weight for the instance in its present health.
+    pub weight: u32,
+    pub health: Health,
+    /// `None` if the source does not tell checks apart.
+    #[serde(default)]
+    pub own_checks: Option<OwnChecks>,
+    /// Rises with the order of registration within one source, and is the same on every replica.
+    pub registered: u64,
+    /// Its source no longer vouches for it, but cannot be trusted just now, so it still serves.
+    #[serde(default)]
+    pub held: bool,
+    #[serde(default)]
+    pub placement: Placement,
+    /// Nomad means to stop it, though it may run and stay registered for a while yet.
+    #[serde(default)]
+    pub stopping: bool,
+    /// It is critical only because of checks that have yet to run for the first time.
+    #[serde(skip)]
+    pub(crate) unchecked: bool,
+    /// It has no check, according to a source that gives no `own_checks`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) lacks_checks: bool,
+    /// A digest of the ids of its checks. Zero if the source does not give them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) check_ids: u64,
+    /// Set while it is held for a new check, so that a restart of tagway does not renew the grace.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) check_grace_ends: Option<SystemTime>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+impl Instance {
+    /// Every address at which it may listen, with `socket` first.
+    pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
+        let port = self.address.port();
+        let others = self
+            .other_ips
+            .iter()
+            .map(move |ip| SocketAddr::new(*ip, port));
+        self.socket.into_iter().chain(others)
+    }
+
+    /// A node's checks, such as `serfHealth`, say nothing of the instance's process.
+    pub(crate) fn passes_own_check(&self) -> bool {
+        self.health.serves() && !self.lacks_checks && self.own_checks != Some(OwnChecks::Absent)
+    }
+
+    /// The id of its allocation, if Nomad registered it.
+    pub fn allocation(&self) -> Option<&str> {
+        allocation_in(&self.id)
+    }
+
+    /// A passing instance of weight 1, with no tags.
+    pub fn new(source: Source, service: &str, id: &str, address: Address) -> Self {
+        Self {
+            source,
+            service: service.to_owned(),
+            id: id.to_owned(),
+            node: String::new(),
+            datacenter: String::new(),
+            socket: address.literal(),
+            other_ips: Vec::new(),
+            address,
+            tags: Vec::new(),
+            weight: 1,
+            health: Health::Passing,
+            own_checks: None,
+            registered: 0,
+            held: false,
+            placement: Placement::Regular,
+            stopping: false,
+            unchecked: false,
+            lacks_checks: false,
+            check_ids: 0,
+            check_grace_ends: None,
+        }
+    }
+}
+
+/// Nomad's service ids are `_nomad-task-<allocation>-...`, whichever provider holds them.
+pub(crate) fn allocation_in(service_id: &str) -> Option<&str> {
+    const UUID_LEN: usize = 36;
+    service_id.strip_prefix("_nomad-task-")?.get(..UUID_LEN)
+}

@@ -1,0 +1,14 @@
+//! The plain data that the rest of the crate passes around: instances, their sources, the
+//! selector of services, and policy keys. Nothing here does I/O.
+
+mod instance;
+mod policy;
+mod selector;
+mod source;
+
+pub(crate) use self::instance::allocation_in;
+pub use self::instance::{Health, Instance, OwnChecks, Placement};
+pub use self::policy::{POLICY_KEYS, PolicyKeys, WriteError};
+pub use self::selector::Selector;
+pub(crate) use self::source::ServiceKey;
+pub use self::source::{Remote, Source};

@@ -1,0 +1,53 @@
+//! A service's traffic policy as it is stored: plain keys and values, parsed by the consumer.
+
+use std::collections::BTreeMap;
+
+/// The keys under `<prefix><service>/` that hold policy. Stores ignore all others.
+pub const POLICY_KEYS: [&str; 6] = [
+    "color-live-pool",
+    "color-last-pool",
+    "color-stage-pool",
+    "split",
+    "drain",
+    "rollout",
+];
+
+/// One service's policy, by key. Empty when it has none.
+pub type PolicyKeys = BTreeMap<String, String>;
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum WriteError {
+    /// The caller's edit declined to make the change.
+    #[error("{0}")]
+    Refused(String),
+    /// The store could not be read or written, or other writers kept winning.
+    #[error("{0}")]
+    Store(String),
+}
+
+impl WriteError {
+    /// The error for a write that lost the check-and-set race on every attempt.
+    pub(crate) fn kept_changing(service: &str) -> Self {
+        Self::Store(format!(
+            "the policy of {service} kept changing while it was being written; try again"
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tagway_config::Policy;
+
+    use super::*;
+
+    #[test]
+    fn a_read_by_the_starts_of_keys_misses_none() {
+        for key in POLICY_KEYS {
+            assert!(
+                Policy::KEY_STARTS.iter().any(|it| key.starts_with(it)),
+                "{key}"
+            );
+        }
+    }
+}

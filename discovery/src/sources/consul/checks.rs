@@ -1,0 +1,153 @@
+//! Health checks, and telling from the list of all of them which services have changed.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::api::or_default;
+use crate::model::{Health, OwnChecks};
+
+/// The checks, by node and id, that have been seen with a result.
+pub(super) type Proven = HashSet<(String, String)>;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct Check {
+    #[serde(deserialize_with = "or_default")]
+    node: String,
+    #[serde(rename = "CheckID", deserialize_with = "or_default")]
+    id: String,
+    #[serde(deserialize_with = "or_default")]
+    status: String,
+    #[serde(deserialize_with = "or_default")]
+    output: String,
+    /// Empty for a node's own check.
+    #[serde(deserialize_with = "or_default")]
+    service_name: String,
+    #[serde(deserialize_with = "or_default")]
+    service_tags: Vec<String>,
+}
+
+impl Check {
+    pub fn health(&self) -> Health {
+        let maintenance =
+            self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:");
+        match self.status.as_str() {
+            _ if maintenance => Health::Maintenance,
+            "passing" => Health::Passing,
+            "warning" => Health::Warning,
+            "maintenance" => Health::Maintenance,
+            _ => Health::Critical,
+        }
+    }
+
+    /// Whether it looks as every check does until it first runs.
+    pub fn is_blank(&self) -> bool {
+        self.health() == Health::Critical && self.output.is_empty()
+    }
+
+    pub fn key(&self) -> (String, String) {
+        (self.node.clone(), self.id.clone())
+    }
+
+    fn digest(&self) -> u64 {
+        let fields = [&self.node, &self.id, &self.status].into_iter();
+        // A first run that fails changes only the output.
+        fields
+            .chain(&self.service_tags)
+            .fold(self.is_blank().into(), |digest, field| {
+                xxh3_64_with_seed(field.as_bytes(), digest)
+            })
+    }
+}
+
+/// Of its node's checks, only the agent's liveness and maintenance count against an instance.
+pub(super) fn own_checks(checks: &[Check]) -> OwnChecks {
+    let own = || checks.iter().filter(|check| !check.service_name.is_empty());
+    let excludes = |check: &Check| match check.health() {
+        Health::Maintenance => true,
+        health => health == Health::Critical && check.id == "serfHealth",
+    };
+    if own().next().is_none() {
+        OwnChecks::Absent
+    } else if own().any(|check| check.health() == Health::Passing) && !checks.iter().any(excludes) {
+        OwnChecks::OnePasses
+    } else {
+        OwnChecks::NonePasses
+    }
+}
+
+/// A digest of the checks' ids, in any order.
+pub(super) fn check_ids(checks: &[Check]) -> u64 {
+    let digest = |check: &Check| xxh3_64_with_seed(check.id.as_bytes(), 0);
+    checks.iter().map(digest).fold(0, u64::wrapping_add)
+}
+
+/// The checks that a service had when it was last read. Digests add up, so order does not matter.
+#[derive(Debug, Default)]
+pub(super) struct Fingerprint {
+    /// One for each instance.
+    nodes: Vec<String>,
+    pub digest: u64,
+}
+
+impl Fingerprint {
+    pub fn add_instance(&mut self, node: &str, checks: &[Check]) {
+        self.nodes.push(node.to_lowercase());
+        self.digest = checks
+            .iter()
+            .map(Check::digest)
+            .fold(self.digest, u64::wrapping_add);
+    }
+}
+
+/// Every check in the datacenter, digested by service and by node, with names in lower case.
+#[derive(Debug, Default)]
+pub(super) struct AllChecks {
+    services: HashMap<String, u64>,
+    nodes: HashMap<String, u64>,
+}
+
+impl AllChecks {
+    pub fn agree_with(&self, service: &str, fingerprint: &Fingerprint) -> bool {
+        let of_nodes = fingerprint
+            .nodes
+            .iter()
+            .filter_map(|node| self.nodes.get(node));
+        let digests = of_nodes.chain(self.services.get(service));
+        digests.copied().fold(0, u64::wrapping_add) == fingerprint.digest
+    }
+
+    fn add(&mut self, check: &Check) {
+        let sum = match check.service_name.as_str() {
+            "" => self.nodes.entry(check.node.to_lowercase()).or_default(),
+            name => self.services.entry(name.to_lowercase()).or_default(),
+        };
+        *sum = sum.wrapping_add(check.digest());
+    }
+}
+
+/// The list runs to megabytes, so each check is dropped as soon as it is digested.
+impl<'de> Deserialize<'de> for AllChecks {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for AllChecks {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of checks")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut checks: A) -> Result<Self, A::Error> {
+        while let Some(check) = checks.next_element()? {
+            self.add(&check);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,284 @@
+//! From the entries of `/v1/health/service` to instances.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+
+use serde::Deserialize;
+use tagway_config::Address;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::checks::{Check, Fingerprint, Proven, check_ids, own_checks};
+use crate::api::or_default;
+use crate::model::{Health, Instance, Source};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct Entry {
+    #[serde(deserialize_with = "or_default")]
+    node: Node,
+    #[serde(deserialize_with = "or_default")]
+    service: Registration,
+    /// The node's checks and the instance's own.
+    #[serde(deserialize_with = "or_default")]
+    checks: Vec<Check>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Node {
+    node: Option<String>,
+    address: Option<String>,
+    datacenter: Option<String>,
+    tagged_addresses: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Registration {
+    #[serde(rename = "ID")]
+    id: Option<String>,
+    kind: Option<String>,
+    service: Option<String>,
+    tags: Option<Vec<String>>,
+    address: Option<String>,
+    port: Option<i64>,
+    /// Since Consul 1.22, a service may have named ports in place of `port`.
+    ports: Option<Vec<NamedPort>>,
+    tagged_addresses: Option<BTreeMap<String, TaggedAddress>>,
+    weights: Option<Weights>,
+    create_index: Option<u64>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct NamedPort {
+    port: Option<i64>,
+    default: Option<bool>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct TaggedAddress {
+    address: Option<String>,
+    port: Option<i64>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Weights {
+    passing: Option<i64>,
+    warning: Option<i64>,
+}
+
+/// One service as Consul described it.
+#[derive(Debug, Default)]
+pub(super) struct Reading {
+    pub instances: Vec<Instance>,
+    /// The ids of entries that cannot be connected to, each with the cause.
+    pub unusable: Vec<(String, String)>,
+    pub fingerprint: Fingerprint,
+    pub proven: Proven,
+    /// How many entries were Connect sidecars, which are left out.
+    pub sidecars: usize,
+    /// Whether Consul says that it left out instances which the token may not read.
+    pub is_filtered: bool,
+}
+
+impl Reading {
+    /// `proven` is that of the service's last reading.
+    pub fn new(entries: Vec<Entry>, proven: &Proven, tagged_address: Option<&str>) -> Self {
+        let mut reading = Self::default();
+        reading.instances.reserve_exact(entries.len());
+        for entry in entries {
+            let node = entry.node.node.as_deref().unwrap_or_default();
+            reading.fingerprint.add_instance(node, &entry.checks);
+            // A sidecar inherits its service's tags, but speaks only the mesh's mutual TLS.
+            if entry.service.kind.as_deref() == Some("connect-proxy") {
+                reading.sidecars += 1;
+                continue;
+            }
+            let has_run = |check: &&Check| !check.is_blank() || proven.contains(&check.key());
+            let results = || entry.checks.iter().filter(has_run);
+            reading.proven.extend(results().map(Check::key));
+            let unchecked = results().count() < entry.checks.len()
+                && results().all(|check| check.health().serves());
+            match entry.address(tagged_address) {
+                Ok(address) => reading.instances.push(Instance {
+                    unchecked,
+                    ..entry.into_instance(address)
+                }),
+                Err(cause) => reading
+                    .unusable
+                    .push((entry.service.id.unwrap_or_default(), cause)),
+            }
+        }
+        // Consul promises no order, and a new order is no change.
+        reading
+            .instances
+            .sort_by(|a, b| (&a.node, &a.id).cmp(&(&b.node, &b.id)));
+        reading
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.instances.is_empty() && self.unusable.is_empty() && self.sidecars == 0
+    }
+
+    pub fn has_only_sidecars(&self) -> bool {
+        self.instances.is_empty() && self.unusable.is_empty() && self.sidecars > 0
+    }
+
+    /// Equal for two readings that tagway would route by alike. A check's output is not part of it.
+    pub fn digest(&self) -> u64 {
+        let mut hasher = Xxh3::new();
+        for instance in &self.instances {
+            (&instance.node, &instance.id, &instance.address).hash(&mut hasher);
+            (&instance.tags, instance.weight, instance.registered).hash(&mut hasher);
+        }
+        (self.unusable.len(), &self.fingerprint.digest).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+impl Registration {
+    /// `Port`, or else the default among the named ports.
+    fn port(&self) -> i64 {
+        let named = self.ports.as_deref().unwrap_or_default();
+        let default = named.iter().find(|port| port.default == Some(true));
+        let named = default.or(named.first()).and_then(|port| port.port);
+        self.port.filter(|port| *port != 0).or(named).unwrap_or(0)
+    }
+}
+
+fn find_tagged<'a, T>(all: &'a Option<BTreeMap<String, T>>, tag: Option<&str>) -> Option<&'a T> {
+    let tag = tag?;
+    let found = all
+        .as_ref()?
+        .iter()
+        .find(|(name, _)| name.eq_ignore_ascii_case(tag));
+    found.map(|(_, address)| address)
+}
+
+impl Entry {
+    /// The service's address beats its node's, as in Consul's own translation of addresses. For
+    /// each of the two, the one with the `tag` beats the plain one.
+    fn address(&self, tag: Option<&str>) -> Result<Address, String> {
+        let tagged = find_tagged(&self.service.tagged_addresses, tag);
+        let tagged_port = tagged.and_then(|it| it.port).filter(|port| *port != 0);
+        let port = tagged_port.unwrap_or(self.service.port());
+        let Ok(port @ 1..) = u16::try_from(port) else {
+            return Err(format!("its port is {port}: register it with a real port"));
+        };
+        let hosts = [
+            tagged.and_then(|it| it.address.as_ref()),
+            self.service.address.as_ref(),
+            find_tagged(&self.node.tagged_addresses, tag),
+            self.node.address.as_ref(),
+        ];
+        let host = hosts
+            .into_iter()
+            .flatten()
+            .find(|host| !host.trim().is_empty());
+        let host = host.map_or("", String::as_str);
+        Address::new(host, port)
+            .to_string()
+            .parse()
+            .map_err(|_| format!("its address {host:?} is neither an IP address nor a host name"))
+    }
+
+    fn into_instance(self, address: Address) -> Instance {
+        let Self {
+            node,
+            service,
+            checks,
+        } = self;
+        let health = checks
+            .iter()
+            .map(Check::health)
+            .max()
+            .unwrap_or(Health::Passing);
+        let weight = service.weights.and_then(|weights| match health {
+            Health::Warning => weights.warning,
+            _ => weights.passing,
+        });
+        let name = service.service.unwrap_or_default();
+        Instance {
+            node: node.node.unwrap_or_default(),
+            datacenter: node.datacenter.unwrap_or_default(),
+            tags: service.tags.unwrap_or_default(),
+            weight: weight.and_then(|w| w.try_into().ok()).unwrap_or(1),
+            health,
+            own_checks: Some(own_checks(&checks)),
+            check_ids: check_ids(&checks),
+            registered: service.create_index.unwrap_or_default(),
+            ..Instance::new(
+                Source::Consul,
+                &name,
+                &service.id.unwrap_or_default(),
+                address,
+            )
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn malformed_entries_harm_only_themselves() {
+        let entries = json!([
+            {"Node": null, "Service": null, "Checks": null},
+            {"Service": {"ID": "far", "Address": "10.0.0.1", "Port": 70000}},
+            {"Service": {"ID": "url", "Address": "http://app", "Port": 80}},
+            {"Node": {"Address": "::1"}, "Checks": [{"Status": "passing", "ServiceTags": null}],
+             "Service": {"ID": "good", "Address": "", "Port": 80, "Tags": null, "Weights": null}},
+        ]);
+        let reading = Reading::new(
+            serde_json::from_value(entries).unwrap(),
+            &Proven::new(),
+            None,
+        );
+        let unusable: Vec<_> = reading.unusable.iter().map(|(id, _)| id).collect();
+        assert_eq!(unusable, ["", "far", "url"]);
+        let [good] = &reading.instances[..] else {
+            panic!("{reading:?}");
+        };
+        assert_eq!(good.address.to_string(), "[::1]:80");
+        assert_eq!((good.weight, good.health), (1, Health::Passing));
+    }
+
+    fn address_of(entry: &serde_json::Value, tag: Option<&str>) -> String {
+        let entries = serde_json::from_value(json!([entry])).unwrap();
+        let reading = Reading::new(entries, &Proven::new(), tag);
+        reading.instances[0].address.to_string()
+    }
+
+    #[test]
+    fn a_service_with_named_ports_is_reached_on_its_default_one() {
+        let entry = json!({"Service": {"Address": "10.0.0.1", "Port": 0, "Ports": [
+            {"Name": "metrics", "Port": 9090, "Default": false},
+            {"Name": "http", "Port": 8080, "Default": true},
+        ]}});
+        assert_eq!(address_of(&entry, None), "10.0.0.1:8080");
+    }
+
+    #[test]
+    fn a_tagged_address_is_used_where_there_is_one() {
+        let node = json!({"Address": "10.0.0.9", "TaggedAddresses": {"wan": "192.0.2.9"}});
+        let tagged = json!({"wan": {"Address": "192.0.2.1", "Port": 8443}, "lan": {"Port": 0}});
+        let own = json!({"Address": "10.0.0.1", "Port": 80, "TaggedAddresses": tagged});
+        let own = json!({"Node": node, "Service": own});
+        let of_node = json!({"Node": node, "Service": {"Port": 80}});
+        for (entry, tag, expected) in [
+            (&own, None, "10.0.0.1:80"),
+            (&own, Some("WAN"), "192.0.2.1:8443"),
+            (&own, Some("lan"), "10.0.0.1:80"),
+            (&of_node, Some("wan"), "192.0.2.9:80"),
+            (&of_node, Some("wan_ipv6"), "10.0.0.9:80"),
+        ] {
+            assert_eq!(address_of(entry, tag), expected);
+        }
+    }
+}

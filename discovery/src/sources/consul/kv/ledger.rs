@@ -1,0 +1,316 @@
+//! The policy that tagway acts on: what is stored, and what vanished without being deleted.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use tagway_config::Problem;
+
+use super::{Absence, Stored};
+use crate::feed::{Feed, Saved};
+use crate::model::{POLICY_KEYS, PolicyKeys, Source};
+use crate::sources::consul::audit::Servers;
+
+const BOOKMARK: &str = "policy";
+
+/// Why a key that Consul no longer shows still counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Hold {
+    /// Until the key can be read again.
+    Denied,
+    /// Until the key is written again.
+    Lost,
+}
+
+type Keys = BTreeMap<(String, &'static str), (Stored, Option<Hold>)>;
+
+pub(super) struct Ledger {
+    feed: Feed,
+    keys: Keys,
+    /// For saved keys whose own index was not saved: none of them is newer than this.
+    saved_index: u64,
+    servers: Servers,
+    published: BTreeMap<String, PolicyKeys>,
+}
+
+/// What a restart needs to know beside the policy itself.
+#[derive(Default, Serialize, Deserialize)]
+struct Bookmark {
+    /// When the newest key was written. Unlike the store's index, other writes do not move it.
+    index: u64,
+    servers: Servers,
+    /// By service and name.
+    lost: BTreeSet<(String, String)>,
+    /// By `SERVICE/NAME`.
+    #[serde(default)]
+    versions: BTreeMap<String, SavedVersion>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedVersion {
+    path: String,
+    created: u64,
+    modified: u64,
+}
+
+/// One read of the store.
+pub(super) struct Listing {
+    /// Whether Consul says that it left out keys which the token may not read.
+    pub is_filtered: bool,
+    pub keys: Vec<Stored>,
+    /// The index of the folder, if the last listing is so recent that a deletion since then must
+    /// still have its tombstone. A key that went without raising this index was not deleted.
+    pub folder_index: Option<u64>,
+    /// Who answers now, if Consul was out of reach since the last one, or this is the first.
+    pub after_outage: Option<Servers>,
+}
+
+impl Ledger {
+    pub fn new(feed: Feed, prefix: &str, saved: &Saved) -> Self {
+        let Bookmark {
+            index,
+            servers,
+            lost,
+            mut versions,
+        } = saved.bookmark(BOOKMARK);
+        let mut keys = Keys::new();
+        for (service, policy) in &saved.policies {
+            for name in POLICY_KEYS {
+                let Some(value) = policy.get(name) else {
+                    continue;
+                };
+                let version = versions.remove(&format!("{service}/{name}"));
+                let version = version.unwrap_or_else(|| SavedVersion {
+                    path: format!("{prefix}{service}/{name}"),
+                    created: 0,
+                    modified: 0,
+                });
+                let key = Stored {
+                    service: service.clone(),
+                    name,
+                    path: version.path,
+                    value: value.clone(),
+                    was_lost: false,
+                    created: version.created,
+                    modified: version.modified,
+                };
+                let is_lost = lost.contains(&(service.clone(), name.to_owned()));
+                keys.insert(
+                    (service.clone(), name),
+                    (key, is_lost.then_some(Hold::Lost)),
+                );
+            }
+        }
+        Self {
+            feed,
+            keys,
+            saved_index: index,
+            servers,
+            published: saved.policies.clone(),
+        }
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &String> {
+        self.published.keys()
+    }
+
+    /// The keys that `listing` lacks, and that may have been either deleted or denied.
+    pub fn vanished(&self, listing: &Listing) -> Vec<Stored> {
+        let listed: BTreeSet<_> = listing.keys.iter().map(|key| &key.path).collect();
+        self.keys
+            .values()
+            .filter(|(key, hold)| *hold != Some(Hold::Lost) && !listed.contains(&key.path))
+            .map(|(key, _)| key.clone())
+            .collect()
+    }
+
+    /// Whether `listing` is of another history than the known keys: of a cluster that was rebuilt,
+    /// or restored from a snapshot. Its index may have passed the old one by the time we look.
+    fn is_other_history(&self, listing: &Listing, has_denial: bool) -> bool {
+        let (mut has_survivor, mut has_older_version) = (false, false);
+        for key in &listing.keys {
+            if let Some((known, None | Some(Hold::Denied))) =
+                self.keys.get(&(key.service.clone(), key.name))
+                && known.path == key.path
+            {
+                has_survivor |= known.created == key.created;
+                has_older_version |= key.modified < known.modified;
+            }
+        }
+        let Some(servers) = listing.after_outage.as_ref().filter(|_| !has_survivor) else {
+            return has_older_version;
+        };
+        let is_rebuilt = match self.servers.matches(servers) {
+            Some(are_same) => !are_same,
+            // The token cannot see the servers, nor some keys, so their absence shows nothing.
+            None if has_denial => false,
+            // The token cannot see the servers. One service may well lose all its policy while
+            // this replica is away, but several hardly do.
+            None => self.published.len() > 1 && self.keys.values().all(|(it, _)| it.created > 0),
+        };
+        is_rebuilt || has_older_version
+    }
+
+    /// `absences` has what was found out about each path from [`Self::vanished`].
+    pub fn apply(&mut self, mut listing: Listing, absences: &BTreeMap<String, Absence>) {
+        let has_denial = absences.values().any(|it| *it == Absence::Denied);
+        let is_other_history = self.is_other_history(&listing, has_denial);
+        if let Some(servers) = listing.after_outage.take() {
+            self.servers = servers;
+        }
+        // A write by hand drops a key's flag, so the ledger remembers it too.
+        for key in &mut listing.keys {
+            let known = self.keys.get(&(key.service.clone(), key.name));
+            key.was_lost |=
+                known.is_some_and(|(it, hold)| it.was_lost || *hold == Some(Hold::Lost));
+        }
+        let saved_index = self.saved_index;
+        self.keys.retain(|_, (key, hold)| {
+            let is_unexplained = |it: &Absence| it.is_unexplained(written_at(key, saved_index));
+            let absence = absences.get(&key.path);
+            let left_no_tombstone = hold.is_none()
+                && matches!(absence, Some(Absence::Missing { .. }))
+                && listing
+                    .folder_index
+                    .is_some_and(|index| index < key.modified);
+            let is_lost =
+                is_other_history || left_no_tombstone || absence.is_some_and(is_unexplained);
+            *hold = if is_lost || *hold == Some(Hold::Lost) {
+                Some(Hold::Lost)
+            } else if absence == Some(&Absence::Denied) {
+                Some(Hold::Denied)
+            } else {
+                None
+            };
+            hold.is_some()
+        });
+        let entry = |key: Stored| ((key.service.clone(), key.name), (key, None));
+        self.keys.extend(listing.keys.into_iter().map(entry));
+        self.publish();
+    }
+
+    /// The keys of `service` that count although Consul lost them.
+    pub fn lost(&self, service: &str) -> PolicyKeys {
+        self.keys
+            .values()
+            .filter(|(key, hold)| key.service == service && *hold == Some(Hold::Lost))
+            .filter(|(key, _)| !key.value.is_empty())
+            .map(|(key, _)| (key.name.to_owned(), key.value.clone()))
+            .collect()
+    }
+
+    /// The keys of `service` that Consul has lost at some time.
+    pub fn once_lost(&self, service: &str) -> BTreeSet<&'static str> {
+        let of_service = self.keys.values().filter(|(key, _)| key.service == service);
+        of_service
+            .filter(|(key, hold)| key.was_lost || *hold == Some(Hold::Lost))
+            .map(|(key, _)| key.name)
+            .collect()
+    }
+
+    /// Lists why the store as a whole may not be read, or with `None` that it may.
+    pub fn set_denied(&self, cause: Option<String>) {
+        let problem = cause.map(|cause| {
+            let message = format!("policy is unknown, so the last known stands: {cause}");
+            Problem::new("policy-denied", message)
+        });
+        self.feed.set_problem("consul/policy", problem);
+    }
+
+    fn bookmark(&self) -> Bookmark {
+        let keys = || self.keys.values();
+        let stored = keys().filter(|(_, hold)| *hold != Some(Hold::Lost));
+        let lost = keys().filter(|(_, hold)| *hold == Some(Hold::Lost));
+        let version = |key: &Stored| SavedVersion {
+            path: key.path.clone(),
+            created: key.created,
+            modified: key.modified,
+        };
+        Bookmark {
+            versions: keys()
+                .map(|(key, _)| (format!("{}/{}", key.service, key.name), version(key)))
+                .collect(),
+            index: stored
+                .map(|(key, _)| written_at(key, self.saved_index))
+                .max()
+                .unwrap_or_default(),
+            servers: self.servers.clone(),
+            lost: lost
+                .map(|(key, _)| (key.service.clone(), key.name.to_owned()))
+                .collect(),
+        }
+    }
+
+    fn publish(&mut self) {
+        let mut policies = BTreeMap::<String, PolicyKeys>::new();
+        let mut holds = BTreeMap::<&String, (Hold, Vec<&str>)>::new();
+        // An empty value means the same as no key.
+        for (key, hold) in self.keys.values().filter(|(key, _)| !key.value.is_empty()) {
+            let policy = policies.entry(key.service.clone()).or_default();
+            policy.insert(key.name.to_owned(), key.value.clone());
+            if let Some(hold) = *hold {
+                let (_, paths) = holds.entry(&key.service).or_insert((hold, Vec::new()));
+                paths.push(&key.path);
+            }
+        }
+        let mut changed = Vec::new();
+        let services: BTreeSet<_> = policies.keys().chain(self.published.keys()).collect();
+        for service in services {
+            let held = holds.get(service);
+            let problem = held.map(|(hold, paths)| hold.problem(paths).in_service(service));
+            self.feed
+                .set_problem(&format!("consul/policy/{service}"), problem);
+            let policy = policies.get(service);
+            if policy != self.published.get(service) {
+                changed.push((service.clone(), policy.cloned().unwrap_or_default()));
+            }
+        }
+        self.published = policies;
+        self.feed
+            .set_bookmark(Source::Consul, BOOKMARK, &self.bookmark());
+        if !changed.is_empty() {
+            self.feed.publish_policies(changed);
+        }
+    }
+}
+
+/// An index at which `key` is known to have existed.
+fn written_at(key: &Stored, saved_index: u64) -> u64 {
+    if key.modified == 0 {
+        saved_index
+    } else {
+        key.modified
+    }
+}
+
+impl Hold {
+    fn problem(self, paths: &[&str]) -> Problem {
+        let paths = paths.join(", ");
+        let message = match self {
+            Self::Denied => format!("the token may not read {paths}; the last known policy stands"),
+            Self::Lost => format!(
+                "Consul came back without {paths}; the last known policy stands until it is written again"
+            ),
+        };
+        Problem::new("policy-held", message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::feed::testing::released_catalog;
+
+    #[test]
+    fn the_released_bookmark_is_read() {
+        let saved = released_catalog("consul/state/catalog-consul.json");
+        let before: Bookmark = saved.bookmark(BOOKMARK);
+        assert_eq!((before.index, before.lost.len()), (53, 0));
+
+        let saved = released_catalog("consul/after-data-loss/catalog-consul.json");
+        let after: Bookmark = saved.bookmark(BOOKMARK);
+        let mut lost = BTreeSet::from(POLICY_KEYS.map(|key| ("shop".into(), key.into())));
+        lost.insert(("cart".into(), "rollout".into()));
+        assert_eq!(after.lost, lost);
+        assert_eq!(before.servers.matches(&after.servers), Some(false));
+    }
+}

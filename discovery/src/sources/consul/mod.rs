@@ -1,0 +1,111 @@
+//! Consul as a source of instances, and its KV store as the home of traffic policy.
+//!
+//! The [`follower`] decides which services to read and when; [`kv`] follows and writes policy.
+//! Both go through one [`client`], whose [`connections`] stay within a budget.
+//! Each of the [`remotes`] has a follower and a client of its own.
+
+mod audit;
+mod catalog;
+mod checks;
+mod client;
+mod connections;
+mod cursor;
+mod diagnosis;
+mod entries;
+mod follower;
+mod kv;
+mod lag;
+mod leaderless;
+mod own_service;
+mod publisher;
+mod records;
+mod remotes;
+mod roster;
+mod service;
+mod settings;
+mod slots;
+mod watch_health;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+pub use own_service::SelfRegistration;
+pub use settings::ConsulSettings;
+
+use crate::api::SettingError;
+use crate::feed::{Feed, Origin, ProblemReporter, Usage};
+use crate::model::{PolicyKeys, Selector, Source, WriteError};
+use crate::store::shared::SharedStore;
+
+/// A running Consul source.
+#[derive(Clone)]
+pub struct Consul {
+    client: Arc<client::Client>,
+    problems: ProblemReporter,
+    store: Arc<kv::Store>,
+}
+
+impl Consul {
+    /// Follows the services that `selector` selects, for as long as the current runtime runs.
+    /// Consul need not be reachable yet.
+    pub fn start(
+        mut settings: ConsulSettings,
+        feed: &Feed,
+        selector: watch::Receiver<Selector>,
+        usage: Usage,
+    ) -> Result<Self, SettingError> {
+        let sources = remotes::sources(&settings.failover)?;
+        settings.max_connections = connections::share(settings.max_connections, 1 + sources.len())?;
+        let prefix = kv::folder(&settings.kv_prefix);
+        let origin = Origin {
+            address: settings.scope(),
+            policy_prefix: Some(prefix.clone()),
+        };
+        let client = Arc::new(client::Client::new(settings.clone(), Source::Consul)?);
+        let saved = feed.expect_saved(Source::Consul, origin);
+        let store = Arc::new(kv::Store::new(client.clone(), prefix, feed.clone(), &saved));
+        let commands =
+            kv::CommandLink::start(store.clone(), feed, &saved, settings.fabio_path.clone());
+        let policy = store.clone().follow(commands);
+        let mut remotes = remotes::Remotes::new(feed.clone());
+        for source in sources {
+            remotes.add(source, &settings, &policy, &selector, &usage)?;
+        }
+        remotes.start(client.clone());
+        let publisher = publisher::Publisher::new(feed.clone(), Source::Consul, policy);
+        let follower = follower::Follower::new(client.clone(), publisher, &saved, selector, usage);
+        tokio::spawn(follower.run());
+        tokio::spawn(leaderless::start_without_leader(
+            client.clone(),
+            feed.clone(),
+        ));
+        Ok(Self {
+            client,
+            problems: feed.problem_reporter(),
+            store,
+        })
+    }
+
+    /// Registers this process as an instance of `name` that listens at `address`. A failure is
+    /// listed as a problem, and tried again.
+    pub async fn register_self(&self, name: &str, address: SocketAddr) -> SelfRegistration {
+        SelfRegistration::start(self.client.clone(), self.problems.clone(), name, address).await
+    }
+
+    /// The records under `prefix` in the KV store.
+    pub fn shared_store(&self, prefix: &str) -> SharedStore {
+        SharedStore::new(records::Records(self.client.clone()), prefix)
+    }
+
+    /// Applies `edit` to a service's policy in one transaction, and returns the result.
+    /// `edit` runs again if another writer got in between.
+    pub async fn update_policy(
+        &self,
+        service: &str,
+        edit: impl Fn(&mut PolicyKeys) -> Result<(), String> + Send + Sync,
+    ) -> Result<PolicyKeys, WriteError> {
+        self.store.update(&service.to_lowercase(), edit).await
+    }
+}

@@ -1,0 +1,294 @@
+//! The results of an allocation's checks, and what they say of one of its registrations.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::client::Client;
+use super::job::{CheckSpec, Group, Placed, Service, has_variable};
+use super::probes::Probe;
+use super::records::{Registration, Run};
+use crate::api::ApiError;
+
+/// Ordered from best to worst, so the verdict of several checks is their maximum.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Verdict {
+    /// The service has no check, so it passes while its tasks run.
+    NoChecks,
+    Passing,
+    /// A check has yet to run.
+    Pending,
+    Failing,
+}
+
+impl Verdict {
+    pub fn serves(self) -> bool {
+        self <= Self::Passing
+    }
+}
+
+/// Its `Mode` is left out: a readiness check does not count in a deployment, but does for traffic.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct CheckResult {
+    check: String,
+    service: String,
+    task: String,
+    status: String,
+    /// In seconds.
+    timestamp: i64,
+}
+
+/// What one poll asks about an allocation.
+#[derive(Clone)]
+pub(super) struct Query {
+    pub namespace: String,
+    /// Its node is out of the servers' reach, so only its job can be read.
+    pub disconnected: bool,
+    /// It takes the job to tell its main tasks from the others.
+    pub needs_tasks: bool,
+    /// The service name of each of its followed registrations.
+    pub services: Vec<String>,
+    /// The last answer, whose job is reused while the allocation has the same checks.
+    pub previous: Option<Arc<Report>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Report {
+    /// By the check's id.
+    results: BTreeMap<String, CheckResult>,
+    disconnected: bool,
+    /// The allocation's group in its job, if that was needed.
+    pub group: Option<Arc<Group>>,
+}
+
+/// What a report says of one registration.
+#[derive(Debug, Default)]
+pub(super) struct Assessment {
+    /// The verdict of the checks that Nomad runs. `None` while the node is disconnected.
+    pub verdict: Option<Verdict>,
+    /// What tagway must ask the instance itself.
+    pub probes: Vec<Probe>,
+    pub collision: Option<Collision>,
+}
+
+/// A check that Nomad does not run, because it takes it for that of another service.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Collision {
+    pub check: String,
+    pub other_service: String,
+}
+
+impl CheckResult {
+    fn verdict(&self, run: Run) -> Verdict {
+        match self.status.as_str() {
+            // A success from before a restart is that of a process that has gone.
+            "success" if Some(self.timestamp) > run.restarted_at => Verdict::Passing,
+            "pending" => Verdict::Pending,
+            _ => Verdict::Failing,
+        }
+    }
+
+    fn is_for(&self, registration: &Registration) -> bool {
+        // Nomad leaves a task's own variables in the name.
+        if has_variable(&self.service) {
+            registration.is_of_task(&self.task)
+        } else {
+            self.service == registration.service_name
+        }
+    }
+}
+
+impl Report {
+    /// Ask only once the allocation runs. Before that, no checks may mean none set up yet.
+    pub async fn read(client: &Client, id: &str, query: Query) -> Result<Self, ApiError> {
+        let mut report = Self {
+            disconnected: query.disconnected,
+            ..Self::default()
+        };
+        if !query.disconnected {
+            let path = ["client", "allocation", id, "checks"];
+            report.results = client.get_in(&query.namespace, &path).await?.json()?;
+        }
+        // A check can only have collided if there is a result that may be another service's.
+        let may_be_foreign = |result: &CheckResult| query.services != [result.service.as_str()];
+        if query.needs_tasks || query.disconnected || report.results.values().any(may_be_foreign) {
+            let previous = query.previous.as_ref();
+            let unchanged = previous.filter(|last| last.results.keys().eq(report.results.keys()));
+            report.group = unchanged.and_then(|last| last.group.clone());
+            if report.group.is_none() {
+                let reply = client.get_in(&query.namespace, &["allocation", id]).await?;
+                report.group = Some(Arc::new(reply.json::<Placed>()?.into_group()));
+            }
+        }
+        Ok(report)
+    }
+
+    pub fn assess(&self, registration: &Registration, run: Run) -> Assessment {
+        let group = self.group.as_deref();
+        let service = group.and_then(|group| group.service_of(registration));
+        let mut assessment = Assessment::default();
+        if self.disconnected {
+            if let Some(service) = service {
+                let checks = service.checks.iter();
+                assessment.probes = checks.map(|check| Probe::of(service, check)).collect();
+            }
+            if assessment.probes.is_empty() {
+                assessment.probes.push(Probe::CONNECT);
+            }
+            return assessment;
+        }
+        let own = self.results.values().filter(|one| one.is_for(registration));
+        let mut verdicts: Vec<_> = own.map(|result| result.verdict(run)).collect();
+        if let (Some(group), Some(service)) = (group, service) {
+            for check in &service.checks {
+                let Some((other, twin)) = self.run_instead(group, registration, service, check)
+                else {
+                    continue;
+                };
+                let same_port = other.port_of(twin) == service.port_of(check);
+                let same_question = same_port && other.address == service.address && twin == check;
+                let probe = Probe::of(service, check);
+                if same_question || (same_port && !probe.is_exact) {
+                    let shared = self.results_of(other, twin).map(|one| one.verdict(run));
+                    verdicts.push(shared.max().unwrap_or(Verdict::Pending));
+                } else {
+                    assessment.probes.push(probe);
+                }
+                if !same_question {
+                    assessment.collision = Some(Collision {
+                        check: check.identity.name.clone(),
+                        other_service: other.name.clone(),
+                    });
+                }
+            }
+        }
+        assessment.verdict = Some(verdicts.into_iter().max().unwrap_or(Verdict::NoChecks));
+        assessment
+    }
+
+    /// The check of another service that Nomad runs in place of `check`, if it does.
+    fn run_instead<'a>(
+        &self,
+        group: &'a Group,
+        registration: &Registration,
+        service: &Service,
+        check: &CheckSpec,
+    ) -> Option<(&'a Service, &'a CheckSpec)> {
+        let twin_in = |other: &'a Service| {
+            let mut checks = other.checks.iter();
+            let twin = checks.find(|twin| twin.identity == check.identity)?;
+            Some((other, twin))
+        };
+        let twins: Vec<_> = group.services().filter_map(twin_in).collect();
+        // Nomad runs the twin that it met first, which after an update in place may be any.
+        // A result names its service, so only the order tells services of one name apart.
+        let mut own = self.results_of(service, check);
+        let has_result = own.any(|result| result.is_for(registration));
+        let is_itself = |other: &Service| std::ptr::eq(other, service);
+        let running = twins.into_iter().find(|(other, twin)| {
+            if has_result {
+                other.name == service.name
+            } else {
+                !is_itself(other) && self.results_of(other, twin).next().is_some()
+            }
+        });
+        running.filter(|(other, _)| !is_itself(other))
+    }
+
+    fn results_of(
+        &self,
+        service: &Service,
+        check: &CheckSpec,
+    ) -> impl Iterator<Item = &CheckResult> {
+        let fits = |written: &str, shown: &str| written == shown || has_variable(written);
+        self.results.values().filter(move |result| {
+            fits(&service.name, &result.service) && fits(&check.identity.name, &result.check)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// `results` are the service and the status of checks named `alive`.
+    fn report(results: &[(&str, &str)], services: Value) -> Report {
+        let result = |(id, (service, status)): (usize, &(&str, &str))| {
+            let result =
+                json!({"Check": "alive", "Service": service, "Status": status, "Timestamp": 50});
+            (id.to_string(), CheckResult::deserialize(result).unwrap())
+        };
+        let group = Group::deserialize(json!({"Services": services})).unwrap();
+        Report {
+            results: results.iter().enumerate().map(result).collect(),
+            disconnected: false,
+            group: Some(Arc::new(group)),
+        }
+    }
+
+    fn registration(name: &str, port: &str) -> Registration {
+        let id = format!("_nomad-task-a1-group-g-{name}-{port}");
+        Registration::deserialize(json!({"ID": id, "ServiceName": name})).unwrap()
+    }
+
+    #[test]
+    fn a_service_is_judged_by_its_own_checks_since_the_last_restart() {
+        let results = [
+            ("a", "success"),
+            ("b", "success"),
+            ("b", "pending"),
+            ("c", "failure"),
+            ("c", "pending"),
+        ];
+        let report = report(&results, json!([]));
+        let verdict = |name, restarted_at| {
+            let mut run = Run::default();
+            run.restarted_at = restarted_at;
+            let assessment = report.assess(&registration(name, "http"), run);
+            assessment.verdict.unwrap()
+        };
+        assert_eq!(verdict("a", None), Verdict::Passing);
+        assert_eq!(verdict("a", Some(49)), Verdict::Passing);
+        assert_eq!(verdict("a", Some(50)), Verdict::Failing);
+        assert_eq!(verdict("b", None), Verdict::Pending);
+        assert_eq!(verdict("c", None), Verdict::Failing);
+        assert_eq!(verdict("unchecked", None), Verdict::NoChecks);
+    }
+
+    #[test]
+    fn a_check_that_nomad_does_not_run_is_shared_or_probed() {
+        let service = |name, port| {
+            let check = json!({"Name": "alive", "Type": "tcp", "Header": null});
+            json!({"Name": name, "PortLabel": port, "Checks": [check]})
+        };
+        let services = json!([
+            service("added-later", "rpc"),
+            service("shop", "http"),
+            service("alias", "http"),
+            service("shop", "admin"),
+            service("${NOMAD_JOB_NAME}", "metrics"),
+        ]);
+        let report = report(&[("shop", "failure")], services);
+        for (name, port, verdict, probed) in [
+            ("shop", "http", Verdict::Failing, false),
+            ("alias", "http", Verdict::Failing, false),
+            ("added-later", "rpc", Verdict::NoChecks, true),
+            ("shop", "admin", Verdict::Failing, true),
+            ("job", "metrics", Verdict::NoChecks, true),
+        ] {
+            let assessment = report.assess(&registration(name, port), Run::default());
+            assert_eq!(assessment.verdict, Some(verdict), "{name} {port}");
+            assert_eq!(
+                assessment.probes.len(),
+                usize::from(probed),
+                "{name} {port}"
+            );
+            let other = assessment.collision.map(|one| one.other_service);
+            assert_eq!(other.as_deref(), probed.then_some("shop"), "{name} {port}");
+        }
+    }
+}

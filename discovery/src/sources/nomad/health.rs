@@ -1,0 +1,286 @@
+//! The last verdict on each registration. It outlives a break with Nomad, and a restart.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tagway_config::Problem;
+
+use super::catalog::Catalog;
+use super::checks::{Assessment, Collision, Query, Report, Verdict};
+use super::client::Client;
+use super::polls::Polls;
+use super::probes::{Outcome, Probes, Probing};
+use super::records::{Registration, Run};
+use crate::feed::Saved;
+use crate::model::Instance;
+
+/// An update in place registers a service a moment before it sets up the service's checks.
+pub(super) const SETUP_TIME: Duration = Duration::from_millis(100);
+
+pub(super) struct Verdicts {
+    polls: Polls,
+    probes: Probes,
+    /// By allocation.
+    known: HashMap<String, Known>,
+    /// By registration, from the saved catalog, until the first list has been taken in.
+    saved: HashMap<String, Verdict>,
+}
+
+#[derive(Default)]
+struct Known {
+    main_tasks: Option<BTreeSet<String>>,
+    /// Each registration whose tasks are up.
+    registrations: HashMap<String, Evidence>,
+}
+
+/// What is known of a registration's health. It holds for one run of its tasks only.
+#[derive(Default)]
+struct Evidence {
+    run: Run,
+    /// The last verdict of the checks that Nomad runs.
+    checks: Option<Verdict>,
+    disconnected: bool,
+    collision: Option<Collision>,
+    probing: Option<Probing>,
+    probes_pass: Option<bool>,
+}
+
+impl Evidence {
+    fn verdict(&self) -> Option<Verdict> {
+        let Some(probing) = &self.probing else {
+            return self.checks;
+        };
+        let replaces_checks = self.disconnected
+            && (self.checks.is_none() || probing.probes.iter().all(|probe| probe.is_exact));
+        match self.probes_pass {
+            None => None,
+            Some(false) => Some(Verdict::Failing),
+            Some(true) if replaces_checks => Some(Verdict::Passing),
+            Some(true) => self.checks,
+        }
+    }
+
+    fn problem(&self) -> Option<Problem> {
+        if self.disconnected {
+            let consequence = if self.verdict().is_some_and(Verdict::serves) {
+                "it serves for as long as it answers tagway's own probes"
+            } else {
+                "it gets no requests, since tagway's own probes do not show it to be healthy"
+            };
+            let message = format!("Nomad has lost touch with its node; {consequence}");
+            return Some(Problem::new("nomad-disconnected", message));
+        }
+        let Collision {
+            check,
+            other_service,
+        } = self.collision.as_ref()?;
+        let message = format!(
+            "Nomad does not run its check {check:?}, because the service {other_service:?} in its \
+             group has one with the same name and settings; tagway stands in as far as it can, \
+             but deployments do not wait for that: give each check a name of its own"
+        );
+        Some(Problem::new("nomad-check-collision", message))
+    }
+
+    fn take_in(
+        &mut self,
+        assessment: Assessment,
+        registration: &Registration,
+        probes: &mut Probes,
+    ) {
+        let before = self.verdict();
+        self.disconnected = assessment.verdict.is_none();
+        self.checks = assessment.verdict.or(self.checks);
+        self.collision = assessment.collision;
+        let address = registration.instance().ok().map(|one| one.address);
+        let Some(address) = address.filter(|_| !assessment.probes.is_empty()) else {
+            self.probing = None;
+            return;
+        };
+        let is_current =
+            |probing: &Probing| probing.address == address && probing.probes == assessment.probes;
+        if !self.probing.as_ref().is_some_and(is_current) {
+            // The last verdict stands until the new probes have answered.
+            self.probes_pass = before.map(Verdict::serves);
+            let (allocation, id) = (&registration.allocation, &registration.id);
+            self.probing = Some(probes.start(allocation, id, address, assessment.probes));
+        }
+    }
+}
+
+impl Verdicts {
+    pub fn new(client: Arc<Client>, saved: &Saved) -> Self {
+        let instances = saved.services.values().flatten();
+        let passing = instances.filter(|instance| instance.health.serves());
+        Self {
+            polls: Polls::new(client),
+            probes: Probes::new(),
+            known: HashMap::new(),
+            saved: passing
+                .map(|instance| (instance.id.clone(), saved_verdict(instance)))
+                .collect(),
+        }
+    }
+
+    /// `None` while its tasks are down, and until its checks have been read.
+    pub fn of(&self, registration: &Registration) -> Option<Verdict> {
+        self.evidence(registration)?.verdict()
+    }
+
+    /// Why Nomad's checks do not decide the registration's health, if they do not.
+    pub fn problem_of(&self, registration: &Registration) -> Option<Problem> {
+        self.evidence(registration)?.problem()
+    }
+
+    pub fn has_tried_all(&self) -> bool {
+        let mut all = self.known.values().flat_map(|k| k.registrations.values());
+        self.polls.has_tried_all()
+            && all.all(|evidence| evidence.probing.is_none() || evidence.probes_pass.is_some())
+    }
+
+    pub fn problem(&self) -> Option<Problem> {
+        self.polls.problem()
+    }
+
+    pub fn forget(&mut self, registration: &Registration) {
+        if let Some(known) = self.known.get_mut(&registration.allocation) {
+            known.registrations.remove(&registration.id);
+        }
+    }
+
+    /// Takes in a full list.
+    pub fn review_all(&mut self, catalog: &Catalog) {
+        let ids: BTreeSet<_> = self
+            .known
+            .keys()
+            .chain(catalog.allocations.keys())
+            .cloned()
+            .collect();
+        for id in ids {
+            self.review(catalog, &id, Duration::ZERO);
+        }
+        self.saved = HashMap::new();
+    }
+
+    /// Takes in a change to an allocation, and reads its checks out of turn. So when Nomad finds a
+    /// new allocation healthy and stops the next old one, tagway knows, however slow its polls are.
+    pub fn review_changed(&mut self, catalog: &Catalog, id: &str) {
+        self.polls.forget(id);
+        self.review(catalog, id, SETUP_TIME);
+    }
+
+    /// Compares an allocation and its registrations with what is known. If that calls for a
+    /// verdict, the checks are read after `delay`.
+    pub fn review(&mut self, catalog: &Catalog, id: &str, delay: Duration) {
+        let mut known = self.known.remove(id).unwrap_or_default();
+        let Some(allocation) = catalog.allocations.get(id) else {
+            return self.polls.forget(id);
+        };
+        let mut before = std::mem::take(&mut known.registrations);
+        let main_tasks = known.main_tasks.clone().unwrap_or_default();
+        let disconnected = allocation.is_disconnected();
+        let query = self.polls.query(id);
+        let mut has_news = query.is_none_or(|query| query.disconnected != disconnected);
+        for registration in catalog.registrations_of(id) {
+            let Some(run) = allocation.run(registration, &main_tasks) else {
+                continue;
+            };
+            let kept = before.remove(&registration.id);
+            let kept = kept.filter(|last| last.run.is_same(run));
+            has_news |= kept.is_none();
+            let mut evidence = kept.unwrap_or_else(|| Evidence {
+                checks: self.saved.get(&registration.id).copied(),
+                ..Evidence::default()
+            });
+            evidence.run = run;
+            let id = registration.id.clone();
+            known.registrations.insert(id, evidence);
+        }
+        // Nomad drops the checks of an allocation that it stops, which must not read as passing.
+        if known.registrations.is_empty() || (allocation.is_stopping() && !disconnected) {
+            self.polls.forget(id);
+        } else if has_news {
+            let registrations = catalog.registrations_of(id);
+            let query = Query {
+                namespace: allocation.namespace.clone(),
+                disconnected,
+                needs_tasks: known.main_tasks.is_none() && allocation.has_idle_task(),
+                services: registrations.map(|one| one.service_name.clone()).collect(),
+                previous: None,
+            };
+            self.polls.hurry(allocation, query, delay);
+        }
+        if known.main_tasks.is_some() || !known.registrations.is_empty() {
+            self.known.insert(id.to_owned(), known);
+        }
+    }
+
+    /// Waits for a poll or a probe to end, and returns the services that it changed.
+    /// Safe to cancel.
+    pub async fn next(&mut self, catalog: &Catalog) -> BTreeSet<String> {
+        tokio::select! {
+            biased;
+            Some(outcome) = self.probes.next() => self.take_outcome(catalog, &outcome),
+            polled = self.polls.next() => match polled {
+                Some((id, report)) => self.take_report(catalog, &id, &report),
+                None => BTreeSet::new(),
+            },
+        }
+    }
+
+    fn evidence(&self, registration: &Registration) -> Option<&Evidence> {
+        let known = self.known.get(&registration.allocation)?;
+        known.registrations.get(&registration.id)
+    }
+
+    fn take_outcome(&mut self, catalog: &Catalog, outcome: &Outcome) -> BTreeSet<String> {
+        let known = self.known.get_mut(&outcome.allocation);
+        if let Some(evidence) = known.and_then(|k| k.registrations.get_mut(&outcome.registration))
+            && evidence.probing.as_ref().map(|one| one.serial) == Some(outcome.serial)
+        {
+            evidence.probes_pass = Some(outcome.passes);
+        }
+        catalog.services_of(&outcome.allocation).cloned().collect()
+    }
+
+    fn take_report(&mut self, catalog: &Catalog, id: &str, report: &Report) -> BTreeSet<String> {
+        let mut changed = BTreeSet::new();
+        if let Some(group) = &report.group
+            && let Some(known) = self.known.get_mut(id)
+            && known.main_tasks.is_none()
+        {
+            known.main_tasks = Some(group.main_tasks());
+            self.review(catalog, id, Duration::ZERO);
+            changed.extend(catalog.services_of(id).cloned());
+        }
+        let mut settled = true;
+        for registration in catalog.registrations_of(id) {
+            let known = self.known.get_mut(id);
+            let Some(evidence) = known.and_then(|k| k.registrations.get_mut(&registration.id))
+            else {
+                continue;
+            };
+            let before = (evidence.verdict(), evidence.problem());
+            let assessment = report.assess(registration, evidence.run);
+            evidence.take_in(assessment, registration, &mut self.probes);
+            settled &= evidence.checks.is_some_and(Verdict::serves);
+            if before != (evidence.verdict(), evidence.problem()) {
+                changed.insert(registration.key());
+            }
+        }
+        self.polls.again(id, settled);
+        changed
+    }
+}
+
+/// The verdict behind an instance that was saved as serving.
+fn saved_verdict(instance: &Instance) -> Verdict {
+    if instance.check_grace_ends.is_some() {
+        Verdict::Pending
+    } else if instance.lacks_checks {
+        Verdict::NoChecks
+    } else {
+        Verdict::Passing
+    }
+}

@@ -1,0 +1,92 @@
+//! Nomad as a source of instances, and of what it means to do with each allocation.
+//!
+//! The [`follower`] keeps a [`catalog`] current from Nomad's [`events`], which an [`audit`] checks
+//! against plain reads. Events say nothing of [`health`], which comes from [`polls`] of each
+//! allocation's [`checks`], and from tagway's own [`probes`] where those are missing.
+
+mod access;
+mod audit;
+mod catalog;
+mod checks;
+mod client;
+mod deployments;
+mod events;
+mod follower;
+mod health;
+mod job;
+mod lag;
+mod polls;
+mod probes;
+mod publisher;
+mod records;
+mod settings;
+mod shared;
+mod subscription;
+mod variables;
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use self::shared::Records;
+use crate::api::SettingError;
+use crate::feed::{Feed, Origin};
+use crate::model::{PolicyKeys, Selector, Source, WriteError};
+use crate::store::shared::SharedStore;
+pub use deployments::Deployment;
+pub use settings::NomadSettings;
+
+/// A running Nomad source.
+#[derive(Clone)]
+pub struct Nomad {
+    policy: Option<Arc<variables::Store>>,
+    records: Records,
+}
+
+impl Nomad {
+    /// Follows the services that `selector` selects, for as long as the current runtime runs.
+    /// Nomad need not be reachable yet.
+    pub fn start(
+        settings: NomadSettings,
+        feed: &Feed,
+        selector: watch::Receiver<Selector>,
+    ) -> Result<Self, SettingError> {
+        let origin = Origin {
+            address: settings.scope(),
+            policy_prefix: settings.policy_prefix.clone(),
+        };
+        let prefix = settings.policy_prefix.clone();
+        let namespaces = settings.watched();
+        let namespace = settings.own_namespace().to_owned();
+        let client = Arc::new(client::Client::new(settings)?);
+        let records = Records {
+            client: client.clone(),
+            namespace,
+        };
+        feed.expect_allocations();
+        let saved = feed.expect_saved(Source::Nomad, origin);
+        let follower =
+            follower::Follower::new(client.clone(), namespaces.clone(), feed, &saved, selector);
+        tokio::spawn(follower.run());
+        let policy =
+            prefix.map(|prefix| variables::Store::start(client, namespaces, &prefix, feed, &saved));
+        Ok(Self { policy, records })
+    }
+
+    /// The records under `prefix` in the Variables of tagway's own namespace.
+    pub fn shared_store(&self, prefix: &str) -> SharedStore {
+        SharedStore::new(self.records.clone(), prefix)
+    }
+
+    /// Applies `edit` to a service's policy with check-and-set, and returns the result.
+    /// `edit` runs again if another writer got in between.
+    pub async fn update_policy(
+        &self,
+        service: &str,
+        edit: impl Fn(&mut PolicyKeys) -> Result<(), String> + Send + Sync,
+    ) -> Result<PolicyKeys, WriteError> {
+        let not_here = || WriteError::Refused("policy is not kept in Nomad".into());
+        let store = self.policy.as_ref().ok_or_else(not_here)?;
+        store.update(&service.to_lowercase(), edit).await
+    }
+}

@@ -1,0 +1,168 @@
+//! Runs from tagway the checks that Nomad does not run, or whose results it cannot reach.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use reqwest::Method;
+use tagway_config::Address;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::job::{CheckSpec, Service, has_variable};
+use crate::sources::prober::Prober;
+
+/// A check's own interval and timeout are kept within these.
+const SHORTEST: Duration = Duration::from_secs(1);
+const LONGEST: Duration = Duration::from_secs(5);
+
+/// One question to an instance's own address.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Probe {
+    /// The HTTP check to send. Without one, the probe only connects.
+    request: Option<CheckSpec>,
+    interval: Duration,
+    timeout: Duration,
+    /// Whether the probe asks all that the job's check asks.
+    pub is_exact: bool,
+}
+
+impl Probe {
+    /// For a service with no check.
+    pub const CONNECT: Self = Self {
+        request: None,
+        interval: SHORTEST,
+        timeout: Duration::from_secs(2),
+        is_exact: true,
+    };
+
+    /// A check over TLS, on another port or with a variable in it becomes a plain connection.
+    pub fn of(service: &Service, check: &CheckSpec) -> Self {
+        let identity = &check.identity;
+        let is_http = identity.r#type.eq_ignore_ascii_case("http");
+        let headers = check.header.values().flatten().flatten();
+        let mut texts = headers.chain([&identity.path, &identity.method, &check.body]);
+        let is_exact = service.port_of(check) == service.port_label
+            && !identity.protocol.eq_ignore_ascii_case("https")
+            && !texts.any(|text| has_variable(text));
+        Self {
+            request: (is_http && is_exact).then(|| check.clone()),
+            interval: Duration::from_nanos(identity.interval).clamp(SHORTEST, LONGEST),
+            timeout: Duration::from_nanos(identity.timeout).clamp(SHORTEST, LONGEST),
+            is_exact,
+        }
+    }
+
+    async fn passes(&self, prober: &Prober, address: &Address) -> bool {
+        let ask = async {
+            match &self.request {
+                Some(check) => http_passes(prober, address, check).await,
+                None => {
+                    let connected = TcpStream::connect((address.host(), address.port())).await;
+                    connected.is_ok()
+                }
+            }
+        };
+        timeout(self.timeout, ask).await.unwrap_or(false)
+    }
+}
+
+/// Like Nomad, takes any status below 400 for a success.
+async fn http_passes(prober: &Prober, address: &Address, check: &CheckSpec) -> bool {
+    let method = Method::from_bytes(check.identity.method.as_bytes()).unwrap_or(Method::GET);
+    let path = check.identity.path.trim_start_matches('/');
+    let mut request = prober.request(method, &format!("http://{address}/{path}"));
+    for (name, values) in &check.header {
+        for value in values.iter().flatten() {
+            request = request.header(name, value);
+        }
+    }
+    if !check.body.is_empty() {
+        request = request.body(check.body.clone());
+    }
+    let response = request.send().await;
+    response.is_ok_and(|response| response.status().as_u16() < 400)
+}
+
+/// The first result of a [`Probing`], or one that differs from the last.
+pub(super) struct Outcome {
+    pub allocation: String,
+    pub registration: String,
+    pub serial: u64,
+    pub passes: bool,
+}
+
+/// The probes of one instance. Dropping it stops them.
+pub(super) struct Probing {
+    pub address: Address,
+    pub probes: Vec<Probe>,
+    /// Tells its outcomes from those of the probing that it replaced.
+    pub serial: u64,
+    _task: JoinSet<()>,
+}
+
+pub(super) struct Probes {
+    prober: Prober,
+    started: u64,
+    sender: mpsc::UnboundedSender<Outcome>,
+    outcomes: mpsc::UnboundedReceiver<Outcome>,
+}
+
+impl Probes {
+    pub fn new() -> Self {
+        let (sender, outcomes) = mpsc::unbounded_channel();
+        Self {
+            prober: Prober::default(),
+            started: 0,
+            sender,
+            outcomes,
+        }
+    }
+
+    pub fn start(
+        &mut self,
+        allocation: &str,
+        registration: &str,
+        address: Address,
+        probes: Vec<Probe>,
+    ) -> Probing {
+        self.started += 1;
+        let serial = self.started;
+        let (allocation, registration) = (allocation.to_owned(), registration.to_owned());
+        let (prober, sender) = (self.prober.clone(), self.sender.clone());
+        let (target, questions) = (address.clone(), probes.clone());
+        let interval = probes.iter().map(|probe| probe.interval).min();
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            let mut last = None;
+            loop {
+                let answers = questions.iter().map(|probe| probe.passes(&prober, &target));
+                let passes = !join_all(answers).await.contains(&false);
+                if last.replace(passes) != Some(passes) {
+                    let outcome = Outcome {
+                        allocation: allocation.clone(),
+                        registration: registration.clone(),
+                        serial,
+                        passes,
+                    };
+                    if sender.send(outcome).is_err() {
+                        return;
+                    }
+                }
+                sleep(interval.unwrap_or(LONGEST)).await;
+            }
+        });
+        Probing {
+            address,
+            probes,
+            serial,
+            _task: task,
+        }
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Option<Outcome> {
+        self.outcomes.recv().await
+    }
+}

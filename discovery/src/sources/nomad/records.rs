@@ -1,0 +1,228 @@
+//! Nomad's registrations and allocations, as its lists and its events carry them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use tagway_config::Address;
+
+use crate::api::or_default;
+use crate::feed;
+use crate::model::{Instance, Source};
+
+/// The name by which the rest of tagway knows a service.
+pub(super) fn service_key(namespace: &str, name: &str) -> String {
+    match namespace {
+        "default" => name.to_lowercase(),
+        _ => format!("{name}.{namespace}").to_lowercase(),
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct Registration {
+    /// `_nomad-task-<allocation>-<task, or group-GROUP>-<service>-<port label>`
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub service_name: String,
+    pub namespace: String,
+    #[serde(rename = "JobID")]
+    pub job: String,
+    #[serde(rename = "AllocID")]
+    pub allocation: String,
+    #[serde(rename = "NodeID")]
+    pub node: String,
+    #[serde(deserialize_with = "or_default")]
+    pub tags: Vec<String>,
+    datacenter: String,
+    address: String,
+    port: i64,
+    pub create_index: u64,
+}
+
+impl Registration {
+    pub fn key(&self) -> String {
+        service_key(&self.namespace, &self.service_name)
+    }
+
+    /// Its namespace and its service's name, as registered.
+    pub fn name(&self) -> (String, String) {
+        (self.namespace.clone(), self.service_name.clone())
+    }
+
+    /// Whether its `service` block is in `task`, rather than in another or in the group.
+    pub fn is_of_task(&self, task: &str) -> bool {
+        let (allocation, name) = (&self.allocation, &self.service_name);
+        self.id.contains(&format!("{allocation}-{task}-{name}-"))
+    }
+
+    /// A passing instance, or why it cannot be connected to.
+    pub fn instance(&self) -> Result<Instance, String> {
+        let (host, port) = (&self.address, self.port);
+        let Ok(port @ 1..) = u16::try_from(port) else {
+            return Err(format!("its port is {port}: give the service block a port"));
+        };
+        let address = Address::new(host, port).to_string().parse().map_err(|_| {
+            format!("its address {host:?} is neither an IP address nor a host name")
+        })?;
+        Ok(Instance {
+            node: self.node.clone(),
+            datacenter: self.datacenter.clone(),
+            tags: self.tags.clone(),
+            registered: self.create_index,
+            ..Instance::new(Source::Nomad, &self.service_name, &self.id, address)
+        })
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct Allocation {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub namespace: String,
+    #[serde(rename = "NodeID")]
+    pub node: String,
+    #[serde(rename = "JobID")]
+    pub job: String,
+    client_status: String,
+    desired_status: String,
+    #[serde(deserialize_with = "or_default")]
+    deployment_status: DeploymentStatus,
+    #[serde(deserialize_with = "or_default")]
+    task_states: BTreeMap<String, TaskState>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct DeploymentStatus {
+    canary: bool,
+    /// Read only so that a change to it counts as a change to the allocation.
+    healthy: Option<bool>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct TaskState {
+    state: String,
+    failed: bool,
+    restarts: u64,
+    #[serde(deserialize_with = "or_default")]
+    events: Vec<TaskEvent>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct TaskEvent {
+    r#type: String,
+    /// In nanoseconds.
+    time: i64,
+}
+
+/// One unbroken run of the tasks behind a registration.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Run {
+    restarts: u64,
+    /// The second in which the last restart ended, by the clock of the allocation's node.
+    pub restarted_at: Option<i64>,
+}
+
+impl Run {
+    pub fn is_same(self, other: Self) -> bool {
+        self.restarts == other.restarts
+    }
+}
+
+impl Allocation {
+    /// Whether it runs, or did when Nomad last heard from its node.
+    fn is_running(&self) -> bool {
+        self.client_status == "running" || self.is_disconnected()
+    }
+
+    /// Its node has missed its heartbeats, and the group's `disconnect` block lets it run on.
+    pub fn is_disconnected(&self) -> bool {
+        self.client_status == "unknown"
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.desired_status.as_str(), "stop" | "evict")
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.client_status.as_str(), "complete" | "failed" | "lost")
+    }
+
+    pub fn flags(&self) -> feed::Allocation {
+        feed::Allocation {
+            canary: self.deployment_status.canary,
+            stopping: self.is_stopping(),
+        }
+    }
+
+    /// Whether it takes the job to tell if it is up: a task that does not run may be a main task
+    /// that waits its turn, or one that is meant to run only before or after those.
+    pub fn has_idle_task(&self) -> bool {
+        self.task_states
+            .values()
+            .any(|task| task.state != "running")
+    }
+
+    /// `None` while a task behind `registration` is down. Nomad calls an allocation running as
+    /// soon as any one of its tasks is.
+    pub fn run(&self, registration: &Registration, main_tasks: &BTreeSet<String>) -> Option<Run> {
+        let own = self
+            .task_states
+            .keys()
+            .find(|name| registration.is_of_task(name));
+        let tasks = || {
+            self.task_states
+                .iter()
+                .filter(|(name, _)| own.is_none_or(|own| own == *name))
+        };
+        let is_down = |(name, task): (&String, &TaskState)| match task.state.as_str() {
+            "running" => false,
+            _ if own.is_some() || main_tasks.contains(name) => true,
+            "pending" => task.restarts > 0,
+            _ => task.failed,
+        };
+        let restarts = tasks()
+            .filter(|(_, task)| task.restarts > 0)
+            .flat_map(|(_, task)| &task.events)
+            .filter(|event| event.r#type == "Started");
+        (self.is_running() && !tasks().any(is_down)).then(|| Run {
+            restarts: tasks()
+                .map(|(_, task)| task.restarts)
+                .fold(0, u64::saturating_add),
+            restarted_at: restarts.map(|event| event.time / 1_000_000_000).max(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn runs(owner: &str, app: Value, helper: Value) -> bool {
+        let allocation =
+            json!({"ClientStatus": "running", "TaskStates": {"app": app, "helper": helper}});
+        let registration = json!({"ID": format!("_nomad-task-a1-{owner}-web-http"), "AllocID": "a1", "ServiceName": "web"});
+        let allocation = Allocation::deserialize(allocation).unwrap();
+        let registration = Registration::deserialize(registration).unwrap();
+        allocation
+            .run(&registration, &["app".to_owned()].into())
+            .is_some()
+    }
+
+    #[test]
+    fn a_group_service_needs_every_task_that_should_run() {
+        let task = |state, restarts| json!({"State": state, "Restarts": restarts, "Events": null});
+        let up = || task("running", 0);
+        assert!(runs("group-g", up(), task("pending", 0)), "a poststop task");
+        assert!(runs("group-g", up(), task("dead", 0)), "a prestart task");
+        assert!(!runs("group-g", task("pending", 0), up()));
+        assert!(!runs("group-g", up(), task("pending", 1)));
+        assert!(runs("app", up(), task("pending", 1)));
+        assert!(!runs("helper", up(), task("dead", 0)));
+    }
+}

@@ -1,0 +1,156 @@
+//! Traffic policy in Nomad Variables: one for each service, at `<prefix><name>` in its namespace.
+
+mod follow;
+mod ledger;
+mod watch;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use reqwest::{StatusCode, Url};
+
+use self::ledger::{Hold, Ledger, Variable, policy_key};
+use super::client::Client;
+use super::settings::Namespaces;
+use crate::api::{ApiError, backoff};
+use crate::feed::{Feed, Saved};
+use crate::model::{PolicyKeys, WriteError};
+
+/// An item that keeps a restored Variable in being after its policy is cleared. A replica that
+/// holds what Nomad lost cannot see a deletion, since to it the Variable is missing either way.
+const RESTORED_ITEM: &str = "tagway-restored";
+
+pub(super) struct Store {
+    client: Arc<Client>,
+    namespaces: Namespaces,
+    /// Empty, or ending in a slash.
+    prefix: String,
+    feed: Feed,
+    ledger: Mutex<Ledger>,
+}
+
+impl Store {
+    pub fn start(
+        client: Arc<Client>,
+        namespaces: Namespaces,
+        prefix: &str,
+        feed: &Feed,
+        saved: &Saved,
+    ) -> Arc<Self> {
+        let folder = prefix.trim().trim_matches('/');
+        let store = Arc::new(Self {
+            client,
+            namespaces,
+            prefix: if folder.is_empty() {
+                String::new()
+            } else {
+                format!("{folder}/")
+            },
+            feed: feed.clone(),
+            ledger: Mutex::new(Ledger::new(feed.clone(), saved)),
+        });
+        store.follow(!saved.services.is_empty());
+        store
+    }
+
+    /// Writes with check-and-set, and leaves items that are not policy as they are.
+    pub async fn update(
+        &self,
+        service: &str,
+        edit: impl Fn(&mut PolicyKeys) -> Result<(), String>,
+    ) -> Result<PolicyKeys, WriteError> {
+        let known = self.ledger.lock().entries.get(service).cloned();
+        let place = known.as_ref().map_or_else(
+            || self.place_for(service),
+            |known| Ok(known.variable.clone()),
+        )?;
+        let lost = known.filter(|known| known.hold == Some(Hold::Lost));
+        let failed = |error: ApiError| {
+            let right = "the rights to read, write and destroy this Variable";
+            WriteError::Store(error.with_needed_right(right, &place.namespace).to_string())
+        };
+        for attempt in 1..=backoff::MAX_CAS_ATTEMPTS {
+            let stored = self.read(&place).await.map_err(failed)?;
+            // The edit starts from the policy in force, so a write restores what Nomad lost.
+            let in_force = stored.as_ref().or(lost.as_ref().map(|lost| &lost.variable));
+            let mut policy = in_force.map(Variable::policy).unwrap_or_default();
+            edit(&mut policy).map_err(WriteError::Refused)?;
+
+            let restores = stored.is_none() && lost.is_some();
+            let (modify_index, mut items) = stored
+                .map(|v| (v.modify_index, v.items))
+                .unwrap_or_default();
+            items.retain(|name, _| policy_key(name).is_none());
+            items.extend(policy.clone());
+            if restores {
+                items.insert(RESTORED_ITEM.to_owned(), "true".to_owned());
+            }
+            let variable = Variable {
+                modify_index,
+                items,
+                ..place.clone()
+            };
+            match self.write(&variable).await {
+                Err(error) if error.has_status(StatusCode::CONFLICT) => {
+                    backoff::wait_after_conflict(attempt).await
+                }
+                Err(error) => return Err(failed(error)),
+                Ok(()) => return Ok(policy),
+            }
+        }
+        Err(WriteError::kept_changing(service))
+    }
+
+    /// Nomad allows no dot in a service's name, so whatever follows one is the namespace.
+    fn place_for(&self, service: &str) -> Result<Variable, WriteError> {
+        let (name, namespace) = service.split_once('.').unwrap_or((service, "default"));
+        let spelled = self
+            .namespaces
+            .names()
+            .into_iter()
+            .find(|known| known.eq_ignore_ascii_case(namespace));
+        let namespace = spelled.unwrap_or(namespace.to_owned());
+        let fits = |c: char| c.is_ascii_alphanumeric() || "-_~".contains(c);
+        if name.is_empty() || !name.chars().all(fits) {
+            return Err(WriteError::Refused(format!(
+                "{name:?} cannot name a Nomad Variable"
+            )));
+        }
+        if !self.namespaces.includes(&namespace) {
+            let refusal = format!(
+                "its policy belongs in the namespace {namespace:?}, which is not in --nomad-namespaces"
+            );
+            return Err(WriteError::Refused(refusal));
+        }
+        Ok(Variable {
+            namespace,
+            path: format!("{}{name}", self.prefix),
+            ..Variable::default()
+        })
+    }
+
+    fn url(&self, variable: &Variable, query: &[(&str, &str)]) -> Url {
+        let Variable {
+            namespace, path, ..
+        } = variable;
+        self.client.variable_url(namespace, path, query)
+    }
+
+    /// `None` if there is no such Variable.
+    async fn read(&self, place: &Variable) -> Result<Option<Variable>, ApiError> {
+        match self.client.get(self.url(place, &[])).await {
+            Err(error) if error.has_status(StatusCode::NOT_FOUND) => Ok(None),
+            reply => reply?.json().map(Some),
+        }
+    }
+
+    async fn write(&self, variable: &Variable) -> Result<(), ApiError> {
+        let url = self.url(variable, &[("cas", &variable.modify_index.to_string())]);
+        // Nomad keeps no Variable without items.
+        match (variable.items.is_empty(), variable.modify_index) {
+            (true, 0) => Ok(()),
+            (true, _) => self.client.delete(url).await.map(drop),
+            (false, _) => self.client.put(url, variable).await.map(drop),
+        }
+    }
+}
