@@ -1,4 +1,7 @@
-//! How to reach the HTTP API of Consul or Nomad, which take their settings in the same form.
+//! The address of Consul's or Nomad's HTTP API, which take their settings in the same form.
+//!
+//! Each source's client builds its URLs and its HTTP clients here, and sends every request through
+//! [`ApiAddress::send`], so that the simulation can stand in for the network.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,47 +10,55 @@ use std::time::Duration;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::{ClientBuilder, RequestBuilder, Response, Url, redirect};
 
-use super::environment::{SettingError, Variables, refuse, refuse_placeholder};
+use super::environment::{Environment, SettingError, invalid_setting, reject_placeholder};
 use super::error::root_cause;
 use super::product::Product;
 use super::simulation::{self, ServerModel};
-use super::tls::Tls;
+use super::tls::TlsSettings;
 
+/// The TLS switches, whose variables differ between Consul and Nomad.
+#[derive(Clone, Copy)]
+pub(crate) struct TlsOptions {
+    /// Turns a plain address into an `https` one.
+    pub force: bool,
+    pub skip_verify: bool,
+}
+
+/// Where an API is, and how to connect to it: over TCP, TLS or a Unix socket.
 #[derive(Clone)]
-pub(crate) struct Endpoint {
+pub(crate) struct ApiAddress {
     product: Product,
     url: Url,
     /// `url`, with the host that the server's certificate must name.
     base: Url,
     unix_socket: Option<PathBuf>,
-    tls: Tls,
-    /// Answers in place of the server, in the simulation.
+    tls: TlsSettings,
+    /// The model that responds in place of the server, in the simulation.
     pub model: Option<Arc<dyn ServerModel>>,
 }
 
-impl Endpoint {
-    /// `product` is `Consul` or `Nomad`. `force_tls` turns a plain address into an `https` one.
+impl ApiAddress {
+    /// Checks `address`, and reads the product's TLS variables if it is an `https` one.
     pub fn new(
         product: Product,
         address: &str,
-        force_tls: bool,
-        skip_verify: bool,
-        variables: &Variables,
+        options: TlsOptions,
+        variables: &Environment,
     ) -> Result<Self, SettingError> {
         let prefix = product.variable_prefix();
-        refuse_placeholder(&format!("the address of {product}"), Some(address))?;
+        reject_placeholder(&format!("the address of {product}"), Some(address))?;
         for scope in ["NAMESPACE", "PARTITION", "REGION"] {
             let name = format!("{prefix}_{scope}");
-            refuse_placeholder(&name, variables.text(&name).as_deref())?;
+            reject_placeholder(&name, variables.text(&name).as_deref())?;
         }
         let unix_socket = address.strip_prefix("unix://").map(PathBuf::from);
         let url = match unix_socket {
             Some(_) => parse_url(product, "localhost", false)?,
-            None => parse_url(product, address, force_tls)?,
+            None => parse_url(product, address, options.force)?,
         };
         let tls = match url.scheme() {
-            "https" => Tls::from_variables(prefix, skip_verify, variables)?,
-            _ => Tls::default(),
+            "https" => TlsSettings::from_variables(prefix, options.skip_verify, variables)?,
+            _ => TlsSettings::default(),
         };
         let mut base = url.clone();
         if let Some(name) = &tls.server_name {
@@ -55,7 +66,7 @@ impl Endpoint {
             let valid =
                 base.set_host(Some(name)).is_ok() && (base.domain().is_some() || base == url);
             if !valid {
-                return refuse(format!("{prefix}_TLS_SERVER_NAME must be a host name"));
+                return invalid_setting(format!("{prefix}_TLS_SERVER_NAME must be a host name"));
             }
         }
         Ok(Self {
@@ -68,7 +79,7 @@ impl Endpoint {
         })
     }
 
-    /// Every request to the server goes through here. The error is the cause, in words.
+    /// Sends a request to the server, or to its model. The error is the cause, as text.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response, String> {
         match &self.model {
             Some(model) => simulation::send(model.as_ref(), request).await,
@@ -76,7 +87,7 @@ impl Endpoint {
         }
     }
 
-    /// For messages.
+    /// The address as messages show it.
     pub fn address(&self) -> String {
         match &self.unix_socket {
             Some(path) => format!("unix://{}", path.display()),
@@ -100,7 +111,7 @@ impl Endpoint {
             .build()
             .or_else(|error| {
                 let (product, cause) = (self.product, root_cause(&error));
-                refuse(format!("cannot set up TLS for {product}: {cause}"))
+                invalid_setting(format!("cannot set up TLS for {product}: {cause}"))
             })
     }
 
@@ -121,8 +132,10 @@ impl Endpoint {
         if let Some(identity) = &tls.identity {
             builder = builder.identity(identity.clone());
         }
-        if let (Some(_), Some(host)) = (&tls.server_name, self.url.host_str()) {
-            builder = builder.dns_resolver(DialInstead(host.to_owned()));
+        if tls.server_name.is_some()
+            && let Some(host) = self.url.host_str()
+        {
+            builder = builder.dns_resolver(FixedHostResolver(host.to_owned()));
         }
         if let Some(path) = &self.unix_socket {
             builder = builder.unix_socket(path.clone());
@@ -134,7 +147,7 @@ impl Endpoint {
 fn parse_url(product: Product, address: &str, tls: bool) -> Result<Url, SettingError> {
     if address.contains('@') {
         let prefix = product.variable_prefix();
-        return refuse(format!(
+        return invalid_setting(format!(
             "the {product} address holds a password: put it in {prefix}_HTTP_AUTH"
         ));
     }
@@ -147,16 +160,16 @@ fn parse_url(product: Product, address: &str, tls: bool) -> Result<Url, SettingE
     let url = scheme.and_then(|scheme| Url::parse(&format!("{scheme}://{rest}")).ok());
     match url {
         Some(url) if url.query().is_none() && url.fragment().is_none() => Ok(url),
-        _ => refuse(format!(
+        _ => invalid_setting(format!(
             "the {product} address must be HOST:PORT, http://HOST:PORT, https://HOST:PORT or unix://PATH"
         )),
     }
 }
 
 /// Dials the real host while the URL carries the name that its certificate must have.
-struct DialInstead(String);
+struct FixedHostResolver(String);
 
-impl Resolve for DialInstead {
+impl Resolve for FixedHostResolver {
     fn resolve(&self, _: Name) -> Resolving {
         let host = format!("{}:0", self.0);
         Box::pin(async move { Ok(Box::new(tokio::net::lookup_host(host).await?) as Addrs) })

@@ -1,18 +1,21 @@
-//! How often a source may ask: pauses after failures, and a rate limit between successes.
+//! Limits how often a source sends requests to Consul or Nomad.
+//!
+//! Failures are retried with exponential backoff and jitter, and successful reads are rate-limited
+//! by a [`TokenBucket`].
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-/// Short enough to catch up within two seconds of a source's return.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const BASE_RETRY_DELAY: Duration = Duration::from_millis(50);
+/// The cap is short enough to catch up within two seconds of a source's return.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// The pause after `failures` failures in a row. Jitter keeps replicas from retrying in step.
-pub(crate) fn pause_after(failures: u32) -> Duration {
-    let doubled = FIRST_PAUSE.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1)));
+/// The delay after `failures` failures in a row. Jitter keeps replicas from retrying in step.
+pub(crate) fn retry_delay(failures: u32) -> Duration {
+    let doubled = BASE_RETRY_DELAY.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1)));
     doubled
-        .min(LONGEST_PAUSE)
+        .min(MAX_RETRY_DELAY)
         .mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
@@ -21,18 +24,19 @@ pub(crate) const MAX_CAS_ATTEMPTS: u32 = 8;
 
 /// Waits before the next try of a check-and-set write that another writer has beaten.
 pub(crate) async fn wait_after_conflict(attempt: u32) {
-    wait(pause_after(attempt) / 4).await;
+    wait(retry_delay(attempt) / 4).await;
 }
 
-/// A token bucket: a lone change is followed at once, and a storm at a steady rate.
+/// A rate limit of one token per `interval`, with bursts of `burst`. A single change is read at
+/// once, and a stream of changes at a steady rate.
 #[derive(Debug, Clone)]
-pub(crate) struct Pace {
+pub(crate) struct TokenBucket {
     interval: Duration,
     burst: u32,
     full_at: Instant,
 }
 
-impl Pace {
+impl TokenBucket {
     pub fn new(interval: Duration, burst: u32) -> Self {
         Self {
             interval,
@@ -41,23 +45,23 @@ impl Pace {
         }
     }
 
-    /// Spends `tokens`, and returns how long to wait before using them.
-    pub fn spend(&mut self, tokens: u32, now: Instant) -> Duration {
+    /// Takes `tokens`, in advance if need be, and returns how long to wait before using them.
+    pub fn reserve(&mut self, tokens: u32, now: Instant) -> Duration {
         self.full_at = self.full_at.max(now) + self.interval * tokens;
         (self.full_at - now).saturating_sub(self.interval * self.burst)
     }
 
-    /// Spends one token, if one is there now.
-    pub fn try_spend(&mut self, now: Instant) -> bool {
-        let is_available = self.clone().spend(1, now).is_zero();
+    /// Takes one token if one is available without waiting.
+    pub fn try_acquire(&mut self, now: Instant) -> bool {
+        let is_available = self.clone().reserve(1, now).is_zero();
         if is_available {
-            self.spend(1, now);
+            self.reserve(1, now);
         }
         is_available
     }
 }
 
-/// Unlike `sleep`, does not wait for the timer's next tick when there is nothing to wait for.
+/// Sleeps for `pause`. Unlike `sleep`, a zero pause does not wait for the timer's next tick.
 pub(crate) async fn wait(pause: Duration) {
     if !pause.is_zero() {
         tokio::time::sleep(pause).await;
@@ -70,18 +74,22 @@ mod tests {
 
     #[test]
     fn pauses_grow_to_a_cap() {
-        assert!(pause_after(1) <= FIRST_PAUSE);
+        assert!(retry_delay(1) <= BASE_RETRY_DELAY);
         for failures in [6, 40, u32::MAX] {
-            assert!((LONGEST_PAUSE / 2..=LONGEST_PAUSE).contains(&pause_after(failures)));
+            assert!((MAX_RETRY_DELAY / 2..=MAX_RETRY_DELAY).contains(&retry_delay(failures)));
         }
     }
 
     #[test]
     fn a_burst_is_free_and_then_the_rate_holds() {
-        let mut pace = Pace::new(Duration::from_secs(1), 2);
+        let mut rate_limit = TokenBucket::new(Duration::from_secs(1), 2);
         let now = Instant::now();
-        let waits = [(); 4].map(|()| pace.spend(1, now).as_secs());
+        let waits = [(); 4].map(|()| rate_limit.reserve(1, now).as_secs());
         assert_eq!(waits, [0, 0, 1, 2]);
-        assert!(pace.spend(1, now + Duration::from_secs(9)).is_zero());
+        assert!(
+            rate_limit
+                .reserve(1, now + Duration::from_secs(9))
+                .is_zero()
+        );
     }
 }

@@ -1,4 +1,6 @@
-//! The token and password that go with every request.
+//! The ACL token and HTTP basic auth that go with every request to Consul or Nomad.
+//!
+//! A token file is read again for each request, so a rotated token needs no restart.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,44 +9,46 @@ use parking_lot::Mutex;
 use reqwest::RequestBuilder;
 use reqwest::header::HeaderValue;
 
-use super::environment::{SettingError, Variables, non_blank, refuse, refuse_placeholder};
+use super::environment::{
+    Environment, SettingError, invalid_setting, non_blank, reject_placeholder,
+};
 use super::product::Product;
 
 #[derive(Clone)]
 pub(crate) struct Credentials {
     header: String,
     token: Arc<Mutex<Option<String>>>,
-    /// Read before every request. It outranks the token given at the start.
+    /// The file is read before every request, and its token replaces the one given at the start.
     token_file: Option<PathBuf>,
     basic_auth: Option<String>,
 }
 
 impl Credentials {
-    /// `product` is `Consul` or `Nomad`.
+    /// Checks the token, and reads the product's `*_HTTP_AUTH` variable.
     pub fn new(
         product: Product,
         token: Option<String>,
         token_file: Option<PathBuf>,
-        variables: &Variables,
+        variables: &Environment,
     ) -> Result<Self, SettingError> {
         if token
             .as_ref()
             .is_some_and(|token| token.contains(char::is_control))
         {
-            return refuse(format!("the {product} token must be a single line"));
+            return invalid_setting(format!("the {product} token must be a single line"));
         }
         let prefix = product.variable_prefix();
         let token_variables = match product {
             Product::Consul => "CONSUL_HTTP_TOKEN or the file in CONSUL_HTTP_TOKEN_FILE",
             Product::Nomad => "NOMAD_TOKEN",
         };
-        refuse_placeholder(token_variables, token.as_deref())?;
+        reject_placeholder(token_variables, token.as_deref())?;
         let auth_variable = format!("{prefix}_HTTP_AUTH");
         let basic_auth = variables.text(&auth_variable);
         for part in basic_auth.iter().flat_map(|auth| auth.splitn(2, ':')) {
-            refuse_placeholder(&auth_variable, Some(part))?;
+            reject_placeholder(&auth_variable, Some(part))?;
         }
-        refuse_placeholder(&auth_variable, basic_auth.as_deref())?;
+        reject_placeholder(&auth_variable, basic_auth.as_deref())?;
         Ok(Self {
             header: format!("X-{product}-Token"),
             token: Arc::new(Mutex::new(token)),
@@ -65,7 +69,8 @@ impl Credentials {
         request
     }
 
-    /// A token file that is missing or empty is being replaced, so the last token stands.
+    /// The current token. A missing or empty token file is being replaced, so the last token stays
+    /// in use.
     async fn token(&self) -> Option<HeaderValue> {
         if let Some(path) = &self.token_file
             && let Ok(text) = tokio::fs::read_to_string(path).await

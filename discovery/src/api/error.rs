@@ -1,4 +1,6 @@
-//! Errors in words for an operator.
+//! The error of a request to Consul or Nomad, and helpers that word its cause for an operator.
+//!
+//! Callers branch on the variant and the status. The text goes into problems and logs.
 
 use reqwest::StatusCode;
 

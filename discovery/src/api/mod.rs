@@ -11,10 +11,10 @@ mod response;
 mod simulation;
 mod tls;
 
-pub(crate) use self::address::Endpoint;
+pub(crate) use self::address::{ApiAddress, TlsOptions};
 pub(crate) use self::credentials::Credentials;
 pub use self::environment::SettingError;
-pub(crate) use self::environment::{Variables, non_blank, refuse};
+pub(crate) use self::environment::{Environment, invalid_setting, non_blank};
 pub(crate) use self::error::{ApiError, excerpt, root_cause};
 pub(crate) use self::product::Product;
 pub(crate) use self::response::{blocking_index, or_default, parse_json};

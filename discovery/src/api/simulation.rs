@@ -1,4 +1,7 @@
 //! Lets the simulation put a model of Consul or Nomad in place of the network.
+//!
+//! A request goes to the [`ServerModel`] if the settings have one. Everything above the socket runs
+//! as it does in production.
 
 use futures::future::BoxFuture;
 use reqwest::{Request, RequestBuilder, Response};

@@ -1,13 +1,16 @@
-//! The certificates that the `*_CACERT`, `*_CAPATH` and `*_CLIENT_*` variables name.
+//! The TLS settings for Consul's or Nomad's API.
+//!
+//! The certificates that the `*_CACERT`, `*_CAPATH` and `*_CLIENT_*` variables name are read once,
+//! when the address is parsed.
 
 use std::path::Path;
 
 use reqwest::{Certificate, Identity};
 
-use super::environment::{SettingError, Variables, refuse};
+use super::environment::{Environment, SettingError, invalid_setting};
 
 #[derive(Clone, Default)]
-pub(super) struct Tls {
+pub(super) struct TlsSettings {
     pub skip_verify: bool,
     /// When empty, the system's roots are trusted.
     pub roots: Vec<Certificate>,
@@ -15,24 +18,23 @@ pub(super) struct Tls {
     pub server_name: Option<String>,
 }
 
-impl Tls {
+impl TlsSettings {
     /// `prefix` is `CONSUL` or `NOMAD`.
     pub fn from_variables(
         prefix: &str,
         skip_verify: bool,
-        variables: &Variables,
+        variables: &Environment,
     ) -> Result<Self, SettingError> {
-        let (certificate, key) = (
-            format!("{prefix}_CLIENT_CERT"),
-            format!("{prefix}_CLIENT_KEY"),
-        );
+        let certificate = format!("{prefix}_CLIENT_CERT");
+        let key = format!("{prefix}_CLIENT_KEY");
         let identity = match (variables.file(&certificate)?, variables.file(&key)?) {
             (None, None) => None,
             (Some(public), Some(private)) => Some(
-                Identity::from_pem(&[public, private].join(&b'\n'))
-                    .or_else(|_| refuse(format!("{certificate} and {key} must be PEM files")))?,
+                Identity::from_pem(&[public, private].join(&b'\n')).or_else(|_| {
+                    invalid_setting(format!("{certificate} and {key} must be PEM files"))
+                })?,
             ),
-            _ => return refuse(format!("set both {certificate} and {key}, or neither")),
+            _ => return invalid_setting(format!("set both {certificate} and {key}, or neither")),
         };
         let mut roots = Vec::new();
         for name in [format!("{prefix}_CACERT"), format!("{prefix}_CAPATH")] {
@@ -41,8 +43,12 @@ impl Tls {
             };
             match certificates_in(Path::new(&path)) {
                 Ok(found) if !found.is_empty() => roots.extend(found),
-                Ok(_) => return refuse(format!("{name}: {path} holds no PEM certificate")),
-                Err(error) => return refuse(format!("{name}: cannot read {path}: {error}")),
+                Ok(_) => {
+                    return invalid_setting(format!("{name}: {path} holds no PEM certificate"));
+                }
+                Err(error) => {
+                    return invalid_setting(format!("{name}: cannot read {path}: {error}"));
+                }
             }
         }
         Ok(Self {

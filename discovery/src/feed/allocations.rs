@@ -1,7 +1,8 @@
-//! Joins what Nomad says of allocations to the instances that run in them.
+//! Marks instances as canaries or as stopping, from the state of their Nomad allocations.
 //!
-//! The id of a service that Nomad registers holds its allocation's id, with Consul as the provider
-//! too, so one join serves both.
+//! The Nomad source reports allocations, and the feed joins them to instances. The id of a service
+//! that Nomad registers holds its allocation's id, with Consul as the provider too, so one join
+//! serves both.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -9,10 +10,12 @@ use std::time::Duration;
 use super::{Feed, ServiceKey};
 use crate::model::{Instance, Placement};
 
-pub(super) const FIRST_LIST: &str = "allocations";
-/// Before the first list, a canary looks like any other instance.
-pub(crate) const WAIT_FOR_FIRST_LIST: Duration = Duration::from_millis(1500);
+pub(super) const FIRST_ALLOCATION_LIST: &str = "allocations";
+/// How long the consumer waits for the first list of allocations. Before that list, a canary looks
+/// like any other instance.
+pub(crate) const ALLOCATION_LIST_TIMEOUT: Duration = Duration::from_millis(1500);
 
+/// The facts about an allocation that affect routing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Allocation {
     pub canary: bool,
@@ -21,34 +24,35 @@ pub(crate) struct Allocation {
 
 #[derive(Debug, Default)]
 pub(super) struct Allocations {
+    /// Whether a Nomad source runs. Without one, every instance is regular.
     expected: bool,
-    entries: HashMap<String, Entry>,
+    entries: HashMap<String, AllocationEntry>,
     of_service: HashMap<ServiceKey, BTreeSet<String>>,
 }
 
-/// It lasts while Nomad lists the allocation or an instance refers to it. So when Nomad forgets an
-/// allocation before its instance has gone, a canary stays a canary.
+/// An entry lasts while Nomad lists the allocation or an instance refers to it. So when Nomad
+/// forgets an allocation before its instance has gone, a canary stays a canary.
 #[derive(Debug, Default)]
-struct Entry {
+struct AllocationEntry {
     last_known: Option<Allocation>,
     listed: bool,
     services: BTreeSet<ServiceKey>,
 }
 
 impl Allocations {
-    /// Notes which allocations a service now runs in.
+    /// Records which allocations a service runs in.
     pub fn track(&mut self, key: &ServiceKey, instances: &[Instance]) {
-        let ids = instances
-            .iter()
-            .filter_map(Instance::allocation)
-            .filter(|_| self.expected);
-        let ids: BTreeSet<String> = ids.map(str::to_owned).collect();
-        for id in self
-            .of_service
-            .remove(key)
-            .unwrap_or_default()
-            .difference(&ids)
-        {
+        let mut ids = BTreeSet::new();
+        if self.expected {
+            ids.extend(
+                instances
+                    .iter()
+                    .filter_map(Instance::allocation)
+                    .map(str::to_owned),
+            );
+        }
+        let old_ids = self.of_service.remove(key).unwrap_or_default();
+        for id in old_ids.difference(&ids) {
             self.change(id, |entry| _ = entry.services.remove(key));
         }
         for id in &ids {
@@ -59,21 +63,27 @@ impl Allocations {
         }
     }
 
+    /// Sets each instance's `placement` and `stopping` from its allocation.
     pub fn annotate(&self, mut instances: Vec<Instance>) -> Vec<Instance> {
         for instance in &mut instances {
-            let id = instance.allocation().filter(|_| self.expected);
-            let known = id.map(|id| self.entries.get(id).and_then(|entry| entry.last_known));
-            instance.stopping = known.flatten().is_some_and(|known| known.stopping);
-            instance.placement = match known {
-                Some(None) => Placement::Unclassified,
-                Some(Some(Allocation { canary: true, .. })) => Placement::Canary,
-                _ => Placement::Regular,
+            let (placement, stopping) = match instance.allocation() {
+                Some(id) if self.expected => {
+                    match self.entries.get(id).and_then(|entry| entry.last_known) {
+                        Some(known) if known.canary => (Placement::Canary, known.stopping),
+                        Some(known) => (Placement::Regular, known.stopping),
+                        None => (Placement::Unclassified, false),
+                    }
+                }
+                _ => (Placement::Regular, false),
             };
+            instance.placement = placement;
+            instance.stopping = stopping;
         }
         instances
     }
 
-    /// Takes back what a saved catalog recorded, for as long as Nomad has nothing newer to say.
+    /// Restores the allocations that a saved catalog recorded, unless Nomad has reported them
+    /// already.
     pub fn restore(&mut self, instances: &[Instance]) {
         for instance in instances
             .iter()
@@ -89,16 +99,24 @@ impl Allocations {
         }
     }
 
-    /// Returns the services whose instances this changes.
-    fn change(&mut self, id: &str, change: impl FnOnce(&mut Entry)) -> BTreeSet<ServiceKey> {
+    /// Edits an allocation's entry, and returns the services whose instances that changes.
+    fn change(
+        &mut self,
+        id: &str,
+        change: impl FnOnce(&mut AllocationEntry),
+    ) -> BTreeSet<ServiceKey> {
         let entry = self.entries.entry(id.to_owned()).or_default();
         let before = entry.last_known;
         change(entry);
-        let changed = (entry.last_known != before).then(|| entry.services.clone());
+        let changed = if entry.last_known == before {
+            BTreeSet::new()
+        } else {
+            entry.services.clone()
+        };
         if !entry.listed && entry.services.is_empty() {
             self.entries.remove(id);
         }
-        changed.unwrap_or_default()
+        changed
     }
 }
 
@@ -106,29 +124,32 @@ impl Feed {
     /// From now on, an instance of Nomad's is unclassified until its allocation has been reported.
     pub(crate) fn expect_allocations(&self) {
         self.0.state.lock().allocations.expected = true;
-        self.hold_back(FIRST_LIST, WAIT_FOR_FIRST_LIST);
+        self.block_changes(FIRST_ALLOCATION_LIST, ALLOCATION_LIST_TIMEOUT);
     }
 
+    /// Takes in a full list of the allocations that have not ended.
     pub(crate) fn replace_allocations(&self, all: HashMap<String, Allocation>) {
         let mut state = self.0.state.lock();
         let allocations = &mut state.allocations;
         let mut changed = BTreeSet::new();
-        let unlisted = allocations.entries.values_mut();
-        unlisted.for_each(|entry| entry.listed = false);
+        for entry in allocations.entries.values_mut() {
+            entry.listed = false;
+        }
         for (id, allocation) in all {
             changed.extend(allocations.change(&id, |entry| {
-                (entry.listed, entry.last_known) = (true, Some(allocation));
+                entry.listed = true;
+                entry.last_known = Some(allocation);
             }));
         }
         allocations
             .entries
             .retain(|_, entry| entry.listed || !entry.services.is_empty());
-        self.pass_on(&mut state, changed);
+        self.queue_changes(&mut state, changed);
         drop(state);
-        self.release(FIRST_LIST);
+        self.unblock_changes(FIRST_ALLOCATION_LIST);
     }
 
-    /// `None` for an allocation that has ended.
+    /// Takes in a change to one allocation. `None` means that it has ended.
     pub(crate) fn update_allocation(&self, id: &str, allocation: Option<Allocation>) {
         let mut state = self.0.state.lock();
         let changed = state.allocations.change(id, |entry| {
@@ -136,9 +157,10 @@ impl Feed {
                 stopping: true,
                 ..last
             });
-            (entry.listed, entry.last_known) = (allocation.is_some(), allocation.or(ended));
+            entry.listed = allocation.is_some();
+            entry.last_known = allocation.or(ended);
         });
-        self.pass_on(&mut state, changed);
+        self.queue_changes(&mut state, changed);
     }
 }
 

@@ -1,4 +1,7 @@
-//! Fabio's route commands, and the instances that `route add` makes.
+//! Publishes Fabio's route commands, and the instances that `route add` makes.
+//!
+//! The Consul source reads the commands from the KV store. Their instances belong to
+//! [`Source::Fabio`].
 
 use std::collections::BTreeMap;
 
@@ -9,7 +12,7 @@ use super::Feed;
 use crate::model::{Health, Instance, Source};
 
 impl Feed {
-    /// The consumer sees the commands and their instances in one batch.
+    /// Replaces all commands. The consumer sees them and their instances in one batch.
     pub(crate) fn publish_commands(&self, keys: &FabioKeys) {
         if self.0.state.lock().commands == *keys {
             return;
@@ -25,7 +28,7 @@ impl Feed {
         }
         for (key, instances) in services {
             let changed = state.holds.update(key, instances, Instant::now());
-            self.pass_on(&mut state, changed);
+            self.queue_changes(&mut state, changed);
         }
         state.commands.clone_from(keys);
         state.pending.commands = Some(keys.clone());

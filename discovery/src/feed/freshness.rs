@@ -1,7 +1,7 @@
-//! Keeps requests from going out on a list of instances that may be out of date.
+//! Keeps requests from going out on a list of instances that may be stale.
 //!
-//! A source that cannot watch a service says until when its last list may be used. A request that
-//! comes later sends the source a [`Demand`], and waits for the [`Renewal`] that answers it.
+//! A source that cannot watch a service gives its last list a [`Lease`]. A request that arrives
+//! after the lease's expiry sends the source a [`RefreshSignal`], and waits for a [`Renewal`].
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,10 +16,10 @@ use crate::model::Source;
 
 /// The longest that a request waits for a fresh list.
 pub(crate) const MAX_WAIT: Duration = Duration::from_millis(500);
-/// For how long requests use the last list without waiting, once a fresh one could not be had.
-pub(crate) const WAIVER: Duration = Duration::from_secs(1);
+/// How long requests use the last list without waiting, after a refresh has failed or timed out.
+pub(crate) const STALE_USE_PERIOD: Duration = Duration::from_secs(1);
 
-/// Until when the lists of one service may be used.
+/// The leases on one service's lists, shared by its sources and its requests.
 #[derive(Debug)]
 pub(crate) struct Freshness {
     service: Arc<str>,
@@ -61,24 +61,24 @@ impl ListScope {
     }
 }
 
-/// One source's word on its list.
+/// The time until which one source's list may be used, and the channel to ask for a fresh one.
 #[derive(Debug)]
 pub(crate) struct Lease {
     expiry: Instant,
-    demands: mpsc::UnboundedSender<Demand>,
-    /// Whether a demand is on its way, so that many waiting requests send only one.
-    is_demanded: bool,
+    signals: mpsc::UnboundedSender<RefreshSignal>,
+    /// Whether a refresh has been asked for, so that many waiting requests send only one signal.
+    refresh_requested: bool,
 }
 
 /// A request's message to a source.
 #[derive(Debug)]
-pub(crate) enum Demand {
+pub(crate) enum RefreshSignal {
     Renew(Arc<str>),
     /// A request has waited for [`MAX_WAIT`], and has gone out on the last list.
     TimedOut,
 }
 
-/// A new lease. It must take effect only once the list that it covers is routed by.
+/// A new lease. It must take effect only after the consumer routes by the list that it covers.
 #[derive(Debug)]
 pub(crate) struct Renewal {
     pub freshness: Arc<Freshness>,
@@ -88,11 +88,11 @@ pub(crate) struct Renewal {
 }
 
 impl Lease {
-    pub fn new(expiry: Instant, demands: mpsc::UnboundedSender<Demand>) -> Self {
+    pub fn new(expiry: Instant, signals: mpsc::UnboundedSender<RefreshSignal>) -> Self {
         Self {
             expiry,
-            demands,
-            is_demanded: false,
+            signals,
+            refresh_requested: false,
         }
     }
 }
@@ -132,7 +132,7 @@ impl Freshness {
                 if self.is_fresh(arrival, scope) {
                     return;
                 }
-                self.demand(arrival, scope);
+                self.request_refresh(arrival, scope);
                 renewed.await;
             }
         };
@@ -151,26 +151,31 @@ impl Freshness {
         });
     }
 
-    fn demand(&self, arrival: Instant, scope: ListScope) {
+    /// Asks each source whose lease had expired at `arrival` for a fresh list.
+    fn request_refresh(&self, arrival: Instant, scope: ListScope) {
         for lease in scope.leases(&mut self.leases.lock()) {
-            if lease.expiry <= arrival && !lease.is_demanded {
-                lease.is_demanded = true;
-                lease.demands.send(Demand::Renew(self.service.clone())).ok();
+            if lease.expiry <= arrival && !lease.refresh_requested {
+                lease.refresh_requested = true;
+                lease
+                    .signals
+                    .send(RefreshSignal::Renew(self.service.clone()))
+                    .ok();
             }
         }
     }
 
-    /// Spares the next requests the same wait.
+    /// Extends the expired leases after a timeout, which spares the next requests the same wait.
     fn give_up(&self, arrival: Instant, scope: ListScope) {
         self.change(|leases| {
             for lease in scope.leases(leases).filter(|lease| lease.expiry <= arrival) {
-                lease.expiry = Instant::now() + WAIVER;
-                lease.is_demanded = false;
-                lease.demands.send(Demand::TimedOut).ok();
+                lease.expiry = Instant::now() + STALE_USE_PERIOD;
+                lease.refresh_requested = false;
+                lease.signals.send(RefreshSignal::TimedOut).ok();
             }
         });
     }
 
+    /// Edits the leases, updates the lock-free expiries, and wakes the waiting requests.
     fn change(&self, change: impl FnOnce(&mut BTreeMap<Source, Lease>)) {
         let mut leases = self.leases.lock();
         change(&mut leases);
@@ -182,6 +187,7 @@ impl Freshness {
         self.renewed.notify_waiters();
     }
 
+    /// `time` as a number that fits in an atomic.
     fn nanos(&self, time: Instant) -> u64 {
         // Offset by a day, since a request may have arrived before this was created.
         let offset = Duration::from_secs(24 * 3600);
@@ -195,12 +201,12 @@ mod tests {
     use super::*;
     use crate::model::Remote;
 
-    fn lease(freshness: &Arc<Freshness>, source: Source) -> mpsc::UnboundedReceiver<Demand> {
-        let (demands, received) = mpsc::unbounded_channel();
+    fn lease(freshness: &Arc<Freshness>, source: Source) -> mpsc::UnboundedReceiver<RefreshSignal> {
+        let (signals, received) = mpsc::unbounded_channel();
         let renewal = Renewal {
             freshness: freshness.clone(),
             source,
-            lease: Some(Lease::new(Instant::now(), demands)),
+            lease: Some(Lease::new(Instant::now(), signals)),
         };
         renewal.apply();
         received
@@ -210,7 +216,7 @@ mod tests {
     async fn requests_share_one_demand_and_give_up_together() {
         let freshness = Arc::new(Freshness::new("shop"));
         assert!(freshness.is_fresh(Instant::now(), Local));
-        let mut demands = lease(&freshness, Source::Consul);
+        let mut signals = lease(&freshness, Source::Consul);
         let arrival = Instant::now();
         assert!(!freshness.is_fresh(arrival, Local));
 
@@ -219,9 +225,9 @@ mod tests {
             freshness.wait(arrival, Local)
         );
         assert!(freshness.is_fresh(arrival, Local));
-        assert!(matches!(demands.try_recv(), Ok(Demand::Renew(_))));
-        assert!(matches!(demands.try_recv(), Ok(Demand::TimedOut)));
-        assert!(demands.try_recv().is_err());
+        assert!(matches!(signals.try_recv(), Ok(RefreshSignal::Renew(_))));
+        assert!(matches!(signals.try_recv(), Ok(RefreshSignal::TimedOut)));
+        assert!(signals.try_recv().is_err());
     }
 
     #[tokio::test]
@@ -237,7 +243,7 @@ mod tests {
             let mut local = lease(&freshness, Source::Consul);
             let mut remote = lease(&freshness, remote_source);
             let scope = ListScope::of_request(picked.as_ref().map(Source::name));
-            freshness.demand(Instant::now(), scope);
+            freshness.request_refresh(Instant::now(), scope);
             assert!(local.try_recv().is_ok());
             assert_eq!(remote.try_recv().is_ok(), is_asked);
         }

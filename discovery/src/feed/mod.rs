@@ -1,8 +1,8 @@
-//! Where the sources' updates meet: a latest-wins map, read by one consumer.
+//! Merges the sources' updates into a latest-wins map, which one consumer reads.
 //!
 //! A source that fails writes nothing, so the last good state stands: "empty" and "unknown" differ.
-//! Instances pass through the [`holds`], the [`allocations`] and the resolver;
-//! [`saved`] keeps them over a restart.
+//! Each list of instances passes through the [`holds`], the [`allocations`] and the [`resolver`],
+//! and [`saved`] keeps it over a restart.
 
 mod allocations;
 mod commands;
@@ -31,19 +31,19 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use self::allocations::Allocations;
-pub(crate) use self::allocations::{Allocation, WAIT_FOR_FIRST_LIST};
+pub(crate) use self::allocations::{ALLOCATION_LIST_TIMEOUT, Allocation};
 pub use self::freshness::ListScope;
 use self::holds::Holds;
 pub use self::problems::ProblemReporter;
-use self::resolver::{Answer, Resolver};
-pub(crate) use self::saved::{HEAD_START, Origin, Saved};
+use self::resolver::{LookupResult, Resolver};
+pub(crate) use self::saved::{CatalogOrigin, FIRST_LOAD_TIMEOUT, SavedCatalog};
 pub use self::sources::SourceStatus;
-use self::sources::{SourceState, Standing};
+use self::sources::{LoadState, SourceState};
 pub use self::usage::{Usage, UseMarker};
 use crate::model::{Instance, PolicyKeys, ServiceKey, Source};
 
-/// What changed since the consumer last looked. Service names are in lower case, and are
-/// `name.namespace` outside the default namespace.
+/// The changes since the consumer's last call of [`Feed::changes`]. Service names are in lower
+/// case, and are `name.namespace` outside the default namespace.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Changes {
@@ -56,6 +56,7 @@ pub struct Changes {
     pub loaded: bool,
 }
 
+/// The meeting point of all sources and their one consumer. Clones share one state.
 #[derive(Debug, Clone, Default)]
 pub struct Feed(Arc<Shared>);
 
@@ -64,19 +65,20 @@ struct Shared {
     state: Mutex<State>,
     problems: ProblemReporter,
     changed: Notify,
-    released: Notify,
+    unblocked: Notify,
     saving_stopped: AtomicBool,
     savers: Mutex<saved::Savers>,
 }
 
 #[derive(Debug, Default)]
 struct State {
+    /// The changes that the consumer has yet to take.
     pending: Changes,
     sources: BTreeMap<Source, SourceState>,
     holds: Holds,
     allocations: Allocations,
-    /// What the consumer should not go without, each with the time until which it waits.
-    awaited: BTreeMap<&'static str, Instant>,
+    /// The reads that the consumer waits for before it gets any change, each with its deadline.
+    blockers: BTreeMap<&'static str, Instant>,
     renewals: renewals::Renewals,
     resolver: Resolver,
     policies: BTreeMap<String, PolicyKeys>,
@@ -88,7 +90,8 @@ struct State {
 }
 
 impl Feed {
-    /// Call it before starting any source. Without `state_dir`, no catalog is saved.
+    /// Sets how long a hold lasts, and where catalogs are saved. Call it before starting any
+    /// source. Without `state_dir`, no catalog is saved.
     pub fn prepare_for_outages(&self, hold_grace: Duration, state_dir: Option<&Path>) {
         let mut state = self.0.state.lock();
         state.holds.set_grace(hold_grace);
@@ -101,8 +104,8 @@ impl Feed {
     /// wait for them in [`UseMarker::wait_until_fresh`](crate::feed::UseMarker::wait_until_fresh).
     pub async fn changes(&self) -> Changes {
         self.0.state.lock().renewals.batch_applied();
-        while let Some(deadline) = self.held_back_until() {
-            let _ = timeout_at(deadline, self.0.released.notified()).await;
+        while let Some(deadline) = self.blocked_until() {
+            let _ = timeout_at(deadline, self.0.unblocked.notified()).await;
         }
         let expiry = self.0.state.lock().holds.next_expiry();
         match expiry {
@@ -111,11 +114,14 @@ impl Feed {
         }
         let mut state = self.0.state.lock();
         let expired = state.holds.expire(Instant::now());
-        self.pass_on(&mut state, expired);
+        self.queue_changes(&mut state, expired);
         let mut changes = std::mem::take(&mut state.pending);
         state.renewals.batch_taken();
-        let sources_loaded = state.sources.values().all(|s| s.is_loaded() || s.excused);
-        changes.loaded = sources_loaded && state.resolver.has_first_answers();
+        let sources_loaded = state
+            .sources
+            .values()
+            .all(|s| s.is_loaded() || s.is_optional);
+        changes.loaded = sources_loaded && state.resolver.has_first_results();
         changes
     }
 
@@ -146,7 +152,7 @@ impl Feed {
         } = &mut *state;
         let refuses = |instance: &Instance| resolver.socket_of(instance) == Some(socket);
         let released = holds.refused(service, refuses, Instant::now());
-        self.pass_on(&mut state, released);
+        self.queue_changes(&mut state, released);
     }
 
     /// Leaves the state folder to the process that has taken over: nothing more is written to it.
@@ -163,69 +169,73 @@ impl Feed {
         !self.0.saving_stopped.load(Ordering::Relaxed)
     }
 
-    /// Keeps all changes from the consumer until `what` is released, or for at most `limit`.
-    pub(crate) fn hold_back(&self, what: &'static str, limit: Duration) {
+    /// Keeps all changes from the consumer until [`Self::unblock_changes`] is called with the same
+    /// `reason`, or for at most `limit`.
+    pub(crate) fn block_changes(&self, reason: &'static str, limit: Duration) {
         self.0
             .state
             .lock()
-            .awaited
-            .insert(what, Instant::now() + limit);
+            .blockers
+            .insert(reason, Instant::now() + limit);
     }
 
-    pub(crate) fn release(&self, what: &'static str) {
-        if self.0.state.lock().awaited.remove(what).is_some() {
-            self.0.released.notify_one();
+    pub(crate) fn unblock_changes(&self, reason: &'static str) {
+        if self.0.state.lock().blockers.remove(reason).is_some() {
+            self.0.unblocked.notify_one();
         }
     }
 
-    fn held_back_until(&self) -> Option<Instant> {
-        let latest = self.0.state.lock().awaited.values().max().copied();
+    fn blocked_until(&self) -> Option<Instant> {
+        let latest = self.0.state.lock().blockers.values().max().copied();
         latest.filter(|deadline| Instant::now() < *deadline)
     }
 
-    /// Says that a source's view was reset: whatever each service's next list lacks is held. The
-    /// source must then publish every service again, and nothing that it read before.
-    pub(crate) fn distrust(&self, source: Source) {
+    /// Records that a source has lost its state, so the instances that each service's next list
+    /// lacks are held. The source must then publish every service again, and nothing that it read
+    /// before.
+    pub(crate) fn mark_reset(&self, source: Source) {
         let holds = &mut self.0.state.lock().holds;
         for key in holds.services_of(source) {
-            holds.doubt(key);
+            holds.mark_suspect(key);
         }
     }
 
-    /// Like [`Self::distrust`], for one service.
-    pub(crate) fn doubt(&self, source: Source, service: &str) {
+    /// Like [`Self::mark_reset`], for one service.
+    pub(crate) fn mark_suspect(&self, source: Source, service: &str) {
         self.0
             .state
             .lock()
             .holds
-            .doubt((service.to_owned(), source));
+            .mark_suspect((service.to_owned(), source));
     }
 
-    /// The consumer sees those of `services` that changed in one batch, and again as their host
-    /// names resolve.
+    /// Publishes the whole instance list of each of `services`. The consumer sees the lists that
+    /// changed in one batch, and again as their host names resolve.
     pub(crate) fn publish(
         &self,
         source: Source,
         services: impl IntoIterator<Item = (String, Vec<Instance>)>,
     ) {
-        let (mut state, now) = (self.0.state.lock(), Instant::now());
+        let mut state = self.0.state.lock();
+        let now = Instant::now();
         for (name, instances) in services {
             let changed = state.holds.update((name, source), instances, now);
-            self.pass_on(&mut state, changed);
+            self.queue_changes(&mut state, changed);
         }
     }
 
-    /// The consumer sees all of `policies` in one batch.
+    /// Publishes the policy of some services, which the consumer sees in one batch.
     pub(crate) fn publish_policies(
         &self,
         policies: impl IntoIterator<Item = (String, PolicyKeys)>,
     ) {
         let mut state = self.0.state.lock();
         for (service, keys) in policies {
-            match keys.is_empty() {
-                true => state.policies.remove(&service),
-                false => state.policies.insert(service.clone(), keys.clone()),
-            };
+            if keys.is_empty() {
+                state.policies.remove(&service);
+            } else {
+                state.policies.insert(service.clone(), keys.clone());
+            }
             state.pending.policies.insert(service, keys);
         }
         state.revision += 1;
@@ -236,20 +246,21 @@ impl Feed {
         WeakFeed(Arc::downgrade(&self.0))
     }
 
-    fn pass_on(&self, state: &mut State, services: impl IntoIterator<Item = ServiceKey>) {
+    /// Queues each service's current list for the consumer, with its holds, placements and resolved
+    /// addresses, and marks the service as unsaved.
+    fn queue_changes(&self, state: &mut State, services: impl IntoIterator<Item = ServiceKey>) {
         for key in services {
-            if let Some(unsaved) = state
-                .sources
-                .get_mut(&key.1)
-                .and_then(|s| s.unsaved.as_mut())
+            if let Some(source) = state.sources.get_mut(&key.1)
+                && let Some(unsaved) = &mut source.unsaved
             {
                 unsaved.insert(key.0.clone());
             }
             let source = state.sources.get(&key.1);
-            if source.is_some_and(|source| source.standing == Standing::SavedInReserve) {
+            if source.is_some_and(|source| source.load_state == LoadState::SavedInReserve) {
                 continue;
             }
-            // Alone, an added route would take the requests of the catalog's narrower ones.
+            // Fabio's added routes wait for Consul's catalog. Without it, an added route would take
+            // the requests of the catalog's narrower routes.
             let has_catalog = state
                 .sources
                 .get(&Source::Consul)
@@ -272,7 +283,7 @@ impl Feed {
     }
 }
 
-/// How the feed's own tasks reach it without keeping it alive.
+/// A handle through which the feed's own tasks reach it without keeping it alive.
 #[derive(Clone)]
 struct WeakFeed(Weak<Shared>);
 
@@ -281,12 +292,13 @@ impl WeakFeed {
         self.0.upgrade().map(Feed)
     }
 
-    fn resolved(&self, host: &str, answer: Answer) {
+    /// Takes in a DNS lookup's result, and queues the services whose addresses it changes.
+    fn resolved(&self, host: &str, answer: LookupResult) {
         let Some(shared) = self.0.upgrade() else {
             return;
         };
         let mut state = shared.state.lock();
-        let was_awaited = !state.resolver.has_first_answers();
+        let was_awaited = !state.resolver.has_first_results();
         let changed = state.resolver.answer(host, answer);
         if was_awaited || !changed.is_empty() {
             state.pending.instances.extend(changed);

@@ -1,13 +1,17 @@
-//! Holds a renewal back until the consumer routes by everything that was published before it.
+//! Delays a lease renewal until the consumer routes by everything that was published before it.
+//!
+//! A renewal releases the requests that wait for a fresh list. If it took effect sooner, they would
+//! go out on the old routing table.
 
 use super::Feed;
 use super::freshness::Renewal;
 
 #[derive(Debug, Default)]
 pub(super) struct Renewals {
-    /// Waiting for changes that the consumer has yet to take.
+    /// The renewals that wait for changes which the consumer has yet to take.
     pending: Vec<Renewal>,
-    /// Waiting for the batch that the consumer is applying. `None` while it has none.
+    /// The renewals that wait for the batch which the consumer is applying. `None` while it has
+    /// none.
     taken: Option<Vec<Renewal>>,
 }
 
@@ -24,7 +28,8 @@ impl Renewals {
 }
 
 impl Feed {
-    /// Publish the lists first. A renewal of an unchanged list does not wake the consumer.
+    /// Applies `renewals` once the consumer has caught up. Publish the lists first. A renewal of an
+    /// unchanged list does not wake the consumer.
     pub(crate) fn renew(&self, renewals: Vec<Renewal>) {
         let mut state = self.0.state.lock();
         if !state.pending.instances.is_empty() {

@@ -1,7 +1,7 @@
 //! Turns instances' host names into addresses, off the request path.
 //!
 //! The feed owns a [`Resolver`] and passes every published service through it. Each name in use has
-//! a task that looks it up again and again, and reports to the feed.
+//! a task that looks it up at intervals, and reports each result to a callback from the feed.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -17,27 +17,28 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::model::{Instance, ServiceKey};
 
-const REFRESH: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(2);
+const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// A lookup that takes longer counts as failed until it answers, so it cannot hold up readiness.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Each lookup occupies a blocking thread, and a dead name server must not take them all.
 const MAX_LOOKUPS: usize = 64;
 
-pub(super) type Answer = io::Result<Vec<IpAddr>>;
+pub(super) type LookupResult = io::Result<Vec<IpAddr>>;
 
+/// The host names in use, and their last known addresses.
 #[derive(Debug)]
 pub(super) struct Resolver {
     /// Only the services that have a host name among their instances.
     services: HashMap<ServiceKey, Vec<Instance>>,
-    names: HashMap<String, Name>,
+    names: HashMap<String, HostEntry>,
     /// Names in a source's first state that have had no answer yet.
     awaited: BTreeSet<String>,
     lookups: Arc<Semaphore>,
 }
 
 #[derive(Debug)]
-struct Name {
+struct HostEntry {
     /// The address that identifies the name's instances. It is among `all`.
     ip: Option<IpAddr>,
     /// The last good answer. As a set, it does not change when a name server rotates its records.
@@ -59,10 +60,11 @@ impl Default for Resolver {
 }
 
 impl Resolver {
-    /// Fills in the sockets already known, follows the service's new names and forgets its old ones.
+    /// Fills in the sockets already known, starts to resolve the service's new names, and forgets
+    /// its old ones. A new name's task calls `on_lookup` with each result.
     pub(super) fn track(
         &mut self,
-        on_lookup: impl Fn(&str, Answer) + Clone + Send + 'static,
+        on_lookup: impl Fn(&str, LookupResult) + Clone + Send + 'static,
         key: &ServiceKey,
         instances: &mut [Instance],
         source_loaded: bool,
@@ -77,8 +79,8 @@ impl Resolver {
                 if !source_loaded {
                     self.awaited.insert(host.clone());
                 }
-                let task = follow(host.clone(), on_lookup.clone(), self.lookups.clone());
-                Name {
+                let task = resolve_forever(host.clone(), on_lookup.clone(), self.lookups.clone());
+                HostEntry {
                     ip: None,
                     all: BTreeSet::new(),
                     failure: None,
@@ -98,14 +100,16 @@ impl Resolver {
     pub(super) fn answer(
         &mut self,
         host: &str,
-        answer: Answer,
+        answer: LookupResult,
     ) -> Vec<(ServiceKey, Vec<Instance>)> {
         self.awaited.remove(host);
         let Some(name) = self.names.get_mut(host) else {
             return Vec::new();
         };
         let failure = answer.as_ref().err().map(ToString::to_string);
-        if let (None, Some(cause)) = (&name.failure, &failure) {
+        if name.failure.is_none()
+            && let Some(cause) = &failure
+        {
             tracing::warn!(host, cause, "a host name does not resolve");
         }
         name.failure = failure;
@@ -114,7 +118,7 @@ impl Resolver {
         if all.is_empty() || all == name.all {
             return Vec::new();
         }
-        name.ip = choose(name.ip, &ips);
+        name.ip = choose_ip(name.ip, &ips);
         name.all = all;
         let refill = |key: &ServiceKey| {
             let mut instances = self.services[key].clone();
@@ -124,7 +128,8 @@ impl Resolver {
         self.names[host].users.iter().map(refill).collect()
     }
 
-    pub(super) fn has_first_answers(&self) -> bool {
+    /// Whether every name in the sources' first lists has been looked up. Readiness waits for that.
+    pub(super) fn has_first_results(&self) -> bool {
         self.awaited.is_empty()
     }
 
@@ -183,32 +188,42 @@ fn host_names(instances: &[Instance]) -> BTreeSet<String> {
         .collect()
 }
 
-/// Staying put keeps pooled connections when a name server rotates its answers. IPv4 comes first
-/// because `localhost` and many hosts have an IPv6 address that their services do not listen on.
-fn choose(current: Option<IpAddr>, answers: &[IpAddr]) -> Option<IpAddr> {
+/// Picks the address that identifies a name's instances. The current one is kept if possible, so
+/// that pooled connections survive when a name server rotates its records. Otherwise IPv4 comes
+/// first, because `localhost` and many hosts have an IPv6 address that their services do not listen
+/// on.
+fn choose_ip(current: Option<IpAddr>, answers: &[IpAddr]) -> Option<IpAddr> {
     current
         .filter(|ip| answers.contains(ip))
         .or_else(|| answers.iter().copied().min_by_key(IpAddr::is_ipv6))
         .or(current)
 }
 
-async fn follow(host: String, on_lookup: impl Fn(&str, Answer), lookups: Arc<Semaphore>) {
+async fn resolve_forever(
+    host: String,
+    on_lookup: impl Fn(&str, LookupResult),
+    lookups: Arc<Semaphore>,
+) {
     loop {
         let mut lookup = pin!(look_up(&host, &lookups));
-        let answer = match timeout(PATIENCE, &mut lookup).await {
+        let answer = match timeout(LOOKUP_TIMEOUT, &mut lookup).await {
             Ok(answer) => answer,
             Err(_) => {
                 on_lookup(&host, Err(io::ErrorKind::TimedOut.into()));
                 lookup.await
             }
         };
-        let pause = if answer.is_ok() { REFRESH } else { RETRY };
+        let pause = if answer.is_ok() {
+            REFRESH_INTERVAL
+        } else {
+            RETRY_INTERVAL
+        };
         on_lookup(&host, answer);
         sleep(pause.mul_f64(0.75 + fastrand::f64() / 4.0)).await;
     }
 }
 
-async fn look_up(host: &str, lookups: &Semaphore) -> Answer {
+async fn look_up(host: &str, lookups: &Semaphore) -> LookupResult {
     let _permit = lookups.acquire().await;
     let sockets = tokio::net::lookup_host((host, 0)).await?;
     Ok(sockets.map(|socket| socket.ip()).collect())
@@ -229,10 +244,10 @@ mod tests {
     #[test]
     fn the_address_in_use_is_kept_and_otherwise_ipv4_wins() {
         let [a, b, v6] = ["10.0.0.1", "10.0.0.2", "fd00::1"].map(|ip| ip.parse().unwrap());
-        assert_eq!(choose(None, &[v6, b, a]), Some(b));
-        assert_eq!(choose(Some(a), &[b, a]), Some(a));
-        assert_eq!(choose(Some(a), &[v6]), Some(v6));
-        assert_eq!(choose(Some(a), &[]), Some(a));
+        assert_eq!(choose_ip(None, &[v6, b, a]), Some(b));
+        assert_eq!(choose_ip(Some(a), &[b, a]), Some(a));
+        assert_eq!(choose_ip(Some(a), &[v6]), Some(v6));
+        assert_eq!(choose_ip(Some(a), &[]), Some(a));
     }
 
     #[tokio::test]

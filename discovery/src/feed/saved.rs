@@ -1,6 +1,8 @@
-//! Keeps a source's last good catalog and policy in the state folder, and starts from them.
+//! Saves each source's last good catalog and policy in the state folder, and restores them at a
+//! start.
 //!
-//! The file's modification time is when its content was last known to be current.
+//! A saved catalog is served only if its source fails or is slow to load. One task per source
+//! writes the file, whose modification time is when its content was last known to be current.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -15,36 +17,38 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
-use super::{Feed, SourceState, Standing, State, WeakFeed};
+use super::{Feed, LoadState, State, WeakFeed};
 use crate::files::state_file::{Checksum, StateError, StateFile, Syntax};
 use crate::model::{Instance, PolicyKeys, Source};
 
 /// How long a start waits for a source that has neither loaded nor failed.
-pub(crate) const HEAD_START: Duration = Duration::from_secs(1);
-const LOOK_STEP: Duration = Duration::from_millis(100);
-/// Whatever the size: a restart may serve the file, and must not bring stopped instances back.
-const WRITE_STEP: Duration = Duration::from_secs(1);
+pub(crate) const FIRST_LOAD_TIMEOUT: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The pause after a write. It does not grow with the catalog: a restart may serve the file, and
+/// must not bring stopped instances back.
+const MIN_WRITE_INTERVAL: Duration = Duration::from_secs(1);
 /// How often an unchanged file is checked for damage, and its time brought up to date.
-const STAMP_STEP: Duration = Duration::from_secs(2);
+const VERIFY_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Where a catalog comes from. One that was saved from elsewhere is never used.
+/// Where a catalog comes from. A catalog that was saved from another origin is never used.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Origin {
+pub(crate) struct CatalogOrigin {
     pub address: String,
     /// Set for the source that is also the store of policy.
     pub policy_prefix: Option<String>,
 }
 
+/// The content of a catalog file. The field names are a stored format.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Saved<Services = BTreeMap<String, Vec<Instance>>> {
-    origin: Origin,
+pub(crate) struct SavedCatalog<Services = BTreeMap<String, Vec<Instance>>> {
+    origin: CatalogOrigin,
     pub services: Services,
     pub policies: BTreeMap<String, PolicyKeys>,
     bookmarks: BTreeMap<String, Value>,
 }
 
-impl Saved {
-    /// What the source gave [`Feed::set_bookmark`].
+impl SavedCatalog {
+    /// The value that the source gave [`Feed::set_bookmark`], or the default if it cannot be read.
     pub fn bookmark<T: DeserializeOwned + Default>(&self, name: &str) -> T {
         let value = self.bookmarks.get(name);
         value
@@ -56,7 +60,7 @@ impl Saved {
 /// The feed's view of its running savers.
 #[derive(Debug, Default)]
 pub(super) struct Savers {
-    /// Each has one saver write at once, and answer when it has tried.
+    /// A channel to each saver. A message makes it write at once, and signal when it has tried.
     flushes: Vec<mpsc::Sender<oneshot::Sender<()>>>,
     failing: BTreeSet<Source>,
 }
@@ -79,28 +83,21 @@ impl Feed {
 
     /// Declares a source whose catalog is saved, and returns what was saved before. That is served
     /// if the source is slow to load, so its first load must publish each of those services again.
-    pub(crate) fn expect_saved(&self, source: Source, origin: Origin) -> Saved {
-        self.expect(source);
+    pub(crate) fn expect_saved(&self, source: Source, origin: CatalogOrigin) -> SavedCatalog {
+        self.expect_source(source);
         let Some(folder) = self.0.state.lock().state_dir.clone() else {
-            return Saved::default();
+            return SavedCatalog::default();
         };
-        let mut saver = Saver::new(self, source, origin, &folder);
-        let saved = saver.read().unwrap_or_else(|error| {
+        let mut saver = CatalogSaver::new(self, source, origin, &folder);
+        let mut saved = saver.read().unwrap_or_else(|error| {
             let problem = error.problem("it is replaced once the catalog has been read");
             self.set_problem(&saver.problem_key(), Some(problem));
             None
         });
         // The policy for another datacenter's instances is saved with the local catalog.
-        let has_policy = |local: &SourceState| local.standing != Standing::Nothing;
-        let usable = source.remote_datacenter().is_none()
-            || self
-                .0
-                .state
-                .lock()
-                .sources
-                .get(&Source::Consul)
-                .is_some_and(has_policy);
-        let saved = saved.filter(|_| usable);
+        if source.remote_datacenter().is_some() && !self.has_local_consul_catalog() {
+            saved = None;
+        }
         if let Some(saved) = &saved {
             self.restore(source, saved, saver.file.modified());
         }
@@ -122,11 +119,21 @@ impl Feed {
         }
     }
 
-    fn restore(&self, source: Source, saved: &Saved, current_at: Option<SystemTime>) {
+    /// Whether a catalog of the agent's own datacenter is at hand, saved or fresh.
+    fn has_local_consul_catalog(&self) -> bool {
+        let state = self.0.state.lock();
+        let local = state.sources.get(&Source::Consul);
+        local.is_some_and(|local| local.load_state != LoadState::Nothing)
+    }
+
+    /// Loads a saved catalog into the holds. The consumer sees its instances only after
+    /// [`Self::serve_saved`].
+    fn restore(&self, source: Source, saved: &SavedCatalog, current_at: Option<SystemTime>) {
         self.publish_policies(saved.policies.clone());
         let mut state = self.0.state.lock();
         let status = state.sources.entry(source).or_default();
-        (status.standing, status.current_at) = (Standing::SavedInReserve, current_at);
+        status.load_state = LoadState::SavedInReserve;
+        status.current_at = current_at;
         status.bookmarks.clone_from(&saved.bookmarks);
         for (name, instances) in &saved.services {
             let key = (name.clone(), source);
@@ -139,42 +146,45 @@ impl Feed {
             state.holds.update(key, list, Instant::now());
         }
         let age = current_at.and_then(|at| at.elapsed().ok());
-        state.holds.note_saved_age(source, age, Instant::now());
-        // A hold outlives the restart: the source has not vouched for those instances since.
+        state
+            .holds
+            .discard_old_evidence(source, age, Instant::now());
+        // A hold outlives the restart: the source has not listed those instances since.
         let has_vanished = |it: &Instance| it.held && it.check_grace_ends.is_none();
         for (name, instances) in &saved.services {
             if instances.iter().any(has_vanished) {
-                state.holds.doubt((name.clone(), source));
+                state.holds.mark_suspect((name.clone(), source));
             }
         }
     }
 }
 
-struct Saver {
+/// The task that keeps one source's catalog file up to date.
+struct CatalogSaver {
     feed: WeakFeed,
     source: Source,
-    origin: Origin,
+    origin: CatalogOrigin,
     file: StateFile,
     /// Each service's instances as last saved, so that only those that change are encoded again.
     encoded: Arc<BTreeMap<String, Box<RawValue>>>,
     /// The file as it was read at the start, until the source has loaded.
-    restored: Option<Arc<Restored>>,
+    restored: Option<Arc<RestoredFile>>,
 }
 
-struct Restored {
+struct RestoredFile {
     text: String,
     current_at: SystemTime,
 }
 
-/// What the saver last left on disk.
+/// The feed's revision and the file's checksum at the saver's last write.
 #[derive(Clone, Copy)]
 struct OnDisk {
     revision: u64,
     checksum: Checksum,
 }
 
-impl Saver {
-    fn new(feed: &Feed, source: Source, origin: Origin, folder: &Path) -> Self {
+impl CatalogSaver {
+    fn new(feed: &Feed, source: Source, origin: CatalogOrigin, folder: &Path) -> Self {
         let name = format!("catalog-{}.json", source.name().replace(':', "-"));
         Self {
             feed: feed.downgrade(),
@@ -190,41 +200,42 @@ impl Saver {
         format!("{}/file", self.source.name())
     }
 
-    fn read(&mut self) -> Result<Option<Saved>, StateError> {
+    fn read(&mut self) -> Result<Option<SavedCatalog>, StateError> {
         let Some(text) = self.file.read_text()? else {
             return Ok(None);
         };
-        let saved: Saved = self.file.decode(&text)?;
+        let saved: SavedCatalog = self.file.decode(&text)?;
         if saved.origin != self.origin {
             return Ok(None);
         }
         let current_at = self.file.modified();
-        self.restored = current_at.map(|current_at| Arc::new(Restored { text, current_at }));
+        self.restored = current_at.map(|current_at| Arc::new(RestoredFile { text, current_at }));
         Ok(Some(saved))
     }
 
     async fn run(mut self, mut flushes: mpsc::Receiver<oneshot::Sender<()>>) {
-        let (started, mut on_disk) = (Instant::now(), None::<OnDisk>);
-        let mut next_stamp = started;
+        let started = Instant::now();
+        let mut on_disk = None::<OnDisk>;
+        let mut next_verify = started;
         let mut flush = None::<oneshot::Sender<()>>;
         while let Some(feed) = self.feed.upgrade() {
-            if started.elapsed() >= HEAD_START {
+            if started.elapsed() >= FIRST_LOAD_TIMEOUT {
                 feed.serve_saved(self.source);
             }
-            let check_is_due = flush.is_some() || Instant::now() >= next_stamp;
+            let check_is_due = flush.is_some() || Instant::now() >= next_verify;
             if check_is_due {
-                next_stamp = Instant::now() + STAMP_STEP;
+                next_verify = Instant::now() + VERIFY_INTERVAL;
             }
-            let mut pause = LOOK_STEP;
-            if let Some((revision, current_at)) = self.progress(&feed) {
+            let mut pause = POLL_INTERVAL;
+            if let Some((revision, current_at)) = self.fresh_revision(&feed) {
                 self.restored = None;
                 on_disk = on_disk.filter(|on_disk| on_disk.revision == revision);
                 if check_is_due {
-                    on_disk = self.stamp(on_disk, current_at).await;
+                    on_disk = self.verify_and_touch(on_disk, current_at).await;
                 }
                 if on_disk.is_none() {
                     on_disk = self.write(&feed, current_at).await;
-                    pause = WRITE_STEP;
+                    pause = MIN_WRITE_INTERVAL;
                 }
             } else if check_is_due && feed.may_save() {
                 self.repair_restored(&feed).await;
@@ -241,16 +252,17 @@ impl Saver {
         }
     }
 
-    /// `None` while there is nothing fresh to save.
-    fn progress(&self, feed: &Feed) -> Option<(u64, SystemTime)> {
+    /// The feed's revision, and when the source was last current. `None` while there is nothing
+    /// fresh to save.
+    fn fresh_revision(&self, feed: &Feed) -> Option<(u64, SystemTime)> {
         let state = feed.0.state.lock();
         let source = state.sources.get(&self.source)?;
-        let fresh = source.standing == Standing::Fresh && feed.may_save();
+        let fresh = source.load_state == LoadState::Fresh && feed.may_save();
         fresh.then_some((state.revision, source.current_at?))
     }
 
-    /// Of the services, it has only those that have changed since the last call.
-    fn news(&self, state: &mut State) -> Saved {
+    /// The catalog to save, with only the services that have changed since the last call.
+    fn unsaved_changes(&self, state: &mut State) -> SavedCatalog {
         let source = state.sources.get_mut(&self.source);
         let bookmarks = source.as_ref().map(|source| source.bookmarks.clone());
         let changed = match source.and_then(|source| source.unsaved.replace(BTreeSet::new())) {
@@ -261,36 +273,36 @@ impl Saver {
             let instances = state.allocations.annotate(state.holds.served(&key));
             (key.0, instances)
         };
-        let policies = self
-            .origin
-            .policy_prefix
-            .as_ref()
-            .map(|_| state.policies.clone());
-        Saved {
+        let policies = if self.origin.policy_prefix.is_some() {
+            state.policies.clone()
+        } else {
+            BTreeMap::new()
+        };
+        SavedCatalog {
             origin: self.origin.clone(),
             services: changed.into_iter().map(served).collect(),
-            policies: policies.unwrap_or_default(),
+            policies,
             bookmarks: bookmarks.unwrap_or_default(),
         }
     }
 
     async fn write(&mut self, feed: &Feed, current_at: SystemTime) -> Option<OnDisk> {
-        let (revision, news) = {
+        let (revision, unsaved_changes) = {
             let mut state = feed.0.state.lock();
-            (state.revision, self.news(&mut state))
+            (state.revision, self.unsaved_changes(&mut state))
         };
         let encoded = Arc::make_mut(&mut self.encoded);
-        for (name, instances) in news.services {
+        for (name, instances) in unsaved_changes.services {
             match to_raw_value(&instances) {
                 Ok(json) if !instances.is_empty() => encoded.insert(name, json),
                 _ => encoded.remove(&name),
             };
         }
-        let content = Saved {
-            origin: news.origin,
+        let content = SavedCatalog {
+            origin: unsaved_changes.origin,
             services: self.encoded.clone(),
-            policies: news.policies,
-            bookmarks: news.bookmarks,
+            policies: unsaved_changes.policies,
+            bookmarks: unsaved_changes.bookmarks,
         };
         let file = self.file.clone();
         let write = move || {
@@ -303,13 +315,19 @@ impl Saver {
         written.ok().map(|checksum| OnDisk { revision, checksum })
     }
 
-    /// `None` if someone else has changed or removed the file, which is then written again.
+    /// Checks the file's content and updates its modification time. Returns `None` if someone else
+    /// has changed or removed the file, which is then written again.
     ///
-    /// The content decides. The modification time cannot, since setting it hides any change
-    /// that came just before.
-    async fn stamp(&self, on_disk: Option<OnDisk>, current_at: SystemTime) -> Option<OnDisk> {
-        let (file, on_disk) = (self.file.clone(), on_disk?);
-        let stamp = move || {
+    /// The modification time cannot show such a change, since setting it hides any change that came
+    /// just before.
+    async fn verify_and_touch(
+        &self,
+        on_disk: Option<OnDisk>,
+        current_at: SystemTime,
+    ) -> Option<OnDisk> {
+        let on_disk = on_disk?;
+        let file = self.file.clone();
+        let verify_and_touch = move || {
             if !file.holds(on_disk.checksum) {
                 let file = file.path().display();
                 tracing::warn!(%file, "the saved catalog was changed or removed, and is written again");
@@ -318,17 +336,18 @@ impl Saver {
             file.set_modified(current_at);
             Some(on_disk)
         };
-        spawn_blocking(stamp).await.ok()?
+        spawn_blocking(verify_and_touch).await.ok()?
     }
 
     /// Writes the catalog that was read at the start over a file that has been damaged since.
     /// Another valid catalog stays: the process that this one replaced may have saved it.
     async fn repair_restored(&self, feed: &Feed) {
-        let (file, Some(restored)) = (self.file.clone(), self.restored.clone()) else {
+        let Some(restored) = self.restored.clone() else {
             return;
         };
+        let file = self.file.clone();
         let repair = move || {
-            if file.holds(Checksum::of(&restored.text)) || file.read::<Saved>().is_ok() {
+            if file.holds(Checksum::of(&restored.text)) || file.read::<SavedCatalog>().is_ok() {
                 return Ok(());
             }
             let staged = file.stage(&restored.text)?;

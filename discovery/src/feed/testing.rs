@@ -1,8 +1,8 @@
-//! Waiting and fixtures, for this crate's unit tests.
+//! Helpers for this crate's unit tests that wait on a feed, and the fixtures of saved catalogs.
 
 use std::time::Duration;
 
-use crate::feed::{Feed, Saved};
+use crate::feed::{Feed, SavedCatalog};
 use crate::model::{Instance, Source};
 use crate::testing::in_time;
 
@@ -31,7 +31,7 @@ pub(crate) async fn once_loaded(feed: &Feed, service: &str) -> Vec<Instance> {
 
 /// A catalog as version 0.1.0 saved it. Its bookmarks need tests of their own, since one that
 /// cannot be read silently becomes the default.
-pub(crate) fn released_catalog(name: &str) -> Saved {
+pub(crate) fn released_catalog(name: &str) -> SavedCatalog {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/format-1");
     let text = std::fs::read_to_string(format!("{folder}/{name}")).unwrap();
     serde_json::from_str(&text).unwrap()

@@ -1,4 +1,6 @@
-//! Notices tags of a dialect that is off. It goes by the catalogs' listings, and follows no service.
+//! Lists a `dialect-off` problem when services carry tags of a dialect that is switched off.
+//!
+//! Sources report the tags in their lists of services, so no service is followed for this.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,9 +13,10 @@ use crate::model::Source;
 pub(super) struct UnreadTags {
     pub problems: BTreeMap<Dialect, Problem>,
     settings: Option<RoutingSettings>,
-    /// Kept for all services, since a reload may change which dialects are off, or their prefixes.
+    /// Every service's tags, since a reload may change which dialects are off, or their prefixes.
     listed: BTreeMap<ServiceKey, Vec<String>>,
-    carriers: BTreeMap<Dialect, BTreeSet<ServiceKey>>,
+    /// The services that have tags of each dialect that is off.
+    tagged_services: BTreeMap<Dialect, BTreeSet<ServiceKey>>,
 }
 
 impl UnreadTags {
@@ -22,20 +25,27 @@ impl UnreadTags {
             return;
         };
         for dialect in Dialect::ALL {
-            let carriers = self.carriers.entry(dialect).or_default();
-            match !settings.dialects.contains(&dialect) && dialect.is_used_by(&tags, settings) {
-                true => carriers.insert(key.clone()),
-                false => carriers.remove(&key),
-            };
+            let tagged_services = self.tagged_services.entry(dialect).or_default();
+            let is_off = !settings.dialects.contains(&dialect);
+            if is_off && dialect.is_used_by(&tags, settings) {
+                tagged_services.insert(key.clone());
+            } else {
+                tagged_services.remove(&key);
+            }
         }
-        match tags.is_empty() {
-            true => self.listed.remove(&key),
-            false => self.listed.insert(key, tags),
-        };
+        if tags.is_empty() {
+            self.listed.remove(&key);
+        } else {
+            self.listed.insert(key, tags);
+        }
     }
 
     fn problem(&self, dialect: Dialect) -> Option<Problem> {
-        let mut names = self.carriers.get(&dialect)?.iter().map(|(name, _)| name);
+        let mut names = self
+            .tagged_services
+            .get(&dialect)?
+            .iter()
+            .map(|(name, _)| name);
         let first = names.next()?;
         let services = match names.find(|name| *name != first) {
             None => first.clone(),
@@ -56,12 +66,8 @@ impl State {
                 self.unread_tags.problems.remove(&dialect);
                 continue;
             };
-            if self
-                .unread_tags
-                .problems
-                .insert(dialect, problem.clone())
-                .is_none()
-            {
+            let previous = self.unread_tags.problems.insert(dialect, problem.clone());
+            if previous.is_none() {
                 tracing::warn!(kind = problem.kind, "{problem}");
             }
         }
@@ -81,7 +87,7 @@ impl Feed {
     }
 
     /// Records the tags of some services, each with those of all its instances together.
-    pub(crate) fn list_tags(
+    pub(crate) fn record_tags(
         &self,
         source: Source,
         services: impl IntoIterator<Item = (String, Vec<String>)>,
@@ -93,8 +99,8 @@ impl Feed {
         state.list_unread_tags();
     }
 
-    /// Likewise for all the services that `source` has.
-    pub(crate) fn list_all_tags(&self, source: Source, mut all: BTreeMap<String, Vec<String>>) {
+    /// As [`Self::record_tags`], for all the services that `source` has. Any other is forgotten.
+    pub(crate) fn record_all_tags(&self, source: Source, mut all: BTreeMap<String, Vec<String>>) {
         let state = self.0.state.lock();
         for (service, _) in state
             .unread_tags
@@ -105,15 +111,16 @@ impl Feed {
             all.entry(service.clone()).or_default();
         }
         drop(state);
-        self.list_tags(source, all);
+        self.record_tags(source, all);
     }
 
     pub(crate) fn has_unread_tags(&self, source: Source, service: &str) -> bool {
-        let (state, key) = (self.0.state.lock(), (service.to_owned(), source));
+        let state = self.0.state.lock();
+        let key = (service.to_owned(), source);
         state
             .unread_tags
-            .carriers
+            .tagged_services
             .values()
-            .any(|carriers| carriers.contains(&key))
+            .any(|tagged_services| tagged_services.contains(&key))
     }
 }

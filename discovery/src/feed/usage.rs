@@ -1,5 +1,7 @@
-//! Tells a source that cannot watch everything which services carry traffic, and tells requests
-//! whether that source's last list may still be used.
+//! Tells sources which services carry traffic, and tells requests whether a list is fresh.
+//!
+//! Each request sets its service's [`UseMarker`]. A source that cannot watch every service reads
+//! the marks through [`Usage`], and gives its watches to the busiest.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,6 +13,7 @@ use tokio::sync::Notify;
 
 use super::freshness::{Freshness, ListScope};
 
+/// A reader of the set of services that requests have used.
 #[derive(Debug, Clone)]
 pub struct Usage {
     shared: Arc<Mutex<Shared>>,
@@ -43,7 +46,7 @@ impl Default for Usage {
 }
 
 impl Usage {
-    /// Unlike a clone, it learns of every use whatever other readers take.
+    /// A second reader. Unlike a clone, it learns of every use, whatever other readers take.
     pub(crate) fn another_reader(&self) -> Self {
         Self::reading(self.shared.clone())
     }
@@ -54,6 +57,7 @@ impl Usage {
         Self { shared, reader }
     }
 
+    /// A marker for the requests to `service`.
     pub fn marker(&self, service: &str) -> UseMarker {
         UseMarker {
             usage: self.clone(),
@@ -98,7 +102,7 @@ impl Usage {
     }
 }
 
-/// Held by whoever sends traffic to one service.
+/// The handle through which requests mark one service as used, and wait for its list to be fresh.
 #[derive(Debug, Clone)]
 pub struct UseMarker {
     usage: Usage,
@@ -107,7 +111,8 @@ pub struct UseMarker {
 }
 
 impl UseMarker {
-    /// Meant for every request: nearly always a single atomic load.
+    /// Marks the service as used. This is nearly always a single atomic load, so every request can
+    /// call it.
     pub fn mark(&self) {
         let set = &self.mark.set;
         if !set.load(Ordering::Relaxed) && !set.swap(true, Ordering::Relaxed) {

@@ -1,4 +1,7 @@
-//! Notices changes to one file, however they are made.
+//! Notices changes to one file, whether it is edited, renamed over or swapped by a symlink.
+//!
+//! The config file and `policy.toml` are followed this way. A wake-up only means that the file may
+//! have changed, so the caller reads it and compares.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,9 +11,10 @@ use std::time::Duration;
 use notify::{Event, RecommendedWatcher, RecursiveMode, Watcher};
 use tokio::sync::Notify;
 
-/// Lets an editor finish a save that takes several steps.
-const SETTLE: Duration = Duration::from_millis(50);
+/// The delay after an event, which lets an editor finish a save that takes several steps.
+const DEBOUNCE: Duration = Duration::from_millis(50);
 
+/// A running watch on a file. Dropping it ends the watch.
 #[derive(Debug)]
 pub struct FileWatch {
     path: PathBuf,
@@ -19,13 +23,14 @@ pub struct FileWatch {
     target_folder: Option<PathBuf>,
     watcher: RecommendedWatcher,
     touched: Arc<Notify>,
-    settling: bool,
+    debouncing: bool,
 }
 
-/// The file need not exist yet, but its folder must. Start the watch first, then read the file.
+/// Starts to watch a file. The file need not exist yet, but its folder must. Start the watch first,
+/// then read the file.
 ///
-/// The folder is what is watched: editors rename a new file over the old one, and Kubernetes swaps
-/// a symlink beside it, and a watch on the file itself would see neither.
+/// The watch is on the folder: editors rename a new file over the old one, and Kubernetes swaps a
+/// symlink beside it, and a watch on the file itself would see neither.
 pub fn watch_file(path: &Path) -> io::Result<FileWatch> {
     let path = std::path::absolute(path)?;
     let folder = path.parent().unwrap_or(&path).canonicalize()?;
@@ -41,7 +46,7 @@ pub fn watch_file(path: &Path) -> io::Result<FileWatch> {
         target_folder: None,
         watcher,
         touched,
-        settling: false,
+        debouncing: false,
     };
     watch.follow_symlink();
     Ok(watch)
@@ -50,15 +55,16 @@ pub fn watch_file(path: &Path) -> io::Result<FileWatch> {
 impl FileWatch {
     /// Waits until the file may have changed. Cancelling the wait loses no change.
     pub async fn changed(&mut self) {
-        if !self.settling {
+        if !self.debouncing {
             self.touched.notified().await;
-            self.settling = true;
+            self.debouncing = true;
         }
-        tokio::time::sleep(SETTLE).await;
-        self.settling = false;
+        tokio::time::sleep(DEBOUNCE).await;
+        self.debouncing = false;
         self.follow_symlink();
     }
 
+    /// Moves the second watch to the folder that the path now resolves into.
     fn follow_symlink(&mut self) {
         let Ok(mut folder) = self.path.canonicalize() else {
             return;
@@ -80,6 +86,7 @@ impl FileWatch {
     }
 }
 
+/// The event handler, which ignores events about other files in the watched folders.
 fn wake_on_change(path: PathBuf, touched: Arc<Notify>) -> impl FnMut(notify::Result<Event>) {
     let mut target = path.canonicalize().ok();
     move |event| {

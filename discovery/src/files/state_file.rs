@@ -1,4 +1,7 @@
-//! One file in the state folder: versioned, private, and replaced whole or not at all.
+//! Reads and writes one file in the state folder.
+//!
+//! Each file carries a format number and is private to its owner. A write goes to a temporary file
+//! that is then renamed, so the file is replaced whole or not at all.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
@@ -25,7 +28,7 @@ pub(crate) enum Syntax {
     Toml,
 }
 
-/// Every method blocks.
+/// The location, syntax and format number of a state file. Every method blocks.
 #[derive(Debug, Clone)]
 pub(crate) struct StateFile {
     folder: PathBuf,
@@ -35,11 +38,12 @@ pub(crate) struct StateFile {
 }
 
 /// New content that is on disk, but not yet in the file's place. Dropping it removes it.
-pub(crate) struct Staged<'a> {
+pub(crate) struct StagedWrite<'a> {
     target: &'a StateFile,
     temp: NamedTempFile,
 }
 
+/// A hash of a file's content, which shows whether someone else has changed the file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Checksum(u64);
 
@@ -49,6 +53,7 @@ impl Checksum {
     }
 }
 
+/// A failure to read or write a state file.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{}: {cause}", path.display())]
 pub(crate) struct StateError {
@@ -57,7 +62,7 @@ pub(crate) struct StateError {
 }
 
 impl StateError {
-    /// `consequence` says what tagway does meanwhile.
+    /// The error as a problem. `consequence` says what tagway does meanwhile.
     pub(crate) fn problem(&self, consequence: &str) -> Problem {
         Problem::new("state-file", format!("{self}; {consequence}"))
     }
@@ -99,7 +104,8 @@ impl StateFile {
         }
     }
 
-    /// `None` for a missing file. The file's `format` key is beside the fields of `T`.
+    /// Reads and decodes the file, or returns `None` if it is missing. The file's `format` key is
+    /// beside the fields of `T`.
     pub(crate) fn read<T: DeserializeOwned>(&self) -> Result<Option<T>, StateError> {
         let text = self.read_text()?;
         text.map(|text| self.decode(&text)).transpose()
@@ -163,7 +169,8 @@ impl StateFile {
         })
     }
 
-    pub(crate) fn stage(&self, text: &str) -> Result<Staged<'_>, StateError> {
+    /// Writes `text` to a temporary file, which [`StagedWrite::commit`] puts in place.
+    pub(crate) fn stage(&self, text: &str) -> Result<StagedWrite<'_>, StateError> {
         self.create_folder()?;
         let written = self.locked_temp_file().and_then(|mut temp| {
             temp.write_all(text.as_bytes())?;
@@ -171,10 +178,11 @@ impl StateFile {
             Ok(temp)
         });
         let temp = written.map_err(|error| self.write_error(error))?;
-        Ok(Staged { target: self, temp })
+        Ok(StagedWrite { target: self, temp })
     }
 
-    /// Reads the whole file. Its time and size prove nothing, since damage can leave both alone.
+    /// Whether the file's content has this checksum. The whole file is read, since damage can leave
+    /// its time and size unchanged.
     pub(crate) fn holds(&self, expected: Checksum) -> bool {
         self.checksum().is_ok_and(|found| found == expected)
     }
@@ -211,7 +219,8 @@ impl StateFile {
         self.error(format!("cannot be written: {cause}"))
     }
 
-    /// The file has mode 0600. Its lock tells `remove_leftovers` that its writer is alive.
+    /// Creates a temporary file with mode 0600. The lock on it tells `remove_leftovers` that its
+    /// writer is alive.
     fn locked_temp_file(&self) -> io::Result<NamedTempFile> {
         loop {
             let temp = tempfile::Builder::new()
@@ -252,7 +261,7 @@ impl StateFile {
     }
 }
 
-impl Staged<'_> {
+impl StagedWrite<'_> {
     /// Sets the time before the file is in place, so that no crash leaves it looking newer.
     pub(crate) fn modified_at(self, time: SystemTime) -> Self {
         self.temp.as_file().set_modified(time).ok();

@@ -1,4 +1,7 @@
-//! One registered instance of a service, whatever source it came from.
+//! One registered instance of a service, in the same form for every source.
+//!
+//! Sources build an [`Instance`], and the feed fills in its sockets, hold and placement. Saved
+//! catalogs store it through serde, so its field names are a stored format.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::SystemTime;
@@ -8,7 +11,8 @@ use tagway_config::Address;
 
 use super::source::Source;
 
-/// Ordered from best to worst, so the health of several checks is their maximum.
+/// An instance's health. The variants run from best to worst, so the health of several checks is
+/// their maximum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Health {
@@ -19,12 +23,13 @@ pub enum Health {
 }
 
 impl Health {
+    /// Whether an instance in this health gets traffic.
     pub fn serves(self) -> bool {
         self <= Self::Warning
     }
 }
 
-/// What an instance's own checks say, leaving aside its node's, unless the node is dead.
+/// The state of an instance's own checks. Its node's checks are ignored, unless the node is dead.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OwnChecks {
@@ -33,18 +38,19 @@ pub enum OwnChecks {
     OnePasses,
 }
 
-/// What Nomad says of the allocation that an instance runs in.
+/// Whether an instance runs in a Nomad canary allocation.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Placement {
-    /// Not a canary, or not Nomad's at all.
+    /// The instance is not a canary, or Nomad does not run it.
     #[default]
     Regular,
     Canary,
-    /// Nomad's, but not yet known to be either.
+    /// Nomad runs the instance, but its allocation has not been reported yet.
     Unclassified,
 }
 
+/// One registration of a service.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Instance {
@@ -69,24 +75,26 @@ pub struct Instance {
     pub own_checks: Option<OwnChecks>,
     /// Rises with the order of registration within one source, and is the same on every replica.
     pub registered: u64,
-    /// Its source no longer vouches for it, but cannot be trusted just now, so it still serves.
+    /// The source has stopped listing the instance as healthy, but may be wrong, so the instance
+    /// still serves.
     #[serde(default)]
     pub held: bool,
     #[serde(default)]
     pub placement: Placement,
-    /// Nomad means to stop it, though it may run and stay registered for a while yet.
+    /// Nomad has been told to stop the instance, which may run and stay registered for a while yet.
     #[serde(default)]
     pub stopping: bool,
-    /// It is critical only because of checks that have yet to run for the first time.
+    /// The instance is critical only because of checks that have yet to run for the first time.
     #[serde(skip)]
     pub(crate) unchecked: bool,
-    /// It has no check, according to a source that gives no `own_checks`.
+    /// The instance has no check, according to a source that gives no `own_checks`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) lacks_checks: bool,
     /// A digest of the ids of its checks. Zero if the source does not give them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) check_ids: u64,
-    /// Set while it is held for a new check, so that a restart of tagway does not renew the grace.
+    /// Set while the instance is held for a new check, so that a restart of tagway does not renew
+    /// the grace.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) check_grace_ends: Option<SystemTime>,
 }
@@ -96,7 +104,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl Instance {
-    /// Every address at which it may listen, with `socket` first.
+    /// Every address at which the instance may listen, with `socket` first.
     pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
         let port = self.address.port();
         let others = self
@@ -106,7 +114,8 @@ impl Instance {
         self.socket.into_iter().chain(others)
     }
 
-    /// A node's checks, such as `serfHealth`, say nothing of the instance's process.
+    /// Whether the instance serves and has a check of its own. A node's checks, such as
+    /// `serfHealth`, say nothing of the instance's process.
     pub(crate) fn passes_own_check(&self) -> bool {
         self.health.serves() && !self.lacks_checks && self.own_checks != Some(OwnChecks::Absent)
     }
@@ -143,7 +152,8 @@ impl Instance {
     }
 }
 
-/// Nomad's service ids are `_nomad-task-<allocation>-...`, whichever provider holds them.
+/// The allocation's id within a service id. Nomad's service ids are `_nomad-task-<allocation>-...`,
+/// whichever provider holds them.
 pub(crate) fn allocation_in(service_id: &str) -> Option<&str> {
     const UUID_LEN: usize = 36;
     service_id.strip_prefix("_nomad-task-")?.get(..UUID_LEN)

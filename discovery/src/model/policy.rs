@@ -1,4 +1,7 @@
-//! A service's traffic policy as it is stored: plain keys and values, parsed by the consumer.
+//! A service's traffic policy as it is stored: plain keys and values.
+//!
+//! Consul KV, Nomad Variables and `policy.toml` all hold these keys. The feed's consumer parses the
+//! values.
 
 use std::collections::BTreeMap;
 
@@ -15,6 +18,7 @@ pub const POLICY_KEYS: [&str; 6] = [
 /// One service's policy, by key. Empty when it has none.
 pub type PolicyKeys = BTreeMap<String, String>;
 
+/// Why a service's policy was not changed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum WriteError {

@@ -1,13 +1,16 @@
-//! Which of a catalog's services are worth following.
+//! Selects the services in a catalog that a source follows.
+//!
+//! The consumer builds the [`Selector`] from its settings. A source reads the instances of the
+//! selected services only.
 
 use std::collections::BTreeSet;
 
-/// Names and tags are in lower case.
+/// Selects services by name, by tag or by the start of a tag, all in lower case.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Selector {
     pub names: BTreeSet<String>,
     pub tags: BTreeSet<String>,
-    /// The empty one selects every service, even one with no tags.
+    /// The empty prefix selects every service, even one with no tags.
     pub tag_prefixes: BTreeSet<String>,
 }
 

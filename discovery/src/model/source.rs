@@ -1,15 +1,19 @@
-//! Where instances come from. Each source has its own status, holds and saved catalog.
+//! Names the places that instances come from.
+//!
+//! The feed keeps a status, holds and a saved catalog for each [`Source`]. Each Consul datacenter
+//! is a source of its own.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 const REMOTE_PREFIX: &str = "consul:";
-const LONGEST_DATACENTER: usize = 64;
+const MAX_DATACENTER_LEN: usize = 64;
 
 /// A service's name in lower case, and the source that lists it.
 pub(crate) type ServiceKey = (String, Source);
 
+/// Where an instance is registered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
@@ -55,18 +59,18 @@ impl Source {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Remote {
-    bytes: [u8; REMOTE_PREFIX.len() + LONGEST_DATACENTER],
+    bytes: [u8; REMOTE_PREFIX.len() + MAX_DATACENTER_LEN],
     length: u8,
 }
 
 impl Remote {
-    /// Consul keeps datacenter names in lower case.
+    /// Checks the name, and puts it in lower case as Consul does.
     pub(crate) fn new(datacenter: &str) -> Result<Self, String> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
-        if !(1..=LONGEST_DATACENTER).contains(&datacenter.len()) || !datacenter.chars().all(allowed)
+        if !(1..=MAX_DATACENTER_LEN).contains(&datacenter.len()) || !datacenter.chars().all(allowed)
         {
             return Err(format!(
-                "{datacenter:?} is not a datacenter's name: use up to {LONGEST_DATACENTER} \
+                "{datacenter:?} is not a datacenter's name: use up to {MAX_DATACENTER_LEN} \
                  letters, digits, - and _"
             ));
         }

@@ -1,4 +1,7 @@
-//! One HTTP or TCP check of an instance.
+//! Runs one HTTP or TCP health check against an instance.
+//!
+//! The registry's checks and the Nomad source's own probes use it. A name with several addresses
+//! passes if the first address to accept a connection does.
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,7 +18,7 @@ use crate::api::root_cause;
 /// The head start that each address of a name has over the next, as RFC 8305 recommends.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-/// Talks to the instance itself and nothing else, on a new connection each time.
+/// Sends health checks, on a new connection each time, with no proxy and no redirects.
 #[derive(Debug, Clone)]
 pub struct Prober(Client);
 
@@ -38,9 +41,9 @@ impl Default for Prober {
 }
 
 impl Prober {
-    /// The error says why the check fails.
+    /// Runs `check` once. The error says why it fails.
     pub async fn probe(&self, address: &Address, check: &Check) -> Result<(), String> {
-        let outcome = tokio::time::timeout(check.timeout, self.ask(address, check)).await;
+        let outcome = tokio::time::timeout(check.timeout, self.run_check(address, check)).await;
         outcome.unwrap_or_else(|_| Err(format!("no answer in {:?}", check.timeout)))
     }
 
@@ -49,7 +52,7 @@ impl Prober {
         self.0.request(method, url)
     }
 
-    async fn ask(&self, address: &Address, check: &Check) -> Result<(), String> {
+    async fn run_check(&self, address: &Address, check: &Check) -> Result<(), String> {
         let socket = choose_socket(address, check.timeout).await;
         let socket = socket.map_err(|error| error.to_string())?;
         let Probe::Http(path) = &check.probe else {
@@ -68,7 +71,8 @@ impl Prober {
     }
 }
 
-/// The host's only address, or else the first to accept a connection. Each has its turn within `budget`.
+/// The host's only address, or else the first to accept a connection. An attempt on each address
+/// begins within `budget`.
 async fn choose_socket(address: &Address, budget: Duration) -> io::Result<SocketAddr> {
     let mut sockets = Vec::from_iter(lookup_host((address.host(), address.port())).await?);
     if let [only] = sockets[..] {
@@ -78,9 +82,9 @@ async fn choose_socket(address: &Address, budget: Duration) -> io::Result<Socket
     sockets.sort_by_key(SocketAddr::is_ipv6);
     let delay = ATTEMPT_DELAY.min(budget / (sockets.len() as u32 + 1));
     let mut attempts = JoinSet::new();
-    for (turn, socket) in (0..).zip(sockets) {
+    for (position, socket) in (0..).zip(sockets) {
         attempts.spawn(async move {
-            sleep(delay * turn).await;
+            sleep(delay * position).await;
             TcpStream::connect(socket).await.map(|_| socket)
         });
     }

@@ -1,4 +1,7 @@
-//! Removes what interrupted writes have left in the state folder.
+//! Removes the files that interrupted writes have left in the state folder.
+//!
+//! A writer locks its temporary file, so a file that is not locked belongs to a process that has
+//! died.
 
 use std::fs::{self, File, TryLockError};
 use std::path::Path;
@@ -13,30 +16,42 @@ use crate::store::shared::LOCAL_FOLDER;
 /// Version 0.1.0 does not lock its temporary files. Where it may be running on the same folder,
 /// give a `min_age` that is longer than a write takes.
 pub fn remove_leftovers(state_dir: &Path, min_age: Duration) {
-    sweep(state_dir, min_age, false);
-    sweep(&state_dir.join(LOCAL_FOLDER), min_age, true);
+    sweep(state_dir, min_age, Folder::State);
+    sweep(&state_dir.join(LOCAL_FOLDER), min_age, Folder::Records);
 }
 
-fn sweep(folder: &Path, min_age: Duration, holds_records: bool) {
+#[derive(Clone, Copy, PartialEq)]
+enum Folder {
+    /// The state folder itself. Its subfolders may not be tagway's, and its backups are all needed.
+    State,
+    /// A folder of shared records, which is swept with its subfolders.
+    Records,
+}
+
+fn sweep(folder: &Path, min_age: Duration, kind: Folder) {
+    let holds_records = kind == Folder::Records;
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let (path, name) = (entry.path(), entry.file_name());
         let (Ok(metadata), Some(name)) = (entry.metadata(), name.to_str()) else {
             continue;
         };
         if metadata.is_dir() && holds_records {
-            sweep(&path, min_age, true);
+            sweep(&path, min_age, Folder::Records);
         }
         let age = metadata.modified().ok().and_then(|at| at.elapsed().ok());
         if !metadata.is_file() || age.unwrap_or_default() < min_age {
             continue;
         }
-        let record = name.strip_suffix(BACKUP_SUFFIX).filter(|_| holds_records);
-        let is_orphan =
-            record.is_some_and(|record| matches!(folder.join(record).try_exists(), Ok(false)));
+        let is_orphan = holds_records && is_backup_of_deleted_record(folder, name);
         if is_orphan || is_temporary(name) {
             remove_unless_locked(&path);
         }
     }
+}
+
+fn is_backup_of_deleted_record(folder: &Path, name: &str) -> bool {
+    name.strip_suffix(BACKUP_SUFFIX)
+        .is_some_and(|record| matches!(folder.join(record).try_exists(), Ok(false)))
 }
 
 fn is_temporary(name: &str) -> bool {

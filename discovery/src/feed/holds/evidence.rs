@@ -1,4 +1,7 @@
-//! What shows that the process behind an instance was serving. Only that earns a new check's grace.
+//! Tracks whether the process behind an instance has been seen to serve.
+//!
+//! A new check makes an instance critical until it first runs. The holds bridge that gap only for a
+//! process that was serving, so that one which is still starting gets no traffic.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::{Duration, SystemTime};
@@ -8,29 +11,30 @@ use tokio::time::Instant;
 use super::identity;
 use crate::model::Instance;
 
-/// An instance that has served this long needs no check to vouch for it. Registrars that add the
-/// check in a call of its own do so well within this time.
-pub(super) const ESTABLISHED: Duration = Duration::from_secs(5);
+/// An instance that has served this long counts as working, even with no check. Registrars that add
+/// the check in a separate call do so well within this time.
+pub(super) const ESTABLISHED_AFTER: Duration = Duration::from_secs(5);
 
-/// Evidence belongs to one id at one address.
+/// The key of an instance's evidence, which belongs to one id at one address.
 pub(super) fn key_of(instance: &Instance) -> u64 {
     let mut hasher = DefaultHasher::new();
     (identity(instance), &instance.address).hash(&mut hasher);
     hasher.finish()
 }
 
+/// The signs that one instance's process was serving.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Evidence {
-    /// The registration that it is about.
+    /// The [`Instance::registered`] value that this evidence is about.
     registered: u64,
-    /// A check of its own has passed, or it has been in service for [`ESTABLISHED`].
+    /// The instance has passed a check of its own, or has been in service for [`ESTABLISHED_AFTER`].
     has_served: bool,
-    /// It was there before tagway started, so it may have served for long.
+    /// The instance was registered before tagway started, so it may have served for long.
     predates_start: bool,
-    /// `None` unless its source lists it as serving.
+    /// `None` unless the source lists the instance as serving.
     serving_since: Option<Instant>,
     passes_own_check: bool,
-    /// Its checks when it last served. Zero if they are not known.
+    /// The digest of the instance's checks when it last served. Zero if they are not known.
     check_ids: u64,
     /// The end of the one grace that this evidence earns, once that has begun.
     pub grace_ends: Option<Instant>,
@@ -45,8 +49,8 @@ impl Evidence {
         }
     }
 
-    /// What still holds for the instance as it is now listed. A new registration is a new process,
-    /// unless the source has lost its state and everything had to register again.
+    /// The evidence that carries over to a newly listed instance. A new registration is a new
+    /// process, unless the source has lost its state and everything had to register again.
     pub fn carried_to(mut self, instance: &Instance, source_was_reset: bool) -> Option<Self> {
         if source_was_reset {
             self.registered = instance.registered;
@@ -61,12 +65,12 @@ impl Evidence {
         if let Some(ends) = instance.check_grace_ends {
             let left = ends.duration_since(SystemTime::now()).unwrap_or_default();
             self.has_served = true;
-            self.grace_ends = Some(now + left.min(super::LONGEST_GRACE));
+            self.grace_ends = Some(now + left.min(super::MAX_GRACE));
             return Some(self);
         }
         let is_established = self
             .serving_since
-            .is_some_and(|since| since + ESTABLISHED <= now);
+            .is_some_and(|since| since + ESTABLISHED_AFTER <= now);
         // A pass from before a refused connection must not count again.
         let has_just_passed = instance.passes_own_check() && !self.passes_own_check;
         if is_established || has_just_passed {
@@ -90,7 +94,8 @@ impl Evidence {
         self.serving_since = self.serving_since.map(|_| now);
     }
 
-    /// An instance of unknown age gets the grace only if its service would otherwise have nothing.
+    /// Whether the instance is held until its new check has run. An instance of unknown age is held
+    /// only if its service would otherwise have none that serves.
     pub fn earns_grace(&self, instance: &Instance, service_is_empty: bool) -> bool {
         // A check that fails with no output looks just like one that has yet to run.
         let has_new_check = self.check_ids == 0 || self.check_ids != instance.check_ids;

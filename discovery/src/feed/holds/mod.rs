@@ -1,7 +1,9 @@
-//! Keeps instances serving that a source has dropped, for as long as its word is in doubt.
+//! Keeps instances serving that a source may have dropped by mistake.
 //!
-//! Every list that a source publishes passes through here. A doubt covers a service's next list
-//! only: what that list shows is confirmed, and leaves at once when it is deregistered later.
+//! Every list that a source publishes passes through here. An instance is held if it vanishes from
+//! a list that is marked as suspect, or if a new check of it has yet to run. The mark covers the
+//! service's next list only: an instance in that list is confirmed, and leaves at once when it is
+//! deregistered later.
 
 mod evidence;
 
@@ -18,19 +20,22 @@ use crate::model::{Instance, Source};
 const DEFAULT_GRACE: Duration = Duration::from_secs(120);
 /// How long a new check may take to run for the first time.
 const CHECK_GRACE: Duration = Duration::from_secs(30);
-/// An older saved catalog says too little about the processes that run now.
+/// A saved catalog older than this says too little about the processes that are running.
 const MAX_EVIDENCE_AGE: Duration = Duration::from_secs(120);
-/// Keeps a deadline within what the clock can express.
-const LONGEST_GRACE: Duration = Duration::from_secs(365 * 24 * 3600);
+/// The cap on `hold_grace`, which keeps a deadline within what the clock can express.
+const MAX_GRACE: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// Each source's last list for each service, and the holds on top of it.
 #[derive(Debug)]
 pub(super) struct Holds {
     grace: Duration,
-    /// What the sources last said.
+    /// The lists that the sources last published.
     listed: BTreeMap<ServiceKey, Vec<Instance>>,
     holds: BTreeMap<ServiceKey, Vec<Hold>>,
-    doubted: BTreeSet<ServiceKey>,
-    /// Addresses that new instances took while some doubts had yet to become holds.
+    /// The services whose next list may lack instances by mistake.
+    suspect: BTreeSet<ServiceKey>,
+    /// The addresses that new instances took while some suspect services had yet to be listed. A
+    /// vanished instance at such an address is not held.
     claimed: HashSet<Address>,
     evidence: BTreeMap<ServiceKey, ServiceEvidence>,
     /// The sources that have delivered their first full state.
@@ -40,20 +45,21 @@ pub(super) struct Holds {
 /// By [`evidence::key_of`].
 type ServiceEvidence = BTreeMap<u64, Evidence>;
 
+/// One instance that serves although its source does not list it as healthy.
 #[derive(Debug, Clone)]
 struct Hold {
-    /// As it is served.
+    /// The instance as the consumer sees it.
     instance: Instance,
-    cause: Cause,
+    cause: HoldCause,
     until: Instant,
-    /// Of a vanished instance, for when it returns.
+    /// The evidence on a vanished instance, kept for its return.
     evidence: Option<Evidence>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Cause {
+enum HoldCause {
     Vanished,
-    /// It is listed, but critical until a check first runs.
+    /// The instance is listed, but is critical until a check first runs.
     Unchecked,
 }
 
@@ -63,7 +69,7 @@ impl Default for Holds {
             grace: DEFAULT_GRACE,
             listed: BTreeMap::new(),
             holds: BTreeMap::new(),
-            doubted: BTreeSet::new(),
+            suspect: BTreeSet::new(),
             claimed: HashSet::new(),
             evidence: BTreeMap::new(),
             loaded: BTreeSet::new(),
@@ -73,15 +79,16 @@ impl Default for Holds {
 
 impl Holds {
     pub fn set_grace(&mut self, grace: Duration) {
-        self.grace = grace.min(LONGEST_GRACE);
+        self.grace = grace.min(MAX_GRACE);
     }
 
     pub fn set_loaded(&mut self, source: Source) {
         self.loaded.insert(source);
     }
 
-    /// Call once a saved catalog has been taken in. `None` is for an age that is not known.
-    pub fn note_saved_age(&mut self, source: Source, age: Option<Duration>, now: Instant) {
+    /// Discards the evidence from a saved catalog that is too old, or whose `age` is unknown. Call
+    /// it after the catalog has been restored.
+    pub fn discard_old_evidence(&mut self, source: Source, age: Option<Duration>, now: Instant) {
         if age.is_some_and(|age| age <= MAX_EVIDENCE_AGE) {
             return;
         }
@@ -95,13 +102,14 @@ impl Holds {
         known.filter(|key| key.1 == source).cloned().collect()
     }
 
-    pub fn doubt(&mut self, key: ServiceKey) {
+    /// Marks the service's next list as suspect, so that the instances it lacks are held.
+    pub fn mark_suspect(&mut self, key: ServiceKey) {
         if self.listed.contains_key(&key) {
-            self.doubted.insert(key);
+            self.suspect.insert(key);
         }
     }
 
-    /// What the consumer should see of a service.
+    /// A service's instances as the consumer sees them: the listed ones and the held ones.
     pub fn served(&self, key: &ServiceKey) -> Vec<Instance> {
         let held = || self.holds_of(key);
         let overridden: HashSet<_> = held().map(|hold| identity(&hold.instance)).collect();
@@ -122,12 +130,12 @@ impl Holds {
         list: Vec<Instance>,
         now: Instant,
     ) -> Vec<ServiceKey> {
-        let doubted = self.doubted.remove(&key);
+        let suspect = self.suspect.remove(&key);
         let mut changed = Vec::new();
         if self.listed.get(&key).map_or(&[][..], Vec::as_slice) != list {
             let before = self.served(&key);
-            let mut evidence = self.next_evidence(&key, &list, doubted, now);
-            let holds = self.next_holds(&key, &before, &list, &mut evidence, doubted, now);
+            let mut evidence = self.next_evidence(&key, &list, suspect, now);
+            let holds = self.next_holds(&key, &before, &list, &mut evidence, suspect, now);
             if evidence.is_empty() {
                 self.evidence.remove(&key);
             } else {
@@ -137,16 +145,16 @@ impl Holds {
                 let (service, instances) = (&key.0, holds.len());
                 tracing::warn!(service, instances, "holding instances");
             }
-            let taken = newcomers(&before, &list);
-            store(&mut self.holds, &key, holds);
-            store(&mut self.listed, &key, list);
+            let taken = new_addresses(&before, &list);
+            insert_or_remove(&mut self.holds, &key, holds);
+            insert_or_remove(&mut self.listed, &key, list);
             changed = self.release(|_, hold| {
-                hold.cause == Cause::Vanished && taken.contains(&hold.instance.address)
+                hold.cause == HoldCause::Vanished && taken.contains(&hold.instance.address)
             });
             changed.push(key);
             self.claimed.extend(taken);
         }
-        if self.doubted.is_empty() {
+        if self.suspect.is_empty() {
             self.claimed.clear();
         }
         changed
@@ -174,6 +182,7 @@ impl Holds {
         self.release(|key, hold| key.0 == service && refuses(&hold.instance))
     }
 
+    /// Ends the holds whose time is up, and returns their services.
     pub fn expire(&mut self, now: Instant) -> Vec<ServiceKey> {
         self.release(|_, hold| hold.until <= now)
     }
@@ -187,11 +196,11 @@ impl Holds {
             let source = source.name();
             holds.iter().map(move |hold| {
                 let message = match hold.cause {
-                    Cause::Vanished => format!(
+                    HoldCause::Vanished => format!(
                         "it vanished from a {source} catalog that may be incomplete, and is kept \
                          until it is back, refuses a connection or hold_grace has passed"
                     ),
-                    Cause::Unchecked => {
+                    HoldCause::Unchecked => {
                         "a new check of it has yet to run; it serves meanwhile".into()
                     }
                 };
@@ -206,7 +215,7 @@ impl Holds {
         &self,
         key: &ServiceKey,
         list: &[Instance],
-        doubted: bool,
+        suspect: bool,
         now: Instant,
     ) -> ServiceEvidence {
         let of_listed = self.evidence.get(key);
@@ -219,7 +228,7 @@ impl Holds {
             let id = evidence::key_of(instance);
             let returned = of_vanished.get(&id);
             let known = returned.or_else(|| of_listed?.get(&id));
-            let source_was_reset = doubted || returned.is_some();
+            let source_was_reset = suspect || returned.is_some();
             let evidence = match known {
                 Some(known) => known
                     .carried_to(instance, source_was_reset)
@@ -231,62 +240,75 @@ impl Holds {
         list.iter().filter_map(next).collect()
     }
 
-    /// Enters in `evidence` each grace that begins.
+    /// The holds that apply once `list` replaces `before`. Records in `evidence` each grace that
+    /// begins.
     fn next_holds(
         &self,
         key: &ServiceKey,
         before: &[Instance],
         list: &[Instance],
         evidence: &mut ServiceEvidence,
-        doubted: bool,
+        suspect: bool,
         now: Instant,
     ) -> Vec<Hold> {
         let listed: HashMap<_, _> = list.iter().map(|new| (identity(new), new)).collect();
         let vanished: HashMap<_, _> = self
             .holds_of(key)
-            .filter(|hold| hold.cause == Cause::Vanished)
+            .filter(|hold| hold.cause == HoldCause::Vanished)
             .map(|hold| (identity(&hold.instance), hold))
             .collect();
         let service_is_empty = !list.iter().any(|instance| instance.health.serves());
-        let hold = |old: &Instance| {
-            let (id, running) = (evidence::key_of(old), vanished.get(&identity(old)));
-            // Until when the instance's absence would be excused.
-            let excused = match running {
+        let mut holds = Vec::new();
+        for old in before {
+            let id = evidence::key_of(old);
+            let running = vanished.get(&identity(old));
+            // The deadline of the hold that the instance gets if the list lacks it.
+            let absence_allowed_until = match running {
                 Some(hold) => Some(hold.until),
-                None => (doubted && !self.claimed.contains(&old.address)).then(|| now + self.grace),
+                None if suspect && !self.claimed.contains(&old.address) => Some(now + self.grace),
+                None => None,
             };
             let Some(&new) = listed.get(&identity(old)) else {
-                let of_listed = || self.evidence.get(key)?.get(&id).copied();
-                return Some(Hold {
-                    instance: held(old, old, None),
-                    cause: Cause::Vanished,
-                    until: excused?,
-                    evidence: running.map_or_else(of_listed, |hold| hold.evidence),
-                });
+                if let Some(until) = absence_allowed_until {
+                    let evidence = match running {
+                        Some(hold) => hold.evidence,
+                        None => self.evidence.get(key).and_then(|all| all.get(&id)).copied(),
+                    };
+                    holds.push(Hold {
+                        instance: held(old, old, None),
+                        cause: HoldCause::Vanished,
+                        until,
+                        evidence,
+                    });
+                }
+                continue;
             };
             // An instance that has moved has no evidence under its old address.
-            let evidence = evidence.get_mut(&id)?;
+            let Some(evidence) = evidence.get_mut(&id) else {
+                continue;
+            };
             if !old.health.serves() || !evidence.earns_grace(new, service_is_empty) {
-                return None;
+                continue;
             }
-            let full_grace = excused.unwrap_or(now).max(now + CHECK_GRACE);
+            let full_grace = absence_allowed_until.unwrap_or(now).max(now + CHECK_GRACE);
             let until = *evidence.grace_ends.get_or_insert(full_grace);
             let ends = SystemTime::now() + until.saturating_duration_since(now);
-            Some(Hold {
+            holds.push(Hold {
                 instance: held(new, old, Some(ends)),
-                cause: Cause::Unchecked,
+                cause: HoldCause::Unchecked,
                 until,
                 evidence: None,
-            })
-        };
-        let holds = before.iter().filter_map(hold);
-        holds.filter(|hold| hold.until > now).collect()
+            });
+        }
+        holds.retain(|hold| hold.until > now);
+        holds
     }
 
     fn holds_of(&self, key: &ServiceKey) -> impl Iterator<Item = &Hold> + use<'_> {
         self.holds.get(key).into_iter().flatten()
     }
 
+    /// Ends the holds that `ends` picks, and returns their services.
     fn release(&mut self, ends: impl Fn(&ServiceKey, &Hold) -> bool) -> Vec<ServiceKey> {
         let mut changed = Vec::new();
         self.holds.retain(|key, holds| {
@@ -314,9 +336,9 @@ fn identity(instance: &Instance) -> (&str, &str, &str) {
     (&instance.datacenter, &instance.node, &instance.id)
 }
 
-/// The addresses of instances that are new or have moved. One that merely returns takes nothing
-/// from others, since a process may be registered under several names.
-fn newcomers(before: &[Instance], list: &[Instance]) -> HashSet<Address> {
+/// The addresses of instances that are new or have moved. An instance that merely returns takes no
+/// address from others, since a process may be registered under several names.
+fn new_addresses(before: &[Instance], list: &[Instance]) -> HashSet<Address> {
     let known: HashSet<_> = before
         .iter()
         .map(|old| (identity(old), &old.address))
@@ -327,11 +349,12 @@ fn newcomers(before: &[Instance], list: &[Instance]) -> HashSet<Address> {
         .collect()
 }
 
-fn store<T>(map: &mut BTreeMap<ServiceKey, Vec<T>>, key: &ServiceKey, values: Vec<T>) {
-    match values.is_empty() {
-        true => map.remove(key),
-        false => map.insert(key.clone(), values),
-    };
+fn insert_or_remove<T>(map: &mut BTreeMap<ServiceKey, Vec<T>>, key: &ServiceKey, values: Vec<T>) {
+    if values.is_empty() {
+        map.remove(key);
+    } else {
+        map.insert(key.clone(), values);
+    }
 }
 
 #[cfg(test)]

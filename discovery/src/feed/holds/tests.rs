@@ -1,4 +1,7 @@
-use super::evidence::ESTABLISHED;
+//! Tests of which instances are held, and for how long. Each test passes the time in, so none
+//! sleeps.
+
+use super::evidence::ESTABLISHED_AFTER;
 use super::*;
 use crate::model::{Health, OwnChecks};
 
@@ -40,7 +43,7 @@ fn restored(holds: &Holds, age: Duration, now: Instant) -> Holds {
     list.iter_mut().for_each(|instance| instance.held = false);
     let mut restored = Holds::default();
     restored.update(key("shop"), list, now);
-    restored.note_saved_age(Source::Consul, Some(age), now);
+    restored.discard_old_evidence(Source::Consul, Some(age), now);
     restored
 }
 
@@ -64,7 +67,7 @@ fn shop_with(list: Vec<Instance>) -> (Holds, Instant) {
 #[test]
 fn a_doubt_covers_only_the_next_list() {
     let (mut holds, now) = shop_with(vec![at("a", 1), at("b", 2)]);
-    holds.doubt(key("shop"));
+    holds.mark_suspect(key("shop"));
     holds.update(key("shop"), vec![at("a", 1)], now);
     assert_eq!(serving(&holds), ["a", "b*"]);
     holds.update(key("shop"), vec![], now + DEFAULT_GRACE / 2);
@@ -76,7 +79,7 @@ fn a_doubt_covers_only_the_next_list() {
 #[test]
 fn an_unchanged_list_settles_a_doubt() {
     let (mut holds, now) = shop_with(vec![at("a", 1)]);
-    holds.doubt(key("shop"));
+    holds.mark_suspect(key("shop"));
     assert_eq!(holds.update(key("shop"), vec![at("a", 1)], now), []);
     holds.update(key("shop"), vec![], now);
     assert!(serving(&holds).is_empty());
@@ -86,7 +89,7 @@ fn an_unchanged_list_settles_a_doubt() {
 fn a_new_instance_takes_the_address_whichever_list_comes_first() {
     for order in [["shop", "other"], ["other", "shop"]] {
         let (mut holds, now) = shop_with(vec![at("a", 1), at("b", 2)]);
-        holds.doubt(key("shop"));
+        holds.mark_suspect(key("shop"));
         for service in order {
             let list = Vec::from_iter((service == "other").then(|| at("new", 1)));
             holds.update(key(service), list, now);
@@ -100,7 +103,7 @@ fn a_returning_instance_leaves_its_other_name_held() {
     let (mut holds, now) = shop_with(vec![at("a", 1)]);
     holds.update(key("alias"), vec![at("twin", 1)], now);
     for service in ["shop", "alias"] {
-        holds.doubt(key(service));
+        holds.mark_suspect(key(service));
         holds.update(key(service), vec![], now);
     }
     holds.update(key("alias"), vec![at("twin", 1)], now);
@@ -125,7 +128,7 @@ fn a_new_check_gets_one_grace_and_only_on_a_serving_instance() {
 #[test]
 fn a_held_instance_that_returns_unchecked_keeps_its_grace() {
     let (mut holds, now) = shop_with(vec![at("a", 1)]);
-    holds.doubt(key("shop"));
+    holds.mark_suspect(key("shop"));
     holds.update(key("shop"), vec![], now);
     holds.update(key("shop"), vec![unchecked("a", 1)], now);
     assert_eq!(serving(&holds), ["a*"]);
@@ -134,7 +137,10 @@ fn a_held_instance_that_returns_unchecked_keeps_its_grace() {
 
 #[test]
 fn a_first_check_gets_grace_only_on_an_established_instance() {
-    for (age, expected) in [(ESTABLISHED / 2, vec![]), (ESTABLISHED, vec!["a*"])] {
+    for (age, expected) in [
+        (ESTABLISHED_AFTER / 2, vec![]),
+        (ESTABLISHED_AFTER, vec!["a*"]),
+    ] {
         let (mut holds, now) = shop_with(vec![checkless("a", 1)]);
         holds.update(key("shop"), vec![unchecked("a", 1)], now + age);
         assert_eq!(serving(&holds), expected);
@@ -175,7 +181,11 @@ fn a_new_registration_inherits_no_evidence() {
     ] {
         let (mut holds, now) = shop_with(vec![at("a", 1)]);
         for step in steps {
-            holds.update(key("shop"), vec![registered_again(step)], now + ESTABLISHED);
+            holds.update(
+                key("shop"),
+                vec![registered_again(step)],
+                now + ESTABLISHED_AFTER,
+            );
         }
         assert!(serving(&holds).is_empty());
     }
@@ -185,7 +195,7 @@ fn a_new_registration_inherits_no_evidence() {
 fn evidence_survives_an_emptied_source_but_is_not_made_by_it() {
     for (first, expected) in [(at("a", 1), vec!["a*"]), (checkless("a", 1), vec![])] {
         let (mut holds, now) = shop_with(vec![first]);
-        holds.doubt(key("shop"));
+        holds.mark_suspect(key("shop"));
         holds.update(key("shop"), vec![], now);
         for step in [checkless("a", 1), unchecked("a", 1)] {
             holds.update(key("shop"), vec![registered_again(step)], now);
@@ -209,7 +219,7 @@ fn a_failed_check_ends_the_evidence() {
 
 #[test]
 fn a_refused_connection_ends_the_evidence_until_the_instance_has_served_again() {
-    for (wait, expected) in [(Duration::ZERO, vec![]), (ESTABLISHED, vec!["a*"])] {
+    for (wait, expected) in [(Duration::ZERO, vec![]), (ESTABLISHED_AFTER, vec!["a*"])] {
         let (mut holds, now) = shop_with(vec![at("a", 1)]);
         holds.refused("shop", |_| true, now);
         holds.update(key("shop"), vec![at("a", 1), at("b", 2)], now);

@@ -1,7 +1,8 @@
-//! Consul's list of services.
+//! Consul's list of services and their tags, from `/v1/catalog/services`.
 //!
-//! Consul sends all of it again whenever any instance changes, mostly with no news in it. So it is
-//! read into one buffer, with no allocation for each service, and compared by digests.
+//! Consul sends the whole list again whenever any instance changes, and mostly nothing in it
+//! differs. So it is read into one buffer, with no allocation for each service, and compared by
+//! digests.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -12,11 +13,12 @@ use serde::de::{DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// Names that differ only in letter case are one service, which goes by its name in lower case.
+/// One response's services. Names that differ only in letter case are one service, which goes by
+/// its name in lower case.
 #[derive(Debug, Default)]
 pub(super) struct Catalog {
     text: String,
-    /// Places in `text`.
+    /// Ranges in `text`.
     tags: Vec<Range<usize>>,
     /// In order of their names in lower case.
     listings: Vec<Listing>,
@@ -26,9 +28,10 @@ pub(super) struct Catalog {
 struct Listing {
     name: Range<usize>,
     lower_case: Range<usize>,
-    /// Places in the catalog's `tags`.
+    /// A range in the catalog's `tags`.
     tags: Range<usize>,
-    /// Of the name and the tags, whose order varies from one answer to the next.
+    /// A digest of the name and the tags. It ignores the tags' order, which varies between
+    /// responses.
     digest: u64,
 }
 
@@ -91,6 +94,7 @@ impl Catalog {
         &self.text[listing.lower_case.clone()]
     }
 
+    /// The listings of a service: one for each letter case that it is registered in.
     fn spellings(&self, service: &str) -> impl Iterator<Item = &Listing> {
         let first = self
             .listings
@@ -108,12 +112,11 @@ impl Catalog {
             .map(|tag| xxh3_64_with_seed(self.text[tag.clone()].as_bytes(), seed))
             .fold(seed, u64::wrapping_add);
         let is_lower_case = |byte: u8| byte.is_ascii() && !byte.is_ascii_uppercase();
-        let lower_case = match spelled.bytes().all(is_lower_case) {
-            true => name.clone(),
-            false => {
-                let lower_case = spelled.to_lowercase();
-                Append(&mut self.text).append(&lower_case)
-            }
+        let lower_case = if spelled.bytes().all(is_lower_case) {
+            name.clone()
+        } else {
+            let lower_case = spelled.to_lowercase();
+            Append(&mut self.text).append(&lower_case)
         };
         self.listings.push(Listing {
             name,
@@ -150,7 +153,7 @@ impl<'de> Visitor<'de> for Catalog {
     }
 }
 
-/// Reads a string onto the end of another, and gives its place there.
+/// Deserializes a string onto the end of another, and gives its range there.
 struct Append<'a>(&'a mut String);
 
 impl Append<'_> {

@@ -1,4 +1,7 @@
-//! Health checks, and telling from the list of all of them which services have changed.
+//! Consul's health checks, and digests of them that show which services have changed.
+//!
+//! When some services have no watch, the follower watches the list of all checks. A service whose
+//! digest there differs from its [`CheckFingerprint`] is fetched again.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -11,7 +14,7 @@ use crate::api::or_default;
 use crate::model::{Health, OwnChecks};
 
 /// The checks, by node and id, that have been seen with a result.
-pub(super) type Proven = HashSet<(String, String)>;
+pub(super) type ChecksWithResults = HashSet<(String, String)>;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
@@ -35,8 +38,10 @@ impl Check {
     pub fn health(&self) -> Health {
         let maintenance =
             self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:");
+        if maintenance {
+            return Health::Maintenance;
+        }
         match self.status.as_str() {
-            _ if maintenance => Health::Maintenance,
             "passing" => Health::Passing,
             "warning" => Health::Warning,
             "maintenance" => Health::Maintenance,
@@ -44,7 +49,7 @@ impl Check {
         }
     }
 
-    /// Whether it looks as every check does until it first runs.
+    /// Whether the check is critical with no output, as every check is until it first runs.
     pub fn is_blank(&self) -> bool {
         self.health() == Health::Critical && self.output.is_empty()
     }
@@ -64,7 +69,8 @@ impl Check {
     }
 }
 
-/// Of its node's checks, only the agent's liveness and maintenance count against an instance.
+/// Sums up an instance's own checks. Of its node's checks, only the agent's liveness and
+/// maintenance count against it.
 pub(super) fn own_checks(checks: &[Check]) -> OwnChecks {
     let own = || checks.iter().filter(|check| !check.service_name.is_empty());
     let excludes = |check: &Check| match check.health() {
@@ -88,13 +94,13 @@ pub(super) fn check_ids(checks: &[Check]) -> u64 {
 
 /// The checks that a service had when it was last read. Digests add up, so order does not matter.
 #[derive(Debug, Default)]
-pub(super) struct Fingerprint {
-    /// One for each instance.
+pub(super) struct CheckFingerprint {
+    /// The node of each instance, in lower case.
     nodes: Vec<String>,
     pub digest: u64,
 }
 
-impl Fingerprint {
+impl CheckFingerprint {
     pub fn add_instance(&mut self, node: &str, checks: &[Check]) {
         self.nodes.push(node.to_lowercase());
         self.digest = checks
@@ -112,7 +118,8 @@ pub(super) struct AllChecks {
 }
 
 impl AllChecks {
-    pub fn agree_with(&self, service: &str, fingerprint: &Fingerprint) -> bool {
+    /// Whether the service's checks are still those that `fingerprint` was made from.
+    pub fn agree_with(&self, service: &str, fingerprint: &CheckFingerprint) -> bool {
         let of_nodes = fingerprint
             .nodes
             .iter()

@@ -1,4 +1,8 @@
-//! One request to Consul's HTTP API.
+//! Sends requests to Consul's HTTP API, for one datacenter.
+//!
+//! A fetch is a plain read from the leader on a pooled connection, and a watch is a blocking query.
+//! The client counts *epochs*: a new one cancels the followers' reads, so that no response from
+//! before a reset or an outage is used after it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -20,9 +24,10 @@ use crate::api::{
 use crate::model::Source;
 
 /// Longer than the 7 s for which Consul holds a request while it looks for a leader.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) struct Reply {
+/// A 200 from Consul, or the 404 for a missing key.
+pub(super) struct ConsulResponse {
     index: Option<u64>,
     /// `None` for the 404 with which Consul says that there is no such key.
     body: Option<Vec<u8>>,
@@ -32,7 +37,7 @@ pub(super) struct Reply {
     pub knows_leader: bool,
 }
 
-impl Reply {
+impl ConsulResponse {
     pub fn is_not_found(&self) -> bool {
         self.body.is_none()
     }
@@ -53,12 +58,12 @@ pub(super) struct Client {
     fetches: Semaphore,
     /// Whether the last fetch was answered over HTTP/2.
     multiplexed: AtomicBool,
-    /// Counts the times that all reading has started over.
-    era: watch::Sender<u64>,
+    /// Counts the times that all reads have been cancelled and begun again.
+    epoch: watch::Sender<u64>,
     started: Instant,
     /// Whether any server may answer reads, since there is no leader.
     reads_stale: AtomicBool,
-    /// Why changes come by polling, if a watch has let us down lately.
+    /// Why changes come by polling, if a watch has failed or lagged lately.
     pub watch_lag: LagNotice,
 }
 
@@ -70,7 +75,7 @@ impl Client {
             connections,
             source,
             multiplexed: AtomicBool::new(false),
-            era: watch::Sender::new(0),
+            epoch: watch::Sender::new(0),
             started: Instant::now(),
             reads_stale: AtomicBool::new(false),
             watch_lag: LagNotice::default(),
@@ -78,26 +83,31 @@ impl Client {
         })
     }
 
-    /// Has every cursor drop its request and its index, and read again at once.
-    pub fn start_over(&self) {
+    /// Drops the pooled connections, and has every cursor drop its request and its index and read
+    /// again at once.
+    pub fn start_new_epoch(&self) {
         self.connections.renew(&self.settings);
-        self.era.send_modify(|era| *era += 1);
+        self.epoch.send_modify(|epoch| *epoch += 1);
     }
 
-    pub fn era(&self) -> u64 {
-        *self.era.borrow()
+    pub fn epoch(&self) -> u64 {
+        *self.epoch.borrow()
     }
 
-    /// Returns when `era` is over.
-    async fn ended(&self, era: u64) {
-        self.era.subscribe().wait_for(|now| *now != era).await.ok();
+    /// Returns when `epoch` is over.
+    async fn ended(&self, epoch: u64) {
+        self.epoch
+            .subscribe()
+            .wait_for(|now| *now != epoch)
+            .await
+            .ok();
     }
 
-    /// Runs `work`, unless `era` ends first.
-    pub async fn during<T>(&self, era: u64, work: impl Future<Output = T>) -> Option<T> {
+    /// Runs `work`, or returns `None` if `epoch` ends first.
+    pub async fn within_epoch<T>(&self, epoch: u64, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;
-            () = self.ended(era) => None,
+            () = self.ended(epoch) => None,
             result = work => Some(result),
         }
     }
@@ -108,7 +118,7 @@ impl Client {
 
     pub fn set_reads_stale(&self, allowed: bool) {
         self.reads_stale.store(allowed, Ordering::Relaxed);
-        self.start_over();
+        self.start_new_epoch();
     }
 
     pub fn tagged_address(&self) -> Option<&str> {
@@ -119,17 +129,20 @@ impl Client {
         self.source.remote_datacenter().is_some()
     }
 
+    /// How many fetches may run at once.
     pub fn fetch_slots(&self) -> usize {
         self.connections.budget.fetches
     }
 
+    /// How many watches on services may run at once.
     pub fn watch_slots(&self) -> usize {
         self.connections
             .budget
             .watches(self.multiplexed.load(Ordering::Relaxed))
     }
 
-    /// Whether so young a process may begin another watch, with `running` under way.
+    /// Whether another watch may begin, with `running` under way. Over HTTP/1, the limit grows with
+    /// the process's age.
     pub fn ramp_allows(&self, running: usize) -> bool {
         self.multiplexed.load(Ordering::Relaxed)
             || running < connections::watches_at_age(self.started.elapsed())
@@ -146,7 +159,7 @@ impl Client {
     /// The URL of `/v1/<segments>`, each of them escaped.
     pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
         let settings = &self.settings;
-        let mut url = settings.endpoint.url(segments);
+        let mut url = settings.api.url(segments);
         for (name, scope) in [
             ("dc", self.source.remote_datacenter()),
             ("ns", settings.namespace.as_deref()),
@@ -159,29 +172,34 @@ impl Client {
         url
     }
 
-    /// Reads from the leader, so that an answer is never older than the one before it.
-    pub async fn fetch(&self, url: Url) -> Result<Reply, ApiError> {
+    /// Reads from the leader, so that a response is never older than the one before it.
+    pub async fn fetch(&self, url: Url) -> Result<ConsulResponse, ApiError> {
         let url = self.with_consistency(url);
         self.send_pooled(self.connections.pooled().get(url)).await
     }
 
     /// Like [`Self::fetch`], for when the pooled connections may all be dead.
-    pub async fn fetch_anew(&self, url: Url) -> Result<Reply, ApiError> {
+    pub async fn fetch_on_new_connection(&self, url: Url) -> Result<ConsulResponse, ApiError> {
         self.get_on_new_connection(self.with_consistency(url)).await
     }
 
     /// Reads from any server, which may be behind the leader.
-    pub async fn fetch_stale(&self, mut url: Url) -> Result<Reply, ApiError> {
+    pub async fn fetch_stale(&self, mut url: Url) -> Result<ConsulResponse, ApiError> {
         url.query_pairs_mut().append_key_only("stale");
         self.get_on_new_connection(url).await
     }
 
-    async fn get_on_new_connection(&self, url: Url) -> Result<Reply, ApiError> {
-        let request = self.connections.single_use.get(url).timeout(ANSWER_TIMEOUT);
+    async fn get_on_new_connection(&self, url: Url) -> Result<ConsulResponse, ApiError> {
+        let request = self
+            .connections
+            .single_use
+            .get(url)
+            .timeout(RESPONSE_TIMEOUT);
         self.read(self.send(request).await?).await
     }
 
-    /// Without `?leader`, an agent with `discovery_max_stale` lets any server answer.
+    /// Adds the consistency mode. Without `?leader`, an agent with `discovery_max_stale` lets any
+    /// server answer.
     fn with_consistency(&self, mut url: Url) -> Url {
         let mode = if self.reads_stale() {
             "stale"
@@ -193,7 +211,7 @@ impl Client {
     }
 
     /// Runs KV operations as one transaction.
-    pub async fn transact(&self, operations: Vec<Value>) -> Result<Reply, ApiError> {
+    pub async fn transact(&self, operations: Vec<Value>) -> Result<ConsulResponse, ApiError> {
         // This endpoint ignores `?ns=` and `?partition=`: each operation must name its own.
         let scoped = |mut operation: Value| {
             if let Some(namespace) = &self.settings.namespace {
@@ -214,7 +232,7 @@ impl Client {
         &self,
         path: impl IntoIterator<Item = &'a str>,
         body: &impl Serialize,
-    ) -> Result<Reply, ApiError> {
+    ) -> Result<ConsulResponse, ApiError> {
         let request = self.connections.pooled().put(self.url(path));
         self.send_pooled(request.json(body)).await
     }
@@ -223,7 +241,12 @@ impl Client {
     ///
     /// Since Consul 1.10 the agent may answer one on a service from its own streamed view, which
     /// can be older than what [`Self::fetch`] has read.
-    pub async fn watch(&self, mut url: Url, index: u64, wait: Duration) -> Result<Reply, ApiError> {
+    pub async fn watch(
+        &self,
+        mut url: Url,
+        index: u64,
+        wait: Duration,
+    ) -> Result<ConsulResponse, ApiError> {
         let is_multiplexed = self.multiplexed.load(Ordering::Relaxed);
         let wait = if is_multiplexed {
             wait
@@ -248,11 +271,11 @@ impl Client {
                 .header(CONNECTION, "close")
         };
         // Consul adds up to a sixteenth to the wait.
-        let request = request.timeout(wait + wait / 16 + ANSWER_TIMEOUT);
+        let request = request.timeout(wait + wait / 16 + RESPONSE_TIMEOUT);
         self.read(self.send(request).await?).await
     }
 
-    async fn send_pooled(&self, request: RequestBuilder) -> Result<Reply, ApiError> {
+    async fn send_pooled(&self, request: RequestBuilder) -> Result<ConsulResponse, ApiError> {
         let exchange = async {
             let _slot = self.fetches.acquire().await;
             let response = self.send(request).await?;
@@ -260,13 +283,13 @@ impl Client {
             self.multiplexed.store(multiplexed, Ordering::Relaxed);
             self.read(response).await
         };
-        let outcome = tokio::time::timeout(ANSWER_TIMEOUT, exchange).await;
+        let outcome = tokio::time::timeout(RESPONSE_TIMEOUT, exchange).await;
         outcome.map_err(|elapsed| self.unreachable(&elapsed))?
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<reqwest::Response, ApiError> {
         let request = self.settings.credentials.add_to(request).await;
-        let sent = self.settings.endpoint.send(request).await;
+        let sent = self.settings.api.send(request).await;
         sent.map_err(|cause| ApiError::Unreachable {
             product: Product::Consul,
             address: self.settings.address(),
@@ -274,7 +297,7 @@ impl Client {
         })
     }
 
-    async fn read(&self, response: reqwest::Response) -> Result<Reply, ApiError> {
+    async fn read(&self, response: reqwest::Response) -> Result<ConsulResponse, ApiError> {
         let status = response.status();
         let header = |name| response.headers().get(name)?.to_str().ok();
         let index = header("X-Consul-Index").and_then(|index| index.parse().ok());
@@ -293,7 +316,7 @@ impl Client {
                 });
             }
         };
-        Ok(Reply {
+        Ok(ConsulResponse {
             index,
             body,
             is_filtered,

@@ -1,8 +1,8 @@
-//! The sockets at Consul, and how the budget for them is divided.
+//! The connections to Consul, and how their budget is divided between fetches and watches.
 //!
 //! Consul locks out a whole host that holds too many, and counts an abandoned blocking query until
-//! its wait ends. So a watch keeps its place until Consul answers it, except after an outage.
-//! A process that ends abandons all its watches, so a young one has few of them, with short waits.
+//! its wait ends. So a watch keeps its slot until Consul answers it, except after an outage. A
+//! process that ends abandons all its watches, so a new process has few of them, with short waits.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,30 +10,33 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::settings::ConsulSettings;
-use crate::api::{SettingError, refuse};
+use crate::api::{SettingError, invalid_setting};
 
 /// Consul allows 250, but a proxy in front of it may allow only the 100 that RFC 9113 recommends.
 const STREAMS_PER_CONNECTION: usize = 100;
-/// The catalog, policy, Fabio's route commands and the health checks.
+/// The watches that belong to no one service: the catalog, policy, Fabio's route commands and the
+/// health checks.
 const SHARED_WATCHES: usize = 4;
-const FEWEST_CONNECTIONS: usize = 8;
+const MIN_CONNECTIONS: usize = 8;
 
-/// The longest wait for a process of this age. What it leaves behind when it ends is then gone after
-/// a small part of its lifetime, so the watches of many short lives do not add up.
+/// The longest wait of a watch for a process of this age. The watches that it abandons then end
+/// after a small part of its lifetime, so those of a crash loop do not add up.
 pub(super) fn wait_at_age(age: Duration) -> Duration {
     (age / 8).max(Duration::from_secs(1))
 }
 
-/// The most watches on services for a process of this age. It covers lives of under a second.
+/// The most watches on services for a process of this age. This limit covers a process that lives
+/// for under a second.
 pub(super) fn watches_at_age(age: Duration) -> usize {
     4 + (age.as_secs_f64() * 40.0) as usize
 }
 
-/// Each datacenter's part of the budget. None can borrow, so one that hangs starves no other.
+/// Each datacenter's part of the budget. No datacenter can borrow, so one that hangs starves no
+/// other.
 pub(super) fn share(total: usize, datacenters: usize) -> Result<usize, SettingError> {
-    let needed = FEWEST_CONNECTIONS * datacenters;
+    let needed = MIN_CONNECTIONS * datacenters;
     if total < needed {
-        return refuse(format!(
+        return invalid_setting(format!(
             "consul_connections is {total}, but {datacenters} datacenters need at least {needed}: \
              raise it, or name fewer in --failover"
         ));
@@ -41,6 +44,7 @@ pub(super) fn share(total: usize, datacenters: usize) -> Result<usize, SettingEr
     Ok(total / datacenters)
 }
 
+/// One datacenter's connections, divided by use.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Budget {
     /// How many requests that do not block may run at once.
@@ -62,11 +66,11 @@ impl Budget {
 
     /// How many services can have a watch of their own.
     pub fn watches(self, multiplexed: bool) -> usize {
-        match multiplexed {
-            true => self
-                .watch_connections
-                .saturating_mul(STREAMS_PER_CONNECTION),
-            false => self.watch_connections,
+        if multiplexed {
+            self.watch_connections
+                .saturating_mul(STREAMS_PER_CONNECTION)
+        } else {
+            self.watch_connections
         }
     }
 }
@@ -75,9 +79,9 @@ pub(super) struct Connections {
     pub budget: Budget,
     /// Keeps sockets between requests, and negotiates the HTTP version.
     pooled: Mutex<reqwest::Client>,
-    /// Closes each socket with its answer, so that an ended watch holds none.
+    /// Closes each socket after its response, so that an ended watch holds none.
     pub single_use: reqwest::Client,
-    /// One HTTP/2 connection each. Every clone of an `Arc` stands for a stream.
+    /// Each client is one HTTP/2 connection, and every clone of its `Arc` stands for a stream.
     multiplexed: Mutex<Vec<Arc<reqwest::Client>>>,
 }
 
@@ -86,8 +90,8 @@ impl Connections {
         let budget = Budget::new(settings.max_connections);
         Ok(Self {
             budget,
-            pooled: Mutex::new(settings.endpoint.client(budget.fetches)?),
-            single_use: settings.endpoint.client(0)?,
+            pooled: Mutex::new(settings.api.client(budget.fetches)?),
+            single_use: settings.api.client(0)?,
             multiplexed: Mutex::default(),
         })
     }
@@ -96,10 +100,10 @@ impl Connections {
         self.pooled.lock().clone()
     }
 
-    /// Gives up the kept connections, whose far end may have gone without a word.
+    /// Drops the pooled connections, whose peer may have gone without closing them.
     pub fn renew(&self, settings: &ConsulSettings) {
         self.multiplexed.lock().clear();
-        if let Ok(pooled) = settings.endpoint.client(self.budget.fetches) {
+        if let Ok(pooled) = settings.api.client(self.budget.fetches) {
             *self.pooled.lock() = pooled;
         }
     }
@@ -112,13 +116,7 @@ impl Connections {
             return Ok(client.clone());
         }
         // Without prior knowledge, every request that finds no connection dials its own.
-        let client = Arc::new(
-            settings
-                .endpoint
-                .builder()
-                .http2_prior_knowledge()
-                .build()?,
-        );
+        let client = Arc::new(settings.api.builder().http2_prior_knowledge().build()?);
         connections.push(client.clone());
         Ok(client)
     }

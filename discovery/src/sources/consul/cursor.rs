@@ -1,4 +1,7 @@
-//! Follows one endpoint with blocking queries, and by polling when those let it down.
+//! Follows one of Consul's URLs with blocking queries, and falls back to polling when those fail.
+//!
+//! The catalog, the list of all checks and the KV folders each have a [`Cursor`]. Beside the watch,
+//! a cursor can poll a cheap probe URL, whose index shows a change that the watch has missed.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -7,19 +10,20 @@ use reqwest::Url;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::client::{Client, Reply};
-use super::watch_health::{GRACE, WatchHealth};
-use crate::api::backoff::{self, Pace};
+use super::client::{Client, ConsulResponse};
+use super::watch_health::{DELIVERY_TIMEOUT, WatchHealth};
+use crate::api::backoff::{self, TokenBucket};
 use crate::api::{ApiError, Product};
 
-const MOST_STEPS: u32 = 10;
+const MAX_TOKENS_PER_READ: u32 = 10;
 /// How often the probe is read while the watch is trusted.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
-/// How often it is read while the watch is not.
+/// How often the probe is read while the watch is not trusted.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
+/// A position in the history of one URL, with its rate limit and backoff.
 pub(super) struct Cursor {
-    /// What the endpoint holds, for messages.
+    /// A name for the URL's content, for messages.
     subject: &'static str,
     url: Url,
     probe: Option<Url>,
@@ -28,18 +32,18 @@ pub(super) struct Cursor {
     index: Option<u64>,
     is_filtered: bool,
     is_not_found: bool,
-    /// The client's era when the last read began.
-    era: u64,
-    pace: Pace,
-    /// How many of the pace's steps a read takes.
-    steps: u32,
+    /// The client's epoch when the last read began.
+    epoch: u64,
+    rate_limit: TokenBucket,
+    /// How many tokens of the rate limit a read costs.
+    tokens: u32,
     failures: u32,
     retry_at: Instant,
     watch: WatchHealth,
 }
 
 impl Cursor {
-    pub fn new(subject: &'static str, url: Url, pace: Pace) -> Self {
+    pub fn new(subject: &'static str, url: Url, rate_limit: TokenBucket) -> Self {
         Self {
             subject,
             url,
@@ -48,17 +52,17 @@ impl Cursor {
             index: None,
             is_filtered: false,
             is_not_found: false,
-            era: 0,
-            pace,
-            steps: 1,
+            epoch: 0,
+            rate_limit,
+            tokens: 1,
             failures: 0,
             retry_at: Instant::now(),
             watch: WatchHealth::default(),
         }
     }
 
-    /// `probe` is cheap to read, and its index is never below the endpoint's. It shows when a
-    /// silent watch may have missed a change.
+    /// Adds a probe, which shows when a silent watch may have missed a change. `probe` must be
+    /// cheap to read, and its index must never be below that of the cursor's URL.
     pub fn with_probe(self, probe: Url) -> Self {
         Self {
             probe: Some(probe),
@@ -66,10 +70,13 @@ impl Cursor {
         }
     }
 
-    /// Slows the pace as answers grow, so that a storm costs the same in a catalog of any size.
-    pub fn pace_by_size(&mut self, entries: usize, entries_per_step: usize) {
-        self.steps = u32::try_from(entries / entries_per_step)
-            .map_or(MOST_STEPS, |steps| steps.clamp(1, MOST_STEPS));
+    /// Makes a read cost more tokens as responses grow, so that constant change costs the same in a
+    /// catalog of any size.
+    pub fn scale_cost_by_size(&mut self, entries: usize, entries_per_token: usize) {
+        self.tokens = u32::try_from(entries / entries_per_token)
+            .map_or(MAX_TOKENS_PER_READ, |tokens| {
+                tokens.clamp(1, MAX_TOKENS_PER_READ)
+            });
     }
 
     /// The index of the last answer. `None` after an error.
@@ -82,8 +89,8 @@ impl Cursor {
         self.is_filtered
     }
 
-    pub fn era(&self) -> u64 {
-        self.era
+    pub fn epoch(&self) -> u64 {
+        self.epoch
     }
 
     /// How many reads in a row have failed.
@@ -96,19 +103,19 @@ impl Cursor {
         self.index = None;
     }
 
-    /// The endpoint's state when it next changes, or after `wait`.
+    /// The URL's content when it next changes, or after `wait`.
     pub async fn next<T>(&mut self, client: &Client, wait: Duration) -> Result<T, ApiError>
     where
         T: DeserializeOwned + Default + Send + 'static,
     {
         loop {
-            let era = client.era();
-            if std::mem::replace(&mut self.era, era) != era {
+            let epoch = client.epoch();
+            if std::mem::replace(&mut self.epoch, epoch) != epoch {
                 self.index = None;
                 self.probed_index = 0;
                 self.retry_at = Instant::now();
             }
-            if let Some(state) = client.during(era, self.read(client, wait)).await {
+            if let Some(state) = client.within_epoch(epoch, self.read(client, wait)).await {
                 return state;
             }
         }
@@ -119,60 +126,68 @@ impl Cursor {
         T: DeserializeOwned + Default + Send + 'static,
     {
         let now = Instant::now();
-        backoff::wait(self.pace.spend(self.steps, now).max(self.retry_at - now)).await;
+        backoff::wait(
+            self.rate_limit
+                .reserve(self.tokens, now)
+                .max(self.retry_at - now),
+        )
+        .await;
         // An error leaves no index: Consul may be back with a lower one, and a query with the old
         // one would sleep through changes.
-        let reply = match self.index.take() {
+        let response = match self.index.take() {
             Some(index) => self.wait_for_change(client, index, wait).await,
             None => self.fetch(client).await,
         };
-        self.is_filtered = reply.as_ref().is_ok_and(|reply| reply.is_filtered);
-        self.is_not_found = reply.as_ref().is_ok_and(Reply::is_not_found);
-        match decode(reply).await {
+        self.is_filtered = response.as_ref().is_ok_and(|response| response.is_filtered);
+        self.is_not_found = response.as_ref().is_ok_and(ConsulResponse::is_not_found);
+        match decode(response).await {
             Ok((index, value)) => {
-                (self.index, self.failures) = (Some(index), 0);
+                self.index = Some(index);
+                self.failures = 0;
                 Ok(value)
             }
             Err(error) => {
                 self.failures = self.failures.saturating_add(1);
-                self.retry_at = Instant::now() + backoff::pause_after(self.failures);
+                self.retry_at = Instant::now() + backoff::retry_delay(self.failures);
                 Err(error)
             }
         }
     }
 
-    async fn fetch(&mut self, client: &Client) -> Result<Reply, ApiError> {
-        let reply = client.fetch(self.url.clone()).await;
-        if reply.is_err() {
+    async fn fetch(&mut self, client: &Client) -> Result<ConsulResponse, ApiError> {
+        let response = client.fetch(self.url.clone()).await;
+        if response.is_err() {
             // Consul itself is in trouble, so earlier failures say nothing about watches.
             self.watch = WatchHealth::default();
         }
-        reply
+        response
     }
 
+    /// Races a watch against the probe, and fetches instead if the watch lags or keeps failing.
     async fn wait_for_change(
         &mut self,
         client: &Client,
         index: u64,
         wait: Duration,
-    ) -> Result<Reply, ApiError> {
+    ) -> Result<ConsulResponse, ApiError> {
         let url = self.url.clone();
-        let (pause, wait) = (self.watch.pause(), self.watch.wait(wait));
+        let pause = self.watch.pause();
+        let wait = self.watch.wait(wait);
         let mut watch = pin!(async {
             backoff::wait(pause).await;
             client.watch(url, index, wait).await
         });
-        let answer = tokio::select! {
+        let result = tokio::select! {
             biased;
-            answer = &mut watch => answer,
+            result = &mut watch => result,
             polled = self.poll(client, index) => {
                 if !self.watch.is_trusted() {
                     return Ok(polled);
                 }
                 // The watch's answer may be on its way.
-                self.watch.overtaken();
-                match timeout(GRACE, watch).await {
-                    Ok(answer) => answer,
+                self.watch.mark_behind();
+                match timeout(DELIVERY_TIMEOUT, watch).await {
+                    Ok(result) => result,
                     Err(_) => {
                         self.report_lag(client);
                         return self.fetch(client).await;
@@ -180,10 +195,10 @@ impl Cursor {
                 }
             }
         };
-        match answer {
-            Ok(reply) if reply.index()? >= index => {
+        match result {
+            Ok(response) if response.index()? >= index => {
                 self.watch.succeeded();
-                Ok(reply)
+                Ok(response)
             }
             // Only the leader's plain answer may take the index back.
             Ok(_) => {
@@ -201,8 +216,8 @@ impl Cursor {
         }
     }
 
-    /// Returns a plain answer once the endpoint is no longer at `index`.
-    async fn poll(&mut self, client: &Client, index: u64) -> Reply {
+    /// Polls the probe, and returns a fetch's response once the content has moved on from `index`.
+    async fn poll(&mut self, client: &Client, index: u64) -> ConsulResponse {
         let interval = if self.watch.is_trusted() {
             PROBE_INTERVAL
         } else {
@@ -212,17 +227,19 @@ impl Cursor {
             self.report_lag(client);
             sleep(interval).await;
             // An error here is left to the watch and the audit to report.
-            if let Ok(Some(reply)) = self.check_probe(client, index).await {
-                return reply;
+            if let Ok(Some(response)) = self.check_probe(client, index).await {
+                return response;
             }
         }
     }
 
+    /// Reads the probe, and fetches the content if the probe's index has moved. `None` if nothing
+    /// has changed.
     async fn check_probe(
         &mut self,
         client: &Client,
         index: u64,
-    ) -> Result<Option<Reply>, ApiError> {
+    ) -> Result<Option<ConsulResponse>, ApiError> {
         let Some(probe) = self.probe.clone() else {
             return Ok(None);
         };
@@ -230,13 +247,13 @@ impl Cursor {
         if probed == index || probed == self.probed_index {
             return Ok(None);
         }
-        let reply = client.fetch(self.url.clone()).await?;
+        let response = client.fetch(self.url.clone()).await?;
         // An empty KV folder has the whole store's index, and current Consul keeps its watch asleep
         // for as long as it stays empty.
-        let is_still_empty = reply.is_not_found() && self.is_not_found;
-        let has_changed = reply.index()? > index && !is_still_empty;
+        let is_still_empty = response.is_not_found() && self.is_not_found;
+        let has_changed = response.index()? > index && !is_still_empty;
         if has_changed || probed < index {
-            return Ok(Some(reply));
+            return Ok(Some(response));
         }
         self.probed_index = probed;
         Ok(None)
@@ -244,17 +261,20 @@ impl Cursor {
 
     fn report_lag(&self, client: &Client) {
         if let Some(cause) = self.watch.lag(self.subject) {
-            client.watch_lag.note(cause);
+            client.watch_lag.record(cause);
         }
     }
 }
 
 /// Decodes off the runtime's threads, since a large catalog's checks run to megabytes.
-pub(super) async fn decode<T>(reply: Result<Reply, ApiError>) -> Result<(u64, T), ApiError>
+pub(super) async fn decode<T>(
+    response: Result<ConsulResponse, ApiError>,
+) -> Result<(u64, T), ApiError>
 where
     T: DeserializeOwned + Default + Send + 'static,
 {
-    let reply = reply?;
-    let decoded = tokio::task::spawn_blocking(move || Ok((reply.index()?, reply.json()?))).await;
+    let response = response?;
+    let decoded =
+        tokio::task::spawn_blocking(move || Ok((response.index()?, response.json()?))).await;
     decoded.unwrap_or_else(|error| Err(ApiError::malformed(Product::Consul, error.to_string())))
 }

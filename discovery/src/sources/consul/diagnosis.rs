@@ -1,4 +1,7 @@
-//! Conditions that no answer from Consul states, put in words for the operator.
+//! Words the problems that no response from Consul states, such as a token that lacks a right.
+//!
+//! The follower calls these functions twice a second. Each returns a message while its condition
+//! holds.
 
 use std::time::Duration;
 
@@ -7,11 +10,12 @@ use tokio::time::Instant;
 use super::catalog::Catalog;
 use super::client::Client;
 use super::lag::LagNotice;
-use super::roster::Roster;
 use super::service::Service;
-use super::slots::Slots;
+use super::slots::WatchSlots;
+use super::watch_queue::WatchQueue;
 
-/// How long a service may be listed yet empty before that is more than two answers crossing.
+/// How long a service may be listed with no instances before a race between two responses cannot
+/// explain it.
 const EMPTY_TOO_LONG: Duration = Duration::from_secs(2);
 
 pub(super) const NO_LEADER: &str = "Consul has no leader and no catalog was saved, so tagway routes \
@@ -41,7 +45,7 @@ pub(super) fn hidden_services(catalog: &Catalog) -> Option<String> {
 }
 
 /// Without `node:read`, Consul lists a service and answers 200 with no instances.
-pub(super) fn hidden_instances(services: &Roster) -> Option<String> {
+pub(super) fn hidden_instances(services: &WatchQueue) -> Option<String> {
     let overdue = |since: Instant| since.elapsed() >= EMPTY_TOO_LONG;
     let is_hidden = |s: &&Service| s.listed && s.empty_since.is_some_and(overdue);
     let key = &services.iter().find(is_hidden)?.key;
@@ -51,11 +55,12 @@ pub(super) fn hidden_instances(services: &Roster) -> Option<String> {
     ))
 }
 
-pub(super) fn slower(slots: Slots) -> Option<String> {
+/// The message for a catalog that has more services than there are watches.
+pub(super) fn too_few_watches(slots: WatchSlots) -> Option<String> {
     // Rounded up, so that the message does not change with every new service.
     let services = slots.services.next_multiple_of(250);
-    let round = Slots { services, ..slots }.sweep_round();
-    slots.crowded().then(|| {
+    let round = WatchSlots { services, ..slots }.sweep_round();
+    slots.is_crowded().then(|| {
         format!(
             "there are too many services for {} watches, so a request to one of the others first \
              waits for a fresh read of it. With no request, its health is seen within about 2 s and \

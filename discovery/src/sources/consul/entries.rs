@@ -1,4 +1,7 @@
-//! From the entries of `/v1/health/service` to instances.
+//! Turns the entries of `/v1/health/service` into instances.
+//!
+//! The follower makes a [`ServiceSnapshot`] of every response about a service. Each field may be missing or
+//! null, and an entry with a bad address or port affects only itself.
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -7,7 +10,7 @@ use serde::Deserialize;
 use tagway_config::Address;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::checks::{Check, Fingerprint, Proven, check_ids, own_checks};
+use super::checks::{Check, CheckFingerprint, ChecksWithResults, check_ids, own_checks};
 use crate::api::or_default;
 use crate::model::{Health, Instance, Source};
 
@@ -70,53 +73,67 @@ struct Weights {
     warning: Option<i64>,
 }
 
-/// One service as Consul described it.
+/// An entry that cannot be connected to, because of its address or port.
+#[derive(Debug)]
+pub(super) struct UnusableEntry {
+    pub id: String,
+    pub cause: String,
+}
+
+/// One service as one response from Consul describes it.
 #[derive(Debug, Default)]
-pub(super) struct Reading {
+pub(super) struct ServiceSnapshot {
     pub instances: Vec<Instance>,
-    /// The ids of entries that cannot be connected to, each with the cause.
-    pub unusable: Vec<(String, String)>,
-    pub fingerprint: Fingerprint,
-    pub proven: Proven,
+    pub unusable: Vec<UnusableEntry>,
+    pub fingerprint: CheckFingerprint,
+    pub checks_with_results: ChecksWithResults,
     /// How many entries were Connect sidecars, which are left out.
     pub sidecars: usize,
     /// Whether Consul says that it left out instances which the token may not read.
     pub is_filtered: bool,
 }
 
-impl Reading {
-    /// `proven` is that of the service's last reading.
-    pub fn new(entries: Vec<Entry>, proven: &Proven, tagged_address: Option<&str>) -> Self {
-        let mut reading = Self::default();
-        reading.instances.reserve_exact(entries.len());
+impl ServiceSnapshot {
+    /// `checks_with_results` comes from the service's last snapshot.
+    pub fn new(
+        entries: Vec<Entry>,
+        checks_with_results: &ChecksWithResults,
+        tagged_address: Option<&str>,
+    ) -> Self {
+        let mut snapshot = Self::default();
+        snapshot.instances.reserve_exact(entries.len());
         for entry in entries {
             let node = entry.node.node.as_deref().unwrap_or_default();
-            reading.fingerprint.add_instance(node, &entry.checks);
+            snapshot.fingerprint.add_instance(node, &entry.checks);
             // A sidecar inherits its service's tags, but speaks only the mesh's mutual TLS.
             if entry.service.kind.as_deref() == Some("connect-proxy") {
-                reading.sidecars += 1;
+                snapshot.sidecars += 1;
                 continue;
             }
-            let has_run = |check: &&Check| !check.is_blank() || proven.contains(&check.key());
+            let has_run =
+                |check: &&Check| !check.is_blank() || checks_with_results.contains(&check.key());
             let results = || entry.checks.iter().filter(has_run);
-            reading.proven.extend(results().map(Check::key));
+            snapshot
+                .checks_with_results
+                .extend(results().map(Check::key));
             let unchecked = results().count() < entry.checks.len()
                 && results().all(|check| check.health().serves());
             match entry.address(tagged_address) {
-                Ok(address) => reading.instances.push(Instance {
+                Ok(address) => snapshot.instances.push(Instance {
                     unchecked,
                     ..entry.into_instance(address)
                 }),
-                Err(cause) => reading
-                    .unusable
-                    .push((entry.service.id.unwrap_or_default(), cause)),
+                Err(cause) => snapshot.unusable.push(UnusableEntry {
+                    id: entry.service.id.unwrap_or_default(),
+                    cause,
+                }),
             }
         }
         // Consul promises no order, and a new order is no change.
-        reading
+        snapshot
             .instances
             .sort_by(|a, b| (&a.node, &a.id).cmp(&(&b.node, &b.id)));
-        reading
+        snapshot
     }
 
     pub fn is_empty(&self) -> bool {
@@ -127,7 +144,8 @@ impl Reading {
         self.instances.is_empty() && self.unusable.is_empty() && self.sidecars > 0
     }
 
-    /// Equal for two readings that tagway would route by alike. A check's output is not part of it.
+    /// A digest that is equal for two snapshots that route alike. A check's output is not part of
+    /// it.
     pub fn digest(&self) -> u64 {
         let mut hasher = Xxh3::new();
         for instance in &self.instances {
@@ -159,8 +177,9 @@ fn find_tagged<'a, T>(all: &'a Option<BTreeMap<String, T>>, tag: Option<&str>) -
 }
 
 impl Entry {
-    /// The service's address beats its node's, as in Consul's own translation of addresses. For
-    /// each of the two, the one with the `tag` beats the plain one.
+    /// The address to connect to. The service's address comes before its node's, as in Consul's own
+    /// translation of addresses. For each of the two, the one with the `tag` comes before the plain
+    /// one.
     fn address(&self, tag: Option<&str>) -> Result<Address, String> {
         let tagged = find_tagged(&self.service.tagged_addresses, tag);
         let tagged_port = tagged.and_then(|it| it.port).filter(|port| *port != 0);
@@ -235,15 +254,15 @@ mod tests {
             {"Node": {"Address": "::1"}, "Checks": [{"Status": "passing", "ServiceTags": null}],
              "Service": {"ID": "good", "Address": "", "Port": 80, "Tags": null, "Weights": null}},
         ]);
-        let reading = Reading::new(
+        let snapshot = ServiceSnapshot::new(
             serde_json::from_value(entries).unwrap(),
-            &Proven::new(),
+            &ChecksWithResults::new(),
             None,
         );
-        let unusable: Vec<_> = reading.unusable.iter().map(|(id, _)| id).collect();
+        let unusable: Vec<_> = snapshot.unusable.iter().map(|entry| &entry.id).collect();
         assert_eq!(unusable, ["", "far", "url"]);
-        let [good] = &reading.instances[..] else {
-            panic!("{reading:?}");
+        let [good] = &snapshot.instances[..] else {
+            panic!("{snapshot:?}");
         };
         assert_eq!(good.address.to_string(), "[::1]:80");
         assert_eq!((good.weight, good.health), (1, Health::Passing));
@@ -251,8 +270,8 @@ mod tests {
 
     fn address_of(entry: &serde_json::Value, tag: Option<&str>) -> String {
         let entries = serde_json::from_value(json!([entry])).unwrap();
-        let reading = Reading::new(entries, &Proven::new(), tag);
-        reading.instances[0].address.to_string()
+        let snapshot = ServiceSnapshot::new(entries, &ChecksWithResults::new(), tag);
+        snapshot.instances[0].address.to_string()
     }
 
     #[test]

@@ -1,4 +1,7 @@
-//! Remembers for a while that tagway has been behind Consul, so that the problem does not flap.
+//! Remembers for a while that tagway has been behind Consul.
+//!
+//! Cursors, watches and leases record each sign of lag, and the follower lists `source-lagging`
+//! from it. The notice outlasts the last sign, so that the problem does not flap.
 
 use std::time::Duration;
 
@@ -6,30 +9,30 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 /// How long the notice stays after the last sign of lag.
-const LINGER: Duration = Duration::from_secs(10);
+const NOTICE_DURATION: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
-pub(super) struct LagNotice(Mutex<Option<Episode>>);
+pub(super) struct LagNotice(Mutex<Option<LagEpisode>>);
 
 #[derive(Debug)]
-struct Episode {
+struct LagEpisode {
     /// The first cause. Later ones do not replace it, since each new message is logged.
     cause: String,
     last_seen: Instant,
 }
 
 impl LagNotice {
-    pub fn note(&self, cause: String) {
+    pub fn record(&self, cause: String) {
         let cause = self.cause().unwrap_or(cause);
         let last_seen = Instant::now();
-        *self.0.lock() = Some(Episode { cause, last_seen });
+        *self.0.lock() = Some(LagEpisode { cause, last_seen });
     }
 
     pub fn cause(&self) -> Option<String> {
         let episode = self.0.lock();
         let current = episode
             .as_ref()
-            .filter(|it| it.last_seen.elapsed() < LINGER);
+            .filter(|it| it.last_seen.elapsed() < NOTICE_DURATION);
         current.map(|episode| episode.cause.clone())
     }
 }

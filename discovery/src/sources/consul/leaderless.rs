@@ -1,7 +1,7 @@
 //! Lets a replica with no saved catalog start while Consul has no leader.
 //!
-//! A follower's answer may be old, so it never replaces anything that tagway knows. It only beats
-//! knowing nothing.
+//! The client then makes stale reads until a leader is back. A stale read may be old, so it is used
+//! only when tagway knows nothing, and never replaces a catalog.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,9 +13,9 @@ use super::client::Client;
 use crate::feed::Feed;
 use crate::model::Source;
 
-/// An ordinary election is over by then.
-const PATIENCE: Duration = Duration::from_secs(2);
-const RECHECK_PAUSE: Duration = Duration::from_secs(1);
+/// An ordinary leader election is over within this time.
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(2);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) async fn start_without_leader(client: Arc<Client>, feed: Feed) {
     let has_catalog = || {
@@ -25,7 +25,7 @@ pub(super) async fn start_without_leader(client: Arc<Client>, feed: Feed) {
             .any(|it| it.source == Source::Consul && it.loaded)
     };
     loop {
-        sleep(PATIENCE).await;
+        sleep(ELECTION_TIMEOUT).await;
         if has_catalog() {
             return;
         }
@@ -35,13 +35,13 @@ pub(super) async fn start_without_leader(client: Arc<Client>, feed: Feed) {
     }
     client.set_reads_stale(true);
     while knows_leader(&client).await != Some(true) {
-        sleep(RECHECK_PAUSE).await;
+        sleep(RECHECK_INTERVAL).await;
     }
     client.set_reads_stale(false);
 }
 
-/// `None` if no server answers.
+/// Whether the server that responds knows of a leader. `None` if no server responds.
 async fn knows_leader(client: &Client) -> Option<bool> {
-    let reply = client.fetch_stale(Servers::url(client)).await;
-    reply.ok().map(|reply| reply.knows_leader)
+    let response = client.fetch_stale(Servers::url(client)).await;
+    response.ok().map(|response| response.knows_leader)
 }

@@ -1,8 +1,9 @@
-//! Consul as a source of instances, and its KV store as the home of traffic policy.
+//! Consul as a source of instances, and its KV store as the store of traffic policy.
 //!
-//! The [`follower`] decides which services to read and when; [`kv`] follows and writes policy.
-//! Both go through one [`client`], whose [`connections`] stay within a budget.
-//! Each of the [`remotes`] has a follower and a client of its own.
+//! The [`follower`] decides which services to read and when, and [`kv`] follows and writes policy.
+//! Both use one [`client`], whose [`connections`] stay within a budget. Each of the [`remotes`] has
+//! a follower and a client of its own. A *fetch* is a plain read, and a *watch* is a blocking
+//! query.
 
 mod audit;
 mod catalog;
@@ -20,11 +21,11 @@ mod own_service;
 mod publisher;
 mod records;
 mod remotes;
-mod roster;
 mod service;
 mod settings;
 mod slots;
 mod watch_health;
+mod watch_queue;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -35,7 +36,7 @@ pub use own_service::SelfRegistration;
 pub use settings::ConsulSettings;
 
 use crate::api::SettingError;
-use crate::feed::{Feed, Origin, ProblemReporter, Usage};
+use crate::feed::{CatalogOrigin, Feed, ProblemReporter, Usage};
 use crate::model::{PolicyKeys, Selector, Source, WriteError};
 use crate::store::shared::SharedStore;
 
@@ -44,7 +45,7 @@ use crate::store::shared::SharedStore;
 pub struct Consul {
     client: Arc<client::Client>,
     problems: ProblemReporter,
-    store: Arc<kv::Store>,
+    store: Arc<kv::KvStore>,
 }
 
 impl Consul {
@@ -59,13 +60,18 @@ impl Consul {
         let sources = remotes::sources(&settings.failover)?;
         settings.max_connections = connections::share(settings.max_connections, 1 + sources.len())?;
         let prefix = kv::folder(&settings.kv_prefix);
-        let origin = Origin {
+        let origin = CatalogOrigin {
             address: settings.scope(),
             policy_prefix: Some(prefix.clone()),
         };
         let client = Arc::new(client::Client::new(settings.clone(), Source::Consul)?);
         let saved = feed.expect_saved(Source::Consul, origin);
-        let store = Arc::new(kv::Store::new(client.clone(), prefix, feed.clone(), &saved));
+        let store = Arc::new(kv::KvStore::new(
+            client.clone(),
+            prefix,
+            feed.clone(),
+            &saved,
+        ));
         let commands =
             kv::CommandLink::start(store.clone(), feed, &saved, settings.fabio_path.clone());
         let policy = store.clone().follow(commands);
@@ -96,7 +102,7 @@ impl Consul {
 
     /// The records under `prefix` in the KV store.
     pub fn shared_store(&self, prefix: &str) -> SharedStore {
-        SharedStore::new(records::Records(self.client.clone()), prefix)
+        SharedStore::new(records::ConsulRecords(self.client.clone()), prefix)
     }
 
     /// Applies `edit` to a service's policy in one transaction, and returns the result.

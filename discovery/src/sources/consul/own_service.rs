@@ -1,4 +1,7 @@
 //! Registers tagway itself with the Consul agent, and keeps it registered.
+//!
+//! The registration has a TTL check that one task passes each second. If the agent has forgotten
+//! it, the task registers again.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -14,14 +17,15 @@ use super::client::Client;
 use crate::api::ApiError;
 use crate::feed::ProblemReporter;
 
-const RENEWAL_STEP: Duration = Duration::from_secs(1);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 const TTL: &str = "10s";
-/// The least that Consul allows. It clears away a process that was killed.
-const REAP_AFTER: &str = "1m";
+/// Consul deregisters a killed process after this time, which is the shortest that it allows.
+const DEREGISTER_AFTER: &str = "1m";
 /// How long a start or a shutdown waits for the agent.
-const PATIENCE: Duration = Duration::from_secs(2);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Dropping it stops the renewals, so that the check turns critical.
+/// This process's registration in Consul. Dropping it stops the renewals, so that the check turns
+/// critical.
 #[derive(Debug)]
 pub struct SelfRegistration {
     leave: oneshot::Sender<()>,
@@ -54,7 +58,7 @@ impl SelfRegistration {
                 "Name": "tagway is running",
                 "TTL": TTL,
                 "Status": "passing",
-                "DeregisterCriticalServiceAfter": REAP_AFTER,
+                "DeregisterCriticalServiceAfter": DEREGISTER_AFTER,
             },
         });
         let service = OwnService {
@@ -66,25 +70,26 @@ impl SelfRegistration {
         let (leave, leaving) = oneshot::channel();
         let (tried, first_try) = oneshot::channel();
         let task = AbortOnDropHandle::new(tokio::spawn(service.run(tried, leaving)));
-        timeout(PATIENCE, first_try).await.ok();
+        timeout(AGENT_TIMEOUT, first_try).await.ok();
         Self { leave, task }
     }
 
-    /// Returns within two seconds, whatever the agent does.
+    /// Removes the registration. Returns within two seconds, whatever the agent does.
     pub async fn deregister(self) {
         drop(self.leave);
-        if timeout(PATIENCE, self.task).await.is_err() {
+        if timeout(AGENT_TIMEOUT, self.task).await.is_err() {
             tracing::warn!("Consul did not confirm tagway's deregistration; its check will expire");
         }
     }
 }
 
 impl OwnService {
-    /// One request at a time, so that no registration can overtake the deregistration.
+    /// Registers, renews and deregisters. Requests go one at a time, so that no registration can
+    /// overtake the deregistration.
     async fn run(self, tried: oneshot::Sender<()>, mut leaving: oneshot::Receiver<()>) {
         self.report(self.register().await);
         drop(tried);
-        while timeout(RENEWAL_STEP, &mut leaving).await.is_err() {
+        while timeout(RENEWAL_INTERVAL, &mut leaving).await.is_err() {
             self.report(self.renew().await);
         }
         let path = ["agent", "service", "deregister", &self.id];

@@ -1,7 +1,7 @@
-//! The one way from Consul's answers into the feed.
+//! Publishes the follower's snapshots, problems and leases to the feed, in batches.
 //!
-//! It keeps a service's instances back until its policy is out: without that, the wrong color
-//! would serve.
+//! A service's instances are kept back until its policy is published, since otherwise the wrong
+//! color would serve.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tagway_config::Problem;
 
 use super::audit::{BOOKMARK, History};
-use super::entries::Reading;
+use super::entries::{ServiceSnapshot, UnusableEntry};
 use super::kv::PolicyLink;
 use crate::feed::Feed;
 use crate::feed::freshness::{Freshness, Lease, Renewal};
@@ -19,7 +19,7 @@ pub(super) struct Publisher {
     feed: Feed,
     source: Source,
     policy: PolicyLink,
-    services: HashMap<String, Published>,
+    services: HashMap<String, PublishedService>,
     /// The services that the first load still waits for. `None` before the first catalog.
     unread: Option<BTreeSet<String>>,
     pending: BTreeMap<String, Vec<Instance>>,
@@ -27,16 +27,17 @@ pub(super) struct Publisher {
     renewals: Vec<Renewal>,
     loaded: bool,
     /// Why what is read may be old, although Consul answers.
-    pub caveat: Option<&'static str>,
+    pub stale_reason: Option<&'static str>,
 }
 
 #[derive(Default)]
-struct Published {
-    /// Whether the saved catalog has it, and so has its policy.
+struct PublishedService {
+    /// Whether the saved catalog has the service, and so has its policy.
     saved: bool,
     /// The request for policy that first named this service.
     policy_request: u64,
     read: bool,
+    /// How many problems are listed for the service.
     problems: usize,
 }
 
@@ -51,7 +52,7 @@ impl Publisher {
             pending: BTreeMap::new(),
             renewals: Vec::new(),
             loaded: false,
-            caveat: None,
+            stale_reason: None,
         }
     }
 
@@ -59,11 +60,13 @@ impl Publisher {
         self.loaded
     }
 
+    /// Announces the services of the saved catalog, and asks for their policy.
     pub fn expect_saved(&mut self, services: Vec<String>) {
         let policy_request = self.policy.request(&services);
         for service in services {
             let published = self.services.entry(service).or_default();
-            (published.saved, published.policy_request) = (true, policy_request);
+            published.saved = true;
+            published.policy_request = policy_request;
         }
     }
 
@@ -82,57 +85,62 @@ impl Publisher {
             .get_or_insert_with(|| unread.map(|(service, _)| service.clone()).collect());
     }
 
-    pub fn list_tags(&self, services: Vec<(String, Vec<String>)>) {
-        self.feed.list_tags(self.source, services);
+    pub fn record_tags(&self, services: Vec<(String, Vec<String>)>) {
+        self.feed.record_tags(self.source, services);
     }
 
-    /// Has whatever the next readings lack held.
-    pub fn distrust(&mut self) {
+    /// Drops the unpublished snapshots, and has the feed hold the instances that the next ones
+    /// lack.
+    pub fn mark_reset(&mut self) {
         self.pending.clear();
-        self.feed.distrust(self.source);
+        self.feed.mark_reset(self.source);
     }
 
-    pub fn doubt(&self, service: &str) {
-        self.feed.doubt(self.source, service);
+    pub fn mark_suspect(&self, service: &str) {
+        self.feed.mark_suspect(self.source, service);
     }
 
     pub fn bookmark(&self, history: &History) {
         self.feed.set_bookmark(self.source, BOOKMARK, history);
     }
 
-    /// Notes that Consul answers, so that what is published is current.
-    pub fn heard(&self) {
-        if self.loaded && self.caveat.is_none() && self.policy.progress().failure.is_none() {
+    /// Records that Consul responds, so what is published is current.
+    pub fn mark_current(&self) {
+        if self.loaded && self.stale_reason.is_none() && self.policy.progress().failure.is_none() {
             self.feed.set_current(self.source);
         }
     }
 
     pub fn forget(&mut self, service: &str) {
-        self.conclude(service, Vec::new());
+        self.finish_read(service, Vec::new());
         self.services.remove(service);
         self.policy.withdraw(service);
     }
 
-    pub fn read(&mut self, service: &str, mut reading: Reading) {
+    /// Queues a service's snapshot for the next batch, and lists its problems.
+    pub fn read(&mut self, service: &str, mut snapshot: ServiceSnapshot) {
         if let Some(datacenter) = self.source.remote_datacenter() {
-            for instance in &mut reading.instances {
-                (instance.source, instance.datacenter) = (self.source, datacenter.to_owned());
+            for instance in &mut snapshot.instances {
+                instance.source = self.source;
+                instance.datacenter = datacenter.to_owned();
             }
         }
-        let problem =
-            |(id, cause): (String, String)| self.problem("bad-instance", cause).on_instance(&id);
-        let mut problems: Vec<_> = reading.unusable.into_iter().map(problem).collect();
-        if reading.is_filtered {
+        let problem = |entry: UnusableEntry| {
+            self.problem("bad-instance", entry.cause)
+                .on_instance(&entry.id)
+        };
+        let mut problems: Vec<_> = snapshot.unusable.into_iter().map(problem).collect();
+        if snapshot.is_filtered {
             let message = "Consul hides some of its instances, so they get no traffic: the token \
                            lacks node:read for their nodes; add node_prefix \"\" { policy = \"read\" } \
                            to its policy";
             problems.push(self.problem("consul-filtered", message.to_owned()));
         }
-        self.conclude(service, problems);
-        self.pending.insert(service.to_owned(), reading.instances);
+        self.finish_read(service, problems);
+        self.pending.insert(service.to_owned(), snapshot.instances);
     }
 
-    /// Says until when a service's last reading may be used. `None` sets no limit.
+    /// Says until when a service's last snapshot may be used. `None` sets no limit.
     pub fn renew(&mut self, freshness: Arc<Freshness>, lease: Option<Lease>) {
         self.renewals.push(Renewal {
             freshness,
@@ -143,10 +151,11 @@ impl Publisher {
 
     /// Lists a service that keeps failing, and lets the first load go on without it.
     pub fn unreadable(&mut self, service: &str, cause: String) {
-        self.conclude(service, vec![self.problem("consul-unreadable", cause)]);
+        self.finish_read(service, vec![self.problem("consul-unreadable", cause)]);
     }
 
-    fn conclude(&mut self, service: &str, problems: Vec<Problem>) {
+    /// Counts a service as read for the first load, and replaces its problems.
+    fn finish_read(&mut self, service: &str, problems: Vec<Problem>) {
         if let Some(unread) = &mut self.unread {
             unread.remove(service);
         }
@@ -156,9 +165,9 @@ impl Publisher {
         published.read = true;
         let before = std::mem::replace(&mut published.problems, problems.len());
         let mut problems = problems.into_iter().map(|p| p.in_service(service));
-        for place in 0..before.max(published.problems) {
+        for position in 0..before.max(published.problems) {
             self.feed.set_problem(
-                &format!("{}/service/{service}/{place}", self.source.name()),
+                &format!("{}/service/{service}/{position}", self.source.name()),
                 problems.next(),
             );
         }
@@ -184,13 +193,15 @@ impl Publisher {
 
     /// Publishes all that is ready, as one batch.
     pub fn flush(&mut self, catalog_failure: Option<String>) {
-        self.flush_readings(catalog_failure);
+        self.flush_snapshots(catalog_failure);
         if !self.renewals.is_empty() {
             self.feed.renew(std::mem::take(&mut self.renewals));
         }
     }
 
-    fn flush_readings(&mut self, catalog_failure: Option<String>) {
+    /// Reports the source's status, and publishes the snapshots whose policy is known. The first
+    /// load goes out as one batch, once every service has been read.
+    fn flush_snapshots(&mut self, catalog_failure: Option<String>) {
         let progress = self.policy.progress();
         let complete = catalog_failure.is_none();
         let policy_fails = progress.failure.is_some();
@@ -199,24 +210,26 @@ impl Publisher {
             self.set_problem("datacenter-unreachable", catalog_failure.clone());
         }
         let failure = catalog_failure.or(progress.failure);
-        let caveat = || self.caveat.map(str::to_owned);
-        self.feed.set_failure(self.source, failure.or_else(caveat));
+        let stale_reason = || self.stale_reason.map(str::to_owned);
+        self.feed
+            .set_failure(self.source, failure.or_else(stale_reason));
         if remote && !complete {
-            self.feed.excuse(self.source);
+            self.feed.stop_waiting_for(self.source);
         }
-        let has_policy = |service: &Published| Some(service.policy_request) <= progress.answered;
+        let has_policy =
+            |service: &PublishedService| Some(service.policy_request) <= progress.answered;
         let all_read = complete && self.unread.as_ref().is_some_and(BTreeSet::is_empty);
         let all_ready =
             || all_read && progress.answered.is_some() && self.services.values().all(has_policy);
         let load = self.loaded || all_ready();
         // A saved list may be served before the first load is complete, so a fresh one replaces it
         // as soon as possible. If policy cannot be read, it does so with the saved policy.
-        let replaces_saved = |service: &Published| {
-            service.saved && (policy_fails || complete && has_policy(service))
+        let replaces_saved = |service: &PublishedService| {
+            service.saved && (policy_fails || (complete && has_policy(service)))
         };
         let is_ready = |key: &String, _: &mut _| match self.services.get(key) {
-            Some(service) => load && has_policy(service) || replaces_saved(service),
-            None => load || policy_fails || complete && progress.answered.is_some(),
+            Some(service) => (load && has_policy(service)) || replaces_saved(service),
+            None => load || policy_fails || (complete && progress.answered.is_some()),
         };
         let ready: Vec<_> = self.pending.extract_if(.., is_ready).collect();
         if !ready.is_empty() {

@@ -1,4 +1,6 @@
-//! Shared records in Consul's KV store, and locks on its sessions.
+//! Keeps shared records in Consul's KV store, and takes locks with Consul sessions.
+//!
+//! This is the backend of a `SharedStore` on Consul. A record's version is its key's `ModifyIndex`.
 
 use std::sync::Arc;
 
@@ -16,25 +18,25 @@ use crate::store::shared::{
 };
 
 #[derive(Clone)]
-pub(super) struct Records(pub(super) Arc<Client>);
+pub(super) struct ConsulRecords(pub(super) Arc<Client>);
 
 /// A session that holds the key at `path`.
-struct Lease {
-    records: Records,
+struct SessionLease {
+    records: ConsulRecords,
     path: String,
     session: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Pair {
+struct KvPair {
     key: String,
     value: Option<String>,
     modify_index: u64,
     session: Option<String>,
 }
 
-impl RecordStore for Records {
+impl RecordStore for ConsulRecords {
     fn get<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Option<(String, Version)>> {
         Box::pin(async move {
             let Some(pair) = self.read(self.url(path)).await?.pop() else {
@@ -102,7 +104,7 @@ impl RecordStore for Records {
             let session = created["ID"].as_str();
             let session = session
                 .ok_or_else(|| ApiError::malformed(Product::Consul, "it has no session".into()))?;
-            let lease = Lease {
+            let lease = SessionLease {
                 records: self.clone(),
                 session: session.to_owned(),
                 path: path.to_owned(),
@@ -118,7 +120,8 @@ impl RecordStore for Records {
     }
 }
 
-impl Records {
+impl ConsulRecords {
+    /// The session that holds the lock at `path`, if any.
     async fn holder(&self, path: &str) -> Result<Option<String>, ApiError> {
         let pair = self.read(self.url(path)).await?.pop();
         Ok(pair.and_then(|pair| pair.session))
@@ -128,20 +131,20 @@ impl Records {
         self.0.url(["kv"].into_iter().chain(path.split('/')))
     }
 
-    async fn read(&self, url: Url) -> Result<Vec<Pair>, ApiError> {
+    async fn read(&self, url: Url) -> Result<Vec<KvPair>, ApiError> {
         self.0.fetch(url).await?.json()
     }
 
-    /// `None` if the operation's condition did not hold.
+    /// Runs one KV operation. Returns `None` if its condition did not hold.
     async fn attempt(&self, operation: Value) -> Result<Option<Value>, ApiError> {
         match self.0.transact(vec![operation]).await {
             Err(error) if is_lost_race(&error) => Ok(None),
-            reply => reply?.json().map(Some),
+            response => response?.json().map(Some),
         }
     }
 }
 
-impl LockLease for Lease {
+impl LockLease for SessionLease {
     fn renew(&self) -> StoreFuture<'_, bool> {
         Box::pin(async move {
             match self
@@ -167,7 +170,7 @@ impl LockLease for Lease {
     }
 }
 
-impl Lease {
+impl SessionLease {
     async fn apply(&self, verb: &str) -> Result<bool, ApiError> {
         let operation = json!({"Verb": verb, "Key": self.path, "Session": self.session});
         Ok(self.records.attempt(operation).await?.is_some())

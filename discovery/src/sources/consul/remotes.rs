@@ -1,4 +1,7 @@
-//! Follows other datacenters through the local agent, each as a source of its own.
+//! Follows the `--failover` datacenters through the local agent, each as a source of its own.
+//!
+//! The list may name the agent's own datacenter, which is skipped. Readiness waits only briefly for
+//! the others.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,19 +15,19 @@ use super::follower::Follower;
 use super::kv::PolicyLink;
 use super::publisher::Publisher;
 use super::settings::ConsulSettings;
-use crate::api::{ApiError, SettingError, backoff, refuse};
-use crate::feed::{Feed, HEAD_START, Origin, Usage};
+use crate::api::{ApiError, SettingError, backoff, invalid_setting};
+use crate::feed::{CatalogOrigin, FIRST_LOAD_TIMEOUT, Feed, Usage};
 use crate::model::{Remote, Selector, Source};
 
 pub(super) fn sources(failover: &[String]) -> Result<BTreeSet<Source>, SettingError> {
     let source = |name: &String| match Remote::new(name) {
         Ok(remote) => Ok(Source::Remote(remote)),
-        Err(cause) => refuse(format!("--failover: {cause}")),
+        Err(cause) => invalid_setting(format!("--failover: {cause}")),
     };
     failover.iter().map(source).collect()
 }
 
-/// Followers that wait to learn whether theirs is the agent's own datacenter.
+/// The remote followers, which start once the agent's own datacenter is known.
 pub(super) struct Remotes {
     feed: Feed,
     followers: Vec<(Source, Follower)>,
@@ -47,7 +50,7 @@ impl Remotes {
         usage: &Usage,
     ) -> Result<(), SettingError> {
         let client = Arc::new(Client::new(settings.clone(), source)?);
-        let origin = Origin {
+        let origin = CatalogOrigin {
             address: settings.scope(),
             policy_prefix: None,
         };
@@ -66,8 +69,10 @@ impl Remotes {
         let (feed, sources) = (self.feed.clone(), self.sources());
         // With no wait at all, a restart would answer 404 for what runs only elsewhere.
         tokio::spawn(async move {
-            tokio::time::sleep(HEAD_START).await;
-            sources.into_iter().for_each(|source| feed.excuse(source));
+            tokio::time::sleep(FIRST_LOAD_TIMEOUT).await;
+            sources
+                .into_iter()
+                .for_each(|source| feed.stop_waiting_for(source));
         });
         tokio::spawn(async move { self.run(&local).await });
     }
@@ -85,14 +90,14 @@ impl Remotes {
             };
             for source in self.sources() {
                 self.feed.set_failure(source, Some(error.to_string()));
-                self.feed.excuse(source);
+                self.feed.stop_waiting_for(source);
             }
             failures = failures.saturating_add(1);
-            backoff::wait(backoff::pause_after(failures)).await;
+            backoff::wait(backoff::retry_delay(failures)).await;
         };
         for (source, follower) in self.followers {
             if source.remote_datacenter() == own.as_deref() {
-                self.feed.dismiss(source);
+                self.feed.remove_source(source);
             } else {
                 let span = tracing::warn_span!("remote", source = source.name());
                 tokio::spawn(follower.run().instrument(span));
@@ -101,7 +106,8 @@ impl Remotes {
     }
 }
 
-/// Not from `/v1/agent/self`, which would need another right for the token.
+/// The name of the agent's datacenter. `/v1/agent/self` is not used, since it would need another
+/// right for the token.
 async fn own_datacenter(local: &Client) -> Result<Option<String>, ApiError> {
     #[derive(Deserialize)]
     struct Server {

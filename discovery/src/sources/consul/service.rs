@@ -1,7 +1,8 @@
-//! What the follower knows of one service.
+//! The follower's state for one service: its last snapshot, and its reads under way.
 //!
-//! A service can have one fetch (a plain read from the leader) and one watch under way at the same
-//! time. A watch's answer counts only if it is newer than what is known. Only a fetch may go back.
+//! A service can have one fetch (a plain read from the leader) and one watch at the same time. A
+//! watch's response is accepted only if it is newer than what is known. Only a fetch may lower the
+//! index.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,17 +11,17 @@ use std::time::Duration;
 use reqwest::Url;
 use tokio::time::Instant;
 
-use super::checks::{Fingerprint, Proven};
+use super::checks::{CheckFingerprint, ChecksWithResults};
 use super::client::Client;
-use super::entries::Reading;
-use super::slots::Heat;
+use super::entries::ServiceSnapshot;
+use super::slots::UsageScore;
 use super::watch_health::WatchHealth;
-use crate::api::backoff::Pace;
+use crate::api::backoff::TokenBucket;
 use crate::feed::Usage;
 use crate::feed::freshness::Freshness;
 use crate::model::Instance;
 
-/// The pace of a service's fetches, and that of its watches.
+/// The rate limit on a service's fetches, and the one on its watches.
 const READ_INTERVAL: Duration = Duration::from_millis(25);
 const READ_BURST: u32 = 4;
 
@@ -28,13 +29,13 @@ const READ_BURST: u32 = 4;
 pub(super) enum FetchState {
     Idle,
     Running,
-    /// The answer waits for an audit.
+    /// The response waits for an audit.
     Parked,
 }
 
 pub(super) struct Fetch {
     pub state: FetchState,
-    pub pace: Pace,
+    pub rate_limit: TokenBucket,
     pub failures: u32,
     /// The index of the last fetch that was accepted.
     pub index: u64,
@@ -53,7 +54,7 @@ pub(super) struct Watch {
     pub unbroken_since: Instant,
     /// When a watch last brought a change.
     pub changed_at: Option<Instant>,
-    pub pace: Pace,
+    pub rate_limit: TokenBucket,
     pub health: WatchHealth,
 }
 
@@ -65,49 +66,50 @@ impl Watch {
     }
 }
 
-/// What a watch's answer is worth.
+/// How a watch's response compares with the service's last snapshot.
 #[derive(Debug, PartialEq)]
-pub(super) enum WatchVerdict {
+pub(super) enum WatchOutcome {
     Unchanged,
     Newer,
-    /// It comes from a view that is behind, or from a Consul that has gone back.
+    /// The response comes from a view that is behind, or from a Consul that has gone back.
     Older,
-    /// It may come of Consul's trouble rather than of a change, so a fetch must confirm it.
-    Doubtful,
+    /// The response may come of a fault in Consul rather than of a change, so a fetch must confirm
+    /// it.
+    Unconfirmed,
 }
 
 pub(super) struct Service {
     pub key: Arc<str>,
-    /// As the catalog goes by it: in lower case, with no namespace.
+    /// The service's name in the catalog: in lower case, with no namespace.
     pub name: String,
     pub url: Url,
     pub fetch: Fetch,
     pub watch: Watch,
-    /// Whether the catalog has it.
+    /// Whether the catalog lists the service.
     pub listed: bool,
-    /// Whether it needs a fetch, since it may have changed after the last one began.
+    /// Whether the service needs a fetch, since it may have changed after the last one began.
     pub stale: bool,
     pub has_waiting_request: bool,
-    pub heat: Heat,
-    pub fingerprint: Fingerprint,
-    pub proven: Proven,
-    /// The index of the last reading, or 0 if there is none.
+    pub usage_score: UsageScore,
+    pub fingerprint: CheckFingerprint,
+    pub checks_with_results: ChecksWithResults,
+    /// The index of the last snapshot, or 0 if there is none.
     pub index: u64,
     digest: Option<u64>,
-    /// The node and id of each instance in the last reading.
+    /// The node and id of each instance in the last snapshot.
     members: BTreeSet<(String, String)>,
     /// Whether the last fetch left out instances that the token may not read.
     pub is_filtered: bool,
-    /// Whether its last answer was empty although the catalog listed it.
+    /// Whether the last response was empty although the catalog listed the service.
     pub seemed_hidden: bool,
     /// When the last fetch that was accepted began.
     pub read_at: Instant,
     /// The catalog's index at that time.
     pub catalog_index: u64,
-    /// Until when requests may use the last reading, even with no watch.
+    /// Until when requests may use the last snapshot, even with no watch.
     pub usable_until: Instant,
     pub freshness: Arc<Freshness>,
-    /// Since when Consul has shown no instance of it.
+    /// Since when Consul has shown no instance of the service.
     pub empty_since: Option<Instant>,
 }
 
@@ -133,7 +135,7 @@ impl Service {
             url: client.url(["health", "service", name]),
             fetch: Fetch {
                 state: FetchState::Idle,
-                pace: Pace::new(READ_INTERVAL, READ_BURST),
+                rate_limit: TokenBucket::new(READ_INTERVAL, READ_BURST),
                 failures: 0,
                 index: 0,
             },
@@ -144,15 +146,15 @@ impl Service {
                 ended_at: None,
                 unbroken_since: now,
                 changed_at: None,
-                pace: Pace::new(READ_INTERVAL, READ_BURST),
+                rate_limit: TokenBucket::new(READ_INTERVAL, READ_BURST),
                 health: WatchHealth::default(),
             },
             listed: false,
             stale: true,
             has_waiting_request: false,
-            heat: Heat::default(),
-            fingerprint: Fingerprint::default(),
-            proven: Proven::new(),
+            usage_score: UsageScore::default(),
+            fingerprint: CheckFingerprint::default(),
+            checks_with_results: ChecksWithResults::new(),
             index: 0,
             digest: None,
             members: BTreeSet::new(),
@@ -166,35 +168,36 @@ impl Service {
         }
     }
 
-    pub fn note(&mut self, reading: &mut Reading, index: u64) {
+    /// Records `snapshot` as the service's latest, and takes its check digests.
+    pub fn record(&mut self, snapshot: &mut ServiceSnapshot, index: u64) {
         // A streamed view may give the same state a higher index than the leader does.
-        if !self.is_same_as(reading) || index < self.fetch.index || index > self.index {
+        if !self.is_same_as(snapshot) || index < self.fetch.index || index > self.index {
             self.index = index;
         }
-        self.digest = Some(reading.digest());
+        self.digest = Some(snapshot.digest());
         let empty_since = self.empty_since.unwrap_or_else(Instant::now);
-        self.empty_since = reading.is_empty().then_some(empty_since);
-        self.fingerprint = std::mem::take(&mut reading.fingerprint);
-        self.proven = std::mem::take(&mut reading.proven);
-        self.members = members(&reading.instances);
+        self.empty_since = snapshot.is_empty().then_some(empty_since);
+        self.fingerprint = std::mem::take(&mut snapshot.fingerprint);
+        self.checks_with_results = std::mem::take(&mut snapshot.checks_with_results);
+        self.members = members(&snapshot.instances);
         self.seemed_hidden = false;
     }
 
-    /// After a reset indexes start over, and so do checks.
+    /// Forgets the indexes and check results, which start over after a reset.
     pub fn forget_history(&mut self) {
         self.index = 0;
         self.fetch.index = 0;
         self.watch.lagging_index = None;
         self.watch.health = WatchHealth::default();
-        self.proven.clear();
+        self.checks_with_results.clear();
     }
 
-    pub fn is_same_as(&self, reading: &Reading) -> bool {
-        self.digest == Some(reading.digest())
+    pub fn is_same_as(&self, snapshot: &ServiceSnapshot) -> bool {
+        self.digest == Some(snapshot.digest())
     }
 
-    pub fn loses_instances(&self, reading: &Reading) -> bool {
-        !self.members.is_subset(&members(&reading.instances))
+    pub fn loses_instances(&self, snapshot: &ServiceSnapshot) -> bool {
+        !self.members.is_subset(&members(&snapshot.instances))
     }
 
     pub fn an_instance_id(&self) -> Option<&str> {
@@ -206,24 +209,26 @@ impl Service {
         index < self.index && self.watch.changed_at >= Some(began)
     }
 
-    /// Whether a fetch's answer may come of Consul's trouble rather than of a change to the service.
-    pub fn needs_audit(&self, reading: &Reading, index: u64) -> bool {
-        let goes_back = index < self.fetch.index || index < self.index && !self.is_same_as(reading);
-        goes_back || self.loses_instances(reading)
+    /// Whether a fetch's response may come of a fault in Consul rather than of a change to the
+    /// service.
+    pub fn needs_audit(&self, snapshot: &ServiceSnapshot, index: u64) -> bool {
+        let goes_back =
+            index < self.fetch.index || (index < self.index && !self.is_same_as(snapshot));
+        goes_back || self.loses_instances(snapshot)
     }
 
-    pub fn judge_watch(&self, reading: &Reading, index: u64) -> WatchVerdict {
-        let empties = reading.is_empty() && !self.members.is_empty();
+    pub fn classify_watch(&self, snapshot: &ServiceSnapshot, index: u64) -> WatchOutcome {
+        let empties = snapshot.is_empty() && !self.members.is_empty();
         if self.index == 0 {
-            WatchVerdict::Doubtful
-        } else if self.is_same_as(reading) {
-            WatchVerdict::Unchanged
+            WatchOutcome::Unconfirmed
+        } else if self.is_same_as(snapshot) {
+            WatchOutcome::Unchanged
         } else if index < self.index {
-            WatchVerdict::Older
+            WatchOutcome::Older
         } else if index == self.index || empties {
-            WatchVerdict::Doubtful
+            WatchOutcome::Unconfirmed
         } else {
-            WatchVerdict::Newer
+            WatchOutcome::Newer
         }
     }
 
@@ -236,7 +241,7 @@ impl Service {
         self.stale || self.fetch.state != FetchState::Idle
     }
 
-    /// Whether the catalog and its own last read agree that it is no more.
+    /// Whether the catalog and the service's last read agree that it has gone.
     pub fn is_gone(&self) -> bool {
         !self.listed && self.empty_since.is_some() && !self.is_being_read()
     }

@@ -1,4 +1,7 @@
-//! How to reach Consul, from the variables that Consul's own CLI reads.
+//! The settings of the Consul source.
+//!
+//! The address, token and TLS settings come from the variables that Consul's own CLI reads. The
+//! caller sets the public fields from tagway's config.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,9 +9,11 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use crate::api::{
-    Credentials, Endpoint, Product, ServerModel, SettingError, Variables, non_blank, refuse,
+    ApiAddress, Credentials, Environment, Product, ServerModel, SettingError, TlsOptions,
+    invalid_setting, non_blank,
 };
 
+/// How to reach Consul, and what to read there. `Debug` shows no secret.
 #[derive(Clone)]
 pub struct ConsulSettings {
     /// The KV folder that holds policy. May be empty.
@@ -21,7 +26,7 @@ pub struct ConsulSettings {
     pub tagged_address: Option<String>,
     /// The KV path of Fabio's route commands, for as long as they are to be followed.
     pub fabio_path: watch::Receiver<Option<String>>,
-    pub(super) endpoint: Endpoint,
+    pub(super) api: ApiAddress,
     pub(super) credentials: Credentials,
     /// `None` for the default one, which is all that the community edition has.
     pub(super) namespace: Option<String>,
@@ -31,7 +36,7 @@ pub struct ConsulSettings {
 impl ConsulSettings {
     /// Reads the `CONSUL_*` variables. `url` overrides `CONSUL_HTTP_ADDR`.
     pub fn from_env(url: Option<&str>) -> Result<Self, SettingError> {
-        Self::from_variables(url, &Variables(&|name| std::env::var(name).ok()))
+        Self::from_variables(url, &Environment(&|name| std::env::var(name).ok()))
     }
 
     /// Settings for the simulation, with `variables` in place of the environment. Not a stable API.
@@ -40,18 +45,20 @@ impl ConsulSettings {
         model: Arc<dyn ServerModel>,
         variables: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, SettingError> {
-        let mut settings = Self::from_variables(None, &Variables(variables))?;
-        settings.endpoint.model = Some(model);
+        let mut settings = Self::from_variables(None, &Environment(variables))?;
+        settings.api.model = Some(model);
         Ok(settings)
     }
 
-    fn from_variables(url: Option<&str>, variables: &Variables) -> Result<Self, SettingError> {
+    fn from_variables(url: Option<&str>, variables: &Environment) -> Result<Self, SettingError> {
         let address = url
             .and_then(non_blank)
             .or_else(|| variables.text("CONSUL_HTTP_ADDR"))
             .unwrap_or_else(|| "127.0.0.1:8500".to_owned());
-        let tls = variables.flag("CONSUL_HTTP_SSL")? == Some(true);
-        let skip_verify = variables.flag("CONSUL_HTTP_SSL_VERIFY")? == Some(false);
+        let tls = TlsOptions {
+            force: variables.flag("CONSUL_HTTP_SSL")? == Some(true),
+            skip_verify: variables.flag("CONSUL_HTTP_SSL_VERIFY")? == Some(false),
+        };
         // Unlike a later one, the first read of the token file must work.
         let token = variables
             .file("CONSUL_HTTP_TOKEN_FILE")?
@@ -65,18 +72,19 @@ impl ConsulSettings {
             max_connections: 64,
             failover: Vec::new(),
             tagged_address: None,
-            endpoint: Endpoint::new(Product::Consul, &address, tls, skip_verify, variables)?,
+            api: ApiAddress::new(Product::Consul, &address, tls, variables)?,
             credentials: Credentials::new(Product::Consul, token, token_file, variables)?,
             namespace: scope("CONSUL_NAMESPACE"),
             partition: scope("CONSUL_PARTITION"),
         };
         if settings.namespace.as_deref() == Some("*") {
-            return refuse("CONSUL_NAMESPACE must name one namespace, not *");
+            return invalid_setting("CONSUL_NAMESPACE must name one namespace, not *");
         }
         Ok(settings)
     }
 
-    /// Which catalog these settings read.
+    /// Identifies the catalog that these settings read. It is saved with the catalog, and compared
+    /// at a start.
     pub(super) fn scope(&self) -> String {
         let scopes = [
             ("namespace", &self.namespace),
@@ -91,7 +99,7 @@ impl ConsulSettings {
 
     /// Where Consul is, for messages.
     pub(super) fn address(&self) -> String {
-        self.endpoint.address()
+        self.api.address()
     }
 }
 
@@ -111,7 +119,7 @@ mod tests {
 
     fn settings(url: Option<&str>, set: &[(&str, &str)]) -> Result<ConsulSettings, SettingError> {
         let get = |name: &str| Some(set.iter().find(|pair| pair.0 == name)?.1.to_owned());
-        ConsulSettings::from_variables(url, &Variables(&get))
+        ConsulSettings::from_variables(url, &Environment(&get))
     }
 
     #[test]

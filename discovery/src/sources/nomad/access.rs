@@ -1,4 +1,7 @@
-//! Which namespaces exist and may be read, and noticing when that changes.
+//! Finds out which Nomad namespaces exist and may be read, and notices when that changes.
+//!
+//! An event stream covers only the namespaces that it began with, so the follower starts over after
+//! a change. The same poll serves as the heartbeat that shows Nomad to be reachable.
 
 use std::time::Duration;
 
@@ -9,14 +12,16 @@ use serde::Deserialize;
 use tokio::time::sleep;
 
 use super::audit::allocations_index;
-use super::client::{Client, READS_AT_ONCE};
+use super::client::{Client, MAX_CONCURRENT_READS};
 use super::settings::Namespaces;
 use crate::api::ApiError;
 
-/// The stream's own heartbeat is slow, and goes on at a server that has lost its leader.
-const HEARTBEAT: Duration = Duration::from_secs(1);
-const SILENT_BEATS: u32 = 3;
+/// How often the namespaces are read. The stream's own heartbeat is too slow, and goes on at a
+/// server that has lost its leader.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_MISSED_HEARTBEATS: u32 = 3;
 
+/// The token's access to the wanted namespaces at one time.
 pub(super) struct Access {
     wanted: Namespaces,
     /// The wanted namespaces that exist and in which the token has any right at all.
@@ -39,7 +44,7 @@ impl Access {
             let allowed = may_read(client, wanted, &name).await?;
             Ok::<_, ApiError>(allowed.then_some(name))
         });
-        let allowed: Vec<_> = tries.buffered(READS_AT_ONCE).try_collect().await?;
+        let allowed: Vec<_> = tries.buffered(MAX_CONCURRENT_READS).try_collect().await?;
         let readable: Vec<_> = allowed.into_iter().flatten().collect();
         if readable.is_empty() {
             allocations_index(client, Namespaces::WILDCARD).await?;
@@ -58,7 +63,7 @@ impl Access {
         // A namespace can stay visible while `read-job` in it changes, so each beat tries one.
         let mut turns = self.candidates.iter().cycle();
         loop {
-            sleep(HEARTBEAT).await;
+            sleep(HEARTBEAT_INTERVAL).await;
             if visible_namespaces(client, &self.wanted).await? != self.visible {
                 return Ok(());
             }
@@ -67,7 +72,9 @@ impl Access {
                 && let Some(name) = turns.next()
             {
                 let allowed = may_read(client, &self.wanted, name);
-                let allowed = client.within(HEARTBEAT * SILENT_BEATS, allowed).await?;
+                let allowed = client
+                    .within(HEARTBEAT_INTERVAL * MAX_MISSED_HEARTBEATS, allowed)
+                    .await?;
                 if allowed != self.readable.contains(name) {
                     return Ok(());
                 }
@@ -76,7 +83,8 @@ impl Access {
     }
 }
 
-/// Asks with a plain read, because Nomad 1.11.2 and later refuse a stream without a word.
+/// Whether the token may read a namespace. This takes a plain read, because Nomad 1.11.2 and later
+/// leave a refused stream silent.
 async fn may_read(client: &Client, wanted: &Namespaces, name: &str) -> Result<bool, ApiError> {
     match allocations_index(client, name).await {
         Ok(_) => Ok(true),
@@ -87,7 +95,7 @@ async fn may_read(client: &Client, wanted: &Namespaces, name: &str) -> Result<bo
     }
 }
 
-/// Those of the `wanted` that exist and that the token sees. While a request goes unanswered,
+/// The `wanted` namespaces that exist and that the token sees. While a request goes unanswered,
 /// others follow it, since Nomad may return on new connections while the old ones stay silent.
 pub(super) async fn visible_namespaces(
     client: &Client,
@@ -98,17 +106,20 @@ pub(super) async fn visible_namespaces(
         #[serde(rename = "Name")]
         name: String,
     }
-    let attempts = (0..SILENT_BEATS).map(|beat| {
+    let attempts = (0..MAX_MISSED_HEARTBEATS).map(|beat| {
         Box::pin(async move {
-            sleep(HEARTBEAT * beat).await;
+            sleep(HEARTBEAT_INTERVAL * beat).await;
             client.get(client.url(["namespaces"], &[])).await
         })
     });
     let first = async { select_all(attempts).await.0 };
-    let listed: Vec<Namespace> = match client.within(HEARTBEAT * SILENT_BEATS, first).await {
-        // The refusal of a read in a namespace says more.
+    let listed: Vec<Namespace> = match client
+        .within(HEARTBEAT_INTERVAL * MAX_MISSED_HEARTBEATS, first)
+        .await
+    {
+        // The 403 of a later read in a namespace gives a better message.
         Err(error) if error.has_status(StatusCode::FORBIDDEN) => Vec::new(),
-        reply => reply?.json()?,
+        response => response?.json()?,
     };
     let names = listed.into_iter().map(|namespace| namespace.name);
     Ok(names.filter(|name| wanted.includes(name)).collect())

@@ -12,56 +12,67 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 
-use super::catalog::{Catalog, Indexes, Name, ReadPlan, Readings, Touched};
+use super::catalog::{Catalog, CatalogChanges, Indexes, ReadPlan, ReadResults, ServiceName};
 use super::client::Client;
 use super::events::{Event, Subject};
 use super::settings::Namespaces;
 use crate::api::{ApiError, Product};
 
-/// A round begins with one of these pauses.
-const STEP: Duration = Duration::from_millis(800);
-const POLLING_STEP: Duration = Duration::from_millis(250);
+/// The pause before a round: while the streams are trusted, and while they are not.
+const AUDIT_INTERVAL: Duration = Duration::from_millis(800);
+const POLLING_INTERVAL: Duration = Duration::from_millis(250);
 /// The time that a stream gets to reach an index before the table is read.
-const HEAD_START: Duration = Duration::from_millis(200);
+const STREAM_HEAD_START: Duration = Duration::from_millis(200);
 /// The time that a stream gets to deliver a change that a read has found.
-const DELIVERY_TIME: Duration = Duration::from_millis(1500);
+const DELIVERY_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Lists are spaced by their size, to 500 entries a second.
 const PAUSE_PER_LISTED_ENTRY: Duration = Duration::from_millis(2);
 /// Services with no sign of change are read from a token bucket: 5 a second, in bursts of 200.
-const SWEEP_STEP: Duration = Duration::from_millis(200);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 const SWEEP_BURST: u32 = 200;
 /// The name of a job and of a service that need not exist: any answer has the table's index.
 const PLACEHOLDER: &str = "tagway-index";
 
-pub(super) enum Answer {
+/// The result of a round's first step, which reads indexes, or of its second, which reads tables.
+pub(super) enum AuditResponse {
     Indexes(Indexes),
-    Readings(Readings),
+    ReadResults(ReadResults),
 }
 
-pub(super) enum Progress {
+pub(super) enum AuditProgress {
     /// The round goes on to read tables.
-    Reading,
+    ListResponse,
     /// The round is over, and has made these repairs, which are usually none.
-    Done(Touched),
+    Done(CatalogChanges),
     /// Nomad has lost state, or hides some now. Only a full list can tell what to hold.
     Diverged,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum RoundMode {
+    /// The streams are trusted, and the round only checks them.
+    Checking,
+    /// The round stands in for the streams, so it begins sooner and does not wait for them.
+    Polling,
+}
+
+/// The rounds of plain reads that run beside the streams.
 pub(super) struct Audit {
     client: Arc<Client>,
     namespaces: Namespaces,
-    request: JoinSet<Result<Answer, ApiError>>,
-    /// What the last round read.
+    request: JoinSet<Result<AuditResponse, ApiError>>,
+    /// The indexes that the last round read.
     latest: Indexes,
     /// The indexes at which the allocations and the names of the services were last listed.
     listed: Indexes,
     next_list_at: Instant,
     sweep_full_at: Instant,
     /// The services of jobs whose allocations were repaired. They are read whatever the budget.
-    urgent: BTreeSet<Name>,
+    urgent: BTreeSet<ServiceName>,
     /// The index of each subject's latest event since the round's reads began.
     event_at: HashMap<Subject, u64>,
-    /// What was repaired and has had no event since, with the time of the repair.
+    /// The subjects that were repaired and have had no event since, each with the time of the
+    /// repair.
     undelivered: HashMap<Subject, Instant>,
 }
 
@@ -80,11 +91,12 @@ impl Audit {
             event_at: HashMap::new(),
             undelivered: HashMap::new(),
         };
-        audit.begin_round(true);
+        audit.begin_round(RoundMode::Polling);
         audit
     }
 
-    pub fn note_events(&mut self, events: &[Event]) {
+    /// Records what the streams have delivered.
+    pub fn record_events(&mut self, events: &[Event]) {
         for event in events {
             let subject = event.subject();
             self.undelivered.remove(&subject);
@@ -94,7 +106,7 @@ impl Audit {
 
     /// Whether a repaired change has gone undelivered for too long since the last call.
     pub fn take_missed_change(&mut self) -> bool {
-        let is_overdue = |found_at: &Instant| found_at.elapsed() >= DELIVERY_TIME;
+        let is_overdue = |found_at: &Instant| found_at.elapsed() >= DELIVERY_TIMEOUT;
         let missed = self.undelivered.values().any(is_overdue);
         if missed {
             self.undelivered.clear();
@@ -102,8 +114,8 @@ impl Audit {
         missed
     }
 
-    /// Pass each answer to [`Self::advance`]. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Answer, ApiError> {
+    /// Waits for the round's current read. Pass its result to [`Self::advance`]. Safe to cancel.
+    pub async fn next(&mut self) -> Result<AuditResponse, ApiError> {
         let answer = self.request.join_next().await.and_then(Result::ok);
         answer.unwrap_or_else(|| {
             Err(ApiError::malformed(
@@ -113,38 +125,40 @@ impl Audit {
         })
     }
 
-    /// `delivered` is the index that the streams have reached, or `None` if they are not trusted.
+    /// Takes the round one step on. `delivered` is the index that the streams have reached, or
+    /// `None` if they are not trusted.
     pub fn advance(
         &mut self,
-        answer: Answer,
+        answer: AuditResponse,
         catalog: &mut Catalog,
         delivered: Option<u64>,
-    ) -> Progress {
+    ) -> AuditProgress {
         let touched = match answer {
-            Answer::Indexes(indexes) => {
+            AuditResponse::Indexes(indexes) => {
                 if indexes.allocations < self.latest.allocations
                     || indexes.services < self.latest.services
                 {
-                    return Progress::Diverged;
+                    return AuditProgress::Diverged;
                 }
                 self.latest = indexes;
                 self.event_at.clear();
                 let plan = self.plan(catalog, delivered.unwrap_or(0));
                 if !plan.is_empty() {
                     let client = self.client.clone();
-                    let read = async move { plan.read(&client).await.map(Answer::Readings) };
+                    let read =
+                        async move { plan.read(&client).await.map(AuditResponse::ReadResults) };
                     self.request.spawn(read);
-                    return Progress::Reading;
+                    return AuditProgress::ListResponse;
                 }
-                Touched::default()
+                CatalogChanges::default()
             }
-            Answer::Readings(readings) => {
-                let entries = u32::try_from(readings.listed_entries()).unwrap_or(u32::MAX);
+            AuditResponse::ReadResults(results) => {
+                let entries = u32::try_from(results.listed_entries()).unwrap_or(u32::MAX);
                 if entries > 0 {
                     self.next_list_at = Instant::now() + PAUSE_PER_LISTED_ENTRY * entries;
                 }
-                let Some(repairs) = catalog.repair(readings, &self.event_at) else {
-                    return Progress::Diverged;
+                let Some(repairs) = catalog.repair(results, &self.event_at) else {
+                    return AuditProgress::Diverged;
                 };
                 self.urgent.extend(catalog.services_of_jobs(&repairs.jobs));
                 for subject in repairs.subjects {
@@ -153,10 +167,17 @@ impl Audit {
                 repairs.touched
             }
         };
-        self.begin_round(delivered.is_none() || !self.undelivered.is_empty());
-        Progress::Done(touched)
+        let trusts_streams = delivered.is_some() && self.undelivered.is_empty();
+        self.begin_round(if trusts_streams {
+            RoundMode::Checking
+        } else {
+            RoundMode::Polling
+        });
+        AuditProgress::Done(touched)
     }
 
+    /// Chooses the reads for the tables whose index is ahead of the streams, within the rate
+    /// limits.
     fn plan(&mut self, catalog: &Catalog, delivered: u64) -> ReadPlan {
         let now = Instant::now();
         let mut plan = ReadPlan::default();
@@ -176,8 +197,8 @@ impl Audit {
             for name in catalog.services_read_before(self.latest.services) {
                 if urgent.contains(&name) {
                     plan.services.push(name);
-                } else if self.sweep_full_at < now + SWEEP_STEP * SWEEP_BURST {
-                    self.sweep_full_at += SWEEP_STEP;
+                } else if self.sweep_full_at < now + SWEEP_INTERVAL * SWEEP_BURST {
+                    self.sweep_full_at += SWEEP_INTERVAL;
                     plan.services.push(name);
                 }
             }
@@ -185,19 +206,25 @@ impl Audit {
         plan
     }
 
-    fn begin_round(&mut self, polling: bool) {
+    fn begin_round(&mut self, mode: RoundMode) {
+        let polling = mode == RoundMode::Polling;
         let client = self.client.clone();
         let namespace = self.namespaces.names().swap_remove(0);
         self.request.spawn(async move {
-            sleep(if polling { POLLING_STEP } else { STEP }).await;
+            sleep(if polling {
+                POLLING_INTERVAL
+            } else {
+                AUDIT_INTERVAL
+            })
+            .await;
             let indexes = Indexes {
                 allocations: allocations_index(&client, &namespace).await?,
                 services: services_index(&client, &namespace).await?,
             };
             if !polling {
-                sleep(HEAD_START).await;
+                sleep(STREAM_HEAD_START).await;
             }
-            Ok(Answer::Indexes(indexes))
+            Ok(AuditResponse::Indexes(indexes))
         });
     }
 }

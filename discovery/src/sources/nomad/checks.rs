@@ -1,4 +1,9 @@
-//! The results of an allocation's checks, and what they say of one of its registrations.
+//! Reads the results of an allocation's checks, and works out the status of each of its
+//! registrations.
+//!
+//! Nomad runs only one of two checks in a group that have the same name and settings, and has no
+//! results for a disconnected node. The [`Assessment`] then names the probes that tagway must send
+//! itself.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,14 +11,15 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::client::Client;
-use super::job::{CheckSpec, Group, Placed, Service, has_variable};
+use super::job::{AllocationWithJob, CheckSpec, Group, Service, has_variable};
 use super::probes::Probe;
-use super::records::{Registration, Run};
+use super::records::{Registration, TaskRun};
 use crate::api::ApiError;
 
-/// Ordered from best to worst, so the verdict of several checks is their maximum.
+/// The status of a registration's checks. The variants run from best to worst, so the status of
+/// several checks is their maximum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Verdict {
+pub(super) enum CheckStatus {
     /// The service has no check, so it passes while its tasks run.
     NoChecks,
     Passing,
@@ -22,13 +28,14 @@ pub(super) enum Verdict {
     Failing,
 }
 
-impl Verdict {
+impl CheckStatus {
     pub fn serves(self) -> bool {
         self <= Self::Passing
     }
 }
 
-/// Its `Mode` is left out: a readiness check does not count in a deployment, but does for traffic.
+/// One check's result. Its `Mode` is left out: a readiness check does not count in a deployment,
+/// but does for traffic.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct CheckResult {
@@ -40,22 +47,23 @@ struct CheckResult {
     timestamp: i64,
 }
 
-/// What one poll asks about an allocation.
+/// The inputs of one poll of an allocation.
 #[derive(Clone)]
-pub(super) struct Query {
+pub(super) struct CheckQuery {
     pub namespace: String,
-    /// Its node is out of the servers' reach, so only its job can be read.
+    /// The allocation's node is out of the servers' reach, so only its job can be read.
     pub disconnected: bool,
-    /// It takes the job to tell its main tasks from the others.
+    /// The job must be read, to tell the allocation's main tasks from the others.
     pub needs_tasks: bool,
     /// The service name of each of its followed registrations.
     pub services: Vec<String>,
-    /// The last answer, whose job is reused while the allocation has the same checks.
-    pub previous: Option<Arc<Report>>,
+    /// The last report, whose job is reused while the allocation has the same checks.
+    pub previous: Option<Arc<CheckReport>>,
 }
 
+/// The result of one poll of an allocation.
 #[derive(Debug, Default)]
-pub(super) struct Report {
+pub(super) struct CheckReport {
     /// By the check's id.
     results: BTreeMap<String, CheckResult>,
     disconnected: bool,
@@ -63,12 +71,12 @@ pub(super) struct Report {
     pub group: Option<Arc<Group>>,
 }
 
-/// What a report says of one registration.
+/// A report's findings on one registration.
 #[derive(Debug, Default)]
 pub(super) struct Assessment {
-    /// The verdict of the checks that Nomad runs. `None` while the node is disconnected.
-    pub verdict: Option<Verdict>,
-    /// What tagway must ask the instance itself.
+    /// The status of the checks that Nomad runs. `None` while the node is disconnected.
+    pub check_status: Option<CheckStatus>,
+    /// The probes that tagway must send to the instance itself.
     pub probes: Vec<Probe>,
     pub collision: Option<Collision>,
 }
@@ -81,12 +89,12 @@ pub(super) struct Collision {
 }
 
 impl CheckResult {
-    fn verdict(&self, run: Run) -> Verdict {
+    fn check_status(&self, run: TaskRun) -> CheckStatus {
         match self.status.as_str() {
             // A success from before a restart is that of a process that has gone.
-            "success" if Some(self.timestamp) > run.restarted_at => Verdict::Passing,
-            "pending" => Verdict::Pending,
-            _ => Verdict::Failing,
+            "success" if Some(self.timestamp) > run.restarted_at => CheckStatus::Passing,
+            "pending" => CheckStatus::Pending,
+            _ => CheckStatus::Failing,
         }
     }
 
@@ -100,9 +108,10 @@ impl CheckResult {
     }
 }
 
-impl Report {
-    /// Ask only once the allocation runs. Before that, no checks may mean none set up yet.
-    pub async fn read(client: &Client, id: &str, query: Query) -> Result<Self, ApiError> {
+impl CheckReport {
+    /// Polls an allocation. Call it only once the allocation runs: before that, an empty result may
+    /// mean that its checks are not set up yet.
+    pub async fn read(client: &Client, id: &str, query: CheckQuery) -> Result<Self, ApiError> {
         let mut report = Self {
             disconnected: query.disconnected,
             ..Self::default()
@@ -118,14 +127,14 @@ impl Report {
             let unchanged = previous.filter(|last| last.results.keys().eq(report.results.keys()));
             report.group = unchanged.and_then(|last| last.group.clone());
             if report.group.is_none() {
-                let reply = client.get_in(&query.namespace, &["allocation", id]).await?;
-                report.group = Some(Arc::new(reply.json::<Placed>()?.into_group()));
+                let response = client.get_in(&query.namespace, &["allocation", id]).await?;
+                report.group = Some(Arc::new(response.json::<AllocationWithJob>()?.into_group()));
             }
         }
         Ok(report)
     }
 
-    pub fn assess(&self, registration: &Registration, run: Run) -> Assessment {
+    pub fn assess(&self, registration: &Registration, run: TaskRun) -> Assessment {
         let group = self.group.as_deref();
         let service = group.and_then(|group| group.service_of(registration));
         let mut assessment = Assessment::default();
@@ -140,23 +149,27 @@ impl Report {
             return assessment;
         }
         let own = self.results.values().filter(|one| one.is_for(registration));
-        let mut verdicts: Vec<_> = own.map(|result| result.verdict(run)).collect();
+        let mut statuses: Vec<_> = own.map(|result| result.check_status(run)).collect();
         if let (Some(group), Some(service)) = (group, service) {
             for check in &service.checks {
-                let Some((other, twin)) = self.run_instead(group, registration, service, check)
+                let Some((other, duplicate)) =
+                    self.run_instead(group, registration, service, check)
                 else {
                     continue;
                 };
-                let same_port = other.port_of(twin) == service.port_of(check);
-                let same_question = same_port && other.address == service.address && twin == check;
+                let same_port = other.port_of(duplicate) == service.port_of(check);
+                let is_same_check =
+                    same_port && other.address == service.address && duplicate == check;
                 let probe = Probe::of(service, check);
-                if same_question || (same_port && !probe.is_exact) {
-                    let shared = self.results_of(other, twin).map(|one| one.verdict(run));
-                    verdicts.push(shared.max().unwrap_or(Verdict::Pending));
+                if is_same_check || (same_port && !probe.is_exact) {
+                    let shared = self
+                        .results_of(other, duplicate)
+                        .map(|one| one.check_status(run));
+                    statuses.push(shared.max().unwrap_or(CheckStatus::Pending));
                 } else {
                     assessment.probes.push(probe);
                 }
-                if !same_question {
+                if !is_same_check {
                     assessment.collision = Some(Collision {
                         check: check.identity.name.clone(),
                         other_service: other.name.clone(),
@@ -164,7 +177,7 @@ impl Report {
                 }
             }
         }
-        assessment.verdict = Some(verdicts.into_iter().max().unwrap_or(Verdict::NoChecks));
+        assessment.check_status = Some(statuses.into_iter().max().unwrap_or(CheckStatus::NoChecks));
         assessment
     }
 
@@ -176,22 +189,22 @@ impl Report {
         service: &Service,
         check: &CheckSpec,
     ) -> Option<(&'a Service, &'a CheckSpec)> {
-        let twin_in = |other: &'a Service| {
+        let duplicate_in = |other: &'a Service| {
             let mut checks = other.checks.iter();
-            let twin = checks.find(|twin| twin.identity == check.identity)?;
-            Some((other, twin))
+            let duplicate = checks.find(|duplicate| duplicate.identity == check.identity)?;
+            Some((other, duplicate))
         };
-        let twins: Vec<_> = group.services().filter_map(twin_in).collect();
-        // Nomad runs the twin that it met first, which after an update in place may be any.
-        // A result names its service, so only the order tells services of one name apart.
+        let duplicates: Vec<_> = group.services().filter_map(duplicate_in).collect();
+        // Nomad runs the duplicate that it met first, which after an update in place may be any. A
+        // result names its service, so only the order tells services of one name apart.
         let mut own = self.results_of(service, check);
         let has_result = own.any(|result| result.is_for(registration));
         let is_itself = |other: &Service| std::ptr::eq(other, service);
-        let running = twins.into_iter().find(|(other, twin)| {
+        let running = duplicates.into_iter().find(|(other, duplicate)| {
             if has_result {
                 other.name == service.name
             } else {
-                !is_itself(other) && self.results_of(other, twin).next().is_some()
+                !is_itself(other) && self.results_of(other, duplicate).next().is_some()
             }
         });
         running.filter(|(other, _)| !is_itself(other))
@@ -216,14 +229,14 @@ mod tests {
     use super::*;
 
     /// `results` are the service and the status of checks named `alive`.
-    fn report(results: &[(&str, &str)], services: Value) -> Report {
+    fn report(results: &[(&str, &str)], services: Value) -> CheckReport {
         let result = |(id, (service, status)): (usize, &(&str, &str))| {
             let result =
                 json!({"Check": "alive", "Service": service, "Status": status, "Timestamp": 50});
             (id.to_string(), CheckResult::deserialize(result).unwrap())
         };
         let group = Group::deserialize(json!({"Services": services})).unwrap();
-        Report {
+        CheckReport {
             results: results.iter().enumerate().map(result).collect(),
             disconnected: false,
             group: Some(Arc::new(group)),
@@ -245,18 +258,18 @@ mod tests {
             ("c", "pending"),
         ];
         let report = report(&results, json!([]));
-        let verdict = |name, restarted_at| {
-            let mut run = Run::default();
+        let check_status = |name, restarted_at| {
+            let mut run = TaskRun::default();
             run.restarted_at = restarted_at;
             let assessment = report.assess(&registration(name, "http"), run);
-            assessment.verdict.unwrap()
+            assessment.check_status.unwrap()
         };
-        assert_eq!(verdict("a", None), Verdict::Passing);
-        assert_eq!(verdict("a", Some(49)), Verdict::Passing);
-        assert_eq!(verdict("a", Some(50)), Verdict::Failing);
-        assert_eq!(verdict("b", None), Verdict::Pending);
-        assert_eq!(verdict("c", None), Verdict::Failing);
-        assert_eq!(verdict("unchecked", None), Verdict::NoChecks);
+        assert_eq!(check_status("a", None), CheckStatus::Passing);
+        assert_eq!(check_status("a", Some(49)), CheckStatus::Passing);
+        assert_eq!(check_status("a", Some(50)), CheckStatus::Failing);
+        assert_eq!(check_status("b", None), CheckStatus::Pending);
+        assert_eq!(check_status("c", None), CheckStatus::Failing);
+        assert_eq!(check_status("unchecked", None), CheckStatus::NoChecks);
     }
 
     #[test]
@@ -273,15 +286,15 @@ mod tests {
             service("${NOMAD_JOB_NAME}", "metrics"),
         ]);
         let report = report(&[("shop", "failure")], services);
-        for (name, port, verdict, probed) in [
-            ("shop", "http", Verdict::Failing, false),
-            ("alias", "http", Verdict::Failing, false),
-            ("added-later", "rpc", Verdict::NoChecks, true),
-            ("shop", "admin", Verdict::Failing, true),
-            ("job", "metrics", Verdict::NoChecks, true),
+        for (name, port, check_status, probed) in [
+            ("shop", "http", CheckStatus::Failing, false),
+            ("alias", "http", CheckStatus::Failing, false),
+            ("added-later", "rpc", CheckStatus::NoChecks, true),
+            ("shop", "admin", CheckStatus::Failing, true),
+            ("job", "metrics", CheckStatus::NoChecks, true),
         ] {
-            let assessment = report.assess(&registration(name, port), Run::default());
-            assert_eq!(assessment.verdict, Some(verdict), "{name} {port}");
+            let assessment = report.assess(&registration(name, port), TaskRun::default());
+            assert_eq!(assessment.check_status, Some(check_status), "{name} {port}");
             assert_eq!(
                 assessment.probes.len(),
                 usize::from(probed),

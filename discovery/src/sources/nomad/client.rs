@@ -1,4 +1,7 @@
-//! One request to Nomad's HTTP API.
+//! Sends requests to Nomad's HTTP API.
+//!
+//! Plain reads and writes share pooled connections. Each blocking query and each event stream has a
+//! connection of its own.
 
 use std::time::Duration;
 
@@ -14,17 +17,18 @@ use crate::api::{
 };
 
 /// Longer than the 5 s for which Nomad holds a request while it looks for a leader.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_CONNECTIONS: usize = 8;
 /// How many reads of one batch run side by side.
-pub(super) const READS_AT_ONCE: usize = 4;
+pub(super) const MAX_CONCURRENT_READS: usize = 4;
 
-pub(super) struct Reply {
+/// A successful response from Nomad.
+pub(super) struct NomadResponse {
     index: Option<u64>,
     body: Vec<u8>,
 }
 
-impl Reply {
+impl NomadResponse {
     pub fn index(&self) -> Result<u64, ApiError> {
         blocking_index(Product::Nomad, self.index)
     }
@@ -34,26 +38,26 @@ impl Reply {
     }
 }
 
-/// Its callers bound how many requests run at once.
+/// A client for one Nomad address. Its callers limit how many requests run at once.
 pub(super) struct Client {
     settings: NomadSettings,
     pooled: Mutex<reqwest::Client>,
-    /// Closes each socket with its answer.
+    /// Closes each socket after its response.
     single_use: reqwest::Client,
 }
 
 impl Client {
     pub fn new(settings: NomadSettings) -> Result<Self, SettingError> {
         Ok(Self {
-            pooled: Mutex::new(settings.endpoint.client(IDLE_CONNECTIONS)?),
-            single_use: settings.endpoint.client(0)?,
+            pooled: Mutex::new(settings.api.client(IDLE_CONNECTIONS)?),
+            single_use: settings.api.client(0)?,
             settings,
         })
     }
 
-    /// Gives up the kept connections, whose far end may have gone without a word.
+    /// Drops the pooled connections, whose peer may have gone without closing them.
     pub fn renew(&self) {
-        if let Ok(pooled) = self.settings.endpoint.client(IDLE_CONNECTIONS) {
+        if let Ok(pooled) = self.settings.api.client(IDLE_CONNECTIONS) {
             *self.pooled.lock() = pooled;
         }
     }
@@ -64,7 +68,7 @@ impl Client {
         segments: impl IntoIterator<Item = &'a str>,
         query: &[(&str, &str)],
     ) -> Url {
-        let mut url = self.settings.endpoint.url(segments);
+        let mut url = self.settings.api.url(segments);
         let region = self.settings.region.as_deref().map(|name| ("region", name));
         for (name, value) in query.iter().copied().chain(region) {
             url.query_pairs_mut().append_pair(name, value);
@@ -77,44 +81,50 @@ impl Client {
         self.url(["var"].into_iter().chain(path.split('/')), &query)
     }
 
-    /// Reads from the leader, so that an answer is never older than the one before it.
-    pub async fn get(&self, url: Url) -> Result<Reply, ApiError> {
+    /// Reads from the leader, so that a response is never older than the one before it.
+    pub async fn get(&self, url: Url) -> Result<NomadResponse, ApiError> {
         self.exchange(self.request(Method::GET, url)).await
     }
 
     /// Reads something of jobs, allocations or services, all of which take `read-job`.
-    pub async fn get_in(&self, namespace: &str, path: &[&str]) -> Result<Reply, ApiError> {
+    pub async fn get_in(&self, namespace: &str, path: &[&str]) -> Result<NomadResponse, ApiError> {
         let url = self.url(path.iter().copied(), &[("namespace", namespace)]);
-        let reply = self.get(url).await;
-        reply.map_err(|error| error.with_needed_right("read-job", namespace))
+        let response = self.get(url).await;
+        response.map_err(|error| error.with_needed_right("read-job", namespace))
     }
 
     /// A blocking query, which is answered when the index passes `index` or `wait` is over.
-    pub async fn watch(&self, mut url: Url, index: u64, wait: Duration) -> Result<Reply, ApiError> {
+    pub async fn watch(
+        &self,
+        mut url: Url,
+        index: u64,
+        wait: Duration,
+    ) -> Result<NomadResponse, ApiError> {
         url.query_pairs_mut()
             .append_pair("index", &index.to_string())
             .append_pair("wait", &format!("{}s", wait.as_secs()));
         // Nomad adds up to a sixteenth to the wait.
-        let limit = wait + wait / 16 + ANSWER_TIMEOUT;
+        let limit = wait + wait / 16 + RESPONSE_TIMEOUT;
         self.exchange(self.single_use.get(url).timeout(limit)).await
     }
 
-    pub async fn put(&self, url: Url, body: &impl Serialize) -> Result<Reply, ApiError> {
+    pub async fn put(&self, url: Url, body: &impl Serialize) -> Result<NomadResponse, ApiError> {
         self.exchange(self.request(Method::PUT, url).json(body))
             .await
     }
 
-    pub async fn delete(&self, url: Url) -> Result<Reply, ApiError> {
+    pub async fn delete(&self, url: Url) -> Result<NomadResponse, ApiError> {
         self.exchange(self.request(Method::DELETE, url)).await
     }
 
-    /// Starts an answer that has no end.
+    /// Opens a streaming response, and returns once its head has arrived.
     pub async fn stream(&self, url: Url) -> Result<Response, ApiError> {
         // Compression would keep small events back.
         let request = self.single_use.get(url).header(ACCEPT_ENCODING, "identity");
-        self.within(ANSWER_TIMEOUT, self.send(request)).await
+        self.within(RESPONSE_TIMEOUT, self.send(request)).await
     }
 
+    /// Runs `work`, and counts Nomad as unreachable if that takes longer than `limit`.
     pub async fn within<T>(
         &self,
         limit: Duration,
@@ -125,7 +135,7 @@ impl Client {
     }
 
     pub fn unreachable(&self, cause: String) -> ApiError {
-        let address = self.settings.endpoint.address();
+        let address = self.settings.api.address();
         ApiError::Unreachable {
             product: Product::Nomad,
             address,
@@ -137,10 +147,10 @@ impl Client {
         self.pooled
             .lock()
             .request(method, url)
-            .timeout(ANSWER_TIMEOUT)
+            .timeout(RESPONSE_TIMEOUT)
     }
 
-    async fn exchange(&self, request: RequestBuilder) -> Result<Reply, ApiError> {
+    async fn exchange(&self, request: RequestBuilder) -> Result<NomadResponse, ApiError> {
         let response = self.send(request).await?;
         let index = response
             .headers()
@@ -148,12 +158,12 @@ impl Client {
             .and_then(|index| index.to_str().ok()?.parse().ok());
         let body = response.bytes().await;
         let body = body.map_err(|e| self.unreachable(root_cause(&e)))?.into();
-        Ok(Reply { index, body })
+        Ok(NomadResponse { index, body })
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response, ApiError> {
         let request = self.settings.credentials.add_to(request).await;
-        let sent = self.settings.endpoint.send(request).await;
+        let sent = self.settings.api.send(request).await;
         let response = sent.map_err(|cause| self.unreachable(cause))?;
         let status = response.status();
         if status.is_success() {

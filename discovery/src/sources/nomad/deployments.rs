@@ -1,4 +1,6 @@
-//! Nomad's deployments: reading one, and ending its canaries' trial either way.
+//! Reads, promotes and fails Nomad deployments.
+//!
+//! A rollout uses these calls to find the deployment of its canaries, and to end it either way.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +10,7 @@ use serde_json::json;
 use super::Nomad;
 use crate::api::or_default;
 
+/// A Nomad deployment, with the state of its canaries.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 #[non_exhaustive]
@@ -51,7 +54,8 @@ impl Deployment {
             .any(|id| id == allocation)
     }
 
-    /// Whether the groups of these allocations are promoted; with none of its own, whether all are.
+    /// Whether the groups of these allocations are promoted. If none of them is a canary of this
+    /// deployment, every group with canaries must be.
     pub fn is_promoted(&self, allocations: &[&str]) -> bool {
         let is_named = |group: &&Group| {
             group
@@ -82,7 +86,7 @@ impl Deployment {
 
 /// Each error is a sentence for the operator.
 impl Nomad {
-    /// `None` if the allocation belongs to none, or Nomad has forgotten it.
+    /// An allocation's deployment. `None` if it belongs to none, or Nomad has forgotten it.
     pub async fn deployment_of(&self, allocation: &str) -> Result<Option<Deployment>, String> {
         match self
             .read::<Allocation>("allocation", allocation, "*")
@@ -104,13 +108,15 @@ impl Nomad {
         self.read("deployment", id, namespace).await
     }
 
+    /// Promotes the canaries of all groups.
     pub async fn promote(&self, deployment: &Deployment) -> Result<(), String> {
-        self.order("promote", deployment).await
+        self.send_command("promote", deployment).await
     }
 
-    /// With `auto_revert`, Nomad then goes back to the last stable version.
+    /// Marks the deployment as failed. With `auto_revert`, Nomad then goes back to the last stable
+    /// version.
     pub async fn fail(&self, deployment: &Deployment) -> Result<(), String> {
-        self.order("fail", deployment).await
+        self.send_command("fail", deployment).await
     }
 
     async fn read<T>(&self, kind: &str, id: &str, namespace: &str) -> Result<Option<T>, String>
@@ -118,16 +124,17 @@ impl Nomad {
         T: serde::de::DeserializeOwned + Default,
     {
         let client = &self.records.client;
-        let reply = client.get(client.url([kind, id], &[("namespace", namespace)]));
-        match reply.await.and_then(|reply| reply.json()) {
+        let response = client.get(client.url([kind, id], &[("namespace", namespace)]));
+        match response.await.and_then(|response| response.json()) {
             Ok(found) => Ok(Some(found)),
             Err(error) if error.has_status(reqwest::StatusCode::NOT_FOUND) => Ok(None),
             Err(error) => Err(error.with_needed_right("read-job", namespace).to_string()),
         }
     }
 
-    async fn order(&self, verb: &str, deployment: &Deployment) -> Result<(), String> {
-        let (client, Deployment { id, namespace, .. }) = (&self.records.client, deployment);
+    async fn send_command(&self, verb: &str, deployment: &Deployment) -> Result<(), String> {
+        let client = &self.records.client;
+        let Deployment { id, namespace, .. } = deployment;
         let url = client.url(["deployment", verb, id], &[("namespace", namespace)]);
         let done = client
             .put(url, &json!({"DeploymentID": id, "All": true}))

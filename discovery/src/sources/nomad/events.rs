@@ -1,4 +1,7 @@
-//! Nomad's event stream: changes to registrations and allocations, in order.
+//! Reads Nomad's event stream: the changes to registrations and allocations, in order.
+//!
+//! [`Events`] opens one stream for all namespaces if the token allows that, and otherwise one for
+//! each, and merges them into one queue.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,14 +18,14 @@ use super::settings::Namespaces;
 use crate::api::{ApiError, Product, excerpt, or_default, root_cause};
 
 /// Nomad sends a heartbeat as soon as it has accepted a stream, and then every 30 s.
-const FIRST_LINE: Duration = Duration::from_secs(2);
-const LONGEST_SILENCE: Duration = Duration::from_secs(40);
+const FIRST_LINE_TIMEOUT: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(40);
 /// The wait for the stream of all namespaces, when a stream for each would do as well.
-const FIRST_WILDCARD_LINE: Duration = Duration::from_millis(250);
-const LONGEST_LINE: usize = 256 << 20;
-/// Each is a connection, of the 100 that Nomad allows a host.
-const MOST_STREAMS: usize = 32;
-const QUEUE: usize = 1024;
+const WILDCARD_FIRST_LINE_TIMEOUT: Duration = Duration::from_millis(250);
+const MAX_LINE_BYTES: usize = 256 << 20;
+/// Each stream takes one of the 100 connections that Nomad allows a host.
+const MAX_STREAMS: usize = 32;
+const QUEUE_CAPACITY: usize = 1024;
 
 pub(super) enum Change {
     Registered(Registration),
@@ -35,7 +38,7 @@ pub(super) struct Event {
     pub change: Change,
 }
 
-/// What a change is about: an allocation by its id, or a service by its key.
+/// The subject of a change: an allocation by its id, or a service by its key.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Subject {
     Allocation(String),
@@ -51,7 +54,7 @@ impl Event {
     }
 }
 
-/// Dropping it closes the streams.
+/// The open streams, which close when this is dropped.
 pub(super) struct Events {
     /// Each event comes with the position of its stream.
     queue: mpsc::Receiver<(usize, Event)>,
@@ -61,8 +64,8 @@ pub(super) struct Events {
 }
 
 impl Events {
-    /// Every change from now on is delivered. `readable` are the wanted namespaces that the token
-    /// may read.
+    /// Opens the streams, which deliver every later change. `readable` are the wanted namespaces
+    /// that the token may read.
     pub async fn open(
         client: &Arc<Client>,
         wanted: &Namespaces,
@@ -70,7 +73,7 @@ impl Events {
     ) -> Result<Self, ApiError> {
         let streams = subscribe_to_all(client, wanted, readable).await?;
         let latest = vec![0; streams.len()];
-        let (sender, queue) = mpsc::channel(QUEUE);
+        let (sender, queue) = mpsc::channel(QUEUE_CAPACITY);
         let mut readers = JoinSet::new();
         for (position, stream) in streams.into_iter().enumerate() {
             readers.spawn(stream.forward(position, sender.clone()));
@@ -92,7 +95,7 @@ impl Events {
         let mut arrived = Vec::new();
         tokio::select! {
             biased;
-            1.. = self.queue.recv_many(&mut arrived, QUEUE) => {}
+            1.. = self.queue.recv_many(&mut arrived, QUEUE_CAPACITY) => {}
             ended = self.readers.join_next() => {
                 let unread = || ApiError::EventStream("could not be read".to_owned());
                 return Err(ended.and_then(Result::ok).unwrap_or_else(unread));
@@ -105,28 +108,30 @@ impl Events {
     }
 }
 
-/// A stream is of one namespace or of all, and the latter takes a token that may read them all.
+/// Opens as few streams as possible. A stream covers one namespace or all, and the latter takes a
+/// token that may read them all.
 async fn subscribe_to_all(
     client: &Arc<Client>,
     wanted: &Namespaces,
     readable: &[String],
 ) -> Result<Vec<Stream>, ApiError> {
-    if readable.is_empty() || readable.len() > MOST_STREAMS {
-        let stream = Stream::open(client, Namespaces::WILDCARD, FIRST_LINE).await;
+    if readable.is_empty() || readable.len() > MAX_STREAMS {
+        let stream = Stream::open(client, Namespaces::WILDCARD, FIRST_LINE_TIMEOUT).await;
         return stream.map(|stream| vec![stream]).map_err(|error| {
             ApiError::EventStream(format!(
-                "of all namespaces is needed for more than {MOST_STREAMS}, but {error}"
+                "of all namespaces is needed for more than {MAX_STREAMS}, but {error}"
             ))
         });
     }
     if (*wanted == Namespaces::All || readable.len() > 1)
-        && let Ok(stream) = Stream::open(client, Namespaces::WILDCARD, FIRST_WILDCARD_LINE).await
+        && let Ok(stream) =
+            Stream::open(client, Namespaces::WILDCARD, WILDCARD_FIRST_LINE_TIMEOUT).await
     {
         return Ok(vec![stream]);
     }
     let each = readable
         .iter()
-        .map(|name| Stream::open(client, name, FIRST_LINE));
+        .map(|name| Stream::open(client, name, FIRST_LINE_TIMEOUT));
     try_join_all(each).await
 }
 
@@ -191,14 +196,14 @@ impl Stream {
         while !has_line {
             let broken = |error| ApiError::EventStream(format!("broke: {}", root_cause(&error)));
             let chunk = async { self.response.chunk().await.map_err(broken) };
-            let Some(chunk) = self.client.within(LONGEST_SILENCE, chunk).await? else {
-                // Nomad's last words are the reason, in plain text.
+            let Some(chunk) = self.client.within(IDLE_TIMEOUT, chunk).await? else {
+                // The unfinished last line holds Nomad's reason, in plain text.
                 let closed = format!("was closed by Nomad. {}", excerpt(&self.unfinished_line));
                 return Err(ApiError::EventStream(closed.trim_end().to_owned()));
             };
             for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
                 self.unfinished_line.extend_from_slice(piece);
-                if self.unfinished_line.len() > LONGEST_LINE {
+                if self.unfinished_line.len() > MAX_LINE_BYTES {
                     return Err(ApiError::EventStream("has an event with no end".to_owned()));
                 }
                 if piece.ends_with(b"\n") {
@@ -212,7 +217,7 @@ impl Stream {
     }
 }
 
-/// A heartbeat is a batch with no events.
+/// One line of the stream. A heartbeat is a batch with no events.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Batch {

@@ -1,4 +1,7 @@
-//! Lists what Nomad has, follows its events, and starts over after any break.
+//! The task that follows Nomad's services and allocations.
+//!
+//! It opens the event streams, lists everything, and then applies events, audit repairs and check
+//! results as they come. After any error it starts over with a new list.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -8,39 +11,39 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::access::Access;
-use super::audit::{Audit, Progress};
-use super::catalog::{Catalog, Touched};
+use super::audit::{Audit, AuditProgress};
+use super::catalog::{Catalog, CatalogChanges};
 use super::client::Client;
-use super::health::{SETUP_TIME, Verdicts};
-use super::lag::Lag;
+use super::health::{HealthTracker, SETUP_TIME};
+use super::lag::LagMonitor;
 use super::publisher::Publisher;
 use super::settings::Namespaces;
 use super::subscription::{Delivery, Subscription};
 use crate::api::ApiError;
-use crate::api::backoff::pause_after;
-use crate::feed::{Feed, Saved, WAIT_FOR_FIRST_LIST};
+use crate::api::backoff::retry_delay;
+use crate::feed::{ALLOCATION_LIST_TIMEOUT, Feed, SavedCatalog};
 use crate::model::{Selector, Source};
 
 /// How long a list waits for the event streams to open.
-const WAIT_FOR_STREAMS: Duration = Duration::from_secs(1);
-/// How long a list waits for its verdicts: the first list, and those after a break.
-const FIRST_VERDICTS: Duration = Duration::from_secs(3);
-const LATER_VERDICTS: Duration = Duration::from_millis(500);
-/// An attempt that has lasted this long was no failure.
-const STEADY: Duration = Duration::from_secs(5);
+const STREAM_OPEN_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a list waits for its instances' health: the first list, and those after an error.
+const FIRST_HEALTH_TIMEOUT: Duration = Duration::from_secs(3);
+const LATER_HEALTH_TIMEOUT: Duration = Duration::from_millis(500);
+/// An attempt that has lasted this long resets the backoff.
+const STABLE_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) struct Follower {
     client: Arc<Client>,
     namespaces: Namespaces,
     feed: Feed,
     selector: watch::Receiver<Selector>,
-    verdicts: Verdicts,
+    health_tracker: HealthTracker,
     publisher: Publisher,
-    lag: Arc<Lag>,
-    patience: Duration,
+    lag: Arc<LagMonitor>,
+    health_timeout: Duration,
 }
 
-/// A full list that waits for its verdicts.
+/// A full list that waits for its instances' health.
 struct Unpublished {
     remembered: HashSet<String>,
     deadline: Instant,
@@ -51,22 +54,22 @@ impl Follower {
         client: Arc<Client>,
         namespaces: Namespaces,
         feed: &Feed,
-        saved: &Saved,
+        saved: &SavedCatalog,
         selector: watch::Receiver<Selector>,
     ) -> Self {
         // Once the feed stops waiting for the first list, a canary may serve unrecognised.
-        let lag = Lag::start(
+        let lag = LagMonitor::start(
             feed.problem_reporter(),
             "nomad/lag".into(),
             "Nomad's services".into(),
         );
-        lag.expect_confirmation_within(WAIT_FOR_FIRST_LIST);
+        lag.expect_confirmation_within(ALLOCATION_LIST_TIMEOUT);
         Self {
-            verdicts: Verdicts::new(client.clone(), saved),
+            health_tracker: HealthTracker::new(client.clone(), saved),
             publisher: Publisher::new(feed.clone(), saved),
             lag,
             feed: feed.clone(),
-            patience: FIRST_VERDICTS,
+            health_timeout: FIRST_HEALTH_TIMEOUT,
             client,
             namespaces,
             selector,
@@ -74,14 +77,16 @@ impl Follower {
     }
 
     pub async fn run(mut self) {
-        let (mut failures, mut logged) = (0, None);
+        let mut failures = 0;
+        let mut logged = None;
         loop {
             let began = Instant::now();
             let Err(error) = self.follow().await else {
                 continue;
             };
-            if began.elapsed() >= STEADY {
-                (failures, logged) = (0, None);
+            if began.elapsed() >= STABLE_AFTER {
+                failures = 0;
+                logged = None;
             }
             failures += 1;
             let cause = Some(error.to_string());
@@ -92,7 +97,7 @@ impl Follower {
             self.lag.record_read_error(error.to_string());
             self.feed.set_failure(Source::Nomad, cause);
             self.client.renew();
-            sleep(pause_after(failures)).await;
+            sleep(retry_delay(failures)).await;
         }
     }
 
@@ -105,7 +110,7 @@ impl Follower {
         let following = async {
             // The streams open first, because Nomad replays only its last few events and does not
             // say if some are missing. Without them, the audit keeps the list current.
-            timeout(WAIT_FOR_STREAMS, streams.next()).await.ok();
+            timeout(STREAM_OPEN_TIMEOUT, streams.next()).await.ok();
             loop {
                 if let Err(error) = self.list_and_follow(&mut streams).await {
                     return error;
@@ -121,6 +126,63 @@ impl Follower {
 
     /// Returns `Ok` when everything must be listed again.
     async fn list_and_follow(&mut self, streams: &mut Subscription) -> Result<(), ApiError> {
+        let (mut catalog, remembered) = self.list_all().await?;
+        let listed = catalog.listed_indexes();
+        let mut audit = Audit::start(self.client.clone(), self.namespaces.clone(), listed);
+        let deadline = Instant::now() + self.health_timeout;
+        let mut unpublished = Some(Unpublished {
+            remembered,
+            deadline,
+        });
+        loop {
+            let is_ready = |list: &mut Unpublished| {
+                self.health_tracker.has_tried_all() || Instant::now() >= list.deadline
+            };
+            if let Some(list) = unpublished.take_if(is_ready) {
+                self.publisher
+                    .publish_all(&catalog, &self.health_tracker, &list.remembered);
+                self.feed.set_failure(Source::Nomad, None);
+                self.health_timeout = LATER_HEALTH_TIMEOUT;
+            }
+            let changed = tokio::select! {
+                delivery = streams.next() => {
+                    let Delivery::Events(events) = delivery else {
+                        return Ok(());
+                    };
+                    audit.record_events(&events);
+                    let touched = catalog.apply(events, &self.namespaces);
+                    self.apply_update(&mut catalog, touched).await?
+                }
+                answer = audit.next() => {
+                    let delivered = if self.lag.has_fault() { None } else { streams.delivered() };
+                    match audit.advance(answer?, &mut catalog, delivered) {
+                        AuditProgress::ListResponse => continue,
+                        AuditProgress::Diverged => return Ok(()),
+                        AuditProgress::Done(touched) => {
+                            self.check_streams(streams, &mut audit);
+                            if unpublished.is_none() {
+                                self.feed.set_current(Source::Nomad);
+                            }
+                            self.apply_update(&mut catalog, touched).await?
+                        }
+                    }
+                }
+                changed = self.health_tracker.next(&catalog) => changed,
+                Ok(()) = self.selector.changed() => self.select_all(&mut catalog).await?,
+                () = sleep_until(deadline), if unpublished.is_some() => BTreeSet::new(),
+            };
+            self.feed
+                .set_problem("nomad/checks", self.health_tracker.problem());
+            if unpublished.is_none() {
+                self.publisher
+                    .publish(&catalog, &self.health_tracker, changed);
+            }
+        }
+    }
+
+    /// Lists everything, tells the feed of the allocations, and reads the selected services.
+    /// Also returns the id of every allocation that Nomad remembers.
+    async fn list_all(&mut self) -> Result<(Catalog, HashSet<String>), ApiError> {
         let (mut catalog, remembered) = Catalog::list(&self.client, &self.namespaces).await?;
         let flags = catalog
             .allocations
@@ -131,61 +193,12 @@ impl Follower {
         self.lag.confirm();
         self.select_all(&mut catalog).await?;
         self.lag.confirm();
-        let listed = catalog.listed_indexes();
-        let mut audit = Audit::start(self.client.clone(), self.namespaces.clone(), listed);
-        let deadline = Instant::now() + self.patience;
-        let mut unpublished = Some(Unpublished {
-            remembered,
-            deadline,
-        });
-        loop {
-            let is_ready = |list: &mut Unpublished| {
-                self.verdicts.has_tried_all() || Instant::now() >= list.deadline
-            };
-            if let Some(list) = unpublished.take_if(is_ready) {
-                self.publisher
-                    .publish_all(&catalog, &self.verdicts, &list.remembered);
-                self.feed.set_failure(Source::Nomad, None);
-                self.patience = LATER_VERDICTS;
-            }
-            let changed = tokio::select! {
-                delivery = streams.next() => {
-                    let Delivery::Events(events) = delivery else {
-                        return Ok(());
-                    };
-                    audit.note_events(&events);
-                    let touched = catalog.apply(events, &self.namespaces);
-                    self.take_in(&mut catalog, touched).await?
-                }
-                answer = audit.next() => {
-                    let delivered = streams.delivered().filter(|_| !self.lag.has_fault());
-                    match audit.advance(answer?, &mut catalog, delivered) {
-                        Progress::Reading => continue,
-                        Progress::Diverged => return Ok(()),
-                        Progress::Done(touched) => {
-                            self.judge_streams(streams, &mut audit);
-                            if unpublished.is_none() {
-                                self.feed.set_current(Source::Nomad);
-                            }
-                            self.take_in(&mut catalog, touched).await?
-                        }
-                    }
-                }
-                changed = self.verdicts.next(&catalog) => changed,
-                Ok(()) = self.selector.changed() => self.select_all(&mut catalog).await?,
-                () = sleep_until(deadline), if unpublished.is_some() => BTreeSet::new(),
-            };
-            self.feed
-                .set_problem("nomad/checks", self.verdicts.problem());
-            if unpublished.is_none() {
-                self.publisher.publish(&catalog, &self.verdicts, changed);
-            }
-        }
+        Ok((catalog, remembered))
     }
 
     /// Replaces streams that have missed a change, and reports on them. The audit has just ended a
     /// round, so plain reads work and any fault is the streams' own.
-    fn judge_streams(&self, streams: &mut Subscription, audit: &mut Audit) {
+    fn check_streams(&self, streams: &mut Subscription, audit: &mut Audit) {
         self.lag.confirm();
         if audit.take_missed_change() && streams.delivered().is_some() {
             let error = ApiError::EventStream("has missed a change".to_owned());
@@ -197,10 +210,10 @@ impl Follower {
     }
 
     /// Acts on changes to the catalog. Returns the services that may have changed.
-    async fn take_in(
+    async fn apply_update(
         &mut self,
         catalog: &mut Catalog,
-        mut touched: Touched,
+        mut touched: CatalogChanges,
     ) -> Result<BTreeSet<String>, ApiError> {
         for id in &touched.allocations {
             let flags = catalog.allocations.get(id).map(|one| one.flags());
@@ -212,31 +225,33 @@ impl Follower {
         let noticed = touched.services.iter().filter(noticed).collect();
         catalog.read(&self.client, noticed).await?;
         self.feed
-            .list_tags(Source::Nomad, catalog.tags(&touched.services));
+            .record_tags(Source::Nomad, catalog.tags(&touched.services));
         for registration in touched.deregistered {
-            self.verdicts.forget(&registration);
+            self.health_tracker.forget(&registration);
             touched.allocations.insert(registration.allocation);
         }
         for id in &touched.allocations {
-            self.verdicts.review_changed(catalog, id);
+            self.health_tracker.review_changed(catalog, id);
         }
         let registered = touched
             .services
             .iter()
             .flat_map(|key| catalog.registrations(key));
-        let unjudged = registered.filter(|one| self.verdicts.of(one).is_none());
-        let unjudged: BTreeSet<_> = unjudged.map(|one| &one.allocation).collect();
-        for id in unjudged {
-            self.verdicts.review(catalog, id, SETUP_TIME);
+        let without_status = registered.filter(|one| self.health_tracker.of(one).is_none());
+        let without_status: BTreeSet<_> = without_status.map(|one| &one.allocation).collect();
+        for id in without_status {
+            self.health_tracker.review(catalog, id, SETUP_TIME);
         }
         Ok(touched.services)
     }
 
+    /// Applies the selector to every service, and returns their keys.
     async fn select_all(&mut self, catalog: &mut Catalog) -> Result<BTreeSet<String>, ApiError> {
         let keys = catalog.service_keys();
         self.select(catalog, &keys).await?;
-        self.feed.list_all_tags(Source::Nomad, catalog.tags(&keys));
-        self.verdicts.review_all(catalog);
+        self.feed
+            .record_all_tags(Source::Nomad, catalog.tags(&keys));
+        self.health_tracker.review_all(catalog);
         Ok(keys)
     }
 

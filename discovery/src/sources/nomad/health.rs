@@ -1,4 +1,8 @@
-//! The last verdict on each registration. It outlives a break with Nomad, and a restart.
+//! Tracks the health of each Nomad registration, from polls of its checks and from tagway's own
+//! probes.
+//!
+//! The last status stands while Nomad cannot be read, and is restored from the saved catalog after
+//! a restart. A restart of the registration's tasks discards it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,47 +11,49 @@ use std::time::Duration;
 use tagway_config::Problem;
 
 use super::catalog::Catalog;
-use super::checks::{Assessment, Collision, Query, Report, Verdict};
+use super::checks::{Assessment, CheckQuery, CheckReport, CheckStatus, Collision};
 use super::client::Client;
-use super::polls::Polls;
-use super::probes::{Outcome, Probes, Probing};
-use super::records::{Registration, Run};
-use crate::feed::Saved;
+use super::polls::CheckPoller;
+use super::probes::{ProbeOutcome, ProbeRunner, RunningProbes};
+use super::records::{Registration, TaskRun};
+use crate::feed::SavedCatalog;
 use crate::model::Instance;
 
 /// An update in place registers a service a moment before it sets up the service's checks.
 pub(super) const SETUP_TIME: Duration = Duration::from_millis(100);
 
-pub(super) struct Verdicts {
-    polls: Polls,
-    probes: Probes,
+/// The health of every followed registration, with the polls and probes that keep it current.
+pub(super) struct HealthTracker {
+    polls: CheckPoller,
+    probes: ProbeRunner,
     /// By allocation.
-    known: HashMap<String, Known>,
+    known: HashMap<String, AllocationHealth>,
     /// By registration, from the saved catalog, until the first list has been taken in.
-    saved: HashMap<String, Verdict>,
+    saved: HashMap<String, CheckStatus>,
 }
 
 #[derive(Default)]
-struct Known {
+struct AllocationHealth {
     main_tasks: Option<BTreeSet<String>>,
     /// Each registration whose tasks are up.
-    registrations: HashMap<String, Evidence>,
+    registrations: HashMap<String, RegistrationHealth>,
 }
 
-/// What is known of a registration's health. It holds for one run of its tasks only.
+/// A registration's health, which holds for one run of its tasks only.
 #[derive(Default)]
-struct Evidence {
-    run: Run,
-    /// The last verdict of the checks that Nomad runs.
-    checks: Option<Verdict>,
+struct RegistrationHealth {
+    run: TaskRun,
+    /// The last status of the checks that Nomad runs.
+    checks: Option<CheckStatus>,
     disconnected: bool,
     collision: Option<Collision>,
-    probing: Option<Probing>,
+    probing: Option<RunningProbes>,
     probes_pass: Option<bool>,
 }
 
-impl Evidence {
-    fn verdict(&self) -> Option<Verdict> {
+impl RegistrationHealth {
+    /// Combines Nomad's checks with tagway's probes. `None` while a needed result is missing.
+    fn check_status(&self) -> Option<CheckStatus> {
         let Some(probing) = &self.probing else {
             return self.checks;
         };
@@ -55,15 +61,15 @@ impl Evidence {
             && (self.checks.is_none() || probing.probes.iter().all(|probe| probe.is_exact));
         match self.probes_pass {
             None => None,
-            Some(false) => Some(Verdict::Failing),
-            Some(true) if replaces_checks => Some(Verdict::Passing),
+            Some(false) => Some(CheckStatus::Failing),
+            Some(true) if replaces_checks => Some(CheckStatus::Passing),
             Some(true) => self.checks,
         }
     }
 
     fn problem(&self) -> Option<Problem> {
         if self.disconnected {
-            let consequence = if self.verdict().is_some_and(Verdict::serves) {
+            let consequence = if self.check_status().is_some_and(CheckStatus::serves) {
                 "it serves for as long as it answers tagway's own probes"
             } else {
                 "it gets no requests, since tagway's own probes do not show it to be healthy"
@@ -83,60 +89,67 @@ impl Evidence {
         Some(Problem::new("nomad-check-collision", message))
     }
 
-    fn take_in(
+    /// Takes in a poll's findings, and starts or stops probes to match.
+    fn apply_update(
         &mut self,
         assessment: Assessment,
         registration: &Registration,
-        probes: &mut Probes,
+        probes: &mut ProbeRunner,
     ) {
-        let before = self.verdict();
-        self.disconnected = assessment.verdict.is_none();
-        self.checks = assessment.verdict.or(self.checks);
+        let before = self.check_status();
+        self.disconnected = assessment.check_status.is_none();
+        self.checks = assessment.check_status.or(self.checks);
         self.collision = assessment.collision;
         let address = registration.instance().ok().map(|one| one.address);
-        let Some(address) = address.filter(|_| !assessment.probes.is_empty()) else {
-            self.probing = None;
-            return;
+        let address = match address {
+            Some(address) if !assessment.probes.is_empty() => address,
+            _ => {
+                self.probing = None;
+                return;
+            }
         };
-        let is_current =
-            |probing: &Probing| probing.address == address && probing.probes == assessment.probes;
+        let is_current = |probing: &RunningProbes| {
+            probing.address == address && probing.probes == assessment.probes
+        };
         if !self.probing.as_ref().is_some_and(is_current) {
-            // The last verdict stands until the new probes have answered.
-            self.probes_pass = before.map(Verdict::serves);
+            // The last status stands until the new probes have a result.
+            self.probes_pass = before.map(CheckStatus::serves);
             let (allocation, id) = (&registration.allocation, &registration.id);
             self.probing = Some(probes.start(allocation, id, address, assessment.probes));
         }
     }
 }
 
-impl Verdicts {
-    pub fn new(client: Arc<Client>, saved: &Saved) -> Self {
+impl HealthTracker {
+    pub fn new(client: Arc<Client>, saved: &SavedCatalog) -> Self {
         let instances = saved.services.values().flatten();
         let passing = instances.filter(|instance| instance.health.serves());
         Self {
-            polls: Polls::new(client),
-            probes: Probes::new(),
+            polls: CheckPoller::new(client),
+            probes: ProbeRunner::new(),
             known: HashMap::new(),
             saved: passing
-                .map(|instance| (instance.id.clone(), saved_verdict(instance)))
+                .map(|instance| (instance.id.clone(), saved_status(instance)))
                 .collect(),
         }
     }
 
-    /// `None` while its tasks are down, and until its checks have been read.
-    pub fn of(&self, registration: &Registration) -> Option<Verdict> {
-        self.evidence(registration)?.verdict()
+    /// A registration's status. `None` while its tasks are down, and until its checks have been
+    /// read.
+    pub fn of(&self, registration: &Registration) -> Option<CheckStatus> {
+        self.health(registration)?.check_status()
     }
 
     /// Why Nomad's checks do not decide the registration's health, if they do not.
     pub fn problem_of(&self, registration: &Registration) -> Option<Problem> {
-        self.evidence(registration)?.problem()
+        self.health(registration)?.problem()
     }
 
+    /// Whether every allocation has been polled, and every probe has run, at least once.
     pub fn has_tried_all(&self) -> bool {
         let mut all = self.known.values().flat_map(|k| k.registrations.values());
         self.polls.has_tried_all()
-            && all.all(|evidence| evidence.probing.is_none() || evidence.probes_pass.is_some())
+            && all.all(|health| health.probing.is_none() || health.probes_pass.is_some())
     }
 
     pub fn problem(&self) -> Option<Problem> {
@@ -170,8 +183,8 @@ impl Verdicts {
         self.review(catalog, id, SETUP_TIME);
     }
 
-    /// Compares an allocation and its registrations with what is known. If that calls for a
-    /// verdict, the checks are read after `delay`.
+    /// Compares an allocation and its registrations with what is known. If a status is missing or
+    /// may have changed, the checks are read after `delay`.
     pub fn review(&mut self, catalog: &Catalog, id: &str, delay: Duration) {
         let mut known = self.known.remove(id).unwrap_or_default();
         let Some(allocation) = catalog.allocations.get(id) else {
@@ -181,35 +194,35 @@ impl Verdicts {
         let main_tasks = known.main_tasks.clone().unwrap_or_default();
         let disconnected = allocation.is_disconnected();
         let query = self.polls.query(id);
-        let mut has_news = query.is_none_or(|query| query.disconnected != disconnected);
+        let mut needs_poll = query.is_none_or(|query| query.disconnected != disconnected);
         for registration in catalog.registrations_of(id) {
             let Some(run) = allocation.run(registration, &main_tasks) else {
                 continue;
             };
             let kept = before.remove(&registration.id);
             let kept = kept.filter(|last| last.run.is_same(run));
-            has_news |= kept.is_none();
-            let mut evidence = kept.unwrap_or_else(|| Evidence {
+            needs_poll |= kept.is_none();
+            let mut health = kept.unwrap_or_else(|| RegistrationHealth {
                 checks: self.saved.get(&registration.id).copied(),
-                ..Evidence::default()
+                ..RegistrationHealth::default()
             });
-            evidence.run = run;
+            health.run = run;
             let id = registration.id.clone();
-            known.registrations.insert(id, evidence);
+            known.registrations.insert(id, health);
         }
         // Nomad drops the checks of an allocation that it stops, which must not read as passing.
         if known.registrations.is_empty() || (allocation.is_stopping() && !disconnected) {
             self.polls.forget(id);
-        } else if has_news {
+        } else if needs_poll {
             let registrations = catalog.registrations_of(id);
-            let query = Query {
+            let query = CheckQuery {
                 namespace: allocation.namespace.clone(),
                 disconnected,
                 needs_tasks: known.main_tasks.is_none() && allocation.has_idle_task(),
                 services: registrations.map(|one| one.service_name.clone()).collect(),
                 previous: None,
             };
-            self.polls.hurry(allocation, query, delay);
+            self.polls.poll_soon(allocation, query, delay);
         }
         if known.main_tasks.is_some() || !known.registrations.is_empty() {
             self.known.insert(id.to_owned(), known);
@@ -229,22 +242,27 @@ impl Verdicts {
         }
     }
 
-    fn evidence(&self, registration: &Registration) -> Option<&Evidence> {
+    fn health(&self, registration: &Registration) -> Option<&RegistrationHealth> {
         let known = self.known.get(&registration.allocation)?;
         known.registrations.get(&registration.id)
     }
 
-    fn take_outcome(&mut self, catalog: &Catalog, outcome: &Outcome) -> BTreeSet<String> {
+    fn take_outcome(&mut self, catalog: &Catalog, outcome: &ProbeOutcome) -> BTreeSet<String> {
         let known = self.known.get_mut(&outcome.allocation);
-        if let Some(evidence) = known.and_then(|k| k.registrations.get_mut(&outcome.registration))
-            && evidence.probing.as_ref().map(|one| one.serial) == Some(outcome.serial)
+        if let Some(health) = known.and_then(|k| k.registrations.get_mut(&outcome.registration))
+            && health.probing.as_ref().map(|one| one.serial) == Some(outcome.serial)
         {
-            evidence.probes_pass = Some(outcome.passes);
+            health.probes_pass = Some(outcome.passes);
         }
         catalog.services_of(&outcome.allocation).cloned().collect()
     }
 
-    fn take_report(&mut self, catalog: &Catalog, id: &str, report: &Report) -> BTreeSet<String> {
+    fn take_report(
+        &mut self,
+        catalog: &Catalog,
+        id: &str,
+        report: &CheckReport,
+    ) -> BTreeSet<String> {
         let mut changed = BTreeSet::new();
         if let Some(group) = &report.group
             && let Some(known) = self.known.get_mut(id)
@@ -254,33 +272,32 @@ impl Verdicts {
             self.review(catalog, id, Duration::ZERO);
             changed.extend(catalog.services_of(id).cloned());
         }
-        let mut settled = true;
+        let mut all_pass = true;
         for registration in catalog.registrations_of(id) {
             let known = self.known.get_mut(id);
-            let Some(evidence) = known.and_then(|k| k.registrations.get_mut(&registration.id))
-            else {
+            let Some(health) = known.and_then(|k| k.registrations.get_mut(&registration.id)) else {
                 continue;
             };
-            let before = (evidence.verdict(), evidence.problem());
-            let assessment = report.assess(registration, evidence.run);
-            evidence.take_in(assessment, registration, &mut self.probes);
-            settled &= evidence.checks.is_some_and(Verdict::serves);
-            if before != (evidence.verdict(), evidence.problem()) {
+            let before = (health.check_status(), health.problem());
+            let assessment = report.assess(registration, health.run);
+            health.apply_update(assessment, registration, &mut self.probes);
+            all_pass &= health.checks.is_some_and(CheckStatus::serves);
+            if before != (health.check_status(), health.problem()) {
                 changed.insert(registration.key());
             }
         }
-        self.polls.again(id, settled);
+        self.polls.schedule_next(id, all_pass);
         changed
     }
 }
 
-/// The verdict behind an instance that was saved as serving.
-fn saved_verdict(instance: &Instance) -> Verdict {
+/// The status of an instance that was saved as serving.
+fn saved_status(instance: &Instance) -> CheckStatus {
     if instance.check_grace_ends.is_some() {
-        Verdict::Pending
+        CheckStatus::Pending
     } else if instance.lacks_checks {
-        Verdict::NoChecks
+        CheckStatus::NoChecks
     } else {
-        Verdict::Passing
+        CheckStatus::Passing
     }
 }

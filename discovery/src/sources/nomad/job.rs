@@ -1,4 +1,7 @@
-//! What an allocation's job says of its tasks, services and checks.
+//! The parts of an allocation's job that describe its tasks, services and checks.
+//!
+//! Check results alone do not show which tasks are the main ones, or which checks Nomad skips as
+//! duplicates. A poll reads the job when it needs to know.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +13,7 @@ use crate::api::or_default;
 /// An allocation with its job, as `/v1/allocation/ID` gives it.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-pub(super) struct Placed {
+pub(super) struct AllocationWithJob {
     task_group: String,
     #[serde(deserialize_with = "or_default")]
     job: Job,
@@ -82,7 +85,7 @@ pub(super) struct CheckIdentity {
     pub method: String,
 }
 
-impl Placed {
+impl AllocationWithJob {
     pub fn into_group(self) -> Group {
         let mut groups = self.job.task_groups.into_iter();
         let own = groups.find(|group| group.name == self.task_group);

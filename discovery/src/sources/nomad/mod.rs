@@ -28,19 +28,20 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use self::shared::Records;
-use crate::api::SettingError;
-use crate::feed::{Feed, Origin};
-use crate::model::{PolicyKeys, Selector, Source, WriteError};
-use crate::store::shared::SharedStore;
+use self::shared::NomadRecords;
 pub use deployments::Deployment;
 pub use settings::NomadSettings;
+
+use crate::api::SettingError;
+use crate::feed::{CatalogOrigin, Feed};
+use crate::model::{PolicyKeys, Selector, Source, WriteError};
+use crate::store::shared::SharedStore;
 
 /// A running Nomad source.
 #[derive(Clone)]
 pub struct Nomad {
-    policy: Option<Arc<variables::Store>>,
-    records: Records,
+    policy: Option<Arc<variables::VariableStore>>,
+    records: NomadRecords,
 }
 
 impl Nomad {
@@ -51,7 +52,7 @@ impl Nomad {
         feed: &Feed,
         selector: watch::Receiver<Selector>,
     ) -> Result<Self, SettingError> {
-        let origin = Origin {
+        let origin = CatalogOrigin {
             address: settings.scope(),
             policy_prefix: settings.policy_prefix.clone(),
         };
@@ -59,7 +60,7 @@ impl Nomad {
         let namespaces = settings.watched();
         let namespace = settings.own_namespace().to_owned();
         let client = Arc::new(client::Client::new(settings)?);
-        let records = Records {
+        let records = NomadRecords {
             client: client.clone(),
             namespace,
         };
@@ -68,8 +69,9 @@ impl Nomad {
         let follower =
             follower::Follower::new(client.clone(), namespaces.clone(), feed, &saved, selector);
         tokio::spawn(follower.run());
-        let policy =
-            prefix.map(|prefix| variables::Store::start(client, namespaces, &prefix, feed, &saved));
+        let policy = prefix.map(|prefix| {
+            variables::VariableStore::start(client, namespaces, &prefix, feed, &saved)
+        });
         Ok(Self { policy, records })
     }
 

@@ -1,4 +1,8 @@
-//! When to ask for each allocation's checks. The endpoint neither blocks nor sends events.
+//! Schedules the polls of each allocation's checks, since that endpoint neither blocks nor sends
+//! events.
+//!
+//! New and failing allocations are polled more often than passing ones. Each class has a budget of
+//! requests per second, so a large cluster stretches the intervals.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -9,7 +13,7 @@ use tagway_config::Problem;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::checks::{Query, Report};
+use super::checks::{CheckQuery, CheckReport};
 use super::client::Client;
 use super::records::Allocation;
 use crate::api::ApiError;
@@ -18,156 +22,172 @@ use crate::api::ApiError;
 // small, because any event about an allocation has it asked out of turn.
 
 /// For an allocation with an instance that is new, or has begun to fail.
-const EAGER: Rate = Rate {
-    step: Duration::from_millis(200),
+const FAST_RATE: PollRate = PollRate {
+    interval: Duration::from_millis(200),
     per_second: 10,
 };
-/// For an allocation that has not passed for `EAGER_FOR`, or whose checks cannot be read.
-const AILING: Rate = Rate {
-    step: Duration::from_secs(1),
+/// For an allocation that has not passed for [`FAST_POLL_PERIOD`], or whose checks cannot be read.
+const FAILING_RATE: PollRate = PollRate {
+    interval: Duration::from_secs(1),
     per_second: 5,
 };
-const SETTLED: Rate = Rate {
-    step: Duration::from_secs(1),
+/// For an allocation whose instances all pass.
+const PASSING_RATE: PollRate = PollRate {
+    interval: Duration::from_secs(1),
     per_second: 5,
 };
-const EAGER_FOR: Duration = Duration::from_secs(30);
-const AT_ONCE: usize = 8;
-/// A node that hangs cannot take every turn, and nor can all such nodes together.
-const AT_ONCE_PER_NODE: usize = 2;
-const AT_ONCE_AFTER_ERRORS: usize = AT_ONCE / 2;
-const TIMEOUT: Duration = Duration::from_secs(2);
+const FAST_POLL_PERIOD: Duration = Duration::from_secs(30);
+const MAX_CONCURRENT: usize = 8;
+/// A node that hangs cannot take every slot, and nor can all such nodes together.
+const MAX_CONCURRENT_PER_NODE: usize = 2;
+const MAX_CONCURRENT_RETRIES: usize = MAX_CONCURRENT / 2;
+const POLL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How many polls in a row fail before that is a problem.
-const PATIENCE: u32 = 3;
+const FAILURES_BEFORE_PROBLEM: u32 = 3;
 
-/// Each allocation is asked every `step`, or less often if all together would pass `per_second`.
-struct Rate {
-    step: Duration,
+/// Each allocation is polled every `interval`, or less often if all together would pass
+/// `per_second`.
+struct PollRate {
+    interval: Duration,
     per_second: u32,
 }
 
-impl Rate {
-    fn step_among(&self, allocations: usize) -> Duration {
-        self.step
+impl PollRate {
+    fn interval_among(&self, allocations: usize) -> Duration {
+        self.interval
             .max(Duration::from_secs_f64(allocations as f64) / self.per_second)
     }
 }
 
-struct Target {
-    query: Query,
+struct PollTarget {
+    query: CheckQuery,
     node: String,
-    /// `None` while it is being asked, and once there is nothing more to ask.
+    /// When the next poll is due. `None` during a poll, and when no more are needed.
     due: Option<Instant>,
-    /// An answer to a question from before this is no use.
+    /// A poll that began before this time is discarded.
     not_before: Instant,
-    unsettled_since: Option<Instant>,
+    failing_since: Option<Instant>,
 }
 
-pub(super) struct Polls {
+/// How many polls of an allocation have failed in a row, and the last one's error.
+struct PollFailure {
+    count: u32,
+    error: ApiError,
+}
+
+pub(super) struct CheckPoller {
     client: Arc<Client>,
-    targets: HashMap<String, Target>,
+    targets: HashMap<String, PollTarget>,
     queue: BTreeSet<(Instant, String)>,
-    eager: HashSet<String>,
-    ailing: HashSet<String>,
+    fast: HashSet<String>,
+    failing: HashSet<String>,
     untried: HashSet<String>,
-    /// How many polls in a row have failed, and the last one's error.
-    errors: BTreeMap<String, (u32, ApiError)>,
-    /// The node of each allocation that is being asked.
-    asking: HashMap<String, String>,
-    running: JoinSet<(String, Instant, Result<Report, ApiError>)>,
+    errors: BTreeMap<String, PollFailure>,
+    /// The node of each allocation that is being polled.
+    in_flight: HashMap<String, String>,
+    running: JoinSet<(String, Instant, Result<CheckReport, ApiError>)>,
 }
 
-impl Polls {
+impl CheckPoller {
     pub fn new(client: Arc<Client>) -> Self {
         Self {
             client,
             targets: HashMap::new(),
             queue: BTreeSet::new(),
-            eager: HashSet::new(),
-            ailing: HashSet::new(),
+            fast: HashSet::new(),
+            failing: HashSet::new(),
             untried: HashSet::new(),
             errors: BTreeMap::new(),
-            asking: HashMap::new(),
+            in_flight: HashMap::new(),
             running: JoinSet::new(),
         }
     }
 
-    /// Has `allocation` asked after `delay`, and eagerly from then on until it has settled.
-    pub fn hurry(&mut self, allocation: &Allocation, query: Query, delay: Duration) {
+    /// Has `allocation` polled after `delay`, and at the fast rate from then on until it passes.
+    pub fn poll_soon(&mut self, allocation: &Allocation, query: CheckQuery, delay: Duration) {
         let (id, due) = (&allocation.id, Instant::now() + delay);
-        let target = Target {
+        let target = PollTarget {
             query,
             node: allocation.node.clone(),
             due: None,
             not_before: due,
-            unsettled_since: None,
+            failing_since: None,
         };
         self.unqueue(id);
         self.targets.insert(id.clone(), target);
         self.untried.insert(id.clone());
-        if !self.asking.contains_key(id) {
+        if !self.in_flight.contains_key(id) {
             self.schedule(id, due);
         }
     }
 
-    pub fn query(&self, id: &str) -> Option<&Query> {
+    pub fn query(&self, id: &str) -> Option<&CheckQuery> {
         self.targets.get(id).map(|target| &target.query)
     }
 
     pub fn forget(&mut self, id: &str) {
         self.unqueue(id);
         self.targets.remove(id);
-        self.eager.remove(id);
-        self.ailing.remove(id);
+        self.fast.remove(id);
+        self.failing.remove(id);
         self.untried.remove(id);
         self.errors.remove(id);
     }
 
-    /// Whether every allocation has been asked at least once, with success or not.
+    /// Whether every allocation has been polled at least once, with success or not.
     pub fn has_tried_all(&self) -> bool {
         self.untried.is_empty()
     }
 
-    /// The next answer, or `None` for a poll that failed. After an answer, call [`Self::again`].
+    /// The next report, or `None` for a poll that failed. After a report, call [`Self::schedule_next`].
     /// Safe to cancel.
-    pub async fn next(&mut self) -> Option<(String, Arc<Report>)> {
+    pub async fn next(&mut self) -> Option<(String, Arc<CheckReport>)> {
         loop {
             let wake = self.start_due();
             tokio::select! {
-                Some(Ok((id, asked, outcome))) = self.running.join_next() => return self.finish(id, asked, outcome),
+                Some(Ok((id, started_at, outcome))) = self.running.join_next() => return self.finish(id, started_at, outcome),
                 () = sleep_until(wake) => {}
             }
         }
     }
 
-    /// Plans the next poll. An allocation is `settled` when all its instances pass.
-    pub fn again(&mut self, id: &str, settled: bool) {
+    /// Schedules the next poll. `all_pass` says whether all the allocation's instances pass.
+    pub fn schedule_next(&mut self, id: &str, all_pass: bool) {
         let now = Instant::now();
-        // An allocation that was hurried meanwhile has its next poll already.
+        // If `poll_soon` was called meanwhile, the next poll is scheduled already.
         let Some(target) = self.targets.get_mut(id).filter(|one| one.due.is_none()) else {
             return;
         };
-        self.eager.remove(id);
-        self.ailing.remove(id);
+        self.fast.remove(id);
+        self.failing.remove(id);
         // Only the job of a disconnected allocation can be read, and an event tells of its return.
         if target.query.disconnected {
             return;
         }
-        target.unsettled_since = (!settled).then(|| target.unsettled_since.unwrap_or(now));
-        let step = match target.unsettled_since {
-            Some(since) => self.unsettled_step(id, now - since < EAGER_FOR),
+        target.failing_since = if all_pass {
+            None
+        } else {
+            target.failing_since.or(Some(now))
+        };
+        let interval = match target.failing_since {
+            Some(since) => self.interval_while_failing(id, now - since < FAST_POLL_PERIOD),
             // The jitter spreads out allocations that were first asked together.
-            None => SETTLED
-                .step_among(self.targets.len())
+            None => PASSING_RATE
+                .interval_among(self.targets.len())
                 .mul_f64(0.5 + fastrand::f64()),
         };
-        self.schedule(id, now + step);
+        self.schedule(id, now + interval);
     }
 
     pub fn problem(&self) -> Option<Problem> {
-        let (id, (_, error)) = self.errors.iter().find(|(_, (count, error))| {
-            *count >= PATIENCE || error.has_status(StatusCode::FORBIDDEN)
-        })?;
+        let is_problem = |failure: &PollFailure| {
+            failure.count >= FAILURES_BEFORE_PROBLEM
+                || failure.error.has_status(StatusCode::FORBIDDEN)
+        };
+        let (id, PollFailure { error, .. }) = self
+            .errors
+            .iter()
+            .find(|(_, failure)| is_problem(failure))?;
         let message = format!(
             "cannot read the checks of allocation {id}, so its instances keep their last health, \
              and new ones do not serve: {error}"
@@ -175,20 +195,21 @@ impl Polls {
         Some(Problem::new("nomad-checks", message))
     }
 
-    /// Counts the allocation against the budget of the eager or of the ailing.
-    fn unsettled_step(&mut self, id: &str, is_eager: bool) -> Duration {
-        if is_eager {
-            self.ailing.remove(id);
-            self.eager.insert(id.to_owned());
-            EAGER.step_among(self.eager.len())
+    /// Counts the allocation against the fast or the failing budget, and returns its interval
+    /// there.
+    fn interval_while_failing(&mut self, id: &str, is_fast: bool) -> Duration {
+        if is_fast {
+            self.failing.remove(id);
+            self.fast.insert(id.to_owned());
+            FAST_RATE.interval_among(self.fast.len())
         } else {
-            self.eager.remove(id);
-            self.ailing.insert(id.to_owned());
-            AILING.step_among(self.ailing.len())
+            self.fast.remove(id);
+            self.failing.insert(id.to_owned());
+            FAILING_RATE.interval_among(self.failing.len())
         }
     }
 
-    /// Returns when to look again, unless an answer comes first.
+    /// Starts the polls that are due. Returns when to look again, unless a poll ends first.
     fn start_due(&mut self) -> Instant {
         let now = Instant::now();
         while let Some(id) = self.next_due(now) {
@@ -196,48 +217,48 @@ impl Polls {
             let Some(target) = self.targets.get(&id) else {
                 break;
             };
-            self.asking.insert(id.clone(), target.node.clone());
+            self.in_flight.insert(id.clone(), target.node.clone());
             let (client, query) = (self.client.clone(), target.query.clone());
             self.running.spawn(async move {
-                let read = Report::read(&client, &id, query);
-                let outcome = client.within(TIMEOUT, read).await;
+                let read = CheckReport::read(&client, &id, query);
+                let outcome = client.within(POLL_TIMEOUT, read).await;
                 (id, now, outcome)
             });
         }
-        // Allocations that are due but have no turn yet are started when an answer comes.
+        // Allocations that are due but have no slot yet are started when a poll ends.
         let later = self.queue.iter().find(|(due, _)| *due > now);
-        later.map_or(now + EAGER_FOR, |(due, _)| *due)
+        later.map_or(now + FAST_POLL_PERIOD, |(due, _)| *due)
     }
 
     fn next_due(&self, now: Instant) -> Option<String> {
-        if self.asking.len() >= AT_ONCE {
+        if self.in_flight.len() >= MAX_CONCURRENT {
             return None;
         }
         let retries = self
-            .asking
+            .in_flight
             .keys()
             .filter(|id| self.errors.contains_key(*id))
             .count();
-        let has_turn = |id: &&String| {
+        let may_start = |id: &&String| {
             let node = self.targets.get(*id).map(|target| &target.node);
-            let on_node = self.asking.values().filter(|busy| Some(*busy) == node);
-            on_node.count() < AT_ONCE_PER_NODE
-                && (retries < AT_ONCE_AFTER_ERRORS || !self.errors.contains_key(*id))
+            let on_node = self.in_flight.values().filter(|busy| Some(*busy) == node);
+            on_node.count() < MAX_CONCURRENT_PER_NODE
+                && (retries < MAX_CONCURRENT_RETRIES || !self.errors.contains_key(*id))
         };
         let due = self.queue.iter().take_while(|(due, _)| *due <= now);
-        due.map(|(_, id)| id).find(has_turn).cloned()
+        due.map(|(_, id)| id).find(may_start).cloned()
     }
 
     fn finish(
         &mut self,
         id: String,
-        asked: Instant,
-        outcome: Result<Report, ApiError>,
-    ) -> Option<(String, Arc<Report>)> {
-        self.asking.remove(&id);
+        started_at: Instant,
+        outcome: Result<CheckReport, ApiError>,
+    ) -> Option<(String, Arc<CheckReport>)> {
+        self.in_flight.remove(&id);
         let target = self.targets.get_mut(&id)?;
         let not_before = target.not_before;
-        if asked < not_before {
+        if started_at < not_before {
             self.schedule(&id, not_before);
             return None;
         }
@@ -254,10 +275,10 @@ impl Polls {
                 let count = self
                     .errors
                     .get(&id)
-                    .map_or(1, |(count, _)| count.saturating_add(1));
-                self.errors.insert(id.clone(), (count, error));
-                let step = self.unsettled_step(&id, count < PATIENCE);
-                self.schedule(&id, Instant::now() + step);
+                    .map_or(1, |last| last.count.saturating_add(1));
+                self.errors.insert(id.clone(), PollFailure { count, error });
+                let interval = self.interval_while_failing(&id, count < FAILURES_BEFORE_PROBLEM);
+                self.schedule(&id, Instant::now() + interval);
                 None
             }
         }
@@ -288,7 +309,8 @@ mod tests {
 
     #[test]
     fn many_allocations_stretch_the_step_to_keep_the_budget() {
-        let steps = [1, 50, 1000].map(|allocations| SETTLED.step_among(allocations).as_secs());
-        assert_eq!(steps, [1, 10, 200]);
+        let intervals =
+            [1, 50, 1000].map(|allocations| PASSING_RATE.interval_among(allocations).as_secs());
+        assert_eq!(intervals, [1, 10, 200]);
     }
 }

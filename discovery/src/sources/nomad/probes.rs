@@ -1,4 +1,6 @@
 //! Runs from tagway the checks that Nomad does not run, or whose results it cannot reach.
+//!
+//! Each instance that needs probes has one task, which reports its first result and each change.
 
 use std::time::Duration;
 
@@ -14,17 +16,17 @@ use super::job::{CheckSpec, Service, has_variable};
 use crate::sources::prober::Prober;
 
 /// A check's own interval and timeout are kept within these.
-const SHORTEST: Duration = Duration::from_secs(1);
-const LONGEST: Duration = Duration::from_secs(5);
+const MIN_DURATION: Duration = Duration::from_secs(1);
+const MAX_DURATION: Duration = Duration::from_secs(5);
 
-/// One question to an instance's own address.
+/// One check that tagway sends to an instance's own address.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Probe {
     /// The HTTP check to send. Without one, the probe only connects.
     request: Option<CheckSpec>,
     interval: Duration,
     timeout: Duration,
-    /// Whether the probe asks all that the job's check asks.
+    /// Whether the probe tests all that the job's check tests.
     pub is_exact: bool,
 }
 
@@ -32,12 +34,13 @@ impl Probe {
     /// For a service with no check.
     pub const CONNECT: Self = Self {
         request: None,
-        interval: SHORTEST,
+        interval: MIN_DURATION,
         timeout: Duration::from_secs(2),
         is_exact: true,
     };
 
-    /// A check over TLS, on another port or with a variable in it becomes a plain connection.
+    /// The probe for a job's check. A check over TLS, on another port or with a variable in it
+    /// becomes a plain connection.
     pub fn of(service: &Service, check: &CheckSpec) -> Self {
         let identity = &check.identity;
         let is_http = identity.r#type.eq_ignore_ascii_case("http");
@@ -48,8 +51,8 @@ impl Probe {
             && !texts.any(|text| has_variable(text));
         Self {
             request: (is_http && is_exact).then(|| check.clone()),
-            interval: Duration::from_nanos(identity.interval).clamp(SHORTEST, LONGEST),
-            timeout: Duration::from_nanos(identity.timeout).clamp(SHORTEST, LONGEST),
+            interval: Duration::from_nanos(identity.interval).clamp(MIN_DURATION, MAX_DURATION),
+            timeout: Duration::from_nanos(identity.timeout).clamp(MIN_DURATION, MAX_DURATION),
             is_exact,
         }
     }
@@ -85,8 +88,8 @@ async fn http_passes(prober: &Prober, address: &Address, check: &CheckSpec) -> b
     response.is_ok_and(|response| response.status().as_u16() < 400)
 }
 
-/// The first result of a [`Probing`], or one that differs from the last.
-pub(super) struct Outcome {
+/// The first result of a [`RunningProbes`], or one that differs from the last.
+pub(super) struct ProbeOutcome {
     pub allocation: String,
     pub registration: String,
     pub serial: u64,
@@ -94,22 +97,23 @@ pub(super) struct Outcome {
 }
 
 /// The probes of one instance. Dropping it stops them.
-pub(super) struct Probing {
+pub(super) struct RunningProbes {
     pub address: Address,
     pub probes: Vec<Probe>,
-    /// Tells its outcomes from those of the probing that it replaced.
+    /// Tells these probes' outcomes from those of the probes that they replaced.
     pub serial: u64,
     _task: JoinSet<()>,
 }
 
-pub(super) struct Probes {
+/// Starts probes, and collects their outcomes.
+pub(super) struct ProbeRunner {
     prober: Prober,
     started: u64,
-    sender: mpsc::UnboundedSender<Outcome>,
-    outcomes: mpsc::UnboundedReceiver<Outcome>,
+    sender: mpsc::UnboundedSender<ProbeOutcome>,
+    outcomes: mpsc::UnboundedReceiver<ProbeOutcome>,
 }
 
-impl Probes {
+impl ProbeRunner {
     pub fn new() -> Self {
         let (sender, outcomes) = mpsc::unbounded_channel();
         Self {
@@ -126,21 +130,23 @@ impl Probes {
         registration: &str,
         address: Address,
         probes: Vec<Probe>,
-    ) -> Probing {
+    ) -> RunningProbes {
         self.started += 1;
         let serial = self.started;
         let (allocation, registration) = (allocation.to_owned(), registration.to_owned());
         let (prober, sender) = (self.prober.clone(), self.sender.clone());
-        let (target, questions) = (address.clone(), probes.clone());
+        let (target, own_probes) = (address.clone(), probes.clone());
         let interval = probes.iter().map(|probe| probe.interval).min();
         let mut task = JoinSet::new();
         task.spawn(async move {
             let mut last = None;
             loop {
-                let answers = questions.iter().map(|probe| probe.passes(&prober, &target));
+                let answers = own_probes
+                    .iter()
+                    .map(|probe| probe.passes(&prober, &target));
                 let passes = !join_all(answers).await.contains(&false);
                 if last.replace(passes) != Some(passes) {
-                    let outcome = Outcome {
+                    let outcome = ProbeOutcome {
                         allocation: allocation.clone(),
                         registration: registration.clone(),
                         serial,
@@ -150,10 +156,10 @@ impl Probes {
                         return;
                     }
                 }
-                sleep(interval.unwrap_or(LONGEST)).await;
+                sleep(interval.unwrap_or(MAX_DURATION)).await;
             }
         });
-        Probing {
+        RunningProbes {
             address,
             probes,
             serial,
@@ -162,7 +168,7 @@ impl Probes {
     }
 
     /// Safe to cancel.
-    pub async fn next(&mut self) -> Option<Outcome> {
+    pub async fn next(&mut self) -> Option<ProbeOutcome> {
         self.outcomes.recv().await
     }
 }

@@ -1,13 +1,16 @@
-//! Passes instances on to the feed, and tells it when their absence is not to be believed.
+//! Publishes Nomad's registrations to the feed as instances, with their health and problems.
+//!
+//! The publisher remembers what it last published, so that it can mark a full list as suspect when
+//! Nomad has lost its state or hides some from the token.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use tagway_config::Problem;
 
 use super::catalog::Catalog;
-use super::checks::Verdict;
-use super::health::Verdicts;
-use crate::feed::{Feed, Saved};
+use super::checks::CheckStatus;
+use super::health::HealthTracker;
+use crate::feed::{Feed, SavedCatalog};
 use crate::model::{Health, Instance, Source};
 
 const INDEX_BOOKMARK: &str = "index";
@@ -21,7 +24,7 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    pub fn new(feed: Feed, saved: &Saved) -> Self {
+    pub fn new(feed: Feed, saved: &SavedCatalog) -> Self {
         let pair = |i: &Instance| (i.id.clone(), i.allocation().unwrap_or_default().to_owned());
         let ids = |instances: &[Instance]| instances.iter().map(pair).collect();
         Self {
@@ -44,27 +47,32 @@ impl Publisher {
     pub fn publish_all(
         &mut self,
         catalog: &Catalog,
-        verdicts: &Verdicts,
+        health_tracker: &HealthTracker,
         remembered: &HashSet<String>,
     ) {
         if catalog.index < self.index {
-            self.feed.distrust(Source::Nomad);
+            self.feed.mark_reset(Source::Nomad);
         }
         let is_lost =
             |id: &String| !remembered.contains(id) && !catalog.allocations.contains_key(id);
         let mut keys = catalog.service_keys();
         for (key, ids) in &self.published {
             if ids.values().any(is_lost) {
-                self.feed.doubt(Source::Nomad, key);
+                self.feed.mark_suspect(Source::Nomad, key);
             }
             keys.insert(key.clone());
         }
-        self.publish(catalog, verdicts, keys);
+        self.publish(catalog, health_tracker, keys);
         self.feed.set_loaded(Source::Nomad);
     }
 
     /// Publishes the services `keys` as one batch.
-    pub fn publish(&mut self, catalog: &Catalog, verdicts: &Verdicts, keys: BTreeSet<String>) {
+    pub fn publish(
+        &mut self,
+        catalog: &Catalog,
+        health_tracker: &HealthTracker,
+        keys: BTreeSet<String>,
+    ) {
         let mut batch = Vec::new();
         for key in keys {
             let before = self.published.remove(&key).unwrap_or_default();
@@ -72,9 +80,14 @@ impl Publisher {
             for registration in catalog.registrations(&key) {
                 let instance = registration.instance();
                 self.set_unusable(&key, &registration.id, instance.as_ref().err());
-                self.set_health_problem(&key, &registration.id, verdicts.problem_of(registration));
-                instances
-                    .extend(instance.map(|instance| judged(instance, verdicts.of(registration))));
+                self.set_health_problem(
+                    &key,
+                    &registration.id,
+                    health_tracker.problem_of(registration),
+                );
+                instances.extend(
+                    instance.map(|instance| with_health(instance, health_tracker.of(registration))),
+                );
                 ids.insert(registration.id.clone(), registration.allocation.clone());
             }
             for id in before.keys().filter(|id| !ids.contains_key(*id)) {
@@ -113,14 +126,14 @@ impl Publisher {
     }
 }
 
-fn judged(instance: Instance, verdict: Option<Verdict>) -> Instance {
+fn with_health(instance: Instance, check_status: Option<CheckStatus>) -> Instance {
     Instance {
-        health: match verdict {
-            Some(Verdict::NoChecks | Verdict::Passing) => Health::Passing,
+        health: match check_status {
+            Some(CheckStatus::NoChecks | CheckStatus::Passing) => Health::Passing,
             _ => Health::Critical,
         },
-        unchecked: verdict == Some(Verdict::Pending),
-        lacks_checks: verdict == Some(Verdict::NoChecks),
+        unchecked: check_status == Some(CheckStatus::Pending),
+        lacks_checks: check_status == Some(CheckStatus::NoChecks),
         ..instance
     }
 }

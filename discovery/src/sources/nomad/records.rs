@@ -1,4 +1,7 @@
 //! Nomad's registrations and allocations, as its lists and its events carry them.
+//!
+//! Only the fields that tagway uses are read. [`Allocation::run`] decides whether the tasks behind
+//! a registration are up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -44,12 +47,13 @@ impl Registration {
         service_key(&self.namespace, &self.service_name)
     }
 
-    /// Its namespace and its service's name, as registered.
+    /// The namespace and the service's name, as registered.
     pub fn name(&self) -> (String, String) {
         (self.namespace.clone(), self.service_name.clone())
     }
 
-    /// Whether its `service` block is in `task`, rather than in another or in the group.
+    /// Whether the registration's `service` block is in `task`, rather than in another task or in
+    /// the group.
     pub fn is_of_task(&self, task: &str) -> bool {
         let (allocation, name) = (&self.allocation, &self.service_name);
         self.id.contains(&format!("{allocation}-{task}-{name}-"))
@@ -120,25 +124,26 @@ struct TaskEvent {
 
 /// One unbroken run of the tasks behind a registration.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Run {
+pub(super) struct TaskRun {
     restarts: u64,
     /// The second in which the last restart ended, by the clock of the allocation's node.
     pub restarted_at: Option<i64>,
 }
 
-impl Run {
+impl TaskRun {
     pub fn is_same(self, other: Self) -> bool {
         self.restarts == other.restarts
     }
 }
 
 impl Allocation {
-    /// Whether it runs, or did when Nomad last heard from its node.
+    /// Whether the allocation runs, or did when Nomad last heard from its node.
     fn is_running(&self) -> bool {
         self.client_status == "running" || self.is_disconnected()
     }
 
-    /// Its node has missed its heartbeats, and the group's `disconnect` block lets it run on.
+    /// Whether the node has missed its heartbeats, while the group's `disconnect` block lets the
+    /// allocation run on.
     pub fn is_disconnected(&self) -> bool {
         self.client_status == "unknown"
     }
@@ -158,17 +163,22 @@ impl Allocation {
         }
     }
 
-    /// Whether it takes the job to tell if it is up: a task that does not run may be a main task
-    /// that waits its turn, or one that is meant to run only before or after those.
+    /// Whether some task is not running. Only the job then shows if the allocation is up: the task
+    /// may be a main task that has yet to start, or one that is meant to run only before or after
+    /// those.
     pub fn has_idle_task(&self) -> bool {
         self.task_states
             .values()
             .any(|task| task.state != "running")
     }
 
-    /// `None` while a task behind `registration` is down. Nomad calls an allocation running as
-    /// soon as any one of its tasks is.
-    pub fn run(&self, registration: &Registration, main_tasks: &BTreeSet<String>) -> Option<Run> {
+    /// The current run of the tasks behind `registration`, or `None` while one is down. Nomad calls
+    /// an allocation running as soon as any one of its tasks is.
+    pub fn run(
+        &self,
+        registration: &Registration,
+        main_tasks: &BTreeSet<String>,
+    ) -> Option<TaskRun> {
         let own = self
             .task_states
             .keys()
@@ -188,7 +198,7 @@ impl Allocation {
             .filter(|(_, task)| task.restarts > 0)
             .flat_map(|(_, task)| &task.events)
             .filter(|event| event.r#type == "Started");
-        (self.is_running() && !tasks().any(is_down)).then(|| Run {
+        (self.is_running() && !tasks().any(is_down)).then(|| TaskRun {
             restarts: tasks()
                 .map(|(_, task)| task.restarts)
                 .fold(0, u64::saturating_add),

@@ -1,12 +1,18 @@
-//! How to reach Nomad, from the variables that its CLI reads and those that it gives a task.
+//! The settings of the Nomad source.
+//!
+//! The address, token and TLS settings come from the variables that Nomad's CLI reads. Inside a
+//! Nomad task, the Task API socket and the workload identity are the defaults.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::api::{Credentials, Endpoint, Product, ServerModel, SettingError, Variables, non_blank};
+use crate::api::{
+    ApiAddress, Credentials, Environment, Product, ServerModel, SettingError, TlsOptions, non_blank,
+};
 
+/// How to reach Nomad, and what to read there. `Debug` shows no secret.
 #[derive(Clone)]
 pub struct NomadSettings {
     /// The namespaces to read. `*` stands for all, and none for the one that the variables give.
@@ -16,7 +22,7 @@ pub struct NomadSettings {
     /// `NOMAD_NAMESPACE`, which may be `*`.
     namespace: String,
     pub(super) region: Option<String>,
-    pub(super) endpoint: Endpoint,
+    pub(super) api: ApiAddress,
     pub(super) credentials: Credentials,
     through_task_api: bool,
 }
@@ -24,7 +30,7 @@ pub struct NomadSettings {
 impl NomadSettings {
     /// Reads the `NOMAD_*` variables. `url` overrides `NOMAD_ADDR`.
     pub fn from_env(url: Option<&str>) -> Result<Self, SettingError> {
-        Self::from_variables(url, &Variables(&|name| std::env::var(name).ok()))
+        Self::from_variables(url, &Environment(&|name| std::env::var(name).ok()))
     }
 
     /// Settings for the simulation, with `variables` in place of the environment. Not a stable API.
@@ -33,12 +39,12 @@ impl NomadSettings {
         model: Arc<dyn ServerModel>,
         variables: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, SettingError> {
-        let mut settings = Self::from_variables(None, &Variables(variables))?;
-        settings.endpoint.model = Some(model);
+        let mut settings = Self::from_variables(None, &Environment(variables))?;
+        settings.api.model = Some(model);
         Ok(settings)
     }
 
-    fn from_variables(url: Option<&str>, variables: &Variables) -> Result<Self, SettingError> {
+    fn from_variables(url: Option<&str>, variables: &Environment) -> Result<Self, SettingError> {
         let secrets = variables.text("NOMAD_SECRETS_DIR");
         let given = url
             .and_then(non_blank)
@@ -48,13 +54,18 @@ impl NomadSettings {
             .or_else(|| Some(format!("{}/api.sock", secrets.as_ref()?)))
             .map(|path| format!("unix://{}", path.trim_start_matches("unix://")));
         let address = given.as_ref().or(task_api.as_ref());
-        let skip_verify = variables.flag("NOMAD_SKIP_VERIFY")? == Some(true);
+        let tls = TlsOptions {
+            force: false,
+            skip_verify: variables.flag("NOMAD_SKIP_VERIFY")? == Some(true),
+        };
 
         // A workload identity is a JWT, which Nomad renews in the file only. An ACL token has no dot.
         let token = variables.text("NOMAD_TOKEN");
-        let identity_file = secrets
-            .map(|folder| PathBuf::from(folder).join("nomad_token"))
-            .filter(|_| token.as_ref().is_none_or(|token| token.contains('.')));
+        let uses_identity = token.as_ref().is_none_or(|token| token.contains('.'));
+        let identity_file = match secrets {
+            Some(folder) if uses_identity => Some(PathBuf::from(folder).join("nomad_token")),
+            _ => None,
+        };
         Ok(Self {
             namespaces: Vec::new(),
             policy_prefix: None,
@@ -63,11 +74,10 @@ impl NomadSettings {
                 .unwrap_or_else(|| "default".into()),
             region: variables.text("NOMAD_REGION"),
             through_task_api: task_api.is_some() && address == task_api.as_ref(),
-            endpoint: Endpoint::new(
+            api: ApiAddress::new(
                 Product::Nomad,
                 address.map_or("127.0.0.1:4646", String::as_str),
-                false,
-                skip_verify,
+                tls,
                 variables,
             )?,
             credentials: Credentials::new(Product::Nomad, token, identity_file, variables)?,
@@ -92,18 +102,21 @@ impl NomadSettings {
         if names.is_empty() {
             names.insert(self.namespace.clone());
         }
-        match names.contains(Namespaces::WILDCARD) {
-            true => Namespaces::All,
-            false => Namespaces::Named(names),
+        if names.contains(Namespaces::WILDCARD) {
+            Namespaces::All
+        } else {
+            Namespaces::Named(names)
         }
     }
 
-    /// Which catalog these settings read.
+    /// Identifies the catalog that these settings read. It is saved with the catalog, and compared
+    /// at a start.
     pub(super) fn scope(&self) -> String {
         // The socket's path changes with every allocation.
-        let address = match self.through_task_api {
-            true => "task-api".to_owned(),
-            false => self.endpoint.address(),
+        let address = if self.through_task_api {
+            "task-api".to_owned()
+        } else {
+            self.api.address()
         };
         let region = self.region.as_deref().unwrap_or_default();
         let namespaces = self.watched().names().join(",");
@@ -114,12 +127,13 @@ impl NomadSettings {
 impl fmt::Debug for NomadSettings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("NomadSettings")
-            .field("address", &self.endpoint.address())
+            .field("address", &self.api.address())
             .field("namespaces", &self.watched())
             .finish_non_exhaustive()
     }
 }
 
+/// The namespaces to follow.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Namespaces {
     All,
@@ -152,12 +166,12 @@ mod tests {
 
     fn settings(url: Option<&str>, set: &[(&str, &str)]) -> Result<NomadSettings, SettingError> {
         let get = |name: &str| Some(set.iter().find(|pair| pair.0 == name)?.1.to_owned());
-        NomadSettings::from_variables(url, &Variables(&get))
+        NomadSettings::from_variables(url, &Environment(&get))
     }
 
     #[test]
     fn a_task_uses_its_socket_unless_told_otherwise() {
-        let address = |url, set| settings(url, set).unwrap().endpoint.address();
+        let address = |url, set| settings(url, set).unwrap().api.address();
         let set = [
             ("NOMAD_SECRETS_DIR", "/secrets"),
             ("NOMAD_UNIX_ADDR", "unix:///s/api.sock"),

@@ -1,4 +1,7 @@
-//! Shared records and locks in Nomad Variables, in tagway's own namespace.
+//! Keeps shared records and locks in Nomad Variables, in tagway's own namespace.
+//!
+//! This is the backend of a `SharedStore` on Nomad. A record is one item of a Variable, and its
+//! version is the Variable's `ModifyIndex`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,22 +11,22 @@ use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::client::{Client, Reply};
+use super::client::{Client, NomadResponse};
 use crate::api::ApiError;
 use crate::store::shared::{
     LOCK_DELAY, LOCK_TTL, LockLease, RecordStore, StoreError, StoreFuture, Version,
 };
 
-const ITEM: &str = "record";
+const RECORD_ITEM: &str = "record";
 
 #[derive(Clone)]
-pub(super) struct Records {
+pub(super) struct NomadRecords {
     pub(super) client: Arc<Client>,
     pub(super) namespace: String,
 }
 
-struct Lease {
-    records: Records,
+struct VariableLease {
+    records: NomadRecords,
     path: String,
     id: String,
 }
@@ -36,14 +39,16 @@ struct Variable {
     items: Option<BTreeMap<String, String>>,
 }
 
-impl RecordStore for Records {
+impl RecordStore for NomadRecords {
     fn get<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Option<(String, Version)>> {
         Box::pin(async move {
             let variable: Variable = match self.client.get(self.url(path, &[])).await {
                 Err(error) if error.has_status(StatusCode::NOT_FOUND) => return Ok(None),
-                reply => self.needing("read", path, reply)?.json()?,
+                response => self.explain_denial("read", path, response)?.json()?,
             };
-            let text = variable.items.and_then(|mut items| items.remove(ITEM));
+            let text = variable
+                .items
+                .and_then(|mut items| items.remove(RECORD_ITEM));
             let text = text.ok_or(StoreError::Damaged(variable.path))?;
             Ok(Some((text, Version(variable.modify_index))))
         })
@@ -52,9 +57,9 @@ impl RecordStore for Records {
     fn list<'a>(&'a self, folder: &'a str) -> StoreFuture<'a, Vec<(String, Version)>> {
         Box::pin(async move {
             let query = [("namespace", &*self.namespace), ("prefix", folder)];
-            let reply = self.client.get(self.client.url(["vars"], &query)).await;
-            let reply = self.needing("read", folder, reply)?;
-            let listed = reply.json::<Vec<Variable>>()?.into_iter();
+            let response = self.client.get(self.client.url(["vars"], &query)).await;
+            let response = self.explain_denial("read", folder, response)?;
+            let listed = response.json::<Vec<Variable>>()?.into_iter();
             Ok(listed.map(|v| (v.path, Version(v.modify_index))).collect())
         })
     }
@@ -67,9 +72,14 @@ impl RecordStore for Records {
     ) -> StoreFuture<'a, Option<Version>> {
         Box::pin(async move {
             let url = self.url(path, &[("cas", &expected.0.to_string())]);
-            let reply = self.client.put(url, &json!({"Items": {ITEM: text}})).await;
-            let reply = unless_conflict(self.needing("write", path, reply))?;
-            let written = reply.map(|reply| reply.json::<Variable>()).transpose()?;
+            let response = self
+                .client
+                .put(url, &json!({"Items": {RECORD_ITEM: text}}))
+                .await;
+            let response = unless_conflict(self.explain_denial("write", path, response))?;
+            let written = response
+                .map(|response| response.json::<Variable>())
+                .transpose()?;
             Ok(written.map(|variable| Version(variable.modify_index)))
         })
     }
@@ -77,8 +87,8 @@ impl RecordStore for Records {
     fn delete<'a>(&'a self, path: &'a str, expected: Version) -> StoreFuture<'a, bool> {
         Box::pin(async move {
             let url = self.url(path, &[("cas", &expected.0.to_string())]);
-            let reply = self.client.delete(url).await;
-            Ok(unless_conflict(self.needing("destroy", path, reply))?.is_some())
+            let response = self.client.delete(url).await;
+            Ok(unless_conflict(self.explain_denial("destroy", path, response))?.is_some())
         })
     }
 
@@ -92,14 +102,15 @@ impl RecordStore for Records {
                 },
             });
             let url = self.url(path, &[("lock-acquire", "")]);
-            let reply = self.client.put(url, &terms).await;
-            let Some(reply) = unless_conflict(self.needing("write", path, reply))? else {
+            let response = self.client.put(url, &terms).await;
+            let Some(response) = unless_conflict(self.explain_denial("write", path, response))?
+            else {
                 return Ok(None);
             };
             let too_old = || StoreError::Unavailable("locks need Nomad 1.7 or later".into());
-            let locked: Value = reply.json()?;
+            let locked: Value = response.json()?;
             let id = locked["Lock"]["ID"].as_str().ok_or_else(too_old)?;
-            Ok(Some(Box::new(Lease {
+            Ok(Some(Box::new(VariableLease {
                 records: self.clone(),
                 id: id.to_owned(),
                 path: path.to_owned(),
@@ -108,16 +119,16 @@ impl RecordStore for Records {
     }
 }
 
-impl Records {
+impl NomadRecords {
     /// Adds to a 403 which capability on `path` the token lacks.
-    fn needing(
+    fn explain_denial(
         &self,
         capability: &str,
         path: &str,
-        reply: Result<Reply, ApiError>,
-    ) -> Result<Reply, ApiError> {
+        response: Result<NomadResponse, ApiError>,
+    ) -> Result<NomadResponse, ApiError> {
         let right = format!("the right to {capability} the Variable {path}");
-        reply.map_err(|error| error.with_needed_right(&right, &self.namespace))
+        response.map_err(|error| error.with_needed_right(&right, &self.namespace))
     }
 
     fn url(&self, path: &str, query: &[(&str, &str)]) -> Url {
@@ -125,12 +136,12 @@ impl Records {
     }
 }
 
-impl LockLease for Lease {
+impl LockLease for VariableLease {
     fn renew(&self) -> StoreFuture<'_, bool> {
         Box::pin(async move {
             match self.apply("lock-renew").await {
                 Err(error) if error.has_status(StatusCode::NOT_FOUND) => Ok(false),
-                reply => Ok(unless_conflict(reply)?.is_some()),
+                response => Ok(unless_conflict(response)?.is_some()),
             }
         })
     }
@@ -142,19 +153,22 @@ impl LockLease for Lease {
     }
 }
 
-impl Lease {
-    async fn apply(&self, operation: &str) -> Result<Reply, ApiError> {
+impl VariableLease {
+    async fn apply(&self, operation: &str) -> Result<NomadResponse, ApiError> {
         let url = self.records.url(&self.path, &[(operation, "")]);
         let body = json!({"Lock": {"ID": self.id}});
-        let reply = self.records.client.put(url, &body).await;
-        self.records.needing("write", &self.path, reply)
+        let response = self.records.client.put(url, &body).await;
+        self.records.explain_denial("write", &self.path, response)
     }
 }
 
-/// The body of a conflict holds the stored record, so it must not become an error message.
-fn unless_conflict(reply: Result<Reply, ApiError>) -> Result<Option<Reply>, ApiError> {
-    match reply {
+/// Turns a 409 into `None`. The body of a conflict holds the stored record, so it must not become
+/// an error message.
+fn unless_conflict(
+    response: Result<NomadResponse, ApiError>,
+) -> Result<Option<NomadResponse>, ApiError> {
+    match response {
         Err(error) if error.has_status(StatusCode::CONFLICT) => Ok(None),
-        reply => reply.map(Some),
+        response => response.map(Some),
     }
 }

@@ -1,4 +1,7 @@
-//! Keeps the event streams open: after a break it opens new ones in the background.
+//! Keeps Nomad's event streams open, and reopens them with backoff after a break.
+//!
+//! New streams lack the events from before they opened, so the follower lists everything again when
+//! it gets [`Delivery::Opened`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,12 +13,12 @@ use super::client::Client;
 use super::events::{Event, Events};
 use super::settings::Namespaces;
 use crate::api::ApiError;
-use crate::api::backoff::pause_after;
+use crate::api::backoff::retry_delay;
 
-/// Streams that lasted this long were no failed attempt.
-const STEADY: Duration = Duration::from_secs(30);
-/// Stretches the usual pauses, to 5 s at most, since new streams cost a full list.
-const PAUSE_FACTOR: u32 = 5;
+/// Streams that have lasted this long reset the backoff.
+const STABLE_AFTER: Duration = Duration::from_secs(30);
+/// Stretches the usual backoff, to 5 s at most, since new streams cost a full list.
+const BACKOFF_FACTOR: u32 = 5;
 /// A break that is mended within this time is not worth a problem.
 const SHORT_BREAK: Duration = Duration::from_secs(1);
 
@@ -64,7 +67,7 @@ impl Subscription {
         lasting.then_some(self.last_error.as_str())
     }
 
-    /// Safe to cancel.
+    /// Waits for events, or for new streams to open. Safe to cancel.
     pub async fn next(&mut self) -> Delivery {
         if let Some(events) = &mut self.events {
             match events.next().await {
@@ -92,7 +95,7 @@ impl Subscription {
             return;
         }
         tracing::info!(%error, "opening Nomad's event stream again");
-        if self.since.elapsed() >= STEADY {
+        if self.since.elapsed() >= STABLE_AFTER {
             self.failures = 0;
         }
         self.since = Instant::now();
@@ -102,7 +105,7 @@ impl Subscription {
     fn retry(&mut self, error: &ApiError) {
         self.last_error = error.to_string();
         self.failures = self.failures.saturating_add(1);
-        self.open_after(pause_after(self.failures) * PAUSE_FACTOR);
+        self.open_after(retry_delay(self.failures) * BACKOFF_FACTOR);
     }
 
     fn open_after(&mut self, pause: Duration) {

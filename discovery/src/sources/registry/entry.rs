@@ -1,4 +1,9 @@
 //! One instance in the registry, with the tasks that check it and expire it.
+//!
+//! Dropping an [`Entry`] stops its tasks. A replacement takes over the checks that have not
+//! changed, so that registering again does not interrupt traffic.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tagway_config::Registration;
@@ -6,26 +11,29 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::probe::RunningCheck;
-use super::{Key, Registry};
+use super::{EntryHandle, InstanceKey, Registry};
 use crate::model::{Health, Instance, Source};
 
+/// An instance as it was registered. The field names are the format of `registry.json`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Definition {
     pub service: String,
     pub id: String,
-    /// The config file's instances come first, as the file lists them, so that replicas agree.
+    /// The instance's place in the order of registration. The config file's instances come first,
+    /// as the file lists them, so that replicas agree.
     pub order: u64,
     pub registration: Registration,
 }
 
 impl Definition {
-    pub const FIRST_UNFIXED: u64 = 1 << 32;
+    pub const FIRST_DYNAMIC_ORDER: u64 = 1 << 32;
 
+    /// Whether the config file defines the instance.
     pub fn is_fixed(&self) -> bool {
-        self.order < Self::FIRST_UNFIXED
+        self.order < Self::FIRST_DYNAMIC_ORDER
     }
 
-    pub fn key(&self) -> Key {
+    pub fn key(&self) -> InstanceKey {
         super::key(&self.service, &self.id)
     }
 }
@@ -43,6 +51,20 @@ struct Expiry {
     _timer: AbortOnDropHandle<()>,
 }
 
+impl Expiry {
+    fn start(ttl: Duration, entry: EntryHandle) -> Self {
+        let at = Instant::now() + ttl;
+        let timer = tokio::spawn(async move {
+            sleep_until(at).await;
+            entry.ttl_elapsed();
+        });
+        Self {
+            at,
+            _timer: AbortOnDropHandle::new(timer),
+        }
+    }
+}
+
 impl Entry {
     /// Takes over the results of the checks that `replaced` ran on the same address.
     pub fn new(registry: &Registry, definition: Definition, replaced: Option<Self>) -> Self {
@@ -53,9 +75,10 @@ impl Entry {
             ..
         } = &definition.registration;
         let handle = registry.handle(definition.key());
-        let mut old_checks = replaced
-            .filter(|old| old.definition.registration.address == *address)
-            .map_or_else(Vec::new, |old| old.checks);
+        let mut old_checks = match replaced {
+            Some(old) if old.definition.registration.address == *address => old.checks,
+            _ => Vec::new(),
+        };
         let checks = checks.iter().map(|check| {
             if let Some(same) = old_checks.iter().position(|old| old.check == *check) {
                 return old_checks.remove(same);
@@ -66,14 +89,10 @@ impl Entry {
             RunningCheck::start(&registry.0.prober, address, check, passing, handle.clone())
         });
         let checks = checks.collect();
-        let expiry = ttl.filter(|_| !definition.is_fixed()).map(|ttl| {
-            let at = Instant::now() + ttl;
-            let _timer = AbortOnDropHandle::new(tokio::spawn(async move {
-                sleep_until(at).await;
-                handle.ttl_elapsed();
-            }));
-            Expiry { at, _timer }
-        });
+        let expiry = match *ttl {
+            Some(ttl) if !definition.is_fixed() => Some(Expiry::start(ttl, handle)),
+            _ => None,
+        };
         Self {
             definition,
             checks,

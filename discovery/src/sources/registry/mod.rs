@@ -1,4 +1,8 @@
-//! The built-in registry: instances from the config file, and those that register themselves.
+//! The built-in registry: instances from the config file, and those that register through the admin
+//! API.
+//!
+//! The config file's instances are called *fixed*, and the API cannot change them. Each [`entry`]
+//! runs its own checks and TTL, and [`persistence`] saves the registered ones.
 
 mod entry;
 mod persistence;
@@ -25,8 +29,9 @@ use crate::sources::prober::Prober;
 
 const MAX_INSTANCES: usize = 10_000;
 /// How long readiness waits for the first probes after a start.
-const FIRST_PROBES: Duration = Duration::from_secs(3);
+const FIRST_PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Why the registry refused a change.
 #[derive(Debug, thiserror::Error)]
 pub enum RegistryError {
     #[error("{0}")]
@@ -38,7 +43,7 @@ pub enum RegistryError {
     Full(String),
 }
 
-/// What a `put` did.
+/// The effect of a registration.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Put {
     Created,
@@ -47,7 +52,7 @@ pub enum Put {
     Renewed,
 }
 
-/// Runs checks and expires registrations until the last clone is dropped.
+/// The registry. It runs checks and expires registrations until the last clone is dropped.
 #[derive(Debug, Clone)]
 pub struct Registry(Arc<Shared>);
 
@@ -60,15 +65,15 @@ struct Shared {
 }
 
 /// A service's name in lower case, and an instance id.
-type Key = (String, String);
+type InstanceKey = (String, String);
 
 #[derive(Debug)]
 struct State {
-    entries: BTreeMap<Key, Entry>,
+    entries: BTreeMap<InstanceKey, Entry>,
     next_order: u64,
     /// Whether the file or its backup may lack a change.
     unsaved: bool,
-    /// Whether the last write reached neither.
+    /// Whether the last write reached neither the file nor its backup.
     save_failed: bool,
     frozen: bool,
 }
@@ -81,14 +86,14 @@ impl Registry {
         state_dir: Option<&Path>,
         fixed: Vec<(String, String, Registration)>,
     ) -> Self {
-        feed.expect(Source::Registry);
+        feed.expect_source(Source::Registry);
         let mut saved = state_dir.map(|dir| SavedRegistrations::new(feed.problem_reporter(), dir));
         let restored = saved.as_mut().map(SavedRegistrations::load);
         let registry = Self(Arc::new(Shared {
             feed: feed.clone(),
             state: Mutex::new(State {
                 entries: BTreeMap::new(),
-                next_order: Definition::FIRST_UNFIXED,
+                next_order: Definition::FIRST_DYNAMIC_ORDER,
                 unsaved: restored.as_ref().is_some_and(|all| !all.is_empty()),
                 save_failed: false,
                 frozen: false,
@@ -122,11 +127,15 @@ impl Registry {
         let mut changed = BTreeSet::new();
         state.entries.retain(|key, entry| {
             let dropped = entry.definition.is_fixed() && !definitions.contains_key(key);
-            changed.extend(dropped.then(|| key.0.clone()));
+            if dropped {
+                changed.insert(key.0.clone());
+            }
             !dropped
         });
         for ((service, _), definition) in definitions {
-            changed.extend(self.insert(&mut state, definition).then_some(service));
+            if self.insert(&mut state, definition) {
+                changed.insert(service);
+            }
         }
         self.publish(&state, changed);
         if state.unsaved {
@@ -159,7 +168,9 @@ impl Registry {
             let key = key(service, id);
             let mut state = self.0.state.lock();
             state.ensure_not_frozen()?;
-            let order = state.unfixed(&key)?.map(|entry| entry.definition.order);
+            let order = state
+                .dynamic_entry(&key)?
+                .map(|entry| entry.definition.order);
             if order.is_none() && state.entries.len() >= MAX_INSTANCES {
                 let limit = format!("the registry holds at most {MAX_INSTANCES} instances");
                 return Err(RegistryError::Full(limit));
@@ -185,13 +196,13 @@ impl Registry {
         Ok(outcome)
     }
 
-    /// True if the instance existed.
+    /// Deregisters an instance. Returns true if it existed.
     pub async fn delete(&self, service: &str, id: &str) -> Result<bool, RegistryError> {
         let existed = {
             let key = key(service, id);
             let mut state = self.0.state.lock();
             state.ensure_not_frozen()?;
-            let existed = state.unfixed(&key)?.is_some();
+            let existed = state.dynamic_entry(&key)?.is_some();
             if existed {
                 self.remove(&mut state, &key);
             }
@@ -204,7 +215,9 @@ impl Registry {
     /// Waits, for a few seconds at most, until every check has had its first result.
     pub async fn first_checks(&self) {
         let results = join_all(self.first_results());
-        tokio::time::timeout(FIRST_PROBES, results).await.ok();
+        tokio::time::timeout(FIRST_PROBE_TIMEOUT, results)
+            .await
+            .ok();
     }
 
     fn first_results(&self) -> Vec<impl Future<Output = ()> + use<>> {
@@ -216,7 +229,8 @@ impl Registry {
             .collect()
     }
 
-    /// A restored TTL starts afresh: its owner had no way to renew it while tagway was down.
+    /// Inserts saved registrations. Each TTL starts afresh: its owner had no way to renew it while
+    /// tagway was down.
     fn restore(&self, definitions: Definitions) {
         let mut state = self.0.state.lock();
         for definition in definitions.into_values() {
@@ -224,7 +238,8 @@ impl Registry {
         }
     }
 
-    /// Checks start critical, so loading before they answer would refuse healthy instances' traffic.
+    /// Reports the registry as loaded once its checks have their first results. Checks start
+    /// critical, so loading sooner would refuse healthy instances' traffic.
     fn finish_loading(&self) {
         let first_results = self.first_results();
         let registry = self.clone();
@@ -238,14 +253,14 @@ impl Registry {
             return finish();
         }
         tokio::spawn(async move {
-            tokio::time::timeout(FIRST_PROBES, join_all(first_results))
+            tokio::time::timeout(FIRST_PROBE_TIMEOUT, join_all(first_results))
                 .await
                 .ok();
             finish();
         });
     }
 
-    /// True if the definition differs from the one it replaces.
+    /// Adds or replaces an entry. Returns true if the definition differs from the one it replaces.
     fn insert(&self, state: &mut State, definition: Definition) -> bool {
         let key = definition.key();
         let old = state.entries.remove(&key);
@@ -257,13 +272,14 @@ impl Registry {
         changed
     }
 
-    fn remove(&self, state: &mut State, key: &Key) {
+    fn remove(&self, state: &mut State, key: &InstanceKey) {
         state.entries.remove(key);
         state.unsaved = true;
         self.publish(state, [key.0.clone()]);
     }
 
-    /// Asks for the locked state so that a stale list can never be published after a newer one.
+    /// Publishes `services`. The caller holds the lock on `state`, so a stale list is never
+    /// published after a newer one.
     fn publish(&self, state: &State, services: impl IntoIterator<Item = String>) {
         let with_instances = |service: String| {
             let instances = state
@@ -275,7 +291,7 @@ impl Registry {
             let tags = instances.iter().flat_map(|instance| instance.tags.clone());
             self.0
                 .feed
-                .list_tags(Source::Registry, [(service.clone(), tags.collect())]);
+                .record_tags(Source::Registry, [(service.clone(), tags.collect())]);
             (service, instances)
         };
         let services: Vec<_> = services.into_iter().map(with_instances).collect();
@@ -284,14 +300,15 @@ impl Registry {
         }
     }
 
-    fn handle(&self, key: Key) -> EntryHandle {
+    fn handle(&self, key: InstanceKey) -> EntryHandle {
         let registry = Arc::downgrade(&self.0);
         EntryHandle { registry, key }
     }
 }
 
 impl State {
-    fn unfixed(&self, key: &Key) -> Result<Option<&Entry>, RegistryError> {
+    /// The entry at `key`, if any. Fails if the config file defines it.
+    fn dynamic_entry(&self, key: &InstanceKey) -> Result<Option<&Entry>, RegistryError> {
         match self.entries.get(key) {
             Some(entry) if entry.definition.is_fixed() => Err(RegistryError::Fixed(format!(
                 "{}/{} is defined in the config file: change it there",
@@ -309,7 +326,7 @@ impl State {
         Ok(())
     }
 
-    /// All but the config file's.
+    /// The definitions of all instances but the config file's.
     fn definitions(&self) -> Definitions {
         self.entries
             .iter()
@@ -319,11 +336,11 @@ impl State {
     }
 }
 
-/// How an entry's tasks reach the registry without keeping it alive.
+/// A handle through which an entry's tasks reach the registry without keeping it alive.
 #[derive(Clone)]
 struct EntryHandle {
     registry: Weak<Shared>,
-    key: Key,
+    key: InstanceKey,
 }
 
 impl EntryHandle {
@@ -348,6 +365,6 @@ impl EntryHandle {
     }
 }
 
-fn key(service: &str, id: &str) -> Key {
+fn key(service: &str, id: &str) -> InstanceKey {
     (service.to_ascii_lowercase(), id.to_owned())
 }

@@ -1,4 +1,7 @@
-//! When the registry is saved, and how it passes to the process that takes over.
+//! Decides when the registry is saved, and hands it to the new process in an upgrade.
+//!
+//! Writes run one at a time on a blocking thread. During an upgrade the registry is frozen, so that
+//! only one process takes changes.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
@@ -8,17 +11,25 @@ use serde::{Deserialize, Serialize};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::entry::Definition;
-use super::saved::{Definitions, Finding, SavedRegistrations, Stored, by_key, merge};
+use super::saved::{Definitions, FileChange, SavedRegistrations, WriteOutcome, by_key, merge};
 use super::{Registry, Shared, State};
 
 /// How often a failed write is tried again, and the files are checked for damage.
-const RETRY_STEP: Duration = Duration::from_secs(2);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A registry's content without the config file's instances, for another process to adopt.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Registrations {
     instances: Vec<Definition>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum SaveMode {
+    /// Touches the disk only if a change is unsaved.
+    IfChanged,
+    /// Also reads the file and its backup, and repairs them if they are damaged.
+    CheckFiles,
 }
 
 impl Registry {
@@ -29,7 +40,7 @@ impl Registry {
 
     /// Writes what is unsaved, and repairs the files if they are damaged.
     pub async fn flush(&self) {
-        self.spawn_save(true).await.ok();
+        self.spawn_save(SaveMode::CheckFiles).await.ok();
     }
 
     /// Refuses changes and lets no TTL lapse, because another process has the registry or is about
@@ -50,7 +61,7 @@ impl Registry {
         state.unsaved = true;
         let definitions = state.definitions();
         self.replace(&mut state, definitions);
-        self.spawn_save(true);
+        self.spawn_save(SaveMode::CheckFiles);
     }
 
     pub fn registrations(&self) -> Registrations {
@@ -82,7 +93,7 @@ impl Registry {
 
     /// Writes what is unsaved, if anything. Callers that queue behind one write share the next.
     pub(super) fn save(&self) -> JoinHandle<()> {
-        self.spawn_save(false)
+        self.spawn_save(SaveMode::IfChanged)
     }
 
     /// Flushes now and then, for as long as the registry exists.
@@ -90,7 +101,7 @@ impl Registry {
         let shared: Weak<Shared> = Arc::downgrade(&self.0);
         tokio::spawn(async move {
             loop {
-                tokio::time::sleep(RETRY_STEP).await;
+                tokio::time::sleep(RETRY_INTERVAL).await;
                 match shared.upgrade() {
                     Some(shared) => Self(shared).flush().await,
                     None => return,
@@ -110,7 +121,7 @@ impl Registry {
             stays
         });
         for (key, definition) in definitions {
-            if state.unfixed(&key).is_ok() && self.insert(state, definition) {
+            if state.dynamic_entry(&key).is_ok() && self.insert(state, definition) {
                 changed.insert(key.0);
             }
         }
@@ -120,15 +131,15 @@ impl Registry {
         has_changed
     }
 
-    /// The task runs to its end even if its caller is dropped.
-    fn spawn_save(&self, look_for_damage: bool) -> JoinHandle<()> {
+    /// Starts a save. The task runs to its end even if its caller is dropped.
+    fn spawn_save(&self, mode: SaveMode) -> JoinHandle<()> {
         let registry = self.clone();
         tokio::spawn(async move {
             let Some(saved) = registry.0.saved.clone() else {
                 return;
             };
             let mut saved = saved.lock_owned().await;
-            let is_needed = look_for_damage || registry.0.state.lock().unsaved;
+            let is_needed = mode == SaveMode::CheckFiles || registry.0.state.lock().unsaved;
             if is_needed && registry.0.feed.may_save() {
                 spawn_blocking(move || registry.write(&mut saved))
                     .await
@@ -138,12 +149,12 @@ impl Registry {
     }
 
     fn write(&self, saved: &mut SavedRegistrations) {
-        let finding = saved.inspect();
+        let change = saved.inspect();
         let mut state = self.0.state.lock();
-        match finding {
-            Finding::Nothing if !state.unsaved => return,
-            Finding::Nothing | Finding::NeedsWrite => {}
-            Finding::Mended { base, file } => {
+        match change {
+            FileChange::Nothing if !state.unsaved => return,
+            FileChange::Nothing | FileChange::NeedsWrite => {}
+            FileChange::Repaired { base, file } => {
                 let merged = merge(&base, state.definitions(), file);
                 self.replace(&mut state, merged);
             }
@@ -154,7 +165,7 @@ impl Registry {
 
         let stored = saved.store(definitions);
         let mut state = self.0.state.lock();
-        state.unsaved |= stored != Stored::Fully;
-        state.save_failed = stored == Stored::Nowhere;
+        state.unsaved |= stored != WriteOutcome::Fully;
+        state.save_failed = stored == WriteOutcome::Nowhere;
     }
 }

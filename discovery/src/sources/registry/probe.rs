@@ -1,4 +1,6 @@
-//! The registry's HTTP and TCP checks.
+//! Runs one of a registered instance's HTTP or TCP checks at its interval.
+//!
+//! Each check is a task, which has the registry publish the service again when the result changes.
 
 use tagway_config::{Address, Check};
 use tokio::sync::watch;
@@ -44,7 +46,7 @@ impl RunningCheck {
         *self.passing.borrow()
     }
 
-    /// Also ends if the check is dropped.
+    /// Waits for the first probe's result, or until the check is dropped.
     pub fn first_result(&self) -> impl Future<Output = ()> + use<> {
         let mut passing = self.passing.clone();
         async move { drop(passing.wait_for(Option::is_some).await) }

@@ -1,61 +1,62 @@
-//! Keeps registrations across a restart. Trouble with the file is listed, and never stops traffic.
+//! Keeps registrations in `registry.json` across a restart.
 //!
-//! The file has a backup. While the file cannot be written, the backup alone takes the changes.
+//! A failure is listed as a problem, and never stops traffic. The file has a backup, which alone
+//! takes the changes while the file cannot be written.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::Key;
+use super::InstanceKey;
 use super::entry::Definition;
 use crate::feed::ProblemReporter;
 use crate::files::state_file::{Checksum, StateError, StateFile, Syntax};
 
-const PROBLEM: &str = "registry/file";
+const PROBLEM_KEY: &str = "registry/file";
 
-pub(super) type Definitions = BTreeMap<Key, Definition>;
+pub(super) type Definitions = BTreeMap<InstanceKey, Definition>;
 
-/// Every method blocks.
+/// The registry's file and its backup. Every method blocks.
 #[derive(Debug)]
 pub(super) struct SavedRegistrations {
     problems: ProblemReporter,
     file: StateFile,
-    /// What the file held when it was last read or written.
+    /// The file's content when it was last read or written.
     base: Definitions,
-    /// Of the file at that time. `None` if it was missing.
+    /// The file's checksum at that time. `None` if it was missing.
     checksum: Option<Checksum>,
-    /// Of the backup, once it is known to match the file.
+    /// The backup's checksum, once it is known to match the file.
     backup_checksum: Option<Checksum>,
-    /// Why the file could not be loaded. It may be a newer tagway's, or worth mending, so it is
-    /// not overwritten.
+    /// Why the file could not be loaded. Such a file may be a newer tagway's, or worth repairing,
+    /// so it is not overwritten.
     unreadable: Option<StateError>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Written {
+struct RegistryFile {
     instances: Vec<Definition>,
-    /// Only in a backup that is ahead of the file: what the file held. The difference from
-    /// `instances` is what the file lacks.
+    /// The file's content, in a backup that is ahead of the file. The difference from `instances`
+    /// is what the file lacks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     base: Option<Vec<Definition>>,
 }
 
 /// How far a write got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stored {
+pub(super) enum WriteOutcome {
     Nowhere,
     /// In only one of the file and its backup, which is enough for a restart.
     Once,
     Fully,
 }
 
-/// What someone else has done to the file or its backup.
-pub(super) enum Finding {
+/// The change that someone else has made to the file or its backup.
+pub(super) enum FileChange {
     Nothing,
     NeedsWrite,
     /// The file that could not be loaded now can be. `base` is what it was thought to hold.
-    Mended {
+    Repaired {
         base: Definitions,
         file: Definitions,
     },
@@ -77,6 +78,8 @@ impl SavedRegistrations {
         self.unreadable.as_ref()
     }
 
+    /// Reads the file and merges in the changes that only its backup has. Without a readable file,
+    /// the backup is used.
     pub fn load(&mut self) -> Definitions {
         let (backup, backup_base) = match read(&self.file.backup()) {
             Ok(Some((written, _))) => (by_key(written.instances), written.base.map(by_key)),
@@ -84,7 +87,7 @@ impl SavedRegistrations {
         };
         let found = read(&self.file);
         self.unreadable = found.as_ref().err().cloned();
-        self.list(None);
+        self.report_problem(None);
         let Ok(Some((written, checksum))) = found else {
             if !backup.is_empty() {
                 tracing::warn!("registry.json is missing or damaged, so its backup is used");
@@ -101,13 +104,14 @@ impl SavedRegistrations {
         }
     }
 
-    pub fn inspect(&mut self) -> Finding {
+    /// Compares the file and its backup with what this process last wrote.
+    pub fn inspect(&mut self) -> FileChange {
         if self.checksum.is_some_and(|own| self.file.holds(own)) {
             let backup = self.file.backup();
             if self.backup_checksum.is_some_and(|own| backup.holds(own)) {
-                return Finding::Nothing;
+                return FileChange::Nothing;
             }
-            return Finding::NeedsWrite;
+            return FileChange::NeedsWrite;
         }
         let was_unreadable = self.unreadable.is_some();
         match read(&self.file) {
@@ -116,29 +120,30 @@ impl SavedRegistrations {
                 self.checksum = Some(checksum);
                 let file = by_key(written.instances);
                 let base = std::mem::replace(&mut self.base, file.clone());
-                Finding::Mended { base, file }
+                FileChange::Repaired { base, file }
             }
             // A valid edit stays until the next change, since a restart may follow to apply it.
-            Ok(Some(_)) => Finding::Nothing,
-            Ok(None) if !was_unreadable && self.checksum.is_none() => Finding::Nothing,
+            Ok(Some(_)) => FileChange::Nothing,
+            Ok(None) if !was_unreadable && self.checksum.is_none() => FileChange::Nothing,
             Ok(None) => {
                 self.unreadable = None;
-                Finding::NeedsWrite
+                FileChange::NeedsWrite
             }
-            Err(_) => Finding::NeedsWrite,
+            Err(_) => FileChange::NeedsWrite,
         }
     }
 
-    pub fn store(&mut self, definitions: Definitions) -> Stored {
-        let mut written = Written {
+    /// Writes the file and then its backup, or the backup alone if the file cannot be written.
+    pub fn store(&mut self, definitions: Definitions) -> WriteOutcome {
+        let mut written = RegistryFile {
             instances: definitions.values().cloned().collect(),
             base: None,
         };
         let backup = self.file.backup();
         if definitions.is_empty() && !self.file.path().exists() && !backup.path().exists() {
             self.checksum = None;
-            self.list(None);
-            return Stored::Fully;
+            self.report_problem(None);
+            return WriteOutcome::Fully;
         }
         let text = match self.write_file(&written) {
             Ok(text) => text,
@@ -150,35 +155,35 @@ impl SavedRegistrations {
                     .and_then(|text| backup.write_if_different(&text))
                     .is_ok()
                 {
-                    self.list(Some((
+                    self.report_problem(Some((
                         &error,
                         "registrations are saved in its backup meanwhile",
                     )));
-                    return Stored::Once;
+                    return WriteOutcome::Once;
                 }
-                self.list(Some((
+                self.report_problem(Some((
                     &error,
                     "a restart would lose the latest registrations",
                 )));
-                return Stored::Nowhere;
+                return WriteOutcome::Nowhere;
             }
         };
         self.base = definitions;
         self.checksum = Some(Checksum::of(&text));
         if let Err(error) = self.file.back_up(&text) {
-            self.list(Some((
+            self.report_problem(Some((
                 &error,
                 "the registrations are saved, but have no backup",
             )));
-            return Stored::Once;
+            return WriteOutcome::Once;
         }
         self.backup_checksum = self.checksum;
-        self.list(None);
-        Stored::Fully
+        self.report_problem(None);
+        WriteOutcome::Fully
     }
 
     /// Returns the text that the file then holds.
-    fn write_file(&self, written: &Written) -> Result<String, StateError> {
+    fn write_file(&self, written: &RegistryFile) -> Result<String, StateError> {
         if let Some(error) = &self.unreadable {
             return Err(error.clone());
         }
@@ -196,16 +201,16 @@ impl SavedRegistrations {
     }
 
     /// Lists a failed write with its consequence, or else why the file could not be loaded.
-    fn list(&self, failure: Option<(&StateError, &str)>) {
+    fn report_problem(&self, failure: Option<(&StateError, &str)>) {
         let left = "it is left as it is until it is mended or removed";
-        let problem = match (&self.unreadable, failure) {
-            (Some(error), Some((_, consequence))) => {
-                Some(error.problem(&format!("{left}, and {consequence}")))
-            }
-            (Some(error), None) => Some(error.problem(left)),
-            (None, failure) => failure.map(|(error, consequence)| error.problem(consequence)),
+        let problem = match &self.unreadable {
+            Some(error) => Some(match failure {
+                Some((_, consequence)) => error.problem(&format!("{left}, and {consequence}")),
+                None => error.problem(left),
+            }),
+            None => failure.map(|(error, consequence)| error.problem(consequence)),
         };
-        self.problems.set(PROBLEM, problem);
+        self.problems.set(PROBLEM_KEY, problem);
     }
 }
 
@@ -224,11 +229,11 @@ pub(super) fn by_key(definitions: Vec<Definition>) -> Definitions {
     definitions.into_iter().map(with_key).collect()
 }
 
-fn read(file: &StateFile) -> Result<Option<(Written, Checksum)>, StateError> {
+fn read(file: &StateFile) -> Result<Option<(RegistryFile, Checksum)>, StateError> {
     let Some(text) = file.read_text()? else {
         return Ok(None);
     };
-    let written: Written = file.decode(&text)?;
+    let written: RegistryFile = file.decode(&text)?;
     for definition in &written.instances {
         let valid = definition.registration.validate();
         valid.map_err(|cause| file.error(cause))?;

@@ -1,3 +1,5 @@
+//! Tests of the registry's checks, TTLs, limits and saved file, through its public methods.
+
 use std::fs;
 
 use futures::FutureExt;

@@ -1,4 +1,6 @@
-//! The text of `policy.toml`, which its backup has too.
+//! Encodes and decodes the text of `policy.toml` and of its backup.
+//!
+//! People edit the file, so names are read in any letter case and an unknown key is an error.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +15,7 @@ pub(super) type Policies = BTreeMap<String, PolicyKeys>;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct PolicyFile {
     /// Checked by `StateFile`.
     #[serde(rename = "format", skip_serializing)]
     _format: IgnoredAny,
@@ -22,12 +24,12 @@ struct Written {
 }
 
 pub(super) fn decode(file: &StateFile, text: &str) -> Result<Policies, StateError> {
-    let written: Written = file.decode(text)?;
+    let written: PolicyFile = file.decode(text)?;
     normalise(written.services).map_err(|cause| file.error(cause))
 }
 
 pub(super) fn encode(file: &StateFile, policies: &Policies) -> Result<String, StateError> {
-    file.encode(&Written {
+    file.encode(&PolicyFile {
         _format: IgnoredAny,
         services: policies.clone(),
     })

@@ -1,4 +1,7 @@
-//! Traffic policy in the state folder, for use without Consul or Nomad: one file that people may edit.
+//! Traffic policy in the state folder, for use without Consul or Nomad.
+//!
+//! The policy is one file, `policy.toml`, which the admin API writes and people may edit. A task
+//! watches the file, and [`store`] decides which values are in force.
 
 mod file;
 mod store;
@@ -15,19 +18,19 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use self::store::Store;
+use self::store::PolicyStore;
 use crate::feed::{Feed, ProblemReporter};
 use crate::files::file_watch::{FileWatch, watch_file};
 use crate::files::state_file::{StateError, StateFile, Syntax};
 use crate::model::{PolicyKeys, WriteError};
 
 /// How often a failed read or write is tried again, and the backup is checked.
-const RETRY_STEP: Duration = Duration::from_secs(2);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Follows edits to `policy.toml` until the last clone is dropped.
 #[derive(Debug, Clone)]
 pub struct LocalPolicy {
-    store: Arc<Mutex<Store>>,
+    store: Arc<Mutex<PolicyStore>>,
     _follower: Option<Arc<AbortOnDropHandle<()>>>,
 }
 
@@ -57,7 +60,7 @@ impl LocalPolicy {
         let watch = file
             .as_ref()
             .and_then(|file| start_watch(&feed.problem_reporter(), file));
-        let store = Arc::new(Mutex::new(Store::open(feed, file, colors)));
+        let store = Arc::new(Mutex::new(PolicyStore::open(feed, file, colors)));
         let follower = state_dir.map(|_| tokio::spawn(follow(watch, store.clone())));
         Self {
             store,
@@ -106,7 +109,8 @@ fn start_watch(problems: &ProblemReporter, file: &StateFile) -> Option<FileWatch
     watch.ok()
 }
 
-async fn follow(mut watch: Option<FileWatch>, store: Arc<Mutex<Store>>) {
+/// Reloads the file after each change, and retries failed reads and backups at intervals.
+async fn follow(mut watch: Option<FileWatch>, store: Arc<Mutex<PolicyStore>>) {
     loop {
         let changed = async {
             match &mut watch {
@@ -114,7 +118,7 @@ async fn follow(mut watch: Option<FileWatch>, store: Arc<Mutex<Store>>) {
                 None => std::future::pending().await,
             }
         };
-        let has_changed = timeout(RETRY_STEP, changed).await.is_ok();
+        let has_changed = timeout(RETRY_INTERVAL, changed).await.is_ok();
         let mut store = store.clone().lock_owned().await;
         let work = move || {
             if has_changed {
@@ -127,6 +131,7 @@ async fn follow(mut watch: Option<FileWatch>, store: Arc<Mutex<Store>>) {
     }
 }
 
+/// Runs file I/O on a blocking thread.
 async fn off_runtime<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, StateError> + Send + 'static,
 ) -> Result<T, WriteError> {

@@ -13,13 +13,13 @@ use crate::feed::Feed;
 use crate::files::state_file::{StateError, StateFile};
 use crate::model::PolicyKeys;
 
-/// What the feed's consumer waits for while no policy is known.
+/// The reason under which the feed's changes are blocked while no policy is known.
 const FIRST_POLICY: &str = "local policy";
 const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 
-/// Every method blocks.
+/// The policy file's content, and the policy in force. Every method blocks.
 #[derive(Debug)]
-pub(super) struct Store {
+pub(super) struct PolicyStore {
     feed: Feed,
     file: Option<StateFile>,
     colors: Option<watch::Receiver<Colors>>,
@@ -36,7 +36,7 @@ pub(super) struct Store {
     bad_values: BTreeSet<String>,
 }
 
-impl Store {
+impl PolicyStore {
     pub fn open(
         feed: &Feed,
         file: Option<StateFile>,
@@ -55,7 +55,7 @@ impl Store {
         };
         if store.reload().is_err() && store.in_force.is_none() {
             // With no policy, each service's first color would get its traffic.
-            feed.hold_back(FIRST_POLICY, FOREVER);
+            feed.block_changes(FIRST_POLICY, FOREVER);
         }
         store
     }
@@ -64,7 +64,7 @@ impl Store {
         &self.written
     }
 
-    /// A failure is listed as a problem, as well as returned.
+    /// Reads the file and puts it in force. A failure is listed as a problem, as well as returned.
     pub fn reload(&mut self) -> Result<(), StateError> {
         let Some(file) = self.file.clone() else {
             return Ok(());
@@ -109,6 +109,8 @@ impl Store {
         Ok(())
     }
 
+    /// Writes `policies` and puts them in force. Fails if the file was edited since it was last
+    /// read.
     pub fn save(&mut self, policies: Policies) -> Result<(), StateError> {
         if let Some(file) = &self.file
             && policies != self.written
@@ -153,7 +155,7 @@ impl Store {
         if last_good.is_none() {
             // A bad value has no last good one to fall back on.
             for (service, key, value) in deciding_keys(&policies) {
-                if let Some(cause) = self.fault(key, value) {
+                if let Some(cause) = self.value_error(key, value) {
                     return Err(file.error(format!("{service:?}: {cause}")));
                 }
             }
@@ -175,7 +177,7 @@ impl Store {
             for (key, value) in keys {
                 let old = last_good.get(service).and_then(|keys| keys.get(key));
                 if let Some(old) = old.filter(|old| *old != value)
-                    && let Some(cause) = self.fault(key, value)
+                    && let Some(cause) = self.value_error(key, value)
                 {
                     value.clone_from(old);
                     let name = format!("policy/value/{service}/{key}");
@@ -191,11 +193,12 @@ impl Store {
         self.bad_values = bad_values;
 
         let is_missing = self.text.is_none() && !policies.is_empty();
-        let problem = self.file.as_ref().filter(|_| is_missing).map(|file| {
-            file.error("is missing".to_owned()).problem(
-                "the last good policy stands. To clear all policy, leave only `format = 1` and a comment in the file",
-            )
-        });
+        let mut problem = None;
+        if is_missing && let Some(file) = &self.file {
+            let consequence = "the last good policy stands. To clear all policy, leave only \
+                               `format = 1` and a comment in the file";
+            problem = Some(file.error("is missing".to_owned()).problem(consequence));
+        }
         self.feed.set_problem("policy/file", problem);
         self.written = written;
         self.has_loaded = true;
@@ -203,14 +206,15 @@ impl Store {
     }
 
     /// Why the consumer could not use `value`, if it could not.
-    fn fault(&self, key: &str, value: &str) -> Option<String> {
+    fn value_error(&self, key: &str, value: &str) -> Option<String> {
         let colors = self.colors.as_ref()?.borrow();
         let keys = PolicyKeys::from([(key.to_owned(), value.to_owned())]);
         let (_, mut errors) = Policy::read(&keys, &Policy::default(), &colors);
         errors.pop()
     }
 
-    /// The backup comes first, so that it is never behind the traffic.
+    /// Backs up `new` and publishes what it changes. The backup comes first, so that it is never
+    /// older than the policy that traffic follows.
     fn enforce(&mut self, new: Policies) {
         self.back_up(&new);
         let old = self.in_force.take().unwrap_or_default();
@@ -226,13 +230,16 @@ impl Store {
                 .publish_policies(changed.into_iter().map(with_keys));
         }
         self.in_force = Some(new);
-        self.feed.release(FIRST_POLICY);
+        self.feed.unblock_changes(FIRST_POLICY);
     }
 
     fn back_up(&self, policies: &Policies) {
-        let Some(file) = self.file.as_ref().filter(|_| self.feed.may_save()) else {
+        let Some(file) = &self.file else {
             return;
         };
+        if !self.feed.may_save() {
+            return;
+        }
         if policies.is_empty() && !file.path().exists() && !file.backup().path().exists() {
             return;
         }

@@ -1,3 +1,5 @@
+//! Tests of `policy.toml` under hand edits, damage and restarts, each in a temporary folder.
+
 use std::fs;
 
 use futures::FutureExt;

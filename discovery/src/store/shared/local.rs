@@ -1,6 +1,8 @@
-//! Shared records as private files in the state folder. Two processes use it during an upgrade.
+//! Keeps shared records as private files in the state folder, which two processes use during an
+//! upgrade.
 //!
-//! Each record has a backup, from which a damaged one is restored. A missing one has been deleted.
+//! Each record has a backup, from which a damaged record is restored. A missing record counts as
+//! deleted.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -15,19 +17,19 @@ use super::backend::{LockLease, RecordStore, StoreError, StoreFuture, Version};
 use crate::files::state_file::{Checksum, StateFile, Syntax};
 
 pub(crate) const LOCAL_FOLDER: &str = "shared";
-const ENDING: &str = ".json";
+const EXTENSION: &str = ".json";
 /// The version under which a damaged record with no backup is listed. A write that expects it
 /// replaces the record.
 const DAMAGED: Version = Version(u64::MAX);
 
 #[derive(Clone)]
-pub(crate) struct Records {
+pub(crate) struct LocalRecords {
     root: Option<PathBuf>,
 }
 
-/// The default stands for a missing file.
+/// The content of a record's file. The default stands for a missing file.
 #[derive(Default, Serialize, Deserialize)]
-struct Stored {
+struct StoredRecord {
     version: u64,
     record: String,
 }
@@ -43,12 +45,15 @@ impl LockLease for File {
     }
 }
 
-impl RecordStore for Records {
+impl RecordStore for LocalRecords {
     fn get<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Option<(String, Version)>> {
         Box::pin(async move {
-            self.at(path, |place| {
-                let Stored { version, record } = read_and_repair(place)?;
-                Ok(Some((record, Version(version))).filter(|(_, found)| *found != Version::ABSENT))
+            self.run_blocking(path, |location| {
+                let StoredRecord { version, record } = read_and_repair(location)?;
+                if Version(version) == Version::ABSENT {
+                    return Ok(None);
+                }
+                Ok(Some((record, Version(version))))
             })
             .await
         })
@@ -57,16 +62,16 @@ impl RecordStore for Records {
     fn list<'a>(&'a self, folder: &'a str) -> StoreFuture<'a, Vec<(String, Version)>> {
         Box::pin(async move {
             let prefix = folder.to_owned();
-            self.at(folder, move |place| {
-                let entries = match fs::read_dir(place) {
+            self.run_blocking(folder, move |location| {
+                let entries = match fs::read_dir(location) {
                     Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-                    entries => entries.map_err(failed(place))?,
+                    entries => entries.map_err(io_error(location))?,
                 };
                 let listed = entries.flatten().filter_map(|entry| {
                     let name = entry.file_name();
-                    let name = name.to_str()?.strip_suffix(ENDING)?;
+                    let name = name.to_str()?.strip_suffix(EXTENSION)?;
                     // A damaged file is listed too, so that reading it reports the damage.
-                    let stored = read_and_repair(&place.join(name));
+                    let stored = read_and_repair(&location.join(name));
                     let version = stored.map_or(DAMAGED, |stored| Version(stored.version));
                     Some((format!("{prefix}{name}"), version))
                 });
@@ -83,10 +88,10 @@ impl RecordStore for Records {
         expected: Version,
     ) -> StoreFuture<'a, Option<Version>> {
         Box::pin(async move {
-            self.at(path, move |place| {
-                let _turn = take_turn(place)?;
-                let file = file(place);
-                let found = match read(place) {
+            self.run_blocking(path, move |location| {
+                let _folder_lock = lock_folder(location)?;
+                let file = file(location);
+                let found = match read(location) {
                     Err(StoreError::Damaged(_))
                         if expected == DAMAGED && !file.has_other_format() =>
                     {
@@ -98,9 +103,9 @@ impl RecordStore for Records {
                 if found != expected {
                     return Ok(None);
                 }
-                // A counter would repeat itself after a deletion.
+                // The version is random, since a counter would repeat itself after a deletion.
                 let version = fastrand::u64(1..u64::MAX);
-                let text = file.encode(&Stored { version, record })?;
+                let text = file.encode(&StoredRecord { version, record })?;
                 file.write(&text)?;
                 // The record is stored, and the next read tries the backup again.
                 if let Err(error) = file.back_up(&text) {
@@ -114,14 +119,14 @@ impl RecordStore for Records {
 
     fn delete<'a>(&'a self, path: &'a str, expected: Version) -> StoreFuture<'a, bool> {
         Box::pin(async move {
-            self.at(path, move |place| {
-                let _turn = take_turn(place)?;
-                match Version(read(place)?.version) {
+            self.run_blocking(path, move |location| {
+                let _folder_lock = lock_folder(location)?;
+                match Version(read(location)?.version) {
                     Version::ABSENT => Ok(true),
                     found if found != expected => Ok(false),
                     _ => {
-                        fs::remove_file(file(place).path()).map_err(failed(place))?;
-                        fs::remove_file(file(place).backup().path()).ok();
+                        fs::remove_file(file(location).path()).map_err(io_error(location))?;
+                        fs::remove_file(file(location).backup().path()).ok();
                         Ok(true)
                     }
                 }
@@ -133,18 +138,18 @@ impl RecordStore for Records {
     /// The lock lasts until the file is closed.
     fn lock<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Option<Box<dyn LockLease>>> {
         Box::pin(async move {
-            self.at(path, |place| {
-                file(place).create_folder()?;
+            self.run_blocking(path, |location| {
+                file(location).create_folder()?;
                 let opened = File::options()
                     .append(true)
                     .create(true)
                     .mode(0o600)
-                    .open(place);
-                let opened = opened.map_err(failed(place))?;
+                    .open(location);
+                let opened = opened.map_err(io_error(location))?;
                 match opened.try_lock() {
                     Ok(()) => Ok(Some(Box::new(opened) as Box<dyn LockLease>)),
                     Err(TryLockError::WouldBlock) => Ok(None),
-                    Err(TryLockError::Error(error)) => Err(failed(place)(error)),
+                    Err(TryLockError::Error(error)) => Err(io_error(location)(error)),
                 }
             })
             .await
@@ -152,37 +157,43 @@ impl RecordStore for Records {
     }
 }
 
-impl Records {
+impl LocalRecords {
     pub fn new(state_dir: Option<&Path>) -> Self {
         let root = state_dir.map(|folder| folder.join(LOCAL_FOLDER));
         Self { root }
     }
 
-    async fn at<T: Send + 'static>(
+    /// Runs `work` on a blocking thread, with the file system path that `path` stands for.
+    async fn run_blocking<T: Send + 'static>(
         &self,
         path: &str,
         work: impl FnOnce(&Path) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
         let nowhere =
             || StoreError::Unavailable("there is no state folder: set --state-dir".into());
-        let place = self.root.as_ref().ok_or_else(nowhere)?.join(path);
-        let done = spawn_blocking(move || work(&place)).await;
+        let location = self.root.as_ref().ok_or_else(nowhere)?.join(path);
+        let done = spawn_blocking(move || work(&location)).await;
         done.map_err(|error| StoreError::Unavailable(error.to_string()))?
     }
 }
 
-fn file(place: &Path) -> StateFile {
-    let name = place.file_name().unwrap_or_default().display();
-    StateFile::new(folder(place), &format!("{name}{ENDING}"), Syntax::Json, 1)
+fn file(location: &Path) -> StateFile {
+    let name = location.file_name().unwrap_or_default().display();
+    StateFile::new(
+        folder(location),
+        &format!("{name}{EXTENSION}"),
+        Syntax::Json,
+        1,
+    )
 }
 
-fn folder(place: &Path) -> &Path {
-    place.parent().unwrap_or(place)
+fn folder(location: &Path) -> &Path {
+    location.parent().unwrap_or(location)
 }
 
 /// The record, or its backup if it is damaged.
-fn read(place: &Path) -> Result<Stored, StoreError> {
-    let file = file(place);
+fn read(location: &Path) -> Result<StoredRecord, StoreError> {
+    let file = file(location);
     // The parser's own message may quote the record, so it is dropped.
     if let Ok(stored) = file.read() {
         return Ok(stored.unwrap_or_default());
@@ -194,29 +205,29 @@ fn read(place: &Path) -> Result<Stored, StoreError> {
     }
     Err(match File::open(file.path()) {
         Ok(_) => StoreError::Damaged(file.path().display().to_string()),
-        Err(error) => failed(file.path())(error),
+        Err(error) => io_error(file.path())(error),
     })
 }
 
 /// As `read`, and writes whichever of the record and its backup lacks the result.
 /// A repair that fails is tried again at the next read.
-fn read_and_repair(place: &Path) -> Result<Stored, StoreError> {
-    let (file, stored) = (file(place), read(place)?);
+fn read_and_repair(location: &Path) -> Result<StoredRecord, StoreError> {
+    let (file, stored) = (file(location), read(location)?);
     let checksum = Checksum::of(&file.encode(&stored)?);
     let is_whole = file.holds(checksum) && file.backup().holds(checksum);
     if is_whole || stored.version == Version::ABSENT.0 {
         return Ok(stored);
     }
-    let Ok(_turn) = take_turn(place) else {
+    let Ok(_folder_lock) = lock_folder(location) else {
         return Ok(stored);
     };
-    // Another writer may have had its turn first.
-    let stored = read(place)?;
+    // Another writer may have had the lock first.
+    let stored = read(location)?;
     if stored.version == Version::ABSENT.0 {
         return Ok(stored);
     }
     let text = file.encode(&stored)?;
-    if file.read::<Stored>().is_ok() {
+    if file.read::<StoredRecord>().is_ok() {
         file.back_up(&text).ok();
     } else {
         let restored = file.write(&text).is_ok();
@@ -227,23 +238,24 @@ fn read_and_repair(place: &Path) -> Result<Stored, StoreError> {
 }
 
 /// Keeps other writers out of the folder until the result is dropped.
-fn take_turn(place: &Path) -> Result<File, StoreError> {
-    file(place).create_folder()?;
-    let turn = File::open(folder(place)).and_then(|folder| folder.lock().map(|()| folder));
-    turn.map_err(failed(place))
+fn lock_folder(location: &Path) -> Result<File, StoreError> {
+    file(location).create_folder()?;
+    let folder_lock =
+        File::open(folder(location)).and_then(|folder| folder.lock().map(|()| folder));
+    folder_lock.map_err(io_error(location))
 }
 
-fn failed(place: &Path) -> impl Fn(io::Error) -> StoreError {
-    move |error| StoreError::Unavailable(format!("{}: {error}", place.display()))
+fn io_error(location: &Path) -> impl Fn(io::Error) -> StoreError {
+    move |error| StoreError::Unavailable(format!("{}: {error}", location.display()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    async fn one_record() -> (tempfile::TempDir, Records, PathBuf, Version) {
+    async fn one_record() -> (tempfile::TempDir, LocalRecords, PathBuf, Version) {
         let folder = tempfile::tempdir().unwrap();
-        let records = Records::new(Some(folder.path()));
+        let records = LocalRecords::new(Some(folder.path()));
         let version = records.put("a/key", "text".into(), Version::ABSENT).await;
         let path = folder.path().join("shared/a/key.json");
         (folder, records, path, version.unwrap().unwrap())

@@ -20,12 +20,14 @@ pub(crate) use self::local::LOCAL_FOLDER;
 pub use self::lock::Lock;
 pub(crate) use self::lock::{LOCK_DELAY, LOCK_TTL};
 
-/// What can be stored.
+/// A value that a [`SharedStore`] can hold.
 pub trait Record: Serialize + DeserializeOwned {
-    /// Stored with the record. One of another format is an error to read.
+    /// The format number, which is stored with the record. Reading a record of another format is an
+    /// error.
     const FORMAT: u32;
 }
 
+/// The records and locks under one prefix. Every write is a check-and-set.
 #[derive(Clone)]
 pub struct SharedStore {
     backend: Arc<dyn RecordStore>,
@@ -50,7 +52,7 @@ impl SharedStore {
 
     /// Shared only by the processes that use `state_dir`. Without one, every call fails.
     pub fn local(state_dir: Option<&Path>, prefix: &str) -> Self {
-        Self::new(local::Records::new(state_dir), prefix)
+        Self::new(local::LocalRecords::new(state_dir), prefix)
     }
 
     pub async fn get<T: Record>(&self, key: &str) -> Result<Option<(T, Version)>, StoreError> {
@@ -67,7 +69,8 @@ impl SharedStore {
         Ok(Some((record, version)))
     }
 
-    /// The keys right under `folder`, in full. Those that the token may not read are left out.
+    /// The full keys and versions right under `folder`. Keys that the token may not read are left
+    /// out.
     pub async fn list(&self, folder: &str) -> Result<BTreeMap<String, Version>, StoreError> {
         let path = self.path(&format!("{folder}/"));
         let listed = self.backend.list(&path).await?;
@@ -85,18 +88,21 @@ impl SharedStore {
         value: &T,
         expected: Version,
     ) -> Result<Option<Version>, StoreError> {
-        let (path, format) = (self.path(key), T::FORMAT);
+        let path = self.path(key);
+        let format = T::FORMAT;
         let text = serde_json::to_string(&Envelope { format, value })
             .map_err(|_| StoreError::Damaged(path.clone()))?;
         self.backend.put(&path, text, expected).await
     }
 
-    /// False if the key exists at another version than the `expected` one.
+    /// Deletes a record. Returns false if the key exists at another version than the `expected`
+    /// one.
     pub async fn delete(&self, key: &str, expected: Version) -> Result<bool, StoreError> {
         self.backend.delete(&self.path(key), expected).await
     }
 
-    /// `None` while another holds it. `key` must not be that of a record.
+    /// Takes a lock, or returns `None` while another process holds it. `key` must not be that of a
+    /// record.
     pub async fn try_lock(&self, key: &str) -> Result<Option<Lock>, StoreError> {
         Lock::acquire(self.backend.as_ref(), &self.path(key)).await
     }

@@ -1,7 +1,9 @@
-//! Decides for how long requests may use a service's last reading, and answers those that wait.
+//! Decides how long requests may use a service's last snapshot, and refreshes it for those that
+//! wait.
 //!
-//! With a watch that works, a reading lasts for seconds, and a service in use is fetched again before
-//! then. With no watch it lasts for [`UNWATCHED_LEASE`], and the next request has the service read.
+//! With a watch that works, a lease lasts for seconds, and a service in use is fetched again before
+//! it ends. With no watch it lasts for [`UNWATCHED_LEASE`], and the next request has the service
+//! read.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,8 +13,8 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::Follower;
-use crate::api::backoff::Pace;
-use crate::feed::freshness::{Demand, Lease, MAX_WAIT, WAIVER};
+use crate::api::backoff::TokenBucket;
+use crate::feed::freshness::{Lease, MAX_WAIT, RefreshSignal, STALE_USE_PERIOD};
 use crate::sources::consul::lag::LagNotice;
 use crate::sources::consul::service::Service;
 
@@ -26,36 +28,44 @@ const VERIFY_INTERVAL_PER_SERVICE: Duration = Duration::from_millis(40);
 /// The budget of fetches for requests that come after some instance has come, gone or moved.
 const REQUIRED_READS_PER_SECOND: u32 = 200;
 const REQUIRED_READS_BURST: u32 = 1000;
-/// The budget for other requests. They can learn only of health, which the watch on all checks
-/// brings too, a little later.
+/// The budget of fetches for other requests. Such a fetch can show only a change of health, which
+/// the watch on all checks brings too, a little later.
 const OPTIONAL_READS_PER_SECOND: u32 = 25;
 const OPTIONAL_READS_BURST: u32 = 50;
 const OPTIONAL_READ_SPACING: Duration = Duration::from_millis(250);
 
+/// The follower's side of the leases: the requests' signals, and the rate limits on fetches for
+/// them.
 pub(super) struct Leases {
-    pub demands: mpsc::UnboundedReceiver<Demand>,
-    sender: mpsc::UnboundedSender<Demand>,
+    pub signals: mpsc::UnboundedReceiver<RefreshSignal>,
+    sender: mpsc::UnboundedSender<RefreshSignal>,
     /// The services whose lease must be worked out again.
     changed: BTreeSet<Arc<str>>,
-    required_reads: Pace,
-    optional_reads: Pace,
+    required_reads: TokenBucket,
+    optional_reads: TokenBucket,
     pub verify_interval: Duration,
     /// While any watch lags, none is relied on: streamed views tend to freeze together.
     pub watches_lag: bool,
-    /// Why requests went out with no fresh reading.
+    /// Why requests went out with no fresh snapshot.
     pub unconfirmed: LagNotice,
 }
 
 impl Leases {
     pub fn new() -> Self {
-        let (sender, demands) = mpsc::unbounded_channel();
+        let (sender, signals) = mpsc::unbounded_channel();
         let second = Duration::from_secs(1);
         Self {
-            demands,
+            signals,
             sender,
             changed: BTreeSet::new(),
-            required_reads: Pace::new(second / REQUIRED_READS_PER_SECOND, REQUIRED_READS_BURST),
-            optional_reads: Pace::new(second / OPTIONAL_READS_PER_SECOND, OPTIONAL_READS_BURST),
+            required_reads: TokenBucket::new(
+                second / REQUIRED_READS_PER_SECOND,
+                REQUIRED_READS_BURST,
+            ),
+            optional_reads: TokenBucket::new(
+                second / OPTIONAL_READS_PER_SECOND,
+                OPTIONAL_READS_BURST,
+            ),
             verify_interval: VERIFY_INTERVAL,
             watches_lag: false,
             unconfirmed: LagNotice::default(),
@@ -84,16 +94,18 @@ impl Leases {
 }
 
 impl Follower {
-    pub(super) fn accept_demand(&mut self, demand: Demand) {
-        match demand {
-            Demand::Renew(key) => self.renew_on_demand(&key),
-            Demand::TimedOut => {
+    pub(super) fn on_refresh_signal(&mut self, signal: RefreshSignal) {
+        match signal {
+            RefreshSignal::Renew(key) => self.renew_on_demand(&key),
+            RefreshSignal::TimedOut => {
                 let cause = format!("Consul took longer than {MAX_WAIT:?} to confirm one");
-                self.leases.unconfirmed.note(cause);
+                self.leases.unconfirmed.record(cause);
             }
         }
     }
 
+    /// Fetches a service for a waiting request, or lets the request use the last snapshot if a
+    /// fetch is not needed or not possible.
     fn renew_on_demand(&mut self, key: &Arc<str>) {
         let Some(service) = self.services.get(key) else {
             return;
@@ -101,28 +113,28 @@ impl Follower {
         let now = Instant::now();
         if self.failure.is_some() || !self.audited || service.fetch.failures > 0 {
             // The last good state stands, and the source's status or a problem says why.
-            return self.allow_use(key, WAIVER);
+            return self.allow_use(key, STALE_USE_PERIOD);
         }
-        if self.auditing.is_overdue() {
+        if self.audit_state.is_overdue() {
             let cause = "Consul takes over a second to answer".to_owned();
-            self.leases.unconfirmed.note(cause);
-            return self.allow_use(key, WAIVER);
+            self.leases.unconfirmed.record(cause);
+            return self.allow_use(key, STALE_USE_PERIOD);
         }
         if service.is_being_read() {
             self.services
                 .update(key, |service| service.has_waiting_request = true);
         } else if service.catalog_index != self.catalog_index {
-            if self.leases.required_reads.try_spend(now) {
+            if self.leases.required_reads.try_acquire(now) {
                 self.fetch_for_request(key);
             } else {
-                self.leases.unconfirmed.note(format!(
+                self.leases.unconfirmed.record(format!(
                     "confirming them would take over {REQUIRED_READS_PER_SECOND} reads a second; \
                      reach Consul over HTTPS, so that every service has a watch"
                 ));
                 self.allow_use(key, UNWATCHED_LEASE);
             }
         } else if now - service.read_at >= OPTIONAL_READ_SPACING
-            && self.leases.optional_reads.try_spend(now)
+            && self.leases.optional_reads.try_acquire(now)
         {
             self.fetch_for_request(key);
         } else {
@@ -138,7 +150,7 @@ impl Follower {
         });
     }
 
-    /// Lets requests use the last reading for `term` from now.
+    /// Lets requests use the last snapshot for `term` from now.
     pub(super) fn allow_use(&mut self, key: &Arc<str>, term: Duration) {
         self.services
             .update(key, |service| service.usable_until = Instant::now() + term);
@@ -148,7 +160,8 @@ impl Follower {
     /// Adapts the leases to how many watched services are in use, and to whether watches lag.
     pub(super) fn review_leases(&mut self) {
         let now = Instant::now();
-        let is_verified = |service: &&Service| service.is_watched() && service.heat.in_use(now);
+        let is_verified =
+            |service: &&Service| service.is_watched() && service.usage_score.in_use(now);
         let verified = self.services.iter().filter(is_verified).count();
         let interval = VERIFY_INTERVAL_PER_SERVICE.mul_f64(verified as f64);
         self.leases.verify_interval = interval.max(VERIFY_INTERVAL);

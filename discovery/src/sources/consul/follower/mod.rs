@@ -1,15 +1,14 @@
 //! Decides which services to read from Consul, and when.
 //!
-//! One task owns all the state. Each read is a short task that returns its answer, and after each
-//! batch of answers [`Follower::schedule`] starts the reads that are due.
-//!
-//! The catalog and the list of all checks only hint at what changed. Instances always come from
-//! a service's own health endpoint: see [`reads`]. Answers that drop instances may first need an
-//! audit: see [`trust`]. A request does not go out on a reading that is too old: see [`leases`].
+//! One task owns all the state. Each read is a short task, and after each batch of results
+//! [`Follower::schedule`] starts the reads that are due. The catalog and the list of all checks
+//! only hint at what changed: instances come from a service's own health endpoint ([`reads`]). A
+//! response that drops instances may need an audit first ([`audits`]), and a request does not go out
+//! on a snapshot that is too old ([`leases`]).
 
+mod audits;
 mod leases;
 mod reads;
-mod trust;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,9 +17,9 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
+use self::audits::AuditState;
 use self::leases::Leases;
-use self::reads::{FetchStart, Outcome, WatchStart};
-use self::trust::Auditing;
+use self::reads::{FetchStart, ReadOutcome, WatchStart};
 use super::audit::{Audit, BOOKMARK};
 use super::catalog::Catalog;
 use super::checks::AllChecks;
@@ -28,54 +27,58 @@ use super::client::Client;
 use super::cursor::Cursor;
 use super::diagnosis;
 use super::publisher::Publisher;
-use super::roster::Roster;
 use super::service::Service;
-use super::slots::Slots;
+use super::slots::WatchSlots;
+use super::watch_queue::WatchQueue;
 use crate::api::ApiError;
-use crate::api::backoff::Pace;
-use crate::feed::{Saved, Usage};
+use crate::api::backoff::TokenBucket;
+use crate::feed::{SavedCatalog, Usage};
 use crate::model::Selector;
 
-const WAIT: Duration = Duration::from_secs(30);
-/// For the catalog, whose index shows a reset, and for watches that others queue for.
-const SHORT_WAIT: Duration = Duration::from_secs(10);
-const USAGE_STEP: Duration = Duration::from_millis(25);
-/// Noting a use costs about a microsecond, which must not be added to every request.
-const USAGE_STEP_PER_SERVICE: Duration = Duration::from_micros(500);
-const LONGEST_USAGE_STEP: Duration = Duration::from_secs(2);
-/// The watch on the list of services slows down by one step of its pace for this many. The one on
-/// all checks never does: it must see an instance leave within its `shutdown_delay`.
-const SERVICES_PER_STEP: usize = 1000;
-const DIAGNOSIS_STEP: Duration = Duration::from_millis(500);
-const FAILURES_TO_LIST: u32 = 3;
+const WATCH_WAIT: Duration = Duration::from_secs(30);
+/// The wait of the catalog's watch, whose index shows a reset, and of service watches while other
+/// services queue for a slot.
+const SHORT_WATCH_WAIT: Duration = Duration::from_secs(10);
+const MIN_USAGE_INTERVAL: Duration = Duration::from_millis(25);
+/// Recording a use costs about a microsecond, which must not be added to every request. So usage is
+/// read less often as more services are in use.
+const USAGE_INTERVAL_PER_SERVICE: Duration = Duration::from_micros(500);
+const MAX_USAGE_INTERVAL: Duration = Duration::from_secs(2);
+/// Each 1,000 services add one interval between reads of the service list. Reads of checks never
+/// slow down: they must see an instance leave within its `shutdown_delay`.
+const SERVICES_PER_TOKEN: usize = 1000;
+const DIAGNOSIS_INTERVAL: Duration = Duration::from_millis(500);
+const FAILURES_BEFORE_PROBLEM: u32 = 3;
 
-enum Answer {
+/// The result of one of the follower's read tasks.
+enum ReadResult {
     Catalog(Box<Cursor>, Result<Catalog, ApiError>),
     Checks(Box<Cursor>, Result<AllChecks, ApiError>),
-    Fetch(FetchStart, Outcome),
-    Watch(WatchStart, Outcome),
+    Fetch(FetchStart, ReadOutcome),
+    Watch(WatchStart, ReadOutcome),
     Audit(Result<Audit, ApiError>),
 }
 
+/// The state of the task that follows one datacenter.
 pub(super) struct Follower {
     client: Arc<Client>,
     publisher: Publisher,
     selector: watch::Receiver<Selector>,
     usage: Usage,
-    reads: JoinSet<Answer>,
-    services: Roster,
+    reads: JoinSet<ReadResult>,
+    services: WatchQueue,
     /// Includes the watches that no service waits for any more.
     watches_running: usize,
     watches_begun: u64,
     leases: Leases,
     catalog: Option<Catalog>,
     catalog_index: u64,
-    auditing: Auditing,
+    audit_state: AuditState,
     /// Whether an audit has passed yet. Services are read only after that.
     audited: bool,
-    /// While the catalog cannot be read, nothing else is tried.
+    /// Why the catalog cannot be read. While this is set, no service is read.
     failure: Option<ApiError>,
-    /// `None` while a read has it.
+    /// The cursor on all health checks. `None` while a read task has it.
     checks: Option<Box<Cursor>>,
 }
 
@@ -83,7 +86,7 @@ impl Follower {
     pub fn new(
         client: Arc<Client>,
         mut publisher: Publisher,
-        saved: &Saved,
+        saved: &SavedCatalog,
         selector: watch::Receiver<Selector>,
         usage: Usage,
     ) -> Self {
@@ -91,9 +94,9 @@ impl Follower {
         let checks = Cursor::new(
             "health checks",
             checks,
-            Pace::new(Duration::from_secs(1), 2),
+            TokenBucket::new(Duration::from_secs(1), 2),
         );
-        let mut services = Roster::default();
+        let mut services = WatchQueue::default();
         saved
             .services
             .iter()
@@ -117,7 +120,7 @@ impl Follower {
             leases,
             catalog: None,
             catalog_index: 0,
-            auditing: Auditing::new(saved.bookmark(BOOKMARK)),
+            audit_state: AuditState::new(saved.bookmark(BOOKMARK)),
             audited: false,
             failure: None,
             checks: Some(Box::new(checks)),
@@ -125,98 +128,117 @@ impl Follower {
     }
 
     pub async fn run(mut self) {
-        let url = self.client.url(["catalog", "services"]);
-        let pace = Pace::new(Duration::from_millis(100), 3);
-        // No node has this metadata, so the answer is empty, but it has the catalog's index.
-        let mut probe = url.clone();
-        probe
-            .query_pairs_mut()
-            .append_pair("node-meta", "tagway-index-probe:none");
-        let cursor = Cursor::new("the list of services", url, pace).with_probe(probe);
-        self.read_catalog(Box::new(cursor));
+        self.read_catalog(Box::new(self.catalog_cursor()));
         let [mut next_usage, mut next_sweep, mut next_diagnosis] = [Instant::now(); 3];
         loop {
-            let crowded = self.slots().crowded() && self.publisher.is_loaded();
+            let is_crowded = self.slots().is_crowded() && self.publisher.is_loaded();
             let used = async {
                 sleep_until(next_usage).await;
                 self.usage.marked().await;
             };
-            let audit_due = self.auditing.due();
+            let audit_due = self.audit_state.due();
             tokio::select! {
-                Some(Ok(answer)) = self.reads.join_next() => self.accept(answer),
-                Some(demand) = self.leases.demands.recv() => self.accept_demand(demand),
+                Some(Ok(result)) = self.reads.join_next() => self.accept(result),
+                Some(signal) = self.leases.signals.recv() => self.on_refresh_signal(signal),
                 Ok(()) = self.selector.changed() => self.select_again(),
                 () = self.publisher.policy_progress() => {}
                 () = sleep_until(audit_due.unwrap_or(next_diagnosis)), if audit_due.is_some() => {}
-                () = used, if crowded => {
-                    let step = USAGE_STEP_PER_SERVICE.mul_f64(self.note_usage() as f64);
-                    next_usage = Instant::now() + step.clamp(USAGE_STEP, LONGEST_USAGE_STEP);
+                () = used, if is_crowded => {
+                    let interval = USAGE_INTERVAL_PER_SERVICE.mul_f64(self.record_usage() as f64);
+                    next_usage = Instant::now() + interval.clamp(MIN_USAGE_INTERVAL, MAX_USAGE_INTERVAL);
                 }
                 () = sleep_until(next_sweep), if self.publisher.is_loaded() => {
                     self.sweep();
-                    let step = self.slots().sweep_step(self.leases.watches_lag);
-                    next_sweep = (next_sweep + step).max(Instant::now());
+                    let interval = self.slots().sweep_interval(self.leases.watches_lag);
+                    next_sweep = (next_sweep + interval).max(Instant::now());
                 }
                 () = sleep_until(next_diagnosis) => {
                     self.check_watches();
                     self.review_leases();
                     self.diagnose();
-                    if !crowded {
-                        self.note_usage();
+                    if !is_crowded {
+                        self.record_usage();
                     }
-                    next_diagnosis = Instant::now() + DIAGNOSIS_STEP;
+                    next_diagnosis = Instant::now() + DIAGNOSIS_INTERVAL;
                 }
             }
-            while let Some(Ok(answer)) = self.reads.try_join_next() {
-                self.accept(answer);
-            }
-            if self.auditing.due().is_some_and(|due| due <= Instant::now()) {
-                self.begin_audit();
-            }
-            if self.failure.is_none() && self.audited {
-                self.schedule();
-            }
-            self.renew_leases();
-            self.publisher.caveat = self.client.reads_stale().then_some(diagnosis::NO_LEADER);
-            let failure = self.failure.as_ref().map(ApiError::to_string);
-            self.publisher
-                .flush(failure.or_else(|| self.auditing.silence()));
+            self.finish_turn();
         }
     }
 
-    fn accept(&mut self, answer: Answer) {
-        match answer {
-            Answer::Catalog(mut cursor, catalog) => {
-                cursor.pace_by_size(catalog.as_ref().map_or(0, Catalog::len), SERVICES_PER_STEP);
-                if cursor.era() == self.client.era() {
+    fn catalog_cursor(&self) -> Cursor {
+        let url = self.client.url(["catalog", "services"]);
+        let rate_limit = TokenBucket::new(Duration::from_millis(100), 3);
+        // No node has this metadata, so the response is empty, but it has the catalog's index.
+        let mut probe = url.clone();
+        probe
+            .query_pairs_mut()
+            .append_pair("node-meta", "tagway-index-probe:none");
+        Cursor::new("the list of services", url, rate_limit).with_probe(probe)
+    }
+
+    /// Accepts every other result that is ready, starts the reads that are due, and publishes.
+    fn finish_turn(&mut self) {
+        while let Some(Ok(result)) = self.reads.try_join_next() {
+            self.accept(result);
+        }
+        if self
+            .audit_state
+            .due()
+            .is_some_and(|due| due <= Instant::now())
+        {
+            self.begin_audit();
+        }
+        if self.failure.is_none() && self.audited {
+            self.schedule();
+        }
+        self.renew_leases();
+        self.publisher.stale_reason = self.client.reads_stale().then_some(diagnosis::NO_LEADER);
+        let failure = self.failure.as_ref().map(ApiError::to_string);
+        self.publisher
+            .flush(failure.or_else(|| self.audit_state.unresponsive_message()));
+    }
+
+    fn accept(&mut self, result: ReadResult) {
+        match result {
+            ReadResult::Catalog(mut cursor, catalog) => {
+                cursor.scale_cost_by_size(
+                    catalog.as_ref().map_or(0, Catalog::len),
+                    SERVICES_PER_TOKEN,
+                );
+                if cursor.epoch() == self.client.epoch() {
                     self.accept_catalog(cursor.index().unwrap_or_default(), catalog);
                 }
                 self.read_catalog(cursor);
             }
-            Answer::Checks(cursor, checks) => {
+            ReadResult::Checks(cursor, checks) => {
                 self.accept_checks(&cursor, checks);
                 self.checks = Some(cursor);
             }
-            Answer::Fetch(start, outcome) => self.accept_fetch(start, outcome),
-            Answer::Watch(start, outcome) => self.accept_watch(start, outcome),
-            Answer::Audit(audit) => self.accept_audit(audit),
+            ReadResult::Fetch(start, outcome) => self.accept_fetch(start, outcome),
+            ReadResult::Watch(start, outcome) => self.accept_watch(start, outcome),
+            ReadResult::Audit(audit) => self.accept_audit(audit),
         }
     }
 
+    /// Marks the services that changed in the catalog as stale, and follows the new ones that are
+    /// selected.
     fn accept_catalog(&mut self, index: u64, catalog: Result<Catalog, ApiError>) {
         let catalog = match catalog {
             Ok(catalog) => catalog,
             Err(error) => return self.fail(error),
         };
-        match index < self.auditing.history.index {
-            true => self.auditing.request(),
-            false => self.auditing.history.index = index,
+        if index < self.audit_state.history.index {
+            self.audit_state.request();
+        } else {
+            self.audit_state.history.index = index;
         }
         self.catalog_index = index;
         let old = self.catalog.take().unwrap_or_default();
         let changed = catalog.changes_since(&old);
         let tags = |service: &&str| (self.client.service_key(service), catalog.tags(service));
-        self.publisher.list_tags(changed.iter().map(tags).collect());
+        self.publisher
+            .record_tags(changed.iter().map(tags).collect());
         // A service stays followed whatever its tags become: at a promotion, a canary with no
         // route of its own may be all that is left.
         for name in &changed {
@@ -255,12 +277,14 @@ impl Follower {
         self.publisher.expect(added);
     }
 
+    /// Marks as stale each service whose checks differ from those of its last snapshot.
     fn accept_checks(&mut self, cursor: &Cursor, checks: Result<AllChecks, ApiError>) {
-        let failure = checks
-            .as_ref()
-            .err()
-            .filter(|_| cursor.failures() >= FAILURES_TO_LIST)
-            .map(|error| format!("services without a watch follow by the sweep alone: {error}"));
+        let failure = match &checks {
+            Err(error) if cursor.failures() >= FAILURES_BEFORE_PROBLEM => Some(format!(
+                "services without a watch follow by the sweep alone: {error}"
+            )),
+            _ => None,
+        };
         self.publisher.set_problem("consul-checks", failure);
         let Ok(checks) = checks else { return };
         self.services.update_all(|service| {
@@ -270,25 +294,27 @@ impl Follower {
         });
     }
 
-    /// Returns how many services were used.
-    fn note_usage(&mut self) -> usize {
+    /// Raises the score of each service that requests have used, and has it fetched if its snapshot
+    /// is due for verification. Returns how many services were used.
+    fn record_usage(&mut self) -> usize {
         let (used, now) = (self.usage.take(), Instant::now());
         for key in &used {
             self.services.update(key, |service| {
                 // A watch is checked on for as long as its service is in use.
-                let needs_check = service.is_watched() || !service.heat.in_use(now);
+                let needs_check = service.is_watched() || !service.usage_score.in_use(now);
                 let is_due = now - service.read_at >= self.leases.verify_interval;
                 if needs_check && is_due && !service.is_being_read() {
                     service.stale = true;
                 }
-                service.heat.add_use(now);
+                service.usage_score.add_use(now);
             });
         }
         used.len()
     }
 
-    /// Finds what no hint shows: a new port or address, any change to an instance with no check,
-    /// and whatever a watch has missed.
+    /// Has the service that was read longest ago fetched again. This finds what no hint shows: a
+    /// new port or address, any change to an instance with no check, and whatever a watch has
+    /// missed.
     fn sweep(&mut self) {
         if let Some(oldest) = self.services.next_to_sweep() {
             self.services
@@ -296,8 +322,8 @@ impl Follower {
         }
     }
 
-    fn slots(&self) -> Slots {
-        Slots {
+    fn slots(&self) -> WatchSlots {
+        WatchSlots {
             total: self.client.watch_slots(),
             services: self.services.len(),
         }
@@ -306,19 +332,23 @@ impl Follower {
     /// Fetches stale services and watches fresh ones, the most used first.
     fn schedule(&mut self) {
         let (slots, now) = (self.slots(), Instant::now());
-        let wait = if slots.crowded() { SHORT_WAIT } else { WAIT };
+        let wait = if slots.is_crowded() {
+            SHORT_WATCH_WAIT
+        } else {
+            WATCH_WAIT
+        };
         while self.services.fetching() < self.client.fetch_slots()
             && let Some(key) = self.services.next_to_fetch()
         {
             self.begin_fetch(key);
         }
-        while let Some((heat, key)) = self.services.next_to_watch()
-            && slots.admit(heat.at(now), self.watches_running)
+        while let Some((usage_score, key)) = self.services.next_to_watch()
+            && slots.admit(usage_score.at(now), self.watches_running)
             && self.client.ramp_allows(self.watches_running)
         {
             self.begin_watch(key, wait);
         }
-        if (slots.crowded() || self.leases.watches_lag) && self.publisher.is_loaded() {
+        if (slots.is_crowded() || self.leases.watches_lag) && self.publisher.is_loaded() {
             self.read_checks();
         } else if let Some(checks) = &mut self.checks {
             checks.rewind();
@@ -328,8 +358,8 @@ impl Follower {
     fn read_catalog(&mut self, mut cursor: Box<Cursor>) {
         let client = self.client.clone();
         self.reads.spawn(async move {
-            let catalog = cursor.next(&client, SHORT_WAIT).await;
-            Answer::Catalog(cursor, catalog)
+            let catalog = cursor.next(&client, SHORT_WATCH_WAIT).await;
+            ReadResult::Catalog(cursor, catalog)
         });
     }
 
@@ -339,22 +369,28 @@ impl Follower {
         };
         let client = self.client.clone();
         self.reads.spawn(async move {
-            let checks = cursor.next(&client, WAIT).await;
-            Answer::Checks(cursor, checks)
+            let checks = cursor.next(&client, WATCH_WAIT).await;
+            ReadResult::Checks(cursor, checks)
         });
     }
 
+    /// Lists or withdraws the problems from [`diagnosis`].
     fn diagnose(&self) {
-        if !self.slots().crowded() {
+        if !self.slots().is_crowded() {
             self.publisher.set_problem("consul-checks", None);
         }
-        let catalog = self.catalog.as_ref().filter(|_| self.failure.is_none());
-        let hidden = catalog.and_then(diagnosis::hidden_services);
-        self.publisher.set_problem("consul-no-services", hidden);
-        let hidden = diagnosis::hidden_instances(&self.services).filter(|_| self.failure.is_none());
-        self.publisher.set_problem("consul-no-instances", hidden);
+        let mut hidden_services = None;
+        let mut hidden_instances = None;
+        if self.failure.is_none() {
+            hidden_services = self.catalog.as_ref().and_then(diagnosis::hidden_services);
+            hidden_instances = diagnosis::hidden_instances(&self.services);
+        }
         self.publisher
-            .set_problem("consul-slower", diagnosis::slower(self.slots()));
+            .set_problem("consul-no-services", hidden_services);
+        self.publisher
+            .set_problem("consul-no-instances", hidden_instances);
+        self.publisher
+            .set_problem("consul-slower", diagnosis::too_few_watches(self.slots()));
         let lagging = diagnosis::lagging(&self.client, &self.leases.unconfirmed);
         self.publisher.set_problem("source-lagging", lagging);
     }

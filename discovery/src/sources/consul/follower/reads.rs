@@ -1,4 +1,7 @@
-//! Starts the fetches and watches of single services, and takes in their answers.
+//! Starts the fetches and watches of single services, and takes in their responses.
+//!
+//! A fetch that drops instances or goes back in time is parked until an audit has passed. A watch's
+//! response is published only if it is newer than what is known; a suspect one causes a fetch.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,51 +9,51 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::leases::UNWATCHED_LEASE;
-use super::{Answer, FAILURES_TO_LIST, Follower};
+use super::{FAILURES_BEFORE_PROBLEM, Follower, ReadResult};
 use crate::api::{ApiError, backoff};
-use crate::feed::freshness::WAIVER;
-use crate::sources::consul::client::Reply;
-use crate::sources::consul::entries::{Entry, Reading};
-use crate::sources::consul::service::{FetchState, Service, WatchVerdict};
+use crate::feed::freshness::STALE_USE_PERIOD;
+use crate::sources::consul::client::ConsulResponse;
+use crate::sources::consul::entries::{Entry, ServiceSnapshot};
+use crate::sources::consul::service::{FetchState, Service, WatchOutcome};
 use crate::sources::consul::watch_health::WatchHealth;
 
-/// What held when a fetch began.
+/// The service, time, epoch and catalog index with which a fetch began.
 pub(super) struct FetchStart {
     pub key: Arc<str>,
     pub at: Instant,
-    era: u64,
+    epoch: u64,
     catalog_index: u64,
 }
 
 /// A fetch's response that is accepted only once an audit, begun after it, has passed.
-pub(super) struct Parked {
+pub(super) struct ParkedResponse {
     pub start: FetchStart,
     pub index: u64,
-    pub reading: Reading,
+    pub snapshot: ServiceSnapshot,
 }
 
 pub(super) struct WatchStart {
     key: Arc<str>,
     number: u64,
-    era: u64,
+    epoch: u64,
 }
 
-pub(super) struct Entries {
+pub(super) struct HealthResponse {
     index: u64,
     entries: Vec<Entry>,
     is_filtered: bool,
 }
 
-/// `None` if all reading started over first.
-pub(super) type Outcome = Option<Result<Entries, ApiError>>;
+/// A read's result. `None` if a new epoch cancelled it.
+pub(super) type ReadOutcome = Option<Result<HealthResponse, ApiError>>;
 
-/// These answers are short, so decoding in place costs less than waking another thread.
-fn decode(reply: Result<Reply, ApiError>) -> Result<Entries, ApiError> {
-    let reply = reply?;
-    Ok(Entries {
-        index: reply.index()?,
-        entries: reply.json()?,
-        is_filtered: reply.is_filtered,
+/// Decodes in place. These responses are short, so that costs less than waking another thread.
+fn decode(response: Result<ConsulResponse, ApiError>) -> Result<HealthResponse, ApiError> {
+    let response = response?;
+    Ok(HealthResponse {
+        index: response.index()?,
+        entries: response.json()?,
+        is_filtered: response.is_filtered,
     })
 }
 
@@ -59,9 +62,9 @@ impl Follower {
         let begin = |service: &mut Service| {
             service.stale = false;
             service.fetch.state = FetchState::Running;
-            let mut pause = service.fetch.pace.spend(1, Instant::now());
+            let mut pause = service.fetch.rate_limit.reserve(1, Instant::now());
             if service.fetch.failures > 0 {
-                pause = pause.max(backoff::pause_after(service.fetch.failures));
+                pause = pause.max(backoff::retry_delay(service.fetch.failures));
             }
             (service.url.clone(), pause)
         };
@@ -71,7 +74,7 @@ impl Follower {
         let start = FetchStart {
             key,
             at: Instant::now(),
-            era: self.client.era(),
+            epoch: self.client.epoch(),
             catalog_index: self.catalog_index,
         };
         let client = self.client.clone();
@@ -80,33 +83,33 @@ impl Follower {
                 backoff::wait(pause).await;
                 decode(client.fetch(url).await)
             };
-            let outcome = client.during(start.era, fetch).await;
-            Answer::Fetch(start, outcome)
+            let outcome = client.within_epoch(start.epoch, fetch).await;
+            ReadResult::Fetch(start, outcome)
         });
     }
 
-    pub(super) fn accept_fetch(&mut self, start: FetchStart, outcome: Outcome) {
+    pub(super) fn accept_fetch(&mut self, start: FetchStart, outcome: ReadOutcome) {
         let key = start.key.clone();
         let Some(service) = self.services.get(&key) else {
             return;
         };
-        let answer = match outcome {
-            Some(Ok(answer)) if self.failure.is_none() => answer,
+        let result = match outcome {
+            Some(Ok(result)) if self.failure.is_none() => result,
             Some(Err(error)) => return self.fetch_failed(&key, &error),
             _ => return self.read_again(&key),
         };
-        let index = answer.index;
-        let reading = self.reading(service, answer);
-        if service.needs_audit(&reading, index) && !service.has_overtaken(start.at, index) {
+        let index = result.index;
+        let snapshot = self.snapshot(service, result);
+        if service.needs_audit(&snapshot, index) && !service.has_overtaken(start.at, index) {
             self.services
                 .update(&key, |service| service.fetch.state = FetchState::Parked);
-            self.auditing.parked.push(Parked {
+            self.audit_state.parked.push(ParkedResponse {
                 start,
                 index,
-                reading,
+                snapshot,
             });
         } else {
-            self.accept_reading(start, index, reading);
+            self.accept_snapshot(start, index, snapshot);
         }
     }
 
@@ -115,14 +118,14 @@ impl Follower {
             service.fetch.failures = service.fetch.failures.saturating_add(1);
             service.fetch.failures
         };
-        if self.services.update(key, count) >= Some(FAILURES_TO_LIST) {
+        if self.services.update(key, count) >= Some(FAILURES_BEFORE_PROBLEM) {
             self.publisher.unreadable(key, error.to_string());
         }
         self.read_again(key);
-        self.allow_use(key, WAIVER);
+        self.allow_use(key, STALE_USE_PERIOD);
     }
 
-    /// Ends a fetch whose answer does not count, and has another made.
+    /// Ends a fetch whose response is discarded, and has another made.
     pub(super) fn read_again(&mut self, key: &str) {
         self.services.update(key, |service| {
             service.fetch.state = FetchState::Idle;
@@ -130,10 +133,15 @@ impl Follower {
         });
     }
 
-    /// Ends a fetch whose answer counts.
-    pub(super) fn accept_reading(&mut self, start: FetchStart, index: u64, mut reading: Reading) {
+    /// Ends a fetch, and publishes its snapshot unless a watch has brought a newer one.
+    pub(super) fn accept_snapshot(
+        &mut self,
+        start: FetchStart,
+        index: u64,
+        mut snapshot: ServiceSnapshot,
+    ) {
         let key = &start.key;
-        if start.era != self.client.era() {
+        if start.epoch != self.client.epoch() {
             return self.read_again(key);
         }
         let accept = |service: &mut Service| {
@@ -145,19 +153,19 @@ impl Follower {
             if service.has_overtaken(start.at, index) {
                 return false;
             }
-            let is_change = index > service.index && !service.is_same_as(&reading);
+            let is_change = index > service.index && !service.is_same_as(&snapshot);
             if is_change && service.index > 0 && service.is_watched() {
-                service.watch.health.overtaken();
+                service.watch.health.mark_behind();
             }
-            service.note(&mut reading, index);
+            service.record(&mut snapshot, index);
             service.fetch.index = index;
-            service.is_filtered = reading.is_filtered;
+            service.is_filtered = snapshot.is_filtered;
             true
         };
         let is_newest = self.services.update(key, accept) == Some(true);
         self.leases.mark_changed(key);
         if is_newest {
-            self.publish(key, reading);
+            self.publish(key, snapshot);
         }
     }
 
@@ -173,22 +181,22 @@ impl Follower {
             }
             watch.began_trusted = watch.health.is_trusted();
             let index = watch.lagging_index.take().unwrap_or(service.index);
-            let pause = watch.pace.spend(1, Instant::now());
+            let pause = watch.rate_limit.reserve(1, Instant::now());
             let pause = pause.max(watch.health.pause());
             let (client, url) = (self.client.clone(), service.url.clone());
             let wait = watch.health.wait(wait);
             let start = WatchStart {
                 key: key.clone(),
                 number,
-                era: client.era(),
+                epoch: client.epoch(),
             };
             async move {
                 let watch = async {
                     backoff::wait(pause).await;
                     decode(client.watch(url, index, wait).await)
                 };
-                let outcome = client.during(start.era, watch).await;
-                Answer::Watch(start, outcome)
+                let outcome = client.within_epoch(start.epoch, watch).await;
+                ReadResult::Watch(start, outcome)
             }
         };
         if let Some(watch) = self.services.update(&key, begin) {
@@ -198,7 +206,7 @@ impl Follower {
         }
     }
 
-    pub(super) fn accept_watch(&mut self, start: WatchStart, outcome: Outcome) {
+    pub(super) fn accept_watch(&mut self, start: WatchStart, outcome: ReadOutcome) {
         self.watches_running -= 1;
         let key = &start.key;
         let is_awaited = |service: &&Service| service.watch.running == Some(start.number);
@@ -206,46 +214,46 @@ impl Follower {
             return;
         };
         self.leases.mark_changed(key);
-        let counts = self.failure.is_none() && start.era == self.client.era();
-        let answer = match outcome {
-            Some(Ok(answer)) if counts => answer,
+        let counts = self.failure.is_none() && start.epoch == self.client.epoch();
+        let result = match outcome {
+            Some(Ok(result)) if counts => result,
             Some(Err(error)) => return self.reject_watch(key, Some(error.to_string())),
             _ => return self.reject_watch(key, None),
         };
-        let index = answer.index;
-        let mut reading = self.reading(service, answer);
+        let index = result.index;
+        let mut snapshot = self.snapshot(service, result);
         // A streamed view does not always say that it is filtered.
-        reading.is_filtered = service.is_filtered;
-        match service.judge_watch(&reading, index) {
-            WatchVerdict::Unchanged => {
+        snapshot.is_filtered = service.is_filtered;
+        match service.classify_watch(&snapshot, index) {
+            WatchOutcome::Unchanged => {
                 self.services.update(key, |service| {
                     service.watch.end_with_current_answer();
                     service.index = service.index.max(index);
                 });
             }
-            WatchVerdict::Newer => {
+            WatchOutcome::Newer => {
                 self.services.update(key, |service| {
                     service.watch.end_with_current_answer();
                     service.watch.changed_at = Some(Instant::now());
-                    service.note(&mut reading, index);
+                    service.record(&mut snapshot, index);
                 });
-                self.publish(key, reading);
+                self.publish(key, snapshot);
             }
-            WatchVerdict::Older => {
+            WatchOutcome::Older => {
                 self.services.update(key, |service| {
-                    service.watch.health.overtaken();
+                    service.watch.health.mark_behind();
                     service.watch.lagging_index = Some(index);
                 });
                 self.reject_watch(key, Some("their index goes back".to_owned()));
             }
-            WatchVerdict::Doubtful => {
+            WatchOutcome::Unconfirmed => {
                 let cause = "their answers differ from plain reads";
                 self.reject_watch(key, Some(cause.to_owned()));
             }
         }
     }
 
-    /// Ends a watch whose answer does not count, and has the service fetched.
+    /// Ends a watch whose response is discarded, and has the service fetched.
     fn reject_watch(&mut self, key: &str, failure: Option<String>) {
         self.services.update(key, |service| {
             service.watch.running = None;
@@ -256,8 +264,8 @@ impl Follower {
         });
     }
 
-    /// Reports the watches that lag, and replaces those that may hang. The old one keeps its slot
-    /// until it ends, since Consul goes on counting it.
+    /// Reports the watches that lag, and replaces those that may hang. A replaced watch keeps its
+    /// slot until it ends, since Consul goes on counting it.
     pub(super) fn check_watches(&mut self) {
         if self.failure.is_some() {
             return;
@@ -270,7 +278,7 @@ impl Follower {
                 continue;
             }
             if let Some(cause) = watch.health.lag(&service.key) {
-                self.client.watch_lag.note(cause);
+                self.client.watch_lag.record(cause);
             }
             if service.is_watched() && watch.began_trusted && watch.health.has_missed_a_change() {
                 hung.push(service.key.clone());
@@ -287,21 +295,21 @@ impl Follower {
         }
     }
 
-    fn reading(&self, service: &Service, answer: Entries) -> Reading {
+    fn snapshot(&self, service: &Service, result: HealthResponse) -> ServiceSnapshot {
         let tagged_address = self.client.tagged_address();
-        Reading {
-            is_filtered: answer.is_filtered,
-            ..Reading::new(answer.entries, &service.proven, tagged_address)
+        ServiceSnapshot {
+            is_filtered: result.is_filtered,
+            ..ServiceSnapshot::new(result.entries, &service.checks_with_results, tagged_address)
         }
     }
 
-    /// Passes a reading on, and stops following a service that has nothing to route to.
-    fn publish(&mut self, key: &str, reading: Reading) {
-        let has_only_sidecars = reading.has_only_sidecars();
+    /// Publishes a snapshot, and stops following a service that has nothing to route to.
+    fn publish(&mut self, key: &str, snapshot: ServiceSnapshot) {
+        let has_only_sidecars = snapshot.has_only_sidecars();
         if has_only_sidecars {
             tracing::info!(service = key, "a Connect sidecar takes no routes");
         }
-        self.publisher.read(key, reading);
+        self.publisher.read(key, snapshot);
         let is_gone = self.services.get(key).is_some_and(Service::is_gone);
         if (is_gone || has_only_sidecars)
             && let Some(service) = self.services.remove(key)

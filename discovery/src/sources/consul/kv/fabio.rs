@@ -1,6 +1,7 @@
-//! Follows the keys that hold Fabio's route commands.
+//! Follows the KV keys that hold Fabio's route commands, and publishes them to the feed.
 //!
-//! As with policy, a key that vanishes without being deleted still counts.
+//! As with policy, a key that vanishes without being deleted stays in force, so that Consul's loss
+//! of data does not change the routes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,20 +11,20 @@ use serde::{Deserialize, Serialize};
 use tagway_config::{FabioKeys, Problem};
 use tokio::sync::watch;
 
-use super::{Absence, Pair, Progress, Store, is_outage};
+use super::{KeyAbsence, KvPair, KvStore, PolicyProgress, is_outage};
 use crate::api::{ApiError, backoff};
-use crate::feed::{Feed, Saved};
+use crate::feed::{Feed, SavedCatalog};
 use crate::model::Source;
 use crate::sources::consul::audit::Servers;
 
 const BOOKMARK: &str = "fabio";
 
-/// The commands in force, as they are saved with the catalog.
+/// The commands in force, as they are saved with the catalog. The field names are a stored format.
 #[derive(Default, Serialize, Deserialize)]
-struct Known {
+struct KnownCommands {
     path: Option<String>,
     keys: FabioKeys,
-    /// Those of the keys that Consul came back without.
+    /// The keys that Consul came back without.
     lost: BTreeSet<String>,
     /// When the newest key was written.
     index: u64,
@@ -31,32 +32,32 @@ struct Known {
 }
 
 #[derive(Default, PartialEq)]
-struct Status {
+struct CommandStatus {
     /// The path whose commands are published, or denied.
     answered: Option<String>,
     failure: Option<String>,
 }
 
-/// Keeps instances back until the commands are out, so that a deleted route is never served.
+/// Keeps instances back until the commands are published, so that a deleted route is never served.
 #[derive(Clone)]
 pub(in crate::sources::consul) struct CommandLink {
     wanted: watch::Receiver<Option<String>>,
-    status: watch::Receiver<Status>,
+    status: watch::Receiver<CommandStatus>,
 }
 
 impl CommandLink {
     pub fn start(
-        store: Arc<Store>,
+        store: Arc<KvStore>,
         feed: &Feed,
-        saved: &Saved,
+        saved: &SavedCatalog,
         wanted: watch::Receiver<Option<String>>,
     ) -> Self {
-        let (report, status) = watch::channel(Status::default());
-        let known: Known = saved.bookmark(BOOKMARK);
+        let (report, status) = watch::channel(CommandStatus::default());
+        let known: KnownCommands = saved.bookmark(BOOKMARK);
         if wanted.borrow().is_some() {
             feed.publish_commands(&known.keys);
         }
-        let follower = Follower {
+        let follower = CommandFollower {
             store,
             feed: feed.clone(),
             known,
@@ -66,7 +67,9 @@ impl CommandLink {
         Self { wanted, status }
     }
 
-    pub(super) fn restrain(&self, progress: &mut Progress) {
+    /// Makes `progress` count as incomplete until the wanted commands are published, and adds their
+    /// failure to it.
+    pub(super) fn limit_progress(&self, progress: &mut PolicyProgress) {
         let status = self.status.borrow();
         if status.answered != *self.wanted.borrow() {
             progress.answered = None;
@@ -81,14 +84,14 @@ impl CommandLink {
     }
 }
 
-struct Follower {
-    store: Arc<Store>,
+struct CommandFollower {
+    store: Arc<KvStore>,
     feed: Feed,
-    known: Known,
-    report: watch::Sender<Status>,
+    known: KnownCommands,
+    report: watch::Sender<CommandStatus>,
 }
 
-impl Follower {
+impl CommandFollower {
     async fn run(mut self, mut wanted: watch::Receiver<Option<String>>) {
         loop {
             let path = wanted.borrow().clone();
@@ -103,9 +106,9 @@ impl Follower {
                     () = self.follow(path) => {}
                 },
                 None => {
-                    self.known = Known::default();
+                    self.known = KnownCommands::default();
                     self.publish(None);
-                    self.report.send_replace(Status::default());
+                    self.report.send_replace(CommandStatus::default());
                     moved.await;
                 }
             }
@@ -116,59 +119,61 @@ impl Follower {
         let store = self.store.clone();
         let url = store.url(path, &[("recurse", "")]);
         let mut cursor = store.cursor("Fabio's route commands", url, path);
-        let (mut after_outage, mut failures) = (true, 0);
+        let mut after_outage = true;
+        let mut failures = 0;
         loop {
             let read = async {
-                let era = cursor.era();
+                let epoch = cursor.epoch();
                 let pairs = store.next_pairs(&mut cursor, path).await?;
                 let servers = store
-                    .servers_if(after_outage || cursor.era() != era)
+                    .servers_if(after_outage || cursor.epoch() != epoch)
                     .await?;
-                self.settle(path, pairs, servers).await
+                self.apply_listing(path, pairs, servers).await
             };
             let error = read.await.err();
             after_outage = error
                 .as_ref()
                 .is_some_and(|error| after_outage || is_outage(error));
             failures = if error.is_none() { 0 } else { failures + 1 };
-            self.conclude(path, error);
+            self.report_status(path, error);
             if failures > 0 && cursor.failures() == 0 {
                 cursor.rewind();
-                backoff::wait(backoff::pause_after(failures)).await;
+                backoff::wait(backoff::retry_delay(failures)).await;
             }
         }
     }
 
     /// Finds out why keys have vanished, and then publishes. `servers` is set after an outage.
-    async fn settle(
+    async fn apply_listing(
         &mut self,
         path: &str,
-        pairs: Vec<Pair>,
+        pairs: Vec<KvPair>,
         servers: Option<Servers>,
     ) -> Result<(), ApiError> {
         let old = &self.known;
         let has_other_servers = |servers| old.servers.matches(servers) == Some(false);
         let rebuilt = servers.as_ref().is_some_and(has_other_servers);
         let mut denied = pairs.is_empty() && self.store.is_denied(path).await?;
-        let mut new = Known {
+        let mut new = KnownCommands {
             path: Some(path.to_owned()),
             index: pairs.iter().map(|p| p.modify_index).max().unwrap_or(0),
             servers: servers.unwrap_or_else(|| old.servers.clone()),
             keys: pairs.into_iter().map(decode).collect(),
             lost: BTreeSet::new(),
         };
-        for (key, text) in old.keys.iter().filter(|_| old.path == new.path) {
-            if new.keys.contains_key(key) {
+        let is_same_path = old.path == new.path;
+        for (key, text) in &old.keys {
+            if !is_same_path || new.keys.contains_key(key) {
                 continue;
             }
             if old.lost.contains(key) {
                 new.lost.insert(key.clone());
             } else {
                 let absence = self.store.explain_absence(key).await?;
-                if absence == Absence::Denied {
+                if absence == KeyAbsence::Denied {
                     denied = true;
                     new.index = new.index.max(old.index);
-                } else if absence == Absence::Present {
+                } else if absence == KeyAbsence::Present {
                     // The listing is out of date. The next one brings the key's value.
                     new.index = new.index.max(old.index);
                 } else if rebuilt || absence.is_unexplained(old.index) {
@@ -184,7 +189,8 @@ impl Follower {
         Ok(())
     }
 
-    fn conclude(&self, path: &str, error: Option<ApiError>) {
+    /// Reports the result of a read to the [`CommandLink`]. A denial counts as a completed read.
+    fn report_status(&self, path: &str, error: Option<ApiError>) {
         let denied = error.as_ref().is_some_and(|error| !is_outage(error));
         if denied {
             self.publish(Some(path));
@@ -194,7 +200,7 @@ impl Follower {
             None => Some(path.to_owned()),
             Some(_) => self.report.borrow().answered.clone(),
         };
-        let status = Status { answered, failure };
+        let status = CommandStatus { answered, failure };
         if *self.report.borrow() != status {
             self.report.send_replace(status);
         }
@@ -222,7 +228,7 @@ impl Follower {
     }
 }
 
-fn decode(pair: Pair) -> (String, String) {
+fn decode(pair: KvPair) -> (String, String) {
     let bytes = BASE64_STANDARD.decode(pair.value.unwrap_or_default());
     let text = String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned();
     (pair.key, text)
@@ -236,7 +242,7 @@ mod tests {
     #[test]
     fn the_released_bookmark_is_read() {
         let saved = released_catalog("consul/state/catalog-consul.json");
-        let before: Known = saved.bookmark(BOOKMARK);
+        let before: KnownCommands = saved.bookmark(BOOKMARK);
         let command = "route add legacy legacy.test/ http://127.0.0.1:19007/";
         assert_eq!(before.path.as_deref(), Some("fabio/config"));
         assert_eq!(
@@ -246,7 +252,7 @@ mod tests {
         assert_eq!((before.index, before.lost.len()), (18, 0));
 
         let saved = released_catalog("consul/after-data-loss/catalog-consul.json");
-        let after: Known = saved.bookmark(BOOKMARK);
+        let after: KnownCommands = saved.bookmark(BOOKMARK);
         assert_eq!(after.lost, ["fabio/config".into()].into());
         assert_eq!(before.servers.matches(&after.servers), Some(false));
     }

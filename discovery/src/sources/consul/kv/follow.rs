@@ -1,4 +1,7 @@
-//! Follows the store's policy keys.
+//! Follows the policy keys in Consul's KV store, and passes each listing to the policy cache.
+//!
+//! Under a prefix, one watch brings every key. With no prefix, a watch on the top folders signals a
+//! change, and only the policy keys of the followed services are read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,40 +10,43 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::ledger::Listing;
-use super::{Absence, CommandLink, Progress, Store, is_outage};
+use super::cache::Listing;
+use super::{CommandLink, KeyAbsence, KvStore, PolicyProgress, is_outage};
 use crate::api::ApiError;
-use crate::api::backoff::{self, Pace};
+use crate::api::backoff::{self, TokenBucket};
 use crate::sources::consul::audit::Servers;
 
-/// Nothing wakes a watch when its token gains or loses rights, so this is how long that can take.
-pub(super) const WAIT: Duration = Duration::from_secs(10);
-pub(super) const STEP: Duration = Duration::from_millis(25);
-pub(super) const BURST: u32 = 8;
-/// Longer than a watch, and far shorter than the 15 minutes for which Consul keeps a tombstone.
-const RECENT: Duration = Duration::from_secs(15);
-/// In a shared store, reading this many keys is paced like one more request.
-const KEYS_PER_STEP: usize = 64;
+/// The wait of a watch. Nothing wakes a watch when its token gains or loses rights, so noticing
+/// that can take this long.
+pub(super) const WATCH_WAIT: Duration = Duration::from_secs(10);
+pub(super) const READ_INTERVAL: Duration = Duration::from_millis(25);
+pub(super) const READ_BURST: u32 = 8;
+/// A listing counts as recent for longer than a watch waits, and far shorter than the 15 minutes
+/// for which Consul keeps a tombstone.
+const MAX_LISTING_AGE: Duration = Duration::from_secs(15);
+/// In a shared store, reading this many keys costs one more token of the rate limit.
+const KEYS_PER_TOKEN: usize = 64;
 
 /// The services whose policy is needed.
 #[derive(Default)]
-struct Wanted {
-    /// With the number of datacenters that have each.
+struct WantedServices {
+    /// Each service, with the number of datacenters that have it.
     services: BTreeMap<String, usize>,
-    /// Counts the additions.
+    /// The number of the latest request for more services.
     request: u64,
 }
 
-/// How the publisher of instances asks for policy and learns that it is out.
+/// The publisher's handle to ask for services' policy, and to learn when it is published.
 #[derive(Clone)]
 pub(in crate::sources::consul) struct PolicyLink {
-    wanted: watch::Sender<Wanted>,
-    progress: watch::Receiver<Progress>,
+    wanted: watch::Sender<WantedServices>,
+    progress: watch::Receiver<PolicyProgress>,
     commands: CommandLink,
 }
 
 impl PolicyLink {
-    /// Returns the number that [`Progress::answered`] reaches when these services' policy is out.
+    /// Asks for the policy of `services`. Returns the number that [`PolicyProgress::answered`] reaches
+    /// when it is published.
     pub fn request(&self, services: &[String]) -> u64 {
         if !services.is_empty() {
             self.wanted.send_modify(|wanted| {
@@ -63,9 +69,9 @@ impl PolicyLink {
         });
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> PolicyProgress {
         let mut progress = self.progress.borrow().clone();
-        self.commands.restrain(&mut progress);
+        self.commands.limit_progress(&mut progress);
         progress
     }
 
@@ -77,14 +83,15 @@ impl PolicyLink {
     }
 }
 
-impl Store {
+impl KvStore {
     pub fn follow(self: Arc<Self>, commands: CommandLink) -> PolicyLink {
-        let (wanted, requests) = watch::channel(Wanted::default());
-        let (report, progress) = watch::channel(Progress::default());
-        match self.is_shared() {
-            true => tokio::spawn(self.follow_shared(requests, report)),
-            false => tokio::spawn(self.follow_prefix(report)),
-        };
+        let (wanted, requests) = watch::channel(WantedServices::default());
+        let (report, progress) = watch::channel(PolicyProgress::default());
+        if self.is_shared() {
+            tokio::spawn(self.follow_shared(requests, report));
+        } else {
+            tokio::spawn(self.follow_prefix(report));
+        }
         PolicyLink {
             wanted,
             progress,
@@ -92,24 +99,27 @@ impl Store {
         }
     }
 
-    /// One watch brings every service's policy.
-    async fn follow_prefix(self: Arc<Self>, report: watch::Sender<Progress>) {
+    /// Follows a store with a prefix, where one watch brings every service's policy.
+    async fn follow_prefix(self: Arc<Self>, report: watch::Sender<PolicyProgress>) {
         let url = self.url(&self.prefix, &[("recurse", "")]);
         let mut cursor = self.cursor("policy", url, &self.prefix);
-        let (mut after_outage, mut failures) = (true, 0);
+        let mut after_outage = true;
+        let mut failures = 0;
         let mut listed_at = None::<Instant>;
         loop {
             let read = async {
-                let era = cursor.era();
+                let epoch = cursor.epoch();
                 let pairs = self.next_pairs(&mut cursor, &self.prefix).await?;
-                let is_recent = listed_at.is_some_and(|at| at.elapsed() < RECENT);
+                let is_recent = listed_at.is_some_and(|at| at.elapsed() < MAX_LISTING_AGE);
                 let listing = Listing {
                     is_filtered: cursor.is_filtered(),
                     keys: self.policy_in(pairs),
-                    folder_index: cursor.index().filter(|_| is_recent),
-                    after_outage: self.servers_if(after_outage || cursor.era() != era).await?,
+                    folder_index: if is_recent { cursor.index() } else { None },
+                    after_outage: self
+                        .servers_if(after_outage || cursor.epoch() != epoch)
+                        .await?,
                 };
-                self.settle(listing, Some(self.prefix.clone())).await
+                self.apply_listing(listing, Some(self.prefix.clone())).await
             };
             let outcome = read.await;
             after_outage = outcome
@@ -122,21 +132,23 @@ impl Store {
             self.report(&report, u64::MAX, outcome);
             if failures > 0 && cursor.failures() == 0 {
                 cursor.rewind();
-                backoff::wait(backoff::pause_after(failures)).await;
+                backoff::wait(backoff::retry_delay(failures)).await;
             }
         }
     }
 
-    /// A watch on the top folders says that something changed, and only policy keys are then read.
+    /// Follows a store with no prefix. A watch on the top folders says that something changed, and
+    /// only policy keys are then read.
     async fn follow_shared(
         self: Arc<Self>,
-        mut requests: watch::Receiver<Wanted>,
-        report: watch::Sender<Progress>,
+        mut requests: watch::Receiver<WantedServices>,
+        report: watch::Sender<PolicyProgress>,
     ) {
         let (wake, mut outages) = watch::channel(0);
         tokio::spawn(self.clone().signal_changes(wake));
-        let mut pace = Pace::new(STEP, BURST);
-        let (mut outages_settled, mut failures) = (None, 0);
+        let mut rate_limit = TokenBucket::new(READ_INTERVAL, READ_BURST);
+        let mut outages_handled = None;
+        let mut failures = 0;
         loop {
             let outages_seen = *outages.borrow_and_update();
             let (mut services, request) = {
@@ -145,31 +157,32 @@ impl Store {
                 (services, wanted.request)
             };
             // Policy outlives a service's instances.
-            services.extend(self.ledger.lock().services().cloned());
+            services.extend(self.cache.lock().services().cloned());
             let read = async {
                 let keys = self.read(&services).await?;
-                let steps = u32::try_from(1 + keys.len() / KEYS_PER_STEP).unwrap_or(BURST);
+                let tokens = u32::try_from(1 + keys.len() / KEYS_PER_TOKEN).unwrap_or(READ_BURST);
                 let listing = Listing {
                     // A shared store is often granted only in part.
                     is_filtered: false,
                     keys,
                     folder_index: None,
                     after_outage: self
-                        .servers_if(Some(outages_seen) != outages_settled)
+                        .servers_if(Some(outages_seen) != outages_handled)
                         .await?,
                 };
                 let folder = services.first().map(|service| format!("{service}/"));
-                self.settle(listing, folder).await.map(|()| steps)
+                self.apply_listing(listing, folder).await.map(|()| tokens)
             };
             let outcome = read.await;
             self.report(&report, request, outcome.clone().map(drop));
-            let Ok(steps) = outcome else {
+            let Ok(tokens) = outcome else {
                 failures += 1;
-                backoff::wait(backoff::pause_after(failures)).await;
+                backoff::wait(backoff::retry_delay(failures)).await;
                 continue;
             };
-            (outages_settled, failures) = (Some(outages_seen), 0);
-            backoff::wait(pace.spend(steps, Instant::now())).await;
+            outages_handled = Some(outages_seen);
+            failures = 0;
+            backoff::wait(rate_limit.reserve(tokens, Instant::now())).await;
             tokio::select! {
                 Ok(()) = outages.changed() => {}
                 Ok(()) = requests.changed() => {}
@@ -183,14 +196,15 @@ impl Store {
         let mut cursor = self.cursor("policy", self.folders_url(), &self.prefix);
         let mut last = None;
         loop {
-            let era = cursor.era();
-            let answer = cursor.next::<Vec<String>>(&self.client, WAIT).await;
-            let outage = answer.as_ref().is_err_and(is_outage) || cursor.era() != era;
-            // Without the right to list, each refusal stands for a change, which makes a poll.
-            let is_unlisted = answer.as_ref().is_err_and(|error| !is_outage(error));
+            let epoch = cursor.epoch();
+            let result = cursor.next::<Vec<String>>(&self.client, WATCH_WAIT).await;
+            let outage = result.as_ref().is_err_and(is_outage) || cursor.epoch() != epoch;
+            // Without the right to list, each 403 counts as a change, which turns the watch into a
+            // poll.
+            let is_unlisted = result.as_ref().is_err_and(|error| !is_outage(error));
             self.set_unlisted(&self.prefix, is_unlisted);
-            let seen = cursor.index().zip(answer.ok());
-            if is_unlisted || seen != last || cursor.era() != era {
+            let seen = cursor.index().zip(result.ok());
+            if is_unlisted || seen != last || cursor.epoch() != epoch {
                 last = seen;
                 wake.send_modify(|outages| *outages += u64::from(outage));
             }
@@ -198,21 +212,25 @@ impl Store {
     }
 
     pub(super) async fn servers_if(&self, after_outage: bool) -> Result<Option<Servers>, ApiError> {
-        match after_outage {
-            true => Servers::read(&self.client).await.map(Some),
-            false => Ok(None),
+        if !after_outage {
+            return Ok(None);
         }
+        Servers::read(&self.client).await.map(Some)
     }
 
     /// Finds out why keys have vanished, and then publishes. If the listing is empty, the right to
     /// read is tried on `folder`.
-    async fn settle(&self, mut listing: Listing, folder: Option<String>) -> Result<(), ApiError> {
-        let vanished = self.ledger.lock().vanished(&listing);
+    async fn apply_listing(
+        &self,
+        mut listing: Listing,
+        folder: Option<String>,
+    ) -> Result<(), ApiError> {
+        let vanished = self.cache.lock().vanished(&listing);
         let mut absences = BTreeMap::new();
         let mut outdated_services = BTreeSet::new();
         for key in vanished {
             let absence = self.explain_absence(&key.path).await?;
-            if absence == Absence::Present {
+            if absence == KeyAbsence::Present {
                 outdated_services.insert(key.service);
             }
             absences.insert(key.path, absence);
@@ -222,7 +240,7 @@ impl Store {
             let keys = &mut listing.keys;
             keys.retain(|key| !outdated_services.contains(&key.service));
             keys.extend(self.read(&outdated_services).await?);
-            let vanished = self.ledger.lock().vanished(&listing);
+            let vanished = self.cache.lock().vanished(&listing);
             for key in vanished {
                 if outdated_services.contains(&key.service) {
                     let absence = self.explain_absence(&key.path).await?;
@@ -230,31 +248,31 @@ impl Store {
                 }
             }
         }
-        // Nothing to see may mean no right to see it.
+        // An empty listing may mean that the token may not read the folder.
         let mut denied_folder = None;
         if let Some(folder) = folder
-            && (listing.is_filtered || listing.keys.is_empty() && self.is_denied(&folder).await?)
+            && (listing.is_filtered || (listing.keys.is_empty() && self.is_denied(&folder).await?))
         {
             denied_folder = Some(folder);
         }
         let cause =
             |folder| format!("the token lacks key_prefix {folder:?} {{ policy = \"read\" }}");
-        let mut ledger = self.ledger.lock();
-        ledger.set_denied(denied_folder.map(cause));
-        ledger.apply(listing, &absences);
+        let mut cache = self.cache.lock();
+        cache.set_denied(denied_folder.map(cause));
+        cache.apply(listing, &absences);
         Ok(())
     }
 
     fn report(
         &self,
-        report: &watch::Sender<Progress>,
+        report: &watch::Sender<PolicyProgress>,
         request: u64,
         outcome: Result<(), ApiError>,
     ) {
         let failure = match outcome {
             Err(error) if is_outage(&error) => Some(error.to_string()),
             Err(denial) => {
-                self.ledger.lock().set_denied(Some(denial.to_string()));
+                self.cache.lock().set_denied(Some(denial.to_string()));
                 None
             }
             Ok(()) => None,

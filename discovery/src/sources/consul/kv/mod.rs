@@ -1,8 +1,12 @@
 //! Traffic policy in Consul's KV store, at `<prefix><service>/<key>`.
+//!
+//! This file has the reads that the other parts share. [`follow`] watches the keys, [`cache`]
+//! keeps the policy in force, [`write`] changes it with check-and-set, and [`fabio`] follows
+//! Fabio's route commands.
 
+mod cache;
 mod fabio;
 mod follow;
-mod ledger;
 mod write;
 
 use std::collections::BTreeSet;
@@ -21,9 +25,9 @@ pub(super) use write::is_lost_race;
 
 use super::client::Client;
 use super::cursor::Cursor;
-use crate::api::backoff::Pace;
+use crate::api::backoff::TokenBucket;
 use crate::api::{ApiError, or_default};
-use crate::feed::{Feed, ProblemReporter, Saved};
+use crate::feed::{Feed, ProblemReporter, SavedCatalog};
 use crate::model::POLICY_KEYS;
 
 /// The most operations that Consul takes in a transaction.
@@ -33,17 +37,18 @@ const TRANSACTION_LIMIT: usize = 64;
 /// but clears it with an empty value.
 const ONCE_LOST_FLAG: u64 = 0x7461_6777;
 
-pub(super) struct Store {
+/// The KV folder that holds policy.
+pub(super) struct KvStore {
     client: Arc<Client>,
     /// Empty, or ends with a slash.
     prefix: String,
     problems: ProblemReporter,
-    ledger: Mutex<ledger::Ledger>,
+    cache: Mutex<cache::PolicyCache>,
 }
 
 /// How far the reading of policy has got.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Progress {
+pub(super) struct PolicyProgress {
     /// The number of the last request whose policy is published, or was denied.
     pub answered: Option<u64>,
     pub failure: Option<String>,
@@ -51,7 +56,7 @@ pub(super) struct Progress {
 
 /// Why a listing lacks a key, as a read of that key alone tells.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Absence {
+enum KeyAbsence {
     /// The token may not read it.
     Denied,
     /// There is no such key. Consul then gives the index of the whole store, which falls only if
@@ -63,7 +68,7 @@ enum Absence {
     Present,
 }
 
-impl Absence {
+impl KeyAbsence {
     /// Whether the key cannot have been deleted: that would have raised the store's index above
     /// `written_at`, the index at which the key was known to exist.
     fn is_unexplained(self, written_at: u64) -> bool {
@@ -73,7 +78,7 @@ impl Absence {
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Pair {
+struct KvPair {
     key: String,
     value: Option<String>,
     #[serde(default)]
@@ -84,7 +89,7 @@ struct Pair {
 
 /// One policy key as it is stored.
 #[derive(Debug, Clone)]
-struct Stored {
+struct StoredKey {
     /// In lower case, unlike the `path`.
     service: String,
     name: &'static str,
@@ -97,7 +102,7 @@ struct Stored {
 }
 
 #[derive(Default, Deserialize)]
-struct Outcome {
+struct TransactionResponse {
     #[serde(rename = "Results", default, deserialize_with = "or_default")]
     results: Vec<OperationResult>,
 }
@@ -105,7 +110,7 @@ struct Outcome {
 #[derive(Deserialize)]
 struct OperationResult {
     #[serde(rename = "KV")]
-    pair: Pair,
+    pair: KvPair,
 }
 
 /// A prefix as typed, made empty or to end with a slash.
@@ -116,17 +121,18 @@ pub(super) fn folder(prefix: &str) -> String {
     }
 }
 
-impl Store {
-    pub fn new(client: Arc<Client>, prefix: String, feed: Feed, saved: &Saved) -> Self {
+impl KvStore {
+    pub fn new(client: Arc<Client>, prefix: String, feed: Feed, saved: &SavedCatalog) -> Self {
         Self {
             client,
             problems: feed.problem_reporter(),
-            ledger: Mutex::new(ledger::Ledger::new(feed, &prefix, saved)),
+            cache: Mutex::new(cache::PolicyCache::new(feed, &prefix, saved)),
             prefix,
         }
     }
 
-    /// With no prefix, the store is shared with everything else that uses Consul.
+    /// Whether there is no prefix, so that policy lies among the keys of everything else that uses
+    /// Consul.
     fn is_shared(&self) -> bool {
         self.prefix.is_empty()
     }
@@ -148,12 +154,17 @@ impl Store {
     fn cursor(&self, subject: &'static str, url: Url, path: &str) -> Cursor {
         // No such key exists, so the answer is empty, but it has the whole store's index.
         let probe = self.url(&format!("{path}tagway-index-probe"), &[]);
-        Cursor::new(subject, url, Pace::new(follow::STEP, follow::BURST)).with_probe(probe)
+        Cursor::new(
+            subject,
+            url,
+            TokenBucket::new(follow::READ_INTERVAL, follow::READ_BURST),
+        )
+        .with_probe(probe)
     }
 
     /// The keys that begin with `path`, when they next change.
-    async fn next_pairs(&self, cursor: &mut Cursor, path: &str) -> Result<Vec<Pair>, ApiError> {
-        match cursor.next(&self.client, follow::WAIT).await {
+    async fn next_pairs(&self, cursor: &mut Cursor, path: &str) -> Result<Vec<KvPair>, ApiError> {
+        match cursor.next(&self.client, follow::WATCH_WAIT).await {
             // With `acl.enable_key_list_policy`, a watch needs the right to list, but a transaction
             // needs only the right to read. The cursor's pause after each failure paces the polls.
             Err(error) if error.has_status(StatusCode::FORBIDDEN) => {
@@ -168,6 +179,7 @@ impl Store {
         }
     }
 
+    /// Lists or withdraws the problem that the token may not list `path`.
     fn set_unlisted(&self, path: &str, is_unlisted: bool) {
         let problem = is_unlisted.then(|| {
             let message = format!(
@@ -180,22 +192,22 @@ impl Store {
     }
 
     /// The keys that begin with any of `starts`, read in one transaction.
-    async fn read_trees(&self, starts: Vec<String>) -> Result<Vec<Pair>, ApiError> {
+    async fn read_trees(&self, starts: Vec<String>) -> Result<Vec<KvPair>, ApiError> {
         // Unlike `get`, `get-tree` does not fail the transaction when there is no such key.
         let get = |start: String| json!({"Verb": "get-tree", "Key": start});
         let operations = starts.into_iter().map(get).collect();
-        let outcome: Outcome = self.client.transact(operations).await?.json()?;
+        let outcome: TransactionResponse = self.client.transact(operations).await?.json()?;
         Ok(outcome.results.into_iter().map(|it| it.pair).collect())
     }
 
     /// The policy keys among `pairs`, oldest first: of two spellings of a key, the later one counts.
-    fn policy_in(&self, pairs: impl IntoIterator<Item = Pair>) -> Vec<Stored> {
-        let parse = |pair: Pair| {
+    fn policy_in(&self, pairs: impl IntoIterator<Item = KvPair>) -> Vec<StoredKey> {
+        let parse = |pair: KvPair| {
             let (service, name) = pair.key.strip_prefix(&self.prefix)?.split_once('/')?;
             let value = BASE64_STANDARD
                 .decode(pair.value.unwrap_or_default())
                 .ok()?;
-            Some(Stored {
+            Some(StoredKey {
                 service: service.to_lowercase(),
                 name: POLICY_KEYS
                     .into_iter()
@@ -212,8 +224,8 @@ impl Store {
         stored
     }
 
-    /// The policy of `services`. That of each one is read in one transaction.
-    async fn read(&self, services: &BTreeSet<String>) -> Result<Vec<Stored>, ApiError> {
+    /// Reads the policy of `services`. All keys of one service are read in one transaction.
+    async fn read(&self, services: &BTreeSet<String>) -> Result<Vec<StoredKey>, ApiError> {
         let folders: Vec<String> = match self.client.fetch(self.folders_url()).await {
             Ok(listing) => listing.json()?,
             // Without the right to list, only the folders in lower case can be found.
@@ -223,9 +235,10 @@ impl Store {
             }
             Err(error) => return Err(error),
         };
-        let starts: &[&str] = match self.is_shared() {
-            true => &Policy::KEY_STARTS,
-            false => &[""],
+        let starts: &[&str] = if self.is_shared() {
+            &Policy::KEY_STARTS
+        } else {
+            &[""]
         };
         let service_of = |folder: &str| {
             let name = folder.strip_prefix(&self.prefix)?.strip_suffix('/')?;
@@ -255,20 +268,22 @@ impl Store {
         Ok(self.policy_in(pairs))
     }
 
-    async fn explain_absence(&self, path: &str) -> Result<Absence, ApiError> {
+    /// Reads one key by itself, to find out why a listing lacks it.
+    async fn explain_absence(&self, path: &str) -> Result<KeyAbsence, ApiError> {
         match self.client.fetch(self.url(path, &[])).await {
-            Ok(reply) if reply.is_not_found() => Ok(Absence::Missing {
-                store_index: reply.index()?,
+            Ok(response) if response.is_not_found() => Ok(KeyAbsence::Missing {
+                store_index: response.index()?,
             }),
-            Ok(_) => Ok(Absence::Present),
-            Err(error) if error.has_status(StatusCode::FORBIDDEN) => Ok(Absence::Denied),
+            Ok(_) => Ok(KeyAbsence::Present),
+            Err(error) if error.has_status(StatusCode::FORBIDDEN) => Ok(KeyAbsence::Denied),
             Err(error) => Err(error),
         }
     }
 
-    /// A listing leaves out what the token may not read; only a read of the key itself says so.
+    /// Whether the token may not read `path`. A listing just leaves such keys out; only a read of
+    /// the key itself gets a 403.
     async fn is_denied(&self, path: &str) -> Result<bool, ApiError> {
-        Ok(self.explain_absence(path).await? == Absence::Denied)
+        Ok(self.explain_absence(path).await? == KeyAbsence::Denied)
     }
 }
 

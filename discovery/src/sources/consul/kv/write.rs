@@ -1,4 +1,7 @@
-//! Changes a service's policy with check-and-set.
+//! Changes a service's policy in Consul's KV store.
+//!
+//! All of the service's keys are checked and written in one transaction, which is retried if
+//! another writer got in between.
 
 use std::collections::BTreeSet;
 
@@ -6,11 +9,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
-use super::{ONCE_LOST_FLAG, Store, Stored};
+use super::{KvStore, ONCE_LOST_FLAG, StoredKey};
 use crate::api::{ApiError, backoff};
 use crate::model::{POLICY_KEYS, PolicyKeys, WriteError};
 
-impl Store {
+impl KvStore {
+    /// Reads the service's policy, applies `edit`, and writes the result.
     pub async fn update(
         &self,
         service: &str,
@@ -25,7 +29,7 @@ impl Store {
             let services = [service.to_owned()].into();
             let stored = self.read(&services).await.map_err(failed)?;
             // The edit starts from the policy in force, so a write restores what Consul lost.
-            let mut policy = self.ledger.lock().lost(service);
+            let mut policy = self.cache.lock().lost(service);
             policy.extend(
                 stored
                     .iter()
@@ -38,7 +42,7 @@ impl Store {
             let flagged = stored
                 .iter()
                 .filter(|key| key.was_lost || key.value.is_empty());
-            let mut once_lost = self.ledger.lock().once_lost(service);
+            let mut once_lost = self.cache.lock().once_lost(service);
             once_lost.extend(flagged.map(|key| key.name));
             let operations = self.operations(service, &stored, &policy, &once_lost);
             match self.client.transact(operations).await {
@@ -57,7 +61,7 @@ impl Store {
     fn operations(
         &self,
         service: &str,
-        stored: &[Stored],
+        stored: &[StoredKey],
         policy: &PolicyKeys,
         once_lost: &BTreeSet<&str>,
     ) -> Vec<Value> {
@@ -96,7 +100,8 @@ impl Store {
     }
 }
 
-/// Consul answers 409 for a missing right as well.
+/// Whether a transaction failed because another writer got in first. Consul answers 409 for a
+/// missing right as well, and only its text tells the two apart.
 pub(in crate::sources::consul) fn is_lost_race(error: &ApiError) -> bool {
     error.has_status(StatusCode::CONFLICT) && !error.to_string().contains("Permission denied")
 }

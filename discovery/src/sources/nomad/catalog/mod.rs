@@ -1,4 +1,7 @@
-//! What Nomad has: one full list, kept current by the events that came after it.
+//! Tagway's copy of Nomad's services and allocations.
+//!
+//! The follower makes it from one full list, and applies the events that came after that list.
+//! Indexes decide between an event and a read, so the older never undoes the newer.
 
 mod repair;
 
@@ -7,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Deserialize;
 
-pub(super) use self::repair::{ReadPlan, Readings};
-use super::client::{Client, READS_AT_ONCE};
+pub(super) use self::repair::{ReadPlan, ReadResults};
+use super::client::{Client, MAX_CONCURRENT_READS};
 use super::events::{Change, Event};
 use super::records::{Allocation, Registration, service_key};
 use super::settings::Namespaces;
@@ -17,15 +20,16 @@ use crate::model::Selector;
 
 #[derive(Default)]
 pub(super) struct Catalog {
-    /// Those that have not ended.
+    /// The allocations that have not ended, by id.
     pub allocations: HashMap<String, Allocation>,
     /// The index of the latest change to any registration.
     pub index: u64,
     services: BTreeMap<String, Service>,
-    /// By the `?namespace=` that was listed.
+    /// The indexes of the last full list, by the `?namespace=` that was listed.
     listed_at: HashMap<String, Indexes>,
-    /// Outlives the service, so that a late event cannot bring back what a read found gone.
-    read_at: HashMap<Name, u64>,
+    /// The index of each service's last read. It outlives the service, so that a late event cannot
+    /// bring back what a read found gone.
+    read_at: HashMap<ServiceName, u64>,
     /// The keys of the services that each allocation has registered.
     keys: HashMap<String, BTreeSet<String>>,
 }
@@ -38,19 +42,19 @@ pub(super) struct Indexes {
 }
 
 /// A namespace and a name. Names that differ only in letter case are one service to tagway.
-pub(super) type Name = (String, String);
+pub(super) type ServiceName = (String, String);
 
 #[derive(Default)]
 struct Service {
     followed: bool,
     /// The names that were listed and have yet to be read, with their tags.
-    unread: BTreeMap<Name, Vec<String>>,
+    unread: BTreeMap<ServiceName, Vec<String>>,
     registrations: BTreeMap<String, Registration>,
 }
 
-/// What a batch of events changed.
+/// The services and allocations that a batch of events, or a repair, has changed.
 #[derive(Default)]
-pub(super) struct Touched {
+pub(super) struct CatalogChanges {
     pub services: BTreeSet<String>,
     pub allocations: BTreeSet<String>,
     /// Registrations that went, even if they came back within the batch.
@@ -74,12 +78,14 @@ struct ListedService {
 }
 
 impl Catalog {
-    /// Also returns the id of every allocation that Nomad remembers, ended or not.
+    /// Lists the allocations and the services' names. Also returns the id of every allocation that
+    /// Nomad remembers, ended or not.
     pub async fn list(
         client: &Client,
         namespaces: &Namespaces,
     ) -> Result<(Self, HashSet<String>), ApiError> {
-        let (mut catalog, mut remembered) = (Self::default(), HashSet::new());
+        let mut catalog = Self::default();
+        let mut remembered = HashSet::new();
         for scope in namespaces.names() {
             let (allocations, services) = tokio::try_join!(
                 client.get_in(&scope, &["allocations"]),
@@ -146,7 +152,9 @@ impl Catalog {
             service.followed = service.followed
                 || was_followed(key)
                 || tags.any(|tags| selector.selects(key, tags));
-            followed.extend(service.followed.then_some(key));
+            if service.followed {
+                followed.push(key);
+            }
         }
         self.read(client, followed).await
     }
@@ -172,10 +180,14 @@ impl Catalog {
             .flat_map(|service| service.unread.keys().cloned())
             .collect();
         let reads = unread.into_iter().map(|name| async move {
-            let reply = client.get_in(&name.0, &["service", &name.1]).await?;
-            Ok::<_, ApiError>((name, reply.index()?, reply.json::<Vec<Registration>>()?))
+            let response = client.get_in(&name.0, &["service", &name.1]).await?;
+            Ok::<_, ApiError>((
+                name,
+                response.index()?,
+                response.json::<Vec<Registration>>()?,
+            ))
         });
-        let mut reads = stream::iter(reads).buffer_unordered(READS_AT_ONCE);
+        let mut reads = stream::iter(reads).buffer_unordered(MAX_CONCURRENT_READS);
         while let Some((name, index, registrations)) = reads.try_next().await? {
             let service = self
                 .services
@@ -192,9 +204,9 @@ impl Catalog {
         Ok(())
     }
 
-    /// Events that a list or a read has overtaken are dropped.
-    pub fn apply(&mut self, events: Vec<Event>, namespaces: &Namespaces) -> Touched {
-        let mut touched = Touched::default();
+    /// Applies `events`, except those that a list or a read has overtaken.
+    pub fn apply(&mut self, events: Vec<Event>, namespaces: &Namespaces) -> CatalogChanges {
+        let mut touched = CatalogChanges::default();
         for Event { index, change } in events {
             match change {
                 Change::Allocation(allocation) => {
@@ -203,12 +215,12 @@ impl Catalog {
                         self.change_allocation(allocation, &mut touched);
                     }
                 }
-                Change::Registered(new) if self.is_news(&new, index, namespaces) => {
+                Change::Registered(new) if self.is_unseen(&new, index, namespaces) => {
                     self.index = self.index.max(index);
                     touched.services.insert(new.key());
                     self.register(new);
                 }
-                Change::Deregistered(old) if self.is_news(&old, index, namespaces) => {
+                Change::Deregistered(old) if self.is_unseen(&old, index, namespaces) => {
                     self.index = self.index.max(index);
                     touched.services.insert(old.key());
                     self.deregister(&old);
@@ -220,7 +232,7 @@ impl Catalog {
         touched
     }
 
-    /// Empty unless the service is followed.
+    /// A service's registrations. Empty unless the service is followed.
     pub fn registrations(&self, key: &str) -> impl Iterator<Item = &Registration> {
         let followed = self.services.get(key).filter(|service| service.followed);
         followed
@@ -246,14 +258,15 @@ impl Catalog {
         })
     }
 
-    fn is_news(&self, registration: &Registration, index: u64, namespaces: &Namespaces) -> bool {
+    /// Whether an event at `index` is newer than the last read or list of its service.
+    fn is_unseen(&self, registration: &Registration, index: u64, namespaces: &Namespaces) -> bool {
         let name = registration.name();
         let read_at = self.read_at.get(&name);
         let listed = self.listed_at(&name.0, namespaces);
         listed.is_some_and(|listed| index > *read_at.unwrap_or(&listed.services))
     }
 
-    fn change_allocation(&mut self, allocation: Allocation, touched: &mut Touched) {
+    fn change_allocation(&mut self, allocation: Allocation, touched: &mut CatalogChanges) {
         let services = self.services_of(&allocation.id).cloned();
         touched.services.extend(services);
         touched.allocations.insert(allocation.id.clone());
@@ -261,10 +274,11 @@ impl Catalog {
     }
 
     fn set_allocation(&mut self, allocation: Allocation) {
-        match allocation.has_ended() {
-            true => self.allocations.remove(&allocation.id),
-            false => self.allocations.insert(allocation.id.clone(), allocation),
-        };
+        if allocation.has_ended() {
+            self.allocations.remove(&allocation.id);
+        } else {
+            self.allocations.insert(allocation.id.clone(), allocation);
+        }
     }
 
     fn register(&mut self, new: Registration) {

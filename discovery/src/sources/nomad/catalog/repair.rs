@@ -1,13 +1,16 @@
 //! Brings the catalog up to date from plain reads that ran beside the event streams.
+//!
+//! The audit makes a [`ReadPlan`], and [`Catalog::repair`] takes in the results. A read never
+//! undoes an event that is newer than it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 
-use super::{Catalog, ListedNamespace, Name, Touched};
+use super::{Catalog, CatalogChanges, ListedNamespace, ServiceName};
 use crate::api::ApiError;
-use crate::sources::nomad::client::{Client, READS_AT_ONCE};
+use crate::sources::nomad::client::{Client, MAX_CONCURRENT_READS};
 use crate::sources::nomad::events::Subject;
 use crate::sources::nomad::records::{Allocation, Registration, service_key};
 use crate::sources::nomad::settings::Namespaces;
@@ -15,21 +18,22 @@ use crate::sources::nomad::settings::Namespaces;
 /// A namespace and a job's id.
 type JobName = (String, String);
 
+/// The reads of one audit round.
 #[derive(Default)]
 pub struct ReadPlan {
     /// The values of `?namespace=` for which to list the allocations, and the services' names.
     pub allocations_in: Vec<String>,
     pub names_in: Vec<String>,
-    pub services: Vec<Name>,
+    pub services: Vec<ServiceName>,
 }
 
-pub struct Readings {
-    allocations: Vec<Reading<Allocation>>,
-    names: Vec<Reading<ListedNamespace>>,
-    services: Vec<Reading<Registration>>,
+pub struct ReadResults {
+    allocations: Vec<ListResponse<Allocation>>,
+    names: Vec<ListResponse<ListedNamespace>>,
+    services: Vec<ListResponse<Registration>>,
 }
 
-struct Reading<T> {
+struct ListResponse<T> {
     namespace: String,
     /// Empty unless one service was read.
     service: String,
@@ -37,10 +41,11 @@ struct Reading<T> {
     entries: Vec<T>,
 }
 
+/// The differences that a round of reads found, and has applied to the catalog.
 #[derive(Default)]
 pub struct Repairs {
-    pub touched: Touched,
-    /// What differed, so that an event about it is due.
+    pub touched: CatalogChanges,
+    /// The subjects that differed, so that an event about each is due.
     pub subjects: Vec<Subject>,
     /// The jobs of the allocations that differed.
     pub jobs: HashSet<JobName>,
@@ -51,12 +56,12 @@ impl ReadPlan {
         self.allocations_in.is_empty() && self.names_in.is_empty() && self.services.is_empty()
     }
 
-    pub async fn read(self, client: &Client) -> Result<Readings, ApiError> {
-        let whole = |namespaces: Vec<String>| -> Vec<Name> {
+    pub async fn read(self, client: &Client) -> Result<ReadResults, ApiError> {
+        let whole = |namespaces: Vec<String>| -> Vec<ServiceName> {
             let unnamed = |namespace| (namespace, String::new());
             namespaces.into_iter().map(unnamed).collect()
         };
-        Ok(Readings {
+        Ok(ReadResults {
             allocations: read_each(client, "allocations", whole(self.allocations_in)).await?,
             names: read_each(client, "services", whole(self.names_in)).await?,
             services: read_each(client, "service", self.services).await?,
@@ -67,23 +72,25 @@ impl ReadPlan {
 async fn read_each<T: DeserializeOwned>(
     client: &Client,
     endpoint: &str,
-    names: Vec<Name>,
-) -> Result<Vec<Reading<T>>, ApiError> {
+    names: Vec<ServiceName>,
+) -> Result<Vec<ListResponse<T>>, ApiError> {
     let reads = stream::iter(names).map(|(namespace, service)| async move {
         let mut path = vec![endpoint];
-        path.extend((!service.is_empty()).then_some(service.as_str()));
-        let reply = client.get_in(&namespace, &path).await?;
-        Ok::<_, ApiError>(Reading {
+        if !service.is_empty() {
+            path.push(&service);
+        }
+        let response = client.get_in(&namespace, &path).await?;
+        Ok::<_, ApiError>(ListResponse {
             namespace,
             service,
-            index: reply.index()?,
-            entries: reply.json()?,
+            index: response.index()?,
+            entries: response.json()?,
         })
     });
-    reads.buffered(READS_AT_ONCE).try_collect().await
+    reads.buffered(MAX_CONCURRENT_READS).try_collect().await
 }
 
-impl Readings {
+impl ReadResults {
     pub fn listed_entries(&self) -> usize {
         let allocations = self.allocations.iter().map(|list| list.entries.len());
         let namespaces = self.names.iter().flat_map(|list| &list.entries);
@@ -93,41 +100,41 @@ impl Readings {
 }
 
 impl Catalog {
-    /// The followed services that were last read before `index`, the oldest reading first.
-    pub fn services_read_before(&self, index: u64) -> Vec<Name> {
+    /// The followed services that were last read before `index`, the oldest first.
+    pub fn services_read_before(&self, index: u64) -> Vec<ServiceName> {
         let names: BTreeSet<_> = self.followed().map(Registration::name).collect();
         // A service that was never read came by an event after the list.
         let listed_at = self.listed_indexes().services;
-        let read_at = |name: &Name| self.read_at.get(name).copied().unwrap_or(listed_at);
+        let read_at = |name: &ServiceName| self.read_at.get(name).copied().unwrap_or(listed_at);
         let mut stale: Vec<_> = names.into_iter().collect();
         stale.retain(|name| read_at(name) < index);
         stale.sort_by_key(read_at);
         stale
     }
 
-    pub fn services_of_jobs(&self, jobs: &HashSet<JobName>) -> BTreeSet<Name> {
+    pub fn services_of_jobs(&self, jobs: &HashSet<JobName>) -> BTreeSet<ServiceName> {
         let in_jobs =
             |one: &&Registration| jobs.contains(&(one.namespace.clone(), one.job.clone()));
         let registrations = self.followed().filter(in_jobs);
         registrations.map(Registration::name).collect()
     }
 
-    /// Takes in whatever differs, unless an event in `event_at` is as new as the reading.
-    /// Returns `None` if Nomad no longer lists an allocation that has not ended.
+    /// Takes in whatever differs, unless an event in `event_at` is as new as the read. Returns
+    /// `None` if Nomad's list lacks an allocation that has not ended.
     pub fn repair(
         &mut self,
-        readings: Readings,
+        results: ReadResults,
         event_at: &HashMap<Subject, u64>,
     ) -> Option<Repairs> {
         let mut repairs = Repairs::default();
-        for reading in readings.allocations {
-            self.repair_allocations(reading, event_at, &mut repairs)?;
+        for list in results.allocations {
+            self.repair_allocations(list, event_at, &mut repairs)?;
         }
-        for reading in readings.services {
-            self.repair_service(reading, event_at, &mut repairs);
+        for list in results.services {
+            self.repair_service(list, event_at, &mut repairs);
         }
-        for reading in readings.names {
-            self.repair_names(reading, event_at, &mut repairs);
+        for list in results.names {
+            self.repair_names(list, event_at, &mut repairs);
         }
         Some(repairs)
     }
@@ -139,21 +146,21 @@ impl Catalog {
 
     fn repair_allocations(
         &mut self,
-        reading: Reading<Allocation>,
+        list: ListResponse<Allocation>,
         event_at: &HashMap<Subject, u64>,
         repairs: &mut Repairs,
     ) -> Option<()> {
         let has_event =
-            |id: &str| event_at.get(&Subject::Allocation(id.to_owned())) >= Some(&reading.index);
-        let listed: HashSet<_> = reading.entries.iter().map(|one| &one.id).collect();
+            |id: &str| event_at.get(&Subject::Allocation(id.to_owned())) >= Some(&list.index);
+        let listed: HashSet<_> = list.entries.iter().map(|one| &one.id).collect();
         let has_vanished = |known: &Allocation| {
-            let in_scope = [Namespaces::WILDCARD, &known.namespace].contains(&&*reading.namespace);
+            let in_scope = [Namespaces::WILDCARD, &known.namespace].contains(&&*list.namespace);
             in_scope && !listed.contains(&known.id) && !has_event(&known.id)
         };
         if self.allocations.values().any(has_vanished) {
             return None;
         }
-        for allocation in &reading.entries {
+        for allocation in &list.entries {
             let id = &allocation.id;
             let expected = (!allocation.has_ended()).then_some(allocation);
             if self.allocations.get(id) == expected || has_event(id) {
@@ -164,29 +171,29 @@ impl Catalog {
             repairs.subjects.push(Subject::Allocation(id.clone()));
             self.change_allocation(allocation.clone(), &mut repairs.touched);
         }
-        if let Some(listed) = self.listed_at.get_mut(&reading.namespace) {
-            listed.allocations = reading.index;
+        if let Some(listed) = self.listed_at.get_mut(&list.namespace) {
+            listed.allocations = list.index;
         }
         Some(())
     }
 
     fn repair_service(
         &mut self,
-        reading: Reading<Registration>,
+        list: ListResponse<Registration>,
         event_at: &HashMap<Subject, u64>,
         repairs: &mut Repairs,
     ) {
-        let key = service_key(&reading.namespace, &reading.service);
+        let key = service_key(&list.namespace, &list.service);
         let subject = Subject::Service(key.clone());
-        let name = (reading.namespace, reading.service);
-        let index = Some(&reading.index);
+        let name = (list.namespace, list.service);
+        let index = Some(&list.index);
         if event_at.get(&subject) > index || self.read_at.get(&name) >= index {
             return;
         }
         let known = self.registrations(&key).filter(|one| one.name() == name);
         let mut known: HashMap<_, _> = known.map(|one| (one.id.clone(), one.clone())).collect();
         let mut differs = false;
-        for new in reading.entries {
+        for new in list.entries {
             let old = known.remove(&new.id);
             if old.as_ref() != Some(&new) {
                 differs = true;
@@ -200,9 +207,9 @@ impl Catalog {
             self.deregister(&old);
             repairs.touched.deregistered.push(old);
         }
-        self.read_at.insert(name, reading.index);
+        self.read_at.insert(name, list.index);
         if differs {
-            self.index = self.index.max(reading.index);
+            self.index = self.index.max(list.index);
             repairs.touched.services.insert(key);
             repairs.subjects.push(subject);
         }
@@ -211,16 +218,16 @@ impl Catalog {
     /// Marks a service that is new, or has a new tag, as yet to be read.
     fn repair_names(
         &mut self,
-        reading: Reading<ListedNamespace>,
+        list: ListResponse<ListedNamespace>,
         event_at: &HashMap<Subject, u64>,
         repairs: &mut Repairs,
     ) {
-        for listed in reading.entries {
+        for listed in list.entries {
             for entry in listed.services {
                 let key = service_key(&listed.namespace, &entry.service_name);
                 let subject = Subject::Service(key.clone());
                 let name = (listed.namespace.clone(), entry.service_name);
-                let index = Some(&reading.index);
+                let index = Some(&list.index);
                 if event_at.get(&subject) >= index || self.read_at.get(&name) >= index {
                     continue;
                 }
@@ -232,7 +239,7 @@ impl Catalog {
                 let is_known = |tag| tag_sets.iter().any(|tags| tags.contains(tag));
                 if tag_sets.is_empty() || !entry.tags.iter().all(is_known) {
                     service.unread.insert(name, entry.tags);
-                    self.index = self.index.max(reading.index);
+                    self.index = self.index.max(list.index);
                     repairs.touched.services.insert(key);
                     repairs.subjects.push(subject);
                 }
@@ -274,16 +281,16 @@ mod tests {
     }
 
     /// At index 20, with no registration of `shop` left.
-    fn readings(allocations: Vec<Allocation>) -> Readings {
-        fn at_20<T>(service: &str, entries: Vec<T>) -> Vec<Reading<T>> {
-            vec![Reading {
+    fn results(allocations: Vec<Allocation>) -> ReadResults {
+        fn at_20<T>(service: &str, entries: Vec<T>) -> Vec<ListResponse<T>> {
+            vec![ListResponse {
                 namespace: "default".into(),
                 service: service.into(),
                 index: 20,
                 entries,
             }]
         }
-        Readings {
+        ReadResults {
             allocations: at_20("", allocations),
             names: Vec::new(),
             services: at_20("shop", Vec::new()),
@@ -293,7 +300,7 @@ mod tests {
     #[test]
     fn late_events_do_not_undo_a_repair() {
         let mut catalog = catalog();
-        let repairs = catalog.repair(readings(vec![allocation("stop")]), &HashMap::new());
+        let repairs = catalog.repair(results(vec![allocation("stop")]), &HashMap::new());
         assert_eq!(repairs.unwrap().subjects.len(), 2);
         let late = [
             Change::Allocation(allocation("run")),
@@ -314,7 +321,7 @@ mod tests {
             Subject::Service("shop".into()),
         ];
         let event_at = subjects.map(|subject| (subject, 21)).into();
-        let repairs = catalog.repair(readings(vec![allocation("stop")]), &event_at);
+        let repairs = catalog.repair(results(vec![allocation("stop")]), &event_at);
         assert_eq!(repairs.unwrap().subjects, []);
         assert!(!catalog.allocations["a1"].is_stopping());
         assert_eq!(catalog.registrations("shop").count(), 1);
@@ -322,7 +329,7 @@ mod tests {
 
     #[test]
     fn an_allocation_that_vanishes_unended_is_left_to_a_full_list() {
-        let repairs = catalog().repair(readings(Vec::new()), &HashMap::new());
+        let repairs = catalog().repair(results(Vec::new()), &HashMap::new());
         assert!(repairs.is_none());
     }
 }

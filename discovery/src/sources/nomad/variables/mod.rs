@@ -1,7 +1,10 @@
 //! Traffic policy in Nomad Variables: one for each service, at `<prefix><name>` in its namespace.
+//!
+//! This file reads and writes single Variables. [`follow`] and [`watch`] notice changes, and
+//! [`cache`] keeps the policy in force.
 
+mod cache;
 mod follow;
-mod ledger;
 mod watch;
 
 use std::sync::Arc;
@@ -9,33 +12,34 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use reqwest::{StatusCode, Url};
 
-use self::ledger::{Hold, Ledger, Variable, policy_key};
+use self::cache::{HoldReason, PolicyCache, Variable, policy_key};
 use super::client::Client;
 use super::settings::Namespaces;
 use crate::api::{ApiError, backoff};
-use crate::feed::{Feed, Saved};
+use crate::feed::{Feed, SavedCatalog};
 use crate::model::{PolicyKeys, WriteError};
 
 /// An item that keeps a restored Variable in being after its policy is cleared. A replica that
 /// holds what Nomad lost cannot see a deletion, since to it the Variable is missing either way.
 const RESTORED_ITEM: &str = "tagway-restored";
 
-pub(super) struct Store {
+/// The Variables that hold policy.
+pub(super) struct VariableStore {
     client: Arc<Client>,
     namespaces: Namespaces,
     /// Empty, or ending in a slash.
     prefix: String,
     feed: Feed,
-    ledger: Mutex<Ledger>,
+    cache: Mutex<PolicyCache>,
 }
 
-impl Store {
+impl VariableStore {
     pub fn start(
         client: Arc<Client>,
         namespaces: Namespaces,
         prefix: &str,
         feed: &Feed,
-        saved: &Saved,
+        saved: &SavedCatalog,
     ) -> Arc<Self> {
         let folder = prefix.trim().trim_matches('/');
         let store = Arc::new(Self {
@@ -47,7 +51,7 @@ impl Store {
                 format!("{folder}/")
             },
             feed: feed.clone(),
-            ledger: Mutex::new(Ledger::new(feed.clone(), saved)),
+            cache: Mutex::new(PolicyCache::new(feed.clone(), saved)),
         });
         store.follow(!saved.services.is_empty());
         store
@@ -59,18 +63,22 @@ impl Store {
         service: &str,
         edit: impl Fn(&mut PolicyKeys) -> Result<(), String>,
     ) -> Result<PolicyKeys, WriteError> {
-        let known = self.ledger.lock().entries.get(service).cloned();
-        let place = known.as_ref().map_or_else(
-            || self.place_for(service),
-            |known| Ok(known.variable.clone()),
-        )?;
-        let lost = known.filter(|known| known.hold == Some(Hold::Lost));
+        let known = self.cache.lock().entries.get(service).cloned();
+        let location = match &known {
+            Some(known) => known.variable.clone(),
+            None => self.location_for(service)?,
+        };
+        let lost = known.filter(|known| known.hold == Some(HoldReason::Lost));
         let failed = |error: ApiError| {
             let right = "the rights to read, write and destroy this Variable";
-            WriteError::Store(error.with_needed_right(right, &place.namespace).to_string())
+            WriteError::Store(
+                error
+                    .with_needed_right(right, &location.namespace)
+                    .to_string(),
+            )
         };
         for attempt in 1..=backoff::MAX_CAS_ATTEMPTS {
-            let stored = self.read(&place).await.map_err(failed)?;
+            let stored = self.read(&location).await.map_err(failed)?;
             // The edit starts from the policy in force, so a write restores what Nomad lost.
             let in_force = stored.as_ref().or(lost.as_ref().map(|lost| &lost.variable));
             let mut policy = in_force.map(Variable::policy).unwrap_or_default();
@@ -88,7 +96,7 @@ impl Store {
             let variable = Variable {
                 modify_index,
                 items,
-                ..place.clone()
+                ..location.clone()
             };
             match self.write(&variable).await {
                 Err(error) if error.has_status(StatusCode::CONFLICT) => {
@@ -101,8 +109,9 @@ impl Store {
         Err(WriteError::kept_changing(service))
     }
 
-    /// Nomad allows no dot in a service's name, so whatever follows one is the namespace.
-    fn place_for(&self, service: &str) -> Result<Variable, WriteError> {
+    /// The namespace and path for a service's new Variable. Nomad allows no dot in a service's
+    /// name, so whatever follows one is the namespace.
+    fn location_for(&self, service: &str) -> Result<Variable, WriteError> {
         let (name, namespace) = service.split_once('.').unwrap_or((service, "default"));
         let spelled = self
             .namespaces
@@ -137,20 +146,21 @@ impl Store {
     }
 
     /// `None` if there is no such Variable.
-    async fn read(&self, place: &Variable) -> Result<Option<Variable>, ApiError> {
-        match self.client.get(self.url(place, &[])).await {
+    async fn read(&self, location: &Variable) -> Result<Option<Variable>, ApiError> {
+        match self.client.get(self.url(location, &[])).await {
             Err(error) if error.has_status(StatusCode::NOT_FOUND) => Ok(None),
-            reply => reply?.json().map(Some),
+            response => response?.json().map(Some),
         }
     }
 
     async fn write(&self, variable: &Variable) -> Result<(), ApiError> {
         let url = self.url(variable, &[("cas", &variable.modify_index.to_string())]);
         // Nomad keeps no Variable without items.
-        match (variable.items.is_empty(), variable.modify_index) {
-            (true, 0) => Ok(()),
-            (true, _) => self.client.delete(url).await.map(drop),
-            (false, _) => self.client.put(url, variable).await.map(drop),
+        if !variable.items.is_empty() {
+            self.client.put(url, variable).await?;
+        } else if variable.modify_index != 0 {
+            self.client.delete(url).await?;
         }
+        Ok(())
     }
 }

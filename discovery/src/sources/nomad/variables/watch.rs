@@ -1,4 +1,7 @@
-//! Waits for the list of Variables to change, by a blocking query that plain reads keep honest.
+//! Waits for the list of Variables to change, with a blocking query.
+//!
+//! Plain reads of the index run beside the query. If they show a change that the query has missed,
+//! the watch reports a fault and polls faster until a query is answered in time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,22 +9,22 @@ use std::time::Duration;
 use reqwest::Url;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Store;
-use super::ledger::Variable;
+use super::VariableStore;
+use super::cache::Variable;
 use crate::api::{ApiError, Product, backoff};
-use crate::sources::nomad::client::Reply;
-use crate::sources::nomad::lag::Lag;
+use crate::sources::nomad::client::NomadResponse;
+use crate::sources::nomad::lag::LagMonitor;
 
-/// Short, since a token that gains or loses a right wakes no query.
-const WAIT: Duration = Duration::from_secs(10);
+/// The wait of a query. It is short, since a token that gains or loses a right wakes no query.
+const WATCH_WAIT: Duration = Duration::from_secs(10);
 /// After a fault, a short wait shows sooner whether queries are answered again.
-const TRIAL_WAIT: Duration = Duration::from_secs(2);
+const UNTRUSTED_WATCH_WAIT: Duration = Duration::from_secs(2);
 /// How often the index is read beside the query: usually, and after a fault.
-const CHECK_STEP: Duration = Duration::from_millis(1500);
-const POLLING_STEP: Duration = Duration::from_millis(500);
+const INDEX_CHECK_INTERVAL: Duration = Duration::from_millis(1500);
+const POLLING_INTERVAL: Duration = Duration::from_millis(500);
 /// The time that a query gets to return once its answer is due: usually, and after a fault.
-const DELIVERY_TIME: Duration = Duration::from_millis(1500);
-const POLLING_DELIVERY_TIME: Duration = Duration::from_millis(250);
+const DELIVERY_TIMEOUT: Duration = Duration::from_millis(1500);
+const POLLING_DELIVERY_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The Variables under the prefix, without their items.
 pub(super) struct Listing {
@@ -31,18 +34,18 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    fn of(reply: &Reply) -> Result<Self, ApiError> {
+    fn of(response: &NomadResponse) -> Result<Self, ApiError> {
         Ok(Self {
-            index: reply.index()?,
-            variables: reply.json()?,
+            index: response.index()?,
+            variables: response.json()?,
         })
     }
 }
 
 pub(super) struct Watch<'a> {
-    store: &'a Store,
+    store: &'a VariableStore,
     namespace: &'a str,
-    lag: Arc<Lag>,
+    lag: Arc<LagMonitor>,
     /// Why blocking queries are not trusted, until one is answered in time.
     fault: Option<String>,
     /// How many blocking queries in a row have failed while plain reads worked.
@@ -50,7 +53,7 @@ pub(super) struct Watch<'a> {
 }
 
 impl<'a> Watch<'a> {
-    pub fn new(store: &'a Store, namespace: &'a str, lag: Arc<Lag>) -> Self {
+    pub fn new(store: &'a VariableStore, namespace: &'a str, lag: Arc<LagMonitor>) -> Self {
         Self {
             store,
             namespace,
@@ -76,15 +79,15 @@ impl<'a> Watch<'a> {
 
     async fn wait_for_change(&mut self, last: &Listing) -> Result<Listing, ApiError> {
         let (wait, delivery_time) = if self.fault.is_some() {
-            (TRIAL_WAIT, POLLING_DELIVERY_TIME)
+            (UNTRUSTED_WATCH_WAIT, POLLING_DELIVERY_TIMEOUT)
         } else {
-            (WAIT, DELIVERY_TIME)
+            (WATCH_WAIT, DELIVERY_TIMEOUT)
         };
         let store = self.store;
         let url = store.list_url(self.namespace, &[]);
         let query = store.client.watch(url, last.index, wait);
         tokio::pin!(query);
-        let due = Instant::now() + wait + wait / 16 + DELIVERY_TIME;
+        let due = Instant::now() + wait + wait / 16 + DELIVERY_TIMEOUT;
         let answer = tokio::select! {
             biased;
             answer = &mut query => answer,
@@ -101,8 +104,8 @@ impl<'a> Watch<'a> {
                 answer
             }
         };
-        match answer.and_then(|reply| Listing::of(&reply)) {
-            // An answer from before the last one is no use, whatever made it late.
+        match answer.and_then(|response| Listing::of(&response)) {
+            // A response that is older than the last one is discarded, whatever made it late.
             Ok(listing) if listing.index < last.index => {
                 let error = ApiError::malformed(Product::Nomad, "its index has fallen".to_owned());
                 self.list_instead(&error).await
@@ -120,7 +123,7 @@ impl<'a> Watch<'a> {
 
     async fn list_instead(&mut self, error: &ApiError) -> Result<Listing, ApiError> {
         self.failures = self.failures.saturating_add(1);
-        backoff::wait(backoff::pause_after(self.failures)).await;
+        backoff::wait(backoff::retry_delay(self.failures)).await;
         let listing = self.store.list(self.namespace).await?;
         // One failure may be no more than a restart of Nomad.
         if self.failures > 1 {
@@ -129,12 +132,18 @@ impl<'a> Watch<'a> {
         Ok(listing)
     }
 
-    /// Lists only when the index has moved, which any Variable outside the prefix also causes.
+    /// Polls until the listing differs from `last`. The Variables are listed only when the index
+    /// has moved, which any Variable outside the prefix also causes.
     async fn poll_for_change(&self, last: &Listing) -> Result<Listing, ApiError> {
         let mut checked = last.index;
         loop {
             let polling = self.lag.has_fault();
-            sleep(if polling { POLLING_STEP } else { CHECK_STEP }).await;
+            sleep(if polling {
+                POLLING_INTERVAL
+            } else {
+                INDEX_CHECK_INTERVAL
+            })
+            .await;
             if self.store.index(self.namespace).await? != checked {
                 let listing = self.store.list(self.namespace).await?;
                 if listing.variables != last.variables || listing.index < last.index {
@@ -150,7 +159,7 @@ impl<'a> Watch<'a> {
     }
 }
 
-impl Store {
+impl VariableStore {
     /// The index that a [`Listing`] would have now.
     pub(super) async fn index(&self, namespace: &str) -> Result<u64, ApiError> {
         let url = self.list_url(namespace, &[("per_page", "1")]);

@@ -1,29 +1,45 @@
-//! The policy that tagway acts on: what is stored, and what vanished without being deleted.
+//! The policy in force: the keys that Consul has, and those that vanished without being deleted.
+//!
+//! A key that is hidden from the token, or that Consul lost with its state, is held at its last
+//! value. Otherwise an outage would switch a service's color.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 use tagway_config::Problem;
 
-use super::{Absence, Stored};
-use crate::feed::{Feed, Saved};
+use super::{KeyAbsence, StoredKey};
+use crate::feed::{Feed, SavedCatalog};
 use crate::model::{POLICY_KEYS, PolicyKeys, Source};
 use crate::sources::consul::audit::Servers;
 
 const BOOKMARK: &str = "policy";
 
-/// Why a key that Consul no longer shows still counts.
+/// Why a key that Consul does not show stays in force.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Hold {
-    /// Until the key can be read again.
+enum HoldReason {
+    /// The token may not read the key. The hold lasts until it may.
     Denied,
-    /// Until the key is written again.
+    /// Consul has lost the key. The hold lasts until it is written again.
     Lost,
 }
 
-type Keys = BTreeMap<(String, &'static str), (Stored, Option<Hold>)>;
+type Keys = BTreeMap<(String, &'static str), CachedKey>;
 
-pub(super) struct Ledger {
+/// A policy key in force. `hold` is set if Consul no longer shows it.
+struct CachedKey {
+    key: StoredKey,
+    hold: Option<HoldReason>,
+}
+
+impl CachedKey {
+    fn is_lost(&self) -> bool {
+        self.hold == Some(HoldReason::Lost)
+    }
+}
+
+/// Every policy key in force, which is published to the feed after each listing.
+pub(super) struct PolicyCache {
     feed: Feed,
     keys: Keys,
     /// For saved keys whose own index was not saved: none of them is newer than this.
@@ -32,7 +48,7 @@ pub(super) struct Ledger {
     published: BTreeMap<String, PolicyKeys>,
 }
 
-/// What a restart needs to know beside the policy itself.
+/// The state that a restart needs beside the policy itself. The field names are a stored format.
 #[derive(Default, Serialize, Deserialize)]
 struct Bookmark {
     /// When the newest key was written. Unlike the store's index, other writes do not move it.
@@ -56,16 +72,16 @@ struct SavedVersion {
 pub(super) struct Listing {
     /// Whether Consul says that it left out keys which the token may not read.
     pub is_filtered: bool,
-    pub keys: Vec<Stored>,
+    pub keys: Vec<StoredKey>,
     /// The index of the folder, if the last listing is so recent that a deletion since then must
     /// still have its tombstone. A key that went without raising this index was not deleted.
     pub folder_index: Option<u64>,
-    /// Who answers now, if Consul was out of reach since the last one, or this is the first.
+    /// Consul's servers, if this is the first listing or the first after an outage.
     pub after_outage: Option<Servers>,
 }
 
-impl Ledger {
-    pub fn new(feed: Feed, prefix: &str, saved: &Saved) -> Self {
+impl PolicyCache {
+    pub fn new(feed: Feed, prefix: &str, saved: &SavedCatalog) -> Self {
         let Bookmark {
             index,
             servers,
@@ -84,7 +100,7 @@ impl Ledger {
                     created: 0,
                     modified: 0,
                 });
-                let key = Stored {
+                let key = StoredKey {
                     service: service.clone(),
                     name,
                     path: version.path,
@@ -96,7 +112,10 @@ impl Ledger {
                 let is_lost = lost.contains(&(service.clone(), name.to_owned()));
                 keys.insert(
                     (service.clone(), name),
-                    (key, is_lost.then_some(Hold::Lost)),
+                    CachedKey {
+                        key,
+                        hold: is_lost.then_some(HoldReason::Lost),
+                    },
                 );
             }
         }
@@ -114,12 +133,12 @@ impl Ledger {
     }
 
     /// The keys that `listing` lacks, and that may have been either deleted or denied.
-    pub fn vanished(&self, listing: &Listing) -> Vec<Stored> {
+    pub fn vanished(&self, listing: &Listing) -> Vec<StoredKey> {
         let listed: BTreeSet<_> = listing.keys.iter().map(|key| &key.path).collect();
         self.keys
             .values()
-            .filter(|(key, hold)| *hold != Some(Hold::Lost) && !listed.contains(&key.path))
-            .map(|(key, _)| key.clone())
+            .filter(|it| !it.is_lost() && !listed.contains(&it.key.path))
+            .map(|it| it.key.clone())
             .collect()
     }
 
@@ -128,15 +147,18 @@ impl Ledger {
     fn is_other_history(&self, listing: &Listing, has_denial: bool) -> bool {
         let (mut has_survivor, mut has_older_version) = (false, false);
         for key in &listing.keys {
-            if let Some((known, None | Some(Hold::Denied))) =
-                self.keys.get(&(key.service.clone(), key.name))
-                && known.path == key.path
+            if let Some(cached) = self.keys.get(&(key.service.clone(), key.name))
+                && !cached.is_lost()
+                && cached.key.path == key.path
             {
-                has_survivor |= known.created == key.created;
-                has_older_version |= key.modified < known.modified;
+                has_survivor |= cached.key.created == key.created;
+                has_older_version |= key.modified < cached.key.modified;
             }
         }
-        let Some(servers) = listing.after_outage.as_ref().filter(|_| !has_survivor) else {
+        if has_survivor {
+            return has_older_version;
+        }
+        let Some(servers) = &listing.after_outage else {
             return has_older_version;
         };
         let is_rebuilt = match self.servers.matches(servers) {
@@ -145,45 +167,50 @@ impl Ledger {
             None if has_denial => false,
             // The token cannot see the servers. One service may well lose all its policy while
             // this replica is away, but several hardly do.
-            None => self.published.len() > 1 && self.keys.values().all(|(it, _)| it.created > 0),
+            None => self.published.len() > 1 && self.keys.values().all(|it| it.key.created > 0),
         };
         is_rebuilt || has_older_version
     }
 
-    /// `absences` has what was found out about each path from [`Self::vanished`].
-    pub fn apply(&mut self, mut listing: Listing, absences: &BTreeMap<String, Absence>) {
-        let has_denial = absences.values().any(|it| *it == Absence::Denied);
+    /// Takes in a listing, holds the keys that vanished without being deleted, and publishes.
+    /// `absences` explains each path from [`Self::vanished`].
+    pub fn apply(&mut self, mut listing: Listing, absences: &BTreeMap<String, KeyAbsence>) {
+        let has_denial = absences.values().any(|it| *it == KeyAbsence::Denied);
         let is_other_history = self.is_other_history(&listing, has_denial);
         if let Some(servers) = listing.after_outage.take() {
             self.servers = servers;
         }
-        // A write by hand drops a key's flag, so the ledger remembers it too.
+        // A write by hand drops a key's flag, so the cache remembers it too.
         for key in &mut listing.keys {
             let known = self.keys.get(&(key.service.clone(), key.name));
-            key.was_lost |=
-                known.is_some_and(|(it, hold)| it.was_lost || *hold == Some(Hold::Lost));
+            key.was_lost |= known.is_some_and(|it| it.key.was_lost || it.is_lost());
         }
         let saved_index = self.saved_index;
-        self.keys.retain(|_, (key, hold)| {
-            let is_unexplained = |it: &Absence| it.is_unexplained(written_at(key, saved_index));
+        self.keys.retain(|_, CachedKey { key, hold }| {
+            let is_unexplained = |it: &KeyAbsence| it.is_unexplained(written_at(key, saved_index));
             let absence = absences.get(&key.path);
             let left_no_tombstone = hold.is_none()
-                && matches!(absence, Some(Absence::Missing { .. }))
+                && matches!(absence, Some(KeyAbsence::Missing { .. }))
                 && listing
                     .folder_index
                     .is_some_and(|index| index < key.modified);
             let is_lost =
                 is_other_history || left_no_tombstone || absence.is_some_and(is_unexplained);
-            *hold = if is_lost || *hold == Some(Hold::Lost) {
-                Some(Hold::Lost)
-            } else if absence == Some(&Absence::Denied) {
-                Some(Hold::Denied)
+            *hold = if is_lost || *hold == Some(HoldReason::Lost) {
+                Some(HoldReason::Lost)
+            } else if absence == Some(&KeyAbsence::Denied) {
+                Some(HoldReason::Denied)
             } else {
                 None
             };
             hold.is_some()
         });
-        let entry = |key: Stored| ((key.service.clone(), key.name), (key, None));
+        let entry = |key: StoredKey| {
+            (
+                (key.service.clone(), key.name),
+                CachedKey { key, hold: None },
+            )
+        };
         self.keys.extend(listing.keys.into_iter().map(entry));
         self.publish();
     }
@@ -192,18 +219,17 @@ impl Ledger {
     pub fn lost(&self, service: &str) -> PolicyKeys {
         self.keys
             .values()
-            .filter(|(key, hold)| key.service == service && *hold == Some(Hold::Lost))
-            .filter(|(key, _)| !key.value.is_empty())
-            .map(|(key, _)| (key.name.to_owned(), key.value.clone()))
+            .filter(|it| it.key.service == service && it.is_lost() && !it.key.value.is_empty())
+            .map(|it| (it.key.name.to_owned(), it.key.value.clone()))
             .collect()
     }
 
     /// The keys of `service` that Consul has lost at some time.
     pub fn once_lost(&self, service: &str) -> BTreeSet<&'static str> {
-        let of_service = self.keys.values().filter(|(key, _)| key.service == service);
-        of_service
-            .filter(|(key, hold)| key.was_lost || *hold == Some(Hold::Lost))
-            .map(|(key, _)| key.name)
+        self.keys
+            .values()
+            .filter(|it| it.key.service == service && (it.key.was_lost || it.is_lost()))
+            .map(|it| it.key.name)
             .collect()
     }
 
@@ -217,34 +243,39 @@ impl Ledger {
     }
 
     fn bookmark(&self) -> Bookmark {
-        let keys = || self.keys.values();
-        let stored = keys().filter(|(_, hold)| *hold != Some(Hold::Lost));
-        let lost = keys().filter(|(_, hold)| *hold == Some(Hold::Lost));
-        let version = |key: &Stored| SavedVersion {
-            path: key.path.clone(),
-            created: key.created,
-            modified: key.modified,
-        };
-        Bookmark {
-            versions: keys()
-                .map(|(key, _)| (format!("{}/{}", key.service, key.name), version(key)))
-                .collect(),
-            index: stored
-                .map(|(key, _)| written_at(key, self.saved_index))
-                .max()
-                .unwrap_or_default(),
+        let mut bookmark = Bookmark {
             servers: self.servers.clone(),
-            lost: lost
-                .map(|(key, _)| (key.service.clone(), key.name.to_owned()))
-                .collect(),
+            ..Bookmark::default()
+        };
+        for cached in self.keys.values() {
+            let key = &cached.key;
+            let version = SavedVersion {
+                path: key.path.clone(),
+                created: key.created,
+                modified: key.modified,
+            };
+            bookmark
+                .versions
+                .insert(format!("{}/{}", key.service, key.name), version);
+            if cached.is_lost() {
+                bookmark
+                    .lost
+                    .insert((key.service.clone(), key.name.to_owned()));
+            } else {
+                bookmark.index = bookmark.index.max(written_at(key, self.saved_index));
+            }
         }
+        bookmark
     }
 
     fn publish(&mut self) {
         let mut policies = BTreeMap::<String, PolicyKeys>::new();
-        let mut holds = BTreeMap::<&String, (Hold, Vec<&str>)>::new();
-        // An empty value means the same as no key.
-        for (key, hold) in self.keys.values().filter(|(key, _)| !key.value.is_empty()) {
+        let mut holds = BTreeMap::<&String, (HoldReason, Vec<&str>)>::new();
+        for CachedKey { key, hold } in self.keys.values() {
+            // An empty value means the same as no key.
+            if key.value.is_empty() {
+                continue;
+            }
             let policy = policies.entry(key.service.clone()).or_default();
             policy.insert(key.name.to_owned(), key.value.clone());
             if let Some(hold) = *hold {
@@ -274,7 +305,7 @@ impl Ledger {
 }
 
 /// An index at which `key` is known to have existed.
-fn written_at(key: &Stored, saved_index: u64) -> u64 {
+fn written_at(key: &StoredKey, saved_index: u64) -> u64 {
     if key.modified == 0 {
         saved_index
     } else {
@@ -282,7 +313,7 @@ fn written_at(key: &Stored, saved_index: u64) -> u64 {
     }
 }
 
-impl Hold {
+impl HoldReason {
     fn problem(self, paths: &[&str]) -> Problem {
         let paths = paths.join(", ");
         let message = match self {

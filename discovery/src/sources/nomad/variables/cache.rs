@@ -1,4 +1,6 @@
-//! The policy that tagway acts on: the Variables that exist, and those that vanished undeleted.
+//! The policy in force: the Variables that exist, and those that vanished without being deleted.
+//!
+//! The entries are saved with the catalog, so the field and variant names here are a stored format.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tagway_config::Problem;
 
 use super::Namespaces;
-use crate::feed::{Feed, Saved};
+use crate::feed::{Feed, SavedCatalog};
 use crate::model::{POLICY_KEYS, PolicyKeys, Source};
 
 const BOOKMARK: &str = "variables";
@@ -21,23 +23,24 @@ pub(super) struct Variable {
     pub items: BTreeMap<String, String>,
 }
 
-/// Why a Variable that Nomad no longer lists still counts.
+/// Why a Variable that Nomad does not list stays in force.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Hold {
-    /// Until it can be read again.
+pub(super) enum HoldReason {
+    /// The token may not read the Variable. The hold lasts until it may.
     Denied,
-    /// Until it is written again.
+    /// Nomad has lost the Variable. The hold lasts until it is written again.
     Lost,
 }
 
-/// It has policy items only: the others may be secrets, and the ledger is saved to disk.
+/// A service's Variable, with its policy items only: the others may be secrets, and the cache is
+/// saved to disk.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub variable: Variable,
-    pub hold: Option<Hold>,
+    pub hold: Option<HoldReason>,
 }
 
-pub(super) struct Ledger {
+pub(super) struct PolicyCache {
     feed: Feed,
     /// By service.
     pub entries: BTreeMap<String, Entry>,
@@ -74,30 +77,30 @@ impl Entry {
     }
 }
 
-impl Ledger {
-    pub fn new(feed: Feed, saved: &Saved) -> Self {
-        let mut ledger = Self {
+impl PolicyCache {
+    pub fn new(feed: Feed, saved: &SavedCatalog) -> Self {
+        let mut cache = Self {
             feed,
             entries: BTreeMap::new(),
         };
-        // The file may have been saved between a change to the ledger and the same change to the
-        // policies. The ledger decides: no read would ever delete a policy that it lacks.
+        // The file may have been saved between a change to the cache and the same change to the
+        // policies. The cache decides: no read would ever delete a policy that it lacks.
         let mut changes: BTreeMap<String, Option<Entry>> = saved.bookmark(BOOKMARK);
         for service in saved.policies.keys() {
             changes.entry(service.clone()).or_default();
         }
-        ledger.apply(changes.into_iter().collect());
-        ledger
+        cache.apply(changes.into_iter().collect());
+        cache
     }
 
-    /// `None` is a deletion. All the changes reach the consumer together.
+    /// Applies and publishes `changes`, which reach the consumer together. `None` is a deletion.
     pub fn apply(&mut self, changes: Vec<(String, Option<Entry>)>) {
         let mut policies = Vec::new();
         for (service, entry) in changes {
             let held = entry.as_ref().and_then(|entry| entry.hold).map(|hold| {
                 let message = match hold {
-                    Hold::Denied => "its Variable can no longer be read, so its last policy stands",
-                    Hold::Lost => "Nomad has lost its Variable, so its last policy stands until it is written again",
+                    HoldReason::Denied => "its Variable can no longer be read, so its last policy stands",
+                    HoldReason::Lost => "Nomad has lost its Variable, so its last policy stands until it is written again",
                 };
                 Problem::new("policy-held", message).in_service(&service)
             });
@@ -130,7 +133,7 @@ mod tests {
         saved.policies.insert("deleted".into(), policy.clone());
         let feed = Feed::default();
         feed.publish_policies(saved.policies.clone());
-        Ledger::new(feed.clone(), &saved);
+        PolicyCache::new(feed.clone(), &saved);
         let policies = feed.changes().await.policies;
         assert_eq!(policies["deleted"], PolicyKeys::new());
         assert_eq!(policies["shop"], policy);
@@ -140,14 +143,14 @@ mod tests {
     fn a_saved_hold_is_listed_again() {
         let saved = released_catalog("nomad/after-data-loss/catalog-nomad.json");
         let feed = Feed::default();
-        Ledger::new(feed.clone(), &saved);
+        PolicyCache::new(feed.clone(), &saved);
         let kinds: Vec<_> = feed.problems().into_iter().map(|one| one.kind).collect();
         assert_eq!(kinds, ["policy-held"; 3]);
     }
 
     #[test]
     fn the_released_bookmark_is_read() {
-        for (folder, hold) in [("state", None), ("after-data-loss", Some(Hold::Lost))] {
+        for (folder, hold) in [("state", None), ("after-data-loss", Some(HoldReason::Lost))] {
             let saved = released_catalog(&format!("nomad/{folder}/catalog-nomad.json"));
             let entry = |(service, modify_index): (&str, u64)| {
                 let variable = Variable {
@@ -159,8 +162,8 @@ mod tests {
                 (service.to_owned(), Entry { variable, hold })
             };
             let expected = [("cart", 55), ("shop", 49), ("web", 37)].map(entry);
-            let ledger = Ledger::new(Feed::default(), &saved);
-            assert_eq!(ledger.entries, expected.into());
+            let cache = PolicyCache::new(Feed::default(), &saved);
+            assert_eq!(cache.entries, expected.into());
         }
     }
 }
