@@ -14,6 +14,7 @@ use super::environment::{
 };
 use super::product::Product;
 
+/// The secrets for one API. Clones share the last token that was read.
 #[derive(Clone)]
 pub(crate) struct Credentials {
     header: String,

@@ -1,6 +1,7 @@
 //! Reads environment variables as Consul's and Nomad's own CLIs read them.
 //!
-//! The settings of both sources are built through [`Environment`]. A blank variable counts as unset.
+//! The settings of both sources are built through [`Environment`]. A blank variable counts as
+//! unset.
 
 /// A setting that cannot work. The message names it, and holds no secret.
 #[derive(Debug, thiserror::Error)]

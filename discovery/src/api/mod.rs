@@ -1,4 +1,4 @@
-//! What the clients of Consul's and Nomad's HTTP APIs have in common: the address, TLS and
+//! The parts that the clients of Consul's and Nomad's HTTP APIs share: the address, TLS and
 //! credentials, errors, the parsing of responses, backoff and rate limits.
 
 mod address;

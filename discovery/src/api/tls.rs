@@ -9,6 +9,7 @@ use reqwest::{Certificate, Identity};
 
 use super::environment::{Environment, SettingError, invalid_setting};
 
+/// The roots, client certificate and server name for connections to one API.
 #[derive(Clone, Default)]
 pub(super) struct TlsSettings {
     pub skip_verify: bool,

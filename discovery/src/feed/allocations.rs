@@ -22,6 +22,7 @@ pub(crate) struct Allocation {
     pub stopping: bool,
 }
 
+/// The known allocations, and the services that run in each.
 #[derive(Debug, Default)]
 pub(super) struct Allocations {
     /// Whether a Nomad source runs. Without one, every instance is regular.
@@ -121,7 +122,8 @@ impl Allocations {
 }
 
 impl Feed {
-    /// From now on, an instance of Nomad's is unclassified until its allocation has been reported.
+    /// Declares that allocations will be reported. An instance that Nomad runs is then unclassified
+    /// until its allocation has been, and the consumer waits briefly for the first list.
     pub(crate) fn expect_allocations(&self) {
         self.0.state.lock().allocations.expected = true;
         self.block_changes(FIRST_ALLOCATION_LIST, ALLOCATION_LIST_TIMEOUT);

@@ -124,7 +124,8 @@ impl Freshness {
         expiry == u64::MAX || self.nanos(at) < expiry
     }
 
-    /// Returns once the lists are fresh for a request that came at `arrival`, or after [`MAX_WAIT`].
+    /// Returns once the lists are fresh for a request that came at `arrival`, or after
+    /// [`MAX_WAIT`].
     pub async fn wait(&self, arrival: Instant, scope: ListScope) {
         let fresh = async {
             loop {

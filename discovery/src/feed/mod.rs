@@ -293,13 +293,13 @@ impl WeakFeed {
     }
 
     /// Takes in a DNS lookup's result, and queues the services whose addresses it changes.
-    fn resolved(&self, host: &str, answer: LookupResult) {
+    fn resolved(&self, host: &str, result: LookupResult) {
         let Some(shared) = self.0.upgrade() else {
             return;
         };
         let mut state = shared.state.lock();
         let was_awaited = !state.resolver.has_first_results();
-        let changed = state.resolver.answer(host, answer);
+        let changed = state.resolver.record_lookup(host, result);
         if was_awaited || !changed.is_empty() {
             state.pending.instances.extend(changed);
             shared.changed.notify_one();

@@ -19,7 +19,7 @@ use crate::model::{Instance, ServiceKey};
 
 const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// A lookup that takes longer counts as failed until it answers, so it cannot hold up readiness.
+/// A lookup that takes longer counts as failed until it ends, so it cannot hold up readiness.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Each lookup occupies a blocking thread, and a dead name server must not take them all.
 const MAX_LOOKUPS: usize = 64;
@@ -32,16 +32,18 @@ pub(super) struct Resolver {
     /// Only the services that have a host name among their instances.
     services: HashMap<ServiceKey, Vec<Instance>>,
     names: HashMap<String, HostEntry>,
-    /// Names in a source's first state that have had no answer yet.
+    /// The names in a source's first state whose first lookup has not ended.
     awaited: BTreeSet<String>,
     lookups: Arc<Semaphore>,
 }
 
+/// The state of one host name. Dropping it stops its lookups.
 #[derive(Debug)]
 struct HostEntry {
     /// The address that identifies the name's instances. It is among `all`.
     ip: Option<IpAddr>,
-    /// The last good answer. As a set, it does not change when a name server rotates its records.
+    /// The addresses from the last good lookup. As a set, they do not change when a name server
+    /// rotates its records.
     all: BTreeSet<IpAddr>,
     failure: Option<String>,
     users: BTreeSet<ServiceKey>,
@@ -97,23 +99,23 @@ impl Resolver {
     }
 
     /// Takes in a lookup's result, and returns the services that it changes.
-    pub(super) fn answer(
+    pub(super) fn record_lookup(
         &mut self,
         host: &str,
-        answer: LookupResult,
+        result: LookupResult,
     ) -> Vec<(ServiceKey, Vec<Instance>)> {
         self.awaited.remove(host);
         let Some(name) = self.names.get_mut(host) else {
             return Vec::new();
         };
-        let failure = answer.as_ref().err().map(ToString::to_string);
+        let failure = result.as_ref().err().map(ToString::to_string);
         if name.failure.is_none()
             && let Some(cause) = &failure
         {
             tracing::warn!(host, cause, "a host name does not resolve");
         }
         name.failure = failure;
-        let ips = answer.unwrap_or_default();
+        let ips = result.unwrap_or_default();
         let all = BTreeSet::from_iter(ips.iter().copied());
         if all.is_empty() || all == name.all {
             return Vec::new();
@@ -192,10 +194,10 @@ fn host_names(instances: &[Instance]) -> BTreeSet<String> {
 /// that pooled connections survive when a name server rotates its records. Otherwise IPv4 comes
 /// first, because `localhost` and many hosts have an IPv6 address that their services do not listen
 /// on.
-fn choose_ip(current: Option<IpAddr>, answers: &[IpAddr]) -> Option<IpAddr> {
+fn choose_ip(current: Option<IpAddr>, ips: &[IpAddr]) -> Option<IpAddr> {
     current
-        .filter(|ip| answers.contains(ip))
-        .or_else(|| answers.iter().copied().min_by_key(IpAddr::is_ipv6))
+        .filter(|ip| ips.contains(ip))
+        .or_else(|| ips.iter().copied().min_by_key(IpAddr::is_ipv6))
         .or(current)
 }
 
@@ -206,19 +208,19 @@ async fn resolve_forever(
 ) {
     loop {
         let mut lookup = pin!(look_up(&host, &lookups));
-        let answer = match timeout(LOOKUP_TIMEOUT, &mut lookup).await {
-            Ok(answer) => answer,
+        let result = match timeout(LOOKUP_TIMEOUT, &mut lookup).await {
+            Ok(result) => result,
             Err(_) => {
                 on_lookup(&host, Err(io::ErrorKind::TimedOut.into()));
                 lookup.await
             }
         };
-        let pause = if answer.is_ok() {
+        let pause = if result.is_ok() {
             REFRESH_INTERVAL
         } else {
             RETRY_INTERVAL
         };
-        on_lookup(&host, answer);
+        on_lookup(&host, result);
         sleep(pause.mul_f64(0.75 + fastrand::f64() / 4.0)).await;
     }
 }
@@ -256,15 +258,17 @@ mod tests {
         let key = ("shop".to_owned(), Source::Registry);
         let instance = Instance::new(key.1, "shop", "a", "localhost:80".parse().unwrap());
         resolver.track(|_, _| {}, &key, &mut [instance], true);
-        let mut answer = |ips: &[IpAddr]| {
-            let (_, instances) = resolver.answer("localhost", Ok(ips.to_vec())).pop()?;
+        let mut result = |ips: &[IpAddr]| {
+            let (_, instances) = resolver
+                .record_lookup("localhost", Ok(ips.to_vec()))
+                .pop()?;
             Some(Vec::from_iter(instances[0].sockets().map(|it| it.ip())))
         };
         let [a, b, v6] = ["10.0.0.1", "10.0.0.2", "fd00::1"].map(|ip| ip.parse().unwrap());
-        assert_eq!(answer(&[v6, b, b]), Some(vec![b, v6]));
-        assert_eq!(answer(&[b, v6]), None);
-        assert_eq!(answer(&[a, v6, b]), Some(vec![b, a, v6]));
-        assert_eq!(answer(&[]), None);
+        assert_eq!(result(&[v6, b, b]), Some(vec![b, v6]));
+        assert_eq!(result(&[b, v6]), None);
+        assert_eq!(result(&[a, v6, b]), Some(vec![b, a, v6]));
+        assert_eq!(result(&[]), None);
     }
 
     #[tokio::test]

@@ -22,6 +22,7 @@ pub struct SourceStatus {
     pub failure: Option<(String, Duration)>,
 }
 
+/// The feed's record of one source.
 #[derive(Debug, Default)]
 pub(super) struct SourceState {
     pub load_state: LoadState,

@@ -1,4 +1,7 @@
-//! Helpers for this crate's unit tests that wait on a feed, and the fixtures of saved catalogs.
+//! Helpers for this crate's unit tests that wait on a feed.
+//!
+//! The fixtures of saved catalogs come from `tests/fixtures/format-1`, which a released version
+//! wrote.
 
 use std::time::Duration;
 

@@ -9,6 +9,7 @@ use tagway_config::{Dialect, Problem, RoutingSettings};
 use super::{Feed, ServiceKey, State};
 use crate::model::Source;
 
+/// The listed tags of every service, and the problems that they cause.
 #[derive(Debug, Default)]
 pub(super) struct UnreadTags {
     pub problems: BTreeMap<Dialect, Problem>,

@@ -27,12 +27,14 @@ struct Shared {
     freshness: HashMap<String, Weak<Freshness>>,
 }
 
+/// The services that one reader has yet to take.
 #[derive(Debug, Default)]
 struct Reader {
     unread: Mutex<HashSet<String>>,
     woken: Notify,
 }
 
+/// A flag that the first request to a service sets, and that a reader clears.
 #[derive(Debug)]
 struct Mark {
     service: String,
@@ -134,8 +136,8 @@ impl UseMarker {
         self.freshness.is_fresh(arrival.into(), scope)
     }
 
-    /// Has the service read again, and returns when the feed's consumer has dealt with the result.
-    /// It waits for half a second at most; the source then lists a problem.
+    /// Has the service read again, and returns when the feed's consumer has applied the result. The
+    /// wait lasts half a second at most; the source then lists a problem.
     pub async fn wait_until_fresh(&self, arrival: Instant, scope: ListScope) {
         self.freshness.wait(arrival.into(), scope).await;
     }

@@ -68,11 +68,13 @@ impl StateError {
     }
 }
 
+/// The part of a file that is read first, to check its format number.
 #[derive(Deserialize)]
 struct Header {
     format: u32,
 }
 
+/// A file's content as it is written, with the format number beside its fields.
 #[derive(Serialize)]
 struct Versioned<'a, T> {
     format: u32,

@@ -50,7 +50,7 @@ pub enum Placement {
     Unclassified,
 }
 
-/// One registration of a service.
+/// A single registration of a service.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Instance {

@@ -15,7 +15,7 @@ pub const POLICY_KEYS: [&str; 6] = [
     "rollout",
 ];
 
-/// One service's policy, by key. Empty when it has none.
+/// A service's policy, by key. Empty when it has none.
 pub type PolicyKeys = BTreeMap<String, String>;
 
 /// Why a service's policy was not changed.

@@ -24,7 +24,8 @@ pub struct Prober(Client);
 
 impl Default for Prober {
     fn default() -> Self {
-        // reqwest wants a provider even for plain HTTP. An error means that one is installed already.
+        // reqwest wants a provider even for plain HTTP. An error means that one is installed
+        // already.
         #[allow(deprecated, reason = "ring is the provider that Pingora uses")]
         rustls::crypto::ring::default_provider()
             .install_default()

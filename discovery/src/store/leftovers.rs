@@ -11,7 +11,7 @@ use crate::files::state_file::{BACKUP_SUFFIX, TEMP_PREFIX, TEMP_RANDOM_LEN};
 use crate::store::shared::LOCAL_FOLDER;
 
 /// Removes the temporary files that no process is writing, and the backups of deleted records.
-/// It blocks.
+/// This function blocks.
 ///
 /// Version 0.1.0 does not lock its temporary files. Where it may be running on the same folder,
 /// give a `min_age` that is longer than a write takes.

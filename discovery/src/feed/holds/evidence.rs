@@ -27,7 +27,8 @@ pub(super) fn key_of(instance: &Instance) -> u64 {
 pub(super) struct Evidence {
     /// The [`Instance::registered`] value that this evidence is about.
     registered: u64,
-    /// The instance has passed a check of its own, or has been in service for [`ESTABLISHED_AFTER`].
+    /// The instance has passed a check of its own, or has been in service for
+    /// [`ESTABLISHED_AFTER`].
     has_served: bool,
     /// The instance was registered before tagway started, so it may have served for long.
     predates_start: bool,

@@ -45,7 +45,7 @@ pub(super) struct Holds {
 /// By [`evidence::key_of`].
 type ServiceEvidence = BTreeMap<u64, Evidence>;
 
-/// One instance that serves although its source does not list it as healthy.
+/// An instance that serves although its source does not list it as healthy.
 #[derive(Debug, Clone)]
 struct Hold {
     /// The instance as the consumer sees it.

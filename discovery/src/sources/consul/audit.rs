@@ -111,9 +111,13 @@ impl Audit {
                 interval.await;
             }
         };
+        let on_new_connection = async {
+            wait_until_reachable.await;
+            Self::read(client, with_catalog, Connection::New).await
+        };
         tokio::select! {
             audit = Self::read(client, with_catalog, Connection::Pooled) => audit,
-            audit = async { wait_until_reachable.await; Self::read(client, with_catalog, Connection::New).await } => audit,
+            audit = on_new_connection => audit,
         }
     }
 

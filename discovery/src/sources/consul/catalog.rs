@@ -13,8 +13,8 @@ use serde::de::{DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-/// One response's services. Names that differ only in letter case are one service, which goes by
-/// its name in lower case.
+/// The services in one response. Names that differ only in letter case are one service, which goes
+/// by its name in lower case.
 #[derive(Debug, Default)]
 pub(super) struct Catalog {
     text: String,
@@ -24,6 +24,7 @@ pub(super) struct Catalog {
     listings: Vec<Listing>,
 }
 
+/// A name in the catalog, with its tags.
 #[derive(Debug)]
 struct Listing {
     name: Range<usize>,

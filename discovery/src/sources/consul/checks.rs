@@ -16,6 +16,7 @@ use crate::model::{Health, OwnChecks};
 /// The checks, by node and id, that have been seen with a result.
 pub(super) type ChecksWithResults = HashSet<(String, String)>;
 
+/// A health check and its last result, as Consul sends it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Check {

@@ -51,6 +51,7 @@ impl ConsulResponse {
     }
 }
 
+/// The client for one datacenter, shared by its follower and, for the local one, the KV store.
 pub(super) struct Client {
     settings: ConsulSettings,
     connections: Connections,

@@ -44,7 +44,7 @@ pub(super) fn share(total: usize, datacenters: usize) -> Result<usize, SettingEr
     Ok(total / datacenters)
 }
 
-/// One datacenter's connections, divided by use.
+/// A datacenter's connections, divided by use.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Budget {
     /// How many requests that do not block may run at once.
@@ -56,7 +56,7 @@ impl Budget {
     fn new(max_connections: usize) -> Self {
         let fetches = (max_connections / 8).min(6);
         // A fetch may dial just as the last one's socket returns to the pool, so it counts twice.
-        // One more is left for a socket that is still closing.
+        // A further slot is left for a socket that is still closing.
         let watch_connections = max_connections - SHARED_WATCHES - 2 * fetches - 1;
         Self {
             fetches,
@@ -75,6 +75,7 @@ impl Budget {
     }
 }
 
+/// The HTTP clients through which a datacenter's requests go.
 pub(super) struct Connections {
     pub budget: Budget,
     /// Keeps sockets between requests, and negotiates the HTTP version.

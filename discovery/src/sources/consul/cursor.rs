@@ -79,12 +79,12 @@ impl Cursor {
             });
     }
 
-    /// The index of the last answer. `None` after an error.
+    /// The index of the last response. `None` after an error.
     pub fn index(&self) -> Option<u64> {
         self.index
     }
 
-    /// Whether the last answer left out what the token may not read.
+    /// Whether the last response left out what the token may not read.
     pub fn is_filtered(&self) -> bool {
         self.is_filtered
     }
@@ -184,7 +184,7 @@ impl Cursor {
                 if !self.watch.is_trusted() {
                     return Ok(polled);
                 }
-                // The watch's answer may be on its way.
+                // The watch's response may be on its way.
                 self.watch.mark_behind();
                 match timeout(DELIVERY_TIMEOUT, watch).await {
                     Ok(result) => result,
@@ -200,7 +200,7 @@ impl Cursor {
                 self.watch.succeeded();
                 Ok(response)
             }
-            // Only the leader's plain answer may take the index back.
+            // Only the leader's response to a fetch may lower the index.
             Ok(_) => {
                 self.watch.failed("their index goes back".to_owned());
                 self.fetch(client).await

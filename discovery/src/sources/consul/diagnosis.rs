@@ -21,7 +21,8 @@ const EMPTY_TOO_LONG: Duration = Duration::from_secs(2);
 pub(super) const NO_LEADER: &str = "Consul has no leader and no catalog was saved, so tagway routes \
                                     by another server's view, which may be old";
 
-/// Why changes arrive late or only by polling. `unconfirmed` is about requests that got no fresh list.
+/// Why changes arrive late or only by polling. `unconfirmed` is about requests that got no fresh
+/// list.
 pub(super) fn lagging(client: &Client, unconfirmed: &LagNotice) -> Option<String> {
     if client.reads_stale() {
         return Some(NO_LEADER.to_owned());

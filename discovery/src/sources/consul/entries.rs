@@ -1,7 +1,7 @@
 //! Turns the entries of `/v1/health/service` into instances.
 //!
-//! The follower makes a [`ServiceSnapshot`] of every response about a service. Each field may be missing or
-//! null, and an entry with a bad address or port affects only itself.
+//! The follower makes a [`ServiceSnapshot`] of every response about a service. Each field may be
+//! missing or null, and an entry with a bad address or port affects only itself.
 
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
@@ -14,6 +14,7 @@ use super::checks::{Check, CheckFingerprint, ChecksWithResults, check_ids, own_c
 use crate::api::or_default;
 use crate::model::{Health, Instance, Source};
 
+/// An instance with its node and checks, as Consul sends it.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Entry {
@@ -80,7 +81,7 @@ pub(super) struct UnusableEntry {
     pub cause: String,
 }
 
-/// One service as one response from Consul describes it.
+/// A service as one response from Consul describes it.
 #[derive(Debug, Default)]
 pub(super) struct ServiceSnapshot {
     pub instances: Vec<Instance>,

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 /// How long the notice stays after the last sign of lag.
 const NOTICE_DURATION: Duration = Duration::from_secs(10);
 
+/// The cause of the latest lag, which expires after [`NOTICE_DURATION`].
 #[derive(Debug, Default)]
 pub(super) struct LagNotice(Mutex<Option<LagEpisode>>);
 

@@ -2,8 +2,7 @@
 //!
 //! The [`follower`] decides which services to read and when, and [`kv`] follows and writes policy.
 //! Both use one [`client`], whose [`connections`] stay within a budget. Each of the [`remotes`] has
-//! a follower and a client of its own. A *fetch* is a plain read, and a *watch* is a blocking
-//! query.
+//! its own follower and client. A *fetch* is a plain read, and a *watch* is a blocking query.
 
 mod audit;
 mod catalog;

@@ -15,6 +15,7 @@ use crate::feed::Feed;
 use crate::feed::freshness::{Freshness, Lease, Renewal};
 use crate::model::{Instance, Source};
 
+/// The snapshots that wait to be published, and the progress of the first load.
 pub(super) struct Publisher {
     feed: Feed,
     source: Source,
@@ -26,7 +27,7 @@ pub(super) struct Publisher {
     /// The leases to renew once the next batch is out.
     renewals: Vec<Renewal>,
     loaded: bool,
-    /// Why what is read may be old, although Consul answers.
+    /// Why the reads may be stale, although Consul responds.
     pub stale_reason: Option<&'static str>,
 }
 

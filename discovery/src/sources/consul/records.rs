@@ -17,6 +17,7 @@ use crate::store::shared::{
     LOCK_DELAY, LOCK_TTL, LockLease, RecordStore, StoreError, StoreFuture, Version,
 };
 
+/// The backend for Consul's KV store.
 #[derive(Clone)]
 pub(super) struct ConsulRecords(pub(super) Arc<Client>);
 

@@ -33,6 +33,7 @@ pub(super) enum FetchState {
     Parked,
 }
 
+/// The state of a service's plain reads.
 pub(super) struct Fetch {
     pub state: FetchState,
     pub rate_limit: TokenBucket,
@@ -41,14 +42,15 @@ pub(super) struct Fetch {
     pub index: u64,
 }
 
+/// The state of a service's blocking queries.
 pub(super) struct Watch {
-    /// The number of the watch that is under way. An answer from any other is ignored.
+    /// The number of the watch that is under way. A response from any other is ignored.
     pub running: Option<u64>,
     /// Whether the running watch was trusted when it began, and so has a long wait.
     pub began_trusted: bool,
     /// The index of a view that is behind. Watching from there shows when it catches up.
     pub lagging_index: Option<u64>,
-    /// When the last watch ended, if its answer was current.
+    /// When the last watch ended, if its response was current.
     pub ended_at: Option<Instant>,
     /// Since when watches have followed each other without a gap.
     pub unbroken_since: Instant,
@@ -78,6 +80,7 @@ pub(super) enum WatchOutcome {
     Unconfirmed,
 }
 
+/// A service that the follower follows.
 pub(super) struct Service {
     pub key: Arc<str>,
     /// The service's name in the catalog: in lower case, with no namespace.

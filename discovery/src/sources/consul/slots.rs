@@ -1,7 +1,7 @@
 //! Decides which services get a watch of their own when there are too few watches for all.
 //!
-//! The services with the highest [`UsageScore`] get them. A *sweep* fetches every service in turn, which
-//! finds the changes that no watch reports.
+//! The services with the highest [`UsageScore`] get them. A *sweep* fetches every service in turn,
+//! which finds the changes that no watch reports.
 
 use std::time::Duration;
 
@@ -22,8 +22,8 @@ const BUSY_SCORE: f64 = 2.5;
 
 /// How much a service was used lately. Each use adds 1, and the score halves every [`HALF_LIFE`].
 ///
-/// The value kept is the time at which the score decays to [`IN_USE_SCORE`]. All scores decay at one
-/// rate, so those times are in the order of the scores at any moment.
+/// The value kept is the time at which the score decays to [`IN_USE_SCORE`]. All scores decay at
+/// one rate, so those times are in the order of the scores at any moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct UsageScore(Option<Instant>);
 

@@ -15,6 +15,7 @@ const FAILURES_BEFORE_PROBLEM: u32 = 3;
 const BASE_RETRY_DELAY: Duration = Duration::from_millis(250);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 
+/// The recent failures and lag of the watches on one URL.
 #[derive(Debug, Default)]
 pub(super) struct WatchHealth {
     /// Failures in a row. Plain reads that work do not reset this.

@@ -30,7 +30,7 @@ const PAUSE_PER_LISTED_ENTRY: Duration = Duration::from_millis(2);
 /// Services with no sign of change are read from a token bucket: 5 a second, in bursts of 200.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 const SWEEP_BURST: u32 = 200;
-/// The name of a job and of a service that need not exist: any answer has the table's index.
+/// The name of a job and of a service that need not exist: any response has the table's index.
 const PLACEHOLDER: &str = "tagway-index";
 
 /// The result of a round's first step, which reads indexes, or of its second, which reads tables.
@@ -116,8 +116,8 @@ impl Audit {
 
     /// Waits for the round's current read. Pass its result to [`Self::advance`]. Safe to cancel.
     pub async fn next(&mut self) -> Result<AuditResponse, ApiError> {
-        let answer = self.request.join_next().await.and_then(Result::ok);
-        answer.unwrap_or_else(|| {
+        let response = self.request.join_next().await.and_then(Result::ok);
+        response.unwrap_or_else(|| {
             Err(ApiError::malformed(
                 Product::Nomad,
                 "it could not be read".to_owned(),
@@ -129,11 +129,11 @@ impl Audit {
     /// `None` if they are not trusted.
     pub fn advance(
         &mut self,
-        answer: AuditResponse,
+        response: AuditResponse,
         catalog: &mut Catalog,
         delivered: Option<u64>,
     ) -> AuditProgress {
-        let touched = match answer {
+        let touched = match response {
             AuditResponse::Indexes(indexes) => {
                 if indexes.allocations < self.latest.allocations
                     || indexes.services < self.latest.services

@@ -34,8 +34,8 @@ impl CheckStatus {
     }
 }
 
-/// One check's result. Its `Mode` is left out: a readiness check does not count in a deployment,
-/// but does for traffic.
+/// A check's result. Its `Mode` is left out: a readiness check does not count in a deployment, but
+/// does for traffic.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct CheckResult {

@@ -33,6 +33,7 @@ pub(super) enum Change {
     Allocation(Allocation),
 }
 
+/// A change, with the Raft index at which it was made.
 pub(super) struct Event {
     pub index: u64,
     pub change: Change,
@@ -135,7 +136,7 @@ async fn subscribe_to_all(
     try_join_all(each).await
 }
 
-/// One connection that has sent at least a line.
+/// An open event stream that has sent at least a line.
 struct Stream {
     client: Arc<Client>,
     response: Response,
@@ -217,7 +218,7 @@ impl Stream {
     }
 }
 
-/// One line of the stream. A heartbeat is a batch with no events.
+/// A line of the stream. A heartbeat is a batch with no events.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Batch {

@@ -1,7 +1,7 @@
 //! The task that follows Nomad's services and allocations.
 //!
-//! It opens the event streams, lists everything, and then applies events, audit repairs and check
-//! results as they come. After any error it starts over with a new list.
+//! The task opens the event streams, lists everything, and then applies events, audit repairs and
+//! check results as they come. After any error it starts over with a new list.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -101,7 +101,8 @@ impl Follower {
         }
     }
 
-    /// Returns `Ok` when the namespaces have changed, since a stream covers only those it began with.
+    /// Returns `Ok` when the namespaces have changed, since a stream covers only those it began
+    /// with.
     async fn follow(&mut self) -> Result<(), ApiError> {
         let client = self.client.clone();
         let access = Access::read(&client, &self.namespaces).await?;
@@ -153,9 +154,9 @@ impl Follower {
                     let touched = catalog.apply(events, &self.namespaces);
                     self.apply_update(&mut catalog, touched).await?
                 }
-                answer = audit.next() => {
+                response = audit.next() => {
                     let delivered = if self.lag.has_fault() { None } else { streams.delivered() };
-                    match audit.advance(answer?, &mut catalog, delivered) {
+                    match audit.advance(response?, &mut catalog, delivered) {
                         AuditProgress::ListResponse => continue,
                         AuditProgress::Diverged => return Ok(()),
                         AuditProgress::Done(touched) => {

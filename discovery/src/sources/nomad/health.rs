@@ -32,6 +32,7 @@ pub(super) struct HealthTracker {
     saved: HashMap<String, CheckStatus>,
 }
 
+/// The health of an allocation's registrations.
 #[derive(Default)]
 struct AllocationHealth {
     main_tasks: Option<BTreeSet<String>>,

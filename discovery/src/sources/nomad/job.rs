@@ -26,6 +26,7 @@ struct Job {
     task_groups: Vec<Group>,
 }
 
+/// A task group in a job.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Group {
@@ -45,6 +46,7 @@ struct Task {
     services: Vec<Service>,
 }
 
+/// A `service` block.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Service {
@@ -55,6 +57,7 @@ pub(super) struct Service {
     pub checks: Vec<CheckSpec>,
 }
 
+/// A `check` block.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct CheckSpec {

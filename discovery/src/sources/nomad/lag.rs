@@ -1,7 +1,7 @@
 //! Lists `source-lagging` while tagway is behind Nomad, or keeps up only by polling.
 //!
-//! The follower and each namespace's watch on Variables have a [`LagMonitor`]. They confirm it after each
-//! good read, and it lists the problem when the confirmations stop.
+//! The follower and each namespace's watch on Variables have a [`LagMonitor`]. They confirm it
+//! after each good read, and it lists the problem when the confirmations stop.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +22,7 @@ const REPEATED_FAULT_DURATION: Duration = Duration::from_secs(30);
 const REPEAT_WINDOW: Duration = Duration::from_secs(60);
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 
+/// Watches how current one copy of Nomad's data is.
 pub(super) struct LagMonitor {
     problems: ProblemReporter,
     problem_key: String,

@@ -1,4 +1,4 @@
-//! Nomad as a source of instances, and of what it means to do with each allocation.
+//! Nomad as a source of instances, and of each allocation's state: canary, regular or stopping.
 //!
 //! The [`follower`] keeps a [`catalog`] current from Nomad's [`events`], which an [`audit`] checks
 //! against plain reads. Events say nothing of [`health`], which comes from [`polls`] of each
@@ -28,10 +28,10 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use self::shared::NomadRecords;
 pub use deployments::Deployment;
 pub use settings::NomadSettings;
 
+use self::shared::NomadRecords;
 use crate::api::SettingError;
 use crate::feed::{CatalogOrigin, Feed};
 use crate::model::{PolicyKeys, Selector, Source, WriteError};

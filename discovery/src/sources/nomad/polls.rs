@@ -19,7 +19,7 @@ use super::records::Allocation;
 use crate::api::ApiError;
 
 // Every replica polls for itself, so these budgets multiply by the number of replicas. They can be
-// small, because any event about an allocation has it asked out of turn.
+// small, because any event about an allocation has it polled at once.
 
 /// For an allocation with an instance that is new, or has begun to fail.
 const FAST_RATE: PollRate = PollRate {
@@ -59,6 +59,7 @@ impl PollRate {
     }
 }
 
+/// An allocation whose checks are polled.
 struct PollTarget {
     query: CheckQuery,
     node: String,
@@ -69,12 +70,20 @@ struct PollTarget {
     failing_since: Option<Instant>,
 }
 
+/// The result of a poll of the allocation `id`.
+struct FinishedPoll {
+    id: String,
+    started_at: Instant,
+    outcome: Result<CheckReport, ApiError>,
+}
+
 /// How many polls of an allocation have failed in a row, and the last one's error.
 struct PollFailure {
     count: u32,
     error: ApiError,
 }
 
+/// The queue of polls, and those under way. Every collection is keyed by allocation id.
 pub(super) struct CheckPoller {
     client: Arc<Client>,
     targets: HashMap<String, PollTarget>,
@@ -85,7 +94,7 @@ pub(super) struct CheckPoller {
     errors: BTreeMap<String, PollFailure>,
     /// The node of each allocation that is being polled.
     in_flight: HashMap<String, String>,
-    running: JoinSet<(String, Instant, Result<CheckReport, ApiError>)>,
+    running: JoinSet<FinishedPoll>,
 }
 
 impl CheckPoller {
@@ -139,13 +148,13 @@ impl CheckPoller {
         self.untried.is_empty()
     }
 
-    /// The next report, or `None` for a poll that failed. After a report, call [`Self::schedule_next`].
-    /// Safe to cancel.
+    /// The next report, or `None` for a poll that failed. After a report, call
+    /// [`Self::schedule_next`]. Safe to cancel.
     pub async fn next(&mut self) -> Option<(String, Arc<CheckReport>)> {
         loop {
             let wake = self.start_due();
             tokio::select! {
-                Some(Ok((id, started_at, outcome))) = self.running.join_next() => return self.finish(id, started_at, outcome),
+                Some(Ok(poll)) = self.running.join_next() => return self.finish(poll),
                 () = sleep_until(wake) => {}
             }
         }
@@ -171,7 +180,7 @@ impl CheckPoller {
         };
         let interval = match target.failing_since {
             Some(since) => self.interval_while_failing(id, now - since < FAST_POLL_PERIOD),
-            // The jitter spreads out allocations that were first asked together.
+            // The jitter spreads out allocations that were first polled together.
             None => PASSING_RATE
                 .interval_among(self.targets.len())
                 .mul_f64(0.5 + fastrand::f64()),
@@ -222,7 +231,11 @@ impl CheckPoller {
             self.running.spawn(async move {
                 let read = CheckReport::read(&client, &id, query);
                 let outcome = client.within(POLL_TIMEOUT, read).await;
-                (id, now, outcome)
+                FinishedPoll {
+                    id,
+                    started_at: now,
+                    outcome,
+                }
             });
         }
         // Allocations that are due but have no slot yet are started when a poll ends.
@@ -249,12 +262,12 @@ impl CheckPoller {
         due.map(|(_, id)| id).find(may_start).cloned()
     }
 
-    fn finish(
-        &mut self,
-        id: String,
-        started_at: Instant,
-        outcome: Result<CheckReport, ApiError>,
-    ) -> Option<(String, Arc<CheckReport>)> {
+    fn finish(&mut self, poll: FinishedPoll) -> Option<(String, Arc<CheckReport>)> {
+        let FinishedPoll {
+            id,
+            started_at,
+            outcome,
+        } = poll;
         self.in_flight.remove(&id);
         let target = self.targets.get_mut(&id)?;
         let not_before = target.not_before;

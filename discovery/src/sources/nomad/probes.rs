@@ -19,7 +19,7 @@ use crate::sources::prober::Prober;
 const MIN_DURATION: Duration = Duration::from_secs(1);
 const MAX_DURATION: Duration = Duration::from_secs(5);
 
-/// One check that tagway sends to an instance's own address.
+/// A check that tagway sends to an instance's own address.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Probe {
     /// The HTTP check to send. Without one, the probe only connects.
@@ -141,10 +141,10 @@ impl ProbeRunner {
         task.spawn(async move {
             let mut last = None;
             loop {
-                let answers = own_probes
+                let results = own_probes
                     .iter()
                     .map(|probe| probe.passes(&prober, &target));
-                let passes = !join_all(answers).await.contains(&false);
+                let passes = !join_all(results).await.contains(&false);
                 if last.replace(passes) != Some(passes) {
                     let outcome = ProbeOutcome {
                         allocation: allocation.clone(),

@@ -20,6 +20,7 @@ pub(super) fn service_key(namespace: &str, name: &str) -> String {
     }
 }
 
+/// An instance in Nomad's own service registry.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Registration {
@@ -78,6 +79,7 @@ impl Registration {
     }
 }
 
+/// A task group that Nomad has placed on a node.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Allocation {
@@ -122,7 +124,7 @@ struct TaskEvent {
     time: i64,
 }
 
-/// One unbroken run of the tasks behind a registration.
+/// An unbroken run of the tasks behind a registration.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct TaskRun {
     restarts: u64,

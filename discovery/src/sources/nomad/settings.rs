@@ -59,7 +59,8 @@ impl NomadSettings {
             skip_verify: variables.flag("NOMAD_SKIP_VERIFY")? == Some(true),
         };
 
-        // A workload identity is a JWT, which Nomad renews in the file only. An ACL token has no dot.
+        // A workload identity is a JWT, which Nomad renews in the file only. An ACL token has no
+        // dot.
         let token = variables.text("NOMAD_TOKEN");
         let uses_identity = token.as_ref().is_none_or(|token| token.contains('.'));
         let identity_file = match secrets {

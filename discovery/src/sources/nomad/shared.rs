@@ -19,12 +19,14 @@ use crate::store::shared::{
 
 const RECORD_ITEM: &str = "record";
 
+/// The backend for Nomad Variables.
 #[derive(Clone)]
 pub(super) struct NomadRecords {
     pub(super) client: Arc<Client>,
     pub(super) namespace: String,
 }
 
+/// A lock that this process holds on the Variable at `path`.
 struct VariableLease {
     records: NomadRecords,
     path: String,

@@ -28,6 +28,7 @@ pub(super) enum Delivery {
     Opened,
 }
 
+/// The open streams, or the attempt to open new ones.
 pub(super) struct Subscription {
     client: Arc<Client>,
     wanted: Namespaces,

@@ -38,6 +38,7 @@ impl Definition {
     }
 }
 
+/// An instance's definition, with its running checks and its TTL timer.
 #[derive(Debug)]
 pub(super) struct Entry {
     pub definition: Definition,

@@ -33,6 +33,7 @@ pub(super) struct SavedRegistrations {
     unreadable: Option<StateError>,
 }
 
+/// The content of `registry.json` and of its backup. The field names are a stored format.
 #[derive(Serialize, Deserialize)]
 struct RegistryFile {
     instances: Vec<Definition>,

@@ -1,4 +1,6 @@
-//! Tests of the registry's checks, TTLs, limits and saved file, through its public methods.
+//! Tests of the registry's checks, TTLs, limits and saved file.
+//!
+//! Each test reads the result from a feed, as the consumer would.
 
 use std::fs;
 

@@ -98,7 +98,8 @@ impl PolicyStore {
         }
     }
 
-    /// Tries again what has failed. A good file is not read, as an editor may be halfway through it.
+    /// Tries again what has failed. A good file is not read, as an editor may be halfway through
+    /// it.
     pub fn retry(&mut self) -> Result<(), StateError> {
         if self.read_failed || !self.bad_values.is_empty() {
             return self.reload();

@@ -1,4 +1,6 @@
-//! Tests of `policy.toml` under hand edits, damage and restarts, each in a temporary folder.
+//! Tests of `policy.toml` under hand edits, damage and restarts.
+//!
+//! Each test has a temporary folder, and restarts by opening that folder with a new feed.
 
 use std::fs;
 

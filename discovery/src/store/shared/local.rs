@@ -22,6 +22,7 @@ const EXTENSION: &str = ".json";
 /// replaces the record.
 const DAMAGED: Version = Version(u64::MAX);
 
+/// The backend for the state folder. `root` is `None` if there is no state folder.
 #[derive(Clone)]
 pub(crate) struct LocalRecords {
     root: Option<PathBuf>,

@@ -68,7 +68,8 @@ impl Lock {
     }
 }
 
-/// Returns when the store says that the lock is lost, or has not confirmed it for [`RENEWAL_DEADLINE`].
+/// Returns when the store says that the lock is lost, or has not confirmed it for
+/// [`RENEWAL_DEADLINE`].
 async fn renew_until_lost(lease: &dyn LockLease, mut confirmed: Instant) {
     loop {
         let renewal = async {

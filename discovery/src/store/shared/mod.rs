@@ -35,6 +35,7 @@ pub struct SharedStore {
     prefix: String,
 }
 
+/// A record as it is stored. The field names are a stored format.
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
     format: u32,

@@ -225,7 +225,7 @@ impl Follower {
             let lost =
                 service.loses_instances(&snapshot) && !service.has_overtaken(start.at, index);
             let hidden = lost && snapshot.is_empty() && catalog.lists(&service.name);
-            // A new instance may have registered between the two answers.
+            // A new instance may have registered between the two responses.
             if hidden && !service.seemed_hidden {
                 self.services
                     .update(&key, |service| service.seemed_hidden = true);

@@ -1,10 +1,9 @@
 //! Decides which services to read from Consul, and when.
 //!
-//! One task owns all the state. Each read is a short task, and after each batch of results
-//! [`Follower::schedule`] starts the reads that are due. The catalog and the list of all checks
-//! only hint at what changed: instances come from a service's own health endpoint ([`reads`]). A
-//! response that drops instances may need an audit first ([`audits`]), and a request does not go out
-//! on a snapshot that is too old ([`leases`]).
+//! One task owns all the state, and each read is a short task that returns its result. The catalog
+//! and the list of all checks only hint at changes: instances come from a service's own health
+//! endpoint ([`reads`]). A response that drops instances may need an audit first ([`audits`]), and
+//! a request does not go out on a snapshot that is too old ([`leases`]).
 
 mod audits;
 mod leases;
@@ -144,8 +143,8 @@ impl Follower {
                 () = self.publisher.policy_progress() => {}
                 () = sleep_until(audit_due.unwrap_or(next_diagnosis)), if audit_due.is_some() => {}
                 () = used, if is_crowded => {
-                    let interval = USAGE_INTERVAL_PER_SERVICE.mul_f64(self.record_usage() as f64);
-                    next_usage = Instant::now() + interval.clamp(MIN_USAGE_INTERVAL, MAX_USAGE_INTERVAL);
+                    let used = self.record_usage();
+                    next_usage = Instant::now() + usage_interval(used);
                 }
                 () = sleep_until(next_sweep), if self.publisher.is_loaded() => {
                     self.sweep();
@@ -394,4 +393,11 @@ impl Follower {
         let lagging = diagnosis::lagging(&self.client, &self.leases.unconfirmed);
         self.publisher.set_problem("source-lagging", lagging);
     }
+}
+
+/// The time until usage is next read, after `used` services were found in use.
+fn usage_interval(used: usize) -> Duration {
+    USAGE_INTERVAL_PER_SERVICE
+        .mul_f64(used as f64)
+        .clamp(MIN_USAGE_INTERVAL, MAX_USAGE_INTERVAL)
 }

@@ -32,12 +32,14 @@ pub(super) struct ParkedResponse {
     pub snapshot: ServiceSnapshot,
 }
 
+/// The service, number and epoch with which a watch began.
 pub(super) struct WatchStart {
     key: Arc<str>,
     number: u64,
     epoch: u64,
 }
 
+/// A decoded response from a service's health endpoint.
 pub(super) struct HealthResponse {
     index: u64,
     entries: Vec<Entry>,
@@ -93,13 +95,13 @@ impl Follower {
         let Some(service) = self.services.get(&key) else {
             return;
         };
-        let result = match outcome {
-            Some(Ok(result)) if self.failure.is_none() => result,
+        let response = match outcome {
+            Some(Ok(response)) if self.failure.is_none() => response,
             Some(Err(error)) => return self.fetch_failed(&key, &error),
             _ => return self.read_again(&key),
         };
-        let index = result.index;
-        let snapshot = self.snapshot(service, result);
+        let index = response.index;
+        let snapshot = self.snapshot(service, response);
         if service.needs_audit(&snapshot, index) && !service.has_overtaken(start.at, index) {
             self.services
                 .update(&key, |service| service.fetch.state = FetchState::Parked);
@@ -215,13 +217,13 @@ impl Follower {
         };
         self.leases.mark_changed(key);
         let counts = self.failure.is_none() && start.epoch == self.client.epoch();
-        let result = match outcome {
-            Some(Ok(result)) if counts => result,
+        let response = match outcome {
+            Some(Ok(response)) if counts => response,
             Some(Err(error)) => return self.reject_watch(key, Some(error.to_string())),
             _ => return self.reject_watch(key, None),
         };
-        let index = result.index;
-        let mut snapshot = self.snapshot(service, result);
+        let index = response.index;
+        let mut snapshot = self.snapshot(service, response);
         // A streamed view does not always say that it is filtered.
         snapshot.is_filtered = service.is_filtered;
         match service.classify_watch(&snapshot, index) {
@@ -295,11 +297,15 @@ impl Follower {
         }
     }
 
-    fn snapshot(&self, service: &Service, result: HealthResponse) -> ServiceSnapshot {
+    fn snapshot(&self, service: &Service, response: HealthResponse) -> ServiceSnapshot {
         let tagged_address = self.client.tagged_address();
         ServiceSnapshot {
-            is_filtered: result.is_filtered,
-            ..ServiceSnapshot::new(result.entries, &service.checks_with_results, tagged_address)
+            is_filtered: response.is_filtered,
+            ..ServiceSnapshot::new(
+                response.entries,
+                &service.checks_with_results,
+                tagged_address,
+            )
         }
     }
 

@@ -26,7 +26,7 @@ enum HoldReason {
 
 type Keys = BTreeMap<(String, &'static str), CachedKey>;
 
-/// A policy key in force. `hold` is set if Consul no longer shows it.
+/// A policy key in force. `hold` is set if Consul does not show it.
 struct CachedKey {
     key: StoredKey,
     hold: Option<HoldReason>,
@@ -68,7 +68,7 @@ struct SavedVersion {
     modified: u64,
 }
 
-/// One read of the store.
+/// The policy keys from one read of the store.
 pub(super) struct Listing {
     /// Whether Consul says that it left out keys which the token may not read.
     pub is_filtered: bool,

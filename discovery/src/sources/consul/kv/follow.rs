@@ -45,8 +45,8 @@ pub(in crate::sources::consul) struct PolicyLink {
 }
 
 impl PolicyLink {
-    /// Asks for the policy of `services`. Returns the number that [`PolicyProgress::answered`] reaches
-    /// when it is published.
+    /// Asks for the policy of `services`. Returns the number that [`PolicyProgress::answered`]
+    /// reaches when it is published.
     pub fn request(&self, services: &[String]) -> u64 {
         if !services.is_empty() {
             self.wanted.send_modify(|wanted| {

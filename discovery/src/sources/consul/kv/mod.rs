@@ -76,6 +76,7 @@ impl KeyAbsence {
     }
 }
 
+/// A key as Consul sends it. The value is in base64.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct KvPair {
@@ -87,7 +88,7 @@ struct KvPair {
     modify_index: u64,
 }
 
-/// One policy key as it is stored.
+/// A policy key as it is stored.
 #[derive(Debug, Clone)]
 struct StoredKey {
     /// In lower case, unlike the `path`.
@@ -152,7 +153,7 @@ impl KvStore {
 
     /// Follows `url`, which reads the keys that begin with `path`.
     fn cursor(&self, subject: &'static str, url: Url, path: &str) -> Cursor {
-        // No such key exists, so the answer is empty, but it has the whole store's index.
+        // No such key exists, so the response is empty, but it has the whole store's index.
         let probe = self.url(&format!("{path}tagway-index-probe"), &[]);
         Cursor::new(
             subject,
@@ -200,7 +201,8 @@ impl KvStore {
         Ok(outcome.results.into_iter().map(|it| it.pair).collect())
     }
 
-    /// The policy keys among `pairs`, oldest first: of two spellings of a key, the later one counts.
+    /// The policy keys among `pairs`, oldest first: of two spellings of a key, the later one
+    /// counts.
     fn policy_in(&self, pairs: impl IntoIterator<Item = KvPair>) -> Vec<StoredKey> {
         let parse = |pair: KvPair| {
             let (service, name) = pair.key.strip_prefix(&self.prefix)?.split_once('/')?;

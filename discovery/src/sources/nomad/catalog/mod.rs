@@ -18,6 +18,7 @@ use super::settings::Namespaces;
 use crate::api::{ApiError, or_default};
 use crate::model::Selector;
 
+/// The services and live allocations in the followed namespaces.
 #[derive(Default)]
 pub(super) struct Catalog {
     /// The allocations that have not ended, by id.

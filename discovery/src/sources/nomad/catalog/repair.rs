@@ -27,12 +27,14 @@ pub struct ReadPlan {
     pub services: Vec<ServiceName>,
 }
 
+/// The responses to a [`ReadPlan`].
 pub struct ReadResults {
     allocations: Vec<ListResponse<Allocation>>,
     names: Vec<ListResponse<ListedNamespace>>,
     services: Vec<ListResponse<Registration>>,
 }
 
+/// The entries and index of one response.
 struct ListResponse<T> {
     namespace: String,
     /// Empty unless one service was read.

@@ -13,6 +13,7 @@ use crate::model::{POLICY_KEYS, PolicyKeys, Source};
 
 const BOOKMARK: &str = "variables";
 
+/// A Variable as Nomad sends it. In a listing it has no items.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Variable {
@@ -40,6 +41,7 @@ pub(super) struct Entry {
     pub hold: Option<HoldReason>,
 }
 
+/// Every Variable in force, which is published to the feed as it changes.
 pub(super) struct PolicyCache {
     feed: Feed,
     /// By service.

@@ -95,7 +95,8 @@ impl VariableStore {
             }
             self.report_denial(&namespace, denial);
             // An error leaves no listing to wait on: Nomad may be back with a lower index. Nor does
-            // a denial: a blocking query keeps the rights that it began with, and would miss a grant.
+            // a denial: a blocking query keeps the rights that it began with, and would miss a
+            // grant.
             let pause = match outcome {
                 Ok(listing) if !is_denied => {
                     last = Some(listing);

@@ -22,7 +22,7 @@ const UNTRUSTED_WATCH_WAIT: Duration = Duration::from_secs(2);
 /// How often the index is read beside the query: usually, and after a fault.
 const INDEX_CHECK_INTERVAL: Duration = Duration::from_millis(1500);
 const POLLING_INTERVAL: Duration = Duration::from_millis(500);
-/// The time that a query gets to return once its answer is due: usually, and after a fault.
+/// The time that a query gets to return once its response is due: usually, and after a fault.
 const DELIVERY_TIMEOUT: Duration = Duration::from_millis(1500);
 const POLLING_DELIVERY_TIMEOUT: Duration = Duration::from_millis(250);
 
@@ -42,6 +42,7 @@ impl Listing {
     }
 }
 
+/// The blocking queries on one namespace's Variables, and their record of faults.
 pub(super) struct Watch<'a> {
     store: &'a VariableStore,
     namespace: &'a str,
@@ -88,23 +89,23 @@ impl<'a> Watch<'a> {
         let query = store.client.watch(url, last.index, wait);
         tokio::pin!(query);
         let due = Instant::now() + wait + wait / 16 + DELIVERY_TIMEOUT;
-        let answer = tokio::select! {
+        let response = tokio::select! {
             biased;
-            answer = &mut query => answer,
+            response = &mut query => response,
             polled = self.poll_for_change(last) => {
                 let polled = polled?;
                 // After Nomad has lost its state, a query rightly waits for its old index.
                 if polled.index < last.index {
                     return Ok(polled);
                 }
-                let Ok(answer) = timeout(delivery_time, query).await else {
+                let Ok(response) = timeout(delivery_time, query).await else {
                     self.fault = Some("a blocking query has missed a change".to_owned());
                     return Ok(polled);
                 };
-                answer
+                response
             }
         };
-        match answer.and_then(|response| Listing::of(&response)) {
+        match response.and_then(|response| Listing::of(&response)) {
             // A response that is older than the last one is discarded, whatever made it late.
             Ok(listing) if listing.index < last.index => {
                 let error = ApiError::malformed(Product::Nomad, "its index has fallen".to_owned());
@@ -125,7 +126,7 @@ impl<'a> Watch<'a> {
         self.failures = self.failures.saturating_add(1);
         backoff::wait(backoff::retry_delay(self.failures)).await;
         let listing = self.store.list(self.namespace).await?;
-        // One failure may be no more than a restart of Nomad.
+        // A single failure may be no more than a restart of Nomad.
         if self.failures > 1 {
             self.fault = Some(format!("blocking queries fail: {error}"));
         }
