@@ -49,5 +49,6 @@ mod tcp;
 mod telemetry;
 mod tls;
 mod transparency;
+mod tutorial;
 mod upgrade;
 mod upstream_tls;
