@@ -183,8 +183,8 @@ impl<'a> Exchange<'a> {
             if let Some(dispatch @ Dispatch { target, .. }) = &self.dispatch
                 && target.spec.action == Action::Forward
             {
-                // Check the table after the observer, because a fresh list may have arrived since
-                // the pick.
+                // Ask discovery whether the service's instances are fresh, and only then whether
+                // this table is the newest: the fresh list may be in a table newer than the pick.
                 let is_fresh = target.observer.is_fresh(arrival, dispatch.source());
                 if !is_fresh || !self.engine.routes.is_newest(&routes) {
                     drop(routes);
@@ -270,6 +270,8 @@ impl<'a> Exchange<'a> {
             Ok(_) => Ok(()),
             Err(NoInstance::Exhausted) => Err(ProxyError::OVERLOADED),
             Err(NoInstance::Empty) if target.spec.action != Action::Forward => {
+                // Routes that redirect or respond end here too. For those,
+                // `reply_without_instance` sends the route's own reply instead.
                 Err(ProxyError::SHUT)
             }
             Err(NoInstance::Empty) if target.spec.bad_gateway_when_empty => {

@@ -22,7 +22,7 @@
 //! - An *instance* is one registration of a service, and an *endpoint* is its live state here.
 //! - An *exchange* is one request or TCP connection. It makes one *attempt*, or more if it retries.
 //! - A *head* is a request or status line with its headers.
-//! - A *guard* is a filter that can refuse a request, such as authentication or a rate limit.
+//! - A *guard* is a filter that decides who may pass, such as authentication or a rate limit.
 //! - A *local reply* is a response that tagway writes itself.
 //!
 //! A module imports only the modules that are declared above it here. A test enforces that.

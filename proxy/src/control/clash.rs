@@ -1,6 +1,6 @@
 //! Decides which services get a route when several claim it.
 //!
-//! The model calls [`resolve_conflict`] for every route that a changed service claims. The config
+//! The model calls [`resolve_clash`] for every route that a changed service claims. The config
 //! file's `[[route]]` wins, then a `[[clash]]` rule, and then the service with the oldest instance.
 //! The result depends on the claims alone and not on their order, so all replicas agree.
 
@@ -59,7 +59,7 @@ impl RouteClaim {
 }
 
 /// Builds a route from the claims on it. `None` if there are none.
-pub fn resolve_conflict(
+pub fn resolve_clash(
     key: &RouteKey,
     mut claims: Vec<&RouteClaim>,
     rule: Option<&ClashRule>,

@@ -15,7 +15,7 @@ use tagway_discovery::{Changes, Instance, Usage};
 use tagway_engine::routing::RouteKey;
 
 use super::Snapshot;
-use super::clash::resolve_conflict;
+use super::clash::resolve_clash;
 use super::dependents::Dependents;
 use super::service::ServiceState;
 use super::tag_cache::SharedDefinitions;
@@ -249,7 +249,7 @@ impl Model {
         let rule = rules.get(&key.matcher.without_conditions());
         let old_clash = self.snapshot.clashes.remove(key);
 
-        let Some(resolution) = resolve_conflict(key, claims.collect(), rule) else {
+        let Some(resolution) = resolve_clash(key, claims.collect(), rule) else {
             self.claimants.remove(key);
             self.snapshot.table.set(key, None);
             return None;

@@ -1,6 +1,6 @@
 //! Applies a service's rollout to its shares, and holds this replica's counters for that rollout.
 //!
-//! `crate::rollout` decides a rollout's steps, and stores them in the service's policy. This module
+//! `rollout/` decides a rollout's steps, and stores them in the service's policy. This module
 //! is the routing side: each compile derives an [`EffectivePolicy`] from the stored state.
 
 use std::collections::BTreeSet;

@@ -119,7 +119,7 @@ impl Publisher {
     }
 
     /// Queues a service's snapshot for the next batch, and lists its problems.
-    pub fn read(&mut self, service: &str, mut snapshot: ServiceSnapshot) {
+    pub fn queue(&mut self, service: &str, mut snapshot: ServiceSnapshot) {
         if let Some(datacenter) = self.source.remote_datacenter() {
             for instance in &mut snapshot.instances {
                 instance.source = self.source;

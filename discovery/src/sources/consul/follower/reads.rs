@@ -315,7 +315,7 @@ impl Follower {
         if has_only_sidecars {
             tracing::info!(service = key, "a Connect sidecar takes no routes");
         }
-        self.publisher.read(key, snapshot);
+        self.publisher.queue(key, snapshot);
         let is_gone = self.services.get(key).is_some_and(Service::is_gone);
         if (is_gone || has_only_sidecars)
             && let Some(service) = self.services.remove(key)
