@@ -10,8 +10,8 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target \
-    cargo build --profile dist --locked --bin tagway \
-    && install -D target/dist/tagway /out/tagway \
+    cargo build --release --locked --bin tagway \
+    && install -D target/release/tagway /out/tagway \
     && mkdir /out/state
 
 FROM ${RUNTIME_IMAGE}

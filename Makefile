@@ -28,12 +28,12 @@ lint: build-tools
 # COMPARE holds options for the comparison: see python3 -m benches.compare --help
 bench: build-tools
 	@scripts/install-bench-tools
-	cargo build --locked --profile dist
-	python3 -B -m benches.compare --tagway $(CARGO_TARGET_DIR)/dist/tagway $(COMPARE)
+	cargo build --release --locked
+	python3 -B -m benches.compare --tagway $(CARGO_TARGET_DIR)/release/tagway $(COMPARE)
 	cargo bench --locked --profile quick --bench routing --bench discovery
 
-# The profile of the binary that is packaged. PROFILE=release builds sooner.
-PROFILE ?= dist
+# The profile of the binary that is packaged.
+PROFILE ?= release
 CARGO_TARGET_DIR ?= target
 BINARY = $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)/tagway
 

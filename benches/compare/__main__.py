@@ -51,8 +51,8 @@ def positive(text: str) -> int:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 -m benches.compare", description=__doc__)
     add = parser.add_argument
-    packaged, out = ROOT / "target/dist/tagway", ROOT / "target/bench"
-    add("--tagway", type=Path, default=packaged, metavar="BIN", help="default: the dist build")
+    release, out = ROOT / "target/release/tagway", ROOT / "target/bench"
+    add("--tagway", type=Path, default=release, metavar="BIN", help="default: the release build")
     for option, known in [("--proxies", list(KINDS)), ("--workloads", list(WORKLOADS))]:
         about = f"default: {', '.join(known)}"
         add(option, type=partial(names, known), default=known, metavar="A,B", help=about)
@@ -67,7 +67,7 @@ def program(name: str, options: argparse.Namespace) -> str:
     if kind != "tagway":
         return tool(kind)
     if not options.tagway.is_file():
-        raise BenchError(f"{options.tagway} is missing: run cargo build --profile dist")
+        raise BenchError(f"{options.tagway} is missing: run cargo build --release")
     return str(options.tagway.resolve())
 
 
