@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use axum::Router;
 use reqwest::Method;
@@ -212,5 +212,8 @@ async fn an_address_that_leaves_the_name_gets_no_more_requests_on_idle_connectio
     let first = SocketAddr::from(([127, 0, 0, 1], node.port.number()));
     let _other = Backend::on(first, "other", Router::new());
     std::fs::write(&node.hosts, "127.0.0.1 node.test\n").unwrap();
+    // nss_wrapper reads the file again only if its time differs in whole seconds.
+    let later = SystemTime::now() + Duration::from_secs(5);
+    node.hosts.as_file().set_modified(later).unwrap();
     tagway.wait_for_answerer("/", "other").await;
 }
