@@ -16,7 +16,7 @@ pub struct CheckedTags {
     pub read: InstanceTags,
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
-    /// Those of `errors` that are in tagway's own tags, and so depend on no other tag.
+    /// The entries of `errors` that are in tagway's own tags, and so depend on no other tag.
     pub(crate) native_errors: Vec<String>,
 }
 

@@ -236,7 +236,7 @@ async fn miss_a_change(world: &World, absentee: usize, rng: &mut Rng) {
     (0..world.hosts.len()).for_each(|host| start(world, host));
 }
 
-/// What no replica has seen cannot outlive the store, so the loss waits for a calm moment.
+/// A change that no replica has seen cannot outlive the store, so the loss waits for a calm moment.
 async fn lose_state(world: &World, fault: Fault, rng: &mut Rng) {
     let snapshot_time = world.now();
     let snapshot = world

@@ -34,7 +34,7 @@ pub struct Instance {
 pub struct Version {
     pub color: Option<&'static str>,
     pub is_canary: bool,
-    /// It passes its check, and answers every request with an error.
+    /// A broken version passes its check, and answers every request with an error.
     pub is_broken: bool,
     pub deployment: Option<String>,
 }
@@ -101,7 +101,7 @@ impl World {
         self.announce(instance);
     }
 
-    /// What the agents do once they notice that the servers have lost their state.
+    /// Registers everything again, as the agents do when the servers have lost their state.
     pub fn resync(&self) {
         let fleet = self.fleet.lock();
         self.log("the agents register everything again");

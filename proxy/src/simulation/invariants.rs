@@ -1,4 +1,4 @@
-//! What must hold in every seed, with the bounds.
+//! The invariants that must hold in every seed, with their time bounds.
 //!
 //! A change is *overdue* at a replica once [`CALM_BOUND`] has passed, or [`FAULT_BOUND`] if the
 //! replica met a fault meanwhile. It is not overdue while the replica *says that it is behind*, nor
@@ -74,7 +74,7 @@ pub struct Observer {
     behind_on_policy: Option<Duration>,
     behind_on_instances: Option<Duration>,
     behind_on_allocations: Option<Duration>,
-    /// What it says, for the trace.
+    /// The replica's problems and failing sources, for the trace.
     says: BTreeSet<String>,
 }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::lockstep::{self, Outcome};
 use super::setup::{Fault, Setup};
 
-/// What `cargo test` runs. A change to what the scenario draws gives each seed another course, so
+/// The seeds that `cargo test` runs. A change to what the scenario draws gives each seed another course, so
 /// choose them again after one.
 const FIXED_SEEDS: [u64; 8] = [
     2,  // Nomad and Consul together.

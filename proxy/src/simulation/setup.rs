@@ -1,4 +1,4 @@
-//! What a seed decides before anything runs: the servers, the services and the kinds of fault.
+//! The choices that a seed makes before anything runs: the servers, the services and the kinds of fault.
 
 use std::fmt;
 use std::time::Duration;

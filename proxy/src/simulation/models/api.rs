@@ -1,4 +1,4 @@
-//! What the HTTP APIs of Consul and Nomad have in common: calls, replies and blocking queries.
+//! The parts that the HTTP APIs of Consul and Nomad share: calls, replies and blocking queries.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ const DEFAULT_WAIT: Duration = Duration::from_secs(300);
 
 pub struct Call {
     pub method: Method,
-    /// What follows `/v1/`.
+    /// The path after `/v1/`.
     pub path: String,
     pub token: Option<String>,
     pub body: Vec<u8>,

@@ -44,7 +44,7 @@ impl Default for Settings {
     }
 }
 
-/// What a token may do. The default is nothing.
+/// A token's rights. The default is none.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Rights {
     pub read_services: bool,
@@ -80,7 +80,7 @@ struct State {
 
 #[derive(Default)]
 struct Agent {
-    /// What the follower that feeds this agent has, while it is cut off from the leader.
+    /// The state of the follower that feeds this agent, while it is cut off from the leader.
     lagging_copy: Option<Store>,
     /// When the wait of each blocking query ends. One whose client has left stays until then.
     watches: Vec<Duration>,

@@ -1,4 +1,4 @@
-//! What Consul's servers replicate, and the routes of the API that lead to it.
+//! The state that Consul's servers replicate, and the routes of the API that lead to it.
 
 use std::time::Duration;
 
@@ -91,7 +91,7 @@ impl Store {
         index.max(1)
     }
 
-    /// What the token may not read is left out of an answer that is otherwise the same.
+    /// Entries that the token may not read are left out of an answer that is otherwise the same.
     pub(super) fn answer(&self, query: &Query<'_>, rights: Rights) -> Reply {
         let sees_instances = rights.read_services && rights.read_nodes;
         let filtered = |reply: Reply| reply.with("x-consul-results-filtered-by-acls", true);

@@ -21,7 +21,7 @@ use super::api::{Call, Reply, block};
 
 pub const NAMESPACES: [&str; 3] = ["default", "other", "team"];
 
-/// What a token may do. The default is nothing.
+/// A token's rights. The default is none.
 #[derive(Debug, Clone, Default)]
 pub struct Rights {
     /// Where the rights below hold. `None` stands for `namespace "*"`.
@@ -58,7 +58,7 @@ pub struct Nomad {
     changed: Notify,
 }
 
-/// What Nomad's servers replicate.
+/// The state that Nomad's servers replicate.
 #[derive(Default)]
 pub struct Store {
     raft_index: u64,
