@@ -50,7 +50,7 @@ pub(super) fn choose<'t>(
     };
     let mut winner = closest;
     for rival in picks.clone() {
-        if has_only_limit_guards(rival) || !guards_against(rival, winner) {
+        if !guards_against(rival, winner) || has_only_limit_guards(rival) {
             continue;
         }
         if !is_guarded(winner) || is_narrower(&rival.key, &winner.key, request) {
@@ -80,7 +80,12 @@ fn has_only_limit_guards(route: &Route) -> bool {
         }
         _ => false,
     };
-    let mut guards = route.targets.iter().flat_map(|target| &target.guards);
+    let route_guards = route.targets.iter().flat_map(|target| &target.guards);
+    // A canary's own guard is not among its route's guards, but makes the route a guarded one.
+    let shares = route.targets.iter().flat_map(|target| &target.shares);
+    let endpoints = shares.flat_map(|share| share.pool.endpoints());
+    let own_filters = endpoints.flat_map(|endpoint| &endpoint.spec.filters);
+    let mut guards = route_guards.chain(own_filters.filter(|filter| filter.is_guard()));
     let has_overlaps = route
         .targets
         .iter()

@@ -177,6 +177,17 @@ fn a_rate_limit_applies_to_a_closer_route_and_does_not_take_its_requests() {
 }
 
 #[test]
+fn a_guard_that_only_a_canary_has_keeps_the_routes_requests() {
+    let rule = "PathPrefix(`/private`)";
+    let mut world = world("", &open(rule), "route=a.com");
+    assert_eq!(world.answers("a.com/private"), "#2");
+    let canary = format!("3 canary;{}", guarded(rule));
+    world.set("first", &[format!("1 {}", open(rule)), canary]);
+    let sent = world.send("a.com/private", 0).unwrap();
+    assert_eq!(&*sent.target.service, "first");
+}
+
+#[test]
 fn a_route_that_takes_over_passes_the_guards_of_a_third_dialect() {
     let fabio = "urlprefix-a.com/admin allow=ip:10.0.0.1";
     let mut world = world("", fabio, &guarded("Host(`a.com`) && Method(`GET`)"));
