@@ -67,6 +67,20 @@ async fn a_drain_holds_on_every_replica_and_the_wait_ends_with_the_last_request(
 }
 
 #[tokio::test]
+async fn the_last_instance_is_kept_while_checks_fail() {
+    let (consul, app) = (Consul::start().await, Backend::start("app"));
+    for id in ["a", "b"] {
+        let instance = Service::at("shop", id, app.address()).tags(ROUTE);
+        consul.register(&instance.check("critical")).await;
+    }
+    let tagway = Tagway::run().consul(&consul).start().await;
+    tagway.wait_for_instances("shop", 2).await;
+    tagway.command(&["drain", "a"]).await.success();
+    let refused = tagway.command(&["drain", "b"]).await;
+    refused.assert_failure(&["last instance"]);
+}
+
+#[tokio::test]
 async fn an_instance_must_be_named_beyond_doubt_and_may_have_left() {
     let tagway = Tagway::run().start().await;
     let (web, spare) = (Backend::start("web"), Backend::start("spare"));

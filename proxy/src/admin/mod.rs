@@ -14,7 +14,9 @@ mod exposition;
 mod metrics;
 mod openapi;
 mod policy;
+mod preview;
 mod reads;
+mod refusal;
 mod registry;
 mod rollout;
 mod traffic;
@@ -105,6 +107,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .routes(routes!(policy::colors))
         .routes(routes!(policy::promote))
         .routes(routes!(policy::rollback))
+        .routes(routes!(preview::preview))
         .routes(routes!(rollout::read_rollout, rollout::steer_rollout))
         .routes(routes!(registry::register, registry::deregister))
         .route_layer(middleware::from_fn(finish_writes))

@@ -3,7 +3,7 @@
 //! The command line reads them back, perhaps from a server of another version. So the fields are
 //! released: none may change, and a new one needs a default.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use tagway_discovery::{Health, Source, SourceStatus};
 use tagway_engine::routing::Route;
 use utoipa::ToSchema;
 
-use crate::control::{DrainingInstance, Service, ServiceInstance};
+use crate::control::{DrainingInstance, Service, ServiceInstance, percent};
 use crate::rollout::{RolloutView, Rollouts};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -251,8 +251,6 @@ impl ServiceView {
     /// `drains` may include those of other services.
     pub fn new(service: &Service, drains: &[DrainingInstance], rollouts: &Rollouts) -> Self {
         let draining = drains.iter().filter(|drain| drain.service == service.name);
-        let of_instances = service.instances.iter().map(|instance| &instance.pool);
-        let names: BTreeSet<&PoolName> = of_instances.chain(service.shares.keys()).collect();
         let pool = |name: &PoolName| {
             let instances = service
                 .instances
@@ -271,7 +269,7 @@ impl ServiceView {
         Self {
             name: service.name.to_string(),
             policy: PolicyView::from(&*service.policy),
-            pools: names.into_iter().map(pool).collect(),
+            pools: service.pools().into_iter().map(pool).collect(),
             draining: draining.map(DrainView::from).collect(),
             rollout: rollouts.view(service),
         }
@@ -319,9 +317,4 @@ impl From<&ServiceInstance> for InstanceView {
                 .map_or(0, |endpoint| endpoint.in_flight()),
         }
     }
-}
-
-/// Converts a fraction to a percentage with two decimals.
-fn percent(fraction: f64) -> f64 {
-    (fraction * 10_000.0).round() / 100.0
 }

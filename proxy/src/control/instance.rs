@@ -158,6 +158,16 @@ impl ServiceInstance {
         instance
     }
 
+    /// A copy of the instance as it would be if `drained` were its service's drained list.
+    pub(super) fn with_drained(&self, drained: &Drained, config: &Config) -> Self {
+        let mut copy = self.clone();
+        copy.drained = drained.contains(&self.registration.id, &self.registration.node);
+        if copy.drained != self.drained {
+            (copy.availability, copy.reason) = copy.classify(config.upstream.fail_open);
+        }
+        copy
+    }
+
     /// Sets the state that depends on what the instance was at the last compile.
     fn carry_over(&mut self, before: Option<&Self>, now: Instant) {
         if let Some(before) = before {

@@ -45,6 +45,7 @@ pub use model::Model;
 pub use policy_store::PolicyStore;
 pub use reconciler::Reconciler;
 pub use rollout_run::{
-    RolloutRun, StepCohorts, candidates, fingerprint, fingerprints, has_baseline, has_colors_of,
+    RolloutRun, StepCohorts, awaits_rollout, candidates, fingerprint, fingerprints, has_baseline,
+    has_colors_of, has_failed_canary,
 };
-pub use snapshot::{Service, Snapshot, SnapshotStore};
+pub use snapshot::{Service, Snapshot, SnapshotStore, percent};

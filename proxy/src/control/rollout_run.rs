@@ -88,6 +88,19 @@ fn has_rollout_tag(instances: &[ServiceInstance]) -> bool {
     instances.iter().any(|it| it.tags.rollout.is_some())
 }
 
+/// Whether canaries get traffic only from a rollout, since the service's tags ask for one and there
+/// is a baseline to compare them with.
+pub fn awaits_rollout(instances: &[ServiceInstance]) -> bool {
+    has_rollout_tag(instances) && has_baseline(instances)
+}
+
+/// Whether a canary that failed `rollout` is still registered. No canary gets traffic then.
+pub fn has_failed_canary(rollout: &Rollout, instances: &[ServiceInstance]) -> bool {
+    rollout.phase == Phase::Failed
+        && rollout.colors.is_none()
+        && candidates(instances, None).any(|it| rollout.members.contains(&fingerprint(it)))
+}
+
 /// Identifies an instance in `Rollout::members`. The value is stored, so the hash must not change.
 pub fn fingerprint(instance: &ServiceInstance) -> String {
     let it = &instance.registration;
@@ -164,11 +177,11 @@ pub(super) fn effective_policy(
     // traffic only while nothing else serves.
     if has_rollout_tag(instances) {
         effective.canary_percent = Some(Percent::default());
-        if let Some(split) = &policy.split
-            && has_baseline(instances)
-        {
-            Arc::make_mut(&mut effective.policy).split = split.without_canaries();
-        }
+    }
+    if let Some(split) = &policy.split
+        && awaits_rollout(instances)
+    {
+        Arc::make_mut(&mut effective.policy).split = split.without_canaries();
     }
     if let Some(rollout) = &policy.rollout
         && has_colors_of(policy, rollout)
@@ -191,9 +204,7 @@ impl EffectivePolicy {
         let stage_name = stage.map(ToString::to_string);
         let tried = candidates(instances, stage_name.as_deref());
         let is_in_rollout = |it: &ServiceInstance| rollout.members.contains(&fingerprint(it));
-        let has_failed_canary =
-            rollout.phase == Phase::Failed && stage.is_none() && tried.clone().any(is_in_rollout);
-        if !rollout.is_live() && !has_failed_canary {
+        if !rollout.is_live() && !has_failed_canary(rollout, instances) {
             return;
         }
 

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tagway_config::{Action, Config, Policy, PoolName, Problem, Role};
-use tagway_discovery::{Instance, PolicyKeys, Source, UseMarker};
+use tagway_config::{Action, Config, ConfigRoute, Policy, PoolName, Problem, Role};
+use tagway_discovery::{Instance, PolicyKeys, Source, Usage, UseMarker};
 use tagway_engine::routing::{RouteKey, SharedObserver, Target};
 use tagway_engine::upstream::RetryBudget;
 
@@ -20,7 +20,7 @@ use super::observer::Observer;
 use super::policy_problems::{drained_out, empty_live_pool, names_a_pool, no_live_color};
 use super::rollout_run::{effective_policy, has_baseline, untried_canary_problem};
 use super::tag_cache::{SharedDefinitions, TagCache};
-use super::targets::{TargetBuilder, may_overlap};
+use super::targets::{TargetBuilder, common_shares, may_overlap};
 use super::{RolloutRun, Service, ServiceInstance};
 
 /// How long requests wait on a route that has just lost its last instance. A promotion arrives as
@@ -61,6 +61,7 @@ impl ServiceState {
                 instances: Vec::new(),
                 policy: Arc::default(),
                 shares: BTreeMap::new(),
+                incumbent: PoolName::default(),
                 counters: BTreeMap::new(),
                 rollout_run: None,
                 problems: Vec::new(),
@@ -103,23 +104,34 @@ impl ServiceState {
     pub fn compile(&mut self, config: &Config, shared: &SharedDefinitions, now: Instant) {
         let settings = &config.routing;
         let old = self.compiled.clone();
-        let configured = settings
-            .routes
-            .get(&*old.name)
-            .map_or(&[][..], Vec::as_slice);
 
         // 1. Parse the policy. A bad key keeps its last good value.
         let (policy, policy_errors) =
             Policy::read(&self.policy_keys, &old.policy, &settings.known.colors);
-        let policy = Arc::new(policy);
-        let rollout_run = RolloutRun::of(&policy, old.rollout_run.as_ref());
 
         // 2. Classify the instances. The config file's routes lead to the registered port.
-        let keep_registered = !configured.is_empty();
+        let keep_registered = !configured_routes(config, &old.name).is_empty();
         let registrations = self.registrations.values().flatten();
         let ports = registrations.flat_map(|it| self.tag_cache.ports(it, shared, keep_registered));
         let instances =
             ServiceInstance::build_all(ports, &old.instances, &policy.drained, config, now);
+
+        self.compile_routes(Arc::new(policy), policy_errors, instances, config, now);
+    }
+
+    /// The steps of `compile` that change no live state, so that a preview can take them too.
+    fn compile_routes(
+        &mut self,
+        policy: Arc<Policy>,
+        policy_errors: Vec<String>,
+        instances: Vec<ServiceInstance>,
+        config: &Config,
+        now: Instant,
+    ) {
+        let settings = &config.routing;
+        let old = self.compiled.clone();
+        let configured = configured_routes(config, &old.name);
+        let rollout_run = RolloutRun::of(&policy, old.rollout_run.as_ref());
         let fallback_order = fallback_order(&instances, &policy, self.incumbent.take());
         let incumbent = &fallback_order[0];
 
@@ -159,6 +171,7 @@ impl ServiceState {
         };
         let (claims, too_many_overlaps) = build_claims(&declared, &mut builder, &self.claims, now);
         let shares = compat::service_shares(claims.values().map(|claim| &claim.target))
+            .or_else(|| common_shares(&declared, &claims))
             .unwrap_or_else(|| builder.service_shares());
 
         // 5. List what an operator should fix.
@@ -193,11 +206,35 @@ impl ServiceState {
             instances,
             policy,
             shares,
+            incumbent: incumbent.clone(),
             counters,
             rollout_run,
             problems,
         });
     }
+}
+
+impl Service {
+    /// The service as it would be compiled under `policy`. The result is only for showing: no
+    /// request is routed by it.
+    pub fn preview(self: &Arc<Self>, policy: Policy, config: &Config, now: Instant) -> Arc<Self> {
+        let instances = self.instances.iter();
+        let instances = instances.map(|it| it.with_drained(&policy.drained, config));
+        let instances = instances.collect();
+        let mut scratch = ServiceState {
+            compiled: self.clone(),
+            incumbent: Some(self.incumbent.clone()),
+            ..ServiceState::new(self.name.clone(), Usage::default().marker(&self.name))
+        };
+        scratch.compile_routes(Arc::new(policy), Vec::new(), instances, config, now);
+        scratch.compiled
+    }
+}
+
+/// The routes that the config file gives `service`.
+fn configured_routes<'c>(config: &'c Config, service: &str) -> &'c [ConfigRoute] {
+    let routes = config.routing.routes.get(service);
+    routes.map_or(&[], Vec::as_slice)
 }
 
 /// The next time at which a route stops lingering, or an instance has waited too long for its

@@ -3,7 +3,7 @@
 //! The reconciler swaps each new snapshot into the [`SnapshotStore`]. The admin API, rollouts and
 //! ACME read it there, and the engine gets the part that requests need.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -47,6 +47,8 @@ pub struct Service {
     pub policy: Arc<Policy>,
     /// How the traffic of a route with no `pool=` is shared.
     pub shares: BTreeMap<PoolName, f64>,
+    /// The base pool that keeps the traffic unless the policy names another.
+    pub(super) incumbent: PoolName,
     /// The request counters of each pool. The key `None` counts the requests that reached no pool.
     pub counters: BTreeMap<Option<PoolName>, Arc<Counters>>,
     /// This replica's state of the rollout that is under way, if there is one.
@@ -67,12 +69,24 @@ impl Service {
     pub fn stop_reason(&self) -> Option<&str> {
         Some(self.rollout_run.as_ref()?.stop_reason.get()?)
     }
+
+    /// The pools that have an instance or a share.
+    pub fn pools(&self) -> BTreeSet<&PoolName> {
+        let of_instances = self.instances.iter().map(|instance| &instance.pool);
+        of_instances.chain(self.shares.keys()).collect()
+    }
+
     /// The instances whose address has resolved, each with its endpoint.
     pub fn endpoints(&self) -> impl Iterator<Item = (&ServiceInstance, &Arc<Endpoint>)> {
         self.instances
             .iter()
             .filter_map(|instance| Some((instance, instance.endpoint.as_ref()?)))
     }
+}
+
+/// Converts a share to a percentage with two decimals.
+pub fn percent(fraction: f64) -> f64 {
+    (fraction * 10_000.0).round() / 100.0
 }
 
 impl Snapshot {

@@ -11,11 +11,14 @@ use std::time::Instant;
 use tagway_config::{
     Action, Matcher, Percent, Policy, PoolName, PoolRef, RouteSpec, Sticky, strip_path_prefix,
 };
-use tagway_engine::routing::{HashSeed, Share, ShareRules, SharedObserver, Target, shares};
+use tagway_engine::routing::{
+    HashSeed, RouteKey, Share, ShareRules, SharedObserver, Target, shares,
+};
 use tagway_engine::telemetry::Counters;
 use tagway_engine::upstream::{Pool, RetryBudget, WeightedEndpoint};
 
-use super::declarations::RouteDeclaration;
+use super::clash::RouteClaim;
+use super::declarations::{RouteDeclaration, RouteDeclarations};
 use super::instance::Availability;
 use super::rollout_run::Comparison;
 use super::{ServiceInstance, compat};
@@ -272,6 +275,31 @@ impl<'a> TargetBuilder<'a> {
             serving: &serving,
         })
     }
+}
+
+/// The shares of the service's routes that follow its policy, if it has such routes and they agree.
+pub fn common_shares(
+    declared: &RouteDeclarations,
+    claims: &BTreeMap<RouteKey, RouteClaim>,
+) -> Option<BTreeMap<PoolName, f64>> {
+    let open_to_all = declared.iter().filter(|(_, route)| !route.only_canaries);
+    let mut targets = open_to_all
+        .map(|(key, _)| &claims[key].target)
+        .filter(|target| {
+            target.spec.action == Action::Forward
+                && target.spec.pool.is_none()
+                && !target.by_instance
+        });
+    let shares_of = |target: &Target| -> BTreeMap<PoolName, f64> {
+        let shares = target.weighted();
+        shares
+            .map(|it| (it.pool.name.clone(), it.fraction))
+            .collect()
+    };
+    let first = shares_of(targets.next()?);
+    targets
+        .all(|target| shares_of(target) == first)
+        .then_some(first)
 }
 
 /// Equal shares for the pools that have an endpoint.

@@ -393,7 +393,7 @@ impl Inputs<'_> {
             return Transition::Store(waiting);
         }
         if let Some(stage) = stage_of(rollout) {
-            let reason = format!("it passed, and {stage} is live");
+            let reason = format!("it passed, and {stage} was made live");
             return Transition::RotateColors(rollout.moved(Phase::Promoted, reason, self.now));
         }
         let reason = "it passed, and Nomad is being told";

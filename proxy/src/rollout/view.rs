@@ -6,12 +6,12 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use tagway_config::{Evidence, Phase, Rollout};
+use tagway_config::{Evidence, Phase, Role, Rollout};
 use utoipa::ToSchema;
 
 use super::{Rollouts, StepCounts, counts, state_machine};
 use crate::clock::unix_millis;
-use crate::control::Service;
+use crate::control::{Service, percent};
 
 /// Why a running step cannot pass yet.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -83,7 +83,6 @@ impl Rollouts {
         let step_counts = self.step_counts(service);
         let counts = step_counts.get(rollout.step).copied().unwrap_or_default();
         let elapsed = Duration::from_millis(unix_millis().saturating_sub(rollout.since));
-        let is_stopped = service.stop_reason().is_some();
         let (waits_for, reason) = current_reason(service, rollout, &counts, elapsed);
         let [candidate, baseline] = if rollout.is_live() {
             counts::evidence(&step_counts)
@@ -107,11 +106,7 @@ impl Rollouts {
             waits_for,
             step: rollout.step + 1,
             steps: rollout.plan.steps.iter().map(|it| it.number()).collect(),
-            percent: if is_stopped {
-                0.0
-            } else {
-                rollout.share().number()
-            },
+            percent: candidate_percent(service, rollout),
             seconds: elapsed.as_secs_f64(),
             interval_seconds: rollout.plan.interval.as_secs_f64(),
             step_requests: counts.candidate.successes(),
@@ -125,8 +120,24 @@ impl Rollouts {
     }
 }
 
+/// The share that the candidate really gets. That is less than the step's while the candidate is
+/// unhealthy or stopped, and more once the baseline has gone.
+fn candidate_percent(service: &Service, rollout: &Rollout) -> f64 {
+    if !rollout.is_live() || service.stop_reason().is_some() {
+        return 0.0;
+    }
+    let stage = state_machine::stage_of(rollout);
+    let mut fraction = 0.0;
+    for (pool, share) in &service.shares {
+        if stage.map_or(pool.is_canary(), |stage| pool.to_string() == stage) {
+            fraction += share;
+        }
+    }
+    percent(fraction)
+}
+
 /// Returns the step's wait, if it has one, and the reason to show. The stored reason is shown
-/// unless this replica knows of a stop or a wait.
+/// unless this replica knows of a stop or a wait, or the promoted color is no longer live.
 fn current_reason(
     service: &Service,
     rollout: &Rollout,
@@ -135,6 +146,18 @@ fn current_reason(
 ) -> (Option<WaitReason>, String) {
     if let Some(reason) = service.stop_reason() {
         return (None, format!("this replica has stopped it: {reason}"));
+    }
+    if rollout.phase == Phase::Promoted
+        && let Some(promoted) = state_machine::stage_of(rollout)
+    {
+        let live = service.policy.colors.get(&Role::Live);
+        let live = live.map_or("no color".to_owned(), ToString::to_string);
+        if live != promoted {
+            return (
+                None,
+                format!("it passed and {promoted} was promoted, but {live} is live now"),
+            );
+        }
     }
     if rollout.phase == Phase::Running {
         if !state_machine::has_healthy_candidate(service, rollout) {

@@ -3,6 +3,7 @@
 mod access;
 mod events;
 mod openapi;
+mod previews;
 mod rollouts;
 mod writes;
 

@@ -120,7 +120,15 @@ async fn two_replicas_pass_a_canary_together_and_both_shut_it_out_when_it_fails(
     webhook.hears("failed").await;
     for replica in &replicas {
         let split = ["split", "shop", "stable=1", "canary=9"];
-        replica.command(&split).await.success();
+        let refused = replica.command(&split).await;
+        refused.assert_failure(&["failed its rollout", "rollout start shop"]);
+    }
+    consul
+        .kv_put("tagway/shop/split", "stable=1 canary=9")
+        .await;
+    for replica in &replicas {
+        let split = async || replica.read("/v1/services/shop").await["policy"]["split"].is_object();
+        eventually_eq("the edit by hand to arrive", split, true).await;
         Load::sample(replica.get("shop.test/"), 100)
             .await
             .assert_share("old", 100.0);

@@ -6,16 +6,17 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use tagway_config::{Drained, Matcher};
+use tagway_config::{Action, Drained, Matcher};
 use tagway_engine::routing::{Route, Table};
 use tagway_engine::upstream::WeightedEndpoint;
 
 use crate::admin::ApiError;
 use crate::admin::reads::find_service;
+use crate::admin::refusal::Refusal;
 use crate::control::{Service, ServiceInstance, SnapshotStore};
 
 /// The start of the ids that Nomad registers. Nomad never gives such an id to a second instance.
-pub const NOMAD_ID_PREFIX: &str = "_nomad-task-";
+const NOMAD_ID_PREFIX: &str = "_nomad-task-";
 /// The part of an allocation's id that Nomad's commands print.
 const SHORT_ALLOCATION_LEN: usize = 8;
 
@@ -84,28 +85,61 @@ impl NamedInstance {
             .any(|instance| self.is(instance))
     }
 
-    /// Finds a route that this instance serves, and that `drained` would leave with no working
-    /// instance.
-    pub fn emptied_route<'t>(&self, table: &'t Table, drained: &Drained) -> Option<&'t Matcher> {
+    /// Adds the instance to a drained list.
+    pub fn add_to(&self, drained: &mut Drained) -> Result<(), String> {
+        if drained.add(&self.id, &self.node).is_ok() {
+            return Ok(());
+        }
+        // Allocations that have left make room, but only in a full list: an allocation that this
+        // replica does not know may be a new one, which another replica has drained.
+        let is_listed = |entry: &str| {
+            let mut instances = self.service.instances.iter();
+            instances.any(|it| entry.starts_with(&it.registration.id))
+        };
+        drained.retain(|entry| !entry.starts_with(NOMAD_ID_PREFIX) || is_listed(entry));
+        drained.add(&self.id, &self.node)
+    }
+
+    /// Why the instance should not be drained, given the list `drained` that already names it.
+    pub fn drain_refusal(&self, table: &Table, drained: &Drained) -> Option<Refusal> {
+        let route = self.emptied_route(table, drained)?;
+        Some(Refusal::forcible(format!(
+            "it is the last instance that could serve the route {route}"
+        )))
+    }
+
+    /// Finds a route that depends on this instance, and that `drained` would leave with no working
+    /// one. An ejected instance still gets the requests that no other can take, and a failing one
+    /// comes back by itself, so neither may be drained just because it does not work now.
+    fn emptied_route<'t>(&self, table: &'t Table, drained: &Drained) -> Option<&'t Matcher> {
         let instance = |weighted: &WeightedEndpoint| {
             let mut endpoints = self.service.endpoints();
             let (instance, _) = endpoints.find(|(_, own)| Arc::ptr_eq(own, &weighted.endpoint))?;
             Some(instance)
         };
+        let is_drained =
+            |it: &ServiceInstance| drained.contains(&it.registration.id, &it.registration.node);
         let is_emptied = |route: &&Arc<Route>| {
             let targets = route.targets.iter().filter(|target| target.weight > 0.0);
+            let targets = targets.filter(|target| target.spec.action == Action::Forward);
             let pools = targets.flat_map(|target| target.weighted().map(|share| &share.pool));
             // Canaries never take more than their share, unless the route is theirs alone.
             let only_canaries = pools.clone().all(|pool| pool.name.is_canary());
-            let working = pools
-                .filter(|pool| only_canaries || !pool.name.is_canary())
-                .flat_map(|pool| pool.endpoints())
-                .filter(|weighted| !weighted.endpoint.ejection.is_ejected())
-                .map(instance);
-            let is_drained =
-                |it: &ServiceInstance| drained.contains(&it.registration.id, &it.registration.node);
-            working.clone().flatten().any(|it| self.is(it))
-                && working.clone().all(|it| it.is_some_and(is_drained))
+            let pools = pools.filter(|pool| only_canaries || !pool.name.is_canary());
+            let mut endpoints = pools.clone().flat_map(|pool| pool.endpoints());
+            if endpoints.clone().next().is_none() {
+                // The route is down already, and waits for an instance of its pools to recover.
+                let is_awaited = |it: &&ServiceInstance| {
+                    !it.drained && pools.clone().any(|pool| pool.name == it.pool)
+                };
+                let mut awaited = self.service.instances.iter().filter(is_awaited);
+                return awaited.clone().any(|it| self.is(it)) && awaited.all(is_drained);
+            }
+            let will_work = |it: &WeightedEndpoint| {
+                !it.endpoint.ejection.is_ejected() && !instance(it).is_some_and(is_drained)
+            };
+            endpoints.clone().filter_map(instance).any(|it| self.is(it))
+                && !endpoints.any(will_work)
         };
         let has_service =
             |route: &&Arc<Route>| route.targets.iter().any(|t| t.service == self.service.name);

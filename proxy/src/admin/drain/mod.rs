@@ -13,9 +13,10 @@ use tagway_config::{Drained, Policy};
 use tagway_discovery::PolicyKeys;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
+use super::refusal::Refusal;
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::SnapshotStore;
-use lookup::{NOMAD_ID_PREFIX, NamedInstance};
+pub(super) use lookup::NamedInstance;
 
 #[derive(IntoResponses)]
 #[expect(dead_code, reason = "it only describes the responses")]
@@ -26,7 +27,7 @@ enum Responses {
     /// No such instance is known
     #[response(status = 404)]
     Unknown,
-    /// Several instances have that name, or it is the last that works on a route
+    /// Several instances have that name, or it is the last that could serve a route
     #[response(status = 409)]
     Refused,
     /// The policy store did not take the write
@@ -102,24 +103,11 @@ pub async fn drain(
     }
     let snapshot = Arc::clone(&admin.snapshots.load());
     let add = |drained: &mut Drained| {
-        let instances = &target.service.instances;
-        let is_listed = |entry: &str| {
-            instances
-                .iter()
-                .any(|it| entry.starts_with(&it.registration.id))
-        };
-        if drained.add(&target.id, &target.node).is_err() {
-            // Allocations that have left make room, but only in a full list: an allocation that
-            // this replica does not know may be a new one, which another replica has drained.
-            drained.retain(|entry| !entry.starts_with(NOMAD_ID_PREFIX) || is_listed(entry));
-            drained.add(&target.id, &target.node)?;
-        }
-        match target.emptied_route(&snapshot.table, drained) {
-            Some(route) if !options.force => Err(format!(
-                "it is the last instance that works on the route {route}; force the change to make it anyway"
-            )),
-            _ => Ok(()),
-        }
+        target.add_to(drained)?;
+        Refusal::enforce(
+            target.drain_refusal(&snapshot.table, drained),
+            options.force,
+        )
     };
     admin.edit_drained(&caller, "drain", &target, add).await
 }

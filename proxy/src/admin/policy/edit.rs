@@ -5,8 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use tagway_config::{Policy, PoolName, Role, Split};
+use axum::body::Bytes;
+use tagway_config::{Colors, Policy, PoolName, Role, Split};
 use tagway_discovery::PolicyKeys;
+
+use crate::admin::ApiError;
+use crate::admin::error::parse_body;
 
 /// A write to a policy. `Split(None)` removes the split.
 pub enum PolicyEdit {
@@ -17,6 +21,23 @@ pub enum PolicyEdit {
 }
 
 impl PolicyEdit {
+    /// Reads a split from a body such as `{"blue": 9, "green": 1}`.
+    pub fn split(body: &Bytes, known: &Colors) -> Result<Self, ApiError> {
+        let weights: BTreeMap<String, f64> = parse_body(body)?;
+        let split = Split::new(weights, known).map_err(ApiError::invalid)?;
+        Ok(Self::Split(Some(split)))
+    }
+
+    /// Reads colors from a body such as `{"live": "blue"}`.
+    pub fn colors(body: &Bytes, known: &Colors) -> Result<Self, ApiError> {
+        let given: BTreeMap<Role, Option<String>> = parse_body(body)?;
+        let colors = given
+            .into_iter()
+            .filter_map(|(role, color)| Some(known.base_pool(&color?).map(|pool| (role, pool))))
+            .collect::<Result<_, _>>();
+        Ok(Self::Colors(colors.map_err(ApiError::invalid)?))
+    }
+
     /// The action's name in the log and in `write` events.
     pub fn name(&self) -> &'static str {
         match self {
@@ -69,8 +90,6 @@ fn set_color(keys: &mut PolicyKeys, role: Role, pool: Option<&PoolName>) {
 
 #[cfg(test)]
 mod tests {
-    use tagway_config::Colors;
-
     use super::*;
 
     #[test]

@@ -3,9 +3,9 @@
 //! Each builds a [`PolicyEdit`] and calls `Admin::write`. The write goes to the policy store and
 //! comes back through the discovery feed, so every replica follows it in the same way.
 
+mod check;
 mod edit;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,17 +14,18 @@ use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use serde::Deserialize;
-use tagway_config::{Colors, Policy, PoolName, Role, Split};
+use tagway_config::{Colors, Policy};
 use tagway_discovery::{PolicyKeys, WriteError};
 use utoipa::{IntoParams, IntoResponses};
 
-use super::error::parse_body;
 use super::reads::ServiceName;
+use super::refusal::Refusal;
 use super::views::{ColorsView, ServiceView};
 use super::{Admin, ApiError, Caller, Shared};
 use crate::clock;
 use crate::control::Service;
-use edit::PolicyEdit;
+pub(super) use check::{CheckedEdit, rollout_in_force};
+pub(super) use edit::PolicyEdit;
 
 /// How long a response waits for its write to reach this replica's snapshot.
 const APPLY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -44,7 +45,7 @@ enum Responses {
     /// No such service is known
     #[response(status = 404)]
     Unknown,
-    /// A pool that would get traffic has no healthy instance, or a color that is needed is not set
+    /// A pool that would get traffic has no healthy instance, a color that is needed is not set, or a rollout decides the shares
     #[response(status = 409)]
     Refused,
     /// The policy store did not take the write
@@ -55,7 +56,7 @@ enum Responses {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct Options {
-    /// Make the change even if a pool that gets traffic has no healthy instance.
+    /// Make the change even if a pool that gets traffic has no healthy instance. A change that would have no effect is still refused.
     #[serde(default)]
     force: bool,
     /// Refuse unless this color ends up live, so that two operators' rollbacks do not cancel out.
@@ -66,7 +67,7 @@ pub struct Options {
 #[utoipa::path(
     put, path = "/v1/services/{name}/split", tag = "policy",
     params(ServiceName, Options), responses(Responses),
-    request_body(content = BTreeMap<String, f64>, example = json!({"blue": 9, "green": 1})),
+    request_body(content = std::collections::BTreeMap<String, f64>, example = json!({"blue": 9, "green": 1})),
 )]
 pub async fn split(
     State(admin): Shared,
@@ -75,11 +76,8 @@ pub async fn split(
     Query(options): Query<Options>,
     body: Bytes,
 ) -> WriteResponse {
-    let weights: BTreeMap<String, f64> = parse_body(&body)?;
-    let split = Split::new(weights, &admin.colors()).map_err(ApiError::invalid)?;
-    admin
-        .write(&caller, &path.name, PolicyEdit::Split(Some(split)), options)
-        .await
+    let edit = PolicyEdit::split(&body, &admin.colors())?;
+    admin.write(&caller, &path.name, edit, options).await
 }
 
 /// Remove the split
@@ -114,13 +112,7 @@ pub async fn colors(
     Query(options): Query<Options>,
     body: Bytes,
 ) -> WriteResponse {
-    let given: BTreeMap<Role, Option<String>> = parse_body(&body)?;
-    let known = admin.colors();
-    let colors = given
-        .into_iter()
-        .filter_map(|(role, color)| Some(known.base_pool(&color?).map(|pool| (role, pool))))
-        .collect::<Result<_, _>>();
-    let edit = PolicyEdit::Colors(colors.map_err(ApiError::invalid)?);
+    let edit = PolicyEdit::colors(&body, &admin.colors())?;
     admin.write(&caller, &path.name, edit, options).await
 }
 
@@ -177,29 +169,9 @@ impl Admin {
     ) -> WriteResponse {
         let service = self.service(name)?;
         let colors = self.colors();
-        let serves = |pool: &PoolName| {
-            service
-                .instances
-                .iter()
-                .any(|it| it.pool == *pool && it.serves())
-        };
-        let expected_live = options.to.as_deref().map(|color| colors.base_pool(color));
-        let expected_live = expected_live.transpose().map_err(ApiError::invalid)?;
-        let checked_edit = |keys: &mut PolicyKeys| {
-            let stored = Policy::read(keys, &service.policy, &colors).0;
-            let gaining = edit.apply(&stored, keys)?;
-            let (edited, _) = Policy::read(keys, &stored, &colors);
-            let live = edited.colors.get(&Role::Live).cloned();
-            if expected_live.is_some() && expected_live != live {
-                return Err("that would not leave the color that you named live: the colors may have just changed".into());
-            }
-            match gaining.iter().find(|pool| !options.force && !serves(pool)) {
-                Some(pool) => Err(format!(
-                    "the pool {pool} has no healthy instance; force the change to make it anyway"
-                )),
-                None => Ok(()),
-            }
-        };
+        let checked = CheckedEdit::new(&edit, &service, &colors, options.to.as_deref())?;
+        let checked_edit =
+            |keys: &mut PolicyKeys| Refusal::enforce(checked.apply(keys).err(), options.force);
         if matches!(&edit, PolicyEdit::Colors(roles) if roles.is_empty()) {
             return Ok(Json(self.service_view(&service)));
         }
