@@ -92,6 +92,13 @@ interface Share {
   percent: number;
 }
 
+interface Preview {
+  policy: Policy;
+  pools: (Share & { serving: number })[];
+  ends_rollout: boolean;
+  refusal: { message: string; forcible: boolean } | null;
+}
+
 interface Route {
   route: string;
   listeners: string[];
@@ -136,7 +143,7 @@ interface Traffic {
 }
 
 interface Events {
-  hello: { can_write: boolean };
+  hello: { can_write: boolean; by?: string; services?: string[] | null };
   change: { services: string[] | null };
   write: { time: string; action: string; service: string; detail: string; client: string };
   policy: { time: string; service: string; policy: Policy };
@@ -147,3 +154,10 @@ interface Events {
 
 /** A child of `h`. A string becomes a text node, and a falsy value is left out. */
 type Child = Node | string | false | null | undefined | Child[];
+
+/** TypeScript's DOM types lack Trusted Types. */
+interface Window {
+  trustedTypes?: {
+    createPolicy(name: string, rules: { createScriptURL(input: string): string }): { createScriptURL(input: string): string };
+  };
+}

@@ -1,6 +1,7 @@
 // Sends requests to the admin API, with the token that this tab has stored.
-// Paths are relative, so the dashboard also works under a path prefix.
+// Paths are relative to this file, so the dashboard also works under a path prefix.
 
+const API = new URL("../v1/", import.meta.url);
 const TOKEN_KEY = "tagway-token";
 const TIMEOUT_MS = 30_000;
 
@@ -13,28 +14,38 @@ export class ApiError extends Error {
   }
 }
 
-export const hasToken = () => sessionStorage.getItem(TOKEN_KEY) !== null;
+/** Returns the status of a failed request, or undefined for any other error. @param {unknown} error */
+export const statusOf = (error) => (error instanceof ApiError ? error.status : undefined);
+
+/** Returns this tab's token, which is empty if it has none. */
+export const storedToken = () => sessionStorage.getItem(TOKEN_KEY) ?? "";
 
 /** @param {string} token */
 export const storeToken = (token) => sessionStorage.setItem(TOKEN_KEY, token);
+
+export const forgetToken = () => sessionStorage.removeItem(TOKEN_KEY);
 
 /** @param {string} name */
 export const servicePath = (name) => `services/${encodeURIComponent(name)}`;
 
 /** Returns a successful response with its body unread. @param {string} path @param {RequestInit} options */
-export async function send(path, options) {
+export async function send(path, options, token = storedToken()) {
   const headers = new Headers(options.body ? { "Content-Type": "application/json" } : {});
-  if (hasToken()) headers.set("Authorization", `Bearer ${sessionStorage.getItem(TOKEN_KEY)}`);
-  const response = await fetch(`v1/${path}`, { ...options, headers, cache: "no-store" }).catch(() => {
+  if (token) headers.set("Authorization", `Bearer ${token}`);
+  const response = await fetch(API + path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new ApiError(0, "tagway does not answer");
   });
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({}));
+  // The API's own advice for a 401 is about headers and variables, which a person at a browser does not set.
+  if (response.status === 401) throw new ApiError(401, token ? "tagway does not accept this tab's token" : "a token is needed");
   throw new ApiError(response.status, problem.detail || `status ${response.status}`);
 }
 
 /** Sends and receives JSON. @param {string} path @param {string} method @param {unknown} [body] */
-export async function call(path, method = "GET", body) {
-  const response = await send(path, { method, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) });
-  return response.json();
+export async function call(path, method = "GET", body, token = storedToken()) {
+  const response = await send(path, { method, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) }, token);
+  return response.json().catch(() => {
+    throw new ApiError(0, "tagway's answer was cut off");
+  });
 }

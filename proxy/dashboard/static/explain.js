@@ -7,16 +7,21 @@ import { cause } from "./format.js";
 import { badge, code, poolLabel, quiet, section, serviceLink, shareList, state, table } from "./widgets.js";
 
 export const EXPLAIN_HASH = "#/explain?";
+/** An ejection changes an explanation with no event, so the one on the page is also read again at intervals. */
+const REFRESH_INTERVAL_MS = 2000;
 
 export class Explainer {
   #form = /** @type {HTMLFormElement} */ (byId("question"));
   #box = /** @type {HTMLInputElement} */ (byId("ask-url"));
-  #latestRequest = 0;
+  /** @type {URLSearchParams | undefined} */ #question;
+  #isReading = false;
+  #isStale = false;
 
   constructor() {
     byId("ask").onsubmit = (event) => this.#submit(event, [["url", this.#box.value.trim()]]);
     this.#form.onsubmit = (event) => this.#submit(event, [...new FormData(this.#form)]
       .flatMap(([name, text]) => String(text).split("\n").map((line) => [name, line.trim()])));
+    setInterval(() => document.hidden || this.refresh(), REFRESH_INTERVAL_MS);
   }
 
   focus() {
@@ -33,17 +38,32 @@ export class Explainer {
   }
 
   /** @param {string} query */
-  async show(query) {
+  show(query) {
     const params = new URLSearchParams(query);
     for (const field of this.#form.querySelectorAll("input, textarea")) {
       const input = /** @type {HTMLInputElement} */ (field);
       input.value = params.getAll(input.name).join("\n");
     }
-    const request = ++this.#latestRequest;
-    const view = await call(`explain?${params}`)
-      .then(explanationView, (error) => h("p", { class: "refusal" }, cause(error)));
-    // A slow response must not replace the response to a newer request.
-    if (request === this.#latestRequest) patch(byId("answer"), view);
+    this.#question = params;
+    this.refresh();
+  }
+
+  /** Asks the question on the page again, one request at a time. Whatever is being typed into the form stays. */
+  async refresh() {
+    if (!this.#question || !location.hash.startsWith(EXPLAIN_HASH)) return;
+    this.#isStale = true;
+    if (this.#isReading) return;
+    this.#isReading = true;
+    while (this.#isStale) {
+      this.#isStale = false;
+      /** @type {URLSearchParams} */
+      const question = this.#question;
+      const view = await call(`explain?${question}`)
+        .then(explanationView).catch((error) => h("p", { class: "refusal" }, cause(error)));
+      // A slow response must not be shown under a newer question.
+      if (question === this.#question) patch(byId("answer"), view);
+    }
+    this.#isReading = false;
   }
 }
 

@@ -3,35 +3,31 @@
 
 import { byId, h, patch } from "./dom.js";
 import { clock, count, duration } from "./format.js";
-import { askForToken } from "./token.js";
+import { tokenControls } from "./token.js";
 import { quiet, state } from "./widgets.js";
 
 /** @typedef {{since: number, cause: string}} Outage */
 
 /** @param {import("./store.js").Store} store @param {Outage | undefined} outage */
-export function drawHeader({ status, problems, canWrite, failure }, outage) {
+export function drawHeader({ status, problems, failure }, outage) {
   const notice = outage
     ? `No live updates since ${clock(outage.since)}: ${outage.cause}. What you see may be out of date. Reconnecting…`
     : failure && `A read failed: ${failure}. What you see may be out of date. Trying again…`;
   patch(byId("offline"), notice);
   document.body.classList.toggle("stale", Boolean(notice));
   if (!status) return;
-  if (outage) return patch(byId("status"), state("bad", "Disconnected"));
+  if (outage) return patch(byId("status"), state("bad", "Disconnected"), tokenControls());
   patch(byId("status"),
     status.ready ? state("good", "Ready") : state("bad", "Not ready"),
     status.sources.map(sourceState),
     h("button", { class: "plain", onclick: () => byId("problems").focus() },
       problems.length ? state("warn", count(problems.length, "problem")) : state("good", "No problems")),
     quiet(`v${status.version}`),
-    !canWrite && h("button", { class: "small", title: "Enter another token", onclick: changeToken }, "Read-only"));
+    tokenControls());
 }
 
 /** @param {Source} source */
 function sourceState({ name, loaded, healthy, stale_seconds, error }) {
   if (!healthy) return state("bad", `${name} down for ${duration(stale_seconds)}`, error ?? undefined);
   return loaded ? state("good", name, "This source is up to date") : state("warn", `${name} loading`);
-}
-
-async function changeToken() {
-  if (await askForToken()) location.reload();
 }

@@ -12,6 +12,7 @@ import { TONES } from "./rollout.js";
 import { serviceView } from "./service.js";
 import { Store } from "./store.js";
 import { followEvents } from "./stream.js";
+import { setCaller } from "./token.js";
 import { serviceHash, state } from "./widgets.js";
 
 const POLL_INTERVAL_MS = 2000;
@@ -77,13 +78,18 @@ setInterval(() => {
 }, POLL_INTERVAL_MS);
 
 followEvents({
-  hello({ can_write }) {
+  hello(hello) {
     outage = undefined;
-    store.canWrite = can_write;
+    setCaller(hello);
+    store.canWrite = hello.can_write;
+    explainer.refresh();
     store.changed(null, selectedService());
     if (!store.loaded) navigate();
   },
-  change: ({ services }) => store.changed(services, selectedService()),
+  change({ services }) {
+    store.changed(services, selectedService());
+    explainer.refresh();
+  },
   write: (event) => log.add(event, event.action, [event.detail, h("div", {}, `from ${event.client}`)]),
   policy: (event) => log.add(event, "policy", describePolicy(event.policy)),
   rollout: (event) => log.add(event, state(TONES[event.phase], `rollout ${event.phase}`), event.reason),

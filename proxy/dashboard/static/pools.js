@@ -1,8 +1,8 @@
-// The Pools panel: each pool's roles, its configured share of traffic, and the share that it really gets.
+// The Pools panel: each pool's roles, the share of traffic that it is given, and the share that it has had lately.
 // The functions that put a policy into words are here too.
 
 import { h } from "./dom.js";
-import { millis, percent, rate, sum } from "./format.js";
+import { millis, percent, rate } from "./format.js";
 import { summarize } from "./history.js";
 import { badge, inOrder, paint, poolLabel, quiet, section, state, table } from "./widgets.js";
 
@@ -41,13 +41,12 @@ export function pools(service, { history }) {
   const rows = [...poolsOf(service), ...unplaced].map((pool) => {
     const { requests, rate: perSecond, errors, p50, p99 } = summarize(ticks, name, pool.name);
     const serving = pool.name && `${pool.serving} of ${pool.instances.length}`;
-    // A pool that cannot serve has lost its share to the others, but the column shows its configured share.
-    const unmet = pool.serving === 0 && weights.get(pool.name);
-    const asked = unmet ? (100 * unmet) / sum([...weights.values()]) : pool.percent;
+    // A pool that cannot serve has lost its share to the others, but the split still asks for it.
+    const asked = weights.get(pool.name) || pool.percent;
     return [
       h("span", { class: "inline" }, poolLabel(pool.name), ROLES.filter((role) => policy[role] === pool.name).map(badge)),
       pool.serving === 0 && asked > 0 ? state("bad", serving) : serving,
-      meter(pool.name, asked),
+      meter(pool.name, pool.percent),
       all ? meter(pool.name, (100 * requests) / all) : quiet("–"),
       requests ? rate(perSecond) : quiet("–"),
       errors ? h("b", { class: "bad" }, percent(errors)) : quiet(errors === null ? "–" : "0%"),
@@ -57,7 +56,7 @@ export function pools(service, { history }) {
   });
   const rule = policy.split ? `split ${describeSplit(policy.split)} · ` : "";
   return section("Pools", `${rule}last ${WINDOW_SECONDS} s on this replica, over all routes`,
-    table(["Pool", "Serving", "Asked for", "Actual", ">Rate", ">Errors", ">p50", ">Peak p99"], rows));
+    table(["Pool", "Serving", "Share", "Actual", ">Rate", ">Errors", ">p50", ">Peak p99"], rows));
 }
 
 /** @param {string} pool @param {number} share */

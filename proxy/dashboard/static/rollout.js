@@ -5,6 +5,7 @@ import { call, servicePath } from "./api.js";
 import { confirmWrite } from "./dialog.js";
 import { h } from "./dom.js";
 import { duration, millis, percent } from "./format.js";
+import { writeButton } from "./token.js";
 import { isCanary, paint, poolLabel, quiet, section, state, table } from "./widgets.js";
 
 /** @type {Record<Phase, import("./widgets.js").Tone>} */
@@ -66,12 +67,17 @@ const sideRow = ({ name, requests, errors, p50_ms, p99_ms }) => [
 function controls(view) {
   const { name } = view.candidate;
   /** @param {string} verb @param {boolean} applies @param {string} effect */
-  const control = (verb, applies, effect) => h("button", {
+  const control = (verb, applies, effect) => writeButton(view.service, verb, {
     hidden: !applies,
     "aria-label": `${verb} rollout`,
-    onclick: () => confirmWrite(`${verb} the rollout of ${view.service}`, h("p", {}, effect), `${verb} it`,
-      () => steer(view, verb.toLowerCase())),
-  }, verb);
+    onclick: () => confirmWrite({
+      title: `${verb} the rollout of ${view.service}`,
+      body: h("p", {}, effect),
+      verb: `${verb} it`,
+      check: () => ensureSameRollout(view),
+      write: () => call(`${servicePath(view.service)}/rollout`, "POST", { action: verb.toLowerCase() }),
+    }),
+  });
   const outcome = view.deployment ? "the Nomad deployment is promoted"
     : isCanary(name) ? "the canaries hold their share until they are retagged or replaced"
     : `${name} becomes live`;
@@ -82,11 +88,10 @@ function controls(view) {
     control("Abort", true, `The share of ${name} goes to 0 on every replica${view.deployment ? ", and the Nomad deployment is failed" : ""}.`));
 }
 
-/** Sends `action`, unless another rollout has replaced the one shown. @param {Rollout} shown @param {string} action */
-async function steer({ service, started }, action) {
-  const path = `${servicePath(service)}/rollout`;
-  if ((await call(path)).started !== started) throw new Error("another rollout has since begun. Cancel, and look again.");
-  await call(path, "POST", { action });
+/** Throws if another rollout has replaced the one shown. @param {Rollout} shown */
+async function ensureSameRollout({ service, started }) {
+  const current = await call(`${servicePath(service)}/rollout`);
+  if (current.started !== started) throw new Error("another rollout has since begun. Cancel, and look again");
 }
 
 /** @param {Service} service */
@@ -98,12 +103,16 @@ export function startControl({ name, pools, policy: { live, stage }, rollout: la
     const candidate = h("select", {},
       hasCanary && h("option", { value: "" }, "The canaries, against the others"),
       hasStage && h("option", { value: "stage" }, `${stage}, against ${live}; this clears any split`));
-    confirmWrite(`Roll out ${name}`, h("div", {},
-      h("p", {}, "The candidate gets a rising share on every replica. It is stopped if it does worse, and promoted if it passes."),
-      h("label", {}, "Candidate", candidate),
-      h("label", {}, "Plan; what is left out is the tag's, or the default", plan),
-    ), "Start rollout", () => call(`${servicePath(name)}/rollout`, "POST", { action: "start", plan: plan.value, stage: candidate.value === "stage" }));
+    confirmWrite({
+      title: `Roll out ${name}`,
+      body: h("div", {},
+        h("p", {}, "The candidate gets a rising share on every replica. It is stopped if it does worse, and promoted if it passes."),
+        h("label", {}, "Candidate", candidate),
+        h("label", {}, "Plan; what is left out is the tag's, or the default", plan)),
+      verb: "Start rollout",
+      write: () => call(`${servicePath(name)}/rollout`, "POST", { action: "start", plan: plan.value, stage: candidate.value === "stage" }),
+    });
   }
   const disabledReason = last?.live ? "A rollout is under way" : !hasCanary && !hasStage && "There is no healthy canary, and no stage color";
-  return h("button", { disabled: Boolean(disabledReason), title: disabledReason, onclick }, "Roll out");
+  return writeButton(name, "Roll out", { onclick }, disabledReason);
 }

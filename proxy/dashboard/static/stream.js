@@ -1,64 +1,103 @@
-// Follows the admin API's event stream, and reconnects with backoff when it breaks.
-// The stream is read with fetch, since EventSource cannot send a token.
+// Follows the admin API's events through the relay that the browser's tabs share.
+// Where a browser has no shared workers, each tab runs a relay of its own, and only while it is visible.
 
-import { ApiError, send } from "./api.js";
-import { cause } from "./format.js";
-import { askForToken } from "./token.js";
+import { storedToken } from "./api.js";
+import { Relay } from "./relay.js";
+import { demandToken } from "./token.js";
 
-/** Traffic is reported every second, so a stream that is silent for this long is dead. */
-const IDLE_TIMEOUT_MS = 10_000;
-const INITIAL_BACKOFF_MS = 500;
-const MAX_BACKOFF_MS = 5000;
+/** The relay reports an event or a failure more often than this, so a longer silence means that its worker has died. */
+const RELAY_TIMEOUT_MS = 20_000;
+
+const WORKER_FILE = new URL("worker.js", import.meta.url).href;
+/** The Content-Security-Policy takes a script's URL only from a Trusted Types policy. This one makes no other URL. */
+const WORKER_URL = window.trustedTypes?.createPolicy("worker", { createScriptURL: () => WORKER_FILE }).createScriptURL("") ?? WORKER_FILE;
 
 /** @typedef {{[Name in keyof Events]: (event: Events[Name]) => void}} Handlers */
 
-/** Calls a handler for each event, and never returns. @param {Handlers} handlers @param {(cause: string) => void} onDown */
-export async function followEvents(handlers, onDown) {
-  let backoff = INITIAL_BACKOFF_MS;
-  for (;;) {
+/** Calls a handler for each event. @param {Handlers} handlers @param {(cause: string) => void} onDown */
+export function followEvents(handlers, onDown) {
+  new Subscription(handlers, onDown).join();
+}
+
+class Subscription {
+  #handlers;
+  #onDown;
+  /** @type {MessagePort | undefined} */ #port;
+  #isShared = "SharedWorker" in window;
+  #awaitsToken = false;
+  #silenceTimer = 0;
+
+  /** @param {Handlers} handlers @param {(cause: string) => void} onDown */
+  constructor(handlers, onDown) {
+    this.#handlers = handlers;
+    this.#onDown = onDown;
+    addEventListener("pagehide", () => this.#leave());
+    addEventListener("pageshow", (event) => event.persisted && this.join());
+    document.addEventListener("visibilitychange", () => this.#isShared || this.join());
+  }
+
+  join() {
+    this.#leave();
+    if (this.#awaitsToken || (document.hidden && !this.#isShared)) return;
+    this.#port = this.#isShared ? this.#connectToWorker() : ownRelay();
+    this.#port.onmessage = ({ data }) => this.#receive(data);
+    this.#port.postMessage(storedToken());
+    this.#watchForSilence();
+  }
+
+  #leave() {
+    clearTimeout(this.#silenceTimer);
+    if (!this.#port) return;
+    this.#port.onmessage = null;
+    this.#port.postMessage(null);
+    this.#port = undefined;
+  }
+
+  #connectToWorker() {
     try {
-      await read((name, data) => {
-        backoff = INITIAL_BACKOFF_MS;
-        if (Object.hasOwn(handlers, name)) handlers[/** @type {keyof Events} */ (name)](JSON.parse(data));
-      });
-      onDown("tagway closed the stream");
-    } catch (error) {
-      if (error instanceof ApiError && error.status === 401) {
-        onDown("a token is needed");
-        await askForToken(error.message);
-        continue;
-      }
-      onDown(error instanceof ApiError ? cause(error) : "the connection broke");
+      const worker = new SharedWorker(WORKER_URL, { type: "module" });
+      worker.onerror = () => {
+        this.#isShared = false;
+        this.join();
+      };
+      return worker.port;
+    } catch {
+      // A browser's privacy settings can forbid shared workers.
+      this.#isShared = false;
+      return ownRelay();
     }
-    await new Promise((resolve) => setTimeout(resolve, backoff));
-    backoff = Math.min(backoff * 2, MAX_BACKOFF_MS);
+  }
+
+  #watchForSilence() {
+    clearTimeout(this.#silenceTimer);
+    this.#silenceTimer = setTimeout(() => {
+      this.#onDown("no event has arrived for a while");
+      this.join();
+    }, RELAY_TIMEOUT_MS);
+  }
+
+  /** @param {import("./relay.js").Notice} notice */
+  #receive(notice) {
+    this.#watchForSilence();
+    if ("down" in notice) {
+      this.#onDown(notice.down);
+      if (notice.refused) this.#waitForToken();
+    } else if (Object.hasOwn(this.#handlers, notice.name)) {
+      this.#handlers[/** @type {keyof Events} */ (notice.name)](JSON.parse(notice.data));
+    }
+  }
+
+  async #waitForToken() {
+    this.#leave();
+    this.#awaitsToken = true;
+    await demandToken();
+    this.#awaitsToken = false;
+    this.join();
   }
 }
 
-/** @param {(name: string, data: string) => void} onEvent */
-async function read(onEvent) {
-  const connection = new AbortController();
-  const startIdleTimer = () => setTimeout(() => connection.abort(), IDLE_TIMEOUT_MS);
-  let idleTimer = startIdleTimer();
-  try {
-    const { body } = await send("events", { signal: connection.signal });
-    const reader = body?.pipeThrough(new TextDecoderStream()).getReader();
-    let partialLine = "";
-    let name = "";
-    while (reader) {
-      const { done, value } = await reader.read();
-      if (done) return;
-      clearTimeout(idleTimer);
-      idleTimer = startIdleTimer();
-      const lines = (partialLine + value).split("\n");
-      partialLine = lines.pop() ?? "";
-      for (const line of lines) {
-        if (line.startsWith("event:")) name = line.slice("event:".length).trim();
-        if (line.startsWith("data:")) onEvent(name, line.slice("data:".length));
-      }
-    }
-  } finally {
-    clearTimeout(idleTimer);
-    connection.abort();
-  }
+function ownRelay() {
+  const { port1, port2 } = new MessageChannel();
+  new Relay().serve(port2);
+  return port1;
 }

@@ -1,30 +1,107 @@
-// The dialog that asks for an API token.
-// The dialog opens when the event stream gets 401, and when a read-only user wants to enter another token.
+// This tab's API token: the dialog that asks for one, whose it is, and which services it may steer.
+// A token is tried before it is stored, so a wrong one never replaces one that works.
 
-import { hasToken, storeToken } from "./api.js";
+import { call, forgetToken, statusOf, storedToken, storeToken } from "./api.js";
 import { openDialog } from "./dialog.js";
 import { h } from "./dom.js";
+import { cause } from "./format.js";
+import { quiet } from "./widgets.js";
+
+/** Who tagway takes this tab for, as the event stream last said. @type {Events["hello"] | undefined} */
+let caller;
+
+/** @param {Events["hello"]} hello */
+export function setCaller(hello) {
+  caller = hello;
+}
 
 /**
- * Resolves to whether a token was given.
- * @param {string} [refusal] The API's error message. If one is given, the dialog has no Cancel button.
- * @returns {Promise<boolean>}
+ * Returns a button that changes `service`. The button is disabled, and its title says why, if the token does not cover
+ * the service or if there is an `obstacle`.
+ * @param {string} service @param {string} label @param {import("./dom.js").Attributes} attributes @param {string | false} [obstacle]
  */
-export function askForToken(refusal) {
-  // The pattern allows only printable ASCII, since the token is sent in a header.
-  const input = h("input", { type: "password", required: true, autofocus: true, pattern: "[ -~]+", autocomplete: "off" });
-  const { dialog, form, cancel } = openDialog("Enter a token", [
-    h("p", {}, "A read token shows everything, and a write token adds the controls. This tab keeps it until it closes."),
+export function writeButton(service, label, attributes, obstacle) {
+  const allowed = caller?.services;
+  const reason = allowed && !allowed.includes(service) ? `The token ${caller?.by} may steer only ${allowed.join(", ")}` : obstacle;
+  return h("button", { ...attributes, disabled: Boolean(reason), title: reason }, label);
+}
+
+/** The header's part: the token's name, and the buttons that change it and sign out. */
+export function tokenControls() {
+  const isSignedIn = storedToken() !== "";
+  const isReadOnly = caller?.can_write === false;
+  const scope = caller?.services ? `, for ${caller.services.join(", ")}` : "";
+  return [
+    isSignedIn && caller?.by && quiet(`Signed in as ${caller.by}${scope}`),
+    (isSignedIn || isReadOnly)
+      && h("button", { class: "small", title: "Enter another token", onclick: changeToken }, isReadOnly ? "Read-only" : "Change token"),
+    isSignedIn && h("button", { class: "small", onclick: signOut }, "Sign out"),
+  ];
+}
+
+async function changeToken() {
+  // The reload drops whatever the old token was allowed to see.
+  if (await askForToken({ isRequired: false })) location.reload();
+}
+
+function signOut() {
+  forgetToken();
+  location.reload();
+}
+
+/** Asks for a token until tagway accepts one. The event stream calls this when it gets a 401. */
+export async function demandToken() {
+  const hadSession = caller !== undefined;
+  await askForToken({ isRequired: true });
+  if (hadSession) location.reload();
+}
+
+/** Resolves to whether a token was accepted. @param {{isRequired: boolean}} options @returns {Promise<boolean>} */
+function askForToken({ isRequired }) {
+  const input = h("input", { type: "password", required: true, autofocus: true, autocomplete: "off" });
+  const isRevoked = isRequired && storedToken() !== "";
+  const refusal = h("p", { class: "refusal", role: "alert" }, isRevoked && "tagway no longer accepts this tab's token. Enter another.");
+  const { dialog, form, cancel, close } = openDialog("Enter a token", [
+    h("p", {}, "Ask whoever runs this tagway for a token. A read token shows what is happening, and a write token adds the controls. "
+      + "This tab keeps it until you sign out or close the tab."),
     h("label", {}, "Token", input),
-    refusal && (hasToken()
-      ? h("p", { class: "refusal", role: "alert" }, `The token was refused: ${refusal}`)
-      : h("p", { class: "quiet" }, `tagway says: ${refusal}`)),
-  ], h("button", { class: "primary" }, "Continue"));
-  cancel.hidden = Boolean(refusal);
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    storeToken(input.value.trim());
-    dialog.close("given");
-  };
-  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue === "given")));
+    refusal,
+    isRequired && quiet("A tagway with no tokens admits only browsers on its own host. Start it with TAGWAY_ADMIN_TOKEN to admit others."),
+  ], [
+    isRevoked && h("button", { type: "button", onclick: signOut }, "Sign out"),
+    h("button", { class: "primary" }, "Continue"),
+  ], () => !isRequired);
+  cancel.hidden = isRequired;
+
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => dialog.open || resolve(false));
+    form.onsubmit = async (event) => {
+      event.preventDefault();
+      const token = input.value.trim();
+      refusal.textContent = "";
+      const fault = await tryToken(token);
+      if (!dialog.open) return;
+      if (fault) {
+        refusal.textContent = isRequired || !storedToken() ? fault : `${fault} This tab keeps the token that it had.`;
+        input.select();
+        return;
+      }
+      storeToken(token);
+      resolve(true);
+      close();
+    };
+  });
+}
+
+/** Returns why `token` cannot be used, or an empty string. @param {string} token */
+async function tryToken(token) {
+  const wrong = "The token was refused. Check that you copied all of it, and that it is for this tagway.";
+  // A token travels in a header, which holds only printable ASCII.
+  if (!/^[ -~]+$/.test(token)) return wrong;
+  try {
+    await call("status", "GET", undefined, token);
+    return "";
+  } catch (error) {
+    return statusOf(error) === 401 ? wrong : `The token could not be checked: ${cause(error)}.`;
+  }
 }
