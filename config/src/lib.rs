@@ -4,8 +4,8 @@
 //! Start at [`Config`] for the file and the flags, [`InstanceTags`] for tags, and [`Policy`] for a
 //! service's traffic policy. Routes from every origin compile to a [`RouteSpec`].
 //!
-//! This crate never uses the network. It reads only the config file and the PEM and htpasswd files
-//! that the config or tags name.
+//! This crate never uses the network. It reads only the config file and the PEM, htpasswd and
+//! secret files that the config or tags name.
 
 mod acme;
 mod address;
@@ -32,6 +32,7 @@ mod settings;
 mod tags;
 mod text;
 mod tls;
+mod token;
 
 pub use acme::AcmeSettings;
 pub use address::Address;
@@ -72,3 +73,4 @@ pub use settings::{
 pub use tags::{InstanceTags, Sticky, TAG_PREFIX, TagError};
 pub use text::{closest, parse_duration};
 pub use tls::{ClientAuth, TlsSettings};
+pub use token::NamedToken;

@@ -84,7 +84,7 @@ impl fmt::Debug for KeyFile {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>, String> {
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>, String> {
     let name = path.display();
     let mut bytes = Vec::new();
     std::fs::File::open(path)

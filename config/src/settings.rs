@@ -16,8 +16,8 @@ use serde::Deserialize;
 use crate::text::unknown_name_error;
 use crate::{
     AccessLogFormat, AcmeSettings, Colors, Dialect, FabioSettings, FilterRef, FilterSpec, Limits,
-    LogFormat, LogSettings, Matcher, Networks, Percent, Registration, RouteSpec, TlsSettings,
-    TraefikSettings, UpstreamSettings, check_name,
+    LogFormat, LogSettings, Matcher, NamedToken, Networks, Percent, Registration, RouteSpec,
+    TlsSettings, TraefikSettings, UpstreamSettings, check_name,
 };
 
 /// The whole configuration. [`Config::load`] builds it at startup and at each reload.
@@ -43,6 +43,8 @@ pub struct Config {
     pub admin_token: Option<Secret>,
     /// The token for reads only.
     pub admin_read_token: Option<Secret>,
+    /// The `[[token]]` tables.
+    pub tokens: Vec<NamedToken>,
     /// The `[[service]]` tables: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
     /// Messages about settings that are valid, but probably not intended.

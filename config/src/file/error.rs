@@ -65,10 +65,24 @@ impl FileError {
         let printable = line.replace(char::is_control, " ");
         ConfigError {
             message: format!("{file}:{number}:{}: {}", column + 1, self.cause),
-            excerpt: (line.len() <= 200 && !may_hold_secret(line))
+            excerpt: (line.len() <= 200 && !may_hold_secret(line) && !is_in_token(&text[..start]))
                 .then(|| format!("{number:>5} | {printable}\n      | {indent}{carets}")),
         }
     }
+}
+
+/// Whether the line after `before` belongs to a token, where a secret may stand under any key.
+fn is_in_token(before: &str) -> bool {
+    for line in before.lines().rev().map(str::trim) {
+        let name = line.trim_start_matches(['\u{feff}', '[', ' ', '"', '\'']);
+        if name.to_ascii_lowercase().starts_with("token") {
+            return true;
+        }
+        if line.starts_with('[') {
+            return false;
+        }
+    }
+    false
 }
 
 fn may_hold_secret(line: &str) -> bool {

@@ -10,6 +10,7 @@ pub(crate) mod schema;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod tokens;
 pub(crate) mod values;
 
 use std::collections::BTreeMap;
@@ -33,9 +34,9 @@ use values::{DurationValue, List};
 use crate::text::split_list;
 use crate::{
     AccessLogFormat, AcmeSettings, Colors, Config, Dialect, FabioSettings, FilterSpec, Limits,
-    Listener, LogFormat, LogSettings, Networks, Overrides, Percent, RoutingSettings, Secret,
-    StartupSettings, Switch, TlsSettings, TraefikSettings, TrafficSettings, UpstreamSettings,
-    Vocabulary, acme, check_name,
+    Listener, LogFormat, LogSettings, NamedToken, Networks, Overrides, Percent, RoutingSettings,
+    Secret, StartupSettings, Switch, TlsSettings, TraefikSettings, TrafficSettings,
+    UpstreamSettings, Vocabulary, acme, check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -73,6 +74,10 @@ struct ConfigFile {
     admin_token: Option<Secret>,
     /// The token that allows only reads of the admin API's `/v1` routes.
     admin_read_token: Option<Secret>,
+    /// Named tokens for the admin API. The audit trail shows a token's name beside its writes.
+    #[serde(deserialize_with = "tokens::tables")]
+    #[schemars(schema_with = "schema::tokens")]
+    token: Vec<Spanned<tokens::TokenTable>>,
     /// Discover services in Consul: its URL, or `true` to use the `CONSUL_*` variables.
     consul: Option<Switch>,
     /// Discover services in Nomad: its URL, or `true` to use the `NOMAD_*` variables.
@@ -197,7 +202,7 @@ impl Config {
     }
 
     /// Parses the text of a config file, and merges it with `flags`. Errors call the file `name`.
-    /// This reads the PEM and htpasswd files that the text names.
+    /// This reads the PEM, htpasswd and secret files that the text names.
     pub fn parse(name: &str, text: &str, flags: &Overrides) -> Result<Self, ConfigError> {
         let findings = placeholders::find(name, text, flags);
         if let Some(secret) = findings.iter().find(|finding| finding.is_secret) {
@@ -229,6 +234,13 @@ impl ConfigFile {
         let seconds = |value: Option<DurationValue>, default| {
             value.map_or(Duration::from_secs(default), |s| s.0)
         };
+        let admin_token = flags.admin_token.or(self.admin_token);
+        let admin_read_token = flags.admin_read_token.or(self.admin_read_token);
+        let built_in = [
+            (NamedToken::ADMIN, &admin_token),
+            (NamedToken::ADMIN_READ, &admin_read_token),
+        ];
+        let tokens = tokens::validate(&self.token, built_in)?;
         Ok(Config {
             traffic: TrafficSettings {
                 trusted_proxies: self.trusted_proxies,
@@ -256,8 +268,9 @@ impl ConfigFile {
                 .or(self.rollout_webhook)
                 .map(webhook)
                 .transpose()?,
-            admin_token: flags.admin_token.or(self.admin_token),
-            admin_read_token: flags.admin_read_token.or(self.admin_read_token),
+            admin_token,
+            admin_read_token,
+            tokens,
             instances: tables::instances(self.service, &routing.known)?,
             startup,
             routing,

@@ -87,14 +87,16 @@ fn in_value<'a>(
             if has_placeholder(&without_own_placeholders(path, pattern, text)) =>
         {
             let variable = VARIABLES.iter().find(|(key, _)| path[..] == [*key]);
+            let is_token = path[..] == ["token", "secret"];
             let advice = match variable {
                 Some((_, variable)) => format!("remove the key, and set the variable {variable}"),
+                None if is_token => "write the secret itself, or use `secret_file`".to_owned(),
                 None => "write the value itself".to_owned(),
             };
             findings.push(Finding {
                 span: Some(value.span()),
                 message: format!("`{}` {CAUSE}: {advice}", path.join(".").escape_debug()),
-                is_secret: variable.is_some() || is_secret_in_filter(path),
+                is_secret: variable.is_some() || is_token || is_secret_in_filter(path),
             });
         }
         _ => {}

@@ -1,7 +1,7 @@
 //! Generates the config file's JSON Schema.
 //!
 //! Tables derive their schemas, and their doc comments become the descriptions. Values that have
-//! their own parsers, and the `[[route]]` table, are described by hand here.
+//! their own parsers, and the `[[route]]` and `[[token]]` tables, are described by hand here.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -124,6 +124,32 @@ const ROUTE_OPTIONS: [(&str, &str); OPTIONS.len()] = [
     ("respond", "A status code to respond with."),
     ("use", "The filters to attach."),
 ];
+
+pub(super) fn tokens(generator: &mut SchemaGenerator) -> Schema {
+    let mut secret = generator.subschema_for::<Secret>().to_value();
+    secret["description"] = "What a client sends as its bearer token.".into();
+    let keys = json!({
+        "name": { "description": "The name that the audit trail shows.", "type": "string" },
+        "secret": secret,
+        "secret_file": { "description": "A file that holds the secret.", "type": "string" },
+        "can": { "description": "Whether the token may write too.", "enum": ["read", "write"] },
+        "services": {
+            "description": "The only services that the token is for.",
+            "type": ["string", "array"],
+            "items": { "type": "string" },
+            "minItems": 1,
+        },
+    });
+    json_schema!({
+        "type": "array",
+        "items": {
+            "type": "object",
+            "properties": keys,
+            "required": ["name", "can"],
+            "additionalProperties": false,
+        },
+    })
+}
 
 pub(super) fn routes(_: &mut SchemaGenerator) -> Schema {
     let mut keys = json!({
