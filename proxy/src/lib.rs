@@ -9,6 +9,8 @@ mod clock;
 
 mod control;
 
+mod audit;
+
 mod rollout;
 
 mod certs;

@@ -1,9 +1,12 @@
 //! Access control for the `/v1` API.
 //!
-//! A client shows a bearer token: the admin token allows everything, and the read token allows
-//! reads. Where no token is configured, only direct requests from this host are admitted.
+//! A client shows a bearer token: `admin_token`, `admin_read_token` or that of a `[[token]]`. Once
+//! any token is configured, a read needs one, and once a token that writes is, a write needs one.
+//! Until then, only direct requests from this host are admitted.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use axum::extract::{ConnectInfo, FromRequestParts, Request, State};
 use axum::http::request::Parts;
@@ -11,16 +14,53 @@ use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use subtle::ConstantTimeEq;
-use tagway_config::{Config, Secret};
+use tagway_config::{Config, NamedToken, Problem, Secret};
 use tagway_engine::routing::normalize_host;
 
+use super::confinement::confine;
 use super::{ApiError, Shared};
 
 /// A client that [`authorize`] has admitted.
 #[derive(Clone)]
 pub struct Caller {
     pub address: SocketAddr,
+    /// The name of the client's token, or `local` if it was admitted without one.
+    pub name: String,
     pub can_write: bool,
+    /// The services that the token is confined to. `None` allows all.
+    pub services: Option<BTreeSet<String>>,
+    /// The config by which the client was admitted.
+    config: Arc<Config>,
+}
+
+impl Caller {
+    /// Whether `service` is among those that the token is for.
+    pub fn is_allowed(&self, service: &str) -> bool {
+        let is_listed = |own: &BTreeSet<_>| own.contains(&service.trim().to_ascii_lowercase());
+        self.services.as_ref().is_none_or(is_listed)
+    }
+
+    /// Only a token that reads is confined in what it sees. A pipeline or a dashboard that writes
+    /// needs to see what else a change affects.
+    pub fn sees_everything(&self) -> bool {
+        self.can_write || self.services.is_none()
+    }
+
+    /// Whether a response may tell of `service`. The empty name stands for the proxy itself.
+    pub fn may_see(&self, service: &str) -> bool {
+        self.sees_everything() || service.is_empty() || self.is_allowed(service)
+    }
+
+    pub fn may_see_problem(&self, problem: &Problem) -> bool {
+        self.may_see(problem.service.as_deref().unwrap_or_default())
+    }
+
+    /// Whether `config` has the same tokens as the config that admitted the client.
+    pub fn has_same_tokens(&self, config: &Config) -> bool {
+        self.config.admin_token == config.admin_token
+            && self.config.admin_read_token == config.admin_read_token
+            && self.config.tokens == config.tokens
+    }
 }
 
 impl<S: Sync> FromRequestParts<S> for Caller {
@@ -39,12 +79,13 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 pub async fn authorize(
     State(admin): Shared,
     ConnectInfo(address): ConnectInfo<SocketAddr>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
+    let (mut request, body) = request.into_parts();
     let config = admin.snapshots.load().config.clone();
     let credentials = Credentials {
-        headers: request.headers(),
+        headers: &request.headers,
         peer: address.ip(),
         config: &config,
     };
@@ -52,16 +93,21 @@ pub async fn authorize(
     if credentials.headers.contains_key("x-forwarded-method") {
         return Err(forbidden("/v1 is not a service for forward_auth"));
     }
-    if request.method().is_safe() {
-        credentials.may_read()?;
+    let name = if request.method.is_safe() {
+        credentials.reader()?
     } else {
-        credentials.may_write()?;
-    }
-    let can_write = credentials.may_write().is_ok();
-    request
-        .extensions_mut()
-        .insert(Caller { address, can_write });
-    Ok(next.run(request).await)
+        credentials.writer()?
+    };
+    let caller = Caller {
+        address,
+        name: name.to_owned(),
+        can_write: credentials.writer().is_ok(),
+        services: credentials.named_token().and_then(|it| it.services.clone()),
+        config: config.clone(),
+    };
+    confine(&caller, &mut request, &admin.snapshots).await?;
+    request.extensions.insert(caller);
+    Ok(next.run(Request::from_parts(request, body)).await)
 }
 
 /// The facts about a request that decide its access.
@@ -72,22 +118,44 @@ struct Credentials<'a> {
 }
 
 impl Credentials<'_> {
-    fn may_read(&self) -> Result<(), ApiError> {
-        match (&self.config.admin_token, &self.config.admin_read_token) {
-            (None, None) => self.ensure_local(),
-            // Both tokens are always compared, so that timing does not show which one matched.
-            (write, read) if self.has_token(write) | self.has_token(read) => Ok(()),
-            _ => Err(needs_token()),
+    /// Admits a read, and returns the reader's name.
+    fn reader(&self) -> Result<&str, ApiError> {
+        let config = self.config;
+        // Every token is always compared, so that timing does not show which one matched.
+        let is_admin = self.has_token(config.admin_token.as_ref());
+        let is_admin_read = self.has_token(config.admin_read_token.as_ref());
+        match self.named_token() {
+            Some(token) => Ok(&token.name),
+            None if is_admin => Ok(NamedToken::ADMIN),
+            None if is_admin_read => Ok(NamedToken::ADMIN_READ),
+            None if config.admin_token.is_some()
+                || config.admin_read_token.is_some()
+                || !config.tokens.is_empty() =>
+            {
+                Err(needs_token())
+            }
+            None => self.ensure_local().map(|()| NamedToken::LOCAL),
         }
     }
 
-    fn may_write(&self) -> Result<(), ApiError> {
-        let result = match &self.config.admin_token {
-            None => self.ensure_local(),
-            token if self.has_token(token) => Ok(()),
-            _ => Err(needs_token()),
+    /// Admits a write, and returns the writer's name.
+    fn writer(&self) -> Result<&str, ApiError> {
+        let config = self.config;
+        let is_admin = self.has_token(config.admin_token.as_ref());
+        let is_admin_read = self.has_token(config.admin_read_token.as_ref());
+        let has_write_token =
+            config.admin_token.is_some() || config.tokens.iter().any(|token| token.can_write);
+        let result = match self.named_token() {
+            Some(token) if token.can_write => Ok(token.name.as_str()),
+            Some(token) => Err(forbidden(&format!(
+                "the token {:?} only reads; a write needs a token with can = \"write\"",
+                token.name
+            ))),
+            None if is_admin => Ok(NamedToken::ADMIN),
+            None if has_write_token => Err(needs_token()),
+            None => self.ensure_local().map(|()| NamedToken::LOCAL),
         };
-        if result.is_err() && self.has_token(&self.config.admin_read_token) {
+        if result.is_err() && is_admin_read {
             return Err(forbidden(
                 "this token only reads; a write needs the admin token",
             ));
@@ -95,20 +163,29 @@ impl Credentials<'_> {
         result
     }
 
+    /// The `[[token]]` that the client has shown. The search never stops early.
+    fn named_token(&self) -> Option<&NamedToken> {
+        let mut shown = None;
+        for token in &self.config.tokens {
+            if self.has_token(Some(&token.secret)) {
+                shown = Some(token);
+            }
+        }
+        shown
+    }
+
     /// Returns a header's value, which is empty if it is not visible ASCII.
     fn header(&self, name: HeaderName) -> Option<&str> {
         Some(self.headers.get(name)?.to_str().unwrap_or_default())
     }
 
-    fn has_token(&self, token: &Option<Secret>) -> bool {
+    fn has_token(&self, token: Option<&Secret>) -> bool {
         let given = self
             .header(header::AUTHORIZATION)
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map_or("", |(_, given)| given.trim());
-        token
-            .as_ref()
-            .is_some_and(|token| matches_token(given, token))
+        token.is_some_and(|token| matches_token(given, token))
     }
 
     /// Admits only a direct request from this host. A loopback peer is not enough, since a browser
@@ -199,9 +276,33 @@ mod tests {
                 peer: peer.parse().unwrap(),
                 config: &config,
             };
-            let statuses = [credentials.may_read(), credentials.may_write()]
-                .map(|result| result.into_response().status().as_u16());
+            let statuses = [credentials.reader(), credentials.writer()]
+                .map(|result| result.map(drop).into_response().status().as_u16());
             assert_eq!(statuses, expected, "{write:?} {read:?} {given:?} {peer}");
+        }
+    }
+
+    #[test]
+    fn a_named_token_ends_local_access_as_the_unnamed_ones_do() {
+        for (can, given, expected) in [
+            ("write", "", [Err(401), Err(401)]),
+            ("write", "s", [Ok("ci"), Ok("ci")]),
+            ("read", "", [Err(401), Ok("local")]),
+            ("read", "s", [Ok("ci"), Err(403)]),
+        ] {
+            let text = format!("[[token]]\nname = 'ci'\nsecret = 's'\ncan = '{can}'");
+            let bearer = format!("Bearer {given}");
+            let credentials = Credentials {
+                headers: &HeaderMap::from_iter([
+                    (header::HOST, "localhost".parse().unwrap()),
+                    (header::AUTHORIZATION, bearer.parse().unwrap()),
+                ]),
+                peer: [127, 0, 0, 1].into(),
+                config: &Config::parse("", &text, &Default::default()).unwrap(),
+            };
+            let names = [credentials.reader(), credentials.writer()]
+                .map(|result| result.map_err(|error| error.into_response().status().as_u16()));
+            assert_eq!(names, expected, "{can} {given:?}");
         }
     }
 }

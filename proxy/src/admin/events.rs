@@ -39,7 +39,8 @@ const SLOW_READER_LIMIT: Duration = Duration::from_secs(5);
 
 /// The state that all event streams share.
 pub struct Events {
-    writes: broadcast::Sender<Event>,
+    /// Each write's service and event.
+    writes: broadcast::Sender<(String, Event)>,
     stream_slots: Arc<Semaphore>,
 }
 
@@ -62,12 +63,12 @@ impl Admin {
         detail: String,
     ) {
         let client = caller.address;
-        tracing::info!(action, ?service, ?detail, %client, "admin write");
-        let write =
-            json!({"action": action, "service": service, "detail": detail, "client": client});
+        let by = &caller.name;
+        tracing::info!(action, ?service, ?detail, %client, ?by, "admin write");
+        let write = json!({"action": action, "service": service, "detail": detail, "client": client, "by": by});
         self.events
             .writes
-            .send(timestamped_event("write", write))
+            .send((service.to_owned(), timestamped_event("write", write)))
             .ok();
     }
 }
@@ -89,11 +90,13 @@ pub async fn events(State(admin): Shared, caller: Caller) -> Result<impl IntoRes
             let cause = format!("at most {MAX_STREAMS} event streams may be open; close one");
             ApiError::new(StatusCode::SERVICE_UNAVAILABLE, cause)
         })?;
-    let subscriber = Subscriber::new(admin, permit);
+    let subscriber = Subscriber::new(admin, caller.clone(), permit);
     let hello = json!({
         "generation": subscriber.snapshot.generation,
         "version": env!("CARGO_PKG_VERSION"),
         "can_write": caller.can_write,
+        "by": caller.name,
+        "services": caller.services,
     });
     let pending = stream::unfold(subscriber, |mut subscriber| async move {
         tokio::time::sleep(POLL_INTERVAL).await;
@@ -108,7 +111,8 @@ pub async fn events(State(admin): Shared, caller: Caller) -> Result<impl IntoRes
 /// The state that one stream has last reported.
 struct Subscriber {
     admin: Arc<Admin>,
-    writes: broadcast::Receiver<Event>,
+    caller: Caller,
+    writes: broadcast::Receiver<(String, Event)>,
     snapshot: Arc<Snapshot>,
     problems: BTreeSet<Problem>,
     /// The service and id of each draining instance. These are kept apart, since a drain ends with
@@ -123,7 +127,7 @@ struct Subscriber {
 }
 
 impl Subscriber {
-    fn new(admin: Arc<Admin>, permit: OwnedSemaphorePermit) -> Self {
+    fn new(admin: Arc<Admin>, caller: Caller, permit: OwnedSemaphorePermit) -> Self {
         let snapshot = Arc::clone(&admin.snapshots.load());
         let mut subscriber = Self {
             writes: admin.events.writes.subscribe(),
@@ -135,6 +139,7 @@ impl Subscriber {
             last_poll: Instant::now(),
             snapshot,
             admin,
+            caller,
             _permit: permit,
         };
         // Record the rollouts' present state without sending it, so that only changes are sent.
@@ -145,8 +150,8 @@ impl Subscriber {
     /// Whether the admin tokens are unchanged. If not, the stream ends, since the reader's token
     /// may have been withdrawn.
     fn has_same_tokens(&self) -> bool {
-        let (old, new) = (&self.snapshot.config, &self.admin.snapshots.load().config);
-        (&old.admin_token, &old.admin_read_token) == (&new.admin_token, &new.admin_read_token)
+        self.caller
+            .has_same_tokens(&self.admin.snapshots.load().config)
     }
 
     /// Returns the events since the last poll.
@@ -160,10 +165,9 @@ impl Subscriber {
         self.push_problems(&mut pending);
         self.polls += 1;
         if self.polls.is_multiple_of(POLLS_PER_SAMPLE) {
-            pending.push(event(
-                "traffic",
-                &json!(self.sampler.sample(&self.snapshot)),
-            ));
+            let mut traffic = self.sampler.sample(&self.snapshot);
+            traffic.pools.retain(|it| self.caller.may_see(&it.service));
+            pending.push(event("traffic", &json!(traffic)));
         }
         pending
     }
@@ -173,7 +177,9 @@ impl Subscriber {
         let mut missed = false;
         loop {
             match self.writes.try_recv() {
-                Ok(write) => pending.push(write),
+                Ok((service, write)) => {
+                    pending.extend(self.caller.may_see(&service).then_some(write))
+                }
                 Err(TryRecvError::Lagged(_)) => missed = true,
                 Err(_) => return missed,
             }
@@ -196,7 +202,7 @@ impl Subscriber {
                     new: (name, new),
                 } => {
                     let policy = PolicyView::from(&*new.policy);
-                    if policy != PolicyView::from(&*old.policy) {
+                    if policy != PolicyView::from(&*old.policy) && self.caller.may_see(name) {
                         pending.push(timestamped_event(
                             "policy",
                             json!({"service": name, "policy": policy}),
@@ -206,6 +212,7 @@ impl Subscriber {
                 }
             });
         }
+        names.retain(|name| self.caller.may_see(name));
         // The nameless service has the config file's routes that need no instance.
         let everything = fell_behind
             || names.len() > MAX_NAMED_SERVICES
@@ -226,6 +233,7 @@ impl Subscriber {
             .snapshot
             .with_rollout
             .iter()
+            .filter(|name| self.caller.may_see(name))
             .filter_map(|name| self.snapshot.services.get(name));
         for rollout in services.filter_map(|it| self.admin.rollouts.view(it)) {
             let mut deduper = before.remove(&rollout.service).unwrap_or_default();
@@ -241,6 +249,9 @@ impl Subscriber {
         let cleared = self.problems.difference(&now).map(|p| (p, "cleared"));
         let raised = now.difference(&self.problems).map(|p| (p, "raised"));
         for (problem, state) in cleared.chain(raised) {
+            if !self.caller.may_see_problem(problem) {
+                continue;
+            }
             let mut fields = json!(problem);
             fields["state"] = state.into();
             pending.push(timestamped_event("problem", fields));

@@ -4,6 +4,7 @@
 //! routes. Only `/v1` is behind access control.
 
 mod access;
+mod confinement;
 mod connections;
 mod dashboard;
 mod drain;
@@ -21,6 +22,7 @@ mod registry;
 mod rollout;
 mod traffic;
 pub mod views;
+mod writes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -41,6 +43,7 @@ use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use crate::audit::AuditTrail;
 use crate::clock;
 use crate::control::{PolicyStore, Snapshot, SnapshotStore};
 use crate::rollout::Rollouts;
@@ -66,6 +69,7 @@ pub struct Admin {
     pub limiter: Arc<ConnectionLimiter>,
     pub events: events::Events,
     pub rollouts: Arc<Rollouts>,
+    pub audit: Arc<AuditTrail>,
 }
 
 /// The extractor through which a handler gets [`Admin`].

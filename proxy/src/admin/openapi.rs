@@ -23,7 +23,7 @@ const ACCESS_ERRORS: [(&str, &str); 2] = [
     ("401", "The token is missing or wrong"),
     (
         "403",
-        "The token only reads, or the request came from another site or through a proxy",
+        "The token only reads or is for other services, or the request came from another site or through a proxy",
     ),
 ];
 const PARAMETER_ERRORS: [(&str, &str); 1] = [("400", "A parameter or the body is not valid")];
@@ -38,7 +38,7 @@ pub fn document(api: &utoipa::openapi::OpenApi) -> String {
     document["components"]["securitySchemes"]["token"] = json!({
         "type": "http",
         "scheme": "bearer",
-        "description": "`admin_token`, or for reads `admin_read_token`. If neither is set, loopback clients need none.",
+        "description": "`admin_token`, `admin_read_token` or the secret of a `[[token]]`. If none is set, loopback clients need none.",
     });
     for (path, methods) in object_entries(&mut document["paths"]) {
         for (method, operation) in object_entries(methods) {

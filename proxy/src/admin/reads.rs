@@ -12,7 +12,7 @@ use tagway_config::Problem;
 use utoipa::IntoParams;
 
 use super::views::{ListenerView, RouteView, ServiceView, StatusView};
-use super::{Admin, ApiError, Shared};
+use super::{Admin, ApiError, Caller, Shared};
 use crate::control::{Service, Snapshot};
 
 #[derive(Deserialize, IntoParams)]
@@ -54,17 +54,27 @@ pub async fn status(State(admin): Shared) -> Json<StatusView> {
 #[utoipa::path(get, path = "/v1/routes", tag = "reads", responses(
     (status = 200, description = "As this replica sees it now", body = Vec<RouteView>),
 ))]
-pub async fn routes(State(admin): Shared) -> Json<Vec<RouteView>> {
+pub async fn routes(State(admin): Shared, caller: Caller) -> Json<Vec<RouteView>> {
     let snapshot = admin.snapshots.load();
-    Json(RouteView::list(snapshot.table.routes().collect()))
+    let routes = snapshot.table.routes();
+    let visible = routes.filter(|route| {
+        caller.sees_everything()
+            || route
+                .targets
+                .iter()
+                .any(|it| caller.is_allowed(&it.service))
+    });
+    Json(RouteView::list(visible.collect()))
 }
 
 /// Every service, with its policy, pools and instances
 #[utoipa::path(get, path = "/v1/services", tag = "reads", responses(
     (status = 200, description = "As this replica sees it now", body = Vec<ServiceView>),
 ))]
-pub async fn services(State(admin): Shared) -> Json<Vec<ServiceView>> {
-    Json(admin.service_views(&admin.snapshots.load()))
+pub async fn services(State(admin): Shared, caller: Caller) -> Json<Vec<ServiceView>> {
+    let mut services = admin.service_views(&admin.snapshots.load());
+    services.retain(|service| caller.may_see(&service.name));
+    Json(services)
 }
 
 /// One service, with its policy, pools and instances
@@ -83,8 +93,10 @@ pub async fn service(
 #[utoipa::path(get, path = "/v1/problems", tag = "reads", responses(
     (status = 200, description = "As this replica sees it now", body = Vec<Problem>),
 ))]
-pub async fn problems(State(admin): Shared) -> Json<Vec<Problem>> {
-    Json(admin.problems(&admin.snapshots.load()))
+pub async fn problems(State(admin): Shared, caller: Caller) -> Json<Vec<Problem>> {
+    let mut problems = admin.problems(&admin.snapshots.load());
+    problems.retain(|problem| caller.may_see_problem(problem));
+    Json(problems)
 }
 
 impl Admin {

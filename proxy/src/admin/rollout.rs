@@ -14,6 +14,7 @@ use utoipa::ToSchema;
 
 use super::error::parse_body;
 use super::reads::ServiceName;
+use super::writes::Write;
 use super::{ApiError, Caller, Shared};
 use crate::rollout::{Command, RolloutView};
 
@@ -77,14 +78,17 @@ pub async fn steer_rollout(
     let action = format!("rollout-{:?}", request.action).to_lowercase();
     let command = request.into_command()?;
     let service = admin.service(&path.name)?;
-    let keys = admin.rollouts.command(&service, &command).await?;
-    let written = Policy::read(&keys, &service.policy, &admin.colors()).0;
+    let change = admin.rollouts.command(&service, &command).await?;
+    let written = Policy::read(&change.new, &service.policy, &admin.colors()).0;
     let detail = match (&command, written.rollout) {
         (Command::Start { .. }, Some(rollout)) => rollout.plan.to_string(),
         _ => String::new(),
     };
-    admin.record_write(&caller, &action, &service.name, detail);
-    let service = admin.wait_until_applied(&service, &keys).await?;
+    let write = Write::Rollout(&action);
+    admin
+        .record_policy_write(&caller, write, &service, &change, detail)
+        .await;
+    let service = admin.wait_until_applied(&service, &change.new).await?;
     admin.rollouts.view(&service).map(Json).ok_or(ApiError::new(
         StatusCode::SERVICE_UNAVAILABLE,
         "it is stored, but has not reached this replica yet",

@@ -42,7 +42,7 @@ pub use drains::DrainingInstance;
 pub use fixture::Fixture;
 pub use instance::ServiceInstance;
 pub use model::Model;
-pub use policy_store::PolicyStore;
+pub use policy_store::{PolicyChange, PolicyStore};
 pub use reconciler::Reconciler;
 pub use rollout_run::{
     RolloutRun, StepCohorts, awaits_rollout, candidates, fingerprint, fingerprints, has_baseline,

@@ -4,6 +4,7 @@
 //! The admin API and rollouts write here. A write reaches the snapshot through the discovery feed,
 //! like any other change.
 
+use parking_lot::Mutex;
 use tagway_discovery::{Consul, LocalPolicy, Nomad, PolicyKeys, SharedStore, WriteError};
 
 #[derive(Clone)]
@@ -11,6 +12,12 @@ pub enum PolicyStore {
     Consul(Consul),
     Nomad(Nomad),
     Local(LocalPolicy),
+}
+
+/// A service's keys as a check-and-set found them, and as it left them.
+pub struct PolicyChange {
+    pub old: PolicyKeys,
+    pub new: PolicyKeys,
 }
 
 impl PolicyStore {
@@ -29,11 +36,18 @@ impl PolicyStore {
         &self,
         service: &str,
         edit: impl Fn(&mut PolicyKeys) -> Result<(), String> + Send + Sync,
-    ) -> Result<PolicyKeys, WriteError> {
-        match self {
+    ) -> Result<PolicyChange, WriteError> {
+        let old = Mutex::new(PolicyKeys::new());
+        let edit = |keys: &mut PolicyKeys| {
+            old.lock().clone_from(keys);
+            edit(keys)
+        };
+        let new = match self {
             Self::Consul(consul) => consul.update_policy(service, edit).await,
             Self::Nomad(nomad) => nomad.update_policy(service, edit).await,
             Self::Local(local) => local.update_policy(service, edit).await,
-        }
+        }?;
+        let old = old.into_inner();
+        Ok(PolicyChange { old, new })
     }
 }

@@ -4,12 +4,12 @@
 //! none needs the leader.
 
 use tagway_config::{Phase, Policy, Role, Rollout};
-use tagway_discovery::{PolicyKeys, WriteError};
+use tagway_discovery::WriteError;
 
 use super::Rollouts;
 use super::state_machine::tagged_plan;
 use crate::clock::unix_millis;
-use crate::control::{Service, ServiceInstance, candidates, fingerprints};
+use crate::control::{PolicyChange, Service, ServiceInstance, candidates, fingerprints};
 
 /// A request from `tagway rollout` or the admin API.
 #[derive(Debug, Clone)]
@@ -27,13 +27,13 @@ pub enum Command {
 }
 
 impl Rollouts {
-    /// Applies `command` to the stored rollout, and returns the policy's keys as they were written.
+    /// Applies `command` to the stored rollout, and returns the change to the policy's keys.
     pub async fn command(
         &self,
         service: &Service,
         command: &Command,
-    ) -> Result<PolicyKeys, WriteError> {
-        self.update(service, |stored, _| {
+    ) -> Result<PolicyChange, WriteError> {
+        self.store(service, |stored, _| {
             if let Some(rollout) = stored.rollout.as_ref().filter(|it| it.is_live()) {
                 return apply_to_live(rollout, command);
             }

@@ -227,7 +227,7 @@ impl Rollouts {
             Ok(next.clone())
         };
         match self.update(service, replace).await {
-            Ok(_) => Ok(Some(next)),
+            Ok(()) => Ok(Some(next)),
             Err(WriteError::Refused(_)) => Ok(None),
             Err(cause) => Err(format!(
                 "the rollout holds, since its state cannot be stored: {cause}"

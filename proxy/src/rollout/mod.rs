@@ -21,7 +21,7 @@ mod webhook;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use tagway_config::{Colors, Phase, Policy, Problem, Rollout, Split};
+use tagway_config::{Colors, NamedToken, Phase, Policy, Problem, Rollout, Split};
 use tagway_discovery::{Nomad, PolicyKeys, ProblemReporter, SharedStore, WriteError};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -31,7 +31,8 @@ use counts::{PeerRecords, StepCounts};
 pub use deduper::EventDeduper;
 pub use view::{RolloutView, SideView};
 
-use crate::control::{PolicyStore, Service, SnapshotStore};
+use crate::audit::{AuditEntry, AuditTrail};
+use crate::control::{PolicyChange, PolicyStore, Service, SnapshotStore};
 
 /// This replica's part in the rollouts of all services. The other files of this folder add its
 /// methods.
@@ -42,6 +43,7 @@ pub struct Rollouts {
     /// replica.
     shared: Option<SharedStore>,
     nomad: Option<Nomad>,
+    audit: Arc<AuditTrail>,
     problems: ProblemReporter,
     /// Asks the reconciler to compile a service again.
     refresh: mpsc::UnboundedSender<Arc<str>>,
@@ -62,6 +64,7 @@ impl Rollouts {
         snapshots: Arc<SnapshotStore>,
         policy: PolicyStore,
         nomad: Option<Nomad>,
+        audit: Arc<AuditTrail>,
         problems: ProblemReporter,
         refresh: mpsc::UnboundedSender<Arc<str>>,
     ) -> Self {
@@ -76,6 +79,7 @@ impl Rollouts {
             snapshots,
             policy,
             nomad,
+            audit,
             problems,
             refresh,
             peers: PeerRecords::default(),
@@ -113,13 +117,32 @@ impl Rollouts {
         self.snapshots.until(holds).await;
     }
 
-    /// Stores the rollout that `edit` returns, with check-and-set. `edit` gets the stored policy,
-    /// and may change other keys too.
+    /// Stores a change that tagway has decided on, and adds its verdict, if any, to the audit trail.
+    /// Only one replica's check-and-set can make the change, so the verdict is recorded once.
     async fn update(
         &self,
         service: &Service,
         edit: impl Fn(&Policy, &mut PolicyKeys) -> Result<Rollout, String> + Send + Sync,
-    ) -> Result<PolicyKeys, WriteError> {
+    ) -> Result<(), WriteError> {
+        let change = self.store(service, edit).await?;
+        let colors = self.snapshots.load().config.routing.known.colors.clone();
+        let [old, new] = [&change.old, &change.new]
+            .map(|keys| Policy::read(keys, &service.policy, &colors).0.rollout);
+        let verdict =
+            |new| AuditEntry::verdict(&service.name, old.as_ref(), new, NamedToken::TAGWAY);
+        if let Some(verdict) = new.as_ref().and_then(verdict) {
+            self.audit.add(verdict);
+        }
+        Ok(())
+    }
+
+    /// Stores the rollout that `edit` returns, with check-and-set. `edit` gets the stored policy,
+    /// and may change other keys too.
+    async fn store(
+        &self,
+        service: &Service,
+        edit: impl Fn(&Policy, &mut PolicyKeys) -> Result<Rollout, String> + Send + Sync,
+    ) -> Result<PolicyChange, WriteError> {
         let colors = self.snapshots.load().config.routing.known.colors.clone();
         let evidence = counts::evidence(&self.step_counts(service));
         let edit_keys = |keys: &mut PolicyKeys| {

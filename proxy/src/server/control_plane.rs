@@ -17,6 +17,7 @@ use super::reload::{ConfigSource, Reloader};
 use super::sources::Sources;
 use super::state_folder;
 use super::systemd::Systemd;
+use crate::audit::AuditTrail;
 use crate::control::{AdminPort, PolicyStore, Reconciler, SnapshotStore};
 use crate::rollout::Rollouts;
 
@@ -32,6 +33,7 @@ pub struct ControlPlane {
     pub admin_port: AdminPort,
     /// Rollouts write policy, so their task starts only once this process owns the state folder.
     pub rollouts: Arc<Rollouts>,
+    pub audit: Arc<AuditTrail>,
     pub access_log: Option<Arc<AccessLog>>,
     pub systemd: Arc<Systemd>,
     pub liveness: Liveness,
@@ -64,10 +66,15 @@ impl ControlPlane {
             data_plane: data_plane.clone(),
             reconciler: reconciler.ping.clone(),
         };
+        let replica = startup.admin.to_string();
+        let audit = AuditTrail::new(&startup, &policy, replica, feed.problem_reporter());
+        let audit = Arc::new(audit);
+        tasks.spawn(audit.clone().run());
         let rollouts = Rollouts::new(
             snapshots.clone(),
             policy.clone(),
             sources.nomad.clone(),
+            audit.clone(),
             feed.problem_reporter(),
             reconciler.refresh.clone(),
         );
@@ -92,6 +99,7 @@ impl ControlPlane {
             snapshots,
             admin_port,
             rollouts: Arc::new(rollouts),
+            audit,
             access_log,
             systemd,
             liveness,

@@ -83,6 +83,7 @@ impl Server {
                 self.state_folder.report_unsaved();
             }
             self.state_folder.flush_acme().await;
+            admin.audit.finish().await;
         };
         tokio::select! {
             () = shutdown => {}

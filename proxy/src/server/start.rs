@@ -330,5 +330,6 @@ fn build_admin(
         limiter: Arc::new(ConnectionLimiter::new(max_clients)),
         events: Default::default(),
         rollouts: control.rollouts.clone(),
+        audit: control.audit.clone(),
     })
 }

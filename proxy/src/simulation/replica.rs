@@ -25,6 +25,7 @@ use super::link::Link;
 use super::traffic;
 use super::world::{Server, World};
 use crate::admin::{self, Admin};
+use crate::audit::AuditTrail;
 use crate::clock;
 use crate::control::Reconciler;
 use crate::rollout::Rollouts;
@@ -70,10 +71,13 @@ impl Replica {
         let config = watch::Sender::new(Arc::new(config));
         let reconciler = Reconciler::new(config.subscribe(), usage);
         let snapshots = reconciler.snapshots.clone();
+        let audit = AuditTrail::in_store(None, machine.name.clone(), feed.problem_reporter());
+        let audit = Arc::new(audit);
         let rollouts = Arc::new(Rollouts::new(
             snapshots.clone(),
             sources.policy.clone(),
             sources.nomad.clone(),
+            audit.clone(),
             feed.problem_reporter(),
             reconciler.refresh.clone(),
         ));
@@ -102,6 +106,7 @@ impl Replica {
             limiter: Arc::new(ConnectionLimiter::new(MAX_CLIENTS)),
             events: Default::default(),
             rollouts,
+            audit,
         };
         let replica = Arc::new(Self {
             admin: Arc::new(admin),

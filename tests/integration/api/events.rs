@@ -1,6 +1,6 @@
 //! Tests the event stream of the admin API, and the limits on its connections.
 
-use reqwest::{Method, Response};
+use reqwest::{Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -16,11 +16,11 @@ pub struct Stream {
 
 impl Stream {
     pub async fn open(tagway: &Tagway) -> Self {
-        let response = tagway
-            .admin(Method::GET, "/v1/events")
-            .send()
-            .await
-            .unwrap();
+        Self::from_request(tagway.admin(Method::GET, "/v1/events")).await
+    }
+
+    pub async fn from_request(request: RequestBuilder) -> Self {
+        let response = request.send().await.unwrap();
         assert_eq!(response.headers()["content-type"], "text/event-stream");
         Self {
             response,
@@ -30,7 +30,7 @@ impl Stream {
     }
 
     /// Reads more of the stream. Returns false at its end.
-    async fn read(&mut self) -> bool {
+    pub async fn read(&mut self) -> bool {
         let Some(chunk) = self.response.chunk().await.unwrap() else {
             return false;
         };

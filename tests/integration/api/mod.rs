@@ -5,6 +5,7 @@ mod events;
 mod openapi;
 mod previews;
 mod rollouts;
+mod tokens;
 mod writes;
 
 use crate::support::{Backend, Tagway};

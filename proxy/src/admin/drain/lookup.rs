@@ -3,6 +3,7 @@
 //!
 //! A name may be an id, `ID@NODE`, `HOST:PORT`, or the start of a Nomad allocation's id.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -61,11 +62,38 @@ impl NamedInstance {
         let found = found
             .pop()
             .or_else(|| find_draining(snapshots, &services, name));
-        found.ok_or_else(|| {
-            ApiError::not_found(format!(
-                "no instance {name:?} is known; `tagway pools SERVICE` lists them"
-            ))
-        })
+        found.ok_or_else(|| unknown_instance(name))
+    }
+
+    /// Returns which of the services in `preferred` has an instance of that name. `None` if only
+    /// other services have one.
+    pub fn service_among(
+        snapshots: &SnapshotStore,
+        name: &str,
+        preferred: &BTreeSet<String>,
+    ) -> Result<Option<String>, ApiError> {
+        let name = name.trim();
+        let has_it = |service: &&Arc<Service>| {
+            !find_in_service(service, name).is_empty()
+                || find_draining(snapshots, std::slice::from_ref(*service), name).is_some()
+        };
+        let snapshot = snapshots.load();
+        let (own, others): (Vec<&str>, Vec<&str>) = snapshot
+            .services
+            .values()
+            .filter(has_it)
+            .map(|service| &*service.name)
+            .partition(|service| preferred.contains(*service));
+        match own[..] {
+            [] if others.is_empty() => Err(unknown_instance(name)),
+            [] => Ok(None),
+            [service] => Ok(Some(service.to_owned())),
+            _ => {
+                let services = own.join(" and ");
+                let cause = format!("{name:?} names instances of {services}: give the service");
+                Err(ApiError::new(StatusCode::CONFLICT, cause))
+            }
+        }
     }
 
     /// The instance's entry in the drained list.
@@ -152,6 +180,12 @@ impl NamedInstance {
                 .matcher,
         )
     }
+}
+
+fn unknown_instance(name: &str) -> ApiError {
+    ApiError::not_found(format!(
+        "no instance {name:?} is known; `tagway pools SERVICE` lists them"
+    ))
 }
 
 /// The service's instances of that name, or else its drained entries of that name.

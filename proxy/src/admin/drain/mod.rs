@@ -14,6 +14,7 @@ use tagway_discovery::PolicyKeys;
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use super::refusal::Refusal;
+use super::writes::Write;
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::SnapshotStore;
 pub(super) use lookup::NamedInstance;
@@ -172,10 +173,13 @@ impl Admin {
             };
             Ok(())
         };
-        let keys = self.policy.update(&service.name, edit_keys).await?;
-        self.record_write(caller, action, &service.name, target.entry());
+        let change = self.policy.update(&service.name, edit_keys).await?;
+        let (id, node) = (&*target.id, &*target.node);
+        let write = Write::Drain { action, id, node };
+        self.record_policy_write(caller, write, service, &change, target.entry())
+            .await;
         let target = NamedInstance {
-            service: self.wait_until_applied(service, &keys).await?,
+            service: self.wait_until_applied(service, &change.new).await?,
             id: target.id.clone(),
             node: target.node.clone(),
         };

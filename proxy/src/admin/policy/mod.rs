@@ -21,6 +21,7 @@ use utoipa::{IntoParams, IntoResponses};
 use super::reads::ServiceName;
 use super::refusal::Refusal;
 use super::views::{ColorsView, ServiceView};
+use super::writes::{Write, describe_traffic};
 use super::{Admin, ApiError, Caller, Shared};
 use crate::clock;
 use crate::control::Service;
@@ -175,11 +176,13 @@ impl Admin {
         if matches!(&edit, PolicyEdit::Colors(roles) if roles.is_empty()) {
             return Ok(Json(self.service_view(&service)));
         }
-        let keys = self.policy.update(&service.name, checked_edit).await?;
-        let written = Policy::read(&keys, &service.policy, &colors).0;
+        let change = self.policy.update(&service.name, checked_edit).await?;
+        let written = Policy::read(&change.new, &service.policy, &colors).0;
         let detail = describe(&written, &options);
-        self.record_write(caller, edit.name(), &service.name, detail);
-        let service = self.wait_until_applied(&service, &keys).await?;
+        let write = Write::Traffic(edit.name());
+        self.record_policy_write(caller, write, &service, &change, detail)
+            .await;
+        let service = self.wait_until_applied(&service, &change.new).await?;
         Ok(Json(self.service_view(&service)))
     }
 
@@ -205,13 +208,8 @@ impl Admin {
 
 /// Describes the policy that a write left, as in `live=green last=blue (forced)`.
 fn describe(policy: &Policy, options: &Options) -> String {
-    let colors = policy
-        .colors
-        .iter()
-        .map(|(role, pool)| format!("{}={pool}", role.name()));
-    let split = policy.split.iter().map(|split| format!("split {split}"));
-    let forced = options.force.then(|| "(forced)".to_owned());
-    Vec::from_iter(colors.chain(split).chain(forced)).join(" ")
+    let forced = if options.force { " (forced)" } else { "" };
+    (describe_traffic(policy) + forced).trim_start().to_owned()
 }
 
 impl From<WriteError> for ApiError {
