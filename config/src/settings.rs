@@ -86,6 +86,8 @@ pub struct StartupSettings {
     /// How long instances are held after vanishing from a catalog that cannot be trusted.
     pub hold_grace: Duration,
     pub log: LogSettings,
+    /// The URL of the collector that gets spans. It is a secret, since it may hold a password.
+    pub otlp_endpoint: Option<Secret>,
 }
 
 /// Settings that shape the routing table.
@@ -239,6 +241,7 @@ pub struct Overrides {
     pub log_format: Option<LogFormat>,
     pub access_log: Option<PathBuf>,
     pub access_log_format: Option<AccessLogFormat>,
+    pub otlp_endpoint: Option<Secret>,
 }
 
 /// A socket that accepts clients, written as `[NAME=]ADDR`. Loading the config gives a name to each

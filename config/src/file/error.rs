@@ -92,6 +92,7 @@ fn may_hold_secret(line: &str) -> bool {
         "admin-",
         "rollout",
         "hook",
+        "otlp",
         "token",
         "secret",
         "password",

@@ -163,6 +163,9 @@ struct ConfigFile {
     access_log_format: AccessLogFormat,
     /// Whether the access log shows query strings, which often hold secrets.
     access_log_query: bool,
+    /// The URL of an OpenTelemetry collector that takes spans by OTLP over HTTP.
+    #[serde(alias = "otlp-endpoint")]
+    otlp_endpoint: Option<Secret>,
     /// Limits and timeouts for clients.
     limits: Limits,
     /// Limits, timeouts and TLS for connections to instances.
@@ -297,6 +300,7 @@ impl ConfigFile {
         let register_as = flags.register_as.as_ref().or(self.register_as.as_ref());
         let register_as = register_as.map(|name| name.trim().to_owned());
         register_as.as_deref().map(check_name).transpose()?;
+        let otlp_endpoint = flags.otlp_endpoint.as_ref().or(self.otlp_endpoint.as_ref());
         Ok(StartupSettings {
             listeners: name_listeners(listen.clone(), listen_tls, listen_tcp)?,
             admin: flags.admin.unwrap_or(admin),
@@ -327,6 +331,7 @@ impl ConfigFile {
             reuse_port: flags.reuse_port.unwrap_or(self.reuse_port),
             register_as,
             log: self.log(flags),
+            otlp_endpoint: otlp_endpoint.cloned().map(collector).transpose()?,
             hold_grace: self
                 .hold_grace
                 .map_or(Duration::from_secs(120), |value| value.0),
@@ -418,10 +423,21 @@ fn folders(written: &[Spanned<PathBuf>]) -> Result<Vec<PathBuf>, FileError> {
     Ok(written.iter().map(|path| path.get_ref().clone()).collect())
 }
 
-fn webhook(url: Secret) -> Result<Secret, String> {
+fn is_http_url(url: &Secret) -> bool {
     let parsed = url.reveal().parse::<http::Uri>();
-    let is_http = parsed.is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
-    if is_http {
+    parsed.is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")))
+}
+
+fn collector(url: Secret) -> Result<Secret, String> {
+    if is_http_url(&url) {
+        Ok(url)
+    } else {
+        Err("--otlp-endpoint (otlp_endpoint in the file) must be an http:// or https:// URL, such as http://localhost:4318".into())
+    }
+}
+
+fn webhook(url: Secret) -> Result<Secret, String> {
+    if is_http_url(&url) {
         Ok(url)
     } else {
         Err("rollout_webhook must be an http:// or https:// URL".into())

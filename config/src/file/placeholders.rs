@@ -13,12 +13,14 @@ use crate::{Overrides, Secret, Switch, check_expanded};
 
 const CAUSE: &str = "holds a placeholder like ${NAME}, which tagway does not replace";
 /// The keys whose values may hold a secret, each with the environment variable that can replace it.
-const VARIABLES: [(&str, &str); 5] = [
+const VARIABLES: [(&str, &str); 7] = [
     ("admin_token", "TAGWAY_ADMIN_TOKEN"),
     ("admin_read_token", "TAGWAY_ADMIN_READ_TOKEN"),
     ("rollout_webhook", "TAGWAY_ROLLOUT_WEBHOOK"),
     ("consul", "TAGWAY_CONSUL"),
     ("nomad", "TAGWAY_NOMAD"),
+    ("otlp_endpoint", "TAGWAY_OTLP_ENDPOINT"),
+    ("otlp-endpoint", "TAGWAY_OTLP_ENDPOINT"),
 ];
 /// A header whose name contains one of these is taken to carry a secret.
 const SECRET_HEADERS: [&str; 7] = [
@@ -148,6 +150,7 @@ fn in_flags(flags: &Overrides) -> Vec<Finding> {
         ("TAGWAY_ROLLOUT_WEBHOOK", secret(&flags.rollout_webhook)),
         ("--consul", url(&flags.consul)),
         ("--nomad", url(&flags.nomad)),
+        ("--otlp-endpoint", secret(&flags.otlp_endpoint)),
     ];
     let others = [
         ("--cert-dir", path(&flags.cert_dir)),

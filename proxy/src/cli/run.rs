@@ -115,6 +115,14 @@ pub struct RunArgs {
     /// The format of the access log [default: json]
     #[arg(long, env = "TAGWAY_ACCESS_LOG_FORMAT", value_name = "json|combined")]
     access_log_format: Option<AccessLogFormat>,
+    /// Export spans by OTLP over HTTP to the collector at this URL [default: OTEL_EXPORTER_OTLP_ENDPOINT]
+    #[arg(
+        long,
+        env = "TAGWAY_OTLP_ENDPOINT",
+        hide_env_values = true,
+        value_name = "URL"
+    )]
+    otlp_endpoint: Option<String>,
 }
 
 /// Parses `--admin`. A URL is accepted, since the client commands read the same variable.
@@ -156,6 +164,7 @@ impl RunArgs {
         flags.log_format = self.log_format;
         flags.access_log = self.access_log;
         flags.access_log_format = self.access_log_format;
+        flags.otlp_endpoint = self.otlp_endpoint.as_deref().and_then(Secret::new);
         // Secrets have no flags, since any user of the host can read a command line.
         let token = |name| Secret::new(&std::env::var(name).ok()?);
         flags.admin_token = token("TAGWAY_ADMIN_TOKEN").or(token("TAGWAY_TOKEN"));
