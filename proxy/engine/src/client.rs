@@ -1,4 +1,4 @@
-//! Identifies the client of a request: its address, its scheme and the request's ID.
+//! Identifies the client of a request: its address, its scheme, and the request's ID and trace.
 //!
 //! Forwarding headers such as `X-Forwarded-For` are used only if the peer is a trusted proxy.
 
@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use tagway_config::Networks;
 use tagway_wire::{Headers, name};
+
+use crate::telemetry::traces::RequestTrace;
 
 const MAX_REQUEST_ID_LEN: usize = 128;
 
@@ -20,7 +22,7 @@ pub struct Peer {
 }
 
 /// The original sender of one request, as far as trusted proxies report it.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub struct Client {
     pub peer: Peer,
     /// Whether the peer is a proxy whose forwarding headers are kept.
@@ -30,6 +32,8 @@ pub struct Client {
     /// Whether the client used TLS, to tagway or to a trusted proxy.
     pub is_https: bool,
     pub request_id: RequestId,
+    /// The request's place in a trace. `None` while tracing is off, and for TCP connections.
+    pub trace: Option<Box<RequestTrace>>,
 }
 
 /// The value of `X-Request-Id`.
@@ -47,6 +51,7 @@ impl Client {
             address: peer.address,
             is_https: peer.over_tls,
             request_id: RequestId::random(),
+            trace: None,
         };
         if client.via_trusted_proxy {
             client.read_forwarding_headers(headers, trusted);

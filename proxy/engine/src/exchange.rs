@@ -299,11 +299,13 @@ impl<'a> Exchange<'a> {
     ) -> Result<Upstream, ProxyError> {
         loop {
             let now = self.picked_at;
-            let Some(Dispatch {
-                instance: Ok(picked),
-                target,
-                ..
-            }) = &self.dispatch
+            let Some(
+                dispatch @ Dispatch {
+                    instance: Ok(picked),
+                    target,
+                    ..
+                },
+            ) = &self.dispatch
             else {
                 return Err(ProxyError::INTERNAL);
             };
@@ -311,6 +313,10 @@ impl<'a> Exchange<'a> {
                 target.retry_budget.record_request();
                 // Rollouts do not sample retries: their pool is not picked at random.
                 self.observation = picked.cohort.as_ref().map(CohortStats::observe);
+            }
+            if let Some(trace) = self.client.trace.as_mut().filter(|it| it.is_recording()) {
+                let to = dispatch.destination(Some(&picked.endpoint));
+                trace.begin_attempt(&to, request.method.as_str(), request.path, request.query);
             }
             let forwarding = &picked.spec.forwarding;
             let lease = self.lease.insert(picked.endpoint.lease(forwarding, now));
@@ -381,6 +387,7 @@ impl<'a> Exchange<'a> {
         request: &Request<'_>,
     ) -> Result<(), ProxyError> {
         let (now, error) = (Instant::now(), failure.error);
+        self.end_attempt_span(error);
         let endpoint = self.endpoint().ok_or(error)?.clone();
         let is_safe =
             self.attempts
@@ -405,6 +412,13 @@ impl<'a> Exchange<'a> {
         Ok(())
     }
 
+    /// Ends the span of an attempt that failed with `error`, if that span is still open.
+    pub fn end_attempt_span(&mut self, error: ProxyError) {
+        if let Some(trace) = &mut self.client.trace {
+            trace.fail_attempt(error.into());
+        }
+    }
+
     /// Whether the retry may go to the new pick. The request must have passed all of that
     /// instance's guards, and the service's retry budget must allow it.
     fn may_retry_on_picked(&mut self, request: &Request<'_>) -> bool {
@@ -425,6 +439,9 @@ impl<'a> Exchange<'a> {
     pub fn record_response_head(&mut self, status: u16, now: Instant) {
         self.summary.status = status;
         self.summary.head_time = Some(now.saturating_duration_since(self.started));
+        if let Some(trace) = &mut self.client.trace {
+            trace.record_response(status);
+        }
         if status >= 500 {
             self.record_outcome(Outcome::Failed, now);
             return;

@@ -7,6 +7,8 @@ use bytes::Bytes;
 use http::StatusCode;
 use tagway_wire::{ResponseHead, name};
 
+use crate::telemetry::traces::SpanError;
+
 /// Why a request was not served.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 #[error("{text}")]
@@ -87,6 +89,12 @@ impl ProxyError {
             kind: "http_request_error",
             text: cause.describe(),
         }
+    }
+}
+
+impl From<ProxyError> for SpanError {
+    fn from(ProxyError { kind, text, .. }: ProxyError) -> Self {
+        Self { kind, text }
     }
 }
 

@@ -16,6 +16,7 @@ use tokio::sync::watch;
 
 use crate::filters::Filters;
 use crate::routing::Table;
+use crate::telemetry::traces::Tracer;
 use crate::telemetry::{AccessLog, Count, Counters};
 use crate::tls::{Tls, UpstreamTls};
 use crate::upstream::Connector;
@@ -124,6 +125,8 @@ pub struct Engine {
     /// The listeners, with the addresses that were actually bound.
     pub listeners: Vec<Listener>,
     pub access_log: Option<Arc<AccessLog>>,
+    /// `None` while tracing is off.
+    pub tracer: Option<Arc<Tracer>>,
     /// Counts the requests that match no route.
     pub unrouted: Counters,
     /// Counts the copies that a `mirror` filter was to send, and did not.

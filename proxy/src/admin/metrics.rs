@@ -155,6 +155,12 @@ fn add_engine_totals(out: &mut Exposition, admin: &Admin) {
         "Lines that the access log could not write.",
     )
     .add(&[], dropped as f64);
+    if let Some(tracer) = &admin.engine.tracer {
+        let mut spans = out.counter("trace_spans_total", "Spans, by what became of them.");
+        spans.add(&[("outcome", "exported")], tracer.export.exported() as f64);
+        spans.add(&[("outcome", "failed")], tracer.export.failed() as f64);
+        spans.add(&[("outcome", "dropped")], tracer.export.dropped() as f64);
+    }
 }
 
 fn add_tcp_connections(out: &mut Exposition, pools: &[PoolCounters]) {

@@ -20,6 +20,7 @@ mod start;
 mod state_folder;
 mod state_transfer;
 mod systemd;
+mod traces;
 
 use std::sync::Arc;
 use std::time::Duration;

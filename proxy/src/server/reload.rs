@@ -146,8 +146,7 @@ impl Reloader {
             self.config.send_replace(Arc::new(config));
             tracing::info!("config reloaded");
         }
-        let message =
-            "listeners, sources, logs, the state folder and threads change only at a restart";
+        let message = "listeners, sources, logs, traces, the state folder and threads change only at a restart";
         Ok(needs_restart.then(|| Problem::new("restart-needed", message)))
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, bail};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-use super::{Server, listeners};
+use super::{Server, listeners, traces};
 
 /// How long this process's admin requests get to finish in an upgrade. The successor's admin
 /// clients wait for that time.
@@ -84,6 +84,7 @@ impl Server {
             }
             self.state_folder.flush_acme().await;
             admin.audit.finish().await;
+            traces::flush(admin.engine.tracer.clone()).await;
         };
         tokio::select! {
             () = shutdown => {}

@@ -12,6 +12,7 @@ use tagway_config::{Config, Switch};
 use tagway_discovery::Feed;
 use tagway_engine::listener::{self, ConnectionLimiter, ListenerContext};
 use tagway_engine::state::Engine;
+use tagway_engine::telemetry::traces::Tracer;
 use tagway_engine::tls::Tls;
 use tagway_engine::upstream::Connector;
 use tokio::runtime::Handle;
@@ -30,7 +31,7 @@ use super::signals::{self, StopSignals};
 use super::sockets::{self, Sockets};
 use super::state_folder::{self, StateFolder};
 use super::state_transfer::{StateReceiver, StateSender};
-use super::{ConfigSource, ROUTES_LOAD_TIMEOUT, Server, listeners, systemd};
+use super::{ConfigSource, ROUTES_LOAD_TIMEOUT, Server, listeners, systemd, traces};
 use crate::admin::{self, Admin};
 use crate::certs::acme::AcmeManager;
 
@@ -72,6 +73,7 @@ impl Server {
         let mut tasks = JoinSet::new();
         let control = ControlPlane::start(config, source, is_successor, data_plane, &mut tasks)?;
         let certificates = Certificates::start(&control, &mut tasks).await?;
+        let tracer = traces::start(&control.startup, control.feed.problem_reporter()).await;
 
         // Bind the sockets, or inherit them from the old process.
         let (sockets, takeover) = tokio::select! {
@@ -85,7 +87,7 @@ impl Server {
             .await?;
 
         // Serve clients. ACME comes second, since its challenges arrive on the listeners.
-        let engine = build_engine(&control, &certificates, &sockets, max_clients);
+        let engine = build_engine(&control, &certificates, &sockets, tracer, max_clients);
         let admin = build_admin(&control, engine, &sockets, max_clients)?;
         let mut server = Self::new(&control, admin, tasks, signals, sockets);
         server.serve_clients(&control.config, data_plane)?;
@@ -294,6 +296,7 @@ fn build_engine(
     control: &ControlPlane,
     certificates: &Certificates,
     sockets: &Sockets,
+    tracer: Option<Arc<Tracer>>,
     max_clients: usize,
 ) -> Engine {
     let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
@@ -307,6 +310,7 @@ fn build_engine(
         tls: certificates.tls.clone(),
         listeners: listeners.collect(),
         access_log: control.access_log.clone(),
+        tracer,
         unrouted: Default::default(),
         mirrors_dropped: Default::default(),
         shutting_down: Default::default(),

@@ -91,6 +91,7 @@ impl Replica {
             tls: Arc::default(),
             listeners: Vec::new(),
             access_log: None,
+            tracer: None,
             unrouted: Default::default(),
             mirrors_dropped: Default::default(),
             shutting_down: Default::default(),

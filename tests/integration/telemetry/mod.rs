@@ -5,6 +5,7 @@ mod metrics;
 // The Prometheus queries need the process metrics.
 #[cfg(target_os = "linux")]
 mod prometheus;
+mod traces;
 
 use crate::support::{Tagway, Wire};
 

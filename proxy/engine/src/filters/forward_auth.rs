@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 use super::{Chain, Filter, FilterContext, FilterResult, LocalReply, Next, http_client};
 use crate::headers::forwarded_copy;
 use crate::reply::ProxyError;
+use crate::telemetry::traces::RequestTrace;
 
 const MAX_REFUSAL_BODY_SIZE: usize = 64 << 10;
 /// The HTTP client divides this among a name's addresses, so one that hangs leaves time for the
@@ -85,7 +86,11 @@ impl ForwardAuth {
             forwarded_copy(context.request, context.client)
         };
         let auth_response = self
-            .send_auth_request(context.auth_clients, checked)
+            .send_auth_request(
+                context.auth_clients,
+                checked,
+                context.client.trace.as_deref(),
+            )
             .await
             .ok_or(auth_failed)?;
         if !auth_response.status().is_success() {
@@ -100,6 +105,7 @@ impl ForwardAuth {
         &self,
         clients: &AuthClients,
         mut checked: RequestHead,
+        trace: Option<&RequestTrace>,
     ) -> Option<reqwest::Response> {
         let service = &self.service;
         let (target, host) = (checked.target().into_owned(), checked.host().to_owned());
@@ -131,6 +137,9 @@ impl ForwardAuth {
         headers.set("X-Forwarded-Method", checked.method.as_str());
         headers.set("X-Forwarded-Uri", target);
         headers.set(name::X_FORWARDED_HOST, host);
+        if let Some(trace) = trace {
+            trace.propagate(headers);
+        }
         let auth_headers = convert::to_header_map(checked.headers).ok()?;
         let method = if service.keeps_method {
             checked.method.clone()

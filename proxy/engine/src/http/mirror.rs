@@ -84,6 +84,9 @@ fn start(
         copy.headers.remove(body_header);
     }
     copy.headers.set("Tagway-Mirror", "1");
+    if let Some(trace) = &exchange.client.trace {
+        trace.propagate(&mut copy.headers);
+    }
     let permit = mirror.in_flight.clone().try_acquire_owned();
     let permit = permit.map_err(|_| "too many copies are in flight")?;
     let lease = instance.endpoint.lease_without_ejection();

@@ -13,6 +13,7 @@ mod record;
 mod relay;
 mod respond;
 mod serve;
+mod trace;
 mod upgrade;
 mod validate;
 

@@ -13,11 +13,15 @@ use crate::upstream::Endpoint;
 use crate::url::apply_forwarding;
 
 pub fn for_picked_instance(
-    exchange: &Exchange<'_>,
+    exchange: &mut Exchange<'_>,
     request: &RequestHead,
 ) -> Result<RequestHead, ProxyError> {
     let picked = exchange.picked().ok_or(ProxyError::INTERNAL)?;
-    for_instance(exchange, request, &picked.endpoint, &picked.spec.forwarding)
+    let mut outgoing = for_instance(exchange, request, &picked.endpoint, &picked.spec.forwarding)?;
+    if let Some(trace) = &mut exchange.client.trace {
+        trace.send_attempt(&mut outgoing);
+    }
+    Ok(outgoing)
 }
 
 /// Applies the forwarding headers, the route's options and the filters' edits, in that order.

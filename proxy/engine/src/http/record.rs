@@ -34,6 +34,7 @@ pub fn record(exchange: &Exchange<'_>, request: &RequestHead) {
     let path = Some(request.path()).filter(|path| !path.is_empty());
     let query = request.query().filter(|_| log.shows_query);
     let query = query.map(String::from_utf8_lossy);
+    let own_trace_id = exchange.client.trace.as_ref().map(|it| it.id().to_string());
     log.write(RequestRecord {
         method: path.map(|_| request.method.as_str()),
         host: without_userinfo(request.host()),
@@ -53,7 +54,9 @@ pub fn record(exchange: &Exchange<'_>, request: &RequestHead) {
         referer: header("Referer").map(|url| Cow::Owned(without_secrets(&url))),
         user_agent: header("User-Agent"),
         request_id: Some(String::from_utf8_lossy(id)),
-        trace_id: trace_id(&request.headers),
+        trace_id: own_trace_id
+            .as_deref()
+            .or_else(|| trace_id(&request.headers)),
         ..exchange.to_record()
     });
 }

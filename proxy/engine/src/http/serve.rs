@@ -3,7 +3,7 @@
 //! 1. Validate the head (`validate.rs`).
 //! 2. Pick a route and an instance, and run the filters ([`route_and_filter`]).
 //! 3. Connect and relay, with retries ([`forward`]).
-//! 4. Record metrics and the access log (`record.rs`).
+//! 4. End the spans (`trace.rs`), and record metrics and the access log (`record.rs`).
 //!
 //! Any of the first three stages can end the request by returning `Err` with a local reply. Rare
 //! paths are boxed, so that other requests do not carry their state.
@@ -17,7 +17,7 @@ use tagway_wire::{BodyLength, RequestHead};
 
 use super::body::RequestBody;
 use super::relay::{Relay, RelayOutcome};
-use super::{https, mirror, outgoing, record, respond, upgrade, validate};
+use super::{https, mirror, outgoing, record, respond, trace, upgrade, validate};
 use crate::client::Peer;
 use crate::exchange::{Exchange, filter_refs};
 use crate::filters::ChainMode;
@@ -25,6 +25,7 @@ use crate::headers::uses_connection_auth;
 use crate::reply::{LocalReply, ProxyError};
 use crate::routing::Request;
 use crate::state::Engine;
+use crate::telemetry::traces::RequestTrace;
 use crate::transport::{Downstream, Timer};
 use crate::upstream::PinnedConnections;
 use crate::url::{self, normalize_host};
@@ -69,6 +70,9 @@ pub async fn serve(
         &connection.peer,
         &head.headers,
     );
+    if let Some(tracer) = &connection.engine.tracer {
+        exchange.client.trace = Some(RequestTrace::begin(tracer, &head.headers));
+    }
     let outcome = match body
         .and_then(|body| validate::check_and_normalize(&mut head, body, exchange.config()))
     {
@@ -81,6 +85,7 @@ pub async fn serve(
     if let Err(reply) = outcome {
         Box::pin(respond::send_reply(&mut exchange, downstream, &head, reply)).await;
     }
+    trace::end_spans(&mut exchange, &head);
     record::record(&exchange, &head);
 }
 
@@ -120,7 +125,8 @@ async fn handle(
     forward(
         exchange, connection, downstream, head, &request, &mut body, timer,
     )
-    .await?;
+    .await
+    .inspect_err(|error| exchange.end_attempt_span(*error))?;
     Ok(())
 }
 
@@ -250,6 +256,8 @@ async fn forward(
                 return Ok(());
             }
             RelayOutcome::Upgraded => {
+                // The HTTP request is over, and the tunnel may last for days.
+                trace::end_spans(exchange, head);
                 Box::pin(upgrade::run_tunnel(exchange, downstream, &mut upstream)).await;
                 return Ok(());
             }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tagway_config::{Action, FilterRef, PoolRef, RouteSpec};
 
 use super::{HashKey, Match, Request, Route, Table, Target};
+use crate::telemetry::traces::Destination;
 use crate::telemetry::{CohortStats, Counters};
 use crate::upstream::{Endpoint, Picker, Pool, WeightedEndpoint};
 
@@ -45,6 +46,20 @@ impl Dispatch {
     pub fn pool(&self) -> Option<&Pool> {
         let mut pools = self.target.shares.iter().map(|share| &share.pool);
         pools.find(|pool| Arc::ptr_eq(&pool.counters, &self.counters))
+    }
+
+    /// The route and pool, for a span. `instance` is the endpoint that was tried, if any was.
+    pub fn destination<'a>(&'a self, instance: Option<&'a Endpoint>) -> Destination<'a> {
+        let picked = self.instance.as_ref();
+        Destination {
+            route: &self.target.spec.matcher,
+            service: &self.target.service,
+            pool: self.pool().map(|pool| &pool.name),
+            instance: instance.map(|it| (it.key.id.as_str(), it.addresses.preferred())),
+            protocol: picked
+                .map(|it| it.spec.forwarding.protocol)
+                .unwrap_or_default(),
+        }
     }
 
     /// Moves the pick to the endpoint with this affinity token, and returns true on success. The

@@ -9,6 +9,7 @@ mod counters;
 mod histogram;
 mod log;
 mod spool;
+pub mod traces;
 
 pub use access::{AccessLog, RequestRecord};
 pub use cohort::{CohortCounts, CohortStats, Observation};

@@ -112,6 +112,13 @@ impl Relay<'_, '_> {
         } else {
             self.exchange.record_outcome(Outcome::Served, self.now);
         }
+        if is_cut_short && let Some(trace) = &mut self.exchange.client.trace {
+            match stop {
+                // A client may well leave once it has seen enough, as of an event stream.
+                StopReason::ClientLeft | StopReason::ClientNotReading => {}
+                _ => trace.fail_response(error.into()),
+            }
+        }
         self.downstream.close_after_response();
         match stop {
             StopReason::ClientLeft => return,

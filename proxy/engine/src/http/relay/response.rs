@@ -12,6 +12,7 @@ use tagway_wire::{BodyLength, Frame, Headers, ResponseHead, name};
 use super::{DownloadState, Relay, StopReason};
 use crate::http::compress::Compressor;
 use crate::http::{grpc, respond, upgrade};
+use crate::telemetry::traces::SpanError;
 use crate::transport::{self, MAX_QUEUED};
 
 /// The limit on all interim responses to one request together. HTTP/2 has no flow control for them,
@@ -204,8 +205,14 @@ impl Relay<'_, '_> {
         Ok(())
     }
 
-    /// Counts a gRPC server error as a failure for the rollout that samples this attempt.
+    /// Counts a gRPC server error as a failure, for the spans and the rollout of this attempt.
     fn record_grpc_status(&mut self, headers: &Headers) {
+        if let Some(trace) = &mut self.exchange.client.trace
+            && self.is_grpc_call
+            && grpc::is_server_error(headers)
+        {
+            trace.fail_response(SpanError::GRPC_SERVER_ERROR);
+        }
         if let Some(observation) = &mut self.exchange.observation
             && grpc::is_server_error(headers)
         {
