@@ -26,6 +26,9 @@ BODY_LOCATIONS = f"""
         if ($content_length != {len(UPLOAD.body)}) {{ return 400; }}
         return 200 "{"x" * UPLOAD.reply_size}";
     }}
+    # A sink for tagway's spans.
+    location = /v1/traces {{ {READ_BODY_THEN.replace("72k", "1m")} @exported; }}
+    location @exported {{ return 200; }}
     location = {CALL.path} {{ {READ_BODY_THEN} @called; }}
     location @called {{
         if ($server_protocol != HTTP/2.0) {{ return 505; }}

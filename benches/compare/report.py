@@ -91,6 +91,9 @@ def columns(workload: str) -> list[Column]:
                 failures(),
                 failures("Failed with 1 thread", control=True),
             ]
+        case "traces":
+            per_second = median("Requests/s", "per_second", 0)
+            return [cpu, over("x tracing off", "tagway", "cpu_us"), per_second, *memory, failures()]
         case "latency":
             p50 = median("p50 ms", "p50_ms", 2)
             return [p50, p99, over("p99 x nginx", "nginx", "p99_ms"), cpu, failures()]

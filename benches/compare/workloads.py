@@ -221,6 +221,13 @@ WORKLOADS = {
         threads,
         ("tagway",),
     ),
+    "traces": Workload(
+        "Traces",
+        "tagway with tracing off, and with 1% and 100% of requests sampled. The backend reads the"
+        f" exports and discards them. {WRK} 1 KiB.",
+        partial(plain, SMALL),
+        ("tagway", "tagway-traces-1", "tagway-traces-100"),
+    ),
     "latency": Workload("Latency at a fixed rate", PACED, latency),
     "changes": Workload(
         "100 changes a second",

@@ -4,11 +4,13 @@ from .base import Proxy
 from .caddy import Caddy
 from .haproxy import HaProxy
 from .nginx import Nginx
-from .tagway import Tagway
+from .tagway import Tagway, TracingTagway
 from .traefik import Traefik
 
 KINDS: dict[str, type[Proxy]] = {
     "tagway": Tagway,
+    "tagway-traces-1": TracingTagway,
+    "tagway-traces-100": TracingTagway,
     "nginx": Nginx,
     "nginx-bare": Nginx,
     "haproxy": HaProxy,

@@ -4,6 +4,7 @@ import shutil
 from functools import cached_property
 
 from ..consul import Consul
+from ..processes import tool
 from ..samples import HOST
 from ..sites import Service
 from .base import Proxy
@@ -41,3 +42,13 @@ class Tagway(Proxy):
     def unwatched_consul(self) -> Consul:
         """Any write to tagway's own Consul would wake its watch on the catalog."""
         return Consul(self.lab)
+
+
+class TracingTagway(Tagway):
+    """Samples the percentage of requests that ends its name, and exports to the backend."""
+
+    def configure(self) -> list[str]:
+        ratio = int(self.name.rpartition("-")[2]) / 100
+        sampler = ["OTEL_TRACES_SAMPLER=traceidratio", f"OTEL_TRACES_SAMPLER_ARG={ratio}"]
+        sink = f"--otlp-endpoint=http://127.0.0.1:{self.site.services[0].ports[0]}"
+        return [tool("env"), *sampler, *super().configure(), sink]
