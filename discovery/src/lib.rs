@@ -28,8 +28,8 @@ pub use api::{ServerModel, SettingError};
 pub use feed::{Changes, Feed, ListScope, ProblemReporter, SourceStatus, Usage, UseMarker};
 pub use files::file_watch::{FileWatch, watch_file};
 pub use model::{
-    Health, Instance, OwnChecks, POLICY_KEYS, Placement, PolicyKeys, Remote, Selector, Source,
-    WriteError,
+    FailingCheck, Health, Instance, JobVersion, OwnChecks, POLICY_KEYS, Placement, PolicyKeys,
+    Remote, Selector, Source, WriteError, short_id,
 };
 pub use sources::consul::{Consul, ConsulSettings, SelfRegistration};
 pub use sources::nomad::{Deployment, Nomad, NomadSettings};

@@ -1,4 +1,4 @@
-//! Marks instances as canaries or as stopping, from the state of their Nomad allocations.
+//! Marks instances as canaries or as stopping, and names their jobs, from their Nomad allocations.
 //!
 //! The Nomad source reports allocations, and the feed joins them to instances. The id of a service
 //! that Nomad registers holds its allocation's id, with Consul as the provider too, so one join
@@ -8,18 +8,20 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use super::{Feed, ServiceKey};
-use crate::model::{Instance, Placement};
+use crate::model::{Instance, JobVersion, Placement, Source};
 
 pub(super) const FIRST_ALLOCATION_LIST: &str = "allocations";
 /// How long the consumer waits for the first list of allocations. Before that list, a canary looks
 /// like any other instance.
 pub(crate) const ALLOCATION_LIST_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// The facts about an allocation that affect routing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The facts about an allocation that its instances take on.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Allocation {
     pub canary: bool,
     pub stopping: bool,
+    pub job: Option<JobVersion>,
+    pub node_name: Option<String>,
 }
 
 /// The known allocations, and the services that run in each.
@@ -64,21 +66,21 @@ impl Allocations {
         }
     }
 
-    /// Sets each instance's `placement` and `stopping` from its allocation.
+    /// Sets each instance's `placement`, `stopping`, `job` and `node_name` from its allocation.
     pub fn annotate(&self, mut instances: Vec<Instance>) -> Vec<Instance> {
         for instance in &mut instances {
-            let (placement, stopping) = match instance.allocation() {
-                Some(id) if self.expected => {
-                    match self.entries.get(id).and_then(|entry| entry.last_known) {
-                        Some(known) if known.canary => (Placement::Canary, known.stopping),
-                        Some(known) => (Placement::Regular, known.stopping),
-                        None => (Placement::Unclassified, false),
-                    }
-                }
-                _ => (Placement::Regular, false),
+            let id = instance.allocation().filter(|_| self.expected);
+            let known = id.and_then(|id| self.entries.get(id)?.last_known.clone());
+            instance.placement = match &known {
+                Some(known) if known.canary => Placement::Canary,
+                None if id.is_some() => Placement::Unclassified,
+                _ => Placement::Regular,
             };
-            instance.placement = placement;
-            instance.stopping = stopping;
+            let known = known.unwrap_or_default();
+            instance.stopping = known.stopping;
+            instance.job = known.job;
+            // Consul has a name of its own for the node.
+            instance.node_name = known.node_name.filter(|_| instance.source == Source::Nomad);
         }
         instances
     }
@@ -95,6 +97,8 @@ impl Allocations {
                 entry.last_known.get_or_insert(Allocation {
                     canary: instance.placement == Placement::Canary,
                     stopping: instance.stopping,
+                    job: instance.job.clone(),
+                    node_name: instance.node_name.clone(),
                 });
             }
         }
@@ -107,7 +111,7 @@ impl Allocations {
         change: impl FnOnce(&mut AllocationEntry),
     ) -> BTreeSet<ServiceKey> {
         let entry = self.entries.entry(id.to_owned()).or_default();
-        let before = entry.last_known;
+        let before = entry.last_known.clone();
         change(entry);
         let changed = if entry.last_known == before {
             BTreeSet::new()
@@ -151,11 +155,23 @@ impl Feed {
         self.unblock_changes(FIRST_ALLOCATION_LIST);
     }
 
+    /// The first `limit` of the allocations `ids` in which some source has an instance.
+    pub(crate) fn allocations_in_use<'a>(
+        &self,
+        ids: impl Iterator<Item = &'a String>,
+        limit: usize,
+    ) -> Vec<String> {
+        let state = self.0.state.lock();
+        let entries = &state.allocations.entries;
+        let is_in_use = |id: &&String| entries.get(*id).is_some_and(|it| !it.services.is_empty());
+        ids.filter(is_in_use).take(limit).cloned().collect()
+    }
+
     /// Takes in a change to one allocation. `None` means that it has ended.
     pub(crate) fn update_allocation(&self, id: &str, allocation: Option<Allocation>) {
         let mut state = self.0.state.lock();
         let changed = state.allocations.change(id, |entry| {
-            let ended = entry.last_known.map(|last| Allocation {
+            let ended = entry.last_known.take().map(|last| Allocation {
                 stopping: true,
                 ..last
             });
@@ -169,7 +185,6 @@ impl Feed {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Source;
 
     const ID: &str = "0f6c1a7e-1111-2222-3333-444455556666";
 
@@ -194,7 +209,7 @@ mod tests {
             ID,
             Some(Allocation {
                 canary: true,
-                stopping: false,
+                ..Allocation::default()
             }),
         );
         assert_eq!(next(&feed).await, (Placement::Canary, false));

@@ -1,7 +1,7 @@
 //! One registered instance of a service, in the same form for every source.
 //!
-//! Sources build an [`Instance`], and the feed fills in its sockets, hold and placement. Saved
-//! catalogs store it through serde, so its field names are a stored format.
+//! Sources build an [`Instance`], and the feed fills in its sockets, hold, placement and job.
+//! Saved catalogs store it through serde, so its field names are a stored format.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::SystemTime;
@@ -9,6 +9,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use tagway_config::Address;
 
+use super::failing_check::FailingCheck;
 use super::source::Source;
 
 /// An instance's health. The variants run from best to worst, so the health of several checks is
@@ -50,6 +51,16 @@ pub enum Placement {
     Unclassified,
 }
 
+/// The Nomad job that an instance runs in, and the version of it that its allocation has.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct JobVersion {
+    /// The job's id.
+    pub name: String,
+    /// An update in place raises this while the instance runs on.
+    pub version: u64,
+}
+
 /// A single registration of a service.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -59,6 +70,9 @@ pub struct Instance {
     pub service: String,
     pub id: String,
     pub node: String,
+    /// The node's name, where `node` is only its id, as in Nomad.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_name: Option<String>,
     pub datacenter: String,
     pub address: Address,
     /// Where to connect. `None` while a host name has never resolved. See also [`Self::sockets`].
@@ -70,6 +84,9 @@ pub struct Instance {
     /// The source's weight for the instance in its present health.
     pub weight: u32,
     pub health: Health,
+    /// The worst of the checks that do not pass.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failing_check: Option<FailingCheck>,
     /// `None` if the source does not tell checks apart.
     #[serde(default)]
     pub own_checks: Option<OwnChecks>,
@@ -84,6 +101,9 @@ pub struct Instance {
     /// Nomad has been told to stop the instance, which may run and stay registered for a while yet.
     #[serde(default)]
     pub stopping: bool,
+    /// `None` unless Nomad runs the instance, and has reported its version.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub job: Option<JobVersion>,
     /// The instance is critical only because of checks that have yet to run for the first time.
     #[serde(skip)]
     pub(crate) unchecked: bool,
@@ -132,6 +152,7 @@ impl Instance {
             service: service.to_owned(),
             id: id.to_owned(),
             node: String::new(),
+            node_name: None,
             datacenter: String::new(),
             socket: address.literal(),
             other_ips: Vec::new(),
@@ -139,17 +160,27 @@ impl Instance {
             tags: Vec::new(),
             weight: 1,
             health: Health::Passing,
+            failing_check: None,
             own_checks: None,
             registered: 0,
             held: false,
             placement: Placement::Regular,
             stopping: false,
+            job: None,
             unchecked: false,
             lacks_checks: false,
             check_ids: 0,
             check_grace_ends: None,
         }
     }
+}
+
+/// An instance's id for people. For an instance that Nomad runs, this is the start of its
+/// allocation's id, as the `nomad` command shows it. Any other id is left whole.
+pub fn short_id(instance_id: &str) -> &str {
+    const SHORT_LEN: usize = 8;
+    let short = allocation_in(instance_id).and_then(|id| id.get(..SHORT_LEN));
+    short.unwrap_or(instance_id)
 }
 
 /// The allocation's id within a service id. Nomad's service ids are `_nomad-task-<allocation>-...`,

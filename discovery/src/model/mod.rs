@@ -1,13 +1,15 @@
 //! The plain data that the rest of the crate passes around: instances, their sources, the
 //! selector of services, and policy keys. Nothing here does I/O.
 
+mod failing_check;
 mod instance;
 mod policy;
 mod selector;
 mod source;
 
+pub use self::failing_check::FailingCheck;
 pub(crate) use self::instance::allocation_in;
-pub use self::instance::{Health, Instance, OwnChecks, Placement};
+pub use self::instance::{Health, Instance, JobVersion, OwnChecks, Placement, short_id};
 pub use self::policy::{POLICY_KEYS, PolicyKeys, WriteError};
 pub use self::selector::Selector;
 pub(crate) use self::source::ServiceKey;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tagway_config::{Action, Policy, PoolName, Role, mask};
-use tagway_discovery::{Health, Source, SourceStatus};
+use tagway_discovery::{Health, Source, SourceStatus, short_id};
 use tagway_engine::routing::Route;
 use utoipa::ToSchema;
 
@@ -214,14 +214,29 @@ pub struct PoolView {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct InstanceView {
     pub id: String,
+    /// The first 8 characters of the id of its Nomad allocation, or else the same as `id`.
+    #[serde(default)]
+    pub short_id: String,
+    /// The Nomad job that runs the instance.
+    #[serde(default)]
+    pub job: Option<String>,
+    /// The version of that job which its allocation has.
+    #[serde(default)]
+    pub job_version: Option<u64>,
     /// `registry`, `consul`, `nomad`, `fabio`, or another Consul datacenter.
     #[schema(value_type = String)]
     pub source: Source,
     pub node: String,
+    /// The node's name. This differs from `node` for Nomad's own services, where that is an id.
+    #[serde(default)]
+    pub node_name: String,
     pub datacenter: String,
     pub address: String,
     #[schema(value_type = String, pattern = "^(passing|warning|critical|maintenance)$")]
     pub health: Health,
+    /// The worst of the instance's checks that do not pass.
+    #[serde(default)]
+    pub failing_check: Option<FailingCheckView>,
     pub weight: u32,
     pub serving: bool,
     pub ejected: bool,
@@ -233,6 +248,15 @@ pub struct InstanceView {
     #[serde(default)]
     pub drained: bool,
     pub in_flight: usize,
+}
+
+/// A health check that does not pass.
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct FailingCheckView {
+    pub name: String,
+    /// The start of its latest output, on one line and with credentials masked. For maintenance,
+    /// this is the reason.
+    pub output: String,
 }
 
 impl From<&DrainingInstance> for DrainView {
@@ -295,13 +319,23 @@ impl From<&Policy> for PolicyView {
 impl From<&ServiceInstance> for InstanceView {
     fn from(instance: &ServiceInstance) -> Self {
         let registration = &instance.registration;
+        let job = registration.job.as_ref();
+        let node_name = registration.node_name.as_ref();
         Self {
             id: registration.id.clone(),
+            short_id: short_id(&registration.id).to_owned(),
+            job: job.map(|job| job.name.clone()),
+            job_version: job.map(|job| job.version),
             source: registration.source,
             node: registration.node.clone(),
+            node_name: node_name.unwrap_or(&registration.node).clone(),
             datacenter: registration.datacenter.clone(),
             address: registration.address.to_string(),
             health: registration.health,
+            failing_check: instance.failing_check().map(|check| FailingCheckView {
+                name: check.name,
+                output: check.output,
+            }),
             weight: instance.weight,
             serving: instance.serves(),
             ejected: instance

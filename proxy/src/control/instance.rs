@@ -13,7 +13,7 @@ use tagway_config::{
     Action, Check, Config, Drained, FilterRef, InstanceTags, Locality, Note, PoolName, Problem,
     RouteSpec, StartupSettings,
 };
-use tagway_discovery::{Health, Instance, Placement, Source};
+use tagway_discovery::{FailingCheck, Health, Instance, Placement, Source};
 use tagway_engine::upstream::{Endpoint, EndpointKey, WeightedEndpoint};
 
 use super::compat;
@@ -217,6 +217,24 @@ impl ServiceInstance {
     /// The instance's `tagway.check`. Extra ports are not probed.
     pub fn check(&self) -> Option<&Check> {
         self.tags.check.as_ref().filter(|_| !self.is_extra_port)
+    }
+
+    /// The check that the instance fails, with its latest output: its source's, or else its
+    /// `tagway.check`. A mere warning from the source comes last.
+    pub fn failing_check(&self) -> Option<FailingCheck> {
+        let of_source = self.registration.failing_check.as_ref();
+        let of_source = of_source.map(FailingCheck::latest);
+        if self.registration.health.serves() {
+            self.failing_probe().or(of_source)
+        } else {
+            of_source.or_else(|| self.failing_probe())
+        }
+    }
+
+    fn failing_probe(&self) -> Option<FailingCheck> {
+        let endpoint = self.endpoint.as_ref()?;
+        let fails = self.check().is_some() && *endpoint.passes_check.lock() == Some(false);
+        fails.then(|| FailingCheck::new("tagway.check", &endpoint.check_failure.lock()))
     }
 
     /// Decides the instance's availability, and gives the reason. The first rule that fits counts.

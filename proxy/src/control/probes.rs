@@ -136,6 +136,9 @@ async fn probe_loop(
         } else {
             failures.saturating_add(1)
         };
+        if let Err(cause) = &result {
+            endpoint.check_failure.lock().clone_from(cause);
+        }
         let before = *endpoint.passes_check.lock();
         let passes = failures == 0 || (before == Some(true) && failures < UNHEALTHY_THRESHOLD);
         if before != Some(passes) {

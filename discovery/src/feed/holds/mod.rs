@@ -153,6 +153,8 @@ impl Holds {
             });
             changed.push(key);
             self.claimed.extend(taken);
+        } else if let Some(listed) = self.listed.get(&key) {
+            update_check_outputs(listed, list);
         }
         if self.suspect.is_empty() {
             self.claimed.clear();
@@ -321,10 +323,20 @@ impl Holds {
     }
 }
 
+/// Passes on the checks' output from a list that is otherwise the same as `listed`.
+fn update_check_outputs(listed: &[Instance], same: Vec<Instance>) {
+    for (old, new) in listed.iter().zip(same) {
+        if let (Some(old), Some(new)) = (&old.failing_check, new.failing_check) {
+            old.update_output(new.output);
+        }
+    }
+}
+
 /// `instance`, with the health and weight that it had as `before`.
 fn held(instance: &Instance, before: &Instance, check_grace_ends: Option<SystemTime>) -> Instance {
     Instance {
         health: before.health,
+        failing_check: before.failing_check.clone(),
         weight: before.weight,
         held: true,
         check_grace_ends,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::api::or_default;
-use crate::model::{Health, OwnChecks};
+use crate::model::{FailingCheck, Health, OwnChecks};
 
 /// The checks, by node and id, that have been seen with a result.
 pub(super) type ChecksWithResults = HashSet<(String, String)>;
@@ -25,7 +25,12 @@ pub(super) struct Check {
     #[serde(rename = "CheckID", deserialize_with = "or_default")]
     id: String,
     #[serde(deserialize_with = "or_default")]
+    name: String,
+    #[serde(deserialize_with = "or_default")]
     status: String,
+    /// For maintenance, the reason that the operator gave.
+    #[serde(deserialize_with = "or_default")]
+    notes: String,
     #[serde(deserialize_with = "or_default")]
     output: String,
     /// Empty for a node's own check.
@@ -85,6 +90,27 @@ pub(super) fn own_checks(checks: &[Check]) -> OwnChecks {
     } else {
         OwnChecks::NonePasses
     }
+}
+
+/// The worst check that does not pass. Among equals, a node's check comes first, since a dead node
+/// explains the rest, and a check that has yet to run comes last.
+pub(super) fn failing_check(checks: &[Check]) -> Option<FailingCheck> {
+    let failing = checks.iter().filter(|it| it.health() != Health::Passing);
+    let worst = failing.max_by_key(|&check| {
+        let is_of_node = check.service_name.is_empty();
+        (check.health(), !check.is_blank(), is_of_node, &check.id)
+    })?;
+    let name = if worst.name.is_empty() {
+        &worst.id
+    } else {
+        &worst.name
+    };
+    let output = if worst.health() == Health::Maintenance && !worst.notes.is_empty() {
+        &worst.notes
+    } else {
+        &worst.output
+    };
+    Some(FailingCheck::new(name, output))
 }
 
 /// A digest of the checks' ids, in any order.

@@ -10,7 +10,9 @@ use serde::Deserialize;
 use tagway_config::Address;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::checks::{Check, CheckFingerprint, ChecksWithResults, check_ids, own_checks};
+use super::checks::{
+    Check, CheckFingerprint, ChecksWithResults, check_ids, failing_check, own_checks,
+};
 use crate::api::or_default;
 use crate::model::{Health, Instance, Source};
 
@@ -145,6 +147,10 @@ impl ServiceSnapshot {
         self.instances.is_empty() && self.unusable.is_empty() && self.sidecars > 0
     }
 
+    pub fn has_failing_check(&self) -> bool {
+        self.instances.iter().any(|it| it.failing_check.is_some())
+    }
+
     /// A digest that is equal for two snapshots that route alike. A check's output is not part of
     /// it.
     pub fn digest(&self) -> u64 {
@@ -227,6 +233,7 @@ impl Entry {
             tags: service.tags.unwrap_or_default(),
             weight: weight.and_then(|w| w.try_into().ok()).unwrap_or(1),
             health,
+            failing_check: failing_check(&checks),
             own_checks: Some(own_checks(&checks)),
             check_ids: check_ids(&checks),
             registered: service.create_index.unwrap_or_default(),

@@ -15,6 +15,7 @@ use super::job::{AllocationWithJob, CheckSpec, Group, Service, has_variable};
 use super::probes::Probe;
 use super::records::{Registration, TaskRun};
 use crate::api::ApiError;
+use crate::model::FailingCheck;
 
 /// The status of a registration's checks. The variants run from best to worst, so the status of
 /// several checks is their maximum.
@@ -43,6 +44,9 @@ struct CheckResult {
     service: String,
     task: String,
     status: String,
+    output: String,
+    /// Zero unless an HTTP check got a response.
+    status_code: u16,
     /// In seconds.
     timestamp: i64,
 }
@@ -76,6 +80,8 @@ pub(super) struct CheckReport {
 pub(super) struct Assessment {
     /// The status of the checks that Nomad runs. `None` while the node is disconnected.
     pub check_status: Option<CheckStatus>,
+    /// The worst of those checks, unless all pass.
+    pub failing_check: Option<FailingCheck>,
     /// The probes that tagway must send to the instance itself.
     pub probes: Vec<Probe>,
     pub collision: Option<Collision>,
@@ -96,6 +102,19 @@ impl CheckResult {
             "pending" => CheckStatus::Pending,
             _ => CheckStatus::Failing,
         }
+    }
+
+    /// `None` if the check passes.
+    fn failure(&self, run: TaskRun) -> Option<FailingCheck> {
+        let output = match self.check_status(run) {
+            CheckStatus::NoChecks | CheckStatus::Passing => return None,
+            CheckStatus::Pending => "it has yet to run".to_owned(),
+            _ if self.status == "success" => "it has not run since the task restarted".to_owned(),
+            _ if self.status_code == 0 => self.output.clone(),
+            _ if self.output.trim().is_empty() => format!("answered {}", self.status_code),
+            _ => format!("answered {}: {}", self.status_code, self.output),
+        };
+        Some(FailingCheck::new(&self.check, &output))
     }
 
     fn is_for(&self, registration: &Registration) -> bool {
@@ -149,7 +168,8 @@ impl CheckReport {
             return assessment;
         }
         let own = self.results.values().filter(|one| one.is_for(registration));
-        let mut statuses: Vec<_> = own.map(|result| result.check_status(run)).collect();
+        let mut results: Vec<_> = own.collect();
+        let mut least_status = CheckStatus::NoChecks;
         if let (Some(group), Some(service)) = (group, service) {
             for check in &service.checks {
                 let Some((other, duplicate)) =
@@ -162,10 +182,11 @@ impl CheckReport {
                     same_port && other.address == service.address && duplicate == check;
                 let probe = Probe::of(service, check);
                 if is_same_check || (same_port && !probe.is_exact) {
-                    let shared = self
-                        .results_of(other, duplicate)
-                        .map(|one| one.check_status(run));
-                    statuses.push(shared.max().unwrap_or(CheckStatus::Pending));
+                    let shared: Vec<_> = self.results_of(other, duplicate).collect();
+                    if shared.is_empty() {
+                        least_status = CheckStatus::Pending;
+                    }
+                    results.extend(shared);
                 } else {
                     assessment.probes.push(probe);
                 }
@@ -177,7 +198,10 @@ impl CheckReport {
                 }
             }
         }
-        assessment.check_status = Some(statuses.into_iter().max().unwrap_or(CheckStatus::NoChecks));
+        let worst = results.into_iter().max_by_key(|one| one.check_status(run));
+        let status = worst.map_or(least_status, |one| one.check_status(run).max(least_status));
+        assessment.check_status = Some(status);
+        assessment.failing_check = worst.and_then(|one| one.failure(run));
         assessment
     }
 

@@ -19,6 +19,7 @@ use super::lag::LagMonitor;
 use super::publisher::Publisher;
 use super::settings::Namespaces;
 use super::subscription::{Delivery, Subscription};
+use super::versions::VersionReads;
 use crate::api::ApiError;
 use crate::api::backoff::retry_delay;
 use crate::feed::{ALLOCATION_LIST_TIMEOUT, Feed, SavedCatalog};
@@ -135,6 +136,7 @@ impl Follower {
             remembered,
             deadline,
         });
+        let mut version_reads = VersionReads::default();
         loop {
             let is_ready = |list: &mut Unpublished| {
                 self.health_tracker.has_tried_all() || Instant::now() >= list.deadline
@@ -145,6 +147,8 @@ impl Follower {
                 self.feed.set_failure(Source::Nomad, None);
                 self.health_timeout = LATER_HEALTH_TIMEOUT;
             }
+            let (versions, allocations) = (&catalog.versions, &catalog.allocations);
+            version_reads.start_due(&self.client, &self.feed, versions, allocations);
             let changed = tokio::select! {
                 delivery = streams.next() => {
                     let Delivery::Events(events) = delivery else {
@@ -169,6 +173,11 @@ impl Follower {
                     }
                 }
                 changed = self.health_tracker.next(&catalog) => changed,
+                Some((id, version)) = version_reads.next() => {
+                    catalog.record_version(&id, version);
+                    self.feed.update_allocation(&id, catalog.facts_of(&id));
+                    continue;
+                }
                 Ok(()) = self.selector.changed() => self.select_all(&mut catalog).await?,
                 () = sleep_until(deadline), if unpublished.is_some() => BTreeSet::new(),
             };
@@ -185,11 +194,9 @@ impl Follower {
     /// Also returns the id of every allocation that Nomad remembers.
     async fn list_all(&mut self) -> Result<(Catalog, HashSet<String>), ApiError> {
         let (mut catalog, remembered) = Catalog::list(&self.client, &self.namespaces).await?;
-        let flags = catalog
-            .allocations
-            .iter()
-            .map(|(id, one)| (id.clone(), one.flags()));
-        self.feed.replace_allocations(flags.collect());
+        let ids = catalog.allocations.keys();
+        let facts = ids.filter_map(|id| Some((id.clone(), catalog.facts_of(id)?)));
+        self.feed.replace_allocations(facts.collect());
         // Canaries can be told apart from here on, however long the rest of the load takes.
         self.lag.confirm();
         self.select_all(&mut catalog).await?;
@@ -217,8 +224,7 @@ impl Follower {
         mut touched: CatalogChanges,
     ) -> Result<BTreeSet<String>, ApiError> {
         for id in &touched.allocations {
-            let flags = catalog.allocations.get(id).map(|one| one.flags());
-            self.feed.update_allocation(id, flags);
+            self.feed.update_allocation(id, catalog.facts_of(id));
         }
         self.select(catalog, &touched.services).await?;
         // An event does not say whether the tags that were listed are still there.

@@ -17,7 +17,7 @@ use super::polls::CheckPoller;
 use super::probes::{ProbeOutcome, ProbeRunner, RunningProbes};
 use super::records::{Registration, TaskRun};
 use crate::feed::SavedCatalog;
-use crate::model::Instance;
+use crate::model::{FailingCheck, Instance};
 
 /// An update in place registers a service a moment before it sets up the service's checks.
 pub(super) const SETUP_TIME: Duration = Duration::from_millis(100);
@@ -46,10 +46,12 @@ struct RegistrationHealth {
     run: TaskRun,
     /// The last status of the checks that Nomad runs.
     checks: Option<CheckStatus>,
+    failing_check: Option<FailingCheck>,
     disconnected: bool,
     collision: Option<Collision>,
     probing: Option<RunningProbes>,
     probes_pass: Option<bool>,
+    failing_probe: Option<FailingCheck>,
 }
 
 impl RegistrationHealth {
@@ -66,6 +68,21 @@ impl RegistrationHealth {
             Some(true) if replaces_checks => Some(CheckStatus::Passing),
             Some(true) => self.checks,
         }
+    }
+
+    /// The check or probe that keeps the registration from serving.
+    fn failure(&self) -> Option<FailingCheck> {
+        if self.check_status().is_some_and(CheckStatus::serves) {
+            return None;
+        }
+        let failure = self.failing_probe.as_ref().or(self.failing_check.as_ref());
+        failure.cloned()
+    }
+
+    /// All that is published of the registration's health.
+    fn published(&self) -> impl PartialEq + use<> {
+        let failure = self.failure().map(|check| (check.name, check.output));
+        (self.check_status(), self.problem(), failure)
     }
 
     fn problem(&self) -> Option<Problem> {
@@ -100,12 +117,16 @@ impl RegistrationHealth {
         let before = self.check_status();
         self.disconnected = assessment.check_status.is_none();
         self.checks = assessment.check_status.or(self.checks);
+        if !self.disconnected {
+            self.failing_check = assessment.failing_check;
+        }
         self.collision = assessment.collision;
         let address = registration.instance().ok().map(|one| one.address);
         let address = match address {
             Some(address) if !assessment.probes.is_empty() => address,
             _ => {
                 self.probing = None;
+                self.failing_probe = None;
                 return;
             }
         };
@@ -139,6 +160,14 @@ impl HealthTracker {
     /// read.
     pub fn of(&self, registration: &Registration) -> Option<CheckStatus> {
         self.health(registration)?.check_status()
+    }
+
+    /// The check that a registration fails. Tasks that are down count as one.
+    pub fn failing_check_of(&self, registration: &Registration) -> Option<FailingCheck> {
+        match self.health(registration) {
+            Some(health) => health.failure(),
+            None => Some(FailingCheck::new("allocation", "a task is not running")),
+        }
     }
 
     /// Why Nomad's checks do not decide the registration's health, if they do not.
@@ -253,7 +282,8 @@ impl HealthTracker {
         if let Some(health) = known.and_then(|k| k.registrations.get_mut(&outcome.registration))
             && health.probing.as_ref().map(|one| one.serial) == Some(outcome.serial)
         {
-            health.probes_pass = Some(outcome.passes);
+            health.probes_pass = Some(outcome.failure.is_none());
+            health.failing_probe.clone_from(&outcome.failure);
         }
         catalog.services_of(&outcome.allocation).cloned().collect()
     }
@@ -279,11 +309,11 @@ impl HealthTracker {
             let Some(health) = known.and_then(|k| k.registrations.get_mut(&registration.id)) else {
                 continue;
             };
-            let before = (health.check_status(), health.problem());
+            let before = health.published();
             let assessment = report.assess(registration, health.run);
             health.apply_update(assessment, registration, &mut self.probes);
             all_pass &= health.checks.is_some_and(CheckStatus::serves);
-            if before != (health.check_status(), health.problem()) {
+            if before != health.published() {
                 changed.insert(registration.key());
             }
         }

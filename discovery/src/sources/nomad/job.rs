@@ -22,6 +22,7 @@ pub(super) struct AllocationWithJob {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Job {
+    version: u64,
     #[serde(deserialize_with = "or_default")]
     task_groups: Vec<Group>,
 }
@@ -89,6 +90,10 @@ pub(super) struct CheckIdentity {
 }
 
 impl AllocationWithJob {
+    pub fn job_version(&self) -> u64 {
+        self.job.version
+    }
+
     pub fn into_group(self) -> Group {
         let mut groups = self.job.task_groups.into_iter();
         let own = groups.find(|group| group.name == self.task_group);

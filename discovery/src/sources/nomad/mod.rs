@@ -2,7 +2,8 @@
 //!
 //! The [`follower`] keeps a [`catalog`] current from Nomad's [`events`], which an [`audit`] checks
 //! against plain reads. Events say nothing of [`health`], which comes from [`polls`] of each
-//! allocation's [`checks`], and from tagway's own [`probes`] where those are missing.
+//! allocation's [`checks`], and from tagway's own [`probes`] where those are missing. Nor do they give
+//! the [`versions`] of jobs.
 
 mod access;
 mod audit;
@@ -23,6 +24,7 @@ mod settings;
 mod shared;
 mod subscription;
 mod variables;
+mod versions;
 
 use std::sync::Arc;
 

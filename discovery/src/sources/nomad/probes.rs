@@ -13,6 +13,8 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::job::{CheckSpec, Service, has_variable};
+use crate::api::root_cause;
+use crate::model::FailingCheck;
 use crate::sources::prober::Prober;
 
 /// A check's own interval and timeout are kept within these.
@@ -22,6 +24,8 @@ const MAX_DURATION: Duration = Duration::from_secs(5);
 /// A check that tagway sends to an instance's own address.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Probe {
+    /// The name of the job's check. Empty if the service has none.
+    name: String,
     /// The HTTP check to send. Without one, the probe only connects.
     request: Option<CheckSpec>,
     interval: Duration,
@@ -33,6 +37,7 @@ pub(super) struct Probe {
 impl Probe {
     /// For a service with no check.
     pub const CONNECT: Self = Self {
+        name: String::new(),
         request: None,
         interval: MIN_DURATION,
         timeout: Duration::from_secs(2),
@@ -50,6 +55,7 @@ impl Probe {
             && !identity.protocol.eq_ignore_ascii_case("https")
             && !texts.any(|text| has_variable(text));
         Self {
+            name: identity.name.clone(),
             request: (is_http && is_exact).then(|| check.clone()),
             interval: Duration::from_nanos(identity.interval).clamp(MIN_DURATION, MAX_DURATION),
             timeout: Duration::from_nanos(identity.timeout).clamp(MIN_DURATION, MAX_DURATION),
@@ -57,22 +63,33 @@ impl Probe {
         }
     }
 
-    async fn passes(&self, prober: &Prober, address: &Address) -> bool {
+    /// Runs the probe once. The error says why it fails.
+    async fn run(&self, prober: &Prober, address: &Address) -> Result<(), String> {
         let ask = async {
             match &self.request {
-                Some(check) => http_passes(prober, address, check).await,
+                Some(check) => run_http(prober, address, check).await,
                 None => {
                     let connected = TcpStream::connect((address.host(), address.port())).await;
-                    connected.is_ok()
+                    connected.map(drop).map_err(|error| error.to_string())
                 }
             }
         };
-        timeout(self.timeout, ask).await.unwrap_or(false)
+        let outcome = timeout(self.timeout, ask).await;
+        outcome.unwrap_or_else(|_| Err(format!("no answer in {:?}", self.timeout)))
+    }
+
+    fn failure(&self, cause: &str) -> FailingCheck {
+        let name = if self.name.is_empty() {
+            "tcp"
+        } else {
+            &self.name
+        };
+        FailingCheck::new(name, &format!("tagway's own probe: {cause}"))
     }
 }
 
 /// Like Nomad, takes any status below 400 for a success.
-async fn http_passes(prober: &Prober, address: &Address, check: &CheckSpec) -> bool {
+async fn run_http(prober: &Prober, address: &Address, check: &CheckSpec) -> Result<(), String> {
     let method = Method::from_bytes(check.identity.method.as_bytes()).unwrap_or(Method::GET);
     let path = check.identity.path.trim_start_matches('/');
     let mut request = prober.request(method, &format!("http://{address}/{path}"));
@@ -84,8 +101,11 @@ async fn http_passes(prober: &Prober, address: &Address, check: &CheckSpec) -> b
     if !check.body.is_empty() {
         request = request.body(check.body.clone());
     }
-    let response = request.send().await;
-    response.is_ok_and(|response| response.status().as_u16() < 400)
+    match request.send().await {
+        Ok(response) if response.status().as_u16() < 400 => Ok(()),
+        Ok(response) => Err(format!("answered {}", response.status())),
+        Err(error) => Err(root_cause(&error.without_url())),
+    }
 }
 
 /// The first result of a [`RunningProbes`], or one that differs from the last.
@@ -93,7 +113,8 @@ pub(super) struct ProbeOutcome {
     pub allocation: String,
     pub registration: String,
     pub serial: u64,
-    pub passes: bool,
+    /// The first probe that fails, if any does.
+    pub failure: Option<FailingCheck>,
 }
 
 /// The probes of one instance. Dropping it stops them.
@@ -139,18 +160,21 @@ impl ProbeRunner {
         let interval = probes.iter().map(|probe| probe.interval).min();
         let mut task = JoinSet::new();
         task.spawn(async move {
-            let mut last = None;
+            let mut last = Vec::new();
             loop {
-                let results = own_probes
-                    .iter()
-                    .map(|probe| probe.passes(&prober, &target));
-                let passes = !join_all(results).await.contains(&false);
-                if last.replace(passes) != Some(passes) {
+                let runs = own_probes.iter().map(|probe| probe.run(&prober, &target));
+                let results = join_all(runs).await;
+                if results != last {
+                    let failure = own_probes
+                        .iter()
+                        .zip(&results)
+                        .find_map(|(probe, result)| Some(probe.failure(result.as_ref().err()?)));
+                    last = results;
                     let outcome = ProbeOutcome {
                         allocation: allocation.clone(),
                         registration: registration.clone(),
                         serial,
-                        passes,
+                        failure,
                     };
                     if sender.send(outcome).is_err() {
                         return;

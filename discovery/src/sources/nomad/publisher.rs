@@ -85,9 +85,10 @@ impl Publisher {
                     &registration.id,
                     health_tracker.problem_of(registration),
                 );
-                instances.extend(
-                    instance.map(|instance| with_health(instance, health_tracker.of(registration))),
-                );
+                instances.extend(instance.map(|instance| Instance {
+                    failing_check: health_tracker.failing_check_of(registration),
+                    ..with_health(instance, health_tracker.of(registration))
+                }));
                 ids.insert(registration.id.clone(), registration.allocation.clone());
             }
             for id in before.keys().filter(|id| !ids.contains_key(*id)) {

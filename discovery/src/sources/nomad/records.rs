@@ -10,7 +10,7 @@ use tagway_config::Address;
 
 use crate::api::or_default;
 use crate::feed;
-use crate::model::{Instance, Source};
+use crate::model::{Instance, JobVersion, Source};
 
 /// The name by which the rest of tagway knows a service.
 pub(super) fn service_key(namespace: &str, name: &str) -> String {
@@ -80,7 +80,7 @@ impl Registration {
 }
 
 /// A task group that Nomad has placed on a node.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub(super) struct Allocation {
     #[serde(rename = "ID")]
@@ -88,8 +88,15 @@ pub(super) struct Allocation {
     pub namespace: String,
     #[serde(rename = "NodeID")]
     pub node: String,
+    node_name: String,
     #[serde(rename = "JobID")]
     pub job: String,
+    /// Only lists have this.
+    pub job_version: Option<u64>,
+    /// The index of the last write to the allocation.
+    pub modify_index: u64,
+    /// The index of the scheduler's last write to it. Only events have this.
+    pub alloc_modify_index: u64,
     client_status: String,
     desired_status: String,
     #[serde(deserialize_with = "or_default")]
@@ -158,10 +165,23 @@ impl Allocation {
         matches!(self.client_status.as_str(), "complete" | "failed" | "lost")
     }
 
-    pub fn flags(&self) -> feed::Allocation {
+    /// Whether two records of one allocation agree in all that both lists and events carry.
+    pub fn has_same_state(&self, other: &Self) -> bool {
+        self.client_status == other.client_status
+            && self.desired_status == other.desired_status
+            && self.deployment_status == other.deployment_status
+            && self.task_states == other.task_states
+    }
+
+    pub fn facts(&self, job_version: Option<u64>) -> feed::Allocation {
         feed::Allocation {
             canary: self.deployment_status.canary,
             stopping: self.is_stopping(),
+            job: job_version.map(|version| JobVersion {
+                name: self.job.clone(),
+                version,
+            }),
+            node_name: Some(self.node_name.clone()).filter(|name| !name.is_empty()),
         }
     }
 

@@ -86,8 +86,8 @@ impl Entry {
             }
             // A new interval or timeout is no reason to take a healthy instance out.
             let retimed = old_checks.iter().find(|old| old.check.probe == check.probe);
-            let passing = retimed.and_then(RunningCheck::passing);
-            RunningCheck::start(&registry.0.prober, address, check, passing, handle.clone())
+            let outcome = retimed.and_then(RunningCheck::outcome);
+            RunningCheck::start(&registry.0.prober, address, check, outcome, handle.clone())
         });
         let checks = checks.collect();
         let expiry = match *ttl {
@@ -118,18 +118,16 @@ impl Entry {
             order,
             registration,
         } = &self.definition;
-        let passing = self
-            .checks
-            .iter()
-            .all(|check| check.passing() == Some(true));
+        let failing_check = self.checks.iter().find_map(RunningCheck::failure);
         Instance {
             tags: registration.tags.clone(),
             weight: registration.weight,
-            health: if passing {
+            health: if failing_check.is_none() {
                 Health::Passing
             } else {
                 Health::Critical
             },
+            failing_check,
             registered: *order,
             ..Instance::new(Source::Registry, service, id, registration.address.clone())
         }

@@ -2,19 +2,23 @@
 //!
 //! Each check is a task, which has the registry publish the service again when the result changes.
 
-use tagway_config::{Address, Check};
+use tagway_config::{Address, Check, Probe};
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::EntryHandle;
+use crate::model::FailingCheck;
 use crate::sources::prober::Prober;
+
+/// A probe's result. The error says why it fails.
+pub(super) type Outcome = Result<(), String>;
 
 /// Probes at once and then at each interval, until dropped.
 #[derive(Debug)]
 pub(super) struct RunningCheck {
     pub check: Check,
-    passing: watch::Receiver<Option<bool>>,
+    outcome: watch::Receiver<Option<Outcome>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -23,10 +27,10 @@ impl RunningCheck {
         prober: &Prober,
         address: &Address,
         check: &Check,
-        passing: Option<bool>,
+        outcome: Option<Outcome>,
         entry: EntryHandle,
     ) -> Self {
-        let (results, passing) = watch::channel(passing);
+        let (results, outcome) = watch::channel(outcome);
         let task = run(
             prober.clone(),
             address.clone(),
@@ -36,20 +40,33 @@ impl RunningCheck {
         );
         Self {
             check: check.clone(),
-            passing,
+            outcome,
             _task: AbortOnDropHandle::new(tokio::spawn(task)),
         }
     }
 
     /// `None` until the first probe has answered.
-    pub fn passing(&self) -> Option<bool> {
-        *self.passing.borrow()
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome.borrow().clone()
+    }
+
+    /// `None` while the check passes. A check that has yet to run does not.
+    pub fn failure(&self) -> Option<FailingCheck> {
+        let cause = match self.outcome() {
+            Some(outcome) => outcome.err()?,
+            None => "it has yet to run".to_owned(),
+        };
+        let name = match &self.check.probe {
+            Probe::Http(path) => format!("http {path}"),
+            Probe::Tcp => "tcp".to_owned(),
+        };
+        Some(FailingCheck::new(&name, &cause))
     }
 
     /// Waits for the first probe's result, or until the check is dropped.
     pub fn first_result(&self) -> impl Future<Output = ()> + use<> {
-        let mut passing = self.passing.clone();
-        async move { drop(passing.wait_for(Option::is_some).await) }
+        let mut outcome = self.outcome.clone();
+        async move { drop(outcome.wait_for(Option::is_some).await) }
     }
 }
 
@@ -57,7 +74,7 @@ async fn run(
     prober: Prober,
     address: Address,
     check: Check,
-    results: watch::Sender<Option<bool>>,
+    results: watch::Sender<Option<Outcome>>,
     entry: EntryHandle,
 ) {
     let (service, instance) = &entry.key;
@@ -66,12 +83,14 @@ async fn run(
     loop {
         ticks.tick().await;
         let outcome = prober.probe(&address, &check).await;
-        let passing = Some(outcome.is_ok());
-        if results.send_replace(passing) != passing {
-            match outcome {
+        let before = results.send_replace(Some(outcome.clone()));
+        if before.as_ref().map(Result::is_ok) != Some(outcome.is_ok()) {
+            match &outcome {
                 Ok(()) => tracing::info!(service, instance, "a check passes"),
                 Err(cause) => tracing::warn!(service, instance, cause, "a check fails"),
             }
+        }
+        if before != Some(outcome) {
             entry.health_changed();
         }
     }

@@ -48,6 +48,8 @@ pub struct Endpoint {
     pub(super) idle: IdlePool,
     /// The result of the active health check (`tagway.check`), once there is one.
     pub passes_check: Mutex<Option<bool>>,
+    /// Why that check last failed.
+    pub check_failure: Mutex<String>,
     in_flight: AtomicUsize,
     last_break: Mutex<Option<Instant>>,
 }
@@ -63,6 +65,7 @@ impl Endpoint {
             sockets: Sockets::default(),
             idle: IdlePool::default(),
             passes_check: Mutex::new(None),
+            check_failure: Mutex::default(),
             in_flight: AtomicUsize::new(0),
             last_break: Mutex::new(None),
         }

@@ -228,10 +228,14 @@ impl Follower {
         snapshot.is_filtered = service.is_filtered;
         match service.classify_watch(&snapshot, index) {
             WatchOutcome::Unchanged => {
+                let may_have_new_output = index > service.index && snapshot.has_failing_check();
                 self.services.update(key, |service| {
                     service.watch.end_with_current_answer();
                     service.index = service.index.max(index);
                 });
+                if may_have_new_output {
+                    self.publish(key, snapshot);
+                }
             }
             WatchOutcome::Newer => {
                 self.services.update(key, |service| {

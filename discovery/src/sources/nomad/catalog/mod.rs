@@ -15,7 +15,9 @@ use super::client::{Client, MAX_CONCURRENT_READS};
 use super::events::{Change, Event};
 use super::records::{Allocation, Registration, service_key};
 use super::settings::Namespaces;
+use super::versions::{JobVersions, VersionAt};
 use crate::api::{ApiError, or_default};
+use crate::feed;
 use crate::model::Selector;
 
 /// The services and live allocations in the followed namespaces.
@@ -23,6 +25,7 @@ use crate::model::Selector;
 pub(super) struct Catalog {
     /// The allocations that have not ended, by id.
     pub allocations: HashMap<String, Allocation>,
+    pub versions: JobVersions,
     /// The index of the latest change to any registration.
     pub index: u64,
     services: BTreeMap<String, Service>,
@@ -241,6 +244,18 @@ impl Catalog {
             .flat_map(|service| service.registrations.values())
     }
 
+    /// The feed's record of an allocation. `None` once the allocation has ended.
+    pub fn facts_of(&self, id: &str) -> Option<feed::Allocation> {
+        Some(self.allocations.get(id)?.facts(self.versions.of(id)))
+    }
+
+    /// Takes in a job version that was read, unless the allocation has ended meanwhile.
+    pub fn record_version(&mut self, id: &str, read: VersionAt) {
+        if let Some(allocation) = self.allocations.get(id) {
+            self.versions.record(allocation, read);
+        }
+    }
+
     pub fn services_of(&self, allocation: &str) -> impl Iterator<Item = &String> {
         self.keys.get(allocation).into_iter().flatten()
     }
@@ -275,6 +290,7 @@ impl Catalog {
     }
 
     fn set_allocation(&mut self, allocation: Allocation) {
+        self.versions.observe(&allocation);
         if allocation.has_ended() {
             self.allocations.remove(&allocation.id);
         } else {

@@ -164,8 +164,20 @@ impl Catalog {
         }
         for allocation in &list.entries {
             let id = &allocation.id;
-            let expected = (!allocation.has_ended()).then_some(allocation);
-            if self.allocations.get(id) == expected || has_event(id) {
+            if has_event(id) {
+                continue;
+            }
+            let is_current = match self.allocations.get(id) {
+                Some(known) => known.has_same_state(allocation),
+                None => allocation.has_ended(),
+            };
+            if is_current {
+                // No event carries a job's version, so a new one does not count against the stream.
+                let before = self.versions.of(id);
+                self.versions.observe(allocation);
+                if self.versions.of(id) != before {
+                    repairs.touched.allocations.insert(id.clone());
+                }
                 continue;
             }
             let job = (allocation.namespace.clone(), allocation.job.clone());
