@@ -50,8 +50,11 @@ impl Problem {
 /// users.
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self.service.iter().chain(&self.instance);
-        let line: Vec<_> = parts.chain([&self.message]).map(String::as_str).collect();
+        let names = self.service.iter().chain(&self.instance);
+        let mut line: Vec<_> = names.map(String::as_str).collect();
+        // In Consul, an instance's id is its service's name unless it is given one.
+        line.dedup_by(|instance, service| instance.eq_ignore_ascii_case(service));
+        line.push(&self.message);
         line.join(": ").chars().try_for_each(|c| match c {
             c if c.is_control() => write!(f, "{}", c.escape_default()),
             c => write!(f, "{c}"),
