@@ -15,6 +15,8 @@ mod rollout;
 
 mod certs;
 
+mod monitor;
+
 mod admin;
 
 mod server;

@@ -3,7 +3,7 @@
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::support::{Backend, Request, Tagway};
+use crate::support::{Backend, Request, Tagway, eventually};
 
 async fn explain(tagway: &Tagway, args: &[&str]) -> Value {
     let outcome = tagway
@@ -161,4 +161,87 @@ async fn a_sticky_user_is_told_the_pool_that_really_answers() {
         let reply = tagway.get("/").header("x-user", user).reply().await;
         assert_eq!(told["sticky_pool"], reply.answerer());
     }
+}
+
+#[tokio::test]
+async fn it_names_the_tag_that_was_meant_to_route_a_url() {
+    let tagway = Tagway::run().args(&["--tags", "traefik"]).start().await;
+    let app = Backend::start("app");
+    let rule = |rule: &str| format!("traefik.http.routers.r.rule={rule}");
+    let broken_rule = rule("Host(`docs.test`) && Pth(`/`)");
+    let two_hosts = rule("(Host(`one.test`) || Host(`two.test`)) && PathPrefix(`/x`)");
+    let services: [(&str, &[&str]); 7] = [
+        ("cart", &["tagway.route=Cart.test strp=/api"]),
+        ("admin", &["tagway.rout=shop.test/admin"]),
+        ("shop", &["tagway.route=shop.test", "tagway.wieght=2"]),
+        ("any", &["tagway.route=/any timeout=soon"]),
+        ("old", &["urlprefix-old.test/ strip=/x"]),
+        ("docs", &["traefik.enable=true", &broken_rule]),
+        ("pair", &["traefik.enable=true", &two_hosts]),
+    ];
+    for (service, tags) in services {
+        tagway.publish(service, &app, tags).await;
+    }
+    for (url, words) in [
+        ("cart.test/", "did you mean `strip`"),
+        ("shop.test/admin/1", "did you mean `route`"),
+        ("else.test/any/1", "soon"),
+        ("old.test/a", "--tags fabio,traefik"),
+        ("docs.test/", "Pth"),
+    ] {
+        let causes = &explain(&tagway, &[url]).await["causes"];
+        assert_eq!(causes.as_array().unwrap().len(), 1, "{url}: {causes}");
+        let text = tagway.command(&["explain", url]).await.success();
+        assert!(text.contains(words), "{url}: {text}");
+    }
+    for url in ["shop.test/", "else.test/api", "else.test/x", "else.test/"] {
+        let answer = explain(&tagway, &[url]).await;
+        assert_eq!(answer["causes"], json!([]), "{url}");
+        assert_eq!(answer["near_misses"], json!([]), "{url}");
+    }
+}
+
+#[tokio::test]
+async fn a_service_that_left_is_a_cause_and_a_problem_until_it_is_back() {
+    let (tagway, app) = (Tagway::run().start().await, Backend::start("app"));
+    let services = [
+        ("shop", "shop.test"),
+        ("unused", "unused.test"),
+        ("renamed", "renamed.test"),
+    ];
+    for (service, host) in services {
+        let route = format!("tagway.route={host}");
+        tagway.publish(service, &app, &[&route]).await;
+    }
+    for url in ["shop.test/", "renamed.test/"] {
+        tagway.wait_for_answerer(url, "app").await;
+    }
+    for (service, _) in services {
+        tagway.deregister(service, "app").await;
+    }
+    let successor = ["tagway.route=renamed.test"];
+    tagway.publish("successor", &app, &successor).await;
+
+    let gone = async || {
+        let mut problems = tagway.problems().await;
+        problems.retain(|problem| problem["kind"] == "service-gone");
+        Vec::from_iter(problems.iter().map(|problem| problem["service"].clone()))
+    };
+    eventually("a service to be missed", async || {
+        for url in ["unused.test/", "renamed.test/", "shop.test/"] {
+            tagway.get(url).reply().await;
+        }
+        !gone().await.is_empty()
+    })
+    .await;
+    assert_eq!(gone().await, ["shop"]);
+    let cause = explain(&tagway, &["shop.test/cart"]).await["causes"][0].to_string();
+    assert!(cause.contains("shop had this route"), "{cause}");
+    assert!(cause.contains("left the catalog at 2"), "{cause}");
+    let answer = explain(&tagway, &["renamed.test/"]).await;
+    assert_eq!(answer["causes"], json!([]));
+
+    let route = ["tagway.route=shop.test"];
+    tagway.publish("shop", &app, &route).await;
+    eventually("the problem to clear", async || gone().await.is_empty()).await;
 }

@@ -87,6 +87,19 @@ impl Feed {
         state.list_unread_tags();
     }
 
+    /// Each service that has tags of a dialect that is off, with that dialect and all its tags.
+    pub fn unread_tags(&self) -> Vec<(String, Dialect, Vec<String>)> {
+        let unread = &self.0.state.lock().unread_tags;
+        let mut found = Vec::new();
+        for (dialect, services) in &unread.tagged_services {
+            for key in services {
+                let tags = unread.listed.get(key).cloned().unwrap_or_default();
+                found.push((key.0.clone(), *dialect, tags));
+            }
+        }
+        found
+    }
+
     /// Records the tags of some services, each with those of all its instances together.
     pub(crate) fn record_tags(
         &self,

@@ -202,8 +202,13 @@ impl<'a> Exchange<'a> {
             let wait_until = self.deadline_for_newer_table(&routes, error);
             let generation = routes.generation;
             drop(routes);
-            let deadline = wait_until.ok_or(error)?;
-            if !Box::pin(self.engine.routes.wait_for_newer_than(generation, deadline)).await {
+            let routes = &self.engine.routes;
+            let has_newer = match wait_until {
+                Some(deadline) => Box::pin(routes.wait_for_newer_than(generation, deadline)).await,
+                None => false,
+            };
+            if !has_newer {
+                self.engine.control.found_nothing(request);
                 return Err(error);
             }
             now = Instant::now();

@@ -15,7 +15,7 @@ use tagway_config::{Config, Listener};
 use tokio::sync::watch;
 
 use crate::filters::Filters;
-use crate::routing::Table;
+use crate::routing::{Request, Table};
 use crate::telemetry::traces::Tracer;
 use crate::telemetry::{AccessLog, Count, Counters};
 use crate::tls::{Tls, UpstreamTls};
@@ -107,6 +107,10 @@ impl RouteStore {
 pub trait ControlPlane: Send + Sync {
     /// Reports that an instance refused a connection, which suggests that its source is stale.
     fn connection_refused(&self, service: &str, address: SocketAddr);
+
+    /// Reports a request that had no route or no instance, or that an instance answered with a 404.
+    /// The request may have been meant for a service that has left.
+    fn found_nothing(&self, _request: &Request<'_>) {}
 
     /// The response body for an ACME HTTP-01 challenge, if the token is one of tagway's.
     fn acme_key_authorization<'a>(

@@ -41,14 +41,17 @@ impl Exposition {
         self.family(name, help, MetricType::HISTOGRAM)
     }
 
-    /// Adds the standard `process_*` metrics, which come from `/proc`.
+    /// Adds the standard `process_*` metrics, which come from `/proc`. Each is also offered with
+    /// the prefix `tagway_`, as all other metrics are.
     pub fn process(&mut self) {
         #[cfg(target_os = "linux")]
         {
             use prometheus::core::Collector;
             use prometheus::process_collector::ProcessCollector;
-            let own = ProcessCollector::new(std::process::id().cast_signed(), "tagway");
-            self.pending.extend(own.collect());
+            for namespace in ["", "tagway"] {
+                let own = ProcessCollector::new(std::process::id().cast_signed(), namespace);
+                self.pending.extend(own.collect());
+            }
         }
     }
 

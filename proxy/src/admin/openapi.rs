@@ -7,15 +7,17 @@
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
+use super::DrainedView;
 use super::error::ErrorView;
 
+/// `schemas` lists those that the handlers' descriptions refer to but do not bring along.
 #[derive(OpenApi)]
 #[openapi(
     info(
         title = "tagway admin API",
         description = "Reads a tagway replica's state, and changes traffic policy for all replicas."
     ),
-    components(schemas(ErrorView))
+    components(schemas(ErrorView, DrainedView))
 )]
 pub struct BaseDocument;
 

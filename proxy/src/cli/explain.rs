@@ -44,7 +44,9 @@ impl ExplainArgs {
 fn render(view: ExplainView) -> String {
     let fact = |name: &str, text: String| format!("{name:<13}{text}");
     let request = format!("{} on the listener {}", view.url, view.listener);
-    let mut lines = vec![view.outcome, String::new(), fact("request", request)];
+    let mut lines = vec![view.outcome];
+    lines.extend(view.causes);
+    lines.extend([String::new(), fact("request", request)]);
     if let Some(route) = view.route {
         lines.push(fact("route", route.route));
         lines.push(fact("declared by", route.origin));

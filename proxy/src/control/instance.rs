@@ -58,6 +58,9 @@ const UNCLASSIFIED_TIMEOUT: Duration = Duration::from_secs(10);
 /// an instance, so no request fails on a route that the new version drops.
 const RETAG_GRACE_PERIOD: Duration = Duration::from_millis(1500);
 
+const LACKS_CHECK: &str =
+    "it has no check in Consul, so as in Fabio its tags route nothing; add one";
+
 /// Whether an instance may get traffic, best first. A route uses a later level only for traffic
 /// that would otherwise have nowhere to go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -333,9 +336,7 @@ impl ServiceInstance {
             ));
         }
         if self.lacks_check {
-            let message =
-                "it has no check in Consul, so as in Fabio its tags route nothing; add one";
-            problems.push(Problem::new("no-check", message));
+            problems.push(Problem::new("no-check", LACKS_CHECK));
         }
         if self.overdue_at().is_some_and(|overdue| overdue <= now) {
             let message = "Nomad has not said whether its allocation is a canary, so it serves only if no other instance can; check that tagway reaches Nomad and reads this job's namespace";
@@ -344,6 +345,12 @@ impl ServiceInstance {
         problems
             .into_iter()
             .map(|problem| problem.on_instance(&self.registration.id))
+    }
+
+    /// The first reason why some route in the instance's tags is not published, if there is one.
+    pub fn first_refusal(&self) -> Option<String> {
+        let error = self.tags.errors.first().map(ToString::to_string);
+        error.or_else(|| self.lacks_check.then(|| LACKS_CHECK.to_owned()))
     }
 }
 

@@ -18,6 +18,7 @@ mod admin_port;
 mod clash;
 mod compat;
 mod declarations;
+mod departures;
 mod dependents;
 mod drains;
 mod fixture;
@@ -38,6 +39,7 @@ pub mod tests;
 mod users_files;
 
 pub use admin_port::AdminPort;
+pub use departures::{Departure, Departures};
 pub use drains::DrainingInstance;
 pub use fixture::Fixture;
 pub use instance::ServiceInstance;

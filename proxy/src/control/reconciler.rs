@@ -135,6 +135,8 @@ impl Reconciler {
             }
             self.probes.sync(name, service);
         }
+        let departures = &self.snapshots.departures;
+        departures.update(&rebuilt.services, &old, &new, now);
         let folders = &new.config.routing.tag_file_dirs;
         self.files.sync(self.model.files(), folders);
         for problem in rebuilt.new_problems {

@@ -17,7 +17,7 @@ use tagway_engine::upstream::Endpoint;
 use tokio::sync::watch;
 
 use super::drains::Drains;
-use super::{RolloutRun, ServiceInstance};
+use super::{Departures, RolloutRun, ServiceInstance};
 use crate::clock;
 
 /// The control plane's whole output. A clone is cheap, since it shares the maps.
@@ -126,6 +126,7 @@ pub struct SnapshotStore {
     generation: watch::Sender<u64>,
     /// The instances that are in no snapshot any more, but still have requests.
     pub drains: Drains,
+    pub departures: Departures,
     /// How long each snapshot took to build.
     pub rebuilds: Histogram,
 }
@@ -136,6 +137,7 @@ impl SnapshotStore {
             generation: watch::Sender::new(first.generation),
             routes: Arc::new(RouteStore::new(first.routes())),
             drains: Drains::default(),
+            departures: Departures::default(),
             rebuilds: Histogram::default(),
             current: ArcSwap::from_pointee(first),
         }

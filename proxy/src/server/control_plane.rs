@@ -19,6 +19,7 @@ use super::state_folder;
 use super::systemd::Systemd;
 use crate::audit::AuditTrail;
 use crate::control::{AdminPort, PolicyStore, Reconciler, SnapshotStore};
+use crate::monitor::report_gone_services;
 use crate::rollout::Rollouts;
 
 /// Handles to the running control plane, for the later steps of a start.
@@ -89,6 +90,10 @@ impl ControlPlane {
         let reloader = Reloader::new(source, config_sender, sources, feed.problem_reporter())?;
         tasks.spawn(reloader.run(systemd.clone()));
         tasks.spawn(reconciler.run(feed.clone()));
+        tasks.spawn(report_gone_services(
+            snapshots.clone(),
+            feed.problem_reporter(),
+        ));
 
         Ok(Self {
             startup,

@@ -8,19 +8,30 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use tagway_discovery::Feed;
+use tagway_engine::routing::Request;
 use tagway_engine::state::ControlPlane;
 
 use crate::certs::acme::Challenges;
+use crate::control::SnapshotStore;
 
-/// Passes refused connections to discovery, and HTTP-01 challenge requests to ACME.
+/// Passes refused connections to discovery, HTTP-01 challenge requests to ACME, and requests that
+/// found nothing to the list of departed services.
 pub struct EngineHooks {
     pub feed: Feed,
     pub challenges: Arc<Challenges>,
+    pub snapshots: Arc<SnapshotStore>,
 }
 
 impl ControlPlane for EngineHooks {
     fn connection_refused(&self, service: &str, address: SocketAddr) {
         self.feed.refused(service, address);
+    }
+
+    fn found_nothing(&self, request: &Request<'_>) {
+        let table = &self.snapshots.load().table;
+        if let Some(departure) = self.snapshots.departures.find(request, table) {
+            departure.missed_requests.add(1);
+        }
     }
 
     fn acme_key_authorization<'a>(

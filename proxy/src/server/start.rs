@@ -305,6 +305,7 @@ fn build_engine(
         control: Box::new(EngineHooks {
             feed: control.feed.clone(),
             challenges: certificates.challenges.clone(),
+            snapshots: control.snapshots.clone(),
         }),
         connector: Connector::new(max_clients),
         tls: certificates.tls.clone(),

@@ -1,7 +1,9 @@
-//! Tests with Schemathesis that the admin API behaves as its OpenAPI description says.
+//! Tests that the OpenAPI description is whole, and that the admin API behaves as it says.
 
 use std::fs;
 use std::process::Command;
+
+use serde_json::Value;
 
 use super::blue_and_green;
 use crate::support::{Backend, Tagway, tool};
@@ -56,4 +58,25 @@ async fn schemathesis_finds_the_api_true_to_its_description() {
     let report = String::from_utf8_lossy(&[run.stdout, run.stderr].concat()).into_owned();
     assert!(run.status.success(), "{report}");
     tagway.wait_for_log("action=\"promote\"").await;
+}
+
+/// Every `$ref` under `value`.
+fn references(value: &Value) -> Vec<&str> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(references).collect(),
+        Value::Object(fields) => {
+            let own = fields.get("$ref").and_then(Value::as_str);
+            fields.values().flat_map(references).chain(own).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+#[tokio::test]
+async fn every_reference_in_the_description_resolves() {
+    let document = Tagway::run().start().await.read("/openapi.json").await;
+    let mut references = references(&document);
+    assert!(references.contains(&"#/components/schemas/DrainedView"));
+    references.retain(|it| document.pointer(it.trim_start_matches('#')).is_none());
+    assert_eq!(references, [""; 0]);
 }

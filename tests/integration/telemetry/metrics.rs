@@ -21,6 +21,9 @@ async fn a_pool_counts_its_traffic_until_its_service_goes() {
     tagway.publish("db", &app, &[TCP_ROUTE]).await;
     let scrape = async || tagway.admin(Method::GET, "/metrics").reply().await.body;
     assert!(!scrape().await.contains("tagway_request_duration"));
+    for name in ["process_open_fds", "tagway_process_open_fds"] {
+        assert!(tagway.series(name).await > Some(0.0), "{name}");
+    }
 
     let reply = tagway
         .request(Method::POST, "/")

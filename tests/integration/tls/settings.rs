@@ -42,6 +42,22 @@ async fn the_redirect_follows_a_listeners_guards_but_asks_for_no_password() {
 }
 
 #[tokio::test]
+async fn explain_follows_the_redirect() {
+    let site = Site::new();
+    let config = "tls.redirect = true\n[[route]]\nmatch = 'old.test/'\nrespond = 410";
+    let tagway = site.start("").await;
+    tagway.replace_config(&site.config(config));
+    tagway.wait_for_answerer("old.test", "308").await;
+    for (url, outcome) in [("old.test", "answers 410"), ("none.test", "is 404")] {
+        let answer = tagway.read(&format!("/v1/explain?url=http://{url}")).await;
+        assert_eq!(answer["url"], format!("https://{url}/"));
+        assert_eq!(answer["redirected_from"], "web");
+        let text = answer["outcome"].as_str().unwrap();
+        assert!(text.contains("HTTPS") && text.contains(outcome), "{text}");
+    }
+}
+
+#[tokio::test]
 async fn hsts_is_on_our_own_replies_too() {
     let site = Site::new();
     let config = "tls = { hsts = '1h', hsts_subdomains = true }

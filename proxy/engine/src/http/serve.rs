@@ -127,6 +127,9 @@ async fn handle(
     )
     .await
     .inspect_err(|error| exchange.end_attempt_span(*error))?;
+    if exchange.summary.status == StatusCode::NOT_FOUND {
+        exchange.engine.control.found_nothing(&request);
+    }
     Ok(())
 }
 

@@ -4,7 +4,7 @@
 
 use std::cmp::Reverse;
 
-use tagway_config::{Matcher, Rule, Text, strip_path_prefix};
+use tagway_config::{Matcher, Rule, Text, closest, strip_path_prefix};
 
 use super::{Request, Route, RouteKey, Table};
 
@@ -83,13 +83,16 @@ fn explain_miss(
         misses.push(MissKind::Listener.with(format!("it is on the listener {}", key.listener)));
     }
     if !matcher.host.matches(request.host) {
-        if !is_same_domain(matcher.host.suffix(), request.host) {
+        if !is_similar_host(matcher.host.suffix(), request.host) {
             return None;
         }
         misses.push(MissKind::Host.with(format!("its host is {}", matcher.host)));
     } else if let Some(ranked) = &matcher.ranked
         && !request.meets(&ranked.rule)
     {
+        if !allows_similar_host(&ranked.rule, request.host) {
+            return None;
+        }
         let part = unmet_part(&ranked.rule, request);
         misses.push(
             part.kind
@@ -117,9 +120,45 @@ fn explain_miss(
     Some(miss)
 }
 
-/// Whether the two hosts are in one domain, as `a.com`, `www.a.com` and `.a.com` are.
-fn is_same_domain(a: &str, b: &str) -> bool {
-    a.rsplit('.').take(2).eq(b.rsplit('.').take(2))
+/// Whether someone could have meant `wanted` by `host`: the two differ only by a leading `www.`,
+/// by a wildcard, or by a slip in one label. `wanted` begins with a dot if it is a wildcard.
+fn is_similar_host(wanted: &str, host: &str) -> bool {
+    let labels = |name| -> Vec<&str> {
+        let name = str::trim_start_matches(name, '.');
+        name.strip_prefix("www.")
+            .unwrap_or(name)
+            .split('.')
+            .collect()
+    };
+    let (wanted_labels, mut host_labels) = (labels(wanted), labels(host));
+    if wanted.starts_with('.') {
+        host_labels.drain(..host_labels.len().saturating_sub(wanted_labels.len()));
+    }
+    if wanted_labels.len() != host_labels.len() {
+        return false;
+    }
+    let pairs = wanted_labels.into_iter().zip(host_labels).enumerate();
+    let differences: Vec<_> = pairs.filter(|(_, (a, b))| a != b).collect();
+    match differences[..] {
+        [] => true,
+        // Short first labels that differ by a letter, such as `api` and `app`, are different names.
+        [(0, (a, b))] if a.len().max(b.len()) <= 3 => false,
+        [(_, (a, b))] => closest(b, &[a]).is_some(),
+        _ => false,
+    }
+}
+
+/// Whether `rule` accepts `host`, or one that is similar, if its other tests are left aside.
+fn allows_similar_host(rule: &Rule, host: &str) -> bool {
+    match rule {
+        Rule::All(parts) => parts.iter().all(|part| allows_similar_host(part, host)),
+        Rule::Any(parts) => parts.iter().any(|part| allows_similar_host(part, host)),
+        Rule::Host(text) => text.accepts(host) || is_similar_host(&text.host_suffix(), host),
+        Rule::Authority(Text::Is(authority)) => {
+            is_similar_host(authority.split(':').next().unwrap_or_default(), host)
+        }
+        _ => true,
+    }
 }
 
 /// Returns `None` if the path matches.
@@ -177,7 +216,7 @@ fn yields_to_guard(
     winner: &RouteKey,
     request: &Request<'_>,
 ) -> bool {
-    loser.closeness() > winner.closeness() && table.wins_within_dialect(loser, request)
+    loser.is_closer_than(winner) && table.wins_within_dialect(loser, request)
 }
 
 fn explain_loss(loser: &RouteKey, winner: &RouteKey) -> String {
@@ -199,4 +238,30 @@ fn explain_loss(loser: &RouteKey, winner: &RouteKey) -> String {
         _ => "the winner's kind of tags, or another route of its own kind, comes first",
     };
     format!("it matches, but {reason}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_similar_host_is_one_that_could_have_been_meant() {
+        for (wanted, host, is_similar) in [
+            ("example.com", "www.example.com", true),
+            ("www.example.com", "example.com", true),
+            (".example.com", "example.com", true),
+            (".example.com", "shop.exmaple.com", true),
+            ("shop.example.com", "shpo.example.com", true),
+            ("shop.example.com", "shop.exampel.com", true),
+            ("shop.example.com", "shop.example.con", true),
+            ("shop.example.com", "billing.example.com", false),
+            ("api.example.com", "app.example.com", false),
+            ("shop.example.com", "shop.other.com", false),
+            ("shop.co.uk", "bank.co.uk", false),
+            ("a.test", "b.test", false),
+            ("", "localhost", false),
+        ] {
+            assert_eq!(is_similar_host(wanted, host), is_similar, "{wanted} {host}");
+        }
+    }
 }

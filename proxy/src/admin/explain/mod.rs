@@ -3,6 +3,7 @@
 //! The handler looks the request up in the same route table that real traffic uses, and sends
 //! nothing upstream. It then says of each instance whether it could get the request.
 
+mod causes;
 mod request;
 mod rollout;
 mod views;
@@ -49,10 +50,13 @@ pub async fn explain(
         .near_misses(&request, route.map(|route| &route.key));
     let near = near.into_iter().take(MAX_NEAR_MISSES);
     let of_listener = snapshot.config.listener_filters.get(request.listener);
+    let departures = &admin.snapshots.departures;
     let mut view = ExplainView {
         url: asked.url(),
         listener: request.listener.into(),
         outcome: "No route matches, so the answer is 404.".into(),
+        causes: causes::likely_causes(&request, &snapshot, departures, &admin.feed),
+        redirected_from: asked.redirected_from.clone(),
         near_misses: near.map(NearMissView::from).collect(),
         ..ExplainView::default()
     };
@@ -66,7 +70,7 @@ pub async fn explain(
         view.add_filters(guards, "route", &snapshot);
         view.outcome += &format!(" The guards of {} hold too.", other.key.matcher);
     }
-    if asked.is_sent_to_https {
+    if asked.is_redirected_elsewhere {
         view.outcome = "This listener redirects to HTTPS before any route is tried.".into();
     } else if is_ambiguous_path(&snapshot.table, &request) {
         view.outcome =
@@ -77,6 +81,11 @@ pub async fn explain(
         let client = request.client;
         view.outcome +=
             &format!(" Tagway-Pool is ignored, since {client} is not in pool_header_from.");
+    }
+    if let Some(plain) = &view.redirected_from {
+        let redirect =
+            format!("The listener {plain} redirects to HTTPS, and this is what follows. ");
+        view.outcome.insert_str(0, &redirect);
     }
     Ok(Json(view))
 }

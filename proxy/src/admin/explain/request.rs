@@ -53,8 +53,10 @@ impl FromIterator<(String, String)> for Parameters {
 pub struct ExplainRequest {
     /// The pool that a trusted `Tagway-Pool` header asks for.
     pub wanted_pool: Option<PoolRef>,
-    /// The listener would redirect the request to HTTPS.
-    pub is_sent_to_https: bool,
+    /// The plain HTTP listener that redirects the request to `listener`.
+    pub redirected_from: Option<String>,
+    /// The listener redirects the request to HTTPS at a port that this replica does not serve.
+    pub is_redirected_elsewhere: bool,
     /// The request has `Tagway-Pool`, from a client that may not send it.
     pub is_pool_ignored: bool,
     listener: Listener,
@@ -76,7 +78,14 @@ impl ExplainRequest {
         let config = &snapshot.config;
         let url = parse_url(&asked.url)?;
         let public = &config.routing.default_listeners;
-        let listener = choose_listener(asked.listener.as_deref(), &url, listeners, public)?;
+        let mut listener = choose_listener(asked.listener.as_deref(), &url, listeners, public)?;
+        let is_public = |listener: &Listener| public.contains(&listener.name);
+        let is_redirected =
+            config.tls.redirect && !listener.tls && !listener.tcp && is_public(&listener);
+        let mut redirected_from = None;
+        if is_redirected && let Some(secure) = listeners.iter().find(|it| it.tls && is_public(it)) {
+            redirected_from = Some(std::mem::replace(&mut listener, secure.clone()).name);
+        }
         let mut headers = asked
             .header
             .iter()
@@ -84,6 +93,11 @@ impl ExplainRequest {
             .collect::<Result<HeaderMap, _>>()?;
         let authority = url.authority().map_or("", |it| it.as_str());
         let authority = authority.rsplit('@').next().unwrap_or_default();
+        // The redirect drops the plain port, which routes that name a port would otherwise see.
+        let authority = match redirected_from {
+            Some(_) => url.host().unwrap_or_default(),
+            None => authority,
+        };
         let host = headers
             .entry(HOST)
             .or_insert(authority.parse().map_err(|_| "the URL's host is not one")?);
@@ -107,9 +121,10 @@ impl ExplainRequest {
         Ok(Self {
             wanted_pool,
             is_pool_ignored: pool_header.is_some() && !is_trusted,
-            is_sent_to_https: config.tls.redirect
-                && !listener.tls
-                && public.contains(&listener.name),
+            is_redirected_elsewhere: is_redirected
+                && redirected_from.is_none()
+                && config.tls.redirect_port.is_some(),
+            redirected_from,
             tcp: listener.tcp
                 || (listener.tls
                     && snapshot.table.is_tls_passthrough(&listener.name, &host) == Some(true)),

@@ -14,6 +14,13 @@ pub struct ExplainView {
     pub listener: String,
     /// A sentence that says what happens to the request, unless a filter responds first.
     pub outcome: String,
+    /// The likely reasons why the request has no route, or not the one that was meant.
+    #[serde(default)]
+    pub causes: Vec<String>,
+    /// The plain HTTP listener that the request reached first, if that redirects it to HTTPS. The
+    /// other fields then describe the request that follows the redirect.
+    #[serde(default)]
+    pub redirected_from: Option<String>,
     pub route: Option<RouteView>,
     /// The pool that the request's sticky key leads to.
     pub sticky_pool: Option<String>,

@@ -61,6 +61,11 @@ impl RouteKey {
         Some(self.matcher.ranked.as_ref()?.dialect)
     }
 
+    /// Whether the route names the host, and then the path, more closely than `other` does.
+    pub fn is_closer_than(&self, other: &Self) -> bool {
+        self.closeness() > other.closeness()
+    }
+
     pub(in crate::routing) fn closeness(&self) -> Closeness {
         let matcher = &self.matcher;
         Closeness {
