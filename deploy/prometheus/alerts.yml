@@ -20,6 +20,30 @@ groups:
           summary: "{{ $labels.service }}/{{ $labels.pool }} has a share of the traffic and no serving instance"
           description: "`tagway pools {{ $labels.service }}` says why each instance is out."
 
+      - alert: TagwayServiceFailing
+        expr: max by (job, service) (tagway_problems_by_service{kind="service-failing"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A large share of the requests to {{ $labels.service }} fail"
+          description: "`tagway problems` gives the cause, and `tagway top {{ $labels.service }}` shows each instance."
+
+      - alert: TagwayServiceDown
+        expr: max by (job, service) (tagway_problems_by_service{kind="service-down"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A route of {{ $labels.service }} has no healthy instance"
+          description: "`tagway problems` names the failing check and its output."
+
+      - alert: TagwayServiceGone
+        expr: max by (job, service) (tagway_problems_by_service{kind="service-gone"}) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.service }} has left the catalog, and requests for it still come"
+          description: "`tagway history {{ $labels.service }}` says when it left."
+
       - alert: TagwayErrorsHigh
         expr: >-
           sum by (service, pool) (rate(tagway_requests_total{service!="", code=~"5.."}[5m]))
@@ -57,8 +81,19 @@ groups:
           summary: "{{ $labels.instance }} cannot read {{ $labels.source }}"
           description: It serves the routes that it last saw, and does not follow deploys. Run `tagway problems`.
 
+      - alert: TagwaySourceLagging
+        expr: tagway_problems_by_kind{kind="source-lagging"} > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} learns of changes late"
+          description: A deploy may lose requests. `tagway problems` says which watch lags.
+
+      # The kinds that are left out have alerts of their own.
       - alert: TagwayProblems
-        expr: max by (job, kind) (tagway_problems_by_kind) > 0
+        expr: >-
+          max by (job, kind)
+          (tagway_problems_by_kind{kind!~"service-(failing|down|gone)|source-lagging"}) > 0
         for: 15m
         labels: { severity: warning }
         annotations:

@@ -20,6 +20,7 @@ mod draining;
 mod ejection;
 mod engine;
 mod explain;
+mod failing;
 mod filters;
 mod grpc;
 mod harness;

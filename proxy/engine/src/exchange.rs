@@ -16,7 +16,9 @@ use crate::filters::Chain;
 use crate::reply::ProxyError;
 use crate::routing::{Dispatch, HashKey, NoInstance, Picked, Request, dispatch, is_ambiguous_path};
 use crate::state::{Engine, FIRST_TABLE_TIMEOUT, Routes, Settings};
-use crate::telemetry::{CohortStats, Counters, Observation, RequestRecord, milliseconds};
+use crate::telemetry::{
+    Cause, CohortStats, Counters, FailedAttempt, Observation, RequestRecord, milliseconds,
+};
 use crate::upstream::{
     Attempts, ConnectParams, Delivery, Endpoint, Lease, Outcome, Picker, Upstream,
 };
@@ -46,6 +48,8 @@ pub struct Exchange<'a> {
     hash_key: HashKey,
     /// When the instance was picked.
     picked_at: Instant,
+    /// When the current attempt began. `None` once its endpoint's meter has counted it.
+    attempt_began: Option<Instant>,
     attempts: Attempts,
     /// Counts the current attempt as in flight to its endpoint.
     lease: Option<Lease>,
@@ -59,6 +63,8 @@ pub struct ExchangeSummary {
     /// status of that error instead.
     pub status: u16,
     pub error: Option<&'static str>,
+    /// Why the current attempt has failed, and in the end why the exchange has.
+    pub cause: Option<Cause>,
     pub bytes_in: u64,
     pub bytes_out: u64,
     /// A tunnel's bytes go into the metrics as they pass, since a tunnel may last for days. These
@@ -68,7 +74,7 @@ pub struct ExchangeSummary {
     /// The time from the request head to the instance's response head.
     pub head_time: Option<Duration>,
     connect_time: Option<Duration>,
-    retries: u32,
+    retried: Vec<FailedAttempt>,
 }
 
 /// A failed attempt, with the facts that decide on a retry.
@@ -101,15 +107,17 @@ impl<'a> Exchange<'a> {
             summary: ExchangeSummary {
                 status: CLIENT_LEFT,
                 error: None,
+                cause: None,
                 bytes_in: 0,
                 bytes_out: 0,
                 tunnelled_in: 0,
                 tunnelled_out: 0,
                 head_time: None,
                 connect_time: None,
-                retries: 0,
+                retried: Vec::new(),
             },
             hash_key: HashKey(fastrand::u64(..)),
+            attempt_began: None,
             attempts: Attempts::default(),
             lease: None,
             last_failed: None,
@@ -323,6 +331,7 @@ impl<'a> Exchange<'a> {
                 let to = dispatch.destination(Some(&picked.endpoint));
                 trace.begin_attempt(&to, request.method.as_str(), request.path, request.query);
             }
+            self.attempt_began = Some(now);
             let forwarding = &picked.spec.forwarding;
             let lease = self.lease.insert(picked.endpoint.lease(forwarding, now));
             let params = ConnectParams {
@@ -362,6 +371,7 @@ impl<'a> Exchange<'a> {
         if error == ProxyError::OUT_OF_SOCKETS {
             return Err(error);
         }
+        self.note_cause(error.cause);
         let is_newly_ejected = self.record_outcome(Outcome::Unreachable, Instant::now());
         if is_newly_ejected
             && error == ProxyError::CONNECTION_REFUSED
@@ -400,6 +410,8 @@ impl<'a> Exchange<'a> {
         if !is_safe {
             return Err(error);
         }
+        self.record_attempt(now, Some(error.cause));
+        let instance = endpoint.key.id.clone();
         // The failed attempt must not count against its instance's limit.
         self.lease = None;
         self.last_failed = Some(endpoint);
@@ -413,7 +425,9 @@ impl<'a> Exchange<'a> {
         if let Some(failed) = failed {
             failed.counters.retries.add(1);
         }
-        self.summary.retries += 1;
+        let cause = error.cause;
+        self.summary.retried.push(FailedAttempt { instance, cause });
+        self.summary.cause = None;
         Ok(())
     }
 
@@ -448,6 +462,7 @@ impl<'a> Exchange<'a> {
             trace.record_response(status);
         }
         if status >= 500 {
+            self.note_cause(Cause::Status(status));
             self.record_outcome(Outcome::Failed, now);
             return;
         }
@@ -456,6 +471,31 @@ impl<'a> Exchange<'a> {
         }
         if let Some(lease) = &mut self.lease {
             lease.record_response_head();
+        }
+    }
+
+    /// Notes why the current attempt has failed, unless it has failed for another cause already.
+    pub fn note_cause(&mut self, cause: Cause) {
+        self.summary.cause.get_or_insert(cause);
+    }
+
+    /// Counts the exchange in its pool's meter, and its last attempt in the endpoint's. `wait` is
+    /// the time until the response head, the TCP connection to the instance, or the failure.
+    pub fn record_end(&mut self, wait: Duration) {
+        let error = self.summary.cause.filter(|cause| cause.is_error());
+        self.record_attempt(self.started + wait, error);
+        let counters = self.counters();
+        counters.meter.record(wait, error);
+        if let Some(cause) = error {
+            counters.errors.add(cause);
+        }
+    }
+
+    /// Counts the current attempt in its endpoint's meter, once.
+    fn record_attempt(&mut self, now: Instant, error: Option<Cause>) {
+        if let (Some(began), Some(endpoint)) = (self.attempt_began.take(), self.endpoint()) {
+            let wait = now.saturating_duration_since(began);
+            endpoint.meter.record(wait, error);
         }
     }
 
@@ -483,7 +523,9 @@ impl<'a> Exchange<'a> {
         if ejected {
             dispatch.counters.ejections.add(1);
             let (service, instance) = (&*dispatch.target.service, &lease.endpoint().key.id);
-            tracing::warn!(service, instance, ?outcome, "instance ejected");
+            let cause = self.summary.cause.unwrap_or(Cause::Internal);
+            lease.endpoint().record_ejection(cause);
+            tracing::warn!(service, instance, ?outcome, %cause, "instance ejected");
         }
         ejected
     }
@@ -505,11 +547,13 @@ impl<'a> Exchange<'a> {
             pool: pool.map(|pool| pool.name.to_string()),
             instance: self.endpoint().map(|it| it.key.id.as_str()),
             address: self.endpoint().map(|it| it.addresses.preferred()),
-            retries: summary.retries,
+            retries: summary.retried.len() as u32,
             connect_ms: summary.connect_time.map(milliseconds),
             head_ms: summary.head_time.map(milliseconds),
             total_ms: milliseconds(self.started.elapsed()),
             error: summary.error,
+            cause: summary.cause,
+            retried: &summary.retried,
             ..RequestRecord::default()
         }
     }

@@ -107,6 +107,20 @@ fn add_requests(out: &mut Exposition, pools: &[PoolCounters]) {
             requests.add(&[service_label, pool_label, ("code", &code)], count as f64);
         }
     }
+    let mut errors = out.counter(
+        "errors_total",
+        "Requests and TCP connections that failed, by cause.",
+    );
+    for pool in pools {
+        let [service_label, pool_label] = pool.labels();
+        for (cause, count) in pool.counters.errors.read() {
+            let cause = cause.to_string();
+            errors.add(
+                &[service_label, pool_label, ("cause", &cause)],
+                count as f64,
+            );
+        }
+    }
     let mut latency = out.histogram(
         "request_duration_seconds",
         "Time from a request's head to its response's head.",
@@ -358,6 +372,19 @@ fn add_control_plane(out: &mut Exposition, admin: &Admin, snapshot: &Snapshot) {
     let mut by_kind = out.gauge("problems_by_kind", "Problems listed, by their kind.");
     for (kind, count) in kinds {
         by_kind.add(&[("kind", kind)], count);
+    }
+    let mut of_services = BTreeMap::<(&str, &str), f64>::new();
+    for problem in &problems {
+        if let Some(service) = &problem.service {
+            *of_services.entry((&problem.kind, service)).or_default() += 1.0;
+        }
+    }
+    let mut by_service = out.gauge(
+        "problems_by_service",
+        "Problems listed, by their kind and service.",
+    );
+    for ((kind, service), count) in of_services {
+        by_service.add(&[("kind", kind), ("service", service)], count);
     }
     out.histogram(
         "table_rebuild_duration_seconds",

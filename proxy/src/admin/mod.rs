@@ -17,6 +17,7 @@ mod openapi;
 mod policy;
 mod preview;
 mod reads;
+mod recent;
 mod refusal;
 mod registry;
 mod rollout;
@@ -46,6 +47,7 @@ use utoipa_axum::routes;
 use crate::audit::AuditTrail;
 use crate::clock;
 use crate::control::{PolicyStore, Snapshot, SnapshotStore};
+use crate::monitor::Monitor;
 use crate::rollout::Rollouts;
 use access::Caller;
 pub use connections::serve;
@@ -68,6 +70,7 @@ pub struct Admin {
     pub engine: Arc<Engine>,
     pub limiter: Arc<ConnectionLimiter>,
     pub events: events::Events,
+    pub monitor: Arc<Monitor>,
     pub rollouts: Arc<Rollouts>,
     pub audit: Arc<AuditTrail>,
 }

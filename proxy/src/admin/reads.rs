@@ -13,7 +13,7 @@ use utoipa::IntoParams;
 
 use super::views::{ListenerView, RouteView, ServiceView, StatusView};
 use super::{Admin, ApiError, Caller, Shared};
-use crate::control::{Service, Snapshot};
+use crate::control::{DrainingInstance, Service, Snapshot};
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -104,12 +104,18 @@ impl Admin {
         let drains = self.snapshots.drains.list();
         let services = snapshot.services.values().filter(|s| !s.name.is_empty());
         services
-            .map(|s| ServiceView::new(s, &drains, &self.rollouts))
+            .map(|s| self.view_with_drains(s, &drains))
             .collect()
     }
 
     pub(super) fn service_view(&self, service: &Service) -> ServiceView {
-        ServiceView::new(service, &self.snapshots.drains.list(), &self.rollouts)
+        self.view_with_drains(service, &self.snapshots.drains.list())
+    }
+
+    fn view_with_drains(&self, service: &Service, drains: &[DrainingInstance]) -> ServiceView {
+        self.monitor.with_traffic(&service.name, |traffic| {
+            ServiceView::new(service, drains, &self.rollouts, traffic)
+        })
     }
 
     pub(super) fn service(&self, name: &str) -> Result<Arc<Service>, ApiError> {

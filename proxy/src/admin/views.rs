@@ -13,7 +13,9 @@ use tagway_discovery::{Health, Source, SourceStatus, short_id};
 use tagway_engine::routing::Route;
 use utoipa::ToSchema;
 
+pub use super::recent::{EjectionView, RecentTrafficView};
 use crate::control::{DrainingInstance, Service, ServiceInstance, percent};
+use crate::monitor::ServiceTraffic;
 use crate::rollout::{RolloutView, Rollouts};
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -172,6 +174,9 @@ pub struct ServiceView {
     pub draining: Vec<DrainView>,
     /// The service's latest rollout, if it has had one.
     pub rollout: Option<RolloutView>,
+    /// The service's recent requests, as their clients saw them. Null if there were none.
+    #[serde(default)]
+    pub traffic: Option<RecentTrafficView>,
 }
 
 /// An instance that has left, and still has requests.
@@ -209,6 +214,9 @@ pub struct PoolView {
     pub percent: f64,
     pub serving: usize,
     pub instances: Vec<InstanceView>,
+    /// The pool's recent requests, as their clients saw them. Null if there were none.
+    #[serde(default)]
+    pub traffic: Option<RecentTrafficView>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -247,6 +255,12 @@ pub struct InstanceView {
     /// The instance has been taken out with `tagway drain`.
     #[serde(default)]
     pub drained: bool,
+    /// The instance's recent attempts, including failures that a retry hid. Null if there were none.
+    #[serde(default)]
+    pub traffic: Option<RecentTrafficView>,
+    /// The latest ejection, which may have ended.
+    #[serde(default)]
+    pub last_ejection: Option<EjectionView>,
     pub in_flight: usize,
 }
 
@@ -273,8 +287,21 @@ impl From<&DrainingInstance> for DrainView {
 
 impl ServiceView {
     /// `drains` may include those of other services.
-    pub fn new(service: &Service, drains: &[DrainingInstance], rollouts: &Rollouts) -> Self {
+    pub fn new(
+        service: &Service,
+        drains: &[DrainingInstance],
+        rollouts: &Rollouts,
+        traffic: &ServiceTraffic,
+    ) -> Self {
         let draining = drains.iter().filter(|drain| drain.service == service.name);
+        let instance_view = |instance: &ServiceInstance| {
+            let endpoint = instance.endpoint.as_ref();
+            let attempts = endpoint.and_then(|it| traffic.of_endpoint(it.incarnation));
+            InstanceView {
+                traffic: attempts.map(Into::into),
+                ..InstanceView::from(instance)
+            }
+        };
         let pool = |name: &PoolName| {
             let instances = service
                 .instances
@@ -287,7 +314,8 @@ impl ServiceView {
                     .clone()
                     .filter(|instance| instance.serves())
                     .count(),
-                instances: instances.map(InstanceView::from).collect(),
+                instances: instances.map(instance_view).collect(),
+                traffic: traffic.of_pool(name).map(Into::into),
             }
         };
         Self {
@@ -296,6 +324,7 @@ impl ServiceView {
             pools: service.pools().into_iter().map(pool).collect(),
             draining: draining.map(DrainView::from).collect(),
             rollout: rollouts.view(service),
+            traffic: traffic.total().map(Into::into),
         }
     }
 }
@@ -345,6 +374,12 @@ impl From<&ServiceInstance> for InstanceView {
             held: registration.held,
             stopping: registration.stopping,
             drained: instance.drained,
+            traffic: None,
+            last_ejection: instance
+                .endpoint
+                .as_ref()
+                .and_then(|endpoint| endpoint.last_ejection())
+                .map(Into::into),
             in_flight: instance
                 .endpoint
                 .as_ref()

@@ -299,7 +299,7 @@ impl ServiceInstance {
     }
 
     /// Whether the instance serves, or is in reserve.
-    pub(super) fn is_usable(&self) -> bool {
+    pub fn is_usable(&self) -> bool {
         self.availability <= Availability::Reserve
     }
 

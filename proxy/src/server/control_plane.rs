@@ -19,7 +19,7 @@ use super::state_folder;
 use super::systemd::Systemd;
 use crate::audit::AuditTrail;
 use crate::control::{AdminPort, PolicyStore, Reconciler, SnapshotStore};
-use crate::monitor::report_gone_services;
+use crate::monitor::{Monitor, report_gone_services};
 use crate::rollout::Rollouts;
 
 /// Handles to the running control plane, for the later steps of a start.
@@ -32,6 +32,7 @@ pub struct ControlPlane {
     pub policy: PolicyStore,
     pub snapshots: Arc<SnapshotStore>,
     pub admin_port: AdminPort,
+    pub monitor: Arc<Monitor>,
     /// Rollouts write policy, so their task starts only once this process owns the state folder.
     pub rollouts: Arc<Rollouts>,
     pub audit: Arc<AuditTrail>,
@@ -80,6 +81,10 @@ impl ControlPlane {
             reconciler.refresh.clone(),
         );
 
+        let monitor = Arc::new(Monitor::default());
+        let problems = feed.problem_reporter();
+        tasks.spawn(monitor.clone().run(snapshots.clone(), problems));
+
         let access_log = AccessLog::open(&startup.log)?;
         if let Some(log) = access_log.clone() {
             tasks.spawn(log.reopen_on_hangup()?);
@@ -103,6 +108,7 @@ impl ControlPlane {
             policy,
             snapshots,
             admin_port,
+            monitor,
             rollouts: Arc::new(rollouts),
             audit,
             access_log,

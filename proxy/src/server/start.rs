@@ -334,6 +334,7 @@ fn build_admin(
         engine: Arc::new(engine),
         limiter: Arc::new(ConnectionLimiter::new(max_clients)),
         events: Default::default(),
+        monitor: control.monitor.clone(),
         rollouts: control.rollouts.clone(),
         audit: control.audit.clone(),
     })

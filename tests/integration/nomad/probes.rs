@@ -31,7 +31,10 @@ async fn a_check_that_collides_with_another_is_run_by_tagway() {
     let words = ["nomad-check-collision", "cart", "shop", "health"];
     tagway.wait_for_problem(&words).await;
     assert_eq!(health(&tagway, "cart").await, ["critical"]);
-    assert_eq!(tagway.problems().await.len(), 1);
+    let mut problems = tagway.problems().await;
+    // By now, cart may have been critical for long enough to be down.
+    problems.retain(|problem| problem["kind"] != "service-down");
+    assert_eq!(problems.len(), 1);
 
     let port = nomad.get("/v1/service/cart").await[0]["Port"].take();
     let address = format!("127.0.0.1:{port}").parse().unwrap();

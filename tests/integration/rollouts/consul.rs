@@ -142,7 +142,9 @@ async fn two_replicas_pass_a_canary_together_and_both_shut_it_out_when_it_fails(
     assert_eq!(["passed", "failed"].map(|it| webhook.count(it)), [1, 1]);
     for replica in &replicas {
         assert_eq!(rollout(replica, "shop").await["candidate"]["errors"], 0);
-        assert_eq!(replica.problems().await, [Value::Null; 0]);
+        // The failed canary's requests count as recent for a few seconds more.
+        let problems = async || replica.problems().await;
+        eventually_eq("the problems", problems, [Value::Null; 0]).await;
     }
 }
 

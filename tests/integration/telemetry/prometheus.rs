@@ -191,3 +191,11 @@ async fn every_panel_has_data_and_every_rule_runs() {
     }
     assert_promtool_accepts(&tagway, folder.path()).await;
 }
+
+#[tokio::test]
+async fn each_kind_of_outage_fires_its_own_alert() {
+    let cases = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/alerts.yml");
+    let mut promtool = Command::new(tool("promtool"));
+    promtool.args(["test", "rules", cases]);
+    Outcome::of(promtool).await.success();
+}

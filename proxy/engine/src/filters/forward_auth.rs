@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 use super::{Chain, Filter, FilterContext, FilterResult, LocalReply, Next, http_client};
 use crate::headers::forwarded_copy;
 use crate::reply::ProxyError;
+use crate::telemetry::Cause;
 use crate::telemetry::traces::RequestTrace;
 
 const MAX_REFUSAL_BODY_SIZE: usize = 64 << 10;
@@ -230,6 +231,11 @@ impl ForwardAuth {
 /// page.
 async fn to_local_reply(mut auth_response: reqwest::Response) -> Option<LocalReply> {
     let mut reply = LocalReply::new(auth_response.status());
+    reply.cause = Some(if auth_response.status().is_server_error() {
+        Cause::AuthServiceFailed
+    } else {
+        Cause::Denied
+    });
     reply.head.headers = convert::from_header_map(auth_response.headers()).ok()?;
     reply.head.headers.remove_hop_by_hop();
     let mut body = Vec::new();

@@ -31,16 +31,14 @@ pub fn is_call(request: &RequestHead) -> bool {
         && request.headers.get(name::CONTENT_TYPE).is_some_and(is_grpc)
 }
 
-/// Whether these headers or trailers carry a `grpc-status` that means a server error. Rollouts
-/// count such a status as a failure.
-pub fn is_server_error(headers: &Headers) -> bool {
-    let status = headers
-        .get_str("grpc-status")
-        .and_then(|it| it.parse().ok());
-    matches!(
+/// The `grpc-status` of these headers or trailers, if it means a server error.
+pub fn server_error(headers: &Headers) -> Option<u16> {
+    let status = headers.get_str("grpc-status")?.parse().ok()?;
+    let is_server_error = matches!(
         status,
-        Some(UNKNOWN | DEADLINE_EXCEEDED | UNIMPLEMENTED | INTERNAL | UNAVAILABLE | DATA_LOSS)
-    )
+        UNKNOWN | DEADLINE_EXCEEDED | UNIMPLEMENTED | INTERNAL | UNAVAILABLE | DATA_LOSS
+    );
+    is_server_error.then_some(status)
 }
 
 /// Turns a local reply with the body `text` into a head with no body, which gRPC calls

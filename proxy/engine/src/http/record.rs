@@ -10,13 +10,13 @@ use tagway_wire::{Headers, RequestHead};
 use crate::exchange::Exchange;
 use crate::telemetry::RequestRecord;
 
-pub fn record(exchange: &Exchange<'_>, request: &RequestHead) {
-    let (counters, summary) = (exchange.counters(), &exchange.summary);
+pub fn record(exchange: &mut Exchange<'_>, request: &RequestHead) {
     // If no instance sent a head, the wait ended just now, with a local reply or the client
     // leaving.
-    let wait = summary
-        .head_time
-        .unwrap_or_else(|| exchange.started.elapsed());
+    let wait = exchange.summary.head_time;
+    let wait = wait.unwrap_or_else(|| exchange.started.elapsed());
+    exchange.record_end(wait);
+    let (counters, summary) = (exchange.counters(), &exchange.summary);
     counters.latency.record(wait);
     counters.bytes_in.add(summary.bytes_in);
     counters.bytes_out.add(summary.bytes_out);

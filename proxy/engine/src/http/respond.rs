@@ -52,6 +52,7 @@ pub async fn send_reply(
 ) {
     exchange.summary.status = reply.head.status.as_u16();
     exchange.summary.error = reply.error;
+    exchange.summary.cause = reply.cause;
     if queue_reply(exchange, downstream, request, reply).is_ok() {
         flush(exchange, downstream).await;
     }

@@ -86,7 +86,7 @@ pub async fn serve(
         Box::pin(respond::send_reply(&mut exchange, downstream, &head, reply)).await;
     }
     trace::end_spans(&mut exchange, &head);
-    record::record(&exchange, &head);
+    record::record(&mut exchange, &head);
 }
 
 /// Routes, filters and forwards a valid request. `Err` is the local reply to send instead.

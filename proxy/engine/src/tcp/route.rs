@@ -98,7 +98,9 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
     match connect(&mut exchange, host).await {
         Ok(mut upstream) => {
             exchange.summary.status = 200;
-            exchange.record_outcome(Outcome::Served, Instant::now());
+            let now = Instant::now();
+            exchange.record_outcome(Outcome::Served, now);
+            exchange.record_end(now - exchange.started);
             exchange.counters().tcp_relayed.add(1);
             if let Err(cause) = relay(&mut exchange, socket, addresses, &mut upstream).await {
                 tracing::debug!(%cause, "a TCP connection broke");
@@ -107,6 +109,8 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
         Err(error) => {
             exchange.summary.status = 503;
             exchange.summary.error = Some(error.text);
+            exchange.summary.cause = Some(error.cause);
+            exchange.record_end(exchange.started.elapsed());
             exchange.counters().tcp_refused.add(1);
         }
     }

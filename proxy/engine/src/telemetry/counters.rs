@@ -5,7 +5,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Histogram;
+use super::{CauseCounts, Histogram, Meter};
 
 #[derive(Debug, Default)]
 pub struct Counters {
@@ -21,6 +21,10 @@ pub struct Counters {
     pub ejections: Count,
     pub tcp_relayed: Count,
     pub tcp_refused: Count,
+    /// Requests and TCP connections that failed, as their clients saw it.
+    pub errors: CauseCounts,
+    /// The latest requests and TCP connections, as their clients saw them.
+    pub meter: Meter,
 }
 
 /// A counter that only goes up.

@@ -29,7 +29,7 @@ const BOUNDS: [u64; 6 * DECADE_BOUNDS.len() + 1] = {
 };
 
 /// The number of buckets. The last has no upper bound.
-const BUCKETS: usize = BOUNDS.len() + 1;
+pub(super) const BUCKETS: usize = BOUNDS.len() + 1;
 
 /// The bounds that Prometheus gets. They are few because each costs a series. All are among
 /// `BOUNDS`.
@@ -70,7 +70,7 @@ impl Histogram {
     }
 }
 
-fn bucket_of(micros: u64) -> usize {
+pub(super) fn bucket_of(micros: u64) -> usize {
     BOUNDS.partition_point(|bound| *bound < micros)
 }
 

@@ -4,18 +4,22 @@
 //! Requests record into these types, and the control plane reads them.
 
 mod access;
+mod cause;
 mod cohort;
 mod counters;
 mod histogram;
 mod log;
+mod meter;
 mod spool;
 pub mod traces;
 
-pub use access::{AccessLog, RequestRecord};
+pub use access::{AccessLog, FailedAttempt, RequestRecord};
+pub use cause::{Cause, CauseCounts};
 pub use cohort::{CohortCounts, CohortStats, Observation};
 pub use counters::{Count, Counters};
 pub use histogram::{Durations, Histogram};
 pub use log::Log;
+pub use meter::{Meter, Reading};
 
 /// A duration in milliseconds, truncated to the microsecond so that it prints short.
 pub fn milliseconds(duration: std::time::Duration) -> f64 {

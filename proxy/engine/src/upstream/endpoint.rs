@@ -7,7 +7,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
 use tagway_config::Forwarding;
@@ -18,6 +18,7 @@ use super::addresses::Addresses;
 use super::ejection::{Admission, Ejection, Outcome};
 use super::idle::IdlePool;
 use super::sockets::Sockets;
+use crate::telemetry::{Cause, Meter};
 
 /// The identity of an instance. Its tags, weight and health may change without changing the key.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -32,6 +33,15 @@ pub struct EndpointKey {
     /// For a name with several addresses, this stays the same for as long as the name resolves to
     /// it.
     pub address: SocketAddr,
+}
+
+/// Why and when an endpoint was last ejected.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct EjectionRecord {
+    pub cause: Cause,
+    pub time: SystemTime,
+    /// How often the endpoint has been ejected. A trial that fails ejects it again.
+    pub count: u64,
 }
 
 /// The live state of one instance.
@@ -50,6 +60,9 @@ pub struct Endpoint {
     pub passes_check: Mutex<Option<bool>>,
     /// Why that check last failed.
     pub check_failure: Mutex<String>,
+    /// The latest attempts, including those whose failure a retry hid from the client.
+    pub meter: Meter,
+    last_ejection: Mutex<Option<EjectionRecord>>,
     in_flight: AtomicUsize,
     last_break: Mutex<Option<Instant>>,
 }
@@ -66,6 +79,8 @@ impl Endpoint {
             idle: IdlePool::default(),
             passes_check: Mutex::new(None),
             check_failure: Mutex::default(),
+            meter: Meter::default(),
+            last_ejection: Mutex::new(None),
             in_flight: AtomicUsize::new(0),
             last_break: Mutex::new(None),
         }
@@ -119,6 +134,20 @@ impl Endpoint {
     /// Closes idle connections now, and the others as they fall idle.
     pub fn retire(&self) {
         self.idle.retire();
+    }
+
+    /// The latest ejection, which may have ended.
+    pub fn last_ejection(&self) -> Option<EjectionRecord> {
+        *self.last_ejection.lock()
+    }
+
+    pub(crate) fn record_ejection(&self, cause: Cause) {
+        let mut last = self.last_ejection.lock();
+        *last = Some(EjectionRecord {
+            cause,
+            time: SystemTime::now(),
+            count: last.map_or(0, |last| last.count) + 1,
+        });
     }
 
     /// Records that a connection broke with a request on it.

@@ -18,7 +18,7 @@ pub(crate) use connection::Upstream;
 pub(crate) use connector::ConnectParams;
 pub use connector::Connector;
 pub use ejection::Outcome;
-pub use endpoint::{Endpoint, EndpointKey, Lease};
+pub use endpoint::{EjectionRecord, Endpoint, EndpointKey, Lease};
 pub(crate) use idle::PinnedConnections;
 pub use pool::{Picker, Pool, WeightedEndpoint};
 pub use probe::{GRPC_HEALTH, probe};

@@ -24,7 +24,7 @@ use super::model::Model;
 
 pub struct World {
     model: Model,
-    snapshot: Snapshot,
+    pub snapshot: Snapshot,
     now: Instant,
 }
 

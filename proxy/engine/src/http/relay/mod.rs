@@ -6,9 +6,11 @@
 //! in one write.
 //!
 //! This file has the main loop and the request direction. `response.rs` has the response direction,
-//! `timeouts.rs` the timeouts, and `outcome.rs` what follows when the loop ends.
+//! `timeouts.rs` the timeouts, `overdue.rs` the watch for an instance that hangs, and `outcome.rs`
+//! what follows when the loop ends.
 
 mod outcome;
+mod overdue;
 mod response;
 mod timeouts;
 
@@ -19,6 +21,7 @@ use std::time::{Duration, Instant};
 use http::Version;
 use tagway_wire::{BodyLength, RequestHead};
 
+use self::overdue::Overdue;
 use super::body::{BodyError, RequestBody};
 use super::compress::Compressor;
 use super::grpc;
@@ -103,6 +106,9 @@ pub struct Relay<'r, 'e> {
     is_upgraded: bool,
     /// The client has kept the instance waiting, so a failure does not count against the instance.
     client_has_stalled: bool,
+    /// False once `overdue.rs` has decided whether the wait for a head counts as overdue.
+    may_become_overdue: bool,
+    overdue: Option<Overdue>,
     /// The total size of the interim (1xx) responses so far.
     interim_size: usize,
     compressor: Option<Box<Compressor>>,
@@ -140,6 +146,8 @@ impl<'r, 'e> Relay<'r, 'e> {
             is_stream: false,
             is_upgraded: false,
             client_has_stalled: false,
+            may_become_overdue: true,
+            overdue: None,
             interim_size: 0,
             compressor: None,
         }

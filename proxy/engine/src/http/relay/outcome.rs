@@ -7,6 +7,7 @@ use super::{DownloadState, Relay, RelayOutcome, StopReason, UploadState};
 use crate::exchange::AttemptFailure;
 use crate::http::{grpc, respond};
 use crate::reply::ProxyError;
+use crate::telemetry::Cause;
 use crate::transport;
 use crate::upstream::{Delivery, Outcome};
 
@@ -38,6 +39,7 @@ impl Relay<'_, '_> {
         if let (StopReason::UpstreamTimeout, Some(endpoint)) = (&stop, self.exchange.endpoint()) {
             self.upstream.stop_sharing(endpoint);
         }
+        self.exchange.note_cause(self.cause_of(&stop));
         if self.download == DownloadState::AwaitingHead {
             return self.stop_before_response(stop);
         }
@@ -45,9 +47,32 @@ impl Relay<'_, '_> {
         RelayOutcome::Aborted
     }
 
+    /// The cause under which an attempt that stopped early is counted and logged.
+    fn cause_of(&self, stop: &StopReason) -> Cause {
+        let has_head = self.download != DownloadState::AwaitingHead;
+        let endpoint = self.exchange.endpoint();
+        match stop {
+            StopReason::ClientLeft if has_head => Cause::ClientLeft,
+            StopReason::ClientLeft => self.cause_of_leaving(),
+            StopReason::ClientNotReading => Cause::ClientNotReading,
+            StopReason::BadRequest(error) => error.cause,
+            StopReason::UpstreamError(_) if endpoint.is_some_and(|it| it.sockets.is_cut()) => {
+                Cause::DrainTimeout
+            }
+            _ if has_head && !self.is_upstream_at_fault(stop) => Cause::StreamTimeout,
+            StopReason::UpstreamError(cause) if has_head && cause.is_disconnect() => {
+                Cause::CutShort
+            }
+            _ => error_for(stop).cause,
+        }
+    }
+
     /// No response has begun, so a local reply or a retry is still possible.
     fn stop_before_response(&mut self, stop: StopReason) -> RelayOutcome {
-        let error = error_for(&stop);
+        let error = ProxyError {
+            cause: self.cause_of(&stop),
+            ..error_for(&stop)
+        };
         match stop {
             StopReason::ClientLeft | StopReason::ClientNotReading => return RelayOutcome::Aborted,
             StopReason::BadRequest(_) => self.downstream.close_after_response(),

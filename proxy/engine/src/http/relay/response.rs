@@ -12,6 +12,7 @@ use tagway_wire::{BodyLength, Frame, Headers, ResponseHead, name};
 use super::{DownloadState, Relay, StopReason};
 use crate::http::compress::Compressor;
 use crate::http::{grpc, respond, upgrade};
+use crate::telemetry::Cause;
 use crate::telemetry::traces::SpanError;
 use crate::transport::{self, MAX_QUEUED};
 
@@ -87,6 +88,11 @@ impl Relay<'_, '_> {
         if self.interim_size > MAX_INTERIM_SIZE {
             return Err(StopReason::BadResponse);
         }
+        if head.status == StatusCode::PROCESSING {
+            // The instance says that it is at work.
+            self.may_become_overdue = false;
+            self.overdue = None;
+        }
         if head.status == StatusCode::CONTINUE {
             // A client that sent `Expect` gets only one 100, even after several attempts or after
             // tagway sent its own.
@@ -124,6 +130,7 @@ impl Relay<'_, '_> {
         }
         self.exchange
             .record_response_head(head.status.as_u16(), self.now);
+        self.record_answer(head.status);
         self.record_grpc_status(&head.headers);
         self.body.release_replay_buffer();
         let is_event_stream = head.media_type().eq_ignore_ascii_case(b"text/event-stream");
@@ -205,17 +212,22 @@ impl Relay<'_, '_> {
         Ok(())
     }
 
-    /// Counts a gRPC server error as a failure, for the spans and the rollout of this attempt.
+    /// Counts a gRPC server error as a failure, also for the spans and the rollout of this attempt.
+    /// Such an error ejects no instance.
     fn record_grpc_status(&mut self, headers: &Headers) {
+        if !self.is_grpc_call && self.exchange.observation.is_none() {
+            return;
+        }
+        let Some(status) = grpc::server_error(headers) else {
+            return;
+        };
+        self.exchange.note_cause(Cause::GrpcStatus(status));
         if let Some(trace) = &mut self.exchange.client.trace
             && self.is_grpc_call
-            && grpc::is_server_error(headers)
         {
             trace.fail_response(SpanError::GRPC_SERVER_ERROR);
         }
-        if let Some(observation) = &mut self.exchange.observation
-            && grpc::is_server_error(headers)
-        {
+        if let Some(observation) = &mut self.exchange.observation {
             observation.record_failure();
         }
     }

@@ -31,6 +31,7 @@ impl Relay<'_, '_> {
             ready!(timer.poll_until(self.last_activity + CONTINUE_TIMEOUT.min(limit), cx));
             return Poll::Ready(self.forward_interim(ResponseHead::new(StatusCode::CONTINUE)));
         }
+        ready!(self.poll_overdue(timer, cx));
         ready!(timer.poll_until(self.last_activity + limit, cx));
         // Some servers send the head of an event stream only with its first event.
         let stream_timeout = self.exchange.stream_timeout();
@@ -76,7 +77,7 @@ struct ActiveTimeout {
 }
 
 /// Whether the client accepts server-sent events.
-fn accepts_events(request: &RequestHead) -> bool {
+pub(super) fn accepts_events(request: &RequestHead) -> bool {
     let mut types = request
         .headers
         .list(name::ACCEPT)

@@ -69,6 +69,16 @@ pub(super) fn write(line: &mut Vec<u8>, entry: &Entry<'_>) -> io::Result<()> {
     if record.error.is_some() {
         write!(line, " error=\"{}\"", Escaped(record.error))?;
     }
+    if let Some(cause) = record.cause {
+        write!(line, " cause=\"{cause}\"")?;
+    }
+    if !record.retried.is_empty() {
+        let attempts = record.retried.iter();
+        let attempts: Vec<_> = attempts
+            .map(|attempt| format!("{}: {}", attempt.instance, attempt.cause))
+            .collect();
+        write!(line, " retried=\"{}\"", Escaped(Some(&attempts.join(", "))))?;
+    }
     Ok(())
 }
 

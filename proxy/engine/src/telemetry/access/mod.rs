@@ -15,6 +15,7 @@ use serde::Serialize;
 use tagway_config::{AccessLogFormat, LogSettings};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::Cause;
 use super::spool::{Destination, Spool};
 
 /// Enough for most lines.
@@ -55,6 +56,16 @@ pub struct RequestRecord<'a> {
     pub total_ms: f64,
     /// Why tagway refused the request, or cut its response short.
     pub error: Option<&'a str>,
+    /// Why the request failed, whoever is at fault.
+    pub cause: Option<Cause>,
+    pub retried: &'a [FailedAttempt],
+}
+
+/// An attempt that failed, and was followed by another.
+#[derive(Serialize)]
+pub struct FailedAttempt {
+    pub instance: String,
+    pub cause: Cause,
 }
 
 #[derive(Serialize)]
