@@ -1,6 +1,8 @@
 # tagway on every client node, reading Nomad's own services. See docs/nomad.md.
 #
 #   nomad job run -var http_port=80 tagway.nomad.hcl
+#
+# With ACLs on, first attach ../acl/nomad-write.hcl and ../acl/nomad-fleet.hcl to the job.
 
 variable "binary" {
   description = "Where tagway is installed on each node."

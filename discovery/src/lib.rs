@@ -31,6 +31,7 @@ pub use model::{
     FailingCheck, Health, Instance, JobVersion, OwnChecks, POLICY_KEYS, Placement, PolicyKeys,
     Remote, Selector, Source, WriteError, short_id,
 };
+pub use model::{PolicyScope, PolicyVersions};
 pub use sources::consul::{Consul, ConsulSettings, SelfRegistration};
 pub use sources::nomad::{Deployment, Nomad, NomadSettings};
 pub use sources::prober::Prober;

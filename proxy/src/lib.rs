@@ -17,6 +17,8 @@ mod certs;
 
 mod monitor;
 
+mod replicas;
+
 mod admin;
 
 mod server;

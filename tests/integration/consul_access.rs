@@ -8,6 +8,7 @@ use reqwest::Method;
 use crate::support::*;
 
 const READ_SERVICES: &str = r#"service_prefix "" { policy = "read" }"#;
+pub const CONSUL_FLEET: &str = include_str!("../../deploy/acl/consul-fleet.hcl");
 pub const READ_CATALOG: &str = r#"
     service_prefix "" { policy = "read" }
     node_prefix "" { policy = "read" }

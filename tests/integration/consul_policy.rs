@@ -4,7 +4,7 @@ use serde_json::json;
 use tagway_discovery::{ConsulSettings, Feed, PolicyKeys, Selector, Usage, WriteError};
 use tokio::sync::watch;
 
-use crate::consul_access::{READ_CATALOG, wait_for_status, with_acls};
+use crate::consul_access::{CONSUL_FLEET, READ_CATALOG, wait_for_status, with_acls};
 use crate::support::*;
 
 const LIVE: &str = "tagway/shop/color-live-pool";
@@ -86,6 +86,7 @@ async fn policy_that_may_no_longer_be_read_stands() {
     let (consul, colors) = (Consul::start_with(with_acls()).await, colors());
     shop_split_to_green(&consul, &colors).await;
     let rules = format!(r#"{READ_CATALOG} key_prefix "tagway/" {{ policy = "read" }}"#);
+    let rules = [&rules, CONSUL_FLEET].join("\n");
     let (reader, blind) = (consul.token(&rules).await, consul.token(READ_CATALOG).await);
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, &reader).unwrap();

@@ -38,6 +38,7 @@ mod proxying;
 mod refusals;
 mod registry;
 mod released;
+mod replicas;
 mod retries;
 mod rollouts;
 mod shutdown;

@@ -40,7 +40,7 @@ pub(crate) use self::saved::{CatalogOrigin, FIRST_LOAD_TIMEOUT, SavedCatalog};
 pub use self::sources::SourceStatus;
 use self::sources::{LoadState, SourceState};
 pub use self::usage::{Usage, UseMarker};
-use crate::model::{Instance, PolicyKeys, ServiceKey, Source};
+use crate::model::{Instance, PolicyKeys, PolicyVersions, ServiceKey, Source};
 
 /// The changes since the consumer's last call of [`Feed::changes`]. Service names are in lower
 /// case, and are `name.namespace` outside the default namespace.
@@ -50,6 +50,9 @@ pub struct Changes {
     /// A source's whole instance list for a service. Empty when the service has gone.
     pub instances: BTreeMap<(String, Source), Vec<Instance>>,
     pub policies: BTreeMap<String, PolicyKeys>,
+    /// The versions of all policy in Consul or Nomad, if any has changed. They never come before
+    /// the policies that they describe.
+    pub policy_versions: Option<Arc<PolicyVersions>>,
     /// All of Fabio's route commands, if any has changed.
     pub commands: Option<FabioKeys>,
     /// With these changes applied, every source has delivered a full state, fresh or saved.
@@ -82,6 +85,7 @@ struct State {
     renewals: renewals::Renewals,
     resolver: Resolver,
     policies: BTreeMap<String, PolicyKeys>,
+    policy_versions: Arc<PolicyVersions>,
     unread_tags: unread::UnreadTags,
     commands: FabioKeys,
     state_dir: Option<PathBuf>,
@@ -240,6 +244,16 @@ impl Feed {
         }
         state.revision += 1;
         self.0.changed.notify_one();
+    }
+
+    /// Publishes the versions of the policy that has been published so far.
+    pub(crate) fn publish_policy_versions(&self, versions: PolicyVersions) {
+        let mut state = self.0.state.lock();
+        if *state.policy_versions != versions {
+            state.policy_versions = Arc::new(versions);
+            state.pending.policy_versions = Some(state.policy_versions.clone());
+            self.0.changed.notify_one();
+        }
     }
 
     fn downgrade(&self) -> WeakFeed {

@@ -4,6 +4,7 @@
 mod failing_check;
 mod instance;
 mod policy;
+mod policy_versions;
 mod selector;
 mod source;
 
@@ -11,6 +12,7 @@ pub use self::failing_check::FailingCheck;
 pub(crate) use self::instance::allocation_in;
 pub use self::instance::{Health, Instance, JobVersion, OwnChecks, Placement, short_id};
 pub use self::policy::{POLICY_KEYS, PolicyKeys, WriteError};
+pub use self::policy_versions::{PolicyScope, PolicyVersions};
 pub use self::selector::Selector;
 pub(crate) use self::source::ServiceKey;
 pub use self::source::{Remote, Source};

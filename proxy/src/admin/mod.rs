@@ -20,6 +20,7 @@ mod reads;
 mod recent;
 mod refusal;
 mod registry;
+mod replicas;
 mod rollout;
 mod traffic;
 pub mod views;
@@ -48,12 +49,14 @@ use crate::audit::AuditTrail;
 use crate::clock;
 use crate::control::{PolicyStore, Snapshot, SnapshotStore};
 use crate::monitor::Monitor;
+use crate::replicas::Replicas;
 use crate::rollout::Rollouts;
 use access::Caller;
 pub use connections::serve;
 pub use drain::DrainedView;
 use error::ApiError;
 pub use explain::ExplainView;
+pub use replicas::{FleetDrainsView, ReplicaDrainsView, ReplicaView};
 
 const MAX_BODY_LEN: usize = 64 << 10;
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,6 +70,7 @@ pub struct Admin {
     pub feed: Feed,
     pub registry: Registry,
     pub policy: PolicyStore,
+    pub replicas: Arc<Replicas>,
     pub engine: Arc<Engine>,
     pub limiter: Arc<ConnectionLimiter>,
     pub events: events::Events,
@@ -110,6 +114,8 @@ pub fn router(admin: Arc<Admin>) -> Router {
             drain::drain_by_post,
             drain::undrain
         ))
+        .routes(routes!(replicas::replicas))
+        .routes(routes!(replicas::drains))
         .routes(routes!(policy::split, policy::clear_split))
         .routes(routes!(policy::colors))
         .routes(routes!(policy::promote))

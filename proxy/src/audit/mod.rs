@@ -40,7 +40,7 @@ pub struct AuditTrail {
     ring: Option<Ring>,
     /// A sentence that says what the store must allow.
     needs: String,
-    replica: String,
+    replica: parking_lot::Mutex<String>,
     problems: ProblemReporter,
     queue: watch::Sender<Queue>,
     /// Tells the task to try now.
@@ -96,16 +96,21 @@ impl AuditTrail {
         Self {
             ring: store.map(Ring::new),
             needs: String::new(),
-            replica,
+            replica: replica.into(),
             problems,
             queue: watch::Sender::default(),
             wake: Notify::new(),
         }
     }
 
+    /// Sets the name that entries carry, which is final only once the admin port is bound.
+    pub fn set_replica(&self, name: String) {
+        *self.replica.lock() = name;
+    }
+
     /// Adds an entry. This replica shows it at once, and the others once it is stored.
     pub fn add(&self, mut entry: AuditEntry) {
-        entry.replica.clone_from(&self.replica);
+        entry.replica.clone_from(&self.replica.lock());
         entry.shorten();
         self.queue.send_modify(|queue| {
             if queue.entries.len() == MAX_QUEUE_LEN {

@@ -16,6 +16,7 @@ pub fn cell(column: &str, text: &str) -> Cell {
         "POOL" => text.rsplit('/').next().and_then(pool_color),
         "HEALTH" | "STATE" => state_color(text),
         "PHASE" => phase_color(text),
+        "POLICY" if text == "behind" => Some(Color::Yellow),
         "KIND" => Some(Color::Red),
         "SERVING" if text.starts_with("0 ") => Some(Color::Red),
         "GOES TO" if matches!(text, "nothing" | "shut") => Some(Color::Red),
@@ -52,7 +53,7 @@ fn phase_color(text: &str) -> Option<Color> {
 
 fn state_color(text: &str) -> Option<Color> {
     let has_any = |words: &[&str]| words.iter().any(|word| text.contains(word));
-    if text == "out" || has_any(&["critical", "ejected", "out of reach"]) {
+    if text == "out" || has_any(&["critical", "ejected", "out of reach", "not responding"]) {
         Some(Color::Red)
     } else if has_any(&[
         "warning",
@@ -62,9 +63,10 @@ fn state_color(text: &str) -> Option<Color> {
         "stopping",
         "held",
         "not serving",
+        "not ready",
     ]) {
         Some(Color::Yellow)
     } else {
-        matches!(text, "passing" | "ok" | "in").then_some(Color::Green)
+        matches!(text, "passing" | "ok" | "in" | "ready").then_some(Color::Green)
     }
 }

@@ -14,6 +14,7 @@ mod migrate;
 mod policy;
 mod problems;
 mod progress;
+mod replicas;
 mod rollout;
 mod run;
 mod show;
@@ -90,6 +91,9 @@ enum ClientCommand {
     /// List current problems, such as bad tags or unreachable sources
     #[command(after_help = "Example:\n  tagway problems --check && ./deploy")]
     Problems(problems::ProblemsArgs),
+    /// List every replica, and whether it routes by the latest policy
+    #[command(after_help = "Example:\n  tagway replicas --json")]
+    Replicas(ClientArgs),
     /// Say where a request would go, and why
     #[command(
         after_help = "Example:\n  tagway explain shop.example.com/api -X POST -H 'X-Beta: 1'"
@@ -175,6 +179,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         } => client.show(&["services", &name], show::service).await,
         ClientCommand::Problems(args) => args.run().await,
         ClientCommand::Events(args) => args.run().await,
+        ClientCommand::Replicas(client) => client.show(&["replicas"], replicas::render).await,
         ClientCommand::Explain(args) => args.run().await,
         ClientCommand::Rollout(command) => command.run().await,
         ClientCommand::Drain(args) => args.run().await,

@@ -29,6 +29,7 @@ mod policy_problems;
 mod policy_store;
 mod probes;
 mod reconciler;
+mod replica_name;
 mod rollout_run;
 mod service;
 mod snapshot;
@@ -46,6 +47,7 @@ pub use instance::ServiceInstance;
 pub use model::Model;
 pub use policy_store::{PolicyChange, PolicyStore};
 pub use reconciler::Reconciler;
+pub use replica_name::replica_name;
 pub use rollout_run::{
     RolloutRun, StepCohorts, awaits_rollout, candidates, fingerprint, fingerprints, has_baseline,
     has_colors_of, has_failed_canary,

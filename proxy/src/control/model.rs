@@ -87,6 +87,9 @@ impl Model {
         for (service, keys) in changes.policies {
             self.edit_service(&service).policy_keys = keys;
         }
+        if let Some(versions) = changes.policy_versions {
+            self.snapshot.policy_versions = versions;
+        }
         self.sources_loaded |= changes.loaded;
     }
 

@@ -4,8 +4,12 @@
 //! The admin API and rollouts write here. A write reaches the snapshot through the discovery feed,
 //! like any other change.
 
+use std::collections::BTreeSet;
+
 use parking_lot::Mutex;
-use tagway_discovery::{Consul, LocalPolicy, Nomad, PolicyKeys, SharedStore, WriteError};
+use tagway_discovery::{
+    Consul, LocalPolicy, Nomad, PolicyKeys, PolicyVersions, SharedStore, StoreError, WriteError,
+};
 
 #[derive(Clone)]
 pub enum PolicyStore {
@@ -27,6 +31,19 @@ impl PolicyStore {
             Self::Consul(consul) => Some(consul.shared_store(prefix)),
             Self::Nomad(nomad) => Some(nomad.shared_store(prefix)),
             Self::Local(_) => None,
+        }
+    }
+
+    /// Reads from the store the versions that its policy has now. `services` are those to read
+    /// where policy cannot be listed, which is on Consul with an empty prefix.
+    pub async fn read_versions(
+        &self,
+        services: &BTreeSet<String>,
+    ) -> Result<PolicyVersions, StoreError> {
+        match self {
+            Self::Consul(consul) => consul.read_policy_versions(services).await,
+            Self::Nomad(nomad) => nomad.read_policy_versions().await,
+            Self::Local(_) => Ok(PolicyVersions::default()),
         }
     }
 

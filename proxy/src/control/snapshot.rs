@@ -10,6 +10,7 @@ use std::time::Instant;
 use arc_swap::{ArcSwap, Guard};
 use imbl::{OrdMap, OrdSet};
 use tagway_config::{Config, Policy, PoolName, Problem};
+use tagway_discovery::PolicyVersions;
 use tagway_engine::routing::{RouteKey, Table};
 use tagway_engine::state::{RouteStore, Routes, Settings};
 use tagway_engine::telemetry::{Counters, Histogram};
@@ -36,6 +37,8 @@ pub struct Snapshot {
     pub clashes: OrdMap<RouteKey, Problem>,
     /// The services that have had a rollout, or have canaries and a plan for one.
     pub with_rollout: OrdSet<Arc<str>>,
+    /// The versions, in Consul or Nomad, of the policy that `table` follows.
+    pub policy_versions: Arc<PolicyVersions>,
 }
 
 /// A compiled service, as the admin API and rollouts see it.
@@ -100,6 +103,7 @@ impl Snapshot {
             services: OrdMap::new(),
             clashes: OrdMap::new(),
             with_rollout: OrdSet::new(),
+            policy_versions: Arc::default(),
         }
     }
 

@@ -18,7 +18,7 @@ use super::sources::Sources;
 use super::state_folder;
 use super::systemd::Systemd;
 use crate::audit::AuditTrail;
-use crate::control::{AdminPort, PolicyStore, Reconciler, SnapshotStore};
+use crate::control::{AdminPort, PolicyStore, Reconciler, SnapshotStore, replica_name};
 use crate::monitor::{Monitor, report_gone_services};
 use crate::rollout::Rollouts;
 
@@ -68,7 +68,7 @@ impl ControlPlane {
             data_plane: data_plane.clone(),
             reconciler: reconciler.ping.clone(),
         };
-        let replica = startup.admin.to_string();
+        let replica = replica_name(startup.admin);
         let audit = AuditTrail::new(&startup, &policy, replica, feed.problem_reporter());
         let audit = Arc::new(audit);
         tasks.spawn(audit.clone().run());

@@ -83,7 +83,7 @@ impl Server {
                 self.state_folder.report_unsaved();
             }
             self.state_folder.flush_acme().await;
-            admin.audit.finish().await;
+            tokio::join!(admin.audit.finish(), admin.replicas.leave());
             traces::flush(admin.engine.tracer.clone()).await;
         };
         tokio::select! {

@@ -34,6 +34,8 @@ use super::state_transfer::{StateReceiver, StateSender};
 use super::{ConfigSource, ROUTES_LOAD_TIMEOUT, Server, listeners, systemd, traces};
 use crate::admin::{self, Admin};
 use crate::certs::acme::AcmeManager;
+use crate::control::replica_name;
+use crate::replicas::{FolderUse, Replicas};
 
 const CATCH_UP_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
@@ -67,6 +69,13 @@ impl Server {
             None => false,
         };
         let is_successor = upgrade && folder_is_in_use;
+        let folder_use = if is_successor {
+            FolderUse::Inherited
+        } else if folder_is_in_use {
+            FolderUse::Shared
+        } else {
+            FolderUse::Alone
+        };
         state_folder::sweep(startup.state_dir.clone(), folder_is_in_use).await;
 
         // Begin to load routes and certificates.
@@ -88,13 +97,14 @@ impl Server {
 
         // Serve clients. ACME comes second, since its challenges arrive on the listeners.
         let engine = build_engine(&control, &certificates, &sockets, tracer, max_clients);
-        let admin = build_admin(&control, engine, &sockets, max_clients)?;
+        let admin = build_admin(&control, engine, &sockets, max_clients, folder_use)?;
         let mut server = Self::new(&control, admin, tasks, signals, sockets);
         server.serve_clients(&control.config, data_plane)?;
         if let Some(acme) = certificates.acme {
             server.run_acme(acme);
         }
         server.register_in_consul(&control);
+        server.join_fleet();
         if let Some(takeover) = takeover {
             server.take_over(takeover).await;
         }
@@ -199,6 +209,14 @@ impl Server {
             &self.admin.engine.listeners,
             control.snapshots.clone(),
         );
+    }
+
+    /// Keeps this replica's record in the list of replicas.
+    fn join_fleet(&mut self) {
+        let admin = self.admin.clone();
+        let replicas = admin.replicas.clone();
+        self.tasks
+            .spawn(replicas.run(move || admin.count_problems()));
     }
 
     /// Tells the old process to leave, and adopts its last changes.
@@ -323,7 +341,19 @@ fn build_admin(
     engine: Engine,
     sockets: &Sockets,
     max_clients: usize,
+    folder_use: FolderUse,
 ) -> std::io::Result<Admin> {
+    let engine = Arc::new(engine);
+    let name = replica_name(sockets.admin.local_addr()?);
+    control.audit.set_replica(name.clone());
+    let replicas = Replicas::new(
+        name,
+        folder_use,
+        control.policy.clone(),
+        control.snapshots.clone(),
+        control.feed.clone(),
+        engine.clone(),
+    );
     Ok(Admin {
         address: sockets.admin.local_addr()?,
         started: Instant::now(),
@@ -331,7 +361,8 @@ fn build_admin(
         feed: control.feed.clone(),
         registry: control.registry.clone(),
         policy: control.policy.clone(),
-        engine: Arc::new(engine),
+        replicas: Arc::new(replicas),
+        engine,
         limiter: Arc::new(ConnectionLimiter::new(max_clients)),
         events: Default::default(),
         monitor: control.monitor.clone(),

@@ -28,6 +28,7 @@ use crate::admin::{self, Admin};
 use crate::audit::AuditTrail;
 use crate::clock;
 use crate::control::Reconciler;
+use crate::replicas::{FolderUse, Replicas};
 use crate::rollout::Rollouts;
 use crate::server::{Sources, install_default_crypto_provider};
 
@@ -96,6 +97,16 @@ impl Replica {
             mirrors_dropped: Default::default(),
             shutting_down: Default::default(),
         };
+        let engine = Arc::new(engine);
+        // The record is never written, since routing does not depend on it.
+        let replicas = Replicas::new(
+            String::new(),
+            FolderUse::Shared,
+            sources.policy.clone(),
+            snapshots.clone(),
+            feed.clone(),
+            engine.clone(),
+        );
         let admin = Admin {
             address: loopback(),
             started: clock::now(),
@@ -103,7 +114,8 @@ impl Replica {
             feed,
             registry: sources.registry.clone(),
             policy: sources.policy.clone(),
-            engine: Arc::new(engine),
+            replicas: Arc::new(replicas),
+            engine,
             limiter: Arc::new(ConnectionLimiter::new(MAX_CLIENTS)),
             events: Default::default(),
             rollouts,

@@ -18,13 +18,15 @@ use crate::support::{
 use pebble::Pebble;
 
 const DAY: u32 = 24 * 3600;
-const CONSUL_RULES: [&str; 2] = [
+const CONSUL_RULES: [&str; 3] = [
     include_str!("../../../deploy/acl/consul-read.hcl"),
     include_str!("../../../deploy/acl/consul-secrets.hcl"),
+    include_str!("../../../deploy/acl/consul-fleet.hcl"),
 ];
-const NOMAD_RULES: [&str; 2] = [
+const NOMAD_RULES: [&str; 3] = [
     include_str!("../../../deploy/acl/nomad-read.hcl"),
     include_str!("../../../deploy/acl/nomad-secrets.hcl"),
+    include_str!("../../../deploy/acl/nomad-fleet.hcl"),
 ];
 
 /// A replica that the CA does not reach.

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::interceptor::{Call, Interceptor};
 use super::*;
-use crate::consul_access::READ_CATALOG;
+use crate::consul_access::{CONSUL_FLEET, READ_CATALOG};
 
 const LIVE: &str = "tagway/shop/color-live-pool";
 const SPLIT: &str = "tagway/shop/split";
@@ -181,7 +181,8 @@ async fn the_live_color_serves_where_listing_keys_is_a_right_of_its_own() {
         let live = format!("{prefix}shop/color-live-pool");
         consul.kv_put(&live, "green").await;
         let launch = Tagway::run().args(&["--tags", "fabio", "--kv-prefix", prefix]);
-        let launch = launch.env("CONSUL_HTTP_TOKEN", &consul.token(rules).await);
+        let token = consul.token(&[rules, CONSUL_FLEET].join("\n")).await;
+        let launch = launch.env("CONSUL_HTTP_TOKEN", &token);
         let tagway = launch.consul(&consul).start().await;
         assert_eq!(tagway.answerer("shop.test").await, "green");
         if rules == only_read {

@@ -3,11 +3,12 @@
 use reqwest::Method;
 use serde_json::json;
 
-use crate::consul_access::{wait_for_status, with_acls};
+use crate::consul_access::{CONSUL_FLEET, wait_for_status, with_acls};
 use crate::support::*;
 
 const NOMAD_READ: &str = include_str!("../../../deploy/acl/nomad-read.hcl");
 const NOMAD_WRITE: &str = include_str!("../../../deploy/acl/nomad-write.hcl");
+const NOMAD_FLEET: &str = include_str!("../../../deploy/acl/nomad-fleet.hcl");
 const NOMAD_ROLLOUTS: &str = include_str!("../../../deploy/acl/nomad-rollouts.hcl");
 const NOMAD_SECRETS: &str = include_str!("../../../deploy/acl/nomad-secrets.hcl");
 const CONSUL_READ: &str = include_str!("../../../deploy/acl/consul-read.hcl");
@@ -54,7 +55,7 @@ async fn put_split(nomad: &Nomad, namespace: &str, split: &str) {
 async fn nomad_read_gives_routes_checks_canaries_and_policy_in_any_namespace() {
     let nomad = nomad_with_acls().await;
     nomad.create_namespace("team").await;
-    let launch = on_nomad(&nomad, NOMAD_READ).await;
+    let launch = on_nomad(&nomad, &[NOMAD_READ, NOMAD_FLEET].concat()).await;
     let tagway = launch.args(&["--nomad-namespaces", "*"]).start().await;
 
     // The job starts after tagway, so tagway needs the event stream. The instance serves only once
@@ -128,7 +129,8 @@ async fn a_missing_nomad_right_is_diagnosed() {
 async fn nomad_read_may_be_narrowed_to_the_namespaces_that_are_watched() {
     let nomad = nomad_with_acls().await;
     nomad.create_namespace("team").await;
-    let block = |name| edited(NOMAD_READ, r#""*""#, &format!("{name:?}"));
+    let rules = [NOMAD_READ, NOMAD_FLEET].concat();
+    let block = |name| edited(&rules, r#""*""#, &format!("{name:?}"));
     let policy = block("default") + &block("team");
     let mut proxies = Vec::new();
     for namespaces in ["team", "default,team", "*"] {
@@ -149,7 +151,7 @@ async fn all_the_nomad_policies_together_cannot_run_or_stop_a_job() {
     let (nomad, job) = (nomad_with_acls().await, Job::new("shop"));
     nomad.deploy(&job).await;
     let allocation = nomad.running(&job).await.remove(0);
-    let policies = [NOMAD_WRITE, NOMAD_ROLLOUTS, NOMAD_SECRETS].concat();
+    let policies = [NOMAD_WRITE, NOMAD_FLEET, NOMAD_ROLLOUTS, NOMAD_SECRETS].concat();
     let token = nomad.token(&policies).await;
     let spec = json!({"Job": job.version("v2").json()});
     let scale = json!({"Count": 0, "Target": {"Group": "web"}});
@@ -201,7 +203,8 @@ async fn consul_with_colors() -> (Consul, [Backend; 2]) {
 #[tokio::test]
 async fn consul_read_gives_routes_checks_and_policy() {
     let (consul, _backends) = consul_with_colors().await;
-    let tagway = on_consul(&consul, CONSUL_READ).await.start().await;
+    let launch = on_consul(&consul, &[CONSUL_READ, CONSUL_FLEET].concat()).await;
+    let tagway = launch.start().await;
     assert_eq!(tagway.answerer("shop.test").await, "green");
     assert_eq!(tagway.problems().await, [json!(null); 0]);
     let refused = tagway.command(&["colors", "shop", "--live", "blue"]).await;
@@ -216,7 +219,11 @@ async fn consul_read_gives_routes_checks_and_policy() {
 #[tokio::test]
 async fn consul_write_sets_and_clears_policy_and_consul_register_registers() {
     let (consul, _backends) = consul_with_colors().await;
-    let launch = on_consul(&consul, &[CONSUL_WRITE, CONSUL_REGISTER].concat()).await;
+    let launch = on_consul(
+        &consul,
+        &[CONSUL_WRITE, CONSUL_FLEET, CONSUL_REGISTER].concat(),
+    )
+    .await;
     let mut tagway = launch.args(&["--register-as", "tagway"]).start().await;
     tagway.command(&["split", "shop", "blue=1"]).await.success();
     assert_eq!(tagway.answerer("shop.test").await, "blue");

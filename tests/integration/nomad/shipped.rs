@@ -43,9 +43,9 @@ async fn run_app(nomad: &Nomad, release: &str) -> String {
     .await
 }
 
-async fn grant_to_job(nomad: &Nomad, file: &str) {
-    let apply = "acl policy apply -namespace default -job tagway tagway";
-    let args: Vec<_> = apply.split(' ').chain([file]).collect();
+async fn grant_to_job(nomad: &Nomad, name: &str, file: &str) {
+    let apply = "acl policy apply -namespace default -job tagway";
+    let args: Vec<_> = apply.split(' ').chain([name, file]).collect();
     cli(nomad, &args).await;
 }
 
@@ -159,7 +159,8 @@ async fn the_job_gets_its_rights_from_its_workload_identity() {
     let anonymous = client().get(format!("http://{}/v1/status", edge.admin.address()));
     assert_eq!(anonymous.reply().await.status, 401);
 
-    grant_to_job(&nomad, "acl/nomad-write.hcl").await;
+    grant_to_job(&nomad, "tagway-fleet", "acl/nomad-fleet.hcl").await;
+    grant_to_job(&nomad, "tagway", "acl/nomad-write.hcl").await;
     edge.wait_for_shop("v1").await;
     let first = nomad.get("/v1/job/shop/deployment").await["ID"].take();
     nomad
@@ -171,7 +172,8 @@ async fn the_job_gets_its_rights_from_its_workload_identity() {
     let split = |method| edge.admin(method, "/v1/services/shop/split");
     let request = split(Method::PUT).json(&json!({"canary": 1}));
     request.reply().await.success();
-    assert_eq!(edge.read("/v1/problems").await, json!([]));
+    let problems = async || edge.read("/v1/problems").await;
+    eventually_eq("the problems", problems, json!([])).await;
     assert_eq!(Load::sample(edge.shop(), 50).await.backends(), ["v2"]);
     let stored = cli(&nomad, &["var", "get", "-item=split", "tagway/shop"]).await;
     assert_eq!(stored.trim(), "canary=1");
@@ -182,7 +184,7 @@ async fn the_job_gets_its_rights_from_its_workload_identity() {
 #[tokio::test]
 async fn an_update_of_the_job_finishes_requests_and_keeps_the_saved_catalog() {
     let nomad = nomad_with_acls().await;
-    grant_to_job(&nomad, "acl/nomad-read.hcl").await;
+    grant_to_job(&nomad, "tagway", "acl/nomad-read.hcl").await;
     run_app(&nomad, "v1").await;
     let edge = Edge::start(&nomad).await;
     edge.wait_for_shop("v1").await;

@@ -17,6 +17,7 @@ use crate::support::*;
 const POLICIES: &str = concat!(
     include_str!("../../../deploy/acl/consul-write.hcl"),
     include_str!("../../../deploy/acl/consul-rollouts.hcl"),
+    include_str!("../../../deploy/acl/consul-fleet.hcl"),
 );
 
 /// A backend that fails the percentage of its requests that `failing` holds.

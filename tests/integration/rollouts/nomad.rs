@@ -10,6 +10,7 @@ use crate::support::*;
 const POLICIES: &str = concat!(
     include_str!("../../../deploy/acl/nomad-write.hcl"),
     include_str!("../../../deploy/acl/nomad-rollouts.hcl"),
+    include_str!("../../../deploy/acl/nomad-fleet.hcl"),
 );
 const MOST_HURT: usize = 30;
 

@@ -26,6 +26,7 @@ mod slots;
 mod watch_health;
 mod watch_queue;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -36,8 +37,8 @@ pub use settings::ConsulSettings;
 
 use crate::api::SettingError;
 use crate::feed::{CatalogOrigin, Feed, ProblemReporter, Usage};
-use crate::model::{PolicyKeys, Selector, Source, WriteError};
-use crate::store::shared::SharedStore;
+use crate::model::{PolicyKeys, PolicyVersions, Selector, Source, WriteError};
+use crate::store::shared::{SharedStore, StoreError};
 
 /// A running Consul source.
 #[derive(Clone)]
@@ -102,6 +103,15 @@ impl Consul {
     /// The records under `prefix` in the KV store.
     pub fn shared_store(&self, prefix: &str) -> SharedStore {
         SharedStore::new(records::ConsulRecords(self.client.clone()), prefix)
+    }
+
+    /// Reads the versions that the policy keys have now. With an empty prefix, only those of
+    /// `services` are read.
+    pub async fn read_policy_versions(
+        &self,
+        services: &BTreeSet<String>,
+    ) -> Result<PolicyVersions, StoreError> {
+        self.store.read_versions(services).await
     }
 
     /// Applies `edit` to a service's policy in one transaction, and returns the result.

@@ -87,6 +87,28 @@ impl RecordStore for ConsulRecords {
         })
     }
 
+    fn missing_right<'a>(
+        &'a self,
+        prefix: &'a str,
+        path: &'a str,
+    ) -> StoreFuture<'a, Option<String>> {
+        Box::pin(async move {
+            // The right to write includes all the others.
+            let index = Version::IMPOSSIBLE.0;
+            let operation = json!({"Verb": "cas", "Key": path, "Index": index, "Value": ""});
+            let Err(error) = self.attempt(operation).await else {
+                return Ok(None);
+            };
+            // A conflict that is no lost race is a denial.
+            if error.has_status(StatusCode::CONFLICT) || error.has_status(StatusCode::FORBIDDEN) {
+                return Ok(Some(format!(
+                    "key_prefix {prefix:?} {{ policy = \"write\" }}"
+                )));
+            }
+            Err(error.into())
+        })
+    }
+
     fn lock<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Option<Box<dyn LockLease>>> {
         Box::pin(async move {
             // Looking first spares Consul a session for each try.

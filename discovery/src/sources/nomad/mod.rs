@@ -36,8 +36,8 @@ pub use settings::NomadSettings;
 use self::shared::NomadRecords;
 use crate::api::SettingError;
 use crate::feed::{CatalogOrigin, Feed};
-use crate::model::{PolicyKeys, Selector, Source, WriteError};
-use crate::store::shared::SharedStore;
+use crate::model::{PolicyKeys, PolicyVersions, Selector, Source, WriteError};
+use crate::store::shared::{SharedStore, StoreError};
 
 /// A running Nomad source.
 #[derive(Clone)]
@@ -80,6 +80,14 @@ impl Nomad {
     /// The records under `prefix` in the Variables of tagway's own namespace.
     pub fn shared_store(&self, prefix: &str) -> SharedStore {
         SharedStore::new(self.records.clone(), prefix)
+    }
+
+    /// Reads the versions that the policy has now, in every namespace that the token may read.
+    pub async fn read_policy_versions(&self) -> Result<PolicyVersions, StoreError> {
+        match &self.policy {
+            Some(store) => Ok(store.read_versions().await?),
+            None => Ok(PolicyVersions::default()),
+        }
     }
 
     /// Applies `edit` to a service's policy with check-and-set, and returns the result.

@@ -94,6 +94,31 @@ impl RecordStore for NomadRecords {
         })
     }
 
+    fn missing_right<'a>(
+        &'a self,
+        prefix: &'a str,
+        path: &'a str,
+    ) -> StoreFuture<'a, Option<String>> {
+        Box::pin(async move {
+            let in_vain = self.url(path, &[("cas", &Version::IMPOSSIBLE.0.to_string())]);
+            let items = json!({"Items": {RECORD_ITEM: "probe"}});
+            let mut missing = Vec::new();
+            if is_denial(self.client.get(self.url(path, &[])).await)? {
+                missing.push("read");
+            }
+            if is_denial(self.client.put(in_vain.clone(), &items).await)? {
+                missing.push("write");
+            }
+            if is_denial(self.client.delete(in_vain).await)? {
+                missing.push("destroy");
+            }
+            Ok((!missing.is_empty()).then(|| {
+                let namespace = &self.namespace;
+                format!("the capabilities {missing:?} on the Variables {prefix}* in the namespace {namespace}")
+            }))
+        })
+    }
+
     fn lock<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Option<Box<dyn LockLease>>> {
         Box::pin(async move {
             let terms = json!({
@@ -161,6 +186,15 @@ impl VariableLease {
         let body = json!({"Lock": {"ID": self.id}});
         let response = self.records.client.put(url, &body).await;
         self.records.explain_denial("write", &self.path, response)
+    }
+}
+
+/// Whether Nomad refused a request for lack of a right. A 404 or a 409 shows that the right is there.
+fn is_denial(response: Result<NomadResponse, ApiError>) -> Result<bool, ApiError> {
+    match unless_conflict(response) {
+        Err(error) if error.has_status(StatusCode::FORBIDDEN) => Ok(true),
+        Err(error) if error.has_status(StatusCode::NOT_FOUND) => Ok(false),
+        response => response.map(|_| false),
     }
 }
 

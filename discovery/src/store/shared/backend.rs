@@ -8,13 +8,16 @@ use futures::future::BoxFuture;
 use crate::api::ApiError;
 use crate::files::state_file::StateError;
 
-/// The version of a record, which changes with each write to its key.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// The version of a record, which changes with each write to its key. In Consul and Nomad, a later
+/// write to any key has a higher version.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(pub(crate) u64);
 
 impl Version {
     /// The version of a key that does not exist.
     pub const ABSENT: Self = Self(0);
+    /// A version that no key has, so that a write which expects it changes nothing.
+    pub(crate) const IMPOSSIBLE: Self = Self(i64::MAX as u64);
 }
 
 /// Why a record or a lock could not be read or written.
@@ -60,6 +63,15 @@ pub(crate) trait RecordStore: Send + Sync {
 
     /// Returns false if the record exists at another version than the `expected` one.
     fn delete<'a>(&'a self, path: &'a str, expected: Version) -> StoreFuture<'a, bool>;
+
+    /// Names a right on `prefix` that the token lacks to read, write or delete `path`.
+    fn missing_right<'a>(
+        &'a self,
+        _prefix: &'a str,
+        _path: &'a str,
+    ) -> StoreFuture<'a, Option<String>> {
+        Box::pin(async { Ok(None) })
+    }
 
     /// Tries to take the lock at `path`. Returns `None` while another process holds it.
     fn lock<'a>(&'a self, path: &'a str) -> StoreFuture<'a, Option<Box<dyn LockLease>>>;

@@ -102,6 +102,13 @@ impl SharedStore {
         self.backend.delete(&self.path(key), expected).await
     }
 
+    /// Names the right that the token lacks to read, write or delete `key`, if any. The check
+    /// changes nothing in the store.
+    pub async fn missing_right(&self, key: &str) -> Result<Option<String>, StoreError> {
+        let path = self.path(key);
+        self.backend.missing_right(&self.prefix, &path).await
+    }
+
     /// Takes a lock, or returns `None` while another process holds it. `key` must not be that of a
     /// record.
     pub async fn try_lock(&self, key: &str) -> Result<Option<Lock>, StoreError> {

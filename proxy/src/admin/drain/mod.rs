@@ -61,6 +61,9 @@ pub struct DrainedView {
     pub drained: bool,
     /// The requests in flight from this replica to the instance.
     pub in_flight: usize,
+    /// The instance is no longer in the catalog.
+    #[serde(default)]
+    pub deregistered: bool,
 }
 
 type DrainResponse = Result<Json<DrainedView>, ApiError>;
@@ -210,6 +213,7 @@ impl DrainedView {
             drained: service.policy.drained.contains(id, node)
                 || (target.has_left() && !endpoints.is_empty()),
             in_flight: endpoints.iter().map(|endpoint| endpoint.in_flight()).sum(),
+            deregistered: target.has_left(),
         }
     }
 }

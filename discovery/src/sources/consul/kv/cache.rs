@@ -10,7 +10,7 @@ use tagway_config::Problem;
 
 use super::{KeyAbsence, StoredKey};
 use crate::feed::{Feed, SavedCatalog};
-use crate::model::{POLICY_KEYS, PolicyKeys, Source};
+use crate::model::{POLICY_KEYS, PolicyKeys, PolicyVersions, Source};
 use crate::sources::consul::audit::Servers;
 
 const BOOKMARK: &str = "policy";
@@ -213,6 +213,11 @@ impl PolicyCache {
         };
         self.keys.extend(listing.keys.into_iter().map(entry));
         self.publish();
+    }
+
+    /// Publishes the versions of the keys in the listing that was applied last.
+    pub fn publish_versions(&self, versions: PolicyVersions) {
+        self.feed.publish_policy_versions(versions);
     }
 
     /// The keys of `service` that count although Consul lost them.

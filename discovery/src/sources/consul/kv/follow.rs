@@ -11,9 +11,10 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::cache::Listing;
-use super::{CommandLink, KeyAbsence, KvStore, PolicyProgress, is_outage};
+use super::{CommandLink, KeyAbsence, KvStore, PolicyProgress, is_outage, versions_of};
 use crate::api::ApiError;
 use crate::api::backoff::{self, TokenBucket};
+use crate::model::PolicyScope;
 use crate::sources::consul::audit::Servers;
 
 /// The wait of a watch. Nothing wakes a watch when its token gains or loses rights, so noticing
@@ -119,7 +120,8 @@ impl KvStore {
                         .servers_if(after_outage || cursor.epoch() != epoch)
                         .await?,
                 };
-                self.apply_listing(listing, Some(self.prefix.clone())).await
+                self.apply_listing(listing, Some(self.prefix.clone()), PolicyScope::All)
+                    .await
             };
             let outcome = read.await;
             after_outage = outcome
@@ -171,7 +173,10 @@ impl KvStore {
                         .await?,
                 };
                 let folder = services.first().map(|service| format!("{service}/"));
-                self.apply_listing(listing, folder).await.map(|()| tokens)
+                let scope = PolicyScope::Services(services.clone());
+                self.apply_listing(listing, folder, scope)
+                    .await
+                    .map(|()| tokens)
             };
             let outcome = read.await;
             self.report(&report, request, outcome.clone().map(drop));
@@ -224,6 +229,7 @@ impl KvStore {
         &self,
         mut listing: Listing,
         folder: Option<String>,
+        scope: PolicyScope,
     ) -> Result<(), ApiError> {
         let vanished = self.cache.lock().vanished(&listing);
         let mut absences = BTreeMap::new();
@@ -259,7 +265,9 @@ impl KvStore {
             |folder| format!("the token lacks key_prefix {folder:?} {{ policy = \"read\" }}");
         let mut cache = self.cache.lock();
         cache.set_denied(denied_folder.map(cause));
+        let versions = versions_of(&listing.keys, scope);
         cache.apply(listing, &absences);
+        cache.publish_versions(versions);
         Ok(())
     }
 

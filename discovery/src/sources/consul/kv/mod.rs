@@ -28,7 +28,8 @@ use super::cursor::Cursor;
 use crate::api::backoff::TokenBucket;
 use crate::api::{ApiError, or_default};
 use crate::feed::{Feed, ProblemReporter, SavedCatalog};
-use crate::model::POLICY_KEYS;
+use crate::model::{POLICY_KEYS, PolicyScope, PolicyVersions};
+use crate::store::shared::StoreError;
 
 /// The most operations that Consul takes in a transaction.
 const TRANSACTION_LIMIT: usize = 64;
@@ -270,6 +271,23 @@ impl KvStore {
         Ok(self.policy_in(pairs))
     }
 
+    /// Reads the versions of all policy keys or, with no prefix, of those of `services`.
+    pub async fn read_versions(
+        &self,
+        services: &BTreeSet<String>,
+    ) -> Result<PolicyVersions, StoreError> {
+        if self.is_shared() {
+            let scope = PolicyScope::Services(services.clone());
+            return Ok(versions_of(&self.read(services).await?, scope));
+        }
+        let keys = self.policy_in(self.read_trees(vec![self.prefix.clone()]).await?);
+        if keys.is_empty() && self.is_denied(&self.prefix).await? {
+            let denial = format!("the token may not read the keys under {:?}", self.prefix);
+            return Err(StoreError::Unavailable(denial));
+        }
+        Ok(versions_of(&keys, PolicyScope::All))
+    }
+
     /// Reads one key by itself, to find out why a listing lacks it.
     async fn explain_absence(&self, path: &str) -> Result<KeyAbsence, ApiError> {
         match self.client.fetch(self.url(path, &[])).await {
@@ -287,6 +305,15 @@ impl KvStore {
     async fn is_denied(&self, path: &str) -> Result<bool, ApiError> {
         Ok(self.explain_absence(path).await? == KeyAbsence::Denied)
     }
+}
+
+/// Of two spellings of a key, the one that comes later in `keys` counts.
+fn versions_of(keys: &[StoredKey], scope: PolicyScope) -> PolicyVersions {
+    let mut versions = PolicyVersions::new(scope);
+    for key in keys {
+        versions.set_key(&key.service, key.name, key.modified);
+    }
+    versions
 }
 
 /// Whether `error` is any failure but an ACL denial.

@@ -163,7 +163,7 @@ impl VariableStore {
 
     /// The 403 behind an empty listing, if there is one. A denied listing is empty, but a denied
     /// read is 403 even where there is no Variable.
-    async fn silent_denial(&self, namespace: &str) -> Option<ApiError> {
+    pub(super) async fn silent_denial(&self, namespace: &str) -> Option<ApiError> {
         if self.has_entry(namespace) {
             return None;
         }
@@ -235,6 +235,7 @@ impl VariableStore {
             .try_collect()
             .await?;
         self.cache.lock().apply(changes);
+        self.publish_versions();
         Ok(listing)
     }
 
@@ -268,7 +269,7 @@ impl VariableStore {
         }
     }
 
-    fn service_of(&self, variable: &Variable) -> Option<String> {
+    pub(super) fn service_of(&self, variable: &Variable) -> Option<String> {
         let name = variable.path.strip_prefix(&self.prefix)?;
         (!name.is_empty() && !name.contains('/')).then(|| service_key(&variable.namespace, name))
     }

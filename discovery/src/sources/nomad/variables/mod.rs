@@ -5,6 +5,7 @@
 
 mod cache;
 mod follow;
+mod versions;
 mod watch;
 
 use std::sync::Arc;

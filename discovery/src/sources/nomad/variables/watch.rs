@@ -167,7 +167,7 @@ impl VariableStore {
         self.client.get(url).await?.index()
     }
 
-    async fn list(&self, namespace: &str) -> Result<Listing, ApiError> {
+    pub(super) async fn list(&self, namespace: &str) -> Result<Listing, ApiError> {
         Listing::of(&self.client.get(self.list_url(namespace, &[])).await?)
     }
 
