@@ -25,6 +25,9 @@ pub(super) const READ_BURST: u32 = 8;
 /// A listing counts as recent for longer than a watch waits, and far shorter than the 15 minutes
 /// for which Consul keeps a tombstone.
 const MAX_LISTING_AGE: Duration = Duration::from_secs(15);
+/// How long the right to read an empty folder counts as shown. Any write nearby, such as a
+/// replica's heartbeat, wakes the watch on an empty folder, and need not cost a second read.
+const RIGHT_LIFETIME: Duration = Duration::from_secs(3);
 /// In a shared store, reading this many keys costs one more token of the rate limit.
 const KEYS_PER_TOKEN: usize = 64;
 
@@ -257,7 +260,8 @@ impl KvStore {
         // An empty listing may mean that the token may not read the folder.
         let mut denied_folder = None;
         if let Some(folder) = folder
-            && (listing.is_filtered || (listing.keys.is_empty() && self.is_denied(&folder).await?))
+            && (listing.is_filtered
+                || (listing.keys.is_empty() && self.is_folder_denied(&folder).await?))
         {
             denied_folder = Some(folder);
         }
@@ -269,6 +273,16 @@ impl KvStore {
         cache.apply(listing, &absences);
         cache.publish_versions(versions);
         Ok(())
+    }
+
+    async fn is_folder_denied(&self, folder: &str) -> Result<bool, ApiError> {
+        let shown = *self.right_shown.lock();
+        if shown.is_some_and(|at| at.elapsed() < RIGHT_LIFETIME) && !self.is_shared() {
+            return Ok(false);
+        }
+        let is_denied = self.is_denied(folder).await?;
+        *self.right_shown.lock() = (!is_denied).then(Instant::now);
+        Ok(is_denied)
     }
 
     fn report(

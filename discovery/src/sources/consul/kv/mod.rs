@@ -18,6 +18,7 @@ use reqwest::{StatusCode, Url};
 use serde::Deserialize;
 use serde_json::json;
 use tagway_config::{Policy, Problem};
+use tokio::time::Instant;
 
 pub(super) use fabio::CommandLink;
 pub(super) use follow::PolicyLink;
@@ -45,6 +46,8 @@ pub(super) struct KvStore {
     prefix: String,
     problems: ProblemReporter,
     cache: Mutex<cache::PolicyCache>,
+    /// When the token was last seen to have the right to read the folder, while that was empty.
+    right_shown: Mutex<Option<Instant>>,
 }
 
 /// How far the reading of policy has got.
@@ -129,6 +132,7 @@ impl KvStore {
             client,
             problems: feed.problem_reporter(),
             cache: Mutex::new(cache::PolicyCache::new(feed, &prefix, saved)),
+            right_shown: Mutex::default(),
             prefix,
         }
     }

@@ -26,6 +26,11 @@ use crate::sources::nomad::records::service_key;
 const FIRST_READ: &str = "policy";
 /// A name to try the right to read on. It need not exist.
 const PROBE_NAME: &str = "tagway";
+/// Other Variables, such as the replicas' records, wake a query on all namespaces or on an empty
+/// prefix. Such idle wakes have a rate limit of their own, and only some of them try the right.
+const IDLE_WAKE_INTERVAL: Duration = Duration::from_millis(250);
+const IDLE_WAKE_BURST: u32 = 16;
+const RIGHT_LIFETIME: Duration = Duration::from_secs(3);
 
 /// Keeps instances from serving before their policy is known. Each namespace's task holds a
 /// reference, and dropping the last one unblocks the feed.
@@ -63,6 +68,8 @@ impl VariableStore {
 
     async fn follow_namespace(self: Arc<Self>, namespace: String, first_read: Arc<FirstRead>) {
         let mut rate_limit = TokenBucket::new(Duration::from_millis(25), 4);
+        let mut idle_limit = TokenBucket::new(IDLE_WAKE_INTERVAL, IDLE_WAKE_BURST);
+        let mut right_tried = None;
         let lag = LagMonitor::start(
             self.feed.problem_reporter(),
             format!("nomad/variables/lag/{namespace}"),
@@ -71,12 +78,13 @@ impl VariableStore {
         // Instances must not serve by a saved policy, or by none, without a problem that says so.
         lag.expect_confirmation_within(first_read.limit);
         let mut watch = Watch::new(&self, &namespace, lag.clone());
-        let mut last = None;
+        let mut last = None::<Listing>;
         let mut failures = 0;
         let mut first_read = Some(first_read);
         loop {
+            let before = last.as_ref().map(|last| last.variables.clone());
             let NamespaceRead { outcome, denial } = self
-                .read_namespace(&namespace, &mut watch, last.take())
+                .read_namespace(&namespace, &mut watch, last.take(), &mut right_tried)
                 .await;
             match &outcome {
                 Err(error) if !error.has_status(StatusCode::FORBIDDEN) => {
@@ -99,9 +107,14 @@ impl VariableStore {
             // grant.
             let pause = match outcome {
                 Ok(listing) if !is_denied => {
+                    let is_idle = before.as_ref() == Some(&listing.variables);
                     last = Some(listing);
                     failures = 0;
-                    Duration::ZERO
+                    if is_idle {
+                        idle_limit.reserve(1, Instant::now())
+                    } else {
+                        Duration::ZERO
+                    }
                 }
                 _ => {
                     failures += 1;
@@ -118,12 +131,15 @@ impl VariableStore {
         namespace: &str,
         watch: &mut Watch<'_>,
         last: Option<Listing>,
+        right_tried: &mut Option<Instant>,
     ) -> NamespaceRead {
         let is_plain_read = last.is_none();
         let had_denied_entry = self.has_denied_entry(namespace);
         let mut outcome = self.read_changes(namespace, watch, last).await;
         let mut denial = None;
-        if outcome.is_ok() {
+        let is_try_due = right_tried.is_none_or(|at| at.elapsed() >= RIGHT_LIFETIME);
+        if outcome.is_ok() && (is_plain_read || is_try_due) {
+            *right_tried = Some(Instant::now());
             denial = self.silent_denial(namespace).await;
         }
         // A listing may come from just before a right was granted, which wakes no query.
