@@ -118,6 +118,7 @@ impl Replica {
             engine,
             limiter: Arc::new(ConnectionLimiter::new(MAX_CLIENTS)),
             events: Default::default(),
+            monitor: Arc::default(),
             rollouts,
             audit,
         };
