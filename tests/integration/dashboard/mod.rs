@@ -1,5 +1,7 @@
 //! Tests the dashboard of the real binary, in a real browser.
 
+mod controls;
+
 use reqwest::Method;
 use serde_json::json;
 

@@ -7,7 +7,7 @@ use reqwest::Client;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::{Port, Process, eventually, eventually_eq, eventually_some, in_time, tool};
+use super::{Port, Process, Request, eventually, eventually_eq, eventually_some, in_time, tool};
 
 /// WebDriver's characters for the keys that type none.
 pub mod key {
@@ -29,6 +29,9 @@ pub struct Browser {
 }
 
 impl Browser {
+    /// A name for 127.0.0.1 that the browser takes for another host, and so for no secure context.
+    pub const REMOTE_HOST: &str = "edge.test";
+
     pub async fn open(url: &str) -> Self {
         let (port, folder) = (Port::reserve(), tempfile::tempdir().unwrap());
         let mut command = Command::new(tool("chromedriver"));
@@ -52,7 +55,7 @@ impl Browser {
             "--disable-background-networking",
             "--disable-component-update",
             "--disable-sync",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--host-resolver-rules=MAP edge.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
             // Chromium ends when this pipe closes, so it never outlives the driver.
             "--remote-debugging-pipe",
         ];
@@ -88,6 +91,30 @@ impl Browser {
 
     pub async fn visit(&self, url: &str) {
         self.post("/url", json!({"url": url})).await.unwrap();
+    }
+
+    /// The handle of the tab that the other methods act on.
+    pub async fn tab(&self) -> Value {
+        let request = self.client.get(format!("{}/window", self.session));
+        request.reply().await.success().json()["value"].take()
+    }
+
+    /// Opens `url` in a new tab, switches to that tab, and returns its handle.
+    pub async fn open_tab(&self, url: &str) -> Value {
+        let opened = self.post("/window/new", json!({"type": "tab"})).await;
+        let tab = opened.unwrap()["handle"].take();
+        self.switch_to(&tab).await;
+        self.visit(url).await;
+        tab
+    }
+
+    pub async fn switch_to(&self, tab: &Value) {
+        self.post("/window", json!({"handle": tab})).await.unwrap();
+    }
+
+    pub async fn close_tab(&self) {
+        let request = self.client.delete(format!("{}/window", self.session));
+        request.reply().await.success();
     }
 
     pub async fn reload(&self) {
