@@ -17,6 +17,8 @@ mod certs;
 
 mod monitor;
 
+mod history;
+
 mod replicas;
 
 mod admin;

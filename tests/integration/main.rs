@@ -24,6 +24,7 @@ mod failing;
 mod filters;
 mod grpc;
 mod harness;
+mod history;
 mod host_names;
 mod http2;
 mod job_check;

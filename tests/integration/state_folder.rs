@@ -164,6 +164,8 @@ async fn a_damaged_registry_file_loses_no_registration() {
 async fn kills_during_writes_lose_nothing_acknowledged_and_leave_nothing_behind() {
     let (mut tagway, backends) = green_is_live().await;
     let (registered, last_split) = (RefCell::new(BTreeSet::new()), Cell::new(0));
+    let has_history = async || files(&tagway).contains("history");
+    eventually("the history's folder", has_history).await;
     let clean = files(&tagway);
     for round in 1..=8 {
         let writer = Writer::new(&tagway, &backends[0]);

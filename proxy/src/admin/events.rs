@@ -15,14 +15,13 @@ use axum::response::sse::{Event, Sse};
 use futures::{StreamExt, stream};
 use imbl::ordmap::DiffItem;
 use serde_json::{Value, json};
-use tagway_config::Problem;
 use tokio::sync::broadcast::error::TryRecvError;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, broadcast};
 
-use super::traffic::Sampler;
 use super::views::PolicyView;
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::{Snapshot, SnapshotStore};
+use crate::history::{OpenProblems, Sampler, format_time};
 use crate::rollout::EventDeduper;
 
 pub const MEDIA_TYPE: &str = "text/event-stream";
@@ -114,7 +113,7 @@ struct Subscriber {
     caller: Caller,
     writes: broadcast::Receiver<(String, Event)>,
     snapshot: Arc<Snapshot>,
-    problems: BTreeSet<Problem>,
+    problems: OpenProblems,
     /// The service and id of each draining instance. These are kept apart, since a drain ends with
     /// no new snapshot.
     draining: BTreeSet<(Arc<str>, String)>,
@@ -131,7 +130,7 @@ impl Subscriber {
         let snapshot = Arc::clone(&admin.snapshots.load());
         let mut subscriber = Self {
             writes: admin.events.writes.subscribe(),
-            problems: admin.problems(&snapshot).into_iter().collect(),
+            problems: admin.open_problems(),
             draining: draining(&admin.snapshots),
             rollouts: BTreeMap::new(),
             sampler: Sampler::new(&snapshot),
@@ -245,15 +244,13 @@ impl Subscriber {
     }
 
     fn push_problems(&mut self, pending: &mut Vec<Event>) {
-        let now: BTreeSet<_> = self.admin.problems(&self.snapshot).into_iter().collect();
-        let cleared = self.problems.difference(&now).map(|p| (p, "cleared"));
-        let raised = now.difference(&self.problems).map(|p| (p, "raised"));
-        for (problem, state) in cleared.chain(raised) {
-            if !self.caller.may_see_problem(problem) {
+        let now = self.admin.open_problems();
+        for change in now.changes_since(&self.problems) {
+            if !self.caller.may_see_problem(&change.view.problem) {
                 continue;
             }
-            let mut fields = json!(problem);
-            fields["state"] = state.into();
+            let mut fields = json!(change.view);
+            fields["state"] = change.state().into();
             pending.push(timestamped_event("problem", fields));
         }
         self.problems = now;
@@ -272,8 +269,6 @@ fn event(name: &str, fields: &Value) -> Event {
 }
 
 fn timestamped_event(name: &str, mut fields: Value) -> Event {
-    fields["time"] = humantime::format_rfc3339_millis(SystemTime::now())
-        .to_string()
-        .into();
+    fields["time"] = format_time(SystemTime::now()).into();
     event(name, &fields)
 }

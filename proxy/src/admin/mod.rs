@@ -12,6 +12,7 @@ mod error;
 mod events;
 mod explain;
 mod exposition;
+mod history;
 mod metrics;
 mod openapi;
 mod policy;
@@ -22,7 +23,6 @@ mod refusal;
 mod registry;
 mod replicas;
 mod rollout;
-mod traffic;
 pub mod views;
 mod writes;
 
@@ -48,6 +48,7 @@ use utoipa_axum::routes;
 use crate::audit::AuditTrail;
 use crate::clock;
 use crate::control::{PolicyStore, Snapshot, SnapshotStore};
+use crate::history::History;
 use crate::monitor::Monitor;
 use crate::replicas::Replicas;
 use crate::rollout::Rollouts;
@@ -56,6 +57,7 @@ pub use connections::serve;
 pub use drain::DrainedView;
 use error::ApiError;
 pub use explain::ExplainView;
+pub use history::HistoryView;
 pub use replicas::{FleetDrainsView, ReplicaDrainsView, ReplicaView};
 
 const MAX_BODY_LEN: usize = 64 << 10;
@@ -75,6 +77,7 @@ pub struct Admin {
     pub limiter: Arc<ConnectionLimiter>,
     pub events: events::Events,
     pub monitor: Arc<Monitor>,
+    pub history: Arc<History>,
     pub rollouts: Arc<Rollouts>,
     pub audit: Arc<AuditTrail>,
 }
@@ -108,6 +111,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .routes(routes!(reads::problems))
         .routes(routes!(explain::explain))
         .routes(routes!(events::events))
+        .routes(routes!(history::history))
         .routes(routes!(
             drain::read_drain,
             drain::drain,

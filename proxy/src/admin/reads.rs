@@ -8,12 +8,12 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, State};
 use serde::Deserialize;
-use tagway_config::Problem;
 use utoipa::IntoParams;
 
 use super::views::{ListenerView, RouteView, ServiceView, StatusView};
 use super::{Admin, ApiError, Caller, Shared};
 use crate::control::{DrainingInstance, Service, Snapshot};
+use crate::history::ProblemView;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
@@ -91,11 +91,11 @@ pub async fn service(
 
 /// What needs fixing
 #[utoipa::path(get, path = "/v1/problems", tag = "reads", responses(
-    (status = 200, description = "As this replica sees it now", body = Vec<Problem>),
+    (status = 200, description = "As this replica sees it now", body = Vec<ProblemView>),
 ))]
-pub async fn problems(State(admin): Shared, caller: Caller) -> Json<Vec<Problem>> {
-    let mut problems = admin.problems(&admin.snapshots.load());
-    problems.retain(|problem| caller.may_see_problem(problem));
+pub async fn problems(State(admin): Shared, caller: Caller) -> Json<Vec<ProblemView>> {
+    let mut problems = admin.open_problems().sorted();
+    problems.retain(|view| caller.may_see_problem(&view.problem));
     Json(problems)
 }
 

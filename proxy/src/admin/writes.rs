@@ -7,7 +7,7 @@
 use tagway_config::{NamedToken, Policy};
 
 use super::{Admin, Caller};
-use crate::audit::{AuditEntry, AuditKind, describe_rollout};
+use crate::audit::{AuditEntry, AuditKind, describe_rollout, describe_traffic};
 use crate::control::{PolicyChange, Service};
 
 /// The kind of a policy write, with what its entry needs beyond the old and the new policy.
@@ -102,14 +102,4 @@ impl Admin {
         }
         self.audit.wait_until_stored().await;
     }
-}
-
-/// Describes a policy's colors and split, as in `live=green last=blue split blue=1 green=9`.
-pub fn describe_traffic(policy: &Policy) -> String {
-    let colors = policy
-        .colors
-        .iter()
-        .map(|(role, pool)| format!("{}={pool}", role.name()));
-    let split = policy.split.iter().map(|split| format!("split {split}"));
-    Vec::from_iter(colors.chain(split)).join(" ")
 }

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use tagway_config::{Phase, Rollout};
+use tagway_config::{Phase, Policy, Rollout};
 
 use crate::clock;
 
@@ -96,6 +96,16 @@ impl AuditEntry {
         }
         shorten(&mut self.message, MAX_MESSAGE_LEN);
     }
+}
+
+/// Describes a policy's colors and split, as in `live=green last=blue split blue=1 green=9`.
+pub fn describe_traffic(policy: &Policy) -> String {
+    let colors = policy
+        .colors
+        .iter()
+        .map(|(role, pool)| format!("{}={pool}", role.name()));
+    let split = policy.split.iter().map(|split| format!("split {split}"));
+    Vec::from_iter(colors.chain(split)).join(" ")
 }
 
 /// Describes a rollout's state, as in `running at 25%`.

@@ -19,10 +19,13 @@ use tagway_discovery::{ProblemReporter, SharedStore, StoreError};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-pub use entry::{AuditEntry, AuditKind, describe_rollout};
+pub use entry::{AuditEntry, AuditKind, describe_rollout, describe_traffic};
 use ring::{PAGE_LEN, Ring};
 
 use crate::control::PolicyStore;
+
+/// A trail with fewer entries than this has dropped none.
+pub const MIN_ENTRIES_KEPT: usize = (ring::SLOTS as usize - 1) * PAGE_LEN;
 
 const PROBLEM_KIND: &str = "audit-trail";
 const MAX_QUEUE_LEN: usize = 1000;

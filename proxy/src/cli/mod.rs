@@ -10,6 +10,7 @@ mod demo;
 mod drain;
 mod events;
 mod explain;
+mod history;
 mod migrate;
 mod policy;
 mod problems;
@@ -102,6 +103,9 @@ enum ClientCommand {
     /// Follow writes, policy changes, rollouts and problems as they happen
     #[command(after_help = "Example:\n  tagway events --traffic")]
     Events(events::EventsArgs),
+    /// Show what has happened: events, who changed what, and the last hour's traffic
+    #[command(after_help = "Example:\n  tagway history shop --since 15m")]
+    History(history::HistoryArgs),
     /// Split a service's traffic between its pools, by weight
     #[command(after_help = "Example:\n  tagway split shop blue=90 green=10")]
     Split(policy::SplitArgs),
@@ -180,6 +184,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         ClientCommand::Problems(args) => args.run().await,
         ClientCommand::Events(args) => args.run().await,
         ClientCommand::Replicas(client) => client.show(&["replicas"], replicas::render).await,
+        ClientCommand::History(args) => args.run().await,
         ClientCommand::Explain(args) => args.run().await,
         ClientCommand::Rollout(command) => command.run().await,
         ClientCommand::Drain(args) => args.run().await,

@@ -5,10 +5,10 @@
 use anyhow::{Context, ensure};
 use clap::Args;
 use reqwest::Method;
-use tagway_config::Problem;
 
 use super::client::{ClientArgs, NOT_TAGWAY};
-use super::terminal::table;
+use super::terminal::{table, whole_seconds};
+use crate::history::ProblemView;
 
 #[derive(Args)]
 pub struct ProblemsArgs {
@@ -29,7 +29,7 @@ impl ProblemsArgs {
     pub async fn run(self) -> anyhow::Result<()> {
         let request = self.client.request(Method::GET, &["v1", "problems"])?;
         let body = self.client.send(request).await?;
-        let problems: Vec<Problem> = serde_json::from_str(&body).context(NOT_TAGWAY)?;
+        let problems: Vec<ProblemView> = serde_json::from_str(&body).context(NOT_TAGWAY)?;
         self.client.print_body(&body, render)?;
         ensure!(
             !self.check || problems.is_empty(),
@@ -39,10 +39,16 @@ impl ProblemsArgs {
     }
 }
 
-fn render(problems: Vec<Problem>) -> String {
+fn render(problems: Vec<ProblemView>) -> String {
     if problems.is_empty() {
         return "No problems.".into();
     }
-    let row = |problem: &Problem| [problem.kind.clone(), problem.to_string()];
-    table(["KIND", "PROBLEM"], problems.iter().map(row))
+    let row = |ProblemView { problem, since }: &ProblemView| {
+        [
+            problem.kind.clone(),
+            whole_seconds(since),
+            problem.to_string(),
+        ]
+    };
+    table(["KIND", "SINCE", "PROBLEM"], problems.iter().map(row))
 }

@@ -22,6 +22,14 @@ pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
+/// Shortens an RFC 3339 time from the API to whole seconds.
+pub fn whole_seconds(time: &str) -> String {
+    match time.split_once('.') {
+        Some((seconds, _)) => printable(&format!("{seconds}Z")),
+        None => printable(time),
+    }
+}
+
 /// Lays out a table without borders. Each cell is made printable.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();

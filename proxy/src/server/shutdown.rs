@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
 use super::{Server, listeners, traces};
+use crate::history::EventType;
 
 /// How long this process's admin requests get to finish in an upgrade. The successor's admin
 /// clients wait for that time.
@@ -30,6 +31,11 @@ impl Server {
         let sockets_are_shared = self.handover.close();
         let admin = self.admin;
         let config = admin.snapshots.load().config.clone();
+        let stopped = match cause {
+            StopCause::Signal => "tagway was told to stop.",
+            StopCause::Successor => "The old tagway process handed over to a new one.",
+        };
+        admin.history.record(EventType::Stop, stopped);
         let shutdown = async {
             self.goaway.fire();
             self.stop_leading.cancel();

@@ -35,6 +35,7 @@ use super::{ConfigSource, ROUTES_LOAD_TIMEOUT, Server, listeners, systemd, trace
 use crate::admin::{self, Admin};
 use crate::certs::acme::AcmeManager;
 use crate::control::replica_name;
+use crate::history::{EventType, History};
 use crate::replicas::{FolderUse, Replicas};
 
 const CATCH_UP_POLL_INTERVAL: Duration = Duration::from_millis(25);
@@ -99,6 +100,7 @@ impl Server {
         let engine = build_engine(&control, &certificates, &sockets, tracer, max_clients);
         let admin = build_admin(&control, engine, &sockets, max_clients, folder_use)?;
         let mut server = Self::new(&control, admin, tasks, signals, sockets);
+        server.record_history();
         server.serve_clients(&control.config, data_plane)?;
         if let Some(acme) = certificates.acme {
             server.run_acme(acme);
@@ -111,6 +113,9 @@ impl Server {
 
         // Allow writes. Up to this point, admin clients have waited in the listener's queue.
         server.state_folder.acquire().await;
+        server
+            .tasks
+            .spawn(server.admin.history.clone().keep_saved());
         server
             .tasks
             .spawn(control.rollouts.run(server.stop_leading.clone()));
@@ -141,6 +146,7 @@ impl Server {
         } = control;
         let state_dir = control.startup.state_dir.as_deref();
         let state_sender = StateSender::new(registry.clone(), feed.clone(), systemd.clone());
+        let history = admin.history.clone();
         Self {
             admin: Arc::new(admin),
             tasks,
@@ -152,6 +158,7 @@ impl Server {
                 feed: feed.clone(),
                 registry: registry.clone(),
                 policy: control.policy.clone(),
+                history,
                 acme_flush: None,
             },
             consul_registration: None,
@@ -163,6 +170,12 @@ impl Server {
             stop_admin: CancellationToken::new(),
             admin_connections: TaskTracker::new(),
         }
+    }
+
+    fn record_history(&mut self) {
+        let started = concat!("tagway ", env!("CARGO_PKG_VERSION"), " started.");
+        self.admin.history.record(EventType::Start, started);
+        self.tasks.spawn(self.admin.clone().record_history());
     }
 
     /// Runs each listener's accept loop on the data plane's runtime.
@@ -366,6 +379,11 @@ fn build_admin(
         limiter: Arc::new(ConnectionLimiter::new(max_clients)),
         events: Default::default(),
         monitor: control.monitor.clone(),
+        history: Arc::new(History::new(
+            control.snapshots.clone(),
+            control.startup.state_dir.as_deref(),
+            control.feed.problem_reporter(),
+        )),
         rollouts: control.rollouts.clone(),
         audit: control.audit.clone(),
     })

@@ -4,6 +4,7 @@
 //! and the old process flushes its unsaved changes before it lets go.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tagway_discovery::{Feed, Registry, remove_leftovers};
@@ -12,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::control::PolicyStore;
+use crate::history::History;
 
 /// A temporary file of this age is abandoned, since no write takes so long. This is also the
 /// interval between sweeps.
@@ -26,6 +28,7 @@ pub struct StateFolder {
     pub feed: Feed,
     pub registry: Registry,
     pub policy: PolicyStore,
+    pub history: Arc<History>,
     pub acme_flush: Option<mpsc::Sender<oneshot::Sender<()>>>,
 }
 
@@ -45,7 +48,8 @@ impl StateFolder {
             tokio::join!(
                 self.registry.flush(),
                 self.sync_policy(),
-                self.feed.flush_catalogs()
+                self.feed.flush_catalogs(),
+                self.history.stop_saving()
             );
             self.feed.stop_saving();
             // These calls write nothing more. They only wait for a write that has begun meanwhile.

@@ -28,6 +28,7 @@ use crate::admin::{self, Admin};
 use crate::audit::AuditTrail;
 use crate::clock;
 use crate::control::Reconciler;
+use crate::history::History;
 use crate::replicas::{FolderUse, Replicas};
 use crate::rollout::Rollouts;
 use crate::server::{Sources, install_default_crypto_provider};
@@ -110,6 +111,11 @@ impl Replica {
         let admin = Admin {
             address: loopback(),
             started: clock::now(),
+            history: Arc::new(History::new(
+                snapshots.clone(),
+                None,
+                feed.problem_reporter(),
+            )),
             snapshots,
             feed,
             registry: sources.registry.clone(),
