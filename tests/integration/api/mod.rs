@@ -1,6 +1,7 @@
 //! Tests the `/v1` API: its OpenAPI description, its events, its writes and who may use it.
 
 mod access;
+mod audit;
 mod events;
 mod openapi;
 mod previews;

@@ -114,7 +114,7 @@ async fn a_confined_token_that_reads_sees_only_its_services() {
         let shown: String = stream.all(name).map(Value::to_string).collect();
         assert!(!shown.contains("bank"), "{shown}");
     }
-    for path in ["/v1/services", "/v1/routes", "/v1/problems"] {
+    for path in ["/v1/services", "/v1/routes", "/v1/problems", "/v1/history"] {
         for (secret, sees_bank) in [("shop-reader", false), ("shop-writer", true)] {
             let reply = request(&tagway, secret, "GET", path).reply().await;
             let body = reply.success().body;
