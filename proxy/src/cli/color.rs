@@ -18,6 +18,7 @@ pub fn cell(column: &str, text: &str) -> Cell {
         "PHASE" => phase_color(text),
         "POLICY" if text == "behind" => Some(Color::Yellow),
         "KIND" => Some(Color::Red),
+        "ERRORS" if text.ends_with('%') && text != "0%" => Some(Color::Red),
         "SERVING" if text.starts_with("0 ") => Some(Color::Red),
         "GOES TO" if matches!(text, "nothing" | "shut") => Some(Color::Red),
         _ => None,

@@ -12,6 +12,7 @@ use futures::TryStreamExt;
 use reqwest::{Method, header};
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use tagway_config::Problem;
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
 
@@ -98,7 +99,10 @@ fn describe(name: &str, data: &Value) -> Vec<String> {
             Ok(view) => format!("{}: {}", view.service, rollout::text::line(&view)),
             Err(_) => plain_text(data),
         },
-        "problem" => fields(&["state", "kind", "service", "instance", "message"], ": "),
+        "problem" => match Problem::deserialize(data) {
+            Ok(problem) => format!("{}: {problem}", fields(&["state", "kind"], ": ")),
+            Err(_) => plain_text(data),
+        },
         _ => plain_text(data),
     }]
 }

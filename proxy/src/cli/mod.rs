@@ -11,6 +11,7 @@ mod drain;
 mod events;
 mod explain;
 mod history;
+mod instances;
 mod migrate;
 mod policy;
 mod problems;
@@ -18,8 +19,10 @@ mod progress;
 mod replicas;
 mod rollout;
 mod run;
+mod screen;
 mod show;
 mod terminal;
+mod top;
 
 use std::process::ExitCode;
 
@@ -95,6 +98,9 @@ enum ClientCommand {
     /// List every replica, and whether it routes by the latest policy
     #[command(after_help = "Example:\n  tagway replicas --json")]
     Replicas(ClientArgs),
+    /// Show rate, errors and latency live: by service, or for one service by instance
+    #[command(after_help = "Example:\n  tagway top shop")]
+    Top(top::TopArgs),
     /// Say where a request would go, and why
     #[command(
         after_help = "Example:\n  tagway explain shop.example.com/api -X POST -H 'X-Beta: 1'"
@@ -182,6 +188,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
             client,
         } => client.show(&["services", &name], show::service).await,
         ClientCommand::Problems(args) => args.run().await,
+        ClientCommand::Top(args) => args.run().await,
         ClientCommand::Events(args) => args.run().await,
         ClientCommand::Replicas(client) => client.show(&["replicas"], replicas::render).await,
         ClientCommand::History(args) => args.run().await,

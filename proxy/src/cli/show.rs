@@ -2,11 +2,14 @@
 //!
 //! The policy commands and `migrate` print the same tables. With `--json`, none of this is used.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use super::rollout;
-use super::terminal::{printable, table};
-use crate::admin::views::{InstanceView, PolicyView, RouteView, ServiceView, StatusView};
+use tagway_discovery::short_id;
+
+use super::screen::Size;
+use super::terminal::{NotedRow, printable, table, table_with_notes};
+use super::{instances, rollout};
+use crate::admin::views::{PolicyView, RouteView, ServiceView, StatusView};
 
 pub fn status(status: StatusView) -> String {
     let seconds = |seconds| humantime::format_duration(Duration::from_secs(seconds));
@@ -93,61 +96,58 @@ pub fn pools(services: Vec<ServiceView>) -> String {
 
 /// Formats one service: its pools, its latest rollout and its instances.
 pub fn service(service: ServiceView) -> String {
-    let rows = service.pools.iter().flat_map(|pool| {
-        pool.instances.iter().map(|instance| {
-            [
-                instance.id.clone(),
-                pool.name.clone(),
-                instance.address.clone(),
-                describe_health(instance),
-                instance.weight.to_string(),
-                instance.in_flight.to_string(),
-            ]
-        })
-    });
-    let draining = service.draining.iter().map(|drain| {
-        [
-            drain.id.clone(),
-            drain.pool.clone(),
-            drain.address.to_string(),
-            format!("draining for {:.0}s", drain.seconds),
-            String::new(),
-            drain.in_flight.to_string(),
-        ]
-    });
-    let rows = rows.chain(draining);
-    let instances = table(
-        [
-            "INSTANCE",
-            "POOL",
-            "ADDRESS",
-            "HEALTH",
-            "WEIGHT",
-            "IN FLIGHT",
-        ],
-        rows,
-    );
+    let instances = instance_table(&service);
     let line = |view| format!("\n\nRollout: {}", printable(&rollout::text::line(view)));
     let rollout = service.rollout.as_ref().map(line).unwrap_or_default();
     format!("{}{rollout}\n\n{instances}", pools(vec![service]))
 }
 
-fn describe_health(instance: &InstanceView) -> String {
-    let mut health = format!("{:?}", instance.health).to_lowercase();
-    let not_serving = instance.health.serves() && !instance.serving && !instance.drained;
-    let notes = [
-        (not_serving, ", not serving"),
-        (instance.drained, ", drained"),
-        (instance.stopping, ", stopping"),
-        (instance.ejected, ", ejected"),
-        (instance.held, ", held"),
+fn instance_table(service: &ServiceView) -> String {
+    let now = SystemTime::now();
+    let listed = service.pools.iter().flat_map(|pool| {
+        pool.instances.iter().map(move |instance| {
+            let ejection = instances::last_ejection(instance, now);
+            let check = instances::failing_check(instance);
+            NotedRow {
+                cells: [
+                    instances::name(instance),
+                    pool.name.clone(),
+                    instances::node(instance),
+                    instances::version(instance, &service.name),
+                    instance.address.clone(),
+                    instances::health(instance),
+                    instance.weight.to_string(),
+                    instance.in_flight.to_string(),
+                ],
+                notes: ejection.into_iter().chain(check).collect(),
+            }
+        })
+    });
+    let draining = service.draining.iter().map(|drain| NotedRow {
+        cells: [
+            short_id(&drain.id).to_owned(),
+            drain.pool.clone(),
+            String::new(),
+            String::new(),
+            drain.address.to_string(),
+            format!("draining for {:.0}s", drain.seconds),
+            String::new(),
+            drain.in_flight.to_string(),
+        ],
+        notes: Vec::new(),
+    });
+    let header = [
+        "INSTANCE",
+        "POOL",
+        "NODE",
+        "VERSION",
+        "ADDRESS",
+        "HEALTH",
+        "WEIGHT",
+        "IN FLIGHT",
     ];
-    for (applies, note) in notes {
-        if applies {
-            health.push_str(note);
-        }
-    }
-    health
+    let width = Size::of_stdout().map(|size| size.columns);
+    table_with_notes(header, listed.chain(draining), width)
 }
 
 /// Returns the roles (live, last, stage) that the policy gives `pool`.

@@ -4,6 +4,7 @@ mod access;
 mod agent;
 mod deploys;
 mod front;
+mod instances;
 mod lag;
 mod policy;
 mod probes;

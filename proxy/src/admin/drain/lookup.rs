@@ -1,7 +1,8 @@
 //! Finds the instance that an operator names in `tagway drain`, and checks what draining it would
 //! do.
 //!
-//! A name may be an id, `ID@NODE`, `HOST:PORT`, or the start of a Nomad allocation's id.
+//! A name may be an id, `ID@NODE` or `HOST:PORT`. The start of a Nomad allocation's id, such as the
+//! short id, can stand for the id.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -53,7 +54,7 @@ impl NamedInstance {
             let show = |it: &Self| format!("{} of {}", it.entry(), it.service.name);
             let some: Vec<_> = found.iter().take(5).map(show).collect();
             let cause = format!(
-                "{name:?} names {} instances, such as {}: give ID@NODE, or the service",
+                "{name:?} names {} instances, such as {}: give ID@NODE, or the service (--service)",
                 found.len(),
                 some.join(", ")
             );
@@ -201,12 +202,8 @@ fn find_in_service(service: &Arc<Service>, name: &str) -> Vec<NamedInstance> {
         .iter()
         .map(|instance| &instance.registration);
     let listed = instances.filter(|it| {
-        let allocation = it.id.strip_prefix(NOMAD_ID_PREFIX);
-        is(&it.id)
-            || is(&Drained::entry(&it.id, &it.node))
-            || is(&it.address.to_string())
-            || allocation
-                .is_some_and(|id| name.len() >= SHORT_ALLOCATION_LEN && id.starts_with(name))
+        let mut nodes = std::iter::once(&it.node).chain(&it.node_name);
+        nodes.any(|node| names_instance(name, &it.id, node)) || is(&it.address.to_string())
     });
     let listed: Vec<_> = listed.map(|it| found(&it.id, &it.node)).collect();
     if !listed.is_empty() {
@@ -214,9 +211,21 @@ fn find_in_service(service: &Arc<Service>, name: &str) -> Vec<NamedInstance> {
     }
     let gone = service.policy.drained.entries().filter_map(|entry| {
         let (id, node) = entry.rsplit_once('@').unwrap_or((entry, ""));
-        (is(entry) || is(id)).then(|| found(id, node))
+        (is(entry) || names_instance(name, id, node)).then(|| found(id, node))
     });
     gone.collect()
+}
+
+/// Whether `name`, as `ID` or `ID@NODE` in any letter case, stands for the instance `id` on `node`.
+fn names_instance(name: &str, id: &str, node: &str) -> bool {
+    let names_id = |typed: &str| {
+        let allocation = id.strip_prefix(NOMAD_ID_PREFIX);
+        let start = allocation.and_then(|allocation| allocation.get(..typed.len()));
+        let is_start = start.is_some_and(|start| start.eq_ignore_ascii_case(typed));
+        id.eq_ignore_ascii_case(typed) || (is_start && typed.len() >= SHORT_ALLOCATION_LEN)
+    };
+    let on_node = |(typed, at): (&str, &str)| names_id(typed) && at.eq_ignore_ascii_case(node);
+    names_id(name) || name.rsplit_once('@').is_some_and(on_node)
 }
 
 /// Finds an instance that has left the catalog, and still has requests in flight.
@@ -227,7 +236,7 @@ fn find_draining(
 ) -> Option<NamedInstance> {
     snapshots.drains.list().into_iter().find_map(|drain| {
         let key = &drain.endpoint.key;
-        if key.id != name && key.address.to_string() != name {
+        if !names_instance(name, &key.id, &key.node) && key.address.to_string() != name {
             return None;
         }
         let service = services.iter().find(|it| it.name == drain.service)?;

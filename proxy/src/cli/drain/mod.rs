@@ -21,7 +21,7 @@ use fleet::{FleetWait, State};
 
 #[derive(Args)]
 pub struct InstanceArgs {
-    /// The instance: its id, ID@NODE, HOST:PORT, or the id of a Nomad allocation
+    /// The instance: its id or short id, ID@NODE, HOST:PORT, or the id of a Nomad allocation
     instance: String,
     /// The instance's service, if several services have such an instance
     #[arg(long)]
