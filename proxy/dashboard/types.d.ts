@@ -21,6 +21,17 @@ interface Service {
   pools: Pool[];
   draining: DrainingInstance[];
   rollout: Rollout | null;
+  traffic: RecentTraffic | null;
+}
+
+/** The requests of about the last 10 s. */
+interface RecentTraffic {
+  requests: number;
+  rate: number;
+  errors: number;
+  errors_by_cause: Record<string, number>;
+  p50_ms: number | null;
+  p99_ms: number | null;
 }
 
 type Phase = "running" | "paused" | "passed" | "promoting" | "promoted" | "failed" | "ended";
@@ -64,6 +75,9 @@ interface Pool {
 
 interface Instance {
   id: string;
+  short_id: string;
+  job: string | null;
+  job_version: number | null;
   source: string;
   node: string;
   datacenter: string;
@@ -76,6 +90,9 @@ interface Instance {
   stopping: boolean;
   drained: boolean;
   in_flight: number;
+  traffic: RecentTraffic | null;
+  last_ejection: { cause: string; time: string } | null;
+  failing_check: { name: string; output: string } | null;
 }
 
 interface DrainingInstance {
@@ -112,6 +129,38 @@ interface Problem {
   service?: string;
   instance?: string;
   message: string;
+  since?: string;
+}
+
+interface HistoryPage {
+  events: HistoryEvent[];
+  traffic: Traffic[];
+  warnings: string[];
+}
+
+interface HistoryEvent {
+  time: string;
+  event: string;
+  /** Empty for an event of the whole replica. */
+  service: string;
+  message: string;
+  state?: string;
+  kind?: string;
+  action?: string;
+  by?: string;
+  old?: string;
+  client?: string;
+}
+
+interface Replica {
+  name: string;
+  version: string;
+  ready: boolean;
+  sources: Source[];
+  policy_current: boolean;
+  last_seen: string;
+  responding: boolean;
+  is_self: boolean;
 }
 
 interface Explanation {

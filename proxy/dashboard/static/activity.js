@@ -1,40 +1,52 @@
-// The side column: the current problems, and the events since the page was opened.
-// main.js redraws the problems from the store, and adds each event as the stream delivers it.
+// The side column: the current problems, and the events of the service that is shown, or of all.
 
+import { OUTAGES } from "./condition.js";
 import { byId, h, patch } from "./dom.js";
-import { clock, count } from "./format.js";
-import { quiet, serviceLink, state } from "./widgets.js";
+import { count, moment } from "./format.js";
+import { quiet, serviceLink, since, state } from "./widgets.js";
 
 const MAX_PROBLEMS = 50;
-const MAX_EVENTS = 50;
 
-/** @param {Problem[]} problems @param {string} selected The service whose problems are listed first. */
-export function drawProblems(problems, selected) {
-  const sorted = [...problems].sort((a, b) => Number(b.service === selected) - Number(a.service === selected));
-  const items = sorted.slice(0, MAX_PROBLEMS).map(({ kind, service, instance, message }) => h("li", {},
-    h("div", { class: "inline" }, state("warn", kind), service && serviceLink(service), instance && quiet(instance)),
-    h("p", {}, message)));
+/** @param {import("./store.js").Store} store @param {string} selected The service whose problems are listed first. */
+export function drawProblems({ problems, history, isCurrent, conditions }, selected) {
+  const rank = (/** @type {Problem} */ { service, kind }) => 2 * Number(service === selected) + Number(OUTAGES.has(kind));
+  const items = problems.toSorted((a, b) => rank(b) - rank(a)).slice(0, MAX_PROBLEMS).map((problem) => h("li", {},
+    h("div", { class: "inline" }, state(problemTone(problem.kind), problem.kind), problem.service && serviceLink(problem.service)),
+    h("p", {}, problem.instance && `${problem.instance}: `, problem.message),
+    problem.since && since(problem.since, history.now)));
   const more = problems.length - items.length;
+  const isWell = isCurrent && [...conditions.values()].every(({ causes }) => causes.length === 0);
   patch(byId("problems"), h("h2", {}, "Problems"), h("ul", {}, items),
-    problems.length === 0 && h("p", { class: "quiet" }, "Nothing needs fixing."),
+    problems.length === 0 && h("p", { class: "quiet" }, isWell ? "Nothing needs fixing." : "None has been raised so far."),
     more > 0 && h("p", { class: "quiet" }, `And ${count(more, "more problem")}: tagway problems lists them all.`));
 }
 
-/** The most recent events, newest first. */
-export class EventLog {
-  #list = h("ul");
-  #none = h("p", { class: "quiet" }, "None since this page was opened.");
+/** @param {string} kind */
+const problemTone = (kind) => (OUTAGES.has(kind) ? "bad" : "warn");
 
-  constructor() {
-    byId("events").append(h("h2", {}, "Recent events"), this.#list, this.#none);
-  }
+/** @param {import("./past.js").Past} past @param {string} selected */
+export function drawEvents({ events, warnings, loaded }, selected) {
+  patch(byId("events"), h("h2", {}, selected ? `Events of ${selected}` : "Events"),
+    h("div", {}, warnings.map((warning) => h("p", { class: "quiet caveat" }, warning))),
+    h("ul", {}, events.toReversed().map((event) => eventItem(event, selected))),
+    loaded && events.length === 0 && h("p", { class: "quiet" }, "None is on record."));
+}
 
-  /** @param {{time: string, service?: string}} event @param {Child} what @param {Child} detail */
-  add({ time, service }, what, detail) {
-    this.#none.remove();
-    this.#list.prepend(h("li", {},
-      h("div", { class: "inline" }, h("b", {}, what), service && serviceLink(service), h("time", { datetime: time }, clock(time))),
-      h("div", { class: "detail" }, detail)));
-    this.#list.children[MAX_EVENTS]?.remove();
-  }
+/** @param {HistoryEvent} event @param {string} selected */
+function eventItem(event, selected) {
+  const { time, service, message, by, old, client } = event;
+  return h("li", {},
+    h("div", { class: "inline" }, eventLabel(event), service !== selected && service && serviceLink(service),
+      h("time", { datetime: time }, moment(time))),
+    h("p", {}, message),
+    by && h("p", { title: client && `from ${client}` }, "by ", h("b", {}, by), old && [" · was ", h("b", {}, old)]),
+    !by && old && h("p", {}, quiet("was "), h("b", {}, old)));
+}
+
+/** @param {HistoryEvent} event */
+function eventLabel({ event, state: change, kind = "", action }) {
+  if (event === "problem") return change === "raised" ? state(problemTone(kind), kind) : state("idle", `${kind} cleared`);
+  if (event === "ejection") return state("bad", "ejection");
+  if (change === "critical" || change === "failed") return state("bad", `${event} ${change}`);
+  return h("b", {}, event === "write" ? action : [event, change].filter(Boolean).join(" "));
 }

@@ -1,19 +1,21 @@
 // The Traffic panel: charts of request rate, errors and latency, with a line for each pool.
-// The data is the history that this page has gathered, so the charts start empty.
+// Times when requests failed are shaded, and changes are marked, so that a cause stands beside its effect.
 
 import { h, svg } from "./dom.js";
-import { clock, millis, percent, rate } from "./format.js";
-import { summarize } from "./history.js";
+import { clock, duration, millis, percent, rate } from "./format.js";
+import { ALL_SERVICES, slice, summarize } from "./history.js";
+import { RANGES } from "./past.js";
 import { inOrder, paint, poolLabel, quiet, section } from "./widgets.js";
 
-const SMOOTHING_SECONDS = 10;
+const MAX_POINTS = 120;
+const STEPS_MS = [2000, 5000, 10_000, 30_000];
 const MIN_SPAN_MS = 60_000;
-/** Points that are further apart than this are not joined by a line. */
-const GAP_MS = 5000;
+/** The events that may explain a turn in the traffic. */
+const MARKED_EVENTS = ["write", "policy", "rollout", "instance", "start", "stop"];
 
 /** @typedef {import("./history.js").Summary} Summary */
-/** @typedef {{pool: string, points: Summary[]}} Series */
-/** @typedef {{title: string, field: "rate" | "errors" | "p50" | "p99", format: (value: number) => string}} Measure */
+/** @typedef {{title: string, field: "rate" | "errors" | "p99", format: (value: number) => string}} Measure */
+/** @typedef {ReturnType<typeof plot>} Plot */
 
 /** @type {Measure[]} */
 const MEASURES = [
@@ -28,53 +30,92 @@ let pointer;
 /** @param {HTMLElement} area @param {() => void} redraw */
 export function followPointer(area, redraw) {
   area.onpointermove = area.onpointerleave = ({ target, clientX }) => {
-    const plot = target instanceof SVGElement ? target.closest("svg")?.getBoundingClientRect() : undefined;
-    if (!plot && pointer === undefined) return;
-    pointer = plot && (clientX - plot.left) / plot.width;
+    const box = target instanceof SVGElement ? target.closest("svg")?.getBoundingClientRect() : undefined;
+    if (!box && pointer === undefined) return;
+    pointer = box && (clientX - box.left) / box.width;
     redraw();
   };
 }
 
-/** @type {import("./service.js").Panel} */
-export function charts({ name }, { history }) {
-  const times = history.ticks.map((tick) => tick.time);
-  const windows = times.map((_, index) => history.window(SMOOTHING_SECONDS, index));
-  const seen = new Set(history.ticks.flatMap((tick) => tick.services.get(name) ?? []).map((sample) => sample.pool));
-  const series = inOrder([...seen].map((name) => ({ name })))
-    .map(({ name: pool }) => ({ pool, points: windows.map((ticks) => summarize(ticks, name, pool)) }));
-  if (series.length === 0) return section("Traffic", "No requests since this page was opened.");
-  return section("Traffic", `each point covers ${SMOOTHING_SECONDS} s`,
-    h("div", { class: "charts" }, MEASURES.map((measure) => chart(measure, times, series))));
+/** @param {string} service @param {import("./store.js").Store} store @returns {Child} */
+export function charts(service, { history, past }) {
+  const ranges = h("span", { class: "choice", role: "group", "aria-label": "Range" }, RANGES.map((seconds) =>
+    h("button", { class: "small", "aria-pressed": String(seconds === past.range), onclick: () => past.setRange(seconds) },
+      duration(seconds))));
+  const ticks = history.timeline(service, past.range);
+  if (!ticks.some((tick) => tick.services.has(service))) {
+    return section("Traffic", [past.loaded && `no requests in the last ${duration(past.range)}`, ranges]);
+  }
+  const data = plot(service, ticks, past.events);
+  const { from, to } = data.periods[data.cursor];
+  const pointedAt = pointer !== undefined && data.marks.findLast(({ time }) => time > from - data.step && time <= to + data.step);
+  return section("Traffic", [`on this replica; each point covers ${duration(data.step / 1000)}`, ranges],
+    h("div", { class: "charts" }, MEASURES.map((measure) => chart(measure, data))),
+    h("p", { class: "key" }, pointedAt ? `${clock(pointedAt.time)} ${pointedAt.message}`
+      : [h("i", { class: "failed" }), "requests failed", h("i", { class: "changed" }), "a change; point at it to read it"]));
 }
 
-/** @param {Measure} measure @param {number[]} times @param {Series[]} series */
-function chart({ title, field, format }, times, series) {
-  const end = times[times.length - 1];
-  const span = Math.max(end - times[0], MIN_SPAN_MS);
-  const xs = times.map((time) => 100 - (100 * (end - time)) / span);
-  const cursor = Math.max(0, xs.findLastIndex((x) => x <= 100 * (pointer ?? 1)));
-  const top = roundUp(Math.max(1, ...series.flatMap(({ points }) => points.map((point) => point[field] ?? 0))));
+/**
+ * Divides the ticks into periods of one length, and sums up each pool in each period.
+ * @param {string} service @param {import("./history.js").Tick[]} ticks @param {HistoryEvent[]} events
+ */
+function plot(service, ticks, events) {
+  const end = ticks[ticks.length - 1].end;
+  const start = Math.min(ticks[0].start, end - MIN_SPAN_MS);
+  const step = STEPS_MS.find((step) => step * MAX_POINTS >= end - start) ?? STEPS_MS[STEPS_MS.length - 1];
+  /** @param {number} time */
+  const x = (time) => Math.max(0, (100 * (time - start)) / (end - start));
+  // Periods lie on the clock's own marks, so that a line keeps its shape as it moves. The last one ends now.
+  /** @type {{from: number, to: number, ticks: typeof ticks}[]} */
+  const periods = [];
+  for (let next = Math.ceil(start / step) * step; next < end + step; next += step) {
+    const to = Math.min(next, end);
+    periods.push({ from: to - step, to, ticks: slice(ticks, to - step, to) });
+  }
+  const seen = new Set(ticks.flatMap((tick) => tick.services.get(service) ?? []).map((sample) => sample.pool));
+  return {
+    start, end, step, x, periods,
+    isTotal: service === ALL_SERVICES,
+    cursor: Math.max(0, periods.findLastIndex(({ from }) => x(from) <= 100 * (pointer ?? 1))),
+    series: inOrder([...seen].map((name) => ({ name })))
+      .map(({ name: pool }) => ({ pool, points: periods.map((period) => summarize(period.ticks, service, pool)) })),
+    failures: periods.filter((period) => summarize(period.ticks, service).failed > 0),
+    marks: events.filter(({ event }) => MARKED_EVENTS.includes(event))
+      .map(({ time, message }) => ({ time: Date.parse(time), message })).filter(({ time }) => time >= start && time <= end),
+  };
+}
 
-  /** @param {Summary[]} points */
+/** @param {Measure} measure @param {Plot} plot */
+function chart({ title, field, format }, { start, end, x, periods, isTotal, cursor, series, failures, marks }) {
+  const peak = Math.max(0, ...series.flatMap(({ points }) => points.map((point) => point[field] ?? 0)));
+  // Rounding may put a share a hair above 100%.
+  const top = roundUp(Math.max(1, Number(peak.toPrecision(6))));
+  /** @param {number} time */
+  const at = (time) => x(time).toFixed(2);
+
+  /** A point with no neighbor is drawn as a dot. @param {Summary[]} points */
   const path = (points) => points.map((point, i) => {
     const value = point[field];
     if (value === null) return "";
-    const joined = i > 0 && points[i - 1][field] !== null && times[i] - times[i - 1] < GAP_MS;
-    return `${joined ? "L" : "M"}${xs[i].toFixed(2)} ${(100 - (100 * value) / top).toFixed(2)}`;
+    const place = `${at(periods[i].to)} ${(100 - (100 * value) / top).toFixed(2)}`;
+    return i > 0 && points[i - 1][field] !== null ? `L${place}` : `M${place}h0`;
   }).join("");
 
   const legend = series.map(({ pool, points }) => {
     const value = points[cursor][field];
-    return h("span", {}, poolLabel(pool), quiet(value === null ? "–" : format(value)));
+    return h("span", {}, poolLabel(pool, isTotal ? "all services" : undefined), quiet(value === null ? "–" : format(value)));
   });
+  const description = `${title} from ${clock(start)} to ${clock(end)}, with a peak of ${format(peak)}`;
   return h("figure", { class: "card" },
-    h("figcaption", {}, title, pointer !== undefined && h("b", {}, clock(times[cursor]))),
+    h("figcaption", {}, title, pointer === undefined ? h("span", {}, `peak ${format(peak)}`) : h("b", {}, clock(periods[cursor].to))),
     h("div", { class: "scale" }, [top, top / 2, 0].map((value) => h("span", {}, format(value)))),
-    svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": `${title} by pool` },
+    svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": description },
+      svg("path", { class: "failed", d: failures.map(({ from, to }) => `M${at(from)} 0H${at(to)}V100H${at(from)}Z`).join("") }),
       svg("path", { class: "grid", d: "M0 0H100M0 50H100M0 100H100" }),
-      svg("path", { class: "cursor", d: pointer === undefined ? "" : `M${xs[cursor]} 0V100` }),
+      svg("path", { class: "changed", d: marks.map(({ time }) => `M${at(time)} -6V100`).join("") }),
+      svg("path", { class: "cursor", d: pointer === undefined ? "" : `M${at(periods[cursor].to)} 0V100` }),
       series.map(({ pool, points }) => svg("path", { ...paint(pool, "line"), d: path(points) }))),
-    h("div", { class: "times" }, h("span", {}, clock(end - span)), h("span", {}, clock(end))),
+    h("div", { class: "times" }, h("span", {}, clock(start)), h("span", {}, clock(end))),
     h("div", { class: "legend" }, legend));
 }
 

@@ -58,7 +58,8 @@ export function patch(parent, ...children) {
 
 /** @param {HTMLElement | SVGElement} from @param {HTMLElement | SVGElement} to */
 function patchElement(from, to) {
-  for (const name of to.getAttributeNames()) if (!from.hasAttribute(name)) to.removeAttribute(name);
+  // The `open` of a details element is the user's to set.
+  for (const name of to.getAttributeNames()) if (!from.hasAttribute(name) && name !== "open") to.removeAttribute(name);
   for (const { name, value } of from.attributes) {
     if (to.getAttribute(name) === value) continue;
     if (name === "style") to.style.cssText = value;

@@ -5,6 +5,7 @@ const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignific
 const tenths = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
 const hundredths = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const timeOfDay = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+const dayOfYear = new Intl.DateTimeFormat("en", { month: "short", day: "numeric" });
 
 /** @param {number} value */
 export const percent = (value) => `${(value < 1 || value > 99 ? hundredths : tenths).format(value)}%`;
@@ -26,6 +27,12 @@ export function duration(seconds) {
 
 /** @param {string | number} time */
 export const clock = (time) => timeOfDay.format(new Date(time));
+
+/** Returns the time of day, with the date unless that is today. @param {string | number} time */
+export function moment(time) {
+  const date = new Date(time);
+  return date.toDateString() === new Date().toDateString() ? clock(time) : `${dayOfYear.format(date)}, ${clock(time)}`;
+}
 
 /** @param {number} number @param {string} noun */
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;

@@ -1,15 +1,18 @@
 // The page's header: the proxy's readiness, its sources and its number of problems.
 // While the event stream or a read is failing, a notice says that the page may be out of date.
 
+import { verdict } from "./condition.js";
 import { byId, h, patch } from "./dom.js";
-import { clock, count, duration } from "./format.js";
+import { clock } from "./format.js";
+import { sourceState } from "./replicas.js";
 import { tokenControls } from "./token.js";
 import { quiet, state } from "./widgets.js";
 
 /** @typedef {{since: number, cause: string}} Outage */
 
 /** @param {import("./store.js").Store} store @param {Outage | undefined} outage */
-export function drawHeader({ status, problems, failure }, outage) {
+export function drawHeader(store, outage) {
+  const { status, failure } = store;
   const notice = outage
     ? `No live updates since ${clock(outage.since)}: ${outage.cause}. What you see may be out of date. Reconnecting…`
     : failure && `A read failed: ${failure}. What you see may be out of date. Trying again…`;
@@ -20,14 +23,7 @@ export function drawHeader({ status, problems, failure }, outage) {
   patch(byId("status"),
     status.ready ? state("good", "Ready") : state("bad", "Not ready"),
     status.sources.map(sourceState),
-    h("button", { class: "plain", onclick: () => byId("problems").focus() },
-      problems.length ? state("warn", count(problems.length, "problem")) : state("good", "No problems")),
+    h("button", { class: "plain", onclick: () => byId("problems").focus() }, state(...verdict(store))),
     quiet(`v${status.version}`),
     tokenControls());
-}
-
-/** @param {Source} source */
-function sourceState({ name, loaded, healthy, stale_seconds, error }) {
-  if (!healthy) return state("bad", `${name} down for ${duration(stale_seconds)}`, error ?? undefined);
-  return loaded ? state("good", name, "This source is up to date") : state("warn", `${name} loading`);
 }

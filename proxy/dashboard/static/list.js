@@ -1,18 +1,21 @@
 // The list of services, with its filter and its keyboard navigation.
+// Failing services come first.
 // The list may be long, so each service keeps its row, which is redrawn only when its content has changed.
 
 import { byId, h, patch } from "./dom.js";
-import { count, percent, rate, sum } from "./format.js";
-import { summarize } from "./history.js";
-import { badge, quiet, serviceHash, shareBar, state } from "./widgets.js";
+import { count, rate } from "./format.js";
+import { quiet, serviceHash, shareBar, state } from "./widgets.js";
 
-const RATE_SECONDS = 10;
+/** @typedef {import("./condition.js").Condition} Condition */
+
+const SIDE_BY_SIDE = matchMedia("(width >= 900px)");
 
 export class ServiceList {
   /** @type {Map<string, {link: HTMLAnchorElement, shown: string}>} */ #rows = new Map();
   #list = byId("services");
   #filter = /** @type {HTMLInputElement} */ (byId("filter"));
   #selected = "";
+  #order = "";
 
   constructor() {
     this.#filter.oninput = () => this.#applyFilter();
@@ -25,13 +28,10 @@ export class ServiceList {
   }
 
   /** @param {import("./store.js").Store} store @param {string} selected */
-  draw({ services, problems, history }, selected) {
-    this.#syncRows(services);
-    const ticks = history.window(RATE_SECONDS);
-    const withProblems = new Set(problems.map((problem) => problem.service));
+  draw({ services, conditions }, selected) {
+    this.#syncRows(conditions);
     for (const [name, row] of this.#rows) {
-      const service = /** @type {Service} */ (services.get(name));
-      const facts = rowFacts(service, summarize(ticks, name), withProblems.has(name));
+      const facts = rowFacts(services.get(name), /** @type {Condition} */ (conditions.get(name)));
       const shown = JSON.stringify(facts);
       if (shown !== row.shown) patch(row.link, rowContent(name, facts));
       row.shown = shown;
@@ -40,22 +40,28 @@ export class ServiceList {
     this.#applyFilter();
   }
 
-  /** @param {Map<string, Service>} services */
-  #syncRows(services) {
+  /** @param {Map<string, Condition>} conditions */
+  #syncRows(conditions) {
+    const isFailing = (/** @type {string} */ name) => Number(conditions.get(name)?.tone === "bad");
+    const names = [...conditions.keys()].sort().sort((a, b) => isFailing(b) - isFailing(a));
+    const order = JSON.stringify(names);
+    if (order === this.#order) return;
+    this.#order = order;
     for (const [name, { link }] of this.#rows) {
-      if (services.has(name)) continue;
+      if (conditions.has(name)) continue;
       link.remove();
       this.#rows.delete(name);
     }
-    if (this.#rows.size === services.size) return;
-    /** @type {Element | null} */
-    let next = null;
-    for (const name of [...services.keys()].sort().reverse()) {
+    const focused = document.activeElement;
+    let next = this.#list.firstElementChild;
+    for (const name of names) {
       const row = this.#rows.get(name) ?? { link: h("a", { href: serviceHash(name), tabindex: -1 }), shown: "" };
-      if (!row.link.isConnected) this.#list.insertBefore(row.link, next);
       this.#rows.set(name, row);
-      next = row.link;
+      if (row.link === next) next = next.nextElementSibling;
+      else this.#list.insertBefore(row.link, next);
     }
+    // A row that is moved loses the focus.
+    if (focused instanceof HTMLElement && focused !== document.activeElement) focused.focus({ preventScroll: true });
   }
 
   /** @param {string} name */
@@ -65,7 +71,8 @@ export class ServiceList {
     this.#rows.get(this.#selected)?.link.removeAttribute("aria-current");
     this.#selected = name;
     link?.setAttribute("aria-current", "page");
-    link?.scrollIntoView({ block: "nearest" });
+    // On a narrow screen the list is below the page, which must not scroll away.
+    if (SIDE_BY_SIDE.matches) link?.scrollIntoView({ block: "nearest" });
   }
 
   #applyFilter() {
@@ -105,26 +112,25 @@ export class ServiceList {
   }
 }
 
-/** @param {Service} service @param {import("./history.js").Summary} traffic @param {boolean} hasProblem */
-function rowFacts({ pools, rollout }, traffic, hasProblem) {
-  return {
-    shares: pools.map(({ name, percent }) => ({ name, percent })),
-    serving: sum(pools.map((pool) => pool.serving)),
-    total: sum(pools.map((pool) => pool.instances.length)),
-    rate: traffic.rate ? rate(traffic.rate) : "",
-    errors: traffic.errors ? percent(traffic.errors) : "",
-    hasProblem,
-    rolloutBadge: rollout?.live ? `rollout ${rollout.step}/${rollout.steps.length}` : rollout?.phase === "failed" && "rollout failed",
-  };
+/** @param {Service | undefined} service @param {Condition} condition */
+const rowFacts = (service, { tone, label, traffic }) => ({
+  shares: service?.pools.map(({ name, percent }) => ({ name, percent })) ?? [],
+  tone,
+  label,
+  rate: traffic.rate ? rate(traffic.rate) : "",
+  rollout: service?.rollout && rolloutBadge(service.rollout),
+});
+
+/** @param {Rollout} rollout */
+function rolloutBadge({ phase, live, step, steps }) {
+  if (phase === "failed") return { phase, text: "rollout failed" };
+  return live && { phase, text: `${phase === "running" ? "rollout" : phase} ${step}/${steps.length}` };
 }
 
 /** @param {string} name @param {ReturnType<typeof rowFacts>} facts */
-function rowContent(name, { shares, serving, total, rate, errors, hasProblem, rolloutBadge }) {
-  const up = `${serving}/${total} up`;
-  let note = quiet(up);
-  if (serving === 0) note = state("bad", up);
-  else if (errors) note = state("bad", `${errors} errors`);
-  else if (hasProblem) note = state("warn", "problem");
-  else if (serving < total) note = state("warn", up);
-  return [h("span", { class: "name" }, h("b", { title: name }, name), rolloutBadge && badge(rolloutBadge)), quiet(rate), shareBar(shares), note];
-}
+const rowContent = (name, { shares, tone, label, rate, rollout }) => [
+  h("span", { class: "name" }, h("b", { title: name }, name), rollout && h("span", { class: `badge ${rollout.phase}` }, rollout.text)),
+  quiet(rate),
+  shareBar(shares),
+  tone === "good" ? quiet(label) : state(tone, label),
+];

@@ -1,26 +1,24 @@
 // The dashboard's entry point. It connects the event stream, the store, the URL and the keyboard to the views.
 // An event marks part of the store as stale, the store fetches that part, and the views are redrawn from the store.
 
-import { drawProblems, EventLog } from "./activity.js";
+import { drawEvents, drawProblems } from "./activity.js";
 import { followPointer } from "./charts.js";
-import { byId, h, patch } from "./dom.js";
+import { byId, patch } from "./dom.js";
 import { EXPLAIN_HASH, Explainer } from "./explain.js";
 import { drawHeader } from "./header.js";
 import { ServiceList } from "./list.js";
-import { describePolicy } from "./pools.js";
-import { TONES } from "./rollout.js";
+import { overview } from "./overview.js";
 import { serviceView } from "./service.js";
 import { Store } from "./store.js";
 import { followEvents } from "./stream.js";
 import { setCaller } from "./token.js";
-import { serviceHash, state } from "./widgets.js";
+import { serviceHash } from "./widgets.js";
 
 const POLL_INTERVAL_MS = 2000;
 
 const store = new Store(redraw);
 const list = new ServiceList();
 const explainer = new Explainer();
-const log = new EventLog();
 /** @type {import("./header.js").Outage | undefined} */
 let outage;
 let frame = 0;
@@ -42,27 +40,42 @@ function selectedService() {
 function redraw() {
   frame ||= requestAnimationFrame(() => {
     frame = 0;
-    if (!selectedService() && !isExplaining() && store.services.size > 0) {
-      location.replace(serviceHash([...store.services.keys()].sort()[0]));
-    }
+    store.connected = !outage;
+    store.judge();
+    if (store.loaded && !location.hash) openFirstPage();
     const name = selectedService();
+    const isOverview = !name && !isExplaining();
     document.title = [isExplaining() ? "Explain" : name, "tagway"].filter(Boolean).join(" · ");
+    document.body.classList.toggle("unsure", !store.isCurrent);
     byId("explain").hidden = !isExplaining();
+    byId("home").ariaCurrent = isOverview ? "page" : null;
     drawHeader(store, outage);
-    patch(byId("service"), !isExplaining() && serviceView(store, name));
+    patch(byId("overview"), isOverview && overview(store));
+    patch(byId("service"), name && serviceView(store, name));
     if (!store.loaded) return;
+    if (isOverview && !outage) store.needFleet();
     list.draw(store, name);
-    drawProblems(store.problems, name);
+    drawProblems(store, name);
+    drawEvents(store.past, name);
   });
+}
+
+/** Opens the overview, unless there is only one service, whose own page then says more. */
+function openFirstPage() {
+  const names = [...store.conditions.keys()];
+  location.replace(names.length === 1 ? serviceHash(names[0]) : "#/");
 }
 
 function navigate() {
   if (isExplaining()) explainer.show(location.hash.slice(EXPLAIN_HASH.length));
   else store.needRoutes();
+  store.past.show(selectedService());
+  store.refresh([selectedService()]);
+  for (const scroller of document.querySelectorAll("html, .content, main")) scroller.scrollTop = 0;
   redraw();
 }
 
-followPointer(byId("service"), redraw);
+for (const page of ["overview", "service"]) followPointer(byId(page), redraw);
 addEventListener("hashchange", navigate);
 addEventListener("keydown", (event) => {
   const busy = event.target instanceof Element && event.target.closest("input, textarea, dialog");
@@ -85,16 +98,17 @@ followEvents({
     explainer.refresh();
     store.changed(null, selectedService());
     if (!store.loaded) navigate();
+    store.past.reload();
   },
   change({ services }) {
     store.changed(services, selectedService());
     explainer.refresh();
   },
-  write: (event) => log.add(event, event.action, [event.detail, h("div", {}, `from ${event.client}`)]),
-  policy: (event) => log.add(event, "policy", describePolicy(event.policy)),
-  rollout: (event) => log.add(event, state(TONES[event.phase], `rollout ${event.phase}`), event.reason),
-  problem(event) {
-    log.add(event, state(event.state === "raised" ? "warn" : "good", `${event.kind} ${event.state}`), event.message);
+  write: ({ service }) => store.past.happened(service),
+  policy: ({ service }) => store.past.happened(service),
+  rollout: ({ service }) => store.past.happened(service),
+  problem({ service }) {
+    store.past.happened(service);
     store.problemsChanged();
   },
   traffic(event) {

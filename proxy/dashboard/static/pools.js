@@ -1,6 +1,7 @@
 // The Pools panel: each pool's roles, the share of traffic that it is given, and the share that it has had lately.
 // The functions that put a policy into words are here too.
 
+import { headcount } from "./condition.js";
 import { h } from "./dom.js";
 import { millis, percent, rate } from "./format.js";
 import { summarize } from "./history.js";
@@ -33,22 +34,23 @@ export function poolsOf({ pools, policy }) {
 /** @type {import("./service.js").Panel} */
 export function pools(service, { history }) {
   const { name, policy } = service;
-  const ticks = history.window(WINDOW_SECONDS);
+  const ticks = history.timeline(name, WINDOW_SECONDS);
   const all = summarize(ticks, name).requests;
   const weights = new Map(Object.entries(policy.split ?? {}));
   // Requests that reached no pool are counted under the empty name.
   const unplaced = summarize(ticks, name, "").requests > 0 ? [emptyPool("")] : [];
   const rows = [...poolsOf(service), ...unplaced].map((pool) => {
     const { requests, rate: perSecond, errors, p50, p99 } = summarize(ticks, name, pool.name);
-    const serving = pool.name && `${pool.serving} of ${pool.instances.length}`;
+    const { usable, total } = headcount([pool]);
+    const serving = pool.name && `${usable} of ${total}`;
     // A pool that cannot serve has lost its share to the others, but the split still asks for it.
     const asked = weights.get(pool.name) || pool.percent;
     return [
       h("span", { class: "inline" }, poolLabel(pool.name), ROLES.filter((role) => policy[role] === pool.name).map(badge)),
-      pool.serving === 0 && asked > 0 ? state("bad", serving) : serving,
+      usable === 0 && asked > 0 ? state("bad", serving) : serving,
       meter(pool.name, pool.percent),
       all ? meter(pool.name, (100 * requests) / all) : quiet("–"),
-      requests ? rate(perSecond) : quiet("–"),
+      perSecond ? rate(perSecond) : quiet("–"),
       errors ? h("b", { class: "bad" }, percent(errors)) : quiet(errors === null ? "–" : "0%"),
       p50 === null ? quiet("–") : millis(p50),
       p99 === null ? quiet("–") : millis(p99),

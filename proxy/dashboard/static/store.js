@@ -2,18 +2,29 @@
 // Events only mark parts of it as stale. The store then fetches those parts, and calls back for a redraw.
 
 import { ApiError, call, servicePath } from "./api.js";
+import { judgeServices, OUTAGES } from "./condition.js";
 import { cause } from "./format.js";
 import { History } from "./history.js";
+import { Past } from "./past.js";
 
 /** Past this many changed services, one request for all is cheaper. */
 const MAX_SINGLE_READS = 12;
+/** Each poll reads this many of the services that are in trouble, in turn. */
+const TROUBLED_READS = 4;
+/** Listing the replicas reads the shared store, so it is done rarely. */
+const FLEET_INTERVAL_MS = 30_000;
 
 export class Store {
   /** @type {Status | undefined} */ status;
   /** @type {Map<string, Service>} */ services = new Map();
   /** @type {Problem[]} */ problems = [];
   /** @type {Route[]} */ routes = [];
+  /** @type {Map<string, import("./condition.js").Condition>} */ conditions = new Map();
+  /** @type {{time: number, replicas: Replica[]} | {failure: string} | undefined} */ fleet;
   history = new History();
+  past;
+  /** Whether the event stream is open. */
+  connected = false;
   loaded = false;
   canWrite = false;
   /** Why the last read failed. */
@@ -23,17 +34,33 @@ export class Store {
   /** @type {Set<"services" | "routes" | "status" | "problems">} */ #stale = new Set();
   #routesChanged = false;
   #reading = false;
+  #polls = 0;
+  #fleetDue = 0;
   #onRead;
 
   /** @param {() => void} onRead */
   constructor(onRead) {
     this.#onRead = onRead;
+    this.past = new Past(this, onRead);
+  }
+
+  /** Whether the page is in touch with tagway, and tagway with all its sources. */
+  get isCurrent() {
+    const sourcesAreCurrent = this.status?.sources.every((source) => source.loaded && source.healthy)
+      && !this.problems.some((problem) => problem.kind === "source-lagging");
+    return this.loaded && this.connected && !this.failure && Boolean(sourcesAreCurrent);
+  }
+
+  /** Judges the services afresh, for a redraw. */
+  judge() {
+    this.conditions = judgeServices(this);
   }
 
   /** @param {string[] | null} names Null means all. @param {string} shown The service whose routes are on the page. */
   changed(names, shown) {
     if (names) names.forEach((name) => name && this.#staleServices.add(name));
     else this.#stale.add("services").add("status").add("problems");
+    (names ?? [shown]).forEach((name) => this.past.happened(name));
     this.#routesChanged = true;
     if (!names || names.includes(shown)) this.needRoutes();
     this.#read();
@@ -51,11 +78,32 @@ export class Store {
     this.#read();
   }
 
-  /** Refreshes the values that change with no event: requests in flight, ejections and staleness. @param {string} shown */
+  /** @param {string[]} names */
+  refresh(names) {
+    names.filter((name) => this.services.has(name)).forEach((name) => this.#staleServices.add(name));
+    this.#read();
+  }
+
+  /**
+   * Refreshes the values that change with no event: each instance's figures, ejections, staleness, and the message of
+   * an outage.
+   * @param {string} shown
+   */
   poll(shown) {
     this.#stale.add("status");
-    if (this.services.has(shown)) this.#staleServices.add(shown);
-    this.#read();
+    if (this.problems.some(({ kind }) => OUTAGES.has(kind) || kind === "source-lagging")) this.#stale.add("problems");
+    const troubled = [...this.conditions].filter(([, { causes }]) => causes.length > 0).map(([name]) => name);
+    const first = (this.#polls++ % Math.ceil(troubled.length / TROUBLED_READS)) * TROUBLED_READS;
+    this.refresh([shown, ...troubled.slice(first, first + TROUBLED_READS)]);
+    this.past.poll();
+  }
+
+  /** Lists the replicas, unless that was done lately. */
+  async needFleet() {
+    if (performance.now() < this.#fleetDue) return;
+    this.#fleetDue = performance.now() + FLEET_INTERVAL_MS;
+    this.fleet = await call("replicas").then((replicas) => ({ time: Date.now(), replicas }), (error) => ({ failure: cause(error) }));
+    this.#onRead();
   }
 
   /** Refreshes a live rollout's results and progress, which change with no event. @param {string} shown */
@@ -102,6 +150,7 @@ export class Store {
     const services = await call("services");
     this.services = new Map(services.map((service) => [service.name, service]));
     this.loaded = true;
+    this.past.poll();
   }
 
   /** @param {string} name */

@@ -2,7 +2,7 @@
 // A pool's color depends only on its name, so the pool looks the same in every panel.
 
 import { h } from "./dom.js";
-import { percent } from "./format.js";
+import { duration, moment, percent } from "./format.js";
 
 /** @typedef {"good" | "warn" | "bad" | "idle"} Tone */
 
@@ -11,6 +11,7 @@ const PRESET_COLORS = new Map([
   ["green", "#2f9e63"],
   ["yellow", "#d9a514"],
   ["stable", "#7c8799"],
+  ["all", "var(--focus)"],
   ["canary", "light-dark(#4b5565, #b8c0cc)"],
   ["", "var(--bad)"],
 ]);
@@ -72,6 +73,10 @@ export const quiet = (text) => h("span", { class: "quiet" }, text);
 /** @param {string} text */
 export const code = (text) => h("code", {}, text);
 
+/** @param {string} time @param {number} now */
+export const since = (time, now) =>
+  h("time", { datetime: time }, `since ${moment(time)} (${duration(Math.max(0, now - Date.parse(time)) / 1000)})`);
+
 /** @param {string} name */
 export const serviceHash = (name) => `#/services/${encodeURIComponent(name)}`;
 
@@ -82,10 +87,20 @@ export const serviceLink = (name) => h("a", { href: serviceHash(name) }, name);
 export const section = (title, note, ...body) =>
   h("section", { "aria-label": title }, h("div", { class: "heading" }, h("h2", {}, title), quiet(note)), body);
 
-/** A heading that starts with `>` makes its column flush right. @param {string[]} headings @param {Child[][]} rows */
+/** @typedef {{cells: Child[], note?: Child, tone?: string}} Row A note spans the table, below its row's cells. */
+
+/**
+ * A heading that starts with `>` makes its column flush right. Each cell carries its heading as a label, which a
+ * narrow screen shows in place of the table's head.
+ * @param {string[]} headings @param {(Child[] | Row)[]} rows
+ */
 export function table(headings, rows) {
-  const align = headings.map((heading) => ({ class: heading.startsWith(">") && "right" }));
+  const columns = headings.map((heading) => ({ class: heading.startsWith(">") && "right", "data-label": heading.replace(/^>/, "") }));
+  /** @param {Row} row */
+  const body = ({ cells, note, tone }) => h("tbody", { class: tone },
+    h("tr", {}, cells.map((cell, i) => h("td", columns[i], cell))),
+    note && h("tr", { class: "note" }, h("td", { colspan: columns.length }, note)));
   return h("div", { class: "card" }, h("table", {},
-    h("thead", {}, h("tr", {}, headings.map((heading, i) => h("th", align[i], heading.replace(/^>/, ""))))),
-    h("tbody", {}, rows.map((cells) => h("tr", {}, cells.map((cell, i) => h("td", align[i], cell)))))));
+    h("thead", {}, h("tr", {}, columns.map((column) => h("th", { class: column.class }, column["data-label"])))),
+    rows.map((row) => body(Array.isArray(row) ? { cells: row } : row))));
 }
