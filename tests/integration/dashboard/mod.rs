@@ -1,6 +1,7 @@
 //! Tests the dashboard of the real binary, in a real browser.
 
 mod controls;
+mod overview;
 
 use reqwest::Method;
 use serde_json::json;
@@ -76,6 +77,11 @@ async fn the_demo_is_alive_and_can_be_steered_without_leaving_the_origin() {
         .await;
     browser
         .wait_for_count(".progress [style*='width: 100%']", 1)
+        .await;
+    browser.click("Pause rollout").await;
+    browser.click("Pause it").await;
+    browser
+        .wait_for_text("#services", "billing paused 1/2")
         .await;
     browser.click("Abort rollout").await;
     browser.click("Abort it").await;

@@ -121,6 +121,14 @@ impl Browser {
         self.post("/refresh", json!({})).await.unwrap();
     }
 
+    /// Gives the page this width in pixels. A window cannot be made as narrow as a phone.
+    pub async fn resize(&self, width: u32) {
+        let screen =
+            json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
+        let command = json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": screen});
+        self.post("/goog/cdp/execute", command).await.unwrap();
+    }
+
     pub async fn evaluate(&self, expression: &str) -> Value {
         let script = json!({"script": format!("return {expression}"), "args": []});
         self.post("/execute/sync", script).await.unwrap()
