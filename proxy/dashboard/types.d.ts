@@ -147,9 +147,8 @@ interface HistoryEvent {
   state?: string;
   kind?: string;
   action?: string;
-  by?: string;
-  old?: string;
   client?: string;
+  replica?: string;
 }
 
 interface Replica {

@@ -3,7 +3,7 @@
 import { OUTAGES } from "./condition.js";
 import { byId, h, patch } from "./dom.js";
 import { count, moment } from "./format.js";
-import { quiet, serviceLink, since, state } from "./widgets.js";
+import { serviceLink, since, state } from "./widgets.js";
 
 const MAX_PROBLEMS = 50;
 
@@ -32,15 +32,14 @@ export function drawEvents({ events, warnings, loaded }, selected) {
     loaded && events.length === 0 && h("p", { class: "quiet" }, "None is on record."));
 }
 
-/** @param {HistoryEvent} event @param {string} selected */
+/** The message of a write names its author and the old value. @param {HistoryEvent} event @param {string} selected */
 function eventItem(event, selected) {
-  const { time, service, message, by, old, client } = event;
+  const { time, service, message, client, replica } = event;
   return h("li", {},
     h("div", { class: "inline" }, eventLabel(event), service !== selected && service && serviceLink(service),
       h("time", { datetime: time }, moment(time))),
     h("p", {}, message),
-    by && h("p", { title: client && `from ${client}` }, "by ", h("b", {}, by), old && [" · was ", h("b", {}, old)]),
-    !by && old && h("p", {}, quiet("was "), h("b", {}, old)));
+    client && h("p", {}, `From ${client}`, replica && `, at ${replica}`));
 }
 
 /** @param {HistoryEvent} event */

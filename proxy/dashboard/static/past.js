@@ -86,7 +86,8 @@ export class Past {
 
   /** @param {string} service */
   async #readEvents(service) {
-    const { events, warnings } = await read(service, { traffic: "false", limit: String(MAX_EVENTS) });
+    // The traffic comes along unasked, and the longest step keeps it small.
+    const { events, warnings } = await read(service, { step: "1h", limit: String(MAX_EVENTS) });
     if (service !== this.#service) return;
     const known = new Set(this.events.map((event) => event.time));
     const ejected = events.filter((event) => event.event === "ejection" && this.loaded && !known.has(event.time));
