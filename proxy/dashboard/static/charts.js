@@ -10,6 +10,8 @@ import { inOrder, paint, poolLabel, quiet, section } from "./widgets.js";
 const MAX_POINTS = 120;
 const STEPS_MS = [2000, 5000, 10_000, 30_000];
 const MIN_SPAN_MS = 60_000;
+/** A busy service always has a few errors, so a period is shaded only from this percentage. */
+const SHADED_PERCENT = 1;
 /** The events that may explain a turn in the traffic. */
 const MARKED_EVENTS = ["write", "policy", "rollout", "instance", "start", "stop"];
 
@@ -49,10 +51,10 @@ export function charts(service, { history, past }) {
   const data = plot(service, ticks, past.events);
   const { from, to } = data.periods[data.cursor];
   const pointedAt = pointer !== undefined && data.marks.findLast(({ time }) => time > from - data.step && time <= to + data.step);
-  return section("Traffic", [`on this replica; each point covers ${duration(data.step / 1000)}`, ranges],
+  return section("Traffic", ["on this replica", ranges],
     h("div", { class: "charts" }, MEASURES.map((measure) => chart(measure, data))),
     h("p", { class: "key" }, pointedAt ? `${clock(pointedAt.time)} ${pointedAt.message}`
-      : [h("i", { class: "failed" }), "requests failed", h("i", { class: "changed" }), "a change; point at it to read it"]));
+      : [h("i", { class: "failed" }), `${SHADED_PERCENT}% or more failed`, h("i", { class: "changed" }), "a change"]));
 }
 
 /**
@@ -79,7 +81,7 @@ function plot(service, ticks, events) {
     cursor: Math.max(0, periods.findLastIndex(({ from }) => x(from) <= 100 * (pointer ?? 1))),
     series: inOrder([...seen].map((name) => ({ name })))
       .map(({ name: pool }) => ({ pool, points: periods.map((period) => summarize(period.ticks, service, pool)) })),
-    failures: periods.filter((period) => summarize(period.ticks, service).failed > 0),
+    failures: periods.filter((period) => (summarize(period.ticks, service).errors ?? 0) >= SHADED_PERCENT),
     marks: events.filter(({ event }) => MARKED_EVENTS.includes(event))
       .map(({ time, message }) => ({ time: Date.parse(time), message })).filter(({ time }) => time >= start && time <= end),
   };

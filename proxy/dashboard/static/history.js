@@ -87,7 +87,7 @@ function merge(samples) {
 }
 
 /**
- * Totals the traffic in `ticks`. `failed` counts requests, and `errors` is their percentage.
+ * Totals the traffic in `ticks`. `errors` is a percentage.
  * @param {Tick[]} ticks @param {string} service @param {string} [pool] Without it, the whole service.
  */
 export function summarize(ticks, service, pool) {
@@ -98,7 +98,6 @@ export function summarize(ticks, service, pool) {
   const seconds = sum(ticks.map((tick) => tick.end - tick.start)) / 1000;
   return {
     requests,
-    failed,
     rate: seconds ? requests / seconds : null,
     errors: requests ? (100 * failed) / requests : null,
     p50: requests ? p50_ms : null,
