@@ -157,6 +157,8 @@ interface Replica {
   ready: boolean;
   sources: Source[];
   policy_current: boolean;
+  policy_known: boolean;
+  warnings: string[];
   last_seen: string;
   responding: boolean;
   is_self: boolean;

@@ -41,9 +41,9 @@ export function followPointer(area, redraw) {
 
 /** @param {string} service @param {import("./store.js").Store} store @returns {Child} */
 export function charts(service, { history, past }) {
-  const ranges = h("span", { class: "choice", role: "group", "aria-label": "Range" }, RANGES.map((seconds) =>
-    h("button", { class: "small", "aria-pressed": String(seconds === past.range), onclick: () => past.setRange(seconds) },
-      duration(seconds))));
+  const ranges = h("span", { class: "choice", role: "radiogroup", "aria-label": "Range" }, RANGES.map((value) => h("label", {},
+    h("input", { type: "radio", name: "range", value, checked: value === past.range, onclick: () => past.setRange(value) }),
+    duration(value))));
   const ticks = history.timeline(service, past.range);
   if (!ticks.some((tick) => tick.services.has(service))) {
     return section("Traffic", [past.loaded && `no requests in the last ${duration(past.range)}`, ranges]);

@@ -109,12 +109,13 @@ async fn it_shows_failures_and_writes_from_before_it_was_opened() {
     tagway.deregister("shop", "blue-1").await;
     browser.wait_for_text("#service", "gone from the").await;
     browser.reload().await;
-    browser.click("60 min").await;
     browser.wait_for_text(TITLE, "shop").await;
+    let last_hour = "document.querySelector('[name=range][value=\"3600\"]').click()";
+    browser.evaluate(last_hour).await;
     browser.wait_for_text("#service", "3 requests failed").await;
     browser.visit(&url(&tagway, "#/")).await;
     browser
-        .wait_for_text("#overview", "shop 3 requests failed")
+        .wait_for_text("#overview", "last 60 min shop 3 requests failed")
         .await;
 
     // The record ends within the stream's second tick, and both have 10 requests a second.
