@@ -113,11 +113,17 @@ impl Judge {
         self.failures
             .extend(failures.map(|&(cause, count)| (now, cause, count)));
 
+        // During a hang, the requests from before it would only understate the share.
+        let max_age = if evidence.hanging.is_some() {
+            WINDOW
+        } else {
+            MAX_AGE
+        };
         let mut remaining = self.request_count();
         while let Some(&(second, count)) = self.requests.front() {
             remaining -= count;
             let age = now - second;
-            if age < WINDOW || (age < MAX_AGE && remaining < MIN_REQUESTS) {
+            if age < WINDOW || (age < max_age && remaining < MIN_REQUESTS) {
                 break;
             }
             self.requests.pop_front();

@@ -10,6 +10,14 @@ use super::hang::{Patience, Silence};
 use super::window::{RecentTraffic, Second, Window};
 use crate::control::tests::World;
 
+fn shop() -> Subject<'static> {
+    Subject {
+        service: "shop",
+        label: "shop/blue".into(),
+        culprit: None,
+    }
+}
+
 /// The seconds at which the problem is raised or cleared, and how many wordings it has had.
 /// `traffic` gives each second's requests and failures.
 fn judged(traffic: impl Fn(Second) -> (u64, u64)) -> (Vec<Second>, usize) {
@@ -22,11 +30,7 @@ fn judged(traffic: impl Fn(Second) -> (u64, u64)) -> (Vec<Second>, usize) {
             ..Evidence::default()
         };
         let was_listed = judge.notice.is_some();
-        judge.add(now, &evidence, || Subject {
-            service: "shop",
-            label: "shop/blue".into(),
-            culprit: None,
-        });
+        judge.add(now, &evidence, shop);
         changes.extend((judge.notice.is_some() != was_listed).then_some(now));
         messages.extend(judge.notice.as_ref().map(|it| it.problem.message.clone()));
     }
@@ -66,6 +70,21 @@ fn a_share_that_swings_about_the_threshold_neither_flaps_nor_fills_the_log() {
     let (changes, wordings) = judged(|now| (100, if now % 20 < 12 { 100 } else { 0 }));
     assert_eq!(changes.len(), 1);
     assert!(wordings < 20, "{wordings}");
+}
+
+#[test]
+fn a_busy_pool_that_freezes_is_soon_said_to_fail_wholly() {
+    let mut judge = Judge::default();
+    for now in 0..30 {
+        let evidence = Evidence {
+            requests: if now < 10 { 100 } else { 0 },
+            hanging: (now >= 17).then_some(4),
+            ..Evidence::default()
+        };
+        judge.add(now, &evidence, shop);
+    }
+    let message = judge.notice.unwrap().problem.message;
+    assert!(message.starts_with("100% of recent requests"), "{message}");
 }
 
 /// The first second at which the instance is held to hang.
