@@ -4,6 +4,7 @@
 //! each list with the last, and gives `/v1/problems`, the event stream and the history one account
 //! of when each problem began.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -36,6 +37,8 @@ pub struct ProblemView {
 #[derive(Clone, Default)]
 pub struct OpenProblems(BTreeMap<u64, Arc<ProblemView>>);
 
+type Numbered = (u64, Arc<ProblemView>);
+
 /// A problem that has appeared or gone.
 pub struct ProblemChange<'a> {
     pub view: &'a ProblemView,
@@ -57,18 +60,16 @@ impl ProblemTracker {
             .extract_if(.., |_, view| !unmatched.remove(&view.problem))
             .collect();
         gone.retain(|(_, view)| has_changing_message(&view.problem.kind));
+        for ((number, earlier), problem) in rewordings(&gone, &unmatched) {
+            if !open.contains_key(number) && unmatched.remove(&problem) {
+                let since = earlier.since.clone();
+                open.insert(*number, Arc::new(ProblemView { problem, since }));
+            }
+        }
         for problem in unmatched {
-            let (number, since) = match find_earlier_wording(&gone, &problem) {
-                Some(index) => {
-                    let (number, earlier) = gone.swap_remove(index);
-                    (number, earlier.since.clone())
-                }
-                None => {
-                    self.next_number += 1;
-                    (self.next_number, format_time(now))
-                }
-            };
-            open.insert(number, Arc::new(ProblemView { problem, since }));
+            self.next_number += 1;
+            let since = format_time(now);
+            open.insert(self.next_number, Arc::new(ProblemView { problem, since }));
         }
         &self.open
     }
@@ -78,21 +79,29 @@ fn has_changing_message(kind: &str) -> bool {
     KINDS_WITH_CHANGING_MESSAGE.contains(&kind)
 }
 
-/// Finds `problem` among those that seem to have gone. Two pools of a service, or two sources, may
-/// have the same kind of problem, so the message that begins most alike, figures apart, wins.
-fn find_earlier_wording(gone: &[(u64, Arc<ProblemView>)], problem: &Problem) -> Option<usize> {
-    let is_same_subject = |it: &Problem| {
-        (&it.service, &it.kind, &it.instance)
-            == (&problem.service, &problem.kind, &problem.instance)
-    };
-    let common_len = |it: &Problem| {
-        let pairs = without_digits(it).zip(without_digits(problem));
-        pairs.take_while(|(a, b)| a == b).count()
-    };
-    let earlier = gone.iter().map(|(_, view)| &view.problem).enumerate();
-    let candidates = earlier.filter(|(_, it)| is_same_subject(it));
-    let (index, _) = candidates.max_by_key(|(_, it)| common_len(it))?;
-    Some(index)
+/// Pairs each problem that seems to have gone with the new ones that may be its new wording. Two
+/// pools of a service, or two sources, may have the same kind of problem, so the pairs whose
+/// messages begin most alike, figures apart, come first.
+fn rewordings<'a>(gone: &'a [Numbered], new: &BTreeSet<Problem>) -> Vec<(&'a Numbered, Problem)> {
+    let mut pairs = Vec::new();
+    for earlier in gone {
+        // Problems sort by kind, service and instance before their message.
+        let subject = Problem {
+            message: String::new(),
+            ..earlier.1.problem.clone()
+        };
+        let alike = new.range::<Problem, _>(&subject..).take_while(|it| {
+            it.kind == subject.kind
+                && it.service == subject.service
+                && it.instance == subject.instance
+        });
+        pairs.extend(alike.map(|problem| (earlier, problem.clone())));
+    }
+    pairs.sort_by_cached_key(|(earlier, problem)| {
+        let bytes = without_digits(&earlier.1.problem).zip(without_digits(problem));
+        Reverse(bytes.take_while(|(a, b)| a == b).count())
+    });
+    pairs
 }
 
 fn without_digits(problem: &Problem) -> impl Iterator<Item = u8> {
