@@ -168,6 +168,7 @@ interface Explanation {
   url: string;
   listener: string;
   outcome: string;
+  causes: string[];
   route: Route | null;
   sticky_pool: string | null;
   near_misses: { route: string; origin: string; listener: string; reason: string }[];

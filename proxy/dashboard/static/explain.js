@@ -68,10 +68,11 @@ export class Explainer {
 }
 
 /** @param {Explanation} explanation @returns {Child} */
-function explanationView({ outcome, listener, route, pools, sticky_pool, filters, instances, near_misses }) {
+function explanationView({ outcome, causes, listener, route, pools, sticky_pool, filters, instances, near_misses }) {
   const ownService = pools[0]?.service ?? "";
   return [
     h("p", { class: "outcome" }, outcome),
+    causes.length > 0 && section("Likely causes", "", table(["Cause"], causes.map((text) => [text]))),
     route && section("Route", sticky_pool && `this user sticks to ${sticky_pool}`,
       table(["Route", "Goes to", "Listener", "Declared by"], [[
         code(route.route), route.action === "forward" ? shareList(pools, ownService) : route.action, listener, code(route.origin),
