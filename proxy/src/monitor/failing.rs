@@ -17,6 +17,9 @@ const THRESHOLDS: [(u64, u64); 3] = [(3, 50), (5, 25), (20, 10)];
 /// A pool has recovered once its share has been below this percentage for `CALM_PERIOD`.
 const RECOVERED_PERCENT: u64 = 5;
 const CALM_PERIOD: Second = 3;
+/// A recovery takes as many requests as would have had this many failures at the earlier share.
+/// Fewer could have succeeded by luck.
+const FAILURES_AVOIDED: u64 = 5;
 /// A quiet pool is judged by this many requests, even if they are older than a window.
 const MIN_REQUESTS: u64 = 5;
 /// No request older than this counts.
@@ -42,8 +45,11 @@ pub struct Evidence {
 pub struct Judge {
     requests: VecDeque<(Second, u64)>,
     failures: VecDeque<(Second, Cause, u64)>,
-    /// The time until which the last failure keeps the problem listed, if no request follows.
+    /// The time until which the problem stays listed if no request follows.
     expires: Second,
+    /// Outlasts a problem that has cleared, so that the gap between bursts can be learned.
+    last_failure: Option<Second>,
+    requests_since_failure: u64,
     /// The last second in which the pool had not recovered.
     last_unwell: Second,
     stated_percent: u64,
@@ -73,11 +79,14 @@ impl Judge {
         let percent = (100 * failed).checked_div(total).unwrap_or(0);
 
         let hangs = evidence.hanging.is_some();
-        if hangs || (percent >= RECOVERED_PERCENT && now < self.expires) {
+        if hangs || (!self.has_recovered(percent, total) && now < self.expires) {
             self.last_unwell = now;
         }
         if self.notice.is_some() && now >= self.last_unwell + CALM_PERIOD {
-            *self = Self::default();
+            *self = Self {
+                last_failure: self.last_failure,
+                ..Self::default()
+            };
         }
         let is_reached = |&(count, share): &(u64, u64)| failed >= count && percent >= share;
         let has_new_failure = !evidence.failures.is_empty();
@@ -96,7 +105,15 @@ impl Judge {
 
     /// Whether the judge has nothing to remember.
     pub fn is_empty(&self) -> bool {
-        self.failures.is_empty() && self.notice.is_none()
+        self.last_failure.is_none() && self.notice.is_none()
+    }
+
+    /// Whether the share of failures among `total` requests is low, and not just by luck.
+    fn has_recovered(&self, percent: u64, total: u64) -> bool {
+        // A share of a few requests often comes out too high, so it counts as half at most.
+        let needed = 100 * FAILURES_AVOIDED / self.stated_percent.clamp(RECOVERED_PERCENT, 50);
+        let is_proven = total.max(self.requests_since_failure) >= needed;
+        percent < RECOVERED_PERCENT && (is_proven || self.last_failure.is_none())
     }
 
     fn request_count(&self) -> u64 {
@@ -105,9 +122,21 @@ impl Judge {
 
     /// Adds one second, and forgets those that no longer count.
     fn remember(&mut self, now: Second, evidence: &Evidence) {
-        let gap = self.failures.back().map_or(0, |(second, ..)| now - second);
+        self.last_failure.take_if(|second| now - *second >= MAX_AGE);
+        if evidence.requests > 0 || !evidence.failures.is_empty() {
+            // Where requests are far apart, the problem must last until the next one is due.
+            let last_request = self.requests.back().map(|(second, _)| *second);
+            let gap = now - last_request.or(self.last_failure).unwrap_or(now);
+            self.expires = self.expires.max(now + (2 * gap).clamp(WINDOW, MAX_AGE));
+        }
         if evidence.requests > 0 {
             self.requests.push_back((now, evidence.requests));
+        }
+        if evidence.failures.is_empty() {
+            self.requests_since_failure += evidence.requests;
+        } else {
+            self.requests_since_failure = 0;
+            self.last_failure = Some(now);
         }
         let failures = evidence.failures.iter();
         self.failures
@@ -130,18 +159,6 @@ impl Judge {
         }
         let oldest = self.requests.front().map_or(now, |(second, _)| *second);
         self.failures.retain(|(second, ..)| *second >= oldest);
-
-        if evidence.failures.is_empty() {
-            return;
-        }
-        // Where requests are far apart, the problem must last until the next one is due.
-        let in_window = self.requests.iter().filter(|it| now - it.0 < WINDOW);
-        let is_quiet = in_window.map(|(_, count)| count).sum::<u64>() < MIN_REQUESTS;
-        self.expires = if is_quiet {
-            self.expires.max(now + (2 * gap).clamp(WINDOW, MAX_AGE))
-        } else {
-            now + WINDOW
-        };
     }
 
     fn problem(&self, evidence: &Evidence, subject: &Subject<'_>) -> Problem {

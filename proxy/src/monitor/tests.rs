@@ -53,6 +53,24 @@ fn rare_requests_that_all_fail_are_one_lasting_problem() {
 }
 
 #[test]
+fn bursts_that_fail_are_one_lasting_problem_once_their_gap_is_known() {
+    let burst = |now: Second| if now.is_multiple_of(20) { 6 } else { 0 };
+    assert_eq!(judged(|now| (burst(now), burst(now))).0, [0, 12, 20]);
+}
+
+#[test]
+fn a_quiet_pool_that_partly_fails_is_not_cleared_by_a_lucky_run() {
+    let until = |end: Second| {
+        move |now: Second| {
+            let requests = u64::from(now.is_multiple_of(4));
+            (requests, requests * u64::from(now < end && now / 4 % 9 < 3))
+        }
+    };
+    assert_eq!(judged(until(600)).0, [8]);
+    assert_eq!(judged(until(300)).0.len(), 2);
+}
+
+#[test]
 fn stray_errors_raise_nothing() {
     assert!(
         judged(|now| ((now == 5).into(), (now == 5).into()))

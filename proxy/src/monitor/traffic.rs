@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tagway_config::{PoolName, Problem};
+use tagway_discovery::short_id;
 use tagway_engine::telemetry::{Cause, Reading};
 
 use super::failing::{Evidence, Judge, Subject};
@@ -213,6 +214,8 @@ fn subject<'a>(
             Some(pool) => format!("{}/{pool}", service.name),
             None => service.name.to_string(),
         },
-        culprit: culprit.filter(|_| members.len() > 1).map(|it| it.id),
+        culprit: culprit
+            .filter(|_| members.len() > 1)
+            .map(|it| short_id(it.id)),
     }
 }
