@@ -149,7 +149,7 @@ impl ReplicaView {
             policy_current: replica.is_current == Some(true),
             policy_known: replica.is_current.is_some(),
             last_seen: text(replica.last_seen),
-            responding: replica.is_responding,
+            responding: replica.is_responding || listing.follows_outage,
             is_self: replica.is_self,
             warnings: if replica.is_self {
                 warnings(listing)

@@ -29,6 +29,8 @@ const CONCURRENT_READS: usize = 3;
 pub struct Listing {
     pub replicas: Vec<Replica>,
     pub gaps: Vec<Gap>,
+    /// Whether the store was down so lately that a silent replica may well be alive.
+    pub follows_outage: bool,
     /// The policy that the store has, if it could be read.
     latest: Option<Arc<PolicyVersions>>,
     /// The longest that a replica of this fleet waits before it writes a change.
@@ -151,6 +153,7 @@ impl Replicas {
         Listing {
             replicas,
             gaps,
+            follows_outage: self.own_writes.lock().show_recent_outage(clock::now()),
             latest,
             report_delay: if is_alone {
                 Duration::ZERO

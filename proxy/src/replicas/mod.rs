@@ -6,6 +6,7 @@
 
 mod key;
 mod listing;
+mod own_writes;
 mod pace;
 mod record;
 mod reporter;
@@ -25,6 +26,7 @@ use crate::control::{PolicyStore, SnapshotStore};
 pub use key::FolderUse;
 use key::RecordKey;
 pub use listing::{Gap, Listing, Replica};
+use own_writes::OwnWrites;
 use pace::Pace;
 pub use pace::REPORT_ALLOWANCE;
 pub use record::InFlight;
@@ -49,6 +51,7 @@ pub struct Replicas {
     /// How many records the store had when this replica last looked.
     fleet_size: AtomicUsize,
     timeline: Mutex<Timeline>,
+    own_writes: Mutex<OwnWrites>,
     reads: listing::Reads,
     leaving: CancellationToken,
     has_left: CancellationToken,
@@ -80,6 +83,7 @@ impl Replicas {
             engine,
             fleet_size: AtomicUsize::new(1),
             timeline: Mutex::default(),
+            own_writes: Mutex::default(),
             reads: listing::Reads::default(),
             leaving: CancellationToken::new(),
             has_left: CancellationToken::new(),

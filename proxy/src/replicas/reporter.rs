@@ -74,6 +74,8 @@ impl<'a> Reporter<'a> {
             match self.report(cause, &count_problems).await {
                 Ok(record) => {
                     self.failures = 0;
+                    let heartbeat = Duration::from_millis(record.heartbeat_ms);
+                    replicas.own_writes.lock().record(heartbeat, clock::now());
                     self.heartbeats += u64::from(cause == Cause::Heartbeat);
                     let next = leaving.run_until_cancelled(self.next_cause(&record));
                     cause = next.await.unwrap_or(cause);
