@@ -41,7 +41,8 @@ pub struct Event {
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance: Option<String>,
-    /// `added` or `removed`, `raised` or `cleared`, an instance's health, or a rollout's phase.
+    /// `added` or `removed`; `raised`, `cleared` or `open`; an instance's health; or a rollout's
+    /// phase.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<String>,
     /// The kind of a problem.

@@ -132,6 +132,8 @@ impl History {
     /// Saves everything up to now, and leaves the state folder to the next process.
     pub async fn stop_saving(self: &Arc<Self>) {
         self.catch_up();
+        let now = SystemTime::now();
+        self.recorder.lock().record_problems_at_stop(now);
         if self.save(Save::Last).await == Outcome::Failed {
             tracing::error!("the latest history could not be saved");
         }

@@ -129,6 +129,20 @@ impl OpenProblems {
         changes
     }
 
+    /// An event for each problem that this process will never see clear.
+    pub(super) fn events_at_stop(&self, now: SystemTime) -> Vec<Event> {
+        let event = |view: &Arc<ProblemView>| {
+            let is_raised = false;
+            let kind = &view.problem.kind;
+            Event {
+                message: format!("The problem {kind} was still open when this replica stopped."),
+                state: Some("open".into()),
+                ..ProblemChange { view, is_raised }.event(now)
+            }
+        };
+        self.0.values().map(event).collect()
+    }
+
     /// Leaves out the problems that are about one service.
     pub(super) fn remove_those_of_services(&mut self) {
         self.0.retain(|_, view| view.problem.service.is_none());

@@ -78,6 +78,11 @@ impl Recorder {
         self.problems = open;
     }
 
+    /// Records which problems are open as the process stops. The next one raises them anew.
+    pub fn record_problems_at_stop(&mut self, now: SystemTime) {
+        self.push_burst(self.problems.events_at_stop(now), now);
+    }
+
     /// Records the ejections since the last call.
     pub fn record_ejections(&mut self, snapshot: &Snapshot) {
         let known = std::mem::take(&mut self.ejections);
