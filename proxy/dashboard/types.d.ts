@@ -80,6 +80,7 @@ interface Instance {
   job_version: number | null;
   source: string;
   node: string;
+  node_name: string;
   datacenter: string;
   address: string;
   health: "passing" | "warning" | "critical" | "maintenance";

@@ -74,7 +74,8 @@ async fn metrics_count_requests_by_service_pool_and_code() {
         })
         .await;
     }
-    let named_well = |line: &str| line.starts_with('#') || line.starts_with("tagway_");
+    let starts = ["#", "tagway_", "process_"];
+    let named_well = |line: &str| starts.iter().any(|start| line.starts_with(start));
     assert!(scrape().await.lines().all(named_well));
 }
 

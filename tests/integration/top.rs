@@ -54,6 +54,8 @@ async fn a_pipe_gets_one_table_with_whatever_fails_first() {
     let table = wait_for_row(&tagway, &["top", "Cart", "--once"], &ejection).await;
     assert!(table.lines().nth(1).unwrap().starts_with("dead"), "{table}");
     wait_for_row(&tagway, &["pools", "cart"], &ejection).await;
+    wait_for_row(&tagway, &["pools"], &["cart", "1 of 2, 1 ejected"]).await;
+    wait_for_row(&tagway, &["routes"], &["cart", "(1 serving, 1 ejected)"]).await;
 
     let sample = tagway.command(&["top", "shop", "--json"]).await.success();
     let sample: Value = serde_json::from_str(&sample).unwrap();

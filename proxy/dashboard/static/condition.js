@@ -57,12 +57,18 @@ function judge(service, problems, errors) {
   if (usable === 0) return { tone: "bad", label: `0/${total} up`, causes: ["no instance is fit to serve"] };
 
   const faults = faultsIn(pools);
-  const causes = [...faults].slice(0, 3).map(([instance, fault]) => `${instance.short_id} is ${fault}`);
+  const causes = [...faults].slice(0, 3).map(([instance, fault]) => describeFault(instance, fault));
   if (faults.size > causes.length) causes.push(`and ${count(faults.size - causes.length, "more instance")}`);
   if (usable < instances.length) return { tone: "warn", label: `${usable}/${total} up`, causes };
   if (faults.size > 0) return { tone: "warn", label: `${faults.size} ${[...faults.values()][0]}`, causes };
   if (problems.length > 0) return { tone: "warn", label: "problem", causes };
   return { tone: "good", label: `${usable}/${total} up`, causes };
+}
+
+/** @param {Instance} instance @param {string} fault */
+function describeFault({ short_id, ejected, last_ejection, failing_check, traffic }, fault) {
+  const cause = ejected ? last_ejection?.cause : failing_check?.name ?? causesOf(traffic)[0]?.[0];
+  return `${short_id} is ${fault}${cause ? `: ${cause}` : ""}`;
 }
 
 /** Counts instances. An ejected one is still routed to as a last resort, but is not counted as usable. @param {Pool[]} pools */

@@ -159,7 +159,7 @@ export function drainControl(service, pool, instance) {
 }
 
 /** @param {Service} service @param {Pool} pool @param {Instance} instance @param {string} verb */
-function confirmDrain(service, pool, { id, node, drained }, verb) {
+function confirmDrain(service, pool, { id, short_id, node, drained }, verb) {
   const instance = node ? `${id}@${node}` : id;
   const path = `instances/${encodeURIComponent(instance)}/drain?service=${encodeURIComponent(service.name)}`;
   const effect = drained
@@ -174,7 +174,7 @@ function confirmDrain(service, pool, { id, node, drained }, verb) {
   }
   draw();
   confirmWrite({
-    title: `${verb} ${id}`, body, verb, draw,
+    title: `${verb} ${short_id}`, body, verb, draw,
     preview: () => readPreview(service, { action: verb.toLowerCase(), instance }),
     write: (force) => (drained ? call(path, "DELETE") : call(`${path}&force=${force}`, "PUT")),
   });

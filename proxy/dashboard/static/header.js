@@ -13,9 +13,11 @@ import { quiet, state } from "./widgets.js";
 /** @param {import("./store.js").Store} store @param {Outage | undefined} outage */
 export function drawHeader(store, outage) {
   const { status, failure } = store;
+  // Before the first load, nothing on the page can be out of date.
+  const caveat = status ? " What you see may be out of date." : "";
   const notice = outage
-    ? `No live updates since ${clock(outage.since)}: ${outage.cause}. What you see may be out of date. Reconnecting…`
-    : failure && `A read failed: ${failure}. What you see may be out of date. Trying again…`;
+    ? `${status ? `No live updates since ${clock(outage.since)}` : "Not connected yet"}: ${outage.cause}.${caveat} Reconnecting…`
+    : failure && `A read failed: ${failure}.${caveat} Trying again…`;
   patch(byId("offline"), notice);
   document.body.classList.toggle("stale", Boolean(notice));
   if (!status) return;

@@ -78,8 +78,8 @@ function figures(traffic, isSlow) {
 }
 
 /** @param {Instance} instance */
-function whereabouts({ address, node, datacenter, source, job, job_version, weight }) {
-  const place = [node, datacenter].filter(Boolean).join(", ") || source;
+function whereabouts({ address, node_name, datacenter, source, job, job_version, weight }) {
+  const place = [node_name, datacenter].filter(Boolean).join(", ") || source;
   const facts = [place, job && `${job} v${job_version}`, weight !== 1 && `weight ${weight}`].filter(Boolean);
   return h("p", { class: "quiet" }, code(address), facts.map((fact) => ` · ${fact}`));
 }

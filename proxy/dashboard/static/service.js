@@ -45,7 +45,8 @@ function title(service, store) {
   const { tone = "idle", label = "", since, traffic } = store.conditions.get(service.name) ?? {};
   const { usable, total } = headcount(service.pools);
   // A count of instances would reassure wrongly while requests fail.
-  const summary = since || traffic?.errors ? label : `${usable} of ${count(total, "instance")} serving`;
+  const serving = total ? `${usable} of ${count(total, "instance")} serving` : "no instance in the catalog";
+  const summary = total && (since || traffic?.errors) ? label : serving;
   return h("div", { class: "title" }, h("h1", {}, service.name), state(tone, summary), store.canWrite && policyControls(service));
 }
 

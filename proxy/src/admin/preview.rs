@@ -154,6 +154,7 @@ fn share_views(service: &Service) -> Vec<ShareView> {
             serving: instances
                 .filter(|it| it.pool == *pool && it.serves())
                 .count(),
+            ejected: None,
         }
     };
     service.pools().into_iter().map(view).collect()

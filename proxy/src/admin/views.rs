@@ -80,6 +80,9 @@ pub struct ShareView {
     pub name: String,
     pub percent: f64,
     pub serving: usize,
+    /// How many of the serving instances are ejected. Left out if none is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ejected: Option<usize>,
 }
 
 impl RouteView {
@@ -128,11 +131,16 @@ fn share_views(route: &Route) -> Vec<ShareView> {
             } else {
                 0.0
             };
+            let endpoints = share.pool.endpoints();
+            let ejected = endpoints
+                .iter()
+                .filter(|it| it.endpoint.ejection.is_ejected());
             views.push(ShareView {
                 service: target.service.to_string(),
                 name: share.pool.name.to_string(),
                 percent: percent(fraction),
-                serving: share.pool.endpoints().len(),
+                serving: endpoints.len(),
+                ejected: Some(ejected.count()).filter(|count| *count > 0),
             });
         }
     }

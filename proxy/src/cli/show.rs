@@ -67,10 +67,10 @@ fn destination(route: &RouteView) -> String {
     let pools = route.pools.iter().filter(|pool| pool.percent > 0.0);
     let pools: Vec<_> = pools
         .map(|p| {
-            format!(
-                "{}/{} {}% ({} serving)",
-                p.service, p.name, p.percent, p.serving
-            )
+            let ejected = p.ejected.unwrap_or(0);
+            let (serving, note) = (p.serving.saturating_sub(ejected), ejected_note(ejected));
+            let (service, pool, percent) = (&p.service, &p.name, p.percent);
+            format!("{service}/{pool} {percent}% ({serving} serving{note})")
         })
         .collect();
     if pools.is_empty() {
@@ -79,15 +79,25 @@ fn destination(route: &RouteView) -> String {
     pools.join(", ")
 }
 
+fn ejected_note(count: usize) -> String {
+    if count == 0 {
+        return String::new();
+    }
+    format!(", {count} ejected")
+}
+
 pub fn pools(services: Vec<ServiceView>) -> String {
     let rows = services.iter().flat_map(|service| {
         service.pools.iter().map(|pool| {
+            let ejected = pool.instances.iter().filter(|it| it.serving && it.ejected);
+            let (ejected, total) = (ejected.count(), pool.instances.len());
+            let serving = pool.serving.saturating_sub(ejected);
             [
                 service.name.clone(),
                 pool.name.clone(),
                 roles(&service.policy, &pool.name),
                 format!("{}%", pool.percent),
-                format!("{} of {}", pool.serving, pool.instances.len()),
+                format!("{serving} of {total}{}", ejected_note(ejected)),
             ]
         })
     });

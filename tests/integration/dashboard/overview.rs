@@ -79,7 +79,7 @@ async fn it_shows_failures_and_writes_from_before_it_was_opened() {
     let routes = Router::new().route("/fail", get(StatusCode::INTERNAL_SERVER_ERROR));
     let app = Backend::with_routes("blue-1", routes);
     let config = "[[token]]\nname = 'deploy-bot'\nsecret = 'a-long-enough-secret'\ncan = 'write'\n";
-    let tagway = Tagway::run()
+    let mut tagway = Tagway::run()
         .config(config)
         .env("TAGWAY_ADMIN_TOKEN", "to-write")
         .start()
@@ -107,8 +107,14 @@ async fn it_shows_failures_and_writes_from_before_it_was_opened() {
     browser.wait_for_count("figure .changed[d*=V]", 3).await;
 
     tagway.deregister("shop", "blue-1").await;
+    browser.wait_for_text("#service", "no instance in").await;
+    let clear = client().delete(url(&tagway, "v1/services/shop/split"));
+    clear.bearer_auth("to-write").reply().await.success();
+    tagway.restart().await;
+    browser.visit(&url(&tagway, "#/services/shop")).await;
+    browser.fill("dialog input", "to-write").await;
+    browser.press(&[key::ENTER]).await;
     browser.wait_for_text("#service", "gone from the").await;
-    browser.reload().await;
     browser.wait_for_text(TITLE, "shop").await;
     let last_hour = "document.querySelector('[name=range][value=\"3600\"]').click()";
     browser.evaluate(last_hour).await;

@@ -48,7 +48,7 @@ async fn explain_follows_the_redirect() {
     let tagway = site.start("").await;
     tagway.replace_config(&site.config(config));
     tagway.wait_for_answerer("old.test", "308").await;
-    for (url, outcome) in [("old.test", "answers 410"), ("none.test", "is 404")] {
+    for (url, outcome) in [("old.test", "answers 410"), ("shop.test", "goes to app/")] {
         let answer = tagway.read(&format!("/v1/explain?url=http://{url}")).await;
         assert_eq!(answer["url"], format!("https://{url}/"));
         assert_eq!(answer["redirected_from"], "web");

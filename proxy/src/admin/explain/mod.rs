@@ -193,6 +193,7 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
             name,
             percent,
             serving,
+            ..
         } = pool;
         match serving {
             0 => format!(
