@@ -57,11 +57,14 @@ pub struct Replica {
     pub is_current: Option<bool>,
 }
 
+/// A record, or why it is unreadable.
+type ParsedRecord = Result<ReplicaRecord, String>;
+
 /// The state that listings share.
 #[derive(Default)]
 pub(super) struct Reads {
-    /// The other replicas' records, or why one is unreadable, by key.
-    records: Mutex<BTreeMap<String, (Version, Result<ReplicaRecord, String>)>>,
+    /// The other replicas' records, by key.
+    records: Mutex<BTreeMap<String, (Version, ParsedRecord)>>,
     /// The last read, and when it began. The lock lets one read run at a time.
     last: tokio::sync::Mutex<Option<(Instant, Read)>>,
 }
