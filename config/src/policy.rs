@@ -70,11 +70,20 @@ impl Policy {
     /// Rotates the roles: stage becomes live, live becomes last, and last becomes stage. Writes the
     /// result to `keys`, which must hold this policy, removes the split, and returns the new live
     /// pool.
+    ///
+    /// Without a third color, the old live color becomes both last and stage, so that two colors
+    /// alternate.
     pub fn promote(&self, keys: &mut BTreeMap<String, String>) -> Result<PoolName, String> {
         let [live, last, stage] = Role::ALL.map(|role| self.colors.get(&role));
         let promoted =
             stage.ok_or("no stage color is set; set one with `tagway colors --stage`")?;
-        for (role, pool) in Role::ALL.into_iter().zip([stage, live, last]) {
+        if stage == live {
+            return Err(format!(
+                "the stage color {promoted} is live already; set another with `tagway colors --stage`"
+            ));
+        }
+        let next_stage = last.filter(|last| *last != promoted).or(live);
+        for (role, pool) in Role::ALL.into_iter().zip([stage, live, next_stage]) {
             keys.remove(role.key());
             keys.extend(pool.map(|pool| (role.key().into(), pool.to_string())));
         }

@@ -279,9 +279,8 @@ async fn a_second_rollback_to_the_same_color_does_not_undo_the_first() {
     tagway.command(&colors).await.success();
     let rollback = ["rollback", "shop", "--to", "blue"];
     tagway.command(&rollback).await.success();
-    tagway
-        .command(&rollback)
-        .await
-        .assert_failure(&["may have just changed"]);
+    tagway.command(&rollback).await.success();
+    let elsewhere = tagway.command(&["rollback", "shop", "--to", "yellow"]);
+    elsewhere.await.assert_failure(&["may have just changed"]);
     assert_eq!(tagway.answerer("/").await, "blue");
 }

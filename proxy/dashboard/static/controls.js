@@ -12,7 +12,7 @@ import { code, isCanary, poolLabel, quiet, shareBar, state, table } from "./widg
 
 /** @param {Service} service */
 export function policyControls(service) {
-  const { name, policy: { stage, last, split } } = service;
+  const { name, policy: { live, stage, last, split } } = service;
   const promote = () => confirmRoles(service, "promote", "Promote", stage ?? "");
   const rollBack = () => confirmRoles(service, "rollback", "Roll back", last ?? "");
   return h("div", { class: "buttons" },
@@ -20,8 +20,8 @@ export function policyControls(service) {
     writeButton(name, "Split", { onclick: () => confirmSplit(service) }),
     writeButton(name, "Set stage", { onclick: () => confirmStage(service) }),
     startControl(service),
-    writeButton(name, "Promote", { onclick: promote }, !stage && "No stage color is set"),
-    writeButton(name, "Roll back", { onclick: rollBack }, !last && "No last color is set"));
+    writeButton(name, "Promote", { onclick: promote }, stage ? stage === live && "The stage color is live already" : "No stage color is set"),
+    writeButton(name, "Roll back", { onclick: rollBack }, last ? last === live && "The last color is live already" : "No last color is set"));
 }
 
 /** @param {Service} service @param {Record<string, string>} proposal @returns {Promise<Preview>} */

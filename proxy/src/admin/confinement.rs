@@ -49,6 +49,8 @@ pub async fn confine(
             Some(id) => pin_service(request, id, services, snapshots)?,
             None => None,
         },
+        // A node has instances of many services, so its handlers check each of those.
+        Some("nodes") if !request.method.is_safe() => return Ok(()),
         _ => None,
     };
     let refused = match service {

@@ -40,6 +40,11 @@ impl ApiError {
     pub fn not_found(detail: impl Into<String>) -> Self {
         Self::new(StatusCode::NOT_FOUND, detail)
     }
+
+    /// Adds a clause to the message.
+    pub fn with_note(self, note: &str) -> Self {
+        Self::new(self.status, format!("{}; {note}", self.detail))
+    }
 }
 
 impl IntoResponse for ApiError {

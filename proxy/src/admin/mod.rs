@@ -55,6 +55,7 @@ use crate::rollout::Rollouts;
 use access::Caller;
 pub use connections::serve;
 pub use drain::DrainedView;
+pub use drain::node::NodeDrainView;
 use error::ApiError;
 pub use explain::ExplainView;
 pub use history::HistoryView;
@@ -117,6 +118,11 @@ pub fn router(admin: Arc<Admin>) -> Router {
             drain::drain,
             drain::drain_by_post,
             drain::undrain
+        ))
+        .routes(routes!(
+            drain::node::drain_node,
+            drain::node::drain_node_by_post,
+            drain::node::undrain_node
         ))
         .routes(routes!(replicas::replicas))
         .routes(routes!(replicas::drains))

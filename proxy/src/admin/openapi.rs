@@ -7,8 +7,8 @@
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::DrainedView;
 use super::error::ErrorView;
+use super::{DrainedView, NodeDrainView};
 
 /// `schemas` lists those that the handlers' descriptions refer to but do not bring along.
 #[derive(OpenApi)]
@@ -17,7 +17,7 @@ use super::error::ErrorView;
         title = "tagway admin API",
         description = "Reads a tagway replica's state, and changes traffic policy for all replicas."
     ),
-    components(schemas(ErrorView, DrainedView))
+    components(schemas(ErrorView, DrainedView, NodeDrainView))
 )]
 pub struct BaseDocument;
 

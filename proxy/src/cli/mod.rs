@@ -118,7 +118,7 @@ enum ClientCommand {
     /// Set a service's live, last (previous) and stage (next) colors
     #[command(after_help = "Example:\n  tagway colors shop --live blue --stage green")]
     Colors(policy::ColorsArgs),
-    /// Make the stage color live; live becomes last, and last becomes stage
+    /// Make the stage color live; live becomes last, and last becomes stage (two colors swap)
     #[command(after_help = "Example:\n  tagway promote shop")]
     Promote(policy::RotateArgs),
     /// Make the last color live again, by swapping live and last
@@ -131,10 +131,14 @@ enum ClientCommand {
     )]
     Rollout(rollout::RolloutCommand),
     /// Stop sending new requests to an instance, on every replica
-    #[command(after_help = "Example:\n  tagway drain 10.0.0.7:3000 --wait")]
+    #[command(
+        after_help = "Example:\n  tagway drain 10.0.0.7:3000 --wait\n  tagway drain --node worker-3 --wait"
+    )]
     Drain(drain::DrainArgs),
     /// Send requests to a drained instance again
-    #[command(after_help = "Example:\n  tagway undrain 10.0.0.7:3000")]
+    #[command(
+        after_help = "Example:\n  tagway undrain 10.0.0.7:3000\n  tagway undrain --node worker-3"
+    )]
     Undrain(drain::InstanceArgs),
 }
 

@@ -27,7 +27,7 @@ pub struct PolicyArgs {
 pub struct RotateArgs {
     #[command(flatten)]
     policy: PolicyArgs,
-    /// Refuse unless this makes COLOR live, in case someone else has changed the colors
+    /// Refuse unless this makes COLOR live, and succeed if it is live already, so that a retry is safe
     #[arg(long, value_name = "COLOR")]
     to: Option<String>,
 }

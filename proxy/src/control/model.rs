@@ -225,7 +225,14 @@ impl Model {
         };
         let old = self.snapshot.services.remove(name);
         self.snapshot.with_rollout.remove(name);
+        self.snapshot.absent_with_drains.remove(name);
         if !state.is_present() {
+            if state.compiled.policy.drained.entries().next().is_some() {
+                let absent = state.compiled.clone();
+                self.snapshot
+                    .absent_with_drains
+                    .insert(name.clone(), absent);
+            }
             // The policy is kept for when the service's instances come back.
             if state.policy_keys.is_empty() {
                 self.services.remove(name);

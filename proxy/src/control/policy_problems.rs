@@ -36,6 +36,27 @@ pub fn empty_live_pool(
     Some(Problem::new("empty-live-pool", message))
 }
 
+/// The live color is also the stage or the last color. The commands store that only if told to.
+pub fn color_clash(service: &str, policy: &Policy) -> impl Iterator<Item = Problem> {
+    let harms = [
+        (
+            Role::Stage,
+            "a deploy to the stage would overwrite production",
+        ),
+        (Role::Last, "a rollback has nowhere to go"),
+    ];
+    harms.into_iter().filter_map(move |(role, harm)| {
+        let live = policy.colors.get(&Role::Live)?;
+        (policy.colors.get(&role) == Some(live)).then(|| {
+            let role = role.name();
+            let message = format!(
+                "{live} is both the live and the {role} color, so {harm}; name another with `tagway colors {service} --{role} COLOR`"
+            );
+            Problem::new("color-clash", message)
+        })
+    })
+}
+
 /// Nothing serves in the pool that has the traffic, and one of its instances is drained by hand.
 /// Such a drain outlasts the instance's restarts, so it is easily forgotten.
 pub fn drained_out(instances: &[ServiceInstance], incumbent: &PoolName) -> Option<Problem> {

@@ -17,7 +17,9 @@ use super::clash::RouteClaim;
 use super::compat;
 use super::declarations::{DeclaredBy, RouteDeclarations, declare_routes, keep_lingering_routes};
 use super::observer::Observer;
-use super::policy_problems::{drained_out, empty_live_pool, names_a_pool, no_live_color};
+use super::policy_problems::{
+    color_clash, drained_out, empty_live_pool, names_a_pool, no_live_color,
+};
 use super::rollout_run::{effective_policy, has_baseline, untried_canary_problem};
 use super::tag_cache::{SharedDefinitions, TagCache};
 use super::targets::{TargetBuilder, common_shares, may_overlap};
@@ -193,6 +195,7 @@ impl ServiceState {
             .chain(too_many_overlaps)
             .chain(untried_canary_problem(&instances, rollout_run.as_ref()))
             .chain(empty_live_pool(&instances, &policy, &shares))
+            .chain(color_clash(&old.name, &policy))
             .chain(drained_out(&instances, incumbent))
             .map(|problem| problem.in_service(&old.name))
             .collect();

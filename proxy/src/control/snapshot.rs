@@ -33,6 +33,8 @@ pub struct Snapshot {
     pub settings: Arc<Settings>,
     pub table: Table,
     pub services: OrdMap<Arc<str>, Arc<Service>>,
+    /// The services that have gone and left a drained list behind, which `undrain --node` clears.
+    pub absent_with_drains: OrdMap<Arc<str>, Arc<Service>>,
     /// For each route that a service has lost to another, the problem that says so.
     pub clashes: OrdMap<RouteKey, Problem>,
     /// The services that have had a rollout, or have canaries and a plan for one.
@@ -101,6 +103,7 @@ impl Snapshot {
             config,
             table: Table::default(),
             services: OrdMap::new(),
+            absent_with_drains: OrdMap::new(),
             clashes: OrdMap::new(),
             with_rollout: OrdSet::new(),
             policy_versions: Arc::default(),

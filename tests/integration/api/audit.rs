@@ -209,7 +209,7 @@ async fn each_kind_of_write_and_verdict_is_one_entry_that_outlasts_a_restart() {
             "write | local | failed | running at 50%",
             "write | local | running at 50% | passed at 50%",
             "rollout | tagway | passed at 50% | promoted",
-            "write | local | live=green last=blue | live=blue last=green",
+            "write | local | live=green last=blue stage=blue | live=blue last=green stage=green",
         ]
     );
 }

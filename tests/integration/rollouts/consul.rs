@@ -269,7 +269,7 @@ async fn stage_against_live_rotates_the_colors_once() {
     for (key, value) in [
         ("color-live-pool", Some("green")),
         ("color-last-pool", Some("blue")),
-        ("color-stage-pool", None),
+        ("color-stage-pool", Some("blue")),
         ("split", None),
     ] {
         let stored = consul.kv_get(&format!("tagway/shop/{key}")).await;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use tagway_config::{Action, Drained, Matcher};
 use tagway_engine::routing::{Route, Table};
-use tagway_engine::upstream::WeightedEndpoint;
+use tagway_engine::upstream::{Endpoint, WeightedEndpoint};
 
 use crate::admin::ApiError;
 use crate::admin::reads::find_service;
@@ -131,7 +131,7 @@ impl NamedInstance {
 
     /// Why the instance should not be drained, given the list `drained` that already names it.
     pub fn drain_refusal(&self, table: &Table, drained: &Drained) -> Option<Refusal> {
-        let route = self.emptied_route(table, drained)?;
+        let route = self.emptied_route(table, drained, &[])?;
         Some(Refusal::forcible(format!(
             "it is the last instance that could serve the route {route}"
         )))
@@ -140,7 +140,14 @@ impl NamedInstance {
     /// Finds a route that depends on this instance, and that `drained` would leave with no working
     /// one. An ejected instance still gets the requests that no other can take, and a failing one
     /// comes back by itself, so neither may be drained just because it does not work now.
-    fn emptied_route<'t>(&self, table: &'t Table, drained: &Drained) -> Option<&'t Matcher> {
+    ///
+    /// `also_drained` has the endpoints that the same command drains in services that share a route.
+    pub fn emptied_route<'t>(
+        &self,
+        table: &'t Table,
+        drained: &Drained,
+        also_drained: &[Arc<Endpoint>],
+    ) -> Option<&'t Matcher> {
         let instance = |weighted: &WeightedEndpoint| {
             let mut endpoints = self.service.endpoints();
             let (instance, _) = endpoints.find(|(_, own)| Arc::ptr_eq(own, &weighted.endpoint))?;
@@ -165,7 +172,11 @@ impl NamedInstance {
                 return awaited.clone().any(|it| self.is(it)) && awaited.all(is_drained);
             }
             let will_work = |it: &WeightedEndpoint| {
-                !it.endpoint.ejection.is_ejected() && !instance(it).is_some_and(is_drained)
+                !it.endpoint.ejection.is_ejected()
+                    && !instance(it).is_some_and(is_drained)
+                    && !also_drained
+                        .iter()
+                        .any(|other| Arc::ptr_eq(other, &it.endpoint))
             };
             endpoints.clone().filter_map(instance).any(|it| self.is(it))
                 && !endpoints.any(will_work)

@@ -3,6 +3,8 @@
 //! The list of drained instances is a key of the service's policy, so every replica follows it.
 
 mod lookup;
+pub mod node;
+mod node_lookup;
 
 use std::sync::Arc;
 
@@ -10,13 +12,13 @@ use axum::Json;
 use axum::extract::{Path, Query, State};
 use serde::{Deserialize, Serialize};
 use tagway_config::{Drained, Policy};
-use tagway_discovery::PolicyKeys;
+use tagway_discovery::{PolicyKeys, WriteError};
 use utoipa::{IntoParams, IntoResponses, ToSchema};
 
 use super::refusal::Refusal;
 use super::writes::Write;
 use super::{Admin, ApiError, Caller, Shared};
-use crate::control::SnapshotStore;
+use crate::control::{PolicyChange, Service, SnapshotStore};
 pub(super) use lookup::NamedInstance;
 
 #[derive(IntoResponses)]
@@ -158,6 +160,26 @@ pub async fn undrain(
 }
 
 impl Admin {
+    /// Applies an edit to the service's drained list with check-and-set.
+    async fn store_drained(
+        &self,
+        service: &Service,
+        edit: impl Fn(&mut Drained) -> Result<(), String> + Send + Sync,
+    ) -> Result<PolicyChange, WriteError> {
+        let colors = self.colors();
+        let edit_keys = |keys: &mut PolicyKeys| {
+            let mut drained = Policy::read(keys, &service.policy, &colors).0.drained;
+            edit(&mut drained)?;
+            node_lookup::drop_unused_names(&mut drained);
+            match drained.to_string() {
+                list if list.is_empty() => keys.remove(Drained::KEY),
+                list => keys.insert(Drained::KEY.into(), list),
+            };
+            Ok(())
+        };
+        self.policy.update(&service.name, edit_keys).await
+    }
+
     /// Stores an edit of the drained list, and responds once this replica routes by it.
     async fn edit_drained(
         &self,
@@ -166,17 +188,8 @@ impl Admin {
         target: &NamedInstance,
         edit: impl Fn(&mut Drained) -> Result<(), String> + Send + Sync,
     ) -> DrainResponse {
-        let (service, colors) = (&target.service, self.colors());
-        let edit_keys = |keys: &mut PolicyKeys| {
-            let mut drained = Policy::read(keys, &service.policy, &colors).0.drained;
-            edit(&mut drained)?;
-            match drained.to_string() {
-                list if list.is_empty() => keys.remove(Drained::KEY),
-                list => keys.insert(Drained::KEY.into(), list),
-            };
-            Ok(())
-        };
-        let change = self.policy.update(&service.name, edit_keys).await?;
+        let service = &target.service;
+        let change = self.store_drained(service, edit).await?;
         let (id, node) = (&*target.id, &*target.node);
         let write = Write::Drain { action, id, node };
         self.record_policy_write(caller, write, service, &change, target.entry())

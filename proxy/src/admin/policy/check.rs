@@ -46,6 +46,12 @@ impl<'a> CheckedEdit<'a> {
     /// Applies the edit to `keys`. After a forcible refusal, `keys` hold the whole edit too.
     pub fn apply(&self, keys: &mut PolicyKeys) -> Result<(), Refusal> {
         let (stored, _) = Policy::read(keys, &self.service.policy, self.colors);
+        if self.edit.is_switch()
+            && let Some(expected) = &self.expected_live
+            && stored.colors.get(&Role::Live) == Some(expected)
+        {
+            return self.repeat_switch(&stored, keys);
+        }
         let gaining = self.edit.apply(&stored, keys).map_err(Refusal::firm)?;
         let (edited, _) = Policy::read(keys, &stored, self.colors);
         let checks = [
@@ -57,6 +63,27 @@ impl<'a> CheckedEdit<'a> {
         // A firm refusal wins, so that forcing one check never skips another.
         let refusals = checks.into_iter().filter_map(Result::err);
         refusals.min_by_key(|it| it.forcible).map_or(Ok(()), Err)
+    }
+
+    /// Handles a switch to the color that is live already, which changes no role.
+    ///
+    /// A promotion clears the split, so a repeated one leaves alone whatever was begun since. A
+    /// rollback is how a pipeline gives up on a color, so it must not pass while that has traffic.
+    fn repeat_switch(&self, stored: &Policy, keys: &mut PolicyKeys) -> Result<(), Refusal> {
+        if matches!(self.edit, PolicyEdit::Promote) {
+            return Ok(());
+        }
+        if let Some((live, stage)) = rollout_in_force(stored).and_then(|it| it.colors.as_ref()) {
+            return Err(Refusal::firm(format!(
+                "{live} is live already, but a rollout is giving {stage} traffic: stop it with `tagway rollout abort {}`",
+                self.service.name
+            )));
+        }
+        if stored.split.is_none() {
+            return Ok(());
+        }
+        let gaining = PolicyEdit::Split(None).apply(stored, keys);
+        self.check_health(&gaining.map_err(Refusal::firm)?)
     }
 
     fn check_expected_live(&self, edited: &Policy) -> Result<(), Refusal> {

@@ -49,6 +49,11 @@ impl PolicyEdit {
         }
     }
 
+    /// Whether the edit is a promotion or a rollback.
+    pub fn is_switch(&self) -> bool {
+        matches!(self, Self::Promote | Self::Rollback)
+    }
+
     /// Applies the edit to `keys`, whose parsed form is `stored`. Returns the pools that are to get
     /// traffic.
     pub fn apply(&self, stored: &Policy, keys: &mut PolicyKeys) -> Result<Vec<PoolName>, String> {
@@ -64,6 +69,9 @@ impl PolicyEdit {
                 Vec::from_iter(stored.split.as_ref().and(live).cloned())
             }
             Self::Colors(colors) => {
+                if let Some(pool) = colors.get(&Role::Live) {
+                    make_live(stored, keys, pool);
+                }
                 for (role, pool) in colors {
                     set_color(keys, *role, Some(pool));
                 }
@@ -72,13 +80,28 @@ impl PolicyEdit {
             Self::Promote => vec![stored.promote(keys)?],
             Self::Rollback => {
                 let last = last.ok_or("no last color is set, so there is nothing to go back to")?;
-                set_color(keys, Role::Live, Some(last));
+                if Some(last) == live {
+                    return Err(format!(
+                        "the last color {last} is live already; set another with `tagway colors --last`"
+                    ));
+                }
+                make_live(stored, keys, last);
                 set_color(keys, Role::Last, live);
                 keys.remove(Split::KEY);
                 vec![last.clone()]
             }
         })
     }
+}
+
+/// Makes `pool` live. The old live color takes over the other roles that `pool` held, so that
+/// neither a deploy to the stage nor a rollback aims at the live color.
+fn make_live(stored: &Policy, keys: &mut PolicyKeys, pool: &PoolName) {
+    let replaced = stored.colors.get(&Role::Live).filter(|live| *live != pool);
+    for (role, _) in stored.colors.iter().filter(|(_, held)| *held == pool) {
+        set_color(keys, *role, replaced);
+    }
+    set_color(keys, Role::Live, Some(pool));
 }
 
 fn set_color(keys: &mut PolicyKeys, role: Role, pool: Option<&PoolName>) {

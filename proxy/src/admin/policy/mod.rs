@@ -5,6 +5,8 @@
 
 mod check;
 mod edit;
+#[cfg(test)]
+mod role_tests;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -61,7 +63,7 @@ pub struct Options {
     /// Make the change even if a pool that gets traffic has no healthy instance. A change that would have no effect is still refused.
     #[serde(default)]
     force: bool,
-    /// Refuse unless this color ends up live, so that two operators' rollbacks do not cancel out.
+    /// Refuse unless this color ends up live, so that two operators' rollbacks do not cancel out. If it is live already, a promotion or a rollback succeeds and changes no role.
     to: Option<String>,
 }
 
@@ -101,7 +103,7 @@ pub async fn clear_split(
         .await
 }
 
-/// Set the live, last or stage color; roles left out stay
+/// Set the live, last or stage color; roles left out stay, unless they hold the new live color
 #[utoipa::path(
     put, path = "/v1/services/{name}/colors", tag = "policy",
     params(ServiceName, Options), responses(Responses),
@@ -178,11 +180,17 @@ impl Admin {
             return Ok(Json(self.service_view(&service)));
         }
         let change = self.policy.update(&service.name, checked_edit).await?;
-        let written = Policy::read(&change.new, &service.policy, &colors).0;
-        let detail = describe(&written, &options);
-        let write = Write::Traffic(edit.name());
-        self.record_policy_write(caller, write, &service, &change, detail)
-            .await;
+        if edit.is_switch() && change.old == change.new {
+            // The audit trail shows each switch once, however often its job was retried.
+            let (service, action, by) = (&*service.name, edit.name(), &caller.name);
+            tracing::info!(service, action, by, "the color is live already");
+        } else {
+            let written = Policy::read(&change.new, &service.policy, &colors).0;
+            let detail = describe(&written, &options);
+            let write = Write::Traffic(edit.name());
+            self.record_policy_write(caller, write, &service, &change, detail)
+                .await;
+        }
         let service = self.wait_until_applied(&service, &change.new).await?;
         Ok(Json(self.service_view(&service)))
     }

@@ -11,8 +11,8 @@ use anyhow::{bail, ensure};
 use reqwest::Method;
 use tagway_config::Drained;
 
-use super::drain_request;
 use super::fleet::{FleetWait, State};
+use super::{drain_request, stays_drained};
 use crate::admin::{DrainedView, FleetDrainsView};
 use crate::cli::client::{ClientArgs, NotFound};
 use crate::cli::progress::Progress;
@@ -60,7 +60,8 @@ pub async fn wait(
             drop(progress);
             warn_of_gaps(&fleet);
             bail!(
-                "the wait timed out; the instance stays drained, with {}",
+                "the wait timed out; {}, with {}",
+                stays_drained(instances.len()),
                 printable(&status)
             );
         }
@@ -95,7 +96,12 @@ async fn read_fleet(
 async fn refresh(client: &ClientArgs, instance: &mut DrainedView) -> anyhow::Result<()> {
     // The id, node and service still find the instance if it leaves the catalog.
     let name = Drained::entry(&instance.id, &instance.node);
-    let request = drain_request(client, Method::GET, &name, Some(&instance.service))?;
+    let request = drain_request(
+        client,
+        Method::GET,
+        ["instances", &name],
+        Some(&instance.service),
+    )?;
     match client.ask::<DrainedView>(request).await {
         // The proxy forgets a deregistered instance when its last request ends.
         Err(error) if error.is::<NotFound>() => instance.in_flight = 0,
