@@ -178,7 +178,7 @@ async fn a_websocket_goes_on_after_its_instance_leaves_until_the_drain_timeout()
     tagway.deregister("shop", "a").await;
     wait_for_draining(&tagway, 1).await;
     chat.assert_echo().await;
-    chat.closed().await;
+    chat.goes_away().await;
     assert!(left.elapsed() >= Duration::from_secs(3));
     wait_for_draining(&tagway, 0).await;
 }

@@ -59,3 +59,4 @@ mod tutorial;
 mod two_colors;
 mod upgrade;
 mod upstream_tls;
+mod websocket_close;

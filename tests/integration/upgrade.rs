@@ -8,7 +8,8 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::shutdown::HoldingApp;
 use crate::support::{
-    Backend, Consul, Load, Port, Service, Signal, Tagway, Wire, eventually, in_time,
+    Backend, Consul, Load, Port, Process, Request, Service, Signal, Tagway, Wire, eventually,
+    in_time,
 };
 
 /// POSTs, which no client would repeat, on kept connections and on new ones.
@@ -166,4 +167,26 @@ async fn two_processes_share_a_port_and_one_leaves_without_loss() {
     old.process.signal(Signal::SIGINT);
     assert!(old.process.exited().await.success());
     load.assert_no_failures().await;
+}
+
+#[tokio::test]
+async fn a_process_with_no_routes_leaves_a_shared_port_to_the_other_for_as_long_as_that_listens() {
+    let (backend, port, no_consul) = (Backend::start("app"), Port::reserve(), Port::reserve());
+    let address = port.address().to_string();
+    let sharing = || Tagway::run().args(&["--reuse-port"]).listen(Some(&address));
+    let mut old = sharing().start().await;
+    old.publish("app", &backend, &["tagway.route=/"]).await;
+    let unreachable = no_consul.address().to_string();
+    let new = sharing().args(&["--consul", &unreachable]);
+    let new = Process::spawn(new.command());
+    let has_logged = async |text: &str| {
+        eventually(text, async || new.log().contains(text)).await;
+    };
+    has_logged("leaving the shared ports to the other process").await;
+    for _ in 0..20 {
+        let request = old.get("/").header("connection", "close");
+        assert_eq!(request.reply().await.answerer(), "app");
+    }
+    old.process.kill();
+    has_logged("listening although the routes have not loaded").await;
 }

@@ -13,12 +13,14 @@ use arc_swap::{ArcSwap, Guard};
 use futures::future::BoxFuture;
 use tagway_config::{Config, Listener};
 use tokio::sync::watch;
+use tokio_util::task::TaskTracker;
 
 use crate::filters::Filters;
 use crate::routing::{Request, Table};
 use crate::telemetry::traces::Tracer;
 use crate::telemetry::{AccessLog, Count, Counters};
 use crate::tls::{Tls, UpstreamTls};
+use crate::transport::Signal;
 use crate::upstream::Connector;
 
 /// How long a client with no route waits for sources that have yet to report.
@@ -120,6 +122,25 @@ pub trait ControlPlane: Send + Sync {
     ) -> BoxFuture<'a, Option<String>>;
 }
 
+/// The open WebSockets, which get a close frame before the process exits.
+#[derive(Default)]
+pub struct WebSockets {
+    pub(crate) going_away: Signal,
+    pub(crate) open: TaskTracker,
+}
+
+impl WebSockets {
+    /// How long the peers get to finish a frame and to answer the close frame.
+    pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+    /// Closes every WebSocket, and waits until all have ended or their time is up.
+    pub async fn close(&self) {
+        self.going_away.fire();
+        self.open.close();
+        let _ = tokio::time::timeout(Self::CLOSE_TIMEOUT, self.open.wait()).await;
+    }
+}
+
 /// The data plane's shared state. There is one for the process.
 pub struct Engine {
     pub routes: Arc<RouteStore>,
@@ -137,6 +158,7 @@ pub struct Engine {
     pub mirrors_dropped: Count,
     /// Set by the stop signal. From then on, each response closes its HTTP/1 connection.
     pub shutting_down: AtomicBool,
+    pub websockets: WebSockets,
 }
 
 impl Engine {

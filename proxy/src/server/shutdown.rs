@@ -82,6 +82,7 @@ impl Server {
             {
                 let connections = admin.limiter.open();
                 tracing::warn!(connections, "the drain timeout passed");
+                admin.engine.websockets.close().await;
             }
 
             if !sockets_are_shared {

@@ -77,6 +77,15 @@ fn take_inherited(
     Some(inherited.swap_remove(index).1)
 }
 
+/// Whether another socket listens on `address`. The trial socket never listens, so it takes no client.
+pub fn is_taken(address: SocketAddr) -> bool {
+    let trial = Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(|socket| {
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())
+    });
+    trial.is_err_and(|cause| cause.kind() == io::ErrorKind::AddrInUse)
+}
+
 fn bind(address: SocketAddr, reuse_port: bool) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;

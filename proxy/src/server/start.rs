@@ -39,6 +39,7 @@ use crate::history::{EventType, History};
 use crate::replicas::{FolderUse, Replicas};
 
 const CATCH_UP_POLL_INTERVAL: Duration = Duration::from_millis(25);
+const SHARED_PORT_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The connections to an old process that has passed on its sockets, and still serves on them.
 struct Takeover {
@@ -277,20 +278,51 @@ async fn open_sockets(
             .context("state would be lost, so the old process stays")?;
         return Ok((sockets, Some(Takeover { predecessor, state })));
     }
-    // On a shared port, binding takes clients away from a process that may have its routes.
-    if startup.reuse_port && !routes_load_in_time(control).await {
-        tracing::warn!("listening although the routes have not loaded");
+    if startup.reuse_port {
+        wait_until_fit_to_share_ports(control, tls).await;
     }
     Ok((Sockets::open(startup, Vec::new())?, None))
+}
+
+/// Binding a shared port takes clients away from the process that listens there. So for as long as
+/// there is one, this process waits until it has its routes and certificates.
+async fn wait_until_fit_to_share_ports(control: &ControlPlane, tls: &Tls) {
+    routes_load_in_time(control).await;
+    let mut logged = String::new();
+    loop {
+        let obstacle = if !control.snapshots.load().loaded {
+            systemd::status(&control.snapshots, &control.feed)
+        } else if lacks_certificates(control, tls) {
+            "No certificate has loaded".to_owned()
+        } else {
+            return;
+        };
+        let mut listeners = control.startup.listeners.iter();
+        if !listeners.any(|listener| sockets::is_taken(listener.address)) {
+            if !control.snapshots.load().loaded {
+                tracing::warn!("listening although the routes have not loaded");
+            }
+            return;
+        }
+        if obstacle != logged {
+            tracing::warn!("leaving the shared ports to the other process for now: {obstacle}");
+            logged = obstacle;
+        }
+        sleep(SHARED_PORT_POLL_INTERVAL).await;
+    }
+}
+
+/// Only files are required, since ACME has no certificate until a route needs one.
+fn lacks_certificates(control: &ControlPlane, tls: &Tls) -> bool {
+    let has_cert_dir = control.snapshots.load().config.tls.cert_dir.is_some();
+    let has_tls_listener = control.startup.listeners.iter().any(|it| it.tls);
+    has_tls_listener && has_cert_dir && !tls.has_certificates()
 }
 
 /// Waits for the routes, and fails if this process could not serve in place of the old one.
 async fn ensure_ready_to_take_over(control: &ControlPlane, tls: &Tls) -> anyhow::Result<()> {
     let ControlPlane {
-        startup,
-        feed,
-        snapshots,
-        ..
+        feed, snapshots, ..
     } = control;
     ensure!(
         routes_load_in_time(control).await,
@@ -301,10 +333,7 @@ async fn ensure_ready_to_take_over(control: &ControlPlane, tls: &Tls) -> anyhow:
     timeout(ROUTES_LOAD_TIMEOUT, sources_caught_up(feed))
         .await
         .ok();
-    // Only files are required, since ACME has no certificate until a route needs one.
-    let has_cert_dir = snapshots.load().config.tls.cert_dir.is_some();
-    let has_tls_listener = startup.listeners.iter().any(|listener| listener.tls);
-    if has_tls_listener && has_cert_dir && !tls.has_certificates() {
+    if lacks_certificates(control, tls) {
         bail!("no certificate loaded, so the old process stays");
     }
     Ok(())
@@ -346,6 +375,7 @@ fn build_engine(
         unrouted: Default::default(),
         mirrors_dropped: Default::default(),
         shutting_down: Default::default(),
+        websockets: Default::default(),
     }
 }
 

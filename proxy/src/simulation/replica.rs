@@ -97,6 +97,7 @@ impl Replica {
             unrouted: Default::default(),
             mirrors_dropped: Default::default(),
             shutting_down: Default::default(),
+            websockets: Default::default(),
         };
         let engine = Arc::new(engine);
         // The record is never written, since routing does not depend on it.

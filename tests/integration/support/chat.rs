@@ -25,6 +25,16 @@ impl Chat {
         assert_eq!(echo.expect("an open WebSocket").unwrap(), message);
     }
 
+    /// Waits for a close frame with the code 1001, and for an orderly end.
+    pub async fn goes_away(mut self) {
+        let next = in_time("a close frame", self.0.next()).await;
+        let Some(Ok(Message::Close(Some(close)))) = next else {
+            panic!("not a close frame: {next:?}");
+        };
+        assert_eq!(u16::from(close.code), 1001);
+        assert!(in_time("the end", self.0.next()).await.is_none());
+    }
+
     /// Waits, in silence, for the other side to end the connection.
     pub async fn closed(mut self) {
         let next = in_time("the WebSocket to close", self.0.next()).await;

@@ -101,7 +101,7 @@ impl Launch {
         self.folder.path().join("tagway.toml")
     }
 
-    pub(super) fn command(&self) -> Command {
+    pub fn command(&self) -> Command {
         let mut command = binary();
         command.args([self.subcommand, "--admin", &self.admin]);
         command.args(self.listen.iter().flat_map(|listen| ["--listen", listen]));

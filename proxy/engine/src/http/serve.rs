@@ -258,10 +258,16 @@ async fn forward(
                 mirror::send_copies(exchange, head, body);
                 return Ok(());
             }
-            RelayOutcome::Upgraded => {
+            RelayOutcome::Upgraded(protocol) => {
                 // The HTTP request is over, and the tunnel may last for days.
                 trace::end_spans(exchange, head);
-                Box::pin(upgrade::run_tunnel(exchange, downstream, &mut upstream)).await;
+                Box::pin(upgrade::run_tunnel(
+                    exchange,
+                    downstream,
+                    &mut upstream,
+                    protocol,
+                ))
+                .await;
                 return Ok(());
             }
             RelayOutcome::Aborted => return Ok(()),

@@ -6,7 +6,7 @@ use http::Version;
 use tagway_wire::{Headers, RequestHead, ResponseHead, name};
 
 use crate::exchange::Exchange;
-use crate::tcp::tunnel;
+use crate::tcp::{tunnel, websocket};
 use crate::transport::Downstream;
 use crate::upstream::Upstream;
 
@@ -56,16 +56,39 @@ pub fn is_acceptable(request: &RequestHead, response: &ResponseHead) -> bool {
         && !response.headers.list(name::UPGRADE).any(carries_http)
 }
 
+/// The protocol that a 101 switches to, as far as tagway tells them apart.
+#[derive(Debug, Clone, Copy)]
+pub enum Protocol {
+    WebSocket,
+    Other,
+}
+
+impl Protocol {
+    pub fn of(response: &ResponseHead) -> Self {
+        // The first protocol in the list is the lowest layer.
+        match response.headers.list(name::UPGRADE).next() {
+            Some(protocol) if protocol.eq_ignore_ascii_case(b"websocket") => Self::WebSocket,
+            _ => Self::Other,
+        }
+    }
+}
+
 /// Copies bytes both ways after a 101, until both sides close or the stream timeout expires.
 pub async fn run_tunnel(
     exchange: &mut Exchange<'_>,
     downstream: &mut dyn Downstream,
     upstream: &mut Upstream,
+    protocol: Protocol,
 ) {
     let idle_timeout = exchange.stream_timeout();
-    if let (Some(client), Some(instance)) = (downstream.raw_io(), upstream.body().raw_io())
-        && let Err(cause) = tunnel(exchange, client, instance, idle_timeout).await
-    {
+    let (Some(client), Some(instance)) = (downstream.raw_io(), upstream.body().raw_io()) else {
+        return;
+    };
+    let ended = match protocol {
+        Protocol::WebSocket => websocket(exchange, client, instance, idle_timeout).await,
+        Protocol::Other => tunnel(exchange, client, instance, idle_timeout).await,
+    };
+    if let Err(cause) = ended {
         tracing::debug!(%cause, "an upgraded connection broke");
     }
 }

@@ -11,11 +11,10 @@ use std::time::{Duration, Instant};
 use tagway_wire::Error;
 
 use super::limiter::RejectReason;
-use super::signal::SignalWatch;
 use super::{LINGER_TIMEOUT, ListenerContext, STOP_GRACE_PERIOD, http2};
 use crate::http::{self, ClientConnection, IncomingRequest};
 use crate::reply::ProxyError;
-use crate::transport::{BufferedIo, Http1Downstream, Io, Timer, discard_body};
+use crate::transport::{BufferedIo, Http1Downstream, Io, SignalWatch, Timer, discard_body};
 
 /// The part of the HTTP/2 preface that looks like an HTTP/1 head (RFC 9113, section 3.4).
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";

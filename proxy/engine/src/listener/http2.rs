@@ -17,11 +17,12 @@ use tagway_config::Limits;
 use tagway_wire::h2 as convert;
 use tokio::time::timeout;
 
-use super::signal::SignalWatch;
 use super::{LINGER_TIMEOUT, ListenerContext, STOP_GRACE_PERIOD};
 use crate::http::{ClientConnection, IncomingRequest, serve as serve_request};
 use crate::reply::ProxyError;
-use crate::transport::{BufferedIo, CorkedIo, Http2Downstream, MAX_QUEUED, Timer, discard_body};
+use crate::transport::{
+    BufferedIo, CorkedIo, Http2Downstream, MAX_QUEUED, SignalWatch, Timer, discard_body,
+};
 
 /// The flow-control window of a stream. The protocol's default would limit an upload to 64 KiB per
 /// round trip.

@@ -9,7 +9,6 @@ pub mod descriptors;
 mod http1;
 mod http2;
 mod limiter;
-mod signal;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +16,9 @@ use std::time::Duration;
 use tagway_config::Listener;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+pub use crate::transport::Signal;
 pub use accept::{BACKLOG, accept};
 pub use limiter::ConnectionLimiter;
-pub use signal::Signal;
 
 use crate::state::Engine;
 

@@ -3,10 +3,12 @@
 //! `listener/connection.rs` offers a new connection to [`serve_if_routed`] before it reads any
 //! HTTP.
 
+mod frames;
 pub mod proxy_protocol;
 mod route;
 mod sni;
 mod tunnel;
+mod websocket;
 
 use std::net::SocketAddr;
 
@@ -15,6 +17,7 @@ use pingora_core::protocols::l4::stream::Stream as Socket;
 
 pub use route::{may_have_route, serve_if_routed};
 pub use tunnel::tunnel;
+pub use websocket::websocket;
 
 /// The client's address, and the address that it connected to.
 pub fn addresses(socket: &Socket) -> Option<(SocketAddr, SocketAddr)> {

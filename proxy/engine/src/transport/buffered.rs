@@ -31,10 +31,16 @@ pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
+/// A socket's entry in the list of those that the end of a drain cuts.
+pub trait SocketGuard: Send {
+    /// Leaves it to the socket's user to end the connection.
+    fn exempt_from_cut(&self);
+}
+
 /// A socket with its buffers.
 pub struct BufferedIo {
     /// Declared before `io`, so that it is dropped before the socket is closed.
-    guard: Option<Box<dyn Send>>,
+    guard: Option<Box<dyn SocketGuard>>,
     io: Box<dyn Io>,
     pub input: BytesMut,
     pub output: ByteQueue,
@@ -57,9 +63,15 @@ impl BufferedIo {
     }
 
     /// Keeps `guard` for exactly as long as the socket is open.
-    pub fn with_guard(mut self, guard: impl Send + 'static) -> Self {
+    pub fn with_guard(mut self, guard: impl SocketGuard + 'static) -> Self {
         self.guard = Some(Box::new(guard));
         self
+    }
+
+    pub fn exempt_from_cut(&self) {
+        if let Some(guard) = &self.guard {
+            guard.exempt_from_cut();
+        }
     }
 
     /// Reads into `input`, and returns the number of bytes. 0 means that the peer has closed its

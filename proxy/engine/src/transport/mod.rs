@@ -8,6 +8,7 @@ mod byte_queue;
 mod corked;
 mod http1;
 mod http2;
+mod signal;
 mod timer;
 
 use std::future::poll_fn;
@@ -17,11 +18,13 @@ use std::time::Duration;
 
 use tagway_wire::{BodyLength, Frame, ResponseHead};
 
-pub use buffered::{BufferedIo, Io};
+pub use buffered::{BufferedIo, Io, SocketGuard};
 pub use byte_queue::ByteQueue;
 pub use corked::CorkedIo;
 pub use http1::{Http1Downstream, Http1Upstream};
 pub use http2::{Http2Downstream, Http2Upstream};
+pub use signal::Signal;
+pub(crate) use signal::SignalWatch;
 pub use timer::Timer;
 
 /// How much may be queued for a peer before reading from the other one pauses.

@@ -136,6 +136,11 @@ impl Endpoint {
         self.idle.retire();
     }
 
+    /// Whether the instance has begun to drain.
+    pub(crate) fn is_retired(&self) -> bool {
+        self.idle.is_retired()
+    }
+
     /// The latest ejection, which may have ended.
     pub fn last_ejection(&self) -> Option<EjectionRecord> {
         *self.last_ejection.lock()

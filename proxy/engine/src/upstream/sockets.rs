@@ -11,44 +11,58 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use nix::sys::socket::{Shutdown, shutdown};
 use parking_lot::Mutex;
 
+use crate::transport::{Signal, SignalWatch, SocketGuard};
+
 /// One endpoint's sockets. A socket is registered once when it opens, so requests pay nothing for
 /// this.
 #[derive(Debug, Default)]
-pub struct Sockets(Arc<Mutex<State>>);
+pub struct Sockets {
+    state: Arc<Mutex<State>>,
+    cut: Signal,
+}
 
 #[derive(Debug, Default)]
 struct State {
     /// A descriptor is removed before it is closed, so none here can have been reused for another
     /// socket.
     open: HashSet<RawFd>,
+    /// The sockets of WebSockets, which must outlast a cut to send a close frame.
+    exempt: HashSet<RawFd>,
     is_cut: bool,
 }
 
 impl Sockets {
     pub fn count(&self) -> usize {
-        self.0.lock().open.len()
+        self.state.lock().open.len()
     }
 
-    /// Shuts down every connection, whatever is in flight on it.
+    /// Shuts down every connection that is not exempt, whatever is in flight on it.
     pub fn cut(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.is_cut = true;
-        for fd in state.open.drain() {
+        let State { open, exempt, .. } = &mut *state;
+        for fd in open.drain().filter(|fd| !exempt.contains(fd)) {
             // Shutdown fails only if the peer has closed first.
             let _ = shutdown(fd, Shutdown::Both);
         }
+        self.cut.fire();
+    }
+
+    /// Lets the user of an exempt socket learn of the cut.
+    pub(crate) fn watch_cut(&self) -> SignalWatch<'_> {
+        self.cut.watch()
     }
 
     /// Whether `cut` was called. To a reader, a cut looks the same as the instance closing.
     pub fn is_cut(&self) -> bool {
-        self.0.lock().is_cut
+        self.state.lock().is_cut
     }
 
     /// Adds a socket. The registration must be dropped before the socket is closed.
     pub(super) fn register(&self, fd: RawFd, file: CountedFile) -> SocketRegistration {
-        self.0.lock().open.insert(fd);
+        self.state.lock().open.insert(fd);
         SocketRegistration {
-            sockets: self.0.clone(),
+            sockets: self.state.clone(),
             fd,
             _file: file,
         }
@@ -62,9 +76,17 @@ pub(super) struct SocketRegistration {
     _file: CountedFile,
 }
 
+impl SocketGuard for SocketRegistration {
+    fn exempt_from_cut(&self) {
+        self.sockets.lock().exempt.insert(self.fd);
+    }
+}
+
 impl Drop for SocketRegistration {
     fn drop(&mut self) {
-        self.sockets.lock().open.remove(&self.fd);
+        let mut state = self.sockets.lock();
+        state.open.remove(&self.fd);
+        state.exempt.remove(&self.fd);
     }
 }
 

@@ -24,7 +24,7 @@ use tagway_wire::{BodyLength, RequestHead};
 use self::overdue::Overdue;
 use super::body::{BodyError, RequestBody};
 use super::compress::Compressor;
-use super::grpc;
+use super::{grpc, upgrade};
 use crate::exchange::{AttemptFailure, Exchange};
 use crate::reply::ProxyError;
 use crate::transport::{self, Downstream, MAX_QUEUED, Timer};
@@ -43,7 +43,7 @@ pub enum RelayOutcome {
     /// The whole response was sent to the client, at this time.
     Completed { at: Instant },
     /// The client has a 101, and both connections now speak another protocol.
-    Upgraded,
+    Upgraded(upgrade::Protocol),
     /// The client has left, or its response has begun and was cut short.
     Aborted,
     /// No response has begun and no retry is possible. The client gets this error.
@@ -103,7 +103,7 @@ pub struct Relay<'r, 'e> {
     /// The response is an event stream or a gRPC response, where a long silence is not a failure.
     is_stream: bool,
     /// The response is a 101.
-    is_upgraded: bool,
+    upgraded_to: Option<upgrade::Protocol>,
     /// The client has kept the instance waiting, so a failure does not count against the instance.
     client_has_stalled: bool,
     /// False once `overdue.rs` has decided whether the wait for a head counts as overdue.
@@ -144,7 +144,7 @@ impl<'r, 'e> Relay<'r, 'e> {
             is_client_blocked: false,
             is_grpc_call: grpc::is_call(request),
             is_stream: false,
-            is_upgraded: false,
+            upgraded_to: None,
             client_has_stalled: false,
             may_become_overdue: true,
             overdue: None,

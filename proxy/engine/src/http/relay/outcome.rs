@@ -15,10 +15,11 @@ impl Relay<'_, '_> {
     /// Ends an attempt whose response was relayed completely.
     pub(super) fn finish(&mut self) -> RelayOutcome {
         self.exchange.record_outcome(Outcome::Served, self.now);
-        if !self.is_upgraded {
-            RelayOutcome::Completed { at: self.now }
-        } else if self.upload == UploadState::Finished && self.body.has_ended() {
-            RelayOutcome::Upgraded
+        let Some(protocol) = self.upgraded_to else {
+            return RelayOutcome::Completed { at: self.now };
+        };
+        if self.upload == UploadState::Finished && self.body.has_ended() {
+            RelayOutcome::Upgraded(protocol)
         } else {
             RelayOutcome::Aborted
         }

@@ -120,7 +120,7 @@ impl Relay<'_, '_> {
             if !upgrade::is_acceptable(self.request, &head) {
                 return Err(StopReason::BadResponse);
             }
-            self.is_upgraded = true;
+            self.upgraded_to = Some(upgrade::Protocol::of(&head));
         } else {
             // `Content-Length` says nothing about a chunked body.
             if length == BodyLength::Unknown && head.headers.contains(name::TRANSFER_ENCODING) {

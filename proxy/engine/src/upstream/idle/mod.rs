@@ -182,6 +182,10 @@ impl IdlePool {
         }
     }
 
+    pub fn is_retired(&self) -> bool {
+        self.state.lock().is_retired
+    }
+
     /// Returns whether there was a connection to close.
     fn evict_one(&self) -> bool {
         let mut state = self.state.lock();

@@ -30,7 +30,7 @@ impl Signal {
         }
     }
 
-    pub(super) fn watch(&self) -> SignalWatch<'_> {
+    pub(crate) fn watch(&self) -> SignalWatch<'_> {
         SignalWatch {
             signal: self,
             registration: None,
@@ -39,7 +39,7 @@ impl Signal {
 }
 
 /// One task's subscription to a [`Signal`]. A watch must stay in the task that first polls it.
-pub(super) struct SignalWatch<'a> {
+pub(crate) struct SignalWatch<'a> {
     signal: &'a Signal,
     registration: Option<Pin<Box<Notified<'a>>>>,
 }
