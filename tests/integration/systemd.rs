@@ -1,10 +1,14 @@
 //! Tests the notifications that tagway sends to systemd, by reading them from the test's own
 //! socket.
 
+use std::process::Command;
+
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 use tempfile::TempDir;
 use tokio::net::UnixDatagram;
 
-use crate::support::{Launch, Port, Signal, Tagway, in_time};
+use crate::support::{Backend, Launch, Load, Port, Process, Signal, Tagway, in_time};
 
 struct Supervisor {
     socket: UnixDatagram,
@@ -131,4 +135,94 @@ async fn a_successor_becomes_the_main_process_and_goes_on_pinging() {
         heard.extend(systemd.until("WATCHDOG=1").await);
     }
     assert!(!heard.concat().contains("STOPPING"), "{heard:?}");
+}
+
+/// The binary at its installed path, and the process that a reload has started from it.
+struct Installation {
+    folder: TempDir,
+    last_successor: Option<u32>,
+}
+
+impl Installation {
+    /// Renames a new file over the binary, as a package manager does.
+    fn install(&self) {
+        let draft = self.folder.path().join("draft");
+        // A file that this process wrote could still be open in another test's forked child.
+        let mut copy = Command::new("cp");
+        copy.arg(env!("CARGO_BIN_EXE_tagway")).arg(&draft);
+        assert!(copy.status().unwrap().success());
+        std::fs::rename(draft, self.folder.path().join("tagway")).unwrap();
+    }
+
+    /// Runs the shipped unit's last `ExecReload`, and returns the new main process or the error.
+    async fn reload(&mut self, systemd: &Supervisor, main: u32) -> Result<u32, String> {
+        let unit = include_str!("../../deploy/systemd/tagway.service");
+        let mut lines = unit.lines().rev();
+        let args = lines.find_map(|line| line.strip_prefix("ExecReload=/usr/bin/tagway "));
+        let args = args.unwrap().replace("$MAINPID", &main.to_string());
+        let mut command = Command::new(self.folder.path().join("tagway"));
+        command.args(args.split(' ')).arg("--json").env_clear();
+        command.env("NOTIFY_SOCKET", systemd.folder.path().join("notify"));
+        let mut process = Process::spawn(command);
+        if !process.exited().await.success() {
+            return Err(process.log());
+        }
+        let log = process.log();
+        let report = log.lines().find(|line| line.starts_with('{')).unwrap();
+        let report: serde_json::Value = serde_json::from_str(report).unwrap();
+        let pid = u32::try_from(report["pid"].as_u64().unwrap()).unwrap();
+        assert_eq!(report["handed_over"], pid != main);
+        // A successor makes the one before it exit.
+        self.last_successor = Some(pid);
+        Ok(pid)
+    }
+}
+
+impl Drop for Installation {
+    fn drop(&mut self) {
+        if let Some(pid) = self.last_successor {
+            kill(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL).ok();
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_reload_hands_over_to_a_new_binary_and_keeps_the_old_one_if_that_fails() {
+    let (systemd, backend) = (Supervisor::new(), Backend::start("app"));
+    let mut tagway = systemd.launch().config("h2c = true").start().await;
+    tagway.publish("app", &backend, &["tagway.route=/"]).await;
+    let load = Load::start(tagway.get("/").header("connection", "close"));
+    let mut installation = Installation {
+        folder: tempfile::tempdir().unwrap(),
+        last_successor: None,
+    };
+    installation.install();
+    let first = tagway.process.id();
+
+    let taken = format!("listen_tcp = ['{}']", backend.address());
+    for (config, cause) in [("not TOML", "tagway.toml"), (&taken, "cannot listen")] {
+        tagway.replace_config(config);
+        let error = installation.reload(&systemd, first).await.unwrap_err();
+        assert!(error.contains(cause), "{error}");
+        load.advance(20).await;
+    }
+    let error = installation.reload(&systemd, std::process::id()).await;
+    assert!(error.unwrap_err().contains("is not `tagway run`"));
+
+    tagway.replace_config("h2c = true");
+    let second = installation.reload(&systemd, first).await.unwrap();
+    systemd.until(&format!("MAINPID={second}\n")).await;
+    systemd.until("READY=1").await;
+    assert!(tagway.process.exited().await.success());
+
+    // The binary is unchanged, so only the config is reloaded.
+    assert_eq!(installation.reload(&systemd, second).await, Ok(second));
+    systemd.until("RELOADING=1").await;
+
+    installation.install();
+    let third = installation.reload(&systemd, second).await.unwrap();
+    assert_ne!(third, second);
+    systemd.until(&format!("MAINPID={third}\n")).await;
+    load.advance(50).await;
+    load.finish().await.assert_no_failures();
 }

@@ -16,6 +16,7 @@ mod migrate;
 mod policy;
 mod problems;
 mod progress;
+mod reload;
 mod replicas;
 mod rollout;
 mod run;
@@ -47,6 +48,11 @@ enum Command {
     /// Run the proxy with sample blue, green, yellow and canary apps
     #[command(after_help = "Example:\n  tagway demo --listen 127.0.0.1:8080")]
     Demo(run::RunArgs),
+    /// Have a running proxy reload its config, or hand over to this binary if it runs another
+    #[command(
+        after_help = "This is what `systemctl reload tagway` runs.\n\nExample:\n  tagway reload 4711"
+    )]
+    Reload(reload::ReloadArgs),
     /// Validate a config file, tags or a Nomad job, offline
     #[command(
         after_help = "Example:\n  tagway check --tag 'tagway.route=shop.example.com/api strip=/api'"
@@ -148,6 +154,7 @@ pub fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(args) => run::run(args),
         Command::Demo(args) => demo::run(args),
+        Command::Reload(args) => reload::run(args),
         Command::Check(args) => check::run(args),
         Command::Migrate(args) => migrate::run(args),
         Command::Client(command) => run_client(command),

@@ -178,11 +178,14 @@ impl RunArgs {
     }
 }
 
-pub fn run(args: RunArgs) -> anyhow::Result<()> {
+pub fn default_state_dir() -> Option<PathBuf> {
     let folders = directories::ProjectDirs::from("", "", "tagway");
-    let state_dir = folders.map(|f| f.state_dir().unwrap_or(f.data_local_dir()).to_owned());
+    folders.map(|f| f.state_dir().unwrap_or(f.data_local_dir()).to_owned())
+}
+
+pub fn run(args: RunArgs) -> anyhow::Result<()> {
     let upgrade = args.upgrade;
-    let source = args.into_source(state_dir);
+    let source = args.into_source(default_state_dir());
     let config = source.load()?;
     server::with_runtimes(&config.clone(), async |data_plane| {
         let server = Server::start(config, source, upgrade, &data_plane).await?;

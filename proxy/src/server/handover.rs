@@ -175,6 +175,12 @@ impl Predecessor {
     }
 }
 
+/// The id of the process that a successor with this state folder would replace.
+pub async fn state_folder_owner(state_dir: &Path) -> Option<i32> {
+    let control = connect(&state_dir.join(FOLDER)).await.ok()?;
+    control.peer_cred().ok()?.pid()
+}
+
 async fn connect(folder: &Path) -> std::io::Result<UnixStream> {
     UnixStream::connect(folder.join(CONTROL_SOCKET)).await
 }

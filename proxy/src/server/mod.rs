@@ -33,6 +33,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub use handover::state_folder_owner;
 pub use reload::ConfigSource;
 pub use sources::Sources;
 pub use tagway_engine::tls::install_default_crypto_provider;
