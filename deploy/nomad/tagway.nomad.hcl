@@ -1,4 +1,5 @@
 # tagway on every client node, reading Nomad's own services. See docs/nomad.md.
+# An update closes each node's ports for a while, which tagway-production.nomad.hcl avoids.
 #
 #   nomad job run -var http_port=80 tagway.nomad.hcl
 #

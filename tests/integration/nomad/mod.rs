@@ -8,5 +8,6 @@ mod instances;
 mod lag;
 mod policy;
 mod probes;
+mod production;
 mod shipped;
 mod source;

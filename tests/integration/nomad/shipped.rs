@@ -7,18 +7,18 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const ADMIN_TOKEN: &str = "s3cret#with$signs";
+pub(super) const ADMIN_TOKEN: &str = "s3cret#with$signs";
 const HOST: &str = "shop.example.com";
 
 /// Runs `nomad` in the `deploy` folder, and returns what it printed.
-async fn cli(nomad: &Nomad, args: &[&str]) -> String {
+pub(super) async fn cli(nomad: &Nomad, args: &[&str]) -> String {
     let mut command = nomad.command();
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy");
     command.current_dir(folder).args(args);
     Outcome::of(command).await.success()
 }
 
-async fn run_job(nomad: &Nomad, file: &str, variables: &[String]) {
+pub(super) async fn run_job(nomad: &Nomad, file: &str, variables: &[String]) {
     let mut args = vec!["job", "run", "-detach"];
     args.extend(variables.iter().flat_map(|variable| ["-var", variable]));
     args.push(file);
@@ -26,7 +26,7 @@ async fn run_job(nomad: &Nomad, file: &str, variables: &[String]) {
 }
 
 /// Returns the id of the deployment.
-async fn run_app(nomad: &Nomad, release: &str) -> String {
+pub(super) async fn run_app(nomad: &Nomad, release: &str) -> String {
     let (program, args) = App::command_line();
     let variables = [
         format!("release={release}"),

@@ -127,6 +127,11 @@ impl Nomad {
         self.ports.http.number()
     }
 
+    /// The port that a client joins.
+    pub fn rpc_port(&self) -> u16 {
+        self.ports.rpc.number()
+    }
+
     pub fn url(&self) -> String {
         let scheme = if self.options.tls { "https" } else { "http" };
         format!("{scheme}://{}", self.ports.http.address())
