@@ -33,6 +33,10 @@ pub use model::{
 };
 pub use model::{PolicyScope, PolicyVersions};
 pub use sources::consul::{Consul, ConsulSettings, SelfRegistration};
+pub use sources::nomad::{
+    AllocationProgress, DeployProgress, DeployState, DeployTarget, GroupProgress, JobError,
+    NomadJobs, SubmittedJob,
+};
 pub use sources::nomad::{Deployment, Nomad, NomadSettings};
 pub use sources::prober::Prober;
 pub use sources::registry::{Put, Registrations, Registry, RegistryError};

@@ -7,6 +7,7 @@ mod access;
 mod confinement;
 mod connections;
 mod dashboard;
+mod deployment;
 mod drain;
 mod error;
 mod events;
@@ -54,6 +55,7 @@ use crate::replicas::Replicas;
 use crate::rollout::Rollouts;
 use access::Caller;
 pub use connections::serve;
+pub use deployment::DeploymentView;
 pub use drain::DrainedView;
 pub use drain::node::NodeDrainView;
 use error::ApiError;
@@ -132,6 +134,7 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .routes(routes!(policy::rollback))
         .routes(routes!(preview::preview))
         .routes(routes!(rollout::read_rollout, rollout::steer_rollout))
+        .routes(routes!(deployment::read_deployment))
         .routes(routes!(registry::register, registry::deregister))
         .route_layer(middleware::from_fn(finish_writes))
         .route_layer(middleware::from_fn_with_state(

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{anyhow, ensure};
 use clap::{ArgGroup, Args};
 use serde::Serialize;
-use tagway_config::{Config, Overrides, RoutingSettings, check_job, check_tags};
+use tagway_config::{Config, JobReport, Overrides, RoutingSettings, check_job, check_tags};
 
 use super::terminal::print;
 
@@ -67,21 +67,15 @@ pub fn run(args: CheckArgs) -> anyhow::Result<()> {
 }
 
 fn check_inputs(args: &CheckArgs, findings: &mut Findings) -> anyhow::Result<()> {
-    let mut flags = Overrides::default();
-    flags.tags = args.dialects.clone();
-    let config = Config::load(args.file.as_deref(), &flags)?;
+    let config = load_config(args.file.as_deref(), &args.dialects)?;
     findings.warnings.extend_from_slice(&config.warnings);
     check_config_instances(&config, findings);
-    let mut settings = config.routing;
-    if let Some(file) = &args.file {
-        if findings.errors.is_empty() {
-            findings.passed.push(format!("{}: ok", file.display()));
-        }
-    } else {
-        // Without a config file, a tag may name any listener and any filter.
-        settings.known.listeners = None;
-        settings.known.filters = None;
+    if let Some(file) = &args.file
+        && findings.errors.is_empty()
+    {
+        findings.passed.push(format!("{}: ok", file.display()));
     }
+    let settings = settings_for_tags(config, args.file.as_deref());
     if !args.tags.is_empty() {
         check_tag_flags(&args.tags, &settings, findings);
     }
@@ -90,6 +84,46 @@ fn check_inputs(args: &CheckArgs, findings: &mut Findings) -> anyhow::Result<()>
             .map_err(|cause| anyhow!("{}: {cause:#}", path.display()))?;
     }
     Ok(())
+}
+
+fn load_config(file: Option<&Path>, dialects: &[String]) -> anyhow::Result<Config> {
+    let mut flags = Overrides::default();
+    flags.tags = dialects.to_vec();
+    Ok(Config::load(file, &flags)?)
+}
+
+fn settings_for_tags(config: Config, file: Option<&Path>) -> RoutingSettings {
+    let mut settings = config.routing;
+    if file.is_none() {
+        // Without a config file, a tag may name any listener and any filter.
+        settings.known.listeners = None;
+        settings.known.filters = None;
+    }
+    settings
+}
+
+/// Checks a job for `tagway deploy`, as `--job` does.
+pub fn check_job_to_run(
+    json: &str,
+    file: Option<&Path>,
+    dialects: &[String],
+) -> anyhow::Result<JobReport> {
+    let settings = settings_for_tags(load_config(file, dialects)?, file);
+    check_job(json, &settings).map_err(|cause| anyhow!(cause))
+}
+
+/// Reads a file, or standard input for `-`.
+pub fn read_job_file(path: &Path) -> anyhow::Result<String> {
+    let input: Box<dyn Read> = match path.to_str() {
+        Some("-") => Box::new(io::stdin()),
+        _ => Box::new(File::open(path)?),
+    };
+    let text = io::read_to_string(input.take(MAX_JOB_LEN + 1))?;
+    ensure!(
+        text.len() as u64 <= MAX_JOB_LEN,
+        "larger than the limit of 16 MiB"
+    );
+    Ok(text)
 }
 
 /// Checks all tags of the config file's instances. Loading the file has checked only native tags.
@@ -137,15 +171,7 @@ fn check_job_file(
     settings: &RoutingSettings,
     findings: &mut Findings,
 ) -> anyhow::Result<()> {
-    let input: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(io::stdin()),
-        _ => Box::new(File::open(path)?),
-    };
-    let json = io::read_to_string(input.take(MAX_JOB_LEN + 1))?;
-    ensure!(
-        json.len() as u64 <= MAX_JOB_LEN,
-        "larger than the limit of 16 MiB"
-    );
+    let json = read_job_file(path)?;
     let report = check_job(&json, settings).map_err(|cause| anyhow!(cause))?;
     if report.errors.is_empty() && report.warnings.is_empty() {
         let services = report.services;

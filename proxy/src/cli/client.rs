@@ -78,9 +78,26 @@ impl ClientArgs {
         serde_json::from_str(&self.send(request).await?).context(NOT_TAGWAY)
     }
 
+    /// Like [`Self::ask`], but a 404 gives `None`.
+    pub async fn find<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+    ) -> anyhow::Result<Option<T>> {
+        let response = Self::connect(request).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        let body = self.accept(response).await?.text().await?;
+        serde_json::from_str(&body).context(NOT_TAGWAY)
+    }
+
     /// Returns a successful response with its body unread, or an error that says what to do next.
     pub async fn open(&self, request: RequestBuilder) -> anyhow::Result<Response> {
-        let response = request.send().await.map_err(|error| {
+        self.accept(Self::connect(request).await?).await
+    }
+
+    async fn connect(request: RequestBuilder) -> anyhow::Result<Response> {
+        request.send().await.map_err(|error| {
             let origin = error.url().map(|url| url.origin().ascii_serialization());
             let cause = anyhow!(error.without_url());
             anyhow!(
@@ -88,7 +105,10 @@ impl ClientArgs {
                 origin.unwrap_or_default(),
                 cause.root_cause()
             )
-        })?;
+        })
+    }
+
+    async fn accept(&self, response: Response) -> anyhow::Result<Response> {
         let status = response.status();
         let url = response.url().clone();
         if status.is_success() {

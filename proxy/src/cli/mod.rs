@@ -7,6 +7,7 @@ mod check;
 mod client;
 mod color;
 mod demo;
+mod deploy;
 mod drain;
 mod events;
 mod explain;
@@ -130,6 +131,11 @@ enum ClientCommand {
     /// Make the last color live again, by swapping live and last
     #[command(after_help = "Example:\n  tagway rollback shop")]
     Rollback(policy::RotateArgs),
+    /// Check a Nomad job, run it, and follow its deployment; exit 0 only if that succeeds
+    #[command(
+        after_help = "Nomad is reached as the NOMAD_* variables say.\n\nExample:\n  tagway deploy shop.nomad.hcl --var release=v2"
+    )]
+    Deploy(deploy::DeployArgs),
     /// Start, follow and steer rollouts, which judge a new version by its traffic
     #[command(
         subcommand,
@@ -204,6 +210,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         ClientCommand::Replicas(client) => client.show(&["replicas"], replicas::render).await,
         ClientCommand::History(args) => args.run().await,
         ClientCommand::Explain(args) => args.run().await,
+        ClientCommand::Deploy(args) => args.run().await,
         ClientCommand::Rollout(command) => command.run().await,
         ClientCommand::Drain(args) => args.run().await,
         ClientCommand::Undrain(args) => args.undrain().await,

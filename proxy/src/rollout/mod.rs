@@ -22,13 +22,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use tagway_config::{Colors, NamedToken, Phase, Policy, Problem, Rollout, Split};
-use tagway_discovery::{Nomad, PolicyKeys, ProblemReporter, SharedStore, WriteError};
+use tagway_discovery::{Nomad, NomadJobs, PolicyKeys, ProblemReporter, SharedStore, WriteError};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 pub use commands::Command;
 use counts::{PeerRecords, StepCounts};
 pub use deduper::EventDeduper;
+pub use state_machine::has_untried_canary;
 pub use view::{RolloutView, SideView};
 
 use crate::audit::{AuditEntry, AuditTrail};
@@ -96,6 +97,11 @@ impl Rollouts {
             self.share_counts(),
             self.run_election(&shutdown)
         );
+    }
+
+    /// `None` if this replica runs without `--nomad`.
+    pub fn nomad_jobs(&self) -> Option<&NomadJobs> {
+        self.nomad.as_ref().map(Nomad::jobs)
     }
 
     /// Whether this replica is the leader.

@@ -64,14 +64,23 @@ pub fn tagged_plan(service: &Service) -> Option<&RolloutPlan> {
         .as_ref()
 }
 
-/// The plan to begin, if the service has a healthy canary that has not been tried, and a baseline.
-fn due_plan(service: &Service) -> Option<&RolloutPlan> {
+/// Whether a tagged service has a canary, healthy or not, that waits for its rollout to begin.
+pub fn has_untried_canary(service: &Service) -> bool {
     let mut canaries = candidates(&service.instances, None);
     if let Some(last) = &service.policy.rollout
         && (last.is_live() || !last.members.is_disjoint(&fingerprints(canaries.clone())))
     {
+        return false;
+    }
+    canaries.next().is_some() && tagged_plan(service).is_some()
+}
+
+/// The plan to begin, if the service has a healthy canary that has not been tried, and a baseline.
+fn due_plan(service: &Service) -> Option<&RolloutPlan> {
+    if !has_untried_canary(service) {
         return None;
     }
+    let mut canaries = candidates(&service.instances, None);
     if !has_baseline(&service.instances) || !canaries.any(ServiceInstance::serves) {
         return None;
     }

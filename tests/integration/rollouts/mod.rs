@@ -1,6 +1,7 @@
 //! Tests rollouts, in which tagway judges a canary, on real Nomad and Consul.
 
 mod consul;
+mod deploy;
 mod nomad;
 
 use std::time::Duration;

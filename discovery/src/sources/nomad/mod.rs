@@ -15,6 +15,7 @@ mod events;
 mod follower;
 mod health;
 mod job;
+mod jobs;
 mod lag;
 mod polls;
 mod probes;
@@ -31,6 +32,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use deployments::Deployment;
+pub use jobs::{
+    AllocationProgress, DeployProgress, DeployState, DeployTarget, GroupProgress, JobError,
+    NomadJobs, SubmittedJob,
+};
 pub use settings::NomadSettings;
 
 use self::shared::NomadRecords;
@@ -44,6 +49,7 @@ use crate::store::shared::{SharedStore, StoreError};
 pub struct Nomad {
     policy: Option<Arc<variables::VariableStore>>,
     records: NomadRecords,
+    jobs: NomadJobs,
 }
 
 impl Nomad {
@@ -62,6 +68,11 @@ impl Nomad {
         let namespaces = settings.watched();
         let namespace = settings.own_namespace().to_owned();
         let client = Arc::new(client::Client::new(settings)?);
+        let jobs = NomadJobs {
+            client: client.clone(),
+            namespaces: namespaces.clone(),
+            namespace: namespace.clone(),
+        };
         let records = NomadRecords {
             client: client.clone(),
             namespace,
@@ -74,7 +85,16 @@ impl Nomad {
         let policy = prefix.map(|prefix| {
             variables::VariableStore::start(client, namespaces, &prefix, feed, &saved)
         });
-        Ok(Self { policy, records })
+        Ok(Self {
+            policy,
+            records,
+            jobs,
+        })
+    }
+
+    /// The jobs of the namespaces that this source follows.
+    pub fn jobs(&self) -> &NomadJobs {
+        &self.jobs
     }
 
     /// The records under `prefix` in the Variables of tagway's own namespace.

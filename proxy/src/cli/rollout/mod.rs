@@ -1,9 +1,10 @@
 //! `tagway rollout`: starts, shows and steers rollouts through the admin API.
 //!
 //! Every subcommand gets a [`RolloutView`] back. `text.rs` prints that, and `watch.rs` polls it for
-//! `--watch`.
+//! `--watch`. `wait.rs` first makes sure that the rollout is not an earlier deploy's.
 
 pub mod text;
+mod wait;
 mod watch;
 
 use std::time::Duration;
@@ -28,12 +29,17 @@ pub enum RolloutCommand {
     Status {
         /// The service, as `tagway pools` lists it
         service: Option<String>,
-        /// Follow the rollout to its end; exit 1 if it fails or ends with no verdict
+        /// Follow the newest deploy's rollout to its end; exit 1 if it fails or ends with no verdict
         #[arg(long, requires = "service")]
         watch: bool,
         #[command(flatten)]
         client: ClientArgs,
     },
+    /// Follow a service's newest Nomad deployment; exit 0 only if it succeeds
+    #[command(
+        after_help = "Example:\n  nomad job run -detach shop.nomad.hcl && tagway rollout wait shop"
+    )]
+    Wait(wait::WaitArgs),
     /// Hold the present share; a regression still fails the rollout
     #[command(after_help = "Example:\n  tagway rollout pause shop")]
     Pause(ServiceArgs),
@@ -86,6 +92,7 @@ impl RolloutCommand {
     pub async fn run(self) -> anyhow::Result<()> {
         let (target, action) = match self {
             Self::Start(args) => return args.run().await,
+            Self::Wait(args) => return args.run().await,
             Self::Status {
                 service: None,
                 client,
@@ -97,7 +104,10 @@ impl RolloutCommand {
                 client,
             } => {
                 let target = ServiceArgs { service, client };
-                return target.show(target.read().await?, watch).await;
+                if watch {
+                    return target.watch_newest().await;
+                }
+                return target.print(&target.read().await?);
             }
             Self::Pause(target) => (target, "pause"),
             Self::Resume(target) => (target, "resume"),

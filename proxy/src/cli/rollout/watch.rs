@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::ensure;
 
 use super::{ServiceArgs, text};
+use crate::cli::deploy::Outage;
 use crate::cli::progress::Progress;
 use crate::cli::terminal::{print, printable};
 use crate::rollout::{EventDeduper, RolloutView};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 impl ServiceArgs {
     /// Returns an error if the rollout fails, ends with no verdict, or is replaced by another.
@@ -20,6 +21,7 @@ impl ServiceArgs {
         let progress = std::io::stdout().is_terminal().then(|| Progress::start(""));
         let started = rollout.started.clone();
         let mut deduper = EventDeduper::default();
+        let mut outage = Outage::default();
         while rollout.live && !rollout.held {
             if let Some(progress) = &progress {
                 progress.draw(text::report(&rollout));
@@ -27,14 +29,19 @@ impl ServiceArgs {
                 print(printable(&text::line(&rollout)))?;
             }
             tokio::time::sleep(POLL_INTERVAL).await;
-            rollout = self.read().await?;
+            rollout = outage.tolerate(self.read().await)?.unwrap_or(rollout);
             ensure!(
                 rollout.started == started,
                 "another rollout has taken its place; see `tagway rollout status`"
             );
         }
         drop(progress);
-        self.print(&rollout)?;
+        self.conclude(&rollout)
+    }
+
+    /// Prints a rollout that is over or held, and returns an error unless it has passed.
+    pub(super) fn conclude(&self, rollout: &RolloutView) -> anyhow::Result<()> {
+        self.print(rollout)?;
         ensure!(rollout.phase != "failed", "the rollout failed");
         ensure!(
             rollout.phase != "ended",
