@@ -126,7 +126,7 @@ pub(crate) fn secret_prefix(typed: Option<&str>, kv_prefix: &str) -> Result<Stri
     let overlaps = match (policy.as_str(), secret.split_once('/')) {
         // With an empty policy prefix, each top-level folder is a service, and all its keys that
         // begin like a policy key are read.
-        ("/", Some((_, rest))) => Policy::KEY_STARTS
+        ("/", Some((_, rest))) => Policy::ALL_KEY_STARTS
             .iter()
             .any(|start| rest.starts_with(start)),
         _ => secret.starts_with(&policy) || policy.starts_with(&secret),

@@ -4,19 +4,21 @@
 //! Start at [`Config`] for the file and the flags, [`InstanceTags`] for tags, and [`Policy`] for a
 //! service's traffic policy. Routes from every origin compile to a [`RouteSpec`].
 //!
-//! This crate never uses the network. It reads only the config file and the PEM, htpasswd and
-//! secret files that the config or tags name.
+//! This crate never uses the network. It reads only the config file, and the PEM, htpasswd and
+//! secret files and the error pages that the config or tags name.
 
 mod acme;
 mod address;
 mod dialect;
 mod drained;
+mod error_pages;
 mod file;
 mod filter;
 mod job;
 mod limits;
 mod locality;
 mod log;
+mod maintenance;
 mod mask;
 mod networks;
 mod path;
@@ -42,6 +44,7 @@ pub use dialect::{
     check_tags,
 };
 pub use drained::Drained;
+pub use error_pages::ErrorPages;
 pub use file::ConfigError;
 pub use file::schema::json_schema;
 pub use filter::{
@@ -52,6 +55,7 @@ pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;
 pub use log::{AccessLogFormat, LogFormat, LogSettings};
+pub use maintenance::Maintenance;
 pub use mask::mask;
 pub use networks::Networks;
 pub use path::{BadPath, normalize_path, strip_path_prefix, upper_case_escapes};

@@ -1,5 +1,5 @@
-//! A service's traffic policy: the roles of its colors, its split, its drained instances and its
-//! rollout.
+//! A service's traffic policy: the roles of its colors, its split, its drained instances, its
+//! rollout and its maintenance mode.
 //!
 //! The policy is stored as text keys in Consul KV, a Nomad Variable or a local file, and people may
 //! edit them. A key with an invalid value keeps its last good one, so that a typo moves no traffic.
@@ -10,7 +10,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::text::split_words;
-use crate::{Colors, Drained, Percent, PoolName, Role, Rollout};
+use crate::{Colors, Drained, Maintenance, Percent, PoolName, Role, Rollout};
 
 const MAX_VALUE_LEN: usize = 1024;
 
@@ -25,11 +25,22 @@ pub struct Policy {
     pub drained: Drained,
     /// The latest rollout, which may have ended.
     pub rollout: Option<Rollout>,
+    /// Set while the service is in maintenance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maintenance: Option<Maintenance>,
 }
 
 impl Policy {
-    /// Every stored key begins with one of these.
+    /// The starts of the keys of the first release. [`Self::ALL_KEY_STARTS`] has the later ones too.
     pub const KEY_STARTS: [&str; 4] = ["color-", Split::KEY, Drained::KEY, Rollout::KEY];
+    /// Every stored key begins with one of these.
+    pub const ALL_KEY_STARTS: &[&str] = &[
+        "color-",
+        Split::KEY,
+        Drained::KEY,
+        Rollout::KEY,
+        Maintenance::KEY,
+    ];
 
     /// Parses the stored keys, and returns the policy with any errors. A key that cannot be parsed
     /// keeps its `previous` value.
@@ -63,6 +74,11 @@ impl Policy {
         policy.rollout = read_key(keys, Rollout::KEY, Rollout::parse).unwrap_or_else(|error| {
             errors.push(error);
             previous.rollout.clone()
+        });
+        let maintenance = read_key(keys, Maintenance::KEY, Maintenance::parse);
+        policy.maintenance = maintenance.map(Option::flatten).unwrap_or_else(|error| {
+            errors.push(error);
+            previous.maintenance.clone()
         });
         (policy, errors)
     }
@@ -102,6 +118,7 @@ fn read_key<T>(
     let limit = match key {
         Drained::KEY => Drained::MAX_LEN,
         Rollout::KEY => Rollout::MAX_LEN,
+        Maintenance::KEY => Maintenance::MAX_LEN,
         _ => MAX_VALUE_LEN,
     };
     let parsed = match keys.get(key).map_or("", |value| value.trim_matches(blank)) {

@@ -15,9 +15,9 @@ use serde::Deserialize;
 
 use crate::text::unknown_name_error;
 use crate::{
-    AccessLogFormat, AcmeSettings, Colors, Dialect, FabioSettings, FilterRef, FilterSpec, Limits,
-    LogFormat, LogSettings, Matcher, NamedToken, Networks, Percent, Registration, RouteSpec,
-    TlsSettings, TraefikSettings, UpstreamSettings, check_name,
+    AccessLogFormat, AcmeSettings, Colors, Dialect, ErrorPages, FabioSettings, FilterRef,
+    FilterSpec, Limits, LogFormat, LogSettings, Matcher, NamedToken, Networks, Percent,
+    Registration, RouteSpec, TlsSettings, TraefikSettings, UpstreamSettings, check_name,
 };
 
 /// The whole configuration. [`Config::load`] builds it at startup and at each reload.
@@ -31,6 +31,7 @@ pub struct Config {
     pub tls: TlsSettings,
     pub acme: Option<AcmeSettings>,
     pub upstream: UpstreamSettings,
+    pub error_pages: ErrorPages,
     /// The `[filter.NAME]` tables, by name in lower case.
     pub filters: BTreeMap<String, FilterSpec>,
     /// The filters of each listener. They run before a route's own.
@@ -216,6 +217,7 @@ pub struct Overrides {
     pub listen_tls: Option<Vec<Listener>>,
     pub listen_tcp: Option<Vec<Listener>>,
     pub cert_dir: Option<PathBuf>,
+    pub error_pages: Option<PathBuf>,
     pub admin: Option<SocketAddr>,
     pub admin_token: Option<Secret>,
     pub admin_read_token: Option<Secret>,

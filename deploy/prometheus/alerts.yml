@@ -49,6 +49,7 @@ groups:
           sum by (service, pool) (rate(tagway_requests_total{service!="", code=~"5.."}[5m]))
           / sum by (service, pool) (rate(tagway_requests_total[5m])) > 0.05
           and sum by (service, pool) (rate(tagway_requests_total[5m])) > 0.1
+          unless sum by (service, pool) (rate(tagway_errors_total{cause="maintenance"}[5m])) > 0
         for: 5m
         labels: { severity: critical }
         annotations:

@@ -64,7 +64,10 @@ interface Side {
 }
 
 type Role = "live" | "stage" | "last";
-type Policy = Record<Role, string | null> & { split: Record<string, number> | null };
+type Policy = Record<Role, string | null> & {
+  split: Record<string, number> | null;
+  maintenance?: { allow: string[]; retry_after_seconds: number };
+};
 
 interface Pool {
   name: string;

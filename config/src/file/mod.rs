@@ -33,10 +33,10 @@ use values::{DurationValue, List};
 
 use crate::text::split_list;
 use crate::{
-    AccessLogFormat, AcmeSettings, Colors, Config, Dialect, FabioSettings, FilterSpec, Limits,
-    Listener, LogFormat, LogSettings, NamedToken, Networks, Overrides, Percent, RoutingSettings,
-    Secret, StartupSettings, Switch, TlsSettings, TraefikSettings, TrafficSettings,
-    UpstreamSettings, Vocabulary, acme, check_name,
+    AccessLogFormat, AcmeSettings, Colors, Config, Dialect, ErrorPages, FabioSettings, FilterSpec,
+    Limits, Listener, LogFormat, LogSettings, NamedToken, Networks, Overrides, Percent,
+    RoutingSettings, Secret, StartupSettings, Switch, TlsSettings, TraefikSettings,
+    TrafficSettings, UpstreamSettings, Vocabulary, acme, check_name,
 };
 
 const MAX_FILE_LEN: u64 = 16 << 20;
@@ -60,6 +60,9 @@ struct ConfigFile {
     /// The folder of certificates and their keys.
     #[serde(alias = "cert-dir")]
     cert_dir: Option<PathBuf>,
+    /// A folder of HTML pages for tagway's own error replies, such as `503.html` or `5xx.html`.
+    #[serde(alias = "error-pages")]
+    error_pages: Option<PathBuf>,
     /// The redirect to HTTPS, HSTS and client certificates.
     tls: TlsSettings,
     /// Certificates from Let's Encrypt or another ACME CA.
@@ -262,6 +265,7 @@ impl ConfigFile {
             limits: self.limits,
             tls: self.tls.validated(flags.cert_dir.or(self.cert_dir))?,
             acme: self.acme,
+            error_pages: ErrorPages::load(flags.error_pages.or(self.error_pages))?,
             upstream: self.upstream.validated()?,
             filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,

@@ -11,6 +11,7 @@ mod source;
 pub use self::failing_check::FailingCheck;
 pub(crate) use self::instance::allocation_in;
 pub use self::instance::{Health, Instance, JobVersion, OwnChecks, Placement, short_id};
+pub(crate) use self::policy::STORED_KEYS;
 pub use self::policy::{POLICY_KEYS, PolicyKeys, WriteError};
 pub use self::policy_versions::{PolicyScope, PolicyVersions};
 pub use self::selector::Selector;

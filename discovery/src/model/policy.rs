@@ -5,7 +5,9 @@
 
 use std::collections::BTreeMap;
 
-/// The keys under `<prefix><service>/` that hold policy. Stores ignore all others.
+use tagway_config::Maintenance;
+
+/// The policy keys of the first release. Later releases store more.
 pub const POLICY_KEYS: [&str; 6] = [
     "color-live-pool",
     "color-last-pool",
@@ -14,6 +16,13 @@ pub const POLICY_KEYS: [&str; 6] = [
     "drain",
     "rollout",
 ];
+
+/// The keys under `<prefix><service>/` that hold policy. Stores ignore all others. The order is part
+/// of the replicas' digest, so a new key goes last.
+pub(crate) const STORED_KEYS: [&str; 7] = {
+    let [live, last, stage, split, drain, rollout] = POLICY_KEYS;
+    [live, last, stage, split, drain, rollout, Maintenance::KEY]
+};
 
 /// A service's policy, by key. Empty when it has none.
 pub type PolicyKeys = BTreeMap<String, String>;
@@ -47,9 +56,9 @@ mod tests {
 
     #[test]
     fn a_read_by_the_starts_of_keys_misses_none() {
-        for key in POLICY_KEYS {
+        for key in STORED_KEYS {
             assert!(
-                Policy::KEY_STARTS.iter().any(|it| key.starts_with(it)),
+                Policy::ALL_KEY_STARTS.iter().any(|it| key.starts_with(it)),
                 "{key}"
             );
         }

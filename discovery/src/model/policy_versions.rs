@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::POLICY_KEYS;
+use super::{POLICY_KEYS, STORED_KEYS};
 
 /// The services whose policy a replica reads. The variant names are a stored format.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,8 +40,8 @@ impl PolicyScope {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PolicyVersions {
     scope: PolicyScope,
-    /// For each service, in the order of [`POLICY_KEYS`]. A key that does not exist has 0.
-    services: BTreeMap<String, [u64; POLICY_KEYS.len()]>,
+    /// For each service, in the order of [`STORED_KEYS`]. A key that does not exist has 0.
+    services: BTreeMap<String, [u64; STORED_KEYS.len()]>,
 }
 
 impl PolicyVersions {
@@ -58,9 +58,12 @@ impl PolicyVersions {
         }
     }
 
-    /// Gives all of a service's keys one version, as the items of a Nomad Variable have.
+    /// Gives a service's keys one version, as the items of a Nomad Variable have. The later keys
+    /// would add nothing to that, and are left out so that older replicas get the same digest.
     pub(crate) fn set_service(&mut self, service: String, version: u64) {
-        self.services.insert(service, [version; POLICY_KEYS.len()]);
+        let mut versions = [0; STORED_KEYS.len()];
+        versions[..POLICY_KEYS.len()].fill(version);
+        self.services.insert(service, versions);
     }
 
     pub fn scope(&self) -> &PolicyScope {
@@ -82,7 +85,9 @@ impl PolicyVersions {
         for (service, versions) in &self.services {
             if scope.includes(service) {
                 hash.update(service.as_bytes());
-                for version in versions {
+                // A later key counts only where it exists, so that older replicas agree until then.
+                let (first, later) = versions.split_at(POLICY_KEYS.len());
+                for version in first.iter().chain(later.iter().filter(|it| **it > 0)) {
                     hash.update(&version.to_le_bytes());
                 }
             }
@@ -92,5 +97,21 @@ impl PolicyVersions {
 }
 
 fn place_of(key: &str) -> Option<usize> {
-    POLICY_KEYS.iter().position(|known| *known == key)
+    STORED_KEYS.iter().position(|known| *known == key)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_digest_is_that_of_older_replicas_until_a_later_key_is_written() {
+        let older = [&b"shop"[..], &7u64.to_le_bytes().repeat(6)].concat();
+        let older = xxhash_rust::xxh3::xxh3_64(&older);
+        let mut versions = PolicyVersions::default();
+        versions.set_service("shop".into(), 7);
+        assert_eq!(versions.digest(&PolicyScope::All), older);
+        versions.set_key("shop", "maintenance", 8);
+        assert_ne!(versions.digest(&PolicyScope::All), older);
+    }
 }

@@ -45,6 +45,7 @@ function judge(service, problems, errors) {
     const since = outages.map((problem) => problem.since).sort()[0];
     return { tone: "bad", label: OUTAGES.get(outages[0].kind) ?? "", causes: outages.map((problem) => problem.message), since };
   }
+  if (service?.policy.maintenance) return { tone: "warn", label: "maintenance", causes: [] };
   const pools = service?.pools ?? [];
   const instances = pools.flatMap((pool) => pool.instances);
   const { usable, total } = headcount(pools);
@@ -108,7 +109,7 @@ export const causesOf = (traffic) => Object.entries(traffic?.errors_by_cause ?? 
  * Sums up the whole proxy for the header. The verdict is good only if nothing at all is known to be wrong.
  * @param {import("./store.js").Store} store @returns {[import("./widgets.js").Tone, string]}
  */
-export function verdict({ conditions, problems, isCurrent }) {
+export function verdict({ services, conditions, problems, isCurrent }) {
   const all = [...conditions.values()];
   const failing = all.filter(({ tone }) => tone === "bad").length;
   const degraded = all.filter(({ causes }) => causes.length > 0).length;
@@ -116,5 +117,7 @@ export function verdict({ conditions, problems, isCurrent }) {
   if (failing > 0) return ["bad", [`${count(failing, "service")} failing`, listed].filter(Boolean).join(", ")];
   if (listed) return ["warn", listed];
   if (degraded > 0) return ["warn", `${count(degraded, "service")} degraded`];
+  const closed = [...services.values()].filter(({ policy }) => policy.maintenance).length;
+  if (closed > 0) return ["warn", `${count(closed, "service")} in maintenance`];
   return isCurrent ? ["good", "No problems"] : ["idle", "State unknown"];
 }

@@ -5,6 +5,7 @@ import { call, servicePath } from "./api.js";
 import { confirmWrite } from "./dialog.js";
 import { h, patch } from "./dom.js";
 import { count, percent } from "./format.js";
+import { maintenanceControl } from "./maintenance.js";
 import { describePolicy, describeSplit, poolsOf, ROLES } from "./pools.js";
 import { startControl } from "./rollout.js";
 import { writeButton } from "./token.js";
@@ -21,7 +22,8 @@ export function policyControls(service) {
     writeButton(name, "Set stage", { onclick: () => confirmStage(service) }),
     startControl(service),
     writeButton(name, "Promote", { onclick: promote }, stage ? stage === live && "The stage color is live already" : "No stage color is set"),
-    writeButton(name, "Roll back", { onclick: rollBack }, last ? last === live && "The last color is live already" : "No last color is set"));
+    writeButton(name, "Roll back", { onclick: rollBack }, last ? last === live && "The last color is live already" : "No last color is set"),
+    maintenanceControl(service));
 }
 
 /** @param {Service} service @param {Record<string, string>} proposal @returns {Promise<Preview>} */

@@ -8,6 +8,7 @@ import { h } from "./dom.js";
 import { count } from "./format.js";
 import { failuresIn } from "./history.js";
 import { instances } from "./instances.js";
+import { maintenanceNotice } from "./maintenance.js";
 import { describeFailure, isFailing, sourceNotices } from "./overview.js";
 import { pools } from "./pools.js";
 import { rollout } from "./rollout.js";
@@ -17,7 +18,8 @@ import { code, quiet, section, shareList, since, state, table } from "./widgets.
 
 /** Each redraw builds every panel afresh, and `patch` applies the differences. @type {Panel[]} */
 const PANELS = [
-  title, ({ name }, store) => notices(name, store), rollout, pools, ({ name }, store) => charts(name, store), instances, routes,
+  title, maintenanceNotice, ({ name }, store) => notices(name, store), rollout, pools,
+  ({ name }, store) => charts(name, store), instances, routes,
 ];
 
 /** @param {import("./store.js").Store} store @param {string} name @returns {Child} */
@@ -46,7 +48,7 @@ function title(service, store) {
   const { usable, total } = headcount(service.pools);
   // A count of instances would reassure wrongly while requests fail.
   const serving = total ? `${usable} of ${count(total, "instance")} serving` : "no instance in the catalog";
-  const summary = total && (since || traffic?.errors) ? label : serving;
+  const summary = service.policy.maintenance || (total && (since || traffic?.errors)) ? label : serving;
   return h("div", { class: "title" }, h("h1", {}, service.name), state(tone, summary), store.canWrite && policyControls(service));
 }
 

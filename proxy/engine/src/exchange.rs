@@ -207,6 +207,9 @@ impl<'a> Exchange<'a> {
             let Err(error) = picked else {
                 return Ok(());
             };
+            if error == ProxyError::MAINTENANCE {
+                return Err(error);
+            }
             let wait_until = self.deadline_for_newer_table(&routes, error);
             let generation = routes.generation;
             drop(routes);
@@ -281,6 +284,7 @@ impl<'a> Exchange<'a> {
         };
         match instance {
             Ok(_) => Ok(()),
+            Err(NoInstance::Maintenance) => Err(ProxyError::MAINTENANCE),
             Err(NoInstance::Exhausted) => Err(ProxyError::OVERLOADED),
             Err(NoInstance::Empty) if target.spec.action != Action::Forward => {
                 // Routes that redirect or respond end here too. For those,
@@ -486,7 +490,9 @@ impl<'a> Exchange<'a> {
         self.record_attempt(self.started + wait, error);
         let counters = self.counters();
         counters.meter.record(wait, error);
-        if let Some(cause) = error {
+        // Maintenance is no error, but operators want to see how many requests it turns away.
+        let is_counted = |cause: &Cause| cause.is_error() || *cause == Cause::Maintenance;
+        if let Some(cause) = self.summary.cause.filter(is_counted) {
             counters.errors.add(cause);
         }
     }

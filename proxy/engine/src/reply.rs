@@ -52,6 +52,7 @@ proxy_errors! {
     AUTH_SERVICE_FAILED = 502, AuthServiceFailed, "proxy_internal_error", "the authentication service gave no usable answer";
     NO_HEALTHY_INSTANCE_502 = 502, NoHealthyInstance, "destination_unavailable", "no healthy instance";
     NO_HEALTHY_INSTANCE = 503, NoHealthyInstance, "destination_unavailable", "no healthy instance";
+    MAINTENANCE = 503, Maintenance, "destination_unavailable", "down for maintenance";
     LOADING = 503, Loading, "destination_unavailable", "routes are still loading";
     SHUT = 503, RouteShut, "proxy_configuration_error", "this route is shut";
     OVERLOADED = 503, Overloaded, "connection_limit_reached", "every instance is at its limit";

@@ -14,6 +14,7 @@ mod events;
 mod explain;
 mod exposition;
 mod history;
+mod maintenance;
 mod metrics;
 mod openapi;
 mod policy;
@@ -132,6 +133,10 @@ pub fn router(admin: Arc<Admin>) -> Router {
         .routes(routes!(policy::colors))
         .routes(routes!(policy::promote))
         .routes(routes!(policy::rollback))
+        .routes(routes!(
+            maintenance::begin_maintenance,
+            maintenance::end_maintenance
+        ))
         .routes(routes!(preview::preview))
         .routes(routes!(rollout::read_rollout, rollout::steer_rollout))
         .routes(routes!(deployment::read_deployment))

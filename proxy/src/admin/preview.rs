@@ -9,7 +9,7 @@ use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
 use serde::{Deserialize, Serialize};
-use tagway_config::{Policy, PoolName, Rollout, Split};
+use tagway_config::{Maintenance, Policy, PoolName, Rollout, Split};
 use tagway_discovery::PolicyKeys;
 use utoipa::{IntoParams, ToSchema};
 
@@ -133,14 +133,16 @@ impl Proposal {
     }
 }
 
-/// The keys that hold the colors, the split and the rollout of `policy`.
+/// The keys that hold the colors, the split, the rollout and the maintenance mode of `policy`.
 fn keys_of(policy: &Policy) -> PolicyKeys {
     let colors = policy.colors.iter();
     let colors = colors.map(|(role, pool)| (role.key(), pool.to_string()));
     let split = policy.split.iter().map(|it| (Split::KEY, it.to_string()));
     let rollout = policy.rollout.iter();
     let rollout = rollout.map(|it| (Rollout::KEY, it.to_string()));
-    let keys = colors.chain(split).chain(rollout);
+    let maintenance = policy.maintenance.iter();
+    let maintenance = maintenance.map(|it| (Maintenance::KEY, it.to_string()));
+    let keys = colors.chain(split).chain(rollout).chain(maintenance);
     keys.map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
@@ -148,6 +150,7 @@ fn share_views(service: &Service) -> Vec<ShareView> {
     let view = |pool: &PoolName| {
         let instances = service.instances.iter();
         ShareView {
+            maintenance: service.policy.maintenance.is_some().then_some(true),
             service: service.name.to_string(),
             name: pool.to_string(),
             percent: percent(service.shares.get(pool).copied().unwrap_or(0.0)),

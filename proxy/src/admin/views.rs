@@ -13,6 +13,7 @@ use tagway_discovery::{Health, Source, SourceStatus, short_id};
 use tagway_engine::routing::Route;
 use utoipa::ToSchema;
 
+pub use super::maintenance::MaintenanceView;
 pub use super::recent::{EjectionView, RecentTrafficView};
 use crate::control::{DrainingInstance, Service, ServiceInstance, percent};
 use crate::monitor::ServiceTraffic;
@@ -83,6 +84,9 @@ pub struct ShareView {
     /// How many of the serving instances are ejected. Left out if none is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ejected: Option<usize>,
+    /// Whether the service is in maintenance. Left out if it is not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub maintenance: Option<bool>,
 }
 
 impl RouteView {
@@ -140,6 +144,7 @@ fn share_views(route: &Route) -> Vec<ShareView> {
                 name: share.pool.name.to_string(),
                 percent: percent(fraction),
                 serving: endpoints.len(),
+                maintenance: target.policy.maintenance.is_some().then_some(true),
                 ejected: Some(ejected.count()).filter(|count| *count > 0),
             });
         }
@@ -206,6 +211,9 @@ pub struct PolicyView {
     /// The instances that are taken out by hand.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drained: Vec<String>,
+    /// Left out unless the service is in maintenance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub maintenance: Option<MaintenanceView>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize, ToSchema)]
@@ -344,6 +352,7 @@ impl From<&Policy> for PolicyView {
         let named = |(pool, weight): (&PoolName, &f64)| (pool.to_string(), *weight);
         Self {
             colors: ColorsView { live, last, stage },
+            maintenance: policy.maintenance.as_ref().map(Into::into),
             drained: policy.drained.entries().map(String::from).collect(),
             split: policy
                 .split

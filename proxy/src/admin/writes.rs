@@ -7,7 +7,9 @@
 use tagway_config::{NamedToken, Policy};
 
 use super::{Admin, Caller};
-use crate::audit::{AuditEntry, AuditKind, describe_rollout, describe_traffic};
+use crate::audit::{
+    AuditEntry, AuditKind, describe_maintenance, describe_rollout, describe_traffic,
+};
 use crate::control::{PolicyChange, Service};
 
 /// The kind of a policy write, with what its entry needs beyond the old and the new policy.
@@ -22,12 +24,14 @@ pub enum Write<'a> {
     },
     /// A command for a rollout, by its action's name.
     Rollout(&'a str),
+    Maintenance,
 }
 
 impl Write<'_> {
     fn action(&self) -> &str {
         match self {
             Self::Traffic(action) | Self::Drain { action, .. } | Self::Rollout(action) => action,
+            Self::Maintenance => "maintenance",
         }
     }
 
@@ -40,6 +44,7 @@ impl Write<'_> {
             Self::Traffic(_) => describe_traffic(policy),
             Self::Drain { id, node, .. } if policy.drained.contains(id, node) => "drained".into(),
             Self::Drain { .. } => "in service".into(),
+            Self::Maintenance => describe_maintenance(policy),
             Self::Rollout(_) => describe_rollout(policy.rollout.as_ref()),
         };
         if value.is_empty() {
@@ -57,6 +62,7 @@ impl Write<'_> {
             Self::Traffic("rollback") => "rolled back".into(),
             Self::Traffic(_) => "set the colors of".into(),
             Self::Drain { action, id, .. } => format!("{action}ed the instance {id} of"),
+            Self::Maintenance => "set the maintenance mode of".into(),
             Self::Rollout("rollout-start") => "started a rollout of".into(),
             Self::Rollout("rollout-pause") => "paused the rollout of".into(),
             Self::Rollout("rollout-resume") => "resumed the rollout of".into(),

@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use tagway_config::{Phase, Policy, Rollout};
+use tagway_config::{Maintenance, Phase, Policy, Rollout};
 
 use crate::clock;
 
@@ -106,6 +106,12 @@ pub fn describe_traffic(policy: &Policy) -> String {
         .map(|(role, pool)| format!("{}={pool}", role.name()));
     let split = policy.split.iter().map(|split| format!("split {split}"));
     Vec::from_iter(colors.chain(split)).join(" ")
+}
+
+/// Describes a policy's maintenance mode, as in `off` or `on retry-after=5m`.
+pub fn describe_maintenance(policy: &Policy) -> String {
+    let maintenance = policy.maintenance.as_ref();
+    maintenance.map_or("off".into(), Maintenance::summary)
 }
 
 /// Describes a rollout's state, as in `running at 25%`.

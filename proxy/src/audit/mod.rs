@@ -19,7 +19,7 @@ use tagway_discovery::{ProblemReporter, SharedStore, StoreError};
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-pub use entry::{AuditEntry, AuditKind, describe_rollout, describe_traffic};
+pub use entry::{AuditEntry, AuditKind, describe_maintenance, describe_rollout, describe_traffic};
 use ring::{PAGE_LEN, Ring};
 
 use crate::control::PolicyStore;

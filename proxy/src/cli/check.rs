@@ -69,6 +69,9 @@ pub fn run(args: CheckArgs) -> anyhow::Result<()> {
 fn check_inputs(args: &CheckArgs, findings: &mut Findings) -> anyhow::Result<()> {
     let config = load_config(args.file.as_deref(), &args.dialects)?;
     findings.warnings.extend_from_slice(&config.warnings);
+    findings
+        .warnings
+        .extend_from_slice(&config.error_pages.warnings);
     check_config_instances(&config, findings);
     if let Some(file) = &args.file
         && findings.errors.is_empty()

@@ -13,6 +13,7 @@ mod events;
 mod explain;
 mod history;
 mod instances;
+mod maintenance;
 mod migrate;
 mod policy;
 mod problems;
@@ -142,6 +143,9 @@ enum ClientCommand {
         after_help = "Example:\n  tagway rollout start shop 5,25,50 interval=1m --watch"
     )]
     Rollout(rollout::RolloutCommand),
+    /// Answer a service's requests with 503 and the maintenance page, on every replica
+    #[command(after_help = "Example:\n  tagway maintenance shop on --allow 10.0.0.0/8")]
+    Maintenance(maintenance::MaintenanceArgs),
     /// Stop sending new requests to an instance, on every replica
     #[command(
         after_help = "Example:\n  tagway drain 10.0.0.7:3000 --wait\n  tagway drain --node worker-3 --wait"
@@ -214,6 +218,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
         ClientCommand::Rollout(command) => command.run().await,
         ClientCommand::Drain(args) => args.run().await,
         ClientCommand::Undrain(args) => args.undrain().await,
+        ClientCommand::Maintenance(args) => args.run().await,
         ClientCommand::Split(args) => args.run().await,
         ClientCommand::Colors(args) => args.run().await,
         ClientCommand::Promote(args) => args.run("promote").await,

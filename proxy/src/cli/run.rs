@@ -49,6 +49,9 @@ pub struct RunArgs {
     /// The folder of TLS certificates: NAME.crt with NAME.key, combined .pem files, or certbot's folders
     #[arg(long, env = "TAGWAY_CERT_DIR", value_name = "DIR")]
     cert_dir: Option<PathBuf>,
+    /// A folder of HTML pages for tagway's own error replies: 503.html, 5xx.html, maintenance.html
+    #[arg(long, env = "TAGWAY_ERROR_PAGES", value_name = "DIR")]
+    error_pages: Option<PathBuf>,
     /// Where to serve the admin API and metrics [default: 127.0.0.1:9900]
     #[arg(long, env = "TAGWAY_ADMIN", value_name = "ADDR", value_parser = admin_address)]
     admin: Option<SocketAddr>,
@@ -142,6 +145,7 @@ impl RunArgs {
         flags.listen_tls = self.listen_tls;
         flags.listen_tcp = self.listen_tcp;
         flags.cert_dir = self.cert_dir;
+        flags.error_pages = self.error_pages;
         flags.admin = self.admin;
         flags.consul = self.consul;
         flags.consul_tagged_address = self.consul_tagged_address;

@@ -8,7 +8,7 @@ use tagway_discovery::short_id;
 
 use super::screen::Size;
 use super::terminal::{NotedRow, printable, table, table_with_notes};
-use super::{instances, rollout};
+use super::{instances, maintenance, rollout};
 use crate::admin::views::{PolicyView, RouteView, ServiceView, StatusView};
 
 pub fn status(status: StatusView) -> String {
@@ -70,7 +70,8 @@ fn destination(route: &RouteView) -> String {
             let ejected = p.ejected.unwrap_or(0);
             let (serving, note) = (p.serving.saturating_sub(ejected), ejected_note(ejected));
             let (service, pool, percent) = (&p.service, &p.name, p.percent);
-            format!("{service}/{pool} {percent}% ({serving} serving{note})")
+            let mode = p.maintenance.map_or("", |_| ", in maintenance");
+            format!("{service}/{pool} {percent}% ({serving} serving{note}{mode})")
         })
         .collect();
     if pools.is_empty() {
@@ -101,7 +102,9 @@ pub fn pools(services: Vec<ServiceView>) -> String {
             ]
         })
     });
-    table(["SERVICE", "POOL", "ROLE", "SHARE", "SERVING"], rows)
+    let mut parts = vec![table(["SERVICE", "POOL", "ROLE", "SHARE", "SERVING"], rows)];
+    parts.extend(services.iter().filter_map(maintenance::notice));
+    parts.join("\n\n")
 }
 
 /// Formats one service: its pools, its latest rollout and its instances.

@@ -126,7 +126,7 @@ fn clash_problem(
             "{} keeps it since it has a guard; settle this with a [[clash]] table",
             winner.target.service
         ),
-        DeclaredBy::Instance(_) => format!(
+        DeclaredBy::Instance(_) | DeclaredBy::Maintenance => format!(
             "{} keeps it while it has the oldest instance; settle this with a [[clash]] table",
             winner.target.service
         ),

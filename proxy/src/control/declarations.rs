@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tagway_config::{Action, ConfigRoute, FilterRef, PoolName, RouteSpec, RoutingSettings};
+use tagway_config::{
+    Action, ConfigRoute, FilterRef, Maintenance, PoolName, RouteSpec, RoutingSettings,
+};
 use tagway_engine::routing::RouteKey;
 
 use super::ServiceInstance;
@@ -23,6 +25,8 @@ const LINGER_PERIOD: Duration = Duration::from_secs(60);
 pub enum DeclaredBy {
     Config,
     Instance(RegistrationOrder),
+    /// The policy key `maintenance`, for a service whose routes this replica has never seen.
+    Maintenance,
 }
 
 /// A route as the service as a whole declares it.
@@ -228,32 +232,62 @@ fn is_mid_promotion(instances: &[ServiceInstance]) -> bool {
 
 /// Keeps a route for a while after its instances have left, so that its requests reach neither a
 /// broader route nor, unasked, the canaries. A route that the remaining instances have merely
-/// stopped declaring goes at once.
+/// stopped declaring goes at once. While the service is in maintenance, every route stays.
 pub fn keep_lingering_routes(
     declared: &mut RouteDeclarations,
     previous: RouteDeclarations,
     instances: &[ServiceInstance],
+    in_maintenance: bool,
     now: Instant,
 ) {
     let mid_promotion = is_mid_promotion(instances);
     for (key, old) in previous {
-        if old.declared_by == DeclaredBy::Config {
+        if !matches!(old.declared_by, DeclaredBy::Instance(_)) {
             continue;
         }
         let lingers = match declared.get(&key) {
             Some(current) => current.only_canaries && !old.only_canaries && !old.provisional,
+            None if in_maintenance => true,
             None if old.only_canaries => instances.is_empty(),
             None => mid_promotion,
         };
-        let expires = old.expires.unwrap_or(now + LINGER_PERIOD);
-        if lingers && now < expires {
+        let is_held = in_maintenance && !declared.contains_key(&key);
+        let expires = (!is_held).then(|| old.expires.unwrap_or(now + LINGER_PERIOD));
+        if lingers && expires.is_none_or(|expires| now < expires) {
             let canaries = declared.remove(&key).map(|current| current.instances);
             let kept = RouteDeclaration {
                 instances: canaries.unwrap_or_default(),
-                expires: Some(expires),
+                expires,
                 ..old
             };
             declared.insert(key, kept);
+        }
+    }
+}
+
+/// Adds the routes that the key `maintenance` names, unless this replica knows the real ones. The
+/// service must have no instance, since these stand-ins have no guards.
+pub fn add_maintenance_routes(
+    declared: &mut RouteDeclarations,
+    maintenance: &Maintenance,
+    settings: &RoutingSettings,
+) {
+    let is_from_tags = |it: &RouteDeclaration| matches!(it.declared_by, DeclaredBy::Instance(_));
+    if declared.values().any(is_from_tags) {
+        return;
+    }
+    for spec in &maintenance.routes {
+        for key in keys(spec, settings) {
+            declared.entry(key).or_insert_with(|| RouteDeclaration {
+                spec: Arc::new(spec.clone()),
+                guards: Vec::new(),
+                declared_by: DeclaredBy::Maintenance,
+                weight: 1.0,
+                only_canaries: false,
+                provisional: false,
+                instances: RouteVersions::new(),
+                expires: None,
+            });
         }
     }
 }

@@ -15,7 +15,9 @@ use tagway_engine::upstream::RetryBudget;
 
 use super::clash::RouteClaim;
 use super::compat;
-use super::declarations::{DeclaredBy, RouteDeclarations, declare_routes, keep_lingering_routes};
+use super::declarations::{
+    DeclaredBy, RouteDeclarations, add_maintenance_routes, declare_routes, keep_lingering_routes,
+};
 use super::observer::Observer;
 use super::policy_problems::{
     color_clash, drained_out, empty_live_pool, names_a_pool, no_live_color,
@@ -75,10 +77,12 @@ impl ServiceState {
         }
     }
 
-    /// Whether the service has a route or an instance. A policy alone does not put it in the
-    /// snapshot.
+    /// Whether the service has a route or an instance, or is in maintenance. No other policy puts
+    /// it in the snapshot.
     pub fn is_present(&self) -> bool {
-        !self.claims.is_empty() || !self.compiled.instances.is_empty()
+        !self.claims.is_empty()
+            || !self.compiled.instances.is_empty()
+            || self.compiled.policy.maintenance.is_some()
     }
 
     /// Whether the service has had a rollout, or has canaries and a plan for one.
@@ -143,8 +147,12 @@ impl ServiceState {
             &mut declared,
             std::mem::take(&mut self.declared),
             &instances,
+            policy.maintenance.is_some(),
             now,
         );
+        if let Some(maintenance) = policy.maintenance.as_ref().filter(|_| instances.is_empty()) {
+            add_maintenance_routes(&mut declared, maintenance, settings);
+        }
 
         // 4. Build a target for each route. A service with no route left drops its counters.
         let mut counters = if declared.is_empty() {

@@ -11,7 +11,7 @@ use tagway_config::{Drained, Phase, Policy, Rollout};
 use tagway_discovery::{Health, short_id};
 
 use super::event::{Event, EventType};
-use crate::audit::{describe_rollout, describe_traffic};
+use crate::audit::{describe_maintenance, describe_rollout, describe_traffic};
 use crate::control::{Service, ServiceInstance, Snapshot};
 
 pub const ADDED: &str = "added";
@@ -33,6 +33,7 @@ pub fn between(old: &Snapshot, new: &Snapshot, time: SystemTime) -> Vec<Event> {
         if let Some((old, new)) = old.zip(new) {
             events.extend(change.rollout_step(&old.policy, &new.policy));
             events.extend(change.policy(&old.policy, &new.policy));
+            events.extend(change.maintenance(&old.policy, &new.policy));
         }
     }
     events
@@ -169,6 +170,20 @@ impl ServiceChange<'_> {
         let message = format!("{subject}: now {after}, was {before}.");
         Some(Event {
             action: Some(action.into()),
+            old: Some(before),
+            new: Some(after),
+            ..self.event(EventType::Policy, message)
+        })
+    }
+
+    fn maintenance(&self, old: &Policy, new: &Policy) -> Option<Event> {
+        let [before, after] = [old, new].map(describe_maintenance);
+        if before == after {
+            return None;
+        }
+        let message = format!("The maintenance mode changed: now {after}, was {before}.");
+        Some(Event {
+            action: Some("maintenance".into()),
             old: Some(before),
             new: Some(after),
             ..self.event(EventType::Policy, message)

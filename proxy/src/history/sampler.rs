@@ -64,7 +64,8 @@ struct Totals {
 
 impl Totals {
     fn of(counters: &Counters) -> Self {
-        let failed = counters.errors.read().into_iter();
+        let causes = counters.errors.read().into_iter();
+        let failed = causes.filter(|(cause, _)| cause.is_error());
         Self {
             errors: failed.map(|(_, count)| count).sum(),
             tcp_connections: counters.tcp_relayed.get() + counters.tcp_refused.get(),

@@ -50,7 +50,9 @@ pub fn find(snapshot: &Snapshot) -> Findings {
     let mut findings = Findings::default();
     for route in snapshot.table.routes() {
         let forwards = |it: &&Arc<Target>| it.spec.action == Action::Forward && it.weight > 0.0;
-        let targets = || route.targets.iter().filter(forwards);
+        // A service in maintenance is expected to be down.
+        let is_open = |it: &&Arc<Target>| it.policy.maintenance.is_none();
+        let targets = || route.targets.iter().filter(forwards).filter(is_open);
         // A service with no instance leaves its requests to the route's other services.
         let any_serves = targets().any(|target| target.can_serve());
         for target in targets().filter(|target| target.can_serve() || !any_serves) {
@@ -216,5 +218,20 @@ impl DownPools {
     pub fn problems(&self) -> impl Iterator<Item = (&PoolKey, &Problem)> {
         let pools = self.pools.iter();
         pools.filter_map(|(key, pool)| Some((key, &pool.notice.as_ref()?.problem)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::tests::World;
+
+    #[test]
+    fn a_service_in_maintenance_is_not_down() {
+        let mut world = World::new("");
+        world.set("shop", &["1 route=/;down"]);
+        assert_eq!(find(&world.snapshot).down.len(), 1);
+        world.policy("shop", "maintenance", "on");
+        assert!(find(&world.snapshot).down.is_empty());
     }
 }

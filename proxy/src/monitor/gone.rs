@@ -34,7 +34,10 @@ pub async fn report_gone_services(snapshots: Arc<SnapshotStore>, problems: Probl
                 .filter(|demand| demand.left_at == departure.at)
                 .unwrap_or_else(|| Demand::new(departure.at));
             let is_wanted = demand.update(departure.missed_requests.get(), clock::now());
-            let problem = (is_wanted && departure.had_traffic).then(|| problem(&departure));
+            let known = snapshots.load().services.get(service).cloned();
+            let in_maintenance = known.is_some_and(|it| it.policy.maintenance.is_some());
+            let is_missed = is_wanted && departure.had_traffic && !in_maintenance;
+            let problem = is_missed.then(|| problem(&departure));
             problems.set(&key(service), problem);
             demands.insert(service.clone(), demand);
         }

@@ -104,6 +104,9 @@ impl Reloader {
             let warnings = self.config.borrow().warnings.join("; ");
             let problem = (!warnings.is_empty()).then(|| Problem::new("placeholder", warnings));
             self.problems.set("config-warnings", problem);
+            let warnings = self.config.borrow().error_pages.warnings.join("; ");
+            let problem = (!warnings.is_empty()).then(|| Problem::new("error-pages", warnings));
+            self.problems.set("error-pages", problem);
             if systemd_is_waiting {
                 let config = self.config.borrow().clone();
                 systemd.reloaded(&config).await;
@@ -132,6 +135,13 @@ impl Reloader {
         let running = self.config.borrow().clone();
         if trigger == Trigger::FileChange && config == blank && *running != blank {
             anyhow::bail!("the config file is empty; send SIGHUP if that is meant");
+        }
+        // A folder of pages that is being replaced is empty for a moment too.
+        if let Some(folder) = &config.error_pages.folder
+            && config.error_pages.is_empty()
+            && !running.error_pages.is_empty()
+        {
+            anyhow::bail!("error_pages: {folder:?} holds no page");
         }
         let needs_restart = config.startup != running.startup;
         if needs_restart {

@@ -1,6 +1,7 @@
 //! Tests the dashboard of the real binary, in a real browser.
 
 mod controls;
+mod maintenance;
 mod overview;
 
 use reqwest::Method;

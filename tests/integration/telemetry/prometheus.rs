@@ -141,6 +141,10 @@ async fn every_panel_has_data_and_every_rule_runs() {
     tagway.publish("shop", &app, &routes).await;
     tagway.publish("db", &app, &[TCP_ROUTE]).await;
     tagway.publish("typo", &app, &["tagway.rout=/"]).await;
+    tagway.publish("blog", &app, &["tagway.route=/blog"]).await;
+    let maintenance = ["maintenance", "blog", "on"];
+    tagway.command(&maintenance).await.success();
+    assert_eq!(tagway.answerer("/blog").await, "503");
     let canary = Backend::start("canary");
     tagway.publish("shop", &canary, &["canary"]).await;
     tagway

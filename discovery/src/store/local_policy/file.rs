@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use crate::files::state_file::{StateError, StateFile};
-use crate::model::{POLICY_KEYS, PolicyKeys};
+use crate::model::{PolicyKeys, STORED_KEYS};
 
 /// By service.
 pub(super) type Policies = BTreeMap<String, PolicyKeys>;
@@ -41,8 +41,8 @@ fn normalise(written: Policies) -> Result<Policies, String> {
     for (service, keys) in written {
         for (key, value) in keys {
             let key = key.to_lowercase();
-            if !POLICY_KEYS.contains(&key.as_str()) {
-                let known = POLICY_KEYS.join(", ");
+            if !STORED_KEYS.contains(&key.as_str()) {
+                let known = STORED_KEYS.join(", ");
                 return Err(format!(
                     "{service:?} has the key {key:?}, which is none of {known}"
                 ));

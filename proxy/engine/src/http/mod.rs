@@ -5,6 +5,7 @@
 
 mod body;
 mod compress;
+mod error_page;
 mod grpc;
 mod https;
 mod mirror;

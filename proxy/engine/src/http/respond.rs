@@ -9,7 +9,7 @@ use pingora_core::protocols::http::date::get_cached_date;
 use tagway_wire::{BodyLength, Frame, RequestHead, ResponseHead, name};
 use tokio::time::timeout;
 
-use super::{grpc, https};
+use super::{error_page, grpc, https};
 use crate::exchange::Exchange;
 use crate::filters::ResponseContext;
 use crate::reply::LocalReply;
@@ -53,6 +53,7 @@ pub async fn send_reply(
     exchange.summary.status = reply.head.status.as_u16();
     exchange.summary.error = reply.error;
     exchange.summary.cause = reply.cause;
+    let reply = error_page::for_browsers(exchange, request, reply);
     if queue_reply(exchange, downstream, request, reply).is_ok() {
         flush(exchange, downstream).await;
     }

@@ -200,6 +200,12 @@ fn reply_without_instance(
     let Some(dispatch) = &exchange.dispatch else {
         return error.into();
     };
+    if error == ProxyError::MAINTENANCE
+        && let Some(maintenance) = &dispatch.target.policy.maintenance
+    {
+        let seconds = maintenance.retry_after.as_secs().to_string();
+        return LocalReply::from(error).with_header("Retry-After", &seconds);
+    }
     let spec = &dispatch.target.spec;
     match &spec.action {
         Action::Respond(status) => LocalReply::new(*status),

@@ -117,6 +117,8 @@ pub enum NoInstance {
     Empty,
     /// Every instance is at its limit, or has been tried.
     Exhausted,
+    /// The service is in maintenance, and does not let this request pass.
+    Maintenance,
 }
 
 /// Routes one attempt. `requested` is a pool that a trusted client asked for. Returns `None` if no
@@ -132,8 +134,9 @@ pub fn dispatch(
     let route = found.route;
     let target = route.target(request, hash_key);
     target.observer.mark_used();
+    let is_turned_away = target.turns_away(request);
     let pool = match requested {
-        _ if target.spec.action != Action::Forward => None,
+        _ if is_turned_away || target.spec.action != Action::Forward => None,
         Some(requested) => target.named_pool(requested),
         None => target.pool(request, hash_key),
     };
@@ -153,6 +156,7 @@ pub fn dispatch(
     }) = choice
     else {
         let reason = match pool {
+            _ if is_turned_away => NoInstance::Maintenance,
             Some(pool) if !pool.is_empty() => NoInstance::Exhausted,
             _ => NoInstance::Empty,
         };
@@ -227,7 +231,7 @@ fn fallbacks<'r>(
         .iter()
         .map(|other| other.for_request(request))
         .filter(|other| other.service != chosen.service && other.weight > 0.0)
-        .filter(|other| other.spec.action == Action::Forward);
+        .filter(|other| other.spec.action == Action::Forward && !other.turns_away(request));
     std::iter::once(chosen)
         .chain(others)
         .flat_map(|target| target.weighted().map(move |share| (target, &share.pool)))

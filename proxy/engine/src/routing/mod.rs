@@ -7,6 +7,7 @@
 mod ambiguous_path;
 mod dialects;
 mod dispatch;
+mod maintenance;
 mod near_misses;
 mod rendezvous;
 mod request;

@@ -86,7 +86,8 @@ pub struct Share {
 }
 
 impl Route {
-    /// Picks the service by weight. A service with no instance leaves its weight to the others.
+    /// Picks the service by weight. A service that has no instance, or is in maintenance, leaves
+    /// its weight to the others.
     pub fn target(&self, request: &Request<'_>, hash_key: HashKey) -> &Arc<Target> {
         let target = match self.targets.as_slice() {
             [only] => only,
@@ -105,10 +106,13 @@ impl Route {
             .find_map(|target| target.sticky.as_ref());
         let weighted = || self.targets.iter().filter(|target| target.weight > 0.0);
         let options = weighted()
-            .filter(|target| target.can_serve())
+            .filter(|target| target.can_serve() && !target.turns_away(request))
             .map(|target| (target, target.seed, target.weight));
         if let Some(chosen) = hash_key.or_sticky(sticky, request).choose(options) {
             return chosen;
+        }
+        if let Some(in_maintenance) = weighted().find(|target| target.turns_away(request)) {
+            return in_maintenance;
         }
         // No service has an instance. Take the one that emptied last, where the request waits longest.
         let last_to_empty = weighted().max_by_key(|target| target.wait_until);

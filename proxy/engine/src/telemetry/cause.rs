@@ -41,6 +41,8 @@ pub enum Cause {
     Internal,
 
     // Neither tagway nor the instance is at fault.
+    /// An operator has put the service into maintenance.
+    Maintenance,
     NoRoute,
     BadRequest,
     Denied,
@@ -55,7 +57,8 @@ impl Cause {
     pub fn is_error(self) -> bool {
         !matches!(
             self,
-            Self::NoRoute
+            Self::Maintenance
+                | Self::NoRoute
                 | Self::BadRequest
                 | Self::Denied
                 | Self::ClientLeft
@@ -89,6 +92,7 @@ impl fmt::Display for Cause {
             Self::DrainTimeout => "drain timeout",
             Self::Loop => "routing loop",
             Self::Internal => "internal error",
+            Self::Maintenance => "maintenance",
             Self::NoRoute => "no route",
             Self::BadRequest => "bad request",
             Self::Denied => "request denied",

@@ -21,7 +21,8 @@ pub struct Counters {
     pub ejections: Count,
     pub tcp_relayed: Count,
     pub tcp_refused: Count,
-    /// Requests and TCP connections that failed, as their clients saw it.
+    /// Requests and TCP connections that failed, as their clients saw it, or that maintenance
+    /// turned away.
     pub errors: CauseCounts,
     /// The latest requests and TCP connections, as their clients saw them.
     pub meter: Meter,

@@ -100,9 +100,14 @@ impl ExplainView {
         snapshot: &Snapshot,
     ) {
         let targets = route.targets.iter().map(|t| t.for_request(request).clone());
+        let (closed, open): (Vec<_>, Vec<_>) = targets.partition(|it| it.turns_away(request));
+        let chosen = route.target(request, HashKey(0));
+        if chosen.turns_away(request) {
+            return self.add_maintenance(route, chosen, request, snapshot);
+        }
         let route = Route {
             key: route.key.clone(),
-            targets: targets.collect(),
+            targets: open,
         };
         let mut shown = RouteView::from(&route);
         if let Some(wanted) = wanted {
@@ -128,7 +133,36 @@ impl ExplainView {
         self.pools = with_share.clone().map(PoolShareView::from).collect();
         self.sticky_pool = sticky_pool(&route, request).filter(|_| wanted.is_none());
         self.outcome = outcome(&route.targets[0], with_share.collect());
+        for service in closed.iter().map(|target| &target.service) {
+            self.outcome += &format!(" {service} is in maintenance, and gets none.");
+        }
+        if chosen.policy.maintenance.is_some() {
+            let service = &chosen.service;
+            self.outcome += &format!(" {service} is in maintenance, but lets this request pass.");
+        }
         self.route = Some(shown);
+    }
+
+    /// Fills in a route on which the service of `target` turns the request away.
+    fn add_maintenance(
+        &mut self,
+        route: &Route,
+        target: &Target,
+        request: &Request<'_>,
+        snapshot: &Snapshot,
+    ) {
+        let filters = target.spec.filters.iter().chain(&target.guards);
+        self.add_filters(filters, "route", snapshot);
+        let answer = if request.tcp {
+            "the connection is closed"
+        } else {
+            "the answer is 503"
+        };
+        self.outcome = format!(
+            "The service {} is in maintenance, and does not let {} pass, so {answer}.",
+            target.service, request.client
+        );
+        self.route = Some(RouteView::from(route));
     }
 
     /// Adds the filters that are not listed yet. `from` says where they are set.

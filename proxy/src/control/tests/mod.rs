@@ -7,6 +7,7 @@ mod budgets;
 mod dialects;
 mod guards;
 mod history;
+mod maintenance;
 mod nomad;
 mod routes;
 

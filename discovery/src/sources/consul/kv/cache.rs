@@ -10,7 +10,7 @@ use tagway_config::Problem;
 
 use super::{KeyAbsence, StoredKey};
 use crate::feed::{Feed, SavedCatalog};
-use crate::model::{POLICY_KEYS, PolicyKeys, PolicyVersions, Source};
+use crate::model::{PolicyKeys, PolicyVersions, STORED_KEYS, Source};
 use crate::sources::consul::audit::Servers;
 
 const BOOKMARK: &str = "policy";
@@ -90,7 +90,7 @@ impl PolicyCache {
         } = saved.bookmark(BOOKMARK);
         let mut keys = Keys::new();
         for (service, policy) in &saved.policies {
-            for name in POLICY_KEYS {
+            for name in STORED_KEYS {
                 let Some(value) = policy.get(name) else {
                     continue;
                 };
@@ -335,6 +335,7 @@ impl HoldReason {
 mod tests {
     use super::*;
     use crate::feed::testing::released_catalog;
+    use crate::model::POLICY_KEYS;
 
     #[test]
     fn the_released_bookmark_is_read() {

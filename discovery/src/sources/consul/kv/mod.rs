@@ -29,7 +29,7 @@ use super::cursor::Cursor;
 use crate::api::backoff::TokenBucket;
 use crate::api::{ApiError, or_default};
 use crate::feed::{Feed, ProblemReporter, SavedCatalog};
-use crate::model::{POLICY_KEYS, PolicyScope, PolicyVersions};
+use crate::model::{PolicyScope, PolicyVersions, STORED_KEYS};
 use crate::store::shared::StoreError;
 
 /// The most operations that Consul takes in a transaction.
@@ -216,7 +216,7 @@ impl KvStore {
                 .ok()?;
             Some(StoredKey {
                 service: service.to_lowercase(),
-                name: POLICY_KEYS
+                name: STORED_KEYS
                     .into_iter()
                     .find(|key| key.eq_ignore_ascii_case(name))?,
                 value: String::from_utf8_lossy(&value).into_owned(),
@@ -243,7 +243,7 @@ impl KvStore {
             Err(error) => return Err(error),
         };
         let starts: &[&str] = if self.is_shared() {
-            &Policy::KEY_STARTS
+            Policy::ALL_KEY_STARTS
         } else {
             &[""]
         };

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::{KvStore, ONCE_LOST_FLAG, StoredKey};
 use crate::api::{ApiError, backoff};
-use crate::model::{POLICY_KEYS, PolicyKeys, WriteError};
+use crate::model::{PolicyKeys, STORED_KEYS, WriteError};
 
 impl KvStore {
     /// Reads the service's policy, applies `edit`, and writes the result.
@@ -89,7 +89,7 @@ impl KvStore {
             None => format!("{}{service}", self.prefix),
         };
         let is_absent = |name: &&str| stored.iter().all(|key| key.name != *name);
-        let absent = POLICY_KEYS.into_iter().filter(is_absent).map(|name| {
+        let absent = STORED_KEYS.into_iter().filter(is_absent).map(|name| {
             let path = format!("{folder}/{name}");
             match new_value(name) {
                 None => operation("check-not-exists", &path, 0),

@@ -9,7 +9,7 @@ use tagway_config::Problem;
 
 use super::Namespaces;
 use crate::feed::{Feed, SavedCatalog};
-use crate::model::{POLICY_KEYS, PolicyKeys, Source};
+use crate::model::{PolicyKeys, STORED_KEYS, Source};
 
 const BOOKMARK: &str = "variables";
 
@@ -51,7 +51,7 @@ pub(super) struct PolicyCache {
 /// The policy key that an item's name stands for, however it was typed.
 pub(super) fn policy_key(item: &str) -> Option<&'static str> {
     let item = item.trim().replace('_', "-");
-    POLICY_KEYS
+    STORED_KEYS
         .into_iter()
         .find(|key| key.eq_ignore_ascii_case(&item))
 }
