@@ -7,8 +7,12 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::nomad::POLICIES;
 use super::{plan, route, trickle, wait_for};
 use crate::support::*;
+
+const PIPELINE_POLICY: &str =
+    r#"namespace "default" { capabilities = ["submit-job", "read-job"] }"#;
 
 /// A job with every kind of variable, which needs no deployment to be judged.
 const BATCH_JOB: &str = r#"
@@ -43,6 +47,7 @@ job "batch" {
 struct Pipeline<'a> {
     nomad: &'a Nomad,
     admin: String,
+    token: Option<String>,
     folder: TempDir,
 }
 
@@ -51,6 +56,7 @@ impl<'a> Pipeline<'a> {
         Self {
             nomad,
             admin: admin.to_string(),
+            token: None,
             folder: tempfile::tempdir().unwrap(),
         }
     }
@@ -63,6 +69,7 @@ impl<'a> Pipeline<'a> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tagway"));
         command.env_clear().current_dir(self.folder.path());
         command.env("NOMAD_ADDR", self.nomad.url());
+        command.envs(self.token.iter().map(|token| ("NOMAD_TOKEN", token)));
         command
             .env("TAGWAY_ADMIN", &self.admin)
             .args(line.split(' '));
@@ -113,9 +120,17 @@ fn broken(job: &Job, version: &str) -> Job {
 
 #[tokio::test]
 async fn each_deploy_gets_its_own_verdict() {
-    let nomad = Nomad::start().await;
-    let tagway = Tagway::run().nomad(&nomad).start().await;
-    let pipeline = Pipeline::new(&nomad, tagway.admin_address());
+    let nomad = Nomad::start_with(NomadOptions {
+        acl: true,
+        ..NomadOptions::default()
+    })
+    .await;
+    let launch = Tagway::run().env("NOMAD_TOKEN", &nomad.token(POLICIES).await);
+    let tagway = launch.nomad(&nomad).start().await;
+    let mut pipeline = Pipeline::new(&nomad, tagway.admin_address());
+    let refused = pipeline.deploy(&Job::new("shop")).await;
+    refused.assert_failure(&["was not run", "needs submit-job"]);
+    pipeline.token = Some(nomad.token(PIPELINE_POLICY).await);
     let job = judged("shop", "50");
 
     let typo = job

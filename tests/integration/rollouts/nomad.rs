@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{leader, plan, rollout, route, trickle, wait_for, wait_for_shares};
 use crate::support::*;
 
-const POLICIES: &str = concat!(
+pub(super) const POLICIES: &str = concat!(
     include_str!("../../../deploy/acl/nomad-write.hcl"),
     include_str!("../../../deploy/acl/nomad-rollouts.hcl"),
     include_str!("../../../deploy/acl/nomad-fleet.hcl"),
