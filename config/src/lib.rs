@@ -48,8 +48,9 @@ pub use error_pages::ErrorPages;
 pub use file::ConfigError;
 pub use file::schema::json_schema;
 pub use filter::{
-    AuthService, ClientKey, CorsLists, FileVersion, FilterRef, FilterSpec, HeaderEdits, Htpasswd,
-    InlineFilter, Login, PathEdit, Pattern, Rate, UrlRedirect, UsersFile, UsersFiles,
+    AuthService, ClientKey, CorsLists, ErrorsFilter, FileVersion, FilterDefinition, FilterRef,
+    FilterSpec, HeaderEdits, Htpasswd, InlineFilter, Login, PathEdit, Pattern, Rate, UrlRedirect,
+    UsersFile, UsersFiles,
 };
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};

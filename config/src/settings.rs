@@ -15,8 +15,8 @@ use serde::Deserialize;
 
 use crate::text::unknown_name_error;
 use crate::{
-    AccessLogFormat, AcmeSettings, Colors, Dialect, ErrorPages, FabioSettings, FilterRef,
-    FilterSpec, Limits, LogFormat, LogSettings, Matcher, NamedToken, Networks, Percent,
+    AccessLogFormat, AcmeSettings, Colors, Dialect, ErrorPages, FabioSettings, FilterDefinition,
+    FilterRef, FilterSpec, Limits, LogFormat, LogSettings, Matcher, NamedToken, Networks, Percent,
     Registration, RouteSpec, TlsSettings, TraefikSettings, UpstreamSettings, check_name,
 };
 
@@ -33,6 +33,8 @@ pub struct Config {
     pub upstream: UpstreamSettings,
     pub error_pages: ErrorPages,
     /// The `[filter.NAME]` tables, by name in lower case.
+    pub filter_definitions: BTreeMap<String, FilterDefinition>,
+    /// Those of `filter_definitions` that are of a kind that [`FilterSpec`] has.
     pub filters: BTreeMap<String, FilterSpec>,
     /// The filters of each listener. They run before a route's own.
     pub listener_filters: BTreeMap<String, Vec<FilterRef>>,

@@ -12,14 +12,19 @@ use http::HeaderName;
 use crate::mask::{mask, mask_message};
 use crate::registration::check_period;
 use crate::route::{is_option, looks_like_guard, port_of};
-use crate::text::{canonical_name, parse_duration, parse_option, split_words, unknown_name_error};
+use crate::text::{
+    canonical_name, parse_duration, parse_option, split_list, split_words, unknown_name_error,
+};
 use crate::{
     Action, Check, Matcher, Note, Percent, PoolName, Probe, RolloutPlan, RouteSpec, Vocabulary,
 };
 
 /// The prefix of tagway's own tags.
 pub const TAG_PREFIX: &str = "tagway.";
-const NAMES: [&str; 6] = ["route", "weight", "canary", "sticky", "check", "rollout"];
+const NAMES: [&str; 7] = [
+    "route", "weight", "canary", "sticky", "check", "rollout", "assets",
+];
+const MAX_ASSET_PREFIXES: usize = 32;
 pub(crate) const MAX_TAG_LEN: usize = 2048;
 pub(crate) const MAX_ROUTES: usize = 256;
 /// The limit on an instance's errors, and separately on its notes. Each can become a problem and a
@@ -42,6 +47,8 @@ pub struct InstanceTags {
     /// The health check that tagway runs on the instance.
     pub check: Option<Check>,
     pub rollout: Option<RolloutPlan>,
+    /// The path prefixes of `tagway.assets`, with no trailing slash.
+    pub assets: BTreeSet<String>,
     /// Whether the instance is tagged `http`, which asks for color routes.
     http: bool,
     pub errors: Vec<TagError>,
@@ -130,12 +137,32 @@ impl InstanceTags {
             "weight" => self.weight = Some(weight(value)?),
             "sticky" => self.sticky = Some(sticky(value)?),
             "check" => self.check = Some(check(value)?),
+            "assets" => self.read_assets(value)?,
             "canary" => {
                 let percents = self.canary_percent.into_iter().chain([value.parse()?]);
                 self.canary_percent = percents.min();
             }
             _ => self.rollout = Some(value.parse()?),
         }
+        Ok(())
+    }
+
+    /// Reads a `tagway.assets` tag. Several such tags add up.
+    fn read_assets(&mut self, value: &str) -> Result<(), String> {
+        let words = split_list(value).flat_map(str::split_whitespace);
+        let mut prefixes = words
+            .map(asset_prefix)
+            .collect::<Result<BTreeSet<_>, _>>()?;
+        if prefixes.is_empty() {
+            return Err("write tagway.assets=/PREFIX, with commas between several".into());
+        }
+        prefixes.extend(self.assets.iter().cloned());
+        if prefixes.len() > MAX_ASSET_PREFIXES {
+            return Err(format!(
+                "an instance may list at most {MAX_ASSET_PREFIXES} prefixes"
+            ));
+        }
+        self.assets = prefixes;
         Ok(())
     }
 
@@ -241,6 +268,14 @@ fn joined_options(word: &str) -> impl Iterator<Item = String> {
         .filter(|name| is_option(name))
 }
 
+/// Parses one prefix of `tagway.assets`, as the path of a route is parsed.
+fn asset_prefix(word: &str) -> Result<String, String> {
+    if !word.starts_with('/') {
+        return Err(format!("{word:?} does not start with /"));
+    }
+    Ok(Matcher::parse(word)?.path)
+}
+
 fn weight(value: &str) -> Result<u32, String> {
     value
         .parse()
@@ -311,12 +346,14 @@ mod tests {
             "blue",
             "canary",
             "tagway.canary=10",
+            "tagway.assets=/assets,/_next/static",
             "tagway.route=shop.example.com/api strip=/api if-method=GET,HEAD listener=web",
         ]);
         let typed = parse(&[
             "Canary ",
             " BLUE\r\n",
             "tagway.canary = 10 %",
+            "Tagway.Assets = /_next/static/ , /assets/,",
             "Tagway.Route = Shop.Example.com.:8080/api/  Strip = /api/ if_method=head, get listener=Web\n",
         ]);
         assert_eq!(clean.errors, []);
@@ -342,6 +379,9 @@ mod tests {
             ("tagway.route=a.com/a, strip=/a", "remove the , or ;"),
             ("tagway.check=health", "not a path"),
             ("tagway.check=/ intervall=1s", "did you mean `interval`"),
+            ("tagway.assets=static", "does not start with /"),
+            ("tagway.assets=/static/*", "plain prefix"),
+            ("tagway.assets= ,", "/PREFIX"),
             ("tagway.weight=-1", "whole number"),
             ("tagway.canary=101", "0 to 100"),
             ("tagway.sticky=cookie", "cookie:NAME"),

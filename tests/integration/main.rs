@@ -3,6 +3,7 @@
 mod acme;
 mod admin;
 mod api;
+mod assets;
 mod chaos;
 mod churn;
 mod commands;

@@ -33,9 +33,9 @@ use values::{DurationValue, List};
 
 use crate::text::split_list;
 use crate::{
-    AccessLogFormat, AcmeSettings, Colors, Config, Dialect, ErrorPages, FabioSettings, FilterSpec,
-    Limits, Listener, LogFormat, LogSettings, NamedToken, Networks, Overrides, Percent,
-    RoutingSettings, Secret, StartupSettings, Switch, TlsSettings, TraefikSettings,
+    AccessLogFormat, AcmeSettings, Colors, Config, Dialect, ErrorPages, FabioSettings,
+    FilterDefinition, Limits, Listener, LogFormat, LogSettings, NamedToken, Networks, Overrides,
+    Percent, RoutingSettings, Secret, StartupSettings, Switch, TlsSettings, TraefikSettings,
     TrafficSettings, UpstreamSettings, Vocabulary, acme, check_name,
 };
 
@@ -174,7 +174,7 @@ struct ConfigFile {
     /// Limits, timeouts and TLS for connections to instances.
     upstream: UpstreamSettings,
     /// Filters by name, for `use` and `listener_filters`.
-    #[schemars(with = "BTreeMap<String, FilterSpec>")]
+    #[schemars(with = "BTreeMap<String, FilterDefinition>")]
     filter: FilterTables,
     /// For each listener, the filters that run on all its requests.
     #[schemars(with = "BTreeMap<String, Vec<String>>")]
@@ -267,7 +267,8 @@ impl ConfigFile {
             acme: self.acme,
             error_pages: ErrorPages::load(flags.error_pages.or(self.error_pages))?,
             upstream: self.upstream.validated()?,
-            filters,
+            filters: tables::filter_specs(&filters),
+            filter_definitions: filters,
             listener_filters: tables::listener_filters(&self.listener_filters, &routing.known)?,
             proxy_protocol: tables::proxy_protocol(self.proxy_protocol, &routing.known)?,
             rollout_webhook: flags
@@ -376,7 +377,7 @@ impl ConfigFile {
         &self,
         flags: &Overrides,
         listeners: &[Listener],
-        filters: &BTreeMap<String, FilterSpec>,
+        filters: &BTreeMap<String, FilterDefinition>,
     ) -> Result<RoutingSettings, FileError> {
         let guards = filters
             .iter()

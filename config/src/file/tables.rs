@@ -14,8 +14,8 @@ use crate::registration::default_weight;
 use crate::route::port_of;
 use crate::text::{canonical_name, closest, unknown_name_error};
 use crate::{
-    Action, Address, Check, ClashRule, Colors, ConfigRoute, FilterRef, FilterSpec, InstanceTags,
-    Matcher, Networks, Registration, RouteSpec, Vocabulary, check_name,
+    Action, Address, Check, ClashRule, Colors, ConfigRoute, FilterDefinition, FilterRef,
+    FilterSpec, InstanceTags, Matcher, Networks, Registration, RouteSpec, Vocabulary, check_name,
 };
 
 /// A `[[route]]` table. The keys are `match`, `service` or `services`, and the options of a route
@@ -240,14 +240,14 @@ pub(super) fn instances(
 }
 
 /// The `[filter.NAME]` tables, by name.
-pub(super) type FilterTables = BTreeMap<Spanned<String>, FilterSpec>;
+pub(super) type FilterTables = BTreeMap<Spanned<String>, FilterDefinition>;
 /// The `[listener_filters]` table: the names of filters, by listener.
 pub(super) type ListenerFilters = BTreeMap<Spanned<String>, Vec<Spanned<String>>>;
 
 pub(super) fn filters(
     tables: &FilterTables,
     colors: &Colors,
-) -> Result<BTreeMap<String, FilterSpec>, FileError> {
+) -> Result<BTreeMap<String, FilterDefinition>, FileError> {
     let mut filters = BTreeMap::new();
     for (key, spec) in tables {
         let error = |cause| FileError::at(key, cause);
@@ -259,6 +259,16 @@ pub(super) fn filters(
         }
     }
     Ok(filters)
+}
+
+/// The filters that are of a kind that [`FilterSpec`] has.
+pub(super) fn filter_specs(
+    filters: &BTreeMap<String, FilterDefinition>,
+) -> BTreeMap<String, FilterSpec> {
+    let filters = filters.iter();
+    filters
+        .filter_map(|(name, filter)| Some((name.clone(), filter.spec()?.clone())))
+        .collect()
 }
 
 pub(super) fn listener_filters(

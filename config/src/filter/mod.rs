@@ -1,8 +1,11 @@
 //! The settings of filters, and the references to them that a route holds.
 //!
-//! [`FilterSpec`] describes a filter, and the proxy runs it. A `[filter.NAME]` table can define
-//! some kinds. The variants that serde skips come only from Fabio's and Traefik's tags.
+//! [`FilterDefinition`] describes a filter, and the proxy runs it. A `[filter.NAME]` table can define
+//! some kinds. The variants of [`FilterSpec`] that serde skips come only from Fabio's and Traefik's
+//! tags.
 
+mod definition;
+pub(crate) mod errors;
 mod header_edits;
 mod htpasswd;
 mod options;
@@ -19,6 +22,8 @@ use http::{HeaderName, StatusCode, Uri};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error};
 
+pub use definition::FilterDefinition;
+pub use errors::ErrorsFilter;
 pub use header_edits::HeaderEdits;
 pub(crate) use header_edits::header_name;
 use header_edits::header_names;
@@ -52,14 +57,20 @@ impl FilterRef {
         match self {
             Self::Allow(_) | Self::Deny(_) => true,
             Self::Named { is_guard, .. } => *is_guard,
-            Self::Inline(filter) => filter.spec.is_guard(),
+            Self::Inline(filter) => filter.definition.is_guard(),
         }
     }
 
-    pub(crate) fn inline(name: &str, spec: FilterSpec) -> Self {
+    pub(crate) fn inline(name: &str, definition: impl Into<FilterDefinition>) -> Self {
+        let definition: FilterDefinition = definition.into();
+        let spec = definition.spec().cloned().unwrap_or(FilterSpec::Headers {
+            request: HeaderEdits::default(),
+            response: HeaderEdits::default(),
+        });
         Self::Inline(Arc::new(InlineFilter {
             name: name.to_owned(),
             spec,
+            definition,
             running: OnceLock::new(),
         }))
     }
@@ -68,13 +79,20 @@ impl FilterRef {
 /// A filter that a tag defines.
 #[derive(Debug)]
 pub struct InlineFilter {
-    pub name: String,
     /// The name of the middleware or option that defined the filter.
+    pub name: String,
+    /// The filter, if it is of a kind that [`FilterSpec`] has. For any other kind this is a
+    /// `Headers` filter that changes nothing, so prefer [`Self::definition`].
     pub spec: FilterSpec,
+    definition: FilterDefinition,
     running: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl InlineFilter {
+    pub fn definition(&self) -> &FilterDefinition {
+        &self.definition
+    }
+
     /// Returns the filter's runtime state, which `start` creates at the first call. The state is
     /// stored with the route, so that replacing the routing table cannot separate the two. Returns
     /// `None` if an earlier call stored another type.
@@ -87,7 +105,8 @@ impl InlineFilter {
 
 impl PartialEq for InlineFilter {
     fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other) || (&self.name, &self.spec) == (&other.name, &other.spec)
+        std::ptr::eq(self, other)
+            || (&self.name, &self.definition) == (&other.name, &other.definition)
     }
 }
 

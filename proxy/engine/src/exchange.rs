@@ -17,7 +17,8 @@ use crate::reply::ProxyError;
 use crate::routing::{Dispatch, HashKey, NoInstance, Picked, Request, dispatch, is_ambiguous_path};
 use crate::state::{Engine, FIRST_TABLE_TIMEOUT, Routes, Settings};
 use crate::telemetry::{
-    Cause, CohortStats, Counters, FailedAttempt, Observation, RequestRecord, milliseconds,
+    AssetFallback, AssetOutcome, Cause, CohortStats, Counters, FailedAttempt, Observation,
+    RequestRecord, milliseconds,
 };
 use crate::upstream::{
     Attempts, ConnectParams, Delivery, Endpoint, Lease, Outcome, Picker, Upstream,
@@ -73,6 +74,10 @@ pub struct ExchangeSummary {
     pub tunnelled_out: u64,
     /// The time from the request head to the instance's response head.
     pub head_time: Option<Duration>,
+    /// The search of other versions, if an asset got a 404.
+    pub asset_fallback: Option<Box<AssetFallback>>,
+    /// Whether an `errors` filter that wanted a page got one, or else why not.
+    pub error_page: Option<Result<(), &'static str>>,
     connect_time: Option<Duration>,
     retried: Vec<FailedAttempt>,
 }
@@ -113,6 +118,8 @@ impl<'a> Exchange<'a> {
                 tunnelled_in: 0,
                 tunnelled_out: 0,
                 head_time: None,
+                asset_fallback: None,
+                error_page: None,
                 connect_time: None,
                 retried: Vec::new(),
             },
@@ -143,6 +150,15 @@ impl<'a> Exchange<'a> {
             .as_ref()
             .map(Lease::endpoint)
             .or(self.last_failed.as_ref())
+    }
+
+    /// The token for a sticky cookie. An asset from another version must not move the client there.
+    pub fn affinity_token(&self) -> Option<u64> {
+        let fallback = self.summary.asset_fallback.as_ref();
+        if fallback.is_some_and(|it| it.outcome == AssetOutcome::Found) {
+            return None;
+        }
+        Some(self.endpoint()?.affinity_token)
     }
 
     /// The counters of the picked pool, else of the service, else of unrouted requests.
@@ -442,6 +458,13 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    /// Ends the span of an attempt whose response the client may not get, if it is still open.
+    pub fn end_answered_span(&mut self) {
+        if let Some(trace) = &mut self.client.trace {
+            trace.end_attempt();
+        }
+    }
+
     /// Whether the retry may go to the new pick. The request must have passed all of that
     /// instance's guards, and the service's retry budget must allow it.
     fn may_retry_on_picked(&mut self, request: &Request<'_>) -> bool {
@@ -475,6 +498,23 @@ impl<'a> Exchange<'a> {
         }
         if let Some(lease) = &mut self.lease {
             lease.record_response_head();
+        }
+    }
+
+    /// Records a final response that is held back. The time that it is held is not the instance's.
+    pub fn record_held_response(&mut self, status: u16, now: Instant) {
+        self.record_response_head(status, now);
+        self.record_attempt(now, self.summary.cause);
+    }
+
+    /// Ends the current attempt as a good one, and goes on with the response of another instance.
+    /// `counters` are those of its pool.
+    pub fn hand_over(&mut self, picked: Picked, counters: Arc<Counters>, lease: Lease) {
+        self.record_outcome(Outcome::Served, Instant::now());
+        self.lease = Some(lease);
+        if let Some(dispatch) = &mut self.dispatch {
+            dispatch.instance = Ok(picked);
+            dispatch.counters = counters;
         }
     }
 
@@ -560,6 +600,8 @@ impl<'a> Exchange<'a> {
             error: summary.error,
             cause: summary.cause,
             retried: &summary.retried,
+            asset_fallback: summary.asset_fallback.as_deref(),
+            error_page: summary.error_page.map(|it| it.err().unwrap_or("served")),
             ..RequestRecord::default()
         }
     }

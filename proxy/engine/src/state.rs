@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Guard};
 use futures::future::BoxFuture;
-use tagway_config::{Config, Listener};
+use tagway_config::{Config, ErrorsFilter, Listener};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
@@ -21,7 +21,7 @@ use crate::telemetry::traces::Tracer;
 use crate::telemetry::{AccessLog, Count, Counters};
 use crate::tls::{Tls, UpstreamTls};
 use crate::transport::Signal;
-use crate::upstream::Connector;
+use crate::upstream::{Connector, Pool};
 
 /// How long a client with no route waits for sources that have yet to report.
 pub(crate) const FIRST_TABLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -113,6 +113,11 @@ pub trait ControlPlane: Send + Sync {
     /// Reports a request that had no route or no instance, or that an instance answered with a 404.
     /// The request may have been meant for a service that has left.
     fn found_nothing(&self, _request: &Request<'_>) {}
+
+    /// The instances from which this filter gets its pages. `None` if its service has none.
+    fn page_pool(&self, _filter: &ErrorsFilter) -> Option<Pool> {
+        None
+    }
 
     /// The response body for an ACME HTTP-01 challenge, if the token is one of tagway's.
     fn acme_key_authorization<'a>(

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use tagway_engine::telemetry::Counters;
+use tagway_engine::telemetry::{AssetOutcome, Counters};
 
 use super::exposition::Exposition;
 use super::views::{ServiceView, SourceView};
@@ -29,6 +29,7 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
     add_engine_totals(&mut out, &admin);
     add_tcp_connections(&mut out, &pools);
     add_upstream_failures(&mut out, &pools);
+    add_replaced_responses(&mut out, &pools);
     let services = admin.service_views(&snapshot);
     add_pools(&mut out, &services);
     add_rollouts(&mut out, &admin, &services);
@@ -193,6 +194,43 @@ fn add_tcp_connections(out: &mut Exposition, pools: &[PoolCounters]) {
             }
         }
     }
+}
+
+/// Adds the counts of responses that were held back for another version's asset, or for a page.
+fn add_replaced_responses(out: &mut Exposition, pools: &[PoolCounters]) {
+    let mut by_outcome = |name, help, counts: fn(&Counters) -> Vec<(&'static str, u64)>| {
+        let mut family = out.counter(name, help);
+        for pool in pools {
+            let [service_label, pool_label] = pool.labels();
+            for (outcome, count) in counts(pool.counters) {
+                if count > 0 {
+                    family.add(
+                        &[service_label, pool_label, ("outcome", outcome)],
+                        count as f64,
+                    );
+                }
+            }
+        }
+    };
+    by_outcome(
+        "asset_fallbacks_total",
+        "Requests for assets that got a 404 here, by how the search of other versions ended.",
+        |c| {
+            AssetOutcome::ALL
+                .map(|it| (it.name(), c.asset_fallbacks[it as usize].get()))
+                .into()
+        },
+    );
+    by_outcome(
+        "error_page_fetches_total",
+        "Pages that an errors filter asked its service for.",
+        |c| {
+            vec![
+                ("served", c.error_pages_served.get()),
+                ("failed", c.error_pages_failed.get()),
+            ]
+        },
+    );
 }
 
 fn add_upstream_failures(out: &mut Exposition, pools: &[PoolCounters]) {

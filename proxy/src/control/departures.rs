@@ -120,6 +120,7 @@ fn new_departures(services: &[&Arc<str>], old: &Snapshot, now: Instant) -> Vec<D
             let target = Target {
                 shares: Vec::new(),
                 overlaps: Vec::new(),
+                assets: None,
                 ..Target::clone(target)
             };
             of_service.push(Route {

@@ -15,6 +15,7 @@
 //! and [`rollout_run`] for the shares that a rollout sets.
 
 mod admin_port;
+mod assets;
 mod clash;
 mod compat;
 mod declarations;
@@ -25,6 +26,7 @@ mod fixture;
 mod instance;
 mod model;
 mod observer;
+mod page_pool;
 mod policy_problems;
 mod policy_store;
 mod probes;

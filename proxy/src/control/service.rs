@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use tagway_config::{Action, Config, ConfigRoute, Policy, PoolName, Problem, Role};
 use tagway_discovery::{Instance, PolicyKeys, Source, Usage, UseMarker};
-use tagway_engine::routing::{RouteKey, SharedObserver, Target};
+use tagway_engine::routing::{AssetMemory, RouteKey, SharedObserver, Target};
 use tagway_engine::upstream::RetryBudget;
 
+use super::assets::AssetsBuilder;
 use super::clash::RouteClaim;
 use super::compat;
 use super::declarations::{
@@ -50,10 +51,13 @@ pub struct ServiceState {
     declared: RouteDeclarations,
     next_deadline: Option<Instant>,
     retry_budget: Arc<RetryBudget>,
+    /// Set while the service has the tag `tagway.assets`.
+    asset_memory: Option<Arc<AssetMemory>>,
     observer: SharedObserver,
 }
 impl ServiceState {
-    pub fn new(name: Arc<str>, observer: UseMarker) -> Self {
+    pub fn new(name: Arc<str>, marker: UseMarker) -> Self {
+        let observer: SharedObserver = Arc::new(Observer(marker));
         Self {
             registrations: BTreeMap::new(),
             tag_cache: TagCache::default(),
@@ -69,11 +73,13 @@ impl ServiceState {
                 counters: BTreeMap::new(),
                 rollout_run: None,
                 problems: Vec::new(),
+                observer: observer.clone(),
             }),
             declared: RouteDeclarations::new(),
             next_deadline: None,
             retry_budget: Arc::default(),
-            observer: Arc::new(Observer(observer)),
+            asset_memory: None,
+            observer,
         }
     }
 
@@ -179,7 +185,9 @@ impl ServiceState {
             observer: &self.observer,
             counters: &mut counters,
         };
-        let (claims, too_many_overlaps) = build_claims(&declared, &mut builder, &self.claims, now);
+        let assets = AssetsBuilder::new(&instances, &mut self.asset_memory, now);
+        let (claims, too_many_overlaps) =
+            build_claims(&declared, &mut builder, assets.as_ref(), &self.claims, now);
         let shares = compat::service_shares(claims.values().map(|claim| &claim.target))
             .or_else(|| common_shares(&declared, &claims))
             .unwrap_or_else(|| builder.service_shares());
@@ -221,6 +229,7 @@ impl ServiceState {
             counters,
             rollout_run,
             problems,
+            observer: self.observer.clone(),
         });
     }
 }
@@ -311,6 +320,7 @@ fn fallback_order(
 fn build_claims<'a>(
     declared: &'a RouteDeclarations,
     builder: &mut TargetBuilder<'a>,
+    assets: Option<&AssetsBuilder<'_>>,
     previous: &BTreeMap<RouteKey, RouteClaim>,
     now: Instant,
 ) -> (BTreeMap<RouteKey, RouteClaim>, Option<Problem>) {
@@ -322,9 +332,9 @@ fn build_claims<'a>(
     let mut problem = None;
     for (key, route) in &routes {
         let mut target = builder.target(route);
-        target.wait_until = previous
-            .get(key)
-            .and_then(|old| wait_deadline(&old.target, &target, now));
+        let old = previous.get(key).map(|claim| &*claim.target);
+        target.wait_until = old.and_then(|old| wait_deadline(old, &target, now));
+        target.assets = assets.map(|assets| assets.build(&target, old));
         // A canary-only route must not take all the traffic of URLs that other routes cover too.
         let is_held_back = route.only_canaries && !target.by_instance;
         let shared = routes
@@ -342,7 +352,13 @@ fn build_claims<'a>(
                     problem.get_or_insert(Problem::new("bad-tag", message));
                     break;
                 }
-                let overlap = builder.overlap(route, other, claims[other_key].target.wait_until);
+                let mut overlap =
+                    builder.overlap(route, other, claims[other_key].target.wait_until);
+                overlap.assets = assets.map(|assets| {
+                    let mut old_overlaps = old.iter().flat_map(|old| &old.overlaps);
+                    let same = old_overlaps.find(|(matcher, _)| *matcher == other_key.matcher);
+                    assets.build(&overlap, same.map(|(_, old)| &**old))
+                });
                 target
                     .overlaps
                     .push((other_key.matcher.clone(), Arc::new(overlap)));

@@ -11,7 +11,7 @@ use arc_swap::{ArcSwap, Guard};
 use imbl::{OrdMap, OrdSet};
 use tagway_config::{Config, Policy, PoolName, Problem};
 use tagway_discovery::PolicyVersions;
-use tagway_engine::routing::{RouteKey, Table};
+use tagway_engine::routing::{RouteKey, SharedObserver, Table};
 use tagway_engine::state::{RouteStore, Routes, Settings};
 use tagway_engine::telemetry::{Counters, Histogram};
 use tagway_engine::upstream::Endpoint;
@@ -59,6 +59,7 @@ pub struct Service {
     /// This replica's state of the rollout that is under way, if there is one.
     pub rollout_run: Option<Arc<RolloutRun>>,
     pub problems: Vec<Problem>,
+    pub(super) observer: SharedObserver,
 }
 
 /// Compares by identity. That is enough to diff two snapshots, since a service that changes is

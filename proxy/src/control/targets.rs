@@ -177,6 +177,7 @@ impl<'a> TargetBuilder<'a> {
             sticky: self.sticky.cloned(),
             wait_until: None,
             overlaps: Vec::new(),
+            assets: None,
             counters: self.counters.entry(None).or_default().clone(),
             retry_budget: self.retry_budget.clone(),
             observer: self.observer.clone(),

@@ -7,9 +7,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
+use tagway_config::ErrorsFilter;
 use tagway_discovery::Feed;
 use tagway_engine::routing::Request;
 use tagway_engine::state::ControlPlane;
+use tagway_engine::upstream::Pool;
 
 use crate::certs::acme::Challenges;
 use crate::control::SnapshotStore;
@@ -32,6 +34,10 @@ impl ControlPlane for EngineHooks {
         if let Some(departure) = self.snapshots.departures.find(request, table) {
             departure.missed_requests.add(1);
         }
+    }
+
+    fn page_pool(&self, filter: &ErrorsFilter) -> Option<Pool> {
+        self.snapshots.load().page_pool(filter)
     }
 
     fn acme_key_authorization<'a>(

@@ -1,6 +1,7 @@
 //! Tests the tags of other proxies: Fabio and Traefik.
 
 mod differential;
+mod errors;
 mod fabio;
 mod generated;
 mod guards;

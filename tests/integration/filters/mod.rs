@@ -1,5 +1,6 @@
 //! Tests filters, with the real binary.
 
+mod errors;
 mod guards;
 mod shaping;
 

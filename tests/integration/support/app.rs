@@ -10,6 +10,7 @@
 //! | `APP_IDLE_TIMEOUT_MS` | When it closes an idle connection. |
 //! | `APP_HEALTH_STATUS` | The status of `/health`. |
 //! | `APP_FAIL_PERCENT` | The share of other requests that get 500. |
+//! | `APP_SITE` | The version of the `hashed_site` to serve under `/site` and `/assets`. |
 //!
 //! `/chat` is a WebSocket that echoes. The app has no graceful shutdown: a signal ends it with its requests in flight.
 
@@ -39,7 +40,7 @@ use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
 use super::backend::NAME_HEADER;
-use super::{Load, Port, Process, Reply, Service, Tally, client, eventually};
+use super::{Load, Port, Process, Reply, Service, Tally, client, eventually, hashed_site};
 
 /// A request header: for how many milliseconds the app works on the request.
 pub const DELAY_HEADER: &str = "x-delay-ms";
@@ -161,7 +162,9 @@ async fn an_app_records_posts_and_dies_on_a_signal() {
 async fn serve(name: String) {
     let milliseconds = |name| variable(name).map(Duration::from_millis);
     let health = variable("APP_HEALTH_STATUS").unwrap_or(StatusCode::OK);
-    let routes = Router::new()
+    let site = variable::<String>("APP_SITE").map(|version| hashed_site::routes(&version));
+    let routes = site
+        .unwrap_or_default()
         .route("/health", get(health))
         .route("/chat", get(chat))
         .fallback(async move |headers: HeaderMap, _: Bytes| work(name, headers).await);

@@ -15,6 +15,7 @@ mod chat;
 mod command;
 mod consul;
 mod fleet;
+pub mod hashed_site;
 mod http;
 mod job;
 mod launch;

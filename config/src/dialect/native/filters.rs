@@ -9,8 +9,12 @@ use toml::{Table, Value};
 
 use super::closest::closest;
 use super::{RouteTranslation, Term};
+use crate::filter::errors::format_status_range;
 use crate::text::format_duration;
-use crate::{FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec, UrlRedirect};
+use crate::{
+    ErrorsFilter, FilterDefinition, FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec,
+    UrlRedirect,
+};
 
 pub(super) const PLACEHOLDER: &str = "FILL-IN";
 /// Headers whose values are browser policies, and so are safe to show. Any other header's value may
@@ -38,7 +42,7 @@ pub(super) struct FilterTables {
 struct FilterTable {
     name: String,
     /// The filter that the table stands for.
-    spec: FilterSpec,
+    definition: FilterDefinition,
     /// The table's body, in TOML.
     keys: String,
 }
@@ -51,10 +55,14 @@ impl FilterTables {
         }
     }
 
-    /// Returns the name of the table for `spec`, and adds the table if it is new. All services
+    /// Returns the name of the table for `definition`, and adds the table if it is new. All services
     /// share the config file, so the name starts with the service's.
-    fn name(&mut self, given: &str, spec: &FilterSpec, keys: String) -> String {
-        if let Some(table) = self.tables.iter().find(|table| table.spec == *spec) {
+    fn name(&mut self, given: &str, definition: FilterDefinition, keys: String) -> String {
+        if let Some(table) = self
+            .tables
+            .iter()
+            .find(|table| table.definition == definition)
+        {
             return table.name.clone();
         }
         let words = format!("{} {given}", self.service).to_ascii_lowercase();
@@ -69,7 +77,7 @@ impl FilterTables {
         }
         self.tables.push(FilterTable {
             name: name.clone(),
-            spec: spec.clone(),
+            definition,
             keys,
         });
         name
@@ -112,10 +120,19 @@ impl RouteTranslation {
                     continue;
                 }
             };
-            let closest = closest(&inline.spec);
+            let spec: &FilterSpec = match inline.definition() {
+                FilterDefinition::Spec(spec) => spec,
+                definition @ FilterDefinition::Errors(errors) => {
+                    let keys = errors_keys(errors);
+                    let name = self.tables.name(&inline.name, definition.clone(), keys);
+                    options.push(format!("use={name}"));
+                    continue;
+                }
+            };
+            let closest = closest(spec);
             self.caveats
                 .extend(closest.iter().map(|(_, caveat)| caveat.to_string()));
-            match closest.as_ref().map_or(&inline.spec, |(spec, _)| spec) {
+            match closest.as_ref().map_or(spec, |(spec, _)| spec) {
                 FilterSpec::Allow { networks } => options.push(format!("allow={networks}")),
                 FilterSpec::Deny { networks } => options.push(format!("deny={networks}")),
                 FilterSpec::RedirectUrl(redirect) => {
@@ -134,7 +151,7 @@ impl RouteTranslation {
                     let keys = self.keys(spec)?;
                     options.push(format!(
                         "use={}",
-                        self.tables.name(&inline.name, spec, keys)
+                        self.tables.name(&inline.name, spec.clone().into(), keys)
                     ));
                 }
             }
@@ -254,11 +271,35 @@ impl RouteTranslation {
             FilterSpec::Sticky { cookie } => vec![("cookie", cookie.as_str().into())],
             _ => return Err("no [filter] table does what one of its middlewares does".into()),
         };
-        let keys = [("type", spec.kind().into())].into_iter().chain(keys);
-        Ok(keys
-            .map(|(key, value)| format!("{key} = {value}\n"))
-            .collect())
+        Ok(table_body(spec.kind(), keys))
     }
+}
+
+fn table_body(kind: &str, keys: Vec<(&str, Value)>) -> String {
+    let keys = [("type", Value::from(kind))].into_iter().chain(keys);
+    keys.map(|(key, value)| format!("{key} = {value}\n"))
+        .collect()
+}
+
+/// Writes the body of an `errors` table.
+fn errors_keys(errors: &ErrorsFilter) -> String {
+    let status = Vec::from_iter(errors.status.iter().map(format_status_range));
+    let mut keys = vec![
+        ("status", Value::from(status)),
+        ("service", errors.service.as_str().into()),
+        ("path", errors.path.as_str().into()),
+    ];
+    if !errors.status_rewrites.is_empty() {
+        let rewrites = errors.status_rewrites.iter();
+        let rewrites = rewrites.map(|(range, to)| {
+            (
+                format_status_range(range),
+                Value::Integer(to.as_u16().into()),
+            )
+        });
+        keys.push(("status_rewrites", Table::from_iter(rewrites).into()));
+    }
+    table_body("errors", keys)
 }
 
 /// Formats `url` with a placeholder for its user and password, and another for its query.

@@ -11,7 +11,7 @@ use super::middlewares::{self, MiddlewareContext, MiddlewareError};
 use super::reader::{RouteBuilder, SectionKind, SectionReader};
 use super::tcp;
 use crate::dialect::budget::Resource;
-use crate::{FilterRef, UsersFile};
+use crate::{FilterDefinition, FilterRef, UsersFile};
 
 const CHAIN: &str = "chain.middlewares";
 const MAX_DEPTH: usize = 8;
@@ -200,7 +200,23 @@ impl SectionReader<'_> {
                 self.parsed.note_difference(&tag, text);
             }
         }
-        Ok(compiled.filters.clone())
+        let filters = compiled.filters.iter();
+        Ok(filters.map(|it| self.with_page_service(it)).collect())
+    }
+
+    /// Points an `errors` filter at the service in the catalog whose tags define the Traefik
+    /// service that it names. If no tags do, the name is taken to be the catalog's.
+    fn with_page_service(&mut self, filter: &FilterRef) -> FilterRef {
+        if let FilterRef::Inline(inline) = filter
+            && let FilterDefinition::Errors(errors) = inline.definition()
+            && let Some(name) = &errors.traefik_service
+            && let Some((service, _)) = self.import(self.tag("services", name)).first()
+        {
+            let mut errors = errors.clone();
+            errors.service = service.to_ascii_lowercase();
+            return FilterRef::inline(&inline.name, FilterDefinition::Errors(errors));
+        }
+        filter.clone()
     }
 
     /// Returns the users file that the middleware names, if any, and records its path so that the
@@ -226,7 +242,7 @@ fn to_filters(
     context: &MiddlewareContext<'_>,
 ) -> Result<Arc<Filters>, MiddlewareError> {
     let middleware = middlewares::compile(fields, context)?;
-    let inline = |spec| FilterRef::inline(name, spec);
+    let inline = |definition: FilterDefinition| FilterRef::inline(name, definition);
     Ok(Arc::new(Filters {
         filters: middleware.filters.into_iter().map(inline).collect(),
         unsupported: middleware.unsupported,

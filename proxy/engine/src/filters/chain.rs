@@ -13,7 +13,8 @@ use tagway_wire::{Headers, RequestHead, ResponseHead};
 use super::hashing::ServiceHashScheduler;
 use super::in_flight::Permit;
 use super::{
-    Filter, FilterContext, Filters, ForwardContext, Mirror, Next, ResponseContext, set_headers,
+    Errors, Filter, FilterContext, Filters, ForwardContext, Mirror, Next, ResponseContext,
+    set_headers,
 };
 use crate::client::Client;
 use crate::reply::{LocalReply, ProxyError};
@@ -57,6 +58,8 @@ pub struct Directives {
     /// The affinity token of the instance to return to.
     pub sticky_instance: Option<u64>,
     pub mirrors: Vec<Mirror>,
+    /// The `errors` filters that have seen the request, in order.
+    pub errors: Vec<Arc<Errors>>,
 }
 
 /// One filter that has run on the request.

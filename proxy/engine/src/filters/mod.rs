@@ -2,7 +2,7 @@
 //! middlewares.
 //!
 //! Each kind has a file and implements [`Filter`]. [`Filters`] holds the running filters, and each
-//! request's [`Chain`] runs those that apply. To add a kind, add its `FilterSpec` and an arm in
+//! request's [`Chain`] runs those that apply. To add a kind, add its `FilterDefinition` and an arm in
 //! `build`.
 
 mod access;
@@ -16,6 +16,7 @@ mod context;
 mod cors;
 mod cors_lists;
 mod edit_path;
+mod errors;
 mod forward_auth;
 mod hashing;
 mod in_flight;
@@ -35,12 +36,15 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tagway_config::{AuthService, ClientKey, Config, FilterRef, FilterSpec, Rate};
+use tagway_config::{
+    AuthService, ClientKey, Config, FilterDefinition, FilterRef, FilterSpec, Rate,
+};
 use tagway_wire::{Headers, ResponseHead};
 
 pub(crate) use chain::{Chain, ChainMode};
 pub(crate) use context::ResponseContext;
 use context::{FilterContext, FilterResult, ForwardContext, Next};
+pub(crate) use errors::Errors;
 pub(crate) use mirror::Mirror;
 
 use crate::reply::{LocalReply, ProxyError};
@@ -85,7 +89,7 @@ trait Filter: Send + Sync {
 #[derive(Clone, Default)]
 pub struct Filters {
     /// The filters that the config file defines, by name.
-    named: HashMap<Arc<str>, (FilterSpec, Arc<dyn Filter>)>,
+    named: HashMap<Arc<str>, (FilterDefinition, Arc<dyn Filter>)>,
     inline: Arc<inline::InlineFilters>,
     hashing: Arc<hashing::HashScheduler>,
     auth_clients: Arc<forward_auth::AuthClients>,
@@ -95,12 +99,12 @@ impl Filters {
     /// The filters for a new config. An unchanged filter keeps its state, such as a rate limit's counts.
     pub fn reconfigured(&self, config: &Config) -> Self {
         let mut named = HashMap::new();
-        for (name, spec) in &config.filters {
+        for (name, definition) in &config.filter_definitions {
             let filter = match self.named.get(name.as_str()) {
-                Some((old_spec, old_filter)) if old_spec == spec => old_filter.clone(),
-                _ => build(name, spec.clone()),
+                Some((old, old_filter)) if old == definition => old_filter.clone(),
+                _ => build(name, definition.clone()),
             };
-            named.insert(name.as_str().into(), (spec.clone(), filter));
+            named.insert(name.as_str().into(), (definition.clone(), filter));
         }
         Self {
             named,
@@ -137,8 +141,25 @@ impl fmt::Debug for Filters {
     }
 }
 
-/// Creates the running filter for a spec.
-fn build(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
+/// Creates the running filter for a definition.
+fn build(name: &str, definition: FilterDefinition) -> Arc<dyn Filter> {
+    match definition {
+        FilterDefinition::Spec(spec) => build_spec(name, *spec),
+        FilterDefinition::Errors(settings) => Arc::new(Errors::new(name, settings)),
+        _ => Arc::new(Unknown),
+    }
+}
+
+/// Stands for a kind that `build` has no arm for. It may be a guard, so it keeps its routes shut.
+struct Unknown;
+
+impl Filter for Unknown {
+    fn on_request<'a>(&'a self, _: FilterContext<'a>) -> FilterResult<'a> {
+        Err(ProxyError::SHUT.into())
+    }
+}
+
+fn build_spec(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
     match spec {
         FilterSpec::Allow { networks } => Arc::new(access::Access::Allow(networks)),
         FilterSpec::Deny { networks } => Arc::new(access::Access::Deny(networks)),

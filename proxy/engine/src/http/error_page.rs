@@ -24,6 +24,10 @@ pub fn for_browsers(
     if reply.error.is_none() || !accepts_html(&request.headers) || grpc::is_call(request) {
         return reply;
     }
+    // An `errors` filter has put its own page in the reply.
+    if exchange.summary.error_page == Some(Ok(())) {
+        return reply;
+    }
     let status = reply.head.status.as_u16();
     let is_maintenance = reply.cause == Some(Cause::Maintenance);
     let page = match exchange.config().error_pages.find(status, is_maintenance) {

@@ -3,9 +3,11 @@
 //! Start with `serve.rs`, which runs the stages in order. `relay/` moves the bytes of one attempt,
 //! and each other file is one step that those two call.
 
+mod assets;
 mod body;
 mod compress;
 mod error_page;
+mod errors;
 mod grpc;
 mod https;
 mod mirror;
@@ -14,6 +16,7 @@ mod record;
 mod relay;
 mod respond;
 mod serve;
+mod subrequest;
 mod trace;
 mod upgrade;
 mod validate;

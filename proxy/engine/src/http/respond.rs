@@ -35,7 +35,7 @@ pub fn prepare(
     let context = ResponseContext {
         request,
         client: &exchange.client,
-        instance: exchange.endpoint().map(|it| it.affinity_token),
+        instance: exchange.affinity_token(),
     };
     exchange.chain.on_response(&context, response);
     response

@@ -17,7 +17,9 @@ use tagway_wire::{BodyLength, RequestHead};
 
 use super::body::RequestBody;
 use super::relay::{Relay, RelayOutcome};
-use super::{https, mirror, outgoing, record, respond, trace, upgrade, validate};
+use super::{
+    errors, https, mirror, outgoing, record, respond, subrequest, trace, upgrade, validate,
+};
 use crate::client::Peer;
 use crate::exchange::{Exchange, filter_refs};
 use crate::filters::ChainMode;
@@ -82,7 +84,8 @@ pub async fn serve(
             Err(error.into())
         }
     };
-    if let Err(reply) = outcome {
+    if let Err(mut reply) = outcome {
+        Box::pin(errors::dress_reply(&mut exchange, &head, &mut reply)).await;
         Box::pin(respond::send_reply(&mut exchange, downstream, &head, reply)).await;
     }
     trace::end_spans(&mut exchange, &head);
@@ -274,6 +277,15 @@ async fn forward(
                     protocol,
                 ))
                 .await;
+                return Ok(());
+            }
+            RelayOutcome::Replaced => {
+                if !upgrade::is_requested(head)
+                    && let Some(endpoint) = exchange.endpoint()
+                {
+                    Box::pin(subrequest::discard(exchange, upstream, endpoint)).await;
+                }
+                mirror::send_copies(exchange, head, body);
                 return Ok(());
             }
             RelayOutcome::Aborted => return Ok(()),

@@ -5,6 +5,7 @@
 //! those levels.
 
 mod ambiguous_path;
+mod assets;
 mod dialects;
 mod dispatch;
 mod maintenance;
@@ -18,6 +19,7 @@ mod shares;
 mod table;
 
 pub use ambiguous_path::is_ambiguous_path;
+pub use assets::{AssetMemory, Assets, Version};
 pub use dialects::Match;
 pub use dispatch::{Dispatch, NoInstance, Picked, dispatch};
 pub use rendezvous::{HashKey, HashSeed};

@@ -10,7 +10,7 @@ use std::time::Instant;
 use futures::future::BoxFuture;
 use tagway_config::{FilterRef, Matcher, Policy, PoolRef, RouteSpec, Sticky};
 
-use super::{HashKey, HashSeed, Request};
+use super::{Assets, HashKey, HashSeed, Request};
 use crate::telemetry::Counters;
 use crate::upstream::{Pool, RetryBudget};
 
@@ -52,6 +52,8 @@ pub struct Target {
     /// serve some of the same URLs, in order of precedence. On those URLs the canaries get only
     /// their share.
     pub overlaps: Vec<(Matcher, Arc<Target>)>,
+    /// Set if the service has the tag `tagway.assets`.
+    pub assets: Option<Arc<Assets>>,
     /// Counts the requests that reach no pool.
     pub counters: Arc<Counters>,
     pub retry_budget: Arc<RetryBudget>,

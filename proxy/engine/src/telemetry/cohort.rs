@@ -59,6 +59,11 @@ pub struct Observation {
 }
 
 impl Observation {
+    /// Leaves the attempt uncounted.
+    pub fn discard(mut self) {
+        self.began = None;
+    }
+
     /// Counts the attempt and its latency, when a good response head arrives.
     pub fn record_response(&mut self) {
         if let Some(began) = self.began.take() {

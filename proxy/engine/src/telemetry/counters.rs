@@ -5,7 +5,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{CauseCounts, Histogram, Meter};
+use super::{AssetOutcome, CauseCounts, Histogram, Meter};
 
 #[derive(Debug, Default)]
 pub struct Counters {
@@ -19,6 +19,11 @@ pub struct Counters {
     /// Attempts that failed in this pool and were retried.
     pub retries: Count,
     pub ejections: Count,
+    /// Requests for assets that got a 404 in this pool, by [`AssetOutcome`].
+    pub asset_fallbacks: [Count; AssetOutcome::ALL.len()],
+    /// The pages that `errors` filters have sent, and those that they could not get.
+    pub error_pages_served: Count,
+    pub error_pages_failed: Count,
     pub tcp_relayed: Count,
     pub tcp_refused: Count,
     /// Requests and TCP connections that failed, as their clients saw it, or that maintenance

@@ -4,6 +4,7 @@
 //! Requests record into these types, and the control plane reads them.
 
 mod access;
+mod asset_fallback;
 mod cause;
 mod cohort;
 mod counters;
@@ -14,6 +15,7 @@ mod spool;
 pub mod traces;
 
 pub use access::{AccessLog, FailedAttempt, RequestRecord};
+pub use asset_fallback::{AssetFallback, AssetOutcome};
 pub use cause::{Cause, CauseCounts};
 pub use cohort::{CohortCounts, CohortStats, Observation};
 pub use counters::{Count, Counters};

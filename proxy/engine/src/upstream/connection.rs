@@ -124,6 +124,15 @@ impl Upstream {
         request: RequestHead,
         body: ByteQueue,
     ) -> Result<ResponseHead, Error> {
+        Ok(self.begin_fetch(request, body).await?.0)
+    }
+
+    /// As `fetch`, with the length of the response's body.
+    pub async fn begin_fetch(
+        &mut self,
+        request: RequestHead,
+        body: ByteQueue,
+    ) -> Result<(ResponseHead, BodyLength), Error> {
         let length = match body.len() {
             0 => BodyLength::Empty,
             length => BodyLength::Known(length as u64),
@@ -133,9 +142,9 @@ impl Upstream {
         self.body().queue_frame(Frame::END)?;
         poll_fn(|cx| self.body().poll_flush(cx)).await?;
         loop {
-            let (head, _) = poll_fn(|cx| self.poll_head(cx)).await?;
+            let (head, length) = poll_fn(|cx| self.poll_head(cx)).await?;
             if !head.is_interim() {
-                return Ok(head);
+                return Ok((head, length));
             }
         }
     }

@@ -3,6 +3,7 @@
 //! The handler looks the request up in the same route table that real traffic uses, and sends
 //! nothing upstream. It then says of each instance whether it could get the request.
 
+mod assets;
 mod causes;
 mod request;
 mod rollout;
@@ -140,6 +141,9 @@ impl ExplainView {
             let service = &chosen.service;
             self.outcome += &format!(" {service} is in maintenance, but lets this request pass.");
         }
+        let fallbacks = route.targets.iter().filter(|_| wanted.is_none());
+        self.outcome
+            .extend(fallbacks.filter_map(|target| assets::fallback(target, request)));
         self.route = Some(shown);
     }
 

@@ -96,9 +96,9 @@ impl FilterView {
         let (name, kind) = match filter {
             FilterRef::Allow(networks) => (networks.to_string(), "allow"),
             FilterRef::Deny(networks) => (networks.to_string(), "deny"),
-            FilterRef::Inline(inline) => (inline.name.clone(), inline.spec.kind()),
+            FilterRef::Inline(inline) => (inline.name.clone(), inline.definition().kind()),
             FilterRef::Named { name, .. } => {
-                let spec = config.filters.get(&**name);
+                let spec = config.filter_definitions.get(&**name);
                 (name.to_string(), spec.map_or("unknown", |spec| spec.kind()))
             }
         };

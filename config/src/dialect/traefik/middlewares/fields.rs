@@ -15,7 +15,7 @@ use crate::dialect::traefik::labels::boolean;
 use crate::dialect::traefik::rule::go_regex::{self, Subject};
 use crate::filter::header_name;
 use crate::text::{parse_duration, split_list};
-use crate::{FilterSpec, Networks, Pattern};
+use crate::{FilterDefinition, Networks, Pattern};
 
 /// The unread fields of one middleware, and the notes made on it. Reading a field removes it, so
 /// the fields left at the end are unknown.
@@ -187,14 +187,14 @@ impl<'a> FieldReader<'a> {
     }
 
     /// Skips a whole middleware whose job tagway does in another way.
-    pub fn replaced_by(&mut self, ours: &str) -> Result<Vec<FilterSpec>, String> {
+    pub fn replaced_by(&mut self, ours: &str) -> Result<Vec<FilterDefinition>, String> {
         self.unread.clear();
         self.note_difference(&format!("replaced by {ours}"));
         Ok(Vec::new())
     }
 
     /// Skips a whole middleware that is not supported but is safe to omit.
-    pub fn skip_unsupported(&mut self, effect: &str) -> Result<Vec<FilterSpec>, String> {
+    pub fn skip_unsupported(&mut self, effect: &str) -> Result<Vec<FilterDefinition>, String> {
         self.unread.clear();
         self.ignore("", effect);
         Ok(Vec::new())

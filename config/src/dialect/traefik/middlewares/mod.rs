@@ -1,10 +1,11 @@
 //! Compiles Traefik's middlewares to tagway's filters.
 //!
-//! Two tables map each middleware type to its parser. The difference between them is how they fail:
+//! Tables map each middleware type to its parser. They differ in how they fail:
 //! an unknown field in a guard is an error, and in any other middleware it is only reported.
 
 mod auth;
 mod cookie;
+mod errors;
 mod fields;
 mod headers;
 mod limits;
@@ -19,13 +20,13 @@ use fields::FieldReader;
 
 use crate::dialect::budget::{Key, PatternCompiler};
 use crate::text::closest;
-use crate::{FilterSpec, TagBudget, UsersFile};
+use crate::{FilterDefinition, FilterSpec, TagBudget, UsersFile};
 
 /// One compiled middleware, with the notes made on it.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct Middleware {
     /// The filters, in the order in which they run.
-    pub filters: Vec<FilterSpec>,
+    pub filters: Vec<FilterDefinition>,
     pub unsupported: Vec<String>,
     pub differences: Vec<String>,
 }
@@ -60,27 +61,45 @@ impl<'a> MiddlewareContext<'a> {
 }
 
 /// Compiles the fields of one type of middleware to filters.
-type Parser = fn(&mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String>;
+type Parser = fn(&mut FieldReader<'_>) -> Result<Vec<FilterDefinition>, String>;
 
 const GUARDS: [(&str, Parser); 6] = [
-    ("basicauth", auth::basic),
-    ("forwardauth", auth::forward),
-    ("ipallowlist", limits::allow_list),
-    ("ipwhitelist", limits::allow_list),
-    ("ratelimit", limits::rate),
-    ("inflightreq", limits::in_flight),
+    ("basicauth", |fields| definitions(auth::basic(fields))),
+    ("forwardauth", |fields| definitions(auth::forward(fields))),
+    ("ipallowlist", |fields| {
+        definitions(limits::allow_list(fields))
+    }),
+    ("ipwhitelist", |fields| {
+        definitions(limits::allow_list(fields))
+    }),
+    ("ratelimit", |fields| definitions(limits::rate(fields))),
+    ("inflightreq", |fields| {
+        definitions(limits::in_flight(fields))
+    }),
 ];
 
 const OTHERS: [(&str, Parser); 16] = [
-    ("stripprefix", urls::strip_prefix),
-    ("stripprefixregex", urls::strip_pattern),
-    ("addprefix", urls::add_prefix),
-    ("replacepath", urls::replace_path),
-    ("replacepathregex", urls::replace_pattern),
-    ("redirectscheme", urls::redirect_scheme),
-    ("redirectregex", urls::redirect_pattern),
-    ("headers", headers::read),
-    ("buffering", limits::buffering),
+    ("stripprefix", |fields| {
+        definitions(urls::strip_prefix(fields))
+    }),
+    ("stripprefixregex", |fields| {
+        definitions(urls::strip_pattern(fields))
+    }),
+    ("addprefix", |fields| definitions(urls::add_prefix(fields))),
+    ("replacepath", |fields| {
+        definitions(urls::replace_path(fields))
+    }),
+    ("replacepathregex", |fields| {
+        definitions(urls::replace_pattern(fields))
+    }),
+    ("redirectscheme", |fields| {
+        definitions(urls::redirect_scheme(fields))
+    }),
+    ("redirectregex", |fields| {
+        definitions(urls::redirect_pattern(fields))
+    }),
+    ("headers", |fields| definitions(headers::read(fields))),
+    ("buffering", |fields| definitions(limits::buffering(fields))),
     ("compress", compress),
     ("retry", |fields| {
         fields.replaced_by("tagway's own retries, which need no setting")
@@ -88,9 +107,7 @@ const OTHERS: [(&str, Parser); 16] = [
     ("circuitbreaker", |fields| {
         fields.replaced_by("tagway's ejection of failing instances")
     }),
-    ("errors", |fields| {
-        fields.skip_unsupported("clients get the instance's own error pages")
-    }),
+    ("errors", errors::read),
     ("contenttype", |fields| {
         fields.skip_unsupported("a missing Content-Type is not guessed")
     }),
@@ -144,6 +161,10 @@ pub(super) fn compile(
     })
 }
 
+fn definitions(specs: Result<Vec<FilterSpec>, String>) -> Result<Vec<FilterDefinition>, String> {
+    Ok(specs?.into_iter().map(FilterDefinition::from).collect())
+}
+
 fn not_supported(kind: &str) -> String {
     let known = Vec::from_iter(GUARDS.iter().chain(&OTHERS).map(|(name, _)| *name));
     let hint = match (kind, closest(kind, &known)) {
@@ -154,11 +175,11 @@ fn not_supported(kind: &str) -> String {
     format!("the middleware type {kind:?} is not supported{hint}")
 }
 
-fn compress(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
+fn compress(fields: &mut FieldReader<'_>) -> Result<Vec<FilterDefinition>, String> {
     if fields.flag_or("", true)? {
         fields
             .note_difference("small responses are compressed too, in the client's first encoding");
-        return Ok(vec![FilterSpec::Compress {}]);
+        return Ok(vec![FilterSpec::Compress {}.into()]);
     }
     Ok(Vec::new())
 }

@@ -83,7 +83,11 @@ fn an_error_names_its_key_but_no_value_and_says_whether_it_may_guard() {
 #[test]
 fn what_is_harmless_to_leave_out_is_named() {
     for (tags, named, filters) in [
-        ("errors.status=500 | errors.service=pages", "`errors`", 0),
+        (
+            "errors.status=500 | errors.service=noop@internal",
+            "`errors`",
+            0,
+        ),
         ("contenttype=true", "`contenttype`", 0),
         ("compress.minresponsebodybytes=9", "minresponsebodybytes", 1),
         ("headers.framedeny=true | headers.novel=1", "novel", 1),
@@ -126,10 +130,11 @@ fn what_tagway_does_anyway_is_only_a_difference() {
 #[test]
 fn version_2s_redirect_comes_before_the_security_headers() {
     let read = compiled("headers.sslredirect=true | headers.sslhost=a.test | headers.stsseconds=9");
+    let specs = Vec::from_iter(read.filters.iter().filter_map(FilterDefinition::spec));
     let [
         FilterSpec::RedirectUrl(redirect),
         FilterSpec::HttpsHeaders(_),
-    ] = &read.filters[..]
+    ] = &specs[..]
     else {
         panic!("{read:?}");
     };

@@ -7,8 +7,9 @@
 //!
 //! This file has the main loop and the request direction. `response.rs` has the response direction,
 //! `timeouts.rs` the timeouts, `overdue.rs` the watch for an instance that hangs, and `outcome.rs`
-//! what follows when the loop ends.
+//! what follows when the loop ends. `held.rs` holds a response back that may be replaced.
 
+mod held;
 mod outcome;
 mod overdue;
 mod response;
@@ -21,10 +22,11 @@ use std::time::{Duration, Instant};
 use http::Version;
 use tagway_wire::{BodyLength, RequestHead};
 
+use self::held::HeldResponse;
 use self::overdue::Overdue;
 use super::body::{BodyError, RequestBody};
 use super::compress::Compressor;
-use super::{grpc, upgrade};
+use super::{assets, grpc, upgrade};
 use crate::exchange::{AttemptFailure, Exchange};
 use crate::reply::ProxyError;
 use crate::transport::{self, Downstream, MAX_QUEUED, Timer};
@@ -44,6 +46,8 @@ pub enum RelayOutcome {
     Completed { at: Instant },
     /// The client has a 101, and both connections now speak another protocol.
     Upgraded(upgrade::Protocol),
+    /// The client was sent an error page in place of the response, whose body is unread.
+    Replaced,
     /// The client has left, or its response has begun and was cut short.
     Aborted,
     /// No response has begun and no retry is possible. The client gets this error.
@@ -100,6 +104,10 @@ pub struct Relay<'r, 'e> {
     /// The client has not accepted everything that is queued for it.
     is_client_blocked: bool,
     is_grpc_call: bool,
+    /// The request is for an asset, so a 404 is tried on other versions.
+    is_asset: bool,
+    /// The final response, while it is held back.
+    held: Option<Box<HeldResponse>>,
     /// The response is an event stream or a gRPC response, where a long silence is not a failure.
     is_stream: bool,
     /// The response is a 101.
@@ -130,6 +138,8 @@ impl<'r, 'e> Relay<'r, 'e> {
         outgoing: RequestHead,
     ) -> Self {
         Self {
+            is_asset: assets::is_asset(exchange, request, &outgoing),
+            held: None,
             timeout: exchange.timeout(),
             now: exchange.started,
             last_activity: exchange.started,
@@ -156,7 +166,10 @@ impl<'r, 'e> Relay<'r, 'e> {
     /// Runs the attempt to its end.
     pub async fn run(&mut self, timer: &mut Timer) -> RelayOutcome {
         match poll_fn(|cx| self.poll(timer, cx)).await {
-            Ok(()) => self.finish(),
+            Ok(()) => match self.held.take() {
+                Some(held) => Box::pin(self.resume(*held, timer)).await,
+                None => self.finish(),
+            },
             Err(stop) => Box::pin(self.stop(stop)).await,
         }
     }
@@ -179,7 +192,7 @@ impl<'r, 'e> Relay<'r, 'e> {
         loop {
             self.pump_request(cx)?;
             self.pump_response(cx)?;
-            if self.is_finished() {
+            if self.is_finished() || self.held.is_some() {
                 return Poll::Ready(Ok(()));
             }
             if self.download != DownloadState::Ended && self.downstream.poll_gone(cx).is_ready() {

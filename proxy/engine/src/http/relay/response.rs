@@ -9,9 +9,9 @@ use bytes::Bytes;
 use http::{StatusCode, Version};
 use tagway_wire::{BodyLength, Frame, Headers, ResponseHead, name};
 
-use super::{DownloadState, Relay, StopReason};
+use super::{DownloadState, HeldResponse, Relay, StopReason};
 use crate::http::compress::Compressor;
-use crate::http::{grpc, respond, upgrade};
+use crate::http::{assets, grpc, respond, upgrade};
 use crate::telemetry::Cause;
 use crate::telemetry::traces::SpanError;
 use crate::transport::{self, MAX_QUEUED};
@@ -71,6 +71,11 @@ impl Relay<'_, '_> {
             if head.is_interim() {
                 return Poll::Ready(self.forward_interim(head));
             }
+            if self.holds_back(head.status) {
+                // Nothing more is read. The main loop sees the held response, and ends.
+                self.held = Some(Box::new(HeldResponse { head, length }));
+                return Poll::Pending;
+            }
             return Poll::Ready(self.forward_head(head, length));
         }
         let frame =
@@ -111,7 +116,7 @@ impl Relay<'_, '_> {
     }
 
     /// Forwards the final response head, and decides how the body is framed and compressed.
-    fn forward_head(
+    pub(super) fn forward_head(
         &mut self,
         mut head: ResponseHead,
         mut length: BodyLength,
@@ -131,6 +136,9 @@ impl Relay<'_, '_> {
         self.exchange
             .record_response_head(head.status.as_u16(), self.now);
         self.record_answer(head.status);
+        if self.is_asset {
+            assets::remember(self.exchange, self.request, head.status);
+        }
         self.record_grpc_status(&head.headers);
         self.body.release_replay_buffer();
         let is_event_stream = head.media_type().eq_ignore_ascii_case(b"text/event-stream");

@@ -15,8 +15,8 @@ use serde::Serialize;
 use tagway_config::{AccessLogFormat, LogSettings};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Cause;
 use super::spool::{Destination, Spool};
+use super::{AssetFallback, Cause};
 
 /// Enough for most lines.
 const LINE_BYTES: usize = 640;
@@ -59,6 +59,10 @@ pub struct RequestRecord<'a> {
     /// Why the request failed, whoever is at fault.
     pub cause: Option<Cause>,
     pub retried: &'a [FailedAttempt],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asset_fallback: Option<&'a AssetFallback>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error_page: Option<&'a str>,
 }
 
 /// An attempt that failed, and was followed by another.

@@ -135,10 +135,15 @@ impl RequestTrace {
 
     /// Ends the span of an attempt that gave the client no response.
     pub fn fail_attempt(&mut self, error: SpanError) {
+        self.fail_response(error);
+        self.end_attempt();
+    }
+
+    /// Ends the span of the current attempt, before the request's own ends.
+    pub fn end_attempt(&mut self) {
         if let Some(recording) = &mut self.recording
-            && let Some(mut attempt) = recording.attempt.take()
+            && let Some(attempt) = recording.attempt.take()
         {
-            attempt.facts.error = Some(error);
             recording.end_attempt(self.context, attempt);
         }
     }

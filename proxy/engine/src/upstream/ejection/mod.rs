@@ -60,7 +60,7 @@ impl Ejection {
 
     /// Whether the endpoint is ejected, or is spared only because its pool has no better endpoint
     /// or cannot lose another.
-    pub(super) fn is_failing(&self) -> bool {
+    pub(crate) fn is_failing(&self) -> bool {
         self.is_ejected() || self.outlier.is_failing()
     }
 

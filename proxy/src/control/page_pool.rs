@@ -1,0 +1,53 @@
+//! Finds the instances from which an `errors` filter gets its pages.
+//!
+//! The page service needs no route, so its pool comes from the snapshot and not from the table.
+
+use std::sync::Arc;
+
+use tagway_config::{Action, ErrorsFilter, RouteSpec};
+use tagway_engine::upstream::Pool;
+
+use super::{ServiceInstance, Snapshot};
+
+impl Snapshot {
+    /// The pool with the largest share of the filter's service. `None` if no instance can serve.
+    pub fn page_pool(&self, filter: &ErrorsFilter) -> Option<Pool> {
+        let service = self.services.get(filter.service.as_str())?;
+        service.observer.mark_used();
+        let usable = || service.instances.iter().filter(|it| it.is_usable());
+        let shares = service.shares.iter();
+        let shares =
+            shares.filter(|(pool, share)| **share > 0.0 && usable().any(|it| it.pool == **pool));
+        let (pool, _) = shares.max_by(|a, b| a.1.total_cmp(b.1))?;
+
+        // Only the best instances serve, and on the port that the filter means.
+        let rank = |it: &ServiceInstance| {
+            let lacks_named_route = named_route(it, filter).is_none();
+            (lacks_named_route, it.is_extra_port, it.availability)
+        };
+        let of_pool = || usable().filter(|it| it.pool == *pool);
+        let best = of_pool().map(rank).min()?;
+        let members = of_pool().filter(|it| rank(it) == best).filter_map(|it| {
+            // A route of the instance says which protocol it speaks.
+            let route = named_route(it, filter).or_else(|| http_routes(it).next());
+            it.weighted_endpoint(&route.cloned().unwrap_or_default())
+        });
+        let counters = service.counters.get(&Some(pool.clone()));
+        let counters = counters.cloned().unwrap_or_default();
+        Some(Pool::new(pool.clone(), members.collect(), counters))
+    }
+}
+
+fn http_routes(instance: &ServiceInstance) -> impl Iterator<Item = &Arc<RouteSpec>> {
+    let routes = instance.routes.iter();
+    routes.filter(|route| route.action == Action::Forward && !route.matcher.tcp)
+}
+
+/// The instance's route to the Traefik service that the filter names.
+fn named_route<'a>(
+    instance: &'a ServiceInstance,
+    filter: &ErrorsFilter,
+) -> Option<&'a Arc<RouteSpec>> {
+    let name = filter.traefik_service.as_ref()?;
+    http_routes(instance).find(|route| route.sharing.as_ref().is_some_and(|it| it.group == *name))
+}
