@@ -276,3 +276,23 @@ async fn stage_against_live_rotates_the_colors_once() {
         assert_eq!(stored.as_deref(), value, "{key}");
     }
 }
+
+#[tokio::test]
+async fn a_canary_is_not_judged_by_the_assets_of_another_version() {
+    let consul = Consul::start().await;
+    let tagway = Tagway::run().consul(&consul).start().await;
+    let [old, new] = ["v1", "v2"].map(|it| Backend::with_routes(it, hashed_site::routes(it)));
+    let canary = ["canary", "tagway.assets=/assets", &plan("50")];
+    consul.register(&shop(&old, &[])).await;
+    consul.register(&shop(&new, &canary)).await;
+    wait_for(&tagway, "shop", json!({"phase": "running"})).await;
+
+    let view = eventually_some("the baseline to be counted", async || {
+        assert_eq!(tagway.answerer("shop.test/assets/v1.js").await, "v1");
+        let view = rollout(&tagway, "shop").await;
+        (new.replies() > 20 && view["baseline"]["requests"].as_u64() > Some(20)).then_some(view)
+    })
+    .await;
+    let candidate = &view["candidate"];
+    assert_eq!([&candidate["requests"], &candidate["errors"]], [0, 0]);
+}

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::grpc::{peers, publish};
 use crate::support::{
     App, Backend, Breaker, Chat, Port, Puppet, Reply, Request, Tagway, Wire, eventually,
+    hashed_site,
 };
 use collector::{Collector, assert_has};
 
@@ -268,4 +269,36 @@ async fn grpc_calls_and_websockets_end_their_spans() {
         );
     }
     chat.assert_echo().await;
+}
+
+#[tokio::test]
+async fn each_version_that_is_asked_for_an_asset_has_a_span() {
+    let collector = Collector::start();
+    let tagway = collector.tagway().start().await;
+    let [old, new] = ["v1", "v2"].map(|it| Backend::with_routes(it, hashed_site::routes(it)));
+    for (backend, color) in [(&old, "blue"), (&new, "green")] {
+        let tags = ["tagway.route=/", "tagway.assets=/assets", color];
+        tagway.publish("web", backend, &tags).await;
+    }
+    tagway
+        .command(&["colors", "web", "--live", "green"])
+        .await
+        .success();
+
+    for (path, status, answerer) in [("/assets/v1.js", 200, "v1"), ("/assets/no.js", 404, "v2")] {
+        assert_eq!(tagway.answerer(path).await, answerer);
+        let (server, attempts) = collector.request_to(path).await;
+        let [first, second] = &attempts[..] else {
+            panic!("{attempts:?}");
+        };
+        for (span, instance, status) in [
+            (first, "v2", 404),
+            (second, "v1", status),
+            (&server, answerer, status),
+        ] {
+            let expected =
+                json!({"tagway.instance": instance, "http.response.status_code": status});
+            assert_has(span, expected);
+        }
+    }
 }
