@@ -281,6 +281,8 @@ async fn a_second_rollback_to_the_same_color_does_not_undo_the_first() {
     tagway.command(&rollback).await.success();
     tagway.command(&rollback).await.success();
     let elsewhere = tagway.command(&["rollback", "shop", "--to", "yellow"]);
-    elsewhere.await.assert_failure(&["may have just changed"]);
+    elsewhere
+        .await
+        .assert_failure(&["would make green live, and not yellow"]);
     assert_eq!(tagway.answerer("/").await, "blue");
 }

@@ -187,6 +187,25 @@ impl Drop for Installation {
 }
 
 #[tokio::test]
+async fn a_reload_from_a_shell_never_drops_the_admin_token() {
+    let launch = Tagway::run().env("TAGWAY_ADMIN_TOKEN", "a-secret");
+    let tagway = launch.start().await;
+    let installation = Installation {
+        folder: tempfile::tempdir().unwrap(),
+        last_successor: None,
+    };
+    installation.install();
+    let mut command = Command::new(installation.folder.path().join("tagway"));
+    let pid = tagway.process.id().to_string();
+    command.args(["reload", &pid]).env_clear();
+    let mut process = Process::spawn(command);
+    assert!(!process.exited().await.success());
+    let log = process.log();
+    assert!(log.contains("TAGWAY_ADMIN_TOKEN"), "{log}");
+    assert!(!log.contains("a-secret"), "{log}");
+}
+
+#[tokio::test]
 async fn a_reload_hands_over_to_a_new_binary_and_keeps_the_old_one_if_that_fails() {
     let (systemd, backend) = (Supervisor::new(), Backend::start("app"));
     let mut tagway = systemd.launch().config("h2c = true").start().await;

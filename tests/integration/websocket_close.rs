@@ -186,6 +186,13 @@ async fn an_instance_that_dies_in_its_drain_is_closed_for_unless_it_dies_inside_
     assert_eq!(read_to_end(client.get_mut()).await, b"");
 
     let (mut client, server) = rig.websocket().await;
+    let drain = ["drain", "a", "--force"];
+    rig.tagway.command(&drain).await.success();
+    drop(server);
+    expect_going_away(&mut client).await;
+    rig.tagway.command(&["undrain", "a"]).await.success();
+
+    let (mut client, server) = rig.websocket().await;
     let (mut reset_client, reset_server) = rig.websocket().await;
     let (mut cut_client, mut cut_server) = rig.websocket().await;
     let (mut polite_client, mut polite_server) = rig.websocket().await;

@@ -72,7 +72,7 @@ pub fn notice(service: &ServiceView) -> Option<String> {
     let maintenance = service.policy.maintenance.as_ref()?;
     let wait = humantime::format_duration(Duration::from_secs(maintenance.retry_after_seconds));
     let mut text = format!(
-        "{} is in maintenance: its routes answer 503, and tell clients to retry after {wait}.",
+        "{} is in maintenance: the routes that only it serves answer 503, and tell clients to retry after {wait}.",
         service.name
     );
     if !maintenance.allow.is_empty() {

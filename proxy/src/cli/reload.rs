@@ -26,6 +26,7 @@ use crate::server::state_folder_owner;
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const OWN_PROCESS: &str = "/proc/self";
+const SETTING_PREFIXES: [&str; 4] = ["TAGWAY_", "CONSUL_", "NOMAD_", "OTEL_"];
 
 #[derive(Args)]
 pub struct ReloadArgs {
@@ -89,12 +90,33 @@ impl Proxy {
         Ok(config.startup.state_dir)
     }
 
+    /// Fails if a successor would lack one of the proxy's settings, such as its admin token.
+    fn check_environment(&self) -> anyhow::Result<()> {
+        let environment = fs::read(self.folder.join("environ"))?;
+        let environment = String::from_utf8_lossy(&environment);
+        let names = environment
+            .split('\0')
+            .filter_map(|it| it.split('=').next());
+        let is_setting = |name: &&str| SETTING_PREFIXES.iter().any(|it| name.starts_with(it));
+        let is_lost = |name: &&str| *name != "TAGWAY_UPGRADE" && std::env::var_os(name).is_none();
+        let lost = Vec::from_iter(names.filter(is_setting).filter(is_lost)).join(", ");
+        ensure!(
+            lost.is_empty(),
+            "it would lack variables that the old process has: set {lost} for this command"
+        );
+        Ok(())
+    }
+
     /// Starts this binary with the proxy's flags, and returns its process id once it has taken over.
     async fn replace(&self, state_dir: Option<&Path>) -> anyhow::Result<i32> {
         ensure!(
             user_and_cgroup(&self.folder)? == user_and_cgroup(Path::new(OWN_PROCESS))?,
             "it would run as another user or outside the service: use `systemctl reload`, or `tagway run --upgrade`"
         );
+        // systemd gives a reload the unit's current environment, so there a change is meant.
+        if std::env::var_os("NOTIFY_SOCKET").is_none() {
+            self.check_environment()?;
+        }
         let state_dir = state_dir.context("a handover needs a state folder")?;
         ensure!(
             state_folder_owner(state_dir).await == Some(self.pid),

@@ -58,6 +58,9 @@ impl Drains {
 
     /// Starts draining the instances of `old` that have left `new`, or that Nomad is stopping.
     pub(super) fn begin(&self, old: &Service, new: Option<&Service>, now: Instant) {
+        for (instance, endpoint) in new.into_iter().flat_map(Service::endpoints) {
+            endpoint.set_drained_by_hand(instance.drained);
+        }
         let is_stopping: HashMap<&EndpointKey, bool> = new
             .into_iter()
             .flat_map(Service::endpoints)

@@ -66,7 +66,7 @@ pub async fn websocket(
         let received = instance.poll_copy_to(&mut client, cx);
         count_bytes(exchange, &mut client.sent, &mut instance.sent);
         let is_over = received.is_ready() || matches!(sent, Poll::Ready(Err(_)));
-        if is_over && endpoint.is_retired() {
+        if is_over && endpoint.is_draining() {
             return Poll::Ready(Ok(true));
         }
         let sent = client.sent.poll_pass_on_end(sent, instance.io, cx);

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -64,6 +64,7 @@ pub struct Endpoint {
     pub meter: Meter,
     last_ejection: Mutex<Option<EjectionRecord>>,
     in_flight: AtomicUsize,
+    is_drained_by_hand: AtomicBool,
     last_break: Mutex<Option<Instant>>,
 }
 
@@ -82,6 +83,7 @@ impl Endpoint {
             meter: Meter::default(),
             last_ejection: Mutex::new(None),
             in_flight: AtomicUsize::new(0),
+            is_drained_by_hand: AtomicBool::new(false),
             last_break: Mutex::new(None),
         }
     }
@@ -136,9 +138,13 @@ impl Endpoint {
         self.idle.retire();
     }
 
-    /// Whether the instance has begun to drain.
-    pub(crate) fn is_retired(&self) -> bool {
-        self.idle.is_retired()
+    pub fn set_drained_by_hand(&self, is_drained: bool) {
+        self.is_drained_by_hand.store(is_drained, Ordering::Relaxed);
+    }
+
+    /// Whether the instance has begun to leave, or an operator has drained it.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_drained_by_hand.load(Ordering::Relaxed) || self.idle.is_retired()
     }
 
     /// The latest ejection, which may have ended.

@@ -89,9 +89,12 @@ impl<'a> CheckedEdit<'a> {
     fn check_expected_live(&self, edited: &Policy) -> Result<(), Refusal> {
         match &self.expected_live {
             Some(expected) if edited.colors.get(&Role::Live) != Some(expected) => {
-                Err(Refusal::firm(
-                    "that would not leave the color that you named live: the colors may have just changed",
-                ))
+                let live = edited.colors.get(&Role::Live);
+                let live = live.map_or("no color".into(), ToString::to_string);
+                Err(Refusal::firm(format!(
+                    "that would make {live} live, and not {expected}: see `tagway colors {}`",
+                    self.service.name
+                )))
             }
             _ => Ok(()),
         }

@@ -147,7 +147,7 @@ fn confirmations(fleet: &FleetWait) -> String {
 fn render_node(view: NodeDrainView) -> String {
     let drained = view.instances.iter().filter(|it| it.drained).count();
     let (node, all) = (view.node.escape_debug(), view.instances.len());
-    let summary = format!("Drained on the node {node}: {drained} of {all}.");
+    let summary = format!("The node {node} now has {drained} of {all} instances drained.");
     let lines = view.instances.into_iter().map(render).chain([summary]);
     Vec::from_iter(lines).join("\n")
 }
