@@ -4,7 +4,7 @@
 //! stored in Consul if that is on, else in Nomad, else in the state folder.
 
 use anyhow::Context;
-use tagway_config::{Colors, Config, Dialect, Switch, TAG_PREFIX};
+use tagway_config::{Colors, Config, Dialect, FilterDefinition, Switch, TAG_PREFIX};
 use tagway_discovery::{
     Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector,
     SettingError, Usage,
@@ -118,8 +118,14 @@ fn selector(config: &Config) -> Selector {
         dialect => dialect.prefix(routing),
     });
     let color_routes_tag = routing.color_routes.then(|| "http".to_owned());
+    let definitions = config.filter_definitions.values();
+    let page_services = definitions.filter_map(|definition| match definition {
+        FilterDefinition::Errors(errors) => Some(&errors.service),
+        _ => None,
+    });
+    let names = routing.routes.keys().chain(page_services);
     Selector {
-        names: routing.routes.keys().cloned().collect(),
+        names: names.cloned().collect(),
         tags: color_routes_tag.into_iter().collect(),
         tag_prefixes: prefixes.chain([TAG_PREFIX.to_owned()]).collect(),
     }

@@ -7,7 +7,7 @@ use axum::response::Html;
 use axum::routing::{any, get};
 use reqwest::Method;
 
-use crate::support::{Backend, Port, Request, Service, Tagway};
+use crate::support::{Backend, Consul, Port, Request, Service, Tagway};
 
 const CONFIG: &str = r#"
 [filter.pages]
@@ -91,4 +91,19 @@ async fn a_page_replaces_an_error_or_else_the_error_stands() {
         let metric = "error_page_fetches_total";
         assert_eq!(tagway.metric_sum(metric, &[outcome]).await, count);
     }
+}
+
+#[tokio::test]
+async fn the_page_service_needs_no_tag_in_consul() {
+    let consul = Consul::start().await;
+    let page = Router::new().route("/{page}", get("the page"));
+    let pages = Backend::with_routes("pages", page);
+    let missing = Router::new().route("/missing", get(StatusCode::NOT_FOUND));
+    let app = Backend::with_routes("app", missing);
+    let shop = Service::at("shop", "app", app.address()).tags(&["tagway.route=/ use=pages"]);
+    consul.register(&shop).await;
+    let untagged = Service::at("pages", "pages", pages.address());
+    consul.register(&untagged).await;
+    let tagway = Tagway::run().config(CONFIG).consul(&consul).start().await;
+    assert_eq!(tagway.get("/missing").reply().await.body, "the page");
 }

@@ -108,12 +108,12 @@ impl AssetMemory {
     /// Admits a search for an asset that no instance is known to have, if the budgets allow it.
     pub(crate) fn admit(&self, client: IpAddr, now: Instant) -> Option<SemaphorePermit<'_>> {
         let ledger = self.ledger.lock();
-        let budgets = [ledger.service, ledger.clients[self.slot_of(client)]];
-        if budgets
-            .into_iter()
-            .flatten()
-            .any(|spent| spent >= now + BURST)
-        {
+        let by_client = ledger.clients[self.slot_of(client)];
+        // A client with no recent miss may draw on a reserve, which a flood cannot empty.
+        let is_blameless = by_client.is_none_or(|spent| spent + BURST < now);
+        let service_burst = if is_blameless { 2 * BURST } else { BURST };
+        let is_spent = |spent: Option<Instant>, burst| spent.is_some_and(|it| it >= now + burst);
+        if is_spent(by_client, BURST) || is_spent(ledger.service, service_burst) {
             return None;
         }
         self.searches.try_acquire().ok()
@@ -151,7 +151,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_clients_flood_leaves_budget_for_others_and_many_do_not() {
+    fn floods_are_bounded_and_leave_a_reserve_for_other_clients() {
         let (memory, now) = (AssetMemory::default(), Instant::now());
         let client = |number: u32| IpAddr::from(number.to_be_bytes());
         let flood = |client: IpAddr, now| {
@@ -159,10 +159,10 @@ mod tests {
             admitted.map(|_| memory.charge(client, 1, now)).count()
         };
         assert_eq!(flood(client(0), now), 50);
-        assert_eq!(
-            (1..100).map(|it| flood(client(it), now)).sum::<usize>(),
-            200
-        );
+        // Clients may share a slot, so the totals are not exact.
+        let by_many: usize = (1..30).map(|it| flood(client(it), now)).sum();
+        assert!((200..230).contains(&by_many), "{by_many}");
+        assert!((30..50).any(|it| memory.admit(client(it), now).is_some()));
         assert_eq!(flood(client(0), now + Duration::from_secs(1)), 10);
     }
 }
