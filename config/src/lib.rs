@@ -4,8 +4,8 @@
 //! Start at [`Config`] for the file and the flags, [`InstanceTags`] for tags, and [`Policy`] for a
 //! service's traffic policy. Routes from every origin compile to a [`RouteSpec`].
 //!
-//! This crate never uses the network. It reads only the config file, and the PEM, htpasswd and
-//! secret files and the error pages that the config or tags name.
+//! This crate never uses the network. It reads only the config files, Traefik's and Fabio's
+//! files, and the PEM, htpasswd and secret files and the error pages that the config or tags name.
 
 mod acme;
 mod address;
@@ -14,6 +14,7 @@ mod drained;
 mod error_pages;
 mod file;
 mod filter;
+mod foreign;
 mod job;
 mod limits;
 mod locality;
@@ -45,13 +46,14 @@ pub use dialect::{
 };
 pub use drained::Drained;
 pub use error_pages::ErrorPages;
-pub use file::ConfigError;
 pub use file::schema::json_schema;
+pub use file::{ConfigError, InputFiles};
 pub use filter::{
     AuthService, ClientKey, CorsLists, ErrorsFilter, FileVersion, FilterDefinition, FilterRef,
     FilterSpec, HeaderEdits, Htpasswd, InlineFilter, Login, PathEdit, Pattern, Rate, UrlRedirect,
     UsersFile, UsersFiles,
 };
+pub use foreign::Finding;
 pub use job::{JobReport, check_job};
 pub use limits::{Limits, UpstreamSettings};
 pub use locality::Locality;

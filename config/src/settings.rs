@@ -52,6 +52,8 @@ pub struct Config {
     pub instances: Vec<(String, String, Registration)>,
     /// Messages about settings that are valid, but probably not intended.
     pub warnings: Vec<String>,
+    /// The keys of Traefik's and Fabio's files that have no equivalent or work differently.
+    pub findings: Vec<crate::Finding>,
 }
 
 /// Settings that only a restart changes.
@@ -235,6 +237,8 @@ pub struct Overrides {
     pub secret_prefix: Option<String>,
     pub color_routes: Option<bool>,
     pub tags: Vec<String>,
+    pub traefik_config: Option<PathBuf>,
+    pub fabio_config: Option<PathBuf>,
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     pub reuse_port: Option<bool>,

@@ -34,6 +34,23 @@ impl FileError {
         }
     }
 
+    /// Where the error begins, if it has a place.
+    pub fn start(&self) -> Option<usize> {
+        self.span.as_ref().map(|span| span.start)
+    }
+
+    /// Makes the byte range relative to a text that begins at `offset`.
+    pub fn moved_back(mut self, offset: usize) -> Self {
+        let back = |at: usize| at.saturating_sub(offset);
+        self.span = self.span.map(|span| back(span.start)..back(span.end));
+        self
+    }
+
+    /// Puts `place` before the message, in place of a line of a file.
+    pub fn prefixed(self, place: &str) -> ConfigError {
+        ConfigError::new(format!("{place}: {}", self.cause))
+    }
+
     /// Appends the first placeholder at or after the error's position, as its likely cause. Later
     /// ones count because an error may point at a value's key or table, which come before the
     /// value.

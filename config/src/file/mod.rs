@@ -5,7 +5,11 @@
 //! each reload.
 
 mod error;
+mod inputs;
+mod layers;
+mod load;
 mod placeholders;
+mod print;
 pub(crate) mod schema;
 mod tables;
 #[cfg(test)]
@@ -14,10 +18,9 @@ mod tokens;
 pub(crate) mod values;
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -26,6 +29,7 @@ use toml::Spanned;
 
 pub use error::ConfigError;
 use error::FileError;
+pub use inputs::InputFiles;
 use tables::{
     ClashTable, FilterTables, ListenerFilters, ProxyProtocolTable, RouteTable, ServiceTable,
 };
@@ -38,8 +42,6 @@ use crate::{
     Percent, RoutingSettings, Secret, StartupSettings, Switch, TlsSettings, TraefikSettings,
     TrafficSettings, UpstreamSettings, Vocabulary, acme, check_name,
 };
-
-const MAX_FILE_LEN: u64 = 16 << 20;
 
 /// The keys of the config file. A key that is also a flag may be spelled with dashes too.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -109,6 +111,14 @@ struct ConfigFile {
     color_routes: bool,
     /// Other proxies' tags to read too: `fabio`, `traefik` or both.
     tags: List<String>,
+    /// Traefik's static file, in YAML or TOML. tagway's own keys beat what it says.
+    #[serde(alias = "traefik-config")]
+    #[allow(dead_code, reason = "it is read before the layers are merged")]
+    traefik_config: Option<PathBuf>,
+    /// Fabio's properties file. tagway's own keys beat what it says.
+    #[serde(alias = "fabio-config")]
+    #[allow(dead_code, reason = "it is read before the layers are merged")]
+    fabio_config: Option<PathBuf>,
     /// How Fabio's tags are read.
     fabio: FabioSettings,
     /// How Traefik's tags are read.
@@ -188,41 +198,6 @@ struct ConfigFile {
     service: Vec<ServiceTable>,
 }
 
-impl Config {
-    /// Reads the config file at `path`, if there is one, and merges it with `flags`.
-    pub fn load(path: Option<&Path>, flags: &Overrides) -> Result<Self, ConfigError> {
-        let Some(path) = path else {
-            return Self::parse("", "", flags);
-        };
-        let name = path.display().to_string();
-        let mut text = String::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_FILE_LEN + 1).read_to_string(&mut text))
-            .map_err(|cause| ConfigError::new(format!("cannot read {name}: {cause}")))?;
-        if text.len() as u64 > MAX_FILE_LEN {
-            return Err(ConfigError::new(format!(
-                "{name} is larger than the limit of 16 MiB"
-            )));
-        }
-        Self::parse(&name, &text, flags)
-    }
-
-    /// Parses the text of a config file, and merges it with `flags`. Errors call the file `name`.
-    /// This reads the PEM, htpasswd and secret files that the text names.
-    pub fn parse(name: &str, text: &str, flags: &Overrides) -> Result<Self, ConfigError> {
-        let findings = placeholders::find(name, text, flags);
-        if let Some(secret) = findings.iter().find(|finding| finding.is_secret) {
-            return Err(ConfigError::new(secret.message.clone()));
-        }
-        let mut config = toml::from_str::<ConfigFile>(text)
-            .map_err(FileError::from)
-            .and_then(|file| file.merge(flags.clone()))
-            .map_err(|error| error.with_likely_cause(&findings).locate(name, text))?;
-        config.warnings = findings.into_iter().map(|found| found.message).collect();
-        Ok(config)
-    }
-}
-
 impl Default for Config {
     fn default() -> Self {
         Self::parse("", "", &Overrides::default()).expect("the defaults are valid")
@@ -283,6 +258,7 @@ impl ConfigFile {
             startup,
             routing,
             warnings: Vec::new(),
+            findings: Vec::new(),
         })
     }
 

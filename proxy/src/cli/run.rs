@@ -76,6 +76,12 @@ pub struct RunArgs {
     /// Also read tags written for other proxies: fabio, traefik or fabio,traefik
     #[arg(long, env = "TAGWAY_TAGS", value_name = "LIST")]
     tags: Vec<String>,
+    /// Serve what Traefik serves from this static file, in YAML or TOML, and its file provider
+    #[arg(long, env = "TAGWAY_TRAEFIK_CONFIG", value_name = "FILE")]
+    traefik_config: Option<PathBuf>,
+    /// Serve what Fabio serves from this properties file
+    #[arg(long, env = "TAGWAY_FABIO_CONFIG", value_name = "FILE")]
+    fabio_config: Option<PathBuf>,
     /// The key prefix for traffic policy in Consul KV or Nomad Variables; may be empty [default: tagway/]
     #[arg(long, env = "TAGWAY_KV_PREFIX", value_name = "PREFIX")]
     kv_prefix: Option<String>,
@@ -158,6 +164,8 @@ impl RunArgs {
         flags.secret_prefix = self.secret_prefix;
         flags.color_routes = self.color_routes;
         flags.tags = self.tags;
+        flags.traefik_config = self.traefik_config;
+        flags.fabio_config = self.fabio_config;
         flags.state_dir = self.state_dir;
         flags.threads = self.threads;
         flags.fast_path = self.fast_path;

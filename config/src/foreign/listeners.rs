@@ -1,0 +1,84 @@
+//! Lets tagway's own listeners replace the translated ones of the same kind.
+//!
+//! A listener without a name takes over the name of the one that it replaces, so that
+//! `--listen :8080` moves an entry point with its routes and guards. Translated settings of a
+//! listener that is gone are dropped, and that is listed.
+
+use toml::Value;
+
+use super::{Finding, Translation};
+use crate::{Listener, Overrides};
+
+/// The tables whose keys, and the arrays whose items, are names of listeners.
+const BY_LISTENER: [&[&str]; 4] = [
+    &["listener_filters"],
+    &["proxy_protocol"],
+    &["private_listeners"],
+    &["traefik", "entry_points"],
+];
+
+/// Replaces the translated listeners of each kind for which `own` has some.
+pub(crate) fn replace_listeners(translation: &mut Translation, own: &mut Overrides) {
+    let plain = Some(&mut own.listen).filter(|listeners| !listeners.is_empty());
+    let mut kinds = [
+        ("listen", plain),
+        ("listen_tls", own.listen_tls.as_mut()),
+        ("listen_tcp", own.listen_tcp.as_mut()),
+    ];
+    let given = kinds.iter().filter_map(|(_, given)| given.as_deref());
+    let mut names: Vec<_> = given.flatten().map(|it| it.name.clone()).collect();
+    let mut gone = Vec::new();
+    for (key, given) in &mut kinds {
+        let Some(Value::Array(translated)) = translation.table.get_mut(*key) else {
+            continue;
+        };
+        // A name that is given anew, even for another kind, is no longer the translated listener's.
+        translated.retain(|item| name_of(item).is_none_or(|name| !names.contains(&name)));
+        let Some(given) = given else {
+            continue;
+        };
+        let mut replaced = translated
+            .iter()
+            .filter_map(|item| Some((name_of(item)?, item)));
+        let unnamed = given.iter_mut().filter(|it| it.name.is_empty());
+        for (listener, (name, _)) in unnamed.zip(&mut replaced) {
+            listener.name.clone_from(&name);
+            names.push(name);
+        }
+        gone.extend(replaced.map(|(name, item)| (*key, name, item.clone())));
+        translation.table.remove(*key);
+    }
+    for (key, name, written) in gone {
+        forget(translation, &name);
+        let origin = translation.origin(&[key.to_owned()], written.as_str());
+        let (file, line) = origin.unwrap_or_default();
+        let finding = Finding {
+            file: file.to_owned(),
+            line: line.unwrap_or(1),
+            key: format!("listener {name}"),
+            effect: format!(
+                "tagway's own `{key}` replaces it, so its settings and the routes that name it are not in force. To keep them, add {name}=ADDR to `{key}`"
+            ),
+            harmless: false,
+        };
+        translation.findings.push(finding);
+    }
+}
+
+fn name_of(written: &Value) -> Option<String> {
+    let listener: Listener = written.as_str()?.parse().ok()?;
+    Some(listener.name).filter(|name| !name.is_empty())
+}
+
+/// Drops the translated settings of a listener.
+fn forget(translation: &mut Translation, name: &str) {
+    for path in BY_LISTENER {
+        let first = translation.table.get_mut(path[0]);
+        let mut rest = path[1..].iter();
+        match first.and_then(|first| rest.try_fold(first, |value, key| value.get_mut(*key))) {
+            Some(Value::Table(table)) => table.retain(|key, _| !key.eq_ignore_ascii_case(name)),
+            Some(Value::Array(items)) => items.retain(|item| item.as_str() != Some(name)),
+            _ => {}
+        }
+    }
+}
