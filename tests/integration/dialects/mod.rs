@@ -1,5 +1,6 @@
 //! Tests the tags of other proxies: Fabio and Traefik.
 
+mod compare;
 mod differential;
 mod errors;
 mod fabio;

@@ -3,6 +3,7 @@
 //! The command uses the same sources and the same model as a running proxy, so the report matches
 //! what `tagway run` would do. Nothing is written, and no port is opened.
 
+mod compare;
 mod report;
 mod text;
 
@@ -32,6 +33,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 pub struct MigrateArgs {
     #[command(flatten)]
     run: RunArgs,
+    #[command(flatten)]
+    compare: compare::CompareArgs,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -81,6 +84,9 @@ pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
         model.set_file(path, content);
     }
     let snapshot = model.rebuild(Instant::now()).snapshot;
+    if args.compare.is_requested() {
+        return args.compare.run(&snapshot, args.json).await;
+    }
     let report = Report::new(&snapshot, problems, listeners_assumed);
     if args.json {
         return print(serde_json::to_string_pretty(&report)?);
