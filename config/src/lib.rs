@@ -49,9 +49,10 @@ pub use error_pages::ErrorPages;
 pub use file::schema::json_schema;
 pub use file::{ConfigError, InputFiles};
 pub use filter::{
-    AuthService, ClientKey, CorsLists, ErrorsFilter, FileVersion, FilterDefinition, FilterRef,
-    FilterSpec, HeaderEdits, Htpasswd, InlineFilter, Login, PathEdit, Pattern, Rate, UrlRedirect,
-    UsersFile, UsersFiles,
+    AuthService, ChainFilter, ClientKey, CompressFilter, CorsLists, EncodedCharactersFilter,
+    ErrorsFilter, FileVersion, FilterDefinition, FilterRef, FilterSpec, ForwardAuthFilter,
+    GrpcWebFilter, HeaderEdits, Htpasswd, InlineFilter, Login, PathEdit, Pattern, Rate,
+    UrlRedirect, UsersFile, UsersFiles,
 };
 pub use foreign::Finding;
 pub use job::{JobReport, check_job};

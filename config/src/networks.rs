@@ -31,6 +31,19 @@ impl Networks {
         let ip = ip.to_canonical();
         self.0.iter().any(|network| network.contains(&ip))
     }
+
+    /// The networks that hold an address exactly if `self` holds the first address of its IPv6
+    /// subnet of `bits`.
+    pub(crate) fn by_ipv6_subnet(&self, bits: u8) -> Self {
+        let widen = |network: &IpNet| match network {
+            IpNet::V6(_) if network.prefix_len() > bits => {
+                let subnet = IpNet::new(network.addr(), bits).ok()?.trunc();
+                network.contains(&subnet.addr()).then_some(subnet)
+            }
+            _ => Some(*network),
+        };
+        Self(self.0.iter().filter_map(widen).collect())
+    }
 }
 
 /// Formats the list as `allow=` takes it.

@@ -173,11 +173,21 @@ pub struct Vocabulary {
     pub(crate) private: BTreeSet<String>,
     /// The filters that need an HTTP request, and so cannot go on a TCP route.
     pub(crate) request_filters: BTreeSet<String>,
+    /// The members of each chain, none of which is a chain itself.
+    pub(crate) chains: BTreeMap<String, Vec<String>>,
     pub(crate) acme: Option<AcmeSettings>,
 }
 
 impl Vocabulary {
-    /// Resolves the name of a `[filter.NAME]` table.
+    /// The filters that run for a `[filter.NAME]` table: a chain's members, or else the filter itself.
+    pub(crate) fn expand_filter(&self, name: &str) -> Result<Vec<FilterRef>, String> {
+        match self.chains.get(&name.trim().to_ascii_lowercase()) {
+            Some(members) => members.iter().map(|member| self.filter(member)).collect(),
+            None => Ok(vec![self.filter(name)?]),
+        }
+    }
+
+    /// Resolves the name of a `[filter.NAME]` table. A route needs [`Self::expand_filter`] instead.
     pub(crate) fn filter(&self, name: &str) -> Result<FilterRef, String> {
         let name = name.trim().to_ascii_lowercase();
         let is_guard = match &self.filters {

@@ -4,8 +4,8 @@
 //! a route has no native form, the route gets no tag, because a tag without that part could publish
 //! more than was meant.
 
-mod closest;
 mod filters;
+mod tables;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -20,7 +20,8 @@ use crate::{
     Action, Condition, Dialect, HealthRule, InstanceTags, Probe, Protocol, ProxyProtocol,
     RouteSpec, RoutingSettings, Sharing, Weight,
 };
-use filters::{FilterTables, PLACEHOLDER};
+use filters::FilterTables;
+use tables::PLACEHOLDER;
 use terms::Term;
 
 /// The native tags and filter tables that could replace an instance's Fabio or Traefik tags.

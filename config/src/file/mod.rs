@@ -355,13 +355,17 @@ impl ConfigFile {
         listeners: &[Listener],
         filters: &BTreeMap<String, FilterDefinition>,
     ) -> Result<RoutingSettings, FileError> {
-        let guards = filters
-            .iter()
-            .map(|(name, spec)| (name.clone(), spec.is_guard()));
+        let chains = tables::chains(filters);
+        let is_guard = |name: &String| match chains.get(name) {
+            Some(members) => members.iter().any(|member| filters[member].is_guard()),
+            None => filters[name].is_guard(),
+        };
+        let guards = filters.keys().map(|name| (name.clone(), is_guard(name)));
         let request_filters = filters.iter().filter(|(_, spec)| spec.needs_request());
         let mut known = Vocabulary {
             acme: self.acme.clone(),
             filters: Some(guards.collect()),
+            chains: chains.clone(),
             request_filters: request_filters.map(|(name, _)| name.clone()).collect(),
             colors: self.colors.clone(),
             listeners: Some(listeners.iter().map(|l| l.name.clone()).collect()),

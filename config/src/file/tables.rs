@@ -10,6 +10,7 @@ use serde::Deserialize;
 use toml::{Spanned, Value};
 
 use super::error::FileError;
+use crate::filter::chain;
 use crate::registration::default_weight;
 use crate::route::port_of;
 use crate::text::{canonical_name, closest, unknown_name_error};
@@ -253,12 +254,29 @@ pub(super) fn filters(
         let error = |cause| FileError::at(key, cause);
         let name = lower_case_name(key.get_ref()).map_err(error)?;
         spec.validate(colors).map_err(error)?;
-        if filters.insert(name, spec.clone()).is_some() {
+        let spec = spec.clone().named(&name);
+        if filters.insert(name, spec).is_some() {
             let cause = "another filter has this name, in another letter case";
             return Err(FileError::at(key, cause));
         }
     }
+    for key in tables.keys() {
+        let error = |cause| FileError::at(key, cause);
+        let name = lower_case_name(key.get_ref()).map_err(error)?;
+        chain::members(&name, &filters).map_err(error)?;
+    }
     Ok(filters)
+}
+
+/// The members of each chain. [`filters`] has checked that they exist.
+pub(super) fn chains(
+    filters: &BTreeMap<String, FilterDefinition>,
+) -> BTreeMap<String, Vec<String>> {
+    let chains = filters.iter();
+    chains
+        .filter(|(_, filter)| matches!(filter, FilterDefinition::Chain(_)))
+        .filter_map(|(name, _)| Some((name.clone(), chain::members(name, filters).ok()?)))
+        .collect()
 }
 
 /// The filters that are of a kind that [`FilterSpec`] has.
@@ -281,10 +299,10 @@ pub(super) fn listener_filters(
             .listener(key.get_ref())
             .map_err(|cause| FileError::at(key, cause))?;
         for name in names {
-            let filter = known
-                .filter(name.get_ref())
+            let named = known
+                .expand_filter(name.get_ref())
                 .map_err(|cause| FileError::at(name, cause))?;
-            filters.entry(listener.clone()).or_default().push(filter);
+            filters.entry(listener.clone()).or_default().extend(named);
         }
     }
     Ok(filters)

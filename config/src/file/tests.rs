@@ -93,7 +93,7 @@ fn settings_that_would_misroute_or_fail_every_request_are_refused() {
 
 #[test]
 fn an_unknown_key_on_a_filter_without_options_says_that_it_takes_none() {
-    let error = parse("[filter.zip]\ntype = 'compress'\nmin_size = 1024").unwrap_err();
+    let error = parse("[filter.zip]\ntype = 'content_type'\nmin_size = 1024").unwrap_err();
     let expected = "unknown key \"min_size\": this filter takes no options, so remove the key";
     assert!(error.to_string().ends_with(expected), "{error}");
 }

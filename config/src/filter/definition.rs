@@ -10,26 +10,16 @@ use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::json;
 use toml::{Table, Value};
 
+use super::tables::{TABLE_TYPES, name_realm};
+use super::{
+    ChainFilter, CompressFilter, EncodedCharactersFilter, ForwardAuthFilter, GrpcWebFilter,
+};
 use super::{ErrorsFilter, FilterSpec};
 use crate::Colors;
 use crate::text::unknown_name_error;
 
-/// The values of `type` in a `[filter.NAME]` table.
-const TYPES: [&str; 13] = [
-    "allow",
-    "deny",
-    "basic_auth",
-    "forward_auth",
-    "rate_limit",
-    "headers",
-    "cors",
-    "redirect",
-    "rewrite",
-    "compress",
-    "sticky",
-    "mirror",
-    "errors",
-];
+/// The values of `type` in a `[filter.NAME]` table, besides those in [`TABLE_TYPES`].
+const TYPES: &[&str] = &["redirect", "rewrite", "mirror", "errors"];
 
 /// A filter's type and options.
 #[derive(Debug, Clone, PartialEq)]
@@ -38,6 +28,13 @@ pub enum FilterDefinition {
     /// One of the kinds that [`FilterSpec`] has.
     Spec(Box<FilterSpec>),
     Errors(ErrorsFilter),
+    /// A name for several filters. Routes hold its members, and never the chain itself.
+    Chain(ChainFilter),
+    Compress(CompressFilter),
+    ContentType,
+    EncodedCharacters(EncodedCharactersFilter),
+    ForwardAuth(Box<ForwardAuthFilter>),
+    GrpcWeb(GrpcWebFilter),
 }
 
 impl FilterDefinition {
@@ -47,6 +44,12 @@ impl FilterDefinition {
         match self {
             Self::Spec(spec) => spec.kind(),
             Self::Errors(_) => "errors",
+            Self::Chain(_) => "chain",
+            Self::Compress(_) => "compress",
+            Self::ContentType => "content_type",
+            Self::EncodedCharacters(_) => "encoded_characters",
+            Self::ForwardAuth(_) => "forward_auth",
+            Self::GrpcWeb(_) => "grpc_web",
         }
     }
 
@@ -62,6 +65,10 @@ impl FilterDefinition {
         match self {
             Self::Spec(spec) => spec.is_guard(),
             Self::Errors(_) => false,
+            Self::Compress(_) | Self::ContentType | Self::GrpcWeb(_) => false,
+            Self::EncodedCharacters(_) | Self::ForwardAuth(_) => true,
+            // Only its members can tell, so a chain that was not expanded keeps its route shut.
+            Self::Chain(_) => true,
         }
     }
 
@@ -75,7 +82,14 @@ impl FilterDefinition {
         match self {
             Self::Spec(spec) => spec.validate(colors),
             Self::Errors(errors) => errors.validate(),
+            _ => Ok(()),
         }
+    }
+
+    /// Fills in the settings whose default is the filter's name.
+    pub(crate) fn named(mut self, name: &str) -> Self {
+        name_realm(&mut self, name);
+        self
     }
 }
 
@@ -95,10 +109,16 @@ impl<'de> Deserialize<'de> for FilterDefinition {
             options.remove("type");
             Value::Table(options)
         };
-        let parsed = match table.get("type").and_then(Value::as_str) {
+        let kind = table.get("type").and_then(Value::as_str);
+        if let Some(table_type) = TABLE_TYPES.iter().find(|it| Some(it.name) == kind) {
+            return (table_type.parse)(options()).map_err(D::Error::custom);
+        }
+        let parsed = match kind {
             Some("errors") => options().try_into().map(Self::Errors),
             Some(kind) if !TYPES.contains(&kind) => {
-                return Err(D::Error::custom(unknown_name_error("type", kind, &TYPES)));
+                let mut known = Vec::from_iter(TABLE_TYPES.iter().map(|it| it.name));
+                known.extend(TYPES);
+                return Err(D::Error::custom(unknown_name_error("type", kind, &known)));
             }
             _ => FilterSpec::deserialize(Value::Table(table.clone())).map(Self::from),
         };
@@ -115,6 +135,12 @@ impl JsonSchema for FilterDefinition {
         let newer = [table_schema::<ErrorsFilter>("errors", generator)];
         let mut schema = FilterSpec::json_schema(generator);
         if let Some(kinds) = schema.get_mut("oneOf").and_then(|it| it.as_array_mut()) {
+            kinds.retain(|kind| {
+                TYPES
+                    .iter()
+                    .any(|it| kind["properties"]["type"]["const"] == *it)
+            });
+            kinds.extend(TABLE_TYPES.iter().map(|it| (it.schema)(it.name, generator)));
             kinds.extend(newer);
         }
         schema
@@ -122,7 +148,10 @@ impl JsonSchema for FilterDefinition {
 }
 
 /// The schema of a table that has this `type`, and the options `T`.
-fn table_schema<T: JsonSchema>(kind: &str, generator: &mut SchemaGenerator) -> serde_json::Value {
+pub(super) fn table_schema<T: JsonSchema>(
+    kind: &str,
+    generator: &mut SchemaGenerator,
+) -> serde_json::Value {
     let mut schema = T::json_schema(generator).to_value();
     schema["properties"]["type"] = json!({ "type": "string", "const": kind });
     let mut required = vec![json!("type")];

@@ -44,6 +44,26 @@ impl Htpasswd {
             .and_then(|(user, hash)| Some((user.to_owned(), Secret::new(hash)?)))
     }
 
+    /// Parses the `users` of a `basic_auth` table. No error quotes an entry, which may be a password.
+    pub(crate) fn listed(entries: &[String]) -> Result<Self, String> {
+        let user = |(number, entry): (usize, &String)| {
+            Self::user(entry).ok_or_else(|| {
+                format!("item {number} of `users` is not USER:HASH with bcrypt, $apr1$ or {{SHA}}; write it with `htpasswd -nB`")
+            })
+        };
+        let users = (1..).zip(entries).map(user);
+        Self(users.collect::<Result<_, _>>()?).within_cost("`users`")
+    }
+
+    fn within_cost(self, origin: impl std::fmt::Display) -> Result<Self, String> {
+        match self.bcrypt_cost() {
+            0..=MAX_BCRYPT_COST => Ok(self),
+            cost => Err(format!(
+                "{origin} has a bcrypt hash of cost {cost}, and the limit is {MAX_BCRYPT_COST}"
+            )),
+        }
+    }
+
     /// The highest cost among the bcrypt hashes, or 0 if there is none.
     pub(crate) fn bcrypt_cost(&self) -> u32 {
         let cost = |hash: &Secret| {
@@ -67,12 +87,6 @@ impl TryFrom<PathBuf> for Htpasswd {
             })
         };
         let users = Self::entries(&text).map(user);
-        let users = Self(users.collect::<Result<_, _>>()?);
-        match users.bcrypt_cost() {
-            0..=MAX_BCRYPT_COST => Ok(users),
-            cost => Err(format!(
-                "{name} has a bcrypt hash of cost {cost}, and the limit is {MAX_BCRYPT_COST}"
-            )),
-        }
+        Self(users.collect::<Result<_, _>>()?).within_cost(&name)
     }
 }

@@ -1,16 +1,21 @@
 //! The settings of filters, and the references to them that a route holds.
 //!
-//! [`FilterDefinition`] describes a filter, and the proxy runs it. A `[filter.NAME]` table can define
-//! some kinds. The variants of [`FilterSpec`] that serde skips come only from Fabio's and Traefik's
-//! tags.
+//! [`FilterDefinition`] describes a filter, and the proxy runs it. A `[filter.NAME]` table or a tag
+//! defines one. `tables/` reads the tables that compile to the variants that serde skips.
 
+pub(crate) mod chain;
+pub(crate) mod compress;
 mod definition;
+pub(crate) mod encoded_characters;
 pub(crate) mod errors;
+mod forward_auth;
+mod grpc_web;
 mod header_edits;
 mod htpasswd;
 mod options;
 mod path;
 mod pattern;
+mod tables;
 mod users_file;
 
 use std::any::Any;
@@ -22,8 +27,13 @@ use http::{HeaderName, StatusCode, Uri};
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error};
 
+pub use chain::ChainFilter;
+pub use compress::CompressFilter;
 pub use definition::FilterDefinition;
+pub use encoded_characters::EncodedCharactersFilter;
 pub use errors::ErrorsFilter;
+pub use forward_auth::ForwardAuthFilter;
+pub use grpc_web::GrpcWebFilter;
 pub use header_edits::HeaderEdits;
 pub(crate) use header_edits::header_name;
 use header_edits::header_names;
@@ -294,9 +304,17 @@ impl FilterSpec {
                 | Self::RateLimit { .. }
                 | Self::EveryHop { .. }
                 | Self::AllowBy {
-                    key: ClientKey::Peer,
+                    key: ClientKey::Peer | ClientKey::Address,
                     ..
                 }
+                | Self::InFlight {
+                    key: ClientKey::Peer | ClientKey::Address,
+                    ..
+                }
+                | Self::Rate(Rate {
+                    key: ClientKey::Peer | ClientKey::Address,
+                    ..
+                })
         )
     }
 
@@ -314,7 +332,9 @@ impl FilterSpec {
             Self::Rewrite { to, .. } if !to.starts_with('/') => {
                 Err("`to` must start with /".into())
             }
-            Self::Sticky { cookie } if cookie.parse::<HeaderName>().is_err() => {
+            Self::Sticky { cookie } | Self::StickyWith { cookie, .. }
+                if cookie.parse::<HeaderName>().is_err() =>
+            {
                 Err(format!("{cookie:?} cannot name a cookie"))
             }
             Self::Mirror { pool, .. } => colors.pool_or_role(pool).map(drop),

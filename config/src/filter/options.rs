@@ -1,14 +1,16 @@
-//! The settings of the filters that only tags define.
-//!
-//! They carry the options of Traefik's middlewares that `[filter.NAME]` tables do not have.
+//! The settings that Traefik's middlewares and `[filter.NAME]` tables both compile to.
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue, StatusCode, Uri};
 
-use super::{Htpasswd, Pattern};
+use super::{Htpasswd, Pattern, SizedPattern, header_name};
 use crate::Networks;
+use crate::text::split_list;
+
+/// Matches a whole URL. The groups are the host without its port, and the path with the query.
+const HOST_AND_TARGET: &str = r"^https?://(\[[^/\]]*\]|[^/:]*)[^/]*(.*)$";
 
 /// The property of a request by which a guard identifies its client.
 #[derive(Debug, Clone, PartialEq)]
@@ -25,6 +27,43 @@ pub enum ClientKey {
     Header(HeaderName),
     /// The request's host.
     Host,
+}
+
+impl ClientKey {
+    /// Parses the `by` key of a table.
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim().to_ascii_lowercase();
+        let (kind, argument) = text.split_once(':').unwrap_or((&text, ""));
+        match (kind.trim(), argument.trim()) {
+            ("client", "") => Ok(Self::Address),
+            ("peer", "") => Ok(Self::Peer),
+            ("host", "") => Ok(Self::Host),
+            ("header", name) => header_name(name).map(Self::Header),
+            ("forwarded", depth) => depth
+                .parse()
+                .map(Self::Hop)
+                .map_err(|_| "write `forwarded:N`, with N counted from 1".into()),
+            ("forwarded-except", networks) => {
+                Networks::parse(split_list(networks)).map(Self::LastHopOutside)
+            }
+            _ => Err(
+                "`by` must be client, peer, host, header:NAME, forwarded:N or forwarded-except:NETWORKS"
+                    .into(),
+            ),
+        }
+    }
+
+    /// Writes the key as [`Self::parse`] reads it.
+    pub(crate) fn written(&self) -> String {
+        match self {
+            Self::Address => "client".into(),
+            Self::Peer => "peer".into(),
+            Self::Host => "host".into(),
+            Self::Header(name) => format!("header:{name}"),
+            Self::Hop(depth) => format!("forwarded:{depth}"),
+            Self::LastHopOutside(networks) => format!("forwarded-except:{networks}"),
+        }
+    }
 }
 
 /// The settings of basic authentication.
@@ -110,6 +149,53 @@ pub struct UrlRedirect {
     /// Whether the URL is matched with the scheme in `X-Forwarded-Proto`, not the listener's, and
     /// without a default port.
     pub public_origin: bool,
+}
+
+impl UrlRedirect {
+    /// A redirect whose status keeps any method other than `GET`.
+    pub(crate) fn replacing(from: Pattern, to: String, is_permanent: bool) -> Self {
+        let (code_for_get, code_for_others) = if is_permanent {
+            (
+                StatusCode::MOVED_PERMANENTLY,
+                StatusCode::PERMANENT_REDIRECT,
+            )
+        } else {
+            (StatusCode::FOUND, StatusCode::TEMPORARY_REDIRECT)
+        };
+        Self {
+            from,
+            to,
+            code_for_get,
+            code_for_others,
+            public_origin: false,
+        }
+    }
+
+    /// A redirect to the same host and path. Returns `None` if `scheme` is not a scheme.
+    pub(crate) fn for_scheme(scheme: &str, port: Option<u16>, is_permanent: bool) -> Option<Self> {
+        let scheme = scheme.trim().to_ascii_lowercase();
+        if scheme.is_empty() || scheme.parse::<http::uri::Scheme>().is_err() {
+            return None;
+        }
+        let port = match (scheme.as_str(), port) {
+            (_, None) | ("http", Some(80)) | ("https", Some(443)) => String::new(),
+            (_, Some(port)) => format!(":{port}"),
+        };
+        let from = SizedPattern::compile(HOST_AND_TARGET).pattern.ok()?;
+        let to = format!("{scheme}://${{1}}{port}${{2}}");
+        Some(Self {
+            public_origin: true,
+            ..Self::replacing(from, to, is_permanent)
+        })
+    }
+
+    /// The scheme and the port of a redirect that [`Self::for_scheme`] made.
+    pub(crate) fn new_scheme(&self) -> Option<(&str, Option<u16>)> {
+        let (scheme, port) = self.to.strip_suffix("${2}")?.split_once("://${1}")?;
+        let port = port.strip_prefix(':').and_then(|port| port.parse().ok());
+        let is_of_scheme = self.public_origin && self.from.0.as_str() == HOST_AND_TARGET;
+        is_of_scheme.then_some((scheme, port))
+    }
 }
 
 /// CORS settings whose lists are sent to every client, for the browser to enforce.

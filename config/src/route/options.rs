@@ -81,7 +81,7 @@ impl RouteSpec {
                 .push(FilterRef::Deny(Networks::parse(split_list(value))?)),
             "use" => {
                 for filter in split_list(value) {
-                    self.filters.push(known.filter(filter)?);
+                    self.filters.extend(known.expand_filter(filter)?);
                 }
             }
             "if-header" => drop(conditions.insert(Condition::header(value)?)),

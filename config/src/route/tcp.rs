@@ -149,7 +149,7 @@ impl RouteSpec {
             (self.action != Action::Forward, "redirect= or respond="),
             (
                 self.filters.iter().any(reads_requests),
-                "a filter other than allow, deny and rate_limit",
+                "a filter that needs more than the client's address",
             ),
         ];
         match unfit.into_iter().find(|(present, _)| *present) {

@@ -35,6 +35,8 @@ proxy_errors! {
     BAD_PATH = 400, BadRequest, "http_request_error", "the path is malformed";
     BAD_POOL = 400, BadRequest, "http_request_error", "Tagway-Pool names no pool";
     AMBIGUOUS_PATH = 400, Denied, "http_request_denied", "the path can be read as that of a guarded route";
+    REFUSED_ESCAPE = 400, Denied, "http_request_denied", "the path has an escape that this route refuses";
+    BAD_BASE64 = 400, BadRequest, "http_request_error", "the body of the gRPC-Web call is not base64";
     EDIT_TOO_LONG = 414, BadRequest, "http_request_error", "a middleware made the URL longer than 64 KiB";
     UNAUTHORIZED = 401, Denied, "http_request_denied", "log in first";
     FORBIDDEN = 403, Denied, "http_request_denied", "not from your network";
@@ -50,6 +52,7 @@ proxy_errors! {
 
     // The proxy has nowhere to send the request.
     AUTH_SERVICE_FAILED = 502, AuthServiceFailed, "proxy_internal_error", "the authentication service gave no usable answer";
+    AUTH_RESPONSE_TOO_LARGE = 401, AuthServiceFailed, "proxy_internal_error", "the authentication service's answer is too large";
     NO_HEALTHY_INSTANCE_502 = 502, NoHealthyInstance, "destination_unavailable", "no healthy instance";
     NO_HEALTHY_INSTANCE = 503, NoHealthyInstance, "destination_unavailable", "no healthy instance";
     MAINTENANCE = 503, Maintenance, "destination_unavailable", "down for maintenance";

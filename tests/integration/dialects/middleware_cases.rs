@@ -296,6 +296,62 @@ pub const DIRECT: &[Case] = &[
         requests: &[(200, "POST / | body 1234"), (413, "POST / | body 12345")],
     },
     Case {
+        middlewares: &["forwardauth address=AUTH | maxResponseBodySize=4"],
+        requests: &[
+            (200, "GET / | X-Token: good"),
+            (401, "GET / | X-Token: wordy"),
+        ],
+    },
+    Case {
+        middlewares: &[
+            "forwardauth address=AUTH | addAuthCookiesToResponse=session",
+            "headers customResponseHeaders.X-A=1",
+        ],
+        requests: &[(200, "GET / | X-Token: good")],
+    },
+    Case {
+        middlewares: &["stripprefix prefixes=/a b", "addprefix prefix=/c%d"],
+        requests: &[(200, "GET /a%20b/x")],
+    },
+    Case {
+        middlewares: &["encodedcharacters allowEncodedHash=true"],
+        requests: &[
+            (400, "GET /a%2fb"),
+            (400, "GET /a%3Bb"),
+            (200, "GET /a%23b%20?%2F"),
+        ],
+    },
+    Case {
+        middlewares: &["compress minResponseBodyBytes=9000 | encodings=br"],
+        requests: &[
+            (200, "GET /"),
+            (200, "GET / | Accept-Encoding: br"),
+            (200, "GET / | Accept-Encoding: gzip"),
+        ],
+    },
+    Case {
+        middlewares: &["compress minResponseBodyBytes=1 | excludedContentTypes=application/json"],
+        requests: &[(200, "GET / | Accept-Encoding: gzip")],
+    },
+    Case {
+        middlewares: &["compress minResponseBodyBytes=1 | includedContentTypes=text/html"],
+        requests: &[(200, "GET / | Accept-Encoding: zstd")],
+    },
+    Case {
+        middlewares: &["grpcweb allowOrigins=http://a.test"],
+        requests: &[
+            (200, "GET / | Origin: http://a.test"),
+            (
+                200,
+                "OPTIONS / | Origin: http://a.test | Access-Control-Request-Method: POST | Access-Control-Request-Headers: X-Grpc-Web",
+            ),
+            (
+                200,
+                "OPTIONS / | Origin: http://b.test | Access-Control-Request-Method: POST | Access-Control-Request-Headers: x-grpc-web",
+            ),
+        ],
+    },
+    Case {
         middlewares: &["cookie httpOnly=true"],
         requests: &[(200, "GET /")],
     },
@@ -326,6 +382,15 @@ pub const BEHIND_A_PROXY: &[Case] = &[
             (200, "GET / | X-Forwarded-For: 10.0.0.1, 192.0.2.1"),
             (403, "GET / | X-Forwarded-For: 10.0.0.1, 198.51.100.1"),
             (403, "GET / | X-Forwarded-For: 192.0.2.1"),
+        ],
+    },
+    Case {
+        middlewares: &[
+            "ipallowlist sourceRange=2001:db8::,2001:db8:1::1 | ipStrategy.depth=1 | ipStrategy.ipv6Subnet=64",
+        ],
+        requests: &[
+            (200, "GET / | X-Forwarded-For: 2001:db8::7"),
+            (403, "GET / | X-Forwarded-For: 2001:db8:1::1"),
         ],
     },
     Case {

@@ -58,6 +58,7 @@ async fn verdict(request: Request) -> Response {
     match sent("x-token") {
         "good" => headers.into_response(),
         "stale" => (StatusCode::FOUND, [("location", "/login")]).into_response(),
+        "wordy" => (headers, "a long answer").into_response(),
         _ => (StatusCode::UNAUTHORIZED, headers).into_response(),
     }
 }

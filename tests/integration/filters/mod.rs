@@ -2,6 +2,7 @@
 
 mod errors;
 mod guards;
+mod native;
 mod shaping;
 
 use crate::support::{Backend, Tagway};

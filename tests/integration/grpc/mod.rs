@@ -1,6 +1,7 @@
 //! Tests instances that speak HTTP/2, and gRPC on top of it.
 
 pub mod peers;
+mod web;
 
 use std::collections::HashSet;
 use std::net::SocketAddr;

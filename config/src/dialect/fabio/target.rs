@@ -176,13 +176,13 @@ impl TargetBuilder<'_> {
         if name.is_empty() || !name.chars().all(is_plain) {
             return Err("auth= takes the name of a [filter.NAME] in the config file".into());
         }
-        let filter = self.settings.known.filter(name)?;
-        if !filter.is_guard() {
+        let filters = self.settings.known.expand_filter(name)?;
+        if !filters.iter().any(FilterRef::is_guard) {
             return Err(format!(
                 "auth= names {name}, a filter that keeps nobody out"
             ));
         }
-        self.route.filters.push(filter);
+        self.route.filters.extend(filters);
         Ok(())
     }
 

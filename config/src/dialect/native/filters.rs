@@ -1,34 +1,12 @@
 //! Translates a route's filters to native route options and `[filter.NAME]` tables.
-//!
-//! The output is shown to operators, so any value that may be a secret becomes a placeholder.
 
 use std::fmt;
 
-use http::{HeaderName, Uri};
-use toml::{Table, Value};
+use http::StatusCode;
 
-use super::closest::closest;
+use super::tables::TableBody;
 use super::{RouteTranslation, Term};
-use crate::filter::errors::format_status_range;
-use crate::text::format_duration;
-use crate::{
-    ErrorsFilter, FilterDefinition, FilterRef, FilterSpec, HeaderEdits, PathEdit, RouteSpec,
-    UrlRedirect,
-};
-
-pub(super) const PLACEHOLDER: &str = "FILL-IN";
-/// Headers whose values are browser policies, and so are safe to show. Any other header's value may
-/// be a secret.
-const PUBLIC_HEADERS: [&str; 8] = [
-    "cache-control",
-    "content-security-policy",
-    "permissions-policy",
-    "referrer-policy",
-    "strict-transport-security",
-    "x-content-type-options",
-    "x-frame-options",
-    "x-xss-protection",
-];
+use crate::{ClientKey, FilterDefinition, FilterRef, FilterSpec, PathEdit, RouteSpec, UrlRedirect};
 
 /// The `[filter.NAME]` tables that a service's translated tags refer to.
 #[derive(Clone)]
@@ -104,7 +82,7 @@ impl RouteTranslation {
         let mut prepend = route.forwarding.prepend.clone();
         let mut options = Vec::new();
         let mut rewritten = false;
-        for filter in &route.filters {
+        for (position, filter) in route.filters.iter().enumerate() {
             let inline = match filter {
                 FilterRef::Inline(inline) => inline,
                 FilterRef::Allow(networks) => {
@@ -120,39 +98,52 @@ impl RouteTranslation {
                     continue;
                 }
             };
-            let spec: &FilterSpec = match inline.definition() {
-                FilterDefinition::Spec(spec) => spec,
-                definition @ FilterDefinition::Errors(errors) => {
-                    let keys = errors_keys(errors);
-                    let name = self.tables.name(&inline.name, definition.clone(), keys);
-                    options.push(format!("use={name}"));
-                    continue;
+            // The options `strip=` and `prepend=` apply before any table's edit, and filters do not
+            // see their effect.
+            let may_be_option = !rewritten && !route.filters[position..].iter().any(sees_edits);
+            let spec = inline.definition().spec();
+            match spec {
+                Some(FilterSpec::EveryHop { networks, allow }) => {
+                    let text = "allow= and deny= judge only the client, and not every address in X-Forwarded-For";
+                    self.caveats.push(text.into());
+                    let option = if *allow { "allow" } else { "deny" };
+                    options.push(format!("{option}={networks}"));
                 }
-            };
-            let closest = closest(spec);
-            self.caveats
-                .extend(closest.iter().map(|(_, caveat)| caveat.to_string()));
-            match closest.as_ref().map_or(spec, |(spec, _)| spec) {
-                FilterSpec::Allow { networks } => options.push(format!("allow={networks}")),
-                FilterSpec::Deny { networks } => options.push(format!("deny={networks}")),
-                FilterSpec::RedirectUrl(redirect) => {
-                    options.extend(self.https_redirect(redirect, term)?)
+                Some(FilterSpec::AllowBy {
+                    key: ClientKey::Peer,
+                    networks,
+                    refusal,
+                }) if *refusal == StatusCode::FORBIDDEN => {
+                    let text = "allow= judges the nearest address that is not in trusted_proxies";
+                    self.caveats.push(text.into());
+                    options.push(format!("allow={networks}"));
                 }
-                FilterSpec::EditPath(
+                Some(FilterSpec::RedirectUrl(redirect))
+                    if redirect.new_scheme() == Some(("https", None))
+                        && term.https.is_some()
+                        && !rewritten =>
+                {
+                    options.extend(self.https_redirect(redirect, term));
+                }
+                Some(FilterSpec::EditPath(
                     PathEdit::StripPrefix(prefixes) | PathEdit::StripPrefixToEmpty(prefixes),
-                ) if strip.is_empty() && prepend.is_empty() && !rewritten => {
-                    strip = self.prefix_to_strip(prefixes, term)?;
+                )) if may_be_option
+                    && strip.is_empty()
+                    && prepend.is_empty()
+                    && only_prefix(prefixes, term).is_some() =>
+                {
+                    strip = self.prefix_to_strip(prefixes, term);
                 }
-                FilterSpec::EditPath(PathEdit::Prepend(prefix)) if !rewritten => {
+                Some(FilterSpec::EditPath(PathEdit::Prepend(prefix))) if may_be_option => {
                     prepend.insert_str(0, prefix.trim_end_matches('/'));
                 }
-                spec => {
-                    rewritten |= matches!(spec, FilterSpec::EditPath(_));
-                    let keys = self.keys(spec)?;
-                    options.push(format!(
-                        "use={}",
-                        self.tables.name(&inline.name, spec.clone().into(), keys)
-                    ));
+                _ => {
+                    rewritten |= matches!(spec, Some(FilterSpec::EditPath(_)));
+                    let definition = inline.definition().clone();
+                    let body = TableBody::of(&definition)?;
+                    self.caveats.extend(body.caveats);
+                    let name = self.tables.name(&inline.name, definition, body.text);
+                    options.push(format!("use={name}"));
                 }
             }
         }
@@ -162,170 +153,50 @@ impl RouteTranslation {
         Ok(options)
     }
 
-    /// Translates a redirect that matches on the whole URL. Only the redirect to HTTPS has a native
-    /// form, and a term that is HTTPS already needs no option.
-    fn https_redirect(
-        &mut self,
-        redirect: &UrlRedirect,
-        term: &Term,
-    ) -> Result<Option<String>, String> {
-        match (redirect.to.as_str(), term.https) {
-            ("https://${1}${2}", Some(true)) if redirect.public_origin => Ok(None),
-            ("https://${1}${2}", Some(false)) if redirect.public_origin => {
-                let text = "redirect= has one code for all methods, and redirects even what a proxy in front took by HTTPS";
-                self.caveats.push(text.into());
-                let code = redirect.code_for_others.as_u16();
-                Ok(Some(format!("redirect={code},https://$host$path")))
-            }
-            _ => Err(
-                "a native redirect does not go by the whole URL (for HTTPS, see the [tls] table)"
-                    .into(),
-            ),
+    /// Translates the redirect to HTTPS. A term that is HTTPS already needs no option.
+    fn https_redirect(&mut self, redirect: &UrlRedirect, term: &Term) -> Option<String> {
+        if term.https == Some(true) {
+            return None;
         }
+        let text = "redirect= has one code for all methods, and redirects even what a proxy in front took by HTTPS";
+        self.caveats.push(text.into());
+        let code = redirect.code_for_others.as_u16();
+        Some(format!("redirect={code},https://$host$path"))
     }
 
-    /// Picks the one prefix that applies to the term's path, since `strip=` takes no list.
-    fn prefix_to_strip(&mut self, prefixes: &[String], term: &Term) -> Result<String, String> {
+    /// The value of `strip=`, which cuts whole segments.
+    fn prefix_to_strip(&mut self, prefixes: &[String], term: &Term) -> String {
         let path = term.path.as_deref().unwrap_or_default();
-        let fits = |prefix: &&String| path.starts_with(*prefix) || prefix.starts_with(path);
-        let mut fitting = prefixes.iter().filter(fits);
-        let Some(first) = fitting.next() else {
-            return Ok(String::new());
-        };
-        if !path.starts_with(first) && fitting.next().is_some() {
-            return Err("strip= takes only one prefix".into());
-        }
-        let prefix = first.trim_end_matches('/');
-        if crate::strip_path_prefix(path, prefix).is_none() {
+        let prefix = only_prefix(prefixes, term).unwrap_or_default();
+        let prefix = prefix.trim_end_matches('/');
+        if !prefix.is_empty() && crate::strip_path_prefix(path, prefix).is_none() {
             self.caveats
                 .push(format!("strip={prefix} cuts only whole segments"));
         }
-        Ok(prefix.to_owned())
-    }
-
-    /// Writes the body of the `[filter.NAME]` table for `spec`, in TOML.
-    fn keys(&mut self, spec: &FilterSpec) -> Result<String, String> {
-        let names =
-            |names: &[HeaderName]| Vec::from_iter(names.iter().map(HeaderName::as_str)).into();
-        let keys: Vec<(_, Value)> = match spec {
-            FilterSpec::BasicAuth { .. } => {
-                vec![("file", format!("{PLACEHOLDER}.htpasswd").into())]
-            }
-            FilterSpec::ForwardAuth {
-                url,
-                copy_headers,
-                timeout,
-            } => {
-                vec![
-                    ("url", without_secrets(url).into()),
-                    ("copy_headers", names(copy_headers)),
-                    ("timeout", format_duration(*timeout).into()),
-                ]
-            }
-            FilterSpec::RateLimit {
-                requests,
-                per,
-                burst,
-            } => {
-                let mut keys = vec![
-                    ("requests", requests.get().into()),
-                    ("per", format_duration(*per).into()),
-                ];
-                keys.extend(burst.map(|burst| ("burst", burst.get().into())));
-                keys
-            }
-            FilterSpec::Headers { request, response } => {
-                let mut keys = Vec::new();
-                for (side, edits) in [("request", request), ("response", response)] {
-                    if !edits.0.is_empty() {
-                        keys.push((side, headers(edits)));
-                    }
-                }
-                keys
-            }
-            FilterSpec::Cors {
-                origins,
-                credentials,
-                expose,
-                max_age,
-            } => {
-                vec![
-                    ("origins", origins.clone().into()),
-                    ("credentials", (*credentials).into()),
-                    ("expose", names(expose)),
-                    ("max_age", format_duration(*max_age).into()),
-                ]
-            }
-            FilterSpec::EditPath(PathEdit::Replace(from, to)) if to.starts_with('/') => {
-                let text = "a rewrite filter replaces the whole path, and sends no X-Replaced-Path";
-                self.caveats.push(text.into());
-                vec![("from", from.0.as_str().into()), ("to", to.as_str().into())]
-            }
-            FilterSpec::EditPath(_) => {
-                return Err(
-                    "strip=, prepend= and a rewrite filter cannot change the path in this way"
-                        .into(),
-                );
-            }
-            FilterSpec::Compress {} => Vec::new(),
-            FilterSpec::Sticky { cookie } => vec![("cookie", cookie.as_str().into())],
-            _ => return Err("no [filter] table does what one of its middlewares does".into()),
-        };
-        Ok(table_body(spec.kind(), keys))
+        prefix.to_owned()
     }
 }
 
-fn table_body(kind: &str, keys: Vec<(&str, Value)>) -> String {
-    let keys = [("type", Value::from(kind))].into_iter().chain(keys);
-    keys.map(|(key, value)| format!("{key} = {value}\n"))
-        .collect()
-}
-
-/// Writes the body of an `errors` table.
-fn errors_keys(errors: &ErrorsFilter) -> String {
-    let status = Vec::from_iter(errors.status.iter().map(format_status_range));
-    let mut keys = vec![
-        ("status", Value::from(status)),
-        ("service", errors.service.as_str().into()),
-        ("path", errors.path.as_str().into()),
-    ];
-    if !errors.status_rewrites.is_empty() {
-        let rewrites = errors.status_rewrites.iter();
-        let rewrites = rewrites.map(|(range, to)| {
-            (
-                format_status_range(range),
-                Value::Integer(to.as_u16().into()),
-            )
-        });
-        keys.push(("status_rewrites", Table::from_iter(rewrites).into()));
-    }
-    table_body("errors", keys)
-}
-
-/// Formats `url` with a placeholder for its user and password, and another for its query.
-fn without_secrets(url: &Uri) -> String {
-    let scheme = url.scheme_str().unwrap_or_default();
-    let authority = url.authority().map_or("", |authority| authority.as_str());
-    let host = match authority.rsplit_once('@') {
-        Some((_, host)) => format!("{PLACEHOLDER}@{host}"),
-        None => authority.to_owned(),
+/// The one prefix that applies to the term's paths, which is empty if none does. Returns `None` if
+/// several may apply, since `strip=` takes no list.
+fn only_prefix<'p>(prefixes: &'p [String], term: &Term) -> Option<&'p str> {
+    let path = term.path.as_deref().unwrap_or_default();
+    let fits = |prefix: &&String| path.starts_with(*prefix) || prefix.starts_with(path);
+    let mut fitting = prefixes.iter().filter(fits);
+    let Some(first) = fitting.next() else {
+        return Some("");
     };
-    let query = match url.query() {
-        Some(_) => format!("?{PLACEHOLDER}"),
-        None => String::new(),
-    };
-    format!("{scheme}://{host}{}{query}", url.path())
+    (path.starts_with(first) || fitting.next().is_none()).then_some(first.as_str())
 }
 
-/// Converts header edits to a TOML table, with a placeholder for each value that may be a secret.
-fn headers(edits: &HeaderEdits) -> Value {
-    let shown = edits.0.iter().map(|(name, value)| {
-        let text = match value.as_ref().map(|value| value.to_str()) {
-            None => "",
-            Some(Ok(text)) if PUBLIC_HEADERS.contains(&name.as_str()) => text,
-            Some(_) => PLACEHOLDER,
-        };
-        (name.to_string(), Value::from(text))
-    });
-    Table::from_iter(shown).into()
+/// Whether a filter looks at the path as the filters before it have edited it.
+fn sees_edits(filter: &FilterRef) -> bool {
+    let FilterRef::Inline(inline) = filter else {
+        return false;
+    };
+    matches!(inline.definition(), FilterDefinition::ForwardAuth(_))
+        || matches!(
+            inline.spec,
+            FilterSpec::AuthService(_) | FilterSpec::RedirectUrl(_)
+        )
 }

@@ -163,3 +163,32 @@ fn middlewares_become_tables_without_their_secrets() {
     }
     assert!(!format!("{native:?}").contains("SECRET"), "{native:?}");
 }
+
+#[test]
+fn each_middleware_has_a_table() {
+    for (middleware, keys) in [
+        ("buffering.maxrequestbodybytes=9", "size = 9"),
+        ("inflightreq.amount=3", "by = \"host\""),
+        ("stripprefix.prefixes=/a,/b", "prefixes = [\"/a\", \"/b\"]"),
+        ("stripprefixregex.regex=/v[0-9]", "patterns = "),
+        ("replacepath.path=/x", "replace_path"),
+        ("redirectscheme.scheme=wss", "scheme = \"wss\""),
+        ("redirectregex.regex=^http://a", "redirect_url"),
+        ("headers.allowedhosts=a.com", "status = 500"),
+        ("headers.stsseconds=9", "https_only = true"),
+        (
+            "headers.accesscontrolallowmethods=PUT",
+            "methods = [\"PUT\"]",
+        ),
+        ("compress.minresponsebodybytes=9", "min_size = 9"),
+        ("grpcweb.alloworigins=*", "origins = [\"*\"]"),
+        ("contenttype=true", "content_type"),
+        (
+            "encodedcharacters.allowencodedslash=true",
+            "allow = [\"/\"]",
+        ),
+    ] {
+        let native = traefik("Host(`a.com`)", &[middleware]);
+        assert!(native.config.contains(keys), "{middleware}: {native:?}");
+    }
+}

@@ -86,8 +86,8 @@ impl SectionReader<'_> {
             }
             match Reference::parse(written) {
                 Reference::Catalog(name) => self.add_named(&name, expansion, builder),
-                Reference::File(name) => match self.known.filter(&name) {
-                    Ok(filter) => builder.route.filters.push(filter),
+                Reference::File(name) => match self.known.expand_filter(&name) {
+                    Ok(filters) => builder.route.filters.extend(filters),
                     Err(cause) => builder.shut(format!("the middleware {written:?}: {cause}")),
                 },
                 _ => builder.shut(format!(
@@ -178,12 +178,8 @@ impl SectionReader<'_> {
         };
         check_lengths(fields).map_err(unreadable)?;
         if self.kind == SectionKind::Tcp {
-            let networks = tcp::allowed_networks(fields).map_err(unreadable)?;
-            if networks.is_none() {
-                self.parsed
-                    .note_unsupported(&tag, "inflightconn has no effect");
-            }
-            return Ok(networks.into_iter().map(FilterRef::Allow).collect());
+            let filter = tcp::middleware(name, fields).map_err(unreadable)?;
+            return Ok(vec![filter]);
         }
         let users_file = self.users_file(fields).map_err(unreadable)?;
         let digest = users_file.as_ref().map(|file| file.digest);

@@ -60,16 +60,22 @@ fn matcher(host: HostPattern) -> Matcher {
     }
 }
 
-/// Returns the networks that a TCP middleware allows. Returns `None` for `inflightconn`, which
-/// allows all.
-pub(super) fn allowed_networks(fields: &Fields) -> Result<Option<Networks>, String> {
+/// Compiles a TCP middleware, which is an allow list or a limit on each client's connections.
+pub(super) fn middleware(name: &str, fields: &Fields) -> Result<FilterRef, String> {
     const LISTS: [&str; 2] = ["ipallowlist.sourcerange", "ipwhitelist.sourcerange"];
-    if fields.keys().all(|key| key == "inflightconn.amount") {
-        return Ok(None);
+    const AMOUNT: &str = "inflightconn.amount";
+    if fields.keys().all(|key| key == AMOUNT) {
+        let limit = text(fields, AMOUNT).trim().parse();
+        let limit = limit.map_err(|_| format!("`{AMOUNT}` must be a whole number"))?;
+        let key = crate::ClientKey::Peer;
+        return Ok(FilterRef::inline(
+            name,
+            crate::FilterSpec::InFlight { key, limit },
+        ));
     }
     let ranges: Vec<_> = LISTS.iter().flat_map(|key| list(fields, key)).collect();
     if ranges.is_empty() || !fields.keys().all(|key| LISTS.contains(&without_index(key))) {
-        return Err("a TCP middleware takes ipallowlist.sourcerange and no other key".into());
+        return Err("a TCP middleware takes ipallowlist.sourcerange or inflightconn.amount, and no other key".into());
     }
-    Networks::parse(ranges.into_iter()).map(Some)
+    Networks::parse(ranges.into_iter()).map(FilterRef::Allow)
 }

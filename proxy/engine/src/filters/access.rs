@@ -73,6 +73,8 @@ impl Filter for AllowBy {
     }
 
     fn admits(&self, client: IpAddr) -> bool {
-        self.key == ClientKey::Peer && !client.is_unspecified() && self.networks.contains(client)
+        matches!(self.key, ClientKey::Peer | ClientKey::Address)
+            && !client.is_unspecified()
+            && self.networks.contains(client)
     }
 }

@@ -7,14 +7,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::HeaderName;
-use tagway_config::FilterRef;
+use tagway_config::{CompressFilter, FilterRef};
 use tagway_wire::{Headers, RequestHead, ResponseHead};
 
 use super::hashing::ServiceHashScheduler;
 use super::in_flight::Permit;
 use super::{
-    Errors, Filter, FilterContext, Filters, ForwardContext, Mirror, Next, ResponseContext,
-    set_headers,
+    Errors, Filter, FilterContext, Filters, ForwardContext, GrpcWebFormat, Mirror, Next,
+    ResponseContext, set_headers,
 };
 use crate::client::Client;
 use crate::reply::{LocalReply, ProxyError};
@@ -44,6 +44,8 @@ pub struct Chain {
     pub(super) identity: Identity,
     /// `Set-Cookie` values that guards have for the client.
     pub(super) cookies: Vec<Vec<u8>>,
+    /// The names of the cookies that only guards may set in this response.
+    pub(super) reserved_cookies: Vec<String>,
     /// Permits from concurrency limits, which are held until the request ends.
     pub(super) permits: Vec<Permit>,
     pub directives: Directives,
@@ -54,7 +56,10 @@ pub struct Chain {
 pub struct Directives {
     /// The largest request body allowed, in bytes.
     pub body_limit: Option<u64>,
-    pub compression: bool,
+    pub compression: Option<Arc<CompressFilter>>,
+    pub sniffs_content_type: bool,
+    /// The request is a gRPC-Web call in this format, and is to be converted.
+    pub grpc_web: Option<GrpcWebFormat>,
     /// The affinity token of the instance to return to.
     pub sticky_instance: Option<u64>,
     pub mirrors: Vec<Mirror>,
@@ -134,7 +139,9 @@ impl Chain {
         for &guard in wanted {
             if guard.is_guard() && !self.has(guard) {
                 match filters.get(guard) {
-                    Some(filter) if filter.admits(client) => self.enter(guard, filter),
+                    Some(filter) if filter.on_connection(client, &mut self.permits) => {
+                        self.enter(guard, filter)
+                    }
                     _ => return false,
                 }
             }
@@ -185,6 +192,9 @@ impl Chain {
 
     /// Runs the filters on a final response, in reverse order.
     pub fn on_response(&self, context: &ResponseContext<'_>, response: &mut ResponseHead) {
+        if !self.reserved_cookies.is_empty() {
+            remove_cookies(&mut response.headers, &self.reserved_cookies);
+        }
         for cookie in &self.cookies {
             response.headers.append("Set-Cookie", cookie);
         }
@@ -203,6 +213,22 @@ impl Chain {
 
     fn has(&self, wanted: &FilterRef) -> bool {
         self.entered.iter().any(|entered| entered.wanted == *wanted)
+    }
+}
+
+/// Whether a `Set-Cookie` line sets a cookie with one of these names.
+pub(super) fn sets_cookie(line: &[u8], names: &[String]) -> bool {
+    let name = line.split(|byte| *byte == b'=').next().unwrap_or_default();
+    names.iter().any(|it| it.as_bytes() == name.trim_ascii())
+}
+
+fn remove_cookies(headers: &mut Headers, names: &[String]) {
+    let lines = headers.get_all("Set-Cookie");
+    let kept = lines.filter(|line| !sets_cookie(line, names));
+    let kept = Vec::from_iter(kept.map(<[u8]>::to_vec));
+    headers.remove("Set-Cookie");
+    for line in kept {
+        headers.append("Set-Cookie", line);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Path edits that tags define: strip a prefix, add a prefix, or replace by pattern.
+//! Path edits: strip a prefix, add a prefix, or replace by pattern.
 //!
 //! A header tells the instance what was stripped or replaced.
 
@@ -16,7 +16,7 @@ struct Edited<'p> {
 }
 
 /// Returns `None` if the edit does not apply to `path`.
-fn apply<'p>(edit: &PathEdit, path: &'p str) -> Result<Option<Edited<'p>>, ProxyError> {
+fn apply<'p>(edit: &'p PathEdit, path: &'p str) -> Result<Option<Edited<'p>>, ProxyError> {
     let cut = |length| {
         let (prefix, rest) = path.split_at_checked(length)?;
         Some(Edited {
@@ -26,9 +26,12 @@ fn apply<'p>(edit: &PathEdit, path: &'p str) -> Result<Option<Edited<'p>>, Proxy
     };
     Ok(match edit {
         PathEdit::StripPrefix(prefixes) | PathEdit::StripPrefixToEmpty(prefixes) => {
-            let mut prefixes = prefixes.iter().map(|prefix| escaped(prefix));
-            let found = prefixes.find(|prefix| path.starts_with(prefix));
-            found.and_then(|prefix| cut(prefix.len()))
+            prefixes.iter().find_map(|prefix| {
+                Some(Edited {
+                    path: path.strip_prefix(&escaped(prefix))?.to_owned(),
+                    report: Some(("X-Forwarded-Prefix", reportable(prefix, path))),
+                })
+            })
         }
         PathEdit::StripPattern(patterns) => {
             let mut found = patterns.iter().filter_map(|pattern| pattern.0.find(path));
@@ -45,6 +48,14 @@ fn apply<'p>(edit: &PathEdit, path: &'p str) -> Result<Option<Edited<'p>>, Proxy
         }),
         PathEdit::Replace(..) => None,
     })
+}
+
+/// The stripped `prefix` as it was written, or as `path` has it if a header cannot hold that.
+fn reportable<'p>(prefix: &'p str, path: &'p str) -> &'p str {
+    if prefix.contains(char::is_control) {
+        return &path[..escaped(prefix).len()];
+    }
+    prefix
 }
 
 /// Percent-encodes what does not belong in a path, so that a `?` in a tag cannot start a query.

@@ -12,13 +12,17 @@ use tagway_wire::{Headers, RequestHead, h2 as convert, name};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
+use super::chain::sets_cookie;
 use super::{Chain, Filter, FilterContext, FilterResult, LocalReply, Next, http_client};
 use crate::headers::forwarded_copy;
 use crate::reply::ProxyError;
 use crate::telemetry::Cause;
 use crate::telemetry::traces::RequestTrace;
 
-const MAX_REFUSAL_BODY_SIZE: usize = 64 << 10;
+/// The largest body of a refusal, if the filter sets no limit on responses.
+const DEFAULT_REFUSAL_SIZE: u64 = 64 << 10;
+/// A refusal is held in memory, so no setting allows a larger one.
+const MAX_REFUSAL_SIZE: u64 = 4 << 20;
 /// The HTTP client divides this among a name's addresses, so one that hangs leaves time for the
 /// others.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -65,6 +69,7 @@ impl AuthClients {
 pub struct ForwardAuth {
     tls: TlsMode,
     service: AuthService,
+    pub max_response_size: Option<u64>,
 }
 
 impl ForwardAuth {
@@ -76,7 +81,11 @@ impl ForwardAuth {
         } else {
             TlsMode::Unverified
         };
-        Self { tls, service }
+        Self {
+            tls,
+            service,
+            max_response_size: None,
+        }
     }
 
     async fn authorize(&self, context: FilterContext<'_>) -> Result<(), LocalReply> {
@@ -86,7 +95,7 @@ impl ForwardAuth {
         } else {
             forwarded_copy(context.request, context.client)
         };
-        let auth_response = self
+        let mut auth_response = self
             .send_auth_request(
                 context.auth_clients,
                 checked,
@@ -94,8 +103,9 @@ impl ForwardAuth {
             )
             .await
             .ok_or(auth_failed)?;
+        let body = self.read_body(&mut auth_response, auth_failed).await?;
         if !auth_response.status().is_success() {
-            return Err(self.refusal_reply(auth_response).await.ok_or(auth_failed)?);
+            return Err(self.refusal_reply(auth_response, body).ok_or(auth_failed)?);
         }
         self.copy_from_response(auth_response.headers(), context.request, context.chain);
         Ok(())
@@ -159,8 +169,40 @@ impl ForwardAuth {
             .ok()
     }
 
+    /// Reads the response's body if the client is to get it, or if its size is limited. Returns the
+    /// body for the client.
+    async fn read_body(
+        &self,
+        response: &mut reqwest::Response,
+        failure: ProxyError,
+    ) -> Result<Vec<u8>, ProxyError> {
+        let status = response.status();
+        let signs_in = status == StatusCode::UNAUTHORIZED && self.service.sign_in.is_some();
+        let is_passed_on = !status.is_success() && !signs_in;
+        let (limit, too_large) = match self.max_response_size {
+            Some(limit) => (limit, ProxyError::AUTH_RESPONSE_TOO_LARGE),
+            None if is_passed_on => (DEFAULT_REFUSAL_SIZE, failure),
+            None => return Ok(Vec::new()),
+        };
+        let (mut body, mut size) = (Vec::new(), 0);
+        while let Some(chunk) = response.chunk().await.map_err(|_| failure)? {
+            size += chunk.len() as u64;
+            if size > limit || (is_passed_on && size > MAX_REFUSAL_SIZE) {
+                return Err(too_large);
+            }
+            if is_passed_on {
+                body.extend_from_slice(&chunk);
+            }
+        }
+        Ok(body)
+    }
+
     /// The local reply for a request that the service refused.
-    async fn refusal_reply(&self, mut auth_response: reqwest::Response) -> Option<LocalReply> {
+    fn refusal_reply(
+        &self,
+        mut auth_response: reqwest::Response,
+        body: Vec<u8>,
+    ) -> Option<LocalReply> {
         if let (Some(page), StatusCode::UNAUTHORIZED) =
             (&self.service.sign_in, auth_response.status())
         {
@@ -182,15 +224,7 @@ impl ForwardAuth {
                 .headers_mut()
                 .insert(header::LOCATION, location);
         }
-        to_local_reply(auth_response).await
-    }
-
-    fn copies_cookie(&self, line: &HeaderValue) -> bool {
-        let name = line.as_bytes().split(|byte| *byte == b'=').next();
-        self.service
-            .copy_cookies
-            .iter()
-            .any(|ours| Some(ours.as_bytes()) == name)
+        to_local_reply(&auth_response, body)
     }
 
     /// Whether a `copy_matching` pattern selects this header. `name` is in lower case.
@@ -221,15 +255,20 @@ impl ForwardAuth {
             let values = auth_response.get_all(name).iter().map(bytes_of).collect();
             chain.identity.push((name.clone(), values));
         }
+        let names = &self.service.copy_cookies;
+        // The instance's own cookie of the same name would override the service's.
+        if auth_response.contains_key(header::SET_COOKIE) {
+            chain.reserved_cookies.extend_from_slice(names);
+        }
         let cookies = auth_response.get_all(header::SET_COOKIE).iter();
-        let copied = cookies.filter(|line| self.copies_cookie(line));
+        let copied = cookies.filter(|line| sets_cookie(line.as_bytes(), names));
         chain.cookies.extend(copied.map(bytes_of));
     }
 }
 
 /// Passes the service's refusal to the client unchanged, since it may be a redirect to a login
 /// page.
-async fn to_local_reply(mut auth_response: reqwest::Response) -> Option<LocalReply> {
+fn to_local_reply(auth_response: &reqwest::Response, body: Vec<u8>) -> Option<LocalReply> {
     let mut reply = LocalReply::new(auth_response.status());
     reply.cause = Some(if auth_response.status().is_server_error() {
         Cause::AuthServiceFailed
@@ -238,13 +277,6 @@ async fn to_local_reply(mut auth_response: reqwest::Response) -> Option<LocalRep
     });
     reply.head.headers = convert::from_header_map(auth_response.headers()).ok()?;
     reply.head.headers.remove_hop_by_hop();
-    let mut body = Vec::new();
-    while let Some(chunk) = auth_response.chunk().await.ok()? {
-        body.extend_from_slice(&chunk);
-        if body.len() > MAX_REFUSAL_BODY_SIZE {
-            return None;
-        }
-    }
     reply.body = body.into();
     Some(reply)
 }

@@ -1,9 +1,10 @@
-//! A concurrency limit: caps the requests that one client has in flight.
+//! A concurrency limit: caps the requests that one client has in flight, or its TCP connections.
 //!
 //! Each admitted request holds a [`Permit`] in its chain until it ends.
 
 use std::collections::hash_map::{Entry, HashMap};
 use std::hash::RandomState;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -64,6 +65,14 @@ impl Drop for Permit {
 }
 
 impl Filter for InFlight {
+    fn on_connection(&self, client: IpAddr, permits: &mut Vec<Permit>) -> bool {
+        let Some(permit) = self.enter(client_key::hash_address(&self.seed, client)) else {
+            return false;
+        };
+        permits.push(permit);
+        true
+    }
+
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
         let client = client_key::hash(&self.key, &self.seed, &context);
         let permit = self.enter(client).ok_or(ProxyError::TOO_MANY_REQUESTS)?;

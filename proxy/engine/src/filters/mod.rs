@@ -12,12 +12,15 @@ mod body_limit;
 mod chain;
 mod client_key;
 mod compress;
+mod content_type;
 mod context;
 mod cors;
 mod cors_lists;
 mod edit_path;
+mod encoded_characters;
 mod errors;
 mod forward_auth;
+mod grpc_web;
 mod hashing;
 mod in_flight;
 mod inline;
@@ -45,6 +48,7 @@ pub(crate) use chain::{Chain, ChainMode};
 pub(crate) use context::ResponseContext;
 use context::{FilterContext, FilterResult, ForwardContext, Next};
 pub(crate) use errors::Errors;
+pub(crate) use grpc_web::GrpcWebFormat;
 pub(crate) use mirror::Mirror;
 
 use crate::reply::{LocalReply, ProxyError};
@@ -61,6 +65,12 @@ trait Filter: Send + Sync {
     /// request to decide.
     fn admits(&self, _client: IpAddr) -> bool {
         false
+    }
+
+    /// Whether a guard lets a TCP connection open. What it adds to `permits` is held until the
+    /// connection closes.
+    fn on_connection(&self, client: IpAddr, _permits: &mut Vec<in_flight::Permit>) -> bool {
+        self.admits(client)
     }
 
     /// Whether the filter prompts for credentials. Such a filter runs only after the redirect to
@@ -102,7 +112,7 @@ impl Filters {
         for (name, definition) in &config.filter_definitions {
             let filter = match self.named.get(name.as_str()) {
                 Some((old, old_filter)) if old == definition => old_filter.clone(),
-                _ => build(name, definition.clone()),
+                _ => build_named(name, definition),
             };
             named.insert(name.as_str().into(), (definition.clone(), filter));
         }
@@ -141,11 +151,32 @@ impl fmt::Debug for Filters {
     }
 }
 
+/// Creates the running filter for a `[filter.NAME]` table. A rate limit there has room for more
+/// clients than one from tags.
+fn build_named(name: &str, definition: &FilterDefinition) -> Arc<dyn Filter> {
+    if let Some(FilterSpec::Rate(rate)) = definition.spec() {
+        let slots = rate_limit::CONFIG_FILTER_SLOTS;
+        return Arc::new(rate_limit::RateLimit::new(rate.clone(), slots));
+    }
+    build(name, definition.clone())
+}
+
 /// Creates the running filter for a definition.
 fn build(name: &str, definition: FilterDefinition) -> Arc<dyn Filter> {
     match definition {
         FilterDefinition::Spec(spec) => build_spec(name, *spec),
         FilterDefinition::Errors(settings) => Arc::new(Errors::new(name, settings)),
+        FilterDefinition::Compress(settings) => Arc::new(compress::Compress(Arc::new(settings))),
+        FilterDefinition::ContentType => Arc::new(content_type::ContentType),
+        FilterDefinition::EncodedCharacters(settings) => Arc::new(
+            encoded_characters::EncodedCharacters(settings.refused_escapes()),
+        ),
+        FilterDefinition::ForwardAuth(settings) => {
+            let mut filter = forward_auth::ForwardAuth::new(settings.service);
+            filter.max_response_size = settings.max_response_size;
+            Arc::new(filter)
+        }
+        FilterDefinition::GrpcWeb(settings) => Arc::new(settings),
         _ => Arc::new(Unknown),
     }
 }
@@ -205,13 +236,12 @@ fn build_spec(name: &str, spec: FilterSpec) -> Arc<dyn Filter> {
         }),
         FilterSpec::Redirect { from, to, code } => Arc::new(rewrite::Redirect { from, to, code }),
         FilterSpec::Rewrite { from, to } => Arc::new(rewrite::Rewrite { from, to }),
-        FilterSpec::Compress {} => Arc::new(compress::Compress),
+        FilterSpec::Compress {} => Arc::new(compress::Compress::default()),
         FilterSpec::Sticky { cookie } => Arc::new(sticky::Sticky {
             cookie,
             attributes: None,
         }),
         FilterSpec::Mirror { pool, percent } => Arc::new(mirror::Mirror::new(pool, percent)),
-        // Tags define the remaining kinds.
         FilterSpec::EditPath(edit) => Arc::new(edit),
         FilterSpec::EveryHop { networks, allow } => {
             let access = if allow {

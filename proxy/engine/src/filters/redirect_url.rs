@@ -1,6 +1,6 @@
-//! Redirects by a regular expression on the whole URL, for the redirects that tags define.
+//! Redirects by a regular expression on the whole URL.
 //!
-//! `rewrite.rs` has the config file's redirect, which matches only the path.
+//! `rewrite.rs` has the `redirect` filter, which matches only the path.
 
 use http::Method;
 use tagway_config::UrlRedirect;
@@ -41,9 +41,13 @@ impl Filter for UrlRedirect {
             Method::GET => self.code_for_get,
             _ => self.code_for_others,
         };
-        if self.to.starts_with("//") {
-            return Err(LocalReply::redirect(code, &location));
-        }
-        Err(LocalReply::redirect(code, &on_this_host(location)))
+        let location = if self.to.starts_with("//") {
+            location
+        } else {
+            on_this_host(location)
+        };
+        let mut reply = LocalReply::redirect(code, &location);
+        reply.body = code.canonical_reason().unwrap_or_default().into();
+        Err(reply)
     }
 }

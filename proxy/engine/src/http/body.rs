@@ -8,7 +8,9 @@ use std::task::{Context, Poll, ready};
 use http::Version;
 use tagway_wire::{BodyLength, Frame, Headers, RequestHead, name};
 
+use super::grpc_web::TextDecoder;
 use crate::exchange::Exchange;
+use crate::filters::GrpcWebFormat;
 use crate::headers::is_forwarding_header;
 use crate::reply::ProxyError;
 use crate::transport::{self, BodyStream, ByteQueue, Downstream};
@@ -26,6 +28,8 @@ pub struct RequestBody {
     /// The largest body allowed, in bytes.
     limit: u64,
     is_mirrored: bool,
+    /// The decoder for a gRPC-Web call in text form.
+    base64: Option<Box<TextDecoder>>,
     /// The bytes read so far. `None` once they exceed `MAX_REPLAY_SIZE` or are no longer needed.
     replay: Option<ByteQueue>,
     /// The last frame, once it has been read.
@@ -42,8 +46,15 @@ impl RequestBody {
     pub fn new(head: &RequestHead, length: BodyLength, exchange: &Exchange<'_>) -> Self {
         let is_empty = length == BodyLength::Empty;
         let limit = exchange.config().limits.body_size;
+        let is_base64 =
+            !is_empty && exchange.chain.directives.grpc_web == Some(GrpcWebFormat::Text);
         Self {
-            length,
+            length: if is_base64 {
+                BodyLength::Unknown
+            } else {
+                length
+            },
+            base64: is_base64.then(Box::default),
             awaits_continue: !is_empty
                 && head.version != Version::HTTP_10
                 && head.headers.lists(name::EXPECT, "100-continue"),
@@ -108,6 +119,10 @@ impl RequestBody {
                 if exchange.summary.bytes_in > self.limit {
                     return Poll::Ready(Err(BodyError::Refused(ProxyError::BODY_TOO_LARGE)));
                 }
+                if let Some(decoder) = &mut self.base64 {
+                    let decoded = decoder.decode(data);
+                    *data = decoded.ok_or(BodyError::Refused(ProxyError::BAD_BASE64))?;
+                }
                 match &mut self.replay {
                     Some(buffered) if buffered.len() + data.len() <= MAX_REPLAY_SIZE => {
                         buffered.push(data.clone())
@@ -116,6 +131,9 @@ impl RequestBody {
                 }
             }
             Frame::End { trailers } => {
+                if self.base64.as_ref().is_some_and(|it| !it.is_complete()) {
+                    return Poll::Ready(Err(BodyError::Refused(ProxyError::BAD_BASE64)));
+                }
                 if let Some(trailers) = trailers {
                     remove_unsafe_trailers(trailers, exchange);
                 }

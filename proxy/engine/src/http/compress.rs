@@ -6,13 +6,12 @@
 use std::io::{self, Write};
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{Method, StatusCode};
+use tagway_config::CompressFilter;
 use tagway_wire::{BodyLength, Headers, RequestHead, ResponseHead, name};
 
 /// A good trade between speed and size for all three codings.
 const COMPRESSION_LEVEL: u32 = 4;
-/// A smaller body would grow.
-const MIN_LENGTH: u64 = 20;
 const BROTLI_BUFFER: usize = 4 << 10;
 const BROTLI_WINDOW_BITS: u32 = 19;
 const COMPRESSIBLE: [&str; 7] = [
@@ -62,18 +61,23 @@ pub struct Compressor {
 impl Compressor {
     /// Decides whether to compress the response, and edits its head to match.
     pub fn for_response(
+        settings: &CompressFilter,
         request: &RequestHead,
         response: &mut ResponseHead,
         length: BodyLength,
     ) -> Option<Box<Self>> {
-        if !is_compressible(request, response, length) {
-            return None;
+        let is_compressible = is_compressible(settings, request, response, length);
+        let mut coding = negotiate(settings, &request.headers);
+        let mut varies = is_compressible;
+        if settings.decides_by_request {
+            coding = coding.filter(|_| !is_excluded_request(settings, request));
+            varies = coding.is_some();
         }
         let headers = &mut response.headers;
-        if !headers.lists("Vary", "accept-encoding") && !headers.lists("Vary", "*") {
+        if varies && !headers.lists("Vary", "accept-encoding") && !headers.lists("Vary", "*") {
             headers.append("Vary", "Accept-Encoding");
         }
-        let coding = negotiate(&request.headers)?;
+        let coding = coding.filter(|_| is_compressible)?;
         let encoder = match coding {
             Coding::Gzip => Encoder::Gzip(flate2::write::GzEncoder::new(
                 Vec::new(),
@@ -144,19 +148,49 @@ impl Compressor {
     }
 }
 
-fn is_compressible(request: &RequestHead, response: &ResponseHead, length: BodyLength) -> bool {
+/// Whether `patterns` has this media type, which is in lower case, or has `*/*` or its `TYPE/*`.
+fn lists_type(patterns: &[String], media_type: &str) -> bool {
+    patterns
+        .iter()
+        .any(|pattern| match pattern.strip_suffix('*') {
+            Some("*/") => true,
+            Some(start) => media_type.starts_with(start),
+            None => pattern == media_type,
+        })
+}
+
+fn is_excluded_request(settings: &CompressFilter, request: &RequestHead) -> bool {
+    let content_type = request.headers.get_str(name::CONTENT_TYPE);
+    let media_type = content_type.and_then(|it| it.split(';').next());
+    let media_type = media_type.unwrap_or_default().trim().to_ascii_lowercase();
+    request.method == Method::HEAD
+        || media_type == "application/grpc"
+        || settings.exclude_types.contains(&media_type)
+}
+
+fn is_compressible(
+    settings: &CompressFilter,
+    request: &RequestHead,
+    response: &ResponseHead,
+    length: BodyLength,
+) -> bool {
     let media_type = String::from_utf8_lossy(response.media_type()).to_ascii_lowercase();
     let is_any_of = |types: &[&str]| types.iter().any(|it| media_type.starts_with(it));
     let forbids_changes = |headers: &Headers| headers.lists("Cache-Control", "no-transform");
     let is_large_enough = match length {
         BodyLength::Empty => false,
-        BodyLength::Known(length) => length >= MIN_LENGTH,
+        BodyLength::Known(length) => length >= settings.min_size,
         BodyLength::Unknown => true,
     };
+    let is_included = if settings.types.is_empty() {
+        is_any_of(&COMPRESSIBLE) && !media_type.contains("zip")
+    } else {
+        lists_type(&settings.types, &media_type)
+    };
     is_large_enough
-        && is_any_of(&COMPRESSIBLE)
+        && is_included
+        && !lists_type(&settings.exclude_types, &media_type)
         && !is_any_of(&NEVER_COMPRESSED)
-        && !media_type.contains("zip")
         && !response.headers.contains("Content-Encoding")
         && response.status != StatusCode::PARTIAL_CONTENT
         && !request.headers.contains("Range")
@@ -170,10 +204,18 @@ struct Offer<'h> {
     weight: f32,
 }
 
-/// Chooses the coding with the highest weight, and among equals the one that the client lists first
-/// (RFC 9110, section 12.5.3).
-fn negotiate(request: &Headers) -> Option<Coding> {
+/// Chooses the coding with the highest weight (RFC 9110, section 12.5.3). Among equals, the filter's
+/// order decides, or the client's if the filter has none.
+fn negotiate(settings: &CompressFilter, request: &Headers) -> Option<Coding> {
+    let default = settings.default_encoding.as_deref();
+    let default = Coding::ALL
+        .into_iter()
+        .find(|it| Some(it.name()) == default);
     let offers: Vec<_> = request.list("Accept-Encoding").map(parse_offer).collect();
+    let accepts_any = matches!(&offers[..], [only] if only.name == b"*" && only.weight > 0.0);
+    if !request.contains("Accept-Encoding") || (accepts_any && default.is_some()) {
+        return default;
+    }
     let position_of = |name: &str| {
         offers
             .iter()
@@ -187,6 +229,11 @@ fn negotiate(request: &Headers) -> Option<Coding> {
             continue;
         };
         let weight = offers[position].weight;
+        let position = match settings.encodings.iter().position(|it| it == coding.name()) {
+            Some(preference) => preference,
+            None if settings.encodings.is_empty() => position,
+            None => continue,
+        };
         if weight > best_weight || (weight == best_weight && position < best_position) {
             best = Some(coding);
             best_weight = weight;
@@ -233,7 +280,8 @@ mod tests {
             ("gzip;q=high", None),
         ] {
             let headers = Headers::from_iter([("Accept-Encoding", offer)]);
-            assert_eq!(negotiate(&headers).map(Coding::name), chosen, "{offer}");
+            let coding = negotiate(&CompressFilter::default(), &headers);
+            assert_eq!(coding.map(Coding::name), chosen, "{offer}");
         }
     }
 }

@@ -9,7 +9,7 @@ use http::{HeaderValue, StatusCode, Uri};
 
 use super::FieldReader;
 use crate::dialect::budget::Resource;
-use crate::{AuthService, FilterSpec, Htpasswd, Login};
+use crate::{AuthService, FilterDefinition, FilterSpec, ForwardAuthFilter, Htpasswd, Login};
 
 /// A login at this cost takes about a second of one core. Each step of cost doubles that.
 const MAX_BCRYPT_COST: u32 = 14;
@@ -65,7 +65,7 @@ pub fn basic(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
 }
 
 /// Reads `forwardauth`.
-pub fn forward(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
+pub fn forward(fields: &mut FieldReader<'_>) -> Result<Vec<FilterDefinition>, String> {
     let url = fields.parsed(
         "address",
         "a URL that starts with http:// or https://",
@@ -88,18 +88,16 @@ pub fn forward(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> 
     fields.text("maxbodysize");
     fields.text("tls.caoptional");
     fields.ignore_if_set("headerfield", "tagway logs no user names");
-    if fields.text("maxresponsebodysize").is_some() {
-        fields.note_difference(
-            "a refusal's body may have 64 KiB, whatever `maxresponsebodysize` says",
-        );
-    }
+    // A negative size means no limit.
+    let max_response_size = fields.number::<i64>("maxresponsebodysize")?;
+    let max_response_size = max_response_size.map(|size| u64::try_from(size).unwrap_or(u64::MAX));
     // Traefik matches header names as `X-Auth-User`, and tagway's are in lower case.
     let copy_matching = fields
         .text("authresponseheadersregex")
         .map(|text| fields.compile("authresponseheadersregex", &format!("(?i){text}")));
     let cookies = fields.list("addauthcookiestoresponse");
     let sign_in = fields.parsed("authsigninurl", "a URL", header_text)?;
-    Ok(vec![FilterSpec::AuthService(Box::new(AuthService {
+    let service = AuthService {
         url,
         timeout: AUTH_TIMEOUT,
         verifies_certificate: !fields.flag("tls.insecureskipverify")?,
@@ -112,5 +110,6 @@ pub fn forward(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> 
         resolves_location: !fields.flag("preservelocationheader")?,
         sign_in: sign_in.map(String::from),
         failure: StatusCode::INTERNAL_SERVER_ERROR,
-    }))])
+    };
+    Ok(vec![ForwardAuthFilter::define(service, max_response_size)])
 }

@@ -80,8 +80,8 @@ pub fn read(fields: &mut FieldReader<'_>) -> Result<Vec<FilterSpec>, String> {
     filters.extend(edits(HeaderEdits::default(), always));
     filters.extend((!over_https.0.is_empty()).then_some(FilterSpec::HttpsHeaders(over_https)));
 
-    for (name, _) in fields.table("sslproxyheaders") {
-        if name != "x-forwarded-proto" {
+    for (name, value) in fields.table("sslproxyheaders") {
+        if name != "x-forwarded-proto" || !value.eq_ignore_ascii_case("https") {
             let why = "only X-Forwarded-Proto from a trusted proxy tells of HTTPS";
             fields.ignore(&format!("sslproxyheaders.{name}"), why);
         }

@@ -3,7 +3,7 @@
 //! The first three identify a client by an IP strategy or a source criterion, which becomes a
 //! [`ClientKey`].
 
-use std::num::{NonZeroU32, NonZeroUsize};
+use std::num::{NonZeroU8, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use http::StatusCode;
@@ -59,9 +59,17 @@ pub fn allow_list(fields: &mut FieldReader<'_>) -> Filters {
         };
         StatusCode::from_u16(code).ok()
     })?;
+    let key = ip_strategy(fields, "ipstrategy")?.unwrap_or(ClientKey::Peer);
+    let mut networks = networks.ok_or_else(|| fields.error("sourcerange", "is missing"))?;
+    // Traefik ignores the subnet if it finds the client by `excludedips`.
+    if let Some(bits) = fields.number::<NonZeroU8>("ipstrategy.ipv6subnet")?
+        && !matches!(key, ClientKey::LastHopOutside(_))
+    {
+        networks = networks.by_ipv6_subnet(bits.get());
+    }
     Ok(vec![FilterSpec::AllowBy {
-        key: ip_strategy(fields, "ipstrategy")?.unwrap_or(ClientKey::Peer),
-        networks: networks.ok_or_else(|| fields.error("sourcerange", "is missing"))?,
+        key,
+        networks,
         refusal: refusal.unwrap_or(StatusCode::FORBIDDEN),
     }])
 }
@@ -98,11 +106,13 @@ pub fn buffering(fields: &mut FieldReader<'_>) -> Filters {
     let limit = fields.number::<i64>("maxrequestbodybytes")?;
     for field in [
         "memrequestbodybytes",
-        "maxresponsebodybytes",
         "memresponsebodybytes",
         "retryexpression",
     ] {
         fields.text(field);
+    }
+    if fields.number::<i64>("maxresponsebodybytes")? > Some(0) {
+        fields.ignore("maxresponsebodybytes", "responses of any size are streamed");
     }
     fields.note_difference(
         "bodies are streamed, and only `maxrequestbodybytes` applies, within `limits.body_size`",

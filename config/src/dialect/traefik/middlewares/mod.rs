@@ -4,6 +4,7 @@
 //! an unknown field in a guard is an error, and in any other middleware it is only reported.
 
 mod auth;
+mod content;
 mod cookie;
 mod errors;
 mod fields;
@@ -63,9 +64,10 @@ impl<'a> MiddlewareContext<'a> {
 /// Compiles the fields of one type of middleware to filters.
 type Parser = fn(&mut FieldReader<'_>) -> Result<Vec<FilterDefinition>, String>;
 
-const GUARDS: [(&str, Parser); 6] = [
+const GUARDS: [(&str, Parser); 7] = [
     ("basicauth", |fields| definitions(auth::basic(fields))),
-    ("forwardauth", |fields| definitions(auth::forward(fields))),
+    ("forwardauth", auth::forward),
+    ("encodedcharacters", urls::encoded_characters),
     ("ipallowlist", |fields| {
         definitions(limits::allow_list(fields))
     }),
@@ -100,7 +102,7 @@ const OTHERS: [(&str, Parser); 16] = [
     }),
     ("headers", |fields| definitions(headers::read(fields))),
     ("buffering", |fields| definitions(limits::buffering(fields))),
-    ("compress", compress),
+    ("compress", content::compress),
     ("retry", |fields| {
         fields.replaced_by("tagway's own retries, which need no setting")
     }),
@@ -108,12 +110,8 @@ const OTHERS: [(&str, Parser); 16] = [
         fields.replaced_by("tagway's ejection of failing instances")
     }),
     ("errors", errors::read),
-    ("contenttype", |fields| {
-        fields.skip_unsupported("a missing Content-Type is not guessed")
-    }),
-    ("grpcweb", |fields| {
-        fields.skip_unsupported("gRPC-Web calls are forwarded as they come")
-    }),
+    ("contenttype", content::content_type),
+    ("grpcweb", content::grpc_web),
     ("passtlsclientcert", |fields| {
         fields
             .skip_unsupported("the instance gets the certificate's hash in X-Forwarded-Client-Cert")
@@ -173,13 +171,4 @@ fn not_supported(kind: &str) -> String {
         (_, None) => String::new(),
     };
     format!("the middleware type {kind:?} is not supported{hint}")
-}
-
-fn compress(fields: &mut FieldReader<'_>) -> Result<Vec<FilterDefinition>, String> {
-    if fields.flag_or("", true)? {
-        fields
-            .note_difference("small responses are compressed too, in the client's first encoding");
-        return Ok(vec![FilterSpec::Compress {}.into()]);
-    }
-    Ok(Vec::new())
 }

@@ -88,8 +88,12 @@ fn what_is_harmless_to_leave_out_is_named() {
             "`errors`",
             0,
         ),
-        ("contenttype=true", "`contenttype`", 0),
-        ("compress.minresponsebodybytes=9", "minresponsebodybytes", 1),
+        (
+            "buffering.maxresponsebodybytes=9",
+            "maxresponsebodybytes",
+            0,
+        ),
+        ("headers.sslproxyheaders.x-ssl=on", "x-ssl", 0),
         ("headers.framedeny=true | headers.novel=1", "novel", 1),
         (
             "headers.customrequestheaders.connection=Upgrade",

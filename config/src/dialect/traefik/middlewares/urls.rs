@@ -3,11 +3,12 @@
 //! Each compiles to a [`PathEdit`] or a [`UrlRedirect`]. Those with fixed text use a built-in
 //! regular expression.
 
-use http::StatusCode;
-
 use super::FieldReader;
 use crate::filter::SizedPattern;
-use crate::{FilterSpec, PathEdit, Pattern, UrlRedirect};
+use crate::filter::encoded_characters::AMBIGUOUS;
+use crate::{
+    EncodedCharactersFilter, FilterDefinition, FilterSpec, PathEdit, Pattern, UrlRedirect,
+};
 
 type Filters = Result<Vec<FilterSpec>, String>;
 
@@ -41,7 +42,9 @@ pub fn strip_pattern(fields: &mut FieldReader<'_>) -> Filters {
 }
 
 pub fn add_prefix(fields: &mut FieldReader<'_>) -> Filters {
-    edit(PathEdit::Prepend(fields.required("prefix")?.into()))
+    // Traefik adds the prefix to the decoded path, so a percent sign starts no escape.
+    let prefix = fields.required("prefix")?.replace('%', "%25");
+    edit(PathEdit::Prepend(prefix))
 }
 
 pub fn replace_path(fields: &mut FieldReader<'_>) -> Filters {
@@ -55,44 +58,26 @@ pub fn replace_pattern(fields: &mut FieldReader<'_>) -> Filters {
 }
 
 pub fn redirect_scheme(fields: &mut FieldReader<'_>) -> Filters {
-    let scheme = fields.required("scheme")?.to_ascii_lowercase();
-    if scheme.parse::<http::uri::Scheme>().is_err() {
-        return Err(fields.error("scheme", "must be a scheme, like https"));
-    }
-    let port = match (scheme.as_str(), fields.number::<u16>("port")?) {
-        (_, None) | ("http", Some(80)) | ("https", Some(443)) => String::new(),
-        (_, Some(port)) => format!(":{port}"),
-    };
-    let from = built_in_pattern(r"^https?://(\[[^/\]]*\]|[^/:]*)[^/]*(.*)$");
-    let to = format!("{scheme}://${{1}}{port}${{2}}");
-    redirect(fields, from, to, true)
+    let scheme = fields.required("scheme")?;
+    let redirect =
+        UrlRedirect::for_scheme(scheme, fields.number("port")?, fields.flag("permanent")?)
+            .ok_or_else(|| fields.error("scheme", "must be a scheme, like https"))?;
+    Ok(vec![FilterSpec::RedirectUrl(redirect)])
 }
 
 pub fn redirect_pattern(fields: &mut FieldReader<'_>) -> Filters {
     let from = fields.pattern("regex")?;
     let to = fields.text("replacement").unwrap_or_default();
-    redirect(fields, from, to.into(), false)
+    let redirect = UrlRedirect::replacing(from, to.into(), fields.flag("permanent")?);
+    Ok(vec![FilterSpec::RedirectUrl(redirect)])
 }
 
-fn redirect(
-    fields: &mut FieldReader<'_>,
-    from: Pattern,
-    to: String,
-    public_origin: bool,
-) -> Filters {
-    let (code_for_get, code_for_others) = if fields.flag("permanent")? {
-        (
-            StatusCode::MOVED_PERMANENTLY,
-            StatusCode::PERMANENT_REDIRECT,
-        )
-    } else {
-        (StatusCode::FOUND, StatusCode::TEMPORARY_REDIRECT)
-    };
-    Ok(vec![FilterSpec::RedirectUrl(UrlRedirect {
-        from,
-        to,
-        code_for_get,
-        code_for_others,
-        public_origin,
-    })])
+pub fn encoded_characters(fields: &mut FieldReader<'_>) -> Result<Vec<FilterDefinition>, String> {
+    let mut allow = Vec::new();
+    for (character, name) in AMBIGUOUS {
+        let is_allowed = fields.flag(&format!("allowencoded{name}"))?;
+        allow.extend(is_allowed.then_some(character));
+    }
+    let filter = FilterDefinition::EncodedCharacters(EncodedCharactersFilter { allow });
+    Ok(Vec::from_iter(fields.flag_or("", true)?.then_some(filter)))
 }

@@ -20,7 +20,7 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use http::Version;
-use tagway_wire::{BodyLength, RequestHead};
+use tagway_wire::{BodyLength, Frame, RequestHead};
 
 use self::held::HeldResponse;
 use self::overdue::Overdue;
@@ -28,6 +28,7 @@ use super::body::{BodyError, RequestBody};
 use super::compress::Compressor;
 use super::{assets, grpc, upgrade};
 use crate::exchange::{AttemptFailure, Exchange};
+use crate::filters::GrpcWebFormat;
 use crate::reply::ProxyError;
 use crate::transport::{self, Downstream, MAX_QUEUED, Timer};
 use crate::upstream::Upstream;
@@ -120,6 +121,10 @@ pub struct Relay<'r, 'e> {
     /// The total size of the interim (1xx) responses so far.
     interim_size: usize,
     compressor: Option<Box<Compressor>>,
+    /// The format that a gRPC response is being converted to.
+    grpc_web: Option<GrpcWebFormat>,
+    /// A final response with no `Content-Type`, while it waits for the first bytes of its body.
+    untyped: Option<Box<HeldResponse>>,
     /// How long the instance may send nothing.
     timeout: Duration,
     /// The time at which the current poll began.
@@ -139,6 +144,7 @@ impl<'r, 'e> Relay<'r, 'e> {
     ) -> Self {
         Self {
             is_asset: assets::is_asset(exchange, request, &outgoing),
+            is_grpc_call: grpc::is_call(request) || exchange.chain.directives.grpc_web.is_some(),
             held: None,
             timeout: exchange.timeout(),
             now: exchange.started,
@@ -152,7 +158,6 @@ impl<'r, 'e> Relay<'r, 'e> {
             upload: UploadState::Open,
             download: DownloadState::AwaitingHead,
             is_client_blocked: false,
-            is_grpc_call: grpc::is_call(request),
             is_stream: false,
             upgraded_to: None,
             client_has_stalled: false,
@@ -160,6 +165,8 @@ impl<'r, 'e> Relay<'r, 'e> {
             overdue: None,
             interim_size: 0,
             compressor: None,
+            grpc_web: None,
+            untyped: None,
         }
     }
 
@@ -238,6 +245,8 @@ impl<'r, 'e> Relay<'r, 'e> {
             while !is_input_pending && !self.body.has_ended() && upstream.queued() < MAX_QUEUED {
                 match self.body.poll_frame(self.downstream, self.exchange, cx) {
                     Poll::Pending => is_input_pending = true,
+                    // Base64 may arrive in pieces too short to decode.
+                    Poll::Ready(Ok(Frame::Data(data))) if data.is_empty() => {}
                     Poll::Ready(Ok(frame)) => {
                         self.last_activity = self.now;
                         // Only a body that differs from its stated length fails here.

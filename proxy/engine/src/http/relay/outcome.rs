@@ -154,7 +154,8 @@ impl Relay<'_, '_> {
             }
             _ => self.exchange.summary.error = Some(error.text),
         }
-        if is_cut_short && self.is_grpc_call {
+        // gRPC-Web's trailers are in the body, where they could be read as the rest of a message.
+        if is_cut_short && self.is_grpc_call && self.exchange.chain.directives.grpc_web.is_none() {
             // Queueing fails only if the client has gone.
             let _ = self.downstream.queue_frame(grpc::error_trailers(error));
         }

@@ -1,7 +1,7 @@
 //! The relay's response direction, from the instance to the client.
 //!
 //! Heads lose their hop-by-hop headers and pass through the filters here. Body frames pass through
-//! the compressor, if there is one.
+//! the compressor or the conversion to gRPC-Web, if there is one.
 
 use std::task::{Context, Poll, ready};
 
@@ -11,7 +11,7 @@ use tagway_wire::{BodyLength, Frame, Headers, ResponseHead, name};
 
 use super::{DownloadState, HeldResponse, Relay, StopReason};
 use crate::http::compress::Compressor;
-use crate::http::{assets, grpc, respond, upgrade};
+use crate::http::{assets, grpc, grpc_web, respond, sniff, upgrade};
 use crate::telemetry::Cause;
 use crate::telemetry::traces::SpanError;
 use crate::transport::{self, MAX_QUEUED};
@@ -64,7 +64,7 @@ impl Relay<'_, '_> {
 
     /// Forwards one head or one body frame.
     fn poll_next_part(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), StopReason>> {
-        if self.download == DownloadState::AwaitingHead {
+        if self.download == DownloadState::AwaitingHead && self.untyped.is_none() {
             let (head, length) =
                 ready!(self.upstream.poll_head(cx)).map_err(StopReason::UpstreamError)?;
             self.last_activity = self.now;
@@ -76,11 +76,25 @@ impl Relay<'_, '_> {
                 self.held = Some(Box::new(HeldResponse { head, length }));
                 return Poll::Pending;
             }
+            if self.exchange.chain.directives.sniffs_content_type
+                && sniff::lacks_type(&self.request.method, &head, length)
+            {
+                self.untyped = Some(Box::new(HeldResponse { head, length }));
+                return Poll::Ready(Ok(()));
+            }
             return Poll::Ready(self.forward_head(head, length));
         }
         let frame =
             ready!(self.upstream.body().poll_frame(cx)).map_err(StopReason::UpstreamError)?;
         self.last_activity = self.now;
+        if let Some(mut untyped) = self.untyped.take() {
+            if let Frame::Data(data) = &frame {
+                let headers = &mut untyped.head.headers;
+                headers.set(name::CONTENT_TYPE, sniff::content_type(data));
+            }
+            let HeldResponse { head, length } = *untyped;
+            self.forward_head(head, length)?;
+        }
         Poll::Ready(match frame {
             Frame::Data(data) => self.forward_data(data),
             Frame::End { trailers } => self.forward_end(trailers),
@@ -151,13 +165,18 @@ impl Relay<'_, '_> {
         if !head.may_have_body(&self.request.method) {
             length = BodyLength::Empty;
         }
-        if self.exchange.chain.directives.compression {
-            self.compressor = Compressor::for_response(self.request, &mut head, length);
+        let directives = &self.exchange.chain.directives;
+        self.grpc_web = directives
+            .grpc_web
+            .filter(|format| grpc_web::convert_head(*format, &mut head));
+        if let Some(settings) = &directives.compression {
+            self.compressor = Compressor::for_response(settings, self.request, &mut head, length);
         }
         // An HTTP/2 instance may send trailers after a body of a stated length. HTTP/1 needs chunks for them.
         let may_have_trailers =
             head.version == Version::HTTP_2 && self.request.headers.lists(name::TE, "trailers");
-        if self.compressor.is_some() || (may_have_trailers && length != BodyLength::Empty) {
+        let may_grow = may_have_trailers || self.grpc_web.is_some();
+        if self.compressor.is_some() || (may_grow && length != BodyLength::Empty) {
             length = BodyLength::Unknown;
         }
         respond::prepare(self.exchange, self.downstream, self.request, &mut head);
@@ -172,6 +191,9 @@ impl Relay<'_, '_> {
     }
 
     fn forward_data(&mut self, mut data: Bytes) -> Result<(), StopReason> {
+        if let Some(format) = self.grpc_web {
+            data = grpc_web::encode(format, data);
+        }
         if let Some(compressor) = &mut self.compressor {
             data = compressor
                 .write(&data)
@@ -212,6 +234,11 @@ impl Relay<'_, '_> {
             trailers.remove(name::CONTENT_LENGTH);
             self.record_grpc_status(trailers);
             self.exchange.chain.hide_from_client(trailers);
+        }
+        if self.grpc_web.is_some()
+            && let Some(trailers) = trailers.take()
+        {
+            self.forward_data(grpc_web::trailers_frame(&trailers))?;
         }
         self.downstream
             .queue_frame(Frame::End { trailers })
