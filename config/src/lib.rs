@@ -31,6 +31,7 @@ mod problem;
 mod registration;
 mod rollout;
 mod route;
+mod server_url;
 mod settings;
 mod tags;
 mod text;
@@ -39,6 +40,7 @@ mod token;
 
 pub use acme::AcmeSettings;
 pub use address::Address;
+pub use dialect::FileRoutes;
 pub use dialect::{
     AddedInstance, CheckedTags, Context, Definitions, Dialect, FabioCommands, FabioKeys,
     FabioSettings, NativeTags, Note, Receipt, TagBudget, TraefikSettings, assume_listeners,
@@ -74,6 +76,7 @@ pub use route::{
     Action, Condition, Forwarding, HealthRule, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol,
     ProxyProtocol, Ranked, RouteSpec, Rule, Sharing, Text, Weight,
 };
+pub use route::{HealthCheck, ServersTransport, ServiceMirror};
 pub use settings::{
     ClashRule, Config, ConfigRoute, Listener, Overrides, RoutingSettings, Secret, StartupSettings,
     Switch, TrafficSettings, Vocabulary,

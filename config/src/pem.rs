@@ -13,9 +13,10 @@ use rustls::sign::CertifiedKey;
 use serde::Deserialize;
 
 const MAX_FILE_LEN: u64 = 4 << 20;
+const PEM_START: &str = "-----BEGIN";
 
 /// One or more well-formed certificates, in DER.
-#[derive(Debug, Clone, PartialEq, Hash, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "PathBuf")]
 pub struct CertificateFile(Vec<Vec<u8>>);
 
@@ -41,11 +42,30 @@ impl TryFrom<PathBuf> for CertificateFile {
     type Error = String;
 
     fn try_from(path: PathBuf) -> Result<Self, String> {
+        Self::from_pem(&read(&path)?, &path)
+    }
+}
+
+impl CertificateFile {
+    /// Reads a value of Traefik's, which is a file's path or the file's content.
+    pub(crate) fn from_path_or_pem(value: &str) -> Result<Self, String> {
+        if value.contains(PEM_START) {
+            return Self::from_pem(value.as_bytes(), Path::new("the value"));
+        }
+        PathBuf::from(value).try_into()
+    }
+
+    pub(crate) fn joined(mut self, other: Self) -> Self {
+        self.0.extend(other.0);
+        self
+    }
+
+    fn from_pem(pem: &[u8], path: &Path) -> Result<Self, String> {
         let is_sound = |der: &CertificateDer| {
             RootCertStore::empty().add(der.clone()).is_ok()
                 && x509_parser::parse_x509_certificate(der).is_ok()
         };
-        let certificates = CertificateDer::pem_slice_iter(&read(&path)?)
+        let certificates = CertificateDer::pem_slice_iter(pem)
             .map(|der| der.ok().filter(is_sound).map(|der| der.to_vec()))
             .collect::<Option<Vec<_>>>()
             .ok_or_else(|| format!("{} holds a damaged certificate", path.display()))?;
@@ -57,7 +77,7 @@ impl TryFrom<PathBuf> for CertificateFile {
 }
 
 /// A private key, in DER.
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "PathBuf")]
 pub struct KeyFile(Vec<u8>);
 
@@ -71,8 +91,22 @@ impl TryFrom<PathBuf> for KeyFile {
     type Error = String;
 
     fn try_from(path: PathBuf) -> Result<Self, String> {
+        Self::from_pem(&read(&path)?, &path)
+    }
+}
+
+impl KeyFile {
+    /// Reads a value of Traefik's, which is a file's path or the file's content.
+    pub(crate) fn from_path_or_pem(value: &str) -> Result<Self, String> {
+        if value.contains(PEM_START) {
+            return Self::from_pem(value.as_bytes(), Path::new("the value"));
+        }
+        PathBuf::from(value).try_into()
+    }
+
+    fn from_pem(pem: &[u8], path: &Path) -> Result<Self, String> {
         // The parser's own message may quote a line of the key.
-        PrivateKeyDer::from_pem_slice(&read(&path)?)
+        PrivateKeyDer::from_pem_slice(pem)
             .map(|key| Self(key.secret_der().to_vec()))
             .map_err(|_| format!("{} holds no unencrypted PEM private key", path.display()))
     }

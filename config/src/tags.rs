@@ -5,6 +5,7 @@
 //! `dialect` module adds other proxies' tags to the same [`InstanceTags`].
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderName;
@@ -16,13 +17,14 @@ use crate::text::{
     canonical_name, parse_duration, parse_option, split_list, split_words, unknown_name_error,
 };
 use crate::{
-    Action, Check, Matcher, Note, Percent, PoolName, Probe, RolloutPlan, RouteSpec, Vocabulary,
+    Action, Check, Matcher, Note, Percent, PoolName, Probe, Protocol, RolloutPlan, RouteSpec,
+    Vocabulary,
 };
 
 /// The prefix of tagway's own tags.
 pub const TAG_PREFIX: &str = "tagway.";
-const NAMES: [&str; 7] = [
-    "route", "weight", "canary", "sticky", "check", "rollout", "assets",
+const NAMES: [&str; 8] = [
+    "route", "weight", "canary", "sticky", "check", "rollout", "assets", "proto",
 ];
 const MAX_ASSET_PREFIXES: usize = 32;
 pub(crate) const MAX_TAG_LEN: usize = 2048;
@@ -46,6 +48,10 @@ pub struct InstanceTags {
     pub sticky: Option<Sticky>,
     /// The health check that tagway runs on the instance.
     pub check: Option<Check>,
+    /// The value of `tagway.proto`, for the routes that would otherwise be plain HTTP.
+    pub protocol: Option<Protocol>,
+    /// How a server in Traefik's files is reached and checked, even if no router leads to it.
+    pub service_route: Option<Arc<RouteSpec>>,
     pub rollout: Option<RolloutPlan>,
     /// The path prefixes of `tagway.assets`, with no trailing slash.
     pub assets: BTreeSet<String>,
@@ -65,8 +71,8 @@ pub struct InstanceTags {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("tag {tag:?}: {cause}")]
 pub struct TagError {
-    tag: String,
-    cause: String,
+    pub(crate) tag: String,
+    pub(crate) cause: String,
     /// Whether the tag refers to something that no tag defines, and that another service may.
     pub(crate) lacks_definition: bool,
 }
@@ -137,6 +143,10 @@ impl InstanceTags {
             "weight" => self.weight = Some(weight(value)?),
             "sticky" => self.sticky = Some(sticky(value)?),
             "check" => self.check = Some(check(value)?),
+            "proto" => match value.parse::<Protocol>()? {
+                Protocol::Tcp => return Err("write proto=tcp in the route's own tag".into()),
+                protocol => self.protocol = Some(protocol),
+            },
             "assets" => self.read_assets(value)?,
             "canary" => {
                 let percents = self.canary_percent.into_iter().chain([value.parse()?]);

@@ -13,6 +13,8 @@ use crate::Pattern;
 use crate::filter::{MIN_PATTERN_SIZE, SizedPattern};
 
 const PATTERN_BYTES: usize = 2 << 20;
+/// How many times larger the limits are for Traefik's files, which an operator writes.
+const FILE_SCALE: usize = 64;
 
 /// A kind of cost that has its own limit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -45,8 +47,7 @@ impl Resource {
         }
     }
 
-    fn over_budget_message(self) -> String {
-        let limit = self.limit();
+    fn over_budget_message(self, limit: usize) -> String {
         let what = match self {
             Self::Routes => format!("{limit} routes"),
             Self::ShutRoutes => format!("{limit} shut routes"),
@@ -116,6 +117,8 @@ struct BudgetUsage {
 #[derive(Debug, Default)]
 pub struct TagBudget {
     hasher: RandomState,
+    /// Whether the limits are those for Traefik's files.
+    is_wide: Cell<bool>,
     usage: RefCell<BudgetUsage>,
     patterns: RefCell<HashMap<Key, SizedPattern>>,
     middlewares: RefCell<HashMap<Key, (CompiledMiddleware, Receipt)>>,
@@ -226,8 +229,18 @@ impl TagBudget {
         Ok(compiled)
     }
 
+    /// Raises the limits to those for Traefik's files.
+    pub(crate) fn widen(&self) {
+        self.is_wide.set(true);
+    }
+
+    fn limit(&self, resource: Resource) -> usize {
+        let scale = if self.is_wide.get() { FILE_SCALE } else { 1 };
+        resource.limit() * scale
+    }
+
     fn remaining(&self, resource: Resource) -> usize {
-        resource.limit().saturating_sub(self.used(resource))
+        self.limit(resource).saturating_sub(self.used(resource))
     }
 
     fn is_paid(&self, key: Option<Key>) -> bool {
@@ -281,7 +294,7 @@ impl TagBudget {
     fn refuse(&self, resource: Resource) -> String {
         self.exhaust(resource);
         self.usage.borrow_mut().refusals += 1;
-        resource.over_budget_message()
+        resource.over_budget_message(self.limit(resource))
     }
 }
 

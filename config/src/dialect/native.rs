@@ -54,7 +54,7 @@ impl NativeTags {
         let mut native = Self::default();
         let mut tables = FilterTables::new(service);
         let mut weights = BTreeMap::new();
-        for route in routes {
+        for route in routes.filter(|route| !route.is_from_files) {
             let Some(sharing) = &route.sharing else {
                 continue;
             };
@@ -230,6 +230,16 @@ impl RouteTranslation {
         let forwarding = &route.forwarding;
         if forwarding.own_host {
             return Err("host= cannot name each instance's own address".into());
+        }
+        if forwarding.address.is_some() {
+            return Err("it goes to a URL, and not to the registered address".into());
+        }
+        if forwarding.transport.is_some() || forwarding.starts_tls {
+            return Err("it has a servers transport, or TLS to a TCP server".into());
+        }
+        if route.health_check.is_some() {
+            let text = "tagway.check is a GET to the instance's own port, and needs a 2xx response";
+            self.caveats.push(text.into());
         }
         if let Some(port) = forwarding.port {
             let text = format!("a native route goes to the registered port, which must be {port}");

@@ -254,7 +254,11 @@ impl ConfigFile {
             admin_token,
             admin_read_token,
             tokens,
-            instances: tables::instances(self.service, &routing.known)?,
+            instances: [
+                tables::instances(self.service, &routing.known)?,
+                routing.traefik.file_servers(),
+            ]
+            .concat(),
             startup,
             routing,
             warnings: Vec::new(),

@@ -109,6 +109,8 @@ fn in_value<'a>(
 fn without_own_placeholders(path: &[&str], pattern: &str, text: &str) -> String {
     match path {
         ["traefik", "default_rule"] | ["filter", _, "from"] => String::new(),
+        // Traefik's middlewares hold patterns, their groups and password hashes.
+        ["traefik", "http", "middlewares", ..] => String::new(),
         ["filter", _, "to"] => {
             let after_brackets = pattern.split('<').skip(1);
             let groups = after_brackets.filter_map(|rest| Some(rest.split_once('>')?.0));

@@ -13,10 +13,12 @@ use super::error::FileError;
 use crate::filter::chain;
 use crate::registration::default_weight;
 use crate::route::port_of;
-use crate::text::{canonical_name, closest, unknown_name_error};
+use crate::server_url::ServerUrl;
+use crate::text::{canonical_name, closest, format_duration, unknown_name_error};
 use crate::{
     Action, Address, Check, ClashRule, Colors, ConfigRoute, FilterDefinition, FilterRef,
-    FilterSpec, InstanceTags, Matcher, Networks, Registration, RouteSpec, Vocabulary, check_name,
+    FilterSpec, InstanceTags, Matcher, Networks, Probe, Protocol, Registration, RouteSpec,
+    Vocabulary, check_name,
 };
 
 /// A `[[route]]` table. The keys are `match`, `service` or `services`, and the options of a route
@@ -191,7 +193,9 @@ pub(super) struct ServiceTable {
     /// The instance's id. The default is made of the name and the address.
     id: Option<String>,
     /// The instance's address, as `HOST:PORT`.
-    address: Address,
+    address: Option<Address>,
+    /// The instance's protocol and address, such as `https://example.com`, in place of `address`.
+    url: Option<String>,
     /// The instance's tags, as they would be in a catalog.
     #[serde(default)]
     #[schemars(with = "Vec<String>")]
@@ -204,6 +208,40 @@ pub(super) struct ServiceTable {
     checks: Vec<Check>,
 }
 
+impl ServiceTable {
+    /// Returns the instance's address, and turns the scheme of its `url` into tags.
+    fn address(&mut self) -> Result<Address, String> {
+        let url: ServerUrl = match (&self.address, &self.url) {
+            (Some(address), None) => return Ok(address.clone()),
+            (None, Some(url)) => url.parse()?,
+            _ => return Err("a [[service]] table needs either `address` or `url`".into()),
+        };
+        if !url.path.is_empty() {
+            return Err("the URL cannot have a path: give its routes `prepend`".into());
+        }
+        if url.protocol == Protocol::Http {
+            return Ok(url.address);
+        }
+        let mut tags = vec![format!("tagway.proto={:?}", url.protocol).to_lowercase()];
+        // The registry's own checks speak only plain HTTP.
+        for check in &self.checks {
+            if let Probe::Http(path) = &check.probe {
+                let [interval, timeout] = [check.interval, check.timeout].map(format_duration);
+                tags.push(format!(
+                    "tagway.check={path} interval={interval} timeout={timeout}"
+                ));
+            }
+        }
+        if tags.len() > 2 {
+            return Err("an https or h2c instance may have one `http` check".into());
+        }
+        self.checks.retain(|check| check.probe == Probe::Tcp);
+        let spanned = |tag| Spanned::new(self.name.span(), tag);
+        self.tags.extend(tags.into_iter().map(spanned));
+        Ok(url.address)
+    }
+}
+
 /// Validates the `[[service]]` tables, and returns each one's service name, instance id and
 /// registration.
 pub(super) fn instances(
@@ -211,7 +249,9 @@ pub(super) fn instances(
     known: &Vocabulary,
 ) -> Result<Vec<(String, String, Registration)>, FileError> {
     let mut seen = BTreeSet::new();
-    let instance = |table: ServiceTable| {
+    let instance = |mut table: ServiceTable| {
+        let address = table.address();
+        let address = address.map_err(|cause| FileError::at(&table.name, cause))?;
         let error = |cause| FileError::at(&table.name, cause);
         for tag in &table.tags {
             let parsed = InstanceTags::parse(std::slice::from_ref(tag.get_ref()), known);
@@ -220,15 +260,15 @@ pub(super) fn instances(
             }
         }
         let name = table.name.get_ref().trim().to_owned();
-        let address = table.address.to_string().replace(['[', ']'], "");
-        let id = table.id.unwrap_or_else(|| format!("{name}-{address}"));
+        let plain = address.to_string().replace(['[', ']'], "");
+        let id = table.id.unwrap_or_else(|| format!("{name}-{plain}"));
         let service = lower_case_name(&name).map_err(error)?;
         check_name(&id).map_err(error)?;
         if !seen.insert((service, id.clone())) {
             return Err(error(format!("{name} already has an instance {id:?}")));
         }
         let registration = Registration {
-            address: table.address,
+            address,
             tags: table.tags.into_iter().map(Spanned::into_inner).collect(),
             weight: table.weight,
             checks: table.checks,

@@ -61,6 +61,11 @@ pub enum FilterRef {
 }
 
 impl FilterRef {
+    /// Whether this is the sticky cookie of a Traefik service.
+    pub fn is_sticky(&self) -> bool {
+        matches!(self, Self::Inline(inline) if matches!(inline.spec, FilterSpec::StickyWith { .. }))
+    }
+
     /// Whether the filter is a guard, which means that it can deny a request. A guard applies to
     /// the whole route, whichever instance declares it.
     pub fn is_guard(&self) -> bool {

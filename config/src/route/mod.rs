@@ -10,7 +10,9 @@ mod protocol;
 mod rule;
 mod sharing;
 mod tcp;
+mod upstream;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
@@ -23,9 +25,10 @@ pub use rule::{Ranked, Rule, Text};
 pub use sharing::{HealthRule, Sharing, Weight};
 pub use tcp::ProxyProtocol;
 pub(crate) use tcp::port_of;
+pub use upstream::{HealthCheck, ServersTransport, ServiceMirror};
 
 use crate::dialect::FABIO_GROUP_PREFIX;
-use crate::{Dialect, FilterRef, PoolRef, Role};
+use crate::{Address, Dialect, FilterRef, PoolRef, Role};
 
 /// A route, as an instance or the config file declares it.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -49,6 +52,10 @@ pub struct RouteSpec {
     /// How another proxy would share the traffic. `None` for a native route, which shares it by
     /// pools.
     pub sharing: Option<Sharing>,
+    /// The health check of the Traefik service that the route leads to.
+    pub health_check: Option<Arc<HealthCheck>>,
+    /// Whether the router or the service is in Traefik's files, so that a reload may remove it.
+    pub is_from_files: bool,
 }
 
 /// The way in which a route handles its requests.
@@ -80,6 +87,14 @@ pub struct Forwarding {
     pub own_host: bool,
     /// The port to connect to, in place of the one that the instance registered.
     pub port: Option<u16>,
+    /// The address to connect to, in place of the one that the instance registered.
+    pub address: Option<Address>,
+    /// The path of the server's URL. It goes before the request's path, after all other edits.
+    pub base_path: String,
+    pub transport: Option<Arc<ServersTransport>>,
+    pub mirrors: Vec<ServiceMirror>,
+    /// Whether tagway speaks TLS to the instance on a TCP route.
+    pub starts_tls: bool,
     /// Whether tagway terminates TLS on a TCP route.
     pub ends_tls: bool,
     /// How long to wait for data from the instance, in place of the global `timeout`.

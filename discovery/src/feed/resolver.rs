@@ -10,7 +10,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tagway_config::Problem;
+use tagway_config::{Address, Problem};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -23,6 +23,8 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Each lookup occupies a blocking thread, and a dead name server must not take them all.
 const MAX_LOOKUPS: usize = 64;
+/// The most URLs in one instance's tags whose hosts are looked up.
+const MAX_TAGGED_HOSTS: usize = 16;
 
 pub(super) type LookupResult = io::Result<Vec<IpAddr>>;
 
@@ -167,6 +169,15 @@ impl Resolver {
                 let others = name.all.iter().filter(|ip| Some(**ip) != name.ip);
                 instance.other_ips = others.copied().collect();
             }
+            let mut tagged_ips = Vec::new();
+            for address in tagged_addresses(instance) {
+                if let Some(name) = self.names.get(address.host()) {
+                    let others = name.all.iter().filter(|ip| Some(**ip) != name.ip);
+                    let ips = name.ip.iter().chain(others);
+                    tagged_ips.extend(ips.map(|ip| (address.host().to_owned(), *ip)));
+                }
+            }
+            instance.tagged_ips = tagged_ips;
         }
     }
 
@@ -184,10 +195,17 @@ impl Resolver {
 fn host_names(instances: &[Instance]) -> BTreeSet<String> {
     instances
         .iter()
-        .map(|instance| &instance.address)
+        .flat_map(|instance| tagged_addresses(instance).chain([instance.address.clone()]))
         .filter(|address| address.literal().is_none())
         .map(|address| address.host().to_owned())
         .collect()
+}
+
+/// The addresses in the instance's `server.url` tags.
+fn tagged_addresses(instance: &Instance) -> impl Iterator<Item = Address> {
+    let tags = instance.tags.iter();
+    tags.filter_map(|tag| Address::in_server_url_tag(tag))
+        .take(MAX_TAGGED_HOSTS)
 }
 
 /// Picks the address that identifies a name's instances. The current one is kept if possible, so

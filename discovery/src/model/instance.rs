@@ -80,6 +80,9 @@ pub struct Instance {
     /// The host name's addresses other than that of `socket`.
     #[serde(skip)]
     pub(crate) other_ips: Vec<IpAddr>,
+    /// The addresses of the hosts that the tags send requests to. Each host's first identifies it.
+    #[serde(skip)]
+    pub(crate) tagged_ips: Vec<(String, IpAddr)>,
     pub tags: Vec<String>,
     /// The source's weight for the instance in its present health.
     pub weight: u32,
@@ -124,6 +127,25 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 impl Instance {
+    /// A copy of the instance at another port, or at the address of a `server.url` tag.
+    pub fn moved_to(&self, address: Address) -> Self {
+        let mut moved = self.clone();
+        if address.host() == self.address.host() {
+            moved
+                .socket
+                .iter_mut()
+                .for_each(|at| at.set_port(address.port()));
+        } else {
+            let of_host = self.tagged_ips.iter().filter(|it| it.0 == address.host());
+            let mut ips = of_host.map(|(_, ip)| *ip);
+            let resolved = ips.next().map(|ip| SocketAddr::new(ip, address.port()));
+            moved.socket = address.literal().or(resolved);
+            moved.other_ips = ips.collect();
+        }
+        moved.address = address;
+        moved
+    }
+
     /// Every address at which the instance may listen, with `socket` first.
     pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
         let port = self.address.port();
@@ -156,6 +178,7 @@ impl Instance {
             datacenter: String::new(),
             socket: address.literal(),
             other_ips: Vec::new(),
+            tagged_ips: Vec::new(),
             address,
             tags: Vec::new(),
             weight: 1,

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Guard};
 use futures::future::BoxFuture;
-use tagway_config::{Config, ErrorsFilter, Listener};
+use tagway_config::{Config, ErrorsFilter, Listener, ServiceMirror};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
@@ -116,6 +116,11 @@ pub trait ControlPlane: Send + Sync {
 
     /// The instances from which this filter gets its pages. `None` if its service has none.
     fn page_pool(&self, _filter: &ErrorsFilter) -> Option<Pool> {
+        None
+    }
+
+    /// The instances that get this mirror's copies. `None` if its service has none.
+    fn mirror_pool(&self, _mirror: &ServiceMirror) -> Option<Pool> {
         None
     }
 

@@ -131,6 +131,7 @@ pub fn read_job_file(path: &Path) -> anyhow::Result<String> {
 
 /// Checks all tags of the config file's instances. Loading the file has checked only native tags.
 fn check_config_instances(config: &Config, findings: &mut Findings) {
+    check_traefik_files(config, findings);
     let instances: Vec<_> = config
         .instances
         .iter()
@@ -148,6 +149,16 @@ fn check_config_instances(config: &Config, findings: &mut Findings) {
             .errors
             .extend(checked.errors.iter().map(with_service));
     }
+}
+
+/// Checks the routers, middlewares and services of Traefik's dynamic files.
+fn check_traefik_files(config: &Config, findings: &mut Findings) {
+    let read = tagway_config::FileRoutes::check(&config.routing);
+    findings.errors.extend(read.errors);
+    let undefined = read.undefined.iter();
+    let undefined = undefined.map(|text| format!("{text}; all is well if a job defines it"));
+    let warnings = undefined.chain(read.unsupported).chain(read.differences);
+    findings.warnings.extend(warnings);
 }
 
 fn check_tag_flags(tags: &[String], settings: &RoutingSettings, findings: &mut Findings) {

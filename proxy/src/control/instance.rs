@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tagway_config::{
-    Action, Check, Config, Drained, FilterRef, InstanceTags, Locality, Note, PoolName, Problem,
-    RouteSpec, StartupSettings,
+    Action, Check, Config, Drained, FilterRef, HealthCheck, InstanceTags, Locality, Note, PoolName,
+    Problem, Protocol, RouteSpec, StartupSettings,
 };
 use tagway_discovery::{FailingCheck, Health, Instance, Placement, Source};
 use tagway_engine::upstream::{Endpoint, EndpointKey, WeightedEndpoint};
@@ -217,9 +217,22 @@ impl ServiceInstance {
         self.pool.is_canary()
     }
 
-    /// The instance's `tagway.check`. Extra ports are not probed.
+    /// The check that tagway runs on this port.
     pub fn check(&self) -> Option<&Check> {
+        let of_traefik = self.traefik_check().map(|it| &it.check);
+        of_traefik.or(self.tagged_check())
+    }
+
+    /// The instance's `tagway.check`, which is not meant for its extra ports.
+    fn tagged_check(&self) -> Option<&Check> {
         self.tags.check.as_ref().filter(|_| !self.is_extra_port)
+    }
+
+    /// The check of the Traefik service on this port, unless `tagway.check` asks for another.
+    pub(super) fn traefik_check(&self) -> Option<&Arc<HealthCheck>> {
+        let mut routes = self.routes.iter().chain(&self.tags.service_route);
+        let found = routes.find_map(|route| route.health_check.as_ref());
+        found.filter(|found| self.tagged_check().is_none_or(|it| *it == found.check))
     }
 
     /// The check that the instance fails, with its latest output: its source's, or else its
@@ -311,12 +324,18 @@ impl ServiceInstance {
         } else {
             self.weight
         };
+        let mut spec = spec.clone();
+        if let Some(protocol) = self.tags.protocol
+            && spec.forwarding.protocol == Protocol::Http
+        {
+            Arc::make_mut(&mut spec).forwarding.protocol = protocol;
+        }
         Some(WeightedEndpoint {
-            weight: compat::weight_on_route(own_weight, spec)?,
+            weight: compat::weight_on_route(own_weight, &spec)?,
             endpoint: self.endpoint.clone()?,
             serving_since: self.serving_since,
             distance: self.distance,
-            spec: spec.clone(),
+            spec,
         })
     }
 

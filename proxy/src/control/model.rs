@@ -284,6 +284,10 @@ impl Model {
         self.dirty.extend(self.services.keys().cloned());
         for state in self.services.values_mut() {
             state.tag_cache.clear();
+            state.forget_file_routes();
+        }
+        if config.routing.traefik.has_files() {
+            self.edit_service("");
         }
         // A service that the config file routes to exists even if it has no instance.
         for service in config.routing.routes.keys() {

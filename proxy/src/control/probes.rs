@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tagway_config::{Action, Check, Forwarding, Probe, RouteSpec};
+use tagway_config::{Action, Check, Forwarding, HealthCheck, Probe, Protocol, RouteSpec};
 use tagway_engine::upstream::{self, Endpoint, GRPC_HEALTH};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -32,7 +32,10 @@ struct ProbeSpec {
     check: Check,
     /// The settings of the route whose protocol the probe speaks, or the default for plain HTTP/1.
     forwarding: Forwarding,
+    /// Set if the check is that of a Traefik service.
+    options: Option<Arc<HealthCheck>>,
 }
+
 impl ProbeSpec {
     /// Picks the route whose protocol suits the check. TLS counts first, since one port may take
     /// both gRPC and other requests, but hardly both TLS and plain ones.
@@ -51,14 +54,30 @@ impl ProbeSpec {
         Self {
             check: check.clone(),
             forwarding: route.cloned().unwrap_or_default(),
+            options: None,
+        }
+    }
+
+    fn of_traefik(options: &Arc<HealthCheck>) -> Self {
+        Self {
+            check: options.check.clone(),
+            forwarding: options.forwarding.clone(),
+            options: Some(options.clone()),
         }
     }
 
     async fn probe(&self, endpoint: &Endpoint, snapshots: &SnapshotStore) -> Result<(), String> {
-        let Self { check, forwarding } = self;
+        let (check, forwarding) = (&self.check, &self.forwarding);
         let settings = snapshots.load().settings.clone();
         let (config, tls) = (&settings.config, &settings.upstream_tls);
-        let probe = upstream::probe(endpoint, check, forwarding, config, tls);
+        let probe = upstream::probe(
+            endpoint,
+            check,
+            self.options.as_deref(),
+            forwarding,
+            config,
+            tls,
+        );
         match timeout(check.timeout, Box::pin(probe)).await {
             Ok(outcome) => outcome.map_err(|cause| cause.to_string()),
             Err(_) => Err(format!("no answer in {:?}", check.timeout)),
@@ -95,7 +114,13 @@ impl Probes {
             };
             let configured = config.routing.routes.get(&**name).into_iter().flatten();
             let tagged = instance.routes.iter().map(AsRef::as_ref);
-            let spec = ProbeSpec::new(check, tagged.chain(configured.map(|route| &route.spec)));
+            let mut spec = match instance.traefik_check() {
+                Some(options) => ProbeSpec::of_traefik(options),
+                None => ProbeSpec::new(check, tagged.chain(configured.map(|route| &route.spec))),
+            };
+            if spec.forwarding.protocol == Protocol::Http {
+                spec.forwarding.protocol = instance.tags.protocol.unwrap_or_default();
+            }
             let unchanged = before
                 .remove(&endpoint.incarnation)
                 .filter(|running| running.spec == spec);
@@ -157,7 +182,8 @@ async fn probe_loop(
         let pause = if failures == 0 {
             check.interval
         } else {
-            check.interval.min(UNHEALTHY_INTERVAL)
+            let own = spec.options.as_ref().and_then(|it| it.unhealthy_interval);
+            own.unwrap_or(check.interval.min(UNHEALTHY_INTERVAL))
         };
         // Jitter keeps a pool's probes, and those of several replicas, out of step.
         tokio::time::sleep(pause.mul_f64(0.9 + fastrand::f64() / 5.0)).await;

@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures::FutureExt;
 use tagway_config::Config;
 use tagway_discovery::{Changes, Feed, ProblemReporter, Usage};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -70,7 +71,7 @@ impl Reconciler {
         loop {
             tokio::select! {
                 changes = feed.changes() => self.apply(changes, &problems),
-                Ok(()) = self.config.changed() => self.reload_config(&problems),
+                Ok(()) = self.config.changed() => self.reload_config(&feed, &problems),
                 Some(service) = self.refresh_requests.recv() => self.model.mark_dirty(service),
                 Some(file) = self.files.changed() => self.model.set_file(file.path, file.content),
                 // `Model::rebuild` finds the services whose deadline has come.
@@ -103,7 +104,11 @@ impl Reconciler {
         self.model.apply(changes);
     }
 
-    fn reload_config(&mut self, problems: &ProblemReporter) {
+    fn reload_config(&mut self, feed: &Feed, problems: &ProblemReporter) {
+        // The new config's fixed instances are in the feed already. Its routes may need them.
+        if let Some(changes) = feed.changes().now_or_never() {
+            self.apply(changes, problems);
+        }
         self.model.configure(self.config.borrow().clone());
         self.parse_route_commands(problems);
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tagway_config::{Action, Config, ConfigRoute, Policy, PoolName, Problem, Role};
+use tagway_config::{Action, Config, ConfigRoute, FileRoutes, Policy, PoolName, Problem, Role};
 use tagway_discovery::{Instance, PolicyKeys, Source, Usage, UseMarker};
 use tagway_engine::routing::{AssetMemory, RouteKey, SharedObserver, Target};
 use tagway_engine::upstream::RetryBudget;
@@ -89,6 +89,7 @@ impl ServiceState {
         !self.claims.is_empty()
             || !self.compiled.instances.is_empty()
             || self.compiled.policy.maintenance.is_some()
+            || (self.compiled.name.is_empty() && !self.compiled.problems.is_empty())
     }
 
     /// Whether the service has had a rollout, or has canaries and a plan for one.
@@ -110,6 +111,16 @@ impl ServiceState {
         let registrations = self.registrations.values().flatten();
         self.tag_cache
             .update(registrations, &config.routing, shared);
+        if self.compiled.name.is_empty() && self.tag_cache.file_routes.is_none() {
+            let read = FileRoutes::read(&config.routing, &shared.definitions, &shared.files);
+            self.tag_cache.file_routes = Some(read);
+        }
+    }
+
+    /// Keeps the routes of Traefik's files from lingering, since a reload may have removed them on
+    /// purpose.
+    pub fn forget_file_routes(&mut self) {
+        self.declared.retain(|_, route| !route.spec.is_from_files);
     }
 
     /// Computes `claims` and `compiled` anew. The tags must have been parsed by `parse_tags`.
@@ -142,7 +153,9 @@ impl ServiceState {
     ) {
         let settings = &config.routing;
         let old = self.compiled.clone();
-        let configured = configured_routes(config, &old.name);
+        let file_routes = self.tag_cache.file_routes.as_ref();
+        let of_files = file_routes.map_or(&[][..], |read| &read.routes);
+        let configured = &[of_files, configured_routes(config, &old.name)].concat();
         let rollout_run = RolloutRun::of(&policy, old.rollout_run.as_ref());
         let fallback_order = fallback_order(&instances, &policy, self.incumbent.take());
         let incumbent = &fallback_order[0];
@@ -214,6 +227,7 @@ impl ServiceState {
             .chain(color_clash(&old.name, &policy))
             .chain(drained_out(&instances, incumbent))
             .map(|problem| problem.in_service(&old.name))
+            .chain(file_routes.into_iter().flat_map(file_problems))
             .collect();
 
         self.incumbent = Some(incumbent.clone());
@@ -249,6 +263,13 @@ impl Service {
         scratch.compile_routes(Arc::new(policy), Vec::new(), instances, config, now);
         scratch.compiled
     }
+}
+
+fn file_problems(read: &FileRoutes) -> impl Iterator<Item = Problem> {
+    let refused = read.errors.iter().chain(&read.undefined);
+    let refused = refused.map(|message| Problem::new("bad-key", message));
+    let unsupported = read.unsupported.iter();
+    refused.chain(unsupported.map(|message| Problem::new("unsupported-key", message)))
 }
 
 /// The routes that the config file gives `service`.
@@ -334,6 +355,11 @@ fn build_claims<'a>(
         let mut target = builder.target(route);
         let old = previous.get(key).map(|claim| &*claim.target);
         target.wait_until = old.and_then(|old| wait_deadline(old, &target, now));
+        // A reload may move a router to a new service, whose host names take a moment to resolve.
+        if old.is_none() && route.spec.is_from_files && !target.can_serve() {
+            let is_resolving = builder.instances.iter().any(|it| it.endpoint.is_none());
+            target.wait_until = is_resolving.then(|| now + INSTANCE_WAIT_TIMEOUT);
+        }
         target.assets = assets.map(|assets| assets.build(&target, old));
         // A canary-only route must not take all the traffic of URLs that other routes cover too.
         let is_held_back = route.only_canaries && !target.by_instance;

@@ -12,10 +12,10 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 use tagway_config::{
-    Address, Context, Definitions, FabioCommands, InstanceTags, Receipt, RouteSpec,
+    Address, Context, Definitions, FabioCommands, FileRoutes, InstanceTags, Receipt, RouteSpec,
     RoutingSettings, TagBudget, UsersFiles,
 };
-use tagway_discovery::Instance;
+use tagway_discovery::{Instance, Source};
 
 use super::admin_port::leads_to;
 use super::compat;
@@ -40,6 +40,8 @@ pub struct TagCache {
     by_tags: HashMap<TagKey, ParsedTags>,
     /// Limits what the tags of all the service's instances may cost together.
     budget: TagBudget,
+    /// What Traefik's files declare with no instance. Only the service with no name has this.
+    pub file_routes: Option<FileRoutes>,
 }
 
 /// The result of parsing one list of tags.
@@ -97,10 +99,12 @@ impl TagCache {
 
     pub fn clear(&mut self) {
         self.by_tags.clear();
+        self.file_routes = None;
     }
 
     fn all_tags(&self) -> impl Iterator<Item = &InstanceTags> {
-        self.by_tags.values().map(|parsed| &*parsed.tags)
+        let of_files = self.file_routes.iter().map(|read| &read.references);
+        self.by_tags.values().map(|it| &*it.tags).chain(of_files)
     }
 
     /// The Traefik definitions that the tags offer to other services.
@@ -137,25 +141,32 @@ impl TagCache {
         compat::apply_route_commands(&shared.commands, registration, &mut routes);
         let lacks_check = compat::remove_routes_that_need_a_check(registration, &mut routes);
 
-        let registered_port = registration.address.port();
-        let mut by_port = BTreeMap::<u16, Vec<_>>::new();
+        let registered = &registration.address;
+        let mut by_address = BTreeMap::<Address, Vec<_>>::new();
         if keep_registered || routes.is_empty() {
-            by_port.insert(registered_port, Vec::new());
+            by_address.insert(registered.clone(), Vec::new());
         }
         for spec in routes {
-            let port = spec.forwarding.port.unwrap_or(registered_port);
-            by_port.entry(port).or_default().push(spec);
+            let port = spec.forwarding.port.unwrap_or(registered.port());
+            let address = spec.forwarding.address.clone();
+            let address = address.unwrap_or_else(|| Address::new(registered.host(), port));
+            by_address.entry(address).or_default().push(spec);
         }
 
-        let has_several = by_port.len() > 1;
-        let mut ports = Vec::with_capacity(by_port.len());
-        for (port, routes) in by_port {
-            let registration = at_port(registration, port);
+        let has_several = by_address.len() > 1;
+        let mut ports = Vec::with_capacity(by_address.len());
+        for (address, routes) in by_address {
+            let is_registered = address == *registered;
+            let registration = if is_registered {
+                registration.clone()
+            } else {
+                Arc::new(registration.moved_to(address))
+            };
             let with_host = |spec| with_own_host(spec, &registration.address);
             ports.push(InstancePort {
                 routes: routes.into_iter().map(with_host).collect(),
                 tags: parsed.tags.clone(),
-                is_extra: has_several && port != registered_port,
+                is_extra: has_several && !is_registered,
                 lacks_check,
                 not_ready,
                 is_admin_port: shared.is_admin_listener(&registration),
@@ -198,25 +209,18 @@ fn parse(
         settings,
         definitions: &shared.definitions,
     };
-    let (mut tags, receipt) =
-        InstanceTags::read_within(&registration.tags, &context, budget, &shared.files);
+    let (written, files) = (&registration.tags, &shared.files);
+    let of_server = (registration.source == Source::Registry)
+        .then(|| InstanceTags::read_file_server(written, &context, budget, files));
+    let (mut tags, receipt) = of_server
+        .flatten()
+        .unwrap_or_else(|| InstanceTags::read_within(written, &context, budget, files));
     let routes = std::mem::take(&mut tags.routes).into_iter();
     ParsedTags {
         routes: routes.map(Arc::new).collect(),
         tags: Arc::new(tags),
         receipt,
     }
-}
-
-/// The registration, with `port` in its address.
-fn at_port(registration: &Arc<Instance>, port: u16) -> Arc<Instance> {
-    let mut registration = registration.clone();
-    if port != registration.address.port() {
-        let moved = Arc::make_mut(&mut registration);
-        moved.address = Address::new(moved.address.host(), port);
-        moved.socket.iter_mut().for_each(|at| at.set_port(port));
-    }
-    registration
 }
 
 /// Sets the upstream `Host` header to the instance's address, if the route asks for that.

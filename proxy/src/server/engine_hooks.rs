@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use tagway_config::ErrorsFilter;
+use tagway_config::{ErrorsFilter, ServiceMirror};
 use tagway_discovery::Feed;
 use tagway_engine::routing::Request;
 use tagway_engine::state::ControlPlane;
@@ -38,6 +38,11 @@ impl ControlPlane for EngineHooks {
 
     fn page_pool(&self, filter: &ErrorsFilter) -> Option<Pool> {
         self.snapshots.load().page_pool(filter)
+    }
+
+    fn mirror_pool(&self, mirror: &ServiceMirror) -> Option<Pool> {
+        let snapshot = self.snapshots.load();
+        snapshot.service_pool(&mirror.service, Some(&mirror.traefik_service))
     }
 
     fn acme_key_authorization<'a>(

@@ -4,6 +4,7 @@ mod compare;
 mod differential;
 mod errors;
 mod fabio;
+mod file_services;
 mod generated;
 mod guards;
 mod middleware_cases;

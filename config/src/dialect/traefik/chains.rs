@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::files::FILE;
 use super::labels::{Fields, Reference, check_lengths, list, text, without_index};
 use super::middlewares::{self, MiddlewareContext, MiddlewareError};
 use super::reader::{RouteBuilder, SectionKind, SectionReader};
@@ -43,13 +44,45 @@ impl SectionReader<'_> {
     /// not they are used.
     pub fn declare_middlewares(&mut self) {
         for (name, fields) in &self.section.middlewares {
+            self.export(self.tag("middlewares", name), fields);
+            self.check_middleware(name, fields);
+        }
+    }
+
+    /// Reports a middleware's errors and notes.
+    pub fn check_middleware(&mut self, name: &str, fields: &Fields) {
+        if !is_chain(fields)
+            && let Err(error) = self.compile(name, fields)
+        {
             let tag = self.tag("middlewares", name);
-            self.export(tag.clone(), fields);
-            if !is_chain(fields)
-                && let Err(error) = self.compile(name, fields)
-            {
-                self.parsed.report_error(&tag, error.cause);
-            }
+            self.parsed.report_error(&tag, error.cause);
+        }
+    }
+
+    /// The filters of `[filter.NAME]`, which wins over the middleware `NAME@file`.
+    pub fn named_filter(&self, name: &str) -> Option<Vec<FilterRef>> {
+        let filters = self.known.filters.as_ref();
+        let exists = filters.is_none_or(|filters| filters.contains_key(name));
+        self.known.expand_filter(name).ok().filter(|_| exists)
+    }
+
+    /// Appends the middleware `name@file`.
+    fn add_from_file(
+        &mut self,
+        name: &str,
+        expansion: &mut ChainExpansion,
+        builder: &mut RouteBuilder,
+    ) {
+        let qualified = format!("{name}{FILE}");
+        let defined = &self.file_objects().section.middlewares;
+        if let Some(filters) = self.named_filter(name) {
+            builder.route.filters.extend(filters);
+        } else if let Some(fields) = defined.get(&qualified) {
+            self.add_defined(&qualified, fields, expansion, builder);
+        } else if !defined.is_empty() {
+            builder.shut(format!("no file defines the middleware {qualified:?}"));
+        } else if let Err(cause) = self.known.filter(name) {
+            builder.shut(format!("the middleware {qualified:?}: {cause}"));
         }
     }
 
@@ -86,10 +119,7 @@ impl SectionReader<'_> {
             }
             match Reference::parse(written) {
                 Reference::Catalog(name) => self.add_named(&name, expansion, builder),
-                Reference::File(name) => match self.known.expand_filter(&name) {
-                    Ok(filters) => builder.route.filters.extend(filters),
-                    Err(cause) => builder.shut(format!("the middleware {written:?}: {cause}")),
-                },
+                Reference::File(name) => self.add_from_file(&name, expansion, builder),
                 _ => builder.shut(format!(
                     "the middleware {written:?} is neither in the catalog nor @file"
                 )),
@@ -176,7 +206,8 @@ impl SectionReader<'_> {
             cause,
             may_guard: true,
         };
-        check_lengths(fields).map_err(unreadable)?;
+        let in_file = self.file_objects().section.middlewares.get(name);
+        check_lengths(fields, in_file == Some(fields)).map_err(unreadable)?;
         if self.kind == SectionKind::Tcp {
             let filter = tcp::middleware(name, fields).map_err(unreadable)?;
             return Ok(vec![filter]);
@@ -200,16 +231,17 @@ impl SectionReader<'_> {
         Ok(filters.map(|it| self.with_page_service(it)).collect())
     }
 
-    /// Points an `errors` filter at the service in the catalog whose tags define the Traefik
-    /// service that it names. If no tags do, the name is taken to be the catalog's.
+    /// Points an `errors` filter at the instances of the Traefik service that it names. If
+    /// neither tags nor files define that, the name is taken to be the catalog's.
     fn with_page_service(&mut self, filter: &FilterRef) -> FilterRef {
         if let FilterRef::Inline(inline) = filter
             && let FilterDefinition::Errors(errors) = inline.definition()
             && let Some(name) = &errors.traefik_service
-            && let Some((service, _)) = self.import(self.tag("services", name)).first()
+            && let Some((service, leaf)) = self.find_service(name)
         {
             let mut errors = errors.clone();
-            errors.service = service.to_ascii_lowercase();
+            errors.service = service;
+            errors.traefik_service = Some(leaf);
             return FilterRef::inline(&inline.name, FilterDefinition::Errors(errors));
         }
         filter.clone()

@@ -4,9 +4,13 @@
 //! from an object's fields.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::tags::MAX_TAG_LEN;
-use crate::text::split_list;
+use crate::text::{parse_duration, split_list};
+
+/// The limit on a key and its value in Traefik's files.
+const MAX_FILE_VALUE_LEN: usize = 64 << 10;
 
 /// An object's values, keyed by the part of the tag after the object's name, in lower case.
 pub(super) type Fields = BTreeMap<String, String>;
@@ -25,7 +29,7 @@ pub(super) struct Labels {
 }
 
 /// The objects of one protocol, HTTP or TCP.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub(super) struct Section {
     pub routers: Objects,
     pub services: Objects,
@@ -109,6 +113,19 @@ pub(super) fn list<'a>(fields: &'a Fields, key: &str) -> Vec<&'a str> {
         .collect()
 }
 
+/// The fields of each table in the list `key`, as in `key[0].name`.
+pub(super) fn items(fields: &Fields, key: &str) -> Vec<Fields> {
+    let mut items = BTreeMap::<usize, Fields>::new();
+    for (rest, value) in under(fields, &format!("{key}[")) {
+        let (index, field) = rest.split_once(']').unwrap_or_default();
+        if let Ok(index) = index.parse() {
+            let field = field.trim_start_matches('.').to_owned();
+            items.entry(index).or_default().insert(field, value);
+        }
+    }
+    items.into_values().collect()
+}
+
 /// Removes a trailing `[N]` from a key.
 pub(super) fn without_index(key: &str) -> &str {
     key.strip_suffix(']')
@@ -158,18 +175,30 @@ pub(super) fn number(fields: &Fields, key: &str) -> Result<Option<i64>, String> 
     fields.get(key).map(parse).transpose()
 }
 
+/// Reads a duration. A bare number is in seconds.
+pub(super) fn duration(fields: &Fields, key: &str) -> Result<Option<Duration>, String> {
+    let parse = |value: &String| {
+        parse_duration(value)
+            .or_else(|_| parse_duration(&format!("{value}s")))
+            .map_err(|_| format!("{key} must be a duration, like 30s"))
+    };
+    fields.get(key).map(parse).transpose()
+}
+
 pub(super) fn text<'a>(fields: &'a Fields, key: &str) -> &'a str {
     fields.get(key).map_or("", String::as_str)
 }
 
-pub(super) fn check_lengths(fields: &Fields) -> Result<(), String> {
-    match fields
-        .iter()
-        .find(|(key, value)| key.len() + value.len() > MAX_TAG_LEN)
-    {
-        Some(_) => Err(format!("a tag may be at most {MAX_TAG_LEN} bytes long")),
-        None => Ok(()),
+pub(super) fn check_lengths(fields: &Fields, is_in_file: bool) -> Result<(), String> {
+    let (what, limit) = if is_in_file {
+        ("value", MAX_FILE_VALUE_LEN)
+    } else {
+        ("tag", MAX_TAG_LEN)
+    };
+    if fields.iter().any(|(k, v)| k.len() + v.len() > limit) {
+        return Err(format!("a {what} may be at most {limit} bytes long"));
     }
+    Ok(())
 }
 
 /// Traefik's `normalize`: joins the runs of letters and digits with `-`.

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use http::StatusCode;
 
+use super::files::FILE;
 use super::labels::{Fields, Objects, Reference, text};
 use super::reader::{RouteBuilder, Router, SectionKind, SectionReader};
 use crate::tags::MAX_ROUTES;
@@ -22,7 +23,7 @@ pub(super) struct Routes {
 impl Routes {
     /// Merges the two lists. If a TLS router and a plain one have the same rule on a listener, the
     /// TLS router wins.
-    fn merged(mut self) -> Vec<RouteSpec> {
+    pub fn merged(mut self) -> Vec<RouteSpec> {
         let mut taken = BTreeSet::new();
         for tls in &self.tls {
             let rules = tls.matcher.ranked.iter().map(|ranked| &ranked.rule);
@@ -77,7 +78,7 @@ impl SectionReader<'_> {
 
     /// Returns the route that the router starts from, which holds its service's settings. Returns
     /// `None` if this instance does not serve the router.
-    fn link(
+    pub fn link(
         &mut self,
         name: &str,
         router: &Router,
@@ -93,16 +94,12 @@ impl SectionReader<'_> {
                 if let Some(builder) = own.get(service.as_str()) {
                     return Some(builder.clone());
                 }
-                let named =
-                    |(key, value): (&String, &String)| (format!("{name}.{key}"), value.clone());
-                let fields = router.fields.iter().map(named).collect();
-                self.export(self.routers_key(&service), &fields);
-                if !self.import(self.tag("services", &service)).is_empty() {
-                    return None;
-                }
-                let mut builder = no_service();
-                builder.report_undefined(format!("no tag defines the service {written:?}"));
-                return Some(builder);
+                self.export_router(name, router, &service);
+                return self.link_unserved(written);
+            }
+            Reference::File(service) => {
+                self.export_router(name, router, &format!("{service}{FILE}"));
+                return self.link_unserved(written);
             }
             Reference::Internal(service) if service == "noop" && self.kind == SectionKind::Http => {
                 return Some(no_service());
@@ -119,12 +116,33 @@ impl SectionReader<'_> {
         Some(builder)
     }
 
-    /// Builds routes for the routers that other instances point at this instance's `service`.
-    fn import_routers(&mut self, service: &str, builder: &RouteBuilder, routes: &mut Routes) {
-        if self.kind == SectionKind::Frontend {
+    /// Offers a router to the instances of its service.
+    fn export_router(&mut self, name: &str, router: &Router, service: &str) {
+        let named = |(key, value): (&String, &String)| (format!("{name}.{key}"), value.clone());
+        let fields = router.fields.iter().map(named).collect();
+        self.export(self.routers_key(service), &fields);
+    }
+
+    /// Builds routes for the routers that other instances or the files point at this instance's
+    /// `service`.
+    pub fn import_routers(&mut self, service: &str, builder: &RouteBuilder, routes: &mut Routes) {
+        // Tags must not join a service of the files by giving their own the same name.
+        let is_impostor = service.ends_with(FILE) && self.section.services.contains_key(service);
+        if self.kind == SectionKind::Frontend || is_impostor {
             return;
         }
         self.export(self.tag("services", service), &Fields::new());
+        self.import_tagged_routers(service, builder, routes);
+        self.import_through_files(service, builder, routes);
+    }
+
+    /// Builds routes for the routers in tags that name `service`.
+    pub fn import_tagged_routers(
+        &mut self,
+        service: &str,
+        builder: &RouteBuilder,
+        routes: &mut Routes,
+    ) {
         for (owner, exported) in self.import(self.routers_key(service)) {
             let mut routers = Objects::new();
             for (key, value) in exported {
@@ -135,7 +153,9 @@ impl SectionReader<'_> {
                     .insert(key.into(), value);
             }
             for (name, fields) in &routers {
-                if owner == self.context.service && self.section.routers.contains_key(name) {
+                let is_own =
+                    owner == self.context.service && self.section.routers.contains_key(name);
+                if is_own && !service.ends_with(FILE) {
                     continue;
                 }
                 let router = Router {
@@ -169,7 +189,7 @@ fn over_router_limit(services: &BTreeMap<&str, RouteBuilder>) -> RouteBuilder {
 
 /// Returns a route with no service. It responds 418 as Traefik's `noop@internal` does, unless a
 /// filter responds first.
-fn no_service() -> RouteBuilder {
+pub(super) fn no_service() -> RouteBuilder {
     let mut builder = RouteBuilder::default();
     builder.route.action = Action::Respond(StatusCode::IM_A_TEAPOT);
     builder.route.sharing = Some(Sharing {

@@ -5,6 +5,8 @@
 //! routes. A router with an error is dropped, or is shut if it may have a guard.
 
 mod chains;
+mod files;
+mod health_check;
 mod labels;
 mod links;
 mod middlewares;
@@ -16,9 +18,11 @@ mod settings;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod v1;
 
 pub(super) use chains::CompiledMiddleware;
+pub use files::FileRoutes;
 pub use settings::TraefikSettings;
 
 use super::{Context, Dialect, TagBudget};
@@ -59,19 +63,7 @@ pub(super) fn read(
         .iter()
         .map(|section| (SectionKind::Frontend, section));
     for (kind, section) in sections.into_iter().chain(frontends) {
-        let known = &context.settings.known;
-        let mut reader = SectionReader {
-            context,
-            settings,
-            known,
-            budget,
-            files,
-            kind,
-            section,
-            parsed,
-            reported: Default::default(),
-        };
-        reader.read_section();
+        SectionReader::new(context, budget, files, kind, section, parsed).read_section();
     }
 }
 

@@ -7,6 +7,7 @@
 use std::collections::HashSet;
 
 use super::TraefikSettings;
+use super::files::FILE;
 use super::labels::{Fields, Section};
 use crate::dialect::budget::{Key, Resource};
 use crate::tags::{MAX_ROUTES, too_many_routes};
@@ -98,10 +99,33 @@ impl RouteBuilder {
 }
 
 impl<'a> SectionReader<'a> {
+    pub fn new(
+        context: &'a Context<'a>,
+        budget: &'a TagBudget,
+        files: &'a UsersFiles,
+        kind: SectionKind,
+        section: &'a Section,
+        parsed: &'a mut InstanceTags,
+    ) -> Self {
+        Self {
+            context,
+            settings: &context.settings.traefik,
+            known: &context.settings.known,
+            budget,
+            files,
+            kind,
+            section,
+            parsed,
+            reported: HashSet::new(),
+        }
+    }
+
     /// The prefix of an object's tags, where `class` is `routers`, `services` or `middlewares`.
     pub fn tag(&self, class: &str, name: &str) -> String {
         let prefix = &self.settings.prefix;
         match self.kind {
+            SectionKind::Tcp if name.ends_with(FILE) => format!("tcp.{class}.{name}"),
+            _ if name.ends_with(FILE) => format!("http.{class}.{name}"),
             SectionKind::Http => format!("{prefix}.http.{class}.{name}"),
             SectionKind::Tcp => format!("{prefix}.tcp.{class}.{name}"),
             SectionKind::Frontend if class == "services" => format!("{prefix}.backend"),

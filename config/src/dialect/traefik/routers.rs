@@ -3,6 +3,7 @@
 //! Entrypoints map to the listeners of the same names. If the rule is invalid, the router gets
 //! fallback matchers, so that a guard can still shut what the rule was meant to match.
 
+use super::files::FILE;
 use super::labels::{
     check_lengths, flag, is_on, key_part, list, number, text, under, without_index,
 };
@@ -45,7 +46,8 @@ impl SectionReader<'_> {
         builder.route.filters.extend(of_service);
         self.charge_rate_limits(&mut builder);
         builder.route.listeners = self.listeners(router, tls);
-        let matchers = check_lengths(router.fields).and_then(|()| match self.kind {
+        let is_in_file = router.owner == Some(FILE);
+        let matchers = check_lengths(router.fields, is_in_file).and_then(|()| match self.kind {
             SectionKind::Tcp => self.tcp_matchers(router, tls, &mut builder),
             _ => self.http_matchers(router, &mut builder),
         });
@@ -75,10 +77,10 @@ impl SectionReader<'_> {
                     FilterSpec::Rate(_) | FilterSpec::InFlight { .. }
                 )
             {
-                let name = format!(
-                    "{} on {} of {}",
-                    inline.name, router.tag, self.context.service
-                );
+                // A router in the files has one count for all its services.
+                let of_files = router.owner.filter(|owner| *owner == FILE);
+                let service = of_files.unwrap_or(self.context.service);
+                let name = format!("{} on {} of {service}", inline.name, router.tag);
                 *filter = FilterRef::inline(&name, inline.spec.clone());
             }
         }

@@ -3,16 +3,16 @@
 //! The result is a partly built route. Each router that sends to the service starts from a copy of
 //! it.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use super::labels::{Fields, flag, is_on, key_part, list, number, text, under, without_index};
-use super::middlewares;
 use super::reader::{RouteBuilder, SectionKind, SectionReader};
-use crate::registration::check_period;
+use super::transport::Transport;
+use super::{health_check, middlewares};
 use crate::route::looks_like_guard;
+use crate::server_url::ServerUrl;
 use crate::tags::MAX_WEIGHT;
-use crate::text::parse_duration;
-use crate::{Check, FilterRef, Forwarding, HealthRule, Probe, Protocol, Sharing, Weight};
+use crate::{FilterRef, Forwarding, HealthRule, Protocol, RouteSpec, Sharing, Weight};
 
 impl SectionReader<'_> {
     /// Returns the route that every router of the service starts from.
@@ -47,24 +47,26 @@ impl SectionReader<'_> {
                 .filters
                 .extend(spec.map(|spec| FilterRef::inline("sticky", spec)));
         }
-        self.add_health_check(&tag, &balancer, &builder.route.forwarding);
+        self.add_health_check(&tag, &balancer, &mut builder.route);
         for cause in &mut builder.errors {
             *cause = format!("the service {name:?}: {cause}");
         }
         builder
     }
 
-    /// Gives the instance the service's health check, unless it has a check already.
-    fn add_health_check(&mut self, tag: &str, balancer: &Fields, forwarding: &Forwarding) {
-        let healthcheck = under(balancer, "healthcheck.");
-        match check(&healthcheck, forwarding) {
-            Ok(None) => {}
-            Ok(Some(check)) => {
-                self.parsed.check.get_or_insert(check);
-                if !healthcheck.contains_key("status") {
-                    let text = "the health check must answer 2xx: a redirect fails it";
-                    self.parsed.note_difference(tag, text);
+    /// Gives the route the service's health check.
+    fn add_health_check(&mut self, tag: &str, balancer: &Fields, route: &mut RouteSpec) {
+        let fields = under(balancer, "healthcheck.");
+        if fields.is_empty() {
+            return;
+        }
+        let forwarding = &route.forwarding;
+        match health_check::read(&fields, forwarding, self.kind == SectionKind::Tcp) {
+            Ok(health_check) => {
+                if forwarding.port.is_none() && forwarding.address.is_none() {
+                    self.parsed.check.get_or_insert(health_check.check.clone());
                 }
+                route.health_check = Some(Arc::new(health_check));
             }
             Err(cause) => self
                 .parsed
@@ -84,10 +86,8 @@ impl SectionReader<'_> {
             }
             (_, "server.scheme" | "passhostheader") | ("sticky", _) if !tcp => return Ok(()),
             (_, "server.tls" | "proxyprotocol" | "proxyprotocol.version") if tcp => return Ok(()),
-            (_, "server.url" | "server.preservepath") => {
-                return Err(format!(
-                    "{field} is not supported: use server.port and server.scheme"
-                ));
+            (_, "server.url" | "server.preservepath" | "responseforwarding") if !tcp => {
+                return Ok(());
             }
             (_, "strategy") => "tagway picks among instances in its own way",
             (_, "responseforwarding.flushinterval") => "responses are passed on as they come",
@@ -100,16 +100,22 @@ impl SectionReader<'_> {
         Ok(())
     }
 
+    fn transport(&self, written: &str) -> Result<&Transport, String> {
+        let named = &self.file_objects().transports;
+        match named.get(&written.to_ascii_lowercase()) {
+            Some(Ok(transport)) => Ok(transport),
+            Some(Err(cause)) => Err(format!("the servers transport {written:?}: {cause}")),
+            None if self.settings.ignores(written) => {
+                Ok(self.settings.default_transport(self.kind).1)
+            }
+            None => Err(format!(
+                "the servers transport {written:?} is unknown: to do without, list it under ignore in [traefik]"
+            )),
+        }
+    }
+
     fn forwarding(&self, balancer: &Fields) -> Result<Forwarding, String> {
-        let transport = text(balancer, "serverstransport");
-        if !self.settings.ignores(transport) {
-            return Err(format!(
-                "the servers transport {transport:?} is unknown: to do without, list it under ignore in [traefik]"
-            ));
-        }
-        if flag(balancer, "server.tls")? == Some(true) {
-            return Err("server.tls is not supported".into());
-        }
+        let transport = self.transport(text(balancer, "serverstransport"))?;
         let port = match text(balancer, "server.port") {
             "" => None,
             written => match written.parse::<u16>() {
@@ -127,50 +133,42 @@ impl SectionReader<'_> {
         let proxy_protocol = is_on(balancer, "proxyprotocol")
             .then(|| version.map_or("2", String::as_str).parse())
             .transpose()?;
-        Ok(Forwarding {
+        let mut forwarding = Forwarding {
             port,
             protocol,
-            proxy_protocol,
+            proxy_protocol: proxy_protocol.or(transport.proxy_protocol),
             own_host: flag(balancer, "passhostheader")? == Some(false),
-            trust_any_certificate: protocol.is_tls() && self.settings.insecure_skip_verify,
+            starts_tls: flag(balancer, "server.tls")? == Some(true),
+            timeout: transport.response_timeout,
+            transport: transport.connections.clone(),
             ..Forwarding::default()
-        })
+        };
+        if forwarding.starts_tls && forwarding.proxy_protocol.is_some() {
+            return Err("server.tls cannot be combined with the PROXY protocol".into());
+        }
+        apply_url(balancer, &mut forwarding)?;
+        forwarding.trust_any_certificate =
+            forwarding.protocol.is_tls() && self.settings.insecure_skip_verify;
+        Ok(forwarding)
     }
 }
 
-/// Reads a health check. A check that cannot be run exactly as written is an error, since an
-/// approximation could fail a healthy instance.
-fn check(fields: &Fields, forwarding: &Forwarding) -> Result<Option<Check>, String> {
-    if fields.is_empty() {
-        return Ok(None);
-    }
-    for (key, value) in fields {
-        match (key.as_str(), value.to_ascii_lowercase().as_str()) {
-            ("path" | "interval" | "timeout" | "unhealthyinterval" | "followredirects", _)
-            | ("scheme" | "mode", "http")
-            | ("method", "get" | "head")
-            | ("status", "200" | "204") => {}
-            _ => return Err(format!("healthcheck.{} is not supported", key_part(key))),
-        }
-    }
-    let plain = forwarding.protocol == Protocol::Http || fields.contains_key("scheme");
-    if !plain || forwarding.port.is_some() {
-        return Err("only the registered port can be checked, by plain HTTP".into());
-    }
-    let path = fields.get("path").ok_or("it has no path")?;
-    let period = |key: &str, default| {
-        let period = match fields.get(key) {
-            Some(text) => text
-                .parse()
-                .map(Duration::from_secs)
-                .or_else(|_| parse_duration(text))?,
-            None => Duration::from_secs(default),
-        };
-        check_period(key, period).map(|()| period)
+/// Sends the requests to the service's `server.url`, if it has one.
+fn apply_url(balancer: &Fields, forwarding: &mut Forwarding) -> Result<(), String> {
+    let Some(url) = balancer.get("server.url") else {
+        return Ok(());
     };
-    Ok(Some(Check {
-        probe: Probe::http(&format!("/{}", path.trim_start_matches('/')))?,
-        interval: period("interval", 30)?,
-        timeout: period("timeout", 5)?,
-    }))
+    if forwarding.port.is_some() || balancer.contains_key("server.scheme") {
+        return Err("server.url cannot be combined with server.port or server.scheme".into());
+    }
+    let url: ServerUrl = url.parse()?;
+    forwarding.protocol = url.protocol;
+    forwarding.address = Some(url.address);
+    if std::mem::take(&mut forwarding.own_host) {
+        forwarding.host = Some(url.authority);
+    }
+    if flag(balancer, "server.preservepath")? == Some(true) {
+        forwarding.base_path = url.path;
+    }
+    Ok(())
 }

@@ -2,10 +2,15 @@
 //!
 //! This module includes the small part of Go's template language that `default_rule` needs.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::files::FileSection;
 use super::labels::{Labels, normalize};
+use super::reader::SectionKind;
+use super::transport::Transport;
 
 /// The `[traefik]` table.
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
@@ -27,6 +32,20 @@ pub struct TraefikSettings {
     pub(super) tls_by_default: bool,
     /// The names of TLS options and servers transports that are safe to ignore.
     ignore: Vec<String>,
+    /// HTTP routers, middlewares, services and servers transports, as in Traefik's dynamic files.
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    http: FileSection,
+    /// TCP routers, middlewares, services and servers transports, as in Traefik's dynamic files.
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    tcp: FileSection,
+    /// The transport of HTTP services that name none, as in Traefik's static file.
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    servers_transport: Transport,
+    /// The transport of TCP services that name none, as in Traefik's static file.
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    tcp_servers_transport: Transport,
+    /// Where the keys of `http` and `tcp` were written, as `FILE:LINE`, for messages.
+    pub(super) lines: BTreeMap<String, String>,
 }
 
 impl Default for TraefikSettings {
@@ -44,11 +63,41 @@ impl Default for TraefikSettings {
             insecure_skip_verify: false,
             tls_by_default: false,
             ignore: Vec::new(),
+            http: FileSection::default(),
+            tcp: FileSection::default(),
+            servers_transport: Transport::default(),
+            tcp_servers_transport: Transport::default(),
+            lines: BTreeMap::new(),
         }
     }
 }
 
 impl TraefikSettings {
+    /// Whether `[traefik.http]` or `[traefik.tcp]` defines anything, or a default transport is set.
+    pub fn has_files(&self) -> bool {
+        [SectionKind::Http, SectionKind::Tcp]
+            .into_iter()
+            .any(|kind| {
+                *self.files(kind) != FileSection::default()
+                    || *self.default_transport(kind).1 != Transport::default()
+            })
+    }
+
+    pub(super) fn files(&self, kind: SectionKind) -> &FileSection {
+        match kind {
+            SectionKind::Tcp => &self.tcp,
+            _ => &self.http,
+        }
+    }
+
+    /// The transport of the services that name none, after its key in Traefik's static file.
+    pub(super) fn default_transport(&self, kind: SectionKind) -> (&'static str, &Transport) {
+        match kind {
+            SectionKind::Tcp => ("tcpserverstransport", &self.tcp_servers_transport),
+            _ => ("serverstransport", &self.servers_transport),
+        }
+    }
+
     /// Whether the TLS options or the servers transport of this name are safe to ignore.
     pub(super) fn ignores(&self, name: &str) -> bool {
         let listed = |item: &String| item.trim().eq_ignore_ascii_case(name);

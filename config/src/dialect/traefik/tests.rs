@@ -146,12 +146,7 @@ fn a_service_says_how_its_instances_are_reached() {
     assert_eq!(route.sharing.as_ref().unwrap().weight, Weight::Relative(0));
     let checked = read(&["http.services.s.loadbalancer.healthcheck.path=/up"]);
     assert_eq!(checked.check.unwrap().interval.as_secs(), 30);
-    assert!(
-        checked
-            .notes
-            .iter()
-            .any(|it| it.text.contains("a redirect fails it"))
-    );
+    assert!(checked.routes[0].health_check.is_some());
 }
 
 #[test]

@@ -25,6 +25,7 @@ pub(super) fn translate(path: &Path, out: &mut Translation) -> Result<(), String
     let dynamic_part = (!itself.is_empty()).then(|| take_dynamic_keys(&mut root));
 
     out.run(tls::translate_static, &mut root)?;
+    out.run(dynamic::translate_static, &mut root)?;
     out.run(static_file::translate, &mut root)?;
     out.list_leftovers("", &root);
 

@@ -60,7 +60,10 @@ impl RequestBody {
                 && head.headers.lists(name::EXPECT, "100-continue"),
             was_continued: false,
             limit: limit.min(exchange.chain.directives.body_limit.unwrap_or(limit)),
-            is_mirrored: !exchange.chain.directives.mirrors.is_empty(),
+            is_mirrored: !exchange.chain.directives.mirrors.is_empty()
+                || exchange
+                    .forwarding()
+                    .is_some_and(|it| !it.mirrors.is_empty()),
             replay: Some(ByteQueue::default()),
             end: is_empty.then_some(Frame::END),
         }

@@ -1,11 +1,13 @@
-//! Sends the request copies that `mirror` filters ask for, and discards their responses.
+//! Sends the request copies that `mirror` filters and Traefik's `mirroring` services ask for, and
+//! discards their responses.
 //!
 //! A copy is sent after the real response, in a task of its own, so it cannot slow the client down.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use tagway_wire::{Frame, RequestHead, name};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::body::RequestBody;
@@ -15,16 +17,31 @@ use crate::filters::Mirror;
 use crate::headers::uses_connection_auth;
 use crate::state::{Engine, Settings};
 use crate::transport::ByteQueue;
-use crate::upstream::{Attempts, ConnectParams, Picker, WeightedEndpoint};
+use crate::upstream::{Attempts, ConnectParams, Picker, Pool, WeightedEndpoint};
 
 const MIRROR_TIMEOUT: Duration = Duration::from_secs(10);
+/// Limits the copies in flight for all `mirroring` services together.
+static SERVICE_COPIES: LazyLock<Arc<Semaphore>> = LazyLock::new(|| Arc::new(Semaphore::new(1024)));
 
 /// Starts one copy for each mirror that sampled this request.
 pub fn send_copies(exchange: &Exchange<'_>, request: &RequestHead, body: &RequestBody) {
     for mirror in &exchange.chain.directives.mirrors {
         if let Some(instance) = pick(exchange, mirror)
-            && let Err(cause) = start(exchange, mirror, instance.clone(), request, body)
+            && let Err(cause) = start(exchange, &mirror.in_flight, instance.clone(), request, body)
         {
+            record_drop(exchange.engine, cause);
+        }
+    }
+    for mirror in exchange.forwarding().into_iter().flat_map(|it| &it.mirrors) {
+        if fastrand::u8(..100) >= mirror.percent {
+            continue;
+        }
+        let pool = exchange.engine.control.mirror_pool(mirror);
+        let started = match pool.as_ref().and_then(|pool| pick_from(exchange, pool)) {
+            Some(instance) => start(exchange, &SERVICE_COPIES, instance.clone(), request, body),
+            None => Err("the mirror has no instance"),
+        };
+        if let Err(cause) = started {
             record_drop(exchange.engine, cause);
         }
     }
@@ -49,9 +66,13 @@ fn pick<'e>(exchange: &'e Exchange<'_>, mirror: &Mirror) -> Option<&'e WeightedE
     if Arc::ptr_eq(&pool.counters, &dispatch.counters) {
         return None;
     }
+    pick_from(exchange, pool)
+}
+
+fn pick_from<'p>(exchange: &Exchange<'_>, pool: &'p Pool) -> Option<&'p WeightedEndpoint> {
     let mut picker = Picker {
         attempts: &Attempts::default(),
-        settings: &config.upstream,
+        settings: &exchange.config().upstream,
         now: Instant::now(),
         rng: fastrand::Rng::new(),
     };
@@ -61,7 +82,7 @@ fn pick<'e>(exchange: &'e Exchange<'_>, mirror: &Mirror) -> Option<&'e WeightedE
 /// Spawns the task that sends one copy. The error says why the copy was dropped.
 fn start(
     exchange: &Exchange<'_>,
-    mirror: &Mirror,
+    in_flight: &Arc<Semaphore>,
     instance: WeightedEndpoint,
     request: &RequestHead,
     body: &RequestBody,
@@ -87,7 +108,7 @@ fn start(
     if let Some(trace) = &exchange.client.trace {
         trace.propagate(&mut copy.headers);
     }
-    let permit = mirror.in_flight.clone().try_acquire_owned();
+    let permit = in_flight.clone().try_acquire_owned();
     let permit = permit.map_err(|_| "too many copies are in flight")?;
     let lease = instance.endpoint.lease_without_ejection();
     let (engine, settings) = (exchange.engine.clone(), exchange.settings.clone());

@@ -34,6 +34,10 @@ pub fn for_instance(
     let mut outgoing = forwarded_copy(request, &exchange.client);
     apply_forwarding(&mut outgoing, forwarding);
     exchange.chain.on_forward(&mut outgoing)?;
+    if !forwarding.base_path.is_empty() {
+        let path = format!("{}{}", forwarding.base_path, outgoing.path());
+        outgoing.set_path(&path);
+    }
 
     let (protocol, headers) = (forwarding.protocol, &mut outgoing.headers);
     // HTTP/1.1 requires `Host`, and HTTP/2 requires a value for it. Many servers refuse an empty

@@ -17,6 +17,8 @@ pub struct Dispatch {
     /// The other guarded services on this route, and the targets of other dialects' guarded routes
     /// that also match. The request must pass all of their guards.
     other_guarded_targets: Vec<Arc<Target>>,
+    /// The other services that a sticky cookie may name an instance of.
+    sticky_targets: Vec<Arc<Target>>,
     pub target: Arc<Target>,
     /// The counters of the picked pool, or else of the service.
     pub counters: Arc<Counters>,
@@ -76,10 +78,16 @@ impl Dispatch {
             return false;
         };
         let named = requested.and_then(|requested| self.target.named_pool(requested));
-        let weighted = self.target.weighted().filter(|_| requested.is_none());
-        let mut pools = named.into_iter().chain(weighted.map(|share| &share.pool));
-        let found = pools.find_map(|pool| Some((pool, pool.find(affinity_token)?)));
-        let Some((pool, candidate)) = found else {
+        let targets = std::iter::once(&self.target).chain(&self.sticky_targets);
+        let weighted = targets
+            .filter(|_| requested.is_none())
+            .flat_map(|target| target.weighted().map(move |share| (target, &share.pool)));
+        let named = named.map(|pool| (&self.target, pool));
+        let found = named
+            .into_iter()
+            .chain(weighted)
+            .find_map(|(target, pool)| Some((target, pool, pool.find(affinity_token)?)));
+        let Some((target, pool, candidate)) = found else {
             return false;
         };
         let endpoint = &candidate.endpoint;
@@ -96,6 +104,7 @@ impl Dispatch {
             cohort: pool.cohort.clone().filter(|_| requested.is_none()),
         };
         self.counters = pool.counters.clone();
+        self.target = target.clone();
         true
     }
 }
@@ -162,6 +171,7 @@ pub fn dispatch(
         };
         return Some(Dispatch {
             other_guarded_targets,
+            sticky_targets: Vec::new(),
             target: target.clone(),
             counters: pool.map_or(&target.counters, |pool| &pool.counters).clone(),
             instance: Err(reason),
@@ -169,6 +179,7 @@ pub fn dispatch(
     };
     Some(Dispatch {
         other_guarded_targets,
+        sticky_targets: sticky_targets(route, target, request),
         target: target.clone(),
         counters: pool.counters.clone(),
         instance: Ok(Picked {
@@ -178,6 +189,19 @@ pub fn dispatch(
             cohort: pool.cohort.clone().filter(|_| requested.is_none()),
         }),
     })
+}
+
+/// The other services on a route whose sticky cookie spans several, as a `weighted` one's does.
+fn sticky_targets(route: &Route, chosen: &Target, request: &Request<'_>) -> Vec<Arc<Target>> {
+    if route.targets.len() == 1 || !chosen.spec.filters.iter().any(FilterRef::is_sticky) {
+        return Vec::new();
+    }
+    let others = route.targets.iter().map(|other| other.for_request(request));
+    others
+        .filter(|other| other.service != chosen.service && other.weight > 0.0)
+        .filter(|other| other.spec.action == Action::Forward && !other.turns_away(request))
+        .cloned()
+        .collect()
 }
 
 /// An endpoint, with the pool and the target that it was picked from.

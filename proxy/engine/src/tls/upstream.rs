@@ -2,13 +2,15 @@
 //!
 //! `upstream/connector.rs` asks for a rustls config for each new TLS connection.
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use tagway_config::{CertificateFile, KeyFile, UpstreamSettings};
+use tagway_config::{CertificateFile, KeyFile, Protocol, ServersTransport, UpstreamSettings};
 
 use super::provider;
 
@@ -18,10 +20,15 @@ pub struct UpstreamTls {
     pub(crate) id: u64,
     ca: Option<CertificateFile>,
     identity: Option<(CertificateFile, KeyFile)>,
-    /// Indexed by whether the config verifies, then by whether it offers HTTP/2. Each is built on
+    /// Indexed by whether the config verifies, then by its position in [`ALPN`]. Each is built on
     /// first use, since that may read the system's roots.
-    configs: [[OnceLock<Option<Arc<ClientConfig>>>; 2]; 2],
+    configs: [[OnceLock<Option<Arc<ClientConfig>>>; ALPN.len()]; 2],
+    /// The settings of the servers transports in use, by their digests.
+    of_transports: Mutex<HashMap<u64, Arc<Self>>>,
 }
+
+/// The protocol to offer for HTTP/1, for HTTP/2 and on a TCP route.
+const ALPN: [Option<&str>; 3] = [Some("http/1.1"), Some("h2"), None];
 
 impl UpstreamTls {
     pub fn new(settings: &UpstreamSettings) -> Self {
@@ -33,7 +40,23 @@ impl UpstreamTls {
                 .clone()
                 .zip(settings.client_key.clone()),
             configs: Default::default(),
+            of_transports: Mutex::default(),
         }
+    }
+
+    /// These settings, with the certificates of `transport` where it has any.
+    pub(crate) fn with_transport(&self, transport: &ServersTransport) -> Arc<Self> {
+        let identity = transport.client_certificate.as_ref();
+        let new = || Self {
+            id: self.id,
+            ca: transport.ca.as_ref().or(self.ca.as_ref()).cloned(),
+            identity: identity.or(self.identity.as_ref()).cloned(),
+            configs: Default::default(),
+            of_transports: Mutex::default(),
+        };
+        let mut known = self.of_transports.lock();
+        let entry = known.entry(transport.tls_digest);
+        entry.or_insert_with(|| Arc::new(new())).clone()
     }
 
     pub fn is_made_from(&self, settings: &UpstreamSettings) -> bool {
@@ -42,19 +65,27 @@ impl UpstreamTls {
     }
 
     /// Returns `None` if the certificates cannot be used, and logs the cause.
-    pub(crate) fn client_config(&self, verifies: bool, http2: bool) -> Option<Arc<ClientConfig>> {
+    pub(crate) fn client_config(
+        &self,
+        verifies: bool,
+        protocol: Protocol,
+    ) -> Option<Arc<ClientConfig>> {
+        let alpn = match protocol {
+            Protocol::Tcp => 2,
+            _ => usize::from(protocol.is_http2()),
+        };
         let build = || {
-            let built = self.build(verifies, http2);
+            let built = self.build(verifies, ALPN[alpn]);
             let built = built
                 .inspect_err(|cause| tracing::error!(%cause, "cannot set up TLS to instances"));
             built.ok().map(Arc::new)
         };
-        self.configs[usize::from(verifies)][usize::from(http2)]
+        self.configs[usize::from(verifies)][alpn]
             .get_or_init(build)
             .clone()
     }
 
-    fn build(&self, verifies: bool, http2: bool) -> anyhow::Result<ClientConfig> {
+    fn build(&self, verifies: bool, alpn: Option<&str>) -> anyhow::Result<ClientConfig> {
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()?;
         let builder = if verifies {
@@ -73,7 +104,7 @@ impl UpstreamTls {
             }
             None => builder.with_no_client_auth(),
         };
-        config.alpn_protocols = vec![if http2 { "h2" } else { "http/1.1" }.into()];
+        config.alpn_protocols = alpn.into_iter().map(Vec::from).collect();
         Ok(config)
     }
 

@@ -29,6 +29,8 @@ pub struct TlsKey {
     pub verifies: bool,
     /// Changes with the CA and the client certificate.
     pub credentials: u64,
+    /// The digest of the servers transport, if there is one.
+    pub transport: Option<u64>,
 }
 
 /// An HTTP/1 connection. It is boxed, as it moves in and out of the idle pool.

@@ -16,7 +16,7 @@ use h2::client::SendRequest;
 use http::uri::{Authority, Scheme};
 use nix::errno::Errno;
 use rustls::pki_types::ServerName;
-use tagway_config::{Config, Forwarding, Protocol};
+use tagway_config::{Config, Forwarding, Protocol, ServersTransport};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
@@ -70,6 +70,20 @@ pub struct ConnectParams<'a> {
 }
 
 impl ConnectParams<'_> {
+    fn transport(&self) -> Option<&ServersTransport> {
+        self.forwarding.transport.as_deref()
+    }
+
+    fn verifies(&self) -> bool {
+        let by_transport = self.transport().is_some_and(|it| it.trust_any_certificate);
+        !self.forwarding.trust_any_certificate && !by_transport
+    }
+
+    fn connect_timeout(&self) -> Duration {
+        let own = self.transport().and_then(|it| it.connect_timeout);
+        own.unwrap_or(self.config.upstream.connect_timeout)
+    }
+
     fn pool_key(&self) -> PoolKey {
         let protocol = self.protocol;
         PoolKey {
@@ -77,7 +91,8 @@ impl ConnectParams<'_> {
             address_removals: self.endpoint.addresses.removals(),
             tls: protocol.is_tls().then(|| TlsKey {
                 host: self.forwarding.host.clone(),
-                verifies: !self.forwarding.trust_any_certificate,
+                verifies: self.verifies(),
+                transport: self.transport().map(|it| it.tls_digest),
                 credentials: self.tls.id,
             }),
         }
@@ -120,10 +135,7 @@ impl Connector {
             return Ok(upstream);
         }
         // Boxed, so that a request that reuses a connection does not carry a handshake's state.
-        let opening = Box::pin(timeout(
-            params.config.upstream.connect_timeout,
-            self.open(params),
-        ));
+        let opening = Box::pin(timeout(params.connect_timeout(), self.open(params)));
         opening.await.unwrap_or(Err(ProxyError::CONNECT_TIMEOUT))
     }
 
@@ -217,9 +229,7 @@ impl Connector {
             self.idle_endpoints.evict_one();
         }
         let file = self.files.add_one();
-        let budget = self
-            .caller_timeout
-            .min(params.config.upstream.connect_timeout);
+        let budget = self.caller_timeout.min(params.connect_timeout());
         let socket = endpoint
             .addresses
             .connect(budget)
@@ -227,11 +237,10 @@ impl Connector {
             .map_err(connect_error)?;
         socket.set_nodelay(true).map_err(connect_error)?;
         let fd = socket.as_raw_fd();
-        let io: Box<dyn Io> = if params.protocol.is_tls() {
-            let verifies = !forwarding.trust_any_certificate;
-            let config = params
-                .tls
-                .client_config(verifies, params.protocol.is_http2());
+        let io: Box<dyn Io> = if params.protocol.is_tls() || forwarding.starts_tls {
+            let own = params.transport().map(|it| params.tls.with_transport(it));
+            let tls = own.as_deref().unwrap_or(params.tls);
+            let config = tls.client_config(params.verifies(), params.protocol);
             let connector = TlsConnector::from(config.ok_or(ProxyError::BAD_CERTIFICATE)?);
             let name = server_name(&endpoint.key, forwarding);
             Box::new(connector.connect(name, socket).await.map_err(tls_error)?)
@@ -262,15 +271,18 @@ fn tls_error(cause: io::Error) -> ProxyError {
     }
 }
 
-/// The name for SNI and verification: the route's `host=`, or else the host that the instance
-/// registered with.
+/// The name for SNI and verification: the transport's, the route's `host=`, or else the host that
+/// the instance registered with.
 fn server_name(key: &EndpointKey, forwarding: &Forwarding) -> ServerName<'static> {
     let authority = forwarding.host.as_ref();
     let authority = authority.and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let route_host = authority
         .as_ref()
         .map(|it| it.host().trim_matches(['[', ']']));
-    let name = route_host
+    let transport = forwarding.transport.as_deref();
+    let name = transport
+        .and_then(|it| it.server_name.as_deref())
+        .or(route_host)
         .filter(|name| !name.is_empty())
         .unwrap_or(&key.host);
     ServerName::try_from(name.to_owned()).unwrap_or(key.address.ip().into())

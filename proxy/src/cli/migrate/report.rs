@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
-use tagway_config::{NativeTags, Problem, RoutingSettings};
+use tagway_config::{FileRoutes, NativeTags, Problem, RoutingSettings};
 
 use crate::admin::views::RouteView;
 use crate::control::{Service, Snapshot};
@@ -90,6 +90,8 @@ impl Report {
             }
         }
         problems.dedup();
+        let differences = FileRoutes::check(settings).differences.into_iter();
+        problems.extend(differences.map(|message| Problem::new("difference", message)));
         let services: Vec<_> = services.into_values().collect();
         let service_kinds = services.iter().flat_map(|s| &s.findings).map(|f| &f.kind);
         let mut findings = BTreeMap::new();

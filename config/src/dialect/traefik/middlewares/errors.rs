@@ -9,7 +9,7 @@ pub fn read(fields: &mut FieldReader<'_>) -> Result<Vec<FilterDefinition>, Strin
     let (service, traefik_service) = match Reference::parse(fields.required("service")?) {
         // `chains.rs` looks up which service in the catalog has this name in Traefik.
         Reference::Catalog(name) => (name.clone(), Some(name)),
-        Reference::File(name) => (name, None),
+        Reference::File(name) => (name.clone(), Some(format!("{name}@file"))),
         _ => return fields.skip_unsupported("its service is neither in the catalog nor @file"),
     };
     let status: Option<Vec<_>> = fields

@@ -139,6 +139,11 @@ pub(super) fn compile(
         let kinds = kinds.join(", ");
         return Err(error(format!("a middleware has one type, not [{kinds}]")));
     };
+    if kind == "plugin" {
+        let name = tags.keys().find_map(|key| key.split('.').nth(1));
+        let name = name.unwrap_or_default();
+        return Err(error(format!("tagway cannot run the plugin {name:?}")));
+    }
     let mut parsers = GUARDS.iter().chain(&OTHERS);
     let (_, read) = parsers
         .find(|(known, _)| *known == kind)
