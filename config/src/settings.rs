@@ -54,6 +54,8 @@ pub struct Config {
     pub warnings: Vec<String>,
     /// The keys of Traefik's and Fabio's files that have no equivalent or work differently.
     pub findings: Vec<crate::Finding>,
+    /// The files that `--traefik-config` and `--fabio-config` name.
+    pub foreign_files: Vec<(Dialect, PathBuf)>,
 }
 
 /// Settings that only a restart changes.

@@ -31,6 +31,7 @@ mod history;
 mod host_names;
 mod http2;
 mod job_check;
+mod layers;
 mod limits;
 mod maintenance;
 mod manual_drain;

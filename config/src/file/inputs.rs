@@ -12,6 +12,7 @@ const MAX_FOLDER_ENTRIES: usize = 10_000;
 
 /// The files and folders that loading a config has looked at, each as it was just before.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct InputFiles {
     /// `None` stands for a path at which nothing was.
     stamps: BTreeMap<PathBuf, Option<Stamp>>,
@@ -53,11 +54,18 @@ impl InputFiles {
         now
     }
 
-    /// Returns a file that is blank, but was not in `earlier`.
-    pub fn emptied_since(&self, earlier: &Self) -> Option<&Path> {
-        let mut blank = self.is_blank.iter().filter(|(_, is_blank)| **is_blank);
-        let emptied = blank.find(|(path, _)| earlier.is_blank.get(*path) == Some(&false));
+    /// Returns a file that is blank, but was not in `earlier`. With no `earlier`, any blank file.
+    pub fn emptied_since(&self, earlier: Option<&Self>) -> Option<&Path> {
+        let had_content =
+            |path: &Path| earlier.is_none_or(|it| it.is_blank.get(path) == Some(&false));
+        let mut files = self.is_blank.iter();
+        let emptied = files.find(|&(path, &is_blank)| is_blank && had_content(path));
         emptied.map(|(path, _)| path.as_path())
+    }
+
+    /// Leaves out a path that is followed in another way.
+    pub fn ignore_changes_to(&mut self, path: &Path) {
+        self.stamps.remove(path);
     }
 
     pub(crate) fn note(&mut self, path: &Path) {

@@ -159,14 +159,17 @@ impl Stack {
         let file: ConfigFile = deserialize(self.merged()?).map_err(|it| self.locate(it))?;
         let mut flags = self.flags.clone();
         flags.tags = merged_list(&flags.tags, &file.tags.0);
+        let named = [
+            (Dialect::Traefik, &self.flags.traefik_config),
+            (Dialect::Fabio, &self.flags.fabio_config),
+        ];
+        let named = named.map(|(dialect, path)| Some((dialect, given(path)?.to_owned())));
+        let foreign_files = Vec::from_iter(named.into_iter().flatten());
         // Another proxy's file turns its dialect on.
-        for (path, dialect) in [
-            (&self.flags.traefik_config, Dialect::Traefik),
-            (&self.flags.fabio_config, Dialect::Fabio),
-        ] {
-            flags.tags.extend(given(path).map(|_| dialect.to_string()));
-        }
+        let dialects = foreign_files.iter().map(|(dialect, _)| dialect.to_string());
+        flags.tags.extend(dialects);
         let mut config = file.merge(flags).map_err(|error| self.locate(error))?;
+        config.foreign_files = foreign_files;
         let placeholders = self.own.iter().flat_map(|layer| &layer.placeholders);
         let warnings = placeholders.map(|found| found.message.clone());
         config.warnings.extend(warnings);

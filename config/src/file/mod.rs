@@ -263,6 +263,7 @@ impl ConfigFile {
             routing,
             warnings: Vec::new(),
             findings: Vec::new(),
+            foreign_files: Vec::new(),
         })
     }
 

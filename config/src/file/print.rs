@@ -1,6 +1,6 @@
 //! Writes all layers of a config as one file, for `tagway migrate --print-config`.
 //!
-//! The file is meant for version control, so tokens and passwords stay out of it. A comment says
+//! The file is meant for version control, so tokens stay out of it. A comment says
 //! how to give each of them.
 
 use std::path::PathBuf;
@@ -12,12 +12,14 @@ use crate::text::format_duration;
 use crate::{Config, Listener, Overrides, Secret, Switch, mask};
 
 /// The keys that hold a secret, each with the variable that can replace it.
-const SECRETS: [(&str, &str); 5] = [
+const SECRETS: [(&str, &str); 7] = [
     ("admin_token", "TAGWAY_ADMIN_TOKEN"),
     ("admin_read_token", "TAGWAY_ADMIN_READ_TOKEN"),
     ("rollout_webhook", "TAGWAY_ROLLOUT_WEBHOOK"),
-    ("consul_token", "CONSUL_HTTP_TOKEN"),
-    ("nomad_token", "NOMAD_TOKEN"),
+    ("consul_api.token", "CONSUL_HTTP_TOKEN"),
+    ("consul_api.http_auth", "CONSUL_HTTP_AUTH"),
+    ("nomad_api.token", "NOMAD_TOKEN"),
+    ("nomad_api.http_auth", "NOMAD_HTTP_AUTH"),
 ];
 /// The keys whose URL may hold a password.
 const URLS: [(&str, &str); 3] = [
@@ -40,11 +42,17 @@ pub(super) fn render(files: Table, flags: &Overrides, config: &Config) -> Result
     }
     let mut comments = remove_secrets(&mut table);
     comments.extend(config.findings.iter().map(ToString::to_string));
+    let keys = toml::to_string(&table).map_err(|cause| cause.to_string())?;
+    if keys.contains("PRIVATE KEY-----") {
+        comments.push(
+            "This file holds a private key, as the files that it came from do. Keep it secret."
+                .into(),
+        );
+    }
     let mut text = String::from("# Written by `tagway migrate --print-config`.\n");
     for comment in comments {
         text.push_str(&format!("# {comment}\n"));
     }
-    let keys = toml::to_string(&table).map_err(|cause| cause.to_string())?;
     Ok(format!("{text}\n{}", keys.trim_end()))
 }
 
@@ -109,6 +117,14 @@ fn flag_keys(flags: &Overrides, config: &Config) -> Table {
     keys.into_iter().filter_map(given).collect()
 }
 
+/// Removes the value at a dotted path.
+fn remove(table: &mut Table, path: &str) -> Option<Value> {
+    match path.split_once('.') {
+        Some((first, rest)) => remove(table.get_mut(first)?.as_table_mut()?, rest),
+        None => table.remove(path),
+    }
+}
+
 /// Removes the secrets, and returns a comment for each.
 fn remove_secrets(table: &mut Table) -> Vec<String> {
     let mut comments = Vec::new();
@@ -118,7 +134,7 @@ fn remove_secrets(table: &mut Table) -> Vec<String> {
     };
     let urls = Vec::from_iter(URLS.into_iter().filter(has_password));
     for (key, variable) in SECRETS.into_iter().chain(urls) {
-        if table.remove(key).is_some() {
+        if remove(table, key).is_some() {
             comments.push(format!(
                 "`{key}` is left out, since it holds a secret. Set the variable {variable}."
             ));

@@ -37,6 +37,9 @@ pub(crate) fn replace_listeners(translation: &mut Translation, own: &mut Overrid
         let Some(given) = given else {
             continue;
         };
+        // An unnamed listener would be called `web` or `websecure` anyway, so that one comes first.
+        translated
+            .sort_by_key(|item| !matches!(name_of(item).as_deref(), Some("web" | "websecure")));
         let mut replaced = translated
             .iter()
             .filter_map(|item| Some((name_of(item)?, item)));

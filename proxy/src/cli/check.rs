@@ -7,31 +7,55 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, ensure};
-use clap::{ArgGroup, Args};
+use clap::{Arg, ArgGroup, Args, Command, FromArgMatches};
 use serde::Serialize;
-use tagway_config::{Config, JobReport, Overrides, RoutingSettings, check_job, check_tags};
+use tagway_config::{Config, JobReport, RoutingSettings, Secret, check_job, check_tags};
 
+use super::run::RunArgs;
 use super::terminal::print;
+use crate::server::ConfigSource;
 
 const MAX_JOB_LEN: u64 = 16 << 20;
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("input").args(["file", "tags", "job"]).required(true).multiple(true))]
+#[command(group = ArgGroup::new("input").args(["file", "tag", "job", "config", "traefik_config", "fabio_config"]).required(true).multiple(true))]
+#[command(mut_args = adapt_run_flag)]
 pub struct CheckArgs {
     /// A config file to check; its colors and listeners also apply to --tag and --job
     file: Option<PathBuf>,
     /// A tag to check; repeat the flag for each tag of the same instance
-    #[arg(long = "tag", value_name = "TAG")]
-    tags: Vec<String>,
+    #[arg(long, value_name = "TAG")]
+    tag: Vec<String>,
     /// A job to check: a file with the output of `nomad job run -output`, or - for standard input
     #[arg(long, value_name = "JOB.json")]
     job: Option<PathBuf>,
-    /// Also read tags written for other proxies: fabio, traefik or fabio,traefik
-    #[arg(long = "tags", env = "TAGWAY_TAGS", value_name = "LIST")]
-    dialects: Vec<String>,
+    #[command(flatten)]
+    run: RunArgs,
     /// Print JSON, for scripts
     #[arg(long)]
     json: bool,
+}
+
+/// Every flag of `run` is accepted, so that its command line can be checked as it is. The help
+/// shows only those that a check commonly needs.
+fn adapt_run_flag(flag: Arg) -> Arg {
+    let shown = "file tag job json config traefik_config fabio_config tags listen listen_tls listen_tcp cert_dir";
+    let hide = !shown.split(' ').any(|id| flag.get_id() == id);
+    // Where checks run, TAGWAY_ADMIN is commonly a client's URL of a remote proxy.
+    if flag.get_id() == "admin" {
+        return flag.env(None::<&str>).hide(true);
+    }
+    flag.hide(hide)
+}
+
+/// Returns what `run` would load from. `file` takes the place of `--config`.
+fn config_source(run: RunArgs, file: Option<PathBuf>) -> ConfigSource {
+    let mut source = run.into_source(None);
+    source.file = file.or(source.file);
+    // TAGWAY_TOKEN is left out, since it is commonly a client's token too.
+    let token = std::env::var("TAGWAY_ADMIN_TOKEN").unwrap_or_default();
+    source.flags.admin_token = Secret::new(&token);
+    source
 }
 
 /// The result of a check, and the document that `--json` prints.
@@ -45,7 +69,8 @@ struct Findings {
 
 pub fn run(args: CheckArgs) -> anyhow::Result<()> {
     let mut findings = Findings::default();
-    let result = check_inputs(&args, &mut findings);
+    let source = config_source(args.run, args.file);
+    let result = check_inputs(&source, &args.tag, args.job.as_deref(), &mut findings);
     if args.json {
         findings
             .errors
@@ -66,38 +91,41 @@ pub fn run(args: CheckArgs) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn check_inputs(args: &CheckArgs, findings: &mut Findings) -> anyhow::Result<()> {
-    let config = load_config(args.file.as_deref(), &args.dialects)?;
+fn check_inputs(
+    source: &ConfigSource,
+    tags: &[String],
+    job: Option<&Path>,
+    findings: &mut Findings,
+) -> anyhow::Result<()> {
+    let config = source.load()?;
+    findings
+        .warnings
+        .extend(config.findings.iter().map(ToString::to_string));
     findings.warnings.extend_from_slice(&config.warnings);
     findings
         .warnings
         .extend_from_slice(&config.error_pages.warnings);
     check_config_instances(&config, findings);
-    if let Some(file) = &args.file
-        && findings.errors.is_empty()
-    {
-        findings.passed.push(format!("{}: ok", file.display()));
+    if findings.errors.is_empty() {
+        let foreign = config.foreign_files.iter().map(|(_, file)| file);
+        for file in source.file.iter().chain(foreign) {
+            findings.passed.push(format!("{}: ok", file.display()));
+        }
     }
-    let settings = settings_for_tags(config, args.file.as_deref());
-    if !args.tags.is_empty() {
-        check_tag_flags(&args.tags, &settings, findings);
+    let settings = settings_for_tags(config, source.file.as_deref());
+    if !tags.is_empty() {
+        check_tag_flags(tags, &settings, findings);
     }
-    if let Some(path) = &args.job {
+    if let Some(path) = job {
         check_job_file(path, &settings, findings)
             .map_err(|cause| anyhow!("{}: {cause:#}", path.display()))?;
     }
     Ok(())
 }
 
-fn load_config(file: Option<&Path>, dialects: &[String]) -> anyhow::Result<Config> {
-    let mut flags = Overrides::default();
-    flags.tags = dialects.to_vec();
-    Ok(Config::load(file, &flags)?)
-}
-
 fn settings_for_tags(config: Config, file: Option<&Path>) -> RoutingSettings {
     let mut settings = config.routing;
-    if file.is_none() {
+    if file.is_none() && config.foreign_files.is_empty() {
         // Without a config file, a tag may name any listener and any filter.
         settings.known.listeners = None;
         settings.known.filters = None;
@@ -111,7 +139,13 @@ pub fn check_job_to_run(
     file: Option<&Path>,
     dialects: &[String],
 ) -> anyhow::Result<JobReport> {
-    let settings = settings_for_tags(load_config(file, dialects)?, file);
+    // An empty command line leaves the variables of `run`.
+    let command = RunArgs::augment_args(Command::new("run")).mut_args(adapt_run_flag);
+    let variables = RunArgs::from_arg_matches(&command.try_get_matches_from(["run"])?)?;
+    let mut source = config_source(variables, None);
+    source.file = file.map(Path::to_owned);
+    source.flags.tags = dialects.to_vec();
+    let settings = settings_for_tags(source.load()?, source.file.as_deref());
     check_job(json, &settings).map_err(|cause| anyhow!(cause))
 }
 

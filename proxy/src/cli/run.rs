@@ -1,6 +1,6 @@
 //! `tagway run`: the proxy's flags, and the call that starts it.
 //!
-//! `demo` and `migrate` take the same flags. A flag overrides its environment variable, which
+//! `check`, `demo` and `migrate` take the same flags. A flag overrides its environment variable, which
 //! overrides the config file.
 
 use std::net::SocketAddr;

@@ -9,6 +9,7 @@ mod consul_registration;
 mod control_plane;
 mod engine_hooks;
 mod handover;
+mod input_watch;
 mod listeners;
 mod liveness;
 mod reload;

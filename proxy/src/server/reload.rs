@@ -1,18 +1,23 @@
-//! Loads the config, and reloads it on SIGHUP or when the file changes.
+//! Loads the config, and reloads it on SIGHUP or when one of its files changes.
 //!
 //! A bad file leaves the old config in force, and is reported as a problem. Startup settings, such
 //! as listeners, keep their old values until a restart.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tagway_config::{Config, ConfigError, Listener, Overrides, Problem};
+use tagway_config::{Config, ConfigError, InputFiles, Listener, Overrides, Problem};
 use tagway_discovery::{FileWatch, ProblemReporter, watch_file};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 
+use super::input_watch;
 use super::sources::Sources;
 use super::systemd::Systemd;
+
+/// How many keys of other proxies' files are listed as problems.
+const MAX_LISTED_FINDINGS: usize = 100;
 
 /// The inputs from which a config is loaded, at the start and at each reload.
 #[derive(Clone)]
@@ -25,13 +30,21 @@ pub struct ConfigSource {
 
 impl ConfigSource {
     pub fn load(&self) -> Result<Config, ConfigError> {
-        let mut config = Config::load(self.file.as_deref(), &self.flags)?;
+        self.load_noting(&mut InputFiles::default())
+    }
+
+    fn load_noting(&self, inputs: &mut InputFiles) -> Result<Config, ConfigError> {
+        let mut config = Config::load_noting(self.file.as_deref(), &self.flags, inputs)?;
         config.startup.state_dir = config.startup.state_dir.or(self.default_state_dir.clone());
         Ok(config)
     }
 
     /// Loads the config as if the flags named exactly these listeners.
     pub fn load_with_listeners(&self, listeners: &[Listener]) -> Result<Config, ConfigError> {
+        self.with_listeners(listeners).load()
+    }
+
+    fn with_listeners(&self, listeners: &[Listener]) -> Self {
         let given_by = |flag| {
             listeners
                 .iter()
@@ -43,7 +56,7 @@ impl ConfigSource {
         source.flags.listen = given_by("--listen");
         source.flags.listen_tls = Some(given_by("--listen-tls"));
         source.flags.listen_tcp = Some(given_by("--listen-tcp"));
-        source.load()
+        source
     }
 }
 
@@ -62,6 +75,12 @@ pub struct Reloader {
     problems: ProblemReporter,
     hangup: Signal,
     file: Option<FileWatch>,
+    /// The files that the last load looked at, even if it failed.
+    inputs: InputFiles,
+    /// The files of the config in force, once a reload has seen them.
+    good_inputs: Option<InputFiles>,
+    /// The messages of the findings that are listed as problems.
+    listed_findings: BTreeSet<String>,
 }
 
 impl Reloader {
@@ -88,6 +107,9 @@ impl Reloader {
             sources,
             problems,
             file,
+            inputs: InputFiles::default(),
+            good_inputs: None,
+            listed_findings: BTreeSet::new(),
         })
     }
 
@@ -107,9 +129,13 @@ impl Reloader {
             let warnings = self.config.borrow().error_pages.warnings.join("; ");
             let problem = (!warnings.is_empty()).then(|| Problem::new("error-pages", warnings));
             self.problems.set("error-pages", problem);
+            self.list_findings();
             if systemd_is_waiting {
                 let config = self.config.borrow().clone();
                 systemd.reloaded(&config).await;
+            }
+            if let Some(watched) = &self.source.file {
+                self.inputs.ignore_changes_to(watched);
             }
             let changed = async {
                 self.file.as_mut()?.changed().await;
@@ -118,23 +144,53 @@ impl Reloader {
             trigger = tokio::select! {
                 _ = self.hangup.recv() => Trigger::Sighup,
                 Some(()) = changed => Trigger::FileChange,
+                () = input_watch::changed(&self.inputs) => Trigger::FileChange,
             };
         }
     }
 
+    /// Lists a problem for each key of another proxy's file that has no equivalent.
+    fn list_findings(&mut self) {
+        let config = self.config.borrow().clone();
+        let mut findings = config.findings.iter().filter(|it| !it.harmless);
+        let first = findings.by_ref().take(MAX_LISTED_FINDINGS);
+        let mut messages: BTreeSet<_> = first.map(ToString::to_string).collect();
+        let more = findings.count();
+        if more > 0 {
+            messages.insert(format!(
+                "{more} more keys have no equivalent: `tagway check` lists all"
+            ));
+        }
+        for message in self.listed_findings.union(&messages) {
+            let problem = messages
+                .get(message)
+                .map(|it| Problem::new("unsupported-key", it));
+            self.problems.set(&format!("finding {message}"), problem);
+        }
+        self.listed_findings = messages;
+    }
+
     /// Loads the config, and publishes it if it has changed. Returns a problem if a part of the
     /// change needs a restart.
-    fn reload(&self, trigger: Trigger) -> anyhow::Result<Option<Problem>> {
-        let mut config = self.source.load()?;
-        // A file that is being rewritten is empty for a moment, and an empty config is valid.
-        let blank = ConfigSource {
-            file: None,
-            ..self.source.clone()
-        }
-        .load()?;
+    fn reload(&mut self, trigger: Trigger) -> anyhow::Result<Option<Problem>> {
         let running = self.config.borrow().clone();
-        if trigger == Trigger::FileChange && config == blank && *running != blank {
-            anyhow::bail!("the config file is empty; send SIGHUP if that is meant");
+        self.inputs = InputFiles::default();
+        let mut config = self.source.load_noting(&mut self.inputs)?;
+        let needs_restart = config.startup != running.startup;
+        if needs_restart {
+            // Routes must go on referring to the listeners that exist.
+            let source = self.source.with_listeners(&running.startup.listeners);
+            self.inputs = InputFiles::default();
+            config = source.load_noting(&mut self.inputs)?;
+            config.startup = running.startup.clone();
+        }
+        // A file that is being rewritten is empty for a moment, and an empty file is valid.
+        if trigger == Trigger::FileChange
+            && (needs_restart || config != *running)
+            && let Some(file) = self.inputs.emptied_since(self.good_inputs.as_ref())
+        {
+            let file = file.display();
+            anyhow::bail!("the config file {file} is empty; send SIGHUP if that is meant");
         }
         // A folder of pages that is being replaced is empty for a moment too.
         if let Some(folder) = &config.error_pages.folder
@@ -143,14 +199,7 @@ impl Reloader {
         {
             anyhow::bail!("error_pages: {folder:?} holds no page");
         }
-        let needs_restart = config.startup != running.startup;
-        if needs_restart {
-            // Routes must go on referring to the listeners that exist.
-            config = self
-                .source
-                .load_with_listeners(&running.startup.listeners)?;
-            config.startup = running.startup.clone();
-        }
+        self.good_inputs = Some(self.inputs.clone());
         if config != *running {
             self.sources.configure(&config);
             self.config.send_replace(Arc::new(config));

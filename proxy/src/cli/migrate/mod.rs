@@ -38,6 +38,9 @@ pub struct MigrateArgs {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    /// Print one tagway.toml that says what all the given files and flags say, without tokens
+    #[arg(long, conflicts_with_all = ["json", "compare"])]
+    print_config: bool,
 }
 
 /// Hides the flags of `run` that have no effect here. They are still accepted, so that a command
@@ -52,21 +55,23 @@ fn hide_if_ignored(flag: Arg) -> Arg {
 pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     let mut source = args.run.into_source(None);
     let mut config = source.load()?;
-    ensure!(
-        config.startup.consul != Switch::Off
-            || config.startup.nomad != Switch::Off
-            || !config.instances.is_empty(),
-        "there is no catalog to read: give --consul [URL], --nomad [URL], or a --config that names one"
-    );
     if source.flags.tags.is_empty() && config.routing.dialects.is_empty() {
         source.flags.tags = Dialect::ALL.map(|dialect| dialect.to_string()).into();
         config = source.load()?;
     }
+    if args.print_config {
+        return print(Config::print(source.file.as_deref(), &source.flags)?);
+    }
+    ensure!(
+        has_routes_to_read(&config),
+        "there is no catalog to read: give --consul [URL], --nomad [URL], --traefik-config FILE, --fabio-config FILE, or a --config that names one"
+    );
     let (feed, usage) = (Feed::default(), Usage::default());
     let _sources = Sources::start(&read_only(config.clone()), &feed, &usage)?;
     let catalog = load_catalog(&feed).await?;
 
     let listeners_assumed = source.flags.listen.is_empty()
+        && config.foreign_files.is_empty()
         && config.startup.listeners == Config::default().startup.listeners;
     if listeners_assumed {
         config = with_assumed_listeners(&source, &config, &catalog)?;
@@ -87,11 +92,19 @@ pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     if args.compare.is_requested() {
         return args.compare.run(&snapshot, args.json).await;
     }
-    let report = Report::new(&snapshot, problems, listeners_assumed);
+    let report = Report::new(&snapshot, problems, &source.flags, listeners_assumed);
     if args.json {
         return print(serde_json::to_string_pretty(&report)?);
     }
     print(text::render(&report))
+}
+
+fn has_routes_to_read(config: &Config) -> bool {
+    config.startup.consul != Switch::Off
+        || config.startup.nomad != Switch::Off
+        || !config.instances.is_empty()
+        || !config.routing.routes.is_empty()
+        || !config.foreign_files.is_empty()
 }
 
 /// Removes the sources' two side effects: writes to the state folder, and health checks of the

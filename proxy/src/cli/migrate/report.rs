@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
-use tagway_config::{FileRoutes, NativeTags, Problem, RoutingSettings};
+use tagway_config::{FileRoutes, NativeTags, Overrides, Problem, RoutingSettings};
 
 use crate::admin::views::RouteView;
 use crate::control::{Service, Snapshot};
@@ -17,7 +17,9 @@ pub struct Report {
     pub services: Vec<ServiceReport>,
     /// The problems that belong to no service in the report.
     pub problems: Vec<Problem>,
-    /// The `--tags` and listener flags that the report holds for.
+    /// The keys of Traefik's and Fabio's files that have no equivalent or work differently.
+    pub files: Vec<FileFinding>,
+    /// The file, `--tags` and listener flags that the report holds for.
     pub flags: Vec<String>,
     /// Whether the listeners were taken from the tags, because none was configured.
     pub listeners_assumed: bool,
@@ -45,6 +47,35 @@ pub struct Finding {
     pub message: String,
 }
 
+/// A finding about a key of another proxy's file. Its message begins with the file and the line.
+#[derive(Serialize)]
+pub struct FileFinding {
+    #[serde(flatten)]
+    pub finding: Finding,
+    file: String,
+    line: usize,
+    key: String,
+}
+
+impl From<&tagway_config::Finding> for FileFinding {
+    fn from(found: &tagway_config::Finding) -> Self {
+        let kind = if found.harmless {
+            "difference"
+        } else {
+            "unsupported-key"
+        };
+        Self {
+            finding: Finding {
+                kind: kind.into(),
+                message: found.to_string(),
+            },
+            file: found.file.clone(),
+            line: found.line,
+            key: found.key.clone(),
+        }
+    }
+}
+
 /// The native tags that could replace some instances' Fabio or Traefik tags.
 #[derive(Serialize)]
 pub struct Translation {
@@ -66,6 +97,7 @@ impl Report {
     pub fn new(
         snapshot: &Snapshot,
         source_problems: Vec<Problem>,
+        given: &Overrides,
         listeners_assumed: bool,
     ) -> Self {
         let settings = &snapshot.config.routing;
@@ -94,8 +126,13 @@ impl Report {
         problems.extend(differences.map(|message| Problem::new("difference", message)));
         let services: Vec<_> = services.into_values().collect();
         let service_kinds = services.iter().flat_map(|s| &s.findings).map(|f| &f.kind);
+        let files = Vec::from_iter(snapshot.config.findings.iter().map(FileFinding::from));
+        let file_kinds = files.iter().map(|it| &it.finding.kind);
         let mut findings = BTreeMap::new();
-        for kind in service_kinds.chain(problems.iter().map(|problem| &problem.kind)) {
+        for kind in service_kinds
+            .chain(file_kinds)
+            .chain(problems.iter().map(|problem| &problem.kind))
+        {
             *findings.entry(kind.clone()).or_default() += 1;
         }
         Self {
@@ -104,7 +141,8 @@ impl Report {
                 routes: snapshot.table.route_count(),
                 findings,
             },
-            flags: run_flags(snapshot),
+            flags: run_flags(snapshot, given),
+            files,
             services,
             problems,
             listeners_assumed,
@@ -114,7 +152,7 @@ impl Report {
 
 /// Returns the flags with which `tagway run` builds these routes. `--tags` names only the dialects
 /// that the catalog uses.
-fn run_flags(snapshot: &Snapshot) -> Vec<String> {
+fn run_flags(snapshot: &Snapshot, given: &Overrides) -> Vec<String> {
     let config = &snapshot.config;
     let instances = || snapshot.services.values().flat_map(|s| &s.instances);
     let dialects: Vec<_> = config
@@ -136,7 +174,15 @@ fn run_flags(snapshot: &Snapshot) -> Vec<String> {
         .listeners
         .iter()
         .map(|listener| format!("{} {}={}", listener.flag(), listener.name, listener.address));
-    tags.into_iter().chain(listeners).collect()
+    let files = config.foreign_files.iter();
+    let files = files.map(|(dialect, file)| format!("--{dialect}-config {}", file.display()));
+    // Another proxy's file names the listeners itself.
+    let needs_listeners = config.foreign_files.is_empty()
+        || !given.listen.is_empty()
+        || given.listen_tls.is_some()
+        || given.listen_tcp.is_some();
+    let listeners = listeners.filter(|_| needs_listeners);
+    files.chain(tags).chain(listeners).collect()
 }
 
 impl ServiceReport {

@@ -9,6 +9,12 @@ use crate::cli::terminal::printable;
 
 pub fn render(report: &Report) -> String {
     let mut lines: Vec<_> = report.services.iter().flat_map(service_lines).collect();
+    if !report.files.is_empty() {
+        lines.push("The old proxy's files".into());
+        let findings = report.files.iter().map(|it| &it.finding);
+        lines.extend(findings.map(|it| format!("  {}: {}", it.kind, it.message)));
+        lines.push(String::new());
+    }
     let summary = &report.summary;
     lines.push("Summary".into());
     let (services, routes) = (summary.services, summary.routes);
