@@ -1,8 +1,11 @@
 //! The `[acme]` table, and the prefix under which ACME's private keys are stored.
 //!
 //! The proxy's certificate manager reads these settings. `domains` is an allow list, so that a tag
-//! cannot make tagway order a certificate for just any host.
+//! cannot make tagway order a certificate for just any host. A resolver is a further CA, for the
+//! routes that name it.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use schemars::JsonSchema;
@@ -28,17 +31,38 @@ pub struct AcmeSettings {
     pub ca: Option<CertificateFile>,
     /// How long before its expiry a certificate is renewed, if that is configured.
     pub renew_before: Option<Duration>,
+    /// Traefik's `acme.json`, whose certificates are taken over.
+    pub import: Option<PathBuf>,
+    /// The name in lower case, if these are the settings of an `[acme.resolver.NAME]`.
+    pub resolver: Option<String>,
+    pub(crate) resolvers: BTreeMap<String, AcmeSettings>,
     domains: Vec<String>,
 }
 
 impl AcmeSettings {
-    /// Whether `host`, in lower case, is one of the domains or lies under one.
+    /// Whether `host`, in lower case, is one of the domains or lies under one. Without domains, a
+    /// resolver allows every host.
     pub fn allows(&self, host: &str) -> bool {
+        if self.domains.is_empty() {
+            return self.resolver.is_some();
+        }
         let mut rests = self
             .domains
             .iter()
             .filter_map(|domain| host.strip_suffix(domain));
         rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
+    }
+
+    /// The settings that can order certificates: these if they have domains, and each resolver's.
+    pub fn authorities(&self) -> impl Iterator<Item = &Self> {
+        let own = (!self.domains.is_empty()).then_some(self);
+        own.into_iter().chain(self.resolvers.values())
+    }
+
+    /// The settings that order the certificate for `host`, whose route may name a resolver.
+    pub fn authority_for(&self, host: &str, resolver: Option<&str>) -> Option<&Self> {
+        let named = resolver.and_then(|name| self.resolvers.get(name));
+        Some(named.unwrap_or(self)).filter(|settings| settings.allows(host))
     }
 }
 
@@ -58,44 +82,84 @@ struct AcmeTable {
     ca: Option<CertificateFile>,
     /// How long before its expiry a certificate is renewed.
     renew_before: Option<DurationValue>,
+    /// Traefik's `acme.json`, whose certificates are taken over. It is never written.
+    import: Option<PathBuf>,
+    /// Further CAs by name, each for the routes that name it in `cert-resolver`.
+    resolver: BTreeMap<String, ResolverTable>,
+}
+
+/// An `[acme.resolver.NAME]` table.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct ResolverTable {
+    /// The CA's directory URL. The default is Let's Encrypt.
+    directory: Option<String>,
+    /// The account's contact address.
+    email: Option<String>,
+    /// A PEM file of the CAs to trust for the directory's own certificate.
+    ca: Option<CertificateFile>,
+    /// Traefik's `acme.json`, whose certificates for the resolver of this name are taken over.
+    import: Option<PathBuf>,
 }
 
 impl TryFrom<AcmeTable> for AcmeSettings {
     type Error = String;
 
     fn try_from(table: AcmeTable) -> Result<Self, String> {
-        let directory = table.directory.as_deref().map_or(LETS_ENCRYPT, str::trim);
-        let url = directory.parse::<http::Uri>();
-        if !url.is_ok_and(|url| url.scheme_str() == Some("https")) {
-            return Err("in [acme], directory must be an https:// URL".into());
-        }
+        let directory = parse_directory(table.directory.as_deref())?;
         let domains = table.domains.0.iter().flat_map(|item| split_list(item));
         let domains: Vec<_> = domains.map(parse_domain).collect::<Result<_, _>>()?;
-        if domains.is_empty() {
+        if domains.is_empty() && table.resolver.is_empty() {
             return Err("[acme] needs domains, as in domains = [\"example.com\"]".into());
         }
         if !table.accept_terms {
             return Err("[acme] needs accept_terms = true, to agree to the CA's terms".into());
         }
-        let email = table.email.map(|email| email.trim().to_owned());
-        if let Some(email) = &email
-            && !email
-                .split_once('@')
-                .is_some_and(|(_, host)| is_host_name(host))
-        {
-            return Err(format!("in [acme], {email:?} is not an email address"));
-        }
         let renew_before = table.renew_before.map(|duration| duration.0);
         if renew_before.is_some_and(|duration| duration.is_zero()) {
             return Err("in [acme], renew_before must be above 0".into());
         }
+        let mut resolvers = BTreeMap::new();
+        for (name, resolver) in table.resolver {
+            let name = name.trim().to_ascii_lowercase();
+            let settings = Self {
+                directory: parse_directory(resolver.directory.as_deref())?,
+                email: resolver.email.as_deref().map(parse_email).transpose()?,
+                ca: resolver.ca,
+                renew_before,
+                import: resolver.import,
+                resolver: Some(name.clone()),
+                resolvers: BTreeMap::new(),
+                domains: domains.clone(),
+            };
+            resolvers.insert(name, settings);
+        }
         Ok(Self {
-            directory: directory.to_owned(),
-            email,
+            directory,
+            email: table.email.as_deref().map(parse_email).transpose()?,
             ca: table.ca,
             renew_before,
+            import: table.import,
+            resolver: None,
+            resolvers,
             domains,
         })
+    }
+}
+
+fn parse_directory(text: Option<&str>) -> Result<String, String> {
+    let directory = text.map_or(LETS_ENCRYPT, str::trim);
+    match directory.parse::<http::Uri>() {
+        Ok(url) if url.scheme_str() == Some("https") => Ok(directory.to_owned()),
+        _ => Err("in [acme], directory must be an https:// URL".into()),
+    }
+}
+
+pub(crate) fn parse_email(text: &str) -> Result<String, String> {
+    let email = text.trim();
+    match email.split_once('@') {
+        Some((_, host)) if is_host_name(host) => Ok(email.to_owned()),
+        _ => Err(format!("in [acme], {email:?} is not an email address")),
     }
 }
 

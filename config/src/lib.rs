@@ -50,6 +50,7 @@ pub use drained::Drained;
 pub use error_pages::ErrorPages;
 pub use file::schema::json_schema;
 pub use file::{ConfigError, InputFiles};
+pub use filter::client_cert::ClientCertFilter;
 pub use filter::{
     AuthService, ChainFilter, ClientKey, CompressFilter, CorsLists, EncodedCharactersFilter,
     ErrorsFilter, FileVersion, FilterDefinition, FilterRef, FilterSpec, ForwardAuthFilter,
@@ -83,5 +84,8 @@ pub use settings::{
 };
 pub use tags::{InstanceTags, Sticky, TAG_PREFIX, TagError};
 pub use text::{closest, parse_duration};
-pub use tls::{ClientAuth, TlsSettings};
+pub use tls::{
+    ClientAuth, ClientPolicy, ListedCertificate, PemSource, RequiredTls, TlsOptions, TlsSettings,
+    TlsVersion,
+};
 pub use token::NamedToken;

@@ -178,6 +178,7 @@ pub struct Vocabulary {
     /// The members of each chain, none of which is a chain itself.
     pub(crate) chains: BTreeMap<String, Vec<String>>,
     pub(crate) acme: Option<AcmeSettings>,
+    pub(crate) tls_options: BTreeMap<String, std::sync::Arc<crate::TlsOptions>>,
 }
 
 impl Vocabulary {

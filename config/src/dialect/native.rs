@@ -267,6 +267,10 @@ impl RouteTranslation {
             forwarding
                 .timeout
                 .map(|timeout| format!("timeout={}", format_duration(timeout))),
+            route
+                .cert_resolver
+                .as_ref()
+                .map(|name| format!("cert-resolver={name}")),
             route.datacenter.as_ref().map(|name| format!("dc={name}")),
             action,
         ];

@@ -65,7 +65,7 @@ struct ConfigFile {
     /// A folder of HTML pages for tagway's own error replies, such as `503.html` or `5xx.html`.
     #[serde(alias = "error-pages")]
     error_pages: Option<PathBuf>,
-    /// The redirect to HTTPS, HSTS and client certificates.
+    /// Certificates, TLS options, the redirect to HTTPS and HSTS.
     tls: TlsSettings,
     /// Certificates from Let's Encrypt or another ACME CA.
     acme: Option<AcmeSettings>,
@@ -205,7 +205,9 @@ impl Default for Config {
 }
 
 impl ConfigFile {
-    fn merge(self, flags: Overrides) -> Result<Config, FileError> {
+    fn merge(mut self, flags: Overrides) -> Result<Config, FileError> {
+        let cert_dir = flags.cert_dir.clone().or(self.cert_dir.take());
+        self.tls = self.tls.validated(cert_dir)?;
         let startup = self.startup(&flags)?;
         let filters = tables::filters(&self.filter, &self.colors)?;
         let routing = self.routing(&flags, &startup.listeners, &filters)?;
@@ -238,7 +240,7 @@ impl ConfigFile {
                     .unwrap_or(seconds(self.drain_timeout, 30)),
             },
             limits: self.limits,
-            tls: self.tls.validated(flags.cert_dir.or(self.cert_dir))?,
+            tls: self.tls,
             acme: self.acme,
             error_pages: ErrorPages::load(flags.error_pages.or(self.error_pages))?,
             upstream: self.upstream.validated()?,
@@ -369,6 +371,7 @@ impl ConfigFile {
         let request_filters = filters.iter().filter(|(_, spec)| spec.needs_request());
         let mut known = Vocabulary {
             acme: self.acme.clone(),
+            tls_options: self.tls.options.clone(),
             filters: Some(guards.collect()),
             chains: chains.clone(),
             request_filters: request_filters.map(|(name, _)| name.clone()).collect(),

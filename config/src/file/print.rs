@@ -140,6 +140,7 @@ fn remove_secrets(table: &mut Table) -> Vec<String> {
             ));
         }
     }
+    comments.extend(crate::tls::remove_inline_keys(table));
     if let Some(Value::Array(tokens)) = table.get_mut("token") {
         for token in tokens.extract_if(.., |token| token.get("secret").is_some()) {
             let name = token

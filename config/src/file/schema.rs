@@ -15,8 +15,8 @@ use super::ConfigFile;
 use super::values::{DurationValue, List};
 use crate::route::OPTIONS;
 use crate::{
-    AccessLogFormat, Address, CertificateFile, ClientAuth, Colors, HeaderEdits, Htpasswd, KeyFile,
-    Listener, LogFormat, Networks, Pattern, Percent, Secret, Switch,
+    AccessLogFormat, Address, CertificateFile, ClientAuth, ClientPolicy, Colors, HeaderEdits,
+    Htpasswd, KeyFile, Listener, LogFormat, Networks, Pattern, Percent, Secret, Switch, TlsVersion,
 };
 
 /// Returns the config file's JSON Schema. It is in draft 7, which editors' TOML plugins read.
@@ -78,6 +78,8 @@ written_as!(Colors, Networks => { "type": "array", "items": { "type": "string" }
 written_as!(AccessLogFormat => { "enum": ["json", "combined"] });
 written_as!(LogFormat => { "enum": ["text", "json"] });
 written_as!(ClientAuth => { "enum": ["required", "optional"] });
+written_as!(ClientPolicy => { "enum": ["none", "request", "require_any", "optional", "required"] });
+written_as!(TlsVersion => { "enum": ["1.2", "1.3"] });
 written_as!(HeaderEdits => { "type": "object", "additionalProperties": { "type": "string" } });
 written_as!(Percent => { "type": "number", "minimum": 0, "maximum": 100 });
 written_as!(Secret => { "type": "string", "minLength": 1, "writeOnly": true });
@@ -114,6 +116,8 @@ const ROUTE_OPTIONS: [(&str, &str); OPTIONS.len()] = [
         "The PROXY header to send to a TCP instance: v1 or v2.",
     ),
     ("end-tls", "Whether tagway ends TLS on a TCP route."),
+    ("tls-options", "The TLS options that clients must meet."),
+    ("cert-resolver", "The resolver that orders the certificate."),
     ("timeout", "How long to wait for data from the instance."),
     ("if-header", "NAME or NAME:VALUE of a required header."),
     ("if-cookie", "NAME or NAME:VALUE of a required cookie."),

@@ -15,11 +15,11 @@ use super::{
     ChainFilter, CompressFilter, EncodedCharactersFilter, ForwardAuthFilter, GrpcWebFilter,
 };
 use super::{ErrorsFilter, FilterSpec};
-use crate::Colors;
 use crate::text::unknown_name_error;
+use crate::{ClientCertFilter, Colors, RequiredTls};
 
 /// The values of `type` in a `[filter.NAME]` table, besides those in [`TABLE_TYPES`].
-const TYPES: &[&str] = &["redirect", "rewrite", "mirror", "errors"];
+const TYPES: &[&str] = &["redirect", "rewrite", "mirror", "errors", "client_cert"];
 
 /// A filter's type and options.
 #[derive(Debug, Clone, PartialEq)]
@@ -35,6 +35,9 @@ pub enum FilterDefinition {
     EncodedCharacters(EncodedCharactersFilter),
     ForwardAuth(Box<ForwardAuthFilter>),
     GrpcWeb(GrpcWebFilter),
+    ClientCert(ClientCertFilter),
+    /// The route option `tls-options=`.
+    RequiredTls(RequiredTls),
 }
 
 impl FilterDefinition {
@@ -50,6 +53,8 @@ impl FilterDefinition {
             Self::EncodedCharacters(_) => "encoded_characters",
             Self::ForwardAuth(_) => "forward_auth",
             Self::GrpcWeb(_) => "grpc_web",
+            Self::ClientCert(_) => "client_cert",
+            Self::RequiredTls(_) => "tls_options",
         }
     }
 
@@ -64,11 +69,12 @@ impl FilterDefinition {
     pub(crate) fn is_guard(&self) -> bool {
         match self {
             Self::Spec(spec) => spec.is_guard(),
-            Self::Errors(_) => false,
             Self::Compress(_) | Self::ContentType | Self::GrpcWeb(_) => false,
             Self::EncodedCharacters(_) | Self::ForwardAuth(_) => true,
             // Only its members can tell, so a chain that was not expanded keeps its route shut.
             Self::Chain(_) => true,
+            Self::Errors(_) | Self::ClientCert(_) => false,
+            Self::RequiredTls(required) => required.is_guard(),
         }
     }
 
@@ -82,6 +88,7 @@ impl FilterDefinition {
         match self {
             Self::Spec(spec) => spec.validate(colors),
             Self::Errors(errors) => errors.validate(),
+            Self::ClientCert(filter) => filter.validate(),
             _ => Ok(()),
         }
     }
@@ -115,6 +122,7 @@ impl<'de> Deserialize<'de> for FilterDefinition {
         }
         let parsed = match kind {
             Some("errors") => options().try_into().map(Self::Errors),
+            Some("client_cert") => options().try_into().map(Self::ClientCert),
             Some(kind) if !TYPES.contains(&kind) => {
                 let mut known = Vec::from_iter(TABLE_TYPES.iter().map(|it| it.name));
                 known.extend(TYPES);
@@ -132,7 +140,10 @@ impl JsonSchema for FilterDefinition {
     }
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let newer = [table_schema::<ErrorsFilter>("errors", generator)];
+        let newer = [
+            table_schema::<ErrorsFilter>("errors", generator),
+            table_schema::<ClientCertFilter>("client_cert", generator),
+        ];
         let mut schema = FilterSpec::json_schema(generator);
         if let Some(kinds) = schema.get_mut("oneOf").and_then(|it| it.as_array_mut()) {
             kinds.retain(|kind| {

@@ -4,6 +4,7 @@
 //! defines one. `tables/` reads the tables that compile to the variants that serde skips.
 
 pub(crate) mod chain;
+pub(crate) mod client_cert;
 pub(crate) mod compress;
 mod definition;
 pub(crate) mod encoded_characters;

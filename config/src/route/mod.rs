@@ -10,6 +10,7 @@ mod protocol;
 mod rule;
 mod sharing;
 mod tcp;
+mod tls;
 mod upstream;
 
 use std::sync::Arc;
@@ -43,6 +44,8 @@ pub struct RouteSpec {
     pub pool: Option<PoolRef>,
     /// The only datacenter whose instances serve the route.
     pub datacenter: Option<String>,
+    /// The `[acme.resolver.NAME]` that orders the certificate for the host.
+    pub cert_resolver: Option<String>,
     /// The filters, in the order in which they run.
     pub filters: Vec<FilterRef>,
     pub action: Action,

@@ -11,7 +11,7 @@ use super::{Action, Condition, RouteSpec};
 use crate::text::{closest, parse_duration, split_list, unknown_name_error};
 use crate::{FilterRef, Networks, Vocabulary, check_name};
 
-pub(crate) const OPTIONS: [&str; 19] = [
+pub(crate) const OPTIONS: [&str; 21] = [
     "strip",
     "prepend",
     "pool",
@@ -22,6 +22,8 @@ pub(crate) const OPTIONS: [&str; 19] = [
     "tls-verify",
     "proxy-protocol",
     "end-tls",
+    "tls-options",
+    "cert-resolver",
     "timeout",
     "if-header",
     "if-cookie",
@@ -41,7 +43,7 @@ pub(crate) fn is_option(name: &str) -> bool {
 pub(crate) fn looks_like_guard(name: &str) -> bool {
     let hints = ["allow", "deny", "auth", "whitelist", "blacklist"];
     hints.iter().any(|hint| name.contains(hint))
-        || closest(name, &["allow", "deny", "use"]).is_some()
+        || closest(name, &["allow", "deny", "use", "tls-options"]).is_some()
 }
 
 impl RouteSpec {
@@ -65,6 +67,8 @@ impl RouteSpec {
             "proto" => self.forwarding.protocol = value.parse()?,
             "tls-verify" => self.forwarding.trust_any_certificate = !boolean(name, value)?,
             "end-tls" => self.forwarding.ends_tls = boolean(name, value)?,
+            "tls-options" => self.require_tls(value, known)?,
+            "cert-resolver" => self.set_resolver(value, known)?,
             "proxy-protocol" => self.forwarding.proxy_protocol = Some(value.parse()?),
             "pool" => self.pool = Some(known.colors.pool_or_role(value)?),
             "dc" => self.datacenter = Some(check_name(value).map(|()| value.to_owned())?),

@@ -135,6 +135,9 @@ impl RouteSpec {
         if forwarding.protocol != Protocol::Tcp {
             return Err("a route to a TCP port needs proto=tcp".into());
         }
+        if !forwarding.ends_tls && self.filters.iter().any(|it| it.required_tls().is_some()) {
+            return Err("on a TCP route, tls-options= needs end-tls=true".into());
+        }
         let reads_requests = |filter: &FilterRef| match filter {
             FilterRef::Named { name, .. } => known.request_filters.contains(&**name),
             _ => false,

@@ -9,6 +9,7 @@ use tagway_config::Networks;
 use tagway_wire::{Headers, name};
 
 use crate::telemetry::traces::RequestTrace;
+use crate::tls::Session;
 
 const MAX_REQUEST_ID_LEN: usize = 128;
 
@@ -17,8 +18,8 @@ const MAX_REQUEST_ID_LEN: usize = 128;
 pub struct Peer {
     pub address: IpAddr,
     pub over_tls: bool,
-    /// The value of `X-Forwarded-Client-Cert`, if the peer showed a certificate.
-    pub certificate: Option<Arc<str>>,
+    /// The results of the handshake, if tagway did one with the peer for HTTP.
+    pub(crate) tls: Option<Arc<Session>>,
 }
 
 /// The original sender of one request, as far as trusted proxies report it.
@@ -131,7 +132,7 @@ mod tests {
             let peer = Peer {
                 address: peer.parse().unwrap(),
                 over_tls: false,
-                certificate: None,
+                tls: None,
             };
             let headers = Headers::from_iter([(name::X_FORWARDED_FOR, forwarded_for)]);
             let found = Client::identify(&peer, &headers, &trusted);

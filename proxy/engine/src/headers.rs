@@ -40,8 +40,10 @@ pub fn forwarded_copy(request: &RequestHead, client: &Client) -> RequestHead {
         headers.append(name::X_FORWARDED_PORT, itoa::Buffer::new().format(port));
     }
     headers.set(name::X_REQUEST_ID, &client.request_id);
-    if let Some(certificate) = &client.peer.certificate {
-        headers.set("X-Forwarded-Client-Cert", &**certificate);
+    if let Some(session) = &client.peer.tls
+        && let Some(hash) = &session.client_hash
+    {
+        headers.set("X-Forwarded-Client-Cert", hash.as_str());
     }
     copy
 }
@@ -139,7 +141,7 @@ mod tests {
         let peer = Peer {
             address: peer.parse().unwrap(),
             over_tls: false,
-            certificate: None,
+            tls: None,
         };
         let headers = headers.iter().copied().collect();
         let request = RequestHead::new(Method::GET, b"/", headers).unwrap();

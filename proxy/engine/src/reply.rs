@@ -46,6 +46,7 @@ proxy_errors! {
     HEAD_TOO_SLOW = 408, BadRequest, "http_request_error", "the headers came too slowly";
     BODY_TOO_SLOW = 408, BadRequest, "http_request_error", "the request came too slowly";
     BODY_TOO_LARGE = 413, BadRequest, "http_request_error", "the body is too large";
+    MISDIRECTED = 421, Denied, "http_request_denied", "the connection was not made with this route's TLS options";
     TOO_MANY_REQUESTS = 429, Denied, "http_request_denied", "too many requests";
     CANCELLED = 499, ClientLeft, "http_request_error", "the client cancelled the request at once";
     LOOP = 508, Loop, "proxy_loop_detected", "the route leads back to the proxy";

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Guard};
 use futures::future::BoxFuture;
-use tagway_config::{Config, ErrorsFilter, Listener, ServiceMirror};
+use tagway_config::{Config, ErrorsFilter, Listener, ServiceMirror, TlsOptions};
 use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
@@ -65,6 +65,17 @@ pub struct Routes {
     pub loaded: bool,
     pub settings: Arc<Settings>,
     pub table: Table,
+}
+
+impl Routes {
+    /// The name of the TLS options for connections to `host`.
+    pub(crate) fn tls_options(&self, listener: &str, host: &str) -> &str {
+        if self.settings.config.tls.has_named_options() {
+            self.table.tls_options(listener, host)
+        } else {
+            TlsOptions::DEFAULT_NAME
+        }
+    }
 }
 
 /// Holds the newest routes. Reading them takes no lock.

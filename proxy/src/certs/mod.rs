@@ -1,11 +1,13 @@
 //! Supplies the engine's TLS with certificates.
 //!
-//! `files` loads them from `--cert-dir`, and `acme` orders them from a certificate authority. The
+//! `files` loads them from `--cert-dir` and `[[tls.certificate]]`, and `acme` orders them from a certificate authority. The
 //! server starts both. A host that has a certificate in a file gets none from ACME.
 
 pub mod acme;
+mod conflicts;
 mod files;
 mod problems;
 
+pub use conflicts::report_conflicts;
 pub use files::CertReloader;
 pub use problems::ProblemSet;

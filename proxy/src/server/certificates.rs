@@ -10,8 +10,8 @@ use tagway_engine::tls::Tls;
 use tokio::task::JoinSet;
 
 use super::control_plane::ControlPlane;
-use crate::certs::CertReloader;
 use crate::certs::acme::{AcmeManager, Challenges};
+use crate::certs::{CertReloader, report_conflicts};
 
 /// The TLS state, and the ACME parts that the later steps of a start connect.
 pub struct Certificates {
@@ -47,6 +47,7 @@ impl Certificates {
             let reloader = CertReloader::start(tls.clone(), &config.borrow(), problems.clone())?;
             tasks.spawn(reloader.run(config.clone()));
             let snapshots = control.snapshots.clone();
+            tasks.spawn(report_conflicts(snapshots.clone(), problems.clone()));
             acme = Some(
                 AcmeManager::start(secrets, local_copy, snapshots, tls.clone(), problems).await,
             );

@@ -1,6 +1,8 @@
 //! An ACME authority, with a name server that resolves every host to loopback.
 
 use std::fs;
+use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 
 use reqwest::tls::TlsInfo;
@@ -83,6 +85,15 @@ impl Pebble {
         )
     }
 
+    /// One of Traefik's `certificatesResolvers`, in YAML.
+    pub fn resolver(&self, storage: &Path) -> String {
+        let (api, ca) = (self.api.address(), self.folder.path().join("api.pem"));
+        format!(
+            "{{acme: {{caServer: 'https://{api}/dir', caCertificates: [{ca:?}], keyType: RSA2048, \
+             email: ops@shop.test, storage: {storage:?}, httpChallenge: {{entryPoint: web}}}}}}"
+        )
+    }
+
     pub fn challenge_address(&self) -> String {
         self.http.address().to_string()
     }
@@ -97,7 +108,11 @@ impl Pebble {
 
     /// Waits until `host` shows a valid certificate of this authority's, and returns it.
     pub async fn certificate(&self, tagway: &Tagway, host: &str) -> Vec<u8> {
-        let address = tagway.listener("websecure");
+        self.certificate_at(tagway.listener("websecure"), host)
+            .await
+    }
+
+    pub async fn certificate_at(&self, address: SocketAddr, host: &str) -> Vec<u8> {
         let client = trusting(self.root.clone()).resolve(host, address);
         let client = client.tls_info(true).build().unwrap();
         let url = format!("https://{host}:{}/", address.port());

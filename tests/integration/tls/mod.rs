@@ -1,6 +1,7 @@
 //! Tests TLS from clients, as curl sees it.
 
 mod clients;
+mod options;
 mod settings;
 
 use std::fs;

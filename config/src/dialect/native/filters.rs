@@ -98,6 +98,10 @@ impl RouteTranslation {
                     continue;
                 }
             };
+            if let Some(required) = filter.required_tls() {
+                options.push(format!("tls-options={}", required.name));
+                continue;
+            }
             // The options `strip=` and `prepend=` apply before any table's edit, and filters do not
             // see their effect.
             let may_be_option = !rewritten && !route.filters[position..].iter().any(sees_edits);

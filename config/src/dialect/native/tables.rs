@@ -54,6 +54,11 @@ impl TableBody {
             FilterDefinition::EncodedCharacters(filter) => body.list("allow", &filter.allow),
             FilterDefinition::ContentType => {}
             FilterDefinition::Chain(chain) => body.list("filters", &chain.filters),
+            FilterDefinition::ClientCert(filter) => {
+                body.flag("pem", filter.pem);
+                body.list("info", &filter.info);
+            }
+            FilterDefinition::RequiredTls(_) => return Err(NO_TABLE.into()),
         }
         // A table that would be refused, such as a limit of 0, is no suggestion. A password file's
         // placeholder cannot be read, so a login is not tried.

@@ -233,15 +233,24 @@ impl SectionReader<'_> {
         }
     }
 
-    /// Shuts a router with unknown TLS options, and notes the TLS keys that will order no
-    /// certificate.
-    fn check_tls(&mut self, router: &Router, matchers: &[Matcher], builder: &mut RouteBuilder) {
-        let options = text(router.fields, "tls.options");
-        if !self.settings.ignores(options) {
+    /// Applies the router's TLS options, or shuts it if they are unknown.
+    fn apply_tls_options(&self, router: &Router, builder: &mut RouteBuilder) {
+        let written = text(router.fields, "tls.options");
+        if self.settings.ignores(written) {
+            return;
+        }
+        let name = written.to_ascii_lowercase();
+        let name = name.strip_suffix("@file").unwrap_or(&name);
+        if let Err(cause) = builder.route.require_tls(name, self.known) {
             builder.shut(format!(
-                "the TLS options {options:?} may ask for client certificates: if they do not, list them under ignore in [traefik]"
+                "{cause}; {written:?} may ask for client certificates: if not, list it under ignore in [traefik]"
             ));
         }
+    }
+
+    /// Applies the router's TLS keys, and notes those that will order no certificate.
+    fn check_tls(&mut self, router: &Router, matchers: &[Matcher], builder: &mut RouteBuilder) {
+        self.apply_tls_options(router, builder);
         let domains = under(router.fields, "tls.domains");
         if domains.values().any(|names| names.contains('*')) {
             let text = "tls.domains orders no wildcard certificate: put one in --cert-dir";
@@ -250,17 +259,24 @@ impl SectionReader<'_> {
             let text = "tls.domains has no effect: each host of the rule gets its own certificate";
             self.parsed.note_difference(&router.tag, text);
         }
-        if text(router.fields, "tls.certresolver").is_empty() || self.known.listeners.is_none() {
+        let resolver = text(router.fields, "tls.certresolver").to_ascii_lowercase();
+        if resolver.is_empty() || self.known.listeners.is_none() {
             return;
         }
+        let acme = self.known.acme.as_ref();
+        let is_defined = acme.is_some_and(|acme| acme.resolvers.contains_key(&resolver));
+        builder.route.cert_resolver = is_defined.then(|| resolver.clone());
         for host in matchers.iter().map(|matcher| &matcher.host) {
             let cause = match &self.known.acme {
                 None => "the config file has no [acme]".into(),
                 Some(_) if !host.is_exact() => "the rule names no exact host".into(),
-                Some(acme) if !acme.allows(host.suffix()) => {
-                    format!("{host} is not within the domains of [acme]")
+                Some(acme) if acme.authority_for(host.suffix(), Some(&resolver)).is_some() => {
+                    continue;
                 }
-                Some(_) => continue,
+                Some(acme) if !is_defined && !acme.resolvers.is_empty() => {
+                    format!("no resolver is named {resolver:?}")
+                }
+                Some(_) => format!("{host} is not within the domains of [acme]"),
             };
             let text = format!("tls.certresolver orders no certificate, since {cause}");
             self.parsed.note_unsupported(&router.tag, text);

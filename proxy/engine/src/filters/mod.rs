@@ -10,6 +10,7 @@ mod allow_hosts;
 mod basic_auth;
 mod body_limit;
 mod chain;
+mod client_cert;
 mod client_key;
 mod compress;
 mod content_type;
@@ -29,6 +30,7 @@ mod password;
 mod rate_limit;
 mod redirect_url;
 mod replace;
+mod required_tls;
 mod rewrite;
 mod set_headers;
 mod sticky;
@@ -177,6 +179,8 @@ fn build(name: &str, definition: FilterDefinition) -> Arc<dyn Filter> {
             Arc::new(filter)
         }
         FilterDefinition::GrpcWeb(settings) => Arc::new(settings),
+        FilterDefinition::ClientCert(settings) => Arc::new(client_cert::ClientCert(settings)),
+        FilterDefinition::RequiredTls(required) => Arc::new(required),
         _ => Arc::new(Unknown),
     }
 }

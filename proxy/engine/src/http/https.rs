@@ -1,8 +1,8 @@
-//! The HTTP side of serving HTTPS: the redirect from plain HTTP, HSTS, and ACME's HTTP-01
-//! challenge. `serve.rs` and `respond.rs` call these.
+//! The HTTP side of serving HTTPS: the redirect from plain HTTP, HSTS, misdirected requests, and
+//! ACME's HTTP-01 challenge. `serve.rs` and `respond.rs` call these.
 
 use http::{Method, StatusCode};
-use tagway_config::TlsSettings;
+use tagway_config::{TlsOptions, TlsSettings};
 use tagway_wire::{RequestHead, ResponseHead};
 
 use crate::exchange::Exchange;
@@ -52,10 +52,40 @@ pub fn add_hsts(response: &mut ResponseHead, settings: &TlsSettings) {
         } else {
             ""
         };
+        let preload = if settings.hsts_preload {
+            "; preload"
+        } else {
+            ""
+        };
         response
             .headers
-            .append(HSTS, format!("max-age={}{scope}", age.as_secs()));
+            .append(HSTS, format!("max-age={}{scope}{preload}", age.as_secs()));
     }
+}
+
+/// Whether the routed request came over a connection that was made for a host with other TLS
+/// options. A route that names its options checks them again, in its own filter.
+pub fn is_misdirected(exchange: &Exchange<'_>, host: &str) -> bool {
+    let Some(session) = &exchange.client.peer.tls else {
+        return false;
+    };
+    let settings = &exchange.config().tls;
+    if settings.has_named_options() && host != session.server_name {
+        let routes = exchange.engine.routes.load();
+        if routes.tls_options(&exchange.listener.name, host) != session.options_name {
+            return true;
+        }
+    }
+    if session.options_name == TlsOptions::DEFAULT_NAME {
+        return false;
+    }
+    // The default options may be the stricter ones, and they hold for a route that names none.
+    let Some(dispatch) = &exchange.dispatch else {
+        return false;
+    };
+    let default = settings.options.get(TlsOptions::DEFAULT_NAME);
+    dispatch.filters().all(|it| it.required_tls().is_none())
+        && default.is_some_and(|default| !session.meets(default))
 }
 
 /// The token, if the request is an HTTP-01 challenge (RFC 8555, section 8.3). The token may not be
@@ -63,8 +93,9 @@ pub fn add_hsts(response: &mut ResponseHead, settings: &TlsSettings) {
 pub fn acme_token<'r>(exchange: &Exchange<'_>, request: &Request<'r>) -> Option<&'r str> {
     let settings = exchange.config().acme.as_ref()?;
     let token = request.path.strip_prefix(ACME_PATH)?;
-    let is_challenge =
-        !exchange.listener.tls && request.method == Method::GET && settings.allows(request.host);
+    let is_challenge = !exchange.listener.tls
+        && request.method == Method::GET
+        && settings.authorities().any(|it| it.allows(request.host));
     is_challenge.then_some(token)
 }
 

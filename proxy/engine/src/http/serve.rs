@@ -162,6 +162,9 @@ async fn route_and_filter(
             }
             Err(error) => Err(error),
         };
+        if https::is_misdirected(exchange, request.host) {
+            return Err(ProxyError::MISDIRECTED.into());
+        }
         // Filters run even if routing failed, so a guard's refusal takes precedence over the error.
         let waited = run_filters(exchange, head, ChainMode::Full).await?;
         if !waited {

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pingora_core::protocols::l4::stream::Stream as Socket;
-use pingora_core::protocols::{ALPN, Ssl};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -86,7 +85,7 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Read
     let peer = Peer {
         address: tcp::peer_address(&socket)?,
         over_tls: listener.tls,
-        certificate: None,
+        tls: None,
     };
     if !listener.tls {
         // Keep Pingora's stream if it may hold bytes that were read after a PROXY header.
@@ -111,26 +110,21 @@ async fn accept_tls(
     mut peer: Peer,
     header_timeout: Duration,
 ) -> Option<ReadyConnection> {
+    let engine = &context.engine;
+    let options_for = |host: &str| {
+        let routes = engine.routes.load();
+        routes.tls_options(&context.listener.name, host).to_owned()
+    };
     let handshake = Box::pin(timeout(
         header_timeout,
-        context.engine.tls.handshake(*socket, Alpn::Http),
+        engine.tls.handshake(*socket, Alpn::Http, options_for),
     ));
-    let Ok(Some(stream)) = handshake.await else {
+    let Ok(Some((stream, session))) = handshake.await else {
         context.limiter.count_rejection(RejectReason::TlsHandshake);
         return None;
     };
-    if let Some(digest) = stream
-        .get_ssl_digest()
-        .filter(|it| !it.cert_digest.is_empty())
-    {
-        let hash: String = digest
-            .cert_digest
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
-        peer.certificate = Some(format!("Hash={hash}").into());
-    }
-    let is_http2 = matches!(stream.selected_alpn_proto(), Some(ALPN::H2));
+    let is_http2 = session.is_http2;
+    peer.tls = Some(Arc::new(session));
     Some(ReadyConnection {
         io: stream,
         peer,

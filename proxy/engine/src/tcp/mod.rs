@@ -3,6 +3,7 @@
 //! `listener/connection.rs` offers a new connection to [`serve_if_routed`] before it reads any
 //! HTTP.
 
+mod end_tls;
 mod frames;
 pub mod proxy_protocol;
 mod route;

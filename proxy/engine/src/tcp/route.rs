@@ -14,6 +14,7 @@ use tagway_config::Listener;
 use tagway_wire::Headers;
 use tokio::time::timeout;
 
+use super::end_tls::end_tls;
 use super::{addresses, proxy_protocol, sni, tunnel};
 use crate::client::Peer;
 use crate::exchange::Exchange;
@@ -21,7 +22,6 @@ use crate::reply::ProxyError;
 use crate::routing::{Request, Table};
 use crate::state::{Engine, FIRST_TABLE_TIMEOUT};
 use crate::telemetry::RequestRecord;
-use crate::tls::Alpn;
 use crate::transport::{BufferedIo, Io};
 use crate::upstream::{Outcome, Upstream};
 
@@ -92,7 +92,7 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
     let peer = Peer {
         address: addresses.0.ip().to_canonical(),
         over_tls: false,
-        certificate: None,
+        tls: None,
     };
     let mut exchange = Exchange::new(engine, listener, &peer, &Headers::default());
     match connect(&mut exchange, host).await {
@@ -160,11 +160,7 @@ async fn relay(
     };
     let limits = &exchange.config().limits;
     let client: Box<dyn Io> = if forwarding.ends_tls {
-        let handshake = timeout(
-            limits.header_timeout,
-            exchange.engine.tls.handshake(*socket, Alpn::None),
-        );
-        handshake.await?.ok_or(io::ErrorKind::InvalidData)?
+        timeout(limits.header_timeout, end_tls(exchange, *socket)).await??
     } else {
         socket
     };

@@ -4,13 +4,13 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::CertifiedKey;
+use tagway_config::PemSource;
 use x509_parser::extensions::GeneralName;
 
 const MAX_FILE_LEN: u64 = 1 << 20;
@@ -18,10 +18,12 @@ const MAX_FILE_LEN: u64 = 1 << 20;
 /// A certificate chain that is ready to serve.
 #[derive(Debug)]
 pub struct Certificate {
-    /// The certificate's name in its folder, or `acme/HOST`.
+    /// The certificate's name in its folder, its file if the config lists it, or `acme/HOST`.
     pub name: String,
     /// The DNS names that it covers, in lower case. A name may begin with `*.`.
     pub hosts: Vec<String>,
+    /// The common name of its subject, in lower case.
+    pub common_name: Option<String>,
     /// The start of the validity period, in Unix time. `expires` is its end.
     pub begins: i64,
     pub expires: i64,
@@ -29,10 +31,24 @@ pub struct Certificate {
 }
 
 impl Certificate {
-    pub fn load(name: &str, chain_file: &Path, key_file: &Path) -> anyhow::Result<Self> {
-        let chain = read_certificates(chain_file)?;
-        let origin = [chain_file, key_file].map(|file| file.display().to_string());
-        Self::new(name, chain, &read(key_file)?, origin)
+    /// The name of the certificate for clients that match no other.
+    pub const DEFAULT_NAME: &str = "default";
+
+    pub fn load(name: &str, chain: &PemSource, key: &PemSource) -> anyhow::Result<Self> {
+        let origin = [chain, key].map(PemSource::to_string);
+        Self::new(name, read_certificates(chain)?, &read(key)?, origin)
+    }
+
+    /// The wildcard that covers `host`. It stands for one label.
+    pub fn wildcard_for(host: &str) -> Option<String> {
+        Some(format!("*.{}", host.split_once('.')?.1))
+    }
+
+    /// Whether the certificate names `host`, or has a wildcard for it.
+    pub fn covers(&self, host: &str) -> bool {
+        let wildcard = Self::wildcard_for(host);
+        let mut names = self.hosts.iter();
+        names.any(|name| name == host || Some(name) == wildcard.as_ref())
     }
 
     pub fn from_pem(name: &str, chain: &str, key: &str) -> anyhow::Result<Self> {
@@ -61,6 +77,8 @@ impl Certificate {
                 _ => None,
             })
             .collect();
+        let common_name = leaf.subject().iter_common_name().last();
+        let common_name = common_name.and_then(|it| Some(it.as_str().ok()?.to_ascii_lowercase()));
         let begins = leaf.validity().not_before.timestamp();
         let expires = leaf.validity().not_after.timestamp();
         let key = CertifiedKey::from_der(chain, key, &super::provider());
@@ -75,6 +93,7 @@ impl Certificate {
         Ok(Self {
             name: name.to_owned(),
             hosts,
+            common_name,
             begins,
             expires,
             key: Arc::new(key),
@@ -87,14 +106,10 @@ pub fn now() -> i64 {
     UnixTime::now().as_secs().cast_signed()
 }
 
-/// Reads a PEM file, which must hold at least one certificate.
-pub fn read_certificates(file: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    parse_certificates(&read(file)?).with_context(|| {
-        format!(
-            "{} is cut short, or holds no certificate in PEM",
-            file.display()
-        )
-    })
+/// Reads PEM text, which must hold at least one certificate.
+pub fn read_certificates(source: &PemSource) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+    parse_certificates(&read(source)?)
+        .with_context(|| format!("{source} is cut short, or holds no certificate in PEM"))
 }
 
 fn parse_certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
@@ -102,7 +117,11 @@ fn parse_certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
     all.ok().filter(|all| !all.is_empty())
 }
 
-fn read(file: &Path) -> anyhow::Result<Vec<u8>> {
+fn read(source: &PemSource) -> anyhow::Result<Vec<u8>> {
+    let file = match source {
+        PemSource::File(file) => file,
+        PemSource::Inline(text) => return Ok(text.as_bytes().to_vec()),
+    };
     let (name, mut bytes) = (file.display(), Vec::new());
     // Opening a named pipe would block forever.
     ensure!(file.is_file(), "{name} is missing, or is not a file");

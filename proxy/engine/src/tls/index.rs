@@ -8,8 +8,6 @@ use std::sync::Arc;
 
 use super::certificate::Certificate;
 
-const DEFAULT_NAME: &str = "default";
-
 #[derive(Debug, Default)]
 pub struct CertificateIndex {
     /// Every certificate, with the default first.
@@ -30,14 +28,13 @@ impl CertificateIndex {
                     .push(certificate.clone());
             }
         }
-        all.sort_by_cached_key(|c| (c.name != DEFAULT_NAME, c.name.clone()));
+        all.sort_by_cached_key(|c| (c.name != Certificate::DEFAULT_NAME, c.name.clone()));
         Self { all, by_host }
     }
 
     /// The certificates that name `host`, and then those with a wildcard for it.
     pub fn matching(&self, host: &str) -> impl Iterator<Item = &Arc<Certificate>> + use<'_> {
-        let parent = host.split_once('.').map(|(_, parent)| parent);
-        let wildcard = parent.and_then(|parent| self.by_host.get(&format!("*.{parent}")));
+        let wildcard = Certificate::wildcard_for(host).and_then(|name| self.by_host.get(&name));
         self.by_host.get(host).into_iter().chain(wildcard).flatten()
     }
 }

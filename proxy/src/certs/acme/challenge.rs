@@ -4,6 +4,7 @@
 //! in the shared store. A replica reads the store only when such a request arrives, at a limited
 //! rate.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -49,14 +50,23 @@ impl Challenge {
 #[derive(Default)]
 struct StoreRead {
     began: Option<Instant>,
-    challenge: Option<Challenge>,
+    /// The challenge in progress at each CA.
+    challenges: Vec<Challenge>,
 }
 
 impl StoreRead {
     fn find(&self, host: &str, token: &str) -> Option<&Challenge> {
-        let challenge = self.challenge.as_ref()?;
-        (challenge.host == host && challenge.token == token).then_some(challenge)
+        let mut challenges = self.challenges.iter();
+        challenges.find(|challenge| challenge.host == host && challenge.token == token)
     }
+}
+
+/// The key of each CA's challenge.
+fn challenge_keys(config: &Config) -> BTreeSet<String> {
+    let authorities = config.acme.iter().flat_map(|acme| acme.authorities());
+    authorities
+        .map(|it| StoreKeys::of(it).challenge())
+        .collect()
 }
 
 /// Looks up challenges for the engine.
@@ -89,10 +99,14 @@ impl Challenges {
         loop {
             self.read_requested.notified().await;
             let began = Some(Instant::now());
-            let keys = config.borrow().acme.as_ref().map(StoreKeys::of);
-            let stored = async { store.get(&keys?.challenge()).await.ok()? };
-            let challenge = stored.await.map(|(challenge, _)| challenge);
-            self.last_read.send_replace(StoreRead { began, challenge });
+            let keys = challenge_keys(&config.borrow());
+            let mut challenges = Vec::new();
+            for key in keys {
+                if let Ok(Some((challenge, _))) = store.get::<Challenge>(&key).await {
+                    challenges.push(challenge);
+                }
+            }
+            self.last_read.send_replace(StoreRead { began, challenges });
             sleep(MIN_READ_INTERVAL).await;
         }
     }

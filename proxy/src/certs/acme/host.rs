@@ -71,12 +71,12 @@ impl Host {
         Ok(host)
     }
 
-    /// Makes `pair` the host's certificate, if it parses and names the host.
+    /// Makes `pair` the host's certificate, if it parses and covers the host.
     pub fn install(&mut self, pair: PemPair) -> anyhow::Result<()> {
         let name = &self.record.name;
         let certificate = Certificate::from_pem(&format!("acme/{name}"), &pair.chain, &pair.key)?;
         ensure!(
-            certificate.hosts.contains(name),
+            certificate.covers(name),
             "the certificate is for another host"
         );
         self.record.pair = Some(pair);
@@ -129,7 +129,7 @@ impl Host {
 
 /// Returns when to renew: by default, with a third of the lifetime left. The time is never in the
 /// first third, or a long `renew_before` would cause endless orders.
-fn renewal_time(begins: i64, expires: i64, renew_before: Option<Duration>) -> i64 {
+pub fn renewal_time(begins: i64, expires: i64, renew_before: Option<Duration>) -> i64 {
     let third = (expires - begins) / 3;
     let ahead = renew_before.map_or(third, |span| span.as_secs().cast_signed());
     expires - ahead.min(2 * third)

@@ -1,13 +1,16 @@
 //! Orders certificates from an ACME certificate authority (CA), once for all replicas.
 //!
-//! The [`manager`] keeps a record for each [`host`] in the [`cert_store`], which it syncs with the
+//! The [`manager`] has a [`directory`] for each CA, which may [`import`] certificates from Traefik.
+//! A directory keeps a record for each [`host`] in the [`cert_store`], which it syncs with the
 //! shared store. The replica that holds the lock places an [`order`], and any replica responds to
 //! its [`challenge`].
 
 mod authority;
 mod cert_store;
 mod challenge;
+mod directory;
 mod host;
+mod import;
 mod manager;
 mod order;
 #[cfg(test)]

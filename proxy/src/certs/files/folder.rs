@@ -1,4 +1,5 @@
-//! Scans the certificate folder for pairs of a chain and a key.
+//! Follows pairs of a chain and a key: those in the certificate folder, or those that the config
+//! lists.
 //!
 //! `CertReloader` scans once a second. A pair is parsed again only when its files change, and its
 //! last good certificate stays in use while the files are broken or briefly missing.
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
+use tagway_config::{ListedCertificate, PemSource};
 use tagway_engine::tls::Certificate;
 
 /// A missing pair stays in use for a few scans, since a tool may delete it before it writes the new
@@ -36,33 +38,65 @@ impl FileStamp {
             ctime_nsec: metadata.ctime_nsec(),
         })
     }
+
+    /// Returns `None` for inline text too.
+    pub fn of_source(source: &PemSource) -> Option<Self> {
+        match source {
+            PemSource::File(file) => Self::of(file),
+            PemSource::Inline(_) => None,
+        }
+    }
 }
 
-/// The paths of a certificate's chain and key. They may be one file, and may be missing.
-struct PairPaths {
-    chain: PathBuf,
-    key: PathBuf,
+/// A certificate's chain and key. They may be one file, and may be missing.
+#[derive(Clone, PartialEq)]
+pub struct Pair {
+    chain: PemSource,
+    key: PemSource,
+    hosts: Hosts,
+}
+
+/// The hosts that a certificate is picked for.
+#[derive(Clone, Copy, PartialEq)]
+enum Hosts {
+    AlternativeNames,
+    /// The alternative names, or the common name if there are none.
+    OrCommonName,
+    /// The certificate is only the default.
+    None,
+}
+
+impl Pair {
+    fn load(&self, name: &str) -> anyhow::Result<Certificate> {
+        let mut certificate = Certificate::load(name, &self.chain, &self.key)?;
+        match self.hosts {
+            Hosts::OrCommonName if certificate.hosts.is_empty() => {
+                certificate.hosts.extend(certificate.common_name.clone());
+            }
+            Hosts::None => certificate.hosts.clear(),
+            Hosts::AlternativeNames | Hosts::OrCommonName => {}
+        }
+        Ok(certificate)
+    }
 }
 
 /// The state of one pair between scans.
 #[derive(Default)]
 struct Entry {
-    /// The stamps of the files from which `last_good` was loaded.
-    stamps: Option<[Option<FileStamp>; 2]>,
+    /// The pair from which `last_good` was loaded, and the stamps of its files.
+    loaded_from: Option<(Pair, [Option<FileStamp>; 2])>,
     last_good: Option<Arc<Certificate>>,
     error: Option<String>,
     scans_missed: u8,
 }
 
-/// The folder's certificates, by name.
+/// A set of certificates, by name.
 #[derive(Default)]
-pub struct CertFolder(BTreeMap<String, Entry>);
+pub struct CertSet(BTreeMap<String, Entry>);
 
-impl CertFolder {
-    /// Loads the pairs that have changed, except the file `skip`. Returns true if the set of
-    /// certificates has changed.
-    pub fn scan(&mut self, folder: &Path, skip: Option<&Path>) -> io::Result<bool> {
-        let pairs = find_pairs(folder, skip)?;
+impl CertSet {
+    /// Loads the pairs that have changed. Returns true if the set of certificates has changed.
+    pub fn scan(&mut self, pairs: BTreeMap<String, Pair>) -> bool {
         let before = self.0.len();
         self.0.retain(|name, entry| {
             entry.scans_missed = if pairs.contains_key(name) {
@@ -73,18 +107,19 @@ impl CertFolder {
             entry.scans_missed < SCANS_UNTIL_REMOVAL
         });
         let mut changed = self.0.len() != before;
-        for (name, PairPaths { chain, key }) in pairs {
-            let stamps = Some([FileStamp::of(&chain), FileStamp::of(&key)]);
+        for (name, pair) in pairs {
+            let stamps = [&pair.chain, &pair.key].map(FileStamp::of_source);
+            let source = Some((pair.clone(), stamps));
             let entry = self.0.entry(name.clone()).or_default();
             entry.error = None;
-            if entry.stamps == stamps {
+            if entry.loaded_from == source {
                 continue;
             }
-            match Certificate::load(&name, &chain, &key) {
+            match pair.load(&name) {
                 Ok(certificate) => {
                     tracing::info!(name, hosts = ?certificate.hosts, "certificate loaded");
                     entry.last_good = Some(Arc::new(certificate));
-                    entry.stamps = stamps;
+                    entry.loaded_from = source;
                     changed = true;
                 }
                 Err(cause) if entry.last_good.is_some() => {
@@ -97,7 +132,7 @@ impl CertFolder {
                 }
             }
         }
-        Ok(changed)
+        changed
     }
 
     pub fn certificates(&self) -> impl Iterator<Item = &Arc<Certificate>> {
@@ -109,7 +144,38 @@ impl CertFolder {
     }
 }
 
+/// Returns the pairs that the config lists. Each is named after its chain's file. Of several
+/// defaults, the last is used.
+pub fn listed_pairs(listed: &[ListedCertificate]) -> BTreeMap<String, Pair> {
+    let named = |(index, listed): (usize, &ListedCertificate)| {
+        let (name, hosts) = match &listed.cert {
+            _ if listed.default => (Certificate::DEFAULT_NAME.to_owned(), Hosts::None),
+            PemSource::File(file) => (file.display().to_string(), Hosts::OrCommonName),
+            PemSource::Inline(_) => (format!("inline/{}", index + 1), Hosts::OrCommonName),
+        };
+        let chain = listed.cert.clone();
+        let key = listed.key.as_ref().unwrap_or(&listed.cert).clone();
+        (name, Pair { chain, key, hosts })
+    };
+    listed.iter().enumerate().map(named).collect()
+}
+
 /// Returns the pairs in `folder` by name. Hidden files and the file `skip` are left out.
+pub fn folder_pairs(folder: &Path, skip: Option<&Path>) -> io::Result<BTreeMap<String, Pair>> {
+    let pair = |(name, paths): (String, PairPaths)| {
+        let (chain, key) = (PemSource::File(paths.chain), PemSource::File(paths.key));
+        let hosts = Hosts::AlternativeNames;
+        (name, Pair { chain, key, hosts })
+    };
+    Ok(find_pairs(folder, skip)?.into_iter().map(pair).collect())
+}
+
+/// The paths of a chain and its key in a folder.
+struct PairPaths {
+    chain: PathBuf,
+    key: PathBuf,
+}
+
 fn find_pairs(folder: &Path, skip: Option<&Path>) -> io::Result<BTreeMap<String, PairPaths>> {
     if let Some(pair) = certbot_pair(folder) {
         return Ok([(lossy(folder.file_name()), pair)].into());

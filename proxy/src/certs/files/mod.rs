@@ -1,22 +1,26 @@
-//! Keeps the engine's certificates and client CA equal to the files that the config names.
+//! Keeps the engine's certificates and TLS options equal to the config and the files that it names.
 //!
 //! The files are polled, because a file watch would miss changes to the targets of links and on
 //! network file systems.
 
+mod acceptors;
 mod folder;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use tagway_config::{Config, Problem, TlsSettings};
+use anyhow::{Context, bail, ensure};
+use rcgen::{CertificateParams, DnType, KeyPair};
+use tagway_config::{Config, Problem, TlsOptions, TlsSettings};
 use tagway_discovery::ProblemReporter;
-use tagway_engine::tls::{ClientAuthSettings, Tls, now};
+use tagway_engine::tls::{Certificate, Tls, now};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
-use self::folder::{CertFolder, FileStamp};
+use self::acceptors::Acceptors;
+pub(super) use self::folder::FileStamp;
+use self::folder::{CertSet, folder_pairs, listed_pairs};
 use super::ProblemSet;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,15 +28,11 @@ const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 /// The task that loads certificates from files, and reloads them when they change.
 pub struct CertReloader {
     tls: Arc<Tls>,
-    folder: CertFolder,
-    client_auth: Option<AppliedClientAuth>,
+    folder: CertSet,
+    listed: CertSet,
+    self_signed: Option<Arc<Certificate>>,
+    acceptors: Acceptors,
     problems: ProblemSet,
-}
-
-/// The inputs from which the TLS acceptor was last built.
-struct AppliedClientAuth {
-    clients: ClientAuthSettings,
-    ca_stamp: Option<FileStamp>,
 }
 
 impl CertReloader {
@@ -45,90 +45,115 @@ impl CertReloader {
     ) -> anyhow::Result<Self> {
         let mut reloader = Self {
             tls,
-            folder: CertFolder::default(),
-            client_auth: None,
+            folder: CertSet::default(),
+            listed: CertSet::default(),
+            self_signed: None,
+            acceptors: Acceptors::default(),
             problems: ProblemSet::new(reporter, "tls"),
         };
         reloader.load_certificates(config)?;
-        reloader.load_client_auth(&config.tls)?;
-        reloader.report_problems(config, Vec::new());
+        let errors = reloader.acceptors.refresh(&reloader.tls, &config.tls);
+        if config.tls.client_ca.is_some()
+            && let Some(error) = errors.get(TlsOptions::DEFAULT_NAME)
+        {
+            bail!("client_ca cannot be read, so {error}");
+        }
+        reloader.report_problems(config, errors.into_values().collect());
         Ok(reloader)
     }
 
-    pub async fn run(mut self, config: watch::Receiver<Arc<Config>>) {
+    pub async fn run(mut self, mut config: watch::Receiver<Arc<Config>>) {
         loop {
-            sleep(SCAN_INTERVAL).await;
-            let config = config.borrow().clone();
+            tokio::select! {
+                () = sleep(SCAN_INTERVAL) => {}
+                Ok(()) = config.changed() => {}
+            }
+            let config = config.borrow_and_update().clone();
             block_in_place(|| {
-                let loaded = [
-                    self.load_certificates(&config),
-                    self.load_client_auth(&config.tls),
-                ];
-                let errors = loaded.into_iter().filter_map(Result::err);
-                self.report_problems(&config, errors.map(|cause| format!("{cause:#}")).collect());
+                let unloaded = self.load_certificates(&config).err();
+                let mut errors = Vec::from_iter(unloaded.map(|cause| format!("{cause:#}")));
+                errors.extend(self.acceptors.refresh(&self.tls, &config.tls).into_values());
+                self.report_problems(&config, errors);
             });
         }
     }
 
+    /// An error in the folder does not hold up the certificates that the config lists.
     fn load_certificates(&mut self, config: &Config) -> anyhow::Result<()> {
         let settings = &config.tls;
-        let Some(folder) = &settings.cert_dir else {
-            ensure!(
-                config.acme.is_some() || !has_tls_listener(config),
-                "--listen-tls needs --cert-dir, or an [acme] table"
-            );
-            self.folder = CertFolder::default();
-            self.tls.set_files(Vec::new());
-            return Ok(());
-        };
-        let changed = self
-            .folder
-            .scan(folder, settings.client_ca.as_deref())
-            .with_context(|| format!("cannot read the certificates in {}", folder.display()))?;
-        if changed {
-            self.tls
-                .set_files(self.folder.certificates().cloned().collect());
+        let mut changed = self.listed.scan(listed_pairs(&settings.certificates));
+        if settings.self_signed != self.self_signed.is_some() {
+            self.self_signed = settings.self_signed.then(self_signed).transpose()?;
+            changed = true;
         }
+        let scanned = self.scan_folder(settings);
+        if changed || matches!(scanned, Ok(true)) {
+            self.tls.set_files(self.certificates());
+        }
+        scanned?;
+        ensure!(
+            has_files(settings) || config.acme.is_some() || !has_tls_listener(config),
+            "--listen-tls needs --cert-dir, or an [acme] table, or a [[tls.certificate]]"
+        );
         Ok(())
     }
 
-    /// Rebuilds the TLS acceptor if the client authentication settings or the CA file have changed.
-    fn load_client_auth(&mut self, settings: &TlsSettings) -> anyhow::Result<()> {
-        let clients = ClientAuthSettings::of(settings);
-        let ca_stamp = clients.authorities.as_deref().and_then(FileStamp::of);
-        let applied = self.client_auth.as_ref();
-        let same_settings = applied.is_some_and(|applied| applied.clients == clients);
-        if same_settings && applied.is_some_and(|applied| applied.ca_stamp == ca_stamp) {
-            return Ok(());
-        }
-        match self.tls.accept(&clients) {
-            Ok(()) => {
-                self.client_auth = Some(AppliedClientAuth { clients, ca_stamp });
-                Ok(())
-            }
-            Err(cause) if same_settings => Err(cause.context("the old client_ca stays in use")),
-            // Fail closed, since the old settings may admit clients that the new ones keep out.
-            Err(cause) => {
-                self.tls.refuse_all_clients();
-                self.client_auth = None;
-                Err(cause.context("no TLS client can connect until client_ca can be read"))
-            }
-        }
+    /// Returns true if the folder's certificates have changed.
+    fn scan_folder(&mut self, settings: &TlsSettings) -> anyhow::Result<bool> {
+        let Some(folder) = &settings.cert_dir else {
+            let old = std::mem::take(&mut self.folder);
+            let had_certificates = old.certificates().next().is_some();
+            return Ok(had_certificates);
+        };
+        let pairs = folder_pairs(folder, settings.client_ca.as_deref())
+            .with_context(|| format!("cannot read the certificates in {}", folder.display()))?;
+        Ok(self.folder.scan(pairs))
+    }
+
+    /// All certificates. Only one is the default: the config's, the folder's, or the self-signed.
+    fn certificates(&self) -> Vec<Arc<Certificate>> {
+        let all = self.listed.certificates().chain(self.folder.certificates());
+        let (defaults, mut others): (Vec<_>, Vec<_>) = all
+            .chain(&self.self_signed)
+            .cloned()
+            .partition(|it| it.name == Certificate::DEFAULT_NAME);
+        others.extend(defaults.into_iter().next());
+        others
     }
 
     fn report_problems(&mut self, config: &Config, mut errors: Vec<String>) {
-        errors.extend(self.folder.errors().cloned());
-        let expired = self.folder.certificates().filter(|c| c.expires < now());
+        errors.extend(self.folder.errors().chain(self.listed.errors()).cloned());
+        let certificates = self.certificates();
+        let expired = certificates.iter().filter(|c| c.expires < now());
         errors.extend(expired.map(|c| format!("certificate {:?} has expired", c.name)));
         let expects_files = config.tls.cert_dir.is_some() || has_tls_listener(config);
-        if expects_files && config.acme.is_none() && self.folder.certificates().next().is_none() {
-            errors.push(
-                "--cert-dir holds no certificate to use, so every TLS handshake fails".to_owned(),
-            );
+        if expects_files && config.acme.is_none() && certificates.is_empty() {
+            let holder = if config.tls.certificates.is_empty() {
+                "--cert-dir"
+            } else {
+                "[[tls.certificate]]"
+            };
+            errors.push(format!(
+                "{holder} holds no certificate to use, so every TLS handshake fails"
+            ));
         }
         let problem = |message| Problem::new("bad-certificate", message);
         self.problems.replace(errors.into_iter().map(problem));
     }
+}
+
+/// Makes a default certificate that names no host, and that no client trusts.
+fn self_signed() -> anyhow::Result<Arc<Certificate>> {
+    let mut params = CertificateParams::default();
+    let subject = &mut params.distinguished_name;
+    subject.push(DnType::CommonName, "tagway default certificate");
+    let key = KeyPair::generate()?;
+    let chain = params.self_signed(&key)?.pem();
+    Certificate::from_pem(Certificate::DEFAULT_NAME, &chain, &key.serialize_pem()).map(Arc::new)
+}
+
+fn has_files(settings: &TlsSettings) -> bool {
+    settings.cert_dir.is_some() || !settings.certificates.is_empty() || settings.self_signed
 }
 
 /// A TLS listener needs certificates, whereas a TCP listener may go without.

@@ -4,6 +4,7 @@
 //! an unknown field in a guard is an error, and in any other middleware it is only reported.
 
 mod auth;
+mod client_cert;
 mod content;
 mod cookie;
 mod errors;
@@ -112,10 +113,7 @@ const OTHERS: [(&str, Parser); 16] = [
     ("errors", errors::read),
     ("contenttype", content::content_type),
     ("grpcweb", content::grpc_web),
-    ("passtlsclientcert", |fields| {
-        fields
-            .skip_unsupported("the instance gets the certificate's hash in X-Forwarded-Client-Cert")
-    }),
+    ("passtlsclientcert", client_cert::read),
 ];
 
 /// Compiles one middleware. The keys of `tags` are the part after `traefik.http.middlewares.NAME.`,

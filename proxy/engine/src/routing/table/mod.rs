@@ -5,6 +5,7 @@
 
 mod paths;
 mod precedence;
+mod tls;
 
 use std::collections::HashSet;
 use std::sync::Arc;

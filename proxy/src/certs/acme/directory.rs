@@ -1,0 +1,307 @@
+//! Keeps valid certificates from one CA, for the hosts that the manager gives it.
+//!
+//! In each round it takes over imported certificates, syncs with the shared store if needed, places
+//! at most one order under the store's lock, and hands the certificates to the engine.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use anyhow::{Context, anyhow, ensure};
+use tagway_config::{AcmeSettings, Problem};
+use tagway_discovery::{Lock, ProblemReporter, SharedStore};
+use tagway_engine::tls::{AcmeCert, Tls, now};
+use tokio::task::block_in_place;
+use tokio::time::timeout;
+
+use super::cert_store::CertStore;
+use super::host::{Host, renewal_time};
+use super::import::Imports;
+use super::{StoreKeys, authority, order};
+use crate::certs::ProblemSet;
+
+/// The time between reads of the shared store while no order is expected.
+const IDLE_READ_INTERVAL: Duration = Duration::from_secs(30);
+/// How long the store may delay the start of a process that has no certificate.
+const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The state of one CA. Its methods take the `tables` that name the CA, of which there is at least
+/// one. The first has the account's settings.
+pub struct Directory {
+    url: String,
+    store: SharedStore,
+    tls: Arc<Tls>,
+    problems: ProblemSet,
+    /// `None` while a round has taken it out.
+    certs: Option<CertStore>,
+    imports: Imports,
+    /// The hosts that the routes need a certificate for.
+    wanted: BTreeSet<String>,
+    next_read: Instant,
+}
+
+impl Directory {
+    /// Installs the certificates that already exist.
+    pub async fn open(
+        tables: &[&AcmeSettings],
+        store: SharedStore,
+        local_copy: Option<SharedStore>,
+        tls: Arc<Tls>,
+        reporter: ProblemReporter,
+    ) -> Self {
+        let mut certs = CertStore::open(StoreKeys::of(tables[0]), store.clone(), local_copy).await;
+        if certs.hosts().next().is_none() {
+            // An error is ignored here, since the first round reports it.
+            timeout(FIRST_READ_TIMEOUT, certs.pull()).await.ok();
+        }
+        let mut directory = Self {
+            url: tables[0].directory.clone(),
+            store,
+            tls,
+            problems: ProblemSet::new(reporter, "acme"),
+            certs: None,
+            imports: Imports::default(),
+            wanted: BTreeSet::new(),
+            next_read: Instant::now(),
+        };
+        block_in_place(|| directory.imports.refresh(tables));
+        directory.install(&certs);
+        directory.certs = Some(certs);
+        directory
+    }
+
+    /// Withdraws the certificates and the problems.
+    pub fn close(&mut self) {
+        self.tls.set_acme_certs(&self.url, Vec::new());
+        self.problems.replace([]);
+    }
+
+    /// Writes the records that are not saved yet.
+    pub async fn flush(&mut self) {
+        let Some(certs) = &mut self.certs else {
+            return;
+        };
+        let copied = certs.save_local_copy().await;
+        if let Err(cause) = certs.push().await.and(copied) {
+            tracing::error!("a certificate is not saved: {cause:#}");
+        }
+    }
+
+    /// Whether the host has a certificate from this CA, ordered or imported.
+    pub fn serves(&self, name: &str) -> bool {
+        let host = self.certs.as_ref().and_then(|certs| certs.host(name));
+        host.is_some_and(|host| host.certificate.is_some()) || self.imports.covering(name).is_some()
+    }
+
+    pub async fn round(&mut self, tables: &[&AcmeSettings], wanted: BTreeSet<String>) {
+        let Some(mut certs) = self.certs.take() else {
+            return;
+        };
+        let settings = tables[0];
+        self.wanted = wanted;
+        block_in_place(|| self.imports.refresh(tables));
+        self.adopt_imports(&mut certs);
+        let shared = self.sync_and_order(&mut certs, settings).await;
+        let shared = shared.context("certificates cannot be ordered or shared");
+        let copied = certs.save_local_copy().await;
+        let copied = copied.context("certificates cannot be saved in the state folder");
+        self.install(&certs);
+
+        let errors = [shared, copied].into_iter().filter_map(Result::err);
+        let mut messages: Vec<_> = errors.map(|cause| format!("{cause:#}")).collect();
+        for error in certs.record_errors.values() {
+            messages.push(format!("{error}; it is left as it is"));
+        }
+        for name in self.due_hosts(&certs, settings) {
+            messages.extend(certs.host(name).and_then(describe_failed_order));
+        }
+        messages.extend(self.imports.errors().cloned());
+        messages.extend(self.due_wildcards(settings));
+        let problems = messages.into_iter().map(|text| Problem::new("acme", text));
+        self.problems.replace(problems);
+        self.certs = Some(certs);
+    }
+
+    /// Syncs with the shared store, places at most one order, and deletes abandoned records.
+    async fn sync_and_order(
+        &mut self,
+        certs: &mut CertStore,
+        settings: &AcmeSettings,
+    ) -> anyhow::Result<()> {
+        let is_in_progress = |name: &String| {
+            let host = certs.host(name);
+            host.is_some_and(|host| host.failure(now()).is_none())
+        };
+        if Instant::now() < self.next_read
+            && self.next_to_order(certs, settings).is_none()
+            && !self.due_hosts(certs, settings).any(is_in_progress)
+        {
+            return Ok(());
+        }
+        // The next read stays due until every step has succeeded, so that a failure is retried and
+        // stays listed.
+        self.next_read = Instant::now();
+        certs.pull().await?;
+        self.install(certs);
+        certs.push().await?;
+        if self.next_to_order(certs, settings).is_some()
+            && let Some(lock) = self.store.try_lock(&certs.keys.lock()).await?
+        {
+            let ordered = self.order_next(certs, settings, &lock).await;
+            lock.release().await;
+            ordered?;
+        }
+        let abandoned = certs
+            .hosts()
+            .filter(|host| host.is_abandoned(now()))
+            .map(|host| host.record.name.clone())
+            .filter(|name| !self.wanted.contains(name));
+        for name in abandoned.collect::<Vec<_>>() {
+            certs.remove(&name).await?;
+        }
+        self.next_read = Instant::now() + IDLE_READ_INTERVAL;
+        Ok(())
+    }
+
+    /// Orders the next certificate that is due. Only errors of the store are returned; an error of
+    /// the CA is written to the host's record.
+    async fn order_next(
+        &self,
+        certs: &mut CertStore,
+        settings: &AcmeSettings,
+        lock: &Lock,
+    ) -> anyhow::Result<()> {
+        // The last holder of the lock may have done the work since the store was read.
+        certs.pull().await?;
+        let Some(name) = self.next_to_order(certs, settings) else {
+            return Ok(());
+        };
+        let before = certs
+            .host(name)
+            .cloned()
+            .unwrap_or_else(|| Host::named(name));
+        let mut host = before.clone();
+        host.begin_attempt(now());
+        certs.set(host.clone());
+        let claimed = certs.push().await;
+        if !matches!(claimed, Ok(true)) {
+            certs.set(before);
+            return claimed.map(drop);
+        }
+
+        tracing::info!(host = name, "ordering a certificate");
+        let ordered = tokio::select! {
+            ordered = order::place(&self.store, settings, name) => ordered,
+            () = lock.lost() => Err(anyhow!("the lock was lost")),
+        };
+        let installed = ordered.and_then(|pair| {
+            host.install(pair)?;
+            ensure!(
+                !host.is_due(settings.renew_before, now()),
+                "the new certificate is already due for renewal: check the clock"
+            );
+            Ok(())
+        });
+        match installed {
+            Ok(()) => {
+                tracing::info!(host = name, "certificate obtained");
+                host.record.attempts = 0;
+                host.record.retry_at = 0;
+            }
+            Err(cause) => {
+                authority::forget_account_if_unknown(&self.store, &certs.keys, &cause).await;
+                host.record.failure = Some(format!("{cause:#}").chars().take(1000).collect());
+            }
+        }
+        certs.set(host);
+        self.install(certs);
+        certs.push().await.map(drop)
+    }
+
+    fn due_hosts<'a>(
+        &'a self,
+        certs: &CertStore,
+        settings: &AcmeSettings,
+    ) -> impl Iterator<Item = &'a String> {
+        let (renew_before, now) = (settings.renew_before, now());
+        self.wanted
+            .iter()
+            .filter(move |name| certs.host(name).is_none_or(|h| h.is_due(renew_before, now)))
+    }
+
+    /// Picks a host that is due and not in backoff. Hosts with fewer failed orders come first.
+    fn next_to_order(&self, certs: &CertStore, settings: &AcmeSettings) -> Option<&String> {
+        let record = |name: &str| certs.host(name).map(|host| &host.record);
+        self.due_hosts(certs, settings)
+            .filter(|name| !certs.record_errors.contains_key(&certs.keys.host(name)))
+            .filter(|name| record(name).is_none_or(|record| record.retry_at <= now()))
+            .min_by_key(|name| record(name).map_or(0, |record| record.attempts))
+    }
+
+    /// Copies imported certificates into the records of the wanted hosts that have none as new. From
+    /// there they are shared and renewed like any other.
+    fn adopt_imports(&mut self, certs: &mut CertStore) {
+        for name in &self.wanted {
+            let Some((pair, imported)) = self.imports.covering(name) else {
+                continue;
+            };
+            let own = certs.host(name).and_then(|host| host.certificate.as_ref());
+            if own.is_some_and(|own| own.begins >= imported.begins) {
+                continue;
+            }
+            let mut host = Host::named(name);
+            if host.install(pair.clone()).is_ok() {
+                certs.set(host);
+                self.next_read = Instant::now();
+            }
+        }
+    }
+
+    /// Returns a problem for each imported wildcard that is due for renewal.
+    fn due_wildcards(&self, settings: &AcmeSettings) -> Vec<String> {
+        let wildcards = self
+            .imports
+            .names()
+            .filter(|(name, _)| name.starts_with('*'));
+        wildcards
+            .filter(|(_, it)| now() >= renewal_time(it.begins, it.expires, settings.renew_before))
+            .map(|(name, _)| format!(
+                "the imported certificate for {name} is due, and tagway orders no wildcard: only the hosts that a route names exactly get a new one"
+            ))
+            .collect()
+    }
+
+    /// Hands the certificates to the engine. A host without a route keeps its certificate, since
+    /// the route may be back in a moment.
+    fn install(&self, certs: &CertStore) {
+        let imported = self.imports.names().map(|(name, certificate)| {
+            let imported = AcmeCert {
+                certificate: certificate.clone(),
+                is_renewed: false,
+            };
+            (name.clone(), imported)
+        });
+        let ordered = certs.hosts().filter_map(|host| {
+            let name = host.record.name.clone();
+            let ordered = AcmeCert {
+                certificate: host.certificate.clone()?,
+                is_renewed: self.wanted.contains(&name),
+            };
+            Some((name, ordered))
+        });
+        self.tls
+            .set_acme_certs(&self.url, imported.chain(ordered).collect());
+    }
+}
+
+/// Returns the problem to report, if the host's last order has failed.
+fn describe_failed_order(host: &Host) -> Option<String> {
+    let failure = host.failure(now())?;
+    let name = &host.record.name;
+    // The time comes from the store, and formatting fails on one that is out of range.
+    let retry_at = Duration::from_secs(host.record.retry_at.clamp(0, 1 << 36).cast_unsigned());
+    let retry_at = humantime::format_rfc3339_seconds(UNIX_EPOCH + retry_at);
+    Some(format!(
+        "the order for {name} failed, and is tried again at {retry_at}: {failure}"
+    ))
+}
