@@ -75,7 +75,7 @@ pub use registration::{Check, Probe, Registration, check_name};
 pub use rollout::{Evidence, Phase, Rollout, RolloutPlan, Tolerance};
 pub use route::{
     Action, Condition, Forwarding, HealthRule, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol,
-    ProxyProtocol, Ranked, RouteSpec, Rule, Sharing, Text, Weight,
+    ProxyProtocol, Ranked, RouteSpec, RouterFacts, Rule, Sharing, Text, Weight,
 };
 pub use route::{HealthCheck, ServersTransport, ServiceMirror};
 pub use settings::{

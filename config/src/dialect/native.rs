@@ -141,6 +141,7 @@ fn translate(
     translation.add_forwarding(route)?;
     if let Some(ranked) = &route.matcher.ranked
         && ranked.dialect == Dialect::Traefik
+        && !ranked.is_catch_all()
         && usize::try_from(ranked.priority) != Ok(ranked.text.len())
     {
         let text = "its priority has no native form: the closest host wins, then the longest path";

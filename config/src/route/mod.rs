@@ -22,7 +22,7 @@ pub(crate) use literals::Literals;
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
 pub(crate) use options::{OPTIONS, is_option, looks_like_guard};
 pub use protocol::Protocol;
-pub use rule::{Ranked, Rule, Text};
+pub use rule::{Ranked, RouterFacts, Rule, Text};
 pub use sharing::{HealthRule, Sharing, Weight};
 pub use tcp::ProxyProtocol;
 pub(crate) use tcp::port_of;

@@ -22,9 +22,33 @@ pub struct Ranked {
     /// Whether this is a fallback for an invalid rule, and has only the start of that rule's path.
     /// No other route can then be known to be narrower.
     pub is_partial: bool,
+    pub router: RouterFacts,
 }
 
-/// A test of a request.
+/// What decides whether a Traefik router matches, besides the tests in its rule.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct RouterFacts {
+    /// Whether a TCP router is for TLS connections.
+    pub needs_tls: bool,
+    /// The values of an HTTP rule's `Host` matchers. TLS connections for these names are for HTTPS,
+    /// whatever TCP router matches them.
+    pub server_names: Vec<HostPattern>,
+    /// Whether only the first value of a repeated query parameter is tested, as in version 2.
+    pub tests_first_value: bool,
+}
+
+impl RouterFacts {
+    /// Whether `host` is among the server names. A wildcard stands for one label.
+    pub fn names(&self, host: &str) -> bool {
+        let domain = host.find('.').map(|dot| &host[dot..]);
+        let mut names = self.server_names.iter().map(HostPattern::suffix);
+        names.any(|name| name == host || Some(name) == domain)
+    }
+}
+
+/// A test of a request. A TCP connection is tested as a `CONNECT` request to its server name, with
+/// a line of the header `alpn` (RFC 7639) for each protocol that it offers.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Rule {
     All(Vec<Rule>),
@@ -125,6 +149,11 @@ impl Rule {
 }
 
 impl Ranked {
+    /// Whether the rule tests nothing, as ``HostSNI(`*`)`` on its own does.
+    pub fn is_catch_all(&self) -> bool {
+        matches!(&self.rule, Rule::All(parts) if parts.is_empty())
+    }
+
     /// Returns a matcher for each host that the rule is limited to, so that the routing table can
     /// index it by host like any route. A rule with no such limit gets one matcher for all hosts.
     pub(crate) fn matchers(self) -> Vec<Matcher> {

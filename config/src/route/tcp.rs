@@ -130,7 +130,7 @@ impl RouteSpec {
     }
 
     /// Refuses the options that need an HTTP request.
-    fn check_tcp_options(&self, known: &Vocabulary) -> Result<(), String> {
+    pub(crate) fn check_tcp_options(&self, known: &Vocabulary) -> Result<(), String> {
         let (matcher, forwarding) = (&self.matcher, &self.forwarding);
         if forwarding.protocol != Protocol::Tcp {
             return Err("a route to a TCP port needs proto=tcp".into());

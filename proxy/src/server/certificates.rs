@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use tagway_config::Dialect;
 use tagway_discovery::SharedStore;
 use tagway_engine::tls::Tls;
 use tokio::task::JoinSet;
@@ -42,7 +43,9 @@ impl Certificates {
 
         let mut acme = None;
         // A TCP listener ends TLS for some routes, and a reload may bring its first certificate.
-        if startup.listeners.iter().any(|it| it.tls || it.tcp) {
+        // Traefik's TCP routers do that on any listener.
+        let has_traefik = config.borrow().routing.dialects.contains(&Dialect::Traefik);
+        if has_traefik || startup.listeners.iter().any(|it| it.tls || it.tcp) {
             let problems = control.feed.problem_reporter();
             let reloader = CertReloader::start(tls.clone(), &config.borrow(), problems.clone())?;
             tasks.spawn(reloader.run(config.clone()));

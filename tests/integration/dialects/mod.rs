@@ -10,4 +10,5 @@ mod guards;
 mod middleware_cases;
 mod middlewares;
 mod migrate;
+mod tcp_rules;
 mod traefik;

@@ -170,6 +170,7 @@ impl Source {
             text: self.to_string(),
             rule: Rule::All(parts),
             is_partial: false,
+            router: Default::default(),
         };
         let mut matcher = ranked.matchers().pop().ok_or("no host can match")?;
         let domain = self.literal_end().and_then(|end| end.split_once('.'));

@@ -21,11 +21,11 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    /// Merges the two lists. If a TLS router and a plain one have the same rule on a listener, the
-    /// TLS router wins.
+    /// Merges the two lists. If an HTTPS router and a plain one have the same rule on a listener,
+    /// the HTTPS router wins. TCP routers of the two kinds get different connections.
     pub fn merged(mut self) -> Vec<RouteSpec> {
         let mut taken = BTreeSet::new();
-        for tls in &self.tls {
+        for tls in self.tls.iter().filter(|route| !route.matcher.tcp) {
             let rules = tls.matcher.ranked.iter().map(|ranked| &ranked.rule);
             taken.extend(rules.flat_map(|rule| tls.listeners.iter().map(move |name| (rule, name))));
         }

@@ -9,7 +9,7 @@ use super::labels::{
 };
 use super::links::Routes;
 use super::reader::{RouteBuilder, Router, SectionKind, SectionReader};
-use super::rule::{self, Syntax};
+use super::rule::{self, Survey, Syntax};
 use super::tcp;
 use crate::dialect::budget::Resource;
 use crate::route::looks_like_guard;
@@ -136,17 +136,38 @@ impl SectionReader<'_> {
         }
     }
 
+    /// The syntax that the router states for its rule.
+    pub fn syntax(&self, router: &Router) -> Syntax {
+        match text(router.fields, "rulesyntax").to_lowercase().as_str() {
+            "v2" => Syntax::V2,
+            "v3" => Syntax::V3,
+            _ => Syntax::Either,
+        }
+    }
+
+    /// Notes the matchers that see other values than they do in Traefik.
+    fn note_matchers(&mut self, router: &Router, survey: &Survey) {
+        if let Some(header) = survey.rewritten_header {
+            let text = format!(
+                "the rule tests {header} as the client sent it, where Traefik first sets or removes that header"
+            );
+            self.parsed.note_unsupported(&router.tag, text);
+        }
+        if survey.tests_client {
+            let text = "behind trusted_proxies, ClientIP tests the client's address, where Traefik tests the proxy's";
+            self.parsed.note_difference(&router.tag, text);
+        }
+    }
+
     fn http_matchers(
-        &self,
+        &mut self,
         router: &Router,
         builder: &mut RouteBuilder,
     ) -> Result<Vec<Matcher>, String> {
         let written = text(router.fields, "rule");
-        let syntax = match text(router.fields, "rulesyntax").to_lowercase().as_str() {
-            "v2" => Syntax::V2,
-            "v3" => Syntax::V3,
-            _ => Syntax::Either,
-        };
+        let syntax = self.syntax(router);
+        let survey = Survey::of(written, syntax);
+        self.note_matchers(router, &survey);
         let priority = text(router.fields, "priority");
         let owner = (written, priority, &builder.route.listeners);
         let patterns = self.budget.patterns_of(owner);
@@ -157,7 +178,11 @@ impl SectionReader<'_> {
         let filter = |edit| FilterRef::inline("frontend.rule", FilterSpec::EditPath(edit));
         builder.route.filters.extend(edits.into_iter().map(filter));
         builder.check(number(router.fields, "priority"));
-        Ok(ranked(router, rule).matchers())
+        let ranked = Ranked {
+            router: survey.facts,
+            ..ranked(router, rule)
+        };
+        Ok(ranked.matchers())
     }
 
     /// Returns the names of the listeners that serve the router. The defaults are listed too, since
@@ -226,7 +251,6 @@ impl SectionReader<'_> {
         }
         let tcp = self.kind == SectionKind::Tcp;
         match self.known.sockets.iter().find(|l| l.name == name) {
-            Some(l) if tcp && !l.tcp && !l.tls => Err(format!("{name} takes only HTTP")),
             Some(l) if !tcp && l.tcp => Err(format!("{name} takes only TCP")),
             Some(l) if !tcp && tls && !l.tls => Err(format!("{name} has no TLS")),
             _ => Ok(name),
@@ -303,17 +327,23 @@ pub(super) fn rule_text<'a>(router: &Router<'a>) -> &'a str {
     &written[..written.floor_char_boundary(2 * MAX_TAG_LEN)]
 }
 
-/// Gives `rule` the router's priority. As in Traefik, the default is the length of the rule's text.
-fn ranked(router: &Router, rule: Rule) -> Ranked {
+/// Gives `rule` the router's priority. As in Traefik, the default is the length of the rule's text,
+/// and -1 for a TCP router that takes every connection.
+pub(super) fn ranked(router: &Router, rule: Rule) -> Ranked {
     let written = rule_text(router);
     let priority = number(router.fields, "priority").unwrap_or_default();
+    let default = match &rule {
+        Rule::All(parts) if parts.is_empty() => -1,
+        _ => written.len() as i64,
+    };
     Ranked {
         dialect: Dialect::Traefik,
         priority: priority
             .filter(|priority| *priority != 0)
-            .unwrap_or(written.len() as i64),
+            .unwrap_or(default),
         text: written.to_owned(),
         rule,
         is_partial: false,
+        router: Default::default(),
     }
 }

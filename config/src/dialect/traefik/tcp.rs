@@ -1,11 +1,13 @@
 //! Compiles Traefik's TCP routers and their middlewares.
 //!
-//! A TCP route matches by listener and server name only. A rule's `ClientIP` therefore becomes an
-//! allow list, and takes no part in matching.
+//! A router becomes one route for each server name that its rule is limited to, so that the table
+//! can index it. The rule and its priority then decide, as they do for HTTP.
 
-use super::labels::{Fields, flag, list, text, without_index};
+use std::sync::Arc;
+
+use super::labels::{Fields, flag, list, number, text, without_index};
 use super::reader::{RouteBuilder, Router, SectionReader};
-use super::routers::rule_text;
+use super::routers::{ranked, rule_text};
 use super::rule;
 use crate::{FilterRef, HostPattern, Matcher, Networks, Protocol};
 
@@ -16,30 +18,47 @@ impl SectionReader<'_> {
         tls: bool,
         builder: &mut RouteBuilder,
     ) -> Result<Vec<Matcher>, String> {
-        let rule = rule::parse_tcp(text(router.fields, "rule"))?;
+        let written = text(router.fields, "rule");
+        let priority = text(router.fields, "priority");
+        let owner = (written, priority, &builder.route.listeners);
+        let rule = rule::parse_tcp(
+            written,
+            self.syntax(router),
+            &self.budget.patterns_of(owner),
+        )?;
         if !tls && rule.hosts.iter().any(|host| !host.suffix().is_empty()) {
             return Err("a host in HostSNI needs tls=true or tls.passthrough=true".into());
         }
-        if let Some(clients) = rule.clients {
-            builder.route.filters.insert(0, FilterRef::Allow(clients));
-            let text = "a client outside ClientIP is turned away, and tries no other router";
-            self.parsed.note_difference(&router.tag, text);
-        }
-        if router.fields.contains_key("priority") {
-            let text = "priority has no effect on TCP routers: the most specific host wins";
-            self.parsed.note_difference(&router.tag, text);
-        }
+        builder.check(number(router.fields, "priority"));
         let passthrough = builder
             .check(flag(router.fields, "tls.passthrough"))
             .flatten();
         builder.route.matcher.tcp = true;
         builder.route.forwarding.protocol = Protocol::Tcp;
         builder.route.forwarding.ends_tls = tls && passthrough != Some(true);
-        if !builder.route.listeners.is_empty() && builder.errors.is_empty() {
-            let completed = builder.route.complete(None, self.known);
-            builder.check(completed);
+        if builder.errors.is_empty() {
+            let checked = builder.route.check_tcp_options(self.known);
+            builder.check(checked);
         }
-        Ok(rule.hosts.into_iter().map(matcher).collect())
+        if builder.route.forwarding.ends_tls && rule.tests_alpn {
+            let text = "ALPN selects the router, but tagway agrees on no protocol when it ends TLS for a TCP router: use tls.passthrough if the client needs one";
+            self.parsed.note_unsupported(&router.tag, text);
+        }
+        if list(router.fields, "entrypoints").is_empty() {
+            let kind = if tls { "TLS" } else { "TCP" };
+            let text = format!(
+                "with no entrypoints the router serves on the {kind} listeners, where Traefik puts it on every entrypoint"
+            );
+            self.parsed.note_difference(&router.tag, text);
+        }
+        let mut ranked = ranked(router, rule.rule);
+        ranked.router.needs_tls = tls;
+        let ranked = Arc::new(ranked);
+        let for_host = |host| Matcher {
+            ranked: Some(ranked.clone()),
+            ..matcher(host)
+        };
+        Ok(rule.hosts.into_iter().map(for_host).collect())
     }
 }
 

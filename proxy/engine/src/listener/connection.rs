@@ -79,7 +79,8 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Read
             return None;
         }
     }
-    if tcp::may_have_route(engine, listener) {
+    let may_have_route = tcp::may_have_route(engine, listener);
+    if may_have_route {
         socket = Box::pin(tcp::serve_if_routed(engine, listener, socket)).await?;
     }
     let peer = Peer {
@@ -88,8 +89,8 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Read
         tls: None,
     };
     if !listener.tls {
-        // Keep Pingora's stream if it may hold bytes that were read after a PROXY header.
-        let io = if has_proxy_header {
+        // Keep Pingora's stream if it may hold bytes that were read and put back.
+        let io = if has_proxy_header || may_have_route {
             socket
         } else {
             unwrap_socket(socket)

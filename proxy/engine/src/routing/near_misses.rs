@@ -88,7 +88,7 @@ fn explain_miss(
         }
         misses.push(MissKind::Host.with(format!("its host is {}", matcher.host)));
     } else if let Some(ranked) = &matcher.ranked
-        && !request.meets(&ranked.rule)
+        && !request.meets_ranked(ranked)
     {
         if !allows_similar_host(&ranked.rule, request.host) {
             return None;

@@ -14,7 +14,7 @@ use crate::headers::cookie;
 #[derive(Debug, Clone, Copy)]
 pub struct Request<'a> {
     pub listener: &'a str,
-    /// True for a TCP connection, which has only a host and a client.
+    /// True for a TCP connection, which has only a host, a client and the header `alpn`.
     pub tcp: bool,
     /// The host, as `normalize_host` returns it.
     pub host: &'a str,
@@ -44,6 +44,17 @@ impl<'a> Request<'a> {
         }
     }
 
+    /// A TCP connection that has sent nothing, or has not begun with TLS.
+    pub fn connection(listener: &'a str, client: IpAddr, headers: &'a Headers) -> Self {
+        Self {
+            listener,
+            tcp: true,
+            method: &Method::CONNECT,
+            client,
+            ..Self::sample("", "", headers)
+        }
+    }
+
     pub fn matches(&self, matcher: &Matcher) -> bool {
         matcher.host.matches(self.host)
             && strip_path_prefix(self.path, &matcher.path).is_some()
@@ -53,7 +64,10 @@ impl<'a> Request<'a> {
     /// Whether the request meets the matcher's rule and conditions. Its host and path are not
     /// checked.
     pub(super) fn meets_conditions(&self, matcher: &Matcher) -> bool {
-        matcher.ranked.iter().all(|ranked| self.meets(&ranked.rule))
+        matcher
+            .ranked
+            .iter()
+            .all(|ranked| self.meets_ranked(ranked))
             && matcher.conditions.iter().all(|c| self.meets_condition(c))
     }
 

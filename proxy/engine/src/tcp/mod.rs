@@ -5,9 +5,10 @@
 
 mod end_tls;
 mod frames;
+mod opening;
+mod postgres;
 pub mod proxy_protocol;
 mod route;
-mod sni;
 mod tunnel;
 mod websocket;
 

@@ -1,21 +1,21 @@
 //! Serves one connection on a TCP route.
 //!
-//! The route is chosen by listener and, for TLS, by SNI. Picking an instance, retrying and draining
-//! go through [`Exchange`], as they do for HTTP.
+//! The route is chosen by listener and by its [`Opening`]. Picking an instance, retrying and
+//! draining go through [`Exchange`], as they do for HTTP.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use http::Method;
 use pingora_core::protocols::l4::stream::Stream as Socket;
-use tagway_config::Listener;
+use tagway_config::{Dialect, Listener};
 use tagway_wire::Headers;
 use tokio::time::timeout;
 
 use super::end_tls::end_tls;
-use super::{addresses, proxy_protocol, sni, tunnel};
+use super::opening::Opening;
+use super::{addresses, peer_address, postgres, proxy_protocol, tunnel};
 use crate::client::Peer;
 use crate::exchange::Exchange;
 use crate::reply::ProxyError;
@@ -28,7 +28,11 @@ use crate::upstream::{Outcome, Upstream};
 /// Whether a connection on this listener may belong to a TCP route.
 pub fn may_have_route(engine: &Engine, listener: &Listener) -> bool {
     let routes = engine.routes.load();
-    listener.tcp || (listener.tls && (!routes.loaded || routes.table.has_tcp(&listener.name)))
+    // Only Traefik's TCP routers serve on a plain HTTP listener.
+    let has_traefik = || engine.config().routing.dialects.contains(&Dialect::Traefik);
+    listener.tcp
+        || routes.table.has_tcp(&listener.name)
+        || (!routes.loaded && (listener.tls || has_traefik()))
 }
 
 /// Relays the connection to its end, or closes it. Returns the socket if the connection is for
@@ -39,28 +43,36 @@ pub async fn serve_if_routed(
     mut socket: Box<Socket>,
 ) -> Option<Box<Socket>> {
     let name = &listener.name;
-    // A TCP listener's routes decide whether a server name must be read.
-    if listener.tcp {
-        wait_for_table(engine, |table| table.has_tcp(name)).await;
+    // Without TLS, a listener's routes decide whether the client's first bytes must be read.
+    if !listener.tls {
+        wait_for_table(engine, |table| table.has_tcp(name) || table.has_http(name)).await;
     }
-    // Read SNI only if a route depends on it, since in some protocols the server speaks first.
-    let mut host = String::new();
-    if listener.tls || engine.routes.load().table.has_tcp_names(name) {
+    let no_headers = Headers::default();
+    let unread = Request::connection(name, peer_address(&socket)?, &no_headers);
+    // Read only if a route depends on it, since in some protocols the server speaks first.
+    let mut opening = Opening::default();
+    if listener.tls || engine.routes.load().table.needs_client_hello(name) {
+        let answers = postgres::Answers::of(&engine.routes.load().table, &unread);
         let header_timeout = engine.config().limits.header_timeout;
-        host = sni::server_name(&mut socket, header_timeout)
-            .await
-            .unwrap_or_default();
+        opening = Opening::read(&mut socket, answers, header_timeout).await;
     }
-    if listener.tls {
-        wait_for_table(engine, |table| {
-            table.is_tls_passthrough(name, &host).is_some()
-        })
-        .await;
-        if engine.routes.load().table.is_tls_passthrough(name, &host) != Some(true) {
-            return Some(socket);
-        }
+    if opening.is_postgres && !opening.is_tls {
+        tracing::debug!("a PostgreSQL client asked for TLS, and did not begin it");
+        return None;
     }
-    serve(engine, listener, socket, &host).await;
+    let request = opening.describe(unread);
+    let is_tcp = if listener.tcp || opening.is_postgres {
+        true
+    } else if listener.tls {
+        wait_for_table(engine, |table| table.prefers_tcp(&request).is_some()).await;
+        engine.routes.load().table.prefers_tcp(&request) == Some(true)
+    } else {
+        engine.routes.load().table.find(&request).is_some()
+    };
+    if !is_tcp {
+        return Some(socket);
+    }
+    serve(engine, listener, socket, &request, opening.is_postgres).await;
     None
 }
 
@@ -85,7 +97,13 @@ async fn wait_for_table(engine: &Engine, is_sufficient: impl Fn(&Table) -> bool)
 }
 
 /// Connects, relays, and records the connection.
-async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, host: &str) {
+async fn serve(
+    engine: &Arc<Engine>,
+    listener: &Listener,
+    socket: Box<Socket>,
+    request: &Request<'_>,
+    is_postgres: bool,
+) {
     let Some(addresses) = addresses(&socket) else {
         return;
     };
@@ -95,14 +113,15 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
         tls: None,
     };
     let mut exchange = Exchange::new(engine, listener, &peer, &Headers::default());
-    match connect(&mut exchange, host).await {
+    match connect(&mut exchange, request).await {
         Ok(mut upstream) => {
             exchange.summary.status = 200;
             let now = Instant::now();
             exchange.record_outcome(Outcome::Served, now);
             exchange.record_end(now - exchange.started);
             exchange.counters().tcp_relayed.add(1);
-            if let Err(cause) = relay(&mut exchange, socket, addresses, &mut upstream).await {
+            let relayed = relay(&mut exchange, socket, addresses, &mut upstream, is_postgres);
+            if let Err(cause) = relayed.await {
                 tracing::debug!(%cause, "a TCP connection broke");
             }
         }
@@ -116,7 +135,7 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
     }
     if let Some(log) = &engine.access_log {
         log.write(RequestRecord {
-            host,
+            host: request.host,
             protocol: "TCP",
             ..exchange.to_record()
         });
@@ -124,27 +143,19 @@ async fn serve(engine: &Arc<Engine>, listener: &Listener, socket: Box<Socket>, h
 }
 
 /// Routes the connection, checks its guards, and connects to an instance.
-async fn connect(exchange: &mut Exchange<'_>, host: &str) -> Result<Upstream, ProxyError> {
+async fn connect(
+    exchange: &mut Exchange<'_>,
+    request: &Request<'_>,
+) -> Result<Upstream, ProxyError> {
     let listener = &exchange.listener.name;
     if !exchange.engine.routes.load().table.has_tcp(listener) {
         return Err(ProxyError::NO_ROUTE);
     }
-    let request = Request {
-        listener,
-        tcp: true,
-        host,
-        path: "",
-        query: b"",
-        https: false,
-        method: &Method::CONNECT,
-        headers: &Headers::default(),
-        client: exchange.client.address,
-    };
-    exchange.route(&request, exchange.started).await?;
+    exchange.route(request, exchange.started).await?;
     if !exchange.admits_connection() {
         return Err(ProxyError::FORBIDDEN);
     }
-    exchange.connect(&request, None).await
+    exchange.connect(request, None).await
 }
 
 /// Ends TLS and sends a PROXY header if the route asks for them, and then runs the tunnel.
@@ -153,6 +164,7 @@ async fn relay(
     socket: Box<Socket>,
     addresses: (SocketAddr, SocketAddr),
     upstream: &mut Upstream,
+    is_postgres: bool,
 ) -> io::Result<()> {
     let (Some(forwarding), Some(instance)) = (exchange.forwarding(), upstream.body().raw_io())
     else {
@@ -168,6 +180,14 @@ async fn relay(
         instance
             .output
             .push(proxy_protocol::header(version, addresses)?.into());
+    }
+    if is_postgres && !forwarding.ends_tls {
+        let asked = timeout(limits.header_timeout, postgres::ask_for_tls(instance)).await;
+        if let Err(cause) = asked.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            let instance = exchange.endpoint().map(|it| it.key.id.as_str());
+            tracing::warn!(%cause, instance, "cannot pass a PostgreSQL client's TLS through");
+            return Err(cause);
+        }
     }
     let idle_timeout = forwarding.timeout.unwrap_or(limits.stream_timeout);
     tunnel(

@@ -61,6 +61,7 @@ pub struct ExplainRequest {
     pub is_pool_ignored: bool,
     listener: Listener,
     tcp: bool,
+    tls: bool,
     host: String,
     path: String,
     query: String,
@@ -118,16 +119,15 @@ impl ExplainRequest {
             _ => None,
         };
         let path = normalize_path(url.path(), config.traffic.merge_slashes);
-        Ok(Self {
+        let mut explained = Self {
             wanted_pool,
             is_pool_ignored: pool_header.is_some() && !is_trusted,
             is_redirected_elsewhere: is_redirected
                 && redirected_from.is_none()
                 && config.tls.redirect_port.is_some(),
             redirected_from,
-            tcp: listener.tcp
-                || (listener.tls
-                    && snapshot.table.is_tls_passthrough(&listener.name, &host) == Some(true)),
+            tcp: true,
+            tls: listener.tls || listener.tcp,
             path: path
                 .map_err(|cause| format!("{cause}, so the answer would be 400"))?
                 .into_owned(),
@@ -139,7 +139,23 @@ impl ExplainRequest {
             host,
             headers,
             client,
-        })
+        };
+        explained.choose_protocol(snapshot);
+        Ok(explained)
+    }
+
+    /// Decides whether the request is a TCP connection. On a TCP listener, it is taken to begin
+    /// with TLS if a route would then match.
+    fn choose_protocol(&mut self, snapshot: &Snapshot) {
+        let table = &snapshot.table;
+        let has_route = table.find(&self.request()).is_some();
+        if self.listener.tcp {
+            self.tls = has_route;
+        } else if self.listener.tls {
+            self.tcp = table.prefers_tcp(&self.request()) == Some(true);
+        } else {
+            self.tcp = has_route;
+        }
     }
 
     pub fn request(&self) -> Request<'_> {
@@ -149,7 +165,7 @@ impl ExplainRequest {
             host: &self.host,
             path: &self.path,
             query: self.query.as_bytes(),
-            https: self.listener.tls,
+            https: self.tls,
             method: &self.method,
             headers: &self.headers,
             client: self.client,

@@ -231,22 +231,23 @@ fn a_guard_holds_for_server_names_too() {
         let headers = tagway_wire::Headers::default();
         let request = Request {
             tcp: true,
+            https: true,
             listener: "websecure",
             ..Request::sample(host, "", &headers)
         };
         let target = &world.snapshot.table.find(&request).unwrap().targets[0];
         (target.service.to_string(), target.spec.action.clone())
     };
-    let office = tcp("HostSNI(`db.a.com`) && ClientIP(`::1`)");
+    let office = tcp("HostSNI(`db.a.com`)")
+        + ";traefik.tcp.routers.r.middlewares=m;traefik.tcp.middlewares.m.ipallowlist.sourcerange=::1";
     let twins = world("", "route=db.a.com proto=tcp", &office);
     assert_eq!(
         takes(&twins, "db.a.com"),
         ("second".into(), Action::Forward)
     );
-    assert_eq!(twins.problems(), ["route-clash"]);
 
     let wildcard = "route=*.a.com proto=tcp";
-    let refused = tcp("HostSNI(`db.a.com`) && ALPN(`x`) && ClientIP(`::1`)");
+    let refused = tcp("HostSNI(`db.a.com`) && ALNP(`x`) && ClientIP(`::1`)");
     let refused = world("", wildcard, &refused);
     assert_eq!(takes(&refused, "db.a.com").1, Action::Shut);
     assert_eq!(takes(&refused, "www.a.com").1, Action::Forward);
@@ -254,7 +255,13 @@ fn a_guard_holds_for_server_names_too() {
     let https =
         guarded(r"HostRegexp(`^admin[0-9]*\.a\.com$`)") + ";traefik.http.routers.r.tls=true";
     let table = world("", wildcard, &https).snapshot.table;
-    let passes =
-        ["admin1.a.com", "www.a.com"].map(|host| table.is_tls_passthrough("websecure", host));
+    let headers = tagway_wire::Headers::default();
+    let passes = ["admin1.a.com", "www.a.com"].map(|host| {
+        table.prefers_tcp(&Request {
+            host,
+            https: true,
+            ..Request::connection("websecure", [127, 0, 0, 1].into(), &headers)
+        })
+    });
     assert_eq!(passes, [Some(false), Some(true)]);
 }

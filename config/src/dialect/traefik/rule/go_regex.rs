@@ -15,8 +15,8 @@ const MAX_COUNT: u32 = 1000;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Subject {
     Text,
-    /// A path. Traefik decodes it before matching and tagway does not, so literals must also match
-    /// their escapes.
+    /// A path. Traefik decodes it before matching and tagway's filters do not, so literals must
+    /// also match their escapes.
     Path,
 }
 

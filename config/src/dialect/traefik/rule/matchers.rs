@@ -67,7 +67,11 @@ pub(super) fn compile(
     compiled.map_err(|cause| format!("{}: {cause}", call.name))
 }
 
-fn v3(name: &str, values: &[&str], patterns: &PatternCompiler<'_>) -> Result<Rule, String> {
+pub(super) fn v3(
+    name: &str,
+    values: &[&str],
+    patterns: &PatternCompiler<'_>,
+) -> Result<Rule, String> {
     let regex = |go| go_regex::pattern(go, Subject::Text, patterns).map(Text::Matches);
     Ok(match (name, values) {
         ("Host", [name]) => match name.strip_prefix('*') {

@@ -4,6 +4,7 @@
 //! states no syntax, the rule's matchers decide which one applies.
 
 mod expression;
+mod facts;
 mod fallback;
 pub(super) mod go_regex;
 mod matchers;
@@ -14,6 +15,7 @@ mod tests;
 mod v1;
 
 use expression::{Call, Expression};
+pub(super) use facts::Survey;
 pub(super) use fallback::{fallback_hosts, fallback_rule};
 pub(super) use tcp::parse_tcp;
 pub(super) use v1::parse_v1;
@@ -43,7 +45,9 @@ pub(super) fn parse(
         Syntax::Either => syntax_of(&expression.calls())?,
         stated => stated,
     };
-    compile(&expression, syntax, patterns)
+    compile(&expression, &|call| {
+        matchers::compile(call, syntax, patterns)
+    })
 }
 
 /// Infers a rule's syntax. A rule is written for one version, so evidence in any matcher decides
@@ -63,15 +67,14 @@ fn syntax_of(calls: &[&Call]) -> Result<Syntax, String> {
 
 fn compile(
     expression: &Expression,
-    syntax: Syntax,
-    patterns: &PatternCompiler<'_>,
+    matcher: &dyn Fn(&Call) -> Result<Rule, String>,
 ) -> Result<Rule, String> {
-    let part = |part| compile(part, syntax, patterns);
+    let part = |part| compile(part, matcher);
     match expression {
         Expression::All(parts) => all(parts.iter().map(part)),
         Expression::Any(parts) => any(parts.iter().map(part)),
         Expression::Not(inner) => Ok(Rule::Not(Box::new(part(inner)?))),
-        Expression::Call(call) => matchers::compile(call, syntax, patterns),
+        Expression::Call(call) => matcher(call),
     }
 }
 

@@ -1,94 +1,97 @@
-//! Parses the rules of Traefik's TCP routers.
+//! Compiles the rules of Traefik's TCP routers, in the syntax of v2 or v3.
 //!
-//! A TCP route in tagway has a server name and a list of allowed networks. So a rule is accepted
-//! only if it reduces to a set of hosts and a set of clients.
+//! They become the same [`Rule`] as HTTP rules do, with the TLS server name as the host.
 
 use std::collections::BTreeSet;
 
 use super::expression::{Call, Expression};
-use crate::{HostPattern, Networks};
+use super::template::has_variable;
+use super::{Syntax, any, compile, matchers};
+use crate::dialect::budget::PatternCompiler;
+use crate::{HostPattern, Rule, Text};
 
 const NAMES: &[&str] = &["HostSNI", "HostSNIRegexp", "ClientIP", "ALPN"];
-const UNSUPPORTED_FORM: &str =
-    "a TCP rule must have the form (HostSNI || HostSNI ...) && (ClientIP || ClientIP ...)";
+/// The protocol of ACME's TLS challenge, which Traefik lets no rule select.
+const ACME_PROTOCOL: &str = "acme-tls/1";
 
 #[derive(Debug, Clone, PartialEq)]
 pub(in crate::dialect::traefik) struct TcpRule {
-    /// The server names to match. The default pattern matches every connection.
-    pub hosts: Vec<HostPattern>,
-    pub clients: Option<Networks>,
+    pub rule: Rule,
+    /// Patterns that cover every server name that the rule can match.
+    pub hosts: BTreeSet<HostPattern>,
+    pub tests_alpn: bool,
 }
 
-pub(in crate::dialect::traefik) fn parse_tcp(text: &str) -> Result<TcpRule, String> {
+pub(in crate::dialect::traefik) fn parse_tcp(
+    text: &str,
+    syntax: Syntax,
+    patterns: &PatternCompiler<'_>,
+) -> Result<TcpRule, String> {
     let expression = Expression::parse(text, NAMES)?;
-    let Selection { hosts, clients } = Selection::of(&expression)?;
-    let clients = clients.map(|networks| Networks::parse(networks.into_iter()));
+    let calls = expression.calls();
+    let syntax = match syntax {
+        Syntax::Either if calls.iter().copied().any(looks_like_v2) => Syntax::V2,
+        Syntax::Either => Syntax::V3,
+        stated => stated,
+    };
+    let rule = compile(&expression, &|call| {
+        matcher(call, syntax, patterns).map_err(|cause| format!("{}: {cause}", call.name))
+    })?;
     Ok(TcpRule {
-        hosts: hosts.map_or(vec![HostPattern::default()], Vec::from_iter),
-        clients: clients.transpose()?,
+        rule,
+        hosts: hosts(&expression).unwrap_or_else(|| [HostPattern::default()].into()),
+        tests_alpn: calls.iter().any(|call| call.name == "ALPN"),
     })
 }
 
-/// The hosts and clients that a part of a rule matches. `None` matches all.
-#[derive(Default)]
-struct Selection<'a> {
-    hosts: Option<BTreeSet<HostPattern>>,
-    clients: Option<BTreeSet<&'a str>>,
-}
-
-impl<'a> Selection<'a> {
-    fn of(expression: &'a Expression) -> Result<Self, String> {
-        let combine = |parts: &'a [Expression], join: fn(Self, Self) -> Option<Self>| {
-            let joined = parts
-                .iter()
-                .map(Self::of)
-                .reduce(|a, b| join(a?, b?).ok_or_else(|| UNSUPPORTED_FORM.to_owned()));
-            joined.unwrap_or(Ok(Self::default()))
-        };
-        match expression {
-            Expression::All(parts) => combine(parts, Self::and),
-            Expression::Any(parts) => combine(parts, Self::or),
-            Expression::Not(_) => Err("! is not supported in a TCP rule".into()),
-            Expression::Call(call) => Self::of_call(call),
-        }
-    }
-
-    fn of_call(call: &'a Call) -> Result<Self, String> {
-        let values = call.values.iter().map(String::as_str);
-        let mut selection = Self::default();
-        match call.name {
-            "HostSNI" => {
-                let hosts: BTreeSet<_> = values.map(host).collect::<Result<_, _>>()?;
-                selection.hosts = (!hosts.contains(&HostPattern::default())).then_some(hosts);
-            }
-            "ClientIP" => selection.clients = Some(values.collect()),
-            other => return Err(format!("the TCP matcher {other} is not supported")),
-        }
-        Ok(selection)
-    }
-
-    /// The intersection, or `None` if both sides restrict the hosts or both restrict the clients.
-    fn and(self, other: Self) -> Option<Self> {
-        let clash = (self.hosts.is_some() && other.hosts.is_some())
-            || (self.clients.is_some() && other.clients.is_some());
-        (!clash).then(|| Self {
-            hosts: self.hosts.or(other.hosts),
-            clients: self.clients.or(other.clients),
-        })
-    }
-
-    /// The union, or `None` if the sides differ in both hosts and clients.
-    fn or(self, other: Self) -> Option<Self> {
-        (self.hosts == other.hosts || self.clients == other.clients).then(|| Self {
-            hosts: self.hosts.zip(other.hosts).map(|(a, b)| &a | &b),
-            clients: self.clients.zip(other.clients).map(|(a, b)| &a | &b),
-        })
+fn looks_like_v2(call: &Call) -> bool {
+    match call.values.as_slice() {
+        [value] => call.name == "HostSNIRegexp" && has_variable(value),
+        _ => true,
     }
 }
 
-fn host(name: &str) -> Result<HostPattern, String> {
+fn matcher(call: &Call, syntax: Syntax, patterns: &PatternCompiler<'_>) -> Result<Rule, String> {
+    if syntax == Syntax::V3 && call.values.len() > 1 {
+        return Err("this form needs rulesyntax=v2".into());
+    }
+    let one = |value: &String| match (call.name, value.as_str()) {
+        (_, value) if !value.is_ascii() => Err("a value must be ASCII".into()),
+        ("HostSNI", "*") => Ok(Rule::All(Vec::new())),
+        ("HostSNI", name) => {
+            server_name(name)?;
+            matchers::v3("Host", &[name], patterns)
+        }
+        ("HostSNIRegexp", template) if syntax == Syntax::V2 => {
+            matchers::v2("HostRegexp", &[template], patterns)
+        }
+        ("HostSNIRegexp", go) => matchers::v3("HostRegexp", &[go], patterns),
+        ("ALPN", ACME_PROTOCOL) => Err(format!("{ACME_PROTOCOL} is reserved for ACME")),
+        ("ALPN", protocol) => Ok(Rule::Header("alpn".into(), Text::Is(protocol.into()))),
+        (name, value) => matchers::v3(name, &[value], patterns),
+    };
+    any(call.values.iter().map(one))
+}
+
+/// The server names that `expression` is limited to, or `None` if it may match others.
+fn hosts(expression: &Expression) -> Option<BTreeSet<HostPattern>> {
+    match expression {
+        Expression::All(parts) => parts.iter().find_map(hosts),
+        Expression::Any(parts) => parts
+            .iter()
+            .try_fold(BTreeSet::new(), |all, part| Some(&all | &hosts(part)?)),
+        Expression::Call(call) if call.name == "HostSNI" => {
+            let names = call.values.iter().map(|name| server_name(name).ok());
+            let named = |host: &HostPattern| !host.suffix().is_empty();
+            names.map(|host| host.filter(named)).collect()
+        }
+        _ => None,
+    }
+}
+
+fn server_name(name: &str) -> Result<HostPattern, String> {
     if name.contains(':') {
-        return Err("HostSNI takes a name with no port".into());
+        return Err("it takes a name with no port".into());
     }
     HostPattern::parse(name)
 }

@@ -15,6 +15,10 @@ fn parse_v1(text: &str) -> Result<(Rule, Vec<PathEdit>), String> {
     super::parse_v1(text, &TagBudget::default().patterns_of(()))
 }
 
+fn parse_tcp(text: &str) -> Result<tcp::TcpRule, String> {
+    super::parse_tcp(text, Syntax::Either, &TagBudget::default().patterns_of(()))
+}
+
 fn pattern(go: &str, subject: Subject) -> Result<Pattern, String> {
     go_regex::pattern(go, subject, &TagBudget::default().patterns_of(()))
 }
@@ -126,18 +130,20 @@ fn a_refusal_names_its_cause() {
 }
 
 #[test]
-fn a_tcp_rule_comes_down_to_hosts_and_clients() {
-    let rule = parse_tcp("(HostSNI(`B.com`) || HostSNI(`a.com`)) && ClientIP(`::1`)").unwrap();
-    let hosts: Vec<_> = rule.hosts.iter().map(|host| host.suffix()).collect();
-    assert_eq!(hosts, ["a.com", "b.com"]);
-    assert!(rule.clients.unwrap().contains("::1".parse().unwrap()));
-    let open = parse_tcp("HostSNI(`*`)").unwrap();
-    assert_eq!((open.hosts, open.clients), (vec![Default::default()], None));
-
+fn a_tcp_rule_is_indexed_by_the_names_that_it_is_limited_to() {
+    for (rule, expected) in [
+        ("HostSNI(`B.com`, `*.a.com`) && ALPN(`h2`)", ".a.com b.com"),
+        ("HostSNI(`a.com`) || ClientIP(`::1`)", ""),
+        ("HostSNI(`a.com`, `*`)", ""),
+        ("!HostSNI(`a.com`)", ""),
+    ] {
+        let hosts = parse_tcp(rule).unwrap().hosts;
+        let hosts: Vec<_> = hosts.iter().map(|host| host.suffix()).collect();
+        assert_eq!(hosts.join(" "), expected, "{rule}");
+    }
     for (rule, cause) in [
-        ("HostSNI(`a.com`) || ClientIP(`::1`)", "must have the form"),
-        ("HostSNI(`a.com`) && ALPN(`h2`)", "ALPN is not supported"),
-        ("!ClientIP(`::1`)", "! is not supported"),
+        ("HostSNI(`a.com:443`)", "no port"),
+        ("ALPN(`acme-tls/1`)", "reserved"),
         ("Host(`a.com`)", "unknown matcher"),
     ] {
         assert!(parse_tcp(rule).unwrap_err().contains(cause), "{rule}");

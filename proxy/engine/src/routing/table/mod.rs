@@ -5,6 +5,7 @@
 
 mod paths;
 mod precedence;
+mod tcp;
 mod tls;
 
 use std::collections::HashSet;
@@ -13,8 +14,8 @@ use std::sync::Arc;
 use tagway_config::{Dialect, upper_case_escapes};
 
 use self::paths::{Map, PathIndex};
+use self::tcp::TcpRoutes;
 use super::ambiguous_path::is_guarded;
-use super::scope::singles_out_host;
 use super::{Match, Request, Route, RouteKey, dialects};
 
 /// All routes of all listeners.
@@ -25,8 +26,8 @@ pub struct Table {
     hosts: Map<Arc<PathIndex>>,
     /// The HTTP routes of other dialects, which have priorities, indexed in the same way.
     ranked: Map<Arc<PathIndex>>,
-    /// The TCP routes, by listener and then by host suffix.
-    tcp: Map<Map<Arc<Route>>>,
+    /// The TCP routes, by listener.
+    tcp: Map<TcpRoutes>,
     /// How many HTTP routes have a guard.
     guarded: usize,
     /// How many different matchers the HTTP routes have.
@@ -46,8 +47,7 @@ impl Table {
     #[inline]
     pub fn lookup(&self, request: &Request<'_>) -> Option<Match<'_>> {
         if request.tcp {
-            let routes = self.tcp.get(request.listener)?;
-            return entries_for_host(routes, request.host).next().map(Match::of);
+            return self.tcp.get(request.listener)?.lookup(request);
         }
         let path = upper_case_escapes(request.path);
         let native = self.find_native(request, &path);
@@ -108,59 +108,6 @@ impl Table {
         self.guarded > 0
     }
 
-    pub fn has_tcp(&self, listener: &str) -> bool {
-        self.tcp.contains_key(listener)
-    }
-
-    /// Whether the choice between the listener's TCP routes depends on SNI.
-    pub fn has_tcp_names(&self, listener: &str) -> bool {
-        self.tcp
-            .get(listener)
-            .is_some_and(|routes| routes.keys().any(|host| !host.is_empty()))
-    }
-
-    /// Whether a TLS connection for `host` goes to a TCP route. It does only if no HTTP route names
-    /// the host as closely. Returns `None` if no route of either kind covers the host.
-    pub fn is_tls_passthrough(&self, listener: &str, host: &str) -> Option<bool> {
-        let has_http = |suffix: &str| {
-            let paths = self
-                .hosts
-                .get(suffix)
-                .into_iter()
-                .chain(self.ranked.get(suffix));
-            paths
-                .flat_map(|paths| paths.routes())
-                .any(|route| *route.key.listener == *listener)
-        };
-        let tcp = self.tcp.get(listener);
-        let has_tcp = |suffix: &str| tcp.is_some_and(|routes| routes.contains_key(suffix));
-        let closest = host_suffixes(host).find(|suffix| has_http(suffix) || has_tcp(suffix))?;
-        if has_http(closest) {
-            return Some(false);
-        }
-        let route = tcp?.get(closest)?;
-        Some(!self.is_guarded_by_host_pattern(route, host))
-    }
-
-    /// Whether `tcp` is an unguarded wildcard that would take `host` from another dialect's guarded
-    /// HTTP route. This needs its own check, because a route that names its hosts by a pattern is
-    /// indexed under a broader suffix.
-    fn is_guarded_by_host_pattern(&self, tcp: &Route, host: &str) -> bool {
-        let RouteKey { matcher, listener } = &tcp.key;
-        if !self.has_guards() || matcher.host.is_exact() || is_guarded(tcp) {
-            return false;
-        }
-        let dialect = tcp.targets.first().and_then(|target| target.spec.dialect());
-        let mut routes = entries_for_host(&self.ranked, host).flat_map(|paths| paths.routes());
-        routes.any(|route| {
-            let mut rules = route.key.matcher.ranked.iter().map(|ranked| &ranked.rule);
-            route.key.listener == *listener
-                && route.key.dialect() != dialect
-                && is_guarded(route)
-                && rules.any(|rule| singles_out_host(rule, host, matcher.host.suffix()))
-        })
-    }
-
     pub fn routes(&self) -> impl Iterator<Item = &Arc<Route>> {
         let http = self.hosts.values().chain(self.ranked.values());
         http.flat_map(|paths| paths.routes())
@@ -168,7 +115,7 @@ impl Table {
     }
 
     fn tcp_routes(&self) -> impl Iterator<Item = &Arc<Route>> {
-        self.tcp.values().flat_map(Map::values)
+        self.tcp.values().flat_map(TcpRoutes::routes)
     }
 
     /// The number of routes. A route on several listeners counts once.
@@ -189,8 +136,7 @@ impl Table {
         let host = key.matcher.host.suffix();
         if key.matcher.tcp {
             let routes = self.tcp.entry(key.listener.clone()).or_default();
-            routes.remove(host);
-            routes.extend(route.map(|route| (Arc::from(host), Arc::new(route))));
+            routes.set(key, route);
             if routes.is_empty() {
                 self.tcp.remove(&key.listener);
             }
