@@ -19,7 +19,10 @@ impl Networks {
         let network = |item: &str| {
             let item = item.trim();
             item.parse::<IpNet>()
-                .or_else(|_| item.parse::<IpAddr>().map(IpNet::from))
+                .or_else(|_| {
+                    item.parse()
+                        .map(|ip: IpAddr| IpNet::from(ip.to_canonical()))
+                })
                 .map_err(|_| format!("{item:?} is not a network: write it like 10.0.0.0/8 or ::1"))
         };
         items.map(network).collect::<Result<_, _>>().map(Self)

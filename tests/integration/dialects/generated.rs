@@ -27,6 +27,7 @@ Method(`GET`)
 Method(`post`,)
 ClientIP(`127.0.0.0/8`)
 ClientIP(`10.0.0.1`)
+ClientIP(`::ffff:127.0.0.1`)
 Path(`api`)"#;
 
 const V2: &str = r#"Host(`a.test`, `b.test`)
@@ -103,7 +104,7 @@ HostSNIRegexp(`^[a-z]\.test$`)
 HostSNIRegexp(`^$|(?i)^X\.`)
 ALPN(`x`)
 ALPN(`y`)
-ALPN(`acme-tls/1`)"#;
+ALPN(`never-sent`)"#;
 
 /// The rules of HTTPS routers that share a port with TCP routers.
 pub const HTTPS_RULES: [&str; 7] = [

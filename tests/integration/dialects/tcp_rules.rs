@@ -377,7 +377,7 @@ async fn postgresql_clients_are_routed_by_name() {
 }
 
 #[tokio::test]
-async fn a_server_speaks_first_through_a_router_on_an_http_listener() {
+async fn a_server_speaks_first_on_an_http_listener_and_odd_rules_are_listed() {
     // If tagway waited for the client's first bytes, it would outwait the test.
     let launch = Tagway::run().config("[limits]\nheader_timeout = '10m'");
     let tagway = launch.args(&["--tags", "traefik"]).start().await;
@@ -387,9 +387,13 @@ async fn a_server_speaks_first_through_a_router_on_an_http_listener() {
         "traefik.tcp.routers.r.rule=HostSNI(`*`) && !ClientIP(`10.0.0.0/8`)",
         "traefik.tcp.routers.r.entrypoints=web",
         "traefik.http.routers.h.rule=Header(`X-Forwarded-Proto`, `https`)",
+        r"traefik.http.routers.dot.rule=HostRegexp(`^a\.$`)",
+        "traefik.http.routers.empty.rule=HostRegexp(`^a?$`)",
     ]);
     tagway.register(&service).await;
-    tagway.wait_for_problem(&["x-forwarded-proto"]).await;
+    for difference in ["x-forwarded-proto", "trailing dot", "the empty text"] {
+        tagway.wait_for_problem(&[difference]).await;
+    }
     tagway.wait_for_instances("mail", 1).await;
     let mut client = TcpStream::connect(tagway.address()).await.unwrap();
     let (mut accepted, _) = in_time("the connection", server.accept()).await.unwrap();

@@ -146,11 +146,19 @@ impl SectionReader<'_> {
     }
 
     /// Notes the matchers that see other values than they do in Traefik.
-    fn note_matchers(&mut self, router: &Router, survey: &Survey) {
+    fn note_matchers(&mut self, router: &Router, rule: &Rule, survey: &Survey) {
         if let Some(header) = survey.rewritten_header {
             let text = format!(
                 "the rule tests {header} as the client sent it, where Traefik first sets or removes that header"
             );
+            self.parsed.note_unsupported(&router.tag, text);
+        }
+        if survey.needs_trailing_dot {
+            let text = "HostRegexp ends in a dot, but tagway drops a host's trailing dot before it matches";
+            self.parsed.note_unsupported(&router.tag, text);
+        }
+        if self.kind == SectionKind::Http && !survey.is_v2 && rule::has_optional_host(rule) {
+            let text = "HostRegexp matches the empty text, so Traefik matches every host with it, and tagway only those that fit it";
             self.parsed.note_unsupported(&router.tag, text);
         }
         if survey.tests_client {
@@ -167,7 +175,6 @@ impl SectionReader<'_> {
         let written = text(router.fields, "rule");
         let syntax = self.syntax(router);
         let survey = Survey::of(written, syntax);
-        self.note_matchers(router, &survey);
         let priority = text(router.fields, "priority");
         let owner = (written, priority, &builder.route.listeners);
         let patterns = self.budget.patterns_of(owner);
@@ -175,6 +182,7 @@ impl SectionReader<'_> {
             SectionKind::Frontend => rule::parse_v1(written, &patterns)?,
             _ => (rule::parse(written, syntax, &patterns)?, Vec::new()),
         };
+        self.note_matchers(router, &rule, &survey);
         let filter = |edit| FilterRef::inline("frontend.rule", FilterSpec::EditPath(edit));
         builder.route.filters.extend(edits.into_iter().map(filter));
         builder.check(number(router.fields, "priority"));

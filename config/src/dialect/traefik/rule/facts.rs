@@ -3,7 +3,7 @@
 
 use super::expression::Expression;
 use super::{Syntax, matchers, syntax_of};
-use crate::{HostPattern, RouterFacts};
+use crate::{HostPattern, RouterFacts, Rule, Text};
 
 /// The headers that Traefik sets or removes before it routes a request.
 const REWRITTEN_HEADERS: [&str; 7] = [
@@ -19,9 +19,12 @@ const REWRITTEN_HEADERS: [&str; 7] = [
 #[derive(Default)]
 pub(in crate::dialect::traefik) struct Survey {
     pub facts: RouterFacts,
+    pub is_v2: bool,
     pub tests_client: bool,
     /// A header that the rule tests, and that Traefik would have rewritten by then.
     pub rewritten_header: Option<&'static str>,
+    /// Whether a host pattern ends in a dot.
+    pub needs_trailing_dot: bool,
 }
 
 impl Survey {
@@ -35,13 +38,20 @@ impl Survey {
             Syntax::Either => syntax_of(&calls) == Ok(Syntax::V2),
             stated => stated == Syntax::V2,
         };
-        let mut survey = Self::default();
+        let mut survey = Self {
+            is_v2,
+            ..Self::default()
+        };
         for call in calls {
             match call.name {
                 "Host" => {
                     let hosts = call.values.iter().flat_map(|name| HostPattern::parse(name));
                     let named = hosts.filter(|host| !host.suffix().is_empty());
                     survey.facts.server_names.extend(named);
+                }
+                "HostRegexp" => {
+                    let end = if is_v2 { "." } else { r"\.$" };
+                    survey.needs_trailing_dot |= call.values.iter().any(|it| it.ends_with(end));
                 }
                 "Query" => survey.facts.tests_first_value = is_v2,
                 "ClientIP" => survey.tests_client = true,
@@ -57,5 +67,16 @@ impl Survey {
             }
         }
         survey
+    }
+}
+
+/// Whether a host pattern in `rule` matches the empty text, and not every host. Traefik 3 also tries
+/// each pattern on a host's CNAME, which is usually empty, so there it matches every host.
+pub(in crate::dialect::traefik) fn has_optional_host(rule: &Rule) -> bool {
+    match rule {
+        Rule::All(parts) | Rule::Any(parts) => parts.iter().any(has_optional_host),
+        Rule::Not(part) => has_optional_host(part),
+        Rule::Host(text @ Text::Matches(_)) => text.accepts("") && !text.accepts("any-1.invalid"),
+        _ => false,
     }
 }

@@ -15,7 +15,7 @@ mod tests;
 mod v1;
 
 use expression::{Call, Expression};
-pub(super) use facts::Survey;
+pub(super) use facts::{Survey, has_optional_host};
 pub(super) use fallback::{fallback_hosts, fallback_rule};
 pub(super) use tcp::parse_tcp;
 pub(super) use v1::parse_v1;

@@ -57,7 +57,9 @@ fn matcher(call: &Call, syntax: Syntax, patterns: &PatternCompiler<'_>) -> Resul
     }
     let one = |value: &String| match (call.name, value.as_str()) {
         (_, value) if !value.is_ascii() => Err("a value must be ASCII".into()),
-        ("HostSNI", "*") => Ok(Rule::All(Vec::new())),
+        ("HostSNI", "*") if call.values[0] == "*" => Ok(Rule::All(Vec::new())),
+        // Later in a list, the star needs the client to name some server.
+        ("HostSNI", "*") => Ok(Rule::Not(Rule::Host(Text::Is(String::new())).into())),
         ("HostSNI", name) => {
             server_name(name)?;
             matchers::v3("Host", &[name], patterns)
