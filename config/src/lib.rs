@@ -42,9 +42,9 @@ pub use acme::AcmeSettings;
 pub use address::Address;
 pub use dialect::FileRoutes;
 pub use dialect::{
-    AddedInstance, CheckedTags, Context, Definitions, Dialect, FabioCommands, FabioKeys,
-    FabioSettings, NativeTags, Note, Receipt, TagBudget, TraefikSettings, assume_listeners,
-    check_tags,
+    AddedInstance, CheckStatus, CheckedTags, Context, Definitions, Dialect, FabioCommands,
+    FabioKeys, FabioSettings, NativeTags, Note, Receipt, TagBudget, TraefikSettings,
+    assume_listeners, check_tags,
 };
 pub use drained::Drained;
 pub use error_pages::ErrorPages;

@@ -115,6 +115,9 @@ pub struct RoutingSettings {
     pub tag_file_dirs: Option<Vec<PathBuf>>,
     /// The canaries' share of traffic, unless a tag sets it.
     pub canary_percent: Percent,
+    /// Whether the config sets `canary_percent`. Only then does it replace the shares that Fabio or
+    /// Traefik would give.
+    pub has_canary_percent: bool,
     /// The `[[route]]` tables by service. Routes that need no service are under the empty name.
     pub routes: BTreeMap<String, Vec<ConfigRoute>>,
     /// The `[[clash]]` tables.

@@ -18,7 +18,7 @@ use std::str::FromStr;
 pub use budget::{Receipt, TagBudget};
 pub use definitions::Definitions;
 pub(crate) use fabio::GROUP_PREFIX as FABIO_GROUP_PREFIX;
-pub use fabio::{AddedInstance, FabioCommands, FabioKeys, FabioSettings};
+pub use fabio::{AddedInstance, CheckStatus, FabioCommands, FabioKeys, FabioSettings};
 pub use listeners::assume_listeners;
 pub use native::NativeTags;
 pub(crate) use offline::shown_if_read;

@@ -140,7 +140,7 @@ struct ConfigFile {
     /// The tags that put an instance in a color's pool.
     colors: Colors,
     /// The percentage of traffic that canaries get, unless a tag sets it.
-    canary_percent: Percent,
+    canary_percent: Option<Percent>,
     /// The networks whose forwarding headers, such as `X-Forwarded-For`, are trusted.
     trusted_proxies: Networks,
     /// Networks whose clients may send `Tagway-Pool`.
@@ -396,7 +396,8 @@ impl ConfigFile {
             fabio: self.fabio.clone(),
             traefik: self.traefik.clone(),
             tag_file_dirs: self.tag_file_dirs.as_deref().map(folders).transpose()?,
-            canary_percent: self.canary_percent,
+            canary_percent: self.canary_percent.unwrap_or_default(),
+            has_canary_percent: self.canary_percent.is_some(),
             routes: tables::routes(&self.route, &known, &default_listeners)?,
             default_listeners,
             clashes: self

@@ -107,6 +107,10 @@ pub struct Forwarding {
     pub trust_any_certificate: bool,
     /// The PROXY header to send on a TCP route.
     pub proxy_protocol: Option<ProxyProtocol>,
+    /// Whether the instance gets a `Forwarded` header, as it does from Fabio.
+    pub sends_forwarded: bool,
+    /// Whether a redirect's `$path` stays empty when `strip` takes all of it. Otherwise it is `/`.
+    pub keeps_empty_path: bool,
 }
 
 impl RouteSpec {

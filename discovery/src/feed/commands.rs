@@ -1,37 +1,60 @@
 //! Publishes Fabio's route commands, and the instances that `route add` makes.
 //!
-//! The Consul source reads the commands from the KV store. Their instances belong to
-//! [`Source::Fabio`].
+//! The Consul source reads commands from the KV store, and the config may hold more. The instances
+//! of both belong to [`Source::Fabio`].
 
 use std::collections::BTreeMap;
 
 use tagway_config::{AddedInstance, FabioKeys};
 use tokio::time::Instant;
 
-use super::Feed;
+use super::{Feed, State};
 use crate::model::{Health, Instance, Source};
 
+/// The commands in force, by where they are written.
+#[derive(Debug, Default)]
+pub(super) struct Commands {
+    in_config: FabioKeys,
+    in_consul: FabioKeys,
+}
+
 impl Feed {
-    /// Replaces all commands. The consumer sees them and their instances in one batch.
-    pub(crate) fn publish_commands(&self, keys: &FabioKeys) {
-        if self.0.state.lock().commands == *keys {
-            return;
+    /// Replaces the config's route commands. Start Consul first, if it is used, so that their
+    /// routes wait for its catalog.
+    pub fn set_config_commands(&self, keys: FabioKeys) {
+        let mut state = self.0.state.lock();
+        if state.commands.in_config != keys {
+            state.commands.in_config = keys;
+            self.queue_commands(&mut state);
         }
+    }
+
+    /// Replaces the commands from Consul.
+    pub(crate) fn publish_commands(&self, keys: &FabioKeys) {
+        let mut state = self.0.state.lock();
+        if state.commands.in_consul != *keys {
+            state.commands.in_consul.clone_from(keys);
+            self.queue_commands(&mut state);
+        }
+    }
+
+    /// Queues all commands and their instances, which the consumer sees in one batch.
+    fn queue_commands(&self, state: &mut State) {
+        let mut keys = state.commands.in_config.clone();
+        keys.extend(state.commands.in_consul.clone());
         let mut services = BTreeMap::<_, Vec<_>>::new();
-        for added in AddedInstance::all_in(keys) {
+        for added in AddedInstance::all_in(&keys) {
             let key = (added.service.clone(), Source::Fabio);
             services.entry(key).or_default().push(instance(added));
         }
-        let mut state = self.0.state.lock();
         for key in state.holds.services_of(Source::Fabio) {
             services.entry(key).or_default();
         }
         for (key, instances) in services {
             let changed = state.holds.update(key, instances, Instant::now());
-            self.queue_changes(&mut state, changed);
+            self.queue_changes(state, changed);
         }
-        state.commands.clone_from(keys);
-        state.pending.commands = Some(keys.clone());
+        state.pending.commands = Some(keys);
         self.0.changed.notify_one();
     }
 }
@@ -44,6 +67,7 @@ fn instance(added: AddedInstance) -> Instance {
             _ => Health::Passing,
         },
         tags: added.tags,
+        fixed: true,
         ..Instance::new(Source::Fabio, &added.service, &id, added.address)
     }
 }

@@ -87,7 +87,7 @@ struct State {
     policies: BTreeMap<String, PolicyKeys>,
     policy_versions: Arc<PolicyVersions>,
     unread_tags: unread::UnreadTags,
-    commands: FabioKeys,
+    commands: commands::Commands,
     state_dir: Option<PathBuf>,
     /// Rises with every change that is worth saving.
     revision: u64,
@@ -273,12 +273,12 @@ impl Feed {
             if source.is_some_and(|source| source.load_state == LoadState::SavedInReserve) {
                 continue;
             }
-            // Fabio's added routes wait for Consul's catalog. Without it, an added route would take
-            // the requests of the catalog's narrower routes.
+            // Fabio's added routes wait for Consul's catalog, if Consul is used. Without it, an added
+            // route would take the requests of the catalog's narrower routes.
             let has_catalog = state
                 .sources
                 .get(&Source::Consul)
-                .is_some_and(SourceState::is_loaded);
+                .is_none_or(SourceState::is_loaded);
             if key.1 == Source::Fabio && !has_catalog {
                 continue;
             }

@@ -93,6 +93,14 @@ pub struct Instance {
     /// `None` if the source does not tell checks apart.
     #[serde(default)]
     pub own_checks: Option<OwnChecks>,
+    /// The best and the worst of its own checks. `None` if it has none, its node is dead, or the
+    /// source does not tell checks apart.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub own_health: Option<(Health, Health)>,
+    /// An operator wrote the instance, in the config or in a route command. So if it goes, it was
+    /// removed on purpose.
+    #[serde(skip)]
+    pub fixed: bool,
     /// Rises with the order of registration within one source, and is the same on every replica.
     pub registered: u64,
     /// The source has stopped listing the instance as healthy, but may be wrong, so the instance
@@ -185,6 +193,8 @@ impl Instance {
             health: Health::Passing,
             failing_check: None,
             own_checks: None,
+            own_health: None,
+            fixed: false,
             registered: 0,
             held: false,
             placement: Placement::Regular,

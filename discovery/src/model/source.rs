@@ -22,7 +22,7 @@ pub enum Source {
     /// The datacenter of the Consul agent.
     Consul,
     Nomad,
-    /// The `route add` commands in Consul's KV store. They are saved and loaded with its catalog.
+    /// Fabio's `route add` commands. Those in Consul's KV store are saved and loaded with its catalog.
     Fabio,
     /// Another Consul datacenter.
     #[serde(untagged)]

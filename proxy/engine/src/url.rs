@@ -38,7 +38,10 @@ pub fn apply_forwarding(request: &mut RequestHead, forwarding: &Forwarding) {
 fn rewritten_path(request: &RequestHead, forwarding: &Forwarding) -> String {
     let rest = strip_path_prefix(request.path(), &forwarding.strip).unwrap_or(request.path());
     let path = format!("{}{rest}", forwarding.prepend);
-    if path.is_empty() { "/".into() } else { path }
+    if path.is_empty() && !forwarding.keeps_empty_path {
+        return "/".into();
+    }
+    path
 }
 
 /// Builds a redirect's `Location` by filling in `$host` and `$path`. The request's query follows

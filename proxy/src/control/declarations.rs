@@ -44,6 +44,8 @@ pub struct RouteDeclaration {
     pub only_canaries: bool,
     /// The deciding instance is unclassified, so it may yet turn out to be a canary.
     provisional: bool,
+    /// Only fixed instances declare the route, so it goes only when an operator removes it.
+    is_fixed: bool,
     /// The instances that declare the route, by index in the service's list, each with its own
     /// version of the route.
     pub instances: RouteVersions,
@@ -141,6 +143,7 @@ fn from_config(
         weight,
         only_canaries: false,
         provisional: false,
+        is_fixed: false,
         instances: versions,
         expires: None,
     }
@@ -211,6 +214,9 @@ fn from_tags(
         weight: 1.0,
         only_canaries: instances[*decider].is_canary(),
         provisional: instances[*decider].is_unclassified(),
+        is_fixed: specs
+            .keys()
+            .all(|index| instances[*index].registration.fixed),
         instances: specs,
         expires: None,
     })
@@ -232,7 +238,8 @@ fn is_mid_promotion(instances: &[ServiceInstance]) -> bool {
 
 /// Keeps a route for a while after its instances have left, so that its requests reach neither a
 /// broader route nor, unasked, the canaries. A route that the remaining instances have merely
-/// stopped declaring goes at once. While the service is in maintenance, every route stays.
+/// stopped declaring goes at once, as does one that an operator has removed from the config or the
+/// route commands. While the service is in maintenance, every route stays.
 pub fn keep_lingering_routes(
     declared: &mut RouteDeclarations,
     previous: RouteDeclarations,
@@ -248,6 +255,7 @@ pub fn keep_lingering_routes(
         let lingers = match declared.get(&key) {
             Some(current) => current.only_canaries && !old.only_canaries && !old.provisional,
             None if in_maintenance => true,
+            None if old.is_fixed => false,
             None if old.only_canaries => instances.is_empty(),
             None => mid_promotion,
         };
@@ -285,6 +293,7 @@ pub fn add_maintenance_routes(
                 weight: 1.0,
                 only_canaries: false,
                 provisional: false,
+                is_fixed: false,
                 instances: RouteVersions::new(),
                 expires: None,
             });

@@ -156,7 +156,7 @@ impl ServiceInstance {
             tags,
             routes,
         };
-        (instance.availability, instance.reason) = instance.classify(config.upstream.fail_open);
+        (instance.availability, instance.reason) = instance.classify(config);
         instance.carry_over(before, now);
         instance
     }
@@ -166,7 +166,7 @@ impl ServiceInstance {
         let mut copy = self.clone();
         copy.drained = drained.contains(&self.registration.id, &self.registration.node);
         if copy.drained != self.drained {
-            (copy.availability, copy.reason) = copy.classify(config.upstream.fail_open);
+            (copy.availability, copy.reason) = copy.classify(config);
         }
         copy
     }
@@ -254,7 +254,7 @@ impl ServiceInstance {
     }
 
     /// Decides the instance's availability, and gives the reason. The first rule that fits counts.
-    fn classify(&self, fail_open: bool) -> (Availability, &'static str) {
+    fn classify(&self, config: &Config) -> (Availability, &'static str) {
         use Availability::{FailOpen, Out, Reserve, Serving};
         let Some(endpoint) = &self.endpoint else {
             return (Out, "its host name has not resolved");
@@ -269,8 +269,10 @@ impl ServiceInstance {
             return (Out, "its weight is 0");
         }
 
+        let fail_open = config.upstream.fail_open;
         let failing = if fail_open { FailOpen } else { Out };
-        let health = compat::effective_health(&self.registration, &self.routes);
+        let health =
+            compat::effective_health(&self.registration, &self.routes, &config.routing.fabio);
         match health {
             Health::Maintenance => return (Out, "it is in maintenance"),
             Health::Critical => return (failing, "it fails its checks"),

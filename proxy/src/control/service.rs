@@ -192,7 +192,9 @@ impl ServiceState {
             comparison: effective.comparison.as_ref(),
             fallback_order: &fallback_order,
             canary_percent: canary_percent.unwrap_or(settings.canary_percent),
-            has_policy: canary_percent.is_some() || names_a_pool(&policy),
+            has_policy: canary_percent.is_some()
+                || names_a_pool(&policy)
+                || compat::takes_default_canary_percent(&instances, settings),
             sticky: instances.iter().find_map(|it| it.tags.sticky.as_ref()),
             retry_budget: &self.retry_budget,
             observer: &self.observer,

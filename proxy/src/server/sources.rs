@@ -4,7 +4,7 @@
 //! stored in Consul if that is on, else in Nomad, else in the state folder.
 
 use anyhow::Context;
-use tagway_config::{Colors, Config, Dialect, FilterDefinition, Switch, TAG_PREFIX};
+use tagway_config::{Colors, Config, Dialect, FabioKeys, FilterDefinition, Switch, TAG_PREFIX};
 use tagway_discovery::{
     Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector,
     SettingError, Usage,
@@ -80,6 +80,7 @@ impl Sources {
                 PolicyStore::Consul(consul.context("cannot use Consul")?)
             }
         };
+        feed.set_config_commands(fabio_commands(config));
         Ok(Self {
             registry: Registry::start(feed, state_dir, config.instances.clone()),
             policy,
@@ -95,6 +96,7 @@ impl Sources {
     pub fn configure(&self, config: &Config) {
         self.feed.notice_unread_tags(&config.routing);
         self.registry.set_fixed(config.instances.clone());
+        self.feed.set_config_commands(fabio_commands(config));
         self.fabio_path.send_replace(fabio_path(config));
         self.colors
             .send_replace(config.routing.known.colors.clone());
@@ -108,6 +110,14 @@ fn fabio_path(config: &Config) -> Option<String> {
         return None;
     }
     config.routing.fabio.kv_path().map(String::from)
+}
+
+/// Returns the route commands in the config, if Fabio's dialect is on.
+fn fabio_commands(config: &Config) -> FabioKeys {
+    if !config.routing.dialects.contains(&Dialect::Fabio) {
+        return FabioKeys::new();
+    }
+    config.routing.fabio.commands()
 }
 
 /// Returns the service names and tags that make a service worth watching.

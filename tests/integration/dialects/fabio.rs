@@ -54,6 +54,10 @@ async fn requests_are_matched_edited_redirected_and_guarded() {
         ("secure", "s.com/"),
         ("to-tls", "s.com:80/ redirect=301,https://s.com$path"),
         ("moved", "/old strip=/old redirect=302,http://new.com/$path"),
+        (
+            "bare",
+            "/was strip=/was redirect=302,http://new.com/is$path",
+        ),
         ("loop", "l.com/ redirect=302,http://l.com/here"),
         ("local", "/local allow=ip:127.0.0.0/8"),
         ("both", "/both allow=ip:127.0.0.1 deny=ip:::2"),
@@ -88,9 +92,18 @@ async fn requests_are_matched_edited_redirected_and_guarded() {
     assert_eq!(echo["target"], "/in/obar?q");
     assert_eq!(echo["headers"]["x-forwarded-prefix"], "/fo");
     assert_eq!(echo["headers"]["host"], backends[1].address().to_string());
+    let forged = tagway.get("/").header("forwarded", "for=192.0.2.1");
+    assert_eq!(
+        forged.reply().await.json()["headers"]["forwarded"],
+        "for=127.0.0.1; proto=http; httpproto=http/1.1"
+    );
     for (url, location) in [
         ("s.com/x?q", "https://s.com/x?q"),
         ("/old/x", "http://new.com/x"),
+        ("/old", "http://new.com/"),
+        ("/was", "http://new.com/is"),
+        ("/was?q", "http://new.com/is?q"),
+        ("/was/", "http://new.com/is/"),
     ] {
         let reply = tagway.get(url).reply().await;
         assert_eq!(reply.header("location"), Some(location));
@@ -176,6 +189,11 @@ async fn one_passing_check_of_its_own_is_needed_and_enough() {
     // The instance's overall health is critical throughout.
     consul.set_check("twice", "warning").await;
     wait_for(spare.clone()).await;
+    tagway.replace_config("[fabio]\ncheck_status = 'warning'");
+    wait_for(both.clone()).await;
+    tagway.replace_config("[fabio]\ncheck_status = 'warning'\nall_checks = true");
+    wait_for(spare.clone()).await;
+    tagway.replace_config("merge_slashes = false");
     consul.set_check("twice", "passing").await;
     wait_for(both).await;
     let maintenance = "/v1/agent/service/maintenance/twice?enable=true";
@@ -236,6 +254,90 @@ async fn commands_apply_live_and_a_bad_line_spoils_nothing_else() {
         .await;
     tagway.replace_config("[fabio]\nkv_path = '/other'");
     tagway.wait_for_answerer("/moved", "outside").await;
+}
+
+#[tokio::test]
+async fn a_route_that_an_operator_removes_goes_at_once() {
+    let consul = Consul::start().await;
+    let _shop = serve(&consul, "shop", &["urlprefix-/"]).await;
+    let (tagway, outside) = (start(&consul).await, Backend::start("outside"));
+    let address = outside.address();
+    let commands = format!(
+        "route add pause /cart http://status.test/ opts \"redirect=302\"\n\
+         route add temp /api http://{address}/"
+    );
+    consul.kv_put(KEY, &commands).await;
+    tagway.replace_config(&format!(
+        "[fabio]\nroutes = 'route add inline /inline http://{address}/'\n\
+         [[service]]\nname = 'fixed'\naddress = '{address}'\ntags = ['urlprefix-/fixed']"
+    ));
+    for url in ["/api", "/inline", "/fixed"] {
+        tagway.wait_for_answerer(url, "outside").await;
+    }
+    assert_eq!(tagway.answerer("/cart").await, "302");
+
+    consul.kv_put(KEY, "").await;
+    tagway.replace_config("merge_slashes = false");
+    for url in ["/api", "/cart", "/inline", "/fixed"] {
+        let is_back = async || {
+            let answerer = tagway.answerer(url).await;
+            assert_ne!(answerer, "503", "{url}");
+            answerer == "shop"
+        };
+        eventually("the broader route to serve", is_back).await;
+    }
+}
+
+#[tokio::test]
+async fn a_canary_gets_the_share_of_the_nearest_setting_in_every_dialect() {
+    let backend = Backend::start("app");
+    let traefik = "'traefik.enable=true', 'traefik.http.routers.NAME.rule=Host(`NAME.test`)'";
+    let fabio = "'urlprefix-NAME.test/'";
+    let tagged = |tags: &str| format!("{tags}, 'tagway.canary=20'");
+    // Each service's tags, its canary's, and the canary's share with no `canary_percent`, with 5
+    // and with 0.
+    let cases = [
+        (fabio, fabio.to_owned(), [50, 5, 0]),
+        (traefik, traefik.to_owned(), [50, 5, 0]),
+        (fabio, tagged(fabio), [20; 3]),
+        (traefik, tagged(traefik), [20; 3]),
+        (fabio, "'urlprefix-NAME.test/ weight=0.3'".into(), [30; 3]),
+    ];
+    let mut services = String::new();
+    for (number, (stable, canary, _)) in cases.iter().enumerate() {
+        for (id, tags) in [
+            ("a", stable.to_string()),
+            ("b", format!("{canary}, 'canary'")),
+        ] {
+            let address = backend.address();
+            let table = format!(
+                "[[service]]\nname = 'NAME'\nid = '{id}'\naddress = '{address}'\ntags = [{tags}]\n"
+            );
+            services += &table.replace("NAME", &format!("s{number}"));
+        }
+    }
+    let launch = Tagway::run().config(&services);
+    let tagway = launch.args(&["--tags", "fabio,traefik"]).start().await;
+    let settings = ["", "canary_percent = 5", "canary_percent = 0"];
+    for (column, setting) in settings.into_iter().enumerate() {
+        tagway.replace_config(&format!("{setting}\n{services}"));
+        for (number, (.., expected)) in cases.iter().enumerate() {
+            let service = format!("s{number}");
+            let share = async || {
+                let routes = tagway.read("/v1/routes").await;
+                let routes = routes.as_array().unwrap().iter();
+                let mut pools = routes.flat_map(|route| route["pools"].as_array().unwrap());
+                let canary = pools.find(|it| it["service"] == service && it["name"] == "canary");
+                canary.map_or(0, |it| it["percent"].as_f64().unwrap().round() as u64)
+            };
+            eventually_eq(
+                &format!("{service} with {setting:?}"),
+                share,
+                expected[column],
+            )
+            .await;
+        }
+    }
 }
 
 #[tokio::test]

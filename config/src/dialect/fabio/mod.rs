@@ -8,69 +8,22 @@ mod glob;
 mod line;
 mod options;
 mod redirect;
+mod settings;
 mod source;
 mod target;
 #[cfg(test)]
 mod tests;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, de::Error};
-
 pub use commands::{AddedInstance, FabioCommands, FabioKeys};
+pub use settings::{CheckStatus, FabioSettings};
 pub(crate) use source::GROUP_PREFIX;
 
 use self::options::Options;
+use self::settings::PathMatcher;
 use self::source::Source;
 use super::{Context, TagBudget};
 use crate::InstanceTags;
 use crate::tags::{MAX_ROUTES, MAX_TAG_LEN, too_many_routes};
-
-/// The `[fabio]` table.
-#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct FabioSettings {
-    /// The prefix of route tags.
-    #[serde(deserialize_with = "prefix")]
-    pub prefix: String,
-    /// Where route commands live in Consul KV. Empty reads none.
-    kv_path: String,
-    /// How paths are matched.
-    matcher: PathMatcher,
-}
-
-/// Fabio's ways to match a path.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-enum PathMatcher {
-    Prefix,
-    IPrefix,
-    Glob,
-}
-
-impl Default for FabioSettings {
-    fn default() -> Self {
-        Self {
-            prefix: "urlprefix-".into(),
-            kv_path: "fabio/config".into(),
-            matcher: PathMatcher::Prefix,
-        }
-    }
-}
-
-impl FabioSettings {
-    /// The prefix of the Consul KV keys that hold route commands. `None` if commands are off.
-    pub fn kv_path(&self) -> Option<&str> {
-        Some(self.kv_path.trim().trim_start_matches('/')).filter(|path| !path.is_empty())
-    }
-}
-
-fn prefix<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
-    match String::deserialize(from)?.trim() {
-        "" => Err(D::Error::custom("an empty prefix makes every tag a route")),
-        prefix => Ok(prefix.to_owned()),
-    }
-}
 
 /// Adds the routes of an instance's Fabio tags, and their errors and notes, to `parsed`.
 pub(super) fn read(

@@ -129,7 +129,7 @@ impl TargetBuilder<'_> {
             route.forwarding.protocol = protocol;
             if self.is_tcp() {
                 route.matcher = source.tcp_matcher().ok()?;
-                route.complete(source.port(), &self.settings.known).ok()?;
+                complete_tcp(&mut route, source, self.settings).ok()?;
             } else {
                 let paths = self.settings.fabio.matcher;
                 let grpc = protocol.is_grpc();
@@ -198,8 +198,7 @@ impl TargetBuilder<'_> {
         self.route.matcher = self.source.tcp_matcher()?;
         self.route.forwarding.proxy_protocol =
             options.is_on("pxyproto").then_some(ProxyProtocol::V1);
-        self.route
-            .complete(self.source.port(), &self.settings.known)
+        complete_tcp(&mut self.route, self.source, self.settings)
     }
 
     fn build_http(&mut self) -> Result<(), String> {
@@ -210,6 +209,7 @@ impl TargetBuilder<'_> {
                 .unsupported
                 .push("pxyproto= has no effect without proto=tcp".into());
         }
+        self.route.forwarding.sends_forwarded = true;
         self.route.forwarding.trust_any_certificate = options.is_on("tlsskipverify");
         let server_name = options.get("grpcservername");
         let host = match server_name {
@@ -255,6 +255,9 @@ impl TargetBuilder<'_> {
                 self.route.set(name, &path, known)?;
             }
         }
+        if let Action::Redirect(_, location) = &self.route.action {
+            self.route.forwarding.keeps_empty_path = has_own_path(location);
+        }
         if redirect.contains("$host") {
             self.target
                 .differences
@@ -294,6 +297,30 @@ impl TargetBuilder<'_> {
             _ => Ok(None),
         }
     }
+}
+
+/// Finds a TCP route's listeners, and whether they end TLS.
+fn complete_tcp(
+    route: &mut RouteSpec,
+    source: &Source,
+    settings: &RoutingSettings,
+) -> Result<(), String> {
+    let RoutingSettings { fabio, known, .. } = settings;
+    match source.port() {
+        Some(port) => route.forwarding.ends_tls = fabio.tls_ports.contains(&port),
+        None => {
+            let listeners = fabio.sni_listeners.iter().map(|name| known.listener(name));
+            route.listeners = listeners.collect::<Result<_, _>>()?;
+        }
+    }
+    route.complete(source.port(), known)
+}
+
+/// Whether a redirect's URL has a path before its `$path`.
+fn has_own_path(location: &str) -> bool {
+    let start = location.split("$path").next().unwrap_or_default();
+    let after_scheme = start.split_once("://").map_or(start, |(_, rest)| rest);
+    after_scheme.contains('/')
 }
 
 fn sharing(source: &Source, weight: Weight) -> Option<Sharing> {

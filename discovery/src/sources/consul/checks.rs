@@ -75,21 +75,28 @@ impl Check {
     }
 }
 
-/// Sums up an instance's own checks. Of its node's checks, only the agent's liveness and
-/// maintenance count against it.
+/// Sums up an instance's own checks.
 pub(super) fn own_checks(checks: &[Check]) -> OwnChecks {
-    let own = || checks.iter().filter(|check| !check.service_name.is_empty());
+    match own_health(checks) {
+        Some((Health::Passing, _)) => OwnChecks::OnePasses,
+        _ if checks.iter().all(|check| check.service_name.is_empty()) => OwnChecks::Absent,
+        _ => OwnChecks::NonePasses,
+    }
+}
+
+/// The best and the worst of an instance's own checks. `None` if it has none, is in maintenance, or
+/// its agent is dead. Its node's other checks do not count.
+pub(super) fn own_health(checks: &[Check]) -> Option<(Health, Health)> {
     let excludes = |check: &Check| match check.health() {
         Health::Maintenance => true,
         health => health == Health::Critical && check.id == "serfHealth",
     };
-    if own().next().is_none() {
-        OwnChecks::Absent
-    } else if own().any(|check| check.health() == Health::Passing) && !checks.iter().any(excludes) {
-        OwnChecks::OnePasses
-    } else {
-        OwnChecks::NonePasses
+    if checks.iter().any(excludes) {
+        return None;
     }
+    let own = checks.iter().filter(|check| !check.service_name.is_empty());
+    let healths = own.map(Check::health);
+    healths.clone().min().zip(healths.max())
 }
 
 /// The worst check that does not pass. Among equals, a node's check comes first, since a dead node

@@ -11,7 +11,7 @@ use tagway_config::Address;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::checks::{
-    Check, CheckFingerprint, ChecksWithResults, check_ids, failing_check, own_checks,
+    Check, CheckFingerprint, ChecksWithResults, check_ids, failing_check, own_checks, own_health,
 };
 use crate::api::or_default;
 use crate::model::{Health, Instance, Source};
@@ -235,6 +235,7 @@ impl Entry {
             health,
             failing_check: failing_check(&checks),
             own_checks: Some(own_checks(&checks)),
+            own_health: own_health(&checks),
             check_ids: check_ids(&checks),
             registered: service.create_index.unwrap_or_default(),
             ..Instance::new(

@@ -129,6 +129,7 @@ impl Entry {
             },
             failing_check,
             registered: *order,
+            fixed: self.definition.is_fixed(),
             ..Instance::new(Source::Registry, service, id, registration.address.clone())
         }
     }

@@ -28,6 +28,10 @@ pub fn for_browsers(
     if exchange.summary.error_page == Some(Ok(())) {
         return reply;
     }
+    let has_no_route_page = exchange.config().routing.fabio.no_route_html.is_some();
+    if has_no_route_page && reply.cause == Some(Cause::NoRoute) {
+        return reply;
+    }
     let status = reply.head.status.as_u16();
     let is_maintenance = reply.cause == Some(Cause::Maintenance);
     let page = match exchange.config().error_pages.find(status, is_maintenance) {

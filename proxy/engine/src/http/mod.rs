@@ -8,6 +8,7 @@ mod body;
 mod compress;
 mod error_page;
 mod errors;
+mod fabio;
 mod grpc;
 mod grpc_web;
 mod https;

@@ -5,7 +5,7 @@
 use tagway_config::Forwarding;
 use tagway_wire::{RequestHead, name};
 
-use super::upgrade;
+use super::{fabio, upgrade};
 use crate::exchange::Exchange;
 use crate::headers::forwarded_copy;
 use crate::reply::ProxyError;
@@ -32,6 +32,8 @@ pub fn for_instance(
     forwarding: &Forwarding,
 ) -> Result<RequestHead, ProxyError> {
     let mut outgoing = forwarded_copy(request, &exchange.client);
+    let (client, settings) = (&exchange.client, &exchange.config().routing.fabio);
+    fabio::add_headers(&mut outgoing.headers, request, client, forwarding, settings);
     apply_forwarding(&mut outgoing, forwarding);
     exchange.chain.on_forward(&mut outgoing)?;
     if !forwarding.base_path.is_empty() {

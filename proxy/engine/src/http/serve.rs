@@ -18,7 +18,7 @@ use tagway_wire::{BodyLength, RequestHead};
 use super::body::RequestBody;
 use super::relay::{Relay, RelayOutcome};
 use super::{
-    errors, https, mirror, outgoing, record, respond, subrequest, trace, upgrade, validate,
+    errors, fabio, https, mirror, outgoing, record, respond, subrequest, trace, upgrade, validate,
 };
 use crate::client::Peer;
 use crate::exchange::{Exchange, filter_refs};
@@ -203,6 +203,9 @@ fn reply_without_instance(
     head: &RequestHead,
     error: ProxyError,
 ) -> LocalReply {
+    if error == ProxyError::NO_ROUTE {
+        return fabio::no_route_reply(&exchange.config().routing.fabio);
+    }
     let Some(dispatch) = &exchange.dispatch else {
         return error.into();
     };

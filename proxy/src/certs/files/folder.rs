@@ -192,6 +192,8 @@ fn find_pairs(folder: &Path, skip: Option<&Path>) -> io::Result<BTreeMap<String,
             pairs.insert(name, pair);
         } else if name == "live" && path.is_dir() {
             pairs.append(&mut find_pairs(&path, None)?);
+        } else if let Some((stem, pair)) = fabio_pair(folder, &name) {
+            pairs.insert(stem, pair);
         } else if ["crt", "key", "pem"].contains(&lossy(path.extension()).as_str()) {
             pairs.insert(lossy(path.file_stem()), pair_by_extension(&path));
         }
@@ -205,6 +207,15 @@ fn certbot_pair(folder: &Path) -> Option<PairPaths> {
     let key = folder.join("privkey.pem");
     let is_present = |file: &Path| file.is_symlink() || file.exists();
     (is_present(&chain) || is_present(&key)).then_some(PairPaths { chain, key })
+}
+
+/// Returns the pair `NAME-cert.pem` and `NAME-key.pem` with its name, if `file` is one of the two
+/// and both are there.
+fn fabio_pair(folder: &Path, file: &str) -> Option<(String, PairPaths)> {
+    let endings = ["-cert.pem", "-key.pem"];
+    let stem = endings.iter().find_map(|end| file.strip_suffix(end))?;
+    let [chain, key] = endings.map(|end| folder.join(format!("{stem}{end}")));
+    (chain.exists() && key.exists()).then(|| (stem.to_owned(), PairPaths { chain, key }))
 }
 
 /// Pairs `NAME.crt` with `NAME.key`. `NAME.pem` stands in for whichever of them is missing.

@@ -13,5 +13,8 @@ mod weights;
 pub use commands::{RouteCommands, apply_route_commands};
 pub use health::{effective_health, remove_routes_that_need_a_check};
 pub use imports::{exported_definitions, imported_definitions};
-pub use sharing::{is_shared_by_instance, keeps_guard_against, service_shares, sharing_group};
+pub use sharing::{
+    is_shared_by_instance, keeps_guard_against, service_shares, sharing_group,
+    takes_default_canary_percent,
+};
 pub use weights::{balance, ignores_source_weight, weight_on_route};

@@ -7,14 +7,28 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tagway_config::{Action, PoolName, RouteSpec};
+use tagway_config::{Action, PoolName, RouteSpec, RoutingSettings};
 use tagway_engine::routing::Target;
 
-use super::weights::balance;
+use super::weights::{balance, has_own_weight};
+use crate::control::ServiceInstance;
 
 /// Another proxy's route is shared by instance until its service gets a tagway policy.
 pub fn is_shared_by_instance(route: &RouteSpec, service_has_policy: bool) -> bool {
     route.sharing.is_some() && !service_has_policy
+}
+
+/// Whether the config's `canary_percent` is a service's policy. It is only a default, so it yields
+/// to a weight that a tag or a command gives the canaries.
+pub fn takes_default_canary_percent(
+    instances: &[ServiceInstance],
+    settings: &RoutingSettings,
+) -> bool {
+    let canaries = || instances.iter().filter(|it| it.is_canary());
+    let mut routes = canaries().flat_map(|canary| canary.routes.iter());
+    settings.has_canary_percent
+        && canaries().next().is_some()
+        && !routes.any(|route| has_own_weight(route))
 }
 
 /// Services that claim a route with the same group share it, and do not clash.

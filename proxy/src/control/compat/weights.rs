@@ -18,6 +18,11 @@ pub fn ignores_source_weight(routes: &[Arc<RouteSpec>]) -> bool {
     !routes.is_empty() && routes.iter().all(|route| route.sharing.is_some())
 }
 
+/// Whether a tag or a command asks for more or less than an equal share of the route.
+pub fn has_own_weight(route: &RouteSpec) -> bool {
+    tag_weight(route).is_some_and(|weight| weight != Weight::Relative(1))
+}
+
 /// Scales an instance's weight by the relative weight in its route's tag. `None` if that is 0.
 pub fn weight_on_route(instance_weight: u32, route: &RouteSpec) -> Option<u32> {
     match tag_weight(route) {
