@@ -289,8 +289,14 @@ impl ConfigFile {
         let register_as = register_as.map(|name| name.trim().to_owned());
         register_as.as_deref().map(check_name).transpose()?;
         let otlp_endpoint = flags.otlp_endpoint.as_ref().or(self.otlp_endpoint.as_ref());
+        let mut listen = listen.clone();
+        let lists_all_ports =
+            !self.fabio.default_listener && !(listen_tls.is_empty() && listen_tcp.is_empty());
+        if listen.is_empty() && !lists_all_ports {
+            listen.push("0.0.0.0:8080".parse()?);
+        }
         Ok(StartupSettings {
-            listeners: name_listeners(listen.clone(), listen_tls, listen_tcp)?,
+            listeners: name_listeners(listen, listen_tls, listen_tcp)?,
             admin: flags.admin.unwrap_or(admin),
             consul: flags
                 .consul
@@ -457,9 +463,6 @@ fn name_listeners(
     secure: &[Listener],
     tcp: &[Listener],
 ) -> Result<Vec<Listener>, String> {
-    if listeners.is_empty() {
-        listeners.push("0.0.0.0:8080".parse()?);
-    }
     listeners.extend(secure.iter().map(|l| Listener {
         tls: true,
         ..l.clone()

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{anyhow, ensure};
 use clap::{Arg, ArgGroup, Args, Command, FromArgMatches};
 use serde::Serialize;
-use tagway_config::{Config, JobReport, RoutingSettings, Secret, check_job, check_tags};
+use tagway_config::{
+    Config, FabioCommands, JobReport, RoutingSettings, Secret, check_job, check_tags,
+};
 
 use super::run::RunArgs;
 use super::terminal::print;
@@ -106,6 +108,7 @@ fn check_inputs(
         .warnings
         .extend_from_slice(&config.error_pages.warnings);
     check_config_instances(&config, findings);
+    check_route_commands(&config.routing, findings);
     if findings.errors.is_empty() {
         let foreign = config.foreign_files.iter().map(|(_, file)| file);
         for file in source.file.iter().chain(foreign) {
@@ -193,6 +196,17 @@ fn check_traefik_files(config: &Config, findings: &mut Findings) {
     let undefined = undefined.map(|text| format!("{text}; all is well if a job defines it"));
     let warnings = undefined.chain(read.unsupported).chain(read.differences);
     findings.warnings.extend(warnings);
+}
+
+/// Checks Fabio's route commands in the config. `tagway run` lists their faults as problems.
+fn check_route_commands(settings: &RoutingSettings, findings: &mut Findings) {
+    for problem in FabioCommands::parse(&settings.fabio.commands(), settings).problems() {
+        let list = match problem.kind.as_str() {
+            "bad-command" => &mut findings.errors,
+            _ => &mut findings.warnings,
+        };
+        list.push(problem.to_string());
+    }
 }
 
 fn check_tag_flags(tags: &[String], settings: &RoutingSettings, findings: &mut Findings) {

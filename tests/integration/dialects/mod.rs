@@ -4,6 +4,7 @@ mod compare;
 mod differential;
 mod errors;
 mod fabio;
+mod fabio_properties;
 mod file_services;
 mod generated;
 mod guards;

@@ -30,6 +30,8 @@ pub struct FabioSettings {
     pub check_status: CheckStatus,
     /// Whether all of an instance's checks must pass. Otherwise one is enough.
     pub all_checks: bool,
+    /// Whether tagway listens on port 8080 if `listen` is empty.
+    pub(crate) default_listener: bool,
     /// The listeners that serve `HOST/ proto=tcp`. The default is every public TLS listener.
     pub(super) sni_listeners: Vec<String>,
     /// The ports on which tagway ends TLS for `:PORT proto=tcp`.
@@ -88,6 +90,7 @@ impl Default for FabioSettings {
             matcher: PathMatcher::Prefix,
             check_status: CheckStatus::Passing,
             all_checks: false,
+            default_listener: true,
             sni_listeners: Vec::new(),
             tls_ports: Vec::new(),
             no_route_status: None,

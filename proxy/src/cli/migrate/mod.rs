@@ -104,6 +104,7 @@ fn has_routes_to_read(config: &Config) -> bool {
         || config.startup.nomad != Switch::Off
         || !config.instances.is_empty()
         || !config.routing.routes.is_empty()
+        || !config.routing.fabio.commands().is_empty()
         || !config.foreign_files.is_empty()
 }
 
