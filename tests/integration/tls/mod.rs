@@ -1,6 +1,7 @@
 //! Tests TLS from clients, as curl sees it.
 
 mod clients;
+mod fabio;
 mod options;
 mod settings;
 
