@@ -9,6 +9,7 @@
 
 mod acme;
 mod address;
+mod api;
 mod dialect;
 mod drained;
 mod error_pages;
@@ -40,6 +41,8 @@ mod token;
 
 pub use acme::AcmeSettings;
 pub use address::Address;
+pub use api::ApiSettings;
+pub use dialect::EntryPoint;
 pub use dialect::FileRoutes;
 pub use dialect::{
     AddedInstance, CheckStatus, CheckedTags, Context, Definitions, Dialect, FabioCommands,
@@ -73,6 +76,7 @@ pub use pool::{Colors, Percent, PoolName, PoolRef, Role};
 pub use problem::Problem;
 pub use registration::{Check, Probe, Registration, check_name};
 pub use rollout::{Evidence, Phase, Rollout, RolloutPlan, Tolerance};
+pub use route::BuiltIn;
 pub use route::{
     Action, Condition, Forwarding, HealthRule, HostPattern, MAX_PATH_SEGMENTS, Matcher, Protocol,
     ProxyProtocol, Ranked, RouteSpec, RouterFacts, Rule, Sharing, Text, Weight,

@@ -70,7 +70,9 @@ pub struct StartupSettings {
     pub consul_connections: usize,
     /// Which of an instance's tagged addresses in Consul to connect to.
     pub consul_tagged_address: Option<String>,
+    pub consul_api: crate::ApiSettings,
     pub nomad: Switch,
+    pub nomad_api: crate::ApiSettings,
     /// The Nomad namespaces to read, or `*` for all. An empty list uses `NOMAD_NAMESPACE`.
     pub nomad_namespaces: Vec<String>,
     /// The local datacenter, if it was named.
@@ -180,6 +182,8 @@ pub struct Vocabulary {
     pub(crate) request_filters: BTreeSet<String>,
     /// The members of each chain, none of which is a chain itself.
     pub(crate) chains: BTreeMap<String, Vec<String>>,
+    /// The filters that admit only known clients.
+    pub(crate) access_filters: BTreeSet<String>,
     pub(crate) acme: Option<AcmeSettings>,
     pub(crate) tls_options: BTreeMap<String, std::sync::Arc<crate::TlsOptions>>,
 }

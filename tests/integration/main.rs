@@ -20,6 +20,7 @@ mod dialects;
 mod draining;
 mod ejection;
 mod engine;
+mod entry_points;
 mod error_pages;
 mod explain;
 mod failing;

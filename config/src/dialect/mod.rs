@@ -23,7 +23,8 @@ pub use listeners::assume_listeners;
 pub use native::NativeTags;
 pub(crate) use offline::shown_if_read;
 pub use offline::{CheckedTags, check_tags};
-pub use traefik::{FileRoutes, TraefikSettings};
+pub(crate) use traefik::{Constraints, INTERNAL_ENTRY_POINT};
+pub use traefik::{EntryPoint, FileRoutes, TraefikSettings};
 
 use self::budget::Resource;
 use crate::tags::MAX_MESSAGES;

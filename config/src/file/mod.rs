@@ -87,6 +87,10 @@ struct ConfigFile {
     consul: Option<Switch>,
     /// Discover services in Nomad: its URL, or `true` to use the `NOMAD_*` variables.
     nomad: Option<Switch>,
+    /// The token and TLS settings for Consul, in place of the `CONSUL_*` variables.
+    consul_api: crate::ApiSettings,
+    /// The token and TLS settings for Nomad, in place of the `NOMAD_*` variables.
+    nomad_api: crate::ApiSettings,
     /// The Nomad namespaces to read, or `*` for all.
     #[serde(alias = "nomad-namespaces")]
     nomad_namespaces: List<String>,
@@ -210,7 +214,8 @@ impl ConfigFile {
         self.tls = self.tls.validated(cert_dir)?;
         let startup = self.startup(&flags)?;
         let filters = tables::filters(&self.filter, &self.colors)?;
-        let routing = self.routing(&flags, &startup.listeners, &filters)?;
+        let mut routing = self.routing(&flags, &startup.listeners, &filters)?;
+        routing.add_entry_point_routes();
         if let Some(zero) = self.timeout.as_ref().filter(|t| t.get_ref().0.is_zero()) {
             return Err(FileError::at(zero, "the timeout must be above 0"));
         }
@@ -290,8 +295,8 @@ impl ConfigFile {
         register_as.as_deref().map(check_name).transpose()?;
         let otlp_endpoint = flags.otlp_endpoint.as_ref().or(self.otlp_endpoint.as_ref());
         let mut listen = listen.clone();
-        let lists_all_ports =
-            !self.fabio.default_listener && !(listen_tls.is_empty() && listen_tcp.is_empty());
+        let lists_all_ports = (self.traefik.has_entry_points() || !self.fabio.default_listener)
+            && !(listen_tls.is_empty() && listen_tcp.is_empty());
         if listen.is_empty() && !lists_all_ports {
             listen.push("0.0.0.0:8080".parse()?);
         }
@@ -304,6 +309,8 @@ impl ConfigFile {
                 .or(self.consul.clone())
                 .unwrap_or(Switch::Off),
             consul_connections,
+            consul_api: self.consul_api.clone(),
+            nomad_api: self.nomad_api.clone(),
             consul_tagged_address: merged_list(
                 flags.consul_tagged_address.as_slice(),
                 self.consul_tagged_address.as_slice(),
@@ -375,7 +382,9 @@ impl ConfigFile {
         };
         let guards = filters.keys().map(|name| (name.clone(), is_guard(name)));
         let request_filters = filters.iter().filter(|(_, spec)| spec.needs_request());
+        let access_filters = filters.iter().filter(|(_, it)| it.keeps_strangers_out());
         let mut known = Vocabulary {
+            access_filters: access_filters.map(|(name, _)| name.clone()).collect(),
             acme: self.acme.clone(),
             tls_options: self.tls.options.clone(),
             filters: Some(guards.collect()),
@@ -395,7 +404,9 @@ impl ConfigFile {
         let public = listeners
             .iter()
             .filter(|l| !l.tcp && !known.private.contains(&l.name));
-        let default_listeners: Vec<_> = public.map(|l| l.name.clone()).collect();
+        let mut default_listeners: Vec<_> = public.map(|l| l.name.clone()).collect();
+        self.traefik
+            .narrow_default_listeners(&mut default_listeners);
         Ok(RoutingSettings {
             color_routes: flags.color_routes.unwrap_or(self.color_routes),
             dialects: Dialect::list(&merged_list(&flags.tags, &self.tags.0))?,

@@ -90,6 +90,10 @@ fn in_value<'a>(
         {
             let variable = VARIABLES.iter().find(|(key, _)| path[..] == [*key]);
             let is_token = path[..] == ["token", "secret"];
+            let is_login = matches!(
+                path[..],
+                ["consul_api" | "nomad_api", "token" | "http_auth"]
+            );
             let advice = match variable {
                 Some((_, variable)) => format!("remove the key, and set the variable {variable}"),
                 None if is_token => "write the secret itself, or use `secret_file`".to_owned(),
@@ -98,7 +102,7 @@ fn in_value<'a>(
             findings.push(Finding {
                 span: Some(value.span()),
                 message: format!("`{}` {CAUSE}: {advice}", path.join(".").escape_debug()),
-                is_secret: variable.is_some() || is_token || is_secret_in_filter(path),
+                is_secret: variable.is_some() || is_token || is_login || is_secret_in_filter(path),
             });
         }
         _ => {}
@@ -108,7 +112,7 @@ fn in_value<'a>(
 /// Removes from `text` the placeholders that tagway itself fills in for the key at `path`.
 fn without_own_placeholders(path: &[&str], pattern: &str, text: &str) -> String {
     match path {
-        ["traefik", "default_rule"] | ["filter", _, "from"] => String::new(),
+        ["traefik", "default_rule" | "constraints"] | ["filter", _, "from"] => String::new(),
         // Traefik's middlewares hold patterns, their groups and password hashes.
         ["traefik", "http", "middlewares", ..] => String::new(),
         ["filter", _, "to"] => {

@@ -159,6 +159,7 @@ pub(super) fn routes(_: &mut SchemaGenerator) -> Schema {
     let mut keys = json!({
         "match": { "description": "HOST/PATH, as in a route tag.", "type": "string" },
         "service": { "description": "The service that gets the requests.", "type": "string" },
+        "dashboard": { "description": "Serve the dashboard. The route needs a guard.", "type": "boolean" },
         "services": {
             "description": "Several services, each with its weight.",
             "type": "object",

@@ -59,10 +59,11 @@ fn route(
     table: &Spanned<RouteTable>,
     known: &Vocabulary,
 ) -> Result<(RouteSpec, Vec<(String, f64)>), FileError> {
-    const OWN_KEYS: [&str; 3] = ["match", "service", "services"];
+    const OWN_KEYS: [&str; 4] = ["match", "service", "services", "dashboard"];
     let mut spec = RouteSpec::default();
     let mut target = None;
     let mut services = Vec::new();
+    let mut is_dashboard = false;
     for (key, value) in table.get_ref() {
         let name = canonical_name(key.get_ref());
         let result = match (name.as_str(), value.get_ref()) {
@@ -74,6 +75,10 @@ fn route(
                 Err("give `service` or `services`, not both".into())
             }
             ("service" | "services", value) => weighted_services(value).map(|s| services = s),
+            ("dashboard", value) => value
+                .as_bool()
+                .map(|flag| is_dashboard = flag)
+                .ok_or_else(|| "write dashboard = true".to_owned()),
             ("path", _) => Err("the path is part of match = \"HOST/PATH\"".into()),
             (name, _) if closest(name, &OWN_KEYS).is_some() => {
                 Err(unknown_name_error("key", name, &OWN_KEYS))
@@ -90,6 +95,9 @@ fn route(
     spec.complete(port, known)
         .map_err(|cause| FileError::at(table, cause))?;
     spec.origin = format!("[[route]] {}", spec.matcher);
+    if is_dashboard {
+        lead_to_dashboard(&mut spec, &services, known).map_err(|e| FileError::at(table, e))?;
+    }
     if services.is_empty() {
         if spec.action == Action::Forward {
             let cause = "a route needs `service`, `services`, `redirect` or `respond`";
@@ -98,6 +106,28 @@ fn route(
         services.push((String::new(), 1.0));
     }
     Ok((spec, services))
+}
+
+/// Completes a route with `dashboard = true`.
+fn lead_to_dashboard(
+    spec: &mut RouteSpec,
+    services: &[(String, f64)],
+    known: &Vocabulary,
+) -> Result<(), String> {
+    if !services.is_empty()
+        || spec.action != Action::Forward
+        || spec.forwarding != crate::Forwarding::default()
+    {
+        return Err(
+            "a route to the dashboard takes only `match`, `listener`, conditions and filters"
+                .into(),
+        );
+    }
+    if !spec.keeps_strangers_out(known) {
+        return Err("a route to the dashboard needs a guard: give it `allow`, or `use` with a filter of the type allow, basic_auth or forward_auth".into());
+    }
+    let prefix = spec.matcher.path.clone();
+    spec.serve_dashboard(&prefix)
 }
 
 /// Applies one route option. A list repeats `if-header` and `if-cookie`, and is joined with commas

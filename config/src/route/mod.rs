@@ -3,6 +3,7 @@
 //! A [`RouteSpec`] has a matcher, filters, an action and forwarding settings. It names no
 //! instances: the control plane combines the specs of all instances into the routing table.
 
+mod built_in;
 mod literals;
 mod matcher;
 mod options;
@@ -18,6 +19,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, StatusCode};
 
+pub use built_in::BuiltIn;
 pub(crate) use literals::Literals;
 pub use matcher::{Condition, HostPattern, MAX_PATH_SEGMENTS, Matcher};
 pub(crate) use options::{OPTIONS, is_option, looks_like_guard};
@@ -59,6 +61,7 @@ pub struct RouteSpec {
     pub health_check: Option<Arc<HealthCheck>>,
     /// Whether the router or the service is in Traefik's files, so that a reload may remove it.
     pub is_from_files: bool,
+    pub(crate) built_in: Option<BuiltIn>,
 }
 
 /// The way in which a route handles its requests.

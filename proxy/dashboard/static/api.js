@@ -31,7 +31,8 @@ export const servicePath = (name) => `services/${encodeURIComponent(name)}`;
 /** Returns a successful response with its body unread. @param {string} path @param {RequestInit} options */
 export async function send(path, options, token = storedToken()) {
   const headers = new Headers(options.body ? { "Content-Type": "application/json" } : {});
-  if (token) headers.set("Authorization", `Bearer ${token}`);
+  // The browser needs Authorization for itself if the dashboard is behind a route with basic authentication.
+  if (token) headers.set("Tagway-Token", token);
   const response = await fetch(API + path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new ApiError(0, "tagway does not answer");
   });

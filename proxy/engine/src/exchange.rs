@@ -101,7 +101,11 @@ impl<'a> Exchange<'a> {
         Self {
             engine,
             listener,
-            client: Client::identify(peer, headers, &settings.config.traffic.trusted_proxies),
+            client: Client::identify(
+                peer,
+                headers,
+                settings.config.trusted_proxies_on(&listener.name),
+            ),
             settings,
             started: now,
             picked_at: now,

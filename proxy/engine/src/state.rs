@@ -135,6 +135,11 @@ pub trait ControlPlane: Send + Sync {
         None
     }
 
+    /// The admin listener, for the routes that lead to the dashboard or the metrics.
+    fn admin_endpoint(&self) -> Option<Arc<crate::upstream::Endpoint>> {
+        None
+    }
+
     /// The response body for an ACME HTTP-01 challenge, if the token is one of tagway's.
     fn acme_key_authorization<'a>(
         &'a self,

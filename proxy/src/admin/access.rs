@@ -20,6 +20,9 @@ use tagway_engine::routing::normalize_host;
 use super::confinement::confine;
 use super::{ApiError, Shared};
 
+/// Carries the token where `Authorization` is taken, as behind a route with basic authentication.
+const TOKEN_HEADER: HeaderName = HeaderName::from_static("tagway-token");
+
 /// A client that [`authorize`] has admitted.
 #[derive(Clone)]
 pub struct Caller {
@@ -185,6 +188,7 @@ impl Credentials<'_> {
             .and_then(|value| value.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
             .map_or("", |(_, given)| given.trim());
+        let given = self.header(TOKEN_HEADER).map_or(given, str::trim);
         token.is_some_and(|token| matches_token(given, token))
     }
 

@@ -168,7 +168,10 @@ impl From<&Route> for RouteView {
             action: match &spec.action {
                 Action::Forward => "forward".into(),
                 Action::Shut => "shut".into(),
-                Action::Respond(status) => format!("respond {}", status.as_u16()),
+                Action::Respond(status) => match spec.built_in() {
+                    Some(built_in) => built_in.name().into(),
+                    None => format!("respond {}", status.as_u16()),
+                },
                 Action::Redirect(status, url) => {
                     format!("redirect {} {}", status.as_u16(), mask(url))
                 }

@@ -31,6 +31,7 @@ mod policy_problems;
 mod policy_store;
 mod probes;
 mod reconciler;
+mod redirected;
 mod replica_name;
 mod rollout_run;
 mod service;

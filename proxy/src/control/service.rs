@@ -23,6 +23,7 @@ use super::observer::Observer;
 use super::policy_problems::{
     color_clash, drained_out, empty_live_pool, names_a_pool, no_live_color,
 };
+use super::redirected::only_redirected;
 use super::rollout_run::{effective_policy, has_baseline, untried_canary_problem};
 use super::tag_cache::{SharedDefinitions, TagCache};
 use super::targets::{TargetBuilder, common_shares, may_overlap};
@@ -224,6 +225,7 @@ impl ServiceState {
                 &fallback_order,
             ))
             .chain(too_many_overlaps)
+            .chain(only_redirected(&declared, config))
             .chain(untried_canary_problem(&instances, rollout_run.as_ref()))
             .chain(empty_live_pool(&instances, &policy, &shares))
             .chain(color_clash(&old.name, &policy))

@@ -3,7 +3,7 @@
 //! The engine's crate knows neither discovery nor ACME. The engine reaches them through the
 //! `ControlPlane` trait, which is implemented here.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
@@ -11,7 +11,7 @@ use tagway_config::{ErrorsFilter, ServiceMirror};
 use tagway_discovery::Feed;
 use tagway_engine::routing::Request;
 use tagway_engine::state::ControlPlane;
-use tagway_engine::upstream::Pool;
+use tagway_engine::upstream::{Endpoint, EndpointKey, Pool};
 
 use crate::certs::acme::Challenges;
 use crate::control::SnapshotStore;
@@ -22,6 +22,27 @@ pub struct EngineHooks {
     pub feed: Feed,
     pub challenges: Arc<Challenges>,
     pub snapshots: Arc<SnapshotStore>,
+    pub admin: Arc<Endpoint>,
+}
+
+/// The admin listener, as an endpoint that the engine can connect to.
+pub fn admin_endpoint(mut address: SocketAddr) -> Arc<Endpoint> {
+    if address.ip().is_unspecified() {
+        address.set_ip(match address {
+            SocketAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
+            SocketAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
+        });
+    }
+    let endpoint = Endpoint::new(EndpointKey {
+        source: String::new(),
+        datacenter: String::new(),
+        node: String::new(),
+        host: address.ip().to_string(),
+        id: "admin".to_owned(),
+        address,
+    });
+    endpoint.addresses.set(&[address]);
+    Arc::new(endpoint)
 }
 
 impl ControlPlane for EngineHooks {
@@ -43,6 +64,10 @@ impl ControlPlane for EngineHooks {
     fn mirror_pool(&self, mirror: &ServiceMirror) -> Option<Pool> {
         let snapshot = self.snapshots.load();
         snapshot.service_pool(&mirror.service, Some(&mirror.traefik_service))
+    }
+
+    fn admin_endpoint(&self) -> Option<Arc<Endpoint>> {
+        Some(self.admin.clone())
     }
 
     fn acme_key_authorization<'a>(

@@ -183,6 +183,8 @@ impl Reloader {
             self.inputs = InputFiles::default();
             config = source.load_noting(&mut self.inputs)?;
             config.startup = running.startup.clone();
+            let traefik = &mut config.routing.traefik;
+            traefik.keep_entry_points_of(&running.routing.traefik);
         }
         // A file that is being rewritten is empty for a moment, and an empty file is valid.
         if trigger == Trigger::FileChange

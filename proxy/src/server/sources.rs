@@ -27,7 +27,9 @@ pub struct Sources {
 impl Sources {
     /// Starts the sources, with the `CONSUL_*` and `NOMAD_*` variables of the environment.
     pub fn start(config: &Config, feed: &Feed, usage: &Usage) -> anyhow::Result<Self> {
-        let (consul, nomad) = (ConsulSettings::from_env, NomadSettings::from_env);
+        let startup = &config.startup;
+        let consul = |url: Option<&str>| ConsulSettings::from_config(url, &startup.consul_api);
+        let nomad = |url: Option<&str>| NomadSettings::from_config(url, &startup.nomad_api);
         Self::start_with(config, feed, usage, consul, nomad)
     }
 

@@ -25,7 +25,7 @@ use tokio_util::task::TaskTracker;
 use super::certificates::Certificates;
 use super::consul_registration::ConsulRegistration;
 use super::control_plane::ControlPlane;
-use super::engine_hooks::EngineHooks;
+use super::engine_hooks::{EngineHooks, admin_endpoint};
 use super::handover::{Handover, Predecessor};
 use super::signals::{self, StopSignals};
 use super::sockets::{self, Sockets};
@@ -98,7 +98,7 @@ impl Server {
             .await?;
 
         // Serve clients. ACME comes second, since its challenges arrive on the listeners.
-        let engine = build_engine(&control, &certificates, &sockets, tracer, max_clients);
+        let engine = build_engine(&control, &certificates, &sockets, tracer, max_clients)?;
         let admin = build_admin(&control, engine, &sockets, max_clients, folder_use)?;
         let mut server = Self::new(&control, admin, tasks, signals, sockets);
         server.record_history();
@@ -358,14 +358,15 @@ fn build_engine(
     sockets: &Sockets,
     tracer: Option<Arc<Tracer>>,
     max_clients: usize,
-) -> Engine {
+) -> std::io::Result<Engine> {
     let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
-    Engine {
+    Ok(Engine {
         routes: control.snapshots.routes.clone(),
         control: Box::new(EngineHooks {
             feed: control.feed.clone(),
             challenges: certificates.challenges.clone(),
             snapshots: control.snapshots.clone(),
+            admin: admin_endpoint(sockets.admin.local_addr()?),
         }),
         connector: Connector::new(max_clients),
         tls: certificates.tls.clone(),
@@ -376,7 +377,7 @@ fn build_engine(
         mirrors_dropped: Default::default(),
         shutting_down: Default::default(),
         websockets: Default::default(),
-    }
+    })
 }
 
 fn build_admin(

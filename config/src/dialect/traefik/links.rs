@@ -104,7 +104,10 @@ impl SectionReader<'_> {
             Reference::Internal(service) if service == "noop" && self.kind == SectionKind::Http => {
                 return Some(no_service());
             }
-            Reference::Internal(_) => {
+            Reference::Internal(service) => {
+                if let Some(builder) = self.internal_service(&service, router) {
+                    return Some(builder);
+                }
                 let text = format!("{written:?} is a part of Traefik, and is never published");
                 self.parsed.note_unsupported(&router.tag, text);
                 return None;

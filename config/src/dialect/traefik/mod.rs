@@ -5,8 +5,12 @@
 //! routes. A router with an error is dropped, or is shut if it may have a guard.
 
 mod chains;
+mod constraints;
+mod entry_point;
+mod entry_point_routes;
 mod files;
 mod health_check;
+mod internal;
 mod labels;
 mod links;
 mod middlewares;
@@ -22,6 +26,9 @@ mod transport;
 mod v1;
 
 pub(super) use chains::CompiledMiddleware;
+pub(crate) use constraints::Constraints;
+pub use entry_point::EntryPoint;
+pub(crate) use entry_point::INTERNAL_ENTRY_POINT;
 pub use files::FileRoutes;
 pub use settings::TraefikSettings;
 
@@ -41,7 +48,7 @@ pub(super) fn read(
     let settings = &context.settings.traefik;
     let prefix = Dialect::Traefik.prefix(context.settings);
     let mut labels = Labels::decode(tags, &prefix);
-    if !is_enabled(&labels, context, parsed) {
+    if !meets_constraints(tags, settings, parsed) || !is_enabled(&labels, context, parsed) {
         return;
     }
     let has_v1 = labels.other.keys().any(|key| v1::owns(key));
@@ -51,7 +58,7 @@ pub(super) fn read(
     } else {
         has_v1 || !settings.domain.is_empty()
     };
-    report_strays(&labels, is_v1, &prefix, parsed);
+    report_strays(&labels, is_v1, context, parsed);
     let frontends = is_v1.then(|| v1::translate(&labels.other, context, parsed));
     add_defaults(&mut labels, is_v1, tags, context, parsed);
     shut_for_strays(&mut labels);
@@ -65,6 +72,18 @@ pub(super) fn read(
     for (kind, section) in sections.into_iter().chain(frontends) {
         SectionReader::new(context, budget, files, kind, section, parsed).read_section();
     }
+}
+
+fn meets_constraints(
+    tags: &[String],
+    settings: &TraefikSettings,
+    parsed: &mut InstanceTags,
+) -> bool {
+    settings.constraints.admit(tags).unwrap_or_else(|cause| {
+        let text = format!("no router is served, since the constraints cannot be read: {cause}");
+        parsed.note_unsupported(&settings.prefix, text);
+        false
+    })
 }
 
 /// Whether the instance is published. If it has routers but is not, this reports why.
@@ -87,7 +106,9 @@ fn is_enabled(labels: &Labels, context: &Context<'_>, parsed: &mut InstanceTags)
 }
 
 /// Reports each stray tag, which belongs to no router, service or middleware and so has no effect.
-fn report_strays(labels: &Labels, is_v1: bool, prefix: &str, parsed: &mut InstanceTags) {
+fn report_strays(labels: &Labels, is_v1: bool, context: &Context<'_>, parsed: &mut InstanceTags) {
+    let prefix = Dialect::Traefik.prefix(context.settings);
+    let has_constraints = context.settings.traefik.constraints != Constraints::default();
     for key in &labels.valueless {
         let cause = "it has no effect, as in Traefik: write KEY=VALUE";
         parsed.report_error(&format!("{prefix}{key}"), cause.into());
@@ -102,7 +123,8 @@ fn report_strays(labels: &Labels, is_v1: bool, prefix: &str, parsed: &mut Instan
             ("consulcatalog", "connect") => "Consul Connect is not supported",
             ("udp", _) => "UDP is not supported",
             ("tls", _) => "TLS stores and options are not read from tags",
-            ("tags", "") => "constraints are not supported",
+            ("tags", "") if has_constraints => continue,
+            ("tags", "") => "no constraints are set in [traefik], so this key has no effect",
             ("http" | "tcp", _) => {
                 parsed.report_error(
                     &tag,

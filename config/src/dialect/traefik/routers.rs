@@ -33,7 +33,12 @@ const KEYS: [&str; 10] = [
 impl SectionReader<'_> {
     /// Builds the router's routes and adds them to `routes`. `builder` starts with the settings of
     /// the router's service.
-    pub fn route(&mut self, router: &Router, mut builder: RouteBuilder, routes: &mut Routes) {
+    pub fn route_as_written(
+        &mut self,
+        router: &Router,
+        mut builder: RouteBuilder,
+        routes: &mut Routes,
+    ) {
         let tls = is_on(router.fields, "tls");
         self.check_keys(router, &mut builder);
         let of_service = std::mem::take(&mut builder.route.filters);
@@ -42,6 +47,7 @@ impl SectionReader<'_> {
             router.owner,
             &mut builder,
         );
+        self.check_dashboard_guard(router, &mut builder);
         self.name_limits_by_router(router, &mut builder);
         builder.route.filters.extend(of_service);
         self.charge_rate_limits(&mut builder);
@@ -141,7 +147,7 @@ impl SectionReader<'_> {
         match text(router.fields, "rulesyntax").to_lowercase().as_str() {
             "v2" => Syntax::V2,
             "v3" => Syntax::V3,
-            _ => Syntax::Either,
+            _ => self.settings.rule_syntax.map_or(Syntax::Either, Into::into),
         }
     }
 
@@ -198,13 +204,7 @@ impl SectionReader<'_> {
     fn listeners(&mut self, router: &Router, tls: bool) -> Vec<String> {
         let known = self.known;
         let tcp = self.kind == SectionKind::Tcp;
-        let mut named = list(router.fields, "entrypoints");
-        // Traefik ignores `entrypoints[0]=`, so an unknown name there must not take the router off
-        // its default listeners.
-        let is_stale = |name: &&str| known.listener(name).is_err();
-        if !router.fields.contains_key("entrypoints") && named.iter().all(is_stale) {
-            named.clear();
-        }
+        let named = self.named_entry_points(router);
         let mut listeners = Vec::new();
         if named.is_empty() {
             let is_default = |listener: &&Listener| {

@@ -36,6 +36,7 @@ impl SectionReader<'_> {
             weight: Weight::Relative(weight.unwrap_or(1).clamp(0, MAX_WEIGHT.into()) as u32),
             health: match self.kind {
                 SectionKind::Frontend => HealthRule::AllPassing,
+                _ if self.settings.only_passing => HealthRule::AllPassing,
                 _ => HealthRule::NoneCritical,
             },
         });

@@ -7,9 +7,12 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::constraints::Constraints;
+use super::entry_point::{self, EntryPoint};
 use super::files::FileSection;
 use super::labels::{Labels, normalize};
 use super::reader::SectionKind;
+use super::rule::Syntax;
 use super::transport::Transport;
 
 /// The `[traefik]` table.
@@ -24,6 +27,17 @@ pub struct TraefikSettings {
     /// The rule of a router that has none, as a Go template.
     #[schemars(with = "String")]
     pub(super) default_rule: Template,
+    /// Only instances whose tags meet this expression are published, as in ``Tag(`public`)``.
+    #[schemars(with = "String")]
+    pub(super) constraints: Constraints,
+    /// Send no traffic to an instance that has a check with a warning.
+    pub(super) only_passing: bool,
+    /// The syntax of the rules that state none. By default each rule's matchers decide.
+    pub(super) rule_syntax: Option<RuleSyntax>,
+    /// For each listener, what it adds to its routers.
+    #[serde(deserialize_with = "entry_point::by_listener")]
+    #[schemars(with = "BTreeMap<String, EntryPoint>")]
+    pub(super) entry_points: BTreeMap<String, EntryPoint>,
     /// The domain that ends the host in version 1's default rule.
     pub(super) domain: String,
     /// Accept any certificate from an instance with `scheme=https`.
@@ -59,6 +73,10 @@ impl Default for TraefikSettings {
             prefix: "traefik".into(),
             exposed_by_default: false,
             default_rule: Template(rule.into()),
+            constraints: Constraints::default(),
+            only_passing: false,
+            rule_syntax: None,
+            entry_points: BTreeMap::new(),
             domain: String::new(),
             insecure_skip_verify: false,
             tls_by_default: false,
@@ -98,10 +116,36 @@ impl TraefikSettings {
         }
     }
 
+    pub(crate) fn has_entry_points(&self) -> bool {
+        !self.entry_points.is_empty()
+    }
+
+    /// Checks that `text` can be the value of `default_rule`.
+    pub(crate) fn check_default_rule(text: &str) -> Result<(), String> {
+        Template::try_from(text.to_owned()).map(drop)
+    }
+
     /// Whether the TLS options or the servers transport of this name are safe to ignore.
     pub(super) fn ignores(&self, name: &str) -> bool {
         let listed = |item: &String| item.trim().eq_ignore_ascii_case(name);
         matches!(name.split('@').next(), Some("" | "default")) || self.ignore.iter().any(listed)
+    }
+}
+
+/// A version of Traefik's rule syntax.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum RuleSyntax {
+    V2,
+    V3,
+}
+
+impl From<RuleSyntax> for Syntax {
+    fn from(stated: RuleSyntax) -> Self {
+        match stated {
+            RuleSyntax::V2 => Self::V2,
+            RuleSyntax::V3 => Self::V3,
+        }
     }
 }
 

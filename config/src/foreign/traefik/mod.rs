@@ -26,7 +26,7 @@ pub(super) fn translate(path: &Path, out: &mut Translation) -> Result<(), String
 
     out.run(tls::translate_static, &mut root)?;
     out.run(dynamic::translate_static, &mut root)?;
-    out.run(static_file::translate, &mut root)?;
+    let ports = static_file::translate(&mut root, out)?;
     out.list_leftovers("", &root);
 
     if let Some(root) = dynamic_part {
@@ -39,6 +39,7 @@ pub(super) fn translate(path: &Path, out: &mut Translation) -> Result<(), String
         let root = parse(&path, &text, out)?;
         translate_dynamic(root, out)?;
     }
+    static_file::add_listeners(&ports, out);
     Ok(())
 }
 

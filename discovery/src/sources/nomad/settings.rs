@@ -8,6 +8,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use tagway_config::ApiSettings;
+
 use crate::api::{
     ApiAddress, Credentials, Environment, Product, ServerModel, SettingError, TlsOptions, non_blank,
 };
@@ -31,6 +33,12 @@ impl NomadSettings {
     /// Reads the `NOMAD_*` variables. `url` overrides `NOMAD_ADDR`.
     pub fn from_env(url: Option<&str>) -> Result<Self, SettingError> {
         Self::from_variables(url, &Environment(&|name| std::env::var(name).ok()))
+    }
+
+    /// Like [`Self::from_env`], but each key of `api` takes the place of its variable.
+    pub fn from_config(url: Option<&str>, api: &ApiSettings) -> Result<Self, SettingError> {
+        let variable = |name: &str| api.in_place_of(name).or_else(|| std::env::var(name).ok());
+        Self::from_variables(url, &Environment(&variable))
     }
 
     /// Settings for the simulation, with `variables` in place of the environment. Not a stable API.

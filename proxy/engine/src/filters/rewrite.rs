@@ -9,6 +9,7 @@ use tagway_wire::RequestHead;
 
 use super::{Filter, FilterContext, FilterResult, ForwardContext, Next};
 use crate::reply::{LocalReply, ProxyError};
+use crate::url::normalize_host;
 
 pub struct Redirect {
     pub from: Pattern,
@@ -47,14 +48,35 @@ pub fn refuse_dot_segments(path: &str) -> Result<(), ProxyError> {
     }
 }
 
+impl Redirect {
+    /// `to` with the request's host in place of `$host`, unless that names a group of `from`.
+    fn with_host(&self, request: &RequestHead) -> String {
+        if self.from.0.capture_names().any(|name| name == Some("host")) {
+            return self.to.clone();
+        }
+        let host = normalize_host(request.host()).replace('$', "$$");
+        self.to.replace("${host}", "$host").replace("$host", &host)
+    }
+}
+
+fn is_own_https_url(location: &str, request: &RequestHead) -> bool {
+    let host = normalize_host(request.host());
+    location == request.with_query(&format!("https://{host}{}", request.path()))
+}
+
 impl Filter for Redirect {
     fn on_request<'a>(&'a self, context: FilterContext<'a>) -> FilterResult<'a> {
-        let Some(location) = expand(&self.from, &self.to, context.request) else {
+        let to = self.with_host(context.request);
+        let Some(location) = expand(&self.from, &to, context.request) else {
             return Ok(Next::Pass);
         };
         let mut location = on_this_host(location);
         if !location.contains('?') {
             location = context.request.with_query(&location);
+        }
+        // A redirect to HTTPS may be on a route that the TLS listener serves too.
+        if context.client.is_https && is_own_https_url(&location, context.request) {
+            return Ok(Next::Pass);
         }
         Err(LocalReply::redirect(self.code, &location))
     }

@@ -5,6 +5,7 @@
 
 mod assets;
 mod body;
+mod built_in;
 mod compress;
 mod error_page;
 mod errors;

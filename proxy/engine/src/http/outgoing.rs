@@ -5,7 +5,7 @@
 use tagway_config::Forwarding;
 use tagway_wire::{RequestHead, name};
 
-use super::{fabio, upgrade};
+use super::{built_in, fabio, upgrade};
 use crate::exchange::Exchange;
 use crate::headers::forwarded_copy;
 use crate::reply::ProxyError;
@@ -18,6 +18,9 @@ pub fn for_picked_instance(
 ) -> Result<RequestHead, ProxyError> {
     let picked = exchange.picked().ok_or(ProxyError::INTERNAL)?;
     let mut outgoing = for_instance(exchange, request, &picked.endpoint, &picked.spec.forwarding)?;
+    if let Some(built_in) = picked.spec.built_in() {
+        built_in::finish_request(&mut outgoing, built_in);
+    }
     if let Some(trace) = &mut exchange.client.trace {
         trace.send_attempt(&mut outgoing);
     }

@@ -18,7 +18,8 @@ use tagway_wire::{BodyLength, RequestHead};
 use super::body::RequestBody;
 use super::relay::{Relay, RelayOutcome};
 use super::{
-    errors, fabio, https, mirror, outgoing, record, respond, subrequest, trace, upgrade, validate,
+    built_in, errors, fabio, https, mirror, outgoing, record, respond, subrequest, trace, upgrade,
+    validate,
 };
 use crate::client::Peer;
 use crate::exchange::{Exchange, filter_refs};
@@ -149,6 +150,10 @@ async fn route_and_filter(
         Box::pin(run_filters(exchange, head, ChainMode::Full)).await?;
         return Err(LocalReply::new(StatusCode::OK));
     }
+    let entry_point = exchange.config().entry_point(request.listener);
+    if entry_point.is_some_and(|it| it.refuses(request.path)) {
+        return Err(ProxyError::BAD_PATH.into());
+    }
     if let Some(redirect) = https::redirect(exchange, head, request.host) {
         Box::pin(run_filters(exchange, head, ChainMode::BeforeHttpsRedirect)).await?;
         return Err(redirect);
@@ -168,6 +173,11 @@ async fn route_and_filter(
         // Filters run even if routing failed, so a guard's refusal takes precedence over the error.
         let waited = run_filters(exchange, head, ChainMode::Full).await?;
         if !waited {
+            if routed == Err(ProxyError::SHUT)
+                && let Some(built_in) = built_in::of(exchange)
+            {
+                return built_in::route(exchange, built_in);
+            }
             return routed.map_err(|error| reply_without_instance(exchange, head, error));
         }
         now = Instant::now();

@@ -78,6 +78,19 @@ async fn open(context: &ListenerContext, mut socket: Box<Socket>) -> Option<Read
             context.limiter.count_rejection(RejectReason::ProxyProtocol);
             return None;
         }
+    } else if let Some(entry_point) = config.entry_point(&listener.name)
+        && let Some(senders) = &entry_point.proxy_protocol
+    {
+        let is_trusted = senders.contains(tcp::peer_address(&socket)?);
+        // In some protocols the server speaks first, so a stranger's header is not waited for.
+        if is_trusted || !listener.tcp {
+            has_proxy_header = true;
+            let read = proxy_protocol::accept_if_sent(&mut socket, is_trusted);
+            if timeout(header_timeout, read).await == Ok(None) {
+                context.limiter.count_rejection(RejectReason::ProxyProtocol);
+                return None;
+            }
+        }
     }
     let may_have_route = tcp::may_have_route(engine, listener);
     if may_have_route {

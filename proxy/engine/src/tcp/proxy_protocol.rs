@@ -27,8 +27,23 @@ type Addresses = (SocketAddr, SocketAddr);
 pub async fn accept(socket: &mut Socket) -> Option<()> {
     let (header, rest) = read(socket).await?;
     socket.rewind(&rest);
+    adopt_addresses(socket, &header)
+}
+
+/// Reads the header if the connection begins with one, and ignores it unless the sender is trusted.
+/// Returns `None` if the header is malformed.
+pub async fn accept_if_sent(socket: &mut Socket, is_trusted: bool) -> Option<()> {
+    let (header, rest) = read(socket).await?;
+    socket.rewind(&rest);
+    if header.is_empty() || !is_trusted {
+        return Some(());
+    }
+    adopt_addresses(socket, &header)
+}
+
+fn adopt_addresses(socket: &mut Socket, header: &[u8]) -> Option<()> {
     // A header without addresses is the sender's own health check.
-    if let Some((client, server)) = parse(&header)? {
+    if let Some((client, server)) = parse(header)? {
         let digest = SocketDigest::from_raw_fd(socket.as_raw_fd());
         digest.peer_addr.set(Some(client.into())).ok()?;
         digest.local_addr.set(Some(server.into())).ok()?;
@@ -37,7 +52,8 @@ pub async fn accept(socket: &mut Socket) -> Option<()> {
     Some(())
 }
 
-/// Returns the header, and any bytes that were read after it.
+/// Returns the header, and any bytes that were read after it. The header is empty if the stream
+/// begins with something else.
 async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Option<(Vec<u8>, Vec<u8>)> {
     let mut bytes = Vec::new();
     loop {
@@ -53,7 +69,7 @@ async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Option<(Vec<u8>, Vec<u8>
             let line_end = bytes.iter().position(|byte| *byte == b'\n');
             Some(line_end.map_or(MAX_V1_LEN, |at| at + 1))
         } else {
-            return None;
+            Some(0)
         };
         if let Some(end) = end.filter(|end| *end <= bytes.len()) {
             let rest = bytes.split_off(end);

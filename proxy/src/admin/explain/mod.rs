@@ -240,7 +240,12 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
             _ => format!("{percent}% goes to {service}/{name}"),
         }
     };
+    if let Some(built_in) = target.spec.built_in() {
+        return format!("The route serves tagway's own {}.", built_in.name());
+    }
+    let redirects = |filter: &tagway_config::FilterRef| matches!(filter, tagway_config::FilterRef::Inline(it) if it.definition().kind() == "redirect");
     match &target.spec.action {
+        Action::Respond(_) if target.spec.filters.iter().any(redirects) => "A middleware of the route redirects.".into(),
         Action::Shut => "The route has a guard that cannot be understood, so the answer is 503. `tagway problems` says why.".into(),
         Action::Respond(status) => format!("The route answers {} by itself.", status.as_u16()),
         Action::Redirect(status, _) => format!("The route redirects with {}.", status.as_u16()),

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::Serialize;
-use tagway_config::{FileRoutes, NativeTags, Overrides, Problem, RoutingSettings};
+use tagway_config::{Config, Dialect, FileRoutes, NativeTags, Overrides, Problem, RoutingSettings};
 
 use crate::admin::views::RouteView;
 use crate::control::{Service, Snapshot};
@@ -23,6 +23,8 @@ pub struct Report {
     pub flags: Vec<String>,
     /// Whether the listeners were taken from the tags, because none was configured.
     pub listeners_assumed: bool,
+    /// Differences that concern every route of a dialect.
+    pub notes: Vec<String>,
     pub summary: Summary,
 }
 
@@ -143,11 +145,26 @@ impl Report {
             },
             flags: run_flags(snapshot, given),
             files,
+            notes: timeout_note(snapshot).into_iter().collect(),
             services,
             problems,
             listeners_assumed,
         }
     }
+}
+
+/// Warns that Traefik's routes get tagway's default timeout, where Traefik has none.
+fn timeout_note(snapshot: &Snapshot) -> Option<String> {
+    let timeout = snapshot.config.traffic.timeout;
+    let mut routes = snapshot.table.routes();
+    let applies = timeout == Config::default().traffic.timeout
+        && routes.any(|it| it.key.dialect() == Some(Dialect::Traefik) && !it.key.matcher.tcp);
+    applies.then(|| {
+        format!(
+            "Traefik waits for a response without limit, and tagway responds 504 after {} s of silence. For long polls, raise `timeout` in the config file, or give --traefik-config.",
+            timeout.as_secs()
+        )
+    })
 }
 
 /// Returns the flags with which `tagway run` builds these routes. `--tags` names only the dialects

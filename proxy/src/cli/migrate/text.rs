@@ -27,7 +27,7 @@ pub fn render(report: &Report) -> String {
         .iter()
         .map(|(kind, count)| format!("{kind}: {count}"));
     if summary.findings.is_empty() {
-        lines.push("  Nothing is refused, unsupported or different.".into());
+        lines.push("  No tag is refused, unsupported or different.".into());
     } else {
         lines.push(format!("  {}", counts.collect::<Vec<_>>().join(", ")));
     }
@@ -37,6 +37,7 @@ pub fn render(report: &Report) -> String {
             .iter()
             .map(|problem| format!("  {}: {problem}", problem.kind)),
     );
+    lines.extend(report.notes.iter().map(|note| format!("  {note}")));
     lines.push(format!(
         "  To cut over, run with: {}",
         report.flags.join(" ")

@@ -11,7 +11,7 @@ const MAX_DEPTH: usize = 32;
 
 /// A rule's syntax tree.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum Expression {
+pub(crate) enum Expression {
     All(Vec<Expression>),
     Any(Vec<Expression>),
     Not(Box<Expression>),
@@ -20,7 +20,7 @@ pub(super) enum Expression {
 
 /// One matcher with its arguments, such as `Host("a.com")`.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Call {
+pub(crate) struct Call {
     /// The matcher's name, as Traefik's manual spells it.
     pub name: &'static str,
     /// The arguments. There is at least one, and none is empty.

@@ -3,7 +3,7 @@
 //! `expression` parses the grammar, and `matchers` gives each matcher its meaning. If a router
 //! states no syntax, the rule's matchers decide which one applies.
 
-mod expression;
+pub(super) mod expression;
 mod facts;
 mod fallback;
 pub(super) mod go_regex;
