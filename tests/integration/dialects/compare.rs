@@ -209,7 +209,12 @@ async fn equal_proxies_compare_equal_and_each_planted_difference_is_found() {
             "{response}"
         );
     }
-    let words = ["x-api: 1 -> 2", "status: 401 -> 503", "old: curl "];
+    let words = [
+        "x-api: 1 -> 2",
+        "status: 401 -> 503",
+        "old: curl ",
+        "refused in app: ",
+    ];
     compare(&[]).await.assert_failure(&words);
 }
 

@@ -11,5 +11,6 @@ mod guards;
 mod middleware_cases;
 mod middlewares;
 mod migrate;
+mod setups;
 mod tcp_rules;
 mod traefik;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use reqwest::header::HeaderMap;
-use reqwest::{Client, RequestBuilder, redirect};
+use reqwest::{Client, ClientBuilder, RequestBuilder, redirect};
 use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -14,6 +14,10 @@ use super::in_time;
 
 /// A client that shows what the server did: no proxy, redirects, retries or decompression.
 pub fn client() -> Client {
+    client_builder().build().unwrap()
+}
+
+pub fn client_builder() -> ClientBuilder {
     #[allow(deprecated, reason = "ring is the provider that Pingora uses")]
     rustls::crypto::ring::default_provider()
         .install_default()
@@ -25,8 +29,6 @@ pub fn client() -> Client {
         .retry(reqwest::retry::never())
         .tls_certs_only([])
         .timeout(Duration::from_secs(30))
-        .build()
-        .unwrap()
 }
 
 /// Adds `reply` to reqwest's request builder.

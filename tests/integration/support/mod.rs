@@ -39,7 +39,7 @@ pub use chat::Chat;
 pub use command::{Outcome, run_tagway};
 pub use consul::{Consul, ConsulOptions};
 pub use fleet::Fleet;
-pub use http::{Reply, Request, client};
+pub use http::{Reply, Request, client, client_builder};
 pub use job::{Job, Provider};
 pub use launch::Launch;
 pub use load::{Kind, Load, Tally};

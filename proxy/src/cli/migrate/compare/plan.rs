@@ -13,6 +13,8 @@ use crate::control::Snapshot;
 
 /// How many of one route's samples get near misses.
 const MAX_VARIED_SAMPLES: usize = 8;
+/// The kinds of problem for which tagway may leave a route out.
+const REFUSALS: [&str; 2] = ["bad-tag", "bad-setting"];
 
 /// A sample, with the route that it is listed under.
 pub struct Question {
@@ -139,6 +141,12 @@ impl<'s> Plan<'s> {
                 reasons.push("no sample was found that takes it".into());
             }
             gaps.extend(reasons.into_iter().map(|it| (matcher.to_string(), it)));
+        }
+        // A refused route is not in the table, so only its problem tells of it.
+        let problems = self.snapshot.problems();
+        for problem in problems.filter(|it| REFUSALS.contains(&it.kind.as_str())) {
+            let service = problem.service.as_deref().unwrap_or("the config");
+            gaps.insert((format!("refused in {service}"), problem.message.clone()));
         }
         gaps
     }
