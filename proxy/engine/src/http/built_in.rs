@@ -48,6 +48,8 @@ fn ping(is_shutting_down: bool) -> LocalReply {
     } else {
         StatusCode::OK
     };
-    let text = status.canonical_reason().unwrap_or_default();
-    LocalReply::new(status).with_body("text/plain; charset=utf-8", text)
+    // As in Traefik, the body has no stated type.
+    let mut reply = LocalReply::new(status);
+    reply.body = status.canonical_reason().unwrap_or_default().into();
+    reply
 }

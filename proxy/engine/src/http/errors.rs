@@ -92,7 +92,12 @@ pub async fn page_for(
         Ok((head, body)) => {
             exchange.counters().error_pages_served.add(1);
             exchange.summary.error_page = Some(Ok(()));
-            Some(to_reply(head, body, original, status))
+            let mut reply = to_reply(head, body, original, status);
+            // Traefik's middleware leaves caching to the page's service.
+            if settings.traefik_service.is_none() {
+                forbid_caching(&mut reply.head);
+            }
+            Some(reply)
         }
         Err(cause) => {
             exchange.counters().error_pages_failed.add(1);
@@ -214,6 +219,13 @@ async fn read_page(
     Ok((answer.head, body.freeze()))
 }
 
+fn forbid_caching(page: &mut ResponseHead) {
+    for header in NOT_FROM_THE_PAGE {
+        page.headers.remove(header);
+    }
+    page.headers.set("Cache-Control", "no-store");
+}
+
 fn to_reply(
     page: ResponseHead,
     body: Bytes,
@@ -226,10 +238,6 @@ fn to_reply(
     *headers = page.headers;
     headers.remove_hop_by_hop();
     headers.remove(name::CONTENT_LENGTH);
-    for header in NOT_FROM_THE_PAGE {
-        headers.remove(header);
-    }
-    headers.set("Cache-Control", "no-store");
     for header in KEPT_FROM_THE_ORIGINAL {
         if !headers.contains(header) {
             for value in original.headers.get_all(header) {
