@@ -178,6 +178,44 @@ async fn the_printed_config_has_every_layer_and_no_token() {
 }
 
 #[tokio::test]
+async fn moving_printing_or_misplacing_traefiks_keys_loses_no_guard_and_shows_no_secret() {
+    let folder = tempfile::tempdir().unwrap();
+    let routes = "http:\n  middlewares:\n    office: {ipAllowList: {sourceRange: [10.0.0.0/8]}}\n    \
+        bouncer: {plugin: {crowd: {key: hush-1}}}\n    \
+        sso: {forwardAuth: {address: 'http://user:hush-2@127.0.0.1:1/'}}\n  \
+        routers:\n    a: {rule: 'Host(`a.test`)', service: noop@internal, middlewares: [bouncer]}\n";
+    let dynamic = write(folder.path(), "dynamic.yml", routes);
+    let entry_points = "entryPoints:\n  \
+        web: {address: ':80', http: {redirections: {entryPoint: {to: websecure}}}}\n  \
+        websecure: {address: ':443', http: {middlewares: [office@file]}}\n";
+    let text = format!("{entry_points}providers: {{file: {{filename: '{dynamic}'}}}}\n");
+    let traefik = write(folder.path(), "traefik.yml", &text);
+    let print = async |listener: &str| {
+        let files = ["migrate", "--print-config", "--traefik-config", &traefik];
+        run_tagway(&[&files[..], &["--listen-tls", listener]].concat()).await
+    };
+
+    let printed = print("websecure=127.0.0.1:8443").await.success();
+    assert!(printed.contains("port = 8443"), "{printed}");
+    assert!(!printed.contains("hush"), "{printed}");
+    let saved = write(folder.path(), "printed/tagway.toml", &printed);
+    let report = run_tagway(&["migrate", "--config", &saved]).await;
+    let report = report.stdout + &report.stderr;
+    assert!(report.contains("shut"), "{report}");
+
+    let renamed = print("edge=127.0.0.1:8443").await;
+    renamed.assert_failure(&["add websecure=ADDR"]);
+
+    let misplaced = "tls:\n  option:\n    default: {clientAuth: {caFiles: [ca.pem]}}\n";
+    write(folder.path(), "dynamic.yml", misplaced);
+    let refused = print("websecure=127.0.0.1:8443").await;
+    refused.assert_failure(&["dynamic.yml:3", "client certificates"]);
+
+    let native = run_tagway(&["migrate", "--print-config"]).await.success();
+    assert!(!native.contains("fabio"), "{native}");
+}
+
+#[tokio::test]
 async fn check_takes_the_flags_and_variables_of_run() {
     let folder = tempfile::tempdir().unwrap();
     let file = write(folder.path(), "t.toml", "private_listeners = ['office']");

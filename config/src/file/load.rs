@@ -137,7 +137,7 @@ impl Stack {
         }
         flags.listen_tls = flags.listen_tls.or(keys.listen_tls.map(|list| list.0));
         flags.listen_tcp = flags.listen_tcp.or(keys.listen_tcp.map(|list| list.0));
-        foreign::replace_listeners(&mut translation, &mut flags);
+        foreign::replace_listeners(&mut translation, &mut flags).map_err(ConfigError::new)?;
         translation.findings.sort();
         translation.findings.dedup();
         let text = toml::to_string(&translation.table)

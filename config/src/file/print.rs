@@ -125,6 +125,36 @@ fn remove(table: &mut Table, path: &str) -> Option<Value> {
     }
 }
 
+/// Masks the credentials in Traefik's URLs, and drops the settings of its plugins. A plugin keeps
+/// its name, so that its routers stay shut.
+fn mask_traefik_secrets(path: &str, value: &mut Value, comments: &mut Vec<String>) {
+    let keys = path.to_ascii_lowercase();
+    let is_plugin = keys.contains(".middlewares.") && keys.split('.').nth(4) == Some("plugin");
+    let is_url = keys.ends_with(".url") || keys.ends_with(".address");
+    match value {
+        Value::Table(plugins) if is_plugin => {
+            for (_, settings) in plugins.iter_mut() {
+                *settings = Table::new().into();
+            }
+        }
+        Value::Table(table) => {
+            for (key, value) in table.iter_mut() {
+                mask_traefik_secrets(&format!("{path}.{key}"), value, comments);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                mask_traefik_secrets(path, item, comments);
+            }
+        }
+        Value::String(url) if is_url && mask(url) != *url => {
+            *url = mask(url);
+            comments.push(format!("{path:?} held a secret. Write it in again."));
+        }
+        _ => {}
+    }
+}
+
 /// Removes the secrets, and returns a comment for each.
 fn remove_secrets(table: &mut Table) -> Vec<String> {
     let mut comments = Vec::new();
@@ -141,6 +171,9 @@ fn remove_secrets(table: &mut Table) -> Vec<String> {
         }
     }
     comments.extend(crate::tls::remove_inline_keys(table));
+    if let Some(traefik) = table.get_mut("traefik") {
+        mask_traefik_secrets("traefik", traefik, &mut comments);
+    }
     if let Some(Value::Array(tokens)) = table.get_mut("token") {
         for token in tokens.extract_if(.., |token| token.get("secret").is_some()) {
             let name = token

@@ -17,8 +17,15 @@ const BY_LISTENER: [&[&str]; 4] = [
     &["traefik", "entry_points"],
 ];
 
-/// Replaces the translated listeners of each kind for which `own` has some.
-pub(crate) fn replace_listeners(translation: &mut Translation, own: &mut Overrides) {
+/// Replaces the translated listeners of each kind for which `own` has some. Fails if a listener
+/// with guards would give way to one with a new name, which would serve its routes unguarded.
+pub(crate) fn replace_listeners(
+    translation: &mut Translation,
+    own: &mut Overrides,
+) -> Result<(), String> {
+    let arrays = ["listen", "listen_tls", "listen_tcp"].map(|key| translation.get(&[key]));
+    let items = arrays.into_iter().filter_map(|it| it?.as_array()).flatten();
+    let old_names: Vec<_> = items.filter_map(name_of).collect();
     let plain = Some(&mut own.listen).filter(|listeners| !listeners.is_empty());
     let mut kinds = [
         ("listen", plain),
@@ -51,7 +58,16 @@ pub(crate) fn replace_listeners(translation: &mut Translation, own: &mut Overrid
         gone.extend(replaced.map(|(name, item)| (*key, name, item.clone())));
         translation.table.remove(*key);
     }
+    let given = kinds.iter().filter_map(|(_, given)| given.as_deref());
+    let given: Vec<_> = given.flatten().collect();
+    move_redirects(translation, &given);
+    let newcomer = given.iter().find(|it| !old_names.contains(&it.name));
     for (key, name, written) in gone {
+        if newcomer.is_some() && has_guards(translation, &name) {
+            return Err(format!(
+                "the listener {name} has middlewares or TLS options, which a listener of another name would lack: add {name}=ADDR to `{key}`"
+            ));
+        }
         forget(translation, &name);
         let origin = translation.origin(&[key.to_owned()], written.as_str());
         let (file, line) = origin.unwrap_or_default();
@@ -65,6 +81,40 @@ pub(crate) fn replace_listeners(translation: &mut Translation, own: &mut Overrid
             harmless: false,
         };
         translation.findings.push(finding);
+    }
+    Ok(())
+}
+
+/// Whether a listener's translated settings may decide who passes.
+fn has_guards(translation: &Translation, name: &str) -> bool {
+    let paths: [&[&str]; 4] = [
+        &["listener_filters", name],
+        &["traefik", "entry_points", name, "middlewares"],
+        &["traefik", "entry_points", name, "tls", "options"],
+        &["traefik", "entry_points", name, "shut"],
+    ];
+    paths.iter().any(|path| translation.get(path).is_some())
+}
+
+/// Makes each redirection to an entry point follow that entry point to its new port.
+fn move_redirects(translation: &mut Translation, given: &[&Listener]) {
+    let traefik = translation.table.get_mut("traefik");
+    let Some(Value::Table(entry_points)) = traefik.and_then(|it| it.get_mut("entry_points")) else {
+        return;
+    };
+    for (_, entry_point) in entry_points.iter_mut() {
+        let redirect = entry_point.get_mut("redirect");
+        let Some(Value::Integer(port)) = redirect.and_then(|it| it.get_mut("port")) else {
+            continue;
+        };
+        let mut targets = translation.redirect_targets.iter();
+        let Some((name, _)) = targets.find(|(_, old)| i64::from(*old) == *port) else {
+            continue;
+        };
+        let is_moved = |it: &&&Listener| it.name == *name && it.address.port() != 0;
+        if let Some(moved) = given.iter().find(is_moved) {
+            *port = moved.address.port().into();
+        }
     }
 }
 

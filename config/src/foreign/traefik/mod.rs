@@ -16,6 +16,7 @@ const DYNAMIC_KEYS: [&str; 4] = ["http", "tcp", "udp", "tls"];
 pub(super) fn translate(path: &Path, out: &mut Translation) -> Result<(), String> {
     let text = out.inputs.read(path)?;
     let mut root = parse(path, &text, out)?;
+    let static_document = root.clone();
     let dynamic_files = file_provider::take_files(&mut root, out)?;
     // The file provider may name the static file itself, which then holds both kinds of key.
     let own_path = path.canonicalize().ok();
@@ -39,6 +40,7 @@ pub(super) fn translate(path: &Path, out: &mut Translation) -> Result<(), String
         let root = parse(&path, &text, out)?;
         translate_dynamic(root, out)?;
     }
+    out.begin_file(path, &static_document);
     static_file::add_listeners(&ports, out);
     Ok(())
 }
@@ -46,6 +48,16 @@ pub(super) fn translate(path: &Path, out: &mut Translation) -> Result<(), String
 fn translate_dynamic(mut root: Node, out: &mut Translation) -> Result<(), String> {
     out.run(tls::translate_dynamic, &mut root)?;
     out.run(dynamic::translate, &mut root)?;
+    // A misplaced middleware leaves its name undefined, which shuts its routes. But the default TLS
+    // options apply with no name, so losing them would open every route.
+    for (key, _, line) in root.leaves() {
+        if key.to_ascii_lowercase().contains(".clientauth") {
+            return Err(format!(
+                "{}:{line}: {key} asks for client certificates, but is not under tls.options",
+                out.file()
+            ));
+        }
+    }
     out.list_leftovers("", &root);
     Ok(())
 }

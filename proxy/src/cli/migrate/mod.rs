@@ -54,13 +54,13 @@ fn hide_if_ignored(flag: Arg) -> Arg {
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(args: MigrateArgs) -> anyhow::Result<()> {
     let mut source = args.run.into_source(None);
+    if args.print_config {
+        return print(Config::print(source.file.as_deref(), &source.flags)?);
+    }
     let mut config = source.load()?;
     if source.flags.tags.is_empty() && config.routing.dialects.is_empty() {
         source.flags.tags = Dialect::ALL.map(|dialect| dialect.to_string()).into();
         config = source.load()?;
-    }
-    if args.print_config {
-        return print(Config::print(source.file.as_deref(), &source.flags)?);
     }
     ensure!(
         has_routes_to_read(&config),

@@ -165,6 +165,8 @@ fn redirection(
     let mut number = number.map(NonZeroU16::get);
     if let Some(target) = ports.iter_mut().find(|port| port.name == to) {
         number = Some(target.address.port()).filter(|number| *number != 0);
+        let named = number.map(|number| (to.clone(), number));
+        keys.out.redirect_targets.extend(named);
         if scheme == "https" {
             target.kind = Some(Kind::Tls);
         }
