@@ -70,7 +70,13 @@ impl Reconciler {
         let mut next_drain_check = None;
         loop {
             tokio::select! {
-                changes = feed.changes() => self.apply(changes, &problems),
+                changes = feed.changes() => {
+                    self.apply(changes, &problems);
+                    // A reload's fixed instances must not be published under the old config's routes.
+                    if self.config.borrow_and_update().has_changed() {
+                        self.reload_config(&feed, &problems);
+                    }
+                }
                 Ok(()) = self.config.changed() => self.reload_config(&feed, &problems),
                 Some(service) = self.refresh_requests.recv() => self.model.mark_dirty(service),
                 Some(file) = self.files.changed() => self.model.set_file(file.path, file.content),

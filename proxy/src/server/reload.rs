@@ -203,8 +203,12 @@ impl Reloader {
         }
         self.good_inputs = Some(self.inputs.clone());
         if config != *running {
-            self.sources.configure(&config);
-            self.config.send_replace(Arc::new(config));
+            // The sources change under the channel's lock, so whoever sees the new fixed instances
+            // also finds the new config.
+            self.config.send_modify(|current| {
+                self.sources.configure(&config);
+                *current = Arc::new(config);
+            });
             tracing::info!("config reloaded");
         }
         let message = "listeners, sources, logs, traces, the state folder and threads change only at a restart";
