@@ -21,7 +21,7 @@ pub struct InputFiles {
     total_len: usize,
 }
 
-/// What a write, a rename or a swapped symlink changes about a path.
+/// A path's metadata, which a write, a rename or a swapped symlink changes.
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct Stamp {
     inode: u64,

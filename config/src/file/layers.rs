@@ -17,7 +17,7 @@ use crate::text::canonical_name;
 /// The tables whose keys are names in any letter case, and whose values are replaced whole.
 const BY_NAME: [&str; 3] = ["filter", "listener_filters", "proxy_protocol"];
 
-/// One TOML text.
+/// A layer of the config, as TOML text.
 pub(super) struct Layer {
     name: String,
     text: String,

@@ -27,13 +27,13 @@ pub struct FileRoutes {
     pub routes: Vec<ConfigRoute>,
     /// The definitions in tags and the files of users that the tables refer to.
     pub references: InstanceTags,
-    /// What was refused.
+    /// The objects that were refused.
     pub errors: BTreeSet<String>,
-    /// What was refused for lack of a definition, which a job may yet supply.
+    /// The objects refused for lack of a definition, which a job may yet supply.
     pub undefined: BTreeSet<String>,
-    /// What has no effect.
+    /// The keys that have no effect.
     pub unsupported: BTreeSet<String>,
-    /// What works differently, and harmlessly so.
+    /// The keys that work differently, and harmlessly so.
     pub differences: BTreeSet<String>,
 }
 
