@@ -14,7 +14,7 @@ use serde::Deserialize;
 use crate::address::is_host_name;
 use crate::file::values::{DurationValue, List};
 use crate::text::split_list;
-use crate::{CertificateFile, Policy};
+use crate::{AcmeChallenge, CertificateFile, Policy};
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
@@ -29,6 +29,8 @@ pub struct AcmeSettings {
     pub email: Option<String>,
     /// The CAs to trust for the directory's own certificate. `None` trusts the system's roots.
     pub ca: Option<CertificateFile>,
+    /// The challenge for exact hosts, if one is configured. See [`AcmeChallenge::choose`].
+    pub challenge: Option<AcmeChallenge>,
     /// How long before its expiry a certificate is renewed, if that is configured.
     pub renew_before: Option<Duration>,
     /// Traefik's `acme.json`, whose certificates are taken over.
@@ -80,6 +82,8 @@ struct AcmeTable {
     accept_terms: bool,
     /// A PEM file of the CAs to trust for the directory's own certificate.
     ca: Option<CertificateFile>,
+    /// The challenge for exact hosts. The default is the first that can work of http-01, dns-01 and tls-alpn-01.
+    challenge: Option<AcmeChallenge>,
     /// How long before its expiry a certificate is renewed.
     renew_before: Option<DurationValue>,
     /// Traefik's `acme.json`, whose certificates are taken over. It is never written.
@@ -98,6 +102,8 @@ struct ResolverTable {
     email: Option<String>,
     /// A PEM file of the CAs to trust for the directory's own certificate.
     ca: Option<CertificateFile>,
+    /// The challenge for exact hosts. The default is that of `[acme]`.
+    challenge: Option<AcmeChallenge>,
     /// Traefik's `acme.json`, whose certificates for the resolver of this name are taken over.
     import: Option<PathBuf>,
 }
@@ -126,6 +132,7 @@ impl TryFrom<AcmeTable> for AcmeSettings {
                 directory: parse_directory(resolver.directory.as_deref())?,
                 email: resolver.email.as_deref().map(parse_email).transpose()?,
                 ca: resolver.ca,
+                challenge: resolver.challenge.or(table.challenge),
                 renew_before,
                 import: resolver.import,
                 resolver: Some(name.clone()),
@@ -138,6 +145,7 @@ impl TryFrom<AcmeTable> for AcmeSettings {
             directory,
             email: table.email.as_deref().map(parse_email).transpose()?,
             ca: table.ca,
+            challenge: table.challenge,
             renew_before,
             import: table.import,
             resolver: None,

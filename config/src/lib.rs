@@ -8,6 +8,7 @@
 //! files, and the PEM, htpasswd and secret files and the error pages that the config or tags name.
 
 mod acme;
+mod acme_challenge;
 mod address;
 mod api;
 mod dialect;
@@ -40,6 +41,7 @@ mod tls;
 mod token;
 
 pub use acme::AcmeSettings;
+pub use acme_challenge::AcmeChallenge;
 pub use address::Address;
 pub use api::ApiSettings;
 pub use dialect::EntryPoint;

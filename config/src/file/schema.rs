@@ -15,8 +15,9 @@ use super::ConfigFile;
 use super::values::{DurationValue, List};
 use crate::route::OPTIONS;
 use crate::{
-    AccessLogFormat, Address, CertificateFile, ClientAuth, ClientPolicy, Colors, HeaderEdits,
-    Htpasswd, KeyFile, Listener, LogFormat, Networks, Pattern, Percent, Secret, Switch, TlsVersion,
+    AccessLogFormat, AcmeChallenge, Address, CertificateFile, ClientAuth, ClientPolicy, Colors,
+    HeaderEdits, Htpasswd, KeyFile, Listener, LogFormat, Networks, Pattern, Percent, Secret,
+    Switch, TlsVersion,
 };
 
 /// Returns the config file's JSON Schema. It is in draft 7, which editors' TOML plugins read.
@@ -76,6 +77,7 @@ pub(crate) enum Size {}
 written_as!(Address, CertificateFile, Htpasswd, KeyFile, Listener, Pattern => { "type": "string" });
 written_as!(Colors, Networks => { "type": "array", "items": { "type": "string" } });
 written_as!(AccessLogFormat => { "enum": ["json", "combined"] });
+written_as!(AcmeChallenge => { "enum": ["http-01", "tls-alpn-01", "dns-01"] });
 written_as!(LogFormat => { "enum": ["text", "json"] });
 written_as!(ClientAuth => { "enum": ["required", "optional"] });
 written_as!(ClientPolicy => { "enum": ["none", "request", "require_any", "optional", "required"] });
