@@ -6,6 +6,7 @@
 pub mod acme;
 mod conflicts;
 mod files;
+mod hosts;
 mod problems;
 
 pub use conflicts::report_conflicts;

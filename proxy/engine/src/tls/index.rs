@@ -1,4 +1,4 @@
-//! Indexes the certificates from files by host name, for the lookup by SNI.
+//! Indexes the certificates of one source by host name, for the lookup by SNI.
 //!
 //! The certificate named `default`, or else the first by name, serves clients that match no other.
 
@@ -14,10 +14,12 @@ pub struct CertificateIndex {
     pub all: Vec<Arc<Certificate>>,
     /// For each host, the certificate that expires last comes first.
     by_host: HashMap<String, Vec<Arc<Certificate>>>,
+    /// Whether the first of `all` is the default by its name, and not for lack of another.
+    has_marked_default: bool,
 }
 
 impl CertificateIndex {
-    pub fn new(mut all: Vec<Arc<Certificate>>) -> Self {
+    pub fn new(mut all: Vec<Arc<Certificate>>, default_name: &str) -> Self {
         all.sort_by_key(|certificate| Reverse(certificate.expires));
         let mut by_host = HashMap::<_, Vec<_>>::new();
         for certificate in &all {
@@ -28,8 +30,18 @@ impl CertificateIndex {
                     .push(certificate.clone());
             }
         }
-        all.sort_by_cached_key(|c| (c.name != Certificate::DEFAULT_NAME, c.name.clone()));
-        Self { all, by_host }
+        all.sort_by_cached_key(|c| (c.name != default_name, c.name.clone()));
+        let has_marked_default = all.first().is_some_and(|c| c.name == default_name);
+        Self {
+            all,
+            by_host,
+            has_marked_default,
+        }
+    }
+
+    /// The certificate whose name makes it the default.
+    pub fn marked_default(&self) -> Option<&Arc<Certificate>> {
+        self.all.first().filter(|_| self.has_marked_default)
     }
 
     /// The certificates that name `host`, and then those with a wildcard for it.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use anyhow::{Context, anyhow, ensure};
 use tagway_config::{AcmeSettings, Problem};
 use tagway_discovery::{Lock, ProblemReporter, SharedStore};
-use tagway_engine::tls::{AcmeCert, Tls, now};
+use tagway_engine::tls::{IssuedCert, Tls, now};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
@@ -72,7 +72,7 @@ impl Directory {
 
     /// Withdraws the certificates and the problems.
     pub fn close(&mut self) {
-        self.tls.set_acme_certs(&self.url, Vec::new());
+        self.tls.set_issued(&self.url, Vec::new());
         self.problems.replace([]);
     }
 
@@ -275,7 +275,7 @@ impl Directory {
     /// the route may be back in a moment.
     fn install(&self, certs: &CertStore) {
         let imported = self.imports.names().map(|(name, certificate)| {
-            let imported = AcmeCert {
+            let imported = IssuedCert {
                 certificate: certificate.clone(),
                 is_renewed: false,
             };
@@ -283,14 +283,14 @@ impl Directory {
         });
         let ordered = certs.hosts().filter_map(|host| {
             let name = host.record.name.clone();
-            let ordered = AcmeCert {
+            let ordered = IssuedCert {
                 certificate: host.certificate.clone()?,
                 is_renewed: self.wanted.contains(&name),
             };
             Some((name, ordered))
         });
         self.tls
-            .set_acme_certs(&self.url, imported.chain(ordered).collect());
+            .set_issued(&self.url, imported.chain(ordered).collect());
     }
 }
 

@@ -14,7 +14,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::directory::Directory;
-use crate::control::{Snapshot, SnapshotStore};
+use crate::certs::hosts::secure_hosts;
+use crate::control::SnapshotStore;
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -123,27 +124,4 @@ fn by_directory(config: &Config) -> BTreeMap<&str, Vec<&AcmeSettings>> {
         grouped.entry(url).or_default().push(settings);
     }
     grouped
-}
-
-/// Returns the exact hosts of the routes that terminate TLS, if no certificate file covers them.
-/// Each comes with the resolver that one of its routes names.
-fn secure_hosts(snapshot: &Snapshot, tls: &Tls) -> BTreeMap<String, Option<String>> {
-    let listeners = &snapshot.config.startup.listeners;
-    let is_secure = |name: &str| listeners.iter().any(|l| l.tls && l.name == name);
-    let mut hosts = BTreeMap::<String, Option<String>>::new();
-    for route in snapshot.table.routes() {
-        let ends_tls = if route.key.matcher.tcp {
-            route.targets.iter().any(|t| t.spec.forwarding.ends_tls)
-        } else {
-            is_secure(&route.key.listener)
-        };
-        let host = &route.key.matcher.host;
-        if ends_tls && host.is_exact() && !tls.has_file_for(host.suffix()) {
-            let named = route.targets.iter().map(|t| t.spec.cert_resolver.clone());
-            let resolver = hosts.entry(host.suffix().to_owned()).or_default();
-            // Every replica must make the same choice, whatever the order of its table.
-            *resolver = named.chain([resolver.take()]).flatten().min();
-        }
-    }
-    hosts
 }
