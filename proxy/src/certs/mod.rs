@@ -7,8 +7,12 @@ pub mod acme;
 mod conflicts;
 mod files;
 mod hosts;
+mod inventory;
 mod problems;
+mod renewals;
 
 pub use conflicts::report_conflicts;
 pub use files::CertReloader;
+pub use inventory::{CertSource, CertStatus, Inventory};
 pub use problems::ProblemSet;
+pub use renewals::{Renewals, RequestError};

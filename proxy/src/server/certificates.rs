@@ -12,12 +12,14 @@ use tokio::task::JoinSet;
 
 use super::control_plane::ControlPlane;
 use crate::certs::acme::{AcmeManager, Challenges};
-use crate::certs::{CertReloader, report_conflicts};
+use crate::certs::{CertReloader, Inventory, Renewals, report_conflicts};
 
 /// The TLS state, and the ACME parts that the later steps of a start connect.
 pub struct Certificates {
     pub tls: Arc<Tls>,
     pub challenges: Arc<Challenges>,
+    pub inventory: Arc<Inventory>,
+    pub renewals: Arc<Renewals>,
     /// `None` if no listener can terminate TLS. The caller runs the manager once the listeners serve.
     pub acme: Option<AcmeManager>,
 }
@@ -30,10 +32,15 @@ impl Certificates {
         } = control;
         let tls = Arc::<Tls>::default();
         let local = SharedStore::local(startup.state_dir.as_deref(), &startup.secret_prefix);
+        let state_folder = local.clone();
         let (secrets, local_copy) = match control.policy.shared_store(&startup.secret_prefix) {
             Some(shared) => (shared, startup.state_dir.is_some().then_some(local)),
             None => (local, None),
         };
+        let inventory = Arc::<Inventory>::default();
+        let renewals = Renewals::new(secrets.clone(), state_folder, inventory.clone());
+        let renewals = Arc::new(renewals);
+        tasks.spawn(renewals.clone().follow());
         let challenges = Arc::<Challenges>::default();
         tasks.spawn(
             challenges
@@ -58,6 +65,8 @@ impl Certificates {
         Ok(Self {
             tls,
             challenges,
+            inventory,
+            renewals,
             acme,
         })
     }

@@ -24,6 +24,8 @@ pub struct Certificate {
     pub hosts: Vec<String>,
     /// The common name of its subject, in lower case.
     pub common_name: Option<String>,
+    /// The serial number, in lower-case hexadecimal.
+    pub serial: String,
     /// The start of the validity period, in Unix time. `expires` is its end.
     pub begins: i64,
     pub expires: i64,
@@ -79,6 +81,8 @@ impl Certificate {
             .collect();
         let common_name = leaf.subject().iter_common_name().last();
         let common_name = common_name.and_then(|it| Some(it.as_str().ok()?.to_ascii_lowercase()));
+        let digits = 2 * leaf.serial.to_bytes_be().len();
+        let serial = format!("{:0digits$x}", leaf.serial);
         let begins = leaf.validity().not_before.timestamp();
         let expires = leaf.validity().not_after.timestamp();
         let key = CertifiedKey::from_der(chain, key, &super::provider());
@@ -94,6 +98,7 @@ impl Certificate {
             name: name.to_owned(),
             hosts,
             common_name,
+            serial,
             begins,
             expires,
             key: Arc::new(key),

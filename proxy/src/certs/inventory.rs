@@ -1,0 +1,99 @@
+//! The list of certificates that `tagway certs` shows.
+//!
+//! Each source publishes the status of its own certificates, and of those that it has yet to obtain.
+//! The list holds no key.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tagway_engine::tls::Certificate;
+
+/// Where a certificate comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CertSource {
+    File,
+    Acme,
+    VaultKv,
+    VaultPki,
+    Connect,
+}
+
+impl CertSource {
+    /// Whether tagway has these certificates issued, and so can replace one on request.
+    pub fn is_issuer(self) -> bool {
+        matches!(self, Self::Acme | Self::VaultPki)
+    }
+}
+
+/// What is known of one certificate. Times are Unix times.
+#[derive(Debug, Clone, PartialEq)]
+pub struct CertStatus {
+    /// The name in the expiry metric: the file's name, `acme/HOST`, `vault/NAME` or `connect/NAME`.
+    pub name: String,
+    pub source: CertSource,
+    /// The names that it covers, or will cover once it exists.
+    pub hosts: Vec<String>,
+    /// `None` while there is no certificate.
+    pub serial: Option<String>,
+    pub begins: Option<i64>,
+    pub expires: Option<i64>,
+    /// When tagway next tries to replace it.
+    pub renews: Option<i64>,
+    pub last_error: Option<String>,
+    /// The time of the last renewal request for which an attempt has ended. If the attempt failed,
+    /// `last_error` says why.
+    pub attempted_request: Option<i64>,
+}
+
+impl CertStatus {
+    pub fn of(source: CertSource, certificate: &Certificate) -> Self {
+        Self {
+            serial: Some(certificate.serial.clone()),
+            begins: Some(certificate.begins),
+            expires: Some(certificate.expires),
+            ..Self::missing(source, certificate.name.clone(), certificate.hosts.clone())
+        }
+    }
+
+    /// The status of a certificate that has not been obtained or loaded yet.
+    pub fn missing(source: CertSource, name: String, hosts: Vec<String>) -> Self {
+        Self {
+            name,
+            source,
+            hosts,
+            serial: None,
+            begins: None,
+            expires: None,
+            renews: None,
+            last_error: None,
+            attempted_request: None,
+        }
+    }
+}
+
+/// The status of every certificate, by the task that published it.
+#[derive(Default)]
+pub struct Inventory(Mutex<BTreeMap<String, Vec<CertStatus>>>);
+
+impl Inventory {
+    /// Replaces all that `publisher` has published before.
+    pub fn replace(&self, publisher: &str, all: Vec<CertStatus>) {
+        self.0.lock().insert(publisher.to_owned(), all);
+    }
+
+    /// Every certificate, by source and name.
+    pub fn list(&self) -> Vec<CertStatus> {
+        let mut all: Vec<_> = self.0.lock().values().flatten().cloned().collect();
+        all.sort_by(|a, b| (a.source, &a.name).cmp(&(b.source, &b.name)));
+        all
+    }
+
+    /// Whether any certificate is one that can be renewed on request.
+    pub fn has_issuer(&self) -> bool {
+        let by_publisher = self.0.lock();
+        let mut all = by_publisher.values().flatten();
+        all.any(|status| status.source.is_issuer())
+    }
+}
