@@ -168,6 +168,19 @@ interface Replica {
   is_self: boolean;
 }
 
+interface Certificate {
+  name: string;
+  source: string;
+  state: "renewing" | "unused" | "expired" | "failing" | "pending" | "expiring" | "valid";
+  hosts: string[];
+  services: string[];
+  serial: string | null;
+  expires: string | null;
+  renews: string | null;
+  renewable: boolean;
+  last_error: string | null;
+}
+
 interface Explanation {
   url: string;
   listener: string;

@@ -53,7 +53,10 @@ function redraw() {
     patch(byId("overview"), isOverview && overview(store));
     patch(byId("service"), name && serviceView(store, name));
     if (!store.loaded) return;
-    if (isOverview && !outage) store.needFleet();
+    if (isOverview && !outage) {
+      store.needFleet();
+      store.needCertificates();
+    }
     list.draw(store, name);
     drawProblems(store, name);
     drawEvents(store.past, name);

@@ -1,5 +1,6 @@
-// The page that the dashboard opens on: what is wrong now, what failed a while ago, all traffic, and the replicas.
+// The page that the dashboard opens on: what is wrong now, what failed a while ago, all traffic, the replicas and the certificates.
 
+import { certificates } from "./certificates.js";
 import { charts } from "./charts.js";
 import { OUTAGES } from "./condition.js";
 import { h } from "./dom.js";
@@ -24,6 +25,7 @@ export function overview(store) {
     earlierFailures(store),
     charts(ALL_SERVICES, store),
     replicas(store),
+    certificates(store),
   ];
   return panels.map((panel) => h("div", {}, panel));
 }

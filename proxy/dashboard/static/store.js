@@ -13,6 +13,7 @@ const MAX_SINGLE_READS = 12;
 const TROUBLED_READS = 4;
 /** Listing the replicas reads the shared store, so it is done rarely. */
 const FLEET_INTERVAL_MS = 30_000;
+const CERTIFICATES_INTERVAL_MS = 4000;
 
 export class Store {
   /** @type {Status | undefined} */ status;
@@ -21,6 +22,7 @@ export class Store {
   /** @type {Route[]} */ routes = [];
   /** @type {Map<string, import("./condition.js").Condition>} */ conditions = new Map();
   /** @type {{time: number, replicas: Replica[]} | {failure: string} | undefined} */ fleet;
+  /** @type {Certificate[] | {failure: string}} */ certificates = [];
   history = new History();
   past;
   /** Whether the event stream is open. */
@@ -36,6 +38,7 @@ export class Store {
   #reading = false;
   #polls = 0;
   #fleetDue = 0;
+  #certificatesDue = 0;
   #onRead;
 
   /** @param {() => void} onRead */
@@ -103,6 +106,17 @@ export class Store {
     if (performance.now() < this.#fleetDue) return;
     this.#fleetDue = performance.now() + FLEET_INTERVAL_MS;
     this.fleet = await call("replicas").then((replicas) => ({ time: Date.now(), replicas }), (error) => ({ failure: cause(error) }));
+    this.#onRead();
+  }
+
+  /** Lists the certificates, which change with no event, unless that was done lately. */
+  needCertificates() {
+    if (performance.now() >= this.#certificatesDue) this.readCertificates();
+  }
+
+  async readCertificates() {
+    this.#certificatesDue = performance.now() + CERTIFICATES_INTERVAL_MS;
+    this.certificates = await call("certificates").catch((error) => ({ failure: cause(error) }));
     this.#onRead();
   }
 

@@ -16,13 +16,15 @@ export function setCaller(hello) {
 }
 
 /**
- * Returns a button that changes `service`. The button is disabled, and its title says why, if the token does not cover
- * the service or if there is an `obstacle`.
- * @param {string} service @param {string} label @param {import("./dom.js").Attributes} attributes @param {string | false} [obstacle]
+ * Returns a button that changes one service or several. The button is disabled, and its title says why, if the token
+ * does not cover them all or if there is an `obstacle`.
+ * @param {string | string[]} service @param {string} label @param {import("./dom.js").Attributes} attributes @param {string | false} [obstacle]
  */
 export function writeButton(service, label, attributes, obstacle) {
   const allowed = caller?.services;
-  const reason = allowed && !allowed.includes(service) ? `The token ${caller?.by} may steer only ${allowed.join(", ")}` : obstacle;
+  const services = [service].flat();
+  const isCovered = services.length > 0 && services.every((name) => allowed?.includes(name));
+  const reason = allowed && !isCovered ? `The token ${caller?.by} may steer only ${allowed.join(", ")}` : obstacle;
   return h("button", { ...attributes, disabled: Boolean(reason), title: reason }, label);
 }
 

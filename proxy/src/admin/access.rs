@@ -37,6 +37,14 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// The client as the subject of a sentence in the audit trail.
+    pub fn title(&self) -> &str {
+        match self.name.as_str() {
+            NamedToken::LOCAL => "A local client",
+            name => name,
+        }
+    }
+
     /// Whether `service` is among those that the token is for.
     pub fn is_allowed(&self, service: &str) -> bool {
         let is_listed = |own: &BTreeSet<_>| own.contains(&service.trim().to_ascii_lowercase());

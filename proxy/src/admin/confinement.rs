@@ -14,12 +14,13 @@ use super::{ApiError, Caller};
 use crate::control::SnapshotStore;
 
 /// The reads that are about no service, or whose handlers leave out what the caller may not see.
-const FILTERED_READS: [&str; 7] = [
+const FILTERED_READS: [&str; 8] = [
     "/v1/status",
     "/v1/replicas",
     "/v1/services",
     "/v1/routes",
     "/v1/problems",
+    "/v1/certificates",
     "/v1/history",
     "/v1/events",
 ];
@@ -49,8 +50,8 @@ pub async fn confine(
             Some(id) => pin_service(request, id, services, snapshots)?,
             None => None,
         },
-        // A node has instances of many services, so its handlers check each of those.
-        Some("nodes") if !request.method.is_safe() => return Ok(()),
+        // A node or a certificate may serve many services, so its handlers check each of those.
+        Some("nodes" | "certificates") if !request.method.is_safe() => return Ok(()),
         _ => None,
     };
     let refused = match service {

@@ -4,6 +4,7 @@
 //! routes. Only `/v1` is behind access control.
 
 mod access;
+mod certificates;
 mod confinement;
 mod connections;
 mod dashboard;
@@ -48,6 +49,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::audit::AuditTrail;
+use crate::certs::{Inventory, Renewals};
 use crate::clock;
 use crate::control::{PolicyStore, Snapshot, SnapshotStore};
 use crate::history::History;
@@ -55,6 +57,7 @@ use crate::monitor::Monitor;
 use crate::replicas::Replicas;
 use crate::rollout::Rollouts;
 use access::Caller;
+pub use certificates::{CertificateState, CertificateView};
 pub use connections::serve;
 pub use deployment::DeploymentView;
 pub use drain::DrainedView;
@@ -84,6 +87,8 @@ pub struct Admin {
     pub history: Arc<History>,
     pub rollouts: Arc<Rollouts>,
     pub audit: Arc<AuditTrail>,
+    pub inventory: Arc<Inventory>,
+    pub renewals: Arc<Renewals>,
 }
 
 /// The extractor through which a handler gets [`Admin`].
@@ -138,6 +143,8 @@ pub fn router(admin: Arc<Admin>) -> Router {
             maintenance::end_maintenance
         ))
         .routes(routes!(preview::preview))
+        .routes(routes!(certificates::certificates))
+        .routes(routes!(certificates::renew_certificate))
         .routes(routes!(rollout::read_rollout, rollout::steer_rollout))
         .routes(routes!(deployment::read_deployment))
         .routes(routes!(registry::register, registry::deregister))

@@ -4,7 +4,7 @@
 //! The old value of a write is the one that its check-and-set replaced, so it is right even if this
 //! replica's snapshot was behind.
 
-use tagway_config::{NamedToken, Policy};
+use tagway_config::Policy;
 
 use super::{Admin, Caller};
 use crate::audit::{
@@ -90,10 +90,7 @@ impl Admin {
         let [before, after] =
             [&change.old, &change.new].map(|keys| Policy::read(keys, &service.policy, &colors).0);
         let (old, new) = (write.value(&before), write.value(&after));
-        let author = match caller.name.as_str() {
-            NamedToken::LOCAL => "A local client",
-            name => name,
-        };
+        let author = caller.title();
         let mut entry = AuditEntry::new(AuditKind::Write, name, write.action(), &caller.name);
         entry.message = format!("{author} {} {name}: now {new}, was {old}.", write.verb());
         (entry.old, entry.new, entry.detail) = (Some(old), Some(new), detail);

@@ -4,13 +4,20 @@
 //! The list holds no key.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tagway_engine::tls::Certificate;
+use utoipa::ToSchema;
+
+/// How long before its end a certificate counts as running out, in seconds.
+const EXPIRY_WARNING: i64 = 7 * 24 * 3600;
+/// The end of the year 9999, which is the latest time that RFC 3339 can express.
+const LATEST_TIME: i64 = 253_402_300_799;
 
 /// Where a certificate comes from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum CertSource {
     File,
@@ -21,6 +28,16 @@ pub enum CertSource {
 }
 
 impl CertSource {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::File => "file",
+            Self::Acme => "acme",
+            Self::VaultKv => "vault-kv",
+            Self::VaultPki => "vault-pki",
+            Self::Connect => "connect",
+        }
+    }
+
     /// Whether tagway has these certificates issued, and so can replace one on request.
     pub fn is_issuer(self) -> bool {
         matches!(self, Self::Acme | Self::VaultPki)
@@ -71,6 +88,26 @@ impl CertStatus {
             attempted_request: None,
         }
     }
+
+    /// Whether tagway keeps it renewed, and so can replace it on request.
+    pub fn is_renewable(&self) -> bool {
+        self.source.is_issuer() && self.renews.is_some()
+    }
+
+    /// Whether it has expired, or will within a week. A short-lived certificate is left alone until
+    /// the last quarter of its life, since tools renew one when a third is left.
+    pub fn is_running_out(&self, now: i64) -> bool {
+        let validity = self.begins.zip(self.expires);
+        validity.is_some_and(|(begins, expires)| {
+            now > expires - EXPIRY_WARNING.min((expires - begins) / 4)
+        })
+    }
+}
+
+/// Formats a Unix time by RFC 3339. A time from a certificate or a record may be out of range.
+pub fn format_unix_time(time: i64) -> String {
+    let since_epoch = Duration::from_secs(time.clamp(0, LATEST_TIME).cast_unsigned());
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string()
 }
 
 /// The status of every certificate, by the task that published it.

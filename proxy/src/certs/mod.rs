@@ -5,14 +5,18 @@
 
 pub mod acme;
 mod conflicts;
+mod expiry;
 mod files;
 mod hosts;
 mod inventory;
 mod problems;
 mod renewals;
+mod usage;
 
 pub use conflicts::report_conflicts;
+pub use expiry::report_expiries;
 pub use files::CertReloader;
-pub use inventory::{CertSource, CertStatus, Inventory};
+pub use inventory::{CertSource, CertStatus, Inventory, format_unix_time};
 pub use problems::ProblemSet;
-pub use renewals::{Renewals, RequestError};
+pub use renewals::Renewals;
+pub use usage::Usage;

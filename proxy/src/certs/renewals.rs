@@ -83,6 +83,16 @@ impl Renewals {
         }
     }
 
+    /// The list in which issuers report the outcome of a request.
+    pub fn inventory(&self) -> &Inventory {
+        &self.inventory
+    }
+
+    /// The times of all requests. When they change, an issuer looks for what other replicas have done.
+    pub fn request_times(&self) -> Vec<i64> {
+        self.requests.lock().0.values().map(|it| it.at).collect()
+    }
+
     /// Whether this very certificate is to be replaced early. It is false for its successor.
     pub fn is_requested(&self, certificate: &Certificate) -> bool {
         self.requested_at(certificate).is_some()
@@ -252,5 +262,70 @@ async fn read_to_replace(
             Ok((Requests::default(), version.unwrap_or(Version::ABSENT)))
         }
         Err(cause) => Err(cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    /// A replica that has just started, with `state` as its state folder.
+    async fn replica(shared: &Path, state: &Path) -> Renewals {
+        let [store, state] = [shared, state].map(|it| SharedStore::local(Some(it), "secrets"));
+        let renewals = Renewals::new(store, state, Arc::default());
+        renewals.load_held().await;
+        renewals.read().await.unwrap();
+        renewals
+    }
+
+    fn status(source: CertSource, name: &str, serial: &str) -> CertStatus {
+        CertStatus {
+            serial: Some(serial.into()),
+            begins: Some(now() - 30),
+            ..CertStatus::missing(source, name.into(), Vec::new())
+        }
+    }
+
+    #[tokio::test]
+    async fn each_replica_replaces_its_own_certificate_once_also_across_a_restart() {
+        let [shared, first, second] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+        let pki = |serial| status(CertSource::VaultPki, "vault/shop.test", serial);
+        let asked = replica(shared.path(), first.path()).await;
+        let at = asked.request(&pki("0a")).await.unwrap();
+        assert_eq!(asked.requested_at_for_status(&pki("0a")), Some(at));
+        assert_eq!(asked.requested_at_for_status(&pki("0b")), None);
+
+        let other = replica(shared.path(), second.path()).await;
+        assert_eq!(other.requested_at_for_status(&pki("1a")), Some(at));
+        other.save_held(&mut Requests::default()).await;
+        let other = replica(shared.path(), second.path()).await;
+        assert_eq!(other.requested_at_for_status(&pki("1b")), None);
+
+        let again = asked.request(&pki("0b")).await.unwrap();
+        other.read().await.unwrap();
+        assert_ne!(again, at);
+        assert_eq!(other.requested_at_for_status(&pki("1b")), Some(again));
+    }
+
+    #[tokio::test]
+    async fn a_full_record_drops_only_a_request_that_is_done() {
+        let folder = tempfile::tempdir().unwrap();
+        let renewals = replica(folder.path(), folder.path()).await;
+        let acme = |index: usize| status(CertSource::Acme, &format!("acme/{index}"), "0a");
+        let mut all = Vec::from_iter((0..MAX_REQUESTS).map(acme));
+        for status in &all {
+            renewals.request(status).await.unwrap();
+        }
+        renewals.inventory.replace("acme", all.clone());
+        let refused = renewals.request(&acme(MAX_REQUESTS)).await;
+        assert!(matches!(refused, Err(RequestError::TooMany)));
+
+        all[7].serial = Some("0b".into());
+        renewals.inventory.replace("acme", all);
+        renewals.request(&acme(MAX_REQUESTS)).await.unwrap();
+        assert_eq!(renewals.request_times().len(), MAX_REQUESTS);
+        assert_eq!(renewals.requested_at_for_status(&acme(7)), None);
     }
 }

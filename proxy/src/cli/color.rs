@@ -54,7 +54,9 @@ fn phase_color(text: &str) -> Option<Color> {
 
 fn state_color(text: &str) -> Option<Color> {
     let has_any = |words: &[&str]| words.iter().any(|word| text.contains(word));
-    if text == "out" || has_any(&["critical", "ejected", "out of reach", "not responding"]) {
+    if matches!(text, "out" | "expired" | "failing")
+        || has_any(&["critical", "ejected", "out of reach", "not responding"])
+    {
         Some(Color::Red)
     } else if has_any(&[
         "warning",
@@ -65,9 +67,12 @@ fn state_color(text: &str) -> Option<Color> {
         "held",
         "not serving",
         "not ready",
+        "expiring",
+        "renewing",
+        "pending",
     ]) {
         Some(Color::Yellow)
     } else {
-        matches!(text, "passing" | "ok" | "in" | "ready").then_some(Color::Green)
+        matches!(text, "passing" | "ok" | "in" | "ready" | "valid").then_some(Color::Green)
     }
 }

@@ -3,6 +3,7 @@
 //! `run` and `demo` start a proxy, and `check` and `migrate` need none. Each `ClientCommand` calls
 //! the admin API of a running proxy. Doc comments on clap's items are the `--help` text.
 
+mod certs;
 mod check;
 mod client;
 mod color;
@@ -106,6 +107,9 @@ enum ClientCommand {
     /// List every replica, and whether it routes by the latest policy
     #[command(after_help = "Example:\n  tagway replicas --json")]
     Replicas(ClientArgs),
+    /// List the certificates with their expiry and last error, or renew one on every replica
+    #[command(after_help = "Example:\n  tagway certs\n  tagway certs renew shop.example.com")]
+    Certs(certs::CertsArgs),
     /// Show rate, errors and latency live: by service, or for one service by instance
     #[command(after_help = "Example:\n  tagway top shop")]
     Top(top::TopArgs),
@@ -209,6 +213,7 @@ async fn run_client(command: ClientCommand) -> anyhow::Result<()> {
             client,
         } => client.show(&["services", &name], show::service).await,
         ClientCommand::Problems(args) => args.run().await,
+        ClientCommand::Certs(args) => args.run().await,
         ClientCommand::Top(args) => args.run().await,
         ClientCommand::Events(args) => args.run().await,
         ClientCommand::Replicas(client) => client.show(&["replicas"], replicas::render).await,

@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 
 use super::control_plane::ControlPlane;
 use crate::certs::acme::{AcmeManager, Challenges};
-use crate::certs::{CertReloader, Inventory, Renewals, report_conflicts};
+use crate::certs::{CertReloader, Inventory, Renewals, report_conflicts, report_expiries};
 
 /// The TLS state, and the ACME parts that the later steps of a start connect.
 pub struct Certificates {
@@ -54,12 +54,30 @@ impl Certificates {
         let has_traefik = config.borrow().routing.dialects.contains(&Dialect::Traefik);
         if has_traefik || startup.listeners.iter().any(|it| it.tls || it.tcp) {
             let problems = control.feed.problem_reporter();
-            let reloader = CertReloader::start(tls.clone(), &config.borrow(), problems.clone())?;
+            let reloader = CertReloader::start(
+                tls.clone(),
+                &config.borrow(),
+                problems.clone(),
+                inventory.clone(),
+            )?;
             tasks.spawn(reloader.run(config.clone()));
             let snapshots = control.snapshots.clone();
             tasks.spawn(report_conflicts(snapshots.clone(), problems.clone()));
+            tasks.spawn(report_expiries(
+                inventory.clone(),
+                snapshots.clone(),
+                problems.clone(),
+            ));
             acme = Some(
-                AcmeManager::start(secrets, local_copy, snapshots, tls.clone(), problems).await,
+                AcmeManager::start(
+                    secrets,
+                    local_copy,
+                    snapshots,
+                    tls.clone(),
+                    problems,
+                    renewals.clone(),
+                )
+                .await,
             );
         }
         Ok(Self {

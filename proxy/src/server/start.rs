@@ -99,7 +99,14 @@ impl Server {
 
         // Serve clients. ACME comes second, since its challenges arrive on the listeners.
         let engine = build_engine(&control, &certificates, &sockets, tracer, max_clients)?;
-        let admin = build_admin(&control, engine, &sockets, max_clients, folder_use)?;
+        let admin = build_admin(
+            &control,
+            &certificates,
+            engine,
+            &sockets,
+            max_clients,
+            folder_use,
+        )?;
         let mut server = Self::new(&control, admin, tasks, signals, sockets);
         server.record_history();
         server.serve_clients(&control.config, data_plane)?;
@@ -382,6 +389,7 @@ fn build_engine(
 
 fn build_admin(
     control: &ControlPlane,
+    certificates: &Certificates,
     engine: Engine,
     sockets: &Sockets,
     max_clients: usize,
@@ -417,5 +425,7 @@ fn build_admin(
         )),
         rollouts: control.rollouts.clone(),
         audit: control.audit.clone(),
+        inventory: certificates.inventory.clone(),
+        renewals: certificates.renewals.clone(),
     })
 }

@@ -12,7 +12,7 @@ use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
 use tagway_config::{Config, Overrides};
-use tagway_discovery::{ConsulSettings, Feed, NomadSettings, Usage};
+use tagway_discovery::{ConsulSettings, Feed, NomadSettings, SharedStore, Usage};
 use tagway_engine::listener::ConnectionLimiter;
 use tagway_engine::state::{ControlPlane, Engine};
 use tagway_engine::upstream::Connector;
@@ -26,6 +26,7 @@ use super::traffic;
 use super::world::{Server, World};
 use crate::admin::{self, Admin};
 use crate::audit::AuditTrail;
+use crate::certs::{Inventory, Renewals};
 use crate::clock;
 use crate::control::Reconciler;
 use crate::history::History;
@@ -109,6 +110,8 @@ impl Replica {
             feed.clone(),
             engine.clone(),
         );
+        let (nowhere, inventory) = (SharedStore::local(None, ""), Arc::<Inventory>::default());
+        let renewals = Renewals::new(nowhere.clone(), nowhere, inventory.clone());
         let admin = Admin {
             address: loopback(),
             started: clock::now(),
@@ -128,6 +131,8 @@ impl Replica {
             monitor: Arc::default(),
             rollouts,
             audit,
+            inventory,
+            renewals: Arc::new(renewals),
         };
         let replica = Arc::new(Self {
             admin: Arc::new(admin),

@@ -2,6 +2,7 @@
 
 mod import;
 mod pebble;
+mod renew;
 mod store;
 
 use std::fs;

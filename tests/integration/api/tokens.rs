@@ -52,7 +52,8 @@ async fn a_confined_token_writes_to_its_own_services_and_no_other_by_any_route()
     let mut writes = 0;
     for (template, methods) in description["paths"].as_object().unwrap() {
         // The registry's instances have no node, so `node_drain` tries a confined token on nodes.
-        if template.contains("{node}") {
+        // `acme::renew` tries one on certificates.
+        if template.contains("{node}") || template.contains("{host}") {
             continue;
         }
         let methods = methods.as_object().unwrap().keys();

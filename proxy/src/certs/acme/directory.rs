@@ -17,8 +17,9 @@ use tokio::time::timeout;
 use super::cert_store::CertStore;
 use super::host::{Host, renewal_time};
 use super::import::Imports;
+use super::status::{Statuses, request_for};
 use super::{StoreKeys, authority, order};
-use crate::certs::ProblemSet;
+use crate::certs::{ProblemSet, Renewals};
 
 /// The time between reads of the shared store while no order is expected.
 const IDLE_READ_INTERVAL: Duration = Duration::from_secs(30);
@@ -38,6 +39,11 @@ pub struct Directory {
     /// The hosts that the routes need a certificate for.
     wanted: BTreeSet<String>,
     next_read: Instant,
+    renewals: Arc<Renewals>,
+    /// The renewal requests of the last round.
+    request_times: Vec<i64>,
+    /// Why the last round could not use the shared store.
+    store_error: Option<String>,
 }
 
 impl Directory {
@@ -48,6 +54,7 @@ impl Directory {
         local_copy: Option<SharedStore>,
         tls: Arc<Tls>,
         reporter: ProblemReporter,
+        renewals: Arc<Renewals>,
     ) -> Self {
         let mut certs = CertStore::open(StoreKeys::of(tables[0]), store.clone(), local_copy).await;
         if certs.hosts().next().is_none() {
@@ -63,6 +70,9 @@ impl Directory {
             imports: Imports::default(),
             wanted: BTreeSet::new(),
             next_read: Instant::now(),
+            renewals,
+            request_times: Vec::new(),
+            store_error: None,
         };
         block_in_place(|| directory.imports.refresh(tables));
         directory.install(&certs);
@@ -74,6 +84,7 @@ impl Directory {
     pub fn close(&mut self) {
         self.tls.set_issued(&self.url, Vec::new());
         self.problems.replace([]);
+        self.renewals.inventory().replace(&self.url, Vec::new());
     }
 
     /// Writes the records that are not saved yet.
@@ -101,11 +112,16 @@ impl Directory {
         self.wanted = wanted;
         block_in_place(|| self.imports.refresh(tables));
         self.adopt_imports(&mut certs);
+        self.notice_requests();
+        // An order may take minutes, and its host must be listed meanwhile.
+        self.publish_statuses(&certs, settings);
         let shared = self.sync_and_order(&mut certs, settings).await;
         let shared = shared.context("certificates cannot be ordered or shared");
+        self.store_error = shared.as_ref().err().map(|cause| format!("{cause:#}"));
         let copied = certs.save_local_copy().await;
         let copied = copied.context("certificates cannot be saved in the state folder");
         self.install(&certs);
+        self.publish_statuses(&certs, settings);
 
         let errors = [shared, copied].into_iter().filter_map(Result::err);
         let mut messages: Vec<_> = errors.map(|cause| format!("{cause:#}")).collect();
@@ -120,6 +136,29 @@ impl Directory {
         let problems = messages.into_iter().map(|text| Problem::new("acme", text));
         self.problems.replace(problems);
         self.certs = Some(certs);
+    }
+
+    /// Has the store read after a new request, which may be for a certificate that is not here yet.
+    fn notice_requests(&mut self) {
+        let request_times = self.renewals.request_times();
+        if request_times != self.request_times {
+            self.request_times = request_times;
+            self.next_read = Instant::now();
+        }
+    }
+
+    fn publish_statuses(&self, certs: &CertStore, settings: &AcmeSettings) {
+        let statuses = Statuses {
+            certs,
+            imports: &self.imports,
+            wanted: &self.wanted,
+            renewals: &self.renewals,
+            renew_before: settings.renew_before,
+            store_error: self.store_error.as_deref(),
+        };
+        self.renewals
+            .inventory()
+            .replace(&self.url, statuses.list());
     }
 
     /// Syncs with the shared store, places at most one order, and deletes abandoned records.
@@ -182,6 +221,7 @@ impl Directory {
             .unwrap_or_else(|| Host::named(name));
         let mut host = before.clone();
         host.begin_attempt(now());
+        host.record.request = request_for(&self.renewals, certs, name);
         certs.set(host.clone());
         let claimed = certs.push().await;
         if !matches!(claimed, Ok(true)) {
@@ -224,17 +264,22 @@ impl Directory {
         settings: &AcmeSettings,
     ) -> impl Iterator<Item = &'a String> {
         let (renew_before, now) = (settings.renew_before, now());
-        self.wanted
-            .iter()
-            .filter(move |name| certs.host(name).is_none_or(|h| h.is_due(renew_before, now)))
+        self.wanted.iter().filter(move |name| {
+            certs.host(name).is_none_or(|h| h.is_due(renew_before, now))
+                || request_for(&self.renewals, certs, name).is_some()
+        })
     }
 
     /// Picks a host that is due and not in backoff. Hosts with fewer failed orders come first.
     fn next_to_order(&self, certs: &CertStore, settings: &AcmeSettings) -> Option<&String> {
         let record = |name: &str| certs.host(name).map(|host| &host.record);
+        let may_order = |host: &Host| {
+            let request = request_for(&self.renewals, certs, &host.record.name);
+            host.record.retry_at <= now() || host.is_hurried_by(request, now())
+        };
         self.due_hosts(certs, settings)
             .filter(|name| !certs.record_errors.contains_key(&certs.keys.host(name)))
-            .filter(|name| record(name).is_none_or(|record| record.retry_at <= now()))
+            .filter(|name| certs.host(name).is_none_or(may_order))
             .min_by_key(|name| record(name).map_or(0, |record| record.attempts))
     }
 
@@ -246,7 +291,8 @@ impl Directory {
                 continue;
             };
             let own = certs.host(name).and_then(|host| host.certificate.as_ref());
-            if own.is_some_and(|own| own.begins >= imported.begins) {
+            let is_replaced = certs.host(name).is_some_and(|it| it.has_replaced(imported));
+            if is_replaced || own.is_some_and(|own| own.begins >= imported.begins) {
                 continue;
             }
             let mut host = Host::named(name);

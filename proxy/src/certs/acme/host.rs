@@ -18,6 +18,8 @@ const MAX_BACKOFF: i64 = 6 * 3600;
 const MAX_ORDER_DURATION: i64 = 600;
 /// How long a record is kept after its certificate and its backoff have both run out.
 const UNUSED_RETENTION: i64 = 7 * 24 * 3600;
+/// How many serials of earlier certificates a record keeps.
+const MAX_REPLACED: usize = 8;
 
 /// A certificate chain and its private key, in PEM.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -39,6 +41,12 @@ pub struct HostRecord {
     pub retry_at: i64,
     /// Why the last order failed. `None` while one is in progress.
     pub failure: Option<String>,
+    /// The time of the renewal request that stood when the last order began.
+    #[serde(default)]
+    pub request: Option<i64>,
+    /// The serials of the certificates before this one, newest first.
+    #[serde(default)]
+    pub replaced: Vec<String>,
 }
 
 impl Record for HostRecord {
@@ -80,14 +88,28 @@ impl Host {
             "the certificate is for another host"
         );
         self.record.pair = Some(pair);
-        self.certificate = Some(certificate.into());
+        if let Some(old) = self.certificate.replace(certificate.into()) {
+            self.record.replaced.insert(0, old.serial.clone());
+            self.record.replaced.truncate(MAX_REPLACED);
+        }
         Ok(())
     }
 
-    /// Keeps the certificate of `other` if it is the newer one.
+    /// Whether `certificate` is one that this host's has replaced.
+    pub fn has_replaced(&self, certificate: &Certificate) -> bool {
+        self.record.replaced.contains(&certificate.serial)
+    }
+
+    /// Keeps the certificate of `other` if it is the newer one. A CA may backdate a certificate to
+    /// the start of its predecessor or beyond, so the times decide only if neither replaced the other.
     pub fn keep_newer(&mut self, other: &Self) {
         let issued = |host: &Self| host.certificate.as_ref().map(|c| c.begins);
-        if issued(other) > issued(self) {
+        let follows = |later: &Self, earlier: &Self| {
+            let earlier = earlier.certificate.as_deref();
+            earlier.is_some_and(|certificate| later.has_replaced(certificate))
+        };
+        if follows(other, self) || (issued(other) > issued(self) && !follows(self, other)) {
+            self.record.replaced.clone_from(&other.record.replaced);
             self.record.pair.clone_from(&other.record.pair);
             self.certificate.clone_from(&other.certificate);
         }
@@ -98,6 +120,11 @@ impl Host {
         self.certificate
             .as_ref()
             .is_none_or(|c| now >= renewal_time(c.begins, c.expires, renew_before))
+    }
+
+    /// Whether a renewal request lets the next order skip the backoff. Each request does so once.
+    pub fn is_hurried_by(&self, request: Option<i64>, _now: i64) -> bool {
+        request.is_some() && request != self.record.request
     }
 
     /// Records the start of an order. The backoff is set in advance, so that a crash backs off too.
@@ -151,6 +178,29 @@ mod tests {
         host.begin_attempt(0);
         assert!(host.failure(MAX_ORDER_DURATION).is_none());
         assert!(host.failure(MAX_ORDER_DURATION + 1).is_some());
+    }
+
+    #[test]
+    fn a_backdated_successor_outranks_the_certificate_that_it_replaced() {
+        let pair = |year| {
+            let mut params = rcgen::CertificateParams::new(["shop.test".to_owned()]).unwrap();
+            params.not_before = rcgen::date_time_ymd(year, 1, 1);
+            let key = rcgen::KeyPair::generate().unwrap();
+            PemPair {
+                chain: params.self_signed(&key).unwrap().pem(),
+                key: key.serialize_pem(),
+            }
+        };
+        let mut old = Host::named("shop.test");
+        old.install(pair(2020)).unwrap();
+        for year in [2019, 2020] {
+            let mut new = old.clone();
+            new.install(pair(year)).unwrap();
+            for (mut stored, known) in [(old.clone(), &new), (new.clone(), &old)] {
+                stored.keep_newer(known);
+                assert!(stored.record == new.record, "{year}");
+            }
+        }
     }
 
     #[test]

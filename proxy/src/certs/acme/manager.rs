@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::directory::Directory;
+use crate::certs::Renewals;
 use crate::certs::hosts::secure_hosts;
 use crate::control::SnapshotStore;
 
@@ -26,6 +27,7 @@ pub struct AcmeManager {
     snapshots: Arc<SnapshotStore>,
     tls: Arc<Tls>,
     reporter: ProblemReporter,
+    renewals: Arc<Renewals>,
     /// The CAs, by their directory's URL.
     directories: BTreeMap<String, Directory>,
 }
@@ -38,6 +40,7 @@ impl AcmeManager {
         snapshots: Arc<SnapshotStore>,
         tls: Arc<Tls>,
         reporter: ProblemReporter,
+        renewals: Arc<Renewals>,
     ) -> Self {
         let config = snapshots.load().config.clone();
         let mut manager = Self {
@@ -46,6 +49,7 @@ impl AcmeManager {
             snapshots,
             tls,
             reporter,
+            renewals,
             directories: BTreeMap::new(),
         };
         manager.follow(&by_directory(&config)).await;
@@ -75,7 +79,9 @@ impl AcmeManager {
             if !self.directories.contains_key(*url) {
                 let (store, local_copy) = (self.store.clone(), self.local_copy.clone());
                 let (tls, reporter) = (self.tls.clone(), self.reporter.clone());
-                let opened = Directory::open(tables, store, local_copy, tls, reporter).await;
+                let renewals = self.renewals.clone();
+                let opened =
+                    Directory::open(tables, store, local_copy, tls, reporter, renewals).await;
                 self.directories.insert((*url).to_owned(), opened);
             }
         }

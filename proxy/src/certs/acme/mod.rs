@@ -13,6 +13,7 @@ mod host;
 mod import;
 mod manager;
 mod order;
+mod status;
 #[cfg(test)]
 mod tests;
 

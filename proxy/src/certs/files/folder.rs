@@ -14,6 +14,8 @@ use std::{fs, io};
 use tagway_config::{ListedCertificate, PemSource};
 use tagway_engine::tls::Certificate;
 
+use crate::certs::{CertSource, CertStatus};
+
 /// A missing pair stays in use for a few scans, since a tool may delete it before it writes the new
 /// one.
 const SCANS_UNTIL_REMOVAL: u8 = 3;
@@ -137,6 +139,18 @@ impl CertSet {
 
     pub fn certificates(&self) -> impl Iterator<Item = &Arc<Certificate>> {
         self.0.values().filter_map(|entry| entry.last_good.as_ref())
+    }
+
+    /// The status of each pair, including those that have never loaded.
+    pub fn statuses(&self) -> impl Iterator<Item = CertStatus> {
+        self.0.iter().map(|(name, entry)| {
+            let mut status = match &entry.last_good {
+                Some(certificate) => CertStatus::of(CertSource::File, certificate),
+                None => CertStatus::missing(CertSource::File, name.clone(), Vec::new()),
+            };
+            status.last_error.clone_from(&entry.error);
+            status
+        })
     }
 
     pub fn errors(&self) -> impl Iterator<Item = &String> {

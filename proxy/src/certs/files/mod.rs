@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use self::acceptors::Acceptors;
 pub(super) use self::folder::FileStamp;
 use self::folder::{CertSet, folder_pairs, listed_pairs};
-use super::ProblemSet;
+use super::{CertSource, CertStatus, Inventory, ProblemSet};
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -33,6 +33,7 @@ pub struct CertReloader {
     self_signed: Option<Arc<Certificate>>,
     acceptors: Acceptors,
     problems: ProblemSet,
+    inventory: Arc<Inventory>,
 }
 
 impl CertReloader {
@@ -42,6 +43,7 @@ impl CertReloader {
         tls: Arc<Tls>,
         config: &Config,
         reporter: ProblemReporter,
+        inventory: Arc<Inventory>,
     ) -> anyhow::Result<Self> {
         let mut reloader = Self {
             tls,
@@ -50,6 +52,7 @@ impl CertReloader {
             self_signed: None,
             acceptors: Acceptors::default(),
             problems: ProblemSet::new(reporter, "tls"),
+            inventory,
         };
         reloader.load_certificates(config)?;
         let errors = reloader.acceptors.refresh(&reloader.tls, &config.tls);
@@ -59,6 +62,7 @@ impl CertReloader {
             bail!("client_ca cannot be read, so {error}");
         }
         reloader.report_problems(config, errors.into_values().collect());
+        reloader.publish_statuses();
         Ok(reloader)
     }
 
@@ -74,6 +78,7 @@ impl CertReloader {
                 let mut errors = Vec::from_iter(unloaded.map(|cause| format!("{cause:#}")));
                 errors.extend(self.acceptors.refresh(&self.tls, &config.tls).into_values());
                 self.report_problems(&config, errors);
+                self.publish_statuses();
             });
         }
     }
@@ -119,6 +124,13 @@ impl CertReloader {
             .partition(|it| it.name == Certificate::DEFAULT_NAME);
         others.extend(defaults.into_iter().next());
         others
+    }
+
+    fn publish_statuses(&self) {
+        let mut all = Vec::from_iter(self.listed.statuses().chain(self.folder.statuses()));
+        let self_signed = self.self_signed.as_deref();
+        all.extend(self_signed.map(|it| CertStatus::of(CertSource::File, it)));
+        self.inventory.replace("files", all);
     }
 
     fn report_problems(&mut self, config: &Config, mut errors: Vec<String>) {
