@@ -14,16 +14,16 @@ const MIN_SILENCE: Second = 5;
 const MIN_STUCK_SECONDS: u32 = 4;
 const MIN_STUCK_REQUESTS: u64 = 3;
 /// How long a slow answer is remembered.
-const PATIENCE_MEMORY: Second = 600;
+const SLOW_ANSWER_MEMORY: Second = 600;
 
 /// The longest wait that one service has lately ended with a good response.
 #[derive(Default)]
-pub struct Patience {
+pub struct SlowestAnswer {
     longest_wait: Second,
     expires: Second,
 }
 
-impl Patience {
+impl SlowestAnswer {
     fn learn(&mut self, now: Second, wait: Second) {
         if !self.is_known(now) {
             self.longest_wait = 0;
@@ -31,7 +31,7 @@ impl Patience {
         // A much shorter wait does not prolong the memory of a long one.
         if wait > 0 && 2 * wait >= self.longest_wait {
             self.longest_wait = self.longest_wait.max(wait);
-            self.expires = now + PATIENCE_MEMORY;
+            self.expires = now + SLOW_ANSWER_MEMORY;
         }
     }
 
@@ -65,10 +65,10 @@ pub struct Silence {
 }
 
 impl Silence {
-    pub fn add(&mut self, now: Second, reading: &Reading, patience: &mut Patience) {
+    pub fn add(&mut self, now: Second, reading: &Reading, slowest_answer: &mut SlowestAnswer) {
         // The backlog that an instance answers as it recovers does not show what is normal.
         if !self.is_hang {
-            patience.learn(now, reading.longest_wait.as_secs());
+            slowest_answer.learn(now, reading.longest_wait.as_secs());
         }
         let is_stale = self.span.is_some_and(|(_, last)| now - last >= WINDOW);
         if reading.has_answered || (is_stale && reading.overdue == 0) {
@@ -87,7 +87,7 @@ impl Silence {
             self.stuck_seconds += 1;
         }
         let length = self.span.map_or(0, |(first, _)| now - first);
-        self.is_hang = length >= patience.allowed_silence(now)
+        self.is_hang = length >= slowest_answer.allowed_silence(now)
             && (self.stuck_seconds >= MIN_STUCK_SECONDS || self.stalled >= MIN_STUCK_REQUESTS)
             && self.overdue + self.abandoned >= MIN_STUCK_REQUESTS;
     }

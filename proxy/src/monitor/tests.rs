@@ -6,7 +6,7 @@ use tagway_engine::telemetry::{Cause, Reading};
 
 use super::down::{self, DownPools};
 use super::failing::{Evidence, Judge, Subject};
-use super::hang::{Patience, Silence};
+use super::hang::{Silence, SlowestAnswer};
 use super::window::{RecentTraffic, Second, Window};
 use crate::control::tests::World;
 
@@ -107,9 +107,9 @@ fn a_busy_pool_that_freezes_is_soon_said_to_fail_wholly() {
 
 /// The first second at which the instance is held to hang.
 fn hang_begins(reading: impl Fn(Second) -> Reading) -> Option<Second> {
-    let (mut silence, mut patience) = (Silence::default(), Patience::default());
+    let (mut silence, mut slowest_answer) = (Silence::default(), SlowestAnswer::default());
     (0..200).find(|now| {
-        silence.add(*now, &reading(*now), &mut patience);
+        silence.add(*now, &reading(*now), &mut slowest_answer);
         silence.is_hang
     })
 }

@@ -10,7 +10,7 @@ use tagway_discovery::short_id;
 use tagway_engine::telemetry::{Cause, Reading};
 
 use super::failing::{Evidence, Judge, Subject};
-use super::hang::{Patience, Silence};
+use super::hang::{Silence, SlowestAnswer};
 use super::window::{RecentTraffic, Second, Window};
 use crate::control::Service;
 
@@ -25,7 +25,7 @@ pub struct ServiceTraffic {
     pools: BTreeMap<Option<PoolName>, Box<PoolTraffic>>,
     /// By the incarnation of the instance's endpoint.
     instances: BTreeMap<u64, Box<InstanceTraffic>>,
-    patience: Patience,
+    slowest_answer: SlowestAnswer,
 }
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ impl ServiceTraffic {
                 })
             })
             .collect();
-        let is_slow = self.patience.is_known(now);
+        let is_slow = self.slowest_answer.is_known(now);
         for (name, counters) in &service.counters {
             let reading = counters.meter.take();
             let is_member = |member: &&Member<'_>| Some(member.pool) == name.as_ref();
@@ -93,7 +93,9 @@ impl ServiceTraffic {
             }
             let mut instance = known.unwrap_or_default();
             instance.window.add(now, &reading);
-            instance.silence.add(now, &reading, &mut self.patience);
+            instance
+                .silence
+                .add(now, &reading, &mut self.slowest_answer);
             if !instance.window.is_empty() || !instance.silence.is_empty() {
                 self.instances.insert(endpoint.incarnation, instance);
             }
@@ -102,7 +104,7 @@ impl ServiceTraffic {
 
     /// Whether there is nothing to remember.
     pub fn is_empty(&self, now: Second) -> bool {
-        self.pools.is_empty() && self.instances.is_empty() && !self.patience.is_known(now)
+        self.pools.is_empty() && self.instances.is_empty() && !self.slowest_answer.is_known(now)
     }
 
     pub fn problems(&self) -> impl Iterator<Item = (&Option<PoolName>, &Problem)> {

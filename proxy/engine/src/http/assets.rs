@@ -127,9 +127,9 @@ impl<'s> Search<'s, '_> {
         let instances = incarnations.fold(first.incarnation, u64::wrapping_add);
         let miss = memory.key((hit, &request.method, request.query(), instances));
 
-        let _permit = match memory.holder(hit) {
-            Some(holder) => {
-                candidates.sort_by_key(|(_, it)| !holder.is(&it.endpoint));
+        let _permit = match memory.last_endpoint(hit) {
+            Some(last_endpoint) => {
+                candidates.sort_by_key(|(_, it)| !last_endpoint.is(&it.endpoint));
                 None
             }
             None if memory.is_recent_miss(miss, now) => return Err(AssetOutcome::Missing),

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use tagway_discovery::AllocationProgress;
 
-use super::scene::{Scene, Verdict, short};
+use super::status::{DeployStatus, Verdict, short};
 use crate::cli::progress::Progress;
 use crate::cli::rollout::text;
 use crate::cli::terminal::{print, printable, table};
@@ -59,34 +59,34 @@ impl Display {
         self.live_view = None;
     }
 
-    pub fn show(&mut self, scene: &Scene) -> anyhow::Result<()> {
-        let status = format!("{}: {}", scene.title(), scene.status());
+    pub fn show(&mut self, status: &DeployStatus) -> anyhow::Result<()> {
+        let headline = format!("{}: {}", status.title(), status.summary());
         // The live view is drawn on standard error.
         if std::io::stdout().is_terminal() && std::io::stderr().is_terminal() {
             let view = self.live_view.get_or_insert_with(|| Progress::start(""));
-            view.draw(live_view(&status, scene));
+            view.draw(live_view(&headline, status));
             return Ok(());
         }
         if self.last_line.elapsed() >= REMINDER_INTERVAL {
             self.said.remove("status");
             self.rollouts.clear();
         }
-        if !scene.progress.state.is_over() {
-            self.say_if_new("status", status)?;
+        if !status.progress.state.is_over() {
+            self.say_if_new("status", headline)?;
         }
-        for it in new_allocations(scene) {
+        for it in new_allocations(status) {
             let (id, state) = (short(&it.id), allocation_state(it));
             let line = format!("allocation {id} of {} on {}: {state}", it.group, it.node);
             self.say_if_new(&it.id, line)?;
         }
-        for it in &scene.progress.groups {
+        for it in &status.progress.groups {
             let line = format!(
                 "group {}: {} of {} healthy",
                 it.name, it.healthy, it.desired
             );
             self.say_if_new(&format!("group {}", it.name), line)?;
         }
-        for (service, rollout) in scene.rollouts.iter().filter(|(_, it)| it.live) {
+        for (service, rollout) in status.rollouts.iter().filter(|(_, it)| it.live) {
             if self
                 .rollouts
                 .entry(service.clone())
@@ -112,10 +112,15 @@ impl Display {
 
     /// Prints the evidence and what serves now. The caller prints a verdict other than success, as
     /// its error.
-    pub fn finish(&mut self, scene: &Scene, verdict: Verdict, reason: &str) -> anyhow::Result<()> {
+    pub fn finish(
+        &mut self,
+        status: &DeployStatus,
+        verdict: Verdict,
+        reason: &str,
+    ) -> anyhow::Result<()> {
         self.clear();
         if self.json {
-            let progress = &scene.progress;
+            let progress = &status.progress;
             let report = json!({
                 "verdict": verdict,
                 "reason": reason,
@@ -124,28 +129,28 @@ impl Display {
                 "version": progress.version,
                 "deployment": progress.target.deployment,
                 "allocations": progress.allocations,
-                "rollouts": Vec::from_iter(scene.rollouts.values()),
-                "serving": scene.serving(),
+                "rollouts": Vec::from_iter(status.rollouts.values()),
+                "serving": status.serving(),
             });
             return print(format!("{report:#}"));
         }
-        for rollout in scene.rollouts.values() {
+        for rollout in status.rollouts.values() {
             print(format!("\n{}\n", text::report(rollout)))?;
         }
-        for line in serving_lines(scene) {
+        for line in serving_lines(status) {
             self.say(&line)?;
         }
         if verdict == Verdict::Succeeded {
-            self.say(&format!("{} succeeded: {reason}", scene.title()))?;
+            self.say(&format!("{} succeeded: {reason}", status.title()))?;
         }
         Ok(())
     }
 }
 
-fn live_view(status: &str, scene: &Scene) -> String {
-    let mut parts = vec![printable(status)];
-    if !scene.progress.groups.is_empty() {
-        let rows = scene.progress.groups.iter().map(|it| {
+fn live_view(headline: &str, status: &DeployStatus) -> String {
+    let mut parts = vec![printable(headline)];
+    if !status.progress.groups.is_empty() {
+        let rows = status.progress.groups.iter().map(|it| {
             let [desired, placed, healthy, unhealthy] =
                 [it.desired, it.placed, it.healthy, it.unhealthy].map(|count| count.to_string());
             [it.name.clone(), desired, placed, healthy, unhealthy]
@@ -155,7 +160,7 @@ fn live_view(status: &str, scene: &Scene) -> String {
             rows,
         ));
     }
-    let mut allocations = Vec::from_iter(new_allocations(scene));
+    let mut allocations = Vec::from_iter(new_allocations(status));
     allocations.sort_by_key(|it| it.status == "healthy");
     if !allocations.is_empty() {
         let rows = allocations.into_iter().take(MAX_ALLOCATION_ROWS).map(|it| {
@@ -164,13 +169,13 @@ fn live_view(status: &str, scene: &Scene) -> String {
         });
         parts.push(table(["ALLOCATION", "GROUP", "NODE", "STATE"], rows));
     }
-    parts.extend(scene.rollouts.values().map(text::report));
+    parts.extend(status.rollouts.values().map(text::report));
     parts.join("\n\n")
 }
 
-fn new_allocations(scene: &Scene) -> impl Iterator<Item = &AllocationProgress> {
-    let allocations = scene.progress.allocations.iter();
-    allocations.filter(|it| scene.is_new(it))
+fn new_allocations(status: &DeployStatus) -> impl Iterator<Item = &AllocationProgress> {
+    let allocations = status.progress.allocations.iter();
+    allocations.filter(|it| status.is_new(it))
 }
 
 fn allocation_state(allocation: &AllocationProgress) -> String {
@@ -183,16 +188,16 @@ fn allocation_state(allocation: &AllocationProgress) -> String {
 }
 
 /// What each service sends traffic to. If tagway shows no service, what Nomad runs.
-fn serving_lines(scene: &Scene) -> Vec<String> {
+fn serving_lines(status: &DeployStatus) -> Vec<String> {
     let list = |parts: Vec<String>| {
         if parts.is_empty() {
             return "nothing".to_owned();
         }
         parts.join(", ")
     };
-    if scene.services.is_empty() {
+    if status.services.is_empty() {
         let mut counts = BTreeMap::new();
-        for allocation in scene.progress.allocations.iter().filter(|it| it.runs) {
+        for allocation in status.progress.allocations.iter().filter(|it| it.runs) {
             *counts.entry(allocation.version).or_insert(0) += 1;
         }
         let parts = counts.into_iter();
@@ -200,7 +205,7 @@ fn serving_lines(scene: &Scene) -> Vec<String> {
             parts.map(|(version, count)| format!("{count} allocation(s) of version {version}"));
         return vec![format!("now running: {}", list(parts.collect()))];
     }
-    let serving = scene.serving();
+    let serving = status.serving();
     let line = |service: &str| {
         let parts = serving.iter().filter(|it| it.service == service).map(|it| {
             let version = it.job_version.map(|it| format!(" of version {it}"));
@@ -212,5 +217,5 @@ fn serving_lines(scene: &Scene) -> Vec<String> {
         });
         format!("now serving {service}: {}", list(parts.collect()))
     };
-    scene.services.iter().map(|it| line(&it.name)).collect()
+    status.services.iter().map(|it| line(&it.name)).collect()
 }

@@ -11,8 +11,8 @@ use reqwest::Method;
 use tagway_discovery::{DeployProgress, DeployState, DeployTarget, JobError, NomadJobs};
 
 use super::display::{Display, warn};
-use super::patience::{Outage, Patience};
-use super::scene::{Scene, Verdict};
+use super::status::{DeployStatus, Verdict};
+use super::wait_limit::{Outage, WaitLimit};
 use crate::admin::DeploymentView;
 use crate::admin::views::ServiceView;
 use crate::cli::client::{ClientArgs, NotFound};
@@ -38,7 +38,7 @@ pub enum Source {
 pub struct Follower<'a> {
     client: &'a ClientArgs,
     source: Source,
-    scene: Scene,
+    status: DeployStatus,
     display: Display,
     /// A service whose rollout ends the wait as soon as it is over or held.
     watched: Option<String>,
@@ -47,12 +47,12 @@ pub struct Follower<'a> {
 
 impl<'a> Follower<'a> {
     pub fn new(client: &'a ClientArgs, source: Source, target: DeployTarget) -> Self {
-        let mut scene = Scene::default();
-        scene.progress.target = target;
+        let mut status = DeployStatus::default();
+        status.progress.target = target;
         Self {
             client,
             source,
-            scene,
+            status,
             display: Display::new(client.json),
             watched: None,
             has_warned_of_proxy: false,
@@ -60,8 +60,8 @@ impl<'a> Follower<'a> {
     }
 
     /// Follows the deploy to its end, and reports it. Returns an error unless it succeeded.
-    pub async fn follow(mut self, patience: Patience) -> anyhow::Result<()> {
-        let (verdict, reason) = self.wait(patience).await;
+    pub async fn follow(mut self, wait_limit: WaitLimit) -> anyhow::Result<()> {
+        let (verdict, reason) = self.wait(wait_limit).await;
         self.report(verdict, &reason)
     }
 
@@ -70,10 +70,10 @@ impl<'a> Follower<'a> {
     pub async fn follow_to_rollout(
         mut self,
         service: &str,
-        patience: Patience,
+        wait_limit: WaitLimit,
     ) -> anyhow::Result<Option<RolloutView>> {
         self.watched = Some(service.trim().to_lowercase());
-        let (verdict, reason) = self.wait(patience).await;
+        let (verdict, reason) = self.wait(wait_limit).await;
         match self.watched_rollout() {
             Some(rollout) => Ok(Some(rollout.clone())),
             None => self.report(verdict, &reason).map(|()| None),
@@ -81,9 +81,9 @@ impl<'a> Follower<'a> {
     }
 
     fn watched_rollout(&self) -> Option<&RolloutView> {
-        let rollout = self.scene.rollouts.get(self.watched.as_ref()?)?;
+        let rollout = self.status.rollouts.get(self.watched.as_ref()?)?;
         // A rollout may have been promoted in a deployment that failed afterwards.
-        let state = self.scene.progress.state;
+        let state = self.status.progress.state;
         let has_failed = state.is_over() && state != DeployState::Succeeded;
         let has_passed = rollout.held || rollout.phase == "promoted";
         if has_passed {
@@ -92,34 +92,34 @@ impl<'a> Follower<'a> {
         (!rollout.live).then_some(rollout)
     }
 
-    async fn wait(&mut self, mut patience: Patience) -> (Verdict, String) {
-        let cause = match patience.limit(self.poll_until_verdict()).await {
+    async fn wait(&mut self, mut wait_limit: WaitLimit) -> (Verdict, String) {
+        let cause = match wait_limit.run(self.poll_until_verdict()).await {
             Ok(Ok(verdict)) => return verdict,
             Ok(Err(error)) => format!("{error:#}"),
-            Err(impatience) => impatience.to_string(),
+            Err(aborted) => aborted.to_string(),
         };
-        match self.scene.verdict() {
-            Some(verdict) if self.scene.progress.target.deployment.is_some() => verdict,
-            _ if self.scene.progress.reason.is_empty() => (Verdict::Unknown, cause),
+        match self.status.verdict() {
+            Some(verdict) if self.status.progress.target.deployment.is_some() => verdict,
+            _ if self.status.progress.reason.is_empty() => (Verdict::Unknown, cause),
             _ => (
                 Verdict::Unknown,
-                format!("{cause}; {}", self.scene.status()),
+                format!("{cause}; {}", self.status.summary()),
             ),
         }
     }
 
     fn report(&mut self, verdict: Verdict, reason: &str) -> anyhow::Result<()> {
-        self.display.finish(&self.scene, verdict, reason)?;
+        self.display.finish(&self.status, verdict, reason)?;
         let outcome = match verdict {
             Verdict::Succeeded => return Ok(()),
             Verdict::Failed => "failed",
             Verdict::Superseded => "was superseded",
             Verdict::Unknown => "has no verdict yet",
         };
-        let message = printable(&format!("{} {outcome}: {reason}", self.scene.title()));
-        let state = self.scene.progress.state;
+        let message = printable(&format!("{} {outcome}: {reason}", self.status.title()));
+        let state = self.status.progress.state;
         if verdict == Verdict::Unknown || state == DeployState::Blocked {
-            bail!("{message}\nhint: {}", printable(&self.scene.ways_on()));
+            bail!("{message}\nhint: {}", printable(&self.status.ways_on()));
         }
         bail!(message)
     }
@@ -136,12 +136,12 @@ impl<'a> Follower<'a> {
                 }
             }
             if let Some(progress) = outage.tolerate(read)? {
-                self.scene.progress = progress;
+                self.status.progress = progress;
                 self.read_services().await;
-                self.display.show(&self.scene)?;
-                let verdict = self.scene.verdict().map(|(verdict, _)| verdict);
-                let placed: u64 = self.scene.progress.groups.iter().map(|it| it.placed).sum();
-                let position = Some((self.scene.progress.state, verdict, placed));
+                self.display.show(&self.status)?;
+                let verdict = self.status.verdict().map(|(verdict, _)| verdict);
+                let placed: u64 = self.status.progress.groups.iter().map(|it| it.placed).sum();
+                let position = Some((self.status.progress.state, verdict, placed));
                 if position != last_change.0 {
                     last_change = (position, Instant::now());
                 }
@@ -159,24 +159,24 @@ impl<'a> Follower<'a> {
             // The caller goes by the rollout itself.
             return Some((Verdict::Unknown, rollout.reason.clone()));
         }
-        let progress = &self.scene.progress;
+        let progress = &self.status.progress;
         // Nomad's own deadline does not begin until it has placed an allocation.
         let deadline = Duration::from_secs(progress.progress_deadline_seconds);
         if progress.state == DeployState::Blocked && !deadline.is_zero() && unchanged > deadline {
             let reason = format!("its progress_deadline has passed, and {}", progress.reason);
             return Some((Verdict::Failed, reason));
         }
-        let verdict = self.scene.verdict()?;
+        let verdict = self.status.verdict()?;
         let is_unproven = verdict.0 == Verdict::Succeeded
             && progress.target.deployment.is_none()
             && progress.allocations.iter().any(|it| it.runs)
             && unchanged < MIN_RUNNING_TIME;
-        let has_settled = self.scene.has_settled() || unchanged > SETTLE_LIMIT;
+        let has_settled = self.status.has_settled() || unchanged > SETTLE_LIMIT;
         (has_settled && !is_unproven).then_some(verdict)
     }
 
     async fn read_progress(&self) -> anyhow::Result<DeployProgress> {
-        let target = &self.scene.progress.target;
+        let target = &self.status.progress.target;
         match &self.source {
             Source::Nomad(jobs) => Ok(jobs.progress(target).await?),
             Source::Proxy(service) => {
@@ -189,7 +189,7 @@ impl<'a> Follower<'a> {
     }
 
     async fn read_services(&mut self) {
-        let mut names = self.scene.progress.services.clone();
+        let mut names = self.status.progress.services.clone();
         if let Source::Proxy(service) = &self.source {
             names.push(service.trim().to_lowercase());
         }
@@ -211,7 +211,7 @@ impl<'a> Follower<'a> {
                 Err(_) => {}
             }
         }
-        self.scene.set_services(services);
+        self.status.set_services(services);
     }
 
     /// Returns `None` for a service that tagway does not know, or not yet.

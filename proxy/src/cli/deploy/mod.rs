@@ -1,6 +1,6 @@
 //! `tagway deploy`: checks a Nomad job, runs it, and follows that version to its verdict.
 //!
-//! `job_file.rs` reads the job, `follower.rs` polls Nomad and tagway, `scene.rs` draws conclusions
+//! `job_file.rs` reads the job, `follower.rs` polls Nomad and tagway, `status.rs` draws conclusions
 //! from one poll, and `display.rs` shows them. `tagway rollout wait` and `--watch` use the last
 //! three too.
 
@@ -8,8 +8,8 @@ mod display;
 mod follower;
 mod hcl;
 mod job_file;
-mod patience;
-mod scene;
+mod status;
+mod wait_limit;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,7 +21,7 @@ use tagway_discovery::{JobError, NomadJobs, NomadSettings};
 
 pub use display::warn;
 pub use follower::{Follower, Source};
-pub use patience::{Outage, Patience};
+pub use wait_limit::{Outage, WaitLimit};
 
 use super::check::check_job_to_run;
 use super::client::ClientArgs;
@@ -56,7 +56,7 @@ impl DeployArgs {
         let jobs = NomadJobs::for_job(settings, &file.job)?;
 
         // From here on, Ctrl-C leaves a job running, and must say so.
-        let patience = Patience::new(self.timeout)?;
+        let wait_limit = WaitLimit::new(self.timeout)?;
         let submitted = match jobs.run(&file.job, &file.submission).await {
             Ok(submitted) => submitted,
             Err(JobError::Unavailable(cause)) => {
@@ -74,7 +74,7 @@ impl DeployArgs {
             Display::new(self.client.json).say(&line)?;
         }
         let follower = Follower::new(&self.client, Source::Nomad(jobs), submitted.target);
-        follower.follow(patience).await
+        follower.follow(wait_limit).await
     }
 
     async fn checked_job(&self, settings: &NomadSettings) -> anyhow::Result<JobFile> {

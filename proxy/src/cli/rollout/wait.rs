@@ -16,7 +16,7 @@ use super::watch::POLL_INTERVAL;
 use crate::admin::DeploymentView;
 use crate::admin::views::{InstanceView, ServiceView};
 use crate::cli::client::NotFound;
-use crate::cli::deploy::{Follower, Outage, Patience, Source, warn};
+use crate::cli::deploy::{Follower, Outage, Source, WaitLimit, warn};
 use crate::rollout::RolloutView;
 
 const BLIND_TO_NOMAD: &str =
@@ -44,12 +44,12 @@ enum Newest {
 
 impl WaitArgs {
     pub async fn run(self) -> anyhow::Result<()> {
-        let mut patience = Patience::new(self.timeout)?;
+        let mut wait_limit = WaitLimit::new(self.timeout)?;
         let (target, deployment) = (&self.target, self.deployment.as_deref());
-        match patience.limit(target.find_newest(deployment)).await?? {
+        match wait_limit.run(target.find_newest(deployment)).await?? {
             Newest::Deploy(source, progress) => {
                 let follower = Follower::new(&target.client, source, progress.target);
-                follower.follow(patience).await
+                follower.follow(wait_limit).await
             }
             Newest::Unknown => bail!("{BLIND_TO_NOMAD}, so its deployment cannot be read"),
             Newest::Rollout => {
@@ -57,7 +57,7 @@ impl WaitArgs {
                     deployment.is_none(),
                     "Nomad does not run this service, so it has no deployment"
                 );
-                target.watch_next_rollout(patience).await
+                target.watch_next_rollout(wait_limit).await
             }
         }
     }
@@ -67,20 +67,22 @@ impl ServiceArgs {
     /// Follows the service's rollout, which may be one that a deploy under way has yet to begin.
     pub(super) async fn watch_newest(&self) -> anyhow::Result<()> {
         let newest = self.find_newest(None).await?;
-        let patience = Patience::new(None)?;
+        let wait_limit = WaitLimit::new(None)?;
         match newest {
             Newest::Deploy(source, progress) => {
                 let follower = Follower::new(&self.client, source, progress.target);
-                let rollout = follower.follow_to_rollout(&self.service, patience).await?;
+                let rollout = follower
+                    .follow_to_rollout(&self.service, wait_limit)
+                    .await?;
                 rollout.map_or(Ok(()), |rollout| self.conclude(&rollout))
             }
             Newest::Unknown => {
                 warn(&format!(
                     "{BLIND_TO_NOMAD}, so this may be an earlier deploy's rollout"
                 ));
-                self.watch_next_rollout(patience).await
+                self.watch_next_rollout(wait_limit).await
             }
-            Newest::Rollout => self.watch_next_rollout(patience).await,
+            Newest::Rollout => self.watch_next_rollout(wait_limit).await,
         }
     }
 
@@ -133,7 +135,7 @@ impl ServiceArgs {
     }
 
     /// Follows the latest rollout, but first waits for that of a canary which has had none.
-    async fn watch_next_rollout(&self, mut patience: Patience) -> anyhow::Result<()> {
+    async fn watch_next_rollout(&self, mut wait_limit: WaitLimit) -> anyhow::Result<()> {
         let watch = async {
             // This is read first, since the canary's rollout may begin at any moment.
             let earlier: Option<RolloutView> = self.client.find(self.request(Method::GET)?).await?;
@@ -152,7 +154,7 @@ impl ServiceArgs {
             }
             self.watch(self.read().await?).await
         };
-        match patience.limit(watch).await {
+        match wait_limit.run(watch).await {
             Ok(outcome) => outcome,
             Err(cause) => bail!(
                 "{cause}\nhint: the rollout goes on; follow it with `tagway rollout wait {0}`, or abort it with `tagway rollout abort {0}`",

@@ -39,12 +39,12 @@ pub struct AssetMemory {
     /// Each slot has the upper half of an asset's key, and the lower half of the incarnation of the
     /// endpoint that last served it.
     hits: Box<[AtomicU64]>,
-    ledger: Mutex<Ledger>,
+    misses_and_budgets: Mutex<MissesAndBudgets>,
     searches: Semaphore,
 }
 
 /// The misses, and the times up to which the budgets are spent.
-struct Ledger {
+struct MissesAndBudgets {
     misses: Vec<Option<(u64, Instant)>>,
     service: Option<Instant>,
     clients: Vec<Option<Instant>>,
@@ -52,9 +52,9 @@ struct Ledger {
 
 /// The endpoint that last served an asset.
 #[derive(Clone, Copy)]
-pub(crate) struct Holder(u32);
+pub(crate) struct LastEndpoint(u32);
 
-impl Holder {
+impl LastEndpoint {
     pub fn is(self, endpoint: &Endpoint) -> bool {
         self.0 == endpoint.incarnation as u32
     }
@@ -65,7 +65,7 @@ impl Default for AssetMemory {
         Self {
             hasher: RandomState::new(),
             hits: (0..HIT_SLOTS).map(|_| AtomicU64::new(0)).collect(),
-            ledger: Mutex::new(Ledger {
+            misses_and_budgets: Mutex::new(MissesAndBudgets {
                 misses: vec![None; MISS_SLOTS],
                 service: None,
                 clients: vec![None; CLIENT_SLOTS],
@@ -85,35 +85,36 @@ impl AssetMemory {
         self.hits[key as usize % HIT_SLOTS].store(entry, Relaxed);
     }
 
-    pub(crate) fn holder(&self, key: u64) -> Option<Holder> {
+    pub(crate) fn last_endpoint(&self, key: u64) -> Option<LastEndpoint> {
         let entry = self.hits[key as usize % HIT_SLOTS].load(Relaxed);
-        (entry >> 32 == key >> 32).then_some(Holder(entry as u32))
+        (entry >> 32 == key >> 32).then_some(LastEndpoint(entry as u32))
     }
 
     pub(crate) fn forget_hit(&self, key: u64) {
-        if self.holder(key).is_some() {
+        if self.last_endpoint(key).is_some() {
             self.hits[key as usize % HIT_SLOTS].store(0, Relaxed);
         }
     }
 
     pub(crate) fn record_miss(&self, key: u64, now: Instant) {
-        self.ledger.lock().misses[key as usize % MISS_SLOTS] = Some((key, now + MISS_LIFETIME));
+        self.misses_and_budgets.lock().misses[key as usize % MISS_SLOTS] =
+            Some((key, now + MISS_LIFETIME));
     }
 
     pub(crate) fn is_recent_miss(&self, key: u64, now: Instant) -> bool {
-        let slot = self.ledger.lock().misses[key as usize % MISS_SLOTS];
+        let slot = self.misses_and_budgets.lock().misses[key as usize % MISS_SLOTS];
         slot.is_some_and(|(missed, until)| missed == key && now < until)
     }
 
     /// Admits a search for an asset that no instance is known to have, if the budgets allow it.
     pub(crate) fn admit(&self, client: IpAddr, now: Instant) -> Option<SemaphorePermit<'_>> {
-        let ledger = self.ledger.lock();
-        let by_client = ledger.clients[self.slot_of(client)];
+        let budgets = self.misses_and_budgets.lock();
+        let by_client = budgets.clients[self.slot_of(client)];
         // A client with no recent miss may draw on a reserve, which a flood cannot empty.
         let is_blameless = by_client.is_none_or(|spent| spent + BURST < now);
         let service_burst = if is_blameless { 2 * BURST } else { BURST };
         let is_spent = |spent: Option<Instant>, burst| spent.is_some_and(|it| it >= now + burst);
-        if is_spent(by_client, BURST) || is_spent(ledger.service, service_burst) {
+        if is_spent(by_client, BURST) || is_spent(budgets.service, service_burst) {
             return None;
         }
         self.searches.try_acquire().ok()
@@ -125,9 +126,9 @@ impl AssetMemory {
             let from = spent.map_or(now, |spent| spent.max(now));
             *spent = Some((from + cost * attempts).min(now + MAX_DEBT));
         };
-        let mut ledger = self.ledger.lock();
-        spend(&mut ledger.service, COST_TO_SERVICE);
-        spend(&mut ledger.clients[self.slot_of(client)], COST_TO_CLIENT);
+        let mut budgets = self.misses_and_budgets.lock();
+        spend(&mut budgets.service, COST_TO_SERVICE);
+        spend(&mut budgets.clients[self.slot_of(client)], COST_TO_CLIENT);
     }
 
     /// A client is one IPv4 address or one IPv6 /64.

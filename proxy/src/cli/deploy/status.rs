@@ -12,7 +12,7 @@ use crate::rollout::RolloutView;
 
 /// A deploy, as Nomad and tagway showed it last.
 #[derive(Default)]
-pub struct Scene {
+pub struct DeployStatus {
     pub progress: DeployProgress,
     /// Those of the job's services that tagway knows. Empty while tagway cannot be read.
     pub services: Vec<ServiceView>,
@@ -47,7 +47,7 @@ pub fn short(id: &str) -> &str {
     id.get(..8).unwrap_or(id)
 }
 
-impl Scene {
+impl DeployStatus {
     pub fn set_services(&mut self, services: Vec<ServiceView>) {
         for service in &services {
             if let Some(rollout) = &service.rollout
@@ -141,7 +141,7 @@ impl Scene {
     }
 
     /// What the deploy is doing, with the command that moves it on if it waits for a person.
-    pub fn status(&self) -> String {
+    pub fn summary(&self) -> String {
         let reason = &self.progress.reason;
         let with_service = |wanted: fn(&RolloutView) -> bool| {
             let found = self.rollouts.values().find(|it| wanted(it));

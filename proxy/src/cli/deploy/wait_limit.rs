@@ -11,14 +11,14 @@ use super::warn;
 const OUTAGE_LIMIT: Duration = Duration::from_secs(120);
 
 /// Cuts a wait short. While it exists, SIGINT and SIGTERM do not end the process.
-pub struct Patience {
+pub struct WaitLimit {
     started: Instant,
     timeout: Option<Duration>,
     interrupt: Signal,
     terminate: Signal,
 }
 
-impl Patience {
+impl WaitLimit {
     pub fn new(timeout: Option<Duration>) -> std::io::Result<Self> {
         Ok(Self {
             started: Instant::now(),
@@ -29,20 +29,20 @@ impl Patience {
     }
 
     /// Runs `wait` to its end, or returns why it was cut short.
-    pub async fn limit<T>(&mut self, wait: impl Future<Output = T>) -> Result<T, Impatience> {
+    pub async fn run<T>(&mut self, wait: impl Future<Output = T>) -> Result<T, WaitAborted> {
         let timeout = self.timeout.unwrap_or(Duration::MAX);
         let left = timeout.saturating_sub(self.started.elapsed());
         tokio::select! {
-            outcome = tokio::time::timeout(left, wait) => outcome.map_err(|_| Impatience::Timeout(timeout)),
-            _ = self.interrupt.recv() => Err(Impatience::Signal),
-            _ = self.terminate.recv() => Err(Impatience::Signal),
+            outcome = tokio::time::timeout(left, wait) => outcome.map_err(|_| WaitAborted::Timeout(timeout)),
+            _ = self.interrupt.recv() => Err(WaitAborted::Signal),
+            _ = self.terminate.recv() => Err(WaitAborted::Signal),
         }
     }
 }
 
 /// Why a wait was cut short.
 #[derive(Debug, thiserror::Error)]
-pub enum Impatience {
+pub enum WaitAborted {
     #[error("the wait was interrupted")]
     Signal,
     #[error("the wait timed out after {}", format_duration(*.0))]
