@@ -35,7 +35,7 @@ const MAX_CLOCK_SKEW: i64 = 600;
 /// A request to replace one certificate. The field names are the stored format.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Request {
-    /// When it was made. No two requests for one name have the same time.
+    /// When it was made. Each request for a name has a later time than the one before.
     at: i64,
     /// The certificate to replace, or `None` if there was none yet.
     serial: Option<String>,
@@ -99,7 +99,7 @@ impl Renewals {
     }
 
     /// The time of the request to replace this certificate. The time is from another replica's
-    /// clock, so compare it only for equality: an issuer skips its backoff once for each new value.
+    /// clock, so compare it only with other requests: an issuer skips its backoff once for each.
     pub fn requested_at(&self, certificate: &Certificate) -> Option<i64> {
         let serial = Some(certificate.serial.as_str());
         self.pending(&certificate.name, serial, Some(certificate.begins))

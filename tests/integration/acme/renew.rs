@@ -251,3 +251,21 @@ async fn the_dashboard_lists_certificates_as_text_and_renews_one() {
     browser.wait_for_text("#events", "asked to renew").await;
     assert_eq!(json!(browser.errors().await), json!([]));
 }
+
+#[tokio::test]
+async fn a_replica_with_no_issuer_reads_no_requests() {
+    let options = ConsulOptions {
+        hcl: "log_level = \"debug\"".into(),
+        ..ConsulOptions::default()
+    };
+    let (pebble, consul) = tokio::join!(Pebble::start(DAY), Consul::start_with(options));
+    let (certs, routes) = (tempfile::tempdir().unwrap(), route("shop.test/"));
+    write_pem(certs.path(), "own.pem", &["shop.test"], 300);
+    let launch = Tagway::run().config(&format!("cert_dir = {:?}\n{routes}", certs.path()));
+    let launch = launch.args(&["--listen-tls", "127.0.0.1:0", "--secret-prefix", "idle"]);
+    let _idle = launch.consul(&consul).start().await;
+    let _issuing = replica(&pebble, &routes).consul(&consul).start().await;
+    let reads = |prefix: &str| consul.log().matches(&format!("{prefix}/renewals")).count();
+    eventually("the issuer's reads", async || reads("tagway-secrets") > 2).await;
+    assert_eq!(reads("idle"), 0);
+}

@@ -124,7 +124,7 @@ impl Host {
 
     /// Whether a renewal request lets the next order skip the backoff. Each request does so once.
     pub fn is_hurried_by(&self, request: Option<i64>, _now: i64) -> bool {
-        request.is_some() && request != self.record.request
+        request > self.record.request
     }
 
     /// Records the start of an order. The backoff is set in advance, so that a crash backs off too.
