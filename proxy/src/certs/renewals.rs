@@ -93,13 +93,10 @@ impl Renewals {
         self.requests.lock().0.values().map(|it| it.at).collect()
     }
 
-    /// Whether this very certificate is to be replaced early. It is false for its successor.
-    pub fn is_requested(&self, certificate: &Certificate) -> bool {
-        self.requested_at(certificate).is_some()
-    }
-
-    /// The time of the request to replace this certificate. The time is from another replica's
-    /// clock, so compare it only with other requests: an issuer skips its backoff once for each.
+    /// The time of the request to replace this very certificate. It is `None` for its successor.
+    ///
+    /// The time is from another replica's clock, so compare it only with other requests: an issuer
+    /// skips its backoff once for each.
     pub fn requested_at(&self, certificate: &Certificate) -> Option<i64> {
         let serial = Some(certificate.serial.as_str());
         self.pending(&certificate.name, serial, Some(certificate.begins))
