@@ -39,6 +39,7 @@ mod tags;
 mod text;
 mod tls;
 mod token;
+mod vault;
 
 pub use acme::AcmeSettings;
 pub use acme_challenge::AcmeChallenge;
@@ -95,3 +96,4 @@ pub use tls::{
     TlsVersion,
 };
 pub use token::NamedToken;
+pub use vault::{VaultAccess, VaultAuth, VaultSettings};

@@ -30,6 +30,7 @@ pub struct Config {
     pub limits: Limits,
     pub tls: TlsSettings,
     pub acme: Option<AcmeSettings>,
+    pub vault: Option<crate::VaultSettings>,
     pub upstream: UpstreamSettings,
     pub error_pages: ErrorPages,
     /// The `[filter.NAME]` tables, by name in lower case.

@@ -12,8 +12,11 @@ mod model;
 // Files in the state folder, and watches on files.
 mod files;
 
-// The client side of Consul's and Nomad's HTTP APIs.
+// The client side of Consul's, Nomad's and Vault's HTTP APIs.
 mod api;
+
+// The client that reads and orders certificates in Vault.
+mod vault;
 
 // The map that sources write and the consumer reads.
 mod feed;
@@ -43,3 +46,4 @@ pub use sources::registry::{Put, Registrations, Registry, RegistryError};
 pub use store::leftovers::remove_leftovers;
 pub use store::local_policy::LocalPolicy;
 pub use store::shared::{Lock, Record, SharedStore, StoreError, Version};
+pub use vault::{Vault, VaultError, VaultPair};

@@ -69,6 +69,8 @@ struct ConfigFile {
     tls: TlsSettings,
     /// Certificates from Let's Encrypt or another ACME CA.
     acme: Option<AcmeSettings>,
+    /// Certificates from Vault's KV store or PKI engine.
+    vault: Option<crate::VaultSettings>,
     /// Listeners that serve only the routes that name them.
     #[schemars(with = "Vec<String>")]
     private_listeners: Vec<Spanned<String>>,
@@ -247,6 +249,7 @@ impl ConfigFile {
             limits: self.limits,
             tls: self.tls,
             acme: self.acme,
+            vault: self.vault,
             error_pages: ErrorPages::load(flags.error_pages.or(self.error_pages))?,
             upstream: self.upstream.validated()?,
             filters: tables::filter_specs(&filters),

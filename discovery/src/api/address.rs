@@ -1,4 +1,4 @@
-//! The address of Consul's or Nomad's HTTP API. Both products take their settings in the same form.
+//! The address of the HTTP API of Consul, Nomad or Vault. All take their settings in the same form.
 //!
 //! Each source's client builds its URLs and its HTTP clients here, and sends every request through
 //! [`ApiAddress::send`], so that the simulation can stand in for the network.

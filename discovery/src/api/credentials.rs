@@ -1,4 +1,4 @@
-//! The ACL token and HTTP basic auth that go with every request to Consul or Nomad.
+//! The ACL token and HTTP basic auth that go with every request to Consul, Nomad or Vault.
 //!
 //! A token file is read again for each request, so a rotated token needs no restart.
 
@@ -42,6 +42,7 @@ impl Credentials {
         let token_variables = match product {
             Product::Consul => "CONSUL_HTTP_TOKEN or the file in CONSUL_HTTP_TOKEN_FILE",
             Product::Nomad => "NOMAD_TOKEN",
+            Product::Vault => "VAULT_TOKEN",
         };
         reject_placeholder(token_variables, token.as_deref())?;
         let auth_variable = format!("{prefix}_HTTP_AUTH");
@@ -63,6 +64,10 @@ impl Credentials {
             token.set_sensitive(true);
             request = request.header(&self.header, token);
         }
+        self.add_basic_auth(request)
+    }
+
+    pub fn add_basic_auth(&self, mut request: RequestBuilder) -> RequestBuilder {
         if let Some(auth) = &self.basic_auth {
             let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
             request = request.basic_auth(user, Some(password));
@@ -72,10 +77,11 @@ impl Credentials {
 
     /// The current token. A missing or empty token file is being replaced, so the last token stays
     /// in use.
-    async fn token(&self) -> Option<HeaderValue> {
+    pub async fn token(&self) -> Option<HeaderValue> {
         if let Some(path) = &self.token_file
             && let Ok(text) = tokio::fs::read_to_string(path).await
-            && let Some(token) = non_blank(&text).filter(|t| !t.contains(char::is_control))
+            && let Some(token) = non_blank(text.trim_start_matches('\u{feff}'))
+            && !token.contains(char::is_control)
         {
             *self.token.lock() = Some(token);
         }

@@ -1,5 +1,5 @@
-//! The parts that the clients of Consul's and Nomad's HTTP APIs share: the address, TLS and
-//! credentials, errors, the parsing of responses, backoff and rate limits.
+//! The parts that the clients of Consul's, Nomad's and Vault's HTTP APIs share: the address, TLS
+//! and credentials, errors, the parsing of responses, backoff and rate limits.
 
 mod address;
 pub(crate) mod backoff;

@@ -1,13 +1,14 @@
-//! Says whether an API is Consul's or Nomad's. The two differ only by name in their environment
-//! variables, their headers and tagway's messages about them.
+//! Says whether an API is Consul's, Nomad's or Vault's. They differ only by name in their
+//! environment variables, their headers and tagway's messages about them.
 
 use std::fmt;
 
-/// The server that a client talks to. It displays as `Consul` or `Nomad`.
+/// The server that a client talks to. It displays as its name, such as `Consul`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Product {
     Consul,
     Nomad,
+    Vault,
 }
 
 impl Product {
@@ -16,6 +17,7 @@ impl Product {
         match self {
             Self::Consul => "CONSUL",
             Self::Nomad => "NOMAD",
+            Self::Vault => "VAULT",
         }
     }
 }
@@ -25,6 +27,7 @@ impl fmt::Display for Product {
         f.write_str(match self {
             Self::Consul => "Consul",
             Self::Nomad => "Nomad",
+            Self::Vault => "Vault",
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The TLS settings for Consul's or Nomad's API.
+//! The TLS settings for the API of Consul, Nomad or Vault.
 //!
 //! The certificates that the `*_CACERT`, `*_CAPATH` and `*_CLIENT_*` variables name are read once,
 //! when the address is parsed.
@@ -20,7 +20,7 @@ pub(super) struct TlsSettings {
 }
 
 impl TlsSettings {
-    /// `prefix` is `CONSUL` or `NOMAD`.
+    /// `prefix` is `CONSUL`, `NOMAD` or `VAULT`.
     pub fn from_variables(
         prefix: &str,
         skip_verify: bool,

@@ -1,7 +1,8 @@
 //! Supplies the engine's TLS with certificates.
 //!
-//! `files` loads them from `--cert-dir` and `[[tls.certificate]]`, and `acme` orders them from a certificate authority. The
-//! server starts both. A host that has a certificate in a file gets none from ACME.
+//! `files` loads them from `--cert-dir` and `[[tls.certificate]]`, `vault` reads or orders them in
+//! Vault, and `acme` orders them from a certificate authority. The server starts all three. A host
+//! gets its certificate from the first of them that has one for it.
 
 pub mod acme;
 mod conflicts;
@@ -12,6 +13,7 @@ mod inventory;
 mod problems;
 mod renewals;
 mod usage;
+pub mod vault;
 
 pub use conflicts::report_conflicts;
 pub use expiry::report_expiries;

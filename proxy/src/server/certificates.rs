@@ -1,4 +1,4 @@
-//! Starts the parts that supply the engine's TLS with certificates, from files and from ACME.
+//! Starts the parts that supply the engine's TLS with certificates, from files, Vault and ACME.
 //!
 //! `Server::start` calls this before it opens the sockets, so that the first handshake finds the
 //! certificates that already exist.
@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 
 use super::control_plane::ControlPlane;
 use crate::certs::acme::{AcmeManager, Challenges};
+use crate::certs::vault::{VaultContext, VaultManager};
 use crate::certs::{CertReloader, Inventory, Renewals, report_conflicts, report_expiries};
 
 /// The TLS state, and the ACME parts that the later steps of a start connect.
@@ -38,7 +39,7 @@ impl Certificates {
             None => (local, None),
         };
         let inventory = Arc::<Inventory>::default();
-        let renewals = Renewals::new(secrets.clone(), state_folder, inventory.clone());
+        let renewals = Renewals::new(secrets.clone(), state_folder.clone(), inventory.clone());
         let renewals = Arc::new(renewals);
         tasks.spawn(renewals.clone().follow());
         let challenges = Arc::<Challenges>::default();
@@ -54,6 +55,15 @@ impl Certificates {
         let has_traefik = config.borrow().routing.dialects.contains(&Dialect::Traefik);
         if has_traefik || startup.listeners.iter().any(|it| it.tls || it.tcp) {
             let problems = control.feed.problem_reporter();
+            let context = VaultContext {
+                state_folder,
+                snapshots: control.snapshots.clone(),
+                tls: tls.clone(),
+                inventory: inventory.clone(),
+                renewals: renewals.clone(),
+                reporter: problems.clone(),
+            };
+            VaultManager::start(context, config.clone(), tasks).await;
             let reloader = CertReloader::start(
                 tls.clone(),
                 &config.borrow(),

@@ -319,11 +319,13 @@ async fn wait_until_fit_to_share_ports(control: &ControlPlane, tls: &Tls) {
     }
 }
 
-/// Only files are required, since ACME has no certificate until a route needs one.
+/// Only supplied certificates are required, since an issuer has no certificate until a route needs one.
 fn lacks_certificates(control: &ControlPlane, tls: &Tls) -> bool {
-    let has_cert_dir = control.snapshots.load().config.tls.cert_dir.is_some();
+    let config = control.snapshots.load().config.clone();
+    let has_vault_kv = config.vault.as_ref().is_some_and(|it| !it.kv.is_empty());
+    let has_supply = config.tls.cert_dir.is_some() || has_vault_kv;
     let has_tls_listener = control.startup.listeners.iter().any(|it| it.tls);
-    has_tls_listener && has_cert_dir && !tls.has_certificates()
+    has_tls_listener && has_supply && !tls.has_certificates()
 }
 
 /// Waits for the routes, and fails if this process could not serve in place of the old one.

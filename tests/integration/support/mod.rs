@@ -29,6 +29,7 @@ mod relay;
 mod service;
 mod tagway;
 mod traefik;
+mod vault;
 mod wait;
 mod wire;
 
@@ -53,5 +54,6 @@ pub use relay::Relay;
 pub use service::Service;
 pub use tagway::Tagway;
 pub use traefik::Traefik;
+pub use vault::Vault;
 pub use wait::{eventually, eventually_eq, eventually_some, in_time};
 pub use wire::Wire;

@@ -12,7 +12,8 @@ async fn start(site: &Site, properties: &str) -> Tagway {
         .replace("$APP", &site.backend.address().to_string());
     site.write("fabio.properties", &text);
     let path = site.path("fabio.properties");
-    let launch = Tagway::run().listen(None);
+    let no_vault = format!("unix://{}", site.path("no-vault.sock").display());
+    let launch = Tagway::run().listen(None).env("VAULT_ADDR", &no_vault);
     let launch = launch.args(&["--fabio-config", path.to_str().unwrap()]);
     launch.start().await
 }

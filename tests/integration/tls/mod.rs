@@ -4,6 +4,7 @@ mod clients;
 mod fabio;
 mod options;
 mod settings;
+mod vault;
 
 use std::fs;
 use std::os::unix::fs::symlink;

@@ -11,6 +11,7 @@ use toml::Table;
 use super::keys::{Keys, Property};
 use super::listeners::{Listener, shut};
 use super::records::Record;
+use super::vault;
 
 const TYPES: [&str; 6] = ["file", "path", "http", "consul", "vault", "vault-pki"];
 const TLS_1_3: u16 = 0x0304;
@@ -69,9 +70,11 @@ fn translate_source(keys: &mut Keys<'_>, record: &mut Record) -> Result<Clients,
             add_certificate(keys, &cert.value, &key.value);
         }
         "path" => add_folder(keys, &cert)?,
+        "vault" => vault::add_kv(keys, record, &cert)?,
+        "vault-pki" => vault::add_pki(keys, record, &cert)?,
         _ => {
             let effect = format!(
-                "tagway reads no certificates from a source of the type {kind}, so clients get one that they do not trust. Put them in cert_dir, or use [acme]"
+                "tagway reads no certificates from a source of the type {kind}, so clients get one that they do not trust. Put them in cert_dir or Vault, or use [acme]"
             );
             keys.unsupported(&written_type, effect);
         }

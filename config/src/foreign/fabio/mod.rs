@@ -10,6 +10,7 @@ mod operations;
 mod proxy;
 mod records;
 mod registry;
+mod vault;
 
 use self::keys::Keys;
 use crate::foreign::{Node, Translation};

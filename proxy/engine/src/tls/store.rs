@@ -78,8 +78,12 @@ impl Tls {
 
     pub fn has_certificates(&self) -> bool {
         !self.resolver.files.load().all.is_empty()
-            || !self.resolver.vault_kv.load().all.is_empty()
+            || self.has_vault_kv()
             || !self.resolver.issued.load().is_empty()
+    }
+
+    pub fn has_vault_kv(&self) -> bool {
+        !self.resolver.vault_kv.load().all.is_empty()
     }
 
     /// Whether a certificate from a file or from Vault's KV store covers `host`.

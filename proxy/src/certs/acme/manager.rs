@@ -101,7 +101,10 @@ impl AcmeManager {
         let Some(acme) = &config.acme else {
             return;
         };
-        let hosts = secure_hosts(&self.snapshots.load(), &self.tls);
+        let mut hosts = secure_hosts(&self.snapshots.load(), &self.tls);
+        if let Some(vault) = &config.vault {
+            hosts.retain(|host, _| !vault.issues_for(host));
+        }
         for (url, tables) in &configured {
             let Some(directory) = self.directories.get_mut(*url) else {
                 continue;

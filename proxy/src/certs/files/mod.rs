@@ -87,8 +87,10 @@ impl CertReloader {
     fn load_certificates(&mut self, config: &Config) -> anyhow::Result<()> {
         let settings = &config.tls;
         let mut changed = self.listed.scan(listed_pairs(&settings.certificates));
-        if settings.self_signed != self.self_signed.is_some() {
-            self.self_signed = settings.self_signed.then(self_signed).transpose()?;
+        // A certificate from Vault makes a better default than one that no client trusts.
+        let needs_self_signed = settings.self_signed && !self.tls.has_vault_kv();
+        if needs_self_signed != self.self_signed.is_some() {
+            self.self_signed = needs_self_signed.then(self_signed).transpose()?;
             changed = true;
         }
         let scanned = self.scan_folder(settings);
@@ -97,8 +99,8 @@ impl CertReloader {
         }
         scanned?;
         ensure!(
-            has_files(settings) || config.acme.is_some() || !has_tls_listener(config),
-            "--listen-tls needs --cert-dir, or an [acme] table, or a [[tls.certificate]]"
+            has_files(settings) || has_other_source(config) || !has_tls_listener(config),
+            "--listen-tls needs --cert-dir, or an [acme] table, or a [[tls.certificate]], or a [vault] table"
         );
         Ok(())
     }
@@ -139,7 +141,7 @@ impl CertReloader {
         let expired = certificates.iter().filter(|c| c.expires < now());
         errors.extend(expired.map(|c| format!("certificate {:?} has expired", c.name)));
         let expects_files = config.tls.cert_dir.is_some() || has_tls_listener(config);
-        if expects_files && config.acme.is_none() && certificates.is_empty() {
+        if expects_files && !has_other_source(config) && certificates.is_empty() {
             let holder = if config.tls.certificates.is_empty() {
                 "--cert-dir"
             } else {
@@ -166,6 +168,10 @@ fn self_signed() -> anyhow::Result<Arc<Certificate>> {
 
 fn has_files(settings: &TlsSettings) -> bool {
     settings.cert_dir.is_some() || !settings.certificates.is_empty() || settings.self_signed
+}
+
+fn has_other_source(config: &Config) -> bool {
+    config.acme.is_some() || config.vault.is_some()
 }
 
 /// A TLS listener needs certificates, whereas a TCP listener may go without.
