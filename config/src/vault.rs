@@ -34,6 +34,7 @@ pub struct VaultSettings {
     pub ttl: Option<Duration>,
     /// How long before its expiry an issued certificate is renewed, if that is configured.
     pub renew_before: Option<Duration>,
+    #[schemars(skip)]
     pub access: VaultAccess,
     domains: Vec<String>,
 }
