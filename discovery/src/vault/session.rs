@@ -168,7 +168,7 @@ impl Session {
         let message = match (&self.error, ending) {
             (Some(error), _) if self.given.is_none() => {
                 format!(
-                    "tagway has no token for Vault, since {origin} is missing or empty: {error}"
+                    "tagway has no token for Vault, since {origin} is missing, unreadable or empty: {error}"
                 )
             }
             (Some(error), _) if self.login.is_some() => {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use tagway_config::{Problem, VaultSettings};
 use tagway_discovery::{Vault, VaultPair};
-use tagway_engine::tls::{Certificate, now};
+use tagway_engine::tls::Certificate;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -188,15 +188,12 @@ impl KvReader {
 
     fn publish(&mut self, findings: &Findings) {
         let certificates = Vec::from_iter(self.certs.iter().map(|it| it.certificate.clone()));
-        let expired = certificates.iter().filter(|it| it.expires < now());
-        let expired = expired.map(|it| format!("certificate {:?} has expired", it.name));
-        let mut problems = Vec::from_iter(expired.map(|it| Problem::new("bad-certificate", it)));
         let messages = findings
             .problems
             .iter()
             .cloned()
             .chain(self.certs.problem());
-        problems.extend(messages.map(|it| Problem::new(PROBLEM, it)));
+        let problems = messages.map(|it| Problem::new(PROBLEM, it));
 
         let mut statuses = Vec::from_iter(self.certs.iter().map(|held| CertStatus {
             last_error: findings.error_of(held),

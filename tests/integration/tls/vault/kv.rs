@@ -46,10 +46,7 @@ async fn secrets_are_followed_and_no_failure_costs_a_certificate() {
     wait_until_served(listener, "a.test", &default).await;
     wait_for_no_problem(&tagway).await;
 
-    for denied in [
-        "data/tagway/certs/team/shop",
-        "metadata/tagway/certs/team/*",
-    ] {
+    for denied in ["data/tagway/certs/team/shop", "metadata/tagway/certs/team/"] {
         let rule = format!("path \"secret/{denied}\" {{ capabilities = [\"deny\"] }}");
         vault.set_policy("kv", &format!("{KV_POLICY}{rule}")).await;
         tagway

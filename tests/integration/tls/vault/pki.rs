@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{PKI_POLICY, Site, launch, mount_pki, served, wait_for_no_problem};
-use crate::support::{Tagway, Vault, eventually, eventually_some};
+use crate::support::{Port, Tagway, Vault, eventually, eventually_eq, eventually_some};
 
 /// A config with a route for each host. `keys` go into `[vault]`.
 fn config(site: &Site, keys: &str, hosts: &[&str]) -> String {
@@ -81,10 +81,31 @@ async fn only_exact_hosts_of_routes_within_the_domains_are_issued_and_only_once(
     assert_eq!(served(listener, host).await.unwrap(), first);
     assert_eq!(issued(&vault).await, 2);
 
-    // RENEW
+    tagway.command(&["certs", "renew", host]).await.success();
+    let second = wait_for_another(&tagway, host, &first).await;
+
+    // ACME is left with the hosts that are not Vault's. Its CA is a port where nothing listens.
+    let no_ca = Port::reserve();
+    let acme = format!(
+        "[acme]\naccept_terms = true\ndomains = 'test'\ndirectory = 'https://{}/'",
+        no_ca.address()
+    );
+    tagway.replace_config(&config(&site, &acme, &[host, "www.other.test"]));
+    let names = async || {
+        let all = tagway.read("/v1/certificates").await;
+        let names = all.as_array().unwrap().iter().map(|it| it["name"].clone());
+        Vec::from_iter(names)
+    };
+    let expected = [
+        "acme/www.other.test",
+        "vault/new.shop.test",
+        "vault/www.shop.test",
+    ];
+    eventually_eq("the certificates", names, expected).await;
+
     tagway.replace_config("[tls]\nself_signed = true");
-    wait_for_another(&tagway, host, &first).await;
-    assert_eq!(issued(&vault).await, 2);
+    wait_for_another(&tagway, host, &second).await;
+    assert_eq!(issued(&vault).await, 3);
 }
 
 #[tokio::test]

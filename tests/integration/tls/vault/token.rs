@@ -47,8 +47,9 @@ async fn a_token_is_renewed_and_its_file_is_read_again() {
     site.write("token", wrapped);
     wait_for_no_problem(&tagway).await;
     // A reload must not unwrap the token a second time.
-    tagway.replace_config(&KV_CONFIG.replace("1s", "2s"));
-    tagway.command(&["reload"]).await.success();
+    let slower = KV_CONFIG.replace("1s", "2s");
+    tagway.replace_config(&format!("{slower}\n[[route]]\nmatch = '/'\nrespond = 204"));
+    tagway.wait_for_answerer("/", "204").await;
     let chain = store(&vault, &site, "a", "a.test").await;
     wait_until_served(listener, "a.test", &chain).await;
     let log = tagway.process.log();
