@@ -14,7 +14,7 @@ use serde::Deserialize;
 use crate::address::is_host_name;
 use crate::file::values::{DurationValue, List};
 use crate::text::split_list;
-use crate::{AcmeChallenge, CertificateFile, Policy};
+use crate::{AcmeChallenge, AcmeDns, CertificateFile, Policy};
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
@@ -37,6 +37,10 @@ pub struct AcmeSettings {
     pub import: Option<PathBuf>,
     /// The name in lower case, if these are the settings of an `[acme.resolver.NAME]`.
     pub resolver: Option<String>,
+    /// The wildcards to order, such as `*.example.com`, in lower case.
+    pub wildcards: Vec<String>,
+    /// How DNS-01 challenges are answered, if they can be.
+    pub dns: Option<AcmeDns>,
     pub(crate) resolvers: BTreeMap<String, AcmeSettings>,
     domains: Vec<String>,
 }
@@ -55,9 +59,10 @@ impl AcmeSettings {
         rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
     }
 
-    /// The settings that can order certificates: these if they have domains, and each resolver's.
+    /// The settings that can order certificates: these if they have domains or wildcards, and each
+    /// resolver's.
     pub fn authorities(&self) -> impl Iterator<Item = &Self> {
-        let own = (!self.domains.is_empty()).then_some(self);
+        let own = (!self.domains.is_empty() || !self.wildcards.is_empty()).then_some(self);
         own.into_iter().chain(self.resolvers.values())
     }
 
@@ -65,6 +70,26 @@ impl AcmeSettings {
     pub fn authority_for(&self, host: &str, resolver: Option<&str>) -> Option<&Self> {
         let named = resolver.and_then(|name| self.resolvers.get(name));
         Some(named.unwrap_or(self)).filter(|settings| settings.allows(host))
+    }
+
+    /// Refuses settings that need DNS-01 but cannot answer it.
+    fn check_dns(&self) -> Result<(), String> {
+        let table = match &self.resolver {
+            Some(name) => format!("acme.resolver.{name}"),
+            None => "acme".to_owned(),
+        };
+        let advice = format!("[{table}.dns] with exec = \"PROGRAM\" or an rfc2136 table");
+        if self.dns.is_some() {
+            Ok(())
+        } else if !self.wildcards.is_empty() {
+            Err(format!(
+                "wildcards are ordered by DNS-01, which needs {advice}"
+            ))
+        } else if self.challenge == Some(AcmeChallenge::Dns01) {
+            Err(format!("challenge = \"dns-01\" needs {advice}"))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -78,6 +103,10 @@ struct AcmeTable {
     email: Option<String>,
     /// Certificates are ordered only for these domains and the hosts under them.
     domains: List<String>,
+    /// Wildcard certificates to order, such as `*.example.com`. They need `dns`.
+    wildcards: List<String>,
+    /// How the TXT records of DNS-01 challenges are set and checked.
+    dns: Option<AcmeDns>,
     /// Must be `true`, to agree to the CA's terms.
     accept_terms: bool,
     /// A PEM file of the CAs to trust for the directory's own certificate.
@@ -106,6 +135,10 @@ struct ResolverTable {
     challenge: Option<AcmeChallenge>,
     /// Traefik's `acme.json`, whose certificates for the resolver of this name are taken over.
     import: Option<PathBuf>,
+    /// Wildcard certificates to order from this CA.
+    wildcards: List<String>,
+    /// How the TXT records of DNS-01 challenges are set and checked. The default is `[acme.dns]`.
+    dns: Option<AcmeDns>,
 }
 
 impl TryFrom<AcmeTable> for AcmeSettings {
@@ -115,8 +148,11 @@ impl TryFrom<AcmeTable> for AcmeSettings {
         let directory = parse_directory(table.directory.as_deref())?;
         let domains = table.domains.0.iter().flat_map(|item| split_list(item));
         let domains: Vec<_> = domains.map(parse_domain).collect::<Result<_, _>>()?;
-        if domains.is_empty() && table.resolver.is_empty() {
-            return Err("[acme] needs domains, as in domains = [\"example.com\"]".into());
+        let wildcards = parse_wildcards(&table.wildcards)?;
+        if domains.is_empty() && wildcards.is_empty() && table.resolver.is_empty() {
+            return Err(
+                "[acme] needs domains or wildcards, as in domains = [\"example.com\"]".into(),
+            );
         }
         if !table.accept_terms {
             return Err("[acme] needs accept_terms = true, to agree to the CA's terms".into());
@@ -136,12 +172,14 @@ impl TryFrom<AcmeTable> for AcmeSettings {
                 renew_before,
                 import: resolver.import,
                 resolver: Some(name.clone()),
+                wildcards: parse_wildcards(&resolver.wildcards)?,
+                dns: resolver.dns.or_else(|| table.dns.clone()),
                 resolvers: BTreeMap::new(),
                 domains: domains.clone(),
             };
             resolvers.insert(name, settings);
         }
-        Ok(Self {
+        let settings = Self {
             directory,
             email: table.email.as_deref().map(parse_email).transpose()?,
             ca: table.ca,
@@ -149,9 +187,13 @@ impl TryFrom<AcmeTable> for AcmeSettings {
             renew_before,
             import: table.import,
             resolver: None,
+            wildcards,
+            dns: table.dns,
             resolvers,
             domains,
-        })
+        };
+        settings.authorities().try_for_each(Self::check_dns)?;
+        Ok(settings)
     }
 }
 
@@ -178,6 +220,33 @@ fn parse_domain(text: &str) -> Result<String, String> {
         Err(format!(
             "in [acme], {text:?} is not a domain: write one such as example.com, which covers its subdomains"
         ))
+    }
+}
+
+fn parse_wildcards(written: &List<String>) -> Result<Vec<String>, String> {
+    let parse = |text: &str| {
+        let name = parse_certificate_name(text).filter(|name| name.starts_with('*'));
+        name.ok_or_else(|| {
+            format!("in [acme], {text:?} is not a wildcard: write one such as *.example.com")
+        })
+    };
+    let items = written.0.iter().flat_map(|item| split_list(item));
+    items.map(parse).collect()
+}
+
+/// Returns a host name or a wildcard as a certificate has it.
+pub(crate) fn parse_certificate_name(text: &str) -> Option<String> {
+    let text = text.trim();
+    let domain = text.strip_prefix("*.").unwrap_or(text);
+    let is_valid = is_host_name(domain) && domain.split('.').all(|label| label.len() < 64);
+    is_valid.then(|| text.trim_end_matches('.').to_ascii_lowercase())
+}
+
+/// Whether a certificate for `name` is valid for `host`. A wildcard stands for one label.
+pub(crate) fn covers(name: &str, host: &str) -> bool {
+    match (name.strip_prefix("*."), host.split_once('.')) {
+        (Some(domain), Some((_, parent))) => domain == parent,
+        _ => name == host,
     }
 }
 
@@ -235,6 +304,15 @@ mod tests {
             ("domains = 'a.com'", "accept_terms"),
             ("domains = '*.a.com'", "covers its subdomains"),
             ("directory = 'http://ca.test'", "https://"),
+            ("wildcards = 'a.com'", "not a wildcard"),
+            ("wildcards = '*.*.a.com'", "not a wildcard"),
+            ("wildcards = '*a.com'", "not a wildcard"),
+            ("wildcards = '*.'", "not a wildcard"),
+            ("accept_terms = true\nwildcards = '*.a.com'", "[acme.dns]"),
+            (
+                "accept_terms = true\nresolver.le.challenge = 'dns-01'",
+                "[acme.resolver.le.dns]",
+            ),
         ] {
             let error = toml::from_str::<AcmeSettings>(table).unwrap_err();
             assert!(error.message().contains(cause), "{error}");

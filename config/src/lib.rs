@@ -9,6 +9,7 @@
 
 mod acme;
 mod acme_challenge;
+mod acme_dns;
 mod address;
 mod api;
 mod dialect;
@@ -43,6 +44,7 @@ mod vault;
 
 pub use acme::AcmeSettings;
 pub use acme_challenge::AcmeChallenge;
+pub use acme_dns::{AcmeDns, DnsProvider, Rfc2136, TsigKey};
 pub use address::Address;
 pub use api::ApiSettings;
 pub use dialect::EntryPoint;

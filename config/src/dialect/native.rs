@@ -242,6 +242,10 @@ impl RouteTranslation {
             let text = "tagway.check is a GET to the instance's own port, and needs a 2xx response";
             self.caveats.push(text.into());
         }
+        if !route.tls_domains.is_empty() {
+            let text = "no tag stands for tls.domains: list its wildcards in [acme]";
+            self.caveats.push(text.into());
+        }
         if let Some(port) = forwarding.port {
             let text = format!("a native route goes to the registered port, which must be {port}");
             self.caveats.push(text);

@@ -112,6 +112,7 @@ fn may_hold_secret(line: &str) -> bool {
         "otlp",
         "token",
         "secret",
+        "tsig",
         "password",
         "key",
         "cookie",

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use toml::{Table, Value};
 
+use crate::acme_dns::TSIG_SECRET_VARIABLE;
 use crate::text::format_duration;
 use crate::{Config, Listener, Overrides, Secret, Switch, mask};
 
@@ -155,6 +156,21 @@ fn mask_traefik_secrets(path: &str, value: &mut Value, comments: &mut Vec<String
     }
 }
 
+/// Removes the TSIG secret of the table at `path`, and those of its resolvers.
+fn remove_tsig_secrets(path: &str, table: &mut Table, comments: &mut Vec<String>) {
+    if remove(table, "dns.rfc2136.tsig_secret").is_some() {
+        comments.push(format!(
+            "The `tsig_secret` of {path:?} is left out, since it is a secret. Add `tsig_secret_file`, or set the variable {TSIG_SECRET_VARIABLE}."
+        ));
+    }
+    let resolvers = table.get_mut("resolver").and_then(Value::as_table_mut);
+    for (name, resolver) in resolvers.into_iter().flat_map(Table::iter_mut) {
+        if let Value::Table(resolver) = resolver {
+            remove_tsig_secrets(&format!("{path}.resolver.{name}"), resolver, comments);
+        }
+    }
+}
+
 /// Removes the secrets, and returns a comment for each.
 fn remove_secrets(table: &mut Table) -> Vec<String> {
     let mut comments = Vec::new();
@@ -171,6 +187,9 @@ fn remove_secrets(table: &mut Table) -> Vec<String> {
         }
     }
     comments.extend(crate::tls::remove_inline_keys(table));
+    if let Some(Value::Table(acme)) = table.get_mut("acme") {
+        remove_tsig_secrets("acme", acme, &mut comments);
+    }
     if let Some(traefik) = table.get_mut("traefik") {
         mask_traefik_secrets("traefik", traefik, &mut comments);
     }

@@ -48,6 +48,8 @@ pub struct RouteSpec {
     pub datacenter: Option<String>,
     /// The `[acme.resolver.NAME]` that orders the certificate for the host.
     pub cert_resolver: Option<String>,
+    /// The names of each certificate that a Traefik router's `tls.domains` orders.
+    pub tls_domains: Arc<[Vec<String>]>,
     /// The filters, in the order in which they run.
     pub filters: Vec<FilterRef>,
     pub action: Action,

@@ -107,6 +107,10 @@ fn check_inputs(
     findings
         .warnings
         .extend_from_slice(&config.error_pages.warnings);
+    let authorities = config.acme.iter().flat_map(|acme| acme.authorities());
+    let program_errors = authorities.filter_map(|it| it.dns.as_ref()?.program_error());
+    findings.errors.extend(program_errors);
+    findings.errors.dedup();
     check_config_instances(&config, findings);
     check_route_commands(&config.routing, findings);
     if findings.errors.is_empty() {

@@ -20,8 +20,8 @@ use crate::history::History;
 const LEFTOVER_AGE: Duration = Duration::from_secs(60);
 /// A disk that hangs must not hold up a stop or an upgrade.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
-/// The ACME manager does not flush during an order, which can take minutes.
-const ACME_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+/// The time for an order to remove its DNS records, and for certificates to be saved.
+const ACME_FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The parts that write to the state folder.
 pub struct StateFolder {
@@ -61,8 +61,8 @@ impl StateFolder {
         }
     }
 
-    /// Saves unsaved certificates. ACME's records have their own locks, so this may follow
-    /// `release`.
+    /// Stops ACME's orders, and saves unsaved certificates. ACME's records have their own locks, so
+    /// this may follow `release`.
     pub async fn flush_acme(&self) {
         let Some(acme_flush) = &self.acme_flush else {
             return;
@@ -72,7 +72,9 @@ impl StateFolder {
             acme_flush.send(done).await.ok();
             flushed.await.ok();
         };
-        timeout(ACME_FLUSH_TIMEOUT, flush).await.ok();
+        if timeout(ACME_FLUSH_TIMEOUT, flush).await.is_err() {
+            tracing::warn!("ACME did not stop in time: the next order removes any DNS record left");
+        }
     }
 
     /// Logs the changes that could not be saved, and that the next start will lack.

@@ -14,14 +14,14 @@ use super::pebble::Pebble;
 use crate::support::{Backend, Launch, Outcome, Port, Process, Tagway, eventually, tool};
 
 /// Writes a static file, and returns its path.
-fn write_static(folder: &Path, text: &str) -> String {
+pub(super) fn write_static(folder: &Path, text: &str) -> String {
     let file = folder.join("traefik.yml");
     fs::write(&file, text).unwrap();
     file.display().to_string()
 }
 
 /// A replica that reads Traefik's file, and that `pebble` asks for challenges.
-fn from_traefik(file: &str, pebble: &Pebble) -> Launch {
+pub(super) fn from_traefik(file: &str, pebble: &Pebble) -> Launch {
     let launch = Tagway::run().listen(Some(&pebble.challenge_address()));
     let launch = launch.args(&["--traefik-config", file, "--tags", "traefik"]);
     launch.args(&["--listen-tls", "127.0.0.1:0"])
@@ -37,7 +37,7 @@ async fn publish(tagway: &Tagway, app: &Backend, host: &str, key: &str) {
 }
 
 /// A self-signed entry of `acme.json`, which is valid from 2020 until `year`.
-fn entry(name: &str, year: i32) -> Value {
+pub(super) fn entry(name: &str, year: i32) -> Value {
     let mut params = CertificateParams::new([name.to_owned()]).unwrap();
     params.not_before = rcgen::date_time_ymd(2020, 1, 1);
     params.not_after = rcgen::date_time_ymd(year, 1, 1);

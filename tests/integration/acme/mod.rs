@@ -1,5 +1,6 @@
 //! Tests that tagway orders, shares and renews certificates, against a real ACME server.
 
+mod dns;
 mod import;
 mod pebble;
 mod renew;

@@ -15,7 +15,7 @@ use crate::support::{Port, Process, Tagway, client, eventually, eventually_some,
 
 pub struct Pebble {
     process: Process,
-    _names: Process,
+    _names: Option<Process>,
     /// The port to which the CA sends its HTTP challenges.
     http: Port,
     api: Port,
@@ -27,13 +27,19 @@ pub struct Pebble {
 impl Pebble {
     /// Starts a CA whose certificates last for `lifetime` seconds.
     pub async fn start(lifetime: u32) -> Self {
+        Self::start_with_dns(lifetime, None).await
+    }
+
+    /// Starts a CA that asks `server` for all names, if one is given.
+    pub async fn start_with_dns(lifetime: u32, server: Option<SocketAddr>) -> Self {
         let [http, api, management, dns, dns_management] = [(); 5].map(|()| Port::reserve());
         let address = |port: &Port| port.address().to_string();
         let mut names = Command::new(tool("pebble-challtestsrv"));
         names.args(["-http01=", "-https01=", "-tlsalpn01=", "-defaultIPv6="]);
         names.args(["-dns01", &address(&dns)]);
         names.args(["-management", &address(&dns_management)]);
-        let names = Process::spawn(names);
+        let names = server.is_none().then(|| Process::spawn(names));
+        let server = server.unwrap_or(dns.address());
 
         let folder = tempfile::tempdir().unwrap();
         let own = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
@@ -55,11 +61,11 @@ impl Pebble {
         let mut command = Command::new(tool("pebble"));
         command.env_clear().current_dir(folder.path());
         command.envs([("PEBBLE_VA_NOSLEEP", "1"), ("PEBBLE_WFE_NONCEREJECT", "0")]);
-        command.args(["-config", "config.json", "-dnsserver", &address(&dns)]);
+        command.args(["-config", "config.json", "-dnsserver", &server.to_string()]);
         let process = Process::spawn(command);
 
-        for port in [&dns, &api, &management] {
-            let listens = async || TcpStream::connect(port.address()).await.is_ok();
+        for address in [server, api.address(), management.address()] {
+            let listens = async || TcpStream::connect(address).await.is_ok();
             eventually("pebble to listen", listens).await;
         }
         let client = trusting(Certificate::from_der(own.cert.der()).unwrap());

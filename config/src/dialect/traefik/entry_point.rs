@@ -50,6 +50,18 @@ pub(super) struct RouterTls {
     pub options: String,
     /// Any name here has ACME order the routers' certificates.
     pub cert_resolver: String,
+    /// The certificates to order, as in a router's `tls.domains`.
+    pub domains: Vec<TlsDomain>,
+}
+
+/// The names of one certificate.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct TlsDomain {
+    /// The first name, which may be a wildcard.
+    pub main: String,
+    /// The other names.
+    pub sans: Vec<String>,
 }
 
 /// An entry point's redirection.

@@ -115,6 +115,10 @@ impl SectionReader<'_> {
             fields.insert("tls".into(), "true".into());
             fields.insert("tls.options".into(), tls.options.clone());
             fields.insert("tls.certresolver".into(), tls.cert_resolver.clone());
+            for (index, domain) in tls.domains.iter().enumerate() {
+                fields.insert(format!("tls.domains[{index}].main"), domain.main.clone());
+                fields.insert(format!("tls.domains[{index}].sans"), domain.sans.join(","));
+            }
         }
         fields
     }

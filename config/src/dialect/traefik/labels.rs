@@ -195,7 +195,11 @@ pub(super) fn check_lengths(fields: &Fields, is_in_file: bool) -> Result<(), Str
     } else {
         ("tag", MAX_TAG_LEN)
     };
-    if fields.iter().any(|(k, v)| k.len() + v.len() > limit) {
+    // `tls.domains` has limits of its own, and an entry point's may be longer than a tag.
+    let mut limited = fields
+        .iter()
+        .filter(|(key, _)| !key.starts_with("tls.domains["));
+    if limited.any(|(k, v)| k.len() + v.len() > limit) {
         return Err(format!("a {what} may be at most {limit} bytes long"));
     }
     Ok(())

@@ -6,6 +6,7 @@
 
 mod chains;
 mod constraints;
+mod domains;
 mod entry_point;
 mod entry_point_routes;
 mod files;

@@ -4,13 +4,12 @@
 //! fallback matchers, so that a guard can still shut what the rule was meant to match.
 
 use super::files::FILE;
-use super::labels::{
-    check_lengths, flag, is_on, key_part, list, number, text, under, without_index,
-};
+use super::labels::{check_lengths, flag, is_on, key_part, list, number, text, without_index};
 use super::links::Routes;
 use super::reader::{RouteBuilder, Router, SectionKind, SectionReader};
 use super::rule::{self, Survey, Syntax};
 use super::tcp;
+use crate::acme::covers;
 use crate::dialect::budget::Resource;
 use crate::route::looks_like_guard;
 use crate::tags::MAX_TAG_LEN;
@@ -283,14 +282,7 @@ impl SectionReader<'_> {
     /// Applies the router's TLS keys, and notes those that will order no certificate.
     fn check_tls(&mut self, router: &Router, matchers: &[Matcher], builder: &mut RouteBuilder) {
         self.apply_tls_options(router, builder);
-        let domains = under(router.fields, "tls.domains");
-        if domains.values().any(|names| names.contains('*')) {
-            let text = "tls.domains orders no wildcard certificate: put one in --cert-dir";
-            self.parsed.note_unsupported(&router.tag, text);
-        } else if !domains.is_empty() {
-            let text = "tls.domains has no effect: each host of the rule gets its own certificate";
-            self.parsed.note_difference(&router.tag, text);
-        }
+        builder.route.tls_domains = self.tls_domains(router);
         let resolver = text(router.fields, "tls.certresolver").to_ascii_lowercase();
         if resolver.is_empty() || self.known.listeners.is_none() {
             return;
@@ -298,7 +290,15 @@ impl SectionReader<'_> {
         let acme = self.known.acme.as_ref();
         let is_defined = acme.is_some_and(|acme| acme.resolvers.contains_key(&resolver));
         builder.route.cert_resolver = is_defined.then(|| resolver.clone());
+        if !builder.route.tls_domains.is_empty() {
+            return;
+        }
+        let authorities = acme.into_iter().flat_map(|acme| acme.authorities());
+        let wildcards = Vec::from_iter(authorities.flat_map(|it| &it.wildcards));
         for host in matchers.iter().map(|matcher| &matcher.host) {
+            if wildcards.iter().any(|it| covers(it, &host.to_string())) {
+                continue;
+            }
             let cause = match &self.known.acme {
                 None => "the config file has no [acme]".into(),
                 Some(_) if !host.is_exact() => "the rule names no exact host".into(),

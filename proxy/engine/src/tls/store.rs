@@ -47,7 +47,10 @@ impl CertResolver {
         let schemes = hello.signature_schemes();
         let usable = |c: &&Arc<Certificate>| c.key.key.choose_scheme(schemes).is_some();
         let wildcard = Certificate::wildcard_for(host).and_then(|name| issued.get(&name));
-        let ordered = issued.get(host).into_iter().chain(wildcard);
+        // A wildcard that is renewed takes over from a host's certificate that is left to expire.
+        let mut ordered = [issued.get(host), wildcard];
+        ordered.sort_by_key(|it| !it.is_some_and(|it| it.is_renewed));
+        let ordered = ordered.into_iter().flatten();
         let supplied = files.matching(host).chain(vault_kv.matching(host));
         let named = supplied.chain(ordered.map(|o| &o.certificate));
         let now = now();
@@ -73,7 +76,11 @@ impl Tls {
         let renewed = issued.values().filter(|it| it.is_renewed);
         let supplied = files.all.iter().chain(&vault_kv.all);
         let all = supplied.chain(renewed.map(|it| &it.certificate));
-        all.map(|c| (c.name.clone(), c.expires)).collect()
+        let mut expiries = Vec::from_iter(all.map(|c| (c.name.clone(), c.expires)));
+        // An issued certificate is held once for each of its hosts.
+        expiries.sort();
+        expiries.dedup_by(|later, first| later.0 == first.0);
+        expiries
     }
 
     pub fn has_certificates(&self) -> bool {

@@ -43,7 +43,7 @@ impl CertStore {
     ) -> Self {
         let mut entries = BTreeMap::new();
         if let Some(copy) = &local_copy {
-            let listed = copy.list(&keys.hosts()).await.unwrap_or_default();
+            let listed = list(copy, &keys).await.unwrap_or_default();
             for key in listed.into_keys() {
                 match read(copy, &keys, &key).await {
                     Ok(Some((host, _))) => {
@@ -76,7 +76,7 @@ impl CertStore {
     /// Reads the records that have changed in the shared store. A certificate that the store has
     /// lost stays in memory, and the next `push` restores it.
     pub async fn pull(&mut self) -> anyhow::Result<()> {
-        let listed = self.store.list(&self.keys.hosts()).await?;
+        let listed = list(&self.store, &self.keys).await?;
         self.record_errors.clear();
         self.entries.retain(|key, entry| {
             if !listed.contains_key(key) {
@@ -160,7 +160,7 @@ impl CertStore {
         if !self.entries.values().any(needs_copy) {
             return Ok(());
         }
-        let listed = copy.list(&self.keys.hosts()).await?;
+        let listed = list(copy, &self.keys).await?;
         for (key, entry) in &mut self.entries {
             if needs_copy(entry) {
                 let version = listed.get(key).copied().unwrap_or(Version::ABSENT);
@@ -193,6 +193,16 @@ impl Entry {
             is_copied: false,
         }
     }
+}
+
+/// Lists the records of all certificates.
+async fn list(
+    store: &SharedStore,
+    keys: &StoreKeys,
+) -> Result<BTreeMap<String, Version>, StoreError> {
+    let mut listed = store.list(&keys.hosts()).await?;
+    listed.extend(store.list(&keys.shared_certs()).await?);
+    Ok(listed)
 }
 
 /// Reads and parses one record, and checks that it belongs under `key`.

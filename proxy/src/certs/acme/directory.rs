@@ -1,24 +1,28 @@
 //! Keeps valid certificates from one CA, for the hosts that the manager gives it.
 //!
-//! In each round it takes over imported certificates, syncs with the shared store if needed, places
-//! at most one order under the store's lock, and hands the certificates to the engine.
+//! In each round it takes over imported certificates, syncs with the shared store if needed, starts
+//! at most one order under the store's locks, and hands the certificates to the engine.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use tagway_config::{AcmeSettings, Problem};
-use tagway_discovery::{Lock, ProblemReporter, SharedStore};
+use tagway_discovery::{ProblemReporter, SharedStore};
 use tagway_engine::tls::{IssuedCert, Tls, now};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
 use super::cert_store::CertStore;
-use super::host::{Host, renewal_time};
+use super::host::{Host, dns_names, is_wildcard, renewal_time};
 use super::import::Imports;
+use super::locks::OrderLocks;
+use super::order::{OrderRequest, Stopped};
+use super::plan::Wanted;
+use super::running::RunningOrder;
 use super::status::{Statuses, request_for};
-use super::{StoreKeys, authority, order};
+use super::{StoreKeys, authority};
 use crate::certs::{ProblemSet, Renewals};
 
 /// The time between reads of the shared store while no order is expected.
@@ -36,8 +40,13 @@ pub struct Directory {
     /// `None` while a round has taken it out.
     certs: Option<CertStore>,
     imports: Imports,
-    /// The hosts that the routes need a certificate for.
+    /// The names of the certificates to keep valid.
     wanted: BTreeSet<String>,
+    /// How each of them is validated.
+    validations: Wanted,
+    /// This replica's orders: at most one by DNS, and one other.
+    orders: Vec<RunningOrder>,
+    renew_before: Option<Duration>,
     next_read: Instant,
     renewals: Arc<Renewals>,
     /// The renewal requests of the last round.
@@ -69,12 +78,15 @@ impl Directory {
             certs: None,
             imports: Imports::default(),
             wanted: BTreeSet::new(),
+            validations: Wanted::new(),
+            orders: Vec::new(),
+            renew_before: None,
             next_read: Instant::now(),
             renewals,
             request_times: Vec::new(),
             store_error: None,
         };
-        block_in_place(|| directory.imports.refresh(tables));
+        directory.refresh_imports(tables);
         directory.install(&certs);
         directory.certs = Some(certs);
         directory
@@ -87,15 +99,49 @@ impl Directory {
         self.renewals.inventory().replace(&self.url, Vec::new());
     }
 
-    /// Writes the records that are not saved yet.
+    /// Stops the orders in progress, and writes the records that are not saved yet.
     pub async fn flush(&mut self) {
-        let Some(certs) = &mut self.certs else {
+        let Some(mut certs) = self.certs.take() else {
             return;
         };
+        self.orders.iter().for_each(RunningOrder::stop);
         let copied = certs.save_local_copy().await;
         if let Err(cause) = certs.push().await.and(copied) {
             tracing::error!("a certificate is not saved: {cause:#}");
         }
+        while let Some(order) = self.orders.pop() {
+            if let Err(cause) = self.finish_order(&mut certs, order).await {
+                tracing::error!("the outcome of an order is not saved: {cause:#}");
+            }
+        }
+        self.certs = Some(certs);
+    }
+
+    /// Reads the imported files that have changed.
+    pub fn refresh_imports(&mut self, tables: &[&AcmeSettings]) {
+        block_in_place(|| self.imports.refresh(tables));
+    }
+
+    /// The record of the certificate with this name.
+    pub fn host(&self, name: &str) -> Option<&Host> {
+        self.certs.as_ref()?.host(name)
+    }
+
+    /// The wildcards in the imported files.
+    pub fn imported_wildcards(&self) -> impl Iterator<Item = &str> {
+        let names = self.imports.names().map(|(name, _)| name.as_str());
+        names.filter(|name| is_wildcard(name))
+    }
+
+    /// The wildcards whose records began with an import.
+    pub fn adopted_wildcards(&self) -> impl Iterator<Item = &str> {
+        let records = self
+            .certs
+            .iter()
+            .flat_map(CertStore::hosts)
+            .map(|it| &it.record);
+        let adopted = records.filter(|it| it.is_imported && is_wildcard(&it.name));
+        adopted.map(|it| it.name.as_str())
     }
 
     /// Whether the host has a certificate from this CA, ordered or imported.
@@ -104,16 +150,23 @@ impl Directory {
         host.is_some_and(|host| host.certificate.is_some()) || self.imports.covering(name).is_some()
     }
 
-    pub async fn round(&mut self, tables: &[&AcmeSettings], wanted: BTreeSet<String>) {
+    pub async fn round(&mut self, tables: &[&AcmeSettings], wanted: Wanted) {
         let Some(mut certs) = self.certs.take() else {
             return;
         };
         let settings = tables[0];
-        self.wanted = wanted;
-        block_in_place(|| self.imports.refresh(tables));
+        self.wanted = wanted.keys().cloned().collect();
+        self.validations = wanted;
+        self.renew_before = settings.renew_before;
+        while let Some(index) = self.orders.iter().position(RunningOrder::is_finished) {
+            let order = self.orders.remove(index);
+            // An error is ignored here, since the sync below writes again and reports it.
+            self.finish_order(&mut certs, order).await.ok();
+            self.next_read = Instant::now();
+        }
         self.adopt_imports(&mut certs);
         self.notice_requests();
-        // An order may take minutes, and its host must be listed meanwhile.
+        // The store may be slow, and a new host must be listed meanwhile.
         self.publish_statuses(&certs, settings);
         let shared = self.sync_and_order(&mut certs, settings).await;
         let shared = shared.context("certificates cannot be ordered or shared");
@@ -133,6 +186,10 @@ impl Directory {
         }
         messages.extend(self.imports.errors().cloned());
         messages.extend(self.due_wildcards(settings));
+        let program_errors = tables
+            .iter()
+            .filter_map(|it| it.dns.as_ref()?.program_error());
+        messages.extend(BTreeSet::from_iter(program_errors));
         let problems = messages.into_iter().map(|text| Problem::new("acme", text));
         self.problems.replace(problems);
         self.certs = Some(certs);
@@ -152,6 +209,7 @@ impl Directory {
             certs,
             imports: &self.imports,
             wanted: &self.wanted,
+            validations: &self.validations,
             renewals: &self.renewals,
             renew_before: settings.renew_before,
             store_error: self.store_error.as_deref(),
@@ -161,7 +219,7 @@ impl Directory {
             .replace(&self.url, statuses.list());
     }
 
-    /// Syncs with the shared store, places at most one order, and deletes abandoned records.
+    /// Syncs with the shared store, starts at most one order, and deletes abandoned records.
     async fn sync_and_order(
         &mut self,
         certs: &mut CertStore,
@@ -172,7 +230,8 @@ impl Directory {
             host.is_some_and(|host| host.failure(now()).is_none())
         };
         if Instant::now() < self.next_read
-            && self.next_to_order(certs, settings).is_none()
+            && self.next_to_order(certs, settings, true).is_none()
+            && self.next_to_order(certs, settings, false).is_none()
             && !self.due_hosts(certs, settings).any(is_in_progress)
         {
             return Ok(());
@@ -183,12 +242,13 @@ impl Directory {
         certs.pull().await?;
         self.install(certs);
         certs.push().await?;
-        if self.next_to_order(certs, settings).is_some()
-            && let Some(lock) = self.store.try_lock(&certs.keys.lock()).await?
-        {
-            let ordered = self.order_next(certs, settings, &lock).await;
-            lock.release().await;
-            ordered?;
+        for by_dns in [true, false] {
+            if self.next_to_order(certs, settings, by_dns).is_some()
+                && let Some(locks) = OrderLocks::try_take(&self.store, &certs.keys, by_dns).await?
+            {
+                self.order_next(certs, settings, locks, by_dns).await?;
+                break;
+            }
         }
         let abandoned = certs
             .hosts()
@@ -202,17 +262,17 @@ impl Directory {
         Ok(())
     }
 
-    /// Orders the next certificate that is due. Only errors of the store are returned; an error of
-    /// the CA is written to the host's record.
+    /// Starts the order for the next certificate that is due.
     async fn order_next(
-        &self,
+        &mut self,
         certs: &mut CertStore,
         settings: &AcmeSettings,
-        lock: &Lock,
+        locks: OrderLocks,
+        by_dns: bool,
     ) -> anyhow::Result<()> {
         // The last holder of the lock may have done the work since the store was read.
         certs.pull().await?;
-        let Some(name) = self.next_to_order(certs, settings) else {
+        let Some(name) = self.next_to_order(certs, settings, by_dns) else {
             return Ok(());
         };
         let before = certs
@@ -220,9 +280,11 @@ impl Directory {
             .cloned()
             .unwrap_or_else(|| Host::named(name));
         let mut host = before.clone();
+        let validation = self.validations[name].clone();
         host.begin_attempt(now());
         host.record.request = request_for(&self.renewals, certs, name);
-        certs.set(host.clone());
+        host.record.dns_wait = validation.longest_dns_wait(name).as_secs().cast_signed();
+        certs.set(host);
         let claimed = certs.push().await;
         if !matches!(claimed, Ok(true)) {
             certs.set(before);
@@ -230,24 +292,40 @@ impl Directory {
         }
 
         tracing::info!(host = name, "ordering a certificate");
-        let ordered = tokio::select! {
-            ordered = order::place(&self.store, settings, name) => ordered,
-            () = lock.lost() => Err(anyhow!("the lock was lost")),
+        let request = OrderRequest {
+            store: self.store.clone(),
+            settings: settings.clone(),
+            name: name.clone(),
+            validation,
         };
+        self.orders.push(RunningOrder::start(request, locks));
+        Ok(())
+    }
+
+    /// Waits for an order, and stores its outcome. Only errors of the stores are returned; an error
+    /// of the CA is written to the certificate's record.
+    async fn finish_order(&self, certs: &mut CertStore, order: RunningOrder) -> anyhow::Result<()> {
+        let name = order.name.clone();
+        let (ordered, locks) = order.outcome().await;
+        let mut host = certs
+            .host(&name)
+            .cloned()
+            .unwrap_or_else(|| Host::named(&name));
         let installed = ordered.and_then(|pair| {
             host.install(pair)?;
             ensure!(
-                !host.is_due(settings.renew_before, now()),
+                !host.is_due(self.renew_before, now()),
                 "the new certificate is already due for renewal: check the clock"
             );
             Ok(())
         });
         match installed {
             Ok(()) => {
-                tracing::info!(host = name, "certificate obtained");
+                tracing::info!(host = name.as_str(), "certificate obtained");
                 host.record.attempts = 0;
                 host.record.retry_at = 0;
             }
+            Err(cause) if cause.is::<Stopped>() => host.withdraw_attempt(),
             Err(cause) => {
                 authority::forget_account_if_unknown(&self.store, &certs.keys, &cause).await;
                 host.record.failure = Some(format!("{cause:#}").chars().take(1000).collect());
@@ -255,7 +333,12 @@ impl Directory {
         }
         certs.set(host);
         self.install(certs);
-        certs.push().await.map(drop)
+        let copied = certs.save_local_copy().await;
+        let pushed = certs.push().await;
+        if let Some(locks) = locks {
+            locks.release().await;
+        }
+        pushed.and(copied)
     }
 
     fn due_hosts<'a>(
@@ -270,14 +353,30 @@ impl Directory {
         })
     }
 
-    /// Picks a host that is due and not in backoff. Hosts with fewer failed orders come first.
-    fn next_to_order(&self, certs: &CertStore, settings: &AcmeSettings) -> Option<&String> {
+    /// Picks a certificate that is due and not in backoff, among those that are validated by DNS or
+    /// among the others. Those with fewer failed orders come first.
+    fn next_to_order(
+        &self,
+        certs: &CertStore,
+        settings: &AcmeSettings,
+        by_dns: bool,
+    ) -> Option<&String> {
+        if self.orders.iter().any(|order| order.uses_dns == by_dns) {
+            return None;
+        }
+        let can_start = |name: &&String| {
+            let dns = self.validations[*name].dns.as_ref();
+            dns.is_some() == by_dns
+                && dns.is_none_or(|dns| dns.program_error().is_none())
+                && self.orders.iter().all(|order| order.name != **name)
+        };
         let record = |name: &str| certs.host(name).map(|host| &host.record);
         let may_order = |host: &Host| {
             let request = request_for(&self.renewals, certs, &host.record.name);
             host.record.retry_at <= now() || host.is_hurried_by(request, now())
         };
         self.due_hosts(certs, settings)
+            .filter(can_start)
             .filter(|name| !certs.record_errors.contains_key(&certs.keys.host(name)))
             .filter(|name| certs.host(name).is_none_or(may_order))
             .min_by_key(|name| record(name).map_or(0, |record| record.attempts))
@@ -296,6 +395,7 @@ impl Directory {
                 continue;
             }
             let mut host = Host::named(name);
+            host.record.is_imported = true;
             if host.install(pair.clone()).is_ok() {
                 certs.set(host);
                 self.next_read = Instant::now();
@@ -303,16 +403,23 @@ impl Directory {
         }
     }
 
-    /// Returns a problem for each imported wildcard that is due for renewal.
+    /// Returns a problem for each imported wildcard that is due, and that nothing will replace.
     fn due_wildcards(&self, settings: &AcmeSettings) -> Vec<String> {
         let wildcards = self
             .imports
             .names()
-            .filter(|(name, _)| name.starts_with('*'));
+            .filter(|(name, _)| is_wildcard(name))
+            .filter(|(name, _)| {
+                !self
+                    .wanted
+                    .iter()
+                    .flat_map(|it| dns_names(it))
+                    .any(|it| it == name.as_str())
+            });
         wildcards
             .filter(|(_, it)| now() >= renewal_time(it.begins, it.expires, settings.renew_before))
             .map(|(name, _)| format!(
-                "the imported certificate for {name} is due, and tagway orders no wildcard: only the hosts that a route names exactly get a new one"
+                "the imported certificate for {name} is due, and is not renewed: that needs [acme.dns], and a name within the domains of [acme]; only the hosts that a route names exactly get a new one"
             ))
             .collect()
     }
@@ -327,14 +434,17 @@ impl Directory {
             };
             (name.clone(), imported)
         });
-        let ordered = certs.hosts().filter_map(|host| {
-            let name = host.record.name.clone();
-            let ordered = IssuedCert {
-                certificate: host.certificate.clone()?,
-                is_renewed: self.wanted.contains(&name),
-            };
-            Some((name, ordered))
-        });
+        let mut ordered = Vec::new();
+        for host in certs.hosts() {
+            if let Some(certificate) = &host.certificate {
+                let issued = IssuedCert {
+                    certificate: certificate.clone(),
+                    is_renewed: self.wanted.contains(&host.record.name),
+                };
+                let names = dns_names(&host.record.name);
+                ordered.extend(names.map(|name| (name.to_owned(), issued.clone())));
+            }
+        }
         self.tls
             .set_issued(&self.url, imported.chain(ordered).collect());
     }

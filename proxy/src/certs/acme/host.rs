@@ -31,7 +31,14 @@ pub struct PemPair {
 /// A host's record in the shared store. The field names are the stored format.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct HostRecord {
+    /// The certificate's name: see [`dns_names`].
     pub name: String,
+    /// Whether the first certificate was imported.
+    #[serde(default)]
+    pub is_imported: bool,
+    /// How long the last order may wait for DNS.
+    #[serde(default)]
+    pub dns_wait: i64,
     pub pair: Option<PemPair>,
     /// The number of orders begun since the last successful one.
     pub attempts: u32,
@@ -84,7 +91,7 @@ impl Host {
         let name = &self.record.name;
         let certificate = Certificate::from_pem(&format!("acme/{name}"), &pair.chain, &pair.key)?;
         ensure!(
-            certificate.covers(name),
+            dns_names(name).all(|host| certificate.covers(host)),
             "the certificate is for another host"
         );
         self.record.pair = Some(pair);
@@ -143,8 +150,21 @@ impl Host {
         if let Some(failure) = &record.failure {
             return Some(failure);
         }
-        let was_interrupted = record.attempts > 0 && record.began < now - MAX_ORDER_DURATION;
+        let latest_end = record.began.saturating_add(record.dns_wait);
+        let was_interrupted = record.attempts > 0 && latest_end < now - MAX_ORDER_DURATION;
         was_interrupted.then_some("its replica stopped")
+    }
+
+    /// Whether an order has failed since the last successful one. This stays true during a retry.
+    pub fn is_failing(&self) -> bool {
+        self.record.failure.is_some() || self.record.attempts > 1
+    }
+
+    /// Takes back the start of an order that a shutdown has stopped, so that another replica need
+    /// not wait for the backoff.
+    pub fn withdraw_attempt(&mut self) {
+        self.record.attempts = self.record.attempts.saturating_sub(1);
+        self.record.retry_at = 0;
     }
 
     /// Whether the record has been of no use to any replica for so long that it can be deleted.
@@ -152,6 +172,22 @@ impl Host {
         let expires = self.certificate.as_ref().map_or(0, |c| c.expires);
         expires.max(self.record.retry_at) < now - UNUSED_RETENTION
     }
+}
+
+/// Returns the hosts and wildcards in a certificate's name, which joins them with commas. Most
+/// certificates have just one. A change of any of them thus makes another certificate.
+pub fn dns_names(name: &str) -> std::str::Split<'_, char> {
+    name.split(',')
+}
+
+/// The inverse of [`dns_names`].
+pub fn certificate_name(dns_names: &[String]) -> String {
+    dns_names.join(",")
+}
+
+/// Whether `name` is one wildcard, such as `*.example.com`.
+pub fn is_wildcard(name: &str) -> bool {
+    name.starts_with("*.") && !name.contains(',')
 }
 
 /// Returns when to renew: by default, with a third of the lifetime left. The time is never in the

@@ -16,7 +16,7 @@ use serde_json::Value;
 use tagway_config::AcmeSettings;
 use tagway_engine::tls::Certificate;
 
-use super::host::PemPair;
+use super::host::{PemPair, dns_names};
 use crate::certs::files::FileStamp;
 
 const MAX_FILE_LEN: u64 = 64 << 20;
@@ -79,11 +79,13 @@ impl Imports {
         self.by_name.iter().map(|(name, entry)| (name, &entry.1))
     }
 
-    /// The certificate that lasts longest among those for `host` and for its wildcard.
-    pub fn covering(&self, host: &str) -> Option<&(PemPair, Arc<Certificate>)> {
-        let wildcard = Certificate::wildcard_for(host);
-        let names = wildcard.as_deref().into_iter().chain([host]);
-        let found = names.filter_map(|name| self.by_name.get(name));
+    /// The certificate that lasts longest among those that cover all the hosts in `name`.
+    pub fn covering(&self, name: &str) -> Option<&(PemPair, Arc<Certificate>)> {
+        let wildcards = dns_names(name).filter_map(Certificate::wildcard_for);
+        let names = wildcards.chain(dns_names(name).map(str::to_owned));
+        let found = names
+            .filter_map(|name| self.by_name.get(&name))
+            .filter(|(_, certificate)| dns_names(name).all(|host| certificate.covers(host)));
         found.max_by_key(|(_, certificate)| certificate.expires)
     }
 

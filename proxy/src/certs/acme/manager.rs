@@ -1,12 +1,13 @@
 //! Keeps a valid certificate for each host that a TLS route names.
 //!
-//! Every replica runs a round each second. The manager works out which CA each host belongs to,
-//! and the [`Directory`] of that CA does the rest.
+//! Every replica runs a round each second. The manager plans which certificates each CA is to
+//! keep, and the [`Directory`] of that CA does the rest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use tagway_config::{AcmeSettings, Config};
 use tagway_discovery::{ProblemReporter, SharedStore};
 use tagway_engine::tls::Tls;
@@ -14,6 +15,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
 use super::directory::Directory;
+use super::plan::wanted_certificates;
 use crate::certs::Renewals;
 use crate::certs::hosts::secure_hosts;
 use crate::control::SnapshotStore;
@@ -56,21 +58,19 @@ impl AcmeManager {
         manager
     }
 
-    /// Runs rounds for ever. A request on `flushes` is handled between two rounds: unsaved records
-    /// are written, and then the request is acknowledged.
+    /// Runs rounds until the shutdown sends a request on `flushes`. Then the orders in progress are
+    /// stopped, unsaved records are written, and the request is acknowledged.
     pub async fn run(mut self, mut flushes: mpsc::Receiver<oneshot::Sender<()>>) {
-        loop {
+        let done = loop {
             self.round().await;
             tokio::select! {
                 () = sleep(ROUND_INTERVAL) => {}
-                Some(done) = flushes.recv() => {
-                    for directory in self.directories.values_mut() {
-                        directory.flush().await;
-                    }
-                    done.send(()).ok();
-                }
+                Some(done) = flushes.recv() => break done,
             }
-        }
+        };
+        let flushed = Vec::from_iter(self.directories.values_mut().map(Directory::flush));
+        join_all(flushed).await;
+        done.send(()).ok();
     }
 
     /// Opens the directories that are new in the config, and closes those that have left it.
@@ -98,28 +98,25 @@ impl AcmeManager {
         let config = self.snapshots.load().config.clone();
         let configured = by_directory(&config);
         self.follow(&configured).await;
-        let Some(acme) = &config.acme else {
+        if config.acme.is_none() {
             return;
-        };
+        }
+        for (url, tables) in &configured {
+            if let Some(directory) = self.directories.get_mut(*url) {
+                directory.refresh_imports(tables);
+            }
+        }
         let mut hosts = secure_hosts(&self.snapshots.load(), &self.tls);
         if let Some(vault) = &config.vault {
             hosts.retain(|host, _| !vault.issues_for(host));
         }
+        let mut wanted =
+            wanted_certificates(&self.snapshots.load(), &self.tls, &self.directories, &hosts);
         for (url, tables) in &configured {
             let Some(directory) = self.directories.get_mut(*url) else {
                 continue;
             };
-            let mut wanted = BTreeSet::new();
-            for (host, resolver) in &hosts {
-                let is_wanted = match acme.authority_for(host, resolver.as_deref()) {
-                    Some(authority) => authority.directory == *url,
-                    // The host may rely on a wildcard or an alternative name that was imported.
-                    None => tables.iter().any(|it| it.allows(host)) && directory.serves(host),
-                };
-                if is_wanted {
-                    wanted.insert(host.clone());
-                }
-            }
+            let wanted = wanted.remove(*url).unwrap_or_default();
             directory.round(tables, wanted).await;
         }
     }

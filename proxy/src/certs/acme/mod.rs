@@ -1,6 +1,7 @@
 //! Orders certificates from an ACME certificate authority (CA), once for all replicas.
 //!
-//! The [`manager`] has a [`directory`] for each CA, which may [`import`] certificates from Traefik.
+//! The [`manager`] makes a [`plan`] of the certificates to keep, some of which need [`dns`].
+//! It has a [`directory`] for each CA, which may [`import`] certificates from Traefik.
 //! A directory keeps a record for each [`host`] in the [`cert_store`], which it syncs with the
 //! shared store. The replica that holds the lock places an [`order`], and any replica responds to
 //! its [`challenge`].
@@ -9,10 +10,14 @@ mod authority;
 mod cert_store;
 mod challenge;
 mod directory;
+mod dns;
 mod host;
 mod import;
+mod locks;
 mod manager;
 mod order;
+mod plan;
+mod running;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -44,6 +49,16 @@ impl StoreKeys {
         format!("{}/lock", self.0)
     }
 
+    fn dns_lock(&self) -> String {
+        format!("{}/dns-lock", self.0)
+    }
+
+    /// Each resolver has its own list of TXT records, since only its provider can remove them.
+    fn dns_journal(&self, resolver: Option<&str>) -> String {
+        let hash = xxh3_64(resolver.unwrap_or_default().as_bytes());
+        format!("{}/dns/{hash:016x}", self.0)
+    }
+
     fn challenge(&self) -> String {
         format!("{}/challenge", self.0)
     }
@@ -52,10 +67,21 @@ impl StoreKeys {
         format!("{}/hosts", self.0)
     }
 
-    /// A key must be short and have no dots. The hash separates hosts whose shortened names are
-    /// equal.
+    /// The folder for wildcards and for certificates with several names. Version 0.1.0 would take
+    /// those for damaged, so they stay out of the folder that it reads.
+    fn shared_certs(&self) -> String {
+        format!("{}/certs", self.0)
+    }
+
+    /// A key must be short and have no punctuation. The hash separates certificates whose shortened
+    /// names are equal.
     fn host(&self, host: &str) -> String {
-        let (name, hash) = (host.replace('.', "_"), xxh3_64(host.as_bytes()));
-        format!("{}/{name:.40}-{hash:016x}", self.hosts())
+        let folder = if host.contains(['*', ',']) {
+            self.shared_certs()
+        } else {
+            self.hosts()
+        };
+        let (name, hash) = (host.replace(['.', '*', ','], "_"), xxh3_64(host.as_bytes()));
+        format!("{folder}/{name:.40}-{hash:016x}")
     }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use tagway_engine::tls::now;
 
 use super::cert_store::CertStore;
-use super::host::{Host, renewal_time};
+use super::host::{Host, dns_names, renewal_time};
 use super::import::Imports;
+use super::plan::Wanted;
 use crate::certs::{CertSource, CertStatus, Renewals};
 
 /// A directory's certificates at one moment.
@@ -15,6 +16,7 @@ pub struct Statuses<'a> {
     pub certs: &'a CertStore,
     pub imports: &'a Imports,
     pub wanted: &'a BTreeSet<String>,
+    pub validations: &'a Wanted,
     pub renewals: &'a Renewals,
     pub renew_before: Option<Duration>,
     /// Why the shared store cannot be used, which holds up every order.
@@ -50,13 +52,19 @@ impl Statuses<'_> {
             return status;
         }
         let is_hurried = host.is_hurried_by(request, now);
+        let dns = self
+            .validations
+            .get(&record.name)
+            .and_then(|it| it.dns.as_ref());
+        let program_error = dns.and_then(|dns| dns.program_error());
         let failure = host.failure(now);
         let key = self.certs.keys.host(&record.name);
         let damage = self.certs.record_errors.get(&key).map(String::as_str);
-        status.last_error = damage.or(self.store_error).or(failure).map(str::to_owned);
+        let obstacle = damage.or(program_error.as_deref());
+        status.last_error = obstacle.or(self.store_error).or(failure).map(str::to_owned);
         let is_waiting = failure.is_some() && !is_hurried;
         status.renews = Some(if is_waiting { record.retry_at } else { due_at });
-        status.attempted_request = request.filter(|_| is_waiting || damage.is_some());
+        status.attempted_request = request.filter(|_| is_waiting || obstacle.is_some());
         status
     }
 
@@ -93,7 +101,7 @@ pub fn request_for(renewals: &Renewals, certs: &CertStore, name: &str) -> Option
 /// A certificate that was imported may have more names than those that its record is served for.
 fn status_of(host: &Host) -> CertStatus {
     let name = &host.record.name;
-    let hosts = vec![name.clone()];
+    let hosts = dns_names(name).map(str::to_owned).collect();
     match &host.certificate {
         Some(certificate) => CertStatus {
             hosts,

@@ -186,14 +186,20 @@ fn router_tls(keys: &mut Keys) -> Result<Table, String> {
     for (key, own) in [("options", "options"), ("certResolver", "cert_resolver")] {
         table.extend(keys.text(key)?.map(|it| (own.to_owned(), it.into())));
     }
-    if let Some(domains) = keys.take("domains") {
-        if domains.leaves().iter().any(|(_, it, _)| it.contains('*')) {
-            let effect = "no wildcard certificate is ordered or renewed: each exact host of a rule gets its own";
-            keys.unsupported(domains.line, "domains", effect);
-        } else {
-            let effect = "each exact host of a rule gets its own certificate";
-            keys.difference(domains.line, "domains", effect);
-        }
+    let mut domains = Vec::new();
+    let entries = keys.take("domains").map(Node::into_items);
+    for (index, node) in entries.into_iter().flatten().enumerate() {
+        keys.read_table(&format!("domains[{index}]"), node, |keys| {
+            let mut domain = Table::new();
+            let main = keys.text("main")?.unwrap_or_default();
+            domain.insert("main".into(), main.into());
+            domain.insert("sans".into(), keys.list("sans")?.into());
+            domains.push(domain);
+            Ok(())
+        })?;
+    }
+    if !domains.is_empty() {
+        table.insert("domains".into(), domains.into());
     }
     Ok(table)
 }

@@ -1,5 +1,6 @@
 //! Translates Traefik's certificate resolvers, certificates and TLS options.
 
+mod dns_challenge;
 mod options;
 mod resolvers;
 

@@ -2,19 +2,15 @@
 
 use toml::Table;
 
-use super::{text, texts};
+use super::{dns_challenge, text, texts};
 use crate::acme::parse_email;
 use crate::foreign::{Node, Translation};
 
 /// The keys that tagway cannot follow, and what happens instead.
-const UNSUPPORTED: [(&str, &str); 3] = [
+const UNSUPPORTED: [(&str, &str); 2] = [
     (
         "tlsChallenge",
         "tagway answers only the HTTP challenge, so port 80 must reach it before a certificate is due",
-    ),
-    (
-        "dnsChallenge",
-        "tagway answers only the HTTP challenge, so port 80 must reach it before a certificate is due; a wildcard in acme.json is served, and is then replaced by a certificate for each host that a router names",
     ),
     (
         "eab",
@@ -82,6 +78,7 @@ fn translate_acme(path: &str, mut acme: Node, out: &mut Translation) -> Table {
         table.insert("ca".into(), first.into());
     }
 
+    dns_challenge::translate(path, &mut acme, &mut table, out);
     // Every plain listener answers the HTTP challenge.
     acme.take("httpChallenge");
     for (key, effect) in UNSUPPORTED {
