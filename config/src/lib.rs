@@ -12,6 +12,7 @@ mod acme_challenge;
 mod acme_dns;
 mod address;
 mod api;
+mod connect;
 mod dialect;
 mod drained;
 mod error_pages;
@@ -47,6 +48,7 @@ pub use acme_challenge::AcmeChallenge;
 pub use acme_dns::{AcmeDns, DnsProvider, Rfc2136, TsigKey};
 pub use address::Address;
 pub use api::ApiSettings;
+pub use connect::ConnectSelector;
 pub use dialect::EntryPoint;
 pub use dialect::FileRoutes;
 pub use dialect::{

@@ -93,6 +93,8 @@ pub struct StartupSettings {
     pub reuse_port: bool,
     /// The service name under which tagway registers itself in Consul.
     pub register_as: Option<String>,
+    /// tagway's name in Consul Connect's mesh. `None` if it is no member.
+    pub connect: Option<String>,
     /// How long instances are held after vanishing from a catalog that cannot be trusted.
     pub hold_grace: Duration,
     pub log: LogSettings,
@@ -248,6 +250,7 @@ pub struct Overrides {
     pub admin_read_token: Option<Secret>,
     pub rollout_webhook: Option<Secret>,
     pub consul: Option<Switch>,
+    pub connect: Option<Switch>,
     pub consul_tagged_address: Option<String>,
     pub nomad: Option<Switch>,
     pub nomad_namespaces: Vec<String>,

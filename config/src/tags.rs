@@ -53,6 +53,10 @@ pub struct InstanceTags {
     /// How a server in Traefik's files is reached and checked, even if no router leads to it.
     pub service_route: Option<Arc<RouteSpec>>,
     pub rollout: Option<RolloutPlan>,
+    /// The value of Traefik's tag `consulcatalog.connect`.
+    pub connect: Option<bool>,
+    /// Whether a tag asks for the mesh in a way that tagway does not read, such as `tagway.connect`.
+    has_stray_connect: bool,
     /// The path prefixes of `tagway.assets`, with no trailing slash.
     pub assets: BTreeSet<String>,
     /// Whether the instance is tagged `http`, which asks for color routes.
@@ -108,6 +112,14 @@ impl InstanceTags {
         }
     }
 
+    /// Shuts the routes if a stray tag asks for the mesh. They would be served in plain text.
+    pub(crate) fn shut_for_stray_connect(&mut self) {
+        if self.has_stray_connect {
+            let direct = self.routes.iter_mut().filter(|it| !it.forwarding.connect);
+            direct.for_each(|route| route.action = Action::Shut);
+        }
+    }
+
     /// Records an error, unless the instance has too many. `tag` is shown to operators.
     pub(crate) fn report_error(&mut self, tag: &str, mut cause: String) {
         if self.errors.len() == MAX_MESSAGES {
@@ -134,6 +146,10 @@ impl InstanceTags {
         let Some(name) = key.strip_prefix(TAG_PREFIX) else {
             return self.read_plain(tag, known);
         };
+        if name == "connect" && value.is_none_or(|it| !it.trim().eq_ignore_ascii_case("false")) {
+            self.has_stray_connect = true;
+            return Err("write connect=true in each route's own tag (the routes stay shut)".into());
+        }
         if !NAMES.contains(&name) {
             return Err(unknown_name_error("tag", name, &NAMES));
         }

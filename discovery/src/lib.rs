@@ -34,7 +34,8 @@ pub use model::{
     FailingCheck, Health, Instance, JobVersion, OwnChecks, POLICY_KEYS, Placement, PolicyKeys,
     Remote, Selector, Source, WriteError, short_id,
 };
-pub use model::{PolicyScope, PolicyVersions};
+pub use model::{MeshPort, PolicyScope, PolicyVersions};
+pub use sources::consul::{Connect, ConnectCredentials, Denial, LeafStatus};
 pub use sources::consul::{Consul, ConsulSettings, SelfRegistration};
 pub use sources::nomad::{
     AllocationProgress, DeployProgress, DeployState, DeployTarget, GroupProgress, JobError,

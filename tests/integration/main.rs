@@ -8,6 +8,7 @@ mod chaos;
 mod churn;
 mod commands;
 mod config;
+mod connect;
 mod consul_access;
 mod consul_clusters;
 mod consul_health;

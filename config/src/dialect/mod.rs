@@ -23,6 +23,7 @@ pub use listeners::assume_listeners;
 pub use native::NativeTags;
 pub(crate) use offline::shown_if_read;
 pub use offline::{CheckedTags, check_tags};
+pub(crate) use traefik::connect::{ConnectTag as TraefikConnectTag, flag as traefik_flag};
 pub(crate) use traefik::{Constraints, INTERNAL_ENTRY_POINT};
 pub use traefik::{EntryPoint, FileRoutes, TraefikSettings};
 
@@ -163,6 +164,12 @@ impl InstanceTags {
                     Dialect::Traefik => traefik::read(tags, context, budget, files, &mut read),
                 }
             }
+            if settings.dialects.contains(&Dialect::Traefik)
+                && let Some(tag) = TraefikConnectTag::find(tags, &Dialect::Traefik.prefix(settings))
+            {
+                tag.apply(&mut read);
+            }
+            read.shut_for_stray_connect();
             read.charge_routes(budget);
             read
         })

@@ -246,7 +246,7 @@ impl RouteTranslation {
             let text = "no tag stands for tls.domains: list its wildcards in [acme]";
             self.caveats.push(text.into());
         }
-        if let Some(port) = forwarding.port {
+        if let Some(port) = forwarding.port.filter(|_| !forwarding.connect) {
             let text = format!("a native route goes to the registered port, which must be {port}");
             self.caveats.push(text);
         }
@@ -263,6 +263,7 @@ impl RouteTranslation {
             forwarding
                 .trust_any_certificate
                 .then(|| "tls-verify=false".into()),
+            forwarding.connect.then(|| "connect=true".into()),
             forwarding.ends_tls.then(|| "end-tls=true".into()),
             forwarding.proxy_protocol.map(|version| match version {
                 ProxyProtocol::V1 => "proxy-protocol=v1".into(),

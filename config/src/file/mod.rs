@@ -87,6 +87,8 @@ struct ConfigFile {
     token: Vec<Spanned<tokens::TokenTable>>,
     /// Discover services in Consul: its URL, or `true` to use the `CONSUL_*` variables.
     consul: Option<Switch>,
+    /// Join Consul Connect's mesh: as the service of this name, or with `true` as `tagway`.
+    connect: Option<Switch>,
     /// Discover services in Nomad: its URL, or `true` to use the `NOMAD_*` variables.
     nomad: Option<Switch>,
     /// The token and TLS settings for Consul, in place of the `CONSUL_*` variables.
@@ -311,6 +313,7 @@ impl ConfigFile {
                 .clone()
                 .or(self.consul.clone())
                 .unwrap_or(Switch::Off),
+            connect: crate::connect::service_name(flags.connect.as_ref(), self.connect.as_ref())?,
             consul_connections,
             consul_api: self.consul_api.clone(),
             nomad_api: self.nomad_api.clone(),

@@ -80,6 +80,7 @@ fn flag_keys(flags: &Overrides, config: &Config) -> Table {
     let threads = flags.threads.and_then(|it| i64::try_from(it.get()).ok());
     let log_format = flags.log_format.map(|it| word(format!("{it:?}")));
     let access_log_format = flags.access_log_format.map(|it| word(format!("{it:?}")));
+    let connect = text(&config.startup.connect).unwrap_or(false.into());
     let keys: [(&str, Option<Value>); _] = [
         (
             "listen",
@@ -94,6 +95,7 @@ fn flag_keys(flags: &Overrides, config: &Config) -> Table {
         ("admin_read_token", secret(&flags.admin_read_token)),
         ("rollout_webhook", secret(&flags.rollout_webhook)),
         ("consul", switch(&flags.consul)),
+        ("connect", flags.connect.as_ref().map(|_| connect)),
         ("consul_tagged_address", text(&flags.consul_tagged_address)),
         ("nomad", switch(&flags.nomad)),
         ("nomad_namespaces", list(&flags.nomad_namespaces)),

@@ -118,6 +118,10 @@ const ROUTE_OPTIONS: [(&str, &str); OPTIONS.len()] = [
         "The PROXY header to send to a TCP instance: v1 or v2.",
     ),
     ("end-tls", "Whether tagway ends TLS on a TCP route."),
+    (
+        "connect",
+        "Whether to reach instances through Consul Connect.",
+    ),
     ("tls-options", "The TLS options that clients must meet."),
     ("cert-resolver", "The resolver that orders the certificate."),
     ("timeout", "How long to wait for data from the instance."),
@@ -170,7 +174,7 @@ pub(super) fn routes(_: &mut SchemaGenerator) -> Schema {
     });
     for (name, description) in ROUTE_OPTIONS {
         let types: &[&str] = match name {
-            "tls-verify" | "end-tls" => &["boolean", "string"],
+            "tls-verify" | "end-tls" | "connect" => &["boolean", "string"],
             _ => &["string", "integer", "array"],
         };
         keys[name] = json!({ "description": description, "type": types });

@@ -141,7 +141,9 @@ fn set_option(
     let text = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),
         Value::Integer(number) => Ok(number.to_string()),
-        Value::Boolean(flag) if matches!(name, "tls-verify" | "end-tls") => Ok(flag.to_string()),
+        Value::Boolean(flag) if matches!(name, "tls-verify" | "end-tls" | "connect") => {
+            Ok(flag.to_string())
+        }
         _ => Err(format!("`{name}` takes text in quotes")),
     };
     let items = value

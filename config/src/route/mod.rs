@@ -103,6 +103,8 @@ pub struct Forwarding {
     pub mirrors: Vec<ServiceMirror>,
     /// Whether tagway speaks TLS to the instance on a TCP route.
     pub starts_tls: bool,
+    /// Whether the instance is reached by mutual TLS in Consul Connect's mesh, and in no other way.
+    pub connect: bool,
     /// Whether tagway terminates TLS on a TCP route.
     pub ends_tls: bool,
     /// How long to wait for data from the instance, in place of the global `timeout`.
@@ -137,9 +139,11 @@ impl RouteSpec {
         }
     }
 
-    /// Whether the route has a guard or is shut, so that it must not be dropped.
+    /// Whether the route has a guard, is shut or asks for the mesh, so that it must not be dropped.
     pub(crate) fn is_guarded(&self) -> bool {
-        self.action == Action::Shut || self.filters.iter().any(FilterRef::is_guard)
+        self.action == Action::Shut
+            || self.forwarding.connect
+            || self.filters.iter().any(FilterRef::is_guard)
     }
 
     /// Builds the routes of `--color-routes`: `/<service>/`, `/last-<service>/` and

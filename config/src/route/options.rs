@@ -11,7 +11,7 @@ use super::{Action, Condition, RouteSpec};
 use crate::text::{closest, parse_duration, split_list, unknown_name_error};
 use crate::{FilterRef, Networks, Vocabulary, check_name};
 
-pub(crate) const OPTIONS: [&str; 21] = [
+pub(crate) const OPTIONS: [&str; 22] = [
     "strip",
     "prepend",
     "pool",
@@ -22,6 +22,7 @@ pub(crate) const OPTIONS: [&str; 21] = [
     "tls-verify",
     "proxy-protocol",
     "end-tls",
+    "connect",
     "tls-options",
     "cert-resolver",
     "timeout",
@@ -39,11 +40,12 @@ pub(crate) fn is_option(name: &str) -> bool {
     OPTIONS.contains(&name)
 }
 
-/// Whether the option `name` is a guard, or looks like a misspelled or foreign one.
+/// Whether the option `name` is a guard, or looks like a misspelled or foreign one. `connect` counts
+/// as one, since a route without it would be served in plain text.
 pub(crate) fn looks_like_guard(name: &str) -> bool {
     let hints = ["allow", "deny", "auth", "whitelist", "blacklist"];
     hints.iter().any(|hint| name.contains(hint))
-        || closest(name, &["allow", "deny", "use", "tls-options"]).is_some()
+        || closest(name, &["allow", "deny", "use", "tls-options", "connect"]).is_some()
 }
 
 impl RouteSpec {
@@ -67,6 +69,7 @@ impl RouteSpec {
             "proto" => self.forwarding.protocol = value.parse()?,
             "tls-verify" => self.forwarding.trust_any_certificate = !boolean(name, value)?,
             "end-tls" => self.forwarding.ends_tls = boolean(name, value)?,
+            "connect" => self.forwarding.connect = boolean(name, value)?,
             "tls-options" => self.require_tls(value, known)?,
             "cert-resolver" => self.set_resolver(value, known)?,
             "proxy-protocol" => self.forwarding.proxy_protocol = Some(value.parse()?),

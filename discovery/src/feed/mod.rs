@@ -89,6 +89,8 @@ struct State {
     unread_tags: unread::UnreadTags,
     commands: commands::Commands,
     state_dir: Option<PathBuf>,
+    /// Whether readiness waits for tagway's first leaf certificate in the mesh.
+    awaits_leaf: bool,
     /// Rises with every change that is worth saving.
     revision: u64,
 }
@@ -125,7 +127,7 @@ impl Feed {
             .sources
             .values()
             .all(|s| s.is_loaded() || s.is_optional);
-        changes.loaded = sources_loaded && state.resolver.has_first_results();
+        changes.loaded = sources_loaded && state.resolver.has_first_results() && !state.awaits_leaf;
         changes
     }
 
@@ -154,7 +156,10 @@ impl Feed {
         let State {
             holds, resolver, ..
         } = &mut *state;
-        let refuses = |instance: &Instance| resolver.socket_of(instance) == Some(socket);
+        let refuses = |instance: &Instance| {
+            let of_sidecar = instance.mesh.as_ref().and_then(|it| it.address.literal());
+            resolver.socket_of(instance) == Some(socket) || of_sidecar == Some(socket)
+        };
         let released = holds.refused(service, refuses, Instant::now());
         self.queue_changes(&mut state, released);
     }
@@ -171,6 +176,15 @@ impl Feed {
 
     pub(crate) fn may_save(&self) -> bool {
         !self.0.saving_stopped.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn state_dir(&self) -> Option<PathBuf> {
+        self.0.state.lock().state_dir.clone()
+    }
+
+    pub(crate) fn set_awaits_leaf(&self, awaits_leaf: bool) {
+        self.0.state.lock().awaits_leaf = awaits_leaf;
+        self.0.changed.notify_one();
     }
 
     /// Keeps all changes from the consumer until [`Self::unblock_changes`] is called with the same

@@ -201,11 +201,12 @@ fn host_names(instances: &[Instance]) -> BTreeSet<String> {
         .collect()
 }
 
-/// The addresses in the instance's `server.url` tags.
+/// The addresses in the instance's `server.url` tags, and that of its sidecar.
 fn tagged_addresses(instance: &Instance) -> impl Iterator<Item = Address> {
     let tags = instance.tags.iter();
     tags.filter_map(|tag| Address::in_server_url_tag(tag))
         .take(MAX_TAGGED_HOSTS)
+        .chain(instance.mesh.iter().map(|port| port.address.clone()))
 }
 
 /// Picks the address that identifies a name's instances. The current one is kept if possible, so

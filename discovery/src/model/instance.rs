@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tagway_config::Address;
 
 use super::failing_check::FailingCheck;
+use super::mesh::MeshPort;
 use super::source::Source;
 
 /// An instance's health. The variants run from best to worst, so the health of several checks is
@@ -115,6 +116,9 @@ pub struct Instance {
     /// `None` unless Nomad runs the instance, and has reported its version.
     #[serde(default, skip_serializing_if = "is_default")]
     pub job: Option<JobVersion>,
+    /// `None` unless the instance is native to Consul Connect, or its sidecar is known.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mesh: Option<Box<MeshPort>>,
     /// The instance is critical only because of checks that have yet to run for the first time.
     #[serde(skip)]
     pub(crate) unchecked: bool,
@@ -151,6 +155,28 @@ impl Instance {
             moved.other_ips = ips.collect();
         }
         moved.address = address;
+        moved
+    }
+
+    /// A copy of the instance at its port in the mesh, and no healthier than its sidecar. Without
+    /// such a port, the copy has no socket.
+    pub fn in_mesh(&self) -> Self {
+        let Some(port) = &self.mesh else {
+            return Self {
+                socket: None,
+                other_ips: Vec::new(),
+                ..self.clone()
+            };
+        };
+        let mut moved = self.moved_to(port.address.clone());
+        if port.health > self.health {
+            moved.health = port.health;
+            moved.failing_check.clone_from(&port.failing_check);
+        }
+        // A rule that counts only the instance's own checks must not overlook a failing sidecar.
+        if !port.health.serves() {
+            moved.own_health = Some((port.health, port.health));
+        }
         moved
     }
 
@@ -200,6 +226,7 @@ impl Instance {
             placement: Placement::Regular,
             stopping: false,
             job: None,
+            mesh: None,
             unchecked: false,
             lacks_checks: false,
             check_ids: 0,

@@ -3,6 +3,7 @@
 
 mod failing_check;
 mod instance;
+mod mesh;
 mod policy;
 mod policy_versions;
 mod selector;
@@ -11,6 +12,7 @@ mod source;
 pub use self::failing_check::FailingCheck;
 pub(crate) use self::instance::allocation_in;
 pub use self::instance::{Health, Instance, JobVersion, OwnChecks, Placement, short_id};
+pub use self::mesh::MeshPort;
 pub(crate) use self::policy::STORED_KEYS;
 pub use self::policy::{POLICY_KEYS, PolicyKeys, WriteError};
 pub use self::policy_versions::{PolicyScope, PolicyVersions};

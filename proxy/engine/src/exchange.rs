@@ -391,8 +391,8 @@ impl<'a> Exchange<'a> {
         request: &Request<'_>,
     ) -> Result<(), ProxyError> {
         self.summary.connect_time = None;
-        // Running out of sockets is not the instance's fault, and would fail the next attempt too.
-        if error == ProxyError::OUT_OF_SOCKETS {
+        // A lack of sockets or of a leaf is not the instance's fault, and would fail the next attempt too.
+        if matches!(error, ProxyError::OUT_OF_SOCKETS | ProxyError::NOT_IN_MESH) {
             return Err(error);
         }
         self.note_cause(error.cause);

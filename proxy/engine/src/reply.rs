@@ -59,6 +59,7 @@ proxy_errors! {
     MAINTENANCE = 503, Maintenance, "destination_unavailable", "down for maintenance";
     LOADING = 503, Loading, "destination_unavailable", "routes are still loading";
     SHUT = 503, RouteShut, "proxy_configuration_error", "this route is shut";
+    NOT_IN_MESH = 503, RouteShut, "proxy_configuration_error", "this route is shut, since the proxy has no Connect leaf certificate";
     OVERLOADED = 503, Overloaded, "connection_limit_reached", "every instance is at its limit";
     TOO_MANY_CONNECTIONS = 503, Overloaded, "connection_limit_reached", "too many clients";
     TOO_MANY_LOGINS = 503, Overloaded, "proxy_internal_response", "too many passwords are waiting to be checked";
@@ -69,6 +70,7 @@ proxy_errors! {
     CONNECTION_REFUSED = 502, ConnectionRefused, "connection_refused", "the backend refused the connection";
     UNREACHABLE = 502, Unreachable, "destination_ip_unroutable", "the backend cannot be reached";
     BAD_CERTIFICATE = 502, BadCertificate, "tls_certificate_error", "the backend's certificate is not trusted for its name";
+    WRONG_IDENTITY = 502, WrongIdentity, "tls_certificate_error", "the backend's certificate has another service's SPIFFE name";
     TLS_FAILED = 502, TlsFailed, "tls_protocol_error", "the TLS handshake with the backend failed";
     CONNECTION_CLOSED = 502, ConnectionClosed, "connection_terminated", "the backend closed the connection";
     BAD_RESPONSE = 502, BadResponse, "http_protocol_error", "the exchange with the backend failed";

@@ -46,7 +46,7 @@ impl Settings {
     pub fn reconfigured(&self, config: Arc<Config>) -> Self {
         let mut upstream_tls = self.upstream_tls.clone();
         if !upstream_tls.is_made_from(&config.upstream) {
-            upstream_tls = Arc::new(UpstreamTls::new(&config.upstream));
+            upstream_tls = Arc::new(upstream_tls.reconfigured(&config.upstream));
         }
         Self {
             filters: self.filters.reconfigured(&config),

@@ -56,7 +56,8 @@ fn add_downstream_connections(out: &mut Exposition, admin: &Admin) {
         "certificate_expiry_timestamp_seconds",
         "When a certificate in use expires.",
     );
-    for (name, time) in admin.engine.tls.expiries() {
+    let leaf = admin.snapshots.load().settings.upstream_tls.mesh.expiry();
+    for (name, time) in admin.engine.tls.expiries().into_iter().chain(leaf) {
         expiry.add(&[("name", &name)], time as f64);
     }
 }

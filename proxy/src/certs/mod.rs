@@ -6,6 +6,7 @@
 
 pub mod acme;
 mod conflicts;
+pub mod connect;
 mod expiry;
 mod files;
 mod hosts;

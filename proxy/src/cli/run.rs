@@ -58,6 +58,9 @@ pub struct RunArgs {
     /// Discover services in Consul, at URL or where the CONSUL_* variables say
     #[arg(long, env = "TAGWAY_CONSUL", hide_env_values = true, value_name = "URL", num_args = 0..=1, default_missing_value = "true")]
     consul: Option<Switch>,
+    /// Join Consul Connect's mesh as the service NAME, for routes with connect=true [default name: tagway]
+    #[arg(long, env = "TAGWAY_CONNECT", value_name = "NAME", num_args = 0..=1, default_missing_value = "true")]
+    connect: Option<Switch>,
     /// Connect to instances at this tagged address in Consul, such as wan, where they have one
     #[arg(long, env = "TAGWAY_CONSUL_TAGGED_ADDRESS", value_name = "TAG")]
     consul_tagged_address: Option<String>,
@@ -154,6 +157,7 @@ impl RunArgs {
         flags.error_pages = self.error_pages;
         flags.admin = self.admin;
         flags.consul = self.consul;
+        flags.connect = self.connect;
         flags.consul_tagged_address = self.consul_tagged_address;
         flags.nomad = self.nomad;
         flags.nomad_namespaces = self.nomad_namespaces;

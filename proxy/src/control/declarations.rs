@@ -106,17 +106,25 @@ fn tagged_routes(
     by_key
 }
 
-/// A route of the config file, which leads to every instance's registered port. It replaces the
-/// same route from tags, `tagged`, but keeps that route's guards.
+/// A route of the config file, which leads to every instance's registered port or its port in the
+/// mesh. It replaces the same route from tags, `tagged`, but keeps its guards and its `connect=true`.
 fn from_config(
     spec: &Arc<RouteSpec>,
     weight: f64,
     tagged: Option<RouteDeclaration>,
     instances: &[ServiceInstance],
 ) -> RouteDeclaration {
+    let mut spec = spec.clone();
+    if tagged
+        .as_ref()
+        .is_some_and(|it| it.spec.forwarding.connect && !it.only_canaries)
+    {
+        Arc::make_mut(&mut spec).forwarding.connect = true;
+    }
+    let spec = &spec;
     let mut versions = RouteVersions::new();
     for (index, instance) in instances.iter().enumerate() {
-        if instance.is_extra_port {
+        if instance.is_extra_port || !instance.can_carry(spec) {
             continue;
         }
         let version = match tagged.as_ref().and_then(|it| it.instances.get(&index)) {

@@ -17,6 +17,7 @@ use tagway_discovery::{FailingCheck, Health, Instance, Placement, Source};
 use tagway_engine::upstream::{Endpoint, EndpointKey, WeightedEndpoint};
 
 use super::compat;
+use super::mesh::MeshObstacle;
 use super::tag_cache::{InstancePort, NotReady};
 
 /// An instance of a service. A registration whose routes lead to several ports has one of these for
@@ -43,8 +44,12 @@ pub struct ServiceInstance {
     pub(super) awaits_tags_until: Option<Instant>,
     /// The rank of the instance's datacenter in the failover order; 0 is the nearest.
     distance: usize,
-    /// This field and the next two are copied from the [`InstancePort`], which explains them.
+    mesh_obstacle: Option<MeshObstacle>,
+    /// When the lack of a sidecar becomes a problem.
+    pub(super) sidecar_due_at: Option<Instant>,
+    /// This field and the next three are copied from the [`InstancePort`], which explains them.
     pub(super) is_extra_port: bool,
+    pub(super) is_mesh: bool,
     lacks_check: bool,
     not_ready: Option<NotReady>,
     /// The address is this replica's admin listener, which must never be published.
@@ -57,6 +62,9 @@ const UNCLASSIFIED_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a promoted canary's new tags are waited for. This is shorter than a request's wait for
 /// an instance, so no request fails on a route that the new version drops.
 const RETAG_GRACE_PERIOD: Duration = Duration::from_millis(1500);
+
+/// An instance and its sidecar register and leave in separate updates, so one is alone for a moment.
+const SIDECAR_TIMEOUT: Duration = Duration::from_secs(2);
 
 const LACKS_CHECK: &str =
     "it has no check in Consul, so as in Fabio its tags route nothing; add one";
@@ -87,6 +95,10 @@ impl ServiceInstance {
         config: &Config,
         now: Instant,
     ) -> Vec<Self> {
+        let sidecars_due: HashMap<_, _> = previous
+            .iter()
+            .filter_map(|it| Some((identity(&it.registration), it.sidecar_due_at?)))
+            .collect();
         let previous: HashMap<_, _> = previous
             .iter()
             .filter_map(|instance| Some((&instance.endpoint.as_ref()?.key, instance)))
@@ -94,6 +106,12 @@ impl ServiceInstance {
         let mut instances: Vec<_> = ports
             .map(|port| Self::new(port, &previous, drained, config, now))
             .collect();
+        for instance in &mut instances {
+            if instance.mesh_obstacle == Some(MeshObstacle::NoSidecar) {
+                let due = sidecars_due.get(&identity(&instance.registration)).copied();
+                instance.sidecar_due_at = due.or(Some(now + SIDECAR_TIMEOUT));
+            }
+        }
         instances.shrink_to_fit();
         instances.sort_by(|a, b| {
             let by_age = a.registration_order().cmp(&b.registration_order());
@@ -117,7 +135,7 @@ impl ServiceInstance {
             routes,
             ..
         } = port;
-        let key = endpoint_key(&registration);
+        let key = endpoint_key(&registration, port.is_mesh);
         let before = key.as_ref().and_then(|key| previous.get(key).copied());
         let endpoint = match before {
             Some(before) => before.endpoint.clone(),
@@ -141,7 +159,10 @@ impl ServiceInstance {
             pool: tags.pool.with_canary(is_canary),
             weight: tags.weight.unwrap_or(default_weight),
             endpoint,
+            mesh_obstacle: MeshObstacle::of(&registration, config).filter(|_| port.is_mesh),
+            sidecar_due_at: None,
             is_extra_port: port.is_extra,
+            is_mesh: port.is_mesh,
             lacks_check: port.lacks_check,
             not_ready: port.not_ready,
             is_admin_port: port.is_admin_port,
@@ -217,6 +238,11 @@ impl ServiceInstance {
         self.pool.is_canary()
     }
 
+    /// Whether this is the kind of port that `route` leads to: in the mesh, or outside it.
+    pub(super) fn can_carry(&self, route: &RouteSpec) -> bool {
+        route.action != Action::Forward || route.forwarding.connect == self.is_mesh
+    }
+
     /// The check that tagway runs on this port.
     pub fn check(&self) -> Option<&Check> {
         let of_traefik = self.traefik_check().map(|it| &it.check);
@@ -256,6 +282,9 @@ impl ServiceInstance {
     /// Decides the instance's availability, and gives the reason. The first rule that fits counts.
     fn classify(&self, config: &Config) -> (Availability, &'static str) {
         use Availability::{FailOpen, Out, Reserve, Serving};
+        if let Some(obstacle) = self.mesh_obstacle {
+            return (Out, obstacle.reason());
+        }
         let Some(endpoint) = &self.endpoint else {
             return (Out, "its host name has not resolved");
         };
@@ -356,6 +385,11 @@ impl ServiceInstance {
                 format!("tag {tag:?}: {text}"),
             ));
         }
+        if let Some(obstacle) = self.mesh_obstacle
+            && self.sidecar_due_at.is_none_or(|due| due <= now)
+        {
+            problems.push(Problem::new(obstacle.problem_kind(), obstacle.reason()));
+        }
         if self.lacks_check {
             problems.push(Problem::new("no-check", LACKS_CHECK));
         }
@@ -427,9 +461,16 @@ fn set_aside_not_ready(instances: &mut [ServiceInstance]) {
         instance.routes = Arc::default();
     }
 }
-/// `None` while the instance's host name is unresolved.
-fn endpoint_key(registration: &Instance) -> Option<EndpointKey> {
+
+fn identity(registration: &Instance) -> (Source, &str, &str) {
+    (registration.source, &registration.node, &registration.id)
+}
+
+/// `None` while the instance's host name is unresolved, or it lacks its port in the mesh.
+fn endpoint_key(registration: &Instance, is_mesh: bool) -> Option<EndpointKey> {
+    let mesh_port = registration.mesh.as_ref().filter(|_| is_mesh);
     Some(EndpointKey {
+        mesh_service: mesh_port.map(|port| port.service.clone()),
         source: registration.source.name().to_owned(),
         datacenter: registration.datacenter.clone(),
         node: registration.node.clone(),

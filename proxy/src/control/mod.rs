@@ -24,6 +24,7 @@ mod dependents;
 mod drains;
 mod fixture;
 mod instance;
+mod mesh;
 mod model;
 mod observer;
 mod page_pool;

@@ -28,14 +28,23 @@ impl Snapshot {
         // Only the best instances serve, and on the port that is meant.
         let rank = |it: &ServiceInstance| {
             let lacks_named_route = named_route(it, traefik_service).is_none();
-            (lacks_named_route, it.is_extra_port, it.availability)
+            (
+                lacks_named_route,
+                !it.is_mesh,
+                it.is_extra_port,
+                it.availability,
+            )
         };
         let of_pool = || usable().filter(|it| it.pool == *pool);
         let best = of_pool().map(rank).min()?;
         let members = of_pool().filter(|it| rank(it) == best).filter_map(|it| {
             // A route of the instance says which protocol it speaks.
             let route = named_route(it, traefik_service).or_else(|| http_routes(it).next());
-            it.weighted_endpoint(&route.cloned().unwrap_or_default())
+            let mut route = route.cloned().unwrap_or_default();
+            if it.is_mesh {
+                Arc::make_mut(&mut route).forwarding.connect = true;
+            }
+            it.weighted_endpoint(&route)
         });
         let counters = service.counters.get(&Some(pool.clone()));
         let counters = counters.cloned().unwrap_or_default();

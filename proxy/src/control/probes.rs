@@ -116,7 +116,11 @@ impl Probes {
             let tagged = instance.routes.iter().map(AsRef::as_ref);
             let mut spec = match instance.traefik_check() {
                 Some(options) => ProbeSpec::of_traefik(options),
-                None => ProbeSpec::new(check, tagged.chain(configured.map(|route| &route.spec))),
+                None => {
+                    let configured = configured.map(|route| &route.spec);
+                    let configured = configured.filter(|spec| instance.can_carry(spec));
+                    ProbeSpec::new(check, tagged.chain(configured))
+                }
             };
             if spec.forwarding.protocol == Protocol::Http {
                 spec.forwarding.protocol = instance.tags.protocol.unwrap_or_default();

@@ -19,6 +19,7 @@ use super::compat;
 use super::declarations::{
     DeclaredBy, RouteDeclarations, add_maintenance_routes, declare_routes, keep_lingering_routes,
 };
+use super::mesh::{Reach, UndeclaredRoutes, shut_mesh_routes};
 use super::observer::Observer;
 use super::policy_problems::{
     color_clash, drained_out, empty_live_pool, names_a_pool, no_live_color,
@@ -134,13 +135,29 @@ impl ServiceState {
             Policy::read(&self.policy_keys, &old.policy, &settings.known.colors);
 
         // 2. Classify the instances. The config file's routes lead to the registered port.
-        let keep_registered = !configured_routes(config, &old.name).is_empty();
+        let undeclared = self.undeclared_routes(config);
         let registrations = self.registrations.values().flatten();
-        let ports = registrations.flat_map(|it| self.tag_cache.ports(it, shared, keep_registered));
+        let ports =
+            registrations.flat_map(|it| self.tag_cache.ports(it, shared, undeclared, config));
         let instances =
             ServiceInstance::build_all(ports, &old.instances, &policy.drained, config, now);
 
         self.compile_routes(Arc::new(policy), policy_errors, instances, config, now);
+    }
+
+    fn undeclared_routes(&self, config: &Config) -> UndeclaredRoutes {
+        let configured = configured_routes(config, &self.compiled.name);
+        let tagged = self.tag_cache.reach(config);
+        // A route may outlive the instances that declared it, and canaries then still inherit it.
+        let former = Reach::of(self.declared.values().map(|route| &*route.spec));
+        UndeclaredRoutes {
+            configured: Reach::of(configured.iter().map(|route| &route.spec)),
+            has_configured: !configured.is_empty(),
+            inherited: Reach {
+                direct: tagged.direct || former.direct,
+                mesh: tagged.mesh || former.mesh,
+            },
+        }
     }
 
     /// The steps of `compile` that change no live state, so that a preview can take them too.
@@ -202,8 +219,11 @@ impl ServiceState {
             counters: &mut counters,
         };
         let assets = AssetsBuilder::new(&instances, &mut self.asset_memory, now);
-        let (claims, too_many_overlaps) =
+        let (mut claims, too_many_overlaps) =
             build_claims(&declared, &mut builder, assets.as_ref(), &self.claims, now);
+        if config.startup.connect.is_none() {
+            shut_mesh_routes(&mut claims);
+        }
         let shares = compat::service_shares(claims.values().map(|claim| &claim.target))
             .or_else(|| common_shares(&declared, &claims))
             .unwrap_or_else(|| builder.service_shares());
@@ -283,7 +303,7 @@ fn configured_routes<'c>(config: &'c Config, service: &str) -> &'c [ConfigRoute]
 }
 
 /// The next time at which a route stops lingering, or an instance has waited too long for its
-/// classification or its new tags.
+/// classification, its sidecar or its new tags.
 fn earliest_deadline(
     declared: &RouteDeclarations,
     instances: &[ServiceInstance],
@@ -292,7 +312,7 @@ fn earliest_deadline(
     let expiries = declared.values().filter_map(|route| route.expires);
     let overdue = instances
         .iter()
-        .filter_map(ServiceInstance::overdue_at)
+        .flat_map(|it| it.overdue_at().into_iter().chain(it.sidecar_due_at))
         .filter(|at| *at > now);
     let retags = instances.iter().filter_map(|it| it.awaits_tags_until);
     expiries.chain(overdue).chain(retags).min()

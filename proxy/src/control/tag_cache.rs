@@ -12,13 +12,14 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 use tagway_config::{
-    Address, Context, Definitions, FabioCommands, FileRoutes, InstanceTags, Receipt, RouteSpec,
-    RoutingSettings, TagBudget, UsersFiles,
+    Action, Address, Config, Context, Definitions, FabioCommands, FileRoutes, InstanceTags,
+    Receipt, RouteSpec, RoutingSettings, TagBudget, UsersFiles,
 };
-use tagway_discovery::{Instance, Source};
+use tagway_discovery::{Instance, Placement, Source};
 
 use super::admin_port::leads_to;
 use super::compat;
+use super::mesh::{Reach, UndeclaredRoutes, mark_implied_routes};
 
 /// The inputs that shape a service's routes from outside its own tags. All services share them.
 #[derive(Default)]
@@ -60,6 +61,8 @@ pub struct InstancePort {
     /// The instance has several ports and this is not the registered one, so it takes only its own
     /// routes.
     pub is_extra: bool,
+    /// The port is in Consul Connect's mesh, so it takes the routes with `connect=true` and no other.
+    pub is_mesh: bool,
     /// The instance has lost routes, because Fabio's rule wants a check and it has none.
     pub lacks_check: bool,
     pub is_admin_port: bool,
@@ -125,13 +128,25 @@ impl TagCache {
             .collect()
     }
 
-    /// Groups a registration's routes by the port that they lead to. `keep_registered` keeps the
-    /// registered port even if the tags lead only to others.
+    /// How the routes in all the instances' tags reach them.
+    pub fn reach(&self, config: &Config) -> Reach {
+        let mut all = Vec::new();
+        for (key, parsed) in &self.by_tags {
+            let mut routes = parsed.routes.to_vec();
+            mark_implied_routes(&mut routes, &key.0, &parsed.tags, config);
+            all.extend(routes);
+        }
+        Reach::of(all.iter().map(AsRef::as_ref))
+    }
+
+    /// Groups a registration's routes by the port that they lead to. A port is kept even if the tags
+    /// lead only to others, as long as `undeclared` routes may lead there.
     pub fn ports(
         &self,
         registration: &Arc<Instance>,
         shared: &SharedDefinitions,
-        keep_registered: bool,
+        undeclared: UndeclaredRoutes,
+        config: &Config,
     ) -> Vec<InstancePort> {
         let Some(parsed) = self.by_tags.get(&TagKey(registration.clone())) else {
             return Vec::new();
@@ -140,10 +155,34 @@ impl TagCache {
         let mut routes = parsed.routes.to_vec();
         compat::apply_route_commands(&shared.commands, registration, &mut routes);
         let lacks_check = compat::remove_routes_that_need_a_check(registration, &mut routes);
+        mark_implied_routes(&mut routes, registration, &parsed.tags, config);
+
+        let UndeclaredRoutes {
+            configured,
+            has_configured,
+            inherited,
+        } = undeclared;
+        let is_canary = parsed.tags.pool.is_canary() || registration.placement == Placement::Canary;
+        let has_only_sidecar = registration.mesh.as_ref().is_some_and(|it| it.is_only_port);
+        let has_mesh_port = has_only_sidecar
+            || configured.mesh
+            || parsed.tags.connect == Some(true)
+            || routes.iter().any(|route| route.forwarding.connect)
+            || (is_canary && inherited.mesh);
+        // A route that forwards nothing is no reason for a second port.
+        let (mesh_routes, routes): (Vec<_>, Vec<_>) = routes.into_iter().partition(|route| {
+            route.forwarding.connect || (has_mesh_port && route.action != Action::Forward)
+        });
+        let keep_registered = if has_mesh_port {
+            let inherits_direct = is_canary && inherited.direct && routes.is_empty();
+            !has_only_sidecar && (configured.direct || inherits_direct)
+        } else {
+            has_configured || routes.is_empty()
+        };
 
         let registered = &registration.address;
         let mut by_address = BTreeMap::<Address, Vec<_>>::new();
-        if keep_registered || routes.is_empty() {
+        if keep_registered {
             by_address.insert(registered.clone(), Vec::new());
         }
         for spec in routes {
@@ -154,6 +193,19 @@ impl TagCache {
         }
 
         let has_several = by_address.len() > 1;
+        let port_at = |registration: Arc<Instance>, routes: Vec<Arc<RouteSpec>>| {
+            let with_host = |spec| with_own_host(spec, &registration.address);
+            InstancePort {
+                routes: routes.into_iter().map(with_host).collect(),
+                tags: parsed.tags.clone(),
+                is_extra: false,
+                is_mesh: false,
+                lacks_check,
+                not_ready,
+                is_admin_port: shared.is_admin_listener(&registration),
+                registration,
+            }
+        };
         let mut ports = Vec::with_capacity(by_address.len());
         for (address, routes) in by_address {
             let is_registered = address == *registered;
@@ -162,15 +214,15 @@ impl TagCache {
             } else {
                 Arc::new(registration.moved_to(address))
             };
-            let with_host = |spec| with_own_host(spec, &registration.address);
             ports.push(InstancePort {
-                routes: routes.into_iter().map(with_host).collect(),
-                tags: parsed.tags.clone(),
                 is_extra: has_several && !is_registered,
-                lacks_check,
-                not_ready,
-                is_admin_port: shared.is_admin_listener(&registration),
-                registration,
+                ..port_at(registration, routes)
+            });
+        }
+        if has_mesh_port {
+            ports.push(InstancePort {
+                is_mesh: true,
+                ..port_at(Arc::new(registration.in_mesh()), mesh_routes)
             });
         }
         ports

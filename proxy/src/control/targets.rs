@@ -143,6 +143,7 @@ impl<'a> TargetBuilder<'a> {
                 instance.is_canary() && !instance.is_extra_port && !declares(instance)
             })
             .map(|canary| (canary, inherited(canary)))
+            .filter(|(canary, spec)| canary.can_carry(spec))
             .collect()
     }
 

@@ -42,6 +42,11 @@ impl Certificates {
         let renewals = Renewals::new(secrets.clone(), state_folder.clone(), inventory.clone());
         let renewals = Arc::new(renewals);
         tasks.spawn(renewals.clone().follow());
+        if let Some(connect) = control.connect.clone() {
+            let (snapshots, problems) =
+                (control.snapshots.clone(), control.feed.problem_reporter());
+            crate::certs::connect::start(connect, snapshots, inventory.clone(), problems, tasks);
+        }
         let challenges = Arc::<Challenges>::default();
         tasks.spawn(
             challenges

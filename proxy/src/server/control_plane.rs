@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use tagway_config::{Config, StartupSettings};
-use tagway_discovery::{Feed, Registry, Usage};
+use tagway_discovery::{Connect, Feed, Registry, Usage};
 use tagway_engine::telemetry::AccessLog;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -30,6 +30,8 @@ pub struct ControlPlane {
     pub feed: Feed,
     pub registry: Registry,
     pub policy: PolicyStore,
+    /// `None` without `--connect`.
+    pub connect: Option<Connect>,
     pub snapshots: Arc<SnapshotStore>,
     pub admin_port: AdminPort,
     pub monitor: Arc<Monitor>,
@@ -59,6 +61,11 @@ impl ControlPlane {
         sources.registry.freeze();
         let registry = sources.registry.clone();
         let policy = sources.policy.clone();
+        let connect = match (&startup.connect, &policy) {
+            (None, _) => None,
+            (Some(name), PolicyStore::Consul(consul)) => Some(consul.join_mesh(name, &feed)),
+            (Some(_), _) => anyhow::bail!("--connect needs --consul"),
+        };
 
         let (config_sender, config) = watch::channel(Arc::new(config));
         let reconciler = Reconciler::new(config.clone(), usage);
@@ -106,6 +113,7 @@ impl ControlPlane {
             feed,
             registry,
             policy,
+            connect,
             snapshots,
             admin_port,
             monitor,

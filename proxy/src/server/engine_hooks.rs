@@ -40,6 +40,7 @@ pub fn admin_endpoint(mut address: SocketAddr) -> Arc<Endpoint> {
         host: address.ip().to_string(),
         id: "admin".to_owned(),
         address,
+        mesh_service: None,
     });
     endpoint.addresses.set(&[address]);
     Arc::new(endpoint)

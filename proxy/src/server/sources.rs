@@ -4,7 +4,9 @@
 //! stored in Consul if that is on, else in Nomad, else in the state folder.
 
 use anyhow::Context;
-use tagway_config::{Colors, Config, Dialect, FabioKeys, FilterDefinition, Switch, TAG_PREFIX};
+use tagway_config::{
+    Colors, Config, ConnectSelector, Dialect, FabioKeys, FilterDefinition, Switch, TAG_PREFIX,
+};
 use tagway_discovery::{
     Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector,
     SettingError, Usage,
@@ -19,6 +21,7 @@ pub struct Sources {
     pub policy: PolicyStore,
     pub nomad: Option<Nomad>,
     selector: watch::Sender<Selector>,
+    connect_selector: watch::Sender<ConnectSelector>,
     fabio_path: watch::Sender<Option<String>>,
     colors: watch::Sender<Colors>,
     feed: Feed,
@@ -47,6 +50,7 @@ impl Sources {
         feed.prepare_for_outages(startup.hold_grace, state_dir);
         feed.notice_unread_tags(&config.routing);
         let selector = watch::Sender::new(selector(config));
+        let connect_selector = watch::Sender::new(ConnectSelector::new(config));
         let fabio_path = watch::Sender::new(fabio_path(config));
         let colors = watch::Sender::new(config.routing.known.colors.clone());
         let nomad = match &startup.nomad {
@@ -76,6 +80,7 @@ impl Sources {
                 settings.kv_prefix = startup.kv_prefix.clone();
                 settings.max_connections = startup.consul_connections;
                 settings.fabio_path = fabio_path.subscribe();
+                settings.connect_selector = connect_selector.subscribe();
                 settings.tagged_address = startup.consul_tagged_address.clone();
                 settings.failover = startup.failover.clone();
                 let consul = Consul::start(settings, feed, selector.subscribe(), usage.clone());
@@ -88,6 +93,7 @@ impl Sources {
             policy,
             nomad,
             selector,
+            connect_selector,
             fabio_path,
             colors,
             feed: feed.clone(),
@@ -103,6 +109,11 @@ impl Sources {
         self.colors
             .send_replace(config.routing.known.colors.clone());
         self.selector.send_replace(selector(config));
+        // A change has every service read again, so a reload that changes nothing here sends none.
+        let connect_selector = ConnectSelector::new(config);
+        if *self.connect_selector.borrow() != connect_selector {
+            self.connect_selector.send_replace(connect_selector);
+        }
     }
 }
 

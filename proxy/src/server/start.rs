@@ -301,6 +301,8 @@ async fn wait_until_fit_to_share_ports(control: &ControlPlane, tls: &Tls) {
             systemd::status(&control.snapshots, &control.feed)
         } else if lacks_certificates(control, tls) {
             "No certificate has loaded".to_owned()
+        } else if lacks_leaf(control) {
+            "There is no Connect leaf certificate".to_owned()
         } else {
             return;
         };
@@ -345,7 +347,19 @@ async fn ensure_ready_to_take_over(control: &ControlPlane, tls: &Tls) -> anyhow:
     if lacks_certificates(control, tls) {
         bail!("no certificate loaded, so the old process stays");
     }
+    if lacks_leaf(control) {
+        bail!("there is no Connect leaf certificate, so the old process stays");
+    }
     Ok(())
+}
+
+/// Whether some instance could be reached through the mesh, if only tagway had a leaf.
+fn lacks_leaf(control: &ControlPlane) -> bool {
+    let snapshot = control.snapshots.load();
+    let mut endpoints = snapshot.services.values().flat_map(|it| it.endpoints());
+    control.connect.is_some()
+        && snapshot.settings.upstream_tls.mesh.expiry().is_none()
+        && endpoints.any(|(_, endpoint)| endpoint.key.mesh_service.is_some())
 }
 
 async fn routes_load_in_time(control: &ControlPlane) -> bool {

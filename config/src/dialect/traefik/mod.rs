@@ -5,6 +5,7 @@
 //! routes. A router with an error is dropped, or is shut if it may have a guard.
 
 mod chains;
+pub(super) mod connect;
 mod constraints;
 mod domains;
 mod entry_point;
@@ -120,8 +121,7 @@ fn report_strays(labels: &Labels, is_v1: bool, context: &Context<'_>, parsed: &m
             ("enable", "") | ("consulcatalog" | "nomad", "canary") => continue,
             _ if v1::owns(key) && is_v1 => continue,
             _ if v1::owns(key) => "version 1's tags are not served beside those of version 2",
-            ("consulcatalog", "connect") if flag(&labels.other, key) == Ok(Some(false)) => continue,
-            ("consulcatalog", "connect") => "Consul Connect is not supported",
+            ("consulcatalog", "connect") => continue,
             ("udp", _) => "UDP is not supported",
             ("tls", _) => "TLS stores and options are not read from tags",
             ("tags", "") if has_constraints => continue,

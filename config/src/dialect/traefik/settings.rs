@@ -24,6 +24,8 @@ pub struct TraefikSettings {
     pub prefix: String,
     /// Publish services that have no `enable` tag.
     pub exposed_by_default: bool,
+    /// Reach Consul's instances through Connect, unless their tag `consulcatalog.connect` is false.
+    pub connect_by_default: bool,
     /// The rule of a router that has none, as a Go template.
     #[schemars(with = "String")]
     pub(super) default_rule: Template,
@@ -72,6 +74,7 @@ impl Default for TraefikSettings {
         Self {
             prefix: "traefik".into(),
             exposed_by_default: false,
+            connect_by_default: false,
             default_rule: Template(rule.into()),
             constraints: Constraints::default(),
             only_passing: false,

@@ -110,7 +110,6 @@ fn an_error_spoils_only_its_router_and_names_its_cause() {
 fn what_is_not_supported_is_named() {
     for (tag, name) in [
         ("udp.routers.dns.entrypoints=dns", "UDP"),
-        ("consulcatalog.connect=true", "Connect"),
         ("http.middlewares.m.plugin.geo.block=x", "plugin"),
         ("http.routers.r.tls.certresolver=le", "no [acme]"),
         ("http.routers.r.tls.domains[0].main=*.test", "wildcard"),

@@ -329,15 +329,20 @@ fn update_check_outputs(listed: &[Instance], same: Vec<Instance>) {
         if let (Some(old), Some(new)) = (&old.failing_check, new.failing_check) {
             old.update_output(new.output);
         }
+        let of_sidecar = old.mesh.as_ref().and_then(|it| it.failing_check.as_ref());
+        if let (Some(old), Some(new)) = (of_sidecar, new.mesh.and_then(|it| it.failing_check)) {
+            old.update_output(new.output);
+        }
     }
 }
 
-/// `instance`, with the health and weight that it had as `before`.
+/// `instance`, with the health, weight and sidecar that it had as `before`.
 fn held(instance: &Instance, before: &Instance, check_grace_ends: Option<SystemTime>) -> Instance {
     Instance {
         health: before.health,
         failing_check: before.failing_check.clone(),
         weight: before.weight,
+        mesh: before.mesh.as_ref().or(instance.mesh.as_ref()).cloned(),
         held: true,
         check_grace_ends,
         ..instance.clone()

@@ -4,7 +4,7 @@
 //! The client counts *epochs*: a new one cancels the followers' reads, so that no response from
 //! before a reset or an outage is used after it.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use reqwest::header::CONNECTION;
@@ -12,6 +12,7 @@ use reqwest::{RequestBuilder, StatusCode, Url, Version};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tagway_config::ConnectSelector;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
@@ -59,6 +60,8 @@ pub(super) struct Client {
     fetches: Semaphore,
     /// Whether the last fetch was answered over HTTP/2.
     multiplexed: AtomicBool,
+    /// The watches that are taken from the services' budget for other uses.
+    reserved_watches: AtomicUsize,
     /// Counts the times that all reads have been cancelled and begun again.
     epoch: watch::Sender<u64>,
     started: Instant,
@@ -76,6 +79,7 @@ impl Client {
             connections,
             source,
             multiplexed: AtomicBool::new(false),
+            reserved_watches: AtomicUsize::new(0),
             epoch: watch::Sender::new(0),
             started: Instant::now(),
             reads_stale: AtomicBool::new(false),
@@ -126,6 +130,15 @@ impl Client {
         self.settings.tagged_address.as_deref()
     }
 
+    pub fn connect_selector(&self) -> watch::Receiver<ConnectSelector> {
+        self.settings.connect_selector.clone()
+    }
+
+    /// Identifies the agent, and the namespace and partition that are read there.
+    pub fn scope(&self) -> String {
+        self.settings.scope()
+    }
+
     pub fn is_remote(&self) -> bool {
         self.source.remote_datacenter().is_some()
     }
@@ -137,9 +150,14 @@ impl Client {
 
     /// How many watches on services may run at once.
     pub fn watch_slots(&self) -> usize {
-        self.connections
-            .budget
-            .watches(self.multiplexed.load(Ordering::Relaxed))
+        let budget = self.connections.budget;
+        let all = budget.watches(self.multiplexed.load(Ordering::Relaxed));
+        let reserved = self.reserved_watches.load(Ordering::Relaxed);
+        all.saturating_sub(reserved).max(1)
+    }
+
+    pub fn reserve_watches(&self, count: usize) {
+        self.reserved_watches.fetch_add(count, Ordering::Relaxed);
     }
 
     /// Whether another watch may begin, with `running` under way. Over HTTP/1, the limit grows with

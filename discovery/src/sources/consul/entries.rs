@@ -13,8 +13,9 @@ use xxhash_rust::xxh3::Xxh3;
 use super::checks::{
     Check, CheckFingerprint, ChecksWithResults, check_ids, failing_check, own_checks, own_health,
 };
+use super::sidecars::Sidecar;
 use crate::api::or_default;
-use crate::model::{Health, Instance, Source};
+use crate::model::{Health, Instance, MeshPort, Source};
 
 /// An instance with its node and checks, as Consul sends it.
 #[derive(Debug, Default, Deserialize)]
@@ -53,6 +54,23 @@ struct Registration {
     tagged_addresses: Option<BTreeMap<String, TaggedAddress>>,
     weights: Option<Weights>,
     create_index: Option<u64>,
+    proxy: Option<Proxy>,
+    connect: Option<Connect>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Proxy {
+    destination_service_name: Option<String>,
+    #[serde(rename = "DestinationServiceID")]
+    destination_service_id: Option<String>,
+    local_service_port: Option<i64>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Connect {
+    native: Option<bool>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -77,9 +95,10 @@ struct Weights {
 }
 
 /// An entry that cannot be connected to, because of its address or port.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct UnusableEntry {
-    pub id: String,
+    /// The instance, with an empty address. A sidecar may yet give it one.
+    pub instance: Instance,
     pub cause: String,
 }
 
@@ -90,8 +109,8 @@ pub(super) struct ServiceSnapshot {
     pub unusable: Vec<UnusableEntry>,
     pub fingerprint: CheckFingerprint,
     pub checks_with_results: ChecksWithResults,
-    /// How many entries were Connect sidecars, which are left out.
-    pub sidecars: usize,
+    /// The entries that are Connect proxies, and so no instances.
+    pub sidecars: Vec<Sidecar>,
     /// Whether Consul says that it left out instances which the token may not read.
     pub is_filtered: bool,
 }
@@ -105,14 +124,9 @@ impl ServiceSnapshot {
     ) -> Self {
         let mut snapshot = Self::default();
         snapshot.instances.reserve_exact(entries.len());
-        for entry in entries {
+        for mut entry in entries {
             let node = entry.node.node.as_deref().unwrap_or_default();
             snapshot.fingerprint.add_instance(node, &entry.checks);
-            // A sidecar inherits its service's tags, but speaks only the mesh's mutual TLS.
-            if entry.service.kind.as_deref() == Some("connect-proxy") {
-                snapshot.sidecars += 1;
-                continue;
-            }
             let has_run =
                 |check: &&Check| !check.is_blank() || checks_with_results.contains(&check.key());
             let results = || entry.checks.iter().filter(has_run);
@@ -121,46 +135,76 @@ impl ServiceSnapshot {
                 .extend(results().map(Check::key));
             let unchecked = results().count() < entry.checks.len()
                 && results().all(|check| check.health().serves());
-            match entry.address(tagged_address) {
-                Ok(address) => snapshot.instances.push(Instance {
-                    unchecked,
-                    ..entry.into_instance(address)
-                }),
-                Err(cause) => snapshot.unusable.push(UnusableEntry {
-                    id: entry.service.id.unwrap_or_default(),
-                    cause,
-                }),
+            let is_sidecar = entry.service.kind.as_deref() == Some("connect-proxy");
+            let proxy = entry.service.proxy.take().unwrap_or_default();
+            let address = entry.address(tagged_address);
+            let instance = Instance {
+                unchecked,
+                ..entry.into_instance(address.clone().unwrap_or_else(|_| Address::new("", 0)))
+            };
+            match address {
+                // A sidecar inherits its service's tags, but speaks only the mesh's mutual TLS.
+                Ok(_) if is_sidecar => snapshot.sidecars.push(proxy.into_sidecar(instance)),
+                Ok(_) => snapshot.instances.push(instance),
+                Err(cause) => snapshot.unusable.push(UnusableEntry { instance, cause }),
             }
         }
         // Consul promises no order, and a new order is no change.
+        let order = |a: &Instance, b: &Instance| (&a.node, &a.id).cmp(&(&b.node, &b.id));
+        snapshot.instances.sort_by(order);
         snapshot
-            .instances
-            .sort_by(|a, b| (&a.node, &a.id).cmp(&(&b.node, &b.id)));
+            .sidecars
+            .sort_by(|a, b| order(&a.registration, &b.registration));
         snapshot
+            .unusable
+            .sort_by(|a, b| order(&a.instance, &b.instance));
+        snapshot
+    }
+
+    /// The sidecars and the instances that have an address.
+    pub fn registrations(&self) -> impl Iterator<Item = &Instance> {
+        let sidecars = self.sidecars.iter().map(|it| &it.registration);
+        sidecars.chain(&self.instances)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.instances.is_empty() && self.unusable.is_empty() && self.sidecars == 0
+        self.instances.is_empty() && self.unusable.is_empty() && self.sidecars.is_empty()
     }
 
     pub fn has_only_sidecars(&self) -> bool {
-        self.instances.is_empty() && self.unusable.is_empty() && self.sidecars > 0
+        self.instances.is_empty() && self.unusable.is_empty() && !self.sidecars.is_empty()
     }
 
     pub fn has_failing_check(&self) -> bool {
-        self.instances.iter().any(|it| it.failing_check.is_some())
+        self.registrations().any(|it| it.failing_check.is_some())
     }
 
     /// A digest that is equal for two snapshots that route alike. A check's output is not part of
     /// it.
     pub fn digest(&self) -> u64 {
         let mut hasher = Xxh3::new();
-        for instance in &self.instances {
+        let unusable = self.unusable.iter().map(|entry| &entry.instance);
+        for instance in self.registrations().chain(unusable) {
             (&instance.node, &instance.id, &instance.address).hash(&mut hasher);
             (&instance.tags, instance.weight, instance.registered).hash(&mut hasher);
+            instance.mesh.is_some().hash(&mut hasher);
+        }
+        for sidecar in &self.sidecars {
+            (&sidecar.destination_id, sidecar.local_port).hash(&mut hasher);
         }
         (self.unusable.len(), &self.fingerprint.digest).hash(&mut hasher);
         hasher.finish()
+    }
+}
+
+impl Proxy {
+    fn into_sidecar(self, registration: Instance) -> Sidecar {
+        Sidecar {
+            registration,
+            destination: self.destination_service_name.unwrap_or_default(),
+            destination_id: self.destination_service_id.unwrap_or_default(),
+            local_port: self.local_service_port.and_then(|it| it.try_into().ok()),
+        }
     }
 }
 
@@ -227,7 +271,9 @@ impl Entry {
             _ => weights.passing,
         });
         let name = service.service.unwrap_or_default();
+        let is_native = service.connect.and_then(|it| it.native) == Some(true);
         Instance {
+            mesh: is_native.then(|| Box::new(MeshPort::new(&name, address.clone()))),
             node: node.node.unwrap_or_default(),
             datacenter: node.datacenter.unwrap_or_default(),
             tags: service.tags.unwrap_or_default(),
@@ -268,7 +314,11 @@ mod tests {
             &ChecksWithResults::new(),
             None,
         );
-        let unusable: Vec<_> = snapshot.unusable.iter().map(|entry| &entry.id).collect();
+        let unusable: Vec<_> = snapshot
+            .unusable
+            .iter()
+            .map(|entry| &entry.instance.id)
+            .collect();
         assert_eq!(unusable, ["", "far", "url"]);
         let [good] = &snapshot.instances[..] else {
             panic!("{snapshot:?}");

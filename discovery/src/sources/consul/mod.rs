@@ -8,6 +8,7 @@ mod audit;
 mod catalog;
 mod checks;
 mod client;
+mod connect;
 mod connections;
 mod cursor;
 mod diagnosis;
@@ -22,6 +23,7 @@ mod records;
 mod remotes;
 mod service;
 mod settings;
+mod sidecars;
 mod slots;
 mod watch_health;
 mod watch_queue;
@@ -32,6 +34,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+pub use connect::{Connect, ConnectCredentials, Denial, LeafStatus};
 pub use own_service::SelfRegistration;
 pub use settings::ConsulSettings;
 
@@ -98,6 +101,12 @@ impl Consul {
     /// listed as a problem, and tried again.
     pub async fn register_self(&self, name: &str, address: SocketAddr) -> SelfRegistration {
         SelfRegistration::start(self.client.clone(), self.problems.clone(), name, address).await
+    }
+
+    /// Joins Consul Connect's mesh as the service `name`. Call it before [`Feed::changes`], which
+    /// reports no load until [`Connect::stop_waiting_for_leaf`] is called.
+    pub fn join_mesh(&self, name: &str, feed: &Feed) -> Connect {
+        Connect::start(self.client.clone(), feed, name)
     }
 
     /// The records under `prefix` in the KV store.

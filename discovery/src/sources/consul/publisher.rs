@@ -86,6 +86,17 @@ impl Publisher {
             .get_or_insert_with(|| unread.map(|(service, _)| service.clone()).collect());
     }
 
+    /// Drops a service's unpublished snapshot, and has the first load wait for its next one.
+    pub fn expect_again(&mut self, service: &str) {
+        self.pending.remove(service);
+        if let Some(published) = self.services.get_mut(service) {
+            published.read = false;
+        }
+        if let Some(unread) = self.unread.as_mut().filter(|_| !self.loaded) {
+            unread.insert(service.to_owned());
+        }
+    }
+
     pub fn record_tags(&self, services: Vec<(String, Vec<String>)>) {
         self.feed.record_tags(self.source, services);
     }
@@ -128,7 +139,7 @@ impl Publisher {
         }
         let problem = |entry: UnusableEntry| {
             self.problem("bad-instance", entry.cause)
-                .on_instance(&entry.id)
+                .on_instance(&entry.instance.id)
         };
         let mut problems: Vec<_> = snapshot.unusable.into_iter().map(problem).collect();
         if snapshot.is_filtered {

@@ -124,9 +124,17 @@ impl Service {
     /// A service that the saved catalog has.
     pub fn saved(client: &Client, usage: &Usage, key: &str, saved: &[Instance]) -> Option<Self> {
         Some(Self {
-            members: members(saved),
+            members: members(saved.iter()),
             ..Self::with_key(client, usage, key, &saved.first()?.service)
         })
+    }
+
+    /// The sidecars of the service `name`. Until one has been seen, they have Consul's default name.
+    pub fn sidecars(client: &Client, usage: &Usage, key: &str, name: &str) -> Self {
+        Self {
+            url: client.url(["health", "connect", name]),
+            ..Self::with_key(client, usage, key, &format!("{name}-sidecar-proxy"))
+        }
     }
 
     fn with_key(client: &Client, usage: &Usage, key: &str, name: &str) -> Self {
@@ -182,7 +190,7 @@ impl Service {
         self.empty_since = snapshot.is_empty().then_some(empty_since);
         self.fingerprint = std::mem::take(&mut snapshot.fingerprint);
         self.checks_with_results = std::mem::take(&mut snapshot.checks_with_results);
-        self.members = members(&snapshot.instances);
+        self.members = members(snapshot.registrations());
         self.seemed_hidden = false;
     }
 
@@ -200,7 +208,7 @@ impl Service {
     }
 
     pub fn loses_instances(&self, snapshot: &ServiceSnapshot) -> bool {
-        !self.members.is_subset(&members(&snapshot.instances))
+        !self.members.is_subset(&members(snapshot.registrations()))
     }
 
     pub fn an_instance_id(&self) -> Option<&str> {
@@ -250,7 +258,7 @@ impl Service {
     }
 }
 
-fn members(instances: &[Instance]) -> BTreeSet<(String, String)> {
+fn members<'a>(instances: impl Iterator<Item = &'a Instance>) -> BTreeSet<(String, String)> {
     let identity = |instance: &Instance| (instance.node.clone(), instance.id.clone());
-    instances.iter().map(identity).collect()
+    instances.map(identity).collect()
 }

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tagway_config::ApiSettings;
+use tagway_config::{ApiSettings, ConnectSelector};
 use tokio::sync::watch;
 
 use crate::api::{
@@ -27,6 +27,8 @@ pub struct ConsulSettings {
     pub tagged_address: Option<String>,
     /// The KV path of Fabio's route commands, for as long as they are to be followed.
     pub fabio_path: watch::Receiver<Option<String>>,
+    /// Selects the services whose sidecars are followed.
+    pub connect_selector: watch::Receiver<ConnectSelector>,
     pub(super) api: ApiAddress,
     pub(super) credentials: Credentials,
     /// `None` for the default one, which is all that the community edition has.
@@ -75,6 +77,7 @@ impl ConsulSettings {
         let scope = |name| variables.text(name).filter(|scope| scope != "default");
         let settings = Self {
             fabio_path: watch::channel(None).1,
+            connect_selector: watch::channel(ConnectSelector::default()).1,
             kv_prefix: "tagway/".to_owned(),
             max_connections: 64,
             failover: Vec::new(),

@@ -15,6 +15,8 @@ pub enum Cause {
     Unreachable,
     ConnectTimeout,
     BadCertificate,
+    /// Another member of the mesh answered at the instance's address.
+    WrongIdentity,
     TlsFailed,
     ConnectionClosed,
     BadResponse,
@@ -75,6 +77,7 @@ impl fmt::Display for Cause {
             Self::Unreachable => "instance unreachable",
             Self::ConnectTimeout => "connect timeout",
             Self::BadCertificate => "untrusted certificate",
+            Self::WrongIdentity => "wrong SPIFFE name",
             Self::TlsFailed => "TLS handshake failed",
             Self::ConnectionClosed => "connection closed",
             Self::BadResponse => "bad response",

@@ -7,6 +7,7 @@
 mod acceptor;
 mod certificate;
 mod index;
+mod mesh;
 mod session;
 mod store;
 mod upstream;
@@ -24,6 +25,7 @@ use tokio_rustls::server::TlsStream;
 
 use acceptor::Acceptor;
 pub use certificate::{Certificate, now};
+pub use mesh::{Mesh, MeshCredentials};
 pub use pingora_core::tls::install_default_crypto_provider;
 pub(crate) use session::Session;
 use store::CertResolver;

@@ -12,12 +12,14 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use tagway_config::{CertificateFile, KeyFile, Protocol, ServersTransport, UpstreamSettings};
 
-use super::provider;
+use super::{Mesh, provider};
 
 /// The `[upstream]` certificates, in the form that rustls takes.
 pub struct UpstreamTls {
     /// Distinguishes connections made with these certificates from those made before a reload.
     pub(crate) id: u64,
+    /// The certificates for Consul Connect. They come from Consul, so a reload keeps them.
+    pub mesh: Arc<Mesh>,
     ca: Option<CertificateFile>,
     identity: Option<(CertificateFile, KeyFile)>,
     /// Indexed by whether the config verifies, then by its position in [`ALPN`]. Each is built on
@@ -34,6 +36,7 @@ impl UpstreamTls {
     pub fn new(settings: &UpstreamSettings) -> Self {
         Self {
             id: fastrand::u64(..),
+            mesh: Arc::default(),
             ca: settings.ca.clone(),
             identity: settings
                 .client_cert
@@ -44,11 +47,19 @@ impl UpstreamTls {
         }
     }
 
+    pub(crate) fn reconfigured(&self, settings: &UpstreamSettings) -> Self {
+        Self {
+            mesh: self.mesh.clone(),
+            ..Self::new(settings)
+        }
+    }
+
     /// These settings, with the certificates of `transport` where it has any.
     pub(crate) fn with_transport(&self, transport: &ServersTransport) -> Arc<Self> {
         let identity = transport.client_certificate.as_ref();
         let new = || Self {
             id: self.id,
+            mesh: self.mesh.clone(),
             ca: transport.ca.as_ref().or(self.ca.as_ref()).cloned(),
             identity: identity.or(self.identity.as_ref()).cloned(),
             configs: Default::default(),

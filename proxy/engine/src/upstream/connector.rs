@@ -15,8 +15,10 @@ use bytes::Bytes;
 use h2::client::SendRequest;
 use http::uri::{Authority, Scheme};
 use nix::errno::Errno;
+use rustls::CertificateError;
 use rustls::pki_types::ServerName;
 use tagway_config::{Config, Forwarding, Protocol, ServersTransport};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
@@ -84,18 +86,33 @@ impl ConnectParams<'_> {
         own.unwrap_or(self.config.upstream.connect_timeout)
     }
 
+    fn uses_mesh(&self) -> bool {
+        self.forwarding.connect || self.endpoint.key.mesh_service.is_some()
+    }
+
     fn pool_key(&self) -> PoolKey {
-        let protocol = self.protocol;
         PoolKey {
-            is_http2: protocol.is_http2(),
+            is_http2: self.protocol.is_http2(),
             address_removals: self.endpoint.addresses.removals(),
-            tls: protocol.is_tls().then(|| TlsKey {
-                host: self.forwarding.host.clone(),
-                verifies: self.verifies(),
-                transport: self.transport().map(|it| it.tls_digest),
-                credentials: self.tls.id,
-            }),
+            tls: self.tls_key(),
         }
+    }
+
+    fn tls_key(&self) -> Option<TlsKey> {
+        if self.uses_mesh() {
+            return Some(TlsKey {
+                host: None,
+                verifies: true,
+                transport: None,
+                credentials: self.tls.mesh.generation(),
+            });
+        }
+        self.protocol.is_tls().then(|| TlsKey {
+            host: self.forwarding.host.clone(),
+            verifies: self.verifies(),
+            transport: self.transport().map(|it| it.tls_digest),
+            credentials: self.tls.id,
+        })
     }
 
     /// Wraps a slot on an HTTP/2 connection as a new stream.
@@ -133,6 +150,9 @@ impl Connector {
     pub(crate) async fn connect(&self, params: &ConnectParams<'_>) -> Result<Upstream, ProxyError> {
         if let Some(upstream) = self.reuse(params) {
             return Ok(upstream);
+        }
+        if params.uses_mesh() && !Box::pin(params.tls.mesh.has_leaf()).await {
+            return Err(ProxyError::NOT_IN_MESH);
         }
         // Boxed, so that a request that reuses a connection does not carry a handshake's state.
         let opening = Box::pin(timeout(params.connect_timeout(), self.open(params)));
@@ -237,7 +257,9 @@ impl Connector {
             .map_err(connect_error)?;
         socket.set_nodelay(true).map_err(connect_error)?;
         let fd = socket.as_raw_fd();
-        let io: Box<dyn Io> = if params.protocol.is_tls() || forwarding.starts_tls {
+        let io: Box<dyn Io> = if params.uses_mesh() {
+            mesh_handshake(params, socket).await?
+        } else if params.protocol.is_tls() || forwarding.starts_tls {
             let own = params.transport().map(|it| params.tls.with_transport(it));
             let tls = own.as_deref().unwrap_or(params.tls);
             let config = tls.client_config(params.verifies(), params.protocol);
@@ -248,6 +270,31 @@ impl Connector {
             Box::new(socket)
         };
         Ok(BufferedIo::new(io).with_guard(endpoint.sockets.register(fd, file)))
+    }
+}
+
+/// Does the mesh's mutual TLS, which no option of the route can weaken.
+async fn mesh_handshake(
+    params: &ConnectParams<'_>,
+    socket: TcpStream,
+) -> Result<Box<dyn Io>, ProxyError> {
+    let key = &params.endpoint.key;
+    let (Some(service), Some(credentials)) = (&key.mesh_service, params.tls.mesh.credentials())
+    else {
+        return Err(ProxyError::NOT_IN_MESH);
+    };
+    let is_http2 = params.protocol.is_http2();
+    let (config, name) = credentials.client_config(service, &key.datacenter, is_http2);
+    let name = name.unwrap_or(key.address.ip().into());
+    let cause = match TlsConnector::from(config).connect(name, socket).await {
+        Ok(stream) => return Ok(Box::new(stream)),
+        Err(cause) => cause,
+    };
+    match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(CertificateError::NotValidForName)) => {
+            Err(ProxyError::WRONG_IDENTITY)
+        }
+        _ => Err(tls_error(cause)),
     }
 }
 

@@ -33,6 +33,9 @@ pub struct EndpointKey {
     /// For a name with several addresses, this stays the same for as long as the name resolves to
     /// it.
     pub address: SocketAddr,
+    /// Set for a port in Consul Connect's mesh, to the service that its certificate must name. Such
+    /// an endpoint is reached only by mutual TLS, so all its connections have that one identity.
+    pub mesh_service: Option<String>,
 }
 
 /// Why and when an endpoint was last ejected.
@@ -97,6 +100,7 @@ impl Endpoint {
             id: id.to_string(),
             host: "127.0.0.1".into(),
             address: "127.0.0.1:1".parse().unwrap(),
+            mesh_service: None,
         }))
     }
 

@@ -5,6 +5,7 @@
 
 mod assets;
 mod causes;
+mod mesh;
 mod request;
 mod rollout;
 mod views;
@@ -64,6 +65,7 @@ pub async fn explain(
     view.add_filters(of_listener.into_iter().flatten(), "listener", &snapshot);
     if let Some(route) = route {
         view.add_route(route, &request, asked.wanted_pool.as_ref(), &snapshot);
+        view.causes.extend(mesh::obstacles(route, &admin.feed));
     }
     for other in found.iter().flat_map(|found| &found.also_guarded_by) {
         let targets = other.targets.iter().map(|it| it.for_request(&request));
@@ -246,6 +248,7 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
     let redirects = |filter: &tagway_config::FilterRef| matches!(filter, tagway_config::FilterRef::Inline(it) if it.definition().kind() == "redirect");
     match &target.spec.action {
         Action::Respond(_) if target.spec.filters.iter().any(redirects) => "A middleware of the route redirects.".into(),
+        Action::Shut if target.spec.forwarding.connect => "The route asks for Consul Connect but is shut, so the answer is 503. `tagway problems` says why.".into(),
         Action::Shut => "The route has a guard that cannot be understood, so the answer is 503. `tagway problems` says why.".into(),
         Action::Respond(status) => format!("The route answers {} by itself.", status.as_u16()),
         Action::Redirect(status, _) => format!("The route redirects with {}.", status.as_u16()),

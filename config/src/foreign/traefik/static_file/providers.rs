@@ -138,9 +138,19 @@ fn consul(keys: &mut Keys) -> Result<(), String> {
         }
     }
     strict_checks(keys)?;
-    let effect = "Consul Connect is not supported, so instances are reached outside the mesh";
-    keys.refuse(&["connectAware", "connectByDefault"], effect);
-    keys.differ(&["serviceName"], "the name matters only to Consul Connect");
+    connect(keys)
+}
+
+/// tagway takes Traefik's name in the mesh, so that intentions carry over.
+fn connect(keys: &mut Keys) -> Result<(), String> {
+    let name = keys.text("serviceName")?.filter(|it| !it.trim().is_empty());
+    if keys.flag("connectAware")? == Some(true) {
+        let name = name.unwrap_or_else(|| "traefik".into());
+        keys.out.set(&["connect"], name);
+    }
+    if keys.flag("connectByDefault")? == Some(true) {
+        keys.out.set(&["traefik", "connect_by_default"], true);
+    }
     Ok(())
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::mesh::service_of_sidecars;
 use super::reads::ParkedResponse;
 use super::{Follower, ReadResult, WATCH_WAIT};
 use crate::api::ApiError;
@@ -14,6 +15,7 @@ use crate::api::backoff::{self, TokenBucket};
 use crate::sources::consul::audit::{self, Audit, History, HistoryChange};
 use crate::sources::consul::catalog::Catalog;
 use crate::sources::consul::service::Service;
+use crate::sources::consul::sidecars::MeshService;
 
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 /// An audit that takes longer suggests that connections have gone silent.
@@ -190,6 +192,7 @@ impl Follower {
             change == HistoryChange::Unknown && connection_lost && (recovered || !self.audited);
         if reset || unsure {
             self.publisher.mark_reset();
+            self.mesh.values_mut().for_each(MeshService::mark_reset);
             self.services.update_all(Service::forget_history);
         }
         let interrupted =
@@ -235,7 +238,7 @@ impl Follower {
             // A deregistration raises the index, and filtering by ACL does not.
             let unwritten = index <= service.index;
             if lost && (hidden || unwritten || self.audit_state.history.servers_are_hidden()) {
-                self.publisher.mark_suspect(&key);
+                self.mark_suspect(&key);
             }
             self.accept_snapshot(start, index, snapshot);
         }
@@ -247,18 +250,19 @@ impl Follower {
         let mut gone_keys = Vec::new();
         let mut gone_ids = Vec::new();
         for service in self.services.iter() {
-            let Some(id) = service.an_instance_id() else {
+            let is_service = service_of_sidecars(&service.key).is_none();
+            let Some(id) = service.an_instance_id().filter(|_| is_service) else {
                 continue;
             };
             populated += 1;
             if !catalog.lists(&service.name) {
-                gone_keys.push(&service.key);
+                gone_keys.push(service.key.clone());
                 gone_ids.push(id);
             }
         }
         if audit::is_mass_removal(&gone_ids, populated) {
             for key in gone_keys {
-                self.publisher.mark_suspect(key);
+                self.mark_suspect(&key);
             }
         }
     }

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::Follower;
+use super::mesh::{service_of_sidecars, sidecars_key};
 use crate::api::backoff::TokenBucket;
 use crate::feed::freshness::{Lease, MAX_WAIT, RefreshSignal, STALE_USE_PERIOD};
 use crate::sources::consul::lag::LagNotice;
@@ -73,10 +74,18 @@ impl Leases {
     }
 
     pub fn mark_changed(&mut self, key: &Arc<str>) {
-        self.changed.insert(key.clone());
+        let service = service_of_sidecars(key).map_or_else(|| key.clone(), Arc::from);
+        self.changed.insert(service);
     }
 
-    fn lease(&self, service: &Service) -> Lease {
+    /// The lease on a service in the mesh ends with the earlier of its two lists.
+    fn lease(&self, service: &Service, sidecars: Option<&Service>) -> Lease {
+        let own = self.expiry(service);
+        let expiry = sidecars.map_or(own, |sidecars| own.min(self.expiry(sidecars)));
+        Lease::new(expiry, self.sender.clone())
+    }
+
+    fn expiry(&self, service: &Service) -> Instant {
         // A watch that has just begun may be about to report what changed before it did.
         let has_good_watch = service.is_watched()
             && service.watch.unbroken_since <= service.read_at + UNWATCHED_LEASE
@@ -88,19 +97,37 @@ impl Leases {
         } else {
             UNWATCHED_LEASE
         };
-        let expiry = service.usable_until.max(service.read_at + term);
-        Lease::new(expiry, self.sender.clone())
+        service.usable_until.max(service.read_at + term)
     }
 }
 
 impl Follower {
     pub(super) fn on_refresh_signal(&mut self, signal: RefreshSignal) {
         match signal {
+            RefreshSignal::Renew(key) if self.mesh.contains_key(&*key) => self.renew_in_mesh(&key),
             RefreshSignal::Renew(key) => self.renew_on_demand(&key),
             RefreshSignal::TimedOut => {
                 let cause = format!("Consul took longer than {MAX_WAIT:?} to confirm one");
                 self.leases.unconfirmed.record(cause);
             }
+        }
+    }
+
+    /// Renews those of a service's instances and sidecars that have expired. Renewing the other too
+    /// would wake the waiting requests again and again.
+    fn renew_in_mesh(&mut self, key: &Arc<str>) {
+        let has_expired = |key: &Arc<str>| {
+            let list = self.services.get(key);
+            list.is_some_and(|list| self.leases.expiry(list) <= Instant::now())
+        };
+        let both = [key.clone(), sidecars_key(key).into()];
+        let mut due: Vec<_> = both.iter().filter(|key| has_expired(key)).collect();
+        // A request that was refused a connection ends the lease early.
+        if due.is_empty() {
+            due.extend(&both);
+        }
+        for key in due {
+            self.renew_on_demand(key);
         }
     }
 
@@ -178,7 +205,9 @@ impl Follower {
     pub(super) fn renew_leases(&mut self) {
         for key in std::mem::take(&mut self.leases.changed) {
             if let Some(service) = self.services.get(&key) {
-                let lease = self.leases.lease(service);
+                let in_mesh = self.mesh.contains_key(&*key);
+                let sidecars = in_mesh.then(|| self.services.get(&sidecars_key(&key)));
+                let lease = self.leases.lease(service, sidecars.flatten());
                 self.publisher.renew(service.freshness.clone(), Some(lease));
             }
         }

@@ -3,15 +3,19 @@
 //! One task owns all the state, and each read is a short task that returns its result. The catalog
 //! and the list of all checks only hint at changes: instances come from a service's own health
 //! endpoint ([`reads`]). A response that drops instances may need an audit first ([`audits`]), and
-//! a request does not go out on a snapshot that is too old ([`leases`]).
+//! a request does not go out on a snapshot that is too old ([`leases`]). A service that asks for
+//! Consul Connect has its sidecars read too ([`mesh`]).
 
 mod audits;
 mod leases;
+mod mesh;
 mod reads;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tagway_config::ConnectSelector;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
@@ -27,6 +31,7 @@ use super::cursor::Cursor;
 use super::diagnosis;
 use super::publisher::Publisher;
 use super::service::Service;
+use super::sidecars::MeshService;
 use super::slots::WatchSlots;
 use super::watch_queue::WatchQueue;
 use crate::api::ApiError;
@@ -63,6 +68,9 @@ pub(super) struct Follower {
     client: Arc<Client>,
     publisher: Publisher,
     selector: watch::Receiver<Selector>,
+    connect_selector: watch::Receiver<ConnectSelector>,
+    /// The services whose sidecars are followed, by key.
+    mesh: HashMap<String, MeshService>,
     usage: Usage,
     reads: JoinSet<ReadResult>,
     services: WatchQueue,
@@ -107,7 +115,9 @@ impl Follower {
         for service in services.iter() {
             leases.mark_changed(&service.key);
         }
-        Self {
+        let mut follower = Self {
+            connect_selector: client.connect_selector(),
+            mesh: HashMap::new(),
             client,
             publisher,
             selector,
@@ -123,7 +133,11 @@ impl Follower {
             audited: false,
             failure: None,
             checks: Some(Box::new(checks)),
+        };
+        for (key, instances) in &saved.services {
+            follower.follow_sidecars_if_asked(key, &Vec::from_iter(instances));
         }
+        follower
     }
 
     pub async fn run(mut self) {
@@ -140,6 +154,7 @@ impl Follower {
                 Some(Ok(result)) = self.reads.join_next() => self.accept(result),
                 Some(signal) = self.leases.signals.recv() => self.on_refresh_signal(signal),
                 Ok(()) = self.selector.changed() => self.select_again(),
+                Ok(()) = self.connect_selector.changed() => self.select_mesh_again(),
                 () = self.publisher.policy_progress() => {}
                 () = sleep_until(audit_due.unwrap_or(next_diagnosis)), if audit_due.is_some() => {}
                 () = used, if is_crowded => {
@@ -297,7 +312,9 @@ impl Follower {
     /// is due for verification. Returns how many services were used.
     fn record_usage(&mut self) -> usize {
         let (used, now) = (self.usage.take(), Instant::now());
-        for key in &used {
+        let in_mesh = used.iter().filter(|key| self.mesh.contains_key(*key));
+        let sidecars: Vec<_> = in_mesh.map(|key| mesh::sidecars_key(key)).collect();
+        for key in used.iter().chain(&sidecars) {
             self.services.update(key, |service| {
                 // A watch is checked on for as long as its service is in use.
                 let needs_check = service.is_watched() || !service.usage_score.in_use(now);

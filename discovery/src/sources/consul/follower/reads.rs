@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::leases::UNWATCHED_LEASE;
+use super::mesh::service_of_sidecars;
 use super::{FAILURES_BEFORE_PROBLEM, Follower, ReadResult};
 use crate::api::{ApiError, backoff};
 use crate::feed::freshness::STALE_USE_PERIOD;
@@ -121,7 +122,8 @@ impl Follower {
             service.fetch.failures
         };
         if self.services.update(key, count) >= Some(FAILURES_BEFORE_PROBLEM) {
-            self.publisher.unreadable(key, error.to_string());
+            let service = service_of_sidecars(key).unwrap_or(key);
+            self.publisher.unreadable(service, error.to_string());
         }
         self.read_again(key);
         self.allow_use(key, STALE_USE_PERIOD);
@@ -315,15 +317,33 @@ impl Follower {
 
     /// Publishes a snapshot, and stops following a service that has nothing to route to.
     fn publish(&mut self, key: &str, snapshot: ServiceSnapshot) {
+        if let Some(service) = service_of_sidecars(key) {
+            return self.publish_sidecars(service, snapshot);
+        }
+        self.follow_destinations(&snapshot.sidecars);
+        let unusable = snapshot.unusable.iter().map(|entry| &entry.instance);
+        let instances: Vec<_> = snapshot.instances.iter().chain(unusable).collect();
+        self.follow_sidecars_if_asked(key, &instances);
+        if let Some(service) = self.mesh.get_mut(key) {
+            service.set_instances(snapshot);
+            return self.publish_joined(key);
+        }
         let has_only_sidecars = snapshot.has_only_sidecars();
         if has_only_sidecars {
-            tracing::info!(service = key, "a Connect sidecar takes no routes");
+            tracing::info!(
+                service = key,
+                "a Connect sidecar takes no routes of its own"
+            );
         }
         self.publisher.queue(key, snapshot);
         let is_gone = self.services.get(key).is_some_and(Service::is_gone);
-        if (is_gone || has_only_sidecars)
-            && let Some(service) = self.services.remove(key)
-        {
+        if is_gone || has_only_sidecars {
+            self.stop_following(key);
+        }
+    }
+
+    pub(super) fn stop_following(&mut self, key: &str) {
+        if let Some(service) = self.services.remove(key) {
             self.publisher.forget(key);
             self.publisher.renew(service.freshness, None);
         }

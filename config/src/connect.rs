@@ -1,0 +1,248 @@
+//! Decides which services ask for Consul Connect's mesh, and what their tags are.
+//!
+//! A service in the mesh has two registrations for each instance: its own, and its sidecar's. Either
+//! may carry the routes. The Consul source uses a [`ConnectSelector`] to find such services without
+//! parsing their tags in full, and to merge the two lists of tags.
+
+use std::collections::BTreeSet;
+
+use crate::dialect::{TraefikConnectTag, traefik_flag};
+use crate::text::canonical_name;
+use crate::{Colors, Config, Dialect, Switch, TAG_PREFIX, check_name};
+
+/// tagway's name in the mesh, unless it is given one.
+const DEFAULT_NAME: &str = "tagway";
+/// The tags that may repeat, and so never contradict each other.
+const REPEATING_TAGS: [&str; 2] = ["tagway.route", "tagway.assets"];
+
+/// tagway's name in the mesh, or `None` if it is no member. A flag without a name keeps the file's.
+pub(crate) fn service_name(
+    flag: Option<&Switch>,
+    file: Option<&Switch>,
+) -> Result<Option<String>, String> {
+    let name = match (flag.or(file), file) {
+        (None | Some(Switch::Off), _) => return Ok(None),
+        (Some(Switch::On(Some(name))), _) | (_, Some(Switch::On(Some(name)))) => name.as_str(),
+        _ => DEFAULT_NAME,
+    };
+    check_name(name).map_err(|cause| format!("--connect (connect in the file): {cause}"))?;
+    Ok(Some(name.to_owned()))
+}
+
+/// Selects the services whose sidecars must be known. The default selects by tagway's own tags.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ConnectSelector {
+    /// The services of the `[[route]]` tables that have `connect = true`.
+    services: BTreeSet<String>,
+    /// The prefix of Traefik's tags, if they are read.
+    traefik_prefix: Option<String>,
+    connect_by_default: bool,
+    exposed_by_default: bool,
+    colors: Colors,
+}
+
+impl ConnectSelector {
+    pub fn new(config: &Config) -> Self {
+        let routing = &config.routing;
+        let in_mesh = routing
+            .routes
+            .iter()
+            .filter(|(_, routes)| routes.iter().any(|route| route.spec.forwarding.connect));
+        let reads_traefik = routing.dialects.contains(&Dialect::Traefik);
+        Self {
+            services: in_mesh.map(|(service, _)| service.clone()).collect(),
+            traefik_prefix: reads_traefik.then(|| Dialect::Traefik.prefix(routing)),
+            connect_by_default: routing.traefik.connect_by_default,
+            exposed_by_default: routing.traefik.exposed_by_default,
+            colors: routing.known.colors.clone(),
+        }
+    }
+
+    /// Whether the config file routes to `service` through the mesh.
+    pub fn selects_service(&self, service: &str) -> bool {
+        self.services.contains(service)
+    }
+
+    /// Whether the tags of an instance or a sidecar ask for the mesh, or seem meant to.
+    pub fn selects_tags(&self, tags: &[String]) -> bool {
+        if tags.iter().any(|tag| is_route_through_mesh(tag)) {
+            return true;
+        }
+        let Some(prefix) = &self.traefik_prefix else {
+            return false;
+        };
+        match TraefikConnectTag::find(tags, prefix) {
+            Some(tag) => tag.value != Ok(false),
+            None => {
+                self.connect_by_default
+                    && traefik_flag(tags, prefix, "enable").unwrap_or(self.exposed_by_default)
+            }
+        }
+    }
+
+    /// The tags of an instance, followed by those of its sidecar that add to them.
+    ///
+    /// Where both have a color or set the same key, the instance decides. The exception is that a
+    /// sidecar which asks for the mesh decides Traefik's keys, since Traefik reads only its tags.
+    pub fn merge_tags(&self, of_instance: &[String], of_sidecar: &[String]) -> Vec<String> {
+        if of_instance == of_sidecar {
+            return of_instance.to_vec();
+        }
+        let sidecar_decides = self.selects_tags(of_sidecar);
+        let sidecar_keys: BTreeSet<_> = of_sidecar.iter().map(|tag| self.key_of(tag)).collect();
+        let is_overruled = |tag: &String| {
+            let key = self.key_of(tag);
+            sidecar_decides && self.is_traefik_key(&key) && sidecar_keys.contains(&key)
+        };
+        let mut merged = of_instance.to_vec();
+        merged.retain(|tag| !is_overruled(tag));
+        let taken: BTreeSet<_> = merged.iter().map(|tag| self.key_of(tag)).collect();
+        let is_new = |tag: &&String| !taken.contains(&self.key_of(tag));
+        merged.extend(of_sidecar.iter().filter(is_new).cloned());
+        merged
+    }
+
+    fn is_traefik_key(&self, key: &str) -> bool {
+        let prefix = self.traefik_prefix.as_ref();
+        prefix.is_some_and(|prefix| key.starts_with(prefix))
+    }
+
+    /// What a tag sets. Of two tags that set the same thing, only one can stand.
+    fn key_of(&self, tag: &str) -> String {
+        let tag = tag.trim();
+        if self.colors.color(tag).is_some() {
+            return format!("{TAG_PREFIX}color");
+        }
+        let key = tag.split('=').next().unwrap_or_default();
+        let key = key.trim().to_ascii_lowercase();
+        let is_single = key.starts_with(TAG_PREFIX) && !REPEATING_TAGS.contains(&key.as_str());
+        if is_single || self.is_traefik_key(&key) {
+            key
+        } else {
+            tag.to_owned()
+        }
+    }
+}
+
+/// Whether `tag` is a route of tagway's own with a `connect=` that is not `false`.
+fn is_route_through_mesh(tag: &str) -> bool {
+    let Some((key, route)) = tag.split_once('=') else {
+        return false;
+    };
+    if canonical_name(key) != "tagway.route" {
+        return false;
+    }
+    let mut route = route.to_ascii_lowercase();
+    route.retain(|c| !c.is_whitespace() && c != '"');
+    let mut values = route.split("connect=").skip(1);
+    values.any(|value| !value.starts_with("false"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Action, Context, Definitions, InstanceTags, Overrides};
+
+    const RULE: &str = "traefik.http.routers.r.rule=Host(`a.test`)";
+
+    fn config(file: &str) -> Config {
+        Config::parse("", file, &Overrides::default()).unwrap()
+    }
+
+    fn owned(tags: &[&str]) -> Vec<String> {
+        tags.iter().map(|tag| tag.to_string()).collect()
+    }
+
+    fn read(tags: &[&str]) -> InstanceTags {
+        let context = Context {
+            service: "shop",
+            datacenter: "dc1",
+            settings: &config("tags = 'traefik'\n[traefik]\nexposed_by_default = true").routing,
+            definitions: &Definitions::default(),
+        };
+        InstanceTags::read_all(&owned(tags), &context)
+    }
+
+    #[test]
+    fn a_flag_without_a_name_keeps_the_name_in_the_file() {
+        for (flag, file, expected) in [
+            (None, None, None),
+            (Some("true"), None, Some("tagway")),
+            (None, Some("true"), Some("tagway")),
+            (Some("true"), Some("traefik"), Some("traefik")),
+            (Some(" edge\n"), Some("traefik"), Some("edge")),
+            (Some("false"), Some("traefik"), None),
+        ] {
+            let [flag, file] = [flag, file].map(|text| text.map(Switch::from));
+            let name = service_name(flag.as_ref(), file.as_ref()).unwrap();
+            assert_eq!(name.as_deref(), expected);
+        }
+        assert!(service_name(Some(&"../kv".into()), None).is_err());
+    }
+
+    #[test]
+    fn tags_as_people_type_them_are_selected_and_ask_for_the_mesh() {
+        let selector = ConnectSelector::new(&config("tags = 'traefik'"));
+        for (tag, asks) in [
+            ("tagway.route=b.test connect=true", true),
+            (" Tagway.Route = b.test  Connect = TRUE\r\n", true),
+            ("tagway.route=b.test connect=\"true\"", true),
+            ("tagway.route=connect.test connect=False", false),
+            ("traefik.consulcatalog.connect=true", true),
+            (" Traefik.consulCatalog.Connect = 1\n", true),
+            ("traefik.consulcatalog.connect=false", false),
+            ("traefik.consulcatalog.canary=true", false),
+        ] {
+            let read = read(&[RULE, tag]);
+            assert_eq!((read.errors.len(), read.notes.len()), (0, 0), "{tag}");
+            assert_eq!(read.routes[0].forwarding.connect, asks, "{tag}");
+            assert_eq!(selector.selects_tags(&owned(&[tag])), asks, "{tag}");
+        }
+    }
+
+    #[test]
+    fn a_slip_in_asking_for_the_mesh_shuts_the_route() {
+        for tag in [
+            "tagway.route=b.test connect=ture",
+            "tagway.route=b.test conect=true",
+            "tagway.route=b.test connect",
+            "tagway.route=b.test connect=",
+            "tagway.route=b.test,connect=true",
+            "tagway.route=b.test connect=true timeout=5",
+            "tagway.connect=true",
+            "traefik.consulcatalog.connect=yes",
+            "traefik.consulcatalog.connect",
+            "traefik.consulcatalog.conect=true",
+            "traefik.consul.connect=true",
+            "traefik.connect=true",
+        ] {
+            let read = read(&[RULE, tag]);
+            assert_eq!(read.routes[0].action, Action::Shut, "{tag}");
+            assert!(!read.errors.is_empty(), "{tag}");
+        }
+    }
+
+    #[test]
+    fn the_instance_decides_its_pool_and_the_sidecar_adds_the_rest() {
+        const ASKS: &str = "traefik.consulcatalog.connect=true";
+        let selector = ConnectSelector::new(&config("tags = 'traefik'"));
+        let merge = |instance, sidecar| selector.merge_tags(&owned(instance), &owned(sidecar));
+        assert_eq!(
+            merge(
+                &["green", "tagway.weight=2", "tagway.route=/a"],
+                &["blue", "tagway.weight=1", "tagway.route=/b", "canary"]
+            ),
+            [
+                "green",
+                "tagway.weight=2",
+                "tagway.route=/a",
+                "tagway.route=/b",
+                "canary"
+            ]
+        );
+        let (on, off) = (["traefik.enable=true", ASKS], ["traefik.enable=false"]);
+        assert_eq!(merge(&on, &off), on);
+        assert_eq!(merge(&off, &on), on);
+    }
+}
