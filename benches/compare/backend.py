@@ -43,10 +43,26 @@ BODY_LOCATIONS = f"""
 """
 
 
+def mutual_tls(leaf: Path) -> str:
+    return f"""
+        ssl_certificate {leaf}/leaf.crt;
+        ssl_certificate_key {leaf}/leaf.key;
+        ssl_client_certificate {leaf}/roots.crt;
+        ssl_verify_client on;
+    """
+
+
 def start_backend(
-    lab: Lab, instances: int, certificates: Path | None = None, http2: bool = False
+    lab: Lab,
+    instances: int,
+    certificates: Path | None = None,
+    http2: bool = False,
+    leaf: Path | None = None,
 ) -> list[int]:
-    """Gives the ports. A small reply begins with the port that gave it."""
+    """Gives the ports. A small reply begins with the port that gave it.
+
+    With `leaf`, a folder from `Consul.save_leaf`, the last port takes only the mesh's mutual TLS.
+    """
     folder, ports = lab.folder(), [lab.port() for _ in range(instances)]
     (folder / "large").write_text("x" * LARGE.reply_size)
     http = "sendfile on; tcp_nopush on; open_file_cache max=8; etag off;"
@@ -64,6 +80,7 @@ def start_backend(
     for port in ports:
         http += f"""server {{
             listen 127.0.0.1:{port} {"ssl" if certificates else ""} backlog=4096;
+            {mutual_tls(leaf) if leaf and port == ports[-1] else ""}
             root {folder};
             location = {SMALL.path} {{ return 200 "{str(port).ljust(SMALL.reply_size, "x")}"; }}
             location = {LARGE.path} {{ }}

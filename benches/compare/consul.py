@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 from .client import call_api
 from .processes import BenchError, Lab, tool
@@ -12,15 +13,15 @@ TRANSACTION_LIMIT = 64
 
 
 class Consul:
-    def __init__(self, lab: Lab) -> None:
-        folder, self.port = lab.folder(), lab.port()
+    def __init__(self, lab: Lab, connect: bool = False) -> None:
+        folder, self.port, self.connect = lab.folder(), lab.port(), connect
         ports = {"http": self.port, "server": lab.port(), "serf_lan": lab.port()}
         config = {
             "bind_addr": "127.0.0.1",
             "client_addr": "127.0.0.1",
             "disable_update_check": True,
             "log_level": "warn",
-            "connect": {"enabled": False},
+            "connect": {"enabled": connect},
             "ports": ports | {"serf_wan": -1, "dns": -1, "grpc": -1},
         }
         (folder / "agent.json").write_text(json.dumps(config))
@@ -37,14 +38,24 @@ class Consul:
             return False
 
     def register(self, services: list[Service], route_options: str = "") -> None:
-        self.transact([step for service in services for step in instances(service, route_options)])
+        """With Connect, the instances are native members of the mesh."""
+        self.transact([s for it in services for s in instances(it, route_options, self.connect)])
+
+    def save_leaf(self, service: str, folder: Path) -> Path:
+        """Fills the folder with leaf.crt and leaf.key for the service, and with roots.crt."""
+        leaf = json.loads(call_api(self.port, "GET", f"/v1/agent/connect/ca/leaf/{service}"))
+        roots = json.loads(call_api(self.port, "GET", "/v1/agent/connect/ca/roots"))["Roots"]
+        (folder / "leaf.crt").write_text(leaf["CertPEM"])
+        (folder / "leaf.key").write_text(leaf["PrivateKeyPEM"])
+        (folder / "roots.crt").write_text("".join(root["RootCert"] for root in roots))
+        return folder
 
     def transact(self, steps: list[object]) -> None:
         for start in range(0, len(steps), TRANSACTION_LIMIT):
             call_api(self.port, "PUT", "/v1/txn", steps[start : start + TRANSACTION_LIMIT])
 
 
-def instances(service: Service, route_options: str) -> list[object]:
+def instances(service: Service, route_options: str, native: bool) -> list[object]:
     steps: list[object] = []
     for number, port in enumerate(service.ports):
         instance = {
@@ -52,6 +63,7 @@ def instances(service: Service, route_options: str) -> list[object]:
             "Service": service.name,
             "Port": port,
             "Tags": [f"tagway.route={host} {route_options}".strip() for host in service.hosts],
+            "Connect": {"Native": native},
             "Weights": {"Passing": 1, "Warning": 1},
         }
         node = f"node-{number % NODES}"

@@ -91,6 +91,15 @@ def columns(workload: str) -> list[Column]:
                 failures(),
                 failures("Failed with 1 thread", control=True),
             ]
+        case "connect":
+            return [
+                cpu,
+                median("With plain TLS", "cpu_us", 1, control=True),
+                over_control("CPU x plain TLS", "cpu_us"),
+                median("Requests/s", "per_second", 0),
+                failures(),
+                failures("Failed with plain TLS", control=True),
+            ]
         case "traces":
             per_second = median("Requests/s", "per_second", 0)
             return [cpu, over("x tracing off", "tagway", "cpu_us"), per_second, *memory, failures()]

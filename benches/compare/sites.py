@@ -25,6 +25,8 @@ class Site:
     clients: int = 2000
     # A folder like `certificates`. With it, instances speak TLS, and are verified for HOST.
     instance_certificates: Path | None = None
+    # The port of a Consul that has the services already, as native members of its mesh.
+    mesh_agent: int | None = None
     # Whether instances speak gRPC, over HTTP/2 without TLS.
     grpc: bool = False
     # Only tagway is run with two threads, which then have the load's core too.

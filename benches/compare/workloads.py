@@ -9,6 +9,7 @@ from functools import partial
 from . import load, measures, paced
 from .backend import start_backend
 from .client import Request
+from .consul import Consul
 from .processes import BenchError, Lab
 from .proxies import KINDS, Proxy
 from .results import Result, Sample
@@ -81,10 +82,10 @@ class Trial:
             rounds[name] = partial(measures.full_speed, proxy, make_load)
         return rounds
 
-    def against_itself(self, site: Site) -> None:
-        """Pairs each proxy on `site` with another process of it that has the plainest site."""
+    def against_itself(self, site: Site, control: Site | None = None) -> None:
+        """Pairs each proxy on `site` with another process of it, on `control` or one route."""
         rounds = self.full_speed(site, load.wrk, SMALL)
-        controls = self.full_speed(Site(self.one_route), load.wrk, SMALL)
+        controls = self.full_speed(control or Site(self.one_route), load.wrk, SMALL)
         both = [name for name in rounds if name in controls]
         self.alternate({n: rounds[n] for n in both}, {n: controls[n] for n in both})
 
@@ -103,6 +104,15 @@ def upstream_tls(trial: Trial) -> None:
     ports = start_backend(trial.lab, instances=1, certificates=certificates)
     site = Site(services(ports), instance_certificates=certificates)
     trial.alternate(trial.full_speed(site, load.wrk, SMALL))
+
+
+def connect(trial: Trial) -> None:
+    consul, certificates = Consul(trial.lab, connect=True), make_certificates(trial.lab)
+    leaf = consul.save_leaf(trial.one_route[0].name, trial.lab.folder())
+    tls_port, mesh_port = start_backend(trial.lab, 2, certificates, leaf=leaf)
+    in_mesh = Site(services([mesh_port]), mesh_agent=consul.port)
+    consul.register(in_mesh.services, "connect=true")
+    trial.against_itself(in_mesh, Site(services([tls_port]), instance_certificates=certificates))
 
 
 def grpc(trial: Trial) -> None:
@@ -194,6 +204,14 @@ WORKLOADS = {
         f"{WRK} 1 KiB over plain HTTP/1.1 from clients, and over kept TLS connections to an"
         f" instance whose certificate is verified. {TLS}",
         upstream_tls,
+    ),
+    "connect": Workload(
+        "Consul Connect",
+        "tagway through the mesh, against tagway with plain TLS to the same nginx. On its port in"
+        " the mesh, nginx is a native member: it holds a leaf from Consul, and requires tagway's."
+        f" {WRK} 1 KiB over plain HTTP/1.1 from clients, and over kept connections to nginx. {TLS}",
+        connect,
+        ("tagway",),
     ),
     "h2": Workload("TLS with HTTP/2", f"{H2LOAD} 1 KiB. {TLS}", partial(tls, load.http2)),
     "grpc": Workload(

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use crate::dialect::{TraefikConnectTag, traefik_flag};
 use crate::text::canonical_name;
-use crate::{Colors, Config, Dialect, Switch, TAG_PREFIX, check_name};
+use crate::{Colors, Dialect, RoutingSettings, Switch, TAG_PREFIX, check_name};
 
 /// tagway's name in the mesh, unless it is given one.
 const DEFAULT_NAME: &str = "tagway";
@@ -43,8 +43,7 @@ pub struct ConnectSelector {
 }
 
 impl ConnectSelector {
-    pub fn new(config: &Config) -> Self {
-        let routing = &config.routing;
+    pub fn new(routing: &RoutingSettings) -> Self {
         let in_mesh = routing
             .routes
             .iter()
@@ -142,7 +141,7 @@ fn is_route_through_mesh(tag: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Action, Context, Definitions, InstanceTags, Overrides};
+    use crate::{Action, Config, Context, Definitions, InstanceTags, Overrides};
 
     const RULE: &str = "traefik.http.routers.r.rule=Host(`a.test`)";
 
@@ -183,7 +182,7 @@ mod tests {
 
     #[test]
     fn tags_as_people_type_them_are_selected_and_ask_for_the_mesh() {
-        let selector = ConnectSelector::new(&config("tags = 'traefik'"));
+        let selector = ConnectSelector::new(&config("tags = 'traefik'").routing);
         for (tag, asks) in [
             ("tagway.route=b.test connect=true", true),
             (" Tagway.Route = b.test  Connect = TRUE\r\n", true),
@@ -226,7 +225,7 @@ mod tests {
     #[test]
     fn the_instance_decides_its_pool_and_the_sidecar_adds_the_rest() {
         const ASKS: &str = "traefik.consulcatalog.connect=true";
-        let selector = ConnectSelector::new(&config("tags = 'traefik'"));
+        let selector = ConnectSelector::new(&config("tags = 'traefik'").routing);
         let merge = |instance, sidecar| selector.merge_tags(&owned(instance), &owned(sidecar));
         assert_eq!(
             merge(

@@ -12,10 +12,15 @@ from .base import Proxy
 
 class Tagway(Proxy):
     def configure(self) -> list[str]:
-        self.consul = Consul(self.lab)
-        self.consul.register(self.site.services, self.route_options())
+        agent = self.site.mesh_agent
+        if agent is None:
+            self.consul = Consul(self.lab)
+            self.consul.register(self.site.services, self.route_options())
+            agent = self.consul.port
         command = [self.program, "run", f"--threads={self.site.threads}", "--state-dir=state"]
-        command += [f"--consul=http://127.0.0.1:{self.consul.port}"]
+        command += [f"--consul=http://127.0.0.1:{agent}"]
+        if self.site.mesh_agent:
+            command += ["--connect"]
         command += [f"--admin=127.0.0.1:{self.lab.port()}"]
         if trusted := self.site.instance_certificates:
             config = self.write("tagway.toml", f'[upstream]\nca = "{trusted}/site.crt"\n')

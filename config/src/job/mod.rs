@@ -3,12 +3,13 @@
 //! `tagway check` calls this with a job in JSON. Only the fields that matter here are deserialized.
 
 mod collisions;
+mod sidecar;
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::dialect::shown_if_read;
-use crate::{CheckedTags, Dialect, RoutingSettings, TAG_PREFIX, check_tags};
+use crate::{CheckedTags, ConnectSelector, Dialect, RoutingSettings, TAG_PREFIX, check_tags};
 
 /// The result of checking a Nomad job.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -65,6 +66,7 @@ struct Service {
     tags: Option<Vec<String>>,
     canary_tags: Option<Vec<String>>,
     checks: Option<Vec<Value>>,
+    connect: Option<sidecar::Connect>,
 }
 
 const NO_DELAY: &str = "there is no shutdown_delay, so a deploy stops it with requests in flight; set one that outlasts its longest request";
@@ -82,11 +84,17 @@ pub fn check_job(json: &str, settings: &RoutingSettings) -> Result<JobReport, St
         let document: Value = serde_json::from_str(json.trim_start_matches('\u{feff}'))?;
         Job::deserialize(document.get("Job").unwrap_or(&document))
     };
-    let job = read().map_err(|cause| {
+    let mut job = read().map_err(|cause| {
         format!(
             "this is not a job in JSON ({cause}); convert it with `nomad job run -output JOB.hcl`"
         )
     })?;
+    let selector = ConnectSelector::new(settings);
+    for group in &mut job.task_groups {
+        for service in group.services.iter_mut().flatten() {
+            service.merge_sidecar_tags(&selector);
+        }
+    }
     let mut services = Vec::new();
     for group in &job.task_groups {
         let first_of_group = services.len();

@@ -50,7 +50,7 @@ impl Sources {
         feed.prepare_for_outages(startup.hold_grace, state_dir);
         feed.notice_unread_tags(&config.routing);
         let selector = watch::Sender::new(selector(config));
-        let connect_selector = watch::Sender::new(ConnectSelector::new(config));
+        let connect_selector = watch::Sender::new(ConnectSelector::new(&config.routing));
         let fabio_path = watch::Sender::new(fabio_path(config));
         let colors = watch::Sender::new(config.routing.known.colors.clone());
         let nomad = match &startup.nomad {
@@ -110,7 +110,7 @@ impl Sources {
             .send_replace(config.routing.known.colors.clone());
         self.selector.send_replace(selector(config));
         // A change has every service read again, so a reload that changes nothing here sends none.
-        let connect_selector = ConnectSelector::new(config);
+        let connect_selector = ConnectSelector::new(&config.routing);
         if *self.connect_selector.borrow() != connect_selector {
             self.connect_selector.send_replace(connect_selector);
         }

@@ -34,7 +34,7 @@ async fn colors_canaries_and_drains_lose_nothing_when_the_sidecar_has_other_tags
     eventually_eq("green's health", async || is_healthy("green").await, true).await;
     assert_eq!(tagway.shares("shop").await, json!({"blue": 100.0}));
     tagway
-        .command(&["promote", "shop", "green"])
+        .command(&["promote", "shop", "--to", "green"])
         .await
         .success();
     load.reaches("green").await;
@@ -56,7 +56,7 @@ async fn colors_canaries_and_drains_lose_nothing_when_the_sidecar_has_other_tags
     let shares = async || tagway.shares("shop").await;
     eventually_eq("the shares", shares, json!({"green": 100.0})).await;
     tagway
-        .command(&["drain", "shop", "green", "--wait"])
+        .command(&["drain", "green", "--wait"])
         .await
         .success();
     drop(green);

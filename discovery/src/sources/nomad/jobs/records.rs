@@ -92,6 +92,22 @@ struct Service {
     tags: Vec<String>,
     #[serde(deserialize_with = "or_default")]
     canary_tags: Vec<String>,
+    #[serde(deserialize_with = "or_default")]
+    connect: Connect,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct Connect {
+    #[serde(deserialize_with = "or_default")]
+    sidecar_service: SidecarService,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct SidecarService {
+    #[serde(deserialize_with = "or_default")]
+    tags: Vec<String>,
 }
 
 impl Job {
@@ -107,7 +123,8 @@ impl Job {
 
     pub fn has_rollout_tag(&self) -> bool {
         self.services()
-            .flat_map(|(_, service)| service.tags.iter().chain(&service.canary_tags))
+            .flat_map(|(_, it)| [&it.tags, &it.canary_tags, &it.connect.sidecar_service.tags])
+            .flatten()
             .any(|tag| tag.trim().to_lowercase().starts_with("tagway.rollout"))
     }
 
