@@ -4,7 +4,8 @@ use serde_json::json;
 
 use super::mesh::Mesh;
 use super::{SHOP, problem_kinds};
-use crate::support::{App, Backend, ConsulOptions, Load, eventually_eq};
+use crate::support::{App, Backend, ConsulOptions, Load, eventually, eventually_eq};
+use crate::upstream_tls::Authority;
 
 /// As in a Nomad job whose `sidecar_service` has the route, and whose `canary_tags` reach only the
 /// service.
@@ -18,6 +19,8 @@ async fn colors_canaries_and_drains_lose_nothing_when_the_sidecar_has_other_tags
     let blue_sidecar = mesh.sidecar(&of_blue, &[SHOP], blue.address()).await;
     let mut tagway = mesh.tagway().start().await;
     assert_eq!(tagway.answerer("shop.test").await, "blue");
+    let saved = tagway.state_dir().join("catalog-consul.json");
+    eventually("the catalog to be saved", async || saved.exists()).await;
     tagway.restart().await;
     let load = Load::mixed(tagway.get("shop.test"));
     load.reaches("blue").await;
@@ -34,7 +37,7 @@ async fn colors_canaries_and_drains_lose_nothing_when_the_sidecar_has_other_tags
     eventually_eq("green's health", async || is_healthy("green").await, true).await;
     assert_eq!(tagway.shares("shop").await, json!({"blue": 100.0}));
     tagway
-        .command(&["promote", "shop", "--to", "green"])
+        .command(&["colors", "shop", "--live", "green"])
         .await
         .success();
     load.reaches("green").await;
@@ -65,6 +68,26 @@ async fn colors_canaries_and_drains_lose_nothing_when_the_sidecar_has_other_tags
     assert_eq!(mesh.decoy.replies(), 0);
     assert!(tagway.instances("shop-sidecar-proxy").await.is_empty());
     assert_eq!(problem_kinds(&tagway).await, [""; 0]);
+}
+
+#[tokio::test]
+async fn a_reload_moves_a_route_into_the_mesh() {
+    let mesh = Mesh::start().await;
+    let app = Backend::start("app");
+    let untagged = mesh.instance("shop", "shop-1", &[]);
+    let _sidecar = mesh.sidecar(&untagged, &[], app.address()).await;
+    let route = "[[route]]\nmatch = 'shop.test'\nservice = 'shop'\n";
+    let tagway = mesh.tagway().config(route).start().await;
+    let load = Load::start(tagway.get("shop.test"));
+    load.reaches("plain").await;
+
+    // A new `[upstream]` replaces the TLS settings, and must leave the leaf in place.
+    let upstream = Authority::new();
+    tagway.replace_config(&format!("{route}connect = true\n{}", upstream.trusted()));
+    load.reaches("app").await;
+    load.finish().await.assert_no_failures();
+    let tally = Load::sample(tagway.get("shop.test"), 40).await;
+    tally.assert_share("app", 100.0);
 }
 
 #[tokio::test]

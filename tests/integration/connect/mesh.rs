@@ -145,8 +145,13 @@ impl Mesh {
         roots.add(root).unwrap();
         let chain = CertificateDer::from_pem_slice(&pem(&leaf["CertPEM"])).unwrap();
         let key = PrivateKeyDer::from_pem_slice(&pem(&leaf["PrivateKeyPEM"])).unwrap();
-        let clients = WebPkiClientVerifier::builder(roots.into()).build().unwrap();
-        let config = ServerConfig::builder().with_client_cert_verifier(clients);
+        #[allow(deprecated, reason = "ring is the provider that Pingora uses")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
+        let config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_client_cert_verifier(clients.build().unwrap());
         TlsAcceptor::from(Arc::new(config.with_single_cert(vec![chain], key).unwrap()))
     }
 

@@ -24,6 +24,12 @@ pub(super) fn service_of_sidecars(key: &str) -> Option<&str> {
     key.strip_prefix(SIDECARS_PREFIX)
 }
 
+/// Whether an instance of the saved catalog was paired with a sidecar, and so was in the mesh.
+fn has_sidecar(instance: &Instance) -> bool {
+    let port = instance.mesh.as_ref();
+    port.is_some_and(|port| port.is_only_port || port.address != instance.address)
+}
+
 impl Follower {
     /// Follows the sidecars of a service, if the config or one of its `instances` asks for the mesh.
     pub(super) fn follow_sidecars_if_asked(&mut self, key: &str, instances: &[&Instance]) {
@@ -32,7 +38,7 @@ impl Follower {
         };
         let is_asked = {
             let selector = self.connect_selector.borrow();
-            let asks = |it: &&Instance| it.mesh.is_some() || selector.selects_tags(&it.tags);
+            let asks = |it: &&Instance| has_sidecar(it) || selector.selects_tags(&it.tags);
             selector.selects_service(key) || instances.iter().any(asks)
         };
         if is_asked {
