@@ -17,7 +17,7 @@ use tagway_discovery::{FailingCheck, Health, Instance, Placement, Source};
 use tagway_engine::upstream::{Endpoint, EndpointKey, WeightedEndpoint};
 
 use super::compat;
-use super::mesh::MeshObstacle;
+use super::mesh::{MeshObstacle, set_sidecar_deadlines};
 use super::tag_cache::{InstancePort, NotReady};
 
 /// An instance of a service. A registration whose routes lead to several ports has one of these for
@@ -44,7 +44,7 @@ pub struct ServiceInstance {
     pub(super) awaits_tags_until: Option<Instant>,
     /// The rank of the instance's datacenter in the failover order; 0 is the nearest.
     distance: usize,
-    mesh_obstacle: Option<MeshObstacle>,
+    pub(super) mesh_obstacle: Option<MeshObstacle>,
     /// When the lack of a sidecar becomes a problem.
     pub(super) sidecar_due_at: Option<Instant>,
     /// This field and the next three are copied from the [`InstancePort`], which explains them.
@@ -62,9 +62,6 @@ const UNCLASSIFIED_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a promoted canary's new tags are waited for. This is shorter than a request's wait for
 /// an instance, so no request fails on a route that the new version drops.
 const RETAG_GRACE_PERIOD: Duration = Duration::from_millis(1500);
-
-/// An instance and its sidecar register and leave in separate updates, so one is alone for a moment.
-const SIDECAR_TIMEOUT: Duration = Duration::from_secs(2);
 
 const LACKS_CHECK: &str =
     "it has no check in Consul, so as in Fabio its tags route nothing; add one";
@@ -95,23 +92,14 @@ impl ServiceInstance {
         config: &Config,
         now: Instant,
     ) -> Vec<Self> {
-        let sidecars_due: HashMap<_, _> = previous
-            .iter()
-            .filter_map(|it| Some((identity(&it.registration), it.sidecar_due_at?)))
-            .collect();
-        let previous: HashMap<_, _> = previous
+        let by_key: HashMap<_, _> = previous
             .iter()
             .filter_map(|instance| Some((&instance.endpoint.as_ref()?.key, instance)))
             .collect();
         let mut instances: Vec<_> = ports
-            .map(|port| Self::new(port, &previous, drained, config, now))
+            .map(|port| Self::new(port, &by_key, drained, config, now))
             .collect();
-        for instance in &mut instances {
-            if instance.mesh_obstacle == Some(MeshObstacle::NoSidecar) {
-                let due = sidecars_due.get(&identity(&instance.registration)).copied();
-                instance.sidecar_due_at = due.or(Some(now + SIDECAR_TIMEOUT));
-            }
-        }
+        set_sidecar_deadlines(&mut instances, previous, now);
         instances.shrink_to_fit();
         instances.sort_by(|a, b| {
             let by_age = a.registration_order().cmp(&b.registration_order());
@@ -460,10 +448,6 @@ fn set_aside_not_ready(instances: &mut [ServiceInstance]) {
         instance.availability = Availability::Out;
         instance.routes = Arc::default();
     }
-}
-
-fn identity(registration: &Instance) -> (Source, &str, &str) {
-    (registration.source, &registration.node, &registration.id)
 }
 
 /// `None` while the instance's host name is unresolved, or it lacks its port in the mesh.

@@ -4,14 +4,19 @@
 //! native. That port has its own endpoint, which speaks only mutual TLS, and carries only those
 //! routes. So no route can cross from the mesh to plain text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tagway_config::{Action, Config, Dialect, InstanceTags, RouteSpec};
-use tagway_discovery::Instance;
+use tagway_discovery::{Instance, Placement};
 use tagway_engine::routing::RouteKey;
 
+use super::ServiceInstance;
 use super::clash::RouteClaim;
+
+/// An instance and its sidecar register and leave in separate updates, so one is alone for a moment.
+const SIDECAR_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The ways in which some routes reach their instances.
 #[derive(Debug, Clone, Copy, Default)]
@@ -40,6 +45,53 @@ pub struct UndeclaredRoutes {
     pub has_configured: bool,
     /// Those of the other instances, which a canary inherits.
     pub inherited: Reach,
+}
+
+/// An instance's own routes, divided between its port in the mesh and its others.
+pub struct RoutesByReach {
+    /// `None` if the instance needs no port in the mesh.
+    pub mesh: Option<Vec<Arc<RouteSpec>>>,
+    pub direct: Vec<Arc<RouteSpec>>,
+    /// Whether the registered port is needed even if none of `direct` leads there.
+    pub keeps_registered_port: bool,
+}
+
+impl RoutesByReach {
+    pub fn split(
+        routes: Vec<Arc<RouteSpec>>,
+        registration: &Instance,
+        tags: &InstanceTags,
+        undeclared: UndeclaredRoutes,
+    ) -> Self {
+        let is_canary = tags.pool.is_canary() || registration.placement == Placement::Canary;
+        let needs_mesh_port = has_only_sidecar(registration)
+            || tags.connect == Some(true)
+            || routes.iter().any(|route| route.forwarding.connect)
+            || undeclared.configured.mesh
+            || (is_canary && undeclared.inherited.mesh);
+        if !needs_mesh_port {
+            return Self {
+                mesh: None,
+                keeps_registered_port: undeclared.has_configured || routes.is_empty(),
+                direct: routes,
+            };
+        }
+        // A route that forwards nothing is no reason for a second port.
+        let (mesh, direct): (Vec<_>, Vec<_>) = routes
+            .into_iter()
+            .partition(|route| route.forwarding.connect || route.action != Action::Forward);
+        let inherits_direct = is_canary && undeclared.inherited.direct && direct.is_empty();
+        let is_wanted = undeclared.configured.direct || inherits_direct;
+        Self {
+            mesh: Some(mesh),
+            direct,
+            keeps_registered_port: is_wanted && !has_only_sidecar(registration),
+        }
+    }
+}
+
+fn has_only_sidecar(registration: &Instance) -> bool {
+    registration.mesh.as_ref().is_some_and(|it| it.is_only_port)
 }
 
 /// Why an instance cannot be reached through the mesh.
@@ -83,6 +135,28 @@ impl MeshObstacle {
     }
 }
 
+/// Sets when the lack of a sidecar becomes a problem, for each instance that lacks one.
+pub fn set_sidecar_deadlines(
+    instances: &mut [ServiceInstance],
+    previous: &[ServiceInstance],
+    now: Instant,
+) {
+    let identity = |it: &Instance| (it.source, it.node.clone(), it.id.clone());
+    let running: HashMap<_, _> = previous
+        .iter()
+        .filter_map(|it| {
+            it.sidecar_due_at
+                .map(|due| (identity(&it.registration), due))
+        })
+        .collect();
+    for instance in instances {
+        if instance.mesh_obstacle == Some(MeshObstacle::NoSidecar) {
+            let due = running.get(&identity(&instance.registration)).copied();
+            instance.sidecar_due_at = due.or(Some(now + SIDECAR_TIMEOUT));
+        }
+    }
+}
+
 /// Marks the routes that go through the mesh without saying so themselves: Traefik's if
 /// `connect_by_default` is set, each that the instance also declares with `connect=true`, and all of
 /// an instance that has no port but its sidecar's.
@@ -95,12 +169,14 @@ pub fn mark_implied_routes(
     let by_default = config.routing.traefik.connect_by_default
         && registration.source.is_consul()
         && tags.connect.is_none();
-    let has_only_sidecar = registration.mesh.as_ref().is_some_and(|it| it.is_only_port);
     let declared = routes.iter().filter(|route| route.forwarding.connect);
     let declared: Vec<_> = declared.map(|route| route.matcher.clone()).collect();
     for route in routes.iter_mut().filter(|route| !route.forwarding.connect) {
         let is_traefik = route.dialect() == Some(Dialect::Traefik);
-        if has_only_sidecar || (by_default && is_traefik) || declared.contains(&route.matcher) {
+        if has_only_sidecar(registration)
+            || (by_default && is_traefik)
+            || declared.contains(&route.matcher)
+        {
             Arc::make_mut(route).forwarding.connect = true;
         }
     }

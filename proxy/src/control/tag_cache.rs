@@ -12,14 +12,14 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 use tagway_config::{
-    Action, Address, Config, Context, Definitions, FabioCommands, FileRoutes, InstanceTags,
-    Receipt, RouteSpec, RoutingSettings, TagBudget, UsersFiles,
+    Address, Config, Context, Definitions, FabioCommands, FileRoutes, InstanceTags, Receipt,
+    RouteSpec, RoutingSettings, TagBudget, UsersFiles,
 };
-use tagway_discovery::{Instance, Placement, Source};
+use tagway_discovery::{Instance, Source};
 
 use super::admin_port::leads_to;
 use super::compat;
-use super::mesh::{Reach, UndeclaredRoutes, mark_implied_routes};
+use super::mesh::{Reach, RoutesByReach, UndeclaredRoutes, mark_implied_routes};
 
 /// The inputs that shape a service's routes from outside its own tags. All services share them.
 #[derive(Default)]
@@ -156,36 +156,14 @@ impl TagCache {
         compat::apply_route_commands(&shared.commands, registration, &mut routes);
         let lacks_check = compat::remove_routes_that_need_a_check(registration, &mut routes);
         mark_implied_routes(&mut routes, registration, &parsed.tags, config);
-
-        let UndeclaredRoutes {
-            configured,
-            has_configured,
-            inherited,
-        } = undeclared;
-        let is_canary = parsed.tags.pool.is_canary() || registration.placement == Placement::Canary;
-        let has_only_sidecar = registration.mesh.as_ref().is_some_and(|it| it.is_only_port);
-        let has_mesh_port = has_only_sidecar
-            || configured.mesh
-            || parsed.tags.connect == Some(true)
-            || routes.iter().any(|route| route.forwarding.connect)
-            || (is_canary && inherited.mesh);
-        // A route that forwards nothing is no reason for a second port.
-        let (mesh_routes, routes): (Vec<_>, Vec<_>) = routes.into_iter().partition(|route| {
-            route.forwarding.connect || (has_mesh_port && route.action != Action::Forward)
-        });
-        let keep_registered = if has_mesh_port {
-            let inherits_direct = is_canary && inherited.direct && routes.is_empty();
-            !has_only_sidecar && (configured.direct || inherits_direct)
-        } else {
-            has_configured || routes.is_empty()
-        };
+        let routes = RoutesByReach::split(routes, registration, &parsed.tags, undeclared);
 
         let registered = &registration.address;
         let mut by_address = BTreeMap::<Address, Vec<_>>::new();
-        if keep_registered {
+        if routes.keeps_registered_port {
             by_address.insert(registered.clone(), Vec::new());
         }
-        for spec in routes {
+        for spec in routes.direct {
             let port = spec.forwarding.port.unwrap_or(registered.port());
             let address = spec.forwarding.address.clone();
             let address = address.unwrap_or_else(|| Address::new(registered.host(), port));
@@ -219,7 +197,7 @@ impl TagCache {
                 ..port_at(registration, routes)
             });
         }
-        if has_mesh_port {
+        if let Some(mesh_routes) = routes.mesh {
             ports.push(InstancePort {
                 is_mesh: true,
                 ..port_at(Arc::new(registration.in_mesh()), mesh_routes)

@@ -70,6 +70,9 @@ async fn every_protocol_reaches_sidecars_and_native_instances() {
     assert!(metrics.contains("service=\"shop\"") && !metrics.contains("sidecar"));
     assert!(metrics.contains("expiry_timestamp_seconds{name=\"connect/tagway\"}"));
 
+    let certificates = tagway.command(&["certs"]).await.success();
+    assert!(certificates.contains("connect/tagway"), "{certificates}");
+
     // A dead sidecar takes out the routes through the mesh, and no other.
     drop(shop_sidecar);
     tagway.wait_for_answerer("shop.test", "503").await;

@@ -4,7 +4,7 @@
 //! a problem says until when it will serve.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use tagway_config::Problem;
 use tagway_discovery::{Connect, ConnectCredentials, LeafStatus, ProblemReporter};
@@ -12,7 +12,7 @@ use tagway_engine::tls::{self, Certificate, Mesh, MeshCredentials};
 use tokio::time::timeout;
 
 use super::LEAF_PROBLEM;
-use crate::certs::{CertSource, CertStatus, Inventory};
+use crate::certs::{CertSource, CertStatus, Inventory, format_unix_time};
 
 /// How long a start waits for a Consul that has neither answered nor failed.
 const FIRST_READ_TIMEOUT: Duration = Duration::from_secs(5);
@@ -110,7 +110,7 @@ impl LeafKeeper {
             .as_ref()
             .is_none_or(|old| old.serial != leaf.serial)
         {
-            let (service, expires) = (self.connect.name(), expiry_text(&leaf));
+            let (service, expires) = (self.connect.name(), format_unix_time(leaf.expires));
             tracing::info!(service, expires, "loaded a Connect leaf");
         }
         self.leaf = Some(leaf);
@@ -138,7 +138,7 @@ impl LeafKeeper {
                 "there is no Connect leaf certificate for {service}, so routes through the mesh answer 503: {cause}"
             ));
         };
-        let expiry = expiry_text(leaf);
+        let expiry = format_unix_time(leaf.expires);
         if self.has_expired {
             return Some(format!(
                 "the Connect leaf certificate of {service} expired at {expiry}, so routes through the mesh answer 503 until there is a new one: {cause}"
@@ -150,9 +150,4 @@ impl LeafKeeper {
             )
         })
     }
-}
-
-fn expiry_text(leaf: &Certificate) -> String {
-    let since_epoch = Duration::from_secs(leaf.expires.try_into().unwrap_or(0));
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string()
 }
