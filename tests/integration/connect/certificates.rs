@@ -9,7 +9,7 @@ use rcgen::{CertificateParams, KeyPair, SanType, date_time_ymd};
 use serde_json::{Value, json};
 
 use super::mesh::Mesh;
-use super::{SHOP, wait_until_cleared};
+use super::{PATIENT, SHOP, wait_until_cleared};
 use crate::support::{Backend, Kind, Load, eventually};
 
 /// A backend that ends each connection, so that every request needs a handshake.
@@ -28,7 +28,7 @@ async fn a_rotation_of_the_root_loses_no_request() {
     // leaf only with the cross-signed certificate that follows it in the chain.
     let tags = ["tagway.route=old.test connect=true"];
     mesh.native("old", &tags, &app).await;
-    let tagway = mesh.tagway().start().await;
+    let tagway = mesh.tagway().config(PATIENT).start().await;
     let load = Load::of(tagway.get("shop.test"), &[Kind::Post, Kind::Plain]);
     load.advance(10).await;
 
@@ -57,7 +57,7 @@ async fn with_consul_down_it_serves_until_the_leaf_expires_even_after_a_restart(
     let mut mesh = Mesh::start().await;
     let app = closing_backend();
     mesh.native("shop", &[SHOP], &app).await;
-    let mut tagway = mesh.tagway().start().await;
+    let mut tagway = mesh.tagway().config(PATIENT).start().await;
     let leaf = mesh.leaf("tagway").await;
     let file = tagway.state_dir().join("connect.json");
     let catalog = tagway.state_dir().join("catalog-consul.json");

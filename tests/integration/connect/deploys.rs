@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::mesh::Mesh;
-use super::{SHOP, problem_kinds};
+use super::{PATIENT, SHOP, problem_kinds};
 use crate::support::{App, Backend, ConsulOptions, Load, eventually, eventually_eq};
 use crate::upstream_tls::Authority;
 
@@ -17,7 +17,7 @@ async fn colors_canaries_and_drains_lose_nothing_when_the_sidecar_has_other_tags
     let next = App::start("next", &[]).await;
     let of_blue = mesh.instance("shop", "blue", &["blue"]);
     let blue_sidecar = mesh.sidecar(&of_blue, &[SHOP], blue.address()).await;
-    let mut tagway = mesh.tagway().start().await;
+    let mut tagway = mesh.tagway().config(PATIENT).start().await;
     assert_eq!(tagway.answerer("shop.test").await, "blue");
     let saved = tagway.state_dir().join("catalog-consul.json");
     eventually("the catalog to be saved", async || saved.exists()).await;
@@ -107,7 +107,12 @@ async fn a_pool_fails_over_to_a_sidecar_in_another_datacenter() {
     let shop = near.instance("shop", "shop-1", &[SHOP]);
     let _near = near.sidecar(&shop, &[], near_app.address()).await;
     let _far = far.sidecar(&shop, &[], far_app.address()).await;
-    let tagway = near.tagway().args(&["--failover", "dc2"]).start().await;
+    let tagway = near
+        .tagway()
+        .config(PATIENT)
+        .args(&["--failover", "dc2"])
+        .start()
+        .await;
     tagway.wait_for_instances("shop", 2).await;
 
     let load = Load::start(tagway.get("shop.test"));

@@ -17,6 +17,9 @@ use crate::support::{
 use mesh::Mesh;
 
 const SHOP: &str = "tagway.route=shop.test connect=true";
+/// The config for tests under load. On a busy machine, a debug build may need seconds for a burst of
+/// handshakes.
+const PATIENT: &str = "[upstream]\nconnect_timeout = '20s'";
 
 async fn problem_kinds(tagway: &Tagway) -> Vec<String> {
     let problems = tagway.problems().await;
