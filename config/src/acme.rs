@@ -14,7 +14,7 @@ use serde::Deserialize;
 use crate::address::is_host_name;
 use crate::file::values::{DurationValue, List};
 use crate::text::split_list;
-use crate::{AcmeChallenge, AcmeDns, CertificateFile, Policy};
+use crate::{AcmeChallenge, AcmeDns, CertificateFile, ExternalAccount, Policy};
 
 const LETS_ENCRYPT: &str = "https://acme-v02.api.letsencrypt.org/directory";
 
@@ -27,6 +27,8 @@ pub struct AcmeSettings {
     pub directory: String,
     /// The account's contact address.
     pub email: Option<String>,
+    /// The account at the CA that the ACME account is bound to.
+    pub eab: Option<ExternalAccount>,
     /// The CAs to trust for the directory's own certificate. `None` trusts the system's roots.
     pub ca: Option<CertificateFile>,
     /// The challenge for exact hosts, if one is configured. See [`AcmeChallenge::choose`].
@@ -101,6 +103,8 @@ struct AcmeTable {
     directory: Option<String>,
     /// The account's contact address.
     email: Option<String>,
+    /// The external account binding, for a CA that requires one.
+    eab: Option<ExternalAccount>,
     /// Certificates are ordered only for these domains and the hosts under them.
     domains: List<String>,
     /// Wildcard certificates to order, such as `*.example.com`. They need `dns`.
@@ -129,6 +133,8 @@ struct ResolverTable {
     directory: Option<String>,
     /// The account's contact address.
     email: Option<String>,
+    /// The external account binding, for a CA that requires one.
+    eab: Option<ExternalAccount>,
     /// A PEM file of the CAs to trust for the directory's own certificate.
     ca: Option<CertificateFile>,
     /// The challenge for exact hosts. The default is that of `[acme]`.
@@ -164,8 +170,12 @@ impl TryFrom<AcmeTable> for AcmeSettings {
         let mut resolvers = BTreeMap::new();
         for (name, resolver) in table.resolver {
             let name = name.trim().to_ascii_lowercase();
+            let own_directory = parse_directory(resolver.directory.as_deref())?;
+            // Tables with one directory share an account, and so its binding.
+            let shared_eab = table.eab.clone().filter(|_| own_directory == directory);
             let settings = Self {
-                directory: parse_directory(resolver.directory.as_deref())?,
+                directory: own_directory,
+                eab: resolver.eab.or(shared_eab),
                 email: resolver.email.as_deref().map(parse_email).transpose()?,
                 ca: resolver.ca,
                 challenge: resolver.challenge.or(table.challenge),
@@ -182,6 +192,7 @@ impl TryFrom<AcmeTable> for AcmeSettings {
         let settings = Self {
             directory,
             email: table.email.as_deref().map(parse_email).transpose()?,
+            eab: table.eab,
             ca: table.ca,
             challenge: table.challenge,
             renew_before,

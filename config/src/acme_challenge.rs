@@ -68,3 +68,27 @@ impl fmt::Display for AcmeChallenge {
         f.write_str(self.name())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::AcmeChallenge::{self, Dns01, Http01, TlsAlpn01};
+    use crate::Listener;
+
+    #[test]
+    fn the_default_is_the_first_challenge_that_can_work() {
+        for (name, configured, tls, has_dns, expected) in [
+            ("a.test", None, false, true, Http01),
+            ("a.test", None, true, true, Dns01),
+            ("a.test", None, true, false, TlsAlpn01),
+            ("a.test", Some(TlsAlpn01), false, true, TlsAlpn01),
+            ("*.a.test", Some(Http01), false, true, Dns01),
+        ] {
+            let listener = Listener {
+                tls,
+                ..":80".parse().unwrap()
+            };
+            let chosen = AcmeChallenge::choose(name, configured, &[listener], has_dns);
+            assert_eq!(chosen, expected, "{name} {tls} {has_dns}");
+        }
+    }
+}

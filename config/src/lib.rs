@@ -10,6 +10,7 @@
 mod acme;
 mod acme_challenge;
 mod acme_dns;
+mod acme_eab;
 mod address;
 mod api;
 mod connect;
@@ -46,6 +47,7 @@ mod vault;
 pub use acme::AcmeSettings;
 pub use acme_challenge::AcmeChallenge;
 pub use acme_dns::{AcmeDns, DnsProvider, Rfc2136, TsigKey};
+pub use acme_eab::ExternalAccount;
 pub use address::Address;
 pub use api::ApiSettings;
 pub use connect::ConnectSelector;

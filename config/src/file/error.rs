@@ -114,6 +114,7 @@ fn may_hold_secret(line: &str) -> bool {
         "secret",
         "tsig",
         "password",
+        "hmac",
         "key",
         "cookie",
         "bearer",

@@ -188,6 +188,7 @@ fn remove_secrets(table: &mut Table) -> Vec<String> {
             ));
         }
     }
+    comments.extend(crate::acme_eab::remove_hmacs(table));
     comments.extend(crate::tls::remove_inline_keys(table));
     if let Some(Value::Table(acme)) = table.get_mut("acme") {
         remove_tsig_secrets("acme", acme, &mut comments);

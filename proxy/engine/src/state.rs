@@ -19,7 +19,7 @@ use crate::filters::Filters;
 use crate::routing::{Request, Table};
 use crate::telemetry::traces::Tracer;
 use crate::telemetry::{AccessLog, Count, Counters};
-use crate::tls::{Tls, UpstreamTls};
+use crate::tls::{ChallengeCert, Tls, UpstreamTls};
 use crate::transport::Signal;
 use crate::upstream::{Connector, Pool};
 
@@ -146,6 +146,11 @@ pub trait ControlPlane: Send + Sync {
         host: &'a str,
         token: &'a str,
     ) -> BoxFuture<'a, Option<String>>;
+
+    /// The certificate for an ACME TLS-ALPN-01 challenge, if tagway has one in progress for the host.
+    fn acme_challenge_cert(&self, _host: String) -> BoxFuture<'_, Option<ChallengeCert>> {
+        Box::pin(async { None })
+    }
 }
 
 /// The open WebSockets, which get a close frame before the process exits.
@@ -194,5 +199,15 @@ impl Engine {
 
     pub(crate) fn config(&self) -> Arc<Config> {
         self.routes.load().settings.config.clone()
+    }
+
+    /// Looks up the host's TLS-ALPN-01 challenge, if tagway may order a certificate for the host.
+    pub(crate) fn tls_challenge(&self, host: String) -> BoxFuture<'_, Option<ChallengeCert>> {
+        let config = self.config();
+        let mut authorities = config.acme.iter().flat_map(|acme| acme.authorities());
+        if !authorities.any(|it| it.allows(&host)) {
+            return Box::pin(async { None });
+        }
+        self.control.acme_challenge_cert(host)
     }
 }

@@ -11,12 +11,13 @@ use tagway_config::{ErrorsFilter, ServiceMirror};
 use tagway_discovery::Feed;
 use tagway_engine::routing::Request;
 use tagway_engine::state::ControlPlane;
+use tagway_engine::tls::ChallengeCert;
 use tagway_engine::upstream::{Endpoint, EndpointKey, Pool};
 
 use crate::certs::acme::Challenges;
 use crate::control::SnapshotStore;
 
-/// Passes refused connections to discovery, HTTP-01 challenge requests to ACME, and requests that
+/// Passes refused connections to discovery, the CA's challenges to ACME, and requests that
 /// found nothing to the list of departed services.
 pub struct EngineHooks {
     pub feed: Feed,
@@ -77,5 +78,9 @@ impl ControlPlane for EngineHooks {
         token: &'a str,
     ) -> BoxFuture<'a, Option<String>> {
         Box::pin(self.challenges.key_authorization(host, token))
+    }
+
+    fn acme_challenge_cert(&self, host: String) -> BoxFuture<'_, Option<ChallengeCert>> {
+        Box::pin(async move { self.challenges.certificate(&host).await })
     }
 }

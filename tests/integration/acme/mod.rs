@@ -1,10 +1,15 @@
 //! Tests that tagway orders, shares and renews certificates, against a real ACME server.
 
 mod dns;
+mod eab;
+mod front;
 mod import;
 mod pebble;
 mod renew;
+mod renewal_info;
+mod retry_after;
 mod store;
+mod tls_alpn;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use reqwest::tls::TlsInfo;
 use reqwest::{Certificate, Client, ClientBuilder};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 
@@ -18,6 +18,8 @@ pub struct Pebble {
     _names: Option<Process>,
     /// The port to which the CA sends its HTTP challenges.
     http: Port,
+    /// The port to which the CA sends its TLS-ALPN challenges.
+    tls: Port,
     api: Port,
     _ports: [Port; 3],
     folder: TempDir,
@@ -32,6 +34,16 @@ impl Pebble {
 
     /// Starts a CA that asks `server` for all names, if one is given.
     pub async fn start_with_dns(lifetime: u32, server: Option<SocketAddr>) -> Self {
+        Self::launch(lifetime, server, json!({})).await
+    }
+
+    /// Starts a CA that requires one of these external accounts. Each is a key ID with its HMAC key.
+    pub async fn start_with_keys(lifetime: u32, keys: Value) -> Self {
+        Self::launch(lifetime, None, keys).await
+    }
+
+    async fn launch(lifetime: u32, server: Option<SocketAddr>, keys: Value) -> Self {
+        let tls = Port::reserve();
         let [http, api, management, dns, dns_management] = [(); 5].map(|()| Port::reserve());
         let address = |port: &Port| port.address().to_string();
         let mut names = Command::new(tool("pebble-challtestsrv"));
@@ -49,6 +61,9 @@ impl Pebble {
             "certificate": "api.pem",
             "privateKey": "api.key",
             "httpPort": http.number(),
+            "tlsPort": tls.number(),
+            "externalAccountBindingRequired": keys != json!({}),
+            "externalAccountMACKeys": keys,
             "certificateValidityPeriod": lifetime,
         }});
         for (name, text) in [
@@ -76,6 +91,7 @@ impl Pebble {
             process,
             _names: names,
             http,
+            tls,
             api,
             _ports: [management, dns, dns_management],
             folder,
@@ -102,6 +118,19 @@ impl Pebble {
 
     pub fn challenge_address(&self) -> String {
         self.http.address().to_string()
+    }
+
+    pub fn tls_challenge_address(&self) -> String {
+        self.tls.address().to_string()
+    }
+
+    pub fn api_address(&self) -> SocketAddr {
+        self.api.address()
+    }
+
+    /// The folder with `api.pem` and `api.key`, which the CA's API serves with.
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     pub fn orders(&self) -> usize {
@@ -131,7 +160,7 @@ impl Pebble {
     }
 }
 
-fn trusting(root: Certificate) -> ClientBuilder {
+pub fn trusting(root: Certificate) -> ClientBuilder {
     // Building the shared client installs the crypto provider.
     client();
     Client::builder().no_proxy().tls_certs_only([root])

@@ -16,7 +16,7 @@ use super::{ListenerContext, http1, http2};
 use crate::client::Peer;
 use crate::http::ClientConnection;
 use crate::tcp::{self, proxy_protocol};
-use crate::tls::Alpn;
+use crate::tls::{Alpn, Handshake};
 use crate::transport::{BufferedIo, Io};
 use crate::upstream::PinnedConnections;
 
@@ -129,13 +129,20 @@ async fn accept_tls(
         let routes = engine.routes.load();
         routes.tls_options(&context.listener.name, host).to_owned()
     };
+    let challenge_for = |host| engine.tls_challenge(host);
     let handshake = Box::pin(timeout(
         header_timeout,
-        engine.tls.handshake(*socket, Alpn::Http, options_for),
+        engine
+            .tls
+            .handshake(*socket, Alpn::Http, options_for, challenge_for),
     ));
-    let Ok(Some((stream, session))) = handshake.await else {
-        context.limiter.count_rejection(RejectReason::TlsHandshake);
-        return None;
+    let (stream, session) = match handshake.await {
+        Ok(Handshake::Done(stream, session)) => (stream, session),
+        Ok(Handshake::Challenge) => return None,
+        Ok(Handshake::Failed) | Err(_) => {
+            context.limiter.count_rejection(RejectReason::TlsHandshake);
+            return None;
+        }
     };
     let is_http2 = session.is_http2;
     peer.tls = Some(Arc::new(session));

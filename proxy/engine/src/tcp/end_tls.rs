@@ -6,7 +6,7 @@ use pingora_core::protocols::l4::stream::Stream as Socket;
 use tagway_config::{FilterRef, RequiredTls, TlsOptions};
 
 use crate::exchange::Exchange;
-use crate::tls::Alpn;
+use crate::tls::{Alpn, Handshake};
 use crate::transport::Io;
 
 /// Does the handshake for the route that `exchange` has picked.
@@ -18,10 +18,16 @@ pub async fn end_tls(exchange: &Exchange<'_>, socket: Socket) -> io::Result<Box<
         .collect();
     let name = required.first().map(|it| it.name.as_str());
     let name = name.unwrap_or(TlsOptions::DEFAULT_NAME).to_owned();
-    let handshake = exchange.engine.tls.handshake(socket, Alpn::None, |_| name);
+    let engine = exchange.engine;
+    let challenge_for = |host| engine.tls_challenge(host);
+    let handshake = engine
+        .tls
+        .handshake(socket, Alpn::None, |_| name, challenge_for);
     match handshake.await {
         // The route's instances may disagree on the options, and the client must meet them all.
-        Some((stream, session)) if required.iter().all(|it| session.meets(&it.options)) => {
+        Handshake::Done(stream, session)
+            if required.iter().all(|it| session.meets(&it.options)) =>
+        {
             Ok(stream)
         }
         _ => Err(io::ErrorKind::InvalidData.into()),

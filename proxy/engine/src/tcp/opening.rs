@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use super::postgres::{self, Answers};
 use crate::routing::Request;
+use crate::tls::is_challenge;
 
 /// Many times the size of a post-quantum ClientHello.
 const MAX_HELLO_LEN: usize = 32 << 10;
@@ -29,6 +30,8 @@ pub struct Opening {
     pub is_tls: bool,
     /// Whether tagway has agreed to PostgreSQL's `SSLRequest`.
     pub is_postgres: bool,
+    /// Whether the client is a CA that validates a TLS-ALPN-01 challenge.
+    pub is_acme_challenge: bool,
     /// The server name in lower case. It is empty if the client names no server.
     pub server_name: String,
     /// A line of `alpn` for each protocol that the client offers.
@@ -87,6 +90,7 @@ impl Opening {
     fn set_hello(&mut self, hello: &ClientHello<'_>) {
         let name = hello.server_name().unwrap_or_default();
         self.server_name = name.trim_end_matches('.').to_ascii_lowercase();
+        self.is_acme_challenge = is_challenge(hello);
         let offered = hello.alpn().into_iter().flatten().take(MAX_PROTOCOLS);
         for protocol in offered.filter(|it| it.iter().all(u8::is_ascii_graphic)) {
             self.protocols.append("alpn", protocol);

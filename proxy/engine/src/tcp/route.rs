@@ -60,6 +60,17 @@ pub async fn serve_if_routed(
         tracing::debug!("a PostgreSQL client asked for TLS, and did not begin it");
         return None;
     }
+    // A challenge that is not tagway's is routed as usual, since an instance may run its own ACME client.
+    if opening.is_acme_challenge
+        && let Some(certificate) = engine.tls_challenge(opening.server_name.clone()).await
+    {
+        let header_timeout = engine.config().limits.header_timeout;
+        let answered = Box::pin(timeout(header_timeout, certificate.answer(*socket))).await;
+        if let Err(cause) = answered.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            tracing::debug!(%cause, "a TLS handshake failed");
+        }
+        return None;
+    }
     let request = opening.describe(unread);
     let is_tcp = if listener.tcp || opening.is_postgres {
         true

@@ -7,11 +7,13 @@ use std::io::Read;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::CertifiedKey;
 use tagway_config::PemSource;
-use x509_parser::extensions::GeneralName;
+use x509_parser::extensions::{GeneralName, ParsedExtension};
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -51,6 +53,19 @@ impl Certificate {
         let wildcard = Self::wildcard_for(host);
         let mut names = self.hosts.iter();
         names.any(|name| name == host || Some(name) == wildcard.as_ref())
+    }
+
+    /// The name by which ACME's renewal information knows the certificate (RFC 9773, section 4.1).
+    /// `None` if it has no authority key identifier.
+    pub fn renewal_id(&self) -> Option<String> {
+        let (_, leaf) = x509_parser::parse_x509_certificate(self.key.cert.first()?).ok()?;
+        let mut extensions = leaf.iter_extensions();
+        let authority = extensions.find_map(|extension| match extension.parsed_extension() {
+            ParsedExtension::AuthorityKeyIdentifier(it) => it.key_identifier.as_ref(),
+            _ => None,
+        })?;
+        let parts = [authority.0, leaf.raw_serial()];
+        Some(parts.map(|it| BASE64_URL_SAFE_NO_PAD.encode(it)).join("."))
     }
 
     pub fn from_pem(name: &str, chain: &str, key: &str) -> anyhow::Result<Self> {

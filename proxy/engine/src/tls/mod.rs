@@ -6,6 +6,7 @@
 
 mod acceptor;
 mod certificate;
+mod challenge;
 mod index;
 mod mesh;
 mod session;
@@ -16,6 +17,7 @@ use std::io;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+use futures::future::BoxFuture;
 use pingora_core::protocols::l4::stream::Stream as Socket;
 use rustls::crypto::CryptoProvider;
 use rustls::server::ClientHello;
@@ -25,6 +27,8 @@ use tokio_rustls::server::TlsStream;
 
 use acceptor::Acceptor;
 pub use certificate::{Certificate, now};
+pub use challenge::ChallengeCert;
+pub(crate) use challenge::is_challenge;
 pub use mesh::{Mesh, MeshCredentials};
 pub use pingora_core::tls::install_default_crypto_provider;
 pub(crate) use session::Session;
@@ -39,6 +43,14 @@ pub(crate) enum Alpn {
     None,
 }
 
+/// How a client's handshake ended.
+pub(crate) enum Handshake {
+    Done(Box<TlsStream<Socket>>, Session),
+    /// The client was a CA. Its challenge is answered, and the connection is closed.
+    Challenge,
+    Failed,
+}
+
 /// The certificates and TLS options that all TLS listeners share. The control plane sets them.
 #[derive(Default)]
 pub struct Tls {
@@ -49,15 +61,23 @@ pub struct Tls {
 
 impl Tls {
     /// Does the server's side of a handshake. `options_for` names the options for the host that the
-    /// client asks for. Returns `None` if the handshake fails.
-    pub(crate) async fn handshake(
+    /// client asks for, and `challenge_for` looks up its TLS-ALPN-01 challenge.
+    pub(crate) async fn handshake<'a>(
         &self,
         socket: Socket,
         alpn: Alpn,
         options_for: impl FnOnce(&str) -> String,
-    ) -> Option<(Box<TlsStream<Socket>>, Session)> {
+        challenge_for: impl FnOnce(String) -> BoxFuture<'a, Option<ChallengeCert>>,
+    ) -> Handshake {
         let handshake = async {
             let start = LazyConfigAcceptor::new(Default::default(), socket).await?;
+            if is_challenge(&start.client_hello()) {
+                let host = server_name(&start.client_hello()).to_owned();
+                if let Some(certificate) = challenge_for(host).await {
+                    Box::pin(certificate.finish(start)).await?;
+                    return Ok(Handshake::Challenge);
+                }
+            }
             let name = options_for(server_name(&start.client_hello()));
             let acceptor = self.acceptors.load().get(&name).cloned();
             let acceptor = acceptor.ok_or_else(|| io::Error::other("its options are unusable"))?;
@@ -67,12 +87,12 @@ impl Tls {
             };
             let stream = Box::new(start.into_stream(config).await?);
             let session = Session::new(stream.get_ref().1, &acceptor);
-            io::Result::Ok((stream, session))
+            io::Result::Ok(Handshake::Done(stream, session))
         };
         handshake
             .await
             .inspect_err(|cause| tracing::debug!(%cause, "a TLS handshake failed"))
-            .ok()
+            .unwrap_or(Handshake::Failed)
     }
 
     /// Applies new options under this name. After an error the old options still apply.

@@ -1,29 +1,32 @@
-//! The HTTPS client for the CA, and the ACME account that all replicas share.
+//! The ACME account that all replicas share.
 //!
 //! The first replica to place an order creates the account, and saves its credentials in the shared
 //! store.
 
-use std::pin::Pin;
-use std::time::Duration;
-
 use anyhow::{Context, ensure};
-use bytes::Bytes;
 use instant_acme::{
-    Account, AccountCredentials, BodyWrapper, BytesResponse, Error, HttpClient, NewAccount,
+    Account, AccountBuilder, AccountCredentials, Error, ExternalAccountKey, NewAccount,
 };
 use serde::{Deserialize, Serialize};
 use tagway_config::AcmeSettings;
 use tagway_discovery::{Record, SharedStore, Version};
 
 use super::StoreKeys;
+use super::client::CaClient;
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// The context of a failure that every host's order would meet, since they share the account.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {0}")]
+pub struct AccountFailure(&'static str);
 
 /// The account's record in the shared store.
 #[derive(Serialize, Deserialize)]
 struct StoredAccount {
     credentials: AccountCredentials,
     email: Option<String>,
+    /// The ID of the external account that it is bound to.
+    #[serde(default)]
+    eab_kid: Option<String>,
 }
 
 impl Record for StoredAccount {
@@ -37,23 +40,29 @@ pub async fn open_account(store: &SharedStore, settings: &AcmeSettings) -> anyho
     let email = settings.email.clone();
     let contact = email.as_ref().map(|email| format!("mailto:{email}"));
     let contact = contact.as_deref();
-    let Some((stored, version)) = store.get::<StoredAccount>(&key).await? else {
-        let new = NewAccount {
-            contact: contact.as_slice(),
-            terms_of_service_agreed: true,
-            only_return_existing: false,
+    let eab_kid = settings.eab.as_ref().map(|eab| eab.kid.clone());
+    let found = store.get::<StoredAccount>(&key).await?;
+    let version = found
+        .as_ref()
+        .map_or(Version::ABSENT, |(_, version)| *version);
+    // A binding is made when an account is created, so another binding takes another account.
+    let usable = found.filter(|(stored, _)| eab_kid.is_none() || stored.eab_kid == eab_kid);
+    let Some((stored, _)) = usable else {
+        let created = create_account(builder, settings, contact.as_slice()).await;
+        let (account, credentials) = created.context(AccountFailure("create an account"))?;
+        let stored = StoredAccount {
+            credentials,
+            email,
+            eab_kid,
         };
-        let created = builder.create(&new, settings.directory.clone(), None).await;
-        let (account, credentials) = created.context("cannot create an account")?;
-        let stored = StoredAccount { credentials, email };
-        let written = store.put(&key, &stored, Version::ABSENT).await?;
+        let written = store.put(&key, &stored, version).await?;
         ensure!(written.is_some(), "another replica created an account too");
         return Ok(account);
     };
     let account = builder.from_credentials(stored.credentials).await?;
     if stored.email != email {
         let updated = account.update_contacts(contact.as_slice()).await;
-        updated.context("cannot change the account's email")?;
+        updated.context(AccountFailure("change the account's email"))?;
         // Read the record again, because opening the account consumed its credentials.
         if let Some((stored, _)) = store.get(&key).await? {
             let stored = StoredAccount { email, ..stored };
@@ -63,6 +72,42 @@ pub async fn open_account(store: &SharedStore, settings: &AcmeSettings) -> anyho
     Ok(account)
 }
 
+async fn create_account(
+    builder: AccountBuilder,
+    settings: &AcmeSettings,
+    contact: &[&str],
+) -> anyhow::Result<(Account, AccountCredentials)> {
+    let new = NewAccount {
+        contact,
+        terms_of_service_agreed: true,
+        only_return_existing: false,
+    };
+    let eab = settings.eab.as_ref();
+    let eab = eab.map(|eab| ExternalAccountKey::new(eab.kid.clone(), eab.reveal_hmac()));
+    let created = builder
+        .create(&new, settings.directory.clone(), eab.as_ref())
+        .await;
+    let table = match &settings.resolver {
+        Some(name) => format!("[acme.resolver.{name}.eab]"),
+        None => "[acme.eab]".to_owned(),
+    };
+    match &created {
+        Err(Error::Api(_)) if eab.is_some() => {
+            created.context(format!("the CA refuses it with the external account binding in {table}"))
+        }
+        Err(cause) if is_problem(cause, "externalAccountRequired") => created.context(format!(
+            "the CA requires an external account binding: put the kid and hmac that it gave you in {table}"
+        )),
+        _ => Ok(created?),
+    }
+}
+
+/// Whether the CA answered with the error type of this name (RFC 8555, section 6.7).
+fn is_problem(error: &Error, name: &str) -> bool {
+    let wanted = format!("urn:ietf:params:acme:error:{name}");
+    matches!(error, Error::Api(problem) if problem.r#type.as_ref() == Some(&wanted))
+}
+
 /// Deletes the stored account if `failure` says that the CA does not know it. The next order then
 /// creates another.
 pub async fn forget_account_if_unknown(
@@ -70,46 +115,11 @@ pub async fn forget_account_if_unknown(
     keys: &StoreKeys,
     failure: &anyhow::Error,
 ) {
-    if let Some(Error::Api(problem)) = failure.downcast_ref()
-        && problem.r#type.as_deref() == Some("urn:ietf:params:acme:error:accountDoesNotExist")
+    if let Some(error) = failure.downcast_ref()
+        && is_problem(error, "accountDoesNotExist")
         && let Ok(Some((_, version))) = store.get::<StoredAccount>(&keys.account()).await
     {
         store.delete(&keys.account(), version).await.ok();
-    }
-}
-
-/// An HTTPS client in place of the ACME library's, which has no timeout and takes only one private
-/// root certificate.
-struct CaClient(reqwest::Client);
-
-impl CaClient {
-    fn new(settings: &AcmeSettings) -> reqwest::Result<Self> {
-        let mut builder = reqwest::Client::builder()
-            .https_only(true)
-            .timeout(REQUEST_TIMEOUT);
-        if let Some(ca) = &settings.ca {
-            let roots = ca
-                .der()
-                .iter()
-                .map(|der| reqwest::Certificate::from_der(der));
-            builder = builder.tls_certs_only(roots.collect::<Result<Vec<_>, _>>()?);
-        }
-        builder.build().map(Self)
-    }
-}
-
-impl HttpClient for CaClient {
-    fn request(
-        &self,
-        request: http::Request<BodyWrapper<Bytes>>,
-    ) -> Pin<Box<dyn Future<Output = Result<BytesResponse, Error>> + Send>> {
-        let client = self.0.clone();
-        Box::pin(async move {
-            let request = request.map(reqwest::Body::wrap);
-            let response = async { client.execute(request.try_into()?).await };
-            let response = response.await.map_err(|e| Error::Other(e.into()))?;
-            Ok(http::Response::<reqwest::Body>::from(response).into())
-        })
     }
 }
 

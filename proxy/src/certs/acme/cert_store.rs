@@ -10,6 +10,7 @@ use tagway_discovery::{SharedStore, StoreError, Version};
 
 use super::StoreKeys;
 use super::host::{Host, HostRecord};
+use super::throttle::Throttle;
 
 /// This replica's view of all hosts.
 pub struct CertStore {
@@ -21,6 +22,10 @@ pub struct CertStore {
     entries: BTreeMap<String, Entry>,
     /// Why a record cannot be read, by store key. Such a record is never overwritten.
     pub record_errors: BTreeMap<String, String>,
+    /// The CA's own record. `push` writes a change to it.
+    pub throttle: Throttle,
+    /// The CA's record and its version in the shared store, when it was last seen.
+    stored_throttle: (Throttle, Version),
 }
 
 /// A host, and how far each store is up to date with it.
@@ -60,6 +65,8 @@ impl CertStore {
             local_copy,
             entries,
             record_errors: BTreeMap::new(),
+            throttle: Throttle::default(),
+            stored_throttle: (Throttle::default(), Version::ABSENT),
         }
     }
 
@@ -82,6 +89,7 @@ impl CertStore {
             if !listed.contains_key(key) {
                 // Deleting a record is how an operator ends a backoff.
                 entry.host.record.retry_at = 0;
+                entry.host.record.retry_after = 0;
                 entry.version = Version::ABSENT;
                 entry.is_stored = false;
             }
@@ -112,6 +120,24 @@ impl CertStore {
                 Err(cause) => {
                     self.record_errors.insert(key, format!("{cause:#}"));
                 }
+            }
+        }
+        self.pull_throttle().await
+    }
+
+    async fn pull_throttle(&mut self) -> anyhow::Result<()> {
+        let key = self.keys.throttle();
+        match self.store.get::<Throttle>(&key).await {
+            Ok(stored) => {
+                let stored = stored.unwrap_or((Throttle::default(), Version::ABSENT));
+                if stored != self.stored_throttle {
+                    self.throttle = stored.0.clone();
+                    self.stored_throttle = stored;
+                }
+            }
+            Err(cause @ StoreError::Unavailable(_)) => return Err(cause.into()),
+            Err(cause) => {
+                self.record_errors.insert(key, cause.to_string());
             }
         }
         Ok(())
@@ -147,6 +173,13 @@ impl CertStore {
                 }
                 None => all_written = false,
             }
+        }
+        let (key, (stored, version)) = (self.keys.throttle(), &self.stored_throttle);
+        if self.throttle != *stored
+            && !self.record_errors.contains_key(&key)
+            && let Some(version) = self.store.put(&key, &self.throttle, *version).await?
+        {
+            self.stored_throttle = (self.throttle.clone(), version);
         }
         Ok(all_written)
     }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use tagway_config::{AcmeSettings, Problem};
@@ -22,7 +22,7 @@ use super::order::{OrderRequest, Stopped};
 use super::plan::Wanted;
 use super::running::RunningOrder;
 use super::status::{Statuses, request_for};
-use super::{StoreKeys, authority};
+use super::{StoreKeys, authority, format_time, renewal_info};
 use crate::certs::{ProblemSet, Renewals};
 
 /// The time between reads of the shared store while no order is expected.
@@ -184,6 +184,8 @@ impl Directory {
         for name in self.due_hosts(&certs, settings) {
             messages.extend(certs.host(name).and_then(describe_failed_order));
         }
+        let pause = certs.throttle.describe_pause(now());
+        messages.extend(pause.map(|pause| format!("at {}, {pause}", self.url)));
         messages.extend(self.imports.errors().cloned());
         messages.extend(self.due_wildcards(settings));
         let program_errors = tables
@@ -228,10 +230,12 @@ impl Directory {
         let is_in_progress = |name: &String| {
             let host = certs.host(name);
             host.is_some_and(|host| host.failure(now()).is_none())
+                && !certs.throttle.is_paused(now())
         };
         if Instant::now() < self.next_read
             && self.next_to_order(certs, settings, true).is_none()
             && self.next_to_order(certs, settings, false).is_none()
+            && renewal_info::next_to_ask(&self.wanted, certs, settings).is_empty()
             && !self.due_hosts(certs, settings).any(is_in_progress)
         {
             return Ok(());
@@ -250,6 +254,7 @@ impl Directory {
                 break;
             }
         }
+        self.ask_for_renewal_info(certs, settings).await?;
         let abandoned = certs
             .hosts()
             .filter(|host| host.is_abandoned(now()))
@@ -260,6 +265,25 @@ impl Directory {
         }
         self.next_read = Instant::now() + IDLE_READ_INTERVAL;
         Ok(())
+    }
+
+    /// Asks the CA about the next certificates, unless an order needs the lock or holds it.
+    async fn ask_for_renewal_info(
+        &self,
+        certs: &mut CertStore,
+        settings: &AcmeSettings,
+    ) -> anyhow::Result<()> {
+        if self.orders.iter().any(|order| !order.uses_dns)
+            || renewal_info::next_to_ask(&self.wanted, certs, settings).is_empty()
+        {
+            return Ok(());
+        }
+        let Some(lock) = self.store.try_lock(&certs.keys.lock()).await? else {
+            return Ok(());
+        };
+        let refreshed = renewal_info::refresh(&self.wanted, certs, settings).await;
+        lock.release().await;
+        refreshed
     }
 
     /// Starts the order for the next certificate that is due.
@@ -297,6 +321,7 @@ impl Directory {
             settings: settings.clone(),
             name: name.clone(),
             validation,
+            replaces: before.certificate.and_then(|it| it.renewal_id()),
         };
         self.orders.push(RunningOrder::start(request, locks));
         Ok(())
@@ -312,7 +337,7 @@ impl Directory {
             .cloned()
             .unwrap_or_else(|| Host::named(&name));
         let installed = ordered.and_then(|pair| {
-            host.install(pair)?;
+            host.install_ordered(pair, now())?;
             ensure!(
                 !host.is_due(self.renew_before, now()),
                 "the new certificate is already due for renewal: check the clock"
@@ -324,10 +349,14 @@ impl Directory {
                 tracing::info!(host = name.as_str(), "certificate obtained");
                 host.record.attempts = 0;
                 host.record.retry_at = 0;
+                certs.throttle.note_success();
             }
             Err(cause) if cause.is::<Stopped>() => host.withdraw_attempt(),
             Err(cause) => {
                 authority::forget_account_if_unknown(&self.store, &certs.keys, &cause).await;
+                if let Some(retry_after) = certs.throttle.note_failure(&cause, now()) {
+                    host.wait_until(retry_after);
+                }
                 host.record.failure = Some(format!("{cause:#}").chars().take(1000).collect());
             }
         }
@@ -361,7 +390,9 @@ impl Directory {
         settings: &AcmeSettings,
         by_dns: bool,
     ) -> Option<&String> {
-        if self.orders.iter().any(|order| order.uses_dns == by_dns) {
+        if certs.throttle.is_paused(now())
+            || self.orders.iter().any(|order| order.uses_dns == by_dns)
+        {
             return None;
         }
         let can_start = |name: &&String| {
@@ -371,6 +402,9 @@ impl Directory {
                 && self.orders.iter().all(|order| order.name != **name)
         };
         let record = |name: &str| certs.host(name).map(|host| &host.record);
+        // A limit on new certificates does not count renewals, so under a limit they go first.
+        let is_limited = certs.throttle.is_limited(now());
+        let must_yield = |name: &str| is_limited && record(name).is_none_or(|it| it.pair.is_none());
         let may_order = |host: &Host| {
             let request = request_for(&self.renewals, certs, &host.record.name);
             host.record.retry_at <= now() || host.is_hurried_by(request, now())
@@ -379,7 +413,7 @@ impl Directory {
             .filter(can_start)
             .filter(|name| !certs.record_errors.contains_key(&certs.keys.host(name)))
             .filter(|name| certs.host(name).is_none_or(may_order))
-            .min_by_key(|name| record(name).map_or(0, |record| record.attempts))
+            .min_by_key(|name| (must_yield(name), record(name).map_or(0, |it| it.attempts)))
     }
 
     /// Copies imported certificates into the records of the wanted hosts that have none as new. From
@@ -454,9 +488,7 @@ impl Directory {
 fn describe_failed_order(host: &Host) -> Option<String> {
     let failure = host.failure(now())?;
     let name = &host.record.name;
-    // The time comes from the store, and formatting fails on one that is out of range.
-    let retry_at = Duration::from_secs(host.record.retry_at.clamp(0, 1 << 36).cast_unsigned());
-    let retry_at = humantime::format_rfc3339_seconds(UNIX_EPOCH + retry_at);
+    let retry_at = format_time(host.record.retry_at);
     Some(format!(
         "the order for {name} failed, and is tried again at {retry_at}: {failure}"
     ))

@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use tagway_discovery::Record;
 use tagway_engine::tls::Certificate;
 
+use super::advice::Advice;
+
 /// A backoff that doubles from here stays within Let's Encrypt's limit of five failures an hour.
 const INITIAL_BACKOFF: i64 = 120;
 const MAX_BACKOFF: i64 = 6 * 3600;
@@ -54,6 +56,11 @@ pub struct HostRecord {
     /// The serials of the certificates before this one, newest first.
     #[serde(default)]
     pub replaced: Vec<String>,
+    /// When the CA's `Retry-After` ends. Unlike the backoff, it holds against a request to renew.
+    #[serde(default)]
+    pub retry_after: i64,
+    #[serde(default)]
+    pub advice: Advice,
 }
 
 impl Record for HostRecord {
@@ -124,14 +131,49 @@ impl Host {
 
     /// Whether the host has no certificate, or one that is due for renewal.
     pub fn is_due(&self, renew_before: Option<Duration>, now: i64) -> bool {
-        self.certificate
-            .as_ref()
-            .is_none_or(|c| now >= renewal_time(c.begins, c.expires, renew_before))
+        self.renews(renew_before).is_none_or(|time| now >= time)
     }
 
-    /// Whether a renewal request lets the next order skip the backoff. Each request does so once.
-    pub fn is_hurried_by(&self, request: Option<i64>, _now: i64) -> bool {
-        request > self.record.request
+    /// Returns when the certificate is due for renewal, if there is one.
+    pub fn renews(&self, renew_before: Option<Duration>) -> Option<i64> {
+        let Certificate {
+            begins, expires, ..
+        } = **self.certificate.as_ref()?;
+        Some(match self.advice() {
+            Some(advice) => advice.renewal_time(begins, expires, renew_before),
+            None => renewal_time(begins, expires, renew_before),
+        })
+    }
+
+    /// The CA's advice, unless it is about an earlier certificate.
+    pub fn advice(&self) -> Option<&Advice> {
+        let serial = &self.certificate.as_ref()?.serial;
+        Some(&self.record.advice).filter(|advice| advice.serial == *serial)
+    }
+
+    /// Installs a certificate that has just been ordered.
+    pub fn install_ordered(&mut self, pair: PemPair, now: i64) -> anyhow::Result<()> {
+        let old = self.advice().zip(self.certificate.as_ref());
+        let early = old.map_or(0, |(advice, it)| {
+            advice.early_renewals_at(it.begins, it.expires, now)
+        });
+        self.install(pair)?;
+        if let Some(certificate) = &self.certificate {
+            self.record.advice = Advice::new(&certificate.serial, now, early);
+        }
+        Ok(())
+    }
+
+    /// Records the CA's `Retry-After`. It extends the backoff, which is all that older replicas read.
+    pub fn wait_until(&mut self, retry_after: i64) {
+        self.record.retry_after = retry_after;
+        self.record.retry_at = self.record.retry_at.max(retry_after);
+    }
+
+    /// Whether a renewal request lets the next order skip the backoff. Each request does so once,
+    /// and only after the CA's `Retry-After`.
+    pub fn is_hurried_by(&self, request: Option<i64>, now: i64) -> bool {
+        request > self.record.request && self.record.retry_after <= now
     }
 
     /// Records the start of an order. The backoff is set in advance, so that a crash backs off too.

@@ -4,11 +4,14 @@
 //! It has a [`directory`] for each CA, which may [`import`] certificates from Traefik.
 //! A directory keeps a record for each [`host`] in the [`cert_store`], which it syncs with the
 //! shared store. The replica that holds the lock places an [`order`], and any replica responds to
-//! its [`challenge`].
+//! its [`challenge`]. The CA's [`renewal_info`] says when to order again, and the [`throttle`]
+//! when to leave it alone.
 
+mod advice;
 mod authority;
 mod cert_store;
 mod challenge;
+mod client;
 mod directory;
 mod dns;
 mod host;
@@ -17,10 +20,14 @@ mod locks;
 mod manager;
 mod order;
 mod plan;
+mod renewal_info;
 mod running;
 mod status;
 #[cfg(test)]
 mod tests;
+mod throttle;
+
+use std::time::{Duration, UNIX_EPOCH};
 
 use tagway_config::AcmeSettings;
 use xxhash_rust::xxh3::xxh3_64;
@@ -63,6 +70,10 @@ impl StoreKeys {
         format!("{}/challenge", self.0)
     }
 
+    fn throttle(&self) -> String {
+        format!("{}/throttle", self.0)
+    }
+
     fn hosts(&self) -> String {
         format!("{}/hosts", self.0)
     }
@@ -84,4 +95,11 @@ impl StoreKeys {
         let (name, hash) = (host.replace(['.', '*', ','], "_"), xxh3_64(host.as_bytes()));
         format!("{folder}/{name:.40}-{hash:016x}")
     }
+}
+
+/// Formats a Unix time for a message.
+fn format_time(time: i64) -> String {
+    // The time comes from the store or the CA, and formatting fails on one that is out of range.
+    let since_epoch = Duration::from_secs(time.clamp(0, 1 << 36).cast_unsigned());
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string()
 }

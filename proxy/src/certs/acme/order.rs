@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use instant_acme::{
-    AuthorizationStatus, ChallengeType, Identifier, NewOrder, Order, OrderStatus, RetryPolicy,
+    AuthorizationStatus, ChallengeType, Identifier, Order, OrderStatus, RetryPolicy,
 };
 use tagway_config::{AcmeChallenge, AcmeSettings};
 use tagway_discovery::SharedStore;
@@ -19,7 +19,7 @@ use super::dns::DnsChallenges;
 use super::host::{PemPair, dns_names};
 use super::locks::OrderLocks;
 use super::plan::Validation;
-use super::{StoreKeys, authority};
+use super::{StoreKeys, authority, renewal_info};
 
 const POLLING_TIMEOUT: Duration = Duration::from_secs(60);
 const POLLING: RetryPolicy = RetryPolicy::new().backoff(1.5).timeout(POLLING_TIMEOUT);
@@ -38,6 +38,8 @@ pub struct OrderRequest {
     /// The certificate's name: see [`dns_names`].
     pub name: String,
     pub validation: Validation,
+    /// The ID of the certificate that the order replaces.
+    pub replaces: Option<String>,
 }
 
 /// A challenge that the CA has yet to validate.
@@ -45,8 +47,8 @@ struct Pending {
     /// The host or wildcard.
     name: String,
     kind: ChallengeType,
-    token: String,
-    key_authorization: String,
+    /// What the listeners answer with. DNS-01 uses `dns_value` instead.
+    answer: Challenge,
     dns_value: String,
 }
 
@@ -67,6 +69,9 @@ impl OrderRequest {
             () = locks.lost() => Err(anyhow!("the lock was lost")),
             () = stop.cancelled() => Err(Stopped.into()),
         };
+        if self.validation.challenge == AcmeChallenge::TlsAlpn01 {
+            Challenge::withdraw(&self.store, &StoreKeys::of(&self.settings), &self.name).await;
+        }
         if let Some(dns) = dns {
             dns.clean_up().await;
         }
@@ -84,15 +89,17 @@ impl OrderRequest {
     ) -> anyhow::Result<Order> {
         let account = authority::open_account(&self.store, &self.settings).await?;
         let names = Vec::from_iter(dns_names(&self.name).map(|it| Identifier::Dns(it.to_owned())));
-        let mut order = account.new_order(&NewOrder::new(&names)).await?;
+        let replaces = self.replaces.as_deref();
+        let mut order = renewal_info::new_order(&account, &names, replaces).await?;
         let pending = self.pending_challenges(&mut order).await?;
         let (by_dns, by_listener): (Vec<_>, Vec<_>) = pending
             .into_iter()
             .partition(|it| it.kind == ChallengeType::Dns01);
 
+        let keys = StoreKeys::of(&self.settings);
         // The store holds one challenge for the listeners, so each must be decided before the next.
         for (index, challenge) in by_listener.iter().enumerate() {
-            self.publish_for_listeners(challenge).await?;
+            challenge.answer.publish(&self.store, &keys).await?;
             set_ready(&mut order, challenge).await?;
             if index + 1 < by_listener.len() || !by_dns.is_empty() {
                 wait_until_valid(&mut order, &challenge.name).await?;
@@ -134,31 +141,20 @@ impl OrderRequest {
             let chosen = self.validation.challenge_for(&name);
             let kind = match chosen {
                 AcmeChallenge::Dns01 => ChallengeType::Dns01,
+                AcmeChallenge::TlsAlpn01 => ChallengeType::TlsAlpn01,
                 _ => ChallengeType::Http01,
             };
             let offered = authorization.challenge(kind.clone());
             let offered = offered
                 .with_context(|| format!("the CA offers no {chosen} challenge for {name}"))?;
-            let key_authorization = offered.key_authorization();
             pending.push(Pending {
+                answer: Challenge::new(&name, &offered),
+                dns_value: offered.key_authorization().dns_value(),
                 name,
                 kind,
-                token: offered.token.clone(),
-                key_authorization: key_authorization.as_str().to_owned(),
-                dns_value: key_authorization.dns_value(),
             });
         }
         Ok(pending)
-    }
-
-    async fn publish_for_listeners(&self, pending: &Pending) -> anyhow::Result<()> {
-        let challenge = Challenge {
-            host: pending.name.clone(),
-            token: pending.token.clone(),
-            answer: pending.key_authorization.clone(),
-        };
-        let keys = StoreKeys::of(&self.settings);
-        challenge.publish(&self.store, &keys).await
     }
 }
 

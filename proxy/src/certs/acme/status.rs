@@ -6,7 +6,7 @@ use std::time::Duration;
 use tagway_engine::tls::now;
 
 use super::cert_store::CertStore;
-use super::host::{Host, dns_names, renewal_time};
+use super::host::{Host, dns_names};
 use super::import::Imports;
 use super::plan::Wanted;
 use crate::certs::{CertSource, CertStatus, Renewals};
@@ -43,10 +43,8 @@ impl Statuses<'_> {
     fn of_wanted(&self, host: &Host) -> CertStatus {
         let (mut status, record, now) = (status_of(host), &host.record, now());
         let request = request_for(self.renewals, self.certs, &record.name);
-        let due_at = match &host.certificate {
-            Some(it) if request.is_none() => renewal_time(it.begins, it.expires, self.renew_before),
-            _ => now,
-        };
+        let renews = host.renews(self.renew_before).filter(|_| request.is_none());
+        let due_at = renews.unwrap_or(now);
         if due_at > now {
             status.renews = Some(due_at);
             return status;
@@ -60,10 +58,12 @@ impl Statuses<'_> {
         let failure = host.failure(now);
         let key = self.certs.keys.host(&record.name);
         let damage = self.certs.record_errors.get(&key).map(String::as_str);
-        let obstacle = damage.or(program_error.as_deref());
+        let pause = self.certs.throttle.describe_pause(now);
+        let obstacle = damage.or(program_error.as_deref()).or(pause.as_deref());
         status.last_error = obstacle.or(self.store_error).or(failure).map(str::to_owned);
         let is_waiting = failure.is_some() && !is_hurried;
-        status.renews = Some(if is_waiting { record.retry_at } else { due_at });
+        let next_try = if is_waiting { record.retry_at } else { due_at };
+        status.renews = Some(next_try.max(self.certs.throttle.paused_until));
         status.attempted_request = request.filter(|_| is_waiting || obstacle.is_some());
         status
     }

@@ -4,19 +4,9 @@ use toml::Table;
 
 use super::{dns_challenge, text, texts};
 use crate::acme::parse_email;
+use crate::acme_eab::decode_hmac;
 use crate::foreign::{Node, Translation};
 
-/// The keys that tagway cannot follow, and what happens instead.
-const UNSUPPORTED: [(&str, &str); 2] = [
-    (
-        "tlsChallenge",
-        "tagway answers only the HTTP challenge, so port 80 must reach it before a certificate is due",
-    ),
-    (
-        "eab",
-        "tagway has no external account binding, so a CA that requires one refuses its orders",
-    ),
-];
 /// The keys whose absence needs no action.
 const HARMLESS: [(&str, &str); 2] = [
     ("keyType", "new certificates have ECDSA P-256 keys"),
@@ -81,10 +71,12 @@ fn translate_acme(path: &str, mut acme: Node, out: &mut Translation) -> Table {
     dns_challenge::translate(path, &mut acme, &mut table, out);
     // Every plain listener answers the HTTP challenge.
     acme.take("httpChallenge");
-    for (key, effect) in UNSUPPORTED {
-        if let Some(node) = acme.take(key).filter(|it| it.text() != Some("false")) {
-            out.unsupported(node.line, &format!("{path}.{key}"), effect);
-        }
+    let tls_challenge = acme.take("tlsChallenge");
+    if tls_challenge.is_some_and(|it| it.text() != Some("false")) {
+        table.insert("challenge".into(), "tls-alpn-01".into());
+    }
+    if let Some(eab) = translate_eab(path, &mut acme, out) {
+        table.insert("eab".into(), eab.into());
     }
     for (key, effect) in HARMLESS {
         if let Some(node) = acme.take(key) {
@@ -93,4 +85,24 @@ fn translate_acme(path: &str, mut acme: Node, out: &mut Translation) -> Table {
     }
     out.list_leftovers(path, &acme);
     table
+}
+
+fn translate_eab(path: &str, acme: &mut Node, out: &mut Translation) -> Option<Table> {
+    let mut eab = acme.take("eab")?;
+    let path = format!("{path}.eab");
+    let (kid, hmac) = (text(&mut eab, "kid"), text(&mut eab, "hmacEncoded"));
+    out.list_leftovers(&path, &eab);
+    match (kid, hmac) {
+        (None, None) => None,
+        (Some(kid), Some(hmac)) if decode_hmac(&hmac).is_some() => Some(Table::from_iter([
+            ("kid".into(), kid.into()),
+            ("hmac".into(), hmac.into()),
+        ])),
+        _ => {
+            let effect =
+                "it needs a kid, and an hmacEncoded in base64url, so the account gets no binding";
+            out.unsupported(eab.line, &path, effect);
+            None
+        }
+    }
 }
