@@ -14,7 +14,7 @@ TRANSACTION_LIMIT = 64
 
 class Consul:
     def __init__(self, lab: Lab, connect: bool = False) -> None:
-        folder, self.port, self.connect = lab.folder(), lab.port(), connect
+        folder, self.port = lab.folder(), lab.port()
         ports = {"http": self.port, "server": lab.port(), "serf_lan": lab.port()}
         config = {
             "bind_addr": "127.0.0.1",
@@ -38,8 +38,15 @@ class Consul:
             return False
 
     def register(self, services: list[Service], route_options: str = "") -> None:
-        """With Connect, the instances are native members of the mesh."""
-        self.transact([s for it in services for s in instances(it, route_options, self.connect)])
+        self.transact([step for service in services for step in instances(service, route_options)])
+
+    def register_native(self, service: Service) -> None:
+        """Registers the first instance in the mesh. A transaction would drop `Connect`."""
+        tags = [f"tagway.route={host} connect=true" for host in service.hosts]
+        body = {"Name": service.name, "Port": service.ports[0], "Tags": tags}
+        call_api(
+            self.port, "PUT", "/v1/agent/service/register", body | {"Connect": {"Native": True}}
+        )
 
     def save_leaf(self, service: str, folder: Path) -> Path:
         """Fills the folder with leaf.crt and leaf.key for the service, and with roots.crt."""
@@ -55,7 +62,7 @@ class Consul:
             call_api(self.port, "PUT", "/v1/txn", steps[start : start + TRANSACTION_LIMIT])
 
 
-def instances(service: Service, route_options: str, native: bool) -> list[object]:
+def instances(service: Service, route_options: str) -> list[object]:
     steps: list[object] = []
     for number, port in enumerate(service.ports):
         instance = {
@@ -63,7 +70,6 @@ def instances(service: Service, route_options: str, native: bool) -> list[object
             "Service": service.name,
             "Port": port,
             "Tags": [f"tagway.route={host} {route_options}".strip() for host in service.hosts],
-            "Connect": {"Native": native},
             "Weights": {"Passing": 1, "Warning": 1},
         }
         node = f"node-{number % NODES}"

@@ -111,7 +111,7 @@ def connect(trial: Trial) -> None:
     leaf = consul.save_leaf(trial.one_route[0].name, trial.lab.folder())
     tls_port, mesh_port = start_backend(trial.lab, 2, certificates, leaf=leaf)
     in_mesh = Site(services([mesh_port]), mesh_agent=consul.port)
-    consul.register(in_mesh.services, "connect=true")
+    consul.register_native(in_mesh.services[0])
     trial.against_itself(in_mesh, Site(services([tls_port]), instance_certificates=certificates))
 
 

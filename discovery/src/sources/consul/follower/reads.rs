@@ -329,11 +329,17 @@ impl Follower {
             return self.publish_joined(key);
         }
         let has_only_sidecars = snapshot.has_only_sidecars();
-        if has_only_sidecars {
-            tracing::info!(
-                service = key,
-                "a Connect sidecar takes no routes of its own"
-            );
+        let is_paired = |destination| {
+            self.mesh
+                .contains_key(&self.client.service_key(destination))
+        };
+        if has_only_sidecars
+            && !snapshot
+                .sidecars
+                .iter()
+                .all(|it| is_paired(&it.destination))
+        {
+            tracing::info!(service = key, "a Connect sidecar takes no routes");
         }
         self.publisher.queue(key, snapshot);
         let is_gone = self.services.get(key).is_some_and(Service::is_gone);
