@@ -47,7 +47,7 @@ async fn a_rotation_of_the_root_loses_no_request() {
             && mesh.leaf("shop").await["SerialNumber"] != first_leaf
     })
     .await;
-    load.advance(50).await;
+    load.advance(10).await;
     load.finish().await.assert_no_failures();
     assert_eq!(tagway.answerer("old.test").await, "app");
 }

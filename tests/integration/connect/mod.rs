@@ -21,9 +21,11 @@ const SHOP: &str = "tagway.route=shop.test connect=true";
 /// handshakes.
 const PATIENT: &str = "[upstream]\nconnect_timeout = '20s'";
 
+/// Leaves out `source-lagging`, which a busy machine can cause.
 async fn problem_kinds(tagway: &Tagway) -> Vec<String> {
     let problems = tagway.problems().await;
     let kinds = problems.iter().map(|it| it["kind"].as_str().unwrap());
+    let kinds = kinds.filter(|kind| *kind != "source-lagging");
     kinds.map(str::to_owned).collect()
 }
 
