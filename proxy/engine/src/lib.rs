@@ -11,7 +11,7 @@
 //!    limit, reads a PROXY header, hands TCP routes to `tcp/`, and does the TLS handshake.
 //! 2. `listener/http1.rs` or `listener/http2.rs` reads a request head and calls `http::serve`.
 //! 3. `http/serve.rs` runs the stages in order: validate, route, filter, forward, record.
-//! 4. `exchange.rs` holds the request's state. It gets a route, a pool and an instance from
+//! 4. `exchange/` holds the request's state. It gets a route, a pool and an instance from
 //!    `routing/`, gets a connection from `upstream/`, and decides on retries.
 //! 5. `http/relay/` runs one attempt: it streams the request upstream and the response downstream.
 //! 6. `http/record.rs` updates the metrics and writes the access log.
