@@ -187,6 +187,7 @@ async fn moving_printing_or_misplacing_traefiks_keys_loses_no_guard_and_shows_no
     let dynamic = write(folder.path(), "dynamic.yml", routes);
     let entry_points = "entryPoints:\n  \
         web: {address: ':80', http: {redirections: {entryPoint: {to: websecure}}}}\n  \
+        outer: {address: ':81', http: {redirections: {entryPoint: {to: ':443'}}}}\n  \
         websecure: {address: ':443', http: {middlewares: [office@file]}}\n";
     let text = format!("{entry_points}providers: {{file: {{filename: '{dynamic}'}}}}\n");
     let traefik = write(folder.path(), "traefik.yml", &text);
@@ -196,7 +197,10 @@ async fn moving_printing_or_misplacing_traefiks_keys_loses_no_guard_and_shows_no
     };
 
     let printed = print("websecure=127.0.0.1:8443").await.success();
-    assert!(printed.contains("port = 8443"), "{printed}");
+    // A redirect that names a port stays with that port.
+    for port in ["port = 8443", "port = 443"] {
+        assert_eq!(printed.matches(port).count(), 1, "{printed}");
+    }
     assert!(!printed.contains("hush"), "{printed}");
     let saved = write(folder.path(), "printed/tagway.toml", &printed);
     let report = run_tagway(&["migrate", "--config", &saved]).await;

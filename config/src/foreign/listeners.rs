@@ -102,18 +102,14 @@ fn move_redirects(translation: &mut Translation, given: &[&Listener]) {
     let Some(Value::Table(entry_points)) = traefik.and_then(|it| it.get_mut("entry_points")) else {
         return;
     };
-    for (_, entry_point) in entry_points.iter_mut() {
-        let redirect = entry_point.get_mut("redirect");
-        let Some(Value::Integer(port)) = redirect.and_then(|it| it.get_mut("port")) else {
-            continue;
-        };
-        let mut targets = translation.redirect_targets.iter();
-        let Some((name, _)) = targets.find(|(_, old)| i64::from(*old) == *port) else {
-            continue;
-        };
-        let is_moved = |it: &&&Listener| it.name == *name && it.address.port() != 0;
-        if let Some(moved) = given.iter().find(is_moved) {
-            *port = moved.address.port().into();
+    for (from, to) in &translation.redirect_targets {
+        let redirect = entry_points
+            .get_mut(from)
+            .and_then(|it| it.get_mut("redirect"));
+        let port = redirect.and_then(|it| it.get_mut("port"));
+        let is_moved = |it: &&&Listener| it.name == *to && it.address.port() != 0;
+        if let (Some(port), Some(moved)) = (port, given.iter().find(is_moved)) {
+            *port = Value::Integer(moved.address.port().into());
         }
     }
 }

@@ -21,8 +21,8 @@ pub(crate) struct Translation {
     pub table: Table,
     pub findings: Vec<Finding>,
     pub inputs: InputFiles,
-    /// The entry points that a redirection names, each with its port in the file.
-    pub redirect_targets: Vec<(String, u16)>,
+    /// Each entry point that redirects to another by name, with that name.
+    pub redirect_targets: Vec<(String, String)>,
     /// The name and content of each file, of which the last is being translated.
     files: Vec<(String, Node)>,
     /// For each path of `table` that was written, the index of the file that caused it.

@@ -97,7 +97,7 @@ fn entry_point(keys: &mut Keys, index: usize, ports: &mut [Port]) -> Result<(), 
     keys.within("http.redirections.entryPoint", |keys| {
         // Behind a load balancer that ends TLS, an entry point may redirect to itself.
         let own_kind = ports[index].kind.or(Some(Kind::Plain));
-        let redirect = redirection(keys, except_acme, ports)?;
+        let redirect = redirection(keys, except_acme, index, ports)?;
         ports[index].kind = own_kind;
         table.extend(redirect.map(|it| ("redirect".to_owned(), it.into())));
         Ok(())
@@ -145,6 +145,7 @@ fn entry_point(keys: &mut Keys, index: usize, ports: &mut [Port]) -> Result<(), 
 fn redirection(
     keys: &mut Keys,
     except_acme: bool,
+    from: usize,
     ports: &mut [Port],
 ) -> Result<Option<Table>, String> {
     let mut table = Table::new();
@@ -165,11 +166,11 @@ fn redirection(
     let mut number = number.map(NonZeroU16::get);
     if let Some(target) = ports.iter_mut().find(|port| port.name == to) {
         number = Some(target.address.port()).filter(|number| *number != 0);
-        let named = number.map(|number| (to.clone(), number));
-        keys.out.redirect_targets.extend(named);
         if scheme == "https" {
             target.kind = Some(Kind::Tls);
         }
+        let from = ports[from].name.clone();
+        keys.out.redirect_targets.push((from, to));
     }
     let Some(number) = number else {
         let effect = "it names neither an entry point nor a :PORT, so nothing is redirected";
