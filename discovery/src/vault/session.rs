@@ -18,6 +18,8 @@ use crate::api::{Credentials, Environment, Product, SettingError};
 
 /// However many requests are denied, the token is looked up only this often.
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(3);
+/// Orders may be days apart, and a revoked token must be noticed before the next one.
+const REVOCATION_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
 /// A token is about to expire with a third of its lifetime left, but no earlier than this.
 const MAX_NOTICE: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -193,7 +195,10 @@ impl Session {
         if self.token.is_none() || is_spent {
             self.obtain(vault).await?;
         }
-        if self.needs_lookup {
+        let is_stale = self
+            .last_lookup
+            .is_none_or(|at| at.elapsed() >= REVOCATION_CHECK_INTERVAL);
+        if self.needs_lookup || is_stale {
             match self.look_up(vault).await {
                 Err(error) if error.has_status(StatusCode::FORBIDDEN) && self.can_log_in() => {
                     self.obtain(vault).await?;
@@ -232,12 +237,14 @@ impl Session {
         let lease = Lease::new(lifetime, lifetime, auth["renewable"] == true);
         self.lease = (!lifetime.is_zero()).then_some(lease);
         self.needs_lookup = false;
+        self.last_lookup = Some(Instant::now());
         tracing::info!(role = login.role, "logged in to Vault");
         Ok(())
     }
 
     async fn look_up(&mut self, vault: &Connection) -> Result<(), VaultError> {
         self.last_lookup = Some(Instant::now());
+        self.needs_lookup = true;
         let call = Call::get("auth/token/lookup-self");
         let response = vault.send(&call, self.token.as_ref()).await?;
         let data = &response["data"];

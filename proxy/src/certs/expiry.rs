@@ -1,4 +1,4 @@
-//! Lists the certificates in use that run out while nothing renews them.
+//! Lists the certificates in use that are not valid yet, or run out while nothing renews them.
 //!
 //! An issuer reports its own failures, so this covers the certificates that are up to an operator.
 
@@ -27,16 +27,32 @@ pub async fn report_expiries(
     loop {
         let (all, now) = (inventory.list(), now());
         let mut messages = Vec::new();
-        if all.iter().any(|status| describe(status, now).is_some()) {
+        let is_suspect = |status| {
+            describe(status, now)
+                .or(describe_early(status, now))
+                .is_some()
+        };
+        if all.iter().any(is_suspect) {
             let usage = Usage::new(all, &snapshots.load());
             for (index, status) in usage.certificates.iter().enumerate() {
                 messages.extend(describe(status, now).filter(|_| usage.is_in_use(index)));
+                // A certificate may wait for its time beside the one that it is to replace.
+                let is_served = !usage.services(index).is_empty();
+                messages.extend(describe_early(status, now).filter(|_| is_served));
             }
         }
         let problem = |message| Problem::new("bad-certificate", message);
         problems.replace(messages.into_iter().map(problem));
         sleep(CHECK_INTERVAL).await;
     }
+}
+
+fn describe_early(status: &CertStatus, now: i64) -> Option<String> {
+    let begins = format_unix_time(status.begins.filter(|begins| *begins > now)?);
+    let name = &status.name;
+    Some(format!(
+        "certificate {name:?} is in use, but is not valid until {begins}, so clients refuse it"
+    ))
 }
 
 fn describe(status: &CertStatus, now: i64) -> Option<String> {

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use tagway_engine::routing::Route;
 use tagway_engine::tls::Tls;
 
 use crate::control::Snapshot;
@@ -11,17 +12,10 @@ use crate::control::Snapshot;
 /// Returns the exact hosts of the routes that terminate TLS, if no supplied certificate covers
 /// them. Each comes with the resolver that one of its routes names.
 pub fn secure_hosts(snapshot: &Snapshot, tls: &Tls) -> BTreeMap<String, Option<String>> {
-    let listeners = &snapshot.config.startup.listeners;
-    let is_secure = |name: &str| listeners.iter().any(|l| l.tls && l.name == name);
     let mut hosts = BTreeMap::<String, Option<String>>::new();
     for route in snapshot.table.routes() {
-        let ends_tls = if route.key.matcher.tcp {
-            route.targets.iter().any(|t| t.spec.forwarding.ends_tls)
-        } else {
-            is_secure(&route.key.listener)
-        };
         let host = &route.key.matcher.host;
-        if ends_tls && host.is_exact() && !tls.has_supplied_for(host.suffix()) {
+        if ends_tls(snapshot, route) && host.is_exact() && !tls.has_supplied_for(host.suffix()) {
             let named = route.targets.iter().map(|t| t.spec.cert_resolver.clone());
             let resolver = hosts.entry(host.suffix().to_owned()).or_default();
             // Every replica must make the same choice, whatever the order of its table.
@@ -29,4 +23,13 @@ pub fn secure_hosts(snapshot: &Snapshot, tls: &Tls) -> BTreeMap<String, Option<S
         }
     }
     hosts
+}
+
+/// Whether tagway does the TLS handshake with the route's clients.
+pub fn ends_tls(snapshot: &Snapshot, route: &Route) -> bool {
+    if route.key.matcher.tcp {
+        return route.targets.iter().any(|t| t.spec.forwarding.ends_tls);
+    }
+    let mut listeners = snapshot.config.startup.listeners.iter();
+    listeners.any(|listener| listener.tls && listener.name == route.key.listener)
 }

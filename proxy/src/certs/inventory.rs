@@ -47,7 +47,7 @@ impl CertSource {
 /// What is known of one certificate. Times are Unix times.
 #[derive(Debug, Clone, PartialEq)]
 pub struct CertStatus {
-    /// The name in the expiry metric: the file's name, `acme/HOST`, `vault/NAME` or `connect/NAME`.
+    /// The name in the expiry metric: the file's name, or else `SOURCE/NAME`.
     pub name: String,
     pub source: CertSource,
     /// The names that it covers, or will cover once it exists.

@@ -13,6 +13,7 @@ mod hosts;
 mod inventory;
 mod problems;
 mod renewals;
+mod uncovered;
 mod usage;
 pub mod vault;
 
@@ -22,4 +23,5 @@ pub use files::CertReloader;
 pub use inventory::{CertSource, CertStatus, Inventory, format_unix_time};
 pub use problems::ProblemSet;
 pub use renewals::Renewals;
+pub use uncovered::report_uncovered;
 pub use usage::Usage;

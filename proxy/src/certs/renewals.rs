@@ -288,7 +288,7 @@ mod tests {
     #[tokio::test]
     async fn each_replica_replaces_its_own_certificate_once_also_across_a_restart() {
         let [shared, first, second] = [(); 3].map(|()| tempfile::tempdir().unwrap());
-        let pki = |serial| status(CertSource::VaultPki, "vault/shop.test", serial);
+        let pki = |serial| status(CertSource::VaultPki, "vault-pki/shop.test", serial);
         let asked = replica(shared.path(), first.path()).await;
         let at = asked.request(&pki("0a")).await.unwrap();
         assert_eq!(asked.requested_at_for_status(&pki("0a")), Some(at));

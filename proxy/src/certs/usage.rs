@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use tagway_engine::tls::Certificate;
+use tagway_engine::tls::{Certificate, now};
 
 use super::inventory::{CertSource, CertStatus};
 use crate::control::Snapshot;
@@ -80,7 +80,14 @@ impl Usage {
                 _ => 3,
             };
             let is_by_wildcard = status.hosts.iter().all(|name| name != host);
-            (rank, is_by_wildcard, Reverse(status.expires))
+            let is_invalid_supplied = !status.source.is_issuer()
+                && (status.begins > Some(now()) || status.expires < Some(now()));
+            (
+                is_invalid_supplied,
+                rank,
+                is_by_wildcard,
+                Reverse(status.expires),
+            )
         })
     }
 

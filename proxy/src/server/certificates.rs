@@ -13,7 +13,9 @@ use tokio::task::JoinSet;
 use super::control_plane::ControlPlane;
 use crate::certs::acme::{AcmeManager, Challenges};
 use crate::certs::vault::{VaultContext, VaultManager};
-use crate::certs::{CertReloader, Inventory, Renewals, report_conflicts, report_expiries};
+use crate::certs::{
+    CertReloader, Inventory, Renewals, report_conflicts, report_expiries, report_uncovered,
+};
 
 /// The TLS state, and the ACME parts that the later steps of a start connect.
 pub struct Certificates {
@@ -79,6 +81,12 @@ impl Certificates {
             let snapshots = control.snapshots.clone();
             tasks.spawn(report_conflicts(snapshots.clone(), problems.clone()));
             tasks.spawn(report_expiries(
+                inventory.clone(),
+                snapshots.clone(),
+                problems.clone(),
+            ));
+            tasks.spawn(report_uncovered(
+                tls.clone(),
                 inventory.clone(),
                 snapshots.clone(),
                 problems.clone(),

@@ -14,6 +14,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::sign::CertifiedKey;
 use tagway_config::PemSource;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
+use x509_parser::parse_x509_certificate;
 
 const MAX_FILE_LEN: u64 = 1 << 20;
 
@@ -55,10 +56,23 @@ impl Certificate {
         names.any(|name| name == host || Some(name) == wildcard.as_ref())
     }
 
+    pub fn is_valid_at(&self, time: i64) -> bool {
+        (self.begins..=self.expires).contains(&time)
+    }
+
+    /// False if the extended key usage rules out TLS servers, so that clients would refuse it.
+    pub fn is_for_servers(&self) -> bool {
+        let Some(Ok((_, leaf))) = self.key.cert.first().map(|it| parse_x509_certificate(it)) else {
+            return false;
+        };
+        let usage = leaf.extended_key_usage().ok().flatten();
+        usage.is_none_or(|usage| usage.value.server_auth || usage.value.any)
+    }
+
     /// The name by which ACME's renewal information knows the certificate (RFC 9773, section 4.1).
     /// `None` if it has no authority key identifier.
     pub fn renewal_id(&self) -> Option<String> {
-        let (_, leaf) = x509_parser::parse_x509_certificate(self.key.cert.first()?).ok()?;
+        let (_, leaf) = parse_x509_certificate(self.key.cert.first()?).ok()?;
         let mut extensions = leaf.iter_extensions();
         let authority = extensions.find_map(|extension| match extension.parsed_extension() {
             ParsedExtension::AuthorityKeyIdentifier(it) => it.key_identifier.as_ref(),
@@ -84,7 +98,7 @@ impl Certificate {
         let key = PrivateKeyDer::from_pem_slice(key)
             .map_err(|_| anyhow!("{key_name} holds no whole, unencrypted key in PEM"))?;
         let malformed = || anyhow!("the first certificate in {chain_name} is malformed");
-        let (_, leaf) = x509_parser::parse_x509_certificate(&chain[0]).map_err(|_| malformed())?;
+        let (_, leaf) = parse_x509_certificate(&chain[0]).map_err(|_| malformed())?;
         let names = leaf.subject_alternative_name().map_err(|_| malformed())?;
         let hosts = names
             .iter()

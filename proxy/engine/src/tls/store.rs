@@ -3,7 +3,7 @@
 //! A *supplied* certificate is one that an operator put in a file or in Vault's KV store. An
 //! *issued* one is one that tagway obtained for a host, by ACME or from Vault's PKI engine.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -14,6 +14,9 @@ use rustls::sign::CertifiedKey;
 use super::certificate::{Certificate, now};
 use super::index::CertificateIndex;
 use super::{Tls, server_name};
+
+/// Clients choose these names, so only so many are remembered.
+const MAX_UNCOVERED_HOSTS: usize = 64;
 
 /// A certificate that tagway obtained from an issuer.
 #[derive(Debug, Clone)]
@@ -32,6 +35,7 @@ pub(super) struct CertResolver {
     /// The best certificate in `by_issuer` for each host or wildcard.
     issued: ArcSwap<HashMap<String, IssuedCert>>,
     by_issuer: Mutex<BTreeMap<String, Vec<(String, IssuedCert)>>>,
+    uncovered: Mutex<VecDeque<(String, i64)>>,
 }
 
 impl CertResolver {
@@ -56,15 +60,23 @@ impl CertResolver {
         let now = now();
         // `min_by_key` keeps the first of equals, so a certificate outside its validity period is
         // only a last resort.
-        let mut chosen = named
-            .filter(usable)
-            .min_by_key(|c| !(c.begins..=c.expires).contains(&now));
+        let mut chosen = named.filter(usable).min_by_key(|c| !c.is_valid_at(now));
         if chosen.is_none() && !is_strict {
             let marked = files.marked_default().into_iter();
             let marked = marked.chain(vault_kv.marked_default());
             chosen = marked.chain(&files.all).chain(&vault_kv.all).find(usable);
         }
+        if chosen.is_none() {
+            self.note_uncovered(host, now);
+        }
         chosen.map(|certificate| certificate.key.clone())
+    }
+
+    fn note_uncovered(&self, host: &str, now: i64) {
+        let mut uncovered = self.uncovered.lock();
+        uncovered.retain(|(name, _)| name != host);
+        uncovered.push_front((host.to_owned(), now));
+        uncovered.truncate(MAX_UNCOVERED_HOSTS);
     }
 }
 
@@ -93,11 +105,16 @@ impl Tls {
         !self.resolver.vault_kv.load().all.is_empty()
     }
 
-    /// Whether a certificate from a file or from Vault's KV store covers `host`.
+    /// The last hosts whose handshakes failed for lack of a certificate, each with the time.
+    pub fn uncovered_hosts(&self) -> Vec<(String, i64)> {
+        Vec::from(self.resolver.uncovered.lock().clone())
+    }
+
+    /// Whether a valid certificate from a file or from Vault's KV store covers `host`.
     pub fn has_supplied_for(&self, host: &str) -> bool {
         let (files, vault_kv) = (self.resolver.files.load(), self.resolver.vault_kv.load());
-        let first = files.matching(host).chain(vault_kv.matching(host)).next();
-        first.is_some()
+        let mut supplied = files.matching(host).chain(vault_kv.matching(host));
+        supplied.any(|certificate| certificate.is_valid_at(now()))
     }
 
     /// Replaces the certificates from files.

@@ -8,14 +8,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use tagway_config::{Problem, VaultSettings};
 use tagway_discovery::{Vault, VaultPair};
-use tagway_engine::tls::Certificate;
+use tagway_engine::tls::{Certificate, now};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::saved::{HeldCert, SavedCerts, certificate_name};
 use super::{PROBLEM, VaultContext};
-use crate::certs::{CertSource, CertStatus, ProblemSet};
+use crate::certs::{CertSource, CertStatus, ProblemSet, format_unix_time};
 
+const SOURCE: CertSource = CertSource::VaultKv;
 /// The name under which this source publishes problems and its inventory.
 const PUBLISHER: &str = "vault-kv";
 
@@ -36,12 +37,13 @@ struct Findings {
     /// Why a folder or subfolder could not be listed, by its path.
     unread_folders: BTreeMap<String, String>,
     listed_folders: Vec<String>,
+    has_empty_folder: bool,
     problems: Vec<String>,
 }
 
 impl Findings {
     /// Whether the certificate stays. One from a folder that has left the config stays until every
-    /// folder has been read, so that a move during an outage costs nothing.
+    /// folder has shown secrets, so that a typo or a move during an outage costs nothing.
     fn keeps(&self, held: &HeldCert) -> bool {
         let is_inside = |folder: &String| held.record.origin.starts_with(folder.as_str());
         let is_unknown = if self.listed_folders.iter().any(is_inside) {
@@ -51,7 +53,7 @@ impl Findings {
                 let mut listed = self.listed_folders.iter();
                 listed.any(|folder| path.starts_with(folder.as_str()))
             };
-            !self.unread_folders.keys().all(is_subfolder)
+            self.has_empty_folder || !self.unread_folders.keys().all(is_subfolder)
         };
         is_unknown || self.names.contains(&held.record.name)
     }
@@ -67,7 +69,7 @@ impl Findings {
 impl KvReader {
     pub fn new(context: VaultContext) -> Self {
         Self {
-            certs: SavedCerts::new(context.state_folder.clone(), "vault/kv"),
+            certs: SavedCerts::new(context.state_folder.clone(), SOURCE, "vault/kv"),
             problems: ProblemSet::new(context.reporter.clone(), PUBLISHER),
             context,
         }
@@ -136,6 +138,7 @@ impl KvReader {
         };
         findings.listed_folders.push(format!("{path}/"));
         if secrets.is_empty() {
+            findings.has_empty_folder = true;
             findings.problems.push(format!(
                 "Vault has no secret under {path}. In [vault], kv names a folder as `vault kv list` takes it"
             ));
@@ -179,7 +182,14 @@ impl KvReader {
         }
         ensure!(!pair.chain.is_empty(), "it has no text in the field `cert`");
         ensure!(!pair.key.is_empty(), "it has no text in the field `key`");
-        let held = HeldCert::new(name, origin, pair)?;
+        let held = HeldCert::new(SOURCE, name, origin, pair)?;
+        let is_valid = |held: &HeldCert| held.certificate.is_valid_at(now());
+        ensure!(
+            is_valid(&held) || !self.certs.get(name).is_some_and(is_valid),
+            "the new one is valid only from {} to {}",
+            format_unix_time(held.certificate.begins),
+            format_unix_time(held.certificate.expires)
+        );
         let Certificate { name, hosts, .. } = &*held.certificate;
         tracing::info!(name, ?hosts, "certificate loaded");
         self.certs.insert(held);
@@ -197,18 +207,18 @@ impl KvReader {
 
         let mut statuses = Vec::from_iter(self.certs.iter().map(|held| CertStatus {
             last_error: findings.error_of(held),
-            ..CertStatus::of(CertSource::VaultKv, &held.certificate)
+            ..CertStatus::of(SOURCE, &held.certificate)
         }));
         for (name, cause) in &findings.bad_secrets {
             if self.certs.get(name).is_none() {
                 statuses.push(CertStatus {
                     last_error: Some(cause.clone()),
-                    ..CertStatus::missing(CertSource::VaultKv, certificate_name(name), Vec::new())
+                    ..CertStatus::missing(SOURCE, certificate_name(SOURCE, name), Vec::new())
                 });
             }
         }
 
-        let default_name = certificate_name(Certificate::DEFAULT_NAME);
+        let default_name = certificate_name(SOURCE, Certificate::DEFAULT_NAME);
         self.context.tls.set_vault_kv(certificates, &default_name);
         self.context.inventory.replace(PUBLISHER, statuses);
         self.problems.replace(problems);

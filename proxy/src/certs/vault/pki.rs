@@ -21,6 +21,7 @@ use crate::certs::hosts::secure_hosts;
 use crate::certs::{CertSource, CertStatus, ProblemSet};
 use crate::control::Snapshot;
 
+const SOURCE: CertSource = CertSource::VaultPki;
 /// The name under which this source publishes certificates, problems and its inventory.
 const PUBLISHER: &str = "vault-pki";
 const ROUND_INTERVAL: Duration = Duration::from_millis(500);
@@ -64,7 +65,7 @@ struct Outcome {
 impl PkiIssuer {
     pub fn new(context: VaultContext) -> Self {
         Self {
-            certs: SavedCerts::new(context.state_folder.clone(), "vault/pki"),
+            certs: SavedCerts::new(context.state_folder.clone(), SOURCE, "vault/pki"),
             wanted: BTreeMap::new(),
             noted_wildcards: BTreeSet::new(),
             problems: ProblemSet::new(context.reporter.clone(), PUBLISHER),
@@ -189,7 +190,7 @@ impl PkiIssuer {
         let renewals = &self.context.renewals;
         match self.certs.get(host) {
             Some(held) => renewals.requested_at(&held.certificate),
-            None => renewals.requested_at_for_missing(&certificate_name(host)),
+            None => renewals.requested_at_for_missing(&certificate_name(SOURCE, host)),
         }
     }
 
@@ -258,16 +259,17 @@ impl PkiIssuer {
                     is_renewed: self.wanted.contains_key(host),
                 };
                 if !certificate.is_renewed {
-                    statuses.push(CertStatus::of(CertSource::VaultPki, &held.certificate));
+                    statuses.push(CertStatus::of(SOURCE, &held.certificate));
                 }
                 issued.push((host.clone(), certificate));
             }
         }
         for (host, orders) in &self.wanted {
-            let source = CertSource::VaultPki;
             let status = match self.certs.get(host) {
-                Some(held) => CertStatus::of(source, &held.certificate),
-                None => CertStatus::missing(source, certificate_name(host), vec![host.clone()]),
+                Some(held) => CertStatus::of(SOURCE, &held.certificate),
+                None => {
+                    CertStatus::missing(SOURCE, certificate_name(SOURCE, host), vec![host.clone()])
+                }
             };
             statuses.push(CertStatus {
                 renews: Some(self.next_order(settings, host, orders).max(now())),
@@ -329,7 +331,7 @@ async fn order(
 
 /// Parses what Vault has issued, and checks that it is of use.
 fn accept(host: &str, path: &str, pair: VaultPair) -> anyhow::Result<HeldCert> {
-    let held = HeldCert::new(host, path, pair)?;
+    let held = HeldCert::new(SOURCE, host, path, pair)?;
     ensure!(
         held.certificate.covers(host),
         "the certificate is for another host"

@@ -5,10 +5,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use tagway_discovery::{Record, SharedStore, StoreError, VaultPair, Version};
 use tagway_engine::tls::{Certificate, now};
 use xxhash_rust::xxh3::xxh3_128;
+
+use crate::certs::CertSource;
 
 /// A certificate's record. The field names are the stored format.
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,19 +37,31 @@ pub struct HeldCert {
 }
 
 impl HeldCert {
-    pub fn new(name: &str, origin: &str, pair: VaultPair) -> anyhow::Result<Self> {
-        Self::parse(SavedCert {
-            name: name.to_owned(),
-            origin: origin.to_owned(),
-            obtained: now(),
-            chain: pair.chain,
-            key: pair.key,
-        })
+    pub fn new(
+        source: CertSource,
+        name: &str,
+        origin: &str,
+        pair: VaultPair,
+    ) -> anyhow::Result<Self> {
+        Self::parse(
+            source,
+            SavedCert {
+                name: name.to_owned(),
+                origin: origin.to_owned(),
+                obtained: now(),
+                chain: pair.chain,
+                key: pair.key,
+            },
+        )
     }
 
-    fn parse(record: SavedCert) -> anyhow::Result<Self> {
-        let name = certificate_name(&record.name);
+    fn parse(source: CertSource, record: SavedCert) -> anyhow::Result<Self> {
+        let name = certificate_name(source, &record.name);
         let mut certificate = Certificate::from_pem(&name, &record.chain, &record.key)?;
+        ensure!(
+            certificate.is_for_servers(),
+            "its extended key usage does not allow TLS servers"
+        );
         // Fabio picks a certificate by its common name too.
         if certificate.hosts.is_empty() {
             certificate.hosts.extend(certificate.common_name.clone());
@@ -64,13 +79,14 @@ impl HeldCert {
 }
 
 /// A certificate's name in the expiry metric and in `tagway certs`.
-pub fn certificate_name(name: &str) -> String {
-    format!("vault/{name}")
+pub fn certificate_name(source: CertSource, name: &str) -> String {
+    format!("{}/{name}", source.name())
 }
 
 /// Certificates by name.
 pub struct SavedCerts {
     store: SharedStore,
+    source: CertSource,
     folder: &'static str,
     is_loaded: bool,
     held: BTreeMap<String, HeldCert>,
@@ -80,9 +96,10 @@ pub struct SavedCerts {
 }
 
 impl SavedCerts {
-    pub fn new(store: SharedStore, folder: &'static str) -> Self {
+    pub fn new(store: SharedStore, source: CertSource, folder: &'static str) -> Self {
         Self {
             store,
+            source,
             folder,
             is_loaded: false,
             held: BTreeMap::new(),
@@ -161,7 +178,7 @@ impl SavedCerts {
     async fn read(&self, key: &str) -> anyhow::Result<Option<HeldCert>> {
         let stored = self.store.get::<SavedCert>(key).await?;
         stored
-            .map(|(record, _)| HeldCert::parse(record))
+            .map(|(record, _)| HeldCert::parse(self.source, record))
             .transpose()
     }
 

@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use rcgen::{CertificateParams, ExtendedKeyUsagePurpose, KeyPair};
 use serde_json::json;
 
 use super::{KV_CONFIG, KV_POLICY, PKI_POLICY, Site};
@@ -21,7 +22,7 @@ async fn secrets_are_followed_and_no_failure_costs_a_certificate() {
     let listener = tagway.listener("websecure");
     wait_until_served(listener, "www.shop.test", &shop).await;
     assert!(serves(listener, "unknown.test", &first).await);
-    let expiry = r#"tagway_certificate_expiry_timestamp_seconds{name="vault/team/shop"}"#;
+    let expiry = r#"tagway_certificate_expiry_timestamp_seconds{name="vault-kv/team/shop"}"#;
     assert_eq!(tagway.series(expiry).await, Some(4_102_444_800.0));
     wait_for_no_problem(&tagway).await;
 
@@ -40,6 +41,28 @@ async fn secrets_are_followed_and_no_failure_costs_a_certificate() {
     let untidy = json!({"data": {"Cert": format!("\u{feff}{crlf_cert}"), "key": crlf_key}});
     vault.post(path, untidy).await;
     wait_until_served(listener, "www.shop.test", &cert).await;
+
+    // Neither a certificate that clients would refuse nor a mistyped folder costs a good one.
+    let mut early = CertificateParams::new(["*.shop.test".to_owned()]).unwrap();
+    let mut for_clients = early.clone();
+    early.not_before = rcgen::date_time_ymd(2090, 1, 1);
+    for_clients.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+    for (params, cause) in [(early, "valid only from 2090"), (for_clients, "key usage")] {
+        let key = KeyPair::generate().unwrap();
+        let (bad, key) = (params.self_signed(&key).unwrap().pem(), key.serialize_pem());
+        vault
+            .post(path, json!({"data": {"cert": bad, "key": key}}))
+            .await;
+        tagway.wait_for_problem(&["stays in use", cause]).await;
+        assert!(serves(listener, "www.shop.test", &cert).await);
+    }
+    vault
+        .post(path, json!({"data": {"cert": cert, "key": key}}))
+        .await;
+    tagway.replace_config(&KV_CONFIG.replace("certs/", "certs/typo"));
+    tagway.wait_for_problem(&["no secret under"]).await;
+    assert!(serves(listener, "www.shop.test", &cert).await);
+    tagway.replace_config(KV_CONFIG);
 
     // A deleted secret stays listed.
     vault.delete("secret/data/tagway/certs/a").await;

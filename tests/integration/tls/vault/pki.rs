@@ -65,6 +65,11 @@ async fn only_exact_hosts_of_routes_within_the_domains_are_issued_and_only_once(
     for stranger in ["sni.shop.test", "x.any.shop.test", "www.other.test"] {
         assert_eq!(served(listener, stranger).await, None, "{stranger}");
     }
+    for route in ["*.any.shop.test", "www.other.test"] {
+        tagway
+            .wait_for_problem(&[route, "fail their TLS handshakes"])
+            .await;
+    }
     let first = served(listener, host).await.unwrap();
 
     vault.seal().await;
@@ -98,8 +103,8 @@ async fn only_exact_hosts_of_routes_within_the_domains_are_issued_and_only_once(
     };
     let expected = [
         "acme/www.other.test",
-        "vault/new.shop.test",
-        "vault/www.shop.test",
+        "vault-pki/new.shop.test",
+        "vault-pki/www.shop.test",
     ];
     eventually_eq("the certificates", names, expected).await;
 
@@ -112,7 +117,7 @@ async fn only_exact_hosts_of_routes_within_the_domains_are_issued_and_only_once(
 async fn a_short_certificate_is_renewed_and_stays_while_that_fails() {
     let (site, host) = (Site::new(), "www.shop.test");
     let (vault, tagway) = start(&site, &config(&site, "ttl = '6s'", &[host])).await;
-    let expiry = r#"tagway_certificate_expiry_timestamp_seconds{name="vault/www.shop.test"}"#;
+    let expiry = r#"tagway_certificate_expiry_timestamp_seconds{name="vault-pki/www.shop.test"}"#;
     let first = wait_for_another(&tagway, host, &[]).await;
     let first_expiry = tagway.series(expiry).await.unwrap();
     wait_for_another(&tagway, host, &first).await;
@@ -127,4 +132,26 @@ async fn a_short_certificate_is_renewed_and_stays_while_that_fails() {
     vault.set_policy("pki", PKI_POLICY).await;
     wait_for_another(&tagway, host, &kept).await;
     wait_for_no_problem(&tagway).await;
+}
+
+#[tokio::test]
+async fn an_expired_file_holds_up_no_order_and_a_revoked_token_is_listed_between_orders() {
+    let (site, host) = (Site::new(), "www.shop.test");
+    let mut expired = rcgen::CertificateParams::new([host.to_owned()]).unwrap();
+    expired.not_after = rcgen::date_time_ymd(2020, 1, 1);
+    let key = rcgen::KeyPair::generate().unwrap();
+    site.write("old.crt", &expired.self_signed(&key).unwrap().pem());
+    site.write("old.key", &key.serialize_pem());
+    let (cert, key) = (site.path("old.crt"), site.path("old.key"));
+    let file = format!("[[tls.certificate]]\ncert = {cert:?}\nkey = {key:?}");
+    let (vault, tagway) = start(&site, &config(&site, &file, &[host])).await;
+    eventually("trust", async || is_trusted(&site, &tagway, host).await).await;
+    tagway.command(&["certs", "renew", host]).await.success();
+
+    vault
+        .post("sys/leases/revoke-prefix/auth/token/create", json!({}))
+        .await;
+    tagway
+        .wait_for_problem(&["token", "cannot be checked"])
+        .await;
 }
