@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use crate::dialect::{TraefikConnectTag, traefik_flag};
 use crate::text::canonical_name;
-use crate::{Colors, Dialect, RoutingSettings, Switch, TAG_PREFIX, check_name};
+use crate::{Colors, Dialect, RoutingSettings, Switch, TAG_PREFIX, check_name, closest};
 
 /// tagway's name in the mesh, unless it is given one.
 const DEFAULT_NAME: &str = "tagway";
@@ -65,7 +65,8 @@ impl ConnectSelector {
 
     /// Whether the tags of an instance or a sidecar ask for the mesh, or seem meant to.
     pub fn selects_tags(&self, tags: &[String]) -> bool {
-        if tags.iter().any(|tag| is_route_through_mesh(tag)) {
+        let asks = |tag: &String| is_route_through_mesh(tag) || has_option_like_connect(tag);
+        if tags.iter().any(asks) {
             return true;
         }
         let Some(prefix) = &self.traefik_prefix else {
@@ -78,6 +79,26 @@ impl ConnectSelector {
                     && traefik_flag(tags, prefix, "enable").unwrap_or(self.exposed_by_default)
             }
         }
+    }
+
+    /// Whether the instance declares a route that only its sidecar's tags send through the mesh.
+    /// That route is plain whenever the sidecar is not known.
+    pub fn relies_on_sidecar(&self, of_instance: &[String], of_sidecar: &[String]) -> bool {
+        if self.selects_tags(of_instance) || !self.selects_tags(of_sidecar) {
+            return false;
+        }
+        let in_mesh = of_sidecar.iter().filter(|tag| is_route_through_mesh(tag));
+        let in_mesh = BTreeSet::from_iter(in_mesh.filter_map(|tag| host_and_path(tag)));
+        let prefix = self.traefik_prefix.as_deref();
+        let asks_for_all =
+            prefix.is_some_and(|it| TraefikConnectTag::find(of_sidecar, it).is_some());
+        of_instance.iter().any(|tag| match host_and_path(tag) {
+            Some(route) => asks_for_all || in_mesh.contains(&route),
+            None => {
+                let key = self.key_of(tag);
+                asks_for_all && self.is_traefik_key(&key) && key.contains(".routers.")
+            }
+        })
     }
 
     /// The tags of an instance, followed by those of its sidecar that add to them.
@@ -138,6 +159,22 @@ fn is_route_through_mesh(tag: &str) -> bool {
     values.any(|value| !value.starts_with("false"))
 }
 
+/// Whether `tag` has an option that may be meant as `connect=true`, in any dialect.
+fn has_option_like_connect(tag: &str) -> bool {
+    let words = tag.split_whitespace().skip(1);
+    let mut options = words.filter_map(|word| word.split_once('='));
+    options.any(|(name, value)| {
+        closest(name, &["connect"]).is_some() && value.eq_ignore_ascii_case("true")
+    })
+}
+
+/// The first word of a route of tagway's own, in lower case.
+fn host_and_path(tag: &str) -> Option<String> {
+    let (key, route) = tag.split_once('=')?;
+    let first = route.split_whitespace().next()?;
+    (canonical_name(key) == "tagway.route").then(|| first.trim_end_matches('/').to_lowercase())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -187,6 +224,7 @@ mod tests {
             ("tagway.route=b.test connect=true", true),
             (" Tagway.Route = b.test  Connect = TRUE\r\n", true),
             ("tagway.route=b.test connect=\"true\"", true),
+            ("tagway.route=b.test connect=true connect=false", true),
             ("tagway.route=connect.test connect=False", false),
             ("traefik.consulcatalog.connect=true", true),
             (" Traefik.consulCatalog.Connect = 1\n", true),
@@ -215,10 +253,33 @@ mod tests {
             "traefik.consulcatalog.conect=true",
             "traefik.consul.connect=true",
             "traefik.connect=true",
+            "traefik.consul.catalog.connect=true",
         ] {
             let read = read(&[RULE, tag]);
             assert_eq!(read.routes[0].action, Action::Shut, "{tag}");
             assert!(!read.errors.is_empty(), "{tag}");
+        }
+    }
+
+    #[test]
+    fn a_slip_on_the_sidecar_is_read_and_a_route_that_relies_on_it_is_found() {
+        let selector = ConnectSelector::new(&config("tags = 'traefik'").routing);
+        for tag in ["tagway.route=/ conect=true", "urlprefix-/ connect=true"] {
+            assert!(selector.selects_tags(&owned(&[tag])), "{tag}");
+        }
+        let (native, traefik) = (
+            "tagway.route=a.test connect=true",
+            "traefik.consulcatalog.connect=true",
+        );
+        for (instance, sidecar, relies) in [
+            ("tagway.route=A.test/", native, true),
+            ("tagway.route=b.test", native, false),
+            (native, native, false),
+            (RULE, traefik, true),
+            ("canary", traefik, false),
+        ] {
+            let found = selector.relies_on_sidecar(&owned(&[instance]), &owned(&[sidecar]));
+            assert_eq!(found, relies, "{instance}");
         }
     }
 

@@ -69,7 +69,8 @@ impl RouteSpec {
             "proto" => self.forwarding.protocol = value.parse()?,
             "tls-verify" => self.forwarding.trust_any_certificate = !boolean(name, value)?,
             "end-tls" => self.forwarding.ends_tls = boolean(name, value)?,
-            "connect" => self.forwarding.connect = boolean(name, value)?,
+            // Of two values, the mesh wins.
+            "connect" => self.forwarding.connect |= boolean(name, value)?,
             "tls-options" => self.require_tls(value, known)?,
             "cert-resolver" => self.set_resolver(value, known)?,
             "proxy-protocol" => self.forwarding.proxy_protocol = Some(value.parse()?),

@@ -129,7 +129,7 @@ impl MeshObstacle {
                 "its route asks for Consul Connect, but it is not registered in Consul, so it gets no traffic"
             }
             Self::NoSidecar => {
-                "its route asks for Consul Connect, but it has no sidecar and is not Connect-native, so it gets no traffic"
+                "its route asks for Consul Connect, but it has no sidecar and is not Connect-native, so it gets no traffic. If it has a sidecar, give tagway's token service:read for that too"
             }
         }
     }

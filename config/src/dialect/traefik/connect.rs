@@ -67,5 +67,6 @@ fn pairs<'a>(tags: &'a [String], prefix: &'a str) -> impl Iterator<Item = (Strin
 /// Keys of routers, services and middlewares have more parts, and may hold any name.
 fn resembles_key(key: &str) -> bool {
     let last = key.split_once('.').map_or(key, |(_, rest)| rest);
-    !last.contains('.') && closest(last, &["connect"]).is_some()
+    let is_near = !last.contains('.') && closest(last, &["connect"]).is_some();
+    is_near || key.replace('.', "") == KEY.replace('.', "")
 }

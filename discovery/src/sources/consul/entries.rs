@@ -113,6 +113,8 @@ pub(super) struct ServiceSnapshot {
     pub sidecars: Vec<Sidecar>,
     /// Whether Consul says that it left out instances which the token may not read.
     pub is_filtered: bool,
+    /// Whether an instance has a route that only its sidecar's tags keep off plain text.
+    pub relies_on_sidecar: bool,
 }
 
 impl ServiceSnapshot {

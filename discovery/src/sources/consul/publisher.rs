@@ -148,6 +148,12 @@ impl Publisher {
                            to its policy";
             problems.push(self.problem("consul-filtered", message.to_owned()));
         }
+        if snapshot.relies_on_sidecar {
+            let message = "only its sidecar's tags send its route through the mesh, so an instance \
+                           whose sidecar is missing may be reached in plain text: ask for the mesh \
+                           in the service's own tags too";
+            problems.push(self.problem("connect-sidecar-only", message.to_owned()));
+        }
         self.finish_read(service, problems);
         self.pending.insert(service.to_owned(), snapshot.instances);
     }

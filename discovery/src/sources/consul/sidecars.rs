@@ -141,6 +141,7 @@ impl MeshService {
         for (mut instance, sidecar) in pairs {
             let own_tags = sidecar.map(|it| &it.registration.tags);
             if let Some(tags) = own_tags.or_else(|| self.sidecar_tags.get(&instance.tags)) {
+                snapshot.relies_on_sidecar |= selector.relies_on_sidecar(&instance.tags, tags);
                 instance.tags = selector.merge_tags(&instance.tags, tags);
             }
             if let Some(sidecar) = sidecar {
