@@ -31,5 +31,5 @@ pub fn ends_tls(snapshot: &Snapshot, route: &Route) -> bool {
         return route.targets.iter().any(|t| t.spec.forwarding.ends_tls);
     }
     let mut listeners = snapshot.config.startup.listeners.iter();
-    listeners.any(|listener| listener.tls && listener.name == route.key.listener)
+    listeners.any(|listener| listener.tls && listener.name == *route.key.listener)
 }

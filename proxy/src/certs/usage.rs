@@ -85,6 +85,7 @@ impl Usage {
             (
                 is_invalid_supplied,
                 rank,
+                status.serial.is_none(),
                 is_by_wildcard,
                 Reverse(status.expires),
             )

@@ -22,7 +22,7 @@ use super::order::{OrderRequest, Stopped};
 use super::plan::Wanted;
 use super::running::RunningOrder;
 use super::status::{Statuses, request_for};
-use super::{StoreKeys, authority, format_time, renewal_info};
+use super::{StoreKeys, authority, renewal_info};
 use crate::certs::{ProblemSet, Renewals};
 
 /// The time between reads of the shared store while no order is expected.
@@ -127,6 +127,13 @@ impl Directory {
         self.certs.as_ref()?.host(name)
     }
 
+    /// Whether the record of the certificate with this name cannot be read, which stops its orders.
+    pub fn is_damaged(&self, name: &str) -> bool {
+        let is_damaged =
+            |certs: &CertStore| certs.record_errors.contains_key(&certs.keys.host(name));
+        self.certs.as_ref().is_some_and(is_damaged)
+    }
+
     /// The wildcards in the imported files.
     pub fn imported_wildcards(&self) -> impl Iterator<Item = &str> {
         let names = self.imports.names().map(|(name, _)| name.as_str());
@@ -182,7 +189,7 @@ impl Directory {
             messages.push(format!("{error}; it is left as it is"));
         }
         for name in self.due_hosts(&certs, settings) {
-            messages.extend(certs.host(name).and_then(describe_failed_order));
+            messages.extend(certs.host(name).and_then(Host::describe_failure));
         }
         let pause = certs.throttle.describe_pause(now());
         messages.extend(pause.map(|pause| format!("at {}, {pause}", self.url)));
@@ -354,10 +361,11 @@ impl Directory {
             Err(cause) if cause.is::<Stopped>() => host.withdraw_attempt(),
             Err(cause) => {
                 authority::forget_account_if_unknown(&self.store, &certs.keys, &cause).await;
+                tracing::warn!(host = name.as_str(), "an order failed: {cause:#}");
+                host.fail_attempt(&format!("{cause:#}"), now());
                 if let Some(retry_after) = certs.throttle.note_failure(&cause, now()) {
                     host.wait_until(retry_after);
                 }
-                host.record.failure = Some(format!("{cause:#}").chars().take(1000).collect());
             }
         }
         certs.set(host);
@@ -482,14 +490,4 @@ impl Directory {
         self.tls
             .set_issued(&self.url, imported.chain(ordered).collect());
     }
-}
-
-/// Returns the problem to report, if the host's last order has failed.
-fn describe_failed_order(host: &Host) -> Option<String> {
-    let failure = host.failure(now())?;
-    let name = &host.record.name;
-    let retry_at = format_time(host.record.retry_at);
-    Some(format!(
-        "the order for {name} failed, and is tried again at {retry_at}: {failure}"
-    ))
 }

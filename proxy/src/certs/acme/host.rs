@@ -9,9 +9,10 @@ use std::time::Duration;
 use anyhow::ensure;
 use serde::{Deserialize, Serialize};
 use tagway_discovery::Record;
-use tagway_engine::tls::Certificate;
+use tagway_engine::tls::{Certificate, now};
 
 use super::advice::Advice;
+use super::format_time;
 
 /// A backoff that doubles from here stays within Let's Encrypt's limit of five failures an hour.
 const INITIAL_BACKOFF: i64 = 120;
@@ -22,6 +23,7 @@ const MAX_ORDER_DURATION: i64 = 600;
 const UNUSED_RETENTION: i64 = 7 * 24 * 3600;
 /// How many serials of earlier certificates a record keeps.
 const MAX_REPLACED: usize = 8;
+const MAX_FAILURE_LEN: usize = 1000;
 
 /// A certificate chain and its private key, in PEM.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -50,6 +52,9 @@ pub struct HostRecord {
     pub retry_at: i64,
     /// Why the last order failed. `None` while one is in progress.
     pub failure: Option<String>,
+    /// Why the order before the last one failed.
+    #[serde(default)]
+    pub earlier_failure: Option<String>,
     /// The time of the renewal request that stood when the last order began.
     #[serde(default)]
     pub request: Option<i64>,
@@ -179,10 +184,42 @@ impl Host {
     /// Records the start of an order. The backoff is set in advance, so that a crash backs off too.
     pub fn begin_attempt(&mut self, now: i64) {
         let record = &mut self.record;
-        record.retry_at = now + (INITIAL_BACKOFF << record.attempts.min(16)).min(MAX_BACKOFF);
+        record.retry_at = now + backoff(record.attempts);
         record.attempts = record.attempts.saturating_add(1);
         record.began = now;
-        record.failure = None;
+        record.earlier_failure = record.failure.take();
+    }
+
+    /// Records that the order has failed. The backoff counts from now, since an order that waits for
+    /// DNS can outlast it.
+    pub fn fail_attempt(&mut self, cause: &str, now: i64) {
+        let record = &mut self.record;
+        record.retry_at = now + backoff(record.attempts.saturating_sub(1));
+        record.failure = Some(cause.chars().take(MAX_FAILURE_LEN).collect());
+    }
+
+    /// The problem to list, from an order's failure until a later one succeeds.
+    pub fn describe_failure(&self) -> Option<String> {
+        let HostRecord {
+            name,
+            retry_at,
+            attempts,
+            ..
+        } = &self.record;
+        if let Some(failure) = self.failure(now()) {
+            let retry_at = format_time(*retry_at);
+            return Some(format!(
+                "the order for {name} failed, and is tried again at {retry_at}: {failure}"
+            ));
+        }
+        let failure = self
+            .record
+            .earlier_failure
+            .as_ref()
+            .filter(|_| *attempts > 0)?;
+        Some(format!(
+            "the order for {name} failed, and is being tried again: {failure}"
+        ))
     }
 
     /// Returns why the last order failed, for a host that is due. Returns `None` while an order is
@@ -214,6 +251,11 @@ impl Host {
         let expires = self.certificate.as_ref().map_or(0, |c| c.expires);
         expires.max(self.record.retry_at) < now - UNUSED_RETENTION
     }
+}
+
+/// The wait after an order that had `earlier_failures` before it.
+fn backoff(earlier_failures: u32) -> i64 {
+    (INITIAL_BACKOFF << earlier_failures.min(16)).min(MAX_BACKOFF)
 }
 
 /// Returns the hosts and wildcards in a certificate's name, which joins them with commas. Most
@@ -279,6 +321,16 @@ mod tests {
                 assert!(stored.record == new.record, "{year}");
             }
         }
+    }
+
+    #[test]
+    fn a_slow_failure_is_backed_off_and_stays_listed_during_the_retry() {
+        let mut host = Host::named("shop.test");
+        host.begin_attempt(0);
+        host.fail_attempt("no record", 500);
+        assert_eq!(host.record.retry_at, 500 + INITIAL_BACKOFF);
+        host.begin_attempt(now());
+        assert!(host.describe_failure().unwrap().ends_with("no record"));
     }
 
     #[test]

@@ -191,7 +191,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Whether a covered host must get its own certificate after all: the orders of all its covers
-    /// fail, and half of the time for renewing has passed. Under a wildcard, only a host that has had
+    /// fail, and they have no valid certificate or half of the time for renewing it has passed. Under a wildcard, only a host that has had
     /// its own certificate gets another, so that one failure does not cause an order for each host.
     fn needs_last_resort(
         &self,
@@ -202,8 +202,7 @@ impl<'a> Plan<'a> {
         let record = |settings: &AcmeSettings, name: &str| {
             self.directories.get(&settings.directory)?.host(name)
         };
-        let shared = Vec::from_iter(covers.iter().map(|it| record(it.settings, &it.name)));
-        if !shared.iter().all(|it| it.is_some_and(Host::is_failing)) {
+        if !covers.iter().all(|cover| self.is_failing(cover)) {
             return false;
         }
         let own = record(settings, host).and_then(|it| it.certificate.as_ref());
@@ -212,12 +211,27 @@ impl<'a> Plan<'a> {
         if own.is_none() && !covers.iter().all(is_named) {
             return false;
         }
-        let shared = shared.into_iter().filter_map(|it| it?.certificate.as_ref());
-        let longest = shared.chain(own).max_by_key(|it| it.expires);
+        let shared = covers.iter().filter_map(|it| record(it.settings, &it.name));
+        let shared = shared.filter_map(|it| it.certificate.as_ref());
+        let longest = shared.max_by_key(|it| it.expires);
         longest.is_none_or(|it| {
             let due = renewal_time(it.begins, it.expires, settings.renew_before);
             now() >= due.midpoint(it.expires)
         })
+    }
+
+    /// Whether the orders for a shared certificate fail, or cannot begin.
+    fn is_failing(&self, Cover { name, settings }: &Cover<'_>) -> bool {
+        let Some(directory) = self.directories.get(&settings.directory) else {
+            return false;
+        };
+        let dns = settings
+            .dns
+            .as_ref()
+            .filter(|_| dns_names(name).any(is_wildcard));
+        directory.host(name).is_some_and(Host::is_failing)
+            || directory.is_damaged(name)
+            || dns.is_some_and(|dns| dns.program_error().is_some())
     }
 
     /// The shared certificates that are valid for a host, or that have a wildcard.

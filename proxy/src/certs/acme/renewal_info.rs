@@ -4,6 +4,7 @@
 //! leaves the renewal time as it was.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
@@ -23,6 +24,8 @@ use super::throttle::Throttle;
 
 /// The most certificates to ask about in one round, so that orders get their turn.
 const BATCH_SIZE: usize = 20;
+/// No further request of a batch begins after this long, so a slow CA delays orders only by one answer.
+const BATCH_TIME: Duration = Duration::from_secs(1);
 /// The seconds until the next request if the CA names no time, or has nothing to say.
 const DEFAULT_INTERVAL: i64 = 6 * 3600;
 /// The bounds on the interval that the CA names.
@@ -84,8 +87,9 @@ async fn ask_about_all(names: &[&String], certs: &mut CertStore, settings: &Acme
             return;
         }
     };
+    let began = Instant::now();
     for name in names {
-        if now() < certs.throttle.renewal_info_at {
+        if now() < certs.throttle.renewal_info_at || began.elapsed() >= BATCH_TIME {
             return;
         }
         if let Some(mut host) = certs.host(name).cloned() {
