@@ -27,13 +27,16 @@ pub async fn report_uncovered(
     reporter: ProblemReporter,
 ) {
     let mut problems = ProblemSet::new(reporter, "uncovered");
+    let mut last_messages = Vec::new();
     loop {
         let mut hosts = tls.uncovered_hosts();
         hosts.retain(|(_, time)| now() - time < LISTED_FOR);
         let hosts = Vec::from_iter(hosts.into_iter().map(|(host, _)| host));
         let messages = describe(hosts, &inventory, &snapshots.load());
-        let problem = |message| Problem::new("bad-certificate", message);
-        problems.replace(messages.into_iter().map(problem));
+        // An issuer takes a moment to claim a new route's host, so one check proves nothing.
+        let lasting = messages.iter().filter(|it| last_messages.contains(*it));
+        problems.replace(lasting.map(|it| Problem::new("bad-certificate", it.clone())));
+        last_messages = messages;
         sleep(CHECK_INTERVAL).await;
     }
 }
