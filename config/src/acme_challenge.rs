@@ -35,7 +35,7 @@ impl AcmeChallenge {
             Self::Dns01
         } else if let Some(configured) = configured {
             configured
-        } else if listeners.iter().any(|it| !it.tls && !it.tcp) {
+        } else if listeners.iter().any(|it| it.serves_http() && !it.tls) {
             Self::Http01
         } else if has_dns {
             Self::Dns01

@@ -243,6 +243,7 @@ pub struct Overrides {
     pub listen: Vec<Listener>,
     pub listen_tls: Option<Vec<Listener>>,
     pub listen_tcp: Option<Vec<Listener>>,
+    pub listen_udp: Option<Vec<Listener>>,
     pub cert_dir: Option<PathBuf>,
     pub error_pages: Option<PathBuf>,
     pub admin: Option<SocketAddr>,
@@ -288,15 +289,24 @@ pub struct Listener {
     pub tls: bool,
     /// Whether the listener serves only TCP routes.
     pub tcp: bool,
+    /// Whether the listener takes datagrams, for UDP routes.
+    pub udp: bool,
 }
 
 impl Listener {
+    /// Whether the listener serves HTTP routes, with or without TLS.
+    pub fn serves_http(&self) -> bool {
+        !self.tcp && !self.udp
+    }
+
     /// The flag that declares a listener of this kind.
     pub fn flag(&self) -> &'static str {
         if self.tls {
             "--listen-tls"
         } else if self.tcp {
             "--listen-tcp"
+        } else if self.udp {
+            "--listen-udp"
         } else {
             "--listen"
         }
@@ -331,6 +341,7 @@ impl FromStr for Listener {
             address,
             tls: false,
             tcp: false,
+            udp: false,
         })
     }
 }

@@ -156,6 +156,7 @@ impl RequiredListeners {
             address: SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)),
             tls: kind == ListenerKind::Tls,
             tcp: kind == ListenerKind::Tcp,
+            udp: false,
         };
         let by_port = |port: &u16| listener(format!("tcp-{port}"), ListenerKind::Tcp, *port);
         let mut listeners: Vec<_> = self.tcp_ports.iter().map(by_port).collect();

@@ -107,6 +107,8 @@ struct EarlyKeys {
     listen_tls: Option<List<Listener>>,
     #[serde(alias = "listen-tcp")]
     listen_tcp: Option<List<Listener>>,
+    #[serde(alias = "listen-udp")]
+    listen_udp: Option<List<Listener>>,
 }
 
 /// All layers of a config.
@@ -137,6 +139,7 @@ impl Stack {
         }
         flags.listen_tls = flags.listen_tls.or(keys.listen_tls.map(|list| list.0));
         flags.listen_tcp = flags.listen_tcp.or(keys.listen_tcp.map(|list| list.0));
+        flags.listen_udp = flags.listen_udp.or(keys.listen_udp.map(|list| list.0));
         foreign::replace_listeners(&mut translation, &mut flags).map_err(ConfigError::new)?;
         translation.findings.sort();
         translation.findings.dedup();

@@ -56,6 +56,9 @@ struct ConfigFile {
     /// Where to accept connections for TCP routes, as `[NAME=]ADDR`.
     #[serde(alias = "listen-tcp")]
     listen_tcp: List<Listener>,
+    /// Where to take datagrams for UDP routes, as `[NAME=]ADDR`.
+    #[serde(alias = "listen-udp")]
+    listen_udp: List<Listener>,
     /// For each listener, the networks that send a PROXY header.
     #[schemars(with = "BTreeMap<String, Networks>")]
     proxy_protocol: ProxyProtocolTable,
@@ -313,7 +316,7 @@ impl ConfigFile {
         }
         let public = listeners
             .iter()
-            .filter(|l| !l.tcp && !known.private.contains(&l.name));
+            .filter(|l| l.serves_http() && !known.private.contains(&l.name));
         let mut default_listeners: Vec<_> = public.map(|l| l.name.clone()).collect();
         self.traefik
             .narrow_default_listeners(&mut default_listeners);

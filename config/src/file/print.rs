@@ -77,6 +77,7 @@ fn flag_keys(flags: &Overrides, config: &Config) -> Table {
     let word = |name: String| Value::from(name.to_lowercase());
     let dialects = Vec::from_iter(config.routing.dialects.iter().map(ToString::to_string));
     let (tls, tcp) = (flags.listen_tls.as_ref(), flags.listen_tcp.as_ref());
+    let udp = flags.listen_udp.as_ref();
     let threads = flags.threads.and_then(|it| i64::try_from(it.get()).ok());
     let log_format = flags.log_format.map(|it| word(format!("{it:?}")));
     let access_log_format = flags.access_log_format.map(|it| word(format!("{it:?}")));
@@ -88,6 +89,7 @@ fn flag_keys(flags: &Overrides, config: &Config) -> Table {
         ),
         ("listen_tls", tls.map(|_| listeners("--listen-tls"))),
         ("listen_tcp", tcp.map(|_| listeners("--listen-tcp"))),
+        ("listen_udp", udp.map(|_| listeners("--listen-udp"))),
         ("cert_dir", path(&flags.cert_dir)),
         ("error_pages", path(&flags.error_pages)),
         ("admin", flags.admin.map(|it| it.to_string().into())),

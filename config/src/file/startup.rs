@@ -17,6 +17,7 @@ impl ConfigFile {
         };
         let listen_tls = flags.listen_tls.as_ref().unwrap_or(&self.listen_tls.0);
         let listen_tcp = flags.listen_tcp.as_ref().unwrap_or(&self.listen_tcp.0);
+        let listen_udp = flags.listen_udp.as_ref().unwrap_or(&self.listen_udp.0);
         let kv_prefix = flags.kv_prefix.as_ref().or(self.kv_prefix.as_ref());
         let kv_prefix = kv_prefix.map_or("tagway/", |prefix| prefix.trim());
         let secret_prefix = flags
@@ -29,12 +30,12 @@ impl ConfigFile {
         let otlp_endpoint = flags.otlp_endpoint.as_ref().or(self.otlp_endpoint.as_ref());
         let mut listen = listen.clone();
         let lists_all_ports = (self.traefik.has_entry_points() || !self.fabio.default_listener)
-            && !(listen_tls.is_empty() && listen_tcp.is_empty());
+            && !(listen_tls.is_empty() && listen_tcp.is_empty() && listen_udp.is_empty());
         if listen.is_empty() && !lists_all_ports {
             listen.push("0.0.0.0:8080".parse()?);
         }
         Ok(StartupSettings {
-            listeners: name_listeners(listen, listen_tls, listen_tcp)?,
+            listeners: name_listeners(listen, listen_tls, listen_tcp, listen_udp)?,
             admin: flags.admin.unwrap_or(admin),
             consul: flags
                 .consul
@@ -113,11 +114,12 @@ fn collector(url: Secret) -> Result<Secret, String> {
 }
 
 /// Joins the listeners of all kinds, and names the unnamed ones: `web`, `web2` and so on, and
-/// likewise `websecure` for TLS and `tcp` for TCP.
+/// likewise `websecure` for TLS, `tcp` for TCP and `udp` for UDP.
 fn name_listeners(
     mut listeners: Vec<Listener>,
     secure: &[Listener],
     tcp: &[Listener],
+    udp: &[Listener],
 ) -> Result<Vec<Listener>, String> {
     listeners.extend(secure.iter().map(|l| Listener {
         tls: true,
@@ -127,11 +129,16 @@ fn name_listeners(
         tcp: true,
         ..l.clone()
     }));
+    listeners.extend(udp.iter().map(|l| Listener {
+        udp: true,
+        ..l.clone()
+    }));
     let taken: Vec<_> = listeners.iter().map(|l| l.name.clone()).collect();
     for (flag, stem) in [
         ("--listen", "web"),
         ("--listen-tls", "websecure"),
         ("--listen-tcp", "tcp"),
+        ("--listen-udp", "udp"),
     ] {
         let numbered = (2..).map(|number| format!("{stem}{number}"));
         let free = std::iter::once(stem.to_owned()).chain(numbered);

@@ -23,7 +23,8 @@ pub(crate) fn replace_listeners(
     translation: &mut Translation,
     own: &mut Overrides,
 ) -> Result<(), String> {
-    let arrays = ["listen", "listen_tls", "listen_tcp"].map(|key| translation.get(&[key]));
+    let arrays =
+        ["listen", "listen_tls", "listen_tcp", "listen_udp"].map(|key| translation.get(&[key]));
     let items = arrays.into_iter().filter_map(|it| it?.as_array()).flatten();
     let old_names: Vec<_> = items.filter_map(name_of).collect();
     let plain = Some(&mut own.listen).filter(|listeners| !listeners.is_empty());
@@ -31,6 +32,7 @@ pub(crate) fn replace_listeners(
         ("listen", plain),
         ("listen_tls", own.listen_tls.as_mut()),
         ("listen_tcp", own.listen_tcp.as_mut()),
+        ("listen_udp", own.listen_udp.as_mut()),
     ];
     let given = kinds.iter().filter_map(|(_, given)| given.as_deref());
     let mut names: Vec<_> = given.flatten().map(|it| it.name.clone()).collect();

@@ -41,7 +41,7 @@ pub struct CheckArgs {
 /// Every flag of `run` is accepted, so that its command line can be checked as it is. The help
 /// shows only those that a check commonly needs.
 fn adapt_run_flag(flag: Arg) -> Arg {
-    let shown = "file tag job json config traefik_config fabio_config tags listen listen_tls listen_tcp cert_dir";
+    let shown = "file tag job json config traefik_config fabio_config tags listen listen_tls listen_tcp listen_udp cert_dir";
     let hide = !shown.split(' ').any(|id| flag.get_id() == id);
     // Where checks run, TAGWAY_ADMIN is commonly a client's URL of a remote proxy.
     if flag.get_id() == "admin" {

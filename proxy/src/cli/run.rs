@@ -46,6 +46,14 @@ pub struct RunArgs {
         value_delimiter = ','
     )]
     listen_tcp: Option<Vec<Listener>>,
+    /// Where to take datagrams for routes with proto=udp; may repeat. The first is named udp
+    #[arg(
+        long,
+        env = "TAGWAY_LISTEN_UDP",
+        value_name = "[NAME=]ADDR",
+        value_delimiter = ','
+    )]
+    listen_udp: Option<Vec<Listener>>,
     /// The folder of TLS certificates: NAME.crt with NAME.key, combined .pem files, or certbot's folders
     #[arg(long, env = "TAGWAY_CERT_DIR", value_name = "DIR")]
     cert_dir: Option<PathBuf>,
@@ -153,6 +161,7 @@ impl RunArgs {
         flags.listen = self.listen;
         flags.listen_tls = self.listen_tls;
         flags.listen_tcp = self.listen_tcp;
+        flags.listen_udp = self.listen_udp;
         flags.cert_dir = self.cert_dir;
         flags.error_pages = self.error_pages;
         flags.admin = self.admin;

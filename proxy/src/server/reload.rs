@@ -56,6 +56,7 @@ impl ConfigSource {
         source.flags.listen = given_by("--listen");
         source.flags.listen_tls = Some(given_by("--listen-tls"));
         source.flags.listen_tcp = Some(given_by("--listen-tcp"));
+        source.flags.listen_udp = Some(given_by("--listen-udp"));
         source
     }
 }

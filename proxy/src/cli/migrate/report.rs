@@ -197,7 +197,8 @@ fn run_flags(snapshot: &Snapshot, given: &Overrides) -> Vec<String> {
     let needs_listeners = config.foreign_files.is_empty()
         || !given.listen.is_empty()
         || given.listen_tls.is_some()
-        || given.listen_tcp.is_some();
+        || given.listen_tcp.is_some()
+        || given.listen_udp.is_some();
     let listeners = listeners.filter(|_| needs_listeners);
     files.chain(tags).chain(listeners).collect()
 }

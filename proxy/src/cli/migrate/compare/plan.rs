@@ -63,7 +63,7 @@ impl<'s> Plan<'s> {
     pub fn listeners_of(&self, pair: &Pair) -> Vec<String> {
         let all = self.snapshot.config.startup.listeners.iter();
         let of_scheme: Vec<_> = all
-            .filter(|it| !it.tcp && it.tls == pair.is_tls())
+            .filter(|it| it.serves_http() && it.tls == pair.is_tls())
             .collect();
         let with_port = |port| of_scheme.iter().find(|it| it.address.port() == port);
         match with_port(pair.new.port()).or(with_port(pair.old.port())) {
