@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
@@ -64,6 +64,8 @@ pub struct Config {
 #[non_exhaustive]
 pub struct StartupSettings {
     pub listeners: Vec<Listener>,
+    /// Whether each TLS listener also serves HTTP/3, on the same port of UDP.
+    pub http3: bool,
     /// The address of the admin API.
     pub admin: SocketAddr,
     pub consul: Switch,
@@ -140,6 +142,8 @@ pub struct TrafficSettings {
     pub merge_slashes: bool,
     /// Whether listeners without TLS take HTTP/2 too.
     pub h2c: bool,
+    /// The port that `Alt-Svc` names for HTTP/3, in place of the listener's own.
+    pub http3_port: Option<NonZeroU16>,
     /// This setting is accepted, but has no effect.
     pub fast_path: bool,
     /// How long to wait for data from an instance, unless the route sets a timeout.
@@ -267,6 +271,8 @@ pub struct Overrides {
     pub state_dir: Option<PathBuf>,
     pub threads: Option<NonZeroUsize>,
     pub reuse_port: Option<bool>,
+    pub http3: Option<bool>,
+    pub http3_port: Option<NonZeroU16>,
     pub fast_path: Option<bool>,
     pub register_as: Option<String>,
     pub shutdown_delay: Option<Duration>,

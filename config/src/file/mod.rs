@@ -19,7 +19,7 @@ mod tokens;
 pub(crate) mod values;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -160,6 +160,11 @@ struct ConfigFile {
     merge_slashes: Option<bool>,
     /// Whether listeners without TLS also take HTTP/2.
     h2c: bool,
+    /// Whether each TLS listener also serves HTTP/3, on the same port of UDP.
+    http3: bool,
+    /// The UDP port at which clients reach HTTP/3, if it is not the listener's own.
+    #[serde(alias = "http3-port")]
+    http3_port: Option<NonZeroU16>,
     /// This key is accepted, but has no effect.
     #[serde(alias = "fast-path")]
     fast_path: Option<bool>,
@@ -242,6 +247,7 @@ impl ConfigFile {
                 pool_header_from: self.pool_header_from,
                 merge_slashes: self.merge_slashes.unwrap_or(true),
                 h2c: self.h2c,
+                http3_port: flags.http3_port.or(self.http3_port),
                 fast_path: flags.fast_path.or(self.fast_path).unwrap_or(true),
                 timeout: seconds(self.timeout.map(Spanned::into_inner), 60),
                 shutdown_delay: flags

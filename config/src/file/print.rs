@@ -79,6 +79,7 @@ fn flag_keys(flags: &Overrides, config: &Config) -> Table {
     let (tls, tcp) = (flags.listen_tls.as_ref(), flags.listen_tcp.as_ref());
     let udp = flags.listen_udp.as_ref();
     let threads = flags.threads.and_then(|it| i64::try_from(it.get()).ok());
+    let http3_port = flags.http3_port.map(|it| i64::from(it.get()));
     let log_format = flags.log_format.map(|it| word(format!("{it:?}")));
     let access_log_format = flags.access_log_format.map(|it| word(format!("{it:?}")));
     let connect = text(&config.startup.connect).unwrap_or(false.into());
@@ -110,6 +111,8 @@ fn flag_keys(flags: &Overrides, config: &Config) -> Table {
         ("state_dir", path(&flags.state_dir)),
         ("threads", threads.map(Value::from)),
         ("reuse_port", flags.reuse_port.map(Value::from)),
+        ("http3", flags.http3.map(Value::from)),
+        ("http3_port", http3_port.map(Value::from)),
         ("register_as", text(&flags.register_as)),
         ("shutdown_delay", duration(flags.shutdown_delay)),
         ("drain_timeout", duration(flags.drain_timeout)),

@@ -34,6 +34,11 @@ impl ConfigFile {
         if listen.is_empty() && !lists_all_ports {
             listen.push("0.0.0.0:8080".parse()?);
         }
+        let http3 = flags.http3.unwrap_or(self.http3);
+        if http3 && listen_tls.is_empty() {
+            let cause = "--http3 (http3 in the file) needs a TLS listener: add one with --listen-tls, as in --listen-tls :443";
+            return Err(cause.to_owned().into());
+        }
         Ok(StartupSettings {
             listeners: name_listeners(listen, listen_tls, listen_tcp, listen_udp)?,
             admin: flags.admin.unwrap_or(admin),
@@ -65,6 +70,7 @@ impl ConfigFile {
             state_dir: flags.state_dir.clone().or(self.state_dir.clone()),
             threads: flags.threads.or(self.threads),
             reuse_port: flags.reuse_port.unwrap_or(self.reuse_port),
+            http3,
             register_as,
             log: self.log(flags),
             otlp_endpoint: otlp_endpoint.cloned().map(collector).transpose()?,

@@ -4,7 +4,7 @@
 //! overrides the config file.
 
 use std::net::SocketAddr;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -57,6 +57,12 @@ pub struct RunArgs {
     /// The folder of TLS certificates: NAME.crt with NAME.key, combined .pem files, or certbot's folders
     #[arg(long, env = "TAGWAY_CERT_DIR", value_name = "DIR")]
     cert_dir: Option<PathBuf>,
+    /// Also serve HTTP/3 on each TLS listener, on the same port of UDP
+    #[arg(long, env = "TAGWAY_HTTP3", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", hide_possible_values = true, value_parser = BoolishValueParser::new())]
+    http3: Option<bool>,
+    /// The UDP port at which clients reach HTTP/3, for Alt-Svc [default: the listener's port]
+    #[arg(long, env = "TAGWAY_HTTP3_PORT", value_name = "PORT")]
+    http3_port: Option<NonZeroU16>,
     /// A folder of HTML pages for tagway's own error replies: 503.html, 5xx.html, maintenance.html
     #[arg(long, env = "TAGWAY_ERROR_PAGES", value_name = "DIR")]
     error_pages: Option<PathBuf>,
@@ -183,6 +189,8 @@ impl RunArgs {
         flags.threads = self.threads;
         flags.fast_path = self.fast_path;
         flags.reuse_port = self.reuse_port;
+        flags.http3 = self.http3;
+        flags.http3_port = self.http3_port;
         flags.register_as = self.register_as;
         flags.shutdown_delay = self.shutdown_delay;
         flags.drain_timeout = self.drain_timeout;
