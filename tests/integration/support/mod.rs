@@ -17,6 +17,7 @@ mod consul;
 mod fleet;
 pub mod hashed_site;
 mod http;
+pub mod http3;
 mod job;
 mod knot;
 mod launch;
