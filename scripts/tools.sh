@@ -159,3 +159,36 @@ provide_proxy() {
 unpack_nginx() { unpack nginx && mv usr/sbin/nginx ../bin; }
 
 provide_nginx() { provide_proxy nginx 1.31.1; }
+
+# Takes $program_name out of package $name, together with the libraries that the system lacks.
+unpack_with_libraries() {
+    mkdir -p archives/partial ../lib &&
+        local_apt -o Debug::NoLocking=1 install --download-only --no-install-recommends "$name" || return 1
+    for archive in archives/*.deb; do dpkg-deb -x "$archive" . || return 1; done
+    find . -name 'lib*.so.*' -exec cp -P {} ../lib \;
+    mv usr/*bin/"$program_name" ../lib || return 1
+    cat >"../bin/$program_name" <<SCRIPT
+#!/bin/sh
+lib=\$(dirname "\$(readlink -f "\$0")")/../lib
+LD_LIBRARY_PATH=\$lib exec "\$lib/$program_name" "\$@"
+SCRIPT
+    chmod +x "../bin/$program_name"
+}
+
+# Usage: provide_packaged PROGRAM PACKAGE
+provide_packaged() {
+    program_name=$1 name=$2 link=$tools/bin/$1
+    [ ! -x "$link" ] || return 0
+    mkdir -p "$tools/bin"
+    if program=$(PATH=$PATH:/usr/sbin command -v "$program_name"); then
+        say "Using $program"
+    elif from_debian unpack_with_libraries; then
+        program=../$name/bin/$program_name
+    else
+        "$scripts/install-packages" "$name"
+        program=$(PATH=$PATH:/usr/sbin command -v "$program_name")
+    fi
+    ln -sf "$program" "$link"
+}
+
+provide_knot() { provide_packaged knotd knot; }

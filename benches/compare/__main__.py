@@ -30,6 +30,8 @@ VERSION_OPTIONS = {
     "consul": "version",
     "wrk": "-v",
     "h2load": "--version",
+    "dnsperf": "-h",
+    "knotd": "--version",
     "openssl": "version",
 }
 

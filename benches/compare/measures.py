@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
-from . import http2
+from . import dns, http2
 from .client import connect, exchange, is_open, trusting
 from .load import Load
 from .paced import PacedClient
@@ -18,6 +18,8 @@ from .stats import divide, quantile
 
 CHANGES_PER_SECOND = 100
 SETTLE_SECONDS = 2
+# Files that a proxy may open meanwhile for other work, such as watching Consul.
+OTHER_FILES = 10
 
 
 def full_speed(proxy: Proxy, make_load: Callable[[], Load]) -> Sample:
@@ -32,6 +34,19 @@ def full_speed(proxy: Proxy, make_load: Callable[[], Load]) -> Sample:
         "busy_percent": 100 * cpu / load.seconds,
         **proxy.process.memory(),
     }
+
+
+def short_flows(proxy: Proxy) -> Sample:
+    """Ending a flow is part of its cost, so the round lasts until their sockets are closed."""
+
+    def make_load() -> Load:
+        files = proxy.process.open_files() + OTHER_FILES
+        load = dns.from_new_ports(proxy.port)
+        time.sleep(dns.FLOW_SECONDS)
+        proxy.process.wait_until(lambda: proxy.process.open_files() <= files, time.monotonic() + 30)
+        return load
+
+    return full_speed(proxy, make_load)
 
 
 def fixed_rate(proxy: Proxy, seconds: int, meanwhile: Callable[[], Sample] = dict) -> Sample:

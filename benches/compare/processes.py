@@ -110,6 +110,9 @@ class Process:
         fields = Path(f"/proc/{self.child.pid}/stat").read_text().rpartition(")")[2].split()
         return total + (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
+    def open_files(self) -> int:
+        return sum(1 for pid in self.pids() for _ in Path(f"/proc/{pid}/fd").iterdir())
+
     def memory(self) -> dict[str, float]:
         total = {"rss_mib": 0.0, "pss_mib": 0.0}
         for pid in self.pids():

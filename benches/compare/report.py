@@ -66,17 +66,39 @@ def columns(workload: str) -> list[Column]:
     cpu = median("CPU µs per request", "cpu_us", 1)
     p99 = median("p99 ms", "p99_ms", 2)
     memory = [median("RSS MiB", "rss_mib", 1), median("PSS MiB", "pss_mib", 1)]
+    busy = median("Core busy %", "busy_percent", 0)
     saturated = [
         cpu,
         over("x nginx", "nginx", "cpu_us"),
         over("x HAProxy", "haproxy", "cpu_us"),
         over("x Traefik", "traefik", "cpu_us"),
         median("Requests/s", "per_second", 0),
-        median("Core busy %", "busy_percent", 0),
+        busy,
         *memory,
         failures(),
     ]
+    per_query = [
+        median("CPU µs per query", "cpu_us", 1),
+        over("x nginx", "nginx", "cpu_us"),
+        over("x Traefik", "traefik", "cpu_us"),
+    ]
     match workload:
+        case "http3":
+            return [
+                cpu,
+                over("x nginx", "nginx", "cpu_us"),
+                over("x Traefik", "traefik", "cpu_us"),
+                over("x Caddy", "caddy", "cpu_us"),
+                median("Requests/s", "per_second", 0),
+                busy,
+                *memory,
+                failures(),
+            ]
+        case "udp":
+            per_second = median("Queries/s", "per_second", 0)
+            return [*per_query, per_second, busy, *memory, failures("Lost")]
+        case "udp-flows":
+            return [*per_query, failures("Lost")]
         case "routes":
             with_one = failures("Failed with 1 route", control=True)
             return [over_control("CPU x 1 route", "cpu_us"), *saturated, with_one]
@@ -175,6 +197,8 @@ def targets(results: dict[str, Result]) -> list[list[str]]:
         row(workload, "CPU x HAProxy", of(workload).over("tagway", "haproxy", "cpu_us"), limit)
     for workload in CPU_WORKLOADS:
         row(workload, "CPU x Traefik", of(workload).over("tagway", "traefik", "cpu_us"), 0.5)
+    row("http3", "CPU x Traefik", of("http3").over("tagway", "traefik", "cpu_us"), 1)
+    row("http3", "CPU x Caddy", of("http3").over("tagway", "caddy", "cpu_us"), 1)
     row("idle", "KiB each", of("idle").typical("tagway", "kib_each"), 1.5)
     row("fleet", "RSS in MiB", of("fleet").typical("tagway", "rss_mib"), 64, digits=1)
     row("routes", "CPU x 1 route", of("routes").over_control("tagway", "cpu_us"), 1.05)

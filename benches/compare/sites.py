@@ -29,6 +29,10 @@ class Site:
     mesh_agent: int | None = None
     # Whether instances speak gRPC, over HTTP/2 without TLS.
     grpc: bool = False
+    # Whether the TLS listener serves HTTP/3 too.
+    http3: bool = False
+    # Whether the listener takes UDP in place of HTTP, for one service whose instances speak DNS.
+    udp: bool = False
     # Only tagway is run with two threads, which then have the load's core too.
     threads: int = 1
 
@@ -39,11 +43,11 @@ def services(ports: list[int], count: int = 1, hosts: int = 1) -> list[Service]:
     return [Service(name, [f"r{n}.{name}.test" for n in range(hosts)], ports) for name in names]
 
 
-def make_certificates(lab: Lab) -> Path:
+def make_certificates(lab: Lab, host: str = HOST) -> Path:
     folder = lab.folder()
     certificate, key = folder / "site.crt", folder / "site.key"
     options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 30"
-    options += f" -subj /CN={HOST} -addext subjectAltName=DNS:{HOST}"
+    options += f" -subj /CN={host} -addext subjectAltName=DNS:{host}"
     # rustls refuses a server whose own certificate is a CA's, which is openssl's default.
     options += " -addext basicConstraints=critical,CA:FALSE"
     output_of([tool("openssl"), *options.split(), "-out", str(certificate), "-keyout", str(key)])

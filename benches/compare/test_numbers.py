@@ -4,6 +4,8 @@ import math
 import unittest
 
 from .client import Reply
+from .dns import parse_dnsperf
+from .http3 import check_first_reply, count_replies
 from .load import Load, is_echoed, parse_h2load, parse_wrk
 from .processes import BenchError
 from .report import cpu_summary, targets
@@ -15,6 +17,21 @@ finished in 500.00ms, 200.00 req/s, 220.10KB/s
 requests: 100 total, 100 started, 100 done, {0} succeeded, {1} failed, 0 errored, 0 timeout
 status codes: {0} 2xx, 0 3xx, 0 4xx, {1} 5xx
 traffic: 110.05KB (112690) total, 8.20KB (8400) headers (space savings 40.00%), 100KB ({2}) data
+"""
+
+DNSPERF = """
+  Queries sent:         100
+  Response codes:       {0}
+  Average packet size:  request 32, response {1}
+  Run time (s):         2.000000
+"""
+
+GTLSCLIENT = """
+cry remote transport_parameters initial_max_streams_bidi={0}
+Negotiated cipher suite is AES-128-GCM
+Negotiated ALPN is h3
+http: stream 0x0 [:status: {1}]
+http: stream 0x0 [content-length: 1024]
 """
 
 
@@ -43,6 +60,11 @@ class Statistics(unittest.TestCase):
         self.assertIn("| 0.80 | 2.00 | 0.40 | - | - | 55.0 |", cpu_summary(results) or "")
         self.assertEqual([row[-1] for row in targets(results)], ["met", "**missed**"])
 
+    def test_http3_is_judged_beside_traefik_and_caddy(self) -> None:
+        costs = {"tagway": 5.0, "traefik": 4.0, "caddy": 10.0}
+        result = Result({proxy: [{"cpu_us": cost}] for proxy, cost in costs.items()})
+        self.assertEqual([row[-1] for row in targets({"http3": result})], ["**missed**", "met"])
+
 
 class Parsers(unittest.TestCase):
     def test_wrk_may_stop_within_a_reply(self) -> None:
@@ -64,6 +86,30 @@ class Parsers(unittest.TestCase):
         self.assertTrue(is_echoed(head + "message" + trailer.format(0), "message"))
         for rest in ["message", "message" + trailer.format(14), trailer.format(0)]:
             self.assertFalse(is_echoed(head + rest, "message"))
+
+    def test_http3_failures_show_by_their_missing_bodies(self) -> None:
+        self.assertEqual(count_replies([102400, 102400], 100, 1024, 2), Load(200, 2, 0))
+        three_errors = 97 * 1024 + 3 * len("Bad Gateway")
+        self.assertEqual(count_replies([three_errors, 0], 100, 1024, 2), Load(97, 2, 103))
+
+    def test_http3_needs_a_good_status_and_the_same_streams(self) -> None:
+        check_first_reply(GTLSCLIENT.format(100, 200), 1024)
+        for streams, status in [(100, 502), (250, 200)]:
+            with self.assertRaises(BenchError):
+                check_first_reply(GTLSCLIENT.format(streams, status), 1024)
+
+    def test_a_query_without_a_good_reply_is_lost(self) -> None:
+        for codes, size, answered in [
+            ("NOERROR 100 (100.00%)", 48, 100),
+            ("NOERROR 90 (94.74%), SERVFAIL 5 (5.26%)", 47, 90),
+            ("", 0, 0),
+        ]:
+            load = parse_dnsperf(DNSPERF.format(codes, size))
+            self.assertEqual(load, Load(answered, 2, 100 - answered))
+
+    def test_empty_dns_replies_are_refused(self) -> None:
+        with self.assertRaises(BenchError):
+            parse_dnsperf(DNSPERF.format("NOERROR 100 (100.00%)", 32))
 
     def test_other_output_is_refused(self) -> None:
         with self.assertRaises(BenchError):

@@ -3,10 +3,10 @@
 import random
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from . import load, measures, paced
+from . import dns, http3, load, measures, paced
 from .backend import start_backend
 from .client import Request
 from .consul import Consul
@@ -14,7 +14,7 @@ from .processes import BenchError, Lab
 from .proxies import KINDS, Proxy
 from .results import Result, Sample
 from .samples import BROWSER, CALL, LARGE, POST, SMALL, UPLOAD
-from .sites import CIPHER, Site, make_certificates, services
+from .sites import CIPHER, Service, Site, make_certificates, services
 
 Round = Callable[[], Sample]
 
@@ -99,6 +99,30 @@ def tls(tool: load.LoadTool, trial: Trial) -> None:
     trial.alternate(trial.full_speed(site, tool, SMALL))
 
 
+def over_http3(trial: Trial) -> None:
+    service = replace(trial.one_route[0], hosts=[http3.HOST])
+    site = Site([service], make_certificates(trial.lab, http3.HOST), http3=True)
+    trial.alternate(trial.full_speed(site, http3.gtlsclient, replace(SMALL, host=http3.HOST)))
+
+
+def dns_site(lab: Lab) -> Site:
+    service = Service("dns", [dns.NAME], [dns.start_knot(lab)])
+    return Site([service], clients=dns.NEW_PORTS, udp=True)
+
+
+def udp(trial: Trial) -> None:
+    rounds: dict[str, Round] = {}
+    for name, proxy in trial.start(dns_site(trial.lab)).items():
+        make_load = partial(dns.dnsperf, proxy.port, trial.seconds, proxy.folder)
+        rounds[name] = partial(measures.full_speed, proxy, make_load)
+    trial.alternate(rounds)
+
+
+def udp_flows(trial: Trial) -> None:
+    proxies = trial.start(dns_site(trial.lab)).items()
+    trial.alternate({name: partial(measures.short_flows, proxy) for name, proxy in proxies})
+
+
 def upstream_tls(trial: Trial) -> None:
     certificates = make_certificates(trial.lab)
     ports = start_backend(trial.lab, instances=1, certificates=certificates)
@@ -164,6 +188,8 @@ def fleet(trial: Trial) -> None:
 
 
 MAIN_PROXIES = tuple(name for name in KINDS if "-" not in name)
+HTTP3_PROXIES = ("tagway", "nginx", "traefik", "caddy")
+UDP_PROXIES = ("tagway", "nginx", "traefik")
 
 
 @dataclass(frozen=True)
@@ -178,6 +204,11 @@ WRK = f"wrk, {load.CONNECTIONS} connections."
 PACED = f"{paced.RATE:,} requests a second at random times, for 1 KiB over HTTP/1.1."
 H2LOAD = f"h2load, {load.HTTP2_CONNECTIONS} connections of {load.STREAMS} streams."
 TLS = f"TLS 1.3, {CIPHER}, X25519, P-256."
+DNS = (
+    f"Knot answers a query of {len(dns.QUERY)} bytes with {dns.REPLY_SIZE}, and {dns.OUTSTANDING}"
+    f" are outstanding. A query is lost if it has no good reply within {dns.LOST_SECONDS} s."
+    f" Every proxy ends a flow that has been idle for {dns.FLOW_SECONDS} s."
+)
 IDLE_TLS = (
     f"A fresh process's growth in RSS with {IDLE_TLS_CONNECTIONS:,} TLS connections that have"
     " each made one request"
@@ -214,6 +245,14 @@ WORKLOADS = {
         ("tagway",),
     ),
     "h2": Workload("TLS with HTTP/2", f"{H2LOAD} 1 KiB. {TLS}", partial(tls, load.http2)),
+    "http3": Workload(
+        "HTTP/3",
+        f"gtlsclient, {http3.CONNECTIONS} connections of {http3.STREAMS} streams. 1 KiB. {TLS}"
+        f" A connection makes {http3.REQUESTS:,} requests for each second of a round, however long"
+        " they take. One reply's status is checked before each round, and all bodies are counted.",
+        over_http3,
+        HTTP3_PROXIES,
+    ),
     "grpc": Workload(
         "Unary gRPC calls",
         f"{H2LOAD} A message of 100 bytes each way, and a grpc-status trailer. HTTP/2 on both"
@@ -224,6 +263,18 @@ WORKLOADS = {
         "New TLS connections",
         f"h2load, {load.BURST} at a time, each a full handshake and an HTTP/1.1 request for 1 KiB.",
         partial(tls, load.handshakes),
+    ),
+    "udp": Workload(
+        "DNS over UDP",
+        f"dnsperf, from {dns.OUTSTANDING} ports that last for the round. {DNS}",
+        udp,
+        UDP_PROXIES,
+    ),
+    "udp-flows": Workload(
+        "DNS over UDP, a new port for each query",
+        f"A round is {dns.NEW_PORTS:,} queries, and lasts until their flows have ended. {DNS}",
+        udp_flows,
+        UDP_PROXIES,
     ),
     "routes": Workload(
         "10,000 routes",

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 
+from .. import dns
 from ..client import fetch, trusting
 from ..processes import Lab
 from ..samples import SMALL
@@ -38,6 +39,8 @@ class Proxy(ABC):
 
     def serves(self, hosts: list[str]) -> bool:
         """Takes the hosts that answer off the list."""
+        if self.site.udp:
+            return dns.resolves(self.port)
         tls = trusting(self.site.certificates) if self.site.certificates else None
         while hosts:
             if not fetch(self.port, replace(SMALL, host=hosts[-1]), tls).answers(SMALL):

@@ -15,7 +15,7 @@ class Caddy(Proxy):
         self.admin_port = self.lab.port()
         server: dict[str, object] = {
             "listen": [f"127.0.0.1:{self.port}"],
-            "protocols": ["h1", "h2"],
+            "protocols": ["h1", "h2", "h3"] if self.site.http3 else ["h1", "h2"],
             "automatic_https": {"disable": True},
             "routes": [self.route(service) for service in self.site.services],
         }

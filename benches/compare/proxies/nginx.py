@@ -3,9 +3,11 @@
 import re
 import signal
 from functools import cached_property
+from pathlib import Path
 
+from .. import dns, http3
 from ..nginx_setup import nginx_command, nginx_config
-from ..processes import output_of
+from ..processes import BenchError, output_of
 from ..samples import HOST
 from ..sites import Service
 from .base import IDLE_UPSTREAMS, Proxy
@@ -40,7 +42,12 @@ PROXYING = """
 
 class Nginx(Proxy):
     def configure(self) -> list[str]:
-        self.write_config(self.site.services)
+        if self.site.http3 and "--with-http_v3_module" not in self.build_options:
+            raise BenchError("this build has no HTTP/3: nginx -V lacks --with-http_v3_module")
+        if self.site.udp:
+            self.write_udp_config(self.site.services[0])
+        else:
+            self.write_config(self.site.services)
         return nginx_command(self.folder)
 
     def change(self, service: Service) -> None:
@@ -52,6 +59,35 @@ class Nginx(Proxy):
         """Without this, a reload closes idle connections just as clients send on them."""
         version = [int(part) for part in re.findall(r"\d+", output_of([self.program, "-v"]))]
         return "keepalive_min_timeout 1s;" if version >= [1, 27, 4] else ""
+
+    @cached_property
+    def build_options(self) -> dict[str, str]:
+        return dict(re.findall(r"(--[\w-]+)=?(\S*)", output_of([self.program, "-V"])))
+
+    def load_stream_module(self) -> str:
+        options = self.build_options
+        if "--with-stream" not in options:
+            raise BenchError("this build has no UDP: nginx -V lacks --with-stream")
+        if options["--with-stream"] != "dynamic":
+            return ""
+        prefix = Path(options.get("--prefix", "/usr/local/nginx"))
+        modules = prefix / options.get("--modules-path", "modules")
+        return f"load_module {modules}/ngx_stream_module.so;"
+
+    def write_udp_config(self, service: Service) -> None:
+        stream = f"""stream {{
+            upstream {service.name} {{
+                {" ".join(f"server 127.0.0.1:{port};" for port in service.ports)}
+            }}
+            server {{
+                listen 127.0.0.1:{self.port} udp reuseport;
+                proxy_timeout {dns.FLOW_SECONDS}s;
+                proxy_pass {service.name};
+            }}
+        }}"""
+        # A flow counts as two connections.
+        config = nginx_config(self.site.clients * 5 // 2, http="")
+        self.write("nginx.conf", self.load_stream_module() + config + stream)
 
     def write_config(self, services: list[Service], settings: str = "") -> None:
         http = PROXYING + settings
@@ -79,6 +115,11 @@ class Nginx(Proxy):
                 ssl_certificate {certificates}/site.crt;
                 ssl_certificate_key {certificates}/site.key;
             """
+        if self.site.http3:
+            # Over HTTP/3, older versions leave $http_host empty.
+            http = http.replace("$http_host", "$host")
+            http += f"http3_max_concurrent_streams {http3.STREAMS}; quic_gso on;"
+            listen = f"listen 127.0.0.1:{self.port} quic; {listen}"
         http += f"server {{ {listen} default_server backlog=4096; return 404; }}"
         for service in services:
             http += f"""

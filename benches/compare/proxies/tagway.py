@@ -1,8 +1,10 @@
 """tagway as shipped, with its routes from Consul."""
 
 import shutil
+from dataclasses import replace
 from functools import cached_property
 
+from .. import dns, http3
 from ..consul import Consul
 from ..processes import tool
 from ..samples import HOST
@@ -15,16 +17,20 @@ class Tagway(Proxy):
         agent = self.site.mesh_agent
         if agent is None:
             self.consul = Consul(self.lab)
-            self.consul.register(self.site.services, self.route_options())
+            self.consul.register(self.services(), self.route_options())
             agent = self.consul.port
         command = [self.program, "run", f"--threads={self.site.threads}", "--state-dir=state"]
         command += [f"--consul=http://127.0.0.1:{agent}"]
         if self.site.mesh_agent:
             command += ["--connect"]
         command += [f"--admin=127.0.0.1:{self.lab.port()}"]
-        if trusted := self.site.instance_certificates:
-            config = self.write("tagway.toml", f'[upstream]\nca = "{trusted}/site.crt"\n')
-            command += [f"--config={config}"]
+        if settings := self.settings():
+            command += [f"--config={self.write('tagway.toml', settings)}"]
+        if self.site.http3:
+            command += ["--http3"]
+        if self.site.udp:
+            command += [f"--listen=127.0.0.1:{self.lab.port()}"]
+            return [*command, f"--listen-udp=127.0.0.1:{self.port}"]
         if self.site.certificates is None:
             return [*command, f"--listen=127.0.0.1:{self.port}"]
         (self.folder / "certificates").mkdir()
@@ -32,7 +38,23 @@ class Tagway(Proxy):
         command += [f"--listen=127.0.0.1:{self.lab.port()}", "--cert-dir=certificates"]
         return [*command, f"--listen-tls=127.0.0.1:{self.port}"]
 
+    def settings(self) -> str:
+        settings = ""
+        if trusted := self.site.instance_certificates:
+            settings += f'[upstream]\nca = "{trusted}/site.crt"\n'
+        if self.site.http3:
+            settings += f"[limits]\nhttp2_streams = {http3.STREAMS}\n"
+        return settings
+
+    def services(self) -> list[Service]:
+        """A UDP route has the listener's port where another has a host."""
+        if self.site.udp:
+            return [replace(self.site.services[0], hosts=[f":{self.port}"])]
+        return self.site.services
+
     def route_options(self) -> str:
+        if self.site.udp:
+            return f"proto=udp timeout={dns.FLOW_SECONDS}s"
         if self.site.instance_certificates:
             return f"proto=https host={HOST}"
         return "proto=grpc" if self.site.grpc else ""

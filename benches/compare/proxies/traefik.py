@@ -2,6 +2,7 @@
 
 import json
 
+from .. import dns
 from ..samples import HOST
 from ..sites import Service, make_certificates
 from .base import IDLE_UPSTREAMS, Proxy
@@ -11,21 +12,38 @@ class Traefik(Proxy):
     def configure(self) -> list[str]:
         # With no default certificate, it would make an RSA key at every change.
         self.certificates = self.site.certificates or make_certificates(self.lab)
-        self.write_routes(self.site.services)
+        if self.site.udp:
+            self.write_udp_route(self.site.services[0])
+        else:
+            self.write_routes(self.site.services)
         return [
             self.program,
             "--global.checkNewVersion=false",
             "--global.sendAnonymousUsage=false",
             "--experimental.fastProxy=true",
-            f"--entryPoints.web.address=127.0.0.1:{self.port}",
+            *(f"--entryPoints.web.{setting}" for setting in self.entry_point()),
             f"--serversTransport.maxIdleConnsPerHost={IDLE_UPSTREAMS}",
             f"--providers.file.directory={self.folder / 'routes'}",
             # By default it applies one change in 2 s.
             "--providers.providersThrottleDuration=10ms",
         ]
 
+    def entry_point(self) -> list[str]:
+        address = f"address=127.0.0.1:{self.port}"
+        if self.site.udp:
+            return [f"{address}/udp", f"udp.timeout={dns.FLOW_SECONDS}s"]
+        return [address, "http3=true"] if self.site.http3 else [address]
+
     def change(self, service: Service) -> None:
         self.write_routes([service])
+
+    def write_udp_route(self, service: Service) -> None:
+        servers = [{"address": f"127.0.0.1:{port}"} for port in service.ports]
+        udp = {
+            "routers": {service.name: {"service": service.name}},
+            "services": {service.name: {"loadBalancer": {"servers": servers}}},
+        }
+        self.write("routes/routes.yml", json.dumps({"udp": udp}))
 
     def write_routes(self, services: list[Service]) -> None:
         routers: dict[str, object] = {}
