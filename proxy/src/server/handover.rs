@@ -16,13 +16,13 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tagway_config::Problem;
 use tagway_discovery::ProblemReporter;
-use tagway_engine::listener::descriptors::{NamedSockets, receive, send};
+use tagway_engine::listener::descriptors::{receive, send};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::sockets::Sockets;
+use super::sockets::{Inheritance, Sockets};
 use super::state_transfer::{STATE_SOCKET, StateSender};
 
 pub const FOLDER: &str = "handover";
@@ -132,7 +132,7 @@ impl Handover {
         let inbox = inbox_path(folder, inbox)?;
         let sockets = sockets.duplicate()?;
         self.sockets_are_shared = true;
-        let sent = spawn_blocking(move || send(&sockets, &inbox));
+        let sent = spawn_blocking(move || send(&sockets.tcp, &inbox));
         // This read has no deadline. A successor that dies hangs up, and a slow one must not be
         // left serving beside this process.
         let confirmation = read_line(peer);
@@ -156,7 +156,7 @@ impl Predecessor {
     }
 
     /// Fetches the listening sockets. The old process goes on serving on them.
-    pub async fn ask_for_sockets(state_dir: &Path) -> anyhow::Result<(Self, NamedSockets)> {
+    pub async fn ask_for_sockets(state_dir: &Path) -> anyhow::Result<(Self, Inheritance)> {
         let folder = state_dir.join(FOLDER);
         let number = fastrand::u32(..);
         let inbox = inbox_path(&folder, number)?;
@@ -164,7 +164,8 @@ impl Predecessor {
         let received = spawn_blocking(move || receive(&inbox));
         let request = format!("{REQUEST}{number}\n");
         control.write_all(request.as_bytes()).await?;
-        Ok((Self(control), received.await??))
+        let (tcp, udp) = (received.await??, Vec::new());
+        Ok((Self(control), Inheritance { tcp, udp }))
     }
 
     /// Tells the old process to drain, and waits for it to hang up. Errors are ignored, since an

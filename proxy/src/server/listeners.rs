@@ -11,6 +11,7 @@ use tagway_config::Config;
 use tokio::sync::watch;
 
 use super::sockets::{self, Sockets};
+use super::udp_sockets;
 
 /// The time that handshakes under way get to finish: a round trip to most clients.
 const HANDSHAKE_TIME: Duration = Duration::from_millis(200);
@@ -37,11 +38,23 @@ pub async fn block_new_connections(sockets: &Sockets, port_is_shared: bool) {
         // No other process will take these clients, so a prompt refusal serves them best.
         return;
     }
+    divert_new_datagrams(sockets);
     match blocked {
         Ok(()) => tokio::time::sleep(HANDSHAKE_TIME).await,
         Err(cause) => tracing::warn!(
             %cause,
             "a connection that arrives as the port closes may be reset: set net.ipv4.tcp_migrate_req=1"
         ),
+    }
+}
+
+/// Leaves the new datagrams of UDP routes to the other process, because closing a socket drops its
+/// queue. The sockets of HTTP/3 go on receiving, for the connections that are draining.
+fn divert_new_datagrams(sockets: &Sockets) {
+    for (listener, socket) in sockets.datagram.iter().filter(|(it, _)| it.udp) {
+        if let Err(cause) = udp_sockets::ignore_new_datagrams(socket) {
+            let name = &listener.name;
+            tracing::warn!(name, %cause, "datagrams may be lost until this process has exited");
+        }
     }
 }

@@ -3,16 +3,19 @@
 //! The sockets are bound here and handed to the engine, because Pingora would not stop on a port
 //! that is in use.
 
+use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tagway_config::{Config, Listener, StartupSettings};
 use tagway_engine::listener::BACKLOG;
 use tagway_engine::listener::descriptors::NamedSockets;
+
+use super::udp_sockets;
 
 /// The admin socket's name in a hand-over. No listener can have this name.
 const ADMIN_SOCKET_NAME: &str = "(admin)";
@@ -22,63 +25,190 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
 /// File descriptors reserved for listeners, admin clients, probes, state files and clients that are
 /// being refused.
 const SPARE_FILES: usize = 256;
+/// How many ports are tried for a listener on port 0 that needs the same port of TCP and of UDP.
+const PORT_ATTEMPTS: usize = 16;
 
-/// All the listening sockets of the process.
+/// All the listening sockets of the process. Each `Listener` has the address that was really bound.
 pub struct Sockets {
-    /// The sockets for client traffic. Each `Listener` has the address that was really bound.
+    /// The TCP sockets for client traffic.
     pub data: Vec<(Listener, TcpListener)>,
+    /// The UDP sockets: one for each UDP listener and, with HTTP/3, one for each TLS listener.
+    pub datagram: Vec<(Listener, UdpSocket)>,
     pub admin: TcpListener,
+}
+
+/// The sockets that pass from a process to its successor.
+#[derive(Default)]
+pub struct Inheritance {
+    pub tcp: NamedSockets,
+    /// Each name is a [`datagram_name`].
+    pub udp: Vec<(String, UdpSocket)>,
 }
 
 impl Sockets {
     /// Takes what it can from `inherited`, binds the rest, and closes what is left over.
-    pub fn open(settings: &StartupSettings, mut inherited: NamedSockets) -> anyhow::Result<Self> {
-        let mut open = |name: &str, address| match take_inherited(&mut inherited, name, address) {
-            Some(socket) => Ok(socket),
-            None => bind(address, settings.reuse_port),
-        };
-        let mut data = Vec::new();
+    pub fn open(settings: &StartupSettings, mut inherited: Inheritance) -> anyhow::Result<Self> {
+        let reuse_port = settings.reuse_port;
+        let (mut data, mut datagram) = (Vec::new(), Vec::new());
         for mut listener in settings.listeners.iter().cloned() {
-            let (name, address, flag) = (&listener.name, listener.address, listener.flag());
-            let socket = open(name, address)
-                .with_context(|| format!("cannot listen on {address} for `{name}` (see {flag})"))?;
-            listener.address = socket.local_addr()?;
-            data.push((listener, socket));
+            if listener.udp {
+                let socket = inherited.open_udp(&listener, reuse_port)?;
+                listener.address = socket.local_addr()?;
+                datagram.push((listener, socket));
+            } else if listener.tls && settings.http3 {
+                let (tcp, udp) = inherited.open_tcp_and_udp(&listener, reuse_port)?;
+                listener.address = tcp.local_addr()?;
+                datagram.push((listener.clone(), udp));
+                data.push((listener, tcp));
+            } else {
+                let socket = inherited.open_tcp(&listener, reuse_port)?;
+                listener.address = socket.local_addr()?;
+                data.push((listener, socket));
+            }
         }
-        let admin = settings.admin;
-        let admin = open(ADMIN_SOCKET_NAME, admin)
-            .with_context(|| format!("cannot listen on {admin} for the admin API (see --admin)"))?;
-        Ok(Self { data, admin })
+        ensure_distinct(&datagram)?;
+        let address = settings.admin;
+        let admin = inherited
+            .take_tcp(ADMIN_SOCKET_NAME, address)
+            .map_or_else(|| bind(address, reuse_port), Ok)
+            .with_context(|| {
+                format!("cannot listen on {address} for the admin API (see --admin)")
+            })?;
+        Ok(Self {
+            data,
+            datagram,
+            admin,
+        })
+    }
+
+    /// Returns each listener once.
+    pub fn listeners(&self) -> impl Iterator<Item = &Listener> {
+        let tcp = self.data.iter().map(|(listener, _)| listener);
+        let udp = self.datagram.iter().map(|(listener, _)| listener);
+        tcp.chain(udp.filter(|listener| listener.udp))
     }
 
     /// Returns a second descriptor for each socket, to send to a successor.
-    pub fn duplicate(&self) -> io::Result<NamedSockets> {
-        let data = self.data.iter();
-        data.map(|(listener, socket)| (listener.name.as_str(), socket))
-            .chain([(ADMIN_SOCKET_NAME, &self.admin)])
-            .map(|(name, socket)| Ok((name.to_owned(), socket.try_clone()?)))
-            .collect()
+    pub fn duplicate(&self) -> io::Result<Inheritance> {
+        let mut copy = Inheritance::default();
+        for (listener, socket) in &self.data {
+            copy.tcp.push((listener.name.clone(), socket.try_clone()?));
+        }
+        let admin = self.admin.try_clone()?;
+        copy.tcp.push((ADMIN_SOCKET_NAME.to_owned(), admin));
+        for (listener, socket) in &self.datagram {
+            let name = datagram_name(listener);
+            copy.udp.push((name, socket.try_clone()?));
+        }
+        Ok(copy)
     }
 }
 
-/// Takes the inherited socket that is bound to `address`. Port 0 stands for any port, so the
-/// listener's name picks the socket in that case.
-fn take_inherited(
-    inherited: &mut NamedSockets,
-    name: &str,
-    address: SocketAddr,
-) -> Option<TcpListener> {
-    let index = inherited.iter().position(|(old_name, socket)| {
-        socket.local_addr().is_ok_and(|bound| match address.port() {
-            0 => old_name == name && bound.ip() == address.ip(),
-            _ => bound == address,
+impl Inheritance {
+    fn open_tcp(&mut self, listener: &Listener, reuse_port: bool) -> anyhow::Result<TcpListener> {
+        let (name, address, flag) = (&listener.name, listener.address, listener.flag());
+        self.take_tcp(name, address)
+            .map_or_else(|| bind(address, reuse_port), Ok)
+            .with_context(|| format!("cannot listen on {address} for `{name}` (see {flag})"))
+    }
+
+    fn open_udp(&mut self, listener: &Listener, reuse_port: bool) -> anyhow::Result<UdpSocket> {
+        let (name, address) = (&listener.name, listener.address);
+        let flag = if listener.udp {
+            listener.flag()
+        } else {
+            "--http3"
+        };
+        self.take_udp(listener)
+            .map_or_else(|| udp_sockets::bind(address, reuse_port), Ok)
+            .with_context(|| format!("cannot listen on UDP {address} for `{name}` (see {flag})"))
+    }
+
+    /// Opens the same port of TCP and of UDP. For port 0, the kernel picks one that is free on TCP,
+    /// so another is tried if that one is taken on UDP.
+    fn open_tcp_and_udp(
+        &mut self,
+        listener: &Listener,
+        reuse_port: bool,
+    ) -> anyhow::Result<(TcpListener, UdpSocket)> {
+        let address = listener.address;
+        // An inherited socket has clients, so its port must stay.
+        let port_is_open = address.port() == 0 && self.find_tcp(&listener.name, address).is_none();
+        let mut attempts = if port_is_open { PORT_ATTEMPTS } else { 1 };
+        loop {
+            let tcp = self.open_tcp(listener, reuse_port)?;
+            let mut bound = listener.clone();
+            bound.address = tcp.local_addr()?;
+            let udp = self.open_udp(&bound, reuse_port);
+            attempts -= 1;
+            if udp.is_ok() || attempts == 0 {
+                return Ok((tcp, udp?));
+            }
+        }
+    }
+
+    fn find_tcp(&self, name: &str, address: SocketAddr) -> Option<usize> {
+        self.tcp.iter().position(|(old_name, socket)| {
+            let bound = socket.local_addr();
+            bound.is_ok_and(|bound| is_wanted(bound, address, old_name == name))
         })
-    })?;
-    Some(inherited.swap_remove(index).1)
+    }
+
+    fn take_tcp(&mut self, name: &str, address: SocketAddr) -> Option<TcpListener> {
+        let index = self.find_tcp(name, address)?;
+        Some(self.tcp.swap_remove(index).1)
+    }
+
+    /// A socket never passes between HTTP/3 and UDP routes, since the old process goes on reading
+    /// it for a while, and neither process would understand the other's datagrams.
+    fn take_udp(&mut self, listener: &Listener) -> Option<UdpSocket> {
+        let name = datagram_name(listener);
+        let index = self.udp.iter().position(|(old_name, socket)| {
+            let bound = socket.local_addr();
+            old_name.starts_with(datagram_prefix(listener))
+                && bound.is_ok_and(|bound| is_wanted(bound, listener.address, *old_name == name))
+        })?;
+        Some(self.udp.swap_remove(index).1)
+    }
 }
 
-/// Whether another socket listens on `address`. The trial socket never listens, so it takes no client.
-pub fn is_taken(address: SocketAddr) -> bool {
+/// Whether an inherited socket is the one for `wanted`. Port 0 stands for any port, so the
+/// listener's name picks the socket in that case.
+fn is_wanted(bound: SocketAddr, wanted: SocketAddr, has_same_name: bool) -> bool {
+    match wanted.port() {
+        0 => has_same_name && bound.ip() == wanted.ip(),
+        _ => bound == wanted,
+    }
+}
+
+/// The name of a listener's UDP socket in a hand-over.
+fn datagram_name(listener: &Listener) -> String {
+    format!("{}{}", datagram_prefix(listener), listener.name)
+}
+
+fn datagram_prefix(listener: &Listener) -> &'static str {
+    if listener.udp { "udp:" } else { "quic:" }
+}
+
+/// With `--reuse-port`, the kernel would accept two of our sockets on one address, and spread the
+/// datagrams between them.
+fn ensure_distinct(sockets: &[(Listener, UdpSocket)]) -> anyhow::Result<()> {
+    let mut names = HashMap::new();
+    for (Listener { name, address, .. }, _) in sockets {
+        if let Some(other) = names.insert(address, name) {
+            bail!("`{other}` and `{name}` both listen on UDP {address} (see --listen-udp)");
+        }
+    }
+    Ok(())
+}
+
+/// Whether another socket listens on the listener's address. The trial socket never listens, so it
+/// takes no client.
+pub fn is_taken(listener: &Listener) -> bool {
+    let address = listener.address;
+    if listener.udp {
+        return udp_sockets::is_taken(address);
+    }
     let trial = Socket::new(Domain::for_address(address), Type::STREAM, None).and_then(|socket| {
         socket.set_reuse_address(true)?;
         socket.bind(&address.into())

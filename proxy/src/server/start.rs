@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use tagway_config::{Config, Switch};
+use tagway_config::{Config, Listener, Switch};
 use tagway_discovery::Feed;
 use tagway_engine::listener::{self, ConnectionLimiter, ListenerContext};
 use tagway_engine::state::Engine;
@@ -28,7 +28,7 @@ use super::control_plane::ControlPlane;
 use super::engine_hooks::{EngineHooks, admin_endpoint};
 use super::handover::{Handover, Predecessor};
 use super::signals::{self, StopSignals};
-use super::sockets::{self, Sockets};
+use super::sockets::{self, Inheritance, Sockets};
 use super::state_folder::{self, StateFolder};
 use super::state_transfer::{StateReceiver, StateSender};
 use super::{ConfigSource, ROUTES_LOAD_TIMEOUT, Server, listeners, systemd, traces};
@@ -193,14 +193,7 @@ impl Server {
         data_plane: &Handle,
     ) -> std::io::Result<()> {
         for (listener, socket) in &self.sockets.data {
-            let context = ListenerContext {
-                engine: self.admin.engine.clone(),
-                listener: listener.clone(),
-                limiter: self.admin.limiter.clone(),
-                goaway: self.goaway.clone(),
-                stop_accepting: self.stop_accepting.clone(),
-                alive: self.connections.token(),
-            };
+            let context = self.listener_context(listener);
             let accepting = listener::accept(socket, context)?;
             let following = listeners::follow_write_timeout(socket.try_clone()?, config.clone());
             let serving = async {
@@ -213,7 +206,28 @@ impl Server {
             self.tasks.spawn_on(serving, data_plane);
             tracing::info!(name = listener.name, address = %listener.address, "listening");
         }
+        for (listener, socket) in &self.sockets.datagram {
+            let context = self.listener_context(listener);
+            if listener.udp {
+                let _ = (socket, context);
+                tracing::info!(name = listener.name, address = %listener.address, "listening");
+                continue;
+            }
+            let _ = (socket, context);
+            tracing::info!(name = listener.name, address = %listener.address, "serving HTTP/3");
+        }
         Ok(())
+    }
+
+    fn listener_context(&self, listener: &Listener) -> ListenerContext {
+        ListenerContext {
+            engine: self.admin.engine.clone(),
+            listener: listener.clone(),
+            limiter: self.admin.limiter.clone(),
+            goaway: self.goaway.clone(),
+            stop_accepting: self.stop_accepting.clone(),
+            alive: self.connections.token(),
+        }
     }
 
     /// Lets ACME order certificates, and gives the shutdown a way to flush them.
@@ -288,7 +302,7 @@ async fn open_sockets(
     if startup.reuse_port {
         wait_until_fit_to_share_ports(control, tls).await;
     }
-    Ok((Sockets::open(startup, Vec::new())?, None))
+    Ok((Sockets::open(startup, Inheritance::default())?, None))
 }
 
 /// Binding a shared port takes clients away from the process that listens there. So for as long as
@@ -306,8 +320,7 @@ async fn wait_until_fit_to_share_ports(control: &ControlPlane, tls: &Tls) {
         } else {
             return;
         };
-        let mut listeners = control.startup.listeners.iter();
-        if !listeners.any(|listener| sockets::is_taken(listener.address)) {
+        if !control.startup.listeners.iter().any(sockets::is_taken) {
             if !control.snapshots.load().loaded {
                 tracing::warn!("listening although the routes have not loaded");
             }
@@ -382,7 +395,6 @@ fn build_engine(
     tracer: Option<Arc<Tracer>>,
     max_clients: usize,
 ) -> std::io::Result<Engine> {
-    let listeners = sockets.data.iter().map(|(listener, _)| listener.clone());
     Ok(Engine {
         routes: control.snapshots.routes.clone(),
         control: Box::new(EngineHooks {
@@ -393,7 +405,7 @@ fn build_engine(
         }),
         connector: Connector::new(max_clients),
         tls: certificates.tls.clone(),
-        listeners: listeners.collect(),
+        listeners: sockets.listeners().cloned().collect(),
         access_log: control.access_log.clone(),
         tracer,
         unrouted: Default::default(),

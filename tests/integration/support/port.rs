@@ -6,7 +6,7 @@ use std::ops::Range;
 /// Below the ephemeral ranges of Linux and macOS, so the kernel gives none to an outgoing connection.
 const RANGE: Range<u16> = 24_000..32_000;
 
-/// A loopback port that nothing listens on, and that no other test takes while this lives.
+/// A loopback port that nothing listens on, by TCP or UDP, and that no other test takes while this lives.
 ///
 /// Only even ports are handed out. Holding the odd one above is the claim: that is atomic, works
 /// across processes, and ends with the process.
@@ -27,6 +27,9 @@ impl Port {
             let trial = tokio::net::TcpSocket::new_v4().ok()?;
             trial.set_reuseaddr(true).ok()?;
             trial.bind((Ipv4Addr::LOCALHOST, number).into()).ok()?;
+            if has_udp_socket(number) {
+                return None;
+            }
             Some(Self { number, _claim })
         };
         (0..1000).find_map(claim).expect("no free port")
@@ -39,6 +42,18 @@ impl Port {
     pub fn address(&self) -> SocketAddr {
         (Ipv4Addr::LOCALHOST, self.number).into()
     }
+}
+
+/// Asks the kernel's tables, since a trial socket that lingered in a child would block the port.
+fn has_udp_socket(port: u16) -> bool {
+    let suffix = format!(":{port:04X}");
+    ["/proc/net/udp", "/proc/net/udp6"].iter().any(|path| {
+        let table = std::fs::read_to_string(path).unwrap_or_default();
+        let mut local_addresses = table
+            .lines()
+            .filter_map(|row| row.split_whitespace().nth(1));
+        local_addresses.any(|address| address.ends_with(&suffix))
+    })
 }
 
 /// Ports for a program that picks its own, which no other test takes while this lives.
