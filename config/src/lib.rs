@@ -38,6 +38,7 @@ mod rollout;
 mod route;
 mod server_url;
 mod settings;
+mod srv;
 mod tags;
 mod text;
 mod tls;
@@ -95,6 +96,7 @@ pub use settings::{
     ClashRule, Config, ConfigRoute, Listener, Overrides, RoutingSettings, Secret, StartupSettings,
     Switch, TrafficSettings, Vocabulary,
 };
+pub use srv::SrvService;
 pub use tags::{InstanceTags, Sticky, TAG_PREFIX, TagError};
 pub use text::{closest, parse_duration};
 pub use tls::{

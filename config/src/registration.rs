@@ -46,14 +46,20 @@ pub(crate) fn default_weight() -> u32 {
 impl Registration {
     /// Checks the limits that the types do not express.
     pub fn validate(&self) -> Result<(), String> {
-        if self.tags.len() > MAX_TAGS {
-            return Err(format!("an instance may have at most {MAX_TAGS} tags"));
-        }
-        if self.checks.len() > MAX_CHECKS {
-            return Err(format!("an instance may have at most {MAX_CHECKS} checks"));
-        }
+        check_counts(self.tags.len(), self.checks.len())?;
         self.ttl.map_or(Ok(()), |ttl| check_period("ttl", ttl))
     }
+}
+
+/// Checks the numbers of an instance's tags and checks.
+pub(crate) fn check_counts(tags: usize, checks: usize) -> Result<(), String> {
+    if tags > MAX_TAGS {
+        return Err(format!("an instance may have at most {MAX_TAGS} tags"));
+    }
+    if checks > MAX_CHECKS {
+        return Err(format!("an instance may have at most {MAX_CHECKS} checks"));
+    }
+    Ok(())
 }
 
 /// Checks that `name` is safe in a URL and as a key in a file, as the names of services, instances,

@@ -49,8 +49,10 @@ pub struct Config {
     pub admin_read_token: Option<Secret>,
     /// The `[[token]]` tables.
     pub tokens: Vec<NamedToken>,
-    /// The `[[service]]` tables: service, instance id and definition.
+    /// The `[[service]]` tables of fixed instances: service, instance id and definition.
     pub instances: Vec<(String, String, Registration)>,
+    /// The `[[service]]` tables that have `srv`.
+    pub srv_services: Vec<crate::SrvService>,
     /// Messages about settings that are valid, but probably not intended.
     pub warnings: Vec<String>,
     /// The keys of Traefik's and Fabio's files that have no equivalent or work differently.

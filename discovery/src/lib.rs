@@ -15,6 +15,10 @@ mod files;
 // The client side of Consul's, Nomad's and Vault's HTTP APIs.
 mod api;
 
+// The DNS client. It is public only for the proxy's ACME client, and is not stable.
+#[doc(hidden)]
+pub mod dns;
+
 // The client that reads and orders certificates in Vault.
 mod vault;
 
@@ -24,7 +28,7 @@ mod feed;
 // Records, locks and local policy.
 mod store;
 
-// Consul, Nomad and the built-in registry.
+// Consul, Nomad, DNS SRV and the built-in registry.
 mod sources;
 
 pub use api::{ServerModel, SettingError};
@@ -34,7 +38,7 @@ pub use model::{
     FailingCheck, Health, Instance, JobVersion, OwnChecks, POLICY_KEYS, Placement, PolicyKeys,
     Remote, Selector, Source, WriteError, short_id,
 };
-pub use model::{MeshPort, PolicyScope, PolicyVersions};
+pub use model::{MeshPort, PolicyScope, PolicyVersions, SrvRecord};
 pub use sources::consul::{Connect, ConnectCredentials, Denial, LeafStatus};
 pub use sources::consul::{Consul, ConsulSettings, SelfRegistration};
 pub use sources::nomad::{
@@ -44,6 +48,7 @@ pub use sources::nomad::{
 pub use sources::nomad::{Deployment, Nomad, NomadSettings};
 pub use sources::prober::Prober;
 pub use sources::registry::{Put, Registrations, Registry, RegistryError};
+pub use sources::srv::DnsSrv;
 pub use store::leftovers::remove_leftovers;
 pub use store::local_policy::LocalPolicy;
 pub use store::shared::{Lock, Record, SharedStore, StoreError, Version};

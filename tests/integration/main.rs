@@ -18,6 +18,7 @@ mod contract;
 mod dashboard;
 mod datacenters;
 mod dialects;
+mod dns_srv;
 mod draining;
 mod ejection;
 mod engine;

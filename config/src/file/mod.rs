@@ -11,6 +11,7 @@ mod load;
 mod placeholders;
 mod print;
 pub(crate) mod schema;
+mod services;
 mod startup;
 mod tables;
 #[cfg(test)]
@@ -30,11 +31,11 @@ use toml::Spanned;
 pub use error::ConfigError;
 use error::FileError;
 pub use inputs::InputFiles;
-use tables::{
-    ClashTable, FilterTables, ListenerFilters, ProxyProtocolTable, RouteTable, ServiceTable,
-};
+use services::ServiceTable;
+use tables::{ClashTable, FilterTables, ListenerFilters, ProxyProtocolTable, RouteTable};
 use values::{DurationValue, List};
 
+use crate::srv::DnsServers;
 use crate::text::split_list;
 use crate::{
     AccessLogFormat, AcmeSettings, Colors, Config, Dialect, ErrorPages, FabioSettings,
@@ -210,7 +211,11 @@ struct ConfigFile {
     route: Vec<Spanned<RouteTable>>,
     /// Rules for which service gets a route that several declare.
     clash: Vec<ClashTable>,
-    /// Fixed instances of the built-in registry.
+    /// The DNS servers to ask for SRV records, as `IP` or `IP:PORT`. The default is the system's.
+    #[serde(alias = "dns-servers")]
+    #[schemars(with = "List<String>")]
+    dns_servers: List<DnsServers>,
+    /// Instances with a fixed address, or from DNS SRV records.
     service: Vec<ServiceTable>,
 }
 
@@ -241,6 +246,8 @@ impl ConfigFile {
             (NamedToken::ADMIN_READ, &admin_read_token),
         ];
         let tokens = tokens::validate(&self.token, built_in)?;
+        let dns_servers = DnsServers::join(&self.dns_servers.0);
+        let (fixed, srv_services) = services::validate(self.service, &dns_servers, &routing.known)?;
         Ok(Config {
             traffic: TrafficSettings {
                 trusted_proxies: self.trusted_proxies,
@@ -275,11 +282,8 @@ impl ConfigFile {
             admin_token,
             admin_read_token,
             tokens,
-            instances: [
-                tables::instances(self.service, &routing.known)?,
-                routing.traefik.file_servers(),
-            ]
-            .concat(),
+            instances: [fixed, routing.traefik.file_servers()].concat(),
+            srv_services,
             startup,
             routing,
             warnings: Vec::new(),

@@ -1,6 +1,6 @@
 //! Validates the config file's tables that refer to other settings.
 //!
-//! These are `[[route]]`, `[[clash]]`, `[[service]]`, `[filter.NAME]`, `[listener_filters]` and
+//! These are `[[route]]`, `[[clash]]`, `[filter.NAME]`, `[listener_filters]` and
 //! `[proxy_protocol]`. Their keys keep their positions, so that an error can point at its line.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,14 +11,11 @@ use toml::{Spanned, Value};
 
 use super::error::FileError;
 use crate::filter::chain;
-use crate::registration::default_weight;
 use crate::route::port_of;
-use crate::server_url::ServerUrl;
-use crate::text::{canonical_name, closest, format_duration, unknown_name_error};
+use crate::text::{canonical_name, closest, unknown_name_error};
 use crate::{
-    Action, Address, Check, ClashRule, Colors, ConfigRoute, FilterDefinition, FilterRef,
-    FilterSpec, InstanceTags, Matcher, Networks, Probe, Protocol, Registration, RouteSpec,
-    Vocabulary, check_name,
+    Action, ClashRule, Colors, ConfigRoute, FilterDefinition, FilterRef, FilterSpec, Matcher,
+    Networks, RouteSpec, Vocabulary, check_name,
 };
 
 /// A `[[route]]` table. The keys are `match`, `service` or `services`, and the options of a route
@@ -181,7 +178,7 @@ fn weighted_services(value: &Value) -> Result<Vec<(String, f64)>, String> {
     Ok(services)
 }
 
-fn lower_case_name(name: &str) -> Result<String, String> {
+pub(super) fn lower_case_name(name: &str) -> Result<String, String> {
     let name = name.trim().to_ascii_lowercase();
     check_name(&name).map(|()| name)
 }
@@ -213,103 +210,6 @@ impl ClashTable {
         rule.and_then(|rule| Ok((Matcher::parse(self.target.get_ref())?, rule)))
             .map_err(|cause| FileError::at(&self.target, cause))
     }
-}
-
-/// A `[[service]]` table, which is one fixed instance.
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct ServiceTable {
-    /// The service's name.
-    #[schemars(with = "String")]
-    name: Spanned<String>,
-    /// The instance's id. The default is made of the name and the address.
-    id: Option<String>,
-    /// The instance's address, as `HOST:PORT`.
-    address: Option<Address>,
-    /// The instance's protocol and address, such as `https://example.com`, in place of `address`.
-    url: Option<String>,
-    /// The instance's tags, as they would be in a catalog.
-    #[serde(default)]
-    #[schemars(with = "Vec<String>")]
-    tags: Vec<Spanned<String>>,
-    /// The instance's weight within its pool.
-    #[serde(default = "default_weight")]
-    weight: u32,
-    /// Health checks, all of which must pass.
-    #[serde(default)]
-    checks: Vec<Check>,
-}
-
-impl ServiceTable {
-    /// Returns the instance's address, and turns the scheme of its `url` into tags.
-    fn address(&mut self) -> Result<Address, String> {
-        let url: ServerUrl = match (&self.address, &self.url) {
-            (Some(address), None) => return Ok(address.clone()),
-            (None, Some(url)) => url.parse()?,
-            _ => return Err("a [[service]] table needs either `address` or `url`".into()),
-        };
-        if !url.path.is_empty() {
-            return Err("the URL cannot have a path: give its routes `prepend`".into());
-        }
-        if url.protocol == Protocol::Http {
-            return Ok(url.address);
-        }
-        let mut tags = vec![format!("tagway.proto={:?}", url.protocol).to_lowercase()];
-        // The registry's own checks speak only plain HTTP.
-        for check in &self.checks {
-            if let Probe::Http(path) = &check.probe {
-                let [interval, timeout] = [check.interval, check.timeout].map(format_duration);
-                tags.push(format!(
-                    "tagway.check={path} interval={interval} timeout={timeout}"
-                ));
-            }
-        }
-        if tags.len() > 2 {
-            return Err("an https or h2c instance may have one `http` check".into());
-        }
-        self.checks.retain(|check| check.probe == Probe::Tcp);
-        let spanned = |tag| Spanned::new(self.name.span(), tag);
-        self.tags.extend(tags.into_iter().map(spanned));
-        Ok(url.address)
-    }
-}
-
-/// Validates the `[[service]]` tables, and returns each one's service name, instance id and
-/// registration.
-pub(super) fn instances(
-    tables: Vec<ServiceTable>,
-    known: &Vocabulary,
-) -> Result<Vec<(String, String, Registration)>, FileError> {
-    let mut seen = BTreeSet::new();
-    let instance = |mut table: ServiceTable| {
-        let address = table.address();
-        let address = address.map_err(|cause| FileError::at(&table.name, cause))?;
-        let error = |cause| FileError::at(&table.name, cause);
-        for tag in &table.tags {
-            let parsed = InstanceTags::parse(std::slice::from_ref(tag.get_ref()), known);
-            if let Some(error) = parsed.errors.first() {
-                return Err(FileError::at(tag, error.to_string()));
-            }
-        }
-        let name = table.name.get_ref().trim().to_owned();
-        let plain = address.to_string().replace(['[', ']'], "");
-        let id = table.id.unwrap_or_else(|| format!("{name}-{plain}"));
-        let service = lower_case_name(&name).map_err(error)?;
-        check_name(&id).map_err(error)?;
-        if !seen.insert((service, id.clone())) {
-            return Err(error(format!("{name} already has an instance {id:?}")));
-        }
-        let registration = Registration {
-            address,
-            tags: table.tags.into_iter().map(Spanned::into_inner).collect(),
-            weight: table.weight,
-            checks: table.checks,
-            ttl: None,
-        };
-        registration.validate().map_err(error)?;
-        Ok((name, id, registration))
-    };
-    tables.into_iter().map(instance).collect()
 }
 
 /// The `[filter.NAME]` tables, by name.

@@ -227,6 +227,13 @@ impl Feed {
             .mark_suspect((service.to_owned(), source));
     }
 
+    /// Ends the holds on those of a source's instances that `ends` picks.
+    pub(crate) fn end_holds(&self, source: Source, ends: impl Fn(&Instance) -> bool) {
+        let mut state = self.0.state.lock();
+        let released = state.holds.end(source, ends);
+        self.queue_changes(&mut state, released);
+    }
+
     /// Publishes the whole instance list of each of `services`. The consumer sees the lists that
     /// changed in one batch, and again as their host names resolve.
     pub(crate) fn publish(

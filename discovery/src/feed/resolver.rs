@@ -154,7 +154,7 @@ impl Resolver {
     }
 
     pub(super) fn socket_of(&self, instance: &Instance) -> Option<SocketAddr> {
-        match self.names.get(instance.address.host()) {
+        match self.entry_of(instance) {
             Some(name) => name
                 .ip
                 .map(|ip| SocketAddr::new(ip, instance.address.port())),
@@ -162,10 +162,14 @@ impl Resolver {
         }
     }
 
+    fn entry_of(&self, instance: &Instance) -> Option<&HostEntry> {
+        self.names.get(own_address(instance)?.host())
+    }
+
     fn fill(&self, instances: &mut [Instance]) {
         for instance in instances {
             instance.socket = self.socket_of(instance);
-            if let Some(name) = self.names.get(instance.address.host()) {
+            if let Some(name) = self.entry_of(instance) {
                 let others = name.all.iter().filter(|ip| Some(**ip) != name.ip);
                 instance.other_ips = others.copied().collect();
             }
@@ -195,10 +199,15 @@ impl Resolver {
 fn host_names(instances: &[Instance]) -> BTreeSet<String> {
     instances
         .iter()
-        .flat_map(|instance| tagged_addresses(instance).chain([instance.address.clone()]))
+        .flat_map(|instance| tagged_addresses(instance).chain(own_address(instance).cloned()))
         .filter(|address| address.literal().is_none())
         .map(|address| address.host().to_owned())
         .collect()
+}
+
+/// The instance's address, unless its source resolves that itself.
+fn own_address(instance: &Instance) -> Option<&Address> {
+    instance.srv.is_none().then_some(&instance.address)
 }
 
 /// The addresses in the instance's `server.url` tags, and that of its sidecar.

@@ -12,6 +12,7 @@ use tagway_config::Address;
 use super::failing_check::FailingCheck;
 use super::mesh::MeshPort;
 use super::source::Source;
+use super::srv::SrvRecord;
 
 /// An instance's health. The variants run from best to worst, so the health of several checks is
 /// their maximum.
@@ -119,6 +120,9 @@ pub struct Instance {
     /// `None` unless the instance is native to Consul Connect, or its sidecar is known.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mesh: Option<Box<MeshPort>>,
+    /// `None` unless the instance comes from an SRV record. Its source then resolves its host name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub srv: Option<Box<SrvRecord>>,
     /// The instance is critical only because of checks that have yet to run for the first time.
     #[serde(skip)]
     pub(crate) unchecked: bool,
@@ -227,6 +231,7 @@ impl Instance {
             stopping: false,
             job: None,
             mesh: None,
+            srv: None,
             unchecked: false,
             lacks_checks: false,
             check_ids: 0,

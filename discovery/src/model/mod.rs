@@ -8,6 +8,7 @@ mod policy;
 mod policy_versions;
 mod selector;
 mod source;
+mod srv;
 
 pub use self::failing_check::FailingCheck;
 pub(crate) use self::instance::allocation_in;
@@ -19,3 +20,4 @@ pub use self::policy_versions::{PolicyScope, PolicyVersions};
 pub use self::selector::Selector;
 pub(crate) use self::source::ServiceKey;
 pub use self::source::{Remote, Source};
+pub use self::srv::SrvRecord;

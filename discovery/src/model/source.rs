@@ -24,6 +24,8 @@ pub enum Source {
     Nomad,
     /// Fabio's `route add` commands. Those in Consul's KV store are saved and loaded with its catalog.
     Fabio,
+    /// DNS SRV records.
+    Srv,
     /// Another Consul datacenter.
     #[serde(untagged)]
     Remote(Remote),
@@ -36,6 +38,7 @@ impl Source {
             Self::Consul => "consul",
             Self::Nomad => "nomad",
             Self::Fabio => "fabio",
+            Self::Srv => "srv",
             Self::Remote(remote) => remote.name(),
         }
     }

@@ -1,7 +1,7 @@
 //! Runs one HTTP or TCP health check against an instance.
 //!
-//! The registry's checks and the Nomad source's own probes use it. A name with several addresses
-//! passes if the first address to accept a connection does.
+//! The registry, the DNS SRV source and the Nomad source's own probes use it. A name with several
+//! addresses passes if the first address to accept a connection does.
 
 use std::io;
 use std::net::SocketAddr;
@@ -44,7 +44,18 @@ impl Default for Prober {
 impl Prober {
     /// Runs `check` once. The error says why it fails.
     pub async fn probe(&self, address: &Address, check: &Check) -> Result<(), String> {
-        let outcome = tokio::time::timeout(check.timeout, self.run_check(address, check)).await;
+        self.probe_at(address, None, check).await
+    }
+
+    /// Like [`Self::probe`]. If the host's `sockets` are given, it is not looked up.
+    pub(crate) async fn probe_at(
+        &self,
+        address: &Address,
+        sockets: Option<&[SocketAddr]>,
+        check: &Check,
+    ) -> Result<(), String> {
+        let probe = self.run_check(address, sockets, check);
+        let outcome = tokio::time::timeout(check.timeout, probe).await;
         outcome.unwrap_or_else(|_| Err(format!("no answer in {:?}", check.timeout)))
     }
 
@@ -53,8 +64,13 @@ impl Prober {
         self.0.request(method, url)
     }
 
-    async fn run_check(&self, address: &Address, check: &Check) -> Result<(), String> {
-        let socket = choose_socket(address, check.timeout).await;
+    async fn run_check(
+        &self,
+        address: &Address,
+        sockets: Option<&[SocketAddr]>,
+        check: &Check,
+    ) -> Result<(), String> {
+        let socket = choose_socket(address, sockets, check.timeout).await;
         let socket = socket.map_err(|error| error.to_string())?;
         let Probe::Http(path) = &check.probe else {
             let connection = TcpStream::connect(socket).await;
@@ -74,8 +90,15 @@ impl Prober {
 
 /// The host's only address, or else the first to accept a connection. An attempt on each address
 /// begins within `budget`.
-async fn choose_socket(address: &Address, budget: Duration) -> io::Result<SocketAddr> {
-    let mut sockets = Vec::from_iter(lookup_host((address.host(), address.port())).await?);
+async fn choose_socket(
+    address: &Address,
+    known: Option<&[SocketAddr]>,
+    budget: Duration,
+) -> io::Result<SocketAddr> {
+    let mut sockets = match known {
+        Some(known) => known.to_vec(),
+        None => Vec::from_iter(lookup_host((address.host(), address.port())).await?),
+    };
     if let [only] = sockets[..] {
         return Ok(only);
     }

@@ -250,7 +250,7 @@ pub struct InstanceView {
     /// The version of that job which its allocation has.
     #[serde(default)]
     pub job_version: Option<u64>,
-    /// `registry`, `consul`, `nomad`, `fabio`, or another Consul datacenter.
+    /// `registry`, `consul`, `nomad`, `fabio`, `srv`, or another Consul datacenter.
     #[schema(value_type = String)]
     pub source: Source,
     pub node: String,
@@ -265,6 +265,9 @@ pub struct InstanceView {
     #[serde(default)]
     pub failing_check: Option<FailingCheckView>,
     pub weight: u32,
+    /// The priority of its SRV record, if it comes from one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u16>,
     pub serving: bool,
     pub ejected: bool,
     /// The instance has gone from a catalog that cannot be trusted just now, so it is kept.
@@ -386,6 +389,7 @@ impl From<&ServiceInstance> for InstanceView {
                 output: check.output,
             }),
             weight: instance.weight,
+            priority: registration.srv.as_ref().map(|record| record.priority),
             serving: instance.serves(),
             ejected: instance
                 .endpoint

@@ -42,7 +42,7 @@ pub struct ServiceInstance {
     first_seen: Instant,
     /// Set when Nomad promotes a canary. Until this time, its tags may still be its `canary_tags`.
     pub(super) awaits_tags_until: Option<Instant>,
-    /// The rank of the instance's datacenter in the failover order; 0 is the nearest.
+    /// The instance's rank in the failover order; 0 is the nearest.
     distance: usize,
     pub(super) mesh_obstacle: Option<MeshObstacle>,
     /// When the lack of a sidecar becomes a problem.
@@ -464,8 +464,11 @@ fn endpoint_key(registration: &Instance, is_mesh: bool) -> Option<EndpointKey> {
     })
 }
 
-/// The rank of the instance's datacenter in the failover order.
+/// The rank of the instance's datacenter in the failover order, or that of its SRV priority.
 fn distance(registration: &Instance, settings: &StartupSettings) -> usize {
+    if let Some(record) = &registration.srv {
+        return record.tier;
+    }
     if registration.source == Source::Consul && settings.datacenter.is_none() {
         return 0;
     }

@@ -119,7 +119,7 @@ impl Reloader {
         let mut trigger = Trigger::FileChange;
         loop {
             let systemd_is_waiting = trigger == Trigger::Sighup && systemd.reloading();
-            let problem = self.reload(trigger).unwrap_or_else(|cause| {
+            let problem = self.reload(trigger).await.unwrap_or_else(|cause| {
                 let message = format!("the old config stays in force: {cause}");
                 Some(Problem::new("bad-config", message))
             });
@@ -173,7 +173,7 @@ impl Reloader {
 
     /// Loads the config, and publishes it if it has changed. Returns a problem if a part of the
     /// change needs a restart.
-    fn reload(&mut self, trigger: Trigger) -> anyhow::Result<Option<Problem>> {
+    async fn reload(&mut self, trigger: Trigger) -> anyhow::Result<Option<Problem>> {
         let running = self.config.borrow().clone();
         self.inputs = InputFiles::default();
         let mut config = self.source.load_noting(&mut self.inputs)?;
@@ -204,6 +204,7 @@ impl Reloader {
         }
         self.good_inputs = Some(self.inputs.clone());
         if config != *running {
+            self.sources.prepare(&config).await;
             // The sources change under the channel's lock, so whoever sees the new fixed instances
             // also finds the new config.
             self.config.send_modify(|current| {

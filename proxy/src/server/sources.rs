@@ -8,7 +8,7 @@ use tagway_config::{
     Colors, Config, ConnectSelector, Dialect, FabioKeys, FilterDefinition, Switch, TAG_PREFIX,
 };
 use tagway_discovery::{
-    Consul, ConsulSettings, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector,
+    Consul, ConsulSettings, DnsSrv, Feed, LocalPolicy, Nomad, NomadSettings, Registry, Selector,
     SettingError, Usage,
 };
 use tokio::sync::watch;
@@ -20,6 +20,7 @@ pub struct Sources {
     pub registry: Registry,
     pub policy: PolicyStore,
     pub nomad: Option<Nomad>,
+    srv: DnsSrv,
     selector: watch::Sender<Selector>,
     connect_selector: watch::Sender<ConnectSelector>,
     fabio_path: watch::Sender<Option<String>>,
@@ -92,6 +93,7 @@ impl Sources {
             registry: Registry::start(feed, state_dir, config.instances.clone()),
             policy,
             nomad,
+            srv: DnsSrv::start(feed, &config.srv_services),
             selector,
             connect_selector,
             fabio_path,
@@ -100,10 +102,18 @@ impl Sources {
         })
     }
 
+    /// Looks up a reloaded config's new SRV names, so that its routes come with their instances.
+    pub async fn prepare(&self, config: &Config) {
+        self.srv.prepare(&config.srv_services).await;
+    }
+
     /// Applies a reloaded config.
     pub fn configure(&self, config: &Config) {
         self.feed.notice_unread_tags(&config.routing);
+        // In this order, a service that moves between `address` and `srv` always has an instance.
+        self.srv.update(&config.srv_services);
         self.registry.set_fixed(config.instances.clone());
+        self.srv.retain(&config.srv_services);
         self.feed.set_config_commands(fabio_commands(config));
         self.fabio_path.send_replace(fabio_path(config));
         self.colors

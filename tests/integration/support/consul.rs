@@ -26,6 +26,8 @@ pub struct ConsulOptions {
     pub persistent: bool,
     /// Names its datacenter, and opens the WAN port for `Consul::join`.
     pub datacenter: Option<&'static str>,
+    /// The port of its DNS server, which is off by default.
+    pub dns_port: Option<u16>,
     /// More agent configuration, as HCL.
     pub hcl: String,
 }
@@ -248,7 +250,7 @@ fn configure(folder: &Path, ports: &Ports, options: &ConsulOptions) {
             "server": ports.server.number(),
             "serf_lan": ports.serf_lan.number(),
             "serf_wan": -1,
-            "dns": -1,
+            "dns": options.dns_port.map_or(-1, i32::from),
             "grpc": -1,
         },
     });

@@ -184,6 +184,11 @@ impl Holds {
         self.release(|key, hold| key.0 == service && refuses(&hold.instance))
     }
 
+    /// Ends the holds on those of a source's instances that `ends` picks, and returns their services.
+    pub fn end(&mut self, source: Source, ends: impl Fn(&Instance) -> bool) -> Vec<ServiceKey> {
+        self.release(|key, hold| key.1 == source && ends(&hold.instance))
+    }
+
     /// Ends the holds whose time is up, and returns their services.
     pub fn expire(&mut self, now: Instant) -> Vec<ServiceKey> {
         self.release(|_, hold| hold.until <= now)

@@ -10,9 +10,9 @@ use tagway_config::Registration;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::probe::RunningCheck;
 use super::{EntryHandle, InstanceKey, Registry};
 use crate::model::{Health, Instance, Source};
+use crate::sources::check::{CheckedInstance, RunningCheck};
 
 /// An instance as it was registered. The field names are the format of `registry.json`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,7 +87,16 @@ impl Entry {
             // A new interval or timeout is no reason to take a healthy instance out.
             let retimed = old_checks.iter().find(|old| old.check.probe == check.probe);
             let outcome = retimed.and_then(RunningCheck::outcome);
-            RunningCheck::start(&registry.0.prober, address, check, outcome, handle.clone())
+            let (service, id) = definition.key();
+            let instance = CheckedInstance {
+                service,
+                id,
+                address: address.clone(),
+                sockets: None,
+            };
+            let handle = handle.clone();
+            let on_change = move || handle.health_changed();
+            RunningCheck::start(&registry.0.prober, instance, check, outcome, on_change)
         });
         let checks = checks.collect();
         let expiry = match *ttl {

@@ -6,7 +6,6 @@
 
 mod entry;
 mod persistence;
-mod probe;
 mod saved;
 #[cfg(test)]
 mod tests;

@@ -294,6 +294,9 @@ fn eligibility(
         None if declares => Some("its weight or datacenter keeps it off this route".into()),
         None => Some("it does not declare this route".into()),
         Some(_) if !has_share => Some(why_no_share(instance, rollout_service, target)),
+        Some(weighted) if weighted.distance > 0 && instance.registration.srv.is_some() => {
+            Some("a lower SRV priority has instances".into())
+        }
         Some(weighted) if weighted.distance > 0 => Some("a nearer datacenter has instances".into()),
         Some(weighted) if is_ejected(weighted) => Some(EJECTED.into()),
         Some(_) => None,

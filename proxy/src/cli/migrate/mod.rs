@@ -103,6 +103,7 @@ fn has_routes_to_read(config: &Config) -> bool {
     config.startup.consul != Switch::Off
         || config.startup.nomad != Switch::Off
         || !config.instances.is_empty()
+        || !config.srv_services.is_empty()
         || !config.routing.routes.is_empty()
         || !config.routing.fabio.commands().is_empty()
         || !config.foreign_files.is_empty()
@@ -114,6 +115,9 @@ fn read_only(mut config: Config) -> Config {
     config.startup.state_dir = None;
     for (.., registration) in &mut config.instances {
         registration.checks.clear();
+    }
+    for table in &mut config.srv_services {
+        table.checks.clear();
     }
     config
 }

@@ -6,10 +6,8 @@ use std::net::SocketAddr;
 use anyhow::{Context, anyhow, bail, ensure};
 use hickory_proto::op::Message;
 use hickory_proto::rr::{Name, RData, RecordType};
-use hickory_resolver::system_conf::read_system_conf;
 use tagway_config::AcmeDns;
-
-use super::server::Server;
+use tagway_discovery::dns::Server;
 
 const DNS_PORT: u16 = 53;
 const MAX_CNAMES: usize = 16;
@@ -25,11 +23,7 @@ impl Resolvers {
         }
         if servers.is_empty() {
             let advice = "cannot read /etc/resolv.conf: set resolvers in [acme.dns]";
-            let (system, _) = read_system_conf().context(advice)?;
-            servers.extend(system.name_servers().iter().map(|server| Server {
-                name: server.ip.to_string(),
-                addresses: vec![SocketAddr::new(server.ip, DNS_PORT)],
-            }));
+            servers = Server::of_system().context(advice)?;
         }
         Ok(Self(servers))
     }
@@ -102,10 +96,8 @@ impl Resolvers {
         let replies = [v4?].into_iter().chain(v6.ok());
         let records = replies.flat_map(|reply| reply.answers);
         let ips = records.filter_map(|record| record.data.ip_addr());
-        Ok(Server {
-            name: host.to_ascii(),
-            addresses: ips.map(|ip| SocketAddr::new(ip, DNS_PORT)).collect(),
-        })
+        let addresses = ips.map(|ip| SocketAddr::new(ip, DNS_PORT));
+        Ok(Server::new(host.to_ascii(), addresses.collect()))
     }
 }
 

@@ -8,7 +8,6 @@ mod exec;
 mod lookup;
 mod propagation;
 mod rfc2136;
-mod server;
 
 use std::fmt;
 

@@ -11,11 +11,11 @@ use hickory_proto::op::Message;
 use hickory_proto::rr::{Name, RData, RecordType};
 use humantime::format_duration;
 use tagway_config::AcmeDns;
+use tagway_discovery::dns::Server;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::TxtRecord;
 use super::lookup::{Resolvers, answers};
-use super::server::Server;
 
 const POLLING_INTERVAL: Duration = Duration::from_secs(1);
 

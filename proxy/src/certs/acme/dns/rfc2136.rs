@@ -8,10 +8,10 @@ use hickory_proto::rr::rdata::TXT;
 use hickory_proto::rr::rdata::tsig::{TsigAlgorithm, TsigError};
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType, TSigner};
 use tagway_config::{Rfc2136, TsigKey};
+use tagway_discovery::dns::{Server, mnemonic};
 use tagway_engine::tls::now;
 
 use super::lookup::zone_on;
-use super::server::{Server, mnemonic};
 use super::{Action, TxtRecord};
 
 /// By how many seconds the server's clock may differ. RFC 8945 recommends this value.

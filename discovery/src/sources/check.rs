@@ -1,18 +1,29 @@
-//! Runs one of a registered instance's HTTP or TCP checks at its interval.
+//! Runs one of an instance's HTTP or TCP checks at its interval.
 //!
-//! Each check is a task, which has the registry publish the service again when the result changes.
+//! Each check is a task, which has its source publish the service again when the result changes.
+
+use std::net::SocketAddr;
 
 use tagway_config::{Address, Check, Probe};
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::EntryHandle;
 use crate::model::FailingCheck;
 use crate::sources::prober::Prober;
 
 /// A probe's result. The error says why it fails.
 pub(super) type Outcome = Result<(), String>;
+
+/// The instance that a check probes.
+pub(super) struct CheckedInstance {
+    /// The service and the id are for the log.
+    pub service: String,
+    pub id: String,
+    pub address: Address,
+    /// The addresses of the host, if its source has resolved it.
+    pub sockets: Option<Vec<SocketAddr>>,
+}
 
 /// Probes at once and then at each interval, until dropped.
 #[derive(Debug)]
@@ -25,19 +36,13 @@ pub(super) struct RunningCheck {
 impl RunningCheck {
     pub fn start(
         prober: &Prober,
-        address: &Address,
+        instance: CheckedInstance,
         check: &Check,
         outcome: Option<Outcome>,
-        entry: EntryHandle,
+        on_change: impl Fn() + Send + 'static,
     ) -> Self {
         let (results, outcome) = watch::channel(outcome);
-        let task = run(
-            prober.clone(),
-            address.clone(),
-            check.clone(),
-            results,
-            entry,
-        );
+        let task = run(prober.clone(), instance, check.clone(), results, on_change);
         Self {
             check: check.clone(),
             outcome,
@@ -72,17 +77,18 @@ impl RunningCheck {
 
 async fn run(
     prober: Prober,
-    address: Address,
+    checked: CheckedInstance,
     check: Check,
     results: watch::Sender<Option<Outcome>>,
-    entry: EntryHandle,
+    on_change: impl Fn(),
 ) {
-    let (service, instance) = &entry.key;
+    let (service, instance) = (&checked.service, &checked.id);
     let mut ticks = interval(check.interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        let outcome = prober.probe(&address, &check).await;
+        let sockets = checked.sockets.as_deref();
+        let outcome = prober.probe_at(&checked.address, sockets, &check).await;
         let before = results.send_replace(Some(outcome.clone()));
         if before.as_ref().map(Result::is_ok) != Some(outcome.is_ok()) {
             match &outcome {
@@ -91,7 +97,7 @@ async fn run(
             }
         }
         if before != Some(outcome) {
-            entry.health_changed();
+            on_change();
         }
     }
 }
