@@ -20,7 +20,7 @@ use crate::{CertificateFile, KeyFile};
 pub struct Limits {
     /// The maximum number of client connections, over all listeners.
     pub connections: NonZeroUsize,
-    /// The maximum number of concurrent requests on one HTTP/2 connection.
+    /// The maximum number of concurrent requests on one HTTP/2 or HTTP/3 connection.
     pub http2_streams: NonZeroU32,
     /// The maximum size of the request line and headers together.
     #[serde(deserialize_with = "size")]

@@ -9,7 +9,8 @@
 //!
 //! 1. `listener/accept.rs` accepts a connection. `listener/connection.rs` applies the connection
 //!    limit, reads a PROXY header, hands TCP routes to `tcp/`, and does the TLS handshake.
-//! 2. `listener/http1.rs` or `listener/http2.rs` reads a request head and calls `http::serve`.
+//!    `listener/quic/` does the same for QUIC.
+//! 2. `listener/http1.rs`, `http2.rs` or `http3.rs` reads a request head and calls `http::serve`.
 //! 3. `http/serve.rs` runs the stages in order: validate, route, filter, forward, record.
 //! 4. `exchange/` holds the request's state. It gets a route, a pool and an instance from
 //!    `routing/`, gets a connection from `upstream/`, and decides on retries.

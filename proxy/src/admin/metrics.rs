@@ -52,6 +52,14 @@ fn add_downstream_connections(out: &mut Exposition, admin: &Admin) {
     for (reason, count) in admin.limiter.refused() {
         refused.add(&[("reason", reason)], count as f64);
     }
+    if admin.snapshots.load().config.startup.http3 {
+        let help = "QUIC clients that were told to prove their address first.";
+        out.counter("quic_retries_total", help)
+            .add(&[], admin.limiter.quic_retries.get() as f64);
+        let help = "HTTP/3 requests that were rejected because they came after the final GOAWAY.";
+        out.counter("http3_requests_rejected_total", help)
+            .add(&[], admin.limiter.http3_rejections.get() as f64);
+    }
     let mut expiry = out.gauge(
         "certificate_expiry_timestamp_seconds",
         "When a certificate in use expires.",

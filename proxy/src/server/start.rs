@@ -213,7 +213,10 @@ impl Server {
                 tracing::info!(name = listener.name, address = %listener.address, "listening");
                 continue;
             }
-            let _ = (socket, context);
+            // quinn registers the socket with the current runtime, and spawns its tasks there.
+            let _data_plane = data_plane.enter();
+            let serving = listener::serve_quic(socket.try_clone()?, context)?;
+            self.tasks.spawn_on(serving, data_plane);
             tracing::info!(name = listener.name, address = %listener.address, "serving HTTP/3");
         }
         Ok(())

@@ -124,8 +124,8 @@ pub fn to_header_map(headers: Headers) -> Result<HeaderMap, Error> {
     let text = Bytes::from(headers.text);
     for field in headers.fields {
         let name = match field.id {
-            Id::CONTENT_LENGTH | Id::TRANSFER_ENCODING | Id::CONNECTION => continue,
-            Id::KEEP_ALIVE | Id::PROXY_CONNECTION | Id::UPGRADE => continue,
+            Id::CONTENT_LENGTH => continue,
+            id if is_forbidden(id) => continue,
             Id::X_REQUEST_ID => const { HeaderName::from_static("x-request-id") },
             _ => HeaderName::from_bytes(&text[field.name.range()]).map_err(|_| Error::Header)?,
         };
@@ -137,6 +137,18 @@ pub fn to_header_map(headers: Headers) -> Result<HeaderMap, Error> {
             .map_err(|_| Error::TooManyHeaders)?;
     }
     Ok(map)
+}
+
+/// Whether a header concerns an HTTP/1 connection, which the later versions forbid.
+pub(crate) fn is_forbidden(id: Id) -> bool {
+    matches!(
+        id,
+        Id::CONNECTION
+            | Id::KEEP_ALIVE
+            | Id::PROXY_CONNECTION
+            | Id::TRANSFER_ENCODING
+            | Id::UPGRADE
+    )
 }
 
 /// Appends a header if its name is a token. The `http` crate accepts a few names in HTTP/2 that

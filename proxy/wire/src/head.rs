@@ -119,6 +119,11 @@ impl RequestHead {
         self.headers.get_str(name::HOST).unwrap_or_default()
     }
 
+    /// Whether the request came as one stream among others on its connection, as in HTTP/2 and 3.
+    pub fn is_multiplexed(&self) -> bool {
+        matches!(self.version, Version::HTTP_2 | Version::HTTP_3)
+    }
+
     /// Sets the path, and escapes any character that would end it early.
     pub fn set_path(&mut self, path: &str) {
         self.path = escape_ascii(path, PATH_DELIMITERS);

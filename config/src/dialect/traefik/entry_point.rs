@@ -38,6 +38,8 @@ pub struct EntryPoint {
     trusted_proxies: Option<Networks>,
     /// The networks whose PROXY header is believed. A connection need not have one.
     pub proxy_protocol: Option<Networks>,
+    /// The UDP port at which clients reach this listener's HTTP/3, unless `http3_port` is set.
+    pub http3_port: Option<NonZeroU16>,
     /// The escapes, such as `%2F`, for which a path is refused.
     refused_escapes: Vec<String>,
 }

@@ -60,6 +60,7 @@ fn forwarded(
     }
     value.extend_from_slice(match request.version {
         Version::HTTP_10 => b"; httpproto=http/1.0",
+        Version::HTTP_3 => b"; httpproto=http/3.0",
         Version::HTTP_2 => b"; httpproto=http/2.0",
         _ => b"; httpproto=http/1.1",
     });

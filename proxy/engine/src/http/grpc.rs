@@ -2,7 +2,7 @@
 //!
 //! A gRPC error has the HTTP status 200, and gives its cause in `grpc-status` and `grpc-message`.
 
-use http::{StatusCode, Version};
+use http::StatusCode;
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use tagway_wire::{Frame, Headers, RequestHead, ResponseHead, name};
 
@@ -27,8 +27,7 @@ pub fn is_call(request: &RequestHead) -> bool {
         let kind = kind.split(|byte| b"+;".contains(byte)).next();
         kind.is_some_and(|kind| kind.trim_ascii().eq_ignore_ascii_case(b"application/grpc"))
     };
-    request.version == Version::HTTP_2
-        && request.headers.get(name::CONTENT_TYPE).is_some_and(is_grpc)
+    request.is_multiplexed() && request.headers.get(name::CONTENT_TYPE).is_some_and(is_grpc)
 }
 
 /// The `grpc-status` of these headers or trailers, if it means a server error.
@@ -88,7 +87,7 @@ mod tests {
     fn a_call_is_known_by_its_content_type() {
         let is_call = |kind: &str| {
             let mut request = RequestHead::default();
-            request.version = Version::HTTP_2;
+            request.version = http::Version::HTTP_2;
             request.headers.set(name::CONTENT_TYPE, kind);
             is_call(&request)
         };

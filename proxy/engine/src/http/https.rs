@@ -1,5 +1,5 @@
-//! The HTTP side of serving HTTPS: the redirect from plain HTTP, HSTS, misdirected requests, and
-//! ACME's HTTP-01 challenge. `serve.rs` and `respond.rs` call these.
+//! The HTTP side of serving HTTPS: the redirect from plain HTTP, HSTS, `Alt-Svc`, misdirected
+//! requests, and ACME's HTTP-01 challenge. `serve.rs` and `respond.rs` call these.
 
 use http::{Method, StatusCode};
 use tagway_config::{TlsOptions, TlsSettings};
@@ -10,6 +10,9 @@ use crate::reply::{LocalReply, ProxyError};
 use crate::routing::Request;
 
 const HSTS: &str = "Strict-Transport-Security";
+const ALT_SVC: &str = "Alt-Svc";
+/// How long a client may remember that HTTP/3 is served, in seconds.
+const ALT_SVC_MAX_AGE: u32 = 24 * 60 * 60;
 const ACME_PATH: &str = "/.well-known/acme-challenge/";
 
 /// The redirect to HTTPS, if the request needs one. `host` has no port.
@@ -61,6 +64,22 @@ pub fn add_hsts(response: &mut ResponseHead, settings: &TlsSettings) {
             .headers
             .append(HSTS, format!("max-age={}{scope}{preload}", age.as_secs()));
     }
+}
+
+/// Tells the client where HTTP/3 is served. This replaces an instance's own `Alt-Svc`, which names
+/// the instance's ports, unless that says `clear`.
+pub fn advertise_http3(exchange: &Exchange<'_>, response: &mut ResponseHead) {
+    let (config, listener) = (exchange.config(), exchange.listener);
+    let session = exchange.client.peer.tls.as_ref();
+    let is_served = config.startup.http3 && session.is_some_and(|it| it.allows_http3);
+    if !is_served || response.headers.lists(ALT_SVC, "clear") {
+        return;
+    }
+    let of_entry_point = || config.entry_point(&listener.name)?.http3_port;
+    let port = config.traffic.http3_port.or_else(of_entry_point);
+    let port = port.map_or(listener.address.port(), u16::from);
+    let value = format!("h3=\":{port}\"; ma={ALT_SVC_MAX_AGE}");
+    response.headers.set(ALT_SVC, value);
 }
 
 /// Whether the routed request came over a connection that was made for a host with other TLS

@@ -47,6 +47,7 @@ pub fn record(exchange: &mut Exchange<'_>, request: &RequestHead) {
         }),
         query: query.as_deref(),
         protocol: match request.version {
+            Version::HTTP_3 => "HTTP/3.0",
             Version::HTTP_2 => "HTTP/2.0",
             Version::HTTP_11 => "HTTP/1.1",
             _ => "HTTP/1.0",

@@ -28,6 +28,7 @@ pub fn prepare(
     }
     if exchange.listener.tls {
         https::add_hsts(response, &exchange.config().tls);
+        https::advertise_http3(exchange, response);
     }
     if !response.headers.contains(name::DATE) {
         response.headers.append(name::DATE, get_cached_date());

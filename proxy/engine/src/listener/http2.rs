@@ -17,6 +17,7 @@ use tagway_config::Limits;
 use tagway_wire::h2 as convert;
 use tokio::time::timeout;
 
+use super::multiplexing::{CONNECTION_WINDOW, STREAM_WINDOW, decoded_header_size, header_size};
 use super::{LINGER_TIMEOUT, ListenerContext, STOP_GRACE_PERIOD};
 use crate::http::{ClientConnection, IncomingRequest, serve as serve_request};
 use crate::reply::ProxyError;
@@ -24,12 +25,6 @@ use crate::transport::{
     BufferedIo, CorkedIo, Http2Downstream, MAX_QUEUED, SignalWatch, Timer, discard_body,
 };
 
-/// The flow-control window of a stream. The protocol's default would limit an upload to 64 KiB per
-/// round trip.
-const STREAM_WINDOW: u32 = 256 << 10;
-/// The flow-control window of the connection. It takes sixteen stalled uploads to block the other
-/// streams.
-const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
 /// `h2` charges up to 256 bytes for each small frame that it buffers, and closes the connection
 /// past this total.
 const SMALL_FRAME_BUDGET: usize = 8 << 20;
@@ -38,8 +33,6 @@ const SMALL_FRAME_BUDGET: usize = 8 << 20;
 const MAX_ABANDONED_REQUESTS: usize = 150;
 /// The connection is closed once this many streams were refused for exceeding that allowance.
 const MAX_REFUSED_STREAMS: usize = 32;
-/// `h2` sends its own 431, which is not recorded, only past this multiple of `header_size`.
-const HEADER_SIZE_LEEWAY: usize = 4;
 /// How long a client with no request in flight has to acknowledge a GOAWAY.
 const GOAWAY_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -115,7 +108,7 @@ async fn handshake(
     io: &CorkedIo,
     limits: &Limits,
 ) -> Option<h2::server::Connection<CorkedIo, Bytes>> {
-    let header_size = header_size(limits).saturating_mul(HEADER_SIZE_LEEWAY);
+    let header_size = decoded_header_size(limits);
     let mut handshake = h2::server::Builder::new()
         .max_concurrent_streams(limits.http2_streams.get())
         .max_header_list_size(header_size.try_into().unwrap_or(u32::MAX))
@@ -133,10 +126,6 @@ async fn handshake(
         connection.map(Result::ok)
     })
     .await
-}
-
-fn header_size(limits: &Limits) -> usize {
-    limits.header_size.try_into().unwrap_or(usize::MAX)
 }
 
 impl Connection<'_> {

@@ -14,6 +14,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::reply::{LocalReply, ProxyError};
+use crate::telemetry::Count;
 use crate::transport::BufferedIo;
 
 /// How long a rejected client has to send its request, and again to close.
@@ -62,6 +63,10 @@ pub struct ConnectionLimiter {
     open: AtomicUsize,
     lingering: Semaphore,
     refused: [AtomicU64; RejectReason::ALL.len()],
+    /// The QUIC clients that were told to prove their address first.
+    pub quic_retries: Count,
+    /// The HTTP/3 requests that came after their connection's final GOAWAY.
+    pub http3_rejections: Count,
 }
 
 /// Counts one connection as open until it is dropped.
@@ -80,6 +85,8 @@ impl ConnectionLimiter {
             open: AtomicUsize::new(0),
             lingering: Semaphore::new(MAX_LINGERING),
             refused: Default::default(),
+            quic_retries: Count::default(),
+            http3_rejections: Count::default(),
         }
     }
 

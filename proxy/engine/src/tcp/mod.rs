@@ -17,7 +17,7 @@ use std::net::SocketAddr;
 use pingora_core::protocols::GetSocketDigest;
 use pingora_core::protocols::l4::stream::Stream as Socket;
 
-pub use route::{may_have_route, serve_if_routed};
+pub use route::{may_have_route, serve_if_routed, takes_hello};
 pub use tunnel::tunnel;
 pub use websocket::websocket;
 

@@ -51,6 +51,16 @@ impl Opening {
         opening
     }
 
+    /// The opening of a connection that begins with `hello`.
+    pub fn of_hello(hello: &ClientHello<'_>) -> Self {
+        let mut opening = Self {
+            is_tls: true,
+            ..Self::default()
+        };
+        opening.set_hello(hello);
+        opening
+    }
+
     /// Adds the opening to the routing request for its connection.
     pub fn describe<'a>(&'a self, connection: Request<'a>) -> Request<'a> {
         Request {

@@ -4,11 +4,12 @@
 //! draining go through [`Exchange`], as they do for HTTP.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
 use pingora_core::protocols::l4::stream::Stream as Socket;
+use rustls::server::ClientHello;
 use tagway_config::{Dialect, Listener};
 use tagway_wire::Headers;
 use tokio::time::timeout;
@@ -33,6 +34,18 @@ pub fn may_have_route(engine: &Engine, listener: &Listener) -> bool {
     listener.tcp
         || routes.table.has_tcp(&listener.name)
         || (!routes.loaded && (listener.tls || has_traefik()))
+}
+
+/// Whether a TCP route, and not HTTPS, would get a connection to a TLS listener that begins with
+/// `hello`. Returns `None` if no route of either kind covers it.
+pub fn takes_hello(
+    table: &Table,
+    listener: &str,
+    client: IpAddr,
+    hello: &ClientHello<'_>,
+) -> Option<bool> {
+    let (opening, no_headers) = (Opening::of_hello(hello), Headers::default());
+    table.prefers_tcp(&opening.describe(Request::connection(listener, client, &no_headers)))
 }
 
 /// Relays the connection to its end, or closes it. Returns the socket if the connection is for

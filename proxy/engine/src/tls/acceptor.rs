@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use quinn::crypto::rustls::QuicServerConfig;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::ring::Ticketer;
 use rustls::crypto::{
@@ -33,6 +34,8 @@ pub(super) struct Acceptor {
     /// Offers no protocol unless the options list some, since only the instance knows what it
     /// speaks.
     pub tcp: Arc<ServerConfig>,
+    /// `None` if the options rule out HTTP/3.
+    pub quic: Option<Arc<dyn quinn::crypto::ServerConfig>>,
 }
 
 impl Acceptor {
@@ -67,10 +70,26 @@ impl Acceptor {
         Ok(Self {
             name: name.to_owned(),
             options: options.clone(),
+            quic: quic_config(options, &http)?,
             http: http.into(),
             tcp: tcp.into(),
         })
     }
+}
+
+/// QUIC needs TLS 1.3. Options whose `alpn` keeps clients off HTTP/2 keep them off HTTP/3 too.
+fn quic_config(
+    options: &TlsOptions,
+    http: &ServerConfig,
+) -> anyhow::Result<Option<Arc<dyn quinn::crypto::ServerConfig>>> {
+    let is_multiplexed = |protocol: &Vec<u8>| protocol == b"h2" || protocol == b"h3";
+    let offers_multiplexing = http.alpn_protocols.iter().any(is_multiplexed);
+    if !options.allows_version(TlsVersion::V1_3) || !offers_multiplexing {
+        return Ok(None);
+    }
+    let mut quic = http.clone();
+    quic.alpn_protocols = vec![b"h3".to_vec()];
+    Ok(Some(Arc::new(QuicServerConfig::try_from(quic)?)))
 }
 
 /// The provider, with only the cipher suites and curves that the options allow.

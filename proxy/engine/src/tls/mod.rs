@@ -1,14 +1,15 @@
 //! TLS termination for clients, and TLS to instances.
 //!
 //! The control plane loads certificates from files, Vault and ACME into [`Tls`], whose `store.rs`
-//! picks one by SNI for each handshake. `upstream.rs` has the settings for connections to
-//! instances.
+//! picks one by SNI for each handshake, over TCP or QUIC (`quic.rs`). `upstream.rs` has the settings for
+//! connections to instances.
 
 mod acceptor;
 mod certificate;
 mod challenge;
 mod index;
 mod mesh;
+mod quic;
 mod session;
 mod store;
 mod upstream;
@@ -31,6 +32,7 @@ pub use challenge::ChallengeCert;
 pub(crate) use challenge::is_challenge;
 pub use mesh::{Mesh, MeshCredentials};
 pub use pingora_core::tls::install_default_crypto_provider;
+pub(crate) use quic::{QuicSession, QuicTls};
 pub(crate) use session::Session;
 use store::CertResolver;
 pub use store::IssuedCert;
@@ -86,7 +88,7 @@ impl Tls {
                 Alpn::None => acceptor.tcp.clone(),
             };
             let stream = Box::new(start.into_stream(config).await?);
-            let session = Session::new(stream.get_ref().1, &acceptor);
+            let session = Session::over_tcp(stream.get_ref().1, &acceptor);
             io::Result::Ok(Handshake::Done(stream, session))
         };
         handshake
@@ -110,7 +112,7 @@ impl Tls {
 }
 
 /// The host that the client asks for, which rustls gives in lower case. It is empty for none.
-fn server_name<'a>(hello: &'a ClientHello<'_>) -> &'a str {
+pub(crate) fn server_name<'a>(hello: &'a ClientHello<'_>) -> &'a str {
     let name = hello.server_name().unwrap_or_default();
     name.trim_end_matches('.')
 }

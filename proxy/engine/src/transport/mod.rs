@@ -8,6 +8,7 @@ mod byte_queue;
 mod corked;
 mod http1;
 mod http2;
+mod http3;
 mod signal;
 mod timer;
 
@@ -23,6 +24,7 @@ pub use byte_queue::ByteQueue;
 pub use corked::CorkedIo;
 pub use http1::{Http1Downstream, Http1Upstream};
 pub use http2::{Http2Downstream, Http2Upstream};
+pub use http3::{Accepted, Http3Connection, Http3Downstream, error_code};
 pub use signal::Signal;
 pub(crate) use signal::SignalWatch;
 pub use timer::Timer;

@@ -121,7 +121,17 @@ fn entry_point(keys: &mut Keys, index: usize, ports: &mut [Port]) -> Result<(), 
         Ok(())
     })?;
     paths(keys, &mut table)?;
-    keys.refuse(&["http3"], "HTTP/3 is not served, so clients use HTTP/2");
+    keys.within("http3", |keys| {
+        ports[index].http3_line = Some(keys.line());
+        let port = keys.parsed("advertisedPort", |text| {
+            text.parse::<u16>().map_err(|_| "write a port".into())
+        })?;
+        // As in Traefik, 0 means the entry point's own port.
+        if let Some(port) = port.filter(|port| *port != 0) {
+            table.insert("http3_port".into(), i64::from(port).into());
+        }
+        Ok(())
+    })?;
     keys.differ(
         &["observability"],
         "logs, metrics and traces cover every listener",

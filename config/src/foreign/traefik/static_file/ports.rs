@@ -34,6 +34,8 @@ pub(in crate::foreign) struct Port {
     /// The kind that the static file implies.
     pub(super) kind: Option<Kind>,
     pub(super) trusted_proxies: Vec<String>,
+    /// The line of the entry point's `http3` key, if it has one.
+    pub(super) http3_line: Option<usize>,
 }
 
 impl Port {
@@ -48,6 +50,7 @@ impl Port {
             address,
             kind: None,
             trusted_proxies: Vec::new(),
+            http3_line: None,
         })
     }
 
@@ -127,6 +130,31 @@ pub(in crate::foreign) fn add_listeners(ports: &[Port], out: &mut Translation) {
             Kind::Tcp => "listen_tcp",
         };
         out.push(&[key], format!("{}={}", port.name, port.address));
+    }
+    let is_tls = |port: &Port| port.choose_kind(&routers, has_catalog) == Kind::Tls;
+    enable_http3(ports, is_tls, out);
+}
+
+/// Turns HTTP/3 on if an entry point with TLS asks for it.
+fn enable_http3(ports: &[Port], is_tls: impl Fn(&Port) -> bool, out: &mut Translation) {
+    let lacks_http3 = |port: &Port| is_tls(port) && port.http3_line.is_none();
+    for port in ports {
+        let Some(line) = port.http3_line else {
+            continue;
+        };
+        let key = format!("entryPoints.{}.http3", port.name);
+        if !is_tls(port) {
+            out.difference(
+                line,
+                &key,
+                "HTTP/3 needs TLS, which this listener does not take",
+            );
+            continue;
+        }
+        out.set(&["http3"], true);
+        if ports.iter().any(lacks_http3) {
+            out.difference(line, &key, "tagway serves HTTP/3 on every TLS listener");
+        }
     }
 }
 

@@ -19,7 +19,6 @@ use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use http::Version;
 use tagway_wire::{BodyLength, Frame, RequestHead};
 
 use self::held::HeldResponse;
@@ -222,8 +221,8 @@ impl<'r, 'e> Relay<'r, 'e> {
             .exchange
             .endpoint()
             .is_some_and(|it| it.in_flight() >= BATCH_MIN_IN_FLIGHT);
-        // The requests of an HTTP/2 connection share one task, so they already write in batches.
-        is_small && is_busy && self.request.version != Version::HTTP_2
+        // The requests of a multiplexed connection share one task, so they already write in batches.
+        is_small && is_busy && !self.request.is_multiplexed()
     }
 
     fn waits_for_client(&self) -> bool {

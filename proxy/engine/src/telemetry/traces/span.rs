@@ -205,6 +205,7 @@ impl Span {
 
     fn add_version(&mut self, version: Version) {
         let number = match version {
+            Version::HTTP_3 => "3",
             Version::HTTP_2 => "2",
             Version::HTTP_11 => "1.1",
             _ => "1.0",
