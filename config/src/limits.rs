@@ -22,6 +22,8 @@ pub struct Limits {
     pub connections: NonZeroUsize,
     /// The maximum number of concurrent requests on one HTTP/2 or HTTP/3 connection.
     pub http2_streams: NonZeroU32,
+    /// The maximum number of UDP flows, over all listeners.
+    pub udp_flows: NonZeroUsize,
     /// The maximum size of the request line and headers together.
     #[serde(deserialize_with = "size")]
     #[schemars(with = "Size")]
@@ -57,6 +59,7 @@ impl Default for Limits {
         Self {
             connections: const { NonZeroUsize::new(100_000).unwrap() },
             http2_streams: const { NonZeroU32::new(250).unwrap() },
+            udp_flows: const { NonZeroUsize::new(16_384).unwrap() },
             header_size: 64 << 10,
             body_size: 16 << 30,
             header_timeout: Duration::from_secs(10),

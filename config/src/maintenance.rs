@@ -146,7 +146,7 @@ fn parse_route(text: &str) -> Result<RouteSpec, String> {
 /// would cover requests that are not the route's.
 fn stand_ins(route: &RouteSpec) -> Option<Vec<RouteSpec>> {
     let matcher = &route.matcher;
-    if matcher.tcp || !matcher.conditions.is_empty() {
+    if !matcher.is_http() || !matcher.conditions.is_empty() {
         return None;
     }
     let path = match &matcher.ranked {

@@ -263,7 +263,7 @@ impl InstanceTags {
             self.routes.push(route);
             return Ok(());
         };
-        if !guarded || (route.matcher.tcp && route.listeners.is_empty()) {
+        if !guarded || (!route.matcher.is_http() && route.listeners.is_empty()) {
             return Err(format!("{cause} (the route is refused)"));
         }
         // Dropping the route would hand its requests to a broader one, past the guard.

@@ -322,7 +322,7 @@ async fn what_cannot_be_translated_is_listed_and_opens_nothing() {
         r#"
 entryPoints:
   front: { address: "127.0.0.1:@front@", http: { tls: true, middleware: [auth@file] } }
-  db: { address: ":53/udp" }
+  dns: { address: "127.0.0.1:0/udp", http: { tls: true } }
 api: { insecure: true }
 providers: { docker: {} }
 experimental: { plugins: { bouncer: { moduleName: example.com/bouncer } } }
@@ -330,13 +330,13 @@ experimental: { plugins: { bouncer: { moduleName: example.com/bouncer } } }
     );
     let (tagway, app) = (setup.tagway().await, Backend::start("app"));
     let listeners = tagway.read("/v1/status").await["listeners"].clone();
-    assert_eq!(listeners.as_array().unwrap().len(), 1, "{listeners}");
+    assert_eq!(listeners.as_array().unwrap().len(), 2, "{listeners}");
     let findings = Config::load(None, &setup.flags()).unwrap().findings;
     let unsupported = findings.iter().filter(|it| !it.harmless);
     let listed: Vec<_> = unsupported.map(|it| (it.line, it.key.as_str())).collect();
     let expected = [
         (3, "entryPoints.front.http.middleware"),
-        (4, "entryPoints.db"),
+        (4, "entryPoints.dns.http.tls"),
         (5, "api.insecure"),
         (6, "providers.docker"),
         (7, "experimental.plugins.bouncer"),

@@ -64,6 +64,7 @@ mod top;
 mod transparency;
 mod tutorial;
 mod two_colors;
+mod udp;
 mod upgrade;
 mod upstream_tls;
 mod websocket_close;

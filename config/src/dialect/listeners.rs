@@ -1,7 +1,7 @@
 //! Infers the listeners that a catalog's tags need.
 //!
 //! This is for previewing a migration, when no listeners are configured yet. It scans the tags
-//! loosely for listener names, TCP ports and TLS, and validates nothing.
+//! loosely for listener names, ports and TLS, and validates nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -15,6 +15,7 @@ use crate::{Listener, RoutingSettings, check_name};
 /// it can serve the most routes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum ListenerKind {
+    Udp,
     Tcp,
     Plain,
     Tls,
@@ -25,6 +26,7 @@ enum ListenerKind {
 struct RequiredListeners {
     named: BTreeMap<String, ListenerKind>,
     tcp_ports: BTreeSet<u16>,
+    udp_ports: BTreeSet<u16>,
     /// Whether a route needs a TLS listener and names none.
     tls: bool,
 }
@@ -37,7 +39,7 @@ struct RouterKeys<'a> {
     passthrough: bool,
 }
 
-/// Returns the listeners that the instances' tags need. Only a TCP route by port gives its port.
+/// Returns the listeners that the instances' tags need. Only a route by port gives its port.
 /// Other listeners get the usual port for their name, or a free one from 8081 up.
 pub fn assume_listeners<'a>(
     instances: impl Iterator<Item = &'a [String]>,
@@ -83,6 +85,13 @@ impl RequiredListeners {
             let mut words = route.split_whitespace();
             let tcp = words.clone().any(|word| word == "proto=tcp");
             let named = words.clone().find_map(|w| w.strip_prefix("listener="));
+            if words.clone().any(|word| word == "proto=udp") {
+                match named {
+                    Some(list) => self.add_named(list, ListenerKind::Udp),
+                    None => self.udp_ports.extend(words.next().and_then(port_of)),
+                }
+                continue;
+            }
             if let Some(list) = named {
                 self.add_named(
                     list,
@@ -111,7 +120,9 @@ impl RequiredListeners {
         for (key, value) in tags.iter().filter_map(|tag| tag.split_once('=')) {
             let path: Vec<_> = key.trim().split('.').collect();
             let (id, field) = match path.as_slice() {
-                [kind @ ("http" | "tcp"), "routers", name, field @ ..] => ((*kind, *name), field),
+                [kind @ ("http" | "tcp" | "udp"), "routers", name, field @ ..] => {
+                    ((*kind, *name), field)
+                }
                 ["frontends", name, field @ ..] => (("http", *name), field),
                 ["frontend", field @ ..] => (("http", ""), field),
                 _ => continue,
@@ -129,7 +140,9 @@ impl RequiredListeners {
         for ((protocol, _), parts) in routers {
             let passthrough = parts.iter().any(|part| part.passthrough);
             let tls = parts.iter().any(|part| part.tls);
-            let kind = if tls && !passthrough {
+            let kind = if protocol == "udp" {
+                ListenerKind::Udp
+            } else if tls && !passthrough {
                 ListenerKind::Tls
             } else if protocol == "tcp" {
                 ListenerKind::Tcp
@@ -138,6 +151,9 @@ impl RequiredListeners {
             };
             let unnamed = parts.iter().all(|part| part.entrypoints.is_empty());
             self.tls |= unnamed && (kind == ListenerKind::Tls || passthrough);
+            if unnamed && kind == ListenerKind::Udp {
+                self.add_named("udp", kind);
+            }
             for part in parts {
                 self.add_named(part.entrypoints, kind);
             }
@@ -156,10 +172,12 @@ impl RequiredListeners {
             address: SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)),
             tls: kind == ListenerKind::Tls,
             tcp: kind == ListenerKind::Tcp,
-            udp: false,
+            udp: kind == ListenerKind::Udp,
         };
         let by_port = |port: &u16| listener(format!("tcp-{port}"), ListenerKind::Tcp, *port);
         let mut listeners: Vec<_> = self.tcp_ports.iter().map(by_port).collect();
+        let by_port = |port: &u16| listener(format!("udp-{port}"), ListenerKind::Udp, *port);
+        listeners.extend(self.udp_ports.iter().map(by_port));
         self.named
             .retain(|name, _| listeners.iter().all(|known| known.name != *name));
         for (name, kind) in self.named {
@@ -169,10 +187,11 @@ impl RequiredListeners {
                 _ => None,
             };
             let mut ports = usual.into_iter().chain(8081..=u16::MAX);
-            let free = ports.find(|port| self.tcp_ports.insert(*port));
+            let free =
+                ports.find(|port| !self.udp_ports.contains(port) && self.tcp_ports.insert(*port));
             listeners.extend(free.map(|port| listener(name, kind, port)));
         }
-        listeners.sort_by_key(|listener| (listener.tcp, listener.tls, listener.address));
+        listeners.sort_by_key(|it| (it.udp, it.tcp, it.tls, it.address));
         listeners
     }
 }

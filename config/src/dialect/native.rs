@@ -139,6 +139,12 @@ fn translate(
         tables: tables.clone(),
     };
     translation.add_forwarding(route)?;
+    if route.matcher.udp {
+        let listeners = route.listeners.iter();
+        let longest = listeners.map(|it| route.flow_timeout(it, settings)).max();
+        let option = longest.map(|timeout| format!("timeout={}", format_duration(timeout)));
+        translation.options.extend(option);
+    }
     if let Some(ranked) = &route.matcher.ranked
         && ranked.dialect == Dialect::Traefik
         && !ranked.is_catch_all()
@@ -152,7 +158,7 @@ fn translate(
         let Some(listeners) = listeners(route, &mut term, settings) else {
             continue;
         };
-        let mut words = vec![term.target(route.matcher.tcp)];
+        let mut words = vec![term.target(route.matcher.is_http())];
         words.extend(term.conditions.iter().map(ToString::to_string));
         words.extend(listeners);
         words.extend(
@@ -201,7 +207,7 @@ fn listeners(
         .iter()
         .all(|name| is_tls(name) == first)
         .then_some(first);
-    let needed = route.matcher.tcp || names != settings.default_listeners;
+    let needed = !route.matcher.is_http() || names != settings.default_listeners;
     Some(needed.then(|| format!("listener={}", names.join(","))))
 }
 
@@ -256,7 +262,11 @@ impl RouteTranslation {
             Action::Respond(code) => Some(format!("respond={}", code.as_u16())),
             Action::Redirect(code, url) => Some(format!("redirect={},{url}", code.as_u16())),
         };
-        let protocol = format!("proto={:?}", forwarding.protocol).to_lowercase();
+        let protocol = if forwarding.udp {
+            "proto=udp".to_owned()
+        } else {
+            format!("proto={:?}", forwarding.protocol).to_lowercase()
+        };
         let host = forwarding.host.as_ref().and_then(|host| host.to_str().ok());
         let options = [
             (forwarding.protocol != Protocol::Http).then_some(protocol),

@@ -289,10 +289,11 @@ pub(super) fn proxy_protocol(
 ) -> Result<BTreeMap<String, Networks>, FileError> {
     let entry = |(key, senders): (Spanned<String>, Networks)| {
         let listener = known.listener(key.get_ref());
-        Ok((
-            listener.map_err(|cause| FileError::at(&key, cause))?,
-            senders,
-        ))
+        let listener = listener.map_err(|cause| FileError::at(&key, cause))?;
+        if known.sockets.iter().any(|it| it.udp && it.name == listener) {
+            return Err(FileError::at(&key, "a UDP listener reads no PROXY header"));
+        }
+        Ok((listener, senders))
     };
     table.into_iter().map(entry).collect()
 }

@@ -12,7 +12,7 @@ use serde::de::{self, Deserialize, Deserializer};
 use crate::parse_duration;
 
 /// A duration, written as text such as `"30s"`.
-#[derive(Clone, Copy, serde::Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Deserialize)]
 #[serde(try_from = "toml::Value")]
 pub(crate) struct DurationValue(pub Duration);
 

@@ -31,6 +31,8 @@ pub struct Matcher {
     pub conditions: BTreeSet<Condition>,
     /// Whether the route is for TCP connections. The host is then the TLS server name (SNI).
     pub tcp: bool,
+    /// Whether the route is for UDP flows. It then has no host, and takes all of its listeners' flows.
+    pub udp: bool,
     /// The rule of a Fabio or Traefik route, which also decides its precedence. The path is then
     /// empty.
     pub ranked: Option<Arc<Ranked>>,
@@ -71,6 +73,11 @@ impl Matcher {
         })
     }
 
+    /// Whether the route is for HTTP requests, and neither for TCP nor for UDP.
+    pub fn is_http(&self) -> bool {
+        !self.tcp && !self.udp
+    }
+
     /// Guesses what an invalid `text` was meant to be, by dropping its scheme and cutting it at its
     /// first pattern or separator.
     pub(crate) fn best_guess(text: &str) -> Option<Self> {
@@ -81,13 +88,14 @@ impl Matcher {
         Self::parse(&format!("{host}{path}")).ok()
     }
 
-    /// Returns the matcher by which a `[[clash]]` table refers to the route. A TCP route by port
-    /// stays distinct from the HTTP route for `/`.
+    /// Returns the matcher by which a `[[clash]]` table refers to the route. A TCP or UDP route by
+    /// port is `:PORT` there, and stays distinct from the HTTP route for `/`.
     pub fn without_conditions(&self) -> Self {
         Self {
             conditions: BTreeSet::new(),
             ranked: None,
-            tcp: self.tcp && self.host.0.is_empty(),
+            tcp: !self.is_http() && self.host.0.is_empty(),
+            udp: false,
             ..self.clone()
         }
     }
@@ -219,6 +227,9 @@ impl fmt::Display for Matcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(ranked) = &self.ranked {
             return f.write_str(&mask(&ranked.text));
+        }
+        if self.udp {
+            return f.write_str("* proto=udp");
         }
         if self.tcp {
             let any = if self.host.0.is_empty() { "*" } else { "" };

@@ -12,6 +12,7 @@ mod rule;
 mod sharing;
 mod tcp;
 mod tls;
+mod udp;
 mod upstream;
 
 use std::sync::Arc;
@@ -107,9 +108,13 @@ pub struct Forwarding {
     pub connect: bool,
     /// Whether tagway terminates TLS on a TCP route.
     pub ends_tls: bool,
-    /// How long to wait for data from the instance, in place of the global `timeout`.
+    /// How long to wait for data from the instance, in place of the global `timeout`. On a UDP
+    /// route, how long a flow may be idle.
     pub timeout: Option<Duration>,
     pub protocol: Protocol,
+    /// Whether the instance takes datagrams. `protocol` is then [`Protocol::Tcp`], which stands for
+    /// any bytes.
+    pub udp: bool,
     /// Whether the instance's certificate goes unverified, as with `tls-verify=false`.
     pub trust_any_certificate: bool,
     /// The PROXY header to send on a TCP route.

@@ -66,7 +66,7 @@ impl RouteSpec {
             "prepend" => self.forwarding.prepend = parse_path_prefix(value)?,
             "host" => self.forwarding.host = Some(host_header(value)?),
             "timeout" => self.forwarding.timeout = Some(timeout(value)?),
-            "proto" => self.forwarding.protocol = value.parse()?,
+            "proto" => self.set_protocol(value)?,
             "tls-verify" => self.forwarding.trust_any_certificate = !boolean(name, value)?,
             "end-tls" => self.forwarding.ends_tls = boolean(name, value)?,
             // Of two values, the mesh wins.

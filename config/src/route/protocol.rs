@@ -40,7 +40,7 @@ impl FromStr for Protocol {
     type Err = String;
 
     fn from_str(value: &str) -> Result<Self, String> {
-        let known = ["http", "https", "h2c", "grpc", "grpcs", "tcp"];
+        let known = ["http", "https", "h2c", "grpc", "grpcs", "tcp", "udp"];
         match value.to_ascii_lowercase().as_str() {
             "http" => Ok(Self::Http),
             "https" => Ok(Self::Https),
@@ -48,6 +48,7 @@ impl FromStr for Protocol {
             "grpc" => Ok(Self::Grpc),
             "grpcs" => Ok(Self::Grpcs),
             "tcp" => Ok(Self::Tcp),
+            "udp" => Err("write proto=udp in a tagway.route tag".into()),
             _ => Err(unknown_name_error("proto", value, &known)),
         }
     }

@@ -40,6 +40,9 @@ impl RouteSpec {
     /// Finishes a route whose options are all set: finds a TCP route's listeners, and checks that
     /// the options agree.
     pub(crate) fn complete(&mut self, port: Option<u16>, known: &Vocabulary) -> Result<(), String> {
+        if self.is_meant_for_udp(port, known) {
+            return self.complete_udp(port, known);
+        }
         self.matcher.tcp |=
             self.forwarding.protocol == Protocol::Tcp || self.names_only_tcp_listeners(port, known);
         if self.matcher.tcp {
@@ -55,12 +58,9 @@ impl RouteSpec {
         match known
             .sockets
             .iter()
-            .find(|l| l.tcp && self.listeners.contains(&l.name))
+            .find(|l| !l.serves_http() && self.listeners.contains(&l.name))
         {
-            Some(listener) => Err(format!(
-                "the listener {} takes only proto=tcp",
-                listener.name
-            )),
+            Some(listener) => Err(takes_only(listener)),
             None => Ok(()),
         }
     }
@@ -68,15 +68,24 @@ impl RouteSpec {
     /// Whether the route's port or `listener=` names only TCP listeners. Such a route is meant for
     /// TCP, and reading it as HTTP would publish its instance on the web port.
     fn names_only_tcp_listeners(&self, port: Option<u16>, known: &Vocabulary) -> bool {
-        let named = |listener: &&Listener| {
+        let named = self.named_listeners(port, known);
+        let mut named = named.filter(|listener| !listener.udp).peekable();
+        named.peek().is_some() && named.all(|listener| listener.tcp)
+    }
+
+    /// The listeners in the route's `listener=`, or else those on its port.
+    pub(super) fn named_listeners<'a>(
+        &'a self,
+        port: Option<u16>,
+        known: &'a Vocabulary,
+    ) -> impl Iterator<Item = &'a Listener> {
+        known.sockets.iter().filter(move |listener| {
             if self.listeners.is_empty() {
                 Some(listener.address.port()) == port
             } else {
                 self.listeners.contains(&listener.name)
             }
-        };
-        let mut named = known.sockets.iter().filter(named).peekable();
-        named.peek().is_some() && named.all(|listener| listener.tcp)
+        })
     }
 
     /// Sets a TCP route's listeners, from its port, its `listener=` or else the public TLS
@@ -100,6 +109,7 @@ impl RouteSpec {
         }
         let asked = |listener: &&Listener| match port {
             Some(port) if listener.address.port() != port => false,
+            _ if listener.udp => named.contains(&listener.name),
             None if named.is_empty() => listener.tls && !known.private.contains(&listener.name),
             _ => named.is_empty() || named.contains(&listener.name),
         };
@@ -109,6 +119,9 @@ impl RouteSpec {
             .filter(asked)
             .partition(|l| l.tls || l.tcp);
         self.listeners = fit.iter().map(|listener| listener.name.clone()).collect();
+        if let Some(listener) = plain.iter().find(|listener| listener.udp) {
+            return Err(takes_only(listener));
+        }
         if let Some(listener) = plain.first() {
             return Err(format!(
                 "the listener {} takes only HTTP: use one from --listen-tcp or --listen-tls",
@@ -131,13 +144,22 @@ impl RouteSpec {
 
     /// Refuses the options that need an HTTP request.
     pub(crate) fn check_tcp_options(&self, known: &Vocabulary) -> Result<(), String> {
-        let (matcher, forwarding) = (&self.matcher, &self.forwarding);
+        let forwarding = &self.forwarding;
         if forwarding.protocol != Protocol::Tcp {
             return Err("a route to a TCP port needs proto=tcp".into());
         }
         if !forwarding.ends_tls && self.filters.iter().any(|it| it.required_tls().is_some()) {
             return Err("on a TCP route, tls-options= needs end-tls=true".into());
         }
+        match self.http_option(known) {
+            Some(what) => Err(format!("{what} has no meaning with proto=tcp")),
+            None => Ok(()),
+        }
+    }
+
+    /// Names the first part of the route that needs an HTTP request.
+    pub(super) fn http_option(&self, known: &Vocabulary) -> Option<&'static str> {
+        let (matcher, forwarding) = (&self.matcher, &self.forwarding);
         let reads_requests = |filter: &FilterRef| match filter {
             FilterRef::Named { name, .. } => known.request_filters.contains(&**name),
             _ => false,
@@ -155,11 +177,15 @@ impl RouteSpec {
                 "a filter that needs more than the client's address",
             ),
         ];
-        match unfit.into_iter().find(|(present, _)| *present) {
-            Some((_, what)) => Err(format!("{what} has no meaning with proto=tcp")),
-            None => Ok(()),
-        }
+        let first = unfit.into_iter().find(|(present, _)| *present);
+        first.map(|(_, what)| what)
     }
+}
+
+/// The error for a route that names a TCP or UDP listener, and has another protocol.
+fn takes_only(listener: &Listener) -> String {
+    let protocol = if listener.udp { "udp" } else { "tcp" };
+    format!("the listener {} takes only proto={protocol}", listener.name)
 }
 
 #[cfg(test)]

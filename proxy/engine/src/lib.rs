@@ -21,7 +21,8 @@
 //!
 //! - *Downstream* is the client's side and *upstream* is the instance's side, as in Envoy.
 //! - An *instance* is one registration of a service, and an *endpoint* is its live state here.
-//! - An *exchange* is one request or TCP connection. It makes one *attempt*, or more if it retries.
+//! - An *exchange* is one request, TCP connection or UDP flow. It makes one *attempt*, or more if
+//!   it retries.
 //! - A *head* is a request or status line with its headers.
 //! - A *guard* is a filter that decides who may pass, such as authentication or a rate limit.
 //! - A *local reply* is a response that tagway writes itself.
@@ -57,3 +58,5 @@ mod tcp;
 mod http;
 
 pub mod listener;
+
+pub mod udp;

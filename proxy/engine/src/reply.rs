@@ -62,6 +62,7 @@ proxy_errors! {
     NOT_IN_MESH = 503, RouteShut, "proxy_configuration_error", "this route is shut, since the proxy has no Connect leaf certificate";
     OVERLOADED = 503, Overloaded, "connection_limit_reached", "every instance is at its limit";
     TOO_MANY_CONNECTIONS = 503, Overloaded, "connection_limit_reached", "too many clients";
+    TOO_MANY_FLOWS = 503, Overloaded, "connection_limit_reached", "too many UDP flows";
     TOO_MANY_LOGINS = 503, Overloaded, "proxy_internal_response", "too many passwords are waiting to be checked";
     OUT_OF_SOCKETS = 503, OutOfSockets, "proxy_internal_error", "the proxy is out of sockets";
     INTERNAL = 500, Internal, "proxy_internal_error", "the proxy failed";

@@ -117,7 +117,7 @@ fn tagged_routes<'s>(snapshot: &'s Snapshot, service: &str) -> Vec<&'s RouteSpec
         let matcher = &route.key.matcher;
         if let [target] = route.targets.as_slice()
             && *target.service == *service
-            && !matcher.tcp
+            && matcher.is_http()
             && (configured.into_iter().flatten()).all(|it| it.spec.matcher != *matcher)
         {
             routes.push(&*target.spec);

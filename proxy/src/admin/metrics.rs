@@ -28,6 +28,7 @@ pub async fn scrape(State(admin): Shared) -> Result<impl IntoResponse, ApiError>
     add_requests(&mut out, &pools);
     add_engine_totals(&mut out, &admin);
     add_tcp_connections(&mut out, &pools);
+    add_udp_flows(&mut out, &admin, &pools);
     add_upstream_failures(&mut out, &pools);
     add_replaced_responses(&mut out, &pools);
     let services = admin.service_views(&snapshot);
@@ -119,7 +120,7 @@ fn add_requests(out: &mut Exposition, pools: &[PoolCounters]) {
     }
     let mut errors = out.counter(
         "errors_total",
-        "Requests and TCP connections that failed, by cause.",
+        "Requests, TCP connections and UDP flows that failed, by cause.",
     );
     for pool in pools {
         let [service_label, pool_label] = pool.labels();
@@ -148,12 +149,12 @@ fn add_requests(out: &mut Exposition, pools: &[PoolCounters]) {
     };
     per_used_pool(
         "request_bytes_total",
-        "Bytes from clients, in bodies and on TCP routes.",
+        "Bytes from clients, in bodies and on TCP and UDP routes.",
         |c| c.bytes_in.get(),
     );
     per_used_pool(
         "response_bytes_total",
-        "Bytes to clients, in bodies and on TCP routes.",
+        "Bytes to clients, in bodies and on TCP and UDP routes.",
         |c| c.bytes_out.get(),
     );
 }
@@ -203,6 +204,41 @@ fn add_tcp_connections(out: &mut Exposition, pools: &[PoolCounters]) {
             }
         }
     }
+}
+
+fn add_udp_flows(out: &mut Exposition, admin: &Admin, pools: &[PoolCounters]) {
+    if !admin.engine.listeners.iter().any(|listener| listener.udp) {
+        return;
+    }
+    out.gauge("udp_flows", "UDP flows open.")
+        .add(&[], admin.flows.open() as f64);
+    let mut dropped = out.counter("udp_dropped_datagrams_total", "Datagrams not passed on.");
+    for (reason, count) in admin.flows.dropped() {
+        dropped.add(&[("reason", reason)], count as f64);
+    }
+    let mut per_pool = |name, help, label, counts: fn(&Counters) -> [(&'static str, u64); 2]| {
+        let mut family = out.counter(name, help);
+        for pool in pools {
+            let [service_label, pool_label] = pool.labels();
+            for (value, count) in counts(pool.counters) {
+                if count > 0 {
+                    family.add(&[service_label, pool_label, (label, value)], count as f64);
+                }
+            }
+        }
+    };
+    per_pool("udp_flows_total", "Flows on UDP routes.", "outcome", |c| {
+        [
+            ("relayed", c.udp_relayed.get()),
+            ("refused", c.udp_refused.get()),
+        ]
+    });
+    per_pool(
+        "udp_datagrams_total",
+        "Datagrams passed on, in from clients and out to them.",
+        "direction",
+        |c| [("in", c.datagrams_in.get()), ("out", c.datagrams_out.get())],
+    );
 }
 
 /// Adds the counts of responses that were held back for another version's asset, or for a page.

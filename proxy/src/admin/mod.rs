@@ -44,6 +44,7 @@ use tagway_config::Problem;
 use tagway_discovery::{Feed, Registry};
 use tagway_engine::listener::ConnectionLimiter;
 use tagway_engine::state::Engine;
+use tagway_engine::udp::Flows;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
@@ -82,6 +83,7 @@ pub struct Admin {
     pub replicas: Arc<Replicas>,
     pub engine: Arc<Engine>,
     pub limiter: Arc<ConnectionLimiter>,
+    pub flows: Arc<Flows>,
     pub events: events::Events,
     pub monitor: Arc<Monitor>,
     pub history: Arc<History>,

@@ -66,9 +66,9 @@ pub fn resolve_clash(
 ) -> Option<Resolution> {
     claims.sort_by_key(|claim| (claim.vacant, claim.declared_by, &claim.target.service));
     let oldest = *claims.first()?;
-    // Only TCP routes need this: HTTP routes of different dialects have different keys, and the
-    // table keeps their guards.
-    let guarded = if key.matcher.tcp && rule.is_none() {
+    // Only TCP and UDP routes need this: HTTP routes of different dialects have different keys, and
+    // the table keeps their guards.
+    let guarded = if !key.matcher.is_http() && rule.is_none() {
         claims
             .iter()
             .copied()

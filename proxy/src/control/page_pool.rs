@@ -54,7 +54,7 @@ impl Snapshot {
 
 fn http_routes(instance: &ServiceInstance) -> impl Iterator<Item = &Arc<RouteSpec>> {
     let routes = instance.routes.iter();
-    routes.filter(|route| route.action == Action::Forward && !route.matcher.tcp)
+    routes.filter(|route| route.action == Action::Forward && route.matcher.is_http())
 }
 
 /// The instance's route to the Traefik service `name`.

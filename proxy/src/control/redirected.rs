@@ -43,7 +43,7 @@ fn is_redirected(key: &RouteKey, config: &Config) -> bool {
     let by_entry_point = router
         .zip(config.entry_point(&key.listener))
         .is_some_and(|(router, entry_point)| entry_point.redirects(router.priority));
-    !key.matcher.tcp && (by_entry_point || redirects_to_https(&key.listener, config))
+    key.matcher.is_http() && (by_entry_point || redirects_to_https(&key.listener, config))
 }
 
 /// Whether `[tls] redirect` applies to the listener.

@@ -315,7 +315,7 @@ fn even_shares(pools: &BTreeMap<PoolName, Vec<WeightedEndpoint>>) -> BTreeMap<Po
 pub fn may_overlap(a: &Matcher, b: &Matcher) -> bool {
     let covers_host = |a: &Matcher, b: &Matcher| a.host.matches(b.host.suffix());
     let covers_path = |a: &Matcher, b: &Matcher| strip_path_prefix(&b.path, &a.path).is_some();
-    a.tcp == b.tcp
+    (a.tcp, a.udp) == (b.tcp, b.udp)
         && (covers_host(a, b) || covers_host(b, a))
         && (covers_path(a, b) || covers_path(b, a))
 }

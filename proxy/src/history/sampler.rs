@@ -58,7 +58,8 @@ struct Baseline {
 struct Totals {
     /// Counts the requests too.
     latency: Durations,
-    tcp_connections: u64,
+    /// TCP connections and UDP flows.
+    connections: u64,
     errors: u64,
 }
 
@@ -68,7 +69,7 @@ impl Totals {
         let failed = causes.filter(|(cause, _)| cause.is_error());
         Self {
             errors: failed.map(|(_, count)| count).sum(),
-            tcp_connections: counters.tcp_relayed.get() + counters.tcp_refused.get(),
+            connections: counters.connections(),
             latency: counters.latency.read().unwrap_or_default(),
         }
     }
@@ -114,7 +115,7 @@ impl Sampler {
             for baseline in baselines {
                 let now = Totals::of(&baseline.counters);
                 latency = latency + (now.latency - baseline.totals.latency);
-                connections += now.tcp_connections - baseline.totals.tcp_connections;
+                connections += now.connections - baseline.totals.connections;
                 errors += now.errors - baseline.totals.errors;
                 on_read(baseline, now);
             }
@@ -145,7 +146,7 @@ impl Sampler {
         let services = snapshot.services.values();
         for service in services.filter(|service| !service.name.is_empty()) {
             for (pool, counters) in &service.counters {
-                if !counters.is_used() && counters.tcp_refused.get() == 0 {
+                if !counters.is_used() && counters.connections() == 0 {
                     continue;
                 }
                 let key = (service.name.clone(), pool.clone());

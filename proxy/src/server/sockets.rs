@@ -14,6 +14,7 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tagway_config::{Config, Listener, StartupSettings};
 use tagway_engine::listener::BACKLOG;
 use tagway_engine::listener::descriptors::NamedSockets;
+use tagway_engine::udp::Flows;
 
 use super::udp_sockets;
 
@@ -266,14 +267,29 @@ pub fn ignore_new_connections(_: &TcpListener) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// Raises the limit on open files, and returns how many clients fit in it if each also has an
-/// upstream connection.
-pub fn raise_open_file_limit(config: &Config) -> io::Result<usize> {
+/// How the limit on open files is shared out.
+#[derive(Clone, Copy)]
+pub struct FileBudget {
+    /// How many clients fit, if each also has an upstream connection.
+    pub connections: usize,
+    /// The sockets for UDP flows, which connections never use.
+    pub flow_sockets: usize,
+}
+
+/// Raises the limit on open files, and shares it out. With a UDP listener, a third is for flows.
+pub fn raise_open_file_limit(config: &Config) -> io::Result<FileBudget> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
     let files = usize::try_from(files).unwrap_or(usize::MAX);
     let spare = SPARE_FILES.saturating_add(config.startup.consul_connections);
-    let connections = (files - spare.min(files / 2)) / 2;
+    let usable = files - spare.min(files / 2);
+    let has_udp = config.startup.listeners.iter().any(|it| it.udp);
+    let flow_sockets = if has_udp { usable / 3 } else { 0 };
+    let connections = (usable - flow_sockets) / 2;
+    let flows = Flows::capacity_for(flow_sockets);
+    if has_udp && flows < config.limits.udp_flows.get() {
+        tracing::info!(files, flows, "the limit on open files caps UDP flows");
+    }
     if connections < config.limits.connections.get() {
         tracing::info!(
             files,
@@ -281,5 +297,8 @@ pub fn raise_open_file_limit(config: &Config) -> io::Result<usize> {
             "the limit on open files caps connections"
         );
     }
-    Ok(connections)
+    Ok(FileBudget {
+        connections,
+        flow_sockets,
+    })
 }

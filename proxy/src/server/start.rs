@@ -14,6 +14,7 @@ use tagway_engine::listener::{self, ConnectionLimiter, ListenerContext};
 use tagway_engine::state::Engine;
 use tagway_engine::telemetry::traces::Tracer;
 use tagway_engine::tls::Tls;
+use tagway_engine::udp;
 use tagway_engine::upstream::Connector;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
@@ -64,7 +65,7 @@ impl Server {
             "--register-as needs --consul"
         );
         let mut signals = StopSignals::new()?;
-        let max_clients = sockets::raise_open_file_limit(&config)?;
+        let files = sockets::raise_open_file_limit(&config)?;
         signals::survive_file_size_limit()?;
         let folder_is_in_use = match &startup.state_dir {
             Some(state_dir) => Predecessor::exists(state_dir).await,
@@ -98,15 +99,8 @@ impl Server {
             .await?;
 
         // Serve clients. ACME comes second, since its challenges arrive on the listeners.
-        let engine = build_engine(&control, &certificates, &sockets, tracer, max_clients)?;
-        let admin = build_admin(
-            &control,
-            &certificates,
-            engine,
-            &sockets,
-            max_clients,
-            folder_use,
-        )?;
+        let engine = build_engine(&control, &certificates, &sockets, tracer, files.connections)?;
+        let admin = build_admin(&control, &certificates, engine, &sockets, files, folder_use)?;
         let mut server = Self::new(&control, admin, tasks, signals, sockets);
         server.record_history();
         server.serve_clients(&control.config, data_plane)?;
@@ -209,7 +203,8 @@ impl Server {
         for (listener, socket) in &self.sockets.datagram {
             let context = self.listener_context(listener);
             if listener.udp {
-                let _ = (socket, context);
+                let serving = udp::serve(socket, context, self.admin.flows.clone())?;
+                self.tasks.spawn_on(serving, data_plane);
                 tracing::info!(name = listener.name, address = %listener.address, "listening");
                 continue;
             }
@@ -423,7 +418,7 @@ fn build_admin(
     certificates: &Certificates,
     engine: Engine,
     sockets: &Sockets,
-    max_clients: usize,
+    files: sockets::FileBudget,
     folder_use: FolderUse,
 ) -> std::io::Result<Admin> {
     let engine = Arc::new(engine);
@@ -446,7 +441,8 @@ fn build_admin(
         policy: control.policy.clone(),
         replicas: Arc::new(replicas),
         engine,
-        limiter: Arc::new(ConnectionLimiter::new(max_clients)),
+        limiter: Arc::new(ConnectionLimiter::new(files.connections)),
+        flows: Arc::new(udp::Flows::new(files.flow_sockets)),
         events: Default::default(),
         monitor: control.monitor.clone(),
         history: Arc::new(History::new(

@@ -127,6 +127,7 @@ impl Replica {
             replicas: Arc::new(replicas),
             engine,
             limiter: Arc::new(ConnectionLimiter::new(MAX_CLIENTS)),
+            flows: Arc::new(tagway_engine::udp::Flows::new(0)),
             events: Default::default(),
             monitor: Arc::default(),
             rollouts,

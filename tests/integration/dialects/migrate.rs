@@ -57,6 +57,7 @@ async fn the_report_has_routes_findings_and_listeners_and_touches_nothing() {
         "traefik.http.routers.staff.middlewares=key",
         "traefik.http.middlewares.key.headers.customrequestheaders.X-Key=SECRET",
         "traefik.udp.routers.dns.entrypoints=dns",
+        "traefik.tls.stores.default.defaultcertificate.certfile=a.crt",
     ];
     register(&consul, "staff", &backend, &staff).await;
     let folder = tempfile::tempdir().unwrap();
@@ -79,19 +80,26 @@ async fn the_report_has_routes_findings_and_listeners_and_touches_nothing() {
     let flags = json!([
         "--tags fabio,traefik",
         "--listen web=0.0.0.0:80",
-        "--listen-tls office=0.0.0.0:8081",
+        "--listen-tls office=0.0.0.0:8082",
         "--listen-tcp tcp-5432=0.0.0.0:5432",
+        "--listen-udp dns=0.0.0.0:8081",
     ]);
     assert_eq!(report["flags"], flags);
     for (name, listener) in [
         ("shop", "web"),
         ("db", "tcp-5432"),
         ("staff", "office"),
+        ("staff", "dns"),
         ("old", "web"),
     ] {
-        let route = &service(&report, name)["routes"][0];
-        let listeners = route["listeners"].as_array().unwrap();
-        assert!(listeners.contains(&json!(listener)), "{report:#}");
+        let routes = service(&report, name)["routes"].as_array().unwrap();
+        let is_on_it = |route: &&Value| {
+            route["listeners"]
+                .as_array()
+                .unwrap()
+                .contains(&json!(listener))
+        };
+        let route = routes.iter().find(is_on_it).expect(listener);
         assert_eq!(route["pools"][0]["percent"], 100.0, "{report:#}");
     }
     for (name, kind) in [
@@ -251,8 +259,8 @@ async fn check_reads_the_dialects_that_are_on() {
     check(&["urlprefix-/x weight=abc"])
         .await
         .assert_failure(&["weight"]);
-    let udp = check(&[SHOP[0], "traefik.udp.routers.dns.entrypoints=dns"]).await;
-    assert!(udp.success().starts_with("warning:"));
+    let store = check(&[SHOP[0], SHOP[1], "traefik.tls.stores.default=x"]).await;
+    assert!(store.success().starts_with("warning:"));
     assert!(check(&SHOP[..4]).await.success().contains("another job"));
     let off = run_tagway(&["check", "--tag", "urlprefix-/x"]).await;
     assert!(off.success().contains("add --tags fabio"));

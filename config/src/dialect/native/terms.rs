@@ -37,11 +37,11 @@ impl Term {
     }
 
     /// The term's `[HOST][/PATH]`, as a route tag writes it.
-    pub fn target(&self, tcp: bool) -> String {
+    pub fn target(&self, is_http: bool) -> String {
         let host = self.host.clone().unwrap_or_default();
         let path = self.path.as_deref().unwrap_or_default();
         match format!("{host}{}", path.trim_end_matches('/')) {
-            none if none.is_empty() && !tcp => "/".into(),
+            none if none.is_empty() && is_http => "/".into(),
             target => target,
         }
     }

@@ -38,9 +38,13 @@ impl ConnectTag {
         parsed.connect = Some(connect);
         for route in &mut parsed.routes {
             route.forwarding.connect |= connect;
-            if self.value.is_err() {
+            if self.value.is_err() || (connect && route.matcher.udp) {
                 route.action = Action::Shut;
             }
+        }
+        if self.value == Ok(true) && parsed.routes.iter().any(|route| route.matcher.udp) {
+            let cause = "Consul Connect carries no UDP, so the UDP routes stay shut";
+            parsed.report_error_unlimited(&self.key, cause.into());
         }
         if let Err(cause) = self.value {
             let outcome = "the routes stay shut, since they may be meant for Consul Connect";

@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
 use super::TraefikSettings;
+use crate::file::values::DurationValue;
 use crate::{Config, Networks};
 
 /// The entry point on which Traefik serves its own pages. It gets only the routers that name it.
@@ -42,6 +43,8 @@ pub struct EntryPoint {
     pub http3_port: Option<NonZeroU16>,
     /// The escapes, such as `%2F`, for which a path is refused.
     refused_escapes: Vec<String>,
+    /// How long the flows of UDP routers may be idle. The default is 3s.
+    pub(super) udp_timeout: Option<DurationValue>,
 }
 
 /// The TLS settings that an entry point gives its routers.

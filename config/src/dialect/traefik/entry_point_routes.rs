@@ -17,6 +17,9 @@ use crate::{
 impl SectionReader<'_> {
     /// Builds the router's routes on each of its entry points, and adds them to `routes`.
     pub fn route(&mut self, router: &Router, builder: RouteBuilder, routes: &mut Routes) {
+        if self.kind == SectionKind::Udp {
+            return self.udp_route(router, builder, routes);
+        }
         let settings = self.settings;
         if settings.entry_points.is_empty() {
             return self.route_as_written(router, builder, routes);
@@ -77,7 +80,7 @@ impl SectionReader<'_> {
             (SectionKind::Tcp, false) => listener.tcp,
             (_, true) => listener.tls,
             (_, false) if listener.tls => self.settings.tls_by_default || self.adds_tls(listener),
-            (_, false) => !listener.tcp,
+            (_, false) => listener.serves_http(),
         };
         is_of_its_kind
             && self.settings.is_default_entry_point(&listener.name)

@@ -22,13 +22,14 @@ pub(super) type Objects = BTreeMap<String, Fields>;
 pub(super) struct Labels {
     pub http: Section,
     pub tcp: Section,
+    pub udp: Section,
     /// The tags that belong to no object, keyed by the part after the prefix.
     pub other: Fields,
     /// The keys of tags that have no `=`, which Traefik ignores.
     pub valueless: Vec<String>,
 }
 
-/// The objects of one protocol, HTTP or TCP.
+/// The objects of one protocol: HTTP, TCP or UDP.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct Section {
     pub routers: Objects,
@@ -77,6 +78,8 @@ impl Labels {
             (Some("tcp"), Some("routers")) => Some(&mut self.tcp.routers),
             (Some("tcp"), Some("services")) => Some(&mut self.tcp.services),
             (Some("tcp"), Some("middlewares")) => Some(&mut self.tcp.middlewares),
+            (Some("udp"), Some("routers")) => Some(&mut self.udp.routers),
+            (Some("udp"), Some("services")) => Some(&mut self.udp.services),
             _ => None,
         };
         let (fields, field) = match objects.zip(parts.next()) {
@@ -87,6 +90,11 @@ impl Labels {
             None => (&mut self.other, key),
         };
         fields.insert(field.to_owned(), value.to_owned());
+    }
+
+    /// Whether any tag is for UDP, even a mistyped one.
+    pub fn has_udp(&self) -> bool {
+        !self.udp.is_empty() || self.has_other("udp.")
     }
 
     pub fn has_other(&self, start: &str) -> bool {

@@ -25,6 +25,7 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod udp;
 mod v1;
 
 pub(super) use chains::CompiledMiddleware;
@@ -54,7 +55,7 @@ pub(super) fn read(
         return;
     }
     let has_v1 = labels.other.keys().any(|key| v1::owns(key));
-    let has_v2 = !labels.http.is_empty() || !labels.tcp.is_empty() || labels.has_other("udp.");
+    let has_v2 = !labels.http.is_empty() || !labels.tcp.is_empty() || labels.has_udp();
     let is_v1 = if has_v2 {
         labels.http.routers.is_empty() && labels.has_other("frontend")
     } else {
@@ -67,6 +68,7 @@ pub(super) fn read(
     let sections = [
         (SectionKind::Http, &labels.http),
         (SectionKind::Tcp, &labels.tcp),
+        (SectionKind::Udp, &labels.udp),
     ];
     let frontends = frontends
         .iter()
@@ -96,7 +98,8 @@ fn is_enabled(labels: &Labels, context: &Context<'_>, parsed: &mut InstanceTags)
         Ok(Some(enabled)) => return enabled,
         Ok(None) if settings.exposed_by_default => return true,
         Ok(None) => {
-            let routers = labels.http.routers.len() + labels.tcp.routers.len();
+            let routers =
+                labels.http.routers.len() + labels.tcp.routers.len() + labels.udp.routers.len();
             if routers > 0 || labels.has_other("frontend") {
                 let text = "the instance's routers are not served: add this tag with the value true, or set exposed_by_default in [traefik]";
                 parsed.note_unsupported(&tag(), text);
@@ -122,7 +125,10 @@ fn report_strays(labels: &Labels, is_v1: bool, context: &Context<'_>, parsed: &m
             _ if v1::owns(key) && is_v1 => continue,
             _ if v1::owns(key) => "version 1's tags are not served beside those of version 2",
             ("consulcatalog", "connect") => continue,
-            ("udp", _) => "UDP is not supported",
+            ("udp", _) => {
+                parsed.report_error(&tag, "expected routers or services, and a name".into());
+                continue;
+            }
             ("tls", _) => "TLS stores and options are not read from tags",
             ("tags", "") if has_constraints => continue,
             ("tags", "") => "no constraints are set in [traefik], so this key has no effect",
@@ -146,6 +152,7 @@ fn shut_for_strays(labels: &mut Labels) {
     for key in labels.other.keys() {
         let (section, name) = match key.split('.').collect::<Vec<_>>()[..] {
             ["tcp", _, name, "middlewares"] => (&mut labels.tcp, name),
+            ["udp", _, name, "middlewares"] => (&mut labels.udp, name),
             [.., name, "middlewares"] => (&mut labels.http, name),
             _ => continue,
         };
@@ -175,7 +182,10 @@ fn add_defaults(
     if has_tcp {
         add_service(&mut labels.tcp);
     }
-    if is_v1 || (labels.http.is_empty() && (has_tcp || labels.has_other("udp."))) {
+    if !labels.udp.is_empty() {
+        add_service(&mut labels.udp);
+    }
+    if is_v1 || (labels.http.is_empty() && (has_tcp || labels.has_udp())) {
         return;
     }
     add_service(&mut labels.http);

@@ -1,7 +1,7 @@
 //! The state that is shared while one section of an instance's Traefik tags is compiled.
 //!
-//! [`SectionReader`] has further methods in `links`, `routers`, `services`, `chains` and `tcp`.
-//! This file holds its access to other services' definitions, and the last steps of building a
+//! [`SectionReader`] has further methods in `links`, `routers`, `services`, `chains`, `tcp` and
+//! `udp`. This file holds its access to other services' definitions, and the last steps of building a
 //! route.
 
 use std::collections::HashSet;
@@ -23,8 +23,18 @@ const BYTES_PER_USE: usize = 128;
 pub(super) enum SectionKind {
     Http,
     Tcp,
+    Udp,
     /// Version 1's frontends, in the shape of HTTP routers.
     Frontend,
+}
+
+impl SectionKind {
+    /// The sections that Traefik's files may have.
+    pub const IN_FILES: [Self; 3] = [Self::Http, Self::Tcp, Self::Udp];
+
+    pub fn is_http(self) -> bool {
+        matches!(self, Self::Http | Self::Frontend)
+    }
 }
 
 /// Compiles one section of an instance's tags to routes.
@@ -125,9 +135,11 @@ impl<'a> SectionReader<'a> {
         let prefix = &self.settings.prefix;
         match self.kind {
             SectionKind::Tcp if name.ends_with(FILE) => format!("tcp.{class}.{name}"),
+            SectionKind::Udp if name.ends_with(FILE) => format!("udp.{class}.{name}"),
             _ if name.ends_with(FILE) => format!("http.{class}.{name}"),
             SectionKind::Http => format!("{prefix}.http.{class}.{name}"),
             SectionKind::Tcp => format!("{prefix}.tcp.{class}.{name}"),
+            SectionKind::Udp => format!("{prefix}.udp.{class}.{name}"),
             SectionKind::Frontend if class == "services" => format!("{prefix}.backend"),
             SectionKind::Frontend => format!("{prefix}.{name}"),
         }

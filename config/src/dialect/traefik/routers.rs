@@ -214,7 +214,7 @@ impl SectionReader<'_> {
                 } else if tcp {
                     listener.tcp
                 } else {
-                    !listener.tcp && (!listener.tls || self.settings.tls_by_default)
+                    listener.serves_http() && (!listener.tls || self.settings.tls_by_default)
                 }
             };
             listeners.extend(
@@ -258,6 +258,7 @@ impl SectionReader<'_> {
         }
         let tcp = self.kind == SectionKind::Tcp;
         match self.known.sockets.iter().find(|l| l.name == name) {
+            Some(l) if l.udp => Err(format!("{name} takes only UDP")),
             Some(l) if !tcp && l.tcp => Err(format!("{name} takes only TCP")),
             Some(l) if !tcp && tls && !l.tls => Err(format!("{name} has no TLS")),
             _ => Ok(name),

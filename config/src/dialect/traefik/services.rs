@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::labels::{Fields, flag, is_on, key_part, list, number, text, under, without_index};
 use super::reader::{RouteBuilder, SectionKind, SectionReader};
 use super::transport::Transport;
-use super::{health_check, middlewares};
+use super::{health_check, middlewares, udp};
 use crate::route::looks_like_guard;
 use crate::server_url::ServerUrl;
 use crate::tags::MAX_WEIGHT;
@@ -81,8 +81,12 @@ impl SectionReader<'_> {
         let field = key.strip_prefix("loadbalancer.").unwrap_or_default();
         let table = field.split('.').next().unwrap_or_default();
         let difference = match (table, field) {
+            (_, "server.port" | "server.weight") => return Ok(()),
+            _ if self.kind == SectionKind::Udp => {
+                return Err(format!("unknown key {:?}", key_part(key)));
+            }
             _ if !tcp && without_index(key) == "middlewares" => return Ok(()),
-            (_, "server.port" | "server.weight" | "serverstransport") | ("healthcheck", _) => {
+            (_, "serverstransport") | ("healthcheck", _) => {
                 return Ok(());
             }
             (_, "server.scheme" | "passhostheader") | ("sticky", _) if !tcp => return Ok(()),
@@ -134,6 +138,9 @@ impl SectionReader<'_> {
         let proxy_protocol = is_on(balancer, "proxyprotocol")
             .then(|| version.map_or("2", String::as_str).parse())
             .transpose()?;
+        if self.kind == SectionKind::Udp {
+            return Ok(udp::forwarding(port));
+        }
         let mut forwarding = Forwarding {
             port,
             protocol,

@@ -54,13 +54,16 @@ pub struct TraefikSettings {
     /// TCP routers, middlewares, services and servers transports, as in Traefik's dynamic files.
     #[schemars(with = "BTreeMap<String, serde_json::Value>")]
     tcp: FileSection,
+    /// UDP routers and services, as in Traefik's dynamic files.
+    #[schemars(with = "BTreeMap<String, serde_json::Value>")]
+    udp: FileSection,
     /// The transport of HTTP services that name none, as in Traefik's static file.
     #[schemars(with = "BTreeMap<String, serde_json::Value>")]
     servers_transport: Transport,
     /// The transport of TCP services that name none, as in Traefik's static file.
     #[schemars(with = "BTreeMap<String, serde_json::Value>")]
     tcp_servers_transport: Transport,
-    /// Where the keys of `http` and `tcp` were written, as `FILE:LINE`, for messages.
+    /// Where the keys of `http`, `tcp` and `udp` were written, as `FILE:LINE`, for messages.
     pub(super) lines: BTreeMap<String, String>,
 }
 
@@ -86,6 +89,7 @@ impl Default for TraefikSettings {
             ignore: Vec::new(),
             http: FileSection::default(),
             tcp: FileSection::default(),
+            udp: FileSection::default(),
             servers_transport: Transport::default(),
             tcp_servers_transport: Transport::default(),
             lines: BTreeMap::new(),
@@ -94,19 +98,19 @@ impl Default for TraefikSettings {
 }
 
 impl TraefikSettings {
-    /// Whether `[traefik.http]` or `[traefik.tcp]` defines anything, or a default transport is set.
+    /// Whether `[traefik.http]`, `[traefik.tcp]` or `[traefik.udp]` defines anything, or a default
+    /// transport is set.
     pub fn has_files(&self) -> bool {
-        [SectionKind::Http, SectionKind::Tcp]
-            .into_iter()
-            .any(|kind| {
-                *self.files(kind) != FileSection::default()
-                    || *self.default_transport(kind).1 != Transport::default()
-            })
+        SectionKind::IN_FILES.into_iter().any(|kind| {
+            *self.files(kind) != FileSection::default()
+                || *self.default_transport(kind).1 != Transport::default()
+        })
     }
 
     pub(super) fn files(&self, kind: SectionKind) -> &FileSection {
         match kind {
             SectionKind::Tcp => &self.tcp,
+            SectionKind::Udp => &self.udp,
             _ => &self.http,
         }
     }

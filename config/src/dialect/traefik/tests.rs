@@ -109,7 +109,7 @@ fn an_error_spoils_only_its_router_and_names_its_cause() {
 #[test]
 fn what_is_not_supported_is_named() {
     for (tag, name) in [
-        ("udp.routers.dns.entrypoints=dns", "UDP"),
+        ("udp.routers.dns.entrypoints=dns", "--listen-udp"),
         ("http.middlewares.m.plugin.geo.block=x", "plugin"),
         ("http.routers.r.tls.certresolver=le", "no [acme]"),
         ("http.routers.r.tls.domains[0].main=*.test", "wildcard"),

@@ -1,5 +1,5 @@
-//! Copies the `http` and `tcp` sections of Traefik's dynamic files, and the static file's servers
-//! transports.
+//! Copies the `http`, `tcp` and `udp` sections of Traefik's dynamic files, and the static file's
+//! servers transports.
 //!
 //! They keep Traefik's schema, under `[traefik]`, and are read by the same code as the tags. So
 //! this module judges none of their keys, and only records where each was written.
@@ -24,7 +24,7 @@ pub(super) fn translate_static(root: &mut Node, out: &mut Translation) -> Result
 }
 
 pub(super) fn translate(root: &mut Node, out: &mut Translation) -> Result<(), String> {
-    for section in ["http", "tcp"] {
+    for section in ["http", "tcp", "udp"] {
         for class in CLASSES {
             let Some(objects) = root.take(&format!("{section}.{class}")) else {
                 continue;

@@ -163,7 +163,7 @@ impl CheckReport {
                 assessment.probes = checks.map(|check| Probe::of(service, check)).collect();
             }
             if assessment.probes.is_empty() {
-                assessment.probes.push(Probe::CONNECT);
+                assessment.probes.push(Probe::connect(&registration.tags));
             }
             return assessment;
         }

@@ -2,6 +2,7 @@
 //!
 //! Each instance that needs probes has one task, which reports its first result and each change.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -32,17 +33,28 @@ pub(super) struct Probe {
     timeout: Duration,
     /// Whether the probe tests all that the job's check tests.
     pub is_exact: bool,
+    /// Whether a refused connection passes, since it shows that the machine is up.
+    allows_refusal: bool,
 }
 
 impl Probe {
-    /// For a service with no check.
-    pub const CONNECT: Self = Self {
-        name: String::new(),
-        request: None,
-        interval: MIN_DURATION,
-        timeout: Duration::from_secs(2),
-        is_exact: true,
-    };
+    /// The probe for a service with no check. One whose tags have a UDP route may take no TCP at all.
+    pub fn connect(tags: &[String]) -> Self {
+        let is_for_udp = |tag: &String| {
+            let tag = tag.to_ascii_lowercase();
+            tag.contains("proto=udp")
+                || tag.contains(".udp.routers.")
+                || tag.contains(".udp.services.")
+        };
+        Self {
+            name: String::new(),
+            request: None,
+            interval: MIN_DURATION,
+            timeout: Duration::from_secs(2),
+            is_exact: true,
+            allows_refusal: tags.iter().any(is_for_udp),
+        }
+    }
 
     /// The probe for a job's check. A check over TLS, on another port or with a variable in it
     /// becomes a plain connection.
@@ -60,6 +72,7 @@ impl Probe {
             interval: Duration::from_nanos(identity.interval).clamp(MIN_DURATION, MAX_DURATION),
             timeout: Duration::from_nanos(identity.timeout).clamp(MIN_DURATION, MAX_DURATION),
             is_exact,
+            allows_refusal: false,
         }
     }
 
@@ -68,10 +81,14 @@ impl Probe {
         let ask = async {
             match &self.request {
                 Some(check) => run_http(prober, address, check).await,
-                None => {
-                    let connected = TcpStream::connect((address.host(), address.port())).await;
-                    connected.map(drop).map_err(|error| error.to_string())
-                }
+                None => match TcpStream::connect((address.host(), address.port())).await {
+                    Err(error)
+                        if self.allows_refusal && error.kind() == ErrorKind::ConnectionRefused =>
+                    {
+                        Ok(())
+                    }
+                    connected => connected.map(drop).map_err(|error| error.to_string()),
+                },
             }
         };
         let outcome = timeout(self.timeout, ask).await;

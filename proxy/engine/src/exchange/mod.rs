@@ -1,6 +1,6 @@
-//! The state and the steps that HTTP requests and TCP connections share.
+//! The state and the steps that HTTP requests, TCP connections and UDP flows share.
 //!
-//! `http/serve.rs` and `tcp/route.rs` create an [`Exchange`] and call its steps in this order:
+//! `http/serve.rs`, `tcp/route.rs` and `udp/flow.rs` create an [`Exchange`] and call its steps:
 //! [`Exchange::route`] picks an instance, [`Exchange::connect`] begins an attempt,
 //! [`Exchange::record_outcome`] reports how it went, and after a failure [`Exchange::retry`] picks
 //! again. `record.rs` has what is counted and logged.
@@ -25,7 +25,7 @@ use crate::upstream::{
     Attempts, ConnectParams, Delivery, Endpoint, Lease, Outcome, Picker, Upstream,
 };
 
-/// One HTTP request or TCP connection, across all its attempts.
+/// One HTTP request, TCP connection or UDP flow, across all its attempts.
 pub struct Exchange<'a> {
     pub engine: &'a Arc<Engine>,
     pub listener: &'a Listener,
@@ -297,28 +297,11 @@ impl<'a> Exchange<'a> {
     ) -> Result<Upstream, ProxyError> {
         loop {
             let now = self.picked_at;
-            let Some(
-                dispatch @ Dispatch {
-                    instance: Ok(picked),
-                    target,
-                    ..
-                },
-            ) = &self.dispatch
-            else {
+            self.begin_attempt(request);
+            let (Some(picked), Some(lease)) = (self.picked(), &self.lease) else {
                 return Err(ProxyError::INTERNAL);
             };
-            if !self.attempts.is_retry() {
-                target.retry_budget.record_request();
-                // Rollouts do not sample retries: their pool is not picked at random.
-                self.observation = picked.cohort.as_ref().map(CohortStats::observe);
-            }
-            if let Some(trace) = self.client.trace.as_mut().filter(|it| it.is_recording()) {
-                let to = dispatch.destination(Some(&picked.endpoint));
-                trace.begin_attempt(&to, request.method.as_str(), request.path, request.query);
-            }
-            self.attempt_began = Some(now);
             let forwarding = &picked.spec.forwarding;
-            let lease = self.lease.insert(picked.endpoint.lease(forwarding, now));
             let params = ConnectParams {
                 endpoint: &picked.endpoint,
                 protocol: if request.tcp {
@@ -345,8 +328,30 @@ impl<'a> Exchange<'a> {
         }
     }
 
+    /// Takes a lease on the picked instance, and starts the attempt's clock, sample and span.
+    pub fn begin_attempt(&mut self, request: &Request<'_>) {
+        let Some(dispatch) = &self.dispatch else {
+            return;
+        };
+        let Ok(picked) = &dispatch.instance else {
+            return;
+        };
+        if !self.attempts.is_retry() {
+            dispatch.target.retry_budget.record_request();
+            // Rollouts do not sample retries: their pool is not picked at random.
+            self.observation = picked.cohort.as_ref().map(CohortStats::observe);
+        }
+        if let Some(trace) = self.client.trace.as_mut().filter(|it| it.is_recording()) {
+            let to = dispatch.destination(Some(&picked.endpoint));
+            trace.begin_attempt(&to, request.method.as_str(), request.path, request.query);
+        }
+        let now = self.picked_at;
+        self.attempt_began = Some(now);
+        self.lease = Some(picked.endpoint.lease(&picked.spec.forwarding, now));
+    }
+
     /// Records a failed connect, and picks another instance if time remains.
-    async fn retry_connect(
+    pub async fn retry_connect(
         &mut self,
         error: ProxyError,
         request: &Request<'_>,
@@ -356,18 +361,7 @@ impl<'a> Exchange<'a> {
         if matches!(error, ProxyError::OUT_OF_SOCKETS | ProxyError::NOT_IN_MESH) {
             return Err(error);
         }
-        self.note_cause(error.cause);
-        let is_newly_ejected = self.record_outcome(Outcome::Unreachable, Instant::now());
-        if is_newly_ejected
-            && error == ProxyError::CONNECTION_REFUSED
-            && let (Some(dispatch), Some(endpoint)) = (&self.dispatch, self.endpoint())
-        {
-            self.engine
-                .control
-                .connection_refused(&dispatch.target.service, endpoint.key.address);
-            // The instance may have deregistered unnoticed, so the retry waits for a fresh list.
-            dispatch.target.observer.expire();
-        }
+        self.record_unreachable(error);
         if self.started.elapsed() >= self.timeout() {
             return Err(error);
         }

@@ -154,7 +154,34 @@ impl Exchange<'_> {
         ejected
     }
 
-    /// The part of the access log's line that HTTP and TCP have in common.
+    /// Records that the attempt's instance cannot be reached, which ejects it.
+    pub fn record_unreachable(&mut self, error: ProxyError) {
+        self.note_cause(error.cause);
+        let is_newly_ejected = self.record_outcome(Outcome::Unreachable, Instant::now());
+        if is_newly_ejected
+            && error == ProxyError::CONNECTION_REFUSED
+            && let (Some(dispatch), Some(endpoint)) = (&self.dispatch, self.endpoint())
+        {
+            self.engine
+                .control
+                .connection_refused(&dispatch.target.service, endpoint.key.address);
+            // The instance may have deregistered unnoticed, so the retry waits for a fresh list.
+            dispatch.target.observer.expire();
+        }
+    }
+
+    /// Records that the instance takes a flow's datagrams, which ends its ejection from UDP routes.
+    /// This is no outcome, so a later refusal still counts.
+    pub fn record_reachable(&mut self) {
+        if let (Some(lease), Some(forwarding)) = (&self.lease, self.forwarding()) {
+            lease.record_connected(forwarding);
+        }
+        if let Some(mut observation) = self.observation.take() {
+            observation.record_response();
+        }
+    }
+
+    /// The part of the access log's line that HTTP, TCP and UDP have in common.
     pub fn to_record(&self) -> RequestRecord<'_> {
         let (dispatch, summary) = (self.dispatch.as_ref(), &self.summary);
         let pool = dispatch.and_then(Dispatch::pool);

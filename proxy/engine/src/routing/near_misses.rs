@@ -20,7 +20,7 @@ impl Table {
         for route in self.routes() {
             let matcher = &route.key.matcher;
             let is_winner = winner.is_some_and(|winner| winner.matcher == *matcher);
-            if matcher.tcp == request.tcp
+            if matcher.is_http() != request.tcp
                 && !is_winner
                 && let Some(miss) = explain_miss(self, &route.key, request, winner)
             {

@@ -15,6 +15,7 @@ use crate::headers::cookie;
 pub struct Request<'a> {
     pub listener: &'a str,
     /// True for a TCP connection, which has only a host, a client and the header `alpn`.
+    /// A UDP flow is routed in the same way, and its listener tells it apart.
     pub tcp: bool,
     /// The host, as `normalize_host` returns it.
     pub host: &'a str,

@@ -26,6 +26,11 @@ pub struct Counters {
     pub error_pages_failed: Count,
     pub tcp_relayed: Count,
     pub tcp_refused: Count,
+    pub udp_relayed: Count,
+    pub udp_refused: Count,
+    /// Datagrams passed on from clients, and to them.
+    pub datagrams_in: Count,
+    pub datagrams_out: Count,
     /// Requests and TCP connections that failed, as their clients saw it, or that maintenance
     /// turned away.
     pub errors: CauseCounts,
@@ -60,7 +65,15 @@ impl Counters {
     }
 
     pub fn is_used(&self) -> bool {
-        self.tcp_relayed.get() > 0 || self.requests.iter().any(|codes| codes.get().is_some())
+        self.tcp_relayed.get() > 0
+            || self.datagrams_in.get() > 0
+            || self.requests.iter().any(|codes| codes.get().is_some())
+    }
+
+    /// The TCP connections and UDP flows, whether relayed or refused.
+    pub fn connections(&self) -> u64 {
+        let tcp = self.tcp_relayed.get() + self.tcp_refused.get();
+        tcp + self.udp_relayed.get() + self.udp_refused.get()
     }
 
     /// The status codes seen, each with its count.

@@ -298,7 +298,7 @@ async fn mesh_handshake(
     }
 }
 
-fn connect_error(cause: io::Error) -> ProxyError {
+pub(crate) fn connect_error(cause: io::Error) -> ProxyError {
     match (cause.kind(), cause.raw_os_error().map(Errno::from_raw)) {
         (ErrorKind::ConnectionRefused | ErrorKind::ConnectionReset, _) => {
             ProxyError::CONNECTION_REFUSED

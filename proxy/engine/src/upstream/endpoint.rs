@@ -120,9 +120,15 @@ impl Endpoint {
     /// Begins an attempt whose outcome counts for ejection. This may use up a trial.
     pub fn lease(self: &Arc<Self>, route: &Forwarding, now: Instant) -> Lease {
         let mut lease = self.lease_without_ejection();
+        // A flow has no responses to judge, so it is no trial for an outlier.
+        let to_respond = if route.udp {
+            Admission::Normal
+        } else {
+            self.ejection.outlier.admit(now)
+        };
         lease.admission = Some(Admissions {
             to_connect: self.ejection.reachability.admit(route, now),
-            to_respond: self.ejection.outlier.admit(now),
+            to_respond,
         });
         lease
     }

@@ -15,8 +15,8 @@ mod retry;
 mod sockets;
 
 pub(crate) use connection::Upstream;
-pub(crate) use connector::ConnectParams;
 pub use connector::Connector;
+pub(crate) use connector::{ConnectParams, connect_error};
 pub use ejection::Outcome;
 pub use endpoint::{EjectionRecord, Endpoint, EndpointKey, Lease};
 pub(crate) use idle::PinnedConnections;

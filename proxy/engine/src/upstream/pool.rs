@@ -147,7 +147,8 @@ impl Pool {
             let mut allowance = tier.iter().filter(|it| it.is_reachable()).count() / 2;
             tier.iter().map(move |candidate| {
                 let mut next_trial = candidate.next_connect_trial();
-                if next_trial.is_none() && allowance > 0 {
+                // Bad HTTP responses say nothing about the instance's UDP port.
+                if next_trial.is_none() && allowance > 0 && !candidate.spec.forwarding.udp {
                     next_trial = candidate.endpoint.ejection.outlier.next_trial();
                     allowance -= usize::from(next_trial.is_some());
                 }

@@ -78,6 +78,8 @@ pub async fn explain(
     } else if is_ambiguous_path(&snapshot.table, &request) {
         view.outcome =
             "Some servers would read this path as a guarded one, so the answer is 400.".into();
+    } else if asked.is_udp() && route.is_none() {
+        view.outcome = "No route matches, so the datagrams are dropped.".into();
     } else if request.tcp && route.is_none() {
         view.outcome = "No route matches, so the connection is closed.".into();
     } else if asked.is_pool_ignored && !view.pools.is_empty() {
@@ -159,7 +161,9 @@ impl ExplainView {
     ) {
         let filters = target.spec.filters.iter().chain(&target.guards);
         self.add_filters(filters, "route", snapshot);
-        let answer = if request.tcp {
+        let answer = if route.key.matcher.udp {
+            "the datagrams are dropped"
+        } else if request.tcp {
             "the connection is closed"
         } else {
             "the answer is 503"
@@ -227,6 +231,7 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
     } else {
         503
     };
+    let is_udp = target.spec.matcher.udp;
     let describe = |pool: &&ShareView| {
         let ShareView {
             service,
@@ -236,6 +241,9 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
             ..
         } = pool;
         match serving {
+            0 if is_udp => format!(
+                "{percent}% of flows are dropped, because the pool {service}/{name} has no instance that can serve them"
+            ),
             0 => format!(
                 "{percent}% of requests get a {empty}, because the pool {service}/{name} has no instance that can serve them"
             ),
@@ -248,6 +256,8 @@ fn outcome(target: &Target, pools: Vec<&ShareView>) -> String {
     let redirects = |filter: &tagway_config::FilterRef| matches!(filter, tagway_config::FilterRef::Inline(it) if it.definition().kind() == "redirect");
     match &target.spec.action {
         Action::Respond(_) if target.spec.filters.iter().any(redirects) => "A middleware of the route redirects.".into(),
+        Action::Shut if is_udp => "The route is shut, so the datagrams are dropped. `tagway problems` says why.".into(),
+        Action::Forward if is_udp && pools.is_empty() => "The route has nothing to send to, so the datagrams are dropped.".into(),
         Action::Shut if target.spec.forwarding.connect => "The route asks for Consul Connect but is shut, so the answer is 503. `tagway problems` says why.".into(),
         Action::Shut => "The route has a guard that cannot be understood, so the answer is 503. `tagway problems` says why.".into(),
         Action::Respond(status) => format!("The route answers {} by itself.", status.as_u16()),

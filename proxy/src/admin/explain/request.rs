@@ -82,7 +82,7 @@ impl ExplainRequest {
         let mut listener = choose_listener(asked.listener.as_deref(), &url, listeners, public)?;
         let is_public = |listener: &Listener| public.contains(&listener.name);
         let is_redirected =
-            config.tls.redirect && !listener.tls && !listener.tcp && is_public(&listener);
+            config.tls.redirect && !listener.tls && listener.serves_http() && is_public(&listener);
         let mut redirected_from = None;
         if is_redirected && let Some(secure) = listeners.iter().find(|it| it.tls && is_public(it)) {
             redirected_from = Some(std::mem::replace(&mut listener, secure.clone()).name);
@@ -149,13 +149,19 @@ impl ExplainRequest {
     fn choose_protocol(&mut self, snapshot: &Snapshot) {
         let table = &snapshot.table;
         let has_route = table.find(&self.request()).is_some();
-        if self.listener.tcp {
+        if self.listener.udp {
+            self.host.clear();
+        } else if self.listener.tcp {
             self.tls = has_route;
         } else if self.listener.tls {
             self.tcp = table.prefers_tcp(&self.request()) == Some(true);
         } else {
             self.tcp = has_route;
         }
+    }
+
+    pub fn is_udp(&self) -> bool {
+        self.listener.udp
     }
 
     pub fn request(&self) -> Request<'_> {
@@ -174,6 +180,9 @@ impl ExplainRequest {
 
     /// The URL as it is matched. The query is left out, since it may hold a secret.
     pub fn url(&self) -> String {
+        if self.is_udp() {
+            return format!("udp://:{}", self.listener.address.port());
+        }
         if self.tcp {
             return format!("tcp://{}", self.host);
         }
@@ -189,7 +198,7 @@ fn parse_url(text: &str) -> Result<Uri, String> {
         .is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
     let url = match text {
         "" => return Err("give a URL, as in url=shop.example.com/api".into()),
-        _ if has_scheme => text.to_owned(),
+        _ if has_scheme => text.replacen("://:", "://localhost:", 1),
         _ if text.starts_with(['/', ':']) => format!("any://localhost{text}"),
         _ => format!("any://{text}"),
     };
@@ -227,11 +236,14 @@ fn listener_for<'l>(
     let fits = |listener: &Listener| match scheme.as_str() {
         "https" | "wss" | "grpcs" => listener.tls,
         "tcp" => listener.tcp,
-        _ => !listener.tls && !listener.tcp,
+        "udp" => listener.udp,
+        _ => !listener.tls && listener.serves_http(),
     };
+    // A TCP and a UDP listener may have the same port. With no scheme, the TCP one comes first.
     let on_port = listeners
         .iter()
-        .find(|l| Some(l.address.port()) == url.port_u16());
+        .filter(|l| Some(l.address.port()) == url.port_u16())
+        .find(|l| scheme == "any" || l.udp == (scheme == "udp"));
     let fitting = listeners.iter().filter(|listener| fits(listener));
     on_port.or_else(|| fitting.min_by_key(|l| !public.contains(&l.name)))
 }

@@ -158,7 +158,7 @@ fn timeout_note(snapshot: &Snapshot) -> Option<String> {
     let timeout = snapshot.config.traffic.timeout;
     let mut routes = snapshot.table.routes();
     let applies = timeout == Config::default().traffic.timeout
-        && routes.any(|it| it.key.dialect() == Some(Dialect::Traefik) && !it.key.matcher.tcp);
+        && routes.any(|it| it.key.dialect() == Some(Dialect::Traefik) && it.key.matcher.is_http());
     applies.then(|| {
         format!(
             "Traefik waits for a response without limit, and tagway responds 504 after {} s of silence. For long polls, raise `timeout` in the config file, or give --traefik-config.",

@@ -1,4 +1,5 @@
-//! The tables `[traefik.http]` and `[traefik.tcp]`, which hold what Traefik's file provider holds.
+//! The tables `[traefik.http]`, `[traefik.tcp]` and `[traefik.udp]`, which hold what Traefik's file
+//! provider holds.
 //!
 //! Each object is flattened to the fields that its tags would have, so one reader compiles both.
 //! Objects are stored as `NAME@file`, and so are their references to each other. `graph` resolves
@@ -29,7 +30,7 @@ use graph::Graph;
 pub(super) const FILE: &str = "@file";
 const CLASSES: [&str; 4] = ["routers", "middlewares", "services", "serverstransports"];
 
-/// The HTTP or the TCP section of the files. Clones share it.
+/// The HTTP, TCP or UDP section of the files. Clones share it.
 #[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(try_from = "Table")]
 pub(super) struct FileSection(Arc<FileObjects>);

@@ -18,8 +18,8 @@ use crate::{
     UsersFiles,
 };
 
-/// The result of reading `[traefik.http]` and `[traefik.tcp]`. Each message begins with its file
-/// and line, if `[traefik.lines]` has them.
+/// The result of reading `[traefik.http]`, `[traefik.tcp]` and `[traefik.udp]`. Each message begins
+/// with its file and line, if `[traefik.lines]` has them.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct FileRoutes {
@@ -49,7 +49,7 @@ impl FileRoutes {
         let (budget, section) = (TagBudget::default(), Section::default());
         budget.widen();
         let (mut read, mut parsed) = (Self::default(), InstanceTags::default());
-        for kind in [SectionKind::Http, SectionKind::Tcp] {
+        for kind in SectionKind::IN_FILES {
             let mut reader =
                 SectionReader::new(&context, &budget, files, kind, &section, &mut parsed);
             read.add_section(&mut reader);
@@ -179,10 +179,10 @@ impl SectionReader<'_> {
         let tag = self.tag("services", name);
         for (position, server) in servers(fields).iter().enumerate() {
             if let Err(cause) = address_of(self.kind, server) {
-                let key = if self.kind == SectionKind::Tcp {
-                    "address"
-                } else {
+                let key = if self.kind.is_http() {
                     "url"
+                } else {
+                    "address"
                 };
                 let cause = format!("`servers[{position}].{key}` is left out: {cause}");
                 self.parsed.report_error(&tag, cause);

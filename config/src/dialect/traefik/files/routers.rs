@@ -12,7 +12,7 @@ use super::{FILE, FileObjects};
 use crate::dialect::traefik::labels::{Fields, number, text};
 use crate::dialect::traefik::links::{Routes, no_service};
 use crate::dialect::traefik::middlewares;
-use crate::dialect::traefik::reader::{RouteBuilder, Router, SectionKind, SectionReader};
+use crate::dialect::traefik::reader::{RouteBuilder, Router, SectionReader};
 use crate::route::looks_like_guard;
 use crate::{Action, FilterRef, FilterSpec, RouteSpec, ServiceMirror, Weight};
 
@@ -185,7 +185,7 @@ impl<'a> SectionReader<'a> {
             Some(Ok(branches)) if branches.iter().any(|it| self.has_instances(&it.leaf)) => {
                 return None;
             }
-            Some(Ok(_)) if self.kind == SectionKind::Tcp => {
+            Some(Ok(_)) if !self.kind.is_http() => {
                 let cause = format!("the service {written:?} has no server");
                 builder.errors.push(cause);
             }

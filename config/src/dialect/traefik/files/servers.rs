@@ -19,9 +19,10 @@ use crate::{Address, Context, InstanceTags, Receipt, Registration, TagBudget, Us
 
 const SERVERS: &str = "loadbalancer.servers";
 /// The keys of the first tag, whose value is the service's name.
-const SERVICE_TAGS: [(SectionKind, &str); 2] = [
+const SERVICE_TAGS: [(SectionKind, &str); 3] = [
     (SectionKind::Http, "http.service="),
     (SectionKind::Tcp, "tcp.service="),
+    (SectionKind::Udp, "udp.service="),
 ];
 const MAX_STEM_LEN: usize = 64;
 
@@ -38,6 +39,7 @@ pub(super) fn service_name(kind: SectionKind, name: &str) -> String {
     }
     match kind {
         SectionKind::Tcp => format!("{stem}-tcp-file"),
+        SectionKind::Udp => format!("{stem}-udp-file"),
         _ => format!("{stem}-file"),
     }
 }
@@ -49,7 +51,7 @@ pub(super) fn servers(service: &Fields) -> Vec<Fields> {
 
 pub(super) fn address_of(kind: SectionKind, server: &Fields) -> Result<Address, String> {
     match kind {
-        SectionKind::Tcp => text(server, "address").parse(),
+        SectionKind::Tcp | SectionKind::Udp => text(server, "address").parse(),
         _ => Ok(text(server, "url").parse::<ServerUrl>()?.address),
     }
 }

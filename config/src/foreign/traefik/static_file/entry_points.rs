@@ -10,7 +10,7 @@ use super::transport::Transports;
 use crate::check_name;
 use crate::foreign::{Node, Translation};
 use crate::route::looks_like_guard;
-use crate::text::closest;
+use crate::text::{closest, format_duration};
 
 /// Each key of `http.encodedCharacters`, with the escape that it allows.
 const ENCODED_CHARACTERS: [(&str, &str); 7] = [
@@ -25,7 +25,10 @@ const ENCODED_CHARACTERS: [(&str, &str); 7] = [
 
 pub(super) fn translate(root: &mut Keys) -> Result<Vec<Port>, String> {
     let entries = root.take("entryPoints").map(Node::into_entries);
-    let (mut ports, tables) = take_addresses(root, entries.unwrap_or_default())?;
+    let (all_ports, all_tables) = take_addresses(root, entries.unwrap_or_default())?;
+    let all = all_ports.into_iter().zip(all_tables);
+    let (udp, tcp): (Vec<_>, Vec<_>) = all.partition(|(port, _)| port.kind == Some(Kind::Udp));
+    let (mut ports, tables): (Vec<_>, Tables) = tcp.into_iter().unzip();
     let mut transports = Transports::default();
     for (index, (key, node)) in tables.into_iter().enumerate() {
         root.read_table(&key, node, |keys| {
@@ -35,6 +38,10 @@ pub(super) fn translate(root: &mut Keys) -> Result<Vec<Port>, String> {
     }
     transports.write(root);
     share_trusted_proxies(&ports, root.out);
+    for (port, (key, node)) in udp {
+        root.read_table(&key, node, |keys| udp_entry_point(keys, &port.name))?;
+        ports.push(port);
+    }
     // Traefik takes HTTP/2 without TLS on every entry point.
     root.out.set(&["h2c"], true);
     Ok(ports)
@@ -43,7 +50,7 @@ pub(super) fn translate(root: &mut Keys) -> Result<Vec<Port>, String> {
 /// The path and the remaining keys of each entry point.
 type Tables = Vec<(String, Node)>;
 
-/// Returns the ports of TCP, and their tables in the same order.
+/// Returns the ports, and their tables in the same order.
 fn take_addresses(root: &mut Keys, entries: Tables) -> Result<(Vec<Port>, Tables), String> {
     if entries.is_empty() {
         let table = ("entryPoints.http".to_owned(), Node::empty(1));
@@ -56,14 +63,6 @@ fn take_addresses(root: &mut Keys, entries: Tables) -> Result<(Vec<Port>, Tables
         let error = |cause: String| root.error(address.line, &key, &cause);
         let text = address.text().map(|it| it.trim().to_ascii_lowercase());
         let text = text.ok_or_else(|| error("give it an address, as in \":80\"".into()))?;
-        if text.ends_with("/udp") {
-            root.unsupported(
-                address.line,
-                &key,
-                "UDP is not served, so the port stays closed",
-            );
-            continue;
-        }
         let name = written.trim().to_ascii_lowercase();
         check_name(&name).map_err(error)?;
         if ports.iter().any(|port| port.name == name) {
@@ -71,17 +70,25 @@ fn take_addresses(root: &mut Keys, entries: Tables) -> Result<(Vec<Port>, Tables
                 "another entry point has this name, in another letter case".into(),
             ));
         }
-        ports.push(Port::new(&name, text.trim_end_matches("/tcp")).map_err(error)?);
+        let udp_address = text.strip_suffix("/udp");
+        let written = udp_address.unwrap_or(text.trim_end_matches("/tcp"));
+        let mut port = Port::new(&name, written).map_err(error)?;
+        port.kind = udp_address.map(|_| Kind::Udp);
+        ports.push(port);
         tables.push((key, node));
     }
-    if ports.is_empty() {
-        return Err(root.error(
-            1,
-            "entryPoints",
-            "none takes TCP, and tagway does not serve UDP",
-        ));
-    }
     Ok((ports, tables))
+}
+
+fn udp_entry_point(keys: &mut Keys, name: &str) -> Result<(), String> {
+    let mut table = Table::new();
+    if let Some(timeout) = keys.duration("udp.timeout")? {
+        table.insert("udp_timeout".into(), format_duration(timeout).into());
+    }
+    keys.discard_if_empty("udp");
+    keys.differ(&["asDefault", "transport", "observability"], NO_EFFECT);
+    keys.out.set(&["traefik", "entry_points", name], table);
+    Ok(())
 }
 
 fn entry_point(keys: &mut Keys, index: usize, ports: &mut [Port]) -> Result<(), String> {

@@ -25,6 +25,7 @@ pub(super) enum Kind {
     Plain,
     Tls,
     Tcp,
+    Udp,
 }
 
 /// An entry point that is to become a listener.
@@ -128,6 +129,7 @@ pub(in crate::foreign) fn add_listeners(ports: &[Port], out: &mut Translation) {
             Kind::Plain => "listen",
             Kind::Tls => "listen_tls",
             Kind::Tcp => "listen_tcp",
+            Kind::Udp => "listen_udp",
         };
         out.push(&[key], format!("{}={}", port.name, port.address));
     }

@@ -26,7 +26,7 @@ pub struct Table {
     hosts: Map<Arc<PathIndex>>,
     /// The HTTP routes of other dialects, which have priorities, indexed in the same way.
     ranked: Map<Arc<PathIndex>>,
-    /// The TCP routes, by listener.
+    /// The TCP and UDP routes, by listener. No listener has both kinds.
     tcp: Map<TcpRoutes>,
     /// How many HTTP routes have a guard.
     guarded: usize,
@@ -134,7 +134,7 @@ impl Table {
     /// Replaces the route at `key`, or removes it if `route` is `None`.
     pub fn set(&mut self, key: &RouteKey, route: Option<Route>) {
         let host = key.matcher.host.suffix();
-        if key.matcher.tcp {
+        if !key.matcher.is_http() {
             let routes = self.tcp.entry(key.listener.clone()).or_default();
             routes.set(key, route);
             if routes.is_empty() {

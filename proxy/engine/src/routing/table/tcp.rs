@@ -71,6 +71,7 @@ impl TcpRoutes {
 }
 
 impl Table {
+    /// Whether the listener has a TCP route, or if it takes datagrams, a UDP route.
     pub fn has_tcp(&self, listener: &str) -> bool {
         self.tcp.contains_key(listener)
     }
@@ -89,7 +90,7 @@ impl Table {
 
     pub fn has_http(&self, listener: &str) -> bool {
         self.routes()
-            .any(|route| !route.key.matcher.tcp && *route.key.listener == *listener)
+            .any(|route| route.key.matcher.is_http() && *route.key.listener == *listener)
     }
 
     /// Whether a connection to a TLS listener goes to a TCP route, and not to HTTPS. Returns `None`

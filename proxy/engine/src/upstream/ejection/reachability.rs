@@ -33,6 +33,7 @@ struct ConnectFailure {
 /// The options of a route that decide whether a connect succeeds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct Handshake {
+    is_udp: bool,
     is_http2: bool,
     is_tls: bool,
     verifies: bool,
@@ -44,6 +45,7 @@ impl Handshake {
         let is_tls = route.protocol.is_tls();
         let server_name = route.host.as_ref().filter(|_| is_tls);
         Self {
+            is_udp: route.udp,
             is_http2: route.protocol.is_http2(),
             is_tls,
             verifies: is_tls && !route.trust_any_certificate,

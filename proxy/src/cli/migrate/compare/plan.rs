@@ -134,7 +134,7 @@ impl<'s> Plan<'s> {
         for (matcher, route) in &self.routes {
             let mut reasons: Vec<_> = route.obstacles.iter().map(|&it| it.to_owned()).collect();
             let is_listening = |name: &&str| self.listeners.contains(*name);
-            if !matcher.tcp && !route.listeners.iter().any(is_listening) {
+            if matcher.is_http() && !route.listeners.iter().any(is_listening) {
                 let names = Vec::from_iter(route.listeners.iter().copied()).join(" or ");
                 reasons = vec![format!("no --compare leads to its listener, {names}")];
             } else if reasons.is_empty() && !self.reached.contains(matcher) {
@@ -157,6 +157,8 @@ impl SampledRoute<'_> {
         let (mut samples, mut obstacles) = (Vec::new(), Obstacles::new());
         if matcher.tcp {
             obstacles.insert("it is a TCP route");
+        } else if matcher.udp {
+            obstacles.insert("it is a UDP route");
         } else {
             samples = samples::of_matcher(matcher, &mut obstacles);
         }
