@@ -11,14 +11,14 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use futures::future::join_all;
 use futures::{StreamExt, stream};
-use hickory_proto::rr::{Name, Record, RecordType};
+use hickory_proto::rr::{Name, RecordType};
 use tagway_config::{Check, SrvService};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::resolvers::Resolvers;
-use super::targets::{HostAddresses, NO_TTL, Target, Targets};
+use super::targets::{Additionals, HostAddresses, NO_TTL, Target, Targets};
 use crate::dns::Server;
 use crate::sources::check::{CheckedInstance, RunningCheck};
 use crate::sources::prober::Prober;
@@ -177,9 +177,8 @@ impl Task {
         }
         let mut targets = Targets::read(&answer.records.data)?;
         let resolvers = resolvers.starting_at(answer.server);
-        let address_ttl = self
-            .resolve(&mut targets, &answer.additionals, &resolvers)
-            .await;
+        let additionals = Additionals::new(answer.additionals);
+        let address_ttl = self.resolve(&mut targets, &additionals, &resolvers).await;
         let ttl = Duration::from_secs(answer.records.ttl.min(address_ttl).into());
         let mut lifetime = ttl.clamp(MIN_TTL, MAX_TTL);
         let Targets { usable, unusable } = targets;
@@ -222,7 +221,7 @@ impl Task {
     async fn resolve(
         &self,
         targets: &mut Targets,
-        additionals: &[Record],
+        additionals: &Additionals,
         resolvers: &Resolvers,
     ) -> u32 {
         self.copy_last_addresses(&mut targets.usable);

@@ -1,7 +1,7 @@
 //! Turns an answer with SRV records into targets, and finds each target's addresses.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::ensure;
@@ -40,6 +40,23 @@ pub(super) struct HostAddresses {
     pub ttl: u32,
     /// Why some or all of its addresses are unknown.
     pub failure: Option<String>,
+}
+
+/// The additional section of an SRV answer, by the records' names.
+pub(super) struct Additionals(HashMap<Name, Vec<Record>>);
+
+impl Additionals {
+    pub fn new(records: Vec<Record>) -> Self {
+        let mut by_name = HashMap::<Name, Vec<Record>>::new();
+        for record in records {
+            by_name.entry(record.name.clone()).or_default().push(record);
+        }
+        Self(by_name)
+    }
+
+    fn of(&self, name: &Name) -> &[Record] {
+        self.0.get(name).map_or(&[], Vec::as_slice)
+    }
 }
 
 impl Targets {
@@ -114,7 +131,7 @@ impl HostAddresses {
 
     /// Finds the addresses of `host` in the additional section of the SRV answer, or else looks
     /// them up.
-    pub async fn of(host: &str, additionals: &[Record], resolvers: &Resolvers) -> Self {
+    pub async fn of(host: &str, additionals: &Additionals, resolvers: &Resolvers) -> Self {
         if let Ok(ip) = host.parse::<IpAddr>() {
             return Self {
                 ips: vec![ip],
@@ -126,8 +143,9 @@ impl HostAddresses {
             Ok(name) => name,
             Err(cause) => return Self::failed(cause.to_string()),
         };
+        let section = additionals.of(&name);
         let kinds = [RecordType::A, RecordType::AAAA];
-        let given = Self::from_records(kinds.map(|kind| Ok(find(additionals, &name, kind)?.1)));
+        let given = Self::from_records(kinds.map(|kind| Ok(find(section, &name, kind)?.1)));
         if !given.ips.is_empty() {
             return given;
         }
