@@ -23,6 +23,7 @@ lint: build-tools
 	shellcheck deploy/debian/* scripts/* .ci/run fuzz/run
 	cd proxy/dashboard && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
 	cd benches && ruff check && ruff format --check && mypy --strict compare && python3 -B -m unittest
+	ruff check --config benches/ruff.toml tests && ruff format --check --config benches/ruff.toml tests
 
 # tagway beside nginx, HAProxy, Traefik and Caddy, into target/bench; then the microbenchmarks.
 # COMPARE holds options for the comparison: see python3 -m benches.compare --help

@@ -105,10 +105,10 @@ provide_traefik() {
 
 provide_consul() { provide consul 1.7.3 1.7.3; }
 
-# Usage: from_pypi NAME VERSION
-from_pypi() {
-    name=$1 version=$2 folder=$tools/$1 link=$tools/bin/$1
-    ! "$link" --version 2>/dev/null | grep -Fqw "$version" || return 0
+# Usage: pip_install NAME VERSION
+# Installs a package into a Python environment of its own.
+pip_install() {
+    name=$1 version=$2 folder=$tools/$1
     say "Installing $name $version from PyPI into $folder"
     "$scripts/install-packages" python3
     # Debian ships the module that gives an environment its pip separately.
@@ -116,7 +116,14 @@ from_pypi() {
     python3 -m venv --clear "$folder"
     "$folder/bin/pip" install --quiet "$name==$version" >&2
     mkdir -p "$tools/bin"
-    ln -sf "../$name/bin/$name" "$link"
+}
+
+# Usage: from_pypi NAME VERSION
+from_pypi() {
+    link=$tools/bin/$1
+    ! "$link" --version 2>/dev/null | grep -Fqw "$2" || return 0
+    pip_install "$1" "$2"
+    ln -sf "../$1/bin/$1" "$link"
 }
 
 # Usage: from_debian COMMAND...

@@ -33,6 +33,11 @@ impl Browser {
     pub const REMOTE_HOST: &str = "edge.test";
 
     pub async fn open(url: &str) -> Self {
+        Self::open_with(url, &["--disable-quic"]).await
+    }
+
+    /// Starts Chromium with these flags, and with QUIC on.
+    pub async fn open_with(url: &str, flags: &[&str]) -> Self {
         let (port, folder) = (Port::reserve(), tempfile::tempdir().unwrap());
         let mut command = Command::new(tool("chromedriver"));
         command
@@ -49,7 +54,6 @@ impl Browser {
             "--headless",
             "--window-size=1440,1000",
             "--disable-gpu",
-            "--disable-quic",
             "--disable-dev-shm-usage",
             "--no-first-run",
             "--disable-background-networking",
@@ -59,6 +63,7 @@ impl Browser {
             // Chromium ends when this pipe closes, so it never outlives the driver.
             "--remote-debugging-pipe",
         ];
+        args.extend(flags);
         let is_root = folder.path().metadata().unwrap().uid() == 0;
         args.extend(is_root.then_some("--no-sandbox"));
         let options = json!({"goog:chromeOptions": {"binary": tool("chromium"), "args": args}});

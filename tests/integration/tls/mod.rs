@@ -2,6 +2,7 @@
 
 mod clients;
 mod fabio;
+mod http3;
 mod options;
 mod settings;
 mod vault;
