@@ -20,7 +20,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::task::yield_now;
 use tokio::time::sleep;
 
@@ -84,7 +83,7 @@ pub fn serve(
 impl UdpListener {
     /// Reads datagrams for as long as the runtime can watch the socket.
     async fn receive(self: &Arc<Self>, watched: UdpSocket) -> io::Result<()> {
-        let watched = AsyncFd::with_interest(watched, Interest::READABLE)?;
+        let watched = socket::watch(watched, Interest::READABLE)?;
         loop {
             let mut readiness = watched.readable().await?;
             match self.receive_batch() {

@@ -12,6 +12,8 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt,
     sockopt,
 };
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// The size asked for each of the kernel's buffers, which all clients share. The kernel may cap it.
 const BUFFER_SIZE: usize = 4 << 20;
@@ -101,6 +103,15 @@ impl ListeningSocket {
         };
         Ok(())
     }
+}
+
+/// Has the runtime watch a socket for `interest` alone. Tokio's own UDP socket is watched for
+/// writing too, which costs a wake-up after each datagram that it sends.
+pub fn watch(socket: UdpSocket, interest: Interest) -> io::Result<AsyncFd<UdpSocket>> {
+    #[expect(unsafe_code, reason = "Tokio has no safe way to choose the interest")]
+    // SAFETY: the socket owns its descriptor, and no caller replaces the socket in the `AsyncFd`.
+    let watched = unsafe { AsyncFd::register_with_interest(socket, interest) };
+    Ok(watched?)
 }
 
 /// The address in a datagram's packet info, if a reply can leave from it.

@@ -12,6 +12,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::datagram::Datagram;
+use super::socket::watch;
 
 /// An ICMP error does not make the socket readable.
 const INTEREST: Interest = Interest::READABLE.add(Interest::ERROR);
@@ -50,7 +51,7 @@ impl UpstreamSocket {
         setsockopt(&socket, sockopt::RcvBuf, &RECEIVE_BUFFER_SIZE)?;
         error_queue::enable(&socket, instance)?;
         Ok(Self {
-            socket: AsyncFd::with_interest(socket, INTEREST)?,
+            socket: watch(socket, INTEREST)?,
             is_readable: false,
             kept: VecDeque::new(),
             kept_bytes: 0,
