@@ -4,8 +4,8 @@ use axum::Router;
 use axum::body::Body;
 use axum::routing::post;
 
-use super::rig::{LARGE, Pair, Peer, Rig, service};
-use crate::support::{Backend, Tagway};
+use super::rig::{LARGE, Pair, Peer, Rig, proxy_for, service};
+use crate::support::Backend;
 
 for_every_pair!(
     each_part_is_passed_on_as_it_comes,
@@ -13,7 +13,7 @@ for_every_pair!(
     an_upload_goes_on_after_the_replys_head,
     a_final_status_in_place_of_continue_reaches_the_client,
 );
-for_both_clients!(
+for_every_client!(
     a_large_upload_is_echoed,
     a_connection_that_answered_early_carries_no_other_request
 );
@@ -89,10 +89,9 @@ async fn a_large_upload_is_echoed(pair: Pair) {
     let routes = Router::new().route("/", post(async |body: Body| body));
     let echo = Backend::with_routes("echo", routes);
     let service = service("echo", echo.address(), pair.instance, "");
-    let launch = Tagway::run().config(&format!("h2c = true\n{service}"));
-    let tagway = launch.start().await;
+    let tagway = proxy_for(pair.client, &service).start().await;
     let upload = b"0123456".repeat(LARGE / 7);
-    let mut client = Peer::connect(tagway.address(), pair.client).await;
+    let mut client = Peer::connect(&tagway, pair.client).await;
     client.send("POST /", &upload);
     assert!(client.success().await.as_bytes() == upload);
 }

@@ -2,7 +2,7 @@
 
 use super::rig::{Pair, Rig};
 
-for_both_clients!(a_length_on_a_reply_that_has_no_body_is_dropped);
+for_every_client!(a_length_on_a_reply_that_has_no_body_is_dropped);
 for_every_pair!(
     continue_reaches_a_client_that_waits_for_it,
     early_hints_come_ahead_of_the_reply,

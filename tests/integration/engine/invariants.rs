@@ -23,7 +23,7 @@ const END_TO_END: [&str; 6] = [
     "x-twice: 1\nx-twice: 2",
     "set-cookie: a=1\nset-cookie: b=2",
 ];
-/// HTTP/2 has no way to send these fields.
+/// HTTP/2 and HTTP/3 have no way to send these fields.
 const HOP_BY_HOP: [&str; 5] = [
     "connection: keep-alive, X-Hop\nx-hop: 1",
     "x-hop: 1\nconnection: keep-alive\nconnection: x-hop",
@@ -47,7 +47,7 @@ const NONSENSE: [&str; 12] = [
 ];
 
 for_every_pair!(messages_arrive_whole_and_without_hop_by_hop_fields);
-for_both_clients!(
+for_every_client!(
     nonsense_from_an_instance_is_a_502_or_a_visibly_cut_reply,
     a_reply_arrives_whole_however_it_is_framed,
 );

@@ -7,7 +7,7 @@ const SCHEMES: [&str; 3] = ["NTLM", "Negotiate", "ntlm"];
 /// A long idle timeout, so that a connection closes only when its client leaves.
 const CONFIG: &str = "[upstream]\nidle_timeout = '1h'\nslow_start = '0s'\n";
 
-for_both_clients!(
+for_every_client!(
     a_login_stays_on_one_connection_in_a_pool_of_several,
     a_logged_in_connection_serves_no_other_client,
     a_logged_in_connection_closes_when_its_client_leaves,

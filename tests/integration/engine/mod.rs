@@ -1,6 +1,6 @@
 //! Tests the HTTP engine from outside. Each test plays both the client and the instance.
 
-/// Makes a test of each function for every pairing of HTTP/1.1 and HTTP/2 clients and instances.
+/// Makes a test of each function for every pairing of a client's and an instance's HTTP version.
 macro_rules! for_every_pair {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
@@ -8,16 +8,19 @@ macro_rules! for_every_pair {
             pair!($test, http1_to_http2, Http1, Http2);
             pair!($test, http2_to_http1, Http2, Http1);
             pair!($test, http2_to_http2, Http2, Http2);
+            pair!($test, http3_to_http1, Http3, Http1);
+            pair!($test, http3_to_http2, Http3, Http2);
         }
     )+};
 }
 
 /// As `for_every_pair`, with an HTTP/1.1 instance only.
-macro_rules! for_both_clients {
+macro_rules! for_every_client {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
             pair!($test, http1, Http1, Http1);
             pair!($test, http2, Http2, Http1);
+            pair!($test, http3, Http3, Http1);
         }
     )+};
 }
@@ -49,8 +52,11 @@ mod compression;
 mod duplex;
 mod fast_path_setting;
 mod forwarded_port;
+mod grpc;
 mod http2_frames;
 mod http2_streams;
+mod http3_frames;
+mod http3_streams;
 mod idle_connections;
 mod interim_and_trailers;
 mod invariants;
@@ -59,6 +65,7 @@ mod mirrors;
 mod picking;
 mod pipelining;
 mod records;
+mod retries;
 mod rig;
 mod timeouts;
 mod upgrades;

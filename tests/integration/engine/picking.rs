@@ -26,7 +26,7 @@ async fn a_slow_guard_does_not_send_to_an_instance_that_left_meanwhile() {
     let [old, new] = ["old", "new"].map(Backend::start);
     let route = ["tagway.route=/ use=auth"];
     tagway.publish("app", &old, &route).await;
-    let mut client = Peer::connect(tagway.address(), Version::Http1).await;
+    let mut client = Peer::connect(&tagway, Version::Http1).await;
     client.send("POST /", b"order");
     let question = auth.next().await;
 
@@ -102,7 +102,7 @@ async fn a_retry_in_another_protocol_keeps_its_body_and_meets_no_guard_twice() {
     let tagway = Tagway::run().config(once).start().await;
     let plain = Instance::start(Version::Http1, Manner::Plain).await;
     register(&tagway, "plain", &plain, "tagway.route=/ use=once").await;
-    let mut client = Peer::connect(tagway.address(), Version::Http1).await;
+    let mut client = Peer::connect(&tagway, Version::Http1).await;
     client.send("PUT /a/../b\nconnection: close", b"body");
     let mut held = plain.next().await;
     assert_eq!(held.body().await.text(), "body");

@@ -2,7 +2,7 @@
 
 use super::rig::{Pair, Rig};
 
-for_both_clients!(
+for_every_client!(
     connect_is_405,
     a_head_over_the_size_limit_is_431,
     three_hundred_headers_are_served_and_over_a_thousand_are_431,

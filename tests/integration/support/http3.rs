@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -197,12 +198,16 @@ pub fn cancel(upload: &mut Upload) {
 
 /// A folder for `--cert-dir`, with one self-signed certificate for `name`.
 pub fn certificate_folder(name: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    write_certificate(folder.path(), name);
+    folder
+}
+
+pub(super) fn write_certificate(folder: &Path, name: &str) {
     let key = rcgen::KeyPair::generate().unwrap();
     let params = rcgen::CertificateParams::new([name.to_owned()]).unwrap();
     let pem = params.self_signed(&key).unwrap().pem() + key.serialize_pem().as_str();
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("default.pem"), pem).unwrap();
-    folder
+    fs::write(folder.join("default.pem"), pem).unwrap();
 }
 
 /// The start of a TLS config that accepts any certificate.

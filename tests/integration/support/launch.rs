@@ -47,6 +47,15 @@ impl Launch {
         self.args(&["--config", path.to_str().unwrap()])
     }
 
+    /// Adds the TLS listener `websecure`, with HTTP/3 and a self-signed certificate for `name`.
+    pub fn http3_for(self, name: &str) -> Self {
+        let folder = self.folder.path().join("certificates");
+        fs::create_dir(&folder).unwrap();
+        super::http3::write_certificate(&folder, name);
+        self.args(&["--listen-tls", "127.0.0.1:0", "--http3"])
+            .args(&["--cert-dir", folder.to_str().unwrap()])
+    }
+
     /// Replaces the `--listen` flag. With `None`, the config or a variable must give the address.
     pub fn listen(mut self, listen: Option<&str>) -> Self {
         self.listen = listen.map(str::to_owned);

@@ -28,7 +28,12 @@ impl Traefik {
 
     /// Traefik listens before it has read the routes, and answers 404 until then.
     pub async fn with_routes_in(file: &Path) -> Self {
+        Self::with_routes_and_args(file, &[]).await
+    }
+
+    pub async fn with_routes_and_args(file: &Path, args: &[&str]) -> Self {
         let mut command = Command::new(tool("traefik"));
+        command.args(args);
         command.arg(format!("--providers.file.filename={}", file.display()));
         command.arg("--providers.file.watch=false");
         Self::spawn(command).await

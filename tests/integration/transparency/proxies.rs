@@ -3,10 +3,13 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::path::Path;
 
 use tempfile::TempDir;
 
 use super::Protocol;
+use super::http3::SERVER_NAME;
+use crate::support::http3::Client;
 use crate::support::{Nginx, Reply, Tagway, Traefik, eventually};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -27,19 +30,21 @@ pub struct Proxies {
     nginx: Nginx,
     traefik: Traefik,
     tagway: Tagway,
+    protocol: Protocol,
 }
 
 impl Proxies {
     pub async fn start(protocol: Protocol, instances: &[SocketAddr]) -> Self {
         let (nginx, traefik, tagway) = tokio::join!(
-            start_nginx(protocol, instances),
-            start_traefik(instances),
+            start_nginx(protocol.towards(Proxy::Nginx), instances),
+            start_traefik(protocol.towards(Proxy::Traefik), instances),
             start_tagway(protocol, instances),
         );
         Self {
             nginx,
             traefik,
             tagway,
+            protocol,
         }
     }
 
@@ -47,6 +52,7 @@ impl Proxies {
         match proxy {
             Proxy::Nginx => self.nginx.address(),
             Proxy::Traefik => self.traefik.address(),
+            Proxy::Tagway if self.protocol == Protocol::Http3 => self.tagway.listener("websecure"),
             Proxy::Tagway => self.tagway.address(),
         }
     }
@@ -59,9 +65,10 @@ async fn start_nginx(protocol: Protocol, instances: &[SocketAddr]) -> Nginx {
     for (row, instance) in instances.iter().enumerate() {
         upstreams += &format!("upstream row{row} {{ server {instance}; keepalive 4; }}\n");
     }
-    let option = match protocol {
-        Protocol::Http1 => "",
-        Protocol::Http2 => "http2",
+    let option = if protocol == Protocol::Http2 {
+        "http2"
+    } else {
+        ""
     };
     let config = |address| {
         format!(
@@ -89,7 +96,7 @@ async fn start_nginx(protocol: Protocol, instances: &[SocketAddr]) -> Nginx {
     Nginx::start(config).await
 }
 
-async fn start_traefik(instances: &[SocketAddr]) -> Traefik {
+async fn start_traefik(protocol: Protocol, instances: &[SocketAddr]) -> Traefik {
     let mut config = String::from(
         "[http.routers.ready]
         rule = 'Path(`/ready`)'
@@ -109,9 +116,29 @@ async fn start_traefik(instances: &[SocketAddr]) -> Traefik {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("routes.toml");
     fs::write(&file, config).unwrap();
+    if protocol == Protocol::Http3 {
+        return start_traefik_with_http3(&file).await;
+    }
     let traefik = Traefik::with_routes_in(&file).await;
     let ask = async || Reply::to_raw(traefik.address(), "GET /ready HTTP/1.0\r\n\r\n").await;
     eventually("Traefik's routes", async || ask().await.status != 404).await;
+    traefik
+}
+
+async fn start_traefik_with_http3(routes: &Path) -> Traefik {
+    let args = [
+        "--entrypoints.web.http3=true",
+        "--entrypoints.web.http.tls=true",
+    ];
+    let traefik = Traefik::with_routes_and_args(routes, &args).await;
+    let has_routes = async || {
+        let Ok(client) = Client::connect(traefik.address(), SERVER_NAME).await else {
+            return false;
+        };
+        let reply = client.get("https://app.test/ready").await;
+        reply.is_ok_and(|reply| reply.status != 404)
+    };
+    eventually("Traefik's routes", has_routes).await;
     traefik
 }
 
@@ -126,5 +153,9 @@ async fn start_tagway(protocol: Protocol, instances: &[SocketAddr]) -> Tagway {
             "
         );
     }
-    Tagway::run().config(&config).start().await
+    let mut launch = Tagway::run().config(&config);
+    if protocol == Protocol::Http3 {
+        launch = launch.http3_for(SERVER_NAME);
+    }
+    launch.start().await
 }

@@ -8,10 +8,11 @@ use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::server::SendResponse;
 use h2::{Reason, RecvStream, SendStream};
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
+use http::{Request, Response};
 use tokio::net::TcpStream;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::convert::{to_head, to_map, to_request};
 use super::message::{Cut, Head};
 
 /// A failed send is ignored: it is the other side's reset, which the test sees when it reads.
@@ -29,35 +30,6 @@ enum Role {
         reply: Option<ResponseFuture>,
     },
     Instance(SendResponse<Bytes>),
-}
-
-fn to_map(head: &Head) -> HeaderMap {
-    let field = |(name, value): &(String, String)| -> (HeaderName, HeaderValue) {
-        (name.parse().unwrap(), value.parse().unwrap())
-    };
-    head.fields.iter().map(field).collect()
-}
-
-fn to_head(start: &str, map: &HeaderMap) -> Head {
-    let field = |(name, value): (&HeaderName, &HeaderValue)| {
-        (name.to_string(), value.to_str().unwrap().to_owned())
-    };
-    Head {
-        start: start.to_owned(),
-        fields: map.iter().map(field).collect(),
-    }
-}
-
-fn to_request(head: &Head) -> Request<()> {
-    let (method, target) = head.start.split_once(' ').unwrap();
-    let uri = match method {
-        "CONNECT" => target.to_owned(),
-        _ => format!("http://{}{target}", head.get("host").unwrap()),
-    };
-    let mut request = Request::builder().method(method).uri(uri).body(()).unwrap();
-    *request.headers_mut() = to_map(head);
-    request.headers_mut().remove("host");
-    request
 }
 
 impl Stream {
@@ -111,7 +83,9 @@ impl Stream {
         match &mut self.role {
             Role::Client { connection, reply } => {
                 let mut opener = connection.0.clone();
-                let (future, sending) = opener.send_request(to_request(head), !has_body).unwrap();
+                let (future, sending) = opener
+                    .send_request(to_request("http", head), !has_body)
+                    .unwrap();
                 (*reply, self.sending) = (Some(future), Some(sending));
             }
             Role::Instance(responder) => {

@@ -132,6 +132,7 @@ async fn listen(shared: Arc<Shared>) -> SocketAddr {
             match shared.version {
                 Version::Http1 => tokio::spawn(shared.serve_http1(Socket::new(stream), number)),
                 Version::Http2 => tokio::spawn(shared.serve_http2(stream, number)),
+                Version::Http3 => panic!("no instance speaks HTTP/3"),
             };
         }
     });

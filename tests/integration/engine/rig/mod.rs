@@ -1,7 +1,9 @@
-//! A proxy between a client and an instance that are both driven by hand, in either HTTP version.
+//! A proxy between a client and an instance that are both driven by hand, in any HTTP version.
 
+mod convert;
 mod http1;
 mod http2;
+mod http3;
 mod instance;
 mod message;
 mod peer;
@@ -20,15 +22,19 @@ pub use instance::{Call, Instance, Manner};
 pub use message::Head;
 pub use peer::Peer;
 
-use crate::support::{Tagway, eventually};
+use crate::support::{Launch, Tagway, eventually};
 
 /// A size that is more than the buffers between a client and an instance can hold.
 pub const LARGE: usize = 16 << 20;
+/// The host of a request that names none.
+const HOST: &str = "a";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Version {
     Http1,
     Http2,
+    /// Only clients speak HTTP/3.
+    Http3,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -46,6 +52,10 @@ impl Pair {
         client: Version::Http2,
         instance: Version::Http2,
     };
+    pub const HTTP3_TO_HTTP1: Self = Self {
+        client: Version::Http3,
+        instance: Version::Http1,
+    };
 }
 
 /// As `in_time`, with a shorter deadline: many of these tests fail by waiting.
@@ -59,11 +69,21 @@ pub fn service(id: &str, address: SocketAddr, version: Version, options: &str) -
     let proto = match version {
         Version::Http1 => "http",
         Version::Http2 => "h2c",
+        Version::Http3 => panic!("no instance speaks HTTP/3"),
     };
     format!(
         "[[service]]\nname = 'app'\nid = '{id}'\naddress = '{address}'
         tags = ['tagway.route=/ proto={proto} {options}']\n"
     )
+}
+
+/// A proxy with this config that serves clients of the given version.
+pub fn proxy_for(client: Version, config: &str) -> Launch {
+    let launch = Tagway::run().config(&format!("h2c = true\n{config}"));
+    if client == Version::Http3 {
+        return launch.http3_for(HOST);
+    }
+    launch
 }
 
 pub struct Rig {
@@ -101,9 +121,8 @@ impl Rig {
 
     async fn launch(instance: Instance, client: Version, config: &str) -> Self {
         let access_log = NamedTempFile::new().unwrap();
-        let launch = Tagway::run()
-            .config(&format!("h2c = true\n{config}"))
-            .args(&["--access-log", access_log.path().to_str().unwrap()]);
+        let launch =
+            proxy_for(client, config).args(&["--access-log", access_log.path().to_str().unwrap()]);
         Self {
             tagway: launch.start().await,
             instance,
@@ -114,7 +133,7 @@ impl Rig {
 
     /// A new client connection.
     pub async fn client(&self) -> Peer {
-        Peer::connect(self.tagway.address(), self.client).await
+        Peer::connect(&self.tagway, self.client).await
     }
 
     /// A new client connection, for bytes that a `Peer` would not send.
@@ -127,6 +146,18 @@ impl Rig {
         let mut client = self.client().await;
         client.send(head, b"");
         (client, self.instance.next().await)
+    }
+
+    /// Serves one more request, and asserts that no whole request reached the instance before it.
+    pub async fn assert_no_whole_request(&self, client: &mut Peer) {
+        client.send("GET /last", b"");
+        let mut call = self.instance.next().await;
+        while call.head.start != "GET /last" {
+            assert!(!call.body().await.is_whole, "{:?} came whole", call.head);
+            call = self.instance.next().await;
+        }
+        call.answer("200", "last").await;
+        assert_eq!(client.success().await, "last");
     }
 
     /// Waits until the access log has `count` lines, and asserts that it has no more.

@@ -1,37 +1,48 @@
 //! A client's or an instance's end of an exchange. Sending only queues, so it never blocks a test.
 
-use std::net::SocketAddr;
-
 use super::http1::Socket;
-use super::http2::Stream;
 use super::message::{Body, Cut, Head};
-use super::{Version, soon};
+use super::{HOST, Version, http2, http3, soon};
+use crate::support::Tagway;
 
 pub enum Peer {
     Http1(Socket),
-    Http2(Stream),
+    Http2(http2::Stream),
+    Http3(http3::Stream),
 }
 
 impl Peer {
-    pub async fn connect(address: SocketAddr, version: Version) -> Self {
+    pub async fn connect(tagway: &Tagway, version: Version) -> Self {
         match version {
-            Version::Http1 => Self::Http1(Socket::connect(address).await),
-            Version::Http2 => Self::Http2(Stream::connect(address).await),
+            Version::Http1 => Self::Http1(Socket::connect(tagway.address()).await),
+            Version::Http2 => Self::Http2(http2::Stream::connect(tagway.address()).await),
+            Version::Http3 => {
+                Self::Http3(http3::Stream::connect(tagway.listener("websecure")).await)
+            }
         }
     }
 
     pub fn socket(&mut self) -> &mut Socket {
         match self {
             Self::Http1(socket) => socket,
-            Self::Http2(_) => panic!("an HTTP/2 stream has no socket of its own"),
+            Self::Http2(_) | Self::Http3(_) => panic!("a stream has no socket of its own"),
         }
     }
 
-    /// A client for one more stream on this HTTP/2 connection.
+    /// The HTTP/3 connection, for frames that a `Peer` would not send.
+    pub fn quic(&self) -> &quinn::Connection {
+        match self {
+            Self::Http1(_) | Self::Http2(_) => panic!("only HTTP/3 runs on QUIC"),
+            Self::Http3(stream) => stream.quic(),
+        }
+    }
+
+    /// A client for one more stream on this HTTP/2 or HTTP/3 connection.
     pub fn sibling(&self) -> Self {
         match self {
             Self::Http1(_) => panic!("HTTP/1 has no streams"),
             Self::Http2(stream) => Self::Http2(stream.sibling()),
+            Self::Http3(stream) => Self::Http3(stream.sibling()),
         }
     }
 
@@ -53,11 +64,12 @@ impl Peer {
     fn send_head(&mut self, head: &str, has_body: bool) {
         let mut head = Head::parse(head);
         if !head.is_reply() && head.get("host").is_none() {
-            head.fields.insert(0, ("host".into(), "a".into()));
+            head.fields.insert(0, ("host".into(), HOST.into()));
         }
         match self {
             Self::Http1(socket) => socket.send_head(&head, has_body),
             Self::Http2(stream) => stream.send_head(&head, has_body),
+            Self::Http3(stream) => stream.send_head(&head, has_body),
         }
     }
 
@@ -65,6 +77,7 @@ impl Peer {
         match self {
             Self::Http1(socket) => socket.send_part(part),
             Self::Http2(stream) => stream.send_part(part),
+            Self::Http3(stream) => stream.send_part(part),
         }
     }
 
@@ -74,14 +87,16 @@ impl Peer {
         match self {
             Self::Http1(socket) => socket.end(&trailers),
             Self::Http2(stream) => stream.end(&trailers),
+            Self::Http3(stream) => stream.end(&trailers),
         }
     }
 
-    /// Resets the connection or, over HTTP/2, the stream.
+    /// Resets the connection or, over HTTP/2 and HTTP/3, the stream.
     pub fn reset(&mut self) {
         match self {
             Self::Http1(socket) => socket.reset(),
             Self::Http2(stream) => stream.reset(),
+            Self::Http3(stream) => stream.reset(),
         }
     }
 
@@ -90,6 +105,7 @@ impl Peer {
         match self {
             Self::Http1(socket) => soon("a head", socket.head()).await,
             Self::Http2(stream) => soon("a head", stream.head()).await,
+            Self::Http3(stream) => soon("a head", stream.head()).await,
         }
     }
 
@@ -108,6 +124,7 @@ impl Peer {
         match self {
             Self::Http1(socket) => soon("more of a body", socket.part()).await,
             Self::Http2(stream) => soon("more of a body", stream.part()).await,
+            Self::Http3(stream) => soon("more of a body", stream.part()).await,
         }
     }
 
@@ -134,6 +151,7 @@ impl Peer {
         let trailers = match self {
             Self::Http1(socket) => std::mem::take(&mut socket.trailers),
             Self::Http2(stream) => std::mem::take(&mut stream.trailers),
+            Self::Http3(stream) => std::mem::take(&mut stream.trailers),
         };
         Body {
             bytes,
