@@ -272,6 +272,10 @@ async fn body_length(
         let waiting = poll_fn(|cx| stream.poll_has_no_body(cx));
         has_no_body = Poll::Ready(timeout(STREAM_END_TIMEOUT, waiting).await == Ok(true));
     }
+    // With a stated length of 0, the head alone would be a whole request to the instance.
+    if let Some(cause) = stream.body_error() {
+        return Err(cause);
+    }
     h2::body_length(&head.headers, has_no_body == Poll::Ready(true))
 }
 

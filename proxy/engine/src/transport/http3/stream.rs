@@ -141,6 +141,14 @@ impl Http3Downstream {
         Poll::Ready(has_no_body)
     }
 
+    /// Why the body is malformed, if `poll_has_no_body` has found that it is.
+    pub fn body_error(&self) -> Option<tagway_wire::Error> {
+        match self.peeked {
+            Some(Err(Error::Wire(cause))) => Some(cause),
+            _ => None,
+        }
+    }
+
     /// Whether the request's head was read, and the whole response has been sent.
     pub fn has_responded(&self) -> bool {
         self.response == Response::Finished && self.body.is_some()
