@@ -130,10 +130,12 @@ async fn missing_or_broken_pseudo_headers_are_refused() {
 async fn connect_opens_no_tunnel() {
     let heads = [
         ":method=CONNECT|:authority=a:443",
-        ":method=CONNECT|:protocol=websocket|:scheme=https|:authority=a|:path=/",
         ":method=CONNECT|:protocol=connect-udp|:scheme=https|:authority=a|:path=/",
     ];
     assert_heads_refused(&heads.map(String::from), 405).await;
+    // tagway's settings do not offer WebSockets, so this request is malformed (RFC 9220).
+    let websocket = ":method=CONNECT|:protocol=websocket|:scheme=https|:authority=a|:path=/";
+    assert_heads_refused(&[websocket.to_owned()], 400).await;
 }
 
 #[tokio::test]

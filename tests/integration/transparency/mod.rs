@@ -31,8 +31,6 @@ use instance::Instance;
 use proxies::{Proxies, Proxy};
 use row::Row;
 
-const ROWS_AT_ONCE: usize = 24;
-
 /// Ends only an exchange that has hung, which is always a fault.
 const PATIENCE: Duration = Duration::from_secs(15);
 
@@ -45,12 +43,15 @@ enum Protocol {
 }
 
 impl Protocol {
+    /// QUIC costs far more CPU than TCP in a debug build.
+    fn rows_at_once(self) -> usize {
+        if self == Self::Http3 { 6 } else { 24 }
+    }
+
     /// The protocol that the client speaks to `proxy`. Many builds of nginx have no HTTP/3, so
     /// nginx's answers over HTTP/2 stand in for it.
     fn towards(self, proxy: Proxy) -> Self {
-        if self == Self::Http3
-            && (proxy == Proxy::Nginx || (proxy == Proxy::Traefik && env::var("TMP_H2").is_ok()))
-        {
+        if self == Self::Http3 && proxy == Proxy::Nginx {
             return Self::Http2;
         }
         self
@@ -77,7 +78,8 @@ async fn http2_clients_get_what_nginx_and_traefik_give() {
     check(Protocol::Http2, rows_beyond_http1()).await;
 }
 
-#[tokio::test]
+/// QUIC runs on threads of its own, where its large uploads cannot starve the other rows.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn http3_clients_get_what_nginx_and_traefik_give() {
     check(Protocol::Http3, rows_beyond_http1()).await;
 }
@@ -103,34 +105,32 @@ async fn check(protocol: Protocol, mut rows: Vec<Row>) {
 
     let judge = async |(number, (row, instance)): (usize, (&Row, Instance))| {
         let through = async |proxy: Proxy| {
+            let protocol = protocol.towards(proxy);
+            if row.not_asked.contains(&(proxy, protocol)) {
+                return Aspects::new();
+            }
             let run = Run {
                 row,
                 address: proxies.address(proxy),
                 labels: proxy.labels(number),
                 head_arrived: Notify::new(),
             };
-            let aspects = play(protocol.towards(proxy), &run, &instance)
-                .await
-                .aspects();
+            let aspects = play(protocol, &run, &instance).await.aspects();
             if chosen.is_some() {
                 println!("{}, through {proxy:?}: {aspects:?}", row.name);
             }
             aspects
         };
-        let nginx = if row
-            .stalls_nginx_over
-            .contains(&protocol.towards(Proxy::Nginx))
-        {
-            Aspects::new()
-        } else {
-            through(Proxy::Nginx).await
-        };
+        let nginx = through(Proxy::Nginx).await;
         let traefik = through(Proxy::Traefik).await;
         let tagway = through(Proxy::Tagway).await;
         verdict::report(row, protocol, [&nginx, &traefik], &tagway)
     };
     let judged = stream::iter(rows.iter().zip(instances).enumerate()).map(judge);
-    let reports: Vec<_> = judged.buffer_unordered(ROWS_AT_ONCE).collect().await;
+    let reports: Vec<_> = judged
+        .buffer_unordered(protocol.rows_at_once())
+        .collect()
+        .await;
     // The proxies are stopped first, since a panic would make them print their logs over the
     // reports.
     drop(proxies);

@@ -36,8 +36,8 @@ pub struct Row {
 
     /// The peers that are known not to pass the row. Any other must, or nothing is being compared.
     pub not_passed_by: Vec<Proxy>,
-    /// The protocols over which nginx would hang, and so is not asked.
-    pub stalls_nginx_over: Vec<Protocol>,
+    /// The peers that would hang or fail over one protocol, and so are not asked over it.
+    pub not_asked: Vec<(Proxy, Protocol)>,
     /// The aspects that should not be as sent. `None` leaves one to the peers' agreement.
     pub expected: Vec<(&'static str, Option<String>)>,
     /// Whether nothing is expected but what `expected` lists.
@@ -291,7 +291,12 @@ impl Row {
     }
 
     pub fn stalls_nginx(mut self, protocol: Protocol) -> Self {
-        self.stalls_nginx_over.push(protocol);
+        self.not_asked.push((Proxy::Nginx, protocol));
+        self
+    }
+
+    pub fn not_traefik_over(mut self, protocol: Protocol) -> Self {
+        self.not_asked.push((Proxy::Traefik, protocol));
         self
     }
 

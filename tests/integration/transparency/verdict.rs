@@ -59,8 +59,14 @@ pub fn report(
             let both = format!("both peers give `{agreed}`");
             lines.push(format!("TABLE: {name}: expects `{expected}`, but {both}"));
         } else if let Some(wanted) = agreed.or(expected).filter(|wanted| *wanted != got) {
-            let was_asked = !peers[0].is_empty();
-            let nginx = if was_asked { nginx } else { "(not asked)" };
+            let [nginx, traefik] = peers.map(|peer| {
+                let was_asked = !peer.is_empty();
+                if was_asked {
+                    value(peer, name)
+                } else {
+                    "(not asked)"
+                }
+            });
             let peers = format!("nginx `{nginx}`, Traefik `{traefik}`");
             faults.push((name, format!("{name}: `{got}`, not `{wanted}` ({peers})")));
         }
@@ -89,6 +95,10 @@ fn is_compared(name: &str, sent: &Aspects, protocol: Protocol) -> bool {
     // A proxy may add a date, and a length once it knows one. It must keep those that were sent.
     if name.contains("header date") || name.contains("header content-length") {
         return sent.contains_key(name);
+    }
+    // A listener with HTTP/3 announces it.
+    if name.starts_with("reply header alt-svc") {
+        return protocol != Protocol::Http3;
     }
     name != CONNECTION || protocol == Protocol::Http1
 }

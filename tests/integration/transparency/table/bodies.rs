@@ -1,6 +1,6 @@
 //! Rows that test how request bodies are framed and asked for.
 
-use super::super::Protocol::Http2;
+use super::super::Protocol::{Http2, Http3};
 use super::super::aspects::{CONNECTION, INTERIM};
 use super::super::row::{Row, row};
 use super::{HELLO_IN_CHUNKS, in_chunks, noise};
@@ -78,7 +78,8 @@ pub fn expectations() -> Vec<Row> {
         row("Expect, and waiting").post("hello").awaits_continue().stalls_nginx(Http2),
         row("Expect, with 1 MB").post(noise(1_000_000)).awaits_continue().stalls_nginx(Http2),
         row("Expect, with chunks").post_chunks(HELLO_IN_CHUNKS).awaits_continue().stalls_nginx(Http2),
-        row("Expect, which the instance ignores").post("hello").awaits_continue().sends_no_continue().stalls_nginx(Http2),
+        row("Expect, which the instance ignores").post("hello").awaits_continue().sends_no_continue()
+            .stalls_nginx(Http2).not_traefik_over(Http3),
         row("Expect, which both ends ignore").post("hello").header("Expect: 100-Continue").any(INTERIM)
             .on_purpose("RFC 9110 section 10.1.1 asks for no 100 once the body has come"),
         row("Expect, with an empty body").post("").header("Expect: 100-continue").any(INTERIM),

@@ -1,6 +1,6 @@
 //! Rows that test the responses of instances, both well-formed and sloppy.
 
-use super::super::Protocol::Http1;
+use super::super::Protocol::{Http1, Http3};
 use super::super::aspects::{CLOSED, CONNECTION, INTERIM, REPLY_BODY};
 use super::super::row::{Row, row};
 use super::{HELLO_IN_CHUNKS, in_chunks, many_headers, noise};
@@ -68,9 +68,10 @@ pub fn headers() -> Vec<Row> {
         row("a reply header with a control byte").reply_header("X-A: 1\x012").http1_only().or_refused(502).not_traefik(),
         row("a reply header with NUL").reply_header("X-A: 1\x002").bad_gateway().neither_peer(),
         row("reply names with underscores and dots").reply_header("X_A: 1\r\nX.B: 2"),
-        row("a reply name with a space").reply_header("X A: 1").removes("reply header x a").or_refused(502).not_nginx(),
+        row("a reply name with a space").reply_header("X A: 1").removes("reply header x a").or_refused(502)
+            .not_nginx().not_traefik_over(Http3),
         row("a reply name with a bracket").reply_header("X[A]: 1").removes("reply header x[a]").or_refused(502).neither_peer(),
-        row("a space before a reply's colon").reply_header("X-A : 1").or_refused(502).not_nginx(),
+        row("a space before a reply's colon").reply_header("X-A : 1").or_refused(502).not_nginx().not_traefik_over(Http3),
         row("a reply line with no colon").reply_header("X-A").or_refused(502).not_traefik(),
         row("a folded reply header").reply_header("X-A: 1\r\n\t2").or_refused(502).not_nginx(),
         row("a reply with bare LFs").reply("HTTP/1.1 200 OK\nX-A: 1\nContent-Length: 2\n\nok"),
