@@ -66,5 +66,7 @@ mod tutorial;
 mod two_colors;
 mod udp;
 mod upgrade;
+mod upgrade_http3;
+mod upgrade_udp;
 mod upstream_tls;
 mod websocket_close;

@@ -6,7 +6,8 @@
 //! 3. The successor starts to serve, and sends `SERVING`.
 //! 4. The old process gives up the control socket, hangs up, and drains.
 //!
-//! Registrations travel separately: see [`super::state_transfer`].
+//! Registrations and UDP sockets travel separately: see [`super::state_transfer`] and
+//! [`super::udp_handover`].
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, PermissionsExt};
@@ -24,6 +25,7 @@ use tokio::time::{sleep, timeout};
 
 use super::sockets::{Inheritance, Sockets};
 use super::state_transfer::{STATE_SOCKET, StateSender};
+use super::udp_handover::{self, UdpInbox};
 
 pub const FOLDER: &str = "handover";
 const CONTROL_SOCKET: &str = "control.sock";
@@ -132,6 +134,7 @@ impl Handover {
         let inbox = inbox_path(folder, inbox)?;
         let sockets = sockets.duplicate()?;
         self.sockets_are_shared = true;
+        udp_handover::send(&sockets.udp, &inbox).context("cannot send the UDP sockets")?;
         let sent = spawn_blocking(move || send(&sockets.tcp, &inbox));
         // This read has no deadline. A successor that dies hangs up, and a slow one must not be
         // left serving beside this process.
@@ -161,10 +164,12 @@ impl Predecessor {
         let number = fastrand::u32(..);
         let inbox = inbox_path(&folder, number)?;
         let mut control = BufReader::new(connect(&folder).await?);
+        let udp_inbox = UdpInbox::open(&inbox)?;
         let received = spawn_blocking(move || receive(&inbox));
         let request = format!("{REQUEST}{number}\n");
         control.write_all(request.as_bytes()).await?;
-        let (tcp, udp) = (received.await??, Vec::new());
+        let tcp = received.await??;
+        let udp = udp_inbox.take().context("cannot receive the UDP sockets")?;
         Ok((Self(control), Inheritance { tcp, udp }))
     }
 

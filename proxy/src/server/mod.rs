@@ -22,6 +22,7 @@ mod state_folder;
 mod state_transfer;
 mod systemd;
 mod traces;
+mod udp_handover;
 mod udp_sockets;
 
 use std::sync::Arc;

@@ -16,6 +16,7 @@ use tagway_engine::listener::BACKLOG;
 use tagway_engine::listener::descriptors::NamedSockets;
 use tagway_engine::udp::Flows;
 
+use super::udp_handover::NamedUdpSockets;
 use super::udp_sockets;
 
 /// The admin socket's name in a hand-over. No listener can have this name.
@@ -43,7 +44,7 @@ pub struct Sockets {
 pub struct Inheritance {
     pub tcp: NamedSockets,
     /// Each name is a [`datagram_name`].
-    pub udp: Vec<(String, UdpSocket)>,
+    pub udp: NamedUdpSockets,
 }
 
 impl Sockets {

@@ -18,9 +18,12 @@ use tokio::net::{UnixListener, UnixStream};
 use super::fixture;
 use crate::support::{Launch, Tagway, eventually_some, in_time};
 
-/// A proxy with the listeners `web` and `db`, as recorded.
+/// A proxy with the listeners `web` and `db`, as recorded, and a UDP listener. The release knows no
+/// UDP, so it neither sends that socket nor may be sent it.
 fn launch() -> Launch {
-    Tagway::run().args(&["--listen-tcp", "db=127.0.0.1:0"])
+    Tagway::run()
+        .args(&["--listen-tcp", "db=127.0.0.1:0"])
+        .args(&["--listen-udp", "dns=127.0.0.1:0"])
 }
 
 fn addresses(tagway: &Tagway) -> BTreeMap<String, SocketAddr> {

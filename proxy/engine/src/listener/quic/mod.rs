@@ -1,10 +1,12 @@
 //! Accepts QUIC connections on a TLS listener's UDP socket, and spawns a task for each.
 //!
 //! `connection.rs` admits a client and does its handshake, and `../http3.rs` then serves it.
+//! `steering/` lets two processes serve one port while one replaces the other.
 
 mod config;
 mod connection;
 mod endpoint;
+mod steering;
 
 use std::io;
 use std::net::UdpSocket;
@@ -44,7 +46,7 @@ pub fn serve_quic(
 ) -> io::Result<impl Future<Output = ()> + use<>> {
     let tls = QuicTls::new(context.engine.tls.clone()).map_err(io::Error::other)?;
     let config = config::server(&tls);
-    let endpoint = endpoint::create(socket, config.clone())?;
+    let endpoint = endpoint::create(socket, config.clone(), context.goaway.clone())?;
     let listener = Arc::new(QuicListener {
         context,
         tls,
@@ -54,6 +56,8 @@ pub fn serve_quic(
     });
     Ok(async move {
         tokio::select! {
+            // Clients that are already waiting are served, as those in a TCP accept queue are.
+            biased;
             () = listener.accept(&endpoint) => {}
             () = listener.context.stop_accepting.fired() => listener.drain(&endpoint).await,
         }
@@ -85,11 +89,17 @@ impl QuicListener {
     }
 
     /// Waits for the connections to end, and refuses new ones so that their clients go elsewhere.
-    async fn drain(&self, endpoint: &Endpoint) {
+    /// New clients arrive here only if no other process on the port can take them.
+    async fn drain(self: &Arc<Self>, endpoint: &Endpoint) {
         self.connections.close();
         let refuse = async {
             while let Some(incoming) = endpoint.accept().await {
-                incoming.refuse();
+                // A client that answers our Retry has a token that no other process can read.
+                if incoming.may_retry() {
+                    incoming.refuse();
+                } else {
+                    self.start(incoming);
+                }
             }
         };
         // No kernel tells a QUIC client that the process has gone, so tagway does that just before.
