@@ -297,6 +297,22 @@ async fn a_host_keeps_a_valid_certificate_until_its_wildcard_takes_over() {
     assert_eq!(pebble.certificate(&tagway, "a.shop.test").await, wildcard);
 }
 
+#[tokio::test]
+async fn a_covered_host_can_be_renewed_while_the_program_is_missing() {
+    let (knot, pebble) = servers(3600, &[("shop.test", HOSTS)]).await;
+    let (host, before) = ("a.shop.test", route("a.shop.test/") + &pebble.table());
+    let config = launch(&before).listen(Some(&pebble.challenge_address()));
+    let tagway = config.start().await;
+    let own = pebble.certificate(&tagway, host).await;
+
+    let hook = Hook::new("");
+    fs::remove_file(hook.path()).unwrap();
+    tagway.replace_config(&(before + WILDCARD + &hook.table(&[&knot])));
+    tagway.wait_for_problem(&["acme", "dns hook"]).await;
+    tagway.command(&["certs", "renew", host]).await.success();
+    assert_ne!(pebble.certificate(&tagway, host).await, own);
+}
+
 /// Traefik's static file, with a resolver `le` that uses RFC 2136.
 fn static_file(folder: &Path, knot: &Knot, pebble: &Pebble, rest: &str) -> String {
     let challenge = format!(
