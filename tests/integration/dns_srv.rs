@@ -138,10 +138,20 @@ async fn records_are_followed_as_they_change_and_vanish() {
     tagway.wait_for_problem(&["instance-held"]).await;
     load.reaches("b").await;
 
+    // A failing server does not end the hold.
+    knot.process.signal(Signal::SIGSTOP);
+    tagway.wait_for_problem(&["srv-unreadable"]).await;
+    assert_eq!(tagway.answerer("shop.test").await, "b");
+    knot.process.signal(Signal::SIGCONT);
+
     // An answer with records ends the hold.
     knot.replace_zone(ZONE, &record("shop", 0, 1, &a)).await;
     wait_for_no_problems(&tagway).await;
     tagway.wait_for_instances("shop", 1).await;
+    load.reaches("a").await;
+
+    knot.replace_zone(ZONE, "_shop._tcp SRV 0 1 0 ns").await;
+    tagway.wait_for_problem(&["none of its records"]).await;
     load.reaches("a").await;
     load.finish().await.assert_no_failures();
 
@@ -272,6 +282,10 @@ async fn colors_and_drains_apply_to_the_instances() {
     let id = format!("shop-b.{ZONE}:{}", b.address().port());
     tagway.command(&["drain", &id]).await.success();
     assert_eq!(tagway.answerer("shop.test").await, "c");
+
+    let repeated = colored("blue").replace("'blue'", "'yellow'");
+    tagway.replace_config(&(config + &repeated));
+    tagway.wait_for_problem(&["bad-instance", "own `id`"]).await;
 }
 
 /// Over UDP, Consul gives only some of these records, and does not say so.

@@ -69,6 +69,8 @@ pub(super) struct Listing {
     /// The `HOST:PORT` of the records that cannot be used.
     pub unusable: BTreeSet<String>,
     pub status: Status,
+    /// Whether the last answer had no records. A failed lookup leaves this as it was.
+    pub has_vanished: bool,
 }
 
 /// A target with its running checks.
@@ -182,6 +184,9 @@ impl Task {
         let ttl = Duration::from_secs(answer.records.ttl.min(address_ttl).into());
         let mut lifetime = ttl.clamp(MIN_TTL, MAX_TTL);
         let Targets { usable, unusable } = targets;
+        if let Some(record) = unusable.first().filter(|_| usable.is_empty()) {
+            bail!("none of its records can be used, such as {record}");
+        }
         if let Some(unresolved) = usable.iter().find(|it| it.failure.is_some()) {
             if usable.iter().all(|it| it.ips.is_empty()) {
                 let cause = unresolved.failure.as_deref().unwrap_or_default();
@@ -190,7 +195,7 @@ impl Task {
             }
             lifetime = lifetime.min(HOST_RETRY_INTERVAL);
         }
-        let status = if usable.is_empty() && unusable.is_empty() {
+        let status = if usable.is_empty() {
             Status::NotOffered
         } else {
             Status::Current
@@ -248,7 +253,7 @@ impl Task {
                 return ttl;
             }
             if targets.usable.iter().any(|it| !it.ips.is_empty()) {
-                let (usable, unusable) = (targets.usable.clone(), targets.unusable.clone());
+                let (usable, unusable) = (self.interim(&targets.usable), targets.unusable.clone());
                 self.commit(usable, unusable, Status::Current).await;
             }
         }
@@ -257,6 +262,21 @@ impl Task {
             update_host(&mut targets.usable, host, &late);
         }
         ttl
+    }
+
+    /// The targets to list while some hosts are being looked up. Those that have left the records
+    /// stay for as long as a new one, which may be their replacement, has no address.
+    fn interim(&self, targets: &[Target]) -> Vec<Target> {
+        let mut all = targets.to_vec();
+        if targets
+            .iter()
+            .any(|it| it.ips.is_empty() && it.failure.is_none())
+        {
+            let listed: BTreeSet<_> = targets.iter().map(|it| &it.address).collect();
+            let last = self.listing.borrow().targets();
+            all.extend(last.into_iter().filter(|it| !listed.contains(&it.address)));
+        }
+        all
     }
 
     fn copy_last_addresses(&self, targets: &mut [Target]) {
@@ -289,10 +309,15 @@ impl Task {
         timeout(FIRST_CHECK_WAIT, join_all(first_results))
             .await
             .ok();
+        let has_vanished = match status {
+            Status::Failed(_) => self.listing.borrow().has_vanished,
+            _ => matches!(status, Status::Vanished(_)),
+        };
         self.listing.send_replace(Listing {
             members,
             unusable,
             status,
+            has_vanished,
         });
         self.changed.notify_one();
     }
@@ -305,14 +330,18 @@ impl Task {
         let member = |target: Target| {
             let checks = match listed.get(&target.address) {
                 Some(old) if old.target.ips == target.ips => old.checks.clone(),
-                _ => self.start_checks(&target),
+                // A target that keeps its first address keeps its results until the next probe.
+                Some(old) if old.target.ips.first() == target.ips.first() => {
+                    self.start_checks(&target, &old.checks)
+                }
+                _ => self.start_checks(&target, &[]),
             };
             Member { target, checks }
         };
         targets.into_iter().map(member).collect()
     }
 
-    fn start_checks(&self, target: &Target) -> Arc<[RunningCheck]> {
+    fn start_checks(&self, target: &Target, earlier: &[RunningCheck]) -> Arc<[RunningCheck]> {
         if target.ips.is_empty() {
             return Arc::default();
         }
@@ -325,7 +354,9 @@ impl Task {
             };
             let changed = self.changed.clone();
             let on_change = move || changed.notify_one();
-            RunningCheck::start(&self.prober, instance, check, None, on_change)
+            let earlier = earlier.iter().find(|it| it.check == *check);
+            let outcome = earlier.and_then(RunningCheck::outcome);
+            RunningCheck::start(&self.prober, instance, check, outcome, on_change)
         };
         self.subscription.checks.iter().map(start).collect()
     }

@@ -210,17 +210,18 @@ impl State {
                 list.extend(instances::instances(table, *order, &listing));
                 let found = instances::problems(&table.name, &listing).into_iter();
                 problems.extend(found.map(|problem| problem.in_service(service)));
-                match &listing.status {
-                    Status::Failed(cause) => {
-                        failures.insert(format!("cannot look up {}: {cause}", table.name));
-                    }
-                    Status::Vanished(_) => vanished.push(table),
-                    Status::Pending | Status::Current | Status::NotOffered => {}
+                if let Status::Failed(cause) = &listing.status {
+                    failures.insert(format!("cannot look up {}: {cause}", table.name));
+                }
+                if listing.has_vanished {
+                    vanished.push(table);
                 }
             }
-            // Two names of one service may list the same target. The first table has it.
-            let mut ids = HashSet::new();
-            list.retain(|instance| ids.insert(instance.id.clone()));
+            problems.extend(
+                drop_repeats(list)
+                    .into_iter()
+                    .map(|it| it.in_service(service)),
+            );
         }
         self.publish_instances(services, &vanished);
         self.set_problems(problems);
@@ -275,6 +276,25 @@ impl State {
         });
         self.feed.set_failure(Source::Srv, cause);
     }
+}
+
+/// Leaves a target that two tables of one service list to the first. Returns a problem for each that
+/// loses tags by that.
+fn drop_repeats(instances: &mut Vec<Instance>) -> Vec<Problem> {
+    let (mut tags_by_id, mut problems) = (HashMap::new(), Vec::new());
+    instances.retain(|instance| {
+        let Some(first_tags) = tags_by_id.get(&instance.id) else {
+            tags_by_id.insert(instance.id.clone(), instance.tags.clone());
+            return true;
+        };
+        if *first_tags != instance.tags {
+            let message = "two [[service]] tables list this target with different tags, and only \
+                           the first one's count: give each table its own `id`";
+            problems.push(Problem::new("bad-instance", message).on_instance(&instance.id));
+        }
+        false
+    });
+    problems
 }
 
 /// Publishes whenever a follower has news. News that comes meanwhile is published together.
