@@ -26,7 +26,9 @@ use crate::server::state_folder_owner;
 const TAKEOVER_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const OWN_PROCESS: &str = "/proc/self";
-const SETTING_PREFIXES: [&str; 4] = ["TAGWAY_", "CONSUL_", "NOMAD_", "OTEL_"];
+const SETTING_PREFIXES: [&str; 7] = [
+    "TAGWAY_", "CONSUL_", "NOMAD_", "OTEL_", "VAULT_", "RFC2136_", "EXEC_",
+];
 
 #[derive(Args)]
 pub struct ReloadArgs {
