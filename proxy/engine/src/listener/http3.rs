@@ -29,7 +29,9 @@ use crate::transport::{
 const MAX_FAILED_REQUESTS: usize = 1000;
 /// How long a request that seldom has a body waits for the end of its stream.
 const STREAM_END_TIMEOUT: Duration = Duration::from_secs(1);
-/// A client that sends no packet for this long is not going to acknowledge its response.
+/// A response up to this size leaves at once, with no need for an acknowledgement in between.
+const SMALL_RESPONSE: usize = 8 << 10;
+/// A client that is silent for this long has got a small response and left, or has gone without it.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 /// The least time between two keep-alive packets, whatever the client's idle timeout is.
 const MIN_KEEP_ALIVE_INTERVAL: Duration = Duration::from_millis(100);
@@ -118,6 +120,7 @@ impl Connection<'_> {
     /// Drives the requests and the connection. Ready once the connection should be closed.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         loop {
+            self.notice_migration();
             while let Poll::Ready(accepted) = self.h3.poll_accept(cx) {
                 match accepted {
                     Accepted::Request(stream) => self.start_request(stream),
@@ -138,8 +141,7 @@ impl Connection<'_> {
                 if matches!(self.phase, Phase::Closing { .. }) {
                     return Poll::Ready(());
                 }
-                self.h3.reject_further_requests();
-                self.phase = Phase::Closing { since: now };
+                self.close_to_requests(now);
                 continue;
             }
             let next_keep_alive = self.keep_alive(now);
@@ -158,6 +160,20 @@ impl Connection<'_> {
         }
         let serving = serve_stream(self.client, &self.config.limits, self.quic, stream);
         self.requests.push(Box::pin(serving));
+    }
+
+    /// Guards judge the address that the handshake has proved. So a client may change its port, as a
+    /// NAT does, but sends no new request from another address.
+    fn notice_migration(&mut self) {
+        let address = self.quic.remote_address().ip().to_canonical();
+        if address != self.client.peer.address && !matches!(self.phase, Phase::Closing { .. }) {
+            self.close_to_requests(Instant::now());
+        }
+    }
+
+    fn close_to_requests(&mut self, now: Instant) {
+        self.h3.reject_further_requests();
+        self.phase = Phase::Closing { since: now };
     }
 
     /// Begins to drain at a shutdown, or after too many failed requests.
@@ -279,29 +295,37 @@ async fn body_length(
     h2::body_length(&head.headers, has_no_body == Poll::Ready(true))
 }
 
-/// Waits until the client has acknowledged the response, has fallen silent, or has had `limit`.
+/// Waits until the client has acknowledged the response, or has acknowledged nothing for too long.
 /// Until then the request counts as in flight, so the connection is not closed under it.
 async fn wait_for_delivery(
     stream: &mut Http3Downstream,
     quic: &quinn::Connection,
-    limit: Duration,
+    write_timeout: Duration,
     timer: &mut Timer,
 ) {
-    let began = Instant::now();
-    let mut waited = Duration::ZERO;
-    let mut packets = None;
-    while waited < limit {
-        waited = limit.min(waited + SILENCE_TIMEOUT);
+    let interval = SILENCE_TIMEOUT.min(write_timeout);
+    let is_small = stream.bytes_written() <= SMALL_RESPONSE;
+    let limit = if is_small { interval } else { write_timeout };
+    let (mut next_check, mut silence, mut last_acks) = (Instant::now(), Duration::ZERO, None);
+    while silence < limit {
+        next_check += interval;
         let is_delivered = poll_fn(|cx| match stream.poll_delivered(cx) {
             Poll::Ready(()) => Poll::Ready(true),
-            Poll::Pending => timer.poll_until(began + waited, cx).map(|()| false),
+            Poll::Pending => timer.poll_until(next_check, cx).map(|()| false),
         });
         if is_delivered.await {
             return;
         }
-        let received = Some(quic.stats().udp_rx.datagrams);
-        if std::mem::replace(&mut packets, received) == received {
-            return;
+        let acks = quic.stats().frame_rx.acks;
+        if last_acks.replace(acks) == Some(acks) {
+            silence += interval;
+        } else {
+            silence = Duration::ZERO;
         }
+    }
+    if !is_small {
+        let client = quic.remote_address().ip().to_canonical();
+        tracing::info!(%client, "an HTTP/3 client fell silent before it had the whole response");
+        stream.abandon();
     }
 }

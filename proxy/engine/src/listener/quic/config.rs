@@ -24,8 +24,6 @@ const IDLE_TIMEOUT_MARGIN: Duration = Duration::from_secs(5);
 pub fn server(tls: &QuicTls) -> ServerConfig {
     let mut config = ServerConfig::with_crypto(tls.for_endpoint());
     config
-        // Guards judge a client by the address that its handshake has proved, so it must keep that.
-        .migration(false)
         .max_incoming(MAX_INCOMING)
         .incoming_buffer_size(INCOMING_BUFFER_SIZE)
         .incoming_buffer_size_total(INCOMING_BUFFER_SIZE_TOTAL);

@@ -94,6 +94,7 @@ pub struct Http3Downstream {
     /// The front of the queue, which quinn has not taken yet.
     unsent: Bytes,
     response: Response,
+    bytes_written: usize,
     /// Completes when the client has acknowledged the whole response, has cancelled it, or is gone.
     /// `None` after that.
     stopped: Option<BoxFuture<'static, ()>>,
@@ -110,6 +111,7 @@ impl Http3Downstream {
             queue: ByteQueue::default(),
             unsent: Bytes::new(),
             response: Response::Open,
+            bytes_written: 0,
         }
     }
 
@@ -159,6 +161,16 @@ impl Http3Downstream {
         self.has_responded() && self.body.as_ref().is_some_and(|body| !body.has_ended)
     }
 
+    /// How much of the response quinn has taken.
+    pub fn bytes_written(&self) -> usize {
+        self.bytes_written
+    }
+
+    /// Gives up on delivering the response, so that dropping the stream resets it.
+    pub fn abandon(&mut self) {
+        self.response = Response::Ended;
+    }
+
     /// Ready once quinn has nothing more to deliver of a whole response.
     pub fn poll_delivered(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if self.response == Response::Finished {
@@ -204,7 +216,8 @@ impl BodyStream for Http3Downstream {
             }
             // quinn removes from `unsent` what it takes.
             let chunks = std::slice::from_mut(&mut self.unsent);
-            ready!(pin!(self.sender.write_chunks(chunks)).poll(cx)).map_err(io::Error::from)?;
+            let written = ready!(pin!(self.sender.write_chunks(chunks)).poll(cx));
+            self.bytes_written += written.map_err(io::Error::from)?.bytes;
         }
         if self.response == Response::Ended {
             self.sender.finish().map_err(|_| closed())?;
