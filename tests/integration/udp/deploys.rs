@@ -103,6 +103,42 @@ async fn no_dns_query_is_lost_in_a_rolling_deploy() {
 }
 
 #[tokio::test]
+async fn a_dns_socket_follows_a_split_and_outlives_an_instance_that_stops_reading() {
+    let consul = Consul::start().await;
+    let tagway = Tagway::run().consul(&consul).args(ON_UDP).start().await;
+    let register = async |version: u8, color: &str| {
+        let records = format!("www A 10.0.0.{version}");
+        let knot = Knot::start(Port::reserve(), &[("shop.test", &records)], None).await;
+        let service = Service::at("dns", &format!("v{version}"), knot.address());
+        consul.register(&service.tags(&[ROUTE, color])).await;
+        knot
+    };
+    let (_blue, green) = (register(1, "blue").await, register(2, "green").await);
+    tagway.wait_for_instances("dns", 2).await;
+    let resolver = Client::to(tagway.listener("udp")).await;
+    for (split, expected) in [("blue=100", 1), ("green=100", 2)] {
+        tagway.command(&["split", "dns", split]).await.success();
+        eventually_eq(split, async || version(&resolver).await, expected).await;
+    }
+
+    // The query meets an open port, so no ICMP error tells of its loss.
+    let next = register(3, "green").await;
+    tagway.wait_for_instances("dns", 3).await;
+    green.process.signal(Signal::SIGSTOP);
+    resolver.send(QUERY).await;
+    consul.deregister("v2").await;
+    assert_eq!(resolver.hear().await.last(), Some(&3));
+
+    next.process.signal(Signal::SIGSTOP);
+    let is_listed = async || {
+        resolver.send(QUERY).await;
+        let problems = tagway.problems().await;
+        problems.iter().any(|it| it["kind"] == "service-failing")
+    };
+    eventually("the silence to be listed", is_listed).await;
+}
+
+#[tokio::test]
 async fn a_session_stays_through_a_drain_and_a_one_way_flow_moves_at_once() {
     let config = |timeout| format!("drain_timeout = '{timeout}'");
     let mut tagway = Tagway::run()

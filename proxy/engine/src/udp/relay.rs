@@ -3,7 +3,11 @@
 //! UDP has no handshake, so an instance has *accepted* a flow once it has replied, or has not
 //! refused in time. A flow that has had a reply is a *session*, for which the instance may hold
 //! state, unless it has sent only DNS queries, each of which stands alone.
+//!
+//! A DNS query is also safe to repeat and always gets a reply. So for DNS, silence is a failure,
+//! and the queries that a departing instance leaves unanswered go to another.
 
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
@@ -20,7 +24,7 @@ use crate::exchange::Exchange;
 use crate::reply::ProxyError;
 use crate::routing::{Request, Table};
 use crate::transport::Timer;
-use crate::upstream::Endpoint;
+use crate::upstream::{Endpoint, Outcome};
 
 /// How long after a datagram its refusal may come.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -52,6 +56,10 @@ pub struct Relay<'a, 'e> {
     generation: Option<u64>,
     /// Whether the instance still serves the route in that table.
     is_in_service: bool,
+    /// Whether its pool gets new flows in that table.
+    has_share: bool,
+    /// Whether the pool has lost its share during this flow, as in a promotion or a rollback.
+    has_lost_share: bool,
 }
 
 impl<'a, 'e> Relay<'a, 'e> {
@@ -81,6 +89,8 @@ impl<'a, 'e> Relay<'a, 'e> {
             is_dns: true,
             generation: None,
             is_in_service: true,
+            has_share: false,
+            has_lost_share: false,
         }
     }
 
@@ -89,7 +99,7 @@ impl<'a, 'e> Relay<'a, 'e> {
     pub async fn run(&mut self, request: &Request<'_>) -> Result<(), ProxyError> {
         let relayed = self.relay(request).await;
         if let Err(error) = relayed {
-            for datagram in self.take_undelivered().rev() {
+            for datagram in self.take_undelivered().into_iter().rev() {
                 self.inbox.put_back(datagram);
             }
             if !self.is_accepted {
@@ -98,16 +108,29 @@ impl<'a, 'e> Relay<'a, 'e> {
             self.eject(error);
         }
         self.listener.release(self.inbox);
-        if relayed.is_ok()
-            && let Err(error) = self.await_replies().await
-        {
-            self.eject(error);
-            for datagram in self.take_undelivered() {
+        if relayed.is_ok() {
+            for datagram in self.finish().await {
                 self.listener.deliver(self.inbox.key, datagram);
             }
         }
         self.count_flow();
         Ok(())
+    }
+
+    /// Waits for the replies that are due, and returns the datagrams for another instance.
+    async fn finish(&mut self) -> VecDeque<Datagram> {
+        if !self.has_timed_out(Instant::now())
+            && let Err(error) = self.await_replies().await
+        {
+            self.eject(error);
+            return self.take_undelivered();
+        }
+        if self.has_timed_out(Instant::now()) {
+            self.record_timeout();
+        } else if self.is_dns && !self.is_in_service {
+            return self.upstream.take_kept();
+        }
+        VecDeque::new()
     }
 
     /// Passes datagrams both ways until the flow must end.
@@ -128,14 +151,18 @@ impl<'a, 'e> Relay<'a, 'e> {
             }
             consume_budget().await;
             now = Instant::now();
-            if !self.is_accepted && now >= self.began + REFUSAL_TIMEOUT {
+            if self.has_timed_out(now) {
+                return Ok(());
+            }
+            if !self.is_dns && !self.is_accepted && now >= self.began + REFUSAL_TIMEOUT {
                 self.accept();
             }
-            if now >= self.last_sent + REFUSAL_TIMEOUT {
+            if !self.is_dns && now >= self.last_sent + REFUSAL_TIMEOUT {
                 self.upstream.forget_sent();
             }
             if now >= self.last_sent + REPLY_TIMEOUT {
                 self.awaited = 0;
+                self.upstream.forget_sent();
             }
             let is_idle = now >= self.last_activity + self.idle_timeout;
             if is_idle || self.inbox.is_evicted() || self.must_move(request, now) {
@@ -147,15 +174,9 @@ impl<'a, 'e> Relay<'a, 'e> {
     /// Passes on the replies that are still due after the flow has ended.
     async fn await_replies(&mut self) -> Result<(), ProxyError> {
         while self.awaited > 0 {
-            let timeout = if self.listener.has_stopped() {
-                SHORT_REPLY_TIMEOUT
-            } else if self.has_replied || self.is_dns || !self.is_in_service {
-                REPLY_TIMEOUT
-            } else {
-                // The flow is one-way, and its socket may be needed for a new one.
-                REFUSAL_TIMEOUT
-            };
-            let deadline = (self.last_sent + timeout).min(self.last_activity + self.idle_timeout);
+            let deadline = self
+                .last_reply_time()
+                .min(self.last_activity + self.idle_timeout);
             if Instant::now() >= deadline {
                 break;
             }
@@ -166,6 +187,49 @@ impl<'a, 'e> Relay<'a, 'e> {
             consume_budget().await;
         }
         Ok(())
+    }
+
+    /// Until when a flow that has ended waits for its replies.
+    fn last_reply_time(&self) -> Instant {
+        if self.listener.has_stopped() {
+            self.last_sent + SHORT_REPLY_TIMEOUT
+        } else if self.is_dns && !self.is_in_service {
+            // The instance may have stopped reading, and the client can still use another's reply.
+            self.last_activity + REFUSAL_TIMEOUT
+        } else if self.has_replied || self.is_dns {
+            self.last_sent + REPLY_TIMEOUT
+        } else if self.is_in_service {
+            // The flow is one-way, and its socket may be needed for a new one.
+            self.last_sent + REFUSAL_TIMEOUT
+        } else {
+            // A young flow may not be one-way after all.
+            (self.last_sent + REFUSAL_TIMEOUT).max(self.began + REPLY_TIMEOUT)
+        }
+    }
+
+    /// When a DNS instance has been silent for too long, unless it replies first.
+    fn dns_deadline(&self) -> Option<Instant> {
+        let since = self.silent_since.filter(|_| self.is_dns)?;
+        Some(since + REPLY_TIMEOUT.min(self.idle_timeout))
+    }
+
+    fn has_timed_out(&self, now: Instant) -> bool {
+        self.dns_deadline().is_some_and(|deadline| now >= deadline)
+    }
+
+    /// Counts each unanswered DNS query as a failed request, and the flow against its instance.
+    fn record_timeout(&mut self) {
+        let (error, exchange) = (ProxyError::RESPONSE_TIMEOUT, &mut *self.exchange);
+        exchange.summary.status = 504;
+        exchange.summary.error = Some(error.text);
+        exchange.note_cause(error.cause);
+        exchange.record_outcome(Outcome::Failed, Instant::now());
+        for _ in 0..self.awaited {
+            exchange.record_end(REPLY_TIMEOUT.min(self.idle_timeout));
+        }
+        if !std::mem::replace(&mut self.is_accepted, true) {
+            exchange.counters().udp_relayed.add(1);
+        }
     }
 
     fn send_batch(&mut self, now: Instant) -> Result<(), ProxyError> {
@@ -230,11 +294,17 @@ impl<'a, 'e> Relay<'a, 'e> {
         self.awaited = self.awaited.saturating_sub(1);
         if self.awaited == 0 {
             self.upstream.forget_sent();
+        } else if self.is_dns {
+            self.upstream.forget_answered(payload);
         }
         if !self.has_replied {
             self.has_replied = true;
             self.exchange.summary.head_time = Some(self.exchange.started.elapsed());
             self.accept();
+            if self.is_dns {
+                self.exchange
+                    .record_outcome(Outcome::Served, self.last_activity);
+            }
         }
         // The client may begin its next flow as soon as it has this reply.
         self.inbox.allow_eviction(self.evictable());
@@ -277,19 +347,24 @@ impl<'a, 'e> Relay<'a, 'e> {
 
     /// After a refusal, takes the datagrams to send again, and passes on the replies that came
     /// before it.
-    fn take_undelivered(&mut self) -> impl DoubleEndedIterator<Item = Datagram> + use<> {
+    fn take_undelivered(&mut self) -> VecDeque<Datagram> {
+        if self.is_dns {
+            self.upstream.clear_errors();
+            while self.receive_one() != Ok(false) {}
+            return self.upstream.take_kept();
+        }
         let undelivered = self.upstream.take_undelivered();
         self.count_failed_sends(undelivered.lost);
         while self.receive_one() != Ok(false) {}
-        undelivered.datagrams.into_iter()
+        undelivered.datagrams
     }
 
     fn is_session(&self) -> bool {
         self.has_replied && !self.is_dns
     }
 
-    /// Whether the flow must leave an instance that no longer serves its route. A session stays
-    /// until the drain is over, or until the instance falls silent.
+    /// Whether the flow must leave an instance that no longer serves its route, or whose pool has
+    /// lost its share. A session stays until the drain is over, or until the instance falls silent.
     fn must_move(&mut self, request: &Request<'_>, now: Instant) -> bool {
         let Some(endpoint) = self.exchange.endpoint() else {
             return true;
@@ -297,10 +372,13 @@ impl<'a, 'e> Relay<'a, 'e> {
         let routes = self.exchange.engine.routes.load();
         if self.generation != Some(routes.generation) {
             self.generation = Some(routes.generation);
-            self.is_in_service = serves(&routes.table, request, endpoint);
+            let share = share_of(&routes.table, request, endpoint);
+            let had_share = std::mem::replace(&mut self.has_share, share > Some(0.0));
+            self.has_lost_share |= had_share && !self.has_share;
+            self.is_in_service = share.is_some();
         }
         if self.is_in_service {
-            return false;
+            return self.has_lost_share && !self.is_session();
         }
         let is_silent = |since: Instant| now >= since + SHORT_REPLY_TIMEOUT;
         !self.is_session() || self.silent_since.is_some_and(is_silent) || endpoint.sockets.is_cut()
@@ -326,20 +404,27 @@ impl<'a, 'e> Relay<'a, 'e> {
     fn next_deadline(&self, now: Instant) -> Instant {
         let idle = self.last_activity + self.idle_timeout;
         let refusal = self.last_sent + REFUSAL_TIMEOUT;
-        if self.awaited > 0 && now < refusal {
-            idle.min(refusal)
-        } else {
-            idle
-        }
+        let refusal = Some(refusal).filter(|it| self.awaited > 0 && now < *it);
+        let others = refusal.into_iter().chain(self.dns_deadline());
+        others.fold(idle, Instant::min)
     }
 }
 
-/// Whether `endpoint` is in any pool of the flow's route, with or without a share.
-fn serves(table: &Table, request: &Request<'_>, endpoint: &Arc<Endpoint>) -> bool {
-    let targets = table.find(request).into_iter().flat_map(|it| &it.targets);
-    let shares = targets.flat_map(|target| &target.for_request(request).shares);
-    let mut found = shares.filter_map(|share| share.pool.find(endpoint.affinity_token));
-    found.any(|candidate| candidate.endpoint.key.address == endpoint.key.address)
+/// The share of the pool that `endpoint` is in on the flow's route, which is 0 in maintenance.
+/// `None` if it is in no pool.
+fn share_of(table: &Table, request: &Request<'_>, endpoint: &Arc<Endpoint>) -> Option<f64> {
+    let mut largest = None;
+    for target in table.find(request).into_iter().flat_map(|it| &it.targets) {
+        for share in &target.for_request(request).shares {
+            let found = share.pool.find(endpoint.affinity_token);
+            if found.is_some_and(|it| it.endpoint.key.address == endpoint.key.address) {
+                let is_open = target.weight > 0.0 && !target.turns_away(request);
+                let fraction = if is_open { share.fraction } else { 0.0 };
+                largest = Some(fraction.max(largest.unwrap_or(0.0)));
+            }
+        }
+    }
+    largest
 }
 
 /// The error of an instance that cannot be reached. `None` if only one datagram has failed.

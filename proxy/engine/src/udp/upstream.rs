@@ -25,7 +25,8 @@ pub struct UpstreamSocket {
     socket: AsyncFd<UdpSocket>,
     /// Whether a read may find something.
     is_readable: bool,
-    /// The latest datagrams that were sent, oldest first, with no gap among or after them.
+    /// The latest datagrams that were sent, oldest first. Only answered DNS queries are missing
+    /// among or after them.
     kept: VecDeque<Datagram>,
     kept_bytes: usize,
 }
@@ -101,13 +102,27 @@ impl UpstreamSocket {
         }
     }
 
+    /// Forgets the DNS query that `reply` answers, which has the same ID in its first two bytes.
+    pub fn forget_answered(&mut self, reply: &[u8]) {
+        let is_answered = |query: &Datagram| query.get(..2) == reply.get(..2);
+        let position = self.kept.iter().rposition(is_answered);
+        if let Some(query) = position.and_then(|it| self.kept.remove(it)) {
+            self.kept_bytes -= query.cost();
+        }
+    }
+
+    /// Takes all the datagrams that are kept, oldest first.
+    pub fn take_kept(&mut self) -> VecDeque<Datagram> {
+        self.kept_bytes = 0;
+        std::mem::take(&mut self.kept)
+    }
+
     pub fn forget_sent(&mut self) {
         self.kept_bytes = 0;
         self.kept = VecDeque::new();
     }
 
-    /// Clears the errors after one that is not the instance's fault, such as a smaller path MTU.
-    /// Returns how many datagrams they were about.
+    /// Clears the ICMP errors, and returns how many datagrams they were about.
     pub fn clear_errors(&self) -> usize {
         error_queue::take_quotes(self.socket.get_ref()).len()
     }
