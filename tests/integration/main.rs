@@ -33,6 +33,7 @@ mod harness;
 mod history;
 mod host_names;
 mod http2;
+mod http3_paths;
 mod job_check;
 mod layers;
 mod limits;

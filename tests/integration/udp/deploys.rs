@@ -113,7 +113,7 @@ async fn a_dns_socket_follows_a_split_and_outlives_an_instance_that_stops_readin
         consul.register(&service.tags(&[ROUTE, color])).await;
         knot
     };
-    let (_blue, green) = (register(1, "blue").await, register(2, "green").await);
+    let (_blue, mut green) = (register(1, "blue").await, register(2, "green").await);
     tagway.wait_for_instances("dns", 2).await;
     let resolver = Client::to(tagway.listener("udp")).await;
     for (split, expected) in [("blue=100", 1), ("green=100", 2)] {
@@ -122,7 +122,7 @@ async fn a_dns_socket_follows_a_split_and_outlives_an_instance_that_stops_readin
     }
 
     // The query meets an open port, so no ICMP error tells of its loss.
-    let next = register(3, "green").await;
+    let mut next = register(3, "green").await;
     tagway.wait_for_instances("dns", 3).await;
     green.process.signal(Signal::SIGSTOP);
     resolver.send(QUERY).await;
