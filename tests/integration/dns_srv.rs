@@ -269,7 +269,7 @@ async fn colors_and_drains_apply_to_the_instances() {
     let [a, b, c] = ["a", "b", "c"].map(Backend::start);
     let records =
         record("blue", 0, 1, &a) + &record("green", 0, 1, &b) + &record("green", 1, 1, &c);
-    let knot = knot(&records).await;
+    let knot = knot(&(records + &record("yellow", 0, 1, &a))).await;
     let colored = |color: &str| {
         let table = table("shop", &format!("srv = '_{color}._tcp.{ZONE}'"));
         table.replace("tags = [", &format!("tags = ['{color}', "))
@@ -283,8 +283,7 @@ async fn colors_and_drains_apply_to_the_instances() {
     tagway.command(&["drain", &id]).await.success();
     assert_eq!(tagway.answerer("shop.test").await, "c");
 
-    let repeated = colored("blue").replace("'blue'", "'yellow'");
-    tagway.replace_config(&(config + &repeated));
+    tagway.replace_config(&(config + &colored("yellow")));
     tagway.wait_for_problem(&["bad-instance", "own `id`"]).await;
 }
 

@@ -124,7 +124,8 @@ async fn a_dns_socket_follows_a_split_and_outlives_an_instance_that_stops_readin
     // The query meets an open port, so no ICMP error tells of its loss.
     let mut next = register(3, "green").await;
     tagway.wait_for_instances("dns", 3).await;
-    green.process.signal(Signal::SIGSTOP);
+    green.process.kill();
+    let _unread = std::net::UdpSocket::bind(green.address()).unwrap();
     resolver.send(QUERY).await;
     consul.deregister("v2").await;
     assert_eq!(resolver.hear().await.last(), Some(&3));
