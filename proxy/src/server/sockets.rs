@@ -141,7 +141,9 @@ impl Inheritance {
             let tcp = self.open_tcp(listener, reuse_port)?;
             let mut bound = listener.clone();
             bound.address = tcp.local_addr()?;
-            let udp = self.open_udp(&bound, reuse_port);
+            // The TCP port already decides who may serve here. The UDP port is always shared, so
+            // that a process which is still draining its QUIC connections blocks no start.
+            let udp = self.open_udp(&bound, true);
             attempts -= 1;
             if udp.is_ok() || attempts == 0 {
                 return Ok((tcp, udp?));

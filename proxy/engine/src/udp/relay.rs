@@ -119,15 +119,14 @@ impl<'a, 'e> Relay<'a, 'e> {
 
     /// Waits for the replies that are due, and returns the datagrams for another instance.
     async fn finish(&mut self) -> VecDeque<Datagram> {
-        if !self.has_timed_out(Instant::now())
-            && let Err(error) = self.await_replies().await
-        {
+        if let Err(error) = self.await_replies().await {
             self.eject(error);
             return self.take_undelivered();
         }
         if self.has_timed_out(Instant::now()) {
             self.record_timeout();
-        } else if self.is_dns && !self.is_in_service {
+        }
+        if self.is_dns && !self.is_in_service {
             return self.upstream.take_kept();
         }
         VecDeque::new()
