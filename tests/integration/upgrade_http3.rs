@@ -228,6 +228,22 @@ async fn a_process_that_shares_the_port_replaces_the_old_one_without_loss() {
 }
 
 #[tokio::test]
+async fn a_process_that_drains_keeps_no_other_from_starting() {
+    let site = Site::new();
+    let start = || site.launch().args(&["--http3"]).start();
+    let mut old = start().await;
+    let transfers = Transfers::start(site.address()).await;
+    let mut draining = old.upgrade(&[]).await;
+    let is_draining = async || draining.log().contains("draining");
+    eventually("the drain", is_draining).await;
+    old.process.kill();
+
+    let _new = start().await;
+    site.assert_takes_new_connections().await;
+    transfers.finish_on(&mut draining).await;
+}
+
+#[tokio::test]
 async fn an_upgrade_turns_http3_on_and_off() {
     let site = Site::new();
     let mut tagway = site.launch().start().await;
