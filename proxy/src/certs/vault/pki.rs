@@ -17,7 +17,7 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use super::saved::{HeldCert, SavedCerts, certificate_name};
 use super::{PROBLEM, VaultContext};
-use crate::certs::hosts::secure_hosts;
+use crate::certs::hosts::{ends_tls, secure_hosts};
 use crate::certs::{CertSource, CertStatus, ProblemSet};
 use crate::control::Snapshot;
 
@@ -147,14 +147,12 @@ impl PkiIssuer {
         snapshot: &Snapshot,
         settings: &VaultSettings,
     ) -> BTreeSet<String> {
-        let listeners = &snapshot.config.startup.listeners;
-        let is_secure = |name: &str| listeners.iter().any(|l| l.tls && l.name == name);
         let mut suffixes = BTreeSet::new();
         for route in snapshot.table.routes() {
             let suffix = route.key.matcher.host.suffix();
             if let Some(domain) = suffix.strip_prefix('.')
                 && !route.key.matcher.tcp
-                && is_secure(&route.key.listener)
+                && ends_tls(snapshot, route)
                 && settings.issues_for(domain)
                 && !self.context.tls.has_supplied_for(&format!("*{suffix}"))
             {
