@@ -24,7 +24,7 @@ const DNS_PORT: u16 = 53;
 const DEFAULT_TTL: u32 = 60;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_PROPAGATION_TIMEOUT: Duration = Duration::from_secs(120);
-/// One order waits for DNS at a time, so each wait must end.
+/// The longest that any wait for DNS may be, since each holds up the next order.
 const MAX_WAIT: Duration = Duration::from_secs(2 * 3600);
 
 /// The settings for DNS-01 challenges.
@@ -45,7 +45,7 @@ pub struct AcmeDns {
     pub propagation_timeout: Duration,
 }
 
-/// What adds and removes the records.
+/// The program or server that adds and removes the records.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum DnsProvider {
@@ -75,7 +75,7 @@ pub struct Rfc2136 {
 pub struct TsigKey {
     /// The key's name, in lower case and without its trailing dot.
     pub name: String,
-    /// One of [`TsigKey::ALGORITHMS`].
+    /// The HMAC's name, from [`TsigKey::ALGORITHMS`].
     pub algorithm: &'static str,
     /// Valid base64.
     secret: Secret,

@@ -128,7 +128,7 @@ impl ConnectSelector {
         prefix.is_some_and(|prefix| key.starts_with(prefix))
     }
 
-    /// What a tag sets. Of two tags that set the same thing, only one can stand.
+    /// The key that a tag sets. Of two tags with the same key, only one can stand.
     fn key_of(&self, tag: &str) -> String {
         let tag = tag.trim();
         if self.colors.color(tag).is_some() {

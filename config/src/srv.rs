@@ -17,7 +17,7 @@ const MAX_LABEL_LEN: usize = 63;
 pub struct SrvService {
     /// The service's name, as it is written.
     pub service: String,
-    /// What the ids of its instances begin with.
+    /// The start of its instances' ids.
     pub id_prefix: String,
     /// The name of the SRV records, in lower case and without a trailing dot.
     pub name: String,

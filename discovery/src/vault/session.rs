@@ -161,7 +161,7 @@ impl Session {
         self.next_attempt = Instant::now() + retry_delay(self.failures) * factor;
     }
 
-    /// What the operator must know about the token.
+    /// The problem to list if the token is missing, refused or about to expire.
     pub fn problem(&self) -> Option<String> {
         let origin = &self.origin;
         let ending = self

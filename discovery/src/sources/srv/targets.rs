@@ -34,7 +34,7 @@ pub(super) struct Targets {
     pub unusable: BTreeSet<String>,
 }
 
-/// What DNS says of one host.
+/// The result of looking up one host's A and AAAA records.
 pub(super) struct HostAddresses {
     pub ips: Vec<IpAddr>,
     pub ttl: u32,
