@@ -12,9 +12,15 @@ async fn assert_served(rig: &Rig, client: &mut Peer) {
 
 #[tokio::test]
 async fn a_connection_carries_250_streams_at_once_and_any_number_in_turn() {
-    let rig = Rig::start(Pair::HTTP3_TO_HTTP1).await;
+    assert_carries_250_streams(&Rig::start(Pair::HTTP3_TO_HTTP1).await, 1).await;
+    // quinn gives streams back an eighth of the limit at a time, so a second round needs that spare.
+    let rig = Rig::with(Pair::HTTP3_TO_HTTP1, "[limits]\nhttp2_streams = 300", "").await;
+    assert_carries_250_streams(&rig, 2).await;
+}
+
+async fn assert_carries_250_streams(rig: &Rig, rounds: usize) {
     let connection = rig.client().await;
-    for _ in 0..2 {
+    for _ in 0..rounds {
         let mut clients = Vec::from_iter((0..250).map(|_| connection.sibling()));
         let mut calls = Vec::new();
         for (number, client) in clients.iter_mut().enumerate() {
